@@ -1,0 +1,69 @@
+"""One GRPO run in TRL, timed step by step."""
+
+import tempfile
+import time
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+from workloads import ALPHA, GROUP, LR, PROMPTS, RANK, Chat, noise
+
+
+class Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, *args, **kwargs) -> None:
+        self.start = time.perf_counter()
+
+    def on_step_end(self, *args, **kwargs) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.seconds.append(time.perf_counter() - self.start)
+
+
+def run(
+    model: str, chats: list[Chat], new_tokens: int, device: str, micro_batch: int, paged: bool
+) -> tuple[list[float], list[int]]:
+    """Seconds and sampled tokens of each step. `paged` turns on continuous batching."""
+    sampled: list[int] = []
+
+    def reward(completions, completion_ids, **_) -> list[float]:
+        sampled.append(sum(map(len, completion_ids)))
+        return [noise(reply[0]["content"]) for reply in completions]
+
+    clock = Clock()
+    cache = {"page_size": 32, "max_memory_percent": 0.1, "max_batch_tokens": 256}
+    with tempfile.TemporaryDirectory() as out:
+        config = GRPOConfig(
+            output_dir=out,
+            use_cpu=device == "cpu",
+            bf16=device == "cuda",
+            model_init_kwargs={"dtype": "float32" if device == "cpu" else "bfloat16"},
+            gradient_checkpointing=False,
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=PROMPTS * GROUP // micro_batch,
+            num_generations=GROUP,
+            max_completion_length=new_tokens,
+            max_steps=len(chats) // PROMPTS,
+            learning_rate=LR,
+            beta=0.0,
+            temperature=1.0,
+            shuffle_dataset=False,
+            use_transformers_continuous_batching=paged,
+            transformers_continuous_batching_config=cache if paged else None,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        GRPOTrainer(
+            model=model,
+            reward_funcs=reward,
+            args=config,
+            train_dataset=Dataset.from_list([{"prompt": chat} for chat in chats]),
+            peft_config=LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear"),
+            callbacks=[clock],
+        ).train()
+    return clock.seconds, sampled

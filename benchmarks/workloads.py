@@ -1,0 +1,62 @@
+"""The prompts, reward and sizes that both trainers are timed on."""
+
+import json
+import random
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+PROMPTS, GROUP, RANK, ALPHA, LR = 4, 8, 16, 32, 1e-5
+NEW_TOKENS = {"mcq": 64, "agent": 48, "long": 192}
+
+Chat = list[dict[str, str]]
+
+EXAM = (
+    "You are sitting a medical entrance exam. Each question has four options, and exactly one of "
+    "them is right. First work through the question step by step between <think> and </think>, "
+    "ruling out the options that do not fit. Then give the letter of the best option, and nothing "
+    "else, between <answer> and </answer>. Keep your reasoning short and to the point."
+)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What one trainer measured: a value per step, and the process's peak memory."""
+
+    seconds: list[float]
+    sampled_tokens: list[int]
+    peak_gb: float
+
+
+def noise(reply: str) -> float:
+    """A reward that differs between replies, so that neither trainer can skip a group."""
+    return zlib.crc32(reply.encode()) / 2**32
+
+
+def prompts(workload: str, count: int, data: Path | None) -> list[Chat]:
+    """Public rows from `data`, or without it generated ones of about the same lengths."""
+    rng = random.Random(0)
+    if workload == "long":
+        ask = "Explain step by step, in detail, how to work out {} + {}."
+        pairs = [(rng.randint(100, 999), rng.randint(100, 999)) for _ in range(count)]
+        return [[{"role": "user", "content": ask.format(*pair)}] for pair in pairs]
+    if data is None:
+        system = EXAM if workload == "mcq" else _filler(rng, 600)
+        return [_chat(system, _filler(rng, 50 if workload == "mcq" else 30)) for _ in range(count)]
+    if workload == "agent":
+        return [row["input"] for row in _head(data / "retail/retail_train.jsonl", count)]
+    form = "{question}\nA. {opa}\nB. {opb}\nC. {opc}\nD. {opd}"
+    return [_chat(EXAM, form.format(**row)) for row in _head(data / "medmcqa/train.jsonl", count)]
+
+
+def _chat(system: str, user: str) -> Chat:
+    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
+
+
+def _filler(rng: random.Random, words: int) -> str:
+    vocabulary = ["order", "item", "return", "price", "when", "the", "is", "late", "check", "a"]
+    return " ".join(rng.choices(vocabulary, k=words))
+
+
+def _head(path: Path, count: int) -> list[dict]:
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()[:count]]

@@ -1,0 +1,60 @@
+"""Stemloop trains open models with GRPO, computing shared prefixes once.
+
+The names in `__all__` are the public API. Everything else may change between releases.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from stemloop.errors import InputError, StemloopError
+from stemloop.records import Task, Trace
+
+if TYPE_CHECKING:
+    from stemloop.api.conversion import convert
+    from stemloop.api.evaluation import evaluate
+    from stemloop.api.exporting import export
+    from stemloop.api.scoring import score, tasks
+    from stemloop.api.showcase import demo
+    from stemloop.api.training import grpo
+    from stemloop.envs.base import Env
+    from stemloop.store.runs import Run
+
+__version__ = "0.1.0"
+__all__ = [
+    "Env",
+    "InputError",
+    "Run",
+    "StemloopError",
+    "Task",
+    "Trace",
+    "convert",
+    "demo",
+    "evaluate",
+    "export",
+    "grpo",
+    "score",
+    "tasks",
+]
+
+# Loaded on first use, which keeps `stemloop --help` quick.
+_HOMES = {
+    "Env": "envs.base",
+    "Run": "store.runs",
+    "convert": "api.conversion",
+    "demo": "api.showcase",
+    "evaluate": "api.evaluation",
+    "export": "api.exporting",
+    "grpo": "api.training",
+    "score": "api.scoring",
+    "tasks": "api.scoring",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stemloop' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"stemloop.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

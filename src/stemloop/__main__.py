@@ -1,0 +1,3 @@
+from stemloop.cli.main import main
+
+main()

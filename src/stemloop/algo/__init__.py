@@ -1,0 +1,1 @@
+"""Advantages, losses and schedules, as pure functions."""

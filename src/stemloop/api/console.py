@@ -1,0 +1,65 @@
+"""Progress and notes, on standard error."""
+
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.text import Text
+
+from stemloop.records import Json
+from stemloop.store.secrets import scrub
+
+log = logging.getLogger("stemloop")
+
+
+def harmless(text: str) -> str:
+    """Text from a model or a file must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "note: " if record.levelno >= logging.WARNING else ""
+        print(harmless(scrub(prefix + record.getMessage())), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def reporting() -> Iterator[Callable[[str], None]]:
+    """Show the log, unless the program has set logging up itself; yield a status line's setter."""
+    handler, level = _Notes(), log.level
+    if not log.hasHandlers():
+        log.addHandler(handler)
+        log.setLevel(level or logging.INFO)
+    console = Console(stderr=True)
+    try:
+        if console.is_terminal:
+            with console.status("starting", refresh_per_second=4) as status:
+                yield lambda text: status.update(Text(text))
+        else:
+            yield lambda text: log.info(text) if not text.startswith("step") else None
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+def number(value: float | None, form: str = ".3f") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def describe(row: Json) -> str:
+    """A summary or a metrics row, in one line."""
+    parts = [f"reward {number(row['reward'])}", f"pass {number(row['pass_rate'], '.1%')}"]
+    if row.get("best_constant") is not None:
+        parts[-1] += f" (best constant answer {row['best_constant']:.1%})"
+    if len(row["rewards"]) > 1:
+        parts += [f"{name} {number(value, '.2f')}" for name, value in row["rewards"].items()]
+    shares = {"flat_groups": "flat", "truncated": "cut off", "errors": "masked"}
+    parts += [f"{label} {row[key]:.0%}" for key, label in shares.items() if row.get(key)]
+    if row.get("computed_tokens"):
+        parts.append(f"shared {row['flat_tokens'] / row['computed_tokens']:.1f}x")
+    if "step_seconds" in row:
+        parts.append(f"{row['step_seconds']:.1f}s")
+    return "  ".join(parts)

@@ -1,0 +1,214 @@
+"""`convert`: a TRL GRPO config as one of ours."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from stemloop.config import GrpoConfig, validate
+from stemloop.errors import InputError
+from stemloop.records import Json
+from stemloop.store.settings import merge, nested, read_yaml
+
+RENAMED = {
+    "model_name_or_path": "model",
+    "output_dir": "out",
+    "seed": "seed",
+    "num_generations": "group_size",
+    "max_completion_length": "max_new_tokens",
+    "max_prompt_length": "max_prompt_tokens",
+    "learning_rate": "lr",
+    "temperature": "temperature",
+    "save_total_limit": "keep_checkpoints",
+    "chat_template_kwargs": "template_args",
+    "adam_beta1": "optim.beta1",
+    "adam_beta2": "optim.beta2",
+    "adam_epsilon": "optim.eps",
+    "weight_decay": "optim.weight_decay",
+    "max_grad_norm": "optim.grad_clip",
+    "beta": "algo.kl",
+    "entropy_coef": "algo.entropy",
+    "num_iterations": "algo.updates",
+    "mask_truncated_completions": "algo.mask_truncated",
+    "gradient_checkpointing": "backend.gradient_checkpointing",
+}
+# Where TRL's default is not ours, a key that is left out still has to be carried over.
+TRL_DEFAULTS = {"learning_rate": 1e-6, "max_completion_length": 512, "lr_scheduler_type": "linear"}
+LOSSES = {
+    "dapo": {},
+    "bnpo": {},
+    "grpo": {"average": "reply"},
+    "dr_grpo": {"average": "constant"},
+    "cispo": {"objective": "cispo"},
+}
+DATASETS = {"medmcqa": "mcq", "toucan": "toolcall", "gsm8k": "math", "math": "math"}
+REWARDS = {
+    "mcq": {"accuracy": "accuracy", "format": "format", "think_format": "format"},
+    "math": {"accuracy": "accuracy", "format": "format"},
+    "toolcall": {"name_match": "name_match", "full_match": "full_match"},
+}
+REASONS = {
+    ("vllm", "use_vllm"): "Stemloop samples with its own engine",
+    ("top_p", "top_k", "min_p", "repetition_penalty"): "it would bias the gradient",
+    ("lora_dropout",): "dropout is off in RL",
+    ("report_to", "log", "wandb", "run_name"): "every step is logged to the run folder",
+    (
+        "bf16",
+        "fp16",
+        "tf32",
+        "dtype",
+        "torch_dtype",
+    ): "the type is chosen by hardware; see backend.dtype",
+    ("num_train_epochs",): "the length of a run is given in steps",
+}
+
+
+@dataclass
+class _Conversion:
+    left: Json
+    config: Json = field(default_factory=dict)
+    dropped: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def put(self, key: str, value: Any) -> None:
+        if value is not None:
+            self.config = merge(self.config, nested(key, value))
+
+    def number(self, key: str, default: float = 0) -> Any:
+        value = self.left.pop(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise InputError(f"{key} should be a number; got {value!r}")
+        return value
+
+    def schedule(self) -> None:
+        steps = self.number("max_steps", -1)
+        if steps <= 0:
+            steps = GrpoConfig.model_fields["steps"].default
+            self.notes.append(f"max_steps is not set, so steps is {steps}: set your own")
+        self.put("steps", steps)
+
+        def in_steps(value: float) -> float:
+            return math.ceil(round(value * steps, 9)) if value < 1 else value
+
+        ratio, count = self.number("warmup_ratio"), self.number("warmup_steps")
+        self.put("optim.warmup_steps", in_steps(count) or math.ceil(round(ratio * steps, 9)))
+        kind = str(self.left.pop("lr_scheduler_type"))
+        nearest = next((k for k in ("constant", "cosine") if kind.startswith(k)), "linear")
+        self.put("optim.schedule", nearest)
+        if kind not in (nearest, "constant_with_warmup"):
+            self.notes.append(f"the schedule {kind} became {nearest}")
+        for name in ("eval", "save"):
+            if self.left.get(f"{name}_strategy") in ("no", False):
+                del self.left[f"{name}_strategy"]
+                self.put(f"{name}_every", 0)
+            elif f"{name}_steps" in self.left:
+                self.left.pop(f"{name}_strategy", None)
+                self.put(f"{name}_every", in_steps(self.number(f"{name}_steps")))
+
+    def batch(self) -> None:
+        each = self.number("per_device_train_batch_size", 8)
+        replies = each * self.number("gradient_accumulation_steps", 1)
+        group = self.config.get("group_size", 8)
+        if isinstance(group, int) and group > 0:
+            self.put("prompts_per_step", max(replies // group, 1))
+            self.notes.append("prompts_per_step is for one device: multiply it by those TRL ran on")
+
+    def algorithm(self) -> None:
+        loss = str(self.left.pop("loss_type", "dapo"))
+        if loss not in LOSSES:
+            self.dropped["loss_type"] = f"there is no {loss} loss; the default is used"
+        for key, value in LOSSES.get(loss, {}).items():
+            self.put(f"algo.{key}", value)
+        if self.left.pop("importance_sampling_level", "token") == "sequence":
+            self.put("algo.objective", "gspo")
+        low = self.number("epsilon", 0.2)
+        high = self.number("epsilon_high", low)
+        if loss == "cispo":  # there TRL's epsilon_high is the cap itself
+            high = high - 1 if high >= 1 else 4.0
+        self.put("algo.clip_low", low)
+        self.put("algo.clip_high", high)
+        scale = self.left.pop("scale_rewards", "group")
+        self.put("algo.scale", {"True": "group", "False": "none"}.get(str(scale), scale))
+
+    def adapter(self) -> None:
+        if not self.left.pop("use_peft", any(key.startswith("lora_") for key in self.left)):
+            self.put("lora.rank", 0)
+            return
+        self.put("lora.rank", self.left.pop("lora_r", 16))
+        self.put("lora.alpha", self.left.pop("lora_alpha", 32))
+        targets = self.left.pop("lora_target_modules", None)
+        if targets not in (None, "all-linear", ["all-linear"]):
+            self.put("lora.targets", _listed(targets))
+
+    def task(self) -> None:
+        name = self.left.pop("dataset_name", self.left.pop("dataset_id_or_path", None))
+        env = next((env for word, env in DATASETS.items() if word in str(name).lower()), None)
+        if name and Path(str(name)).suffix in (".jsonl", ".json", ".csv", ".parquet", ".gz"):
+            self.put("data", name)
+        elif name:
+            subset = self.left.pop("dataset_config", self.left.pop("dataset_config_name", None))
+            source = f"hf:{name},config={subset}" if subset else f"hf:{name}"
+            self.put("data", f"{source},split={self.left.pop('dataset_train_split', 'train')}")
+            if split := self.left.pop("dataset_test_split", None):
+                self.put("eval_data", f"{source},split={split}")
+        functions = [str(f) for f in _listed(self.left.pop("reward_funcs", []))]
+        weights = _listed(self.left.pop("reward_weights", [1.0] * len(functions)))
+        if len(weights) != len(functions):
+            raise InputError(
+                f"reward_weights has {len(weights)} entries for {len(functions)} rewards"
+            )
+        known = REWARDS.get(env or "", {})
+        rewards: Json = {}
+        for function, weight in zip(functions, weights, strict=True):
+            module, _, last = function.rpartition(".")
+            short = known.get(last.removesuffix("_func").removesuffix("_reward"))
+            if module and not module.startswith("trl"):
+                rewards[f"{module.replace('.', '/')}.py:{last}"] = weight
+            elif short:
+                rewards[short] = weight
+            else:
+                rewards[last] = weight
+                self.notes.append(
+                    f"write the reward {last} as file.py:{last}, unless the env has it"
+                )
+        self.put("env", env)
+        if rewards:
+            self.put("rewards", dict.fromkeys(known.values(), 0.0) | rewards)
+        if env:
+            self.notes.append(f"env {env} was chosen from the data set's name")
+        elif not rewards or not all(":" in key for key in rewards):
+            self.notes.append("set env: mcq, toolcall, math or file.py:name")
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return value.replace(",", " ").split()
+    return value if isinstance(value, list) else [value]
+
+
+def convert(path: str | Path) -> Json:
+    """Return {"config": our options, "dropped": {key: why}, "notes": [what to check]}."""
+    given, origins = read_yaml(path)
+    given = {key: value for key, value in given.items() if value is not None}
+    if not given.keys() & {*RENAMED, "max_steps", "reward_funcs"} - {"seed", "temperature"}:
+        raise InputError(f"{path} has none of the keys of a TRL GRPO config")
+    job = _Conversion(TRL_DEFAULTS | given)
+    for theirs, ours in RENAMED.items():
+        job.put(ours, job.left.pop(theirs, None))
+    try:
+        for part in (job.task, job.schedule, job.batch, job.algorithm, job.adapter):
+            part()
+    except InputError as error:
+        raise InputError(f"{origins.get(str(error).split()[0], path)}: {error}") from error
+    sources = {**RENAMED, "lora_r": "lora.rank", "lora_alpha": "lora.alpha", "max_steps": "steps"}
+    places = {ours: origins[theirs] for theirs, ours in sources.items() if theirs in origins}
+    validate(GrpoConfig, {"model": "-", "out": "-", **job.config}, places)
+    job.notes += [f"set {key}" for key in ("model", "data", "out") if key not in job.config]
+    for key in job.left:
+        reasons = (why for prefixes, why in REASONS.items() if key.startswith(prefixes))
+        job.dropped[key] = next(reasons, "Stemloop has no such option")
+    order = list(GrpoConfig.model_fields)
+    config = dict(
+        sorted(job.config.items(), key=lambda kv: (isinstance(kv[1], dict), order.index(kv[0])))
+    )
+    return {"config": config, "dropped": job.dropped, "notes": job.notes}

@@ -1,0 +1,20 @@
+"""`demo`: a short run on the bundled task."""
+
+from pathlib import Path
+
+from stemloop.api.training import grpo
+from stemloop.store.runs import Run
+
+SETTINGS = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "env": "triage",
+    "steps": 12,
+    "lr": 2e-4,
+    "eval_every": 0,
+}
+
+
+def demo(*, out: str | Path | None = None, seed: int = 0) -> Run:
+    """Teach SmolLM2-135M-Instruct to route customers' messages. Takes minutes on a laptop."""
+    default = "runs/demo" if seed == 0 else f"runs/demo-{seed}"
+    return grpo(config=None, on_step=None, out=out or default, seed=seed, **SETTINGS)

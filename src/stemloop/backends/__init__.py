@@ -1,0 +1,1 @@
+"""Implementations of Sampler and Learner."""

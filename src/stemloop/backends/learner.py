@@ -1,0 +1,110 @@
+"""A Learner in this process, on one device."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from stemloop.backends.passes import plain_pass, tree_pass
+from stemloop.model.policy import Policy
+from stemloop.protocols import Loss, Weights
+from stemloop.records import Adam, Datum, Pass
+
+OPTIMIZER = "optimizer.safetensors"
+
+
+class LocalLearner:
+    def __init__(self, policy: Policy, keep_reference: bool = False) -> None:
+        self.policy = policy
+        self.trained = policy.trained()
+        self.optimizer = torch.optim.AdamW(self.trained.values(), fused=True)
+        self.version = 0
+        # A copy, not "adapter off": a run may start from an adapter that is already trained.
+        self.reference = (
+            [p.detach().clone() for p in self.trained.values()] if keep_reference else None
+        )
+
+    def forward_backward(self, data: Sequence[Datum], loss: Loss, temperature: float) -> Pass:
+        return self._run(data, loss, temperature)
+
+    def logprobs(self, data: Sequence[Datum], temperature: float, reference: bool = False) -> Pass:
+        with torch.no_grad(), self._as_reference() if reference else nullcontext():
+            return self._run(data, None, temperature)
+
+    def _run(self, data: Sequence[Datum], loss: Loss | None, temperature: float) -> Pass:
+        for datum in data:
+            if len(datum.weights) != len(datum.tokens) or datum.weights[0] or not datum.targets:
+                raise ValueError("a datum needs a weight per token: the first 0, another not")
+        logprobs: dict[int, Tensor] = {}
+        shares: list[Tensor] = []
+
+        def finish(index: int, scores: Tensor) -> Tensor | None:
+            logprobs[index] = scores[:, 0].detach()
+            if loss is None:
+                return None
+            share = loss(data[index], scores[:, 0], scores[:, 1])
+            shares.append(share.detach())
+            return share
+
+        run = tree_pass if self.policy.shares else plain_pass
+        computed = run(self.policy, data, finish, temperature, bool(loss and loss.needs_entropy))
+        return Pass(
+            loss=sum(map(float, shares), 0.0),
+            logprobs=[logprobs[i].tolist() for i in range(len(data))],
+            flat_tokens=sum(datum.targets[-1] for datum in data),
+            computed_tokens=computed,
+        )
+
+    @contextmanager
+    def _as_reference(self) -> Iterator[None]:
+        if self.reference is None:
+            raise ValueError("this learner was made without keep_reference")
+        current = [p.data for p in self.trained.values()]
+        self._point_at(self.reference)
+        try:
+            yield
+        finally:
+            self._point_at(current)
+
+    def _point_at(self, tensors: list[Tensor]) -> None:
+        for parameter, tensor in zip(self.trained.values(), tensors, strict=True):
+            parameter.data = tensor
+
+    def optim_step(self, adam: Adam) -> float:
+        norm = float(torch.nn.utils.clip_grad_norm_(self.trained.values(), adam.grad_clip))
+        if math.isfinite(norm):
+            self.optimizer.param_groups[0].update(
+                lr=adam.lr, betas=adam.betas, eps=adam.eps, weight_decay=adam.weight_decay
+            )
+            self.optimizer.step()
+            self.version += 1
+        self.optimizer.zero_grad()
+        return norm
+
+    def snapshot(self) -> Weights:
+        return Weights(self.version, {name: p.detach() for name, p in self.trained.items()})
+
+    def save(self, folder: Path, optimizer: bool) -> None:
+        self.policy.save(folder)
+        if optimizer:
+            state = {
+                f"{name}/{key}": value
+                for name, parameter in self.trained.items()
+                for key, value in self.optimizer.state.get(parameter, {}).items()
+            }
+            save_file({"version": torch.tensor(self.version), **state}, folder / OPTIMIZER)
+
+    def restore(self, folder: Path) -> None:
+        self.policy.restore(folder)
+        saved = load_file(folder / OPTIMIZER)
+        self.version = int(saved.pop("version"))
+        index = {name: i for i, name in enumerate(self.trained)}
+        state: dict[int, dict[str, Tensor]] = {}
+        for label, value in saved.items():
+            name, key = label.rsplit("/", 1)
+            state.setdefault(index[name], {})[key] = value.clone()
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})

@@ -1,0 +1,1 @@
+"""Messages to tokens, and sampled tokens back to messages."""

@@ -1,0 +1,62 @@
+"""Jinja that makes up for what a model's chat template lacks.
+
+Each piece rewrites `messages` and is put in front of the model's own template, so it is saved
+with the tokenizer, and works wherever that is loaded.
+"""
+
+# For a base model that has no template at all.
+PLAIN = r"""{{- bos_token or '' }}
+{%- for message in messages %}
+{{- message.role | capitalize + ':\n' + message.content }}
+{{- (eos_token if message.role == 'assistant' else '') + '\n\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{- 'Assistant:\n' }}{%- endif %}"""
+
+# Tools go into the system prompt, calls into the assistant's text, results into a user turn.
+TOOLS = r"""{#- stemloop: built-in tool format, version 1 #}
+{%- set stemloop = namespace(out=[], text='', rest=messages) %}
+{%- if tools %}
+{%- if messages[0].role == 'system' %}
+{%- set stemloop.text = messages[0].content + '\n\n' %}
+{%- set stemloop.rest = messages[1:] %}
+{%- endif %}
+{%- set stemloop.text = stemloop.text + 'You can call these tools:\n' %}
+{%- for tool in tools %}
+{%- set stemloop.text = stemloop.text + (tool.function or tool) | tojson + '\n' %}
+{%- endfor %}
+{%- set stemloop.out = [{'role': 'system', 'content': stemloop.text + 'To call one, reply with '
+    + '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'}] %}
+{%- endif %}
+{%- for message in stemloop.rest %}
+{%- if message.role == 'tool' %}
+{%- set stemloop.text = '<tool_response>' + message.content + '</tool_response>' %}
+{%- if not loop.first and loop.previtem.role == 'tool' %}
+{%- set stemloop.text = stemloop.out[-1].content + '\n' + stemloop.text %}
+{%- set stemloop.out = stemloop.out[:-1] %}
+{%- endif %}
+{%- set stemloop.out = stemloop.out + [{'role': 'user', 'content': stemloop.text}] %}
+{%- elif message.tool_calls %}
+{%- set stemloop.text = message.content or '' %}
+{%- for entry in message.tool_calls %}
+{%- set call = entry.function or entry %}
+{%- set stemloop.text = stemloop.text + ('\n' if stemloop.text else '')
+    + '<tool_call>{"name": ' + call.name | tojson + ', "arguments": '
+    + (call.arguments if call.arguments is string else call.arguments | tojson)
+    + '}</tool_call>' %}
+{%- endfor %}
+{%- set stemloop.out = stemloop.out + [{'role': 'assistant', 'content': stemloop.text}] %}
+{%- else %}
+{%- set stemloop.out = stemloop.out + [message] %}
+{%- endif %}
+{%- endfor %}
+{%- set messages = stemloop.out %}
+{%- set tools = none -%}
+"""
+
+# For a template that refuses or drops a system message.
+SYSTEM = r"""{#- stemloop: the system prompt opens the first user turn #}
+{%- if messages | length > 1 and messages[0].role == 'system' %}
+{%- set messages = [{'role': messages[1].role,
+    'content': messages[0].content + '\n\n' + messages[1].content}] + messages[2:] %}
+{%- endif -%}
+"""

@@ -1,0 +1,156 @@
+"""A model's own chat template: what it can express, and how it writes a tool call."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from stemloop.chat import fallback
+from stemloop.chat.calls import DIALECTS, Dialect, Parsed, hermes, parse_reply
+from stemloop.chat.messages import call_message
+from stemloop.errors import first_line
+from stemloop.records import Json
+
+log = logging.getLogger("stemloop")
+
+_ASK = {"role": "user", "content": "probe-question"}
+_CALL = {"name": "probe_tool", "arguments": {"word": "7", "count": 7}}
+_FIELDS = {"word": "string", "count": "integer"}
+_SCHEMA = {
+    "type": "object",
+    "properties": {name: {"type": kind, "description": name} for name, kind in _FIELDS.items()},
+    "required": list(_FIELDS),
+}
+_TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "probe_tool", "description": "probe-purpose", "parameters": _SCHEMA},
+    }
+]
+
+
+class ChatFormat:
+    """Renders prompts and parses replies.
+
+    The template is tried out, not trusted, since some drop what they don't know in silence.
+    What it lacks is added to the tokenizer's template, so a saved model carries it.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        stop: Iterable[int] = (),
+        template_args: Json | None = None,
+        uses_tools: bool = True,
+    ) -> None:
+        self.tokenizer, self.template_args = tokenizer, template_args or {}
+        if not tokenizer.chat_template:
+            log.warning("this model has no chat template; using a plain built-in one")
+            tokenizer.chat_template = fallback.PLAIN
+        if isinstance(tokenizer.chat_template, dict):
+            tokenizer.chat_template = tokenizer.get_chat_template(
+                tools=_TOOLS if uses_tools else None
+            )
+        if "probe-rule" not in self._try([{"role": "system", "content": "probe-rule"}, _ASK]):
+            tokenizer.chat_template = fallback.SYSTEM + tokenizer.chat_template
+        self.stop = frozenset({*stop, tokenizer.eos_token_id, self._end_of_turn()} - {None})
+        self.dialect = self._find_dialect() if uses_tools else hermes
+        if self.dialect is None:
+            log.warning(
+                "this model's chat template has no tool calls that Stemloop can read; "
+                "using the built-in format, which is saved with the model"
+            )
+            tokenizer.chat_template = fallback.TOOLS + tokenizer.chat_template
+
+    def text(self, messages: list[Json], tools: list[Json], open_turn: bool = True) -> str:
+        """Raises ValueError if the template refuses the conversation."""
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    _with_call_ids(messages),
+                    tools=tools or None,
+                    add_generation_prompt=open_turn,
+                    tokenize=False,
+                    **self.template_args,
+                )
+            )
+        except (TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template refuses it: {first_line(error)}") from error
+
+    def prompt(self, messages: list[Json], tools: list[Json]) -> list[int]:
+        return self._encode(self.text(messages, tools))
+
+    def parse(self, prompt: Sequence[int], tokens: Sequence[int], tools: list[Json]) -> Parsed:
+        text = self._decode(tokens[:-1] if tokens and tokens[-1] in self.stop else tokens)
+        # Some templates open the reasoning themselves; the reply should hold both tags.
+        if opened := re.search(r"<think>\s*$", self._decode(prompt[-8:])):
+            text = opened[0] + text
+        return parse_reply(text, tools, self.dialect or hermes)
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+    def _try(self, messages: list[Json], tools: Sequence[Json] = (), open_turn: bool = True) -> str:
+        try:
+            return self.text(messages, list(tools), open_turn)
+        except ValueError:
+            return ""
+
+    def _end_of_turn(self) -> int | None:
+        """The special token that closes a reply, which a model's config may not list."""
+        said = self._try([_ASK, {"role": "assistant", "content": "probe-reply"}], open_turn=False)
+        after = self._encode(said.partition("probe-reply")[2].strip())
+        added = self.tokenizer.added_tokens_decoder
+        return after[0] if after and after[0] in added and added[after[0]].special else None
+
+    def _find_dialect(self) -> Dialect | None:
+        """The parser that reads back a call which the template has written."""
+        asked = self._try([_ASK], _TOOLS)
+        said = self._try([_ASK, call_message("", [_CALL])], _TOOLS, open_turn=False)
+        if "probe-purpose" not in asked:
+            return None
+        reply = said[len(os.path.commonprefix([asked, said])) :]
+        # A template may open the reasoning with the same bracket that opens a call.
+        reply = "<" + reply if reply.startswith("tool_call>") else reply
+        for token in self.stop:
+            reply = reply.partition(self._decode([token]))[0]
+        readers = (*DIALECTS, self._declared)
+        return next((d for d in readers if parse_reply(reply, _TOOLS, d).calls == [_CALL]), None)
+
+    def _declared(self, text: str, tools: list[Json]) -> Parsed:
+        """Parse by the tokenizer's own `response_template`, where it has one."""
+        if not getattr(self.tokenizer, "response_template", None):
+            return Parsed(text)
+        try:
+            message = self.tokenizer.parse_response(text, prefix="", tools=tools)
+            found = [call["function"] for call in message.get("tool_calls") or []]
+            calls = [{"name": str(c["name"]), "arguments": dict(c["arguments"])} for c in found]
+            json.dumps(calls, allow_nan=False)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return Parsed(text, broken=1)
+        return Parsed(message.get("content") or "", calls) if calls else Parsed(text)
+
+
+def _with_call_ids(messages: list[Json]) -> list[Json]:
+    """Number calls and their results with nine characters, as Mistral's template demands."""
+    numbered: list[Json] = []
+    waiting: list[tuple[Any, str]] = []
+    count = 0
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            waiting = [(call.get("id"), f"call{count + i:05}") for i, call in enumerate(calls)]
+            count += len(calls)
+            fresh = [{**call, "id": new} for call, (_, new) in zip(calls, waiting, strict=True)]
+            message = {**message, "tool_calls": fresh}
+        elif message["role"] == "tool" and waiting:
+            own = [i for i, (old, _) in enumerate(waiting) if old == message.get("tool_call_id")]
+            message = {**message, "tool_call_id": waiting.pop(own[0] if own else 0)[1]}
+        numbered.append(message)
+    return numbered

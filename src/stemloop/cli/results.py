@@ -1,0 +1,101 @@
+"""What the commands print when they are done."""
+
+import json
+import shlex
+
+import yaml
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from stemloop.api.console import harmless, number
+from stemloop.records import Json
+from stemloop.store.rows import read_rows
+from stemloop.store.runs import Run
+
+
+def run_result(run: Run) -> Json:
+    rows = run.metrics
+    evals = [row for row in rows if row["phase"] == "eval"]
+    return {
+        "out": str(run.path),
+        "model": str(run.model),
+        "best": str(run.best) if run.best else None,
+        "steps": rows[-1]["step"],
+        "before": evals[0] if evals else None,
+        "after": evals[-1] if evals else None,
+    }
+
+
+def run_text(run: Run) -> str:
+    result = run_result(run)
+    lines = [f"model: {result['model']}"]
+    if not (before := result["before"]):
+        return lines[0]
+    after = result["after"]
+    table = Table(f"{after['n']} held-out tasks", box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column("before", justify="right")
+    table.add_column("after", justify="right")
+    table.add_row("pass rate", *(number(row["pass_rate"], ".1%") for row in (before, after)))
+    if after["best_constant"] is not None:
+        table.add_row("  best constant answer", *[f"{after['best_constant']:.1%}"] * 2)
+    table.add_row("reward", *(number(row["reward"]) for row in (before, after)))
+    for name in after["rewards"]:
+        table.add_row(Text(f"  {name}"), *(number(r["rewards"].get(name)) for r in (before, after)))
+    if after["pass_rate"] <= (after["best_constant"] or -1):
+        lines.insert(0, "The model does no better than one constant answer.")
+    if result["best"]:
+        lines.append(f"best checkpoint: {result['best']}")
+    return "\n".join([_rendered(table), *lines])
+
+
+def demo_text(run: Run) -> str:
+    result = run_result(run)
+    before, after = (
+        [row.fields for row in read_rows(str(run.path / f"rollouts/eval-{row['step']:06}.jsonl"))]
+        for row in (result["before"], result["after"])
+    )
+    # A fair sample: some that were learned, one that was right already, and one still wrong.
+    kinds = {(False, True): 3, (True, True): 1, (False, False): 1, (True, False): 1}
+    table = Table("customer", "before", "after", box=box.SIMPLE_HEAD, leading=1, pad_edge=False)
+    for kind, count in kinds.items():
+        pairs = [
+            p for p in zip(before, after, strict=True) if (p[0]["passed"], p[1]["passed"]) == kind
+        ]
+        for old, new in pairs[:count]:
+            table.add_row(Text(old["messages"][-2]["content"]), _reply(old), _reply(new))
+    folder = shlex.quote(str(run.path))
+    return f"""{_rendered(table)}
+{run_text(run)}
+
+What to try next:
+  stemloop eval --model {folder} --env triage --out runs/check
+  stemloop export --model {folder} --out merged
+  stemloop tasks --env triage --count 20 --out tasks.jsonl    # the form that your own data needs
+  stemloop grpo --model {folder} --env toolcall --data tasks.jsonl --out runs/mine"""
+
+
+def _reply(trace: Json) -> Text:
+    last = trace["messages"][-1]
+    calls = [
+        f"{f['name']}({', '.join(f'{k}={v!r}' for k, v in json.loads(f['arguments']).items())})"
+        for f in (call["function"] for call in last.get("tool_calls", []))
+    ]
+    text = " ".join([*last["content"].split(), *calls])
+    shown = harmless(text if len(text) < 90 else text[:87] + "...")
+    return Text(f"{'right' if trace['passed'] else 'wrong'}: {shown}")
+
+
+def _rendered(table: Table) -> str:
+    console = Console(color_system=None, width=min(Console().width, 120))
+    with console.capture() as captured:
+        console.print(table)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def conversion_text(result: Json) -> str:
+    remarks = [f"dropped {key}: {why}" for key, why in result["dropped"].items()]
+    remarks += [f"check: {note}" for note in result["notes"]]
+    comments = [f"# {' '.join(remark.split())}" for remark in remarks]
+    return "\n".join([yaml.safe_dump(result["config"], sort_keys=False), *comments]).rstrip()

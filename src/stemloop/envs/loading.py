@@ -1,0 +1,141 @@
+"""From the name of an environment to the environment, and from a file to its tasks."""
+
+import hashlib
+import importlib.util
+import inspect
+import logging
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from stemloop.config import EnvConfig
+from stemloop.envs.base import Env, row_id
+from stemloop.envs.maths import Maths
+from stemloop.envs.mcq import Mcq
+from stemloop.envs.rewards import check_signature, is_reward
+from stemloop.envs.toolcall import ToolCall
+from stemloop.envs.triage import Triage
+from stemloop.errors import InputError, first_line, unknown
+from stemloop.records import Json, Task
+from stemloop.store.rows import read_rows
+
+log = logging.getLogger("stemloop")
+
+BUILT_IN: dict[str, type[Env]] = {"mcq": Mcq, "toolcall": ToolCall, "math": Maths, "triage": Triage}
+
+
+def load_env(config: EnvConfig, given: Any = None) -> Env:
+    """`given` is an Env or a function passed from Python, which takes the place of `config.env`."""
+    modules: dict[Path, Any] = {}
+    name = config.env
+    if given is None and name is not None:
+        if ":" not in name and not name.endswith(".py") and name not in BUILT_IN:
+            raise InputError(f"{unknown('environment', name, BUILT_IN)} (yours is file.py:name)")
+        given = BUILT_IN.get(name) or _import(name, modules)
+    env = Env() if given is None else _build(given, str(name), config.env_args)
+    short = {key: key.rpartition(":")[2] if ".py:" in key else key for key in config.rewards}
+    added = [(short[key], _import(key, modules)) for key in config.rewards if ".py:" in key]
+    env = env._extended(added, {short[key]: weight for key, weight in config.rewards.items()})
+    if not any(env.weights.values()):
+        raise InputError(f"no reward to go by: pass --env ({', '.join(BUILT_IN)} or file.py:name)")
+    for label, reward in env.rewards.items():
+        check_signature(label, reward)
+    return env
+
+
+def _build(thing: Any, name: str, args: Json) -> Env:
+    if isinstance(thing, Env) or (callable(thing) and is_reward(thing, args)):
+        if args:
+            raise InputError(f"{name} takes no --env-arg; only a function that returns an Env can")
+        return thing if isinstance(thing, Env) else Env(rewards=[thing])
+    if not callable(thing):
+        raise InputError(f"{name} must be an Env, a function that returns one, or a reward")
+    env = _call_factory(thing, name, args)
+    if not isinstance(env, Env):
+        raise InputError(f"{name} must return an Env, or be a reward that takes (task, trace)")
+    return env
+
+
+def _call_factory(factory: Callable[..., Any], name: str, args: Json) -> Any:
+    signature = inspect.signature(factory)
+    if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+        for key in args.keys() - signature.parameters.keys():
+            raise InputError(f"{name}: {unknown('--env-arg', key, signature.parameters)}")
+    try:
+        signature.bind(**args)
+    except TypeError as error:
+        raise InputError(
+            f"{name}: {error}. Pass it with --env-arg or, for a reward, take (task, trace)"
+        ) from error
+    try:
+        return factory(**args)
+    except InputError:
+        raise
+    except Exception as error:
+        raise _users_fault(Path(name.rpartition(":")[0] or name), error) from error
+
+
+def _import(spec: str, modules: dict[Path, Any]) -> Any:
+    file, _, name = spec.rpartition(":")
+    path = Path(file).expanduser()
+    if path.suffix != ".py" or not name:
+        raise InputError(f"{spec!r} should have the form file.py:name")
+    if not path.is_file():
+        raise InputError(f"{file}: no such file")
+    if path.resolve() not in modules:
+        modules[path.resolve()] = _run_file(path)
+    found = vars(modules[path.resolve()])
+    if name not in found:
+        raise InputError(f"{file}: {unknown('name', name, [n for n in found if n[0] != '_'])}")
+    return found[name]
+
+
+def _run_file(path: Path) -> Any:
+    name = f"stemloop_env_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # so that the file can import its neighbours
+    try:
+        # From source each time: cached bytecode misses an edit made within the same second.
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    except Exception as error:
+        raise _users_fault(path, error) from error
+    return module
+
+
+def _users_fault(path: Path, error: Exception) -> InputError:
+    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+    line = error.lineno if isinstance(error, SyntaxError) else lines[-1] if lines else None
+    where = f"{path}, line {line}" if line else path
+    return InputError(f"{where}: {type(error).__name__}: {first_line(error)}")
+
+
+def read_tasks(env: Env, source: str) -> list[Task]:
+    rows = read_rows(source)
+    first: dict[str, str] = {}
+    for row in rows:
+        if (earlier := first.setdefault(row_id(row), row.where)) != row.where:
+            raise InputError(f"{row.where}: the id {row_id(row)!r} is also used at {earlier}")
+    tasks = env._tasks(rows)
+    if not tasks:
+        raise InputError(f"{source}: no row gives a task; no conversation has a tool call")
+    if idle := len(first.keys() - {t.id for t in tasks} - {t.id.rpartition(":")[0] for t in tasks}):
+        log.warning(
+            "%s: %d of %d conversations make no call and give no task", source, idle, len(rows)
+        )
+    return tasks
+
+
+def split_off(tasks: Sequence[Task], share: float) -> tuple[list[Task], list[Task]]:
+    """Train and held-out tasks. A cluster stays whole, and no seed changes the split."""
+    keys = [task.cluster or task.id for task in tasks]
+    ranked = sorted(set(keys), key=lambda key: hashlib.sha256(ascii(key).encode()).digest())
+    held = set(ranked[: max(round(len(ranked) * share), 1)])
+    if len(held) == len(ranked):
+        raise InputError(f"holdout={share} of {len(ranked)} conversations leaves none to train on")
+    pairs = list(zip(tasks, keys, strict=True))
+    return [t for t, key in pairs if key not in held], [t for t, key in pairs if key in held]

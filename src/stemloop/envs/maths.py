@@ -1,0 +1,72 @@
+"""Maths problems, graded by math-verify."""
+
+import logging
+import re
+from typing import Any
+
+from stemloop.chat.messages import split_reasoning
+from stemloop.envs.base import Env, make_task, prompt_of
+from stemloop.errors import require
+from stemloop.records import Task, Trace
+from stemloop.store.rows import Row
+
+SYSTEM = "Solve the problem step by step, then give the final answer as \\boxed{answer}."
+
+
+def boxed(text: str) -> list[str]:
+    found = []
+    for start in re.finditer(r"\\boxed\s*\{", text):
+        level = 1
+        for brace in re.finditer(r"(?<!\\)[{}]", text[start.end() :]):
+            level += 1 if brace[0] == "{" else -1
+            if level == 0:
+                found.append(text[start.end() :][: brace.start()].strip())
+                break
+    return found
+
+
+def _library() -> Any:
+    # It warns that its timeouts are off. They work in the main thread only; the scorer has its own.
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
+    return require("math_verify", "math", "the math environment")
+
+
+def _parse(text: str) -> Any:
+    return _library().parse(text, parsing_timeout=None)
+
+
+def accuracy(task: Task, trace: Trace) -> float:
+    gold = _parse(f"\\boxed{{{task.info['gold']}}}")
+    if not gold:
+        raise ValueError(f"math-verify can't read the label {task.info['gold']!r}")
+    answer = split_reasoning(trace.reply)[1]
+    stated = boxed(answer) or re.findall(r"^####[ ]*([-$\d].*)", answer, re.MULTILINE)[-1:]
+    guesses = [f"\\boxed{{{text}}}" for text in stated] or [answer]
+    # Every box must be right, so that listing several values earns nothing.
+    return float(all(_library().verify(gold, _parse(g), timeout_seconds=None) for g in guesses))
+
+
+def has_box(task: Task, trace: Trace) -> float:
+    return float(any(boxed(split_reasoning(trace.reply)[1])))
+
+
+class Maths(Env):
+    _max_new_tokens = 512
+
+    _decider = "accuracy"
+
+    def __init__(self, system_prompt: str = SYSTEM) -> None:
+        super().__init__(rewards={"accuracy": accuracy, "format": has_box}, weights={"format": 0})
+        self.system_prompt = system_prompt
+        _library()
+
+    def _read(self, row: Row) -> list[Task]:
+        label = row.get("answer", "solution")
+        text = "" if label is None else str(label)
+        if isinstance(label, float):
+            text = re.sub(r"e([-+]\d+)$", lambda m: f"\\times 10^{{{int(m[1])}}}", text)
+        gold = text.rpartition("####")[2] if "####" in text else [text, *boxed(text)][-1]
+        if not gold.strip():
+            raise ValueError("no answer: a row needs `answer` or `solution`")
+        messages = prompt_of(row, self.system_prompt)
+        return [make_task(row, messages, gold=gold.strip().strip("$"))]

@@ -1,0 +1,132 @@
+"""The two forms of a reward function, and what one may return."""
+
+import copy
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from stemloop.envs.base import Reward
+from stemloop.envs.deadline import Job
+from stemloop.errors import InputError
+from stemloop.records import Task, Trace
+
+Pair = tuple[Task, Trace]
+
+
+@dataclass(frozen=True)
+class Grade:
+    """What one reward made of one trace: a value and its logged parts, or why there is none."""
+
+    value: float | None
+    parts: dict[str, float | None] = field(default_factory=dict)
+    failure: BaseException | None = None
+
+
+def is_trl(reward: Reward) -> bool:
+    return not {"completions", "prompts", "completion_ids"}.isdisjoint(_parameters(reward))
+
+
+def is_reward(function: Reward, env_args: Mapping[str, Any]) -> bool:
+    """Tell a reward from a function that builds an environment."""
+    required = [
+        name
+        for name, p in _parameters(function).items()
+        if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
+    return is_trl(function) or (len(required) == 2 and env_args.keys().isdisjoint(required))
+
+
+def check_signature(name: str, reward: Reward) -> None:
+    try:
+        if not is_trl(reward):
+            inspect.signature(reward).bind(None, None)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"the reward {name!r} must take (task, trace), or TRL's (prompts, completions, **kwargs)"
+        ) from error
+
+
+def _parameters(function: Reward) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return {}
+
+
+def jobs_for(
+    reward: Reward, pairs: Sequence[Pair], step: int, steps: int
+) -> list[tuple[Job, list[int]]]:
+    """The calls to make, each with the pairs that it grades."""
+    waits = any(map(inspect.iscoroutinefunction, (reward, type(reward).__call__)))
+    if not is_trl(reward):
+        return [(Job(partial(reward, *pair), waits), [i]) for i, pair in enumerate(pairs)]
+    # One call per task keeps a group together, and keeps a bad row from masking the whole batch.
+    groups: dict[str, list[int]] = {}
+    for i, (task, _) in enumerate(pairs):
+        groups.setdefault(task.id, []).append(i)
+    state = SimpleNamespace(global_step=step, max_steps=steps)
+    return [
+        (Job(_trl_call(reward, [pairs[i] for i in own], state), waits, len(own)), own)
+        for own in groups.values()
+    ]
+
+
+def _trl_call(reward: Reward, pairs: list[Pair], state: Any) -> Reward:
+    task = pairs[0][0]
+    replies = [trace.messages[-1] for _, trace in pairs]
+    # TRL hands a plain-text prompt's replies over as text, and a chat's as messages.
+    text = task.info.get("prompt") if isinstance(task.info.get("prompt"), str) else None
+    columns = {"id": task.id, **{k: v for k, v in task.info.items() if k != "prompt"}}
+    keywords: dict[str, Any] = {
+        **{name: [value] * len(pairs) for name, value in columns.items()},
+        "prompts": [text or copy.deepcopy(task.messages) for _ in pairs],
+        "completions": [r["content"] if text else [copy.deepcopy(r)] for r in replies],
+        "completion_ids": [[t for turn in trace.turns for t in turn.tokens] for _, trace in pairs],
+        "trainer_state": state,
+        "log_extra": _ignore,
+        "log_metric": _ignore,
+    }
+    parameters = _parameters(reward)
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        keywords = {name: value for name, value in keywords.items() if name in parameters}
+    return partial(reward, **keywords)
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    """Stands in for TRL's logging hooks, whose values have no place in a run folder."""
+
+
+def grades_of(result: Any, count: int, batched: bool) -> list[Grade]:
+    """Read the outcome of one job, which is an exception if the job failed."""
+    try:
+        if isinstance(result, BaseException):
+            return [Grade(None, failure=result)] * count
+        values = list(result) if batched else [result]
+        if len(values) != count:
+            raise ValueError(f"it returned {len(values)} values for {count} replies")
+        return [_grade(value) for value in values]
+    except (TypeError, ValueError, OverflowError) as error:
+        return [Grade(None, failure=error.with_traceback(None))] * count
+
+
+def _grade(value: Any) -> Grade:
+    if not isinstance(value, Mapping):
+        total, parts = _number(value), {}
+    else:
+        parts = {str(name): _number(part) for name, part in value.items()}
+        known = [part for part in parts.values() if part is not None]
+        complete = known and len(known) == len(parts)
+        total = parts.pop("reward", _number(sum(known)) if complete else None)
+    if total is None:
+        return Grade(None, parts, ValueError(f"it returned {value!r:.80}"))
+    return Grade(total, parts)
+
+
+def _number(value: Any) -> float | None:
+    if value is not None and not hasattr(value, "__float__"):
+        raise TypeError(f"it returned {value!r:.80}, which is not a number")
+    return float(value) if value is not None and math.isfinite(value) else None

@@ -1,0 +1,124 @@
+"""One turn of tool use: make the expected calls, or none where none is right."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stemloop.chat.messages import (
+    call_message,
+    clean_call,
+    clean_messages,
+    decoded,
+    split_reasoning,
+)
+from stemloop.envs.base import Env, make_task, prompt_of, row_id, with_system
+from stemloop.envs.matching import accepts, pair_up, resolve, same
+from stemloop.records import Json, Task, Trace
+from stemloop.store.rows import Row
+
+# How Toucan's system messages open when they hold another model's rendering of the tools.
+TOOL_LISTINGS = ("<|im_system|>tool_declare", "# Tools\n", "<|start|>")
+
+
+def name_match(task: Task, trace: Trace) -> float:
+    return _match(task, trace, arguments=False)
+
+
+def full_match(task: Task, trace: Trace) -> float:
+    return _match(task, trace, arguments=True)
+
+
+def _match(task: Task, trace: Trace, arguments: bool) -> float:
+    offered = [tool["function"]["name"] for tool in task.tools]
+
+    def fits(made: Json, wanted: Json) -> bool:
+        if resolve(made["name"], offered) != resolve(wanted["name"], offered):
+            return False
+        if not arguments or (
+            "accepted" in wanted and accepts(made["arguments"], wanted["accepted"])
+        ):
+            return True
+        return "arguments" in wanted and same(made["arguments"], wanted["arguments"])
+
+    expected = task.info["expected_calls"]
+    # Neither a broken call nor silence is a decision to make no call.
+    silent = not trace.tool_calls and not split_reasoning(trace.reply)[1].strip()
+    if trace.meta.get("broken_calls") or silent:
+        return 0.0
+    return float(pair_up(trace.tool_calls, expected, fits))
+
+
+class ToolCall(Env):
+    _decider = "full_match"
+
+    def __init__(self) -> None:
+        super().__init__(
+            rewards=[name_match, full_match], weights={"name_match": 0.5, "full_match": 0.5}
+        )
+
+    def _read(self, row: Row) -> list[Task]:
+        if row.has("expected_calls") or row.has("target_tool_name"):
+            tasks = [make_task(row, prompt_of(row), expected_calls=_labels(row))]
+        elif row.get("messages") is not None:
+            tasks = _calling_turns(row)
+        else:
+            raise ValueError("a row needs target_tool_name, expected_calls, or messages with calls")
+        if tasks and not tasks[0].tools:
+            raise ValueError("no tools: a row needs `tools`, a list of function schemas")
+        return tasks
+
+    def _constant_replies(self, tasks: Sequence[Task]) -> list[Json]:
+        labels = Counter(
+            json.dumps([{"name": c["name"], "arguments": c.get("arguments", {})} for c in calls])
+            for calls in (task.info["expected_calls"] for task in tasks)
+        )
+        common = [json.loads(label) for label, _ in labels.most_common(100)]
+        return [call_message("" if calls else "I can't help with that.", calls) for calls in common]
+
+
+def _labels(row: Row) -> list[Json]:
+    if row.has("expected_calls"):
+        calls = decoded(row.get("expected_calls"), "expected_calls")
+        if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+            raise ValueError("expected_calls must be a list of calls; [] means no call")
+        return [_label(call.get("function", call)) for call in calls]
+    if (name := row.get("target_tool_name")) is None:
+        return []
+    arguments, accepted = row.get("target_arguments"), row.get("accepted_arguments")
+    return [_label({"name": name, "arguments": arguments, "accepted": accepted})]
+
+
+def _label(call: Json) -> Json:
+    label: Json = clean_call(call)["function"]
+    accepted = decoded(call.get("accepted"), "the accepted arguments")
+    if accepted is None:
+        return label
+    if not isinstance(accepted, dict) or not all(isinstance(v, list) for v in accepted.values()):
+        raise ValueError("accepted arguments must give a list of values for each argument")
+    if call.get("arguments") is None:
+        del label["arguments"]
+    return {**label, "accepted": accepted}
+
+
+def _calling_turns(row: Row) -> list[Task]:
+    """A task for each turn that makes calls. They share a cluster, so no split parts them."""
+    messages = clean_messages(row.get("messages"))
+    if messages[0]["role"] == "system" and messages[0]["content"].lstrip().startswith(
+        TOOL_LISTINGS
+    ):
+        messages = messages[1:]
+    if not any(message.get("tool_calls") for message in messages[1:]):
+        return []
+    whole = make_task(row, with_system(messages, row.get("system_prompt", "system")))
+    return [
+        replace(
+            whole,
+            id=f"{row_id(row)}:{i}",
+            messages=whole.messages[:i],
+            info={**whole.info, "expected_calls": [call["function"] for call in m["tool_calls"]]},
+            cluster=whole.cluster or row_id(row),
+        )
+        for i, m in enumerate(whole.messages)
+        if i and m.get("tool_calls")
+    ]

@@ -1,0 +1,42 @@
+"""The errors that users see, each with its exit code."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class StemloopError(Exception):
+    """The work failed while running."""
+
+    exit_code = 1
+
+
+class InputError(StemloopError):
+    """A file, option or model can't be used. Nothing was changed."""
+
+    exit_code = 2
+
+
+def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
+    """Say that `name` is not a known `kind`, and name the nearest one that is."""
+    names = sorted(valid)
+    if close := difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5):
+        return f"unknown {kind} {name!r}; did you mean {close[0]!r}?"
+    return f"unknown {kind} {name!r}; the choices are: {', '.join(names) or '(none)'}"
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f'{purpose} needs the "{extra}" extra: in the checkout, run pip install ".[{extra}]"'
+        ) from error

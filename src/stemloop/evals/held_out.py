@@ -1,0 +1,26 @@
+"""Running a model on held-out tasks."""
+
+from collections.abc import Callable, Sequence
+
+from stemloop.evals.summary import best_constant, summarise
+from stemloop.records import Json, Task, Trace
+from stemloop.rollout.episodes import Episodes
+
+CHUNK = 256  # tasks between progress reports
+
+
+def run_eval(
+    episodes: Episodes,
+    tasks: Sequence[Task],
+    temperature: float,
+    progress: Callable[[str], None],
+    step: int = 0,
+) -> tuple[Json, list[Trace]]:
+    pairs = []
+    for start in range(0, len(tasks), CHUNK):
+        progress(f"evaluating: {start} of {len(tasks)} tasks done")
+        pairs += episodes.sample(tasks[start : start + CHUNK], 1, temperature, "eval")
+    traces = episodes.scorer.score(pairs, step)
+    episodes.scorer.check()
+    floor = best_constant(episodes.scorer.env, tasks)
+    return {**summarise(traces), "best_constant": floor}, traces

@@ -1,0 +1,54 @@
+"""Choosing the device and the number type, and checking that a model fits."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+import torch
+
+from stemloop.errors import InputError
+
+
+def pick_device(name: str) -> torch.device:
+    present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    if name == "auto":
+        name = next((kind for kind, count in present.items() if count), "cpu")
+    device = torch.device(name)
+    if device.type != "cpu" and (device.index or 0) >= present[device.type]:
+        raise InputError(f"backend.device is {name}, but torch finds no such device here")
+    return device
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto" and device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
+    return torch.bfloat16 if name == "bfloat16" else torch.float32
+
+
+def cache_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory) // 8
+    return 2**30
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    limits = [int(psutil.virtual_memory().available)]
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, where there is one
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    with contextlib.suppress(AttributeError):  # ulimit -v, where psutil can read it
+        process = psutil.Process()
+        if (limit := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+            limits.append(max(limit - process.memory_info().vms, 0))
+    return min(limits)
+
+
+def check_fit(name: str, needed: int, device: torch.device) -> None:
+    if needed > (free := free_bytes(device)):
+        raise InputError(
+            f"too little memory: {name} needs at least {needed / 1e9:.1f} GB, and the "
+            f"{device.type} has {free / 1e9:.1f} GB free. Use a smaller model, LoRA, "
+            "or backend.dtype=bfloat16"
+        )

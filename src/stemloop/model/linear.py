@@ -1,0 +1,105 @@
+"""fp32 linear layers through oneDNN.
+
+torch sends fp32 products to its BLAS, which on some x86 processors reaches less than half the
+rate of the oneDNN kernels that torch also ships. The precision is the same.
+"""
+
+import platform
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def has_onednn(weight: Tensor) -> bool:
+    return (
+        weight.device.type == "cpu"
+        and weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+        and platform.machine().lower() in ("x86_64", "amd64")
+        and bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)  # type: ignore[no-untyped-call]
+    )
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return out
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        rows = grad.flatten(0, -2)
+        return (
+            _product(grad, weight.T) if for_x else None,
+            _product(rows.T, x.flatten(0, -2).contiguous().T) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, by the fastest kernel at hand."""
+    if not has_onednn(weight):
+        return F.linear(x, weight, bias)
+    out: Tensor = _Linear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+    return out
+
+
+class FastLinear(nn.Linear):
+    """A stand-in for `source` that holds the very same parameters."""
+
+    def __init__(self, source: nn.Linear) -> None:
+        super().__init__(source.in_features, source.out_features, device="meta")
+        self.weight, self.bias = source.weight, source.bias
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+class PackedLinear(nn.Module):
+    """For sampling: a copy of `source` with its adapter merged in, in oneDNN's own layout."""
+
+    def __init__(self, source: nn.Module) -> None:
+        super().__init__()
+        self.source: Any = source
+        self.packed: Tensor | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.packed is None:
+            weight = self.source.weight
+            if isinstance(self.source, lora.Linear):
+                # Into a new tensor, so the base is never written to.
+                weight = self.source.get_delta_weight("default").add_(weight)
+            self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 32)
+        return _product(x, self.packed, self.source.bias)
+
+    def forget(self) -> None:
+        """Call when the source's trained tensors have changed."""
+        self.packed = None
+
+
+def use_fast_linears(model: nn.Module) -> None:
+    for name, module in list(model.named_modules()):
+        if type(module) is nn.Linear and has_onednn(module.weight):
+            model.set_submodule(name, FastLinear(module))
+
+
+def pack_linears(model: nn.Module) -> list[PackedLinear]:
+    """Replace every linear layer below `model` that oneDNN can run, and return the new ones."""
+    packed = []
+    for name, child in model.named_children():
+        if not isinstance(child, nn.Linear | lora.Linear):
+            packed += pack_linears(child)
+        elif has_onednn(child.weight):
+            packed.append(PackedLinear(child))
+            setattr(model, name, packed[-1])
+    return packed

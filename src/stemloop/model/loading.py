@@ -1,0 +1,239 @@
+"""From a model's files to a Policy."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import peft
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from stemloop.config import BackendConfig, LoraConfig
+from stemloop.errors import InputError, first_line, unknown
+from stemloop.model import attention, hardware
+from stemloop.model.linear import use_fast_linears
+from stemloop.model.policy import Policy
+from stemloop.model.sources import ADAPTER_CONFIG, Source, read_json
+
+log = logging.getLogger("stemloop")
+
+# Families whose layers mix tokens by attention alone, and that the tests hold to the plain pass.
+SHARING = {"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "gemma3_text"}
+# Adapter settings that make it more than a low-rank product on each adapted layer.
+EXOTIC = (
+    "use_dora",
+    "lora_bias",
+    "modules_to_save",
+    "target_parameters",
+    "trainable_token_indices",
+    "layer_replication",
+    "alora_invocation_tokens",
+)
+
+
+@contextmanager
+def reading(source: Source) -> Iterator[None]:
+    """Turn the libraries' complaints about a model's files into one line."""
+    try:
+        yield
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise InputError(f"can't load {source.name}: {first_line(error)}") from error
+
+
+def model_config(source: Source) -> Any:
+    transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    with reading(source):
+        config = AutoConfig.from_pretrained(source.root.folder, trust_remote_code=False)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not _is_decoder(config):
+        raise InputError(f"{source.name} is a {config.model_type} model, not a causal one")
+    return config
+
+
+def _is_decoder(config: Any) -> bool:
+    masked = any(name.endswith("ForMaskedLM") for name in config.architectures or [])
+    return not masked and not getattr(config, "is_encoder_decoder", False)
+
+
+def why_plain(config: Any) -> str | None:
+    """Why this model can't run on the prefix tree, if it can't."""
+    text = config.get_text_config()
+    rope = str(getattr(text, "rope_parameters", ""))
+    if config.model_type not in SHARING:
+        return f"{config.model_type} is not among the families that share prefixes"
+    if "dynamic" in rope or "longrope" in rope:
+        return "its position encoding depends on the length of the batch"
+    if getattr(text, "use_bidirectional_attention", False):
+        return "its attention is not causal"
+    return None
+
+
+def load_policy(
+    source: Source, tokenizer: Any, backend: BackendConfig, lora: LoraConfig | None, seed: int = 0
+) -> Policy:
+    """Load a model for training or, if `lora` is None, for sampling alone."""
+    config = model_config(source)
+    device = hardware.pick_device(backend.device)
+    dtype = hardware.pick_dtype(backend.dtype, device)
+    reason = why_plain(config)
+    if reason and backend.prefix_tree:
+        log.warning("%s takes the plain pass, which is slower: %s", source.name, reason)
+    shares = backend.prefix_tree and not reason
+    full = lora is not None and lora.rank == 0
+    _check(source, config, lora, device, dtype, shares)
+
+    model = _load_base(source, torch.float32 if full else dtype, device)
+    model.requires_grad_(False)
+    if shares:
+        name = attention.register()
+        model.set_attn_implementation({"text_config": name} if config.sub_configs else name)
+        use_fast_linears(model)
+    if source.base:
+        model = _load_adapter(model, source, trainable=lora is not None)
+        if full:
+            model = model.merge_and_unload()
+    elif lora is not None and lora.rank:
+        model = _add_adapter(model, source, lora, seed)
+    if full:
+        model.requires_grad_(True)
+    model.eval()  # no dropout: the learner must see the distribution that was sampled from
+    if lora is not None and backend.gradient_checkpointing:
+        _checkpoint_layers(model)
+    return Policy(
+        model,
+        tokenizer,
+        device,
+        dtype,
+        shares,
+        token_budget=backend.token_budget or (4096 if device.type == "cuda" else 512),
+        cache_tokens=backend.cache_tokens
+        or hardware.cache_bytes(device) // (_cached_per_token(config) * dtype.itemsize),
+    )
+
+
+def load_merged(source: Source) -> Any:
+    """In fp32 on the CPU, with any adapter merged by peft itself."""
+    cpu = torch.device("cpu")
+    hardware.check_fit(source.name, 4 * _shell(model_config(source)).num_parameters(), cpu)
+    model = _load_base(source, torch.float32, cpu)
+    return _load_adapter(model, source, False).merge_and_unload() if source.base else model
+
+
+def _shell(config: Any) -> Any:
+    """The model's structure, with no memory behind it."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+
+
+def _load_base(source: Source, dtype: torch.dtype, device: torch.device) -> Any:
+    folder = source.root.with_weights()
+    with reading(source):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=dtype,
+            device_map=device if device.type == "cuda" else None,
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    if lacking := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
+        raise InputError(f"the weights of {source.root.name} don't fit its config: {min(lacking)}")
+    model.name_or_path = source.root.name  # what a saved adapter names as its base
+    return model.to(device)
+
+
+def _load_adapter(model: Any, source: Source, trainable: bool) -> Any:
+    with reading(source):
+        return peft.PeftModel.from_pretrained(model, source.with_weights(), is_trainable=trainable)
+
+
+def _check(
+    source: Source,
+    config: Any,
+    lora: LoraConfig | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    shares: bool,
+) -> None:
+    """Refuse what can't work, before any weights are fetched."""
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{source.root.name} is quantised; use the unquantised model")
+    shell = _shell(config)
+    if source.base:
+        _check_adapter(source, lora)
+    elif lora is not None and lora.rank:
+        _targets(shell, lora)
+    # Beside the weights: gradients, two moments and the sampler's copy, or its packed copy.
+    per_parameter = 16 + dtype.itemsize if lora is not None and not lora.rank else dtype.itemsize
+    if shares and device.type == "cpu" and dtype == torch.float32:
+        per_parameter += 4
+    hardware.check_fit(source.name, shell.num_parameters() * per_parameter, device)
+
+
+def _check_adapter(source: Source, lora: LoraConfig | None) -> None:
+    settings = read_json(source.folder / ADAPTER_CONFIG)
+    odd = [key for key in EXOTIC if settings.get(key)]
+    odd += ["bias"] if settings.get("bias", "none") != "none" else []
+    odd += [t for t in ("lm_head", "embed_tokens") if t in str(settings.get("target_modules"))]
+    if settings.get("peft_type") != "LORA" or odd:
+        raise InputError(
+            f"{source.name} is not a plain LoRA adapter ({', '.join(odd) or 'peft_type'}): "
+            "merge it first, with stemloop export"
+        )
+    if lora is not None and lora.rank and (lora.rank, lora.alpha) != _size(settings):
+        log.warning("training goes on with the adapter's own rank and alpha, %s", _size(settings))
+
+
+def _size(settings: dict[str, Any]) -> tuple[Any, Any]:
+    return settings.get("r"), settings.get("lora_alpha")
+
+
+def _targets(model: Any, lora: LoraConfig) -> list[str]:
+    names = {
+        name.rpartition(".")[2]
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D)
+        and module is not model.get_output_embeddings()
+    }
+    for target in lora.targets or []:
+        if target not in names:
+            raise InputError(f"lora.targets: {unknown('layer', target, names)}")
+    return sorted(lora.targets or names)
+
+
+def _add_adapter(model: Any, source: Source, lora: LoraConfig, seed: int) -> Any:
+    settings = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,  # type: ignore[arg-type]
+        target_modules=_targets(model, lora),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        task_type="CAUSAL_LM",
+    )
+    with torch.random.fork_rng(devices=[]), reading(source):
+        torch.default_generator.manual_seed(seed)
+        return peft.get_peft_model(model, settings)
+
+
+def _checkpoint_layers(model: Any) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise InputError("this model has no support for backend.gradient_checkpointing")
+    model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
+    for layer in model.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            # transformers checkpoints only in training mode; the layer's parts stay out of it.
+            layer.training = True
+            if isinstance(getattr(layer, "dropout", None), float):
+                layer.dropout = 0.0  # type: ignore[assignment]
+
+
+def _cached_per_token(config: Any) -> int:
+    text = config.get_text_config()
+    heads = getattr(text, "num_attention_heads", 1)
+    width = getattr(text, "head_dim", None) or text.hidden_size // heads
+    shared_heads = getattr(text, "num_key_value_heads", None) or heads
+    return int(2 * text.num_hidden_layers * shared_heads * width)

@@ -1,0 +1,83 @@
+"""A loaded model, and how it is to be run."""
+
+import copy
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, set_peft_model_state_dict
+from safetensors.torch import load_file
+from torch import nn
+
+from stemloop.model.sources import ADAPTER_WEIGHTS
+
+
+@dataclass(frozen=True)
+class Policy:
+    model: Any  # a transformers model, or a PeftModel around one
+    tokenizer: Any
+    device: torch.device
+    dtype: torch.dtype
+    shares: bool
+    token_budget: int
+    cache_tokens: int
+
+    def __str__(self) -> str:
+        path = "prefix tree" if self.shares else "plain pass"
+        return f"{self.device}, {str(self.dtype).removeprefix('torch.')}, {path}"
+
+    @property
+    def core(self) -> Any:
+        """The transformers model, with any adapter in place."""
+        return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+
+    @property
+    def decoder(self) -> nn.Module:
+        decoder: nn.Module = self.core.get_decoder()
+        return decoder
+
+    @property
+    def head(self) -> Any:
+        return self.core.get_output_embeddings()
+
+    @property
+    def logit_cap(self) -> float | None:
+        return getattr(self.core.config, "final_logit_softcapping", None)
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Full weights stay in fp32, where small updates survive, and compute in `dtype`."""
+        if self.head.weight.dtype == self.dtype:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype)
+
+    def replica(self) -> "Policy":
+        """A model that shares the frozen tensors, with copies of the trained ones."""
+        full = not isinstance(self.model, PeftModel)
+        tensors = {
+            id(p): nn.Parameter(p.detach().to(self.dtype if full else p.dtype, copy=True))
+            if p.requires_grad
+            else p
+            for p in self.model.parameters()
+        }
+        return replace(self, model=copy.deepcopy(self.model, tensors).eval())
+
+    def save(self, folder: Path) -> None:
+        if isinstance(self.model, PeftModel):
+            self.model.save_pretrained(str(folder), save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)  # a blank model card
+        else:
+            self.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    def restore(self, folder: Path) -> None:
+        if isinstance(self.model, PeftModel):
+            set_peft_model_state_dict(self.model, load_file(folder / ADAPTER_WEIGHTS))
+            return
+        # Through transformers, which renames and unties some tensors when it saves them.
+        saved = type(self.model).from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
+        self.model.load_state_dict(saved.state_dict())

@@ -1,0 +1,113 @@
+"""Finding a model's files, on disk or on the hub."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from stemloop.errors import InputError, first_line
+from stemloop.records import Json
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
+WEIGHT_FILES = ["model*.safetensors", ADAPTER_WEIGHTS]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model or an adapter. Its weights are fetched only when asked for."""
+
+    name: str  # a hub id or an absolute path
+    folder: Path
+    on_hub: bool
+    base: "Source | None" = None
+
+    @property
+    def root(self) -> "Source":
+        return self.base or self
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        own = (self.folder / "tokenizer_config.json").exists()
+        return self.folder if own else self.root.folder
+
+    def with_weights(self) -> Path:
+        folder = _download(self.name, SMALL_FILES + WEIGHT_FILES) if self.on_hub else self.folder
+        if not any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES):
+            raise InputError(
+                f"{self.name} has no safetensors weights. Pickles (.bin, .pt) are never loaded: "
+                "save the model again with save_pretrained"
+            )
+        return folder
+
+    def fingerprint(self) -> str:
+        """Differs when the weights do, and stays when the folder moves."""
+        digest = hashlib.sha256(self.base.fingerprint().encode() if self.base else b"")
+        if self.on_hub:
+            digest.update(self.folder.name.encode())  # the commit
+        else:
+            for path in sorted(p for pattern in WEIGHT_FILES for p in self.folder.glob(pattern)):
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+
+def locate(name: str, *, base_of: str | None = None) -> Source:
+    """Resolve a hub id, or a model, adapter or run folder."""
+    folder = Path(name).expanduser()
+    on_hub = not folder.exists()
+    if not on_hub:
+        folder = _model_folder(folder).resolve()
+        name = str(folder)
+    elif re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        folder = _download(name, SMALL_FILES)
+    else:
+        role = f" (the base of the adapter {base_of})" if base_of else ""
+        raise InputError(f"model {name!r}{role} is neither a folder nor a hub id")
+    if (folder / ADAPTER_CONFIG).exists():
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+        if not base or base_of:
+            raise InputError(f"{name}: base_model_name_or_path must name a full model")
+        return Source(name, folder, on_hub, locate(base, base_of=name))
+    if not (folder / "config.json").exists():
+        raise InputError(f"{name} is not a model: it has no config.json or {ADAPTER_CONFIG}")
+    return Source(name, folder, on_hub)
+
+
+def read_json(path: Path) -> Json:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {first_line(error)}") from error
+
+
+def _model_folder(folder: Path) -> Path:
+    if not (folder / "manifest.json").exists() or (folder / "config.json").exists():
+        return folder
+    if not (folder / "model").is_dir():
+        raise InputError(
+            f"the run {folder} has not finished: repeat its command, "
+            "or name one of the folders in its checkpoints/"
+        )
+    return folder / "model"
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import constants, errors, snapshot_download
+
+    constants.HF_HUB_DISABLE_TELEMETRY = True
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except errors.GatedRepoError as error:
+        raise InputError(f"{name} is gated: accept its licence on the hub, set HF_TOKEN") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(
+            f"unknown model {name!r}: no such folder, and no such model on the hub "
+            "(a private one needs HF_TOKEN)"
+        ) from error
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        raise InputError(
+            f"model {name!r} is not a folder, is not in the cache, and could not be fetched from "
+            "the hub: check the name and the network"
+        ) from error

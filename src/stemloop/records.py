@@ -1,0 +1,118 @@
+"""The records that pass between layers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Json = dict[str, Any]
+TRACE_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Task:
+    """A prompt, the tools on offer, and `info`, which only rewards see."""
+
+    id: str
+    messages: list[Json]
+    tools: list[Json] = field(default_factory=list)
+    info: Json = field(default_factory=dict)
+    cluster: str | None = None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One reply as it was sampled. `tokens` includes the stop token, if one was reached."""
+
+    prompt: Sequence[int]
+    tokens: Sequence[int]
+    logprobs: Sequence[float]
+    finish: Literal["stop", "length"]
+    version: int
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A conversation and its grades. `reward` is None until scored, and if a reward failed."""
+
+    messages: list[Json]
+    tools: list[Json] = field(default_factory=list)
+    task_id: str | None = None
+    group_id: str | None = None
+    cluster: str | None = None
+    turns: list[Turn] = field(default_factory=list)
+    scores: dict[str, float | None] = field(default_factory=dict)
+    reward: float | None = None
+    passed: bool = False
+    status: Literal["ok", "truncated", "error"] = "ok"
+    meta: Json = field(default_factory=dict)
+
+    @property
+    def reply(self) -> str:
+        """The text of the model's last message, reasoning included, tool calls left out."""
+        return str(self._last().get("content") or "")
+
+    @property
+    def tool_calls(self) -> list[Json]:
+        """The calls in the model's last message, each as {"name", "arguments"}."""
+        return [call["function"] for call in self._last().get("tool_calls") or []]
+
+    def _last(self) -> Json:
+        return next((m for m in reversed(self.messages) if m["role"] == "assistant"), {})
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt to sample from, once per seed."""
+
+    prompt: Sequence[int]
+    seeds: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to sample. Temperature 0 is greedy."""
+
+    max_new_tokens: int
+    temperature: float
+    stop: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Datum:
+    """One training sequence.
+
+    `weights[i]` is the weight of predicting `tokens[i]`, so `weights[0]` is 0. The log-prob
+    fields hold one value per target, that is, per token of non-zero weight.
+    """
+
+    tokens: Sequence[int]
+    weights: Sequence[float]
+    advantage: float = 0.0
+    sampler_logprobs: Sequence[float] | None = None
+    old_logprobs: Sequence[float] | None = None
+    reference_logprobs: Sequence[float] | None = None
+
+    @property
+    def targets(self) -> list[int]:
+        return [i for i, weight in enumerate(self.weights) if weight]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What a pass over some data found, and the tokens it ran without and with sharing."""
+
+    loss: float
+    logprobs: list[list[float]]
+    flat_tokens: int
+    computed_tokens: int
+
+
+@dataclass(frozen=True)
+class Adam:
+    """The settings of one AdamW update."""
+
+    lr: float
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    grad_clip: float = 1.0

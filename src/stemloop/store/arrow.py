@@ -1,0 +1,54 @@
+"""Rows from Parquet files and hub data sets."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+from stemloop.errors import InputError, first_line, require, unknown
+
+
+def parquet_rows(source: str, content: bytes) -> Iterator[tuple[str, Any]]:
+    parquet = require("pyarrow.parquet", "data", "reading Parquet")
+    try:
+        table = parquet.read_table(io.BytesIO(content))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{source} is not valid Parquet: {first_line(error)}") from error
+    types = {field.name: field.type for field in table.schema}
+    for number, row in enumerate(table.to_pylist(), 1):
+        yield f"row {number}", {key: _unpadded(value, types[key]) for key, value in row.items()}
+
+
+def hub_rows(source: str) -> Iterator[tuple[str, Any]]:
+    """`source` is hf:NAME[,config=C][,split=S][,limit=N]."""
+    datasets = require("datasets", "data", "reading hf: data sets")
+    name, *pairs = source.removeprefix("hf:").split(",")
+    options = {key.strip(): value.strip() for key, _, value in (p.partition("=") for p in pairs)}
+    for key in options.keys() - {"config", "split", "limit"}:
+        raise InputError(f"{source}: {unknown('option', key, ['config', 'split', 'limit'])}")
+    if not options.get("limit", "1").isdecimal():
+        raise InputError(f"{source}: limit must be a whole number")
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    require("huggingface_hub.constants", "data", source).HF_HUB_DISABLE_TELEMETRY = True  # type: ignore[attr-defined]
+    try:
+        # With a limit, stream: the first rows of a large set then cost no full download.
+        table = datasets.load_dataset(
+            name,
+            options.get("config"),
+            split=options.get("split", "train"),
+            streaming="limit" in options,
+        )
+        rows = list(table.take(int(options["limit"])) if "limit" in options else table)
+    except Exception as error:  # datasets raises many kinds, with no common base
+        raise InputError(f"can't load {source}: {first_line(error)}") from error
+    types = {f.name: f.type for f in table.features.arrow_schema} if table.features else {}
+    for number, row in enumerate(rows, 1):
+        yield f"row {number}", {key: _unpadded(value, types.get(key)) for key, value in row.items()}
+
+
+def _unpadded(value: Any, kind: Any) -> Any:
+    """Arrow gives each struct the keys of all the others, as nulls. Take those out again."""
+    if isinstance(value, dict) and hasattr(kind, "fields"):
+        return {k: _unpadded(v, kind.field(k).type) for k, v in value.items() if v is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_unpadded(item, kind.value_type) for item in value]
+    return value

@@ -1,0 +1,99 @@
+"""Writing so that a crash or a full disk leaves the old content or the new, never a mix."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from stemloop.errors import InputError
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, indent=indent, default=str)
+
+
+def _scratch(path: Path, kind: str = "partial") -> Path:
+    return path.with_name(f".{path.name}.{kind}")
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        handle = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+
+def write_text(path: Path, parts: Iterable[str]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = _scratch(path)
+    try:
+        # A lone surrogate is written as its JSON escape.
+        with scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            file.writelines(parts)
+        _sync(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, [to_json(value, indent=2), "\n"])
+
+
+def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
+    write_text(path, (to_json(row) + "\n" for row in rows))
+
+
+def append_jsonl(path: Path, row: Any) -> None:
+    """Readers must ignore a last line that has no newline: a kill can leave one."""
+    with path.open("ab") as file:
+        file.write(to_json(row).encode() + b"\n")
+    _sync(path)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A scratch folder that takes the place of `path` once the block has filled it."""
+    scratch = _scratch(path)
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        for file in scratch.rglob("*"):
+            _sync(file)
+        remove_folder(path)
+        scratch.rename(path)
+        _sync(path.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Rename first, so that no half-deleted folder keeps the name."""
+    if path.exists():
+        old = _scratch(path, "removed")
+        shutil.rmtree(old, ignore_errors=True)
+        shutil.rmtree(path.rename(old))
+
+
+def sweep(folder: Path) -> None:
+    """Delete the scratch files that a killed process left."""
+    for path in [*folder.glob(".*.partial"), *folder.glob(".*.removed")]:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def check_writable(path: Path, *, folder: bool) -> None:
+    """Find out before the work, not after it."""
+    if path.exists() and path.is_dir() != folder:
+        raise InputError(f"{path} is {'not ' if folder else ''}a folder; choose another --out")
+    parent = next(p for p in (path if folder else path.parent, *path.parents) if p.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"can't write {path}: {parent} is not a writable folder")

@@ -1,0 +1,224 @@
+"""A run folder: reading one, and being the one process that writes to it."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import yaml
+from filelock import FileLock, Timeout
+
+from stemloop.errors import InputError
+from stemloop.records import Json, Trace
+from stemloop.store import files
+from stemloop.store.secrets import redact
+from stemloop.store.settings import read_yaml
+from stemloop.store.traces import trace_row
+
+log = logging.getLogger("stemloop")
+
+RUN_FORMAT = 1
+LIBRARIES = ("stemloop", "torch", "transformers", "peft")
+# Options that say what a run is. The others may change when it resumes.
+FIXED = ("env", "env_args", "rewards", "template_args", "seed", "lora")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder, read-only. It may still be training."""
+
+    path: Path
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", Path(self.path))
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def model(self) -> Path:
+        """The final model: a PEFT adapter, or a transformers folder."""
+        return self.path / "model"
+
+    @property
+    def metrics(self) -> list[Json]:
+        """The rows of metrics.jsonl."""
+        file = self.path / "metrics.jsonl"
+        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+        return [_parse(line, f"{file}, line {n}") for n, line in enumerate(lines, 1) if line]
+
+    @property
+    def best(self) -> Path | None:
+        """The checkpoint with the highest held-out reward; of equals, the earliest."""
+        saved = checkpoints(self.path)
+        rows = [r for r in self.metrics if r["phase"] == "eval" and r["step"] in saved]
+        return saved[max(rows, key=_merit)["step"]] if rows else None
+
+
+def _merit(row: Json) -> float:
+    return -math.inf if row["reward"] is None else float(row["reward"])
+
+
+def checkpoints(run: Path) -> dict[int, Path]:
+    found = (run / "checkpoints").glob("step-*")
+    return dict(sorted((int(p.name[5:]), p) for p in found if p.name[5:].isdecimal()))
+
+
+def _parse(content: bytes, where: object) -> Json:
+    try:
+        return dict(json.loads(content))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{where} is damaged: not a JSON object") from error
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold a folder. The system lets go when the process ends, however it ends."""
+    files.check_writable(folder, folder=True)
+    fresh = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout as error:
+        raise InputError(f"{folder} is in use by another process") from error
+    try:
+        yield
+    finally:
+        if not (folder / "manifest.json").exists():
+            with suppress(OSError):
+                (folder / ".lock").unlink()
+                if fresh:
+                    folder.rmdir()
+        lock.release()
+
+
+class RunWriter:
+    """Use inside `locked`. A checkpoint is the commit point: what came after it is redone."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.run = path, Run(path)
+        self.manifest: Json = {}
+        file = path / "manifest.json"
+        if file.exists():
+            self.manifest = _parse(file.read_bytes(), file)
+        if self.manifest.get("kind") != "grpo":
+            if any(not name.startswith(".") for name in os.listdir(path)):
+                raise InputError(f"{path} is not empty and is not a run; choose another --out")
+        elif self.manifest["format"] > RUN_FORMAT:
+            raise InputError(f"{path} was written by a newer Stemloop; upgrade to resume it")
+        self.step = max(checkpoints(path), default=0)
+        self.started = bool(self.step or self.run.model.exists())
+        if self.started and not self.step:
+            raise InputError(
+                f"{path} has a model but no checkpoint to resume; choose another --out"
+            )
+
+    def check_same(self, config: Json, inputs: Json) -> None:
+        """Refuse to resume on other inputs, or with options that would make it another run."""
+        if not self.started and not any(row["phase"] == "train" for row in self.run.metrics):
+            return
+        was, now = self._stored_config(), _flat(redact(config))
+        differences = [
+            f"{key} was {was.get(key)!r}, now {now.get(key)!r}"
+            for key in sorted(was.keys() | now.keys())
+            if key.partition(".")[0] in FIXED and was.get(key) != now.get(key)
+        ]
+        for key, new in inputs.items():
+            old = self.manifest["inputs"][key]
+            if old["sha256"] != new["sha256"]:
+                moved = f"{key} was {old['name']}, now {new['name']}"
+                edited = f"the content of {key} ({new['name']}) has changed"
+                differences.append(edited if old["name"] == new["name"] else moved)
+        if differences:
+            raise InputError(
+                f"can't resume {self.path}: {'; '.join(differences)}. Choose another --out"
+            )
+
+    def begin(self, config: Json, inputs: Json, counts: Json) -> None:
+        """Record how the run goes on, and drop what was written after its last checkpoint."""
+        for folder in (self.path, self.path / "checkpoints", self.path / "rollouts"):
+            files.sweep(folder)
+        config = redact(config)
+        changes = self.manifest.get("changes", []) if self.started else []
+        if self.started:
+            was, now = self._stored_config(), _flat(config)
+            for key in sorted(k for k in now.keys() - {"out"} if was.get(k) != now[k]):
+                log.warning("resuming with %s = %r; it was %r", key, now[key], was.get(key))
+                changes.append(
+                    {"step": self.step, "key": key, "was": was.get(key), "now": now[key]}
+                )
+        self.manifest = {
+            "format": RUN_FORMAT,
+            "kind": "grpo",
+            "versions": {name: version(name) for name in LIBRARIES},
+            "parent": inputs["model"]["name"],
+            "inputs": inputs,
+            "tasks": counts,
+            "changes": changes,
+        }
+        files.write_json(self.path / "manifest.json", self.manifest)
+        files.write_text(self.path / "config.yaml", [yaml.safe_dump(config, sort_keys=False)])
+        last = self.step if self.started else -1
+        kept = [row for row in self.run.metrics if row["step"] <= last]
+        files.write_jsonl(self.path / "metrics.jsonl", kept)
+        for file in (self.path / "rollouts").glob("*-[0-9]*.jsonl"):
+            if (number := file.stem.rpartition("-")[2]).isdecimal() and int(number) > last:
+                file.unlink()
+
+    def _stored_config(self) -> Json:
+        return _flat(read_yaml(self.path / "config.yaml")[0])
+
+    def record(self, row: Json, traces: Iterable[Trace]) -> None:
+        name = f"{row['phase']}-{row['step']:06}.jsonl"
+        files.write_jsonl(self.path / "rollouts" / name, map(trace_row, traces))
+        files.append_jsonl(self.path / "metrics.jsonl", row)
+
+    def latest(self) -> tuple[Path, Json]:
+        """The newest checkpoint, and the state that was saved with it."""
+        folder = checkpoints(self.path)[self.step]
+        return folder, _parse((folder / "state.json").read_bytes(), folder / "state.json")
+
+    def evaluated(self, step: int) -> bool:
+        return any(row["phase"] == "eval" and row["step"] == step for row in self.run.metrics)
+
+    def is_best(self, row: Json) -> bool:
+        """Whether an evaluation beats those of all the checkpoints that are kept."""
+        saved = checkpoints(self.path)
+        rivals = [r for r in self.run.metrics if r["phase"] == "eval" and r["step"] in saved]
+        return all(_merit(row) > _merit(rival) for rival in rivals)
+
+    def finished(self) -> bool:
+        """Whether model/ holds the weights of the last checkpoint."""
+        file = self.run.model / "state.json"
+        return file.exists() and _parse(file.read_bytes(), file)["step"] == self.step
+
+    @contextmanager
+    def final_model(self) -> Iterator[Path]:
+        with files.new_folder(self.run.model) as folder:
+            yield folder
+            files.write_json(folder / "state.json", {"format": RUN_FORMAT, "step": self.step})
+
+    @contextmanager
+    def checkpoint(self, step: int, state: Json, keep: int) -> Iterator[Path]:
+        with files.new_folder(self.path / "checkpoints" / f"step-{step:06}") as folder:
+            yield folder
+            files.write_json(folder / "state.json", {"format": RUN_FORMAT, "step": step, **state})
+        self.step, best = step, self.run.best
+        for old in list(checkpoints(self.path).values())[:-keep]:
+            if old != best:
+                files.remove_folder(old)
+
+
+def _flat(config: Json) -> Json:
+    flat = {}
+    for key, value in config.items():
+        flat |= (
+            {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
+        )
+    return flat

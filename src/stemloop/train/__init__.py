@@ -1,0 +1,1 @@
+"""Training loops, written against Sampler and Learner alone."""

@@ -1,0 +1,1 @@
+"""Prefix trees over token ids. Integers only."""

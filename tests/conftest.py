@@ -1,0 +1,56 @@
+import functools
+import os
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+import support
+
+from stemloop.errors import InputError
+from stemloop.model.sources import locate
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model of some family."""
+
+    @functools.cache
+    def make(family="llama", seed=0):
+        return support.save_tiny(tmp_path_factory.mktemp(family), family, seed)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def smol():
+    try:
+        return str(locate(support.SMOL).with_weights())
+    except InputError as error:
+        support.missing(str(error))
+
+
+@pytest.fixture(scope="session")
+def public():
+    folder = support.ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        support.missing("the public data sets are not beside the checkout")
+    return folder
+
+
+@pytest.fixture
+def job(tiny, tmp_path):
+    """The options of a very small run."""
+    prompts = [{"prompt": f"say {i}"} for i in range(11)]
+    return {
+        "model": tiny(),
+        "env": support.noise,
+        "data": support.write_jsonl(tmp_path / "train.jsonl", prompts[:8]),
+        "eval_data": support.write_jsonl(tmp_path / "test.jsonl", prompts[8:]),
+        "out": tmp_path / "run",
+        "steps": 2,
+        "prompts_per_step": 2,
+        "group_size": 4,
+        "max_new_tokens": 6,
+        "lr": 1e-2,
+        "backend.device": "cpu",
+    }

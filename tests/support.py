@@ -1,0 +1,152 @@
+"""Tiny random models, and other things that several test files use."""
+
+import json
+import os
+import random
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+from stemloop.config import BackendConfig, LoraConfig
+from stemloop.model.loading import load_policy
+from stemloop.model.sources import locate
+from stemloop.records import Datum
+
+ROOT = Path(__file__).parent.parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB, EOS = 264, 1
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "initializer_range": 0.2,
+    "attention_dropout": 0.3,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+    "bos_token_id": None,
+}
+WINDOW = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+SHARING = {
+    "llama": SIZES,
+    "qwen2": SIZES | WINDOW | {"use_sliding_window": True},
+    "qwen3": SIZES | {"tie_word_embeddings": True},
+    "mistral": SIZES | {"sliding_window": 5},
+    "gemma": SIZES,
+    "gemma2": SIZES | WINDOW | {"attn_logit_softcapping": 0.3, "final_logit_softcapping": 3.0},
+    "gemma3_text": SIZES | WINDOW,
+    "gemma3": {
+        "text_config": SIZES | WINDOW,
+        "vision_config": SIGLIP | {"image_size": 8, "patch_size": 4},
+        "mm_tokens_per_image": 4,
+    },
+}
+PLAIN = {
+    "gpt2": {"vocab_size": VOCAB, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}
+    | {"eos_token_id": EOS, "bos_token_id": EOS},
+    "qwen3_5_text": SIZES
+    | {"layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+}
+
+
+def missing(reason):
+    """Skip for want of something that CI must have."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def byte_tokenizer(template=CHATML, special=()):
+    names = ["<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens([*names[:2], *special])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=names[1], pad_token=names[1], chat_template=template
+    )
+
+
+def save_tiny(folder, family, seed=0, **changes):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **(SHARING | PLAIN)[family] | changes)
+    model = AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.1)
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def policy_of(model, rank=4, trained=True, **backend):
+    """With `trained`, the adapter is not zero, so that all of it has a gradient."""
+    source = locate(str(model))
+    tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder)
+    settings = BackendConfig(**{"device": "cpu", **backend})
+    policy = load_policy(source, tokenizer, settings, LoraConfig(rank=rank, alpha=2 * rank or 1))
+    generator = torch.Generator().manual_seed(1)
+    for name, parameter in policy.trained().items():
+        if trained and "lora_B" in name:
+            parameter.data.copy_(torch.randn(parameter.shape, generator=generator) * 0.02)
+    return policy
+
+
+def plain_logprobs(model, datum, temperature=1.0):
+    """By transformers alone, one sequence at a time."""
+    ids = torch.tensor([list(datum.tokens)])
+    logprobs = (model(input_ids=ids).logits[0].float() / temperature).log_softmax(-1)
+    spots = torch.tensor(datum.targets)
+    return logprobs[spots - 1, ids[0, spots]]
+
+
+def datum_of(turn):
+    weights = [0.0] * len(turn.prompt) + [1.0] * len(turn.tokens)
+    return Datum([*turn.prompt, *turn.tokens], weights)
+
+
+def branching_data(seed=0, stem=9):
+    """A stem, prompts below it, and replies that fork, repeat and contain one another."""
+    rng = random.Random(seed)
+
+    def some(low, high, kinds=200):
+        return [rng.randrange(2, 2 + kinds) for _ in range(rng.randint(low, high))]
+
+    system = some(stem, stem)
+    data = []
+    for prompt in [system + some(1, 6), system + some(1, 6), system, some(1, 3)]:
+        replies = [some(1, 9, kinds=2) for _ in range(3)]
+        for reply in [*replies, replies[0], replies[1] + some(2, 2)]:
+            weights = [0.0] * len(prompt) + [rng.choice([0.0, 0.5, 1.0]) for _ in reply]
+            weights[-1] = 1.0
+            data.append(Datum(prompt + reply, weights, advantage=rng.uniform(-1, 1)))
+    return data
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
+    return str(path)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def noise(task, trace):
+    return zlib.crc32(bytes(str(trace.turns[0].tokens), "ascii")) / 2**32
+
+
+def untimed(rows):
+    return [{k: v for k, v in row.items() if not k.endswith("seconds")} for row in rows]
