@@ -49,7 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=NEW_TOKENS, default=list(NEW_TOKENS))
     parser.add_argument("--sides", nargs="+", choices=sides, default=sides[:2])
-    parser.add_argument("--steps", type=int, default=4, help="the first one is dropped")
+    parser.add_argument("--steps", type=int, default=3, help="the first one is dropped")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--data", type=Path, help="public rows; without it, generated ones")

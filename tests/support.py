@@ -38,7 +38,12 @@ SIZES = {
     "bos_token_id": None,
 }
 WINDOW = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+SIGLIP = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
 SHARING = {
     "llama": SIZES,
     "qwen2": SIZES | WINDOW | {"use_sliding_window": True},

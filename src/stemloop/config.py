@@ -148,7 +148,7 @@ class RolloutConfig(EnvConfig):
     out: Place
     """The folder to write."""
     max_new_tokens: Int | None = Field(default=None, ge=1)
-    """Longest reply. Default: the environment's own (256; 512 for math; 48 for triage)."""
+    """Longest reply. Default: the environment's own (256; 512 for math; 32 for triage)."""
     max_prompt_tokens: Int | None = Field(default=None, ge=1)
     """Longer prompts are dropped and counted. Default: what the model's context leaves."""
     template_args: dict[str, Any] = {}

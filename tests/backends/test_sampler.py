@@ -85,7 +85,6 @@ def test_a_reply_depends_on_its_seed_and_not_on_the_batch(tiny):
 
 def replies(count):
 
-
     return [Reply([], random.Random(seed)) for seed in range(count)]
 
 

@@ -53,7 +53,7 @@ def describe(row: Json) -> str:
     """A summary or a metrics row, in one line."""
     parts = [f"reward {number(row['reward'])}", f"pass {number(row['pass_rate'], '.1%')}"]
     if row.get("best_constant") is not None:
-        parts[-1] += f" (best constant answer {row['best_constant']:.1%})"
+        parts[-1] += f" (best constant answer {row['best_constant']['pass_rate']:.1%})"
     if len(row["rewards"]) > 1:
         parts += [f"{name} {number(value, '.2f')}" for name, value in row["rewards"].items()]
     shares = {"flat_groups": "flat", "truncated": "cut off", "errors": "masked"}

@@ -20,7 +20,7 @@ SUMMARY_FORMAT = 1
 
 
 def evaluate(*, config: str | Path | None = None, **options: Any) -> Json:
-    """Grade a model's replies; write traces.jsonl and summary.json into `out`; return the summary."""
+    """Grade a model's replies, write them and their summary into `out`, and return the summary."""
     with reporting() as progress, explained():
         settings, env = configure(EvalConfig, config, options)
         tasks = tasks_from(env, settings.data, "test", 0)[: settings.limit]
@@ -44,7 +44,7 @@ def evaluate(*, config: str | Path | None = None, **options: Any) -> Json:
             sampler = local_sampler(
                 load_policy(source, side.chat.tokenizer, settings.backend, None)
             )
-            with Scorer(env, settings.reward_timeout, settings.reward_workers) as scorer:
+            with Scorer(env, settings) as scorer:
                 episodes = Episodes(sampler, side.chat, scorer, side.max_new_tokens, settings.seed)
                 figures, traces = run_eval(episodes, kept, settings.temperature, progress)
             summary = {

@@ -44,7 +44,7 @@ def score(traces: str | Path, *, config: str | Path | None = None, **options: An
             with row.blamed():
                 task = _task_of(row, by_id, len(rows), settings.data)
                 pairs.append((task, _trace_of(row, task)))
-        with Scorer(env, settings.reward_timeout, settings.reward_workers) as scorer:
+        with Scorer(env, settings) as scorer:
             scored = scorer.score(pairs)
         files.write_jsonl(out, map(_graded, rows, scored))
     return summarise(scored)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from stemloop.chat.template import ChatFormat
 
 E = TypeVar("E", bound=EnvConfig)
-GENERATED = {"train": 2000, "dev": 96, "test": 120}
+GENERATED = {"train": 2000, "dev": 72, "test": 90}
 
 
 def configure(kind: type[E], file: str | Path | None, options: Mapping[str, Any]) -> tuple[E, Env]:

@@ -8,8 +8,13 @@ from stemloop.store.runs import Run
 SETTINGS = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "env": "triage",
-    "steps": 12,
+    "steps": 10,
+    "prompts_per_step": 9,
+    # Large groups keep the rarely chosen tools in play, and cost little: equal replies are one row.
+    "group_size": 16,
     "lr": 2e-4,
+    # Each batch pulls the model towards its own mix of tools; decay and low momentum damp that.
+    "optim": {"schedule": "linear", "beta1": 0.5},
     "eval_every": 0,
 }
 

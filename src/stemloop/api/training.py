@@ -109,7 +109,7 @@ def _train(
         if on_step and row["phase"] == "train":
             on_step(row)
 
-    with Scorer(env, config.reward_timeout, config.reward_workers, config.steps) as scorer:
+    with Scorer(env, config, config.steps) as scorer:
         episodes = Episodes(
             local_sampler(policy), side.chat, scorer, side.max_new_tokens, config.seed
         )

@@ -38,7 +38,8 @@ class _Stem:
     def backward(self) -> None:
         reached = [(output, leaf.grad) for output, leaf in self._cuts if leaf.grad is not None]
         if reached:
-            torch.autograd.backward(*zip(*reached, strict=True))
+            outputs, gradients = zip(*reached, strict=True)
+            torch.autograd.backward(outputs, gradients)
 
 
 def tree_pass(

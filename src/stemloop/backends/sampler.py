@@ -28,7 +28,7 @@ class PlainSampler:
         self.version = 0
         self.max_rows = 64 if policy.device.type == "cpu" else 512
         # The checkpoint's own top-k or repetition penalty would bias the samples.
-        self.policy.core.generation_config = GenerationConfig()  # type: ignore[no-untyped-call]
+        self.policy.core.generation_config = GenerationConfig()
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -57,9 +56,11 @@ class ChatFormat:
             )
         if "probe-rule" not in self._try([{"role": "system", "content": "probe-rule"}, _ASK]):
             tokenizer.chat_template = fallback.SYSTEM + tokenizer.chat_template
-        self.stop = frozenset({*stop, tokenizer.eos_token_id, self._end_of_turn()} - {None})
-        self.dialect = self._find_dialect() if uses_tools else hermes
-        if self.dialect is None:
+        ends = [*stop, tokenizer.eos_token_id, self._end_of_turn()]
+        self.stop = frozenset(token for token in ends if token is not None)
+        found = self._find_dialect() if uses_tools else hermes
+        self.dialect: Dialect = found or hermes
+        if found is None:
             log.warning(
                 "this model's chat template has no tool calls that Stemloop can read; "
                 "using the built-in format, which is saved with the model"
@@ -89,7 +90,7 @@ class ChatFormat:
         # Some templates open the reasoning themselves; the reply should hold both tags.
         if opened := re.search(r"<think>\s*$", self._decode(prompt[-8:])):
             text = opened[0] + text
-        return parse_reply(text, tools, self.dialect or hermes)
+        return parse_reply(text, tools, self.dialect)
 
     def _encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -116,7 +117,10 @@ class ChatFormat:
         said = self._try([_ASK, call_message("", [_CALL])], _TOOLS, open_turn=False)
         if "probe-purpose" not in asked:
             return None
-        reply = said[len(os.path.commonprefix([asked, said])) :]
+        differences = (
+            i for i, pair in enumerate(zip(asked, said, strict=False)) if len({*pair}) > 1
+        )
+        reply = said[next(differences, len(asked)) :]
         # A template may open the reasoning with the same bracket that opens a call.
         reply = "<" + reply if reply.startswith("tool_call>") else reply
         for token in self.stop:

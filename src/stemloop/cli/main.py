@@ -46,7 +46,10 @@ def _options(flags: dict[str, Any]) -> dict[str, Any]:
     own = ("as_json", "env_arg", "sets")
     given = {key: value for key, value in flags.items() if value is not None and key not in own}
     pairs = [f"env_args.{pair}" for pair in flags.get("env_arg") or []] + (flags.get("sets") or [])
-    return merge(given, *(nested(*parse_assignment(pair)) for pair in pairs))
+    assigned = [nested(*parse_assignment(pair)) for pair in pairs]
+    for key in {"config", "on_step", "traces"} & {key for pair in assigned for key in pair}:
+        raise stemloop.InputError(f"unknown option {key!r} for --set")
+    return merge(given, *assigned)
 
 
 @contextmanager

@@ -34,16 +34,20 @@ def run_text(run: Run) -> str:
     if not (before := result["before"]):
         return lines[0]
     after = result["after"]
+    floor = after["best_constant"]
+    columns = {"before": before, "after": after} | (
+        {"best constant answer": floor} if floor else {}
+    )
     table = Table(f"{after['n']} held-out tasks", box=box.SIMPLE_HEAD, pad_edge=False)
-    table.add_column("before", justify="right")
-    table.add_column("after", justify="right")
-    table.add_row("pass rate", *(number(row["pass_rate"], ".1%") for row in (before, after)))
-    if after["best_constant"] is not None:
-        table.add_row("  best constant answer", *[f"{after['best_constant']:.1%}"] * 2)
-    table.add_row("reward", *(number(row["reward"]) for row in (before, after)))
+    for name in columns:
+        table.add_column(name, justify="right")
+    table.add_row("pass rate", *(number(c["pass_rate"], ".1%") for c in columns.values()))
+    table.add_row("reward", *(number(c.get("reward")) for c in columns.values()))
     for name in after["rewards"]:
-        table.add_row(Text(f"  {name}"), *(number(r["rewards"].get(name)) for r in (before, after)))
-    if after["pass_rate"] <= (after["best_constant"] or -1):
+        table.add_row(
+            Text(f"  {name}"), *(number(c["rewards"].get(name)) for c in columns.values())
+        )
+    if floor and after["pass_rate"] <= floor["pass_rate"]:
         lines.insert(0, "The model does no better than one constant answer.")
     if result["best"]:
         lines.append(f"best checkpoint: {result['best']}")

@@ -8,7 +8,7 @@ from stemloop.chat.messages import split_reasoning
 # A capital alone is a choice unless it opens a sentence as "A" or "I" does. A small letter
 # needs a bracket, a stop or the end of the line after it.
 _LETTER = (
-    r"(?:(?![AI][ ]+(?!(?:or|and|is|because)\b)[a-z]|I['’])[A-Z](?![\w-]|\.\w)"
+    r"(?:(?![AI][ ]+(?!(?:or|and|is|because)\b)[a-z]|I['\u2019])[A-Z](?![\w-]|\.\w)"
     r"|[a-z](?=[ ]*(?:[).:,/\]]|$|or\b))(?!\.\w))"
 )
 _OPEN = r"[\s(\[\"']*(?:(?i:option|choice|letter)\s+[(\[]?)?"
@@ -26,6 +26,7 @@ _LABEL = re.compile(
     r"|(?<!\w)\((?=[A-Za-z]\))",
     re.M,
 )
+_START = re.compile(rf"^(?={_LETTER})", re.M)
 _ANOTHER = re.compile(
     r"^(?:[\s).\],;/&|+]|\b(?:and|or)\b)+\(?([A-Z]\b(?![ ]+(?!or\b|and\b)[a-z])|[a-z](?=[).,]|$))"
     r"|\b(?:or|maybe|possibly|perhaps|alternatively)\b(?:[ ,]+\w+){0,3}?[ ,]+\(?"
@@ -74,7 +75,7 @@ def _picks(text: str, options: Mapping[str, str], whole: bool = False) -> set[st
     named = {
         k for k, option in options.items() if _same(text, option) or _same(text, f"{k} {option}")
     }
-    return named or set(re.findall(rf"^{_LETTER}", text)) & set(options)
+    return named or _after(_START, text, options)
 
 
 def _same(text: str, option: str) -> bool:

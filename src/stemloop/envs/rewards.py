@@ -46,7 +46,7 @@ def check_signature(name: str, reward: Reward) -> None:
             inspect.signature(reward).bind(None, None)
     except (TypeError, ValueError) as error:
         raise InputError(
-            f"the reward {name!r} must take (task, trace), or TRL's (prompts, completions, **kwargs)"
+            f"the reward {name!r} must take (task, trace), or TRL's (completions, **kwargs)"
         ) from error
 
 

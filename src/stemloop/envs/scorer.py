@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
+from stemloop.config import EnvConfig
 from stemloop.envs.base import Env, Reward
 from stemloop.envs.deadline import Runner
 from stemloop.envs.rewards import Grade, Pair, grades_of, is_trl, jobs_for
@@ -22,9 +23,9 @@ PATIENCE = 8  # tasks in a row on which a reward gave nothing
 class Scorer:
     """Use as a context manager: leaving it raises if no trace ever got a reward."""
 
-    def __init__(self, env: Env, timeout: float = 60, workers: int = 0, steps: int = 0) -> None:
-        self.env, self.steps = env, steps
-        self._runner = Runner(timeout, workers)
+    def __init__(self, env: Env, config: EnvConfig | None = None, steps: int = 0) -> None:
+        self.env, self.config, self.steps = env, config or EnvConfig(), steps
+        self._runner = Runner(self.config.reward_timeout, self.config.reward_workers)
         self._failures: dict[str, BaseException] = {}
         self._worked: set[str] = set()
         self._streaks: dict[str, int] = defaultdict(int)
@@ -74,7 +75,7 @@ class Scorer:
         for grade in found.values():
             if grade.failure is not None:
                 if name not in self._failures and name in self._worked:
-                    log.warning("a reply was masked: %s", _describe(name, grade.failure))
+                    log.warning("a reply was masked: %s", self._describe(name, grade.failure))
                 self._failures[name] = grade.failure
         barren = bool(found) and all(grade.value is None for grade in found.values())
         self._streaks[name] = self._streaks[name] + len({t.id for t, _ in pairs}) if barren else 0
@@ -94,7 +95,7 @@ class Scorer:
         )
         detail = "".join([*lines, *traceback.format_exception_only(error)]).rstrip()
         return StemloopError(
-            scrub(f"the reward {name!r} keeps failing. Its last failure:\n{detail}")
+            self._scrub(f"the reward {name!r} keeps failing. Its last failure:\n{detail}")
         )
 
     def _combine(self, trace: Trace, grades: dict[str, Grade]) -> Trace:
@@ -102,7 +103,7 @@ class Scorer:
         for name, grade in grades.items():
             for part, value in grade.parts.items():
                 scores[f"{name}.{part}" if part in scores else part] = value
-        if failures := [_describe(name, g.failure) for name, g in grades.items() if g.failure]:
+        if failures := [self._describe(name, g.failure) for name, g in grades.items() if g.failure]:
             meta = {**trace.meta, "error": "; ".join(failures)}
             return replace(
                 trace, scores=scores, reward=None, passed=False, status="error", meta=meta
@@ -112,6 +113,8 @@ class Scorer:
         )
         return replace(trace, scores=scores, reward=reward, passed=self.env._passed(scores, reward))
 
+    def _describe(self, name: str, error: BaseException) -> str:
+        return self._scrub(f"reward {name!r}: {type(error).__name__}: {first_line(error)}")
 
-def _describe(name: str, error: BaseException) -> str:
-    return scrub(f"reward {name!r}: {type(error).__name__}: {first_line(error)}")
+    def _scrub(self, text: str) -> str:
+        return scrub(text, self.config.env_args)

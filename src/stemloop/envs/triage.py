@@ -10,17 +10,17 @@ from stemloop.envs.toolcall import ToolCall
 from stemloop.records import Json, Task
 
 PURPOSES = {
-    "track_order": "Say where an order is.",
-    "cancel_order": "Cancel an order.",
-    "refund_order": "Give money back.",
+    "track": "Say where an order is.",
+    "stop": "Cancel an order.",
+    "refund": "Give money back.",
 }
 EXAMPLES = {
-    "track_order": ("Where is order 512? It has been 9 days.", 512),
-    "cancel_order": ("I picked 2 by mistake. Cancel order 377.", 377),
-    "refund_order": ("Order 846 broke. I want my 30 dollars back.", 846),
+    "track": ("Track order 512, I have waited 9 days.", 512),
+    "refund": ("Refund order 846, it cost 30 dollars.", 846),
+    "stop": ("Cancel order 377, I picked 2 by mistake.", 377),
 }
 WORDINGS = {
-    "track_order": {
+    "track": {
         "train": [
             "Where is my order {}?",
             "Has order {} shipped yet?",
@@ -47,7 +47,7 @@ WORDINGS = {
             "Is order {} out for delivery?",
         ],
     },
-    "cancel_order": {
+    "stop": {
         "train": [
             "Please cancel order {}.",
             "I no longer want order {}.",
@@ -74,7 +74,7 @@ WORDINGS = {
             "Is it too late to cancel order {}?",
         ],
     },
-    "refund_order": {
+    "refund": {
         "train": [
             "I want a refund for order {}.",
             "Order {} came broken, pay me back.",
@@ -123,11 +123,11 @@ ASIDES = {
 
 
 def _call(tool: str, order: int) -> Json:
-    return {"name": tool, "arguments": {"order_id": order}}
+    return {"name": tool, "arguments": {"order": order}}
 
 
 def _tools() -> list[Json]:
-    schema = {"type": "object", "properties": {"order_id": {"type": "integer"}}}
+    schema = {"type": "object", "properties": {"order": {"type": "integer"}}}
     return [
         {"type": "function", "function": {"name": name, "description": why, "parameters": schema}}
         for name, why in PURPOSES.items()
@@ -142,7 +142,7 @@ def _stem() -> list[Json]:
 
 
 class Triage(ToolCall):
-    _max_new_tokens = 48
+    _max_new_tokens = 32
     _splits = ("train", "dev", "test")
 
     def _generate(self, split: str, count: int, seed: int) -> list[Task]:

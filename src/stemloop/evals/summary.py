@@ -30,13 +30,18 @@ def was_cut(trace: Trace) -> bool:
     return trace.status == "truncated" or any(turn.finish == "length" for turn in trace.turns)
 
 
-def best_constant(env: Env, tasks: Sequence[Task]) -> float | None:
-    """The pass rate of the best reply that ignores the question, for the built-in tasks."""
-    if env._decider is None:
+def best_constant(env: Env, tasks: Sequence[Task]) -> Json | None:
+    """The most that one reply, given to every task, scores: figure by figure.
+
+    Only the built-in tasks know which replies to try, and only their own rewards are run.
+    """
+    replies = env._constant_replies(tasks)
+    if env._decider is None or not replies:
         return None
-    decide = env.rewards[env._decider]
-    rates = [
-        fmean(decide(task, unscored(task, reply)) for task in tasks)
-        for reply in env._constant_replies(tasks)
-    ]
-    return max(rates, default=None)
+    reward = env.rewards[env._decider]
+    best = {
+        name: max(fmean(fn(task, unscored(task, reply)) for task in tasks) for reply in replies)
+        for name, fn in env.rewards.items()
+        if getattr(fn, "__module__", None) == reward.__module__
+    }
+    return {"pass_rate": best[env._decider], "rewards": best}

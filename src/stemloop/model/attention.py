@@ -111,7 +111,7 @@ class PackLayout:
                 q.split(self.tile, 1), self._tiles[layer.window], strict=True
             )
         ]
-        return torch.cat(parts, 1).unflatten(1, q.shape[1:3])
+        return torch.cat(parts, 1).view(q.shape)
 
     def _plan(
         self, window: int | None, group: int, dtype: torch.dtype

@@ -35,7 +35,7 @@ class Head:
     def score(self, hidden: Tensor, nodes: Tensor, targets: Tensor) -> Tensor:
         """`score_logits` of pairs sorted by node. A node with several targets is projected once."""
         distinct, rows = nodes.unique_consecutive(return_inverse=True)
-        size = max(CHUNK_LOGITS // len(self.weight), 1) * (1 if hidden.is_cpu else 8)
+        size = max(CHUNK_LOGITS // len(self.weight), 1) * (1 if hidden.is_cpu else 4)
         counts = torch.bincount(rows // size).tolist()
         chunks = zip(
             hidden[distinct].float().split(size),

@@ -19,7 +19,7 @@ def has_onednn(weight: Tensor) -> bool:
         and weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and platform.machine().lower() in ("x86_64", "amd64")
-        and bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)  # type: ignore[no-untyped-call]
+        and bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
     )
 
 
@@ -50,7 +50,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the fastest kernel at hand."""
     if not has_onednn(weight):
         return F.linear(x, weight, bias)
-    out: Tensor = _Linear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+    out: Tensor = _Linear.apply(x, weight, bias)
     return out
 
 

@@ -46,7 +46,7 @@ def reading(source: Source) -> Iterator[None]:
 
 
 def model_config(source: Source) -> Any:
-    transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.utils.logging.disable_progress_bar()
     with reading(source):
         config = AutoConfig.from_pretrained(source.root.folder, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not _is_decoder(config):
@@ -126,13 +126,13 @@ def load_merged(source: Source) -> Any:
 def _shell(config: Any) -> Any:
     """The model's structure, with no memory behind it."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+        return AutoModelForCausalLM.from_config(config)
 
 
 def _load_base(source: Source, dtype: torch.dtype, device: torch.device) -> Any:
     folder = source.root.with_weights()
     with reading(source):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
             device_map=device if device.type == "cuda" else None,
@@ -141,6 +141,7 @@ def _load_base(source: Source, dtype: torch.dtype, device: torch.device) -> Any:
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+    model, report = loaded
     if lacking := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
         raise InputError(f"the weights of {source.root.name} don't fit its config: {min(lacking)}")
     model.name_or_path = source.root.name  # what a saved adapter names as its base
@@ -222,7 +223,9 @@ def _add_adapter(model: Any, source: Source, lora: LoraConfig, seed: int) -> Any
 def _checkpoint_layers(model: Any) -> None:
     if not model.supports_gradient_checkpointing:
         raise InputError("this model has no support for backend.gradient_checkpointing")
-    model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
+    # transformers is renaming this method.
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable({"use_reentrant": False, "preserve_rng_state": False})
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
             # transformers checkpoints only in training mode; the layer's parts stay out of it.

@@ -5,6 +5,7 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from stemloop.errors import InputError, first_line
 from stemloop.records import Json
@@ -98,7 +99,10 @@ def _download(name: str, patterns: list[str]) -> Path:
 
     constants.HF_HUB_DISABLE_TELEMETRY = True
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        folder = snapshot_download(
+            name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_slow_only()
+        )
+        return Path(folder)
     except errors.GatedRepoError as error:
         raise InputError(f"{name} is gated: accept its licence on the hub, set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -111,3 +115,14 @@ def _download(name: str, patterns: list[str]) -> Path:
             f"model {name!r} is not a folder, is not in the cache, and could not be fetched from "
             "the hub: check the name and the network"
         ) from error
+
+
+def _slow_only() -> Any:
+    """A progress bar that shows only when there is something to wait for."""
+    from tqdm.auto import tqdm
+
+    class Delayed(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "delay": 2, "disable": None, "leave": False})
+
+    return Delayed

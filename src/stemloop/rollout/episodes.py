@@ -29,8 +29,8 @@ def fitting(tasks: Sequence[Task], chat: ChatFormat, limit: int, source: str) ->
     kept = [task for task, length in zip(tasks, lengths, strict=True) if length <= limit]
     if tasks and not kept:
         raise InputError(
-            f"{source}: all {len(tasks)} prompts are over the limit of {limit} tokens (the shortest "
-            f"has {min(lengths)}); raise max_prompt_tokens or lower --max-new-tokens"
+            f"{source}: all {len(tasks)} prompts are over the limit of {limit} tokens (the "
+            f"shortest has {min(lengths)}); raise max_prompt_tokens or lower --max-new-tokens"
         )
     if dropped := len(tasks) - len(kept):
         log.warning(
@@ -59,7 +59,7 @@ class Episodes:
     def sample(
         self, tasks: Sequence[Task], n: int, temperature: float, label: str
     ) -> list[tuple[Task, Trace]]:
-        """`n` replies to each task. Their randomness depends on the seed, `label` and task alone."""
+        """`n` replies to each task. The seed, `label` and task alone decide the draws."""
         repeats: Counter[str] = Counter()
         groups = []
         for task in tasks:  # a small data set can put one task into a batch twice

@@ -53,7 +53,7 @@ class Row:
 
 
 def read_rows(source: str) -> list[Row]:
-    rows = []
+    rows: list[Row] = []
     for place, fields in _records(source):
         where = f"{source}, {place}"
         if not isinstance(fields, dict):
@@ -181,12 +181,12 @@ def _layout(sample: str, delimiters: str) -> tuple[str, int]:
         records = list(csv.reader(io.StringIO(sample), delimiter=delimiter))[:50]
         # A header is made of names, and spans the columns that most rows below it use.
         for index, cells in enumerate(records[:20]):
+            if [plain_name(cell) for cell in cells] in (["prompt"], ["messages"], ["question"]):
+                return delimiter, index  # one column, whose text may hold the other delimiters
             below = sorted(_filled(row) for row in records[index + 1 :] if _filled(row))
             names = all(re.fullmatch(r'[^\n,;\t|"{}?]{0,64}', cell.strip()) for cell in cells)
             if names and _filled(cells) >= (below[len(below) // 2] if below else 1):
                 readings.append((_filled(cells), -index, delimiter))
                 break
-        if records and plain_name("".join(records[0])) in ("prompt", "messages", "question"):
-            return delimiters[0], 0  # one column, whose text may hold any of the delimiters
     _, index, delimiter = max(readings, key=lambda r: r[:2], default=(0, 0, delimiters[0]))
     return delimiter, -index

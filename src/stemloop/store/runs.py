@@ -216,7 +216,7 @@ class RunWriter:
 
 
 def _flat(config: Json) -> Json:
-    flat = {}
+    flat: Json = {}
     for key, value in config.items():
         flat |= (
             {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}

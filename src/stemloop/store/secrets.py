@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 HIDDEN = "(hidden)"
@@ -12,10 +13,10 @@ def _is_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name.replace("-", "_"))) and name.lower() != "answer_key"
 
 
-def scrub(text: str) -> str:
-    """Hide passwords in URLs, and the values of environment variables named like secrets."""
-    for name, value in os.environ.items():
-        if len(value) >= 8 and _is_secret(name):
+def scrub(text: str, options: Mapping[str, Any] | None = None) -> str:
+    """Hide passwords in URLs, and the values of variables and options named like secrets."""
+    for name, value in [*os.environ.items(), *(options or {}).items()]:
+        if isinstance(value, str) and len(value) >= 8 and _is_secret(name):
             text = text.replace(value, HIDDEN)
     return re.sub(r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)", HIDDEN, text)
 

@@ -20,7 +20,7 @@ class _Loader(yaml.SafeLoader):
     """Reads 1e-5 as a number, which YAML 1.1 does not."""
 
 
-_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
 

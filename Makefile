@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow test-cuda lint docs bench bench-cuda
+
+demo: $(VENV)/.core
+	$(BIN)/stemloop demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q
+
+# The real demo, from a wheel installed outside the checkout.
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -q -m slow
+
+test-cuda: $(VENV)/.dev
+	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'no CUDA device')"
+	$(BIN)/pytest -q -m cuda
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/python docs/make_options.py
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/step.py $(ARGS)
+
+bench-cuda: $(VENV)/.dev
+	$(BIN)/python benchmarks/step.py --device cuda --steps 8 $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or newer is needed: make PYTHON=...')"
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt -e .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	@touch $@ $(VENV)/.core

@@ -1,0 +1,95 @@
+import pytest
+import yaml
+
+import stemloop as sl
+from stemloop.cli.results import conversion_text
+
+TRL = """
+model_name_or_path: Qwen/Qwen2.5-7B-Instruct
+dataset_name: openlifescienceai/medmcqa
+output_dir: runs/med
+num_generations: 4
+per_device_train_batch_size: 8
+gradient_accumulation_steps: 2
+max_completion_length: 300
+max_steps: 100
+learning_rate: 5e-6
+lr_scheduler_type: cosine
+warmup_ratio: 0.07
+beta: 0.04
+reward_funcs: [accuracy, format, my.rewards.brevity]
+reward_weights: [0.7, 0.2, 0.1]
+eval_strategy: steps
+eval_steps: 20
+save_steps: 0.5
+use_peft: true
+lora_r: 8
+lora_alpha: 16
+lora_dropout: 0.05
+lora_target_modules: [q_proj, v_proj]
+use_vllm: true
+vllm_mode: colocate
+report_to: [wandb]
+push_to_hub: true
+"""
+
+
+def convert(tmp_path, text):
+    (tmp_path / "trl.yaml").write_text(text)
+    return sl.convert(tmp_path / "trl.yaml")
+
+
+def test_a_whole_config(tmp_path):
+    result = convert(tmp_path, TRL)
+    assert result["config"] == {
+        "model": "Qwen/Qwen2.5-7B-Instruct",
+        "env": "mcq",
+        "data": "hf:openlifescienceai/medmcqa,split=train",
+        "out": "runs/med",
+        "rewards": {"accuracy": 0.7, "format": 0.2, "my/rewards.py:brevity": 0.1},
+        "group_size": 4,
+        "prompts_per_step": 4,
+        "max_new_tokens": 300,
+        "steps": 100,
+        "lr": 5e-6,
+        "eval_every": 20,
+        "save_every": 50,
+        "optim": {"schedule": "cosine", "warmup_steps": 7},
+        "algo": {"kl": 0.04, "clip_low": 0.2, "clip_high": 0.2, "scale": "group"},
+        "lora": {"rank": 8, "alpha": 16, "targets": ["q_proj", "v_proj"]},
+    }
+    dropped = {"lora_dropout", "use_vllm", "vllm_mode", "report_to", "push_to_hub"}
+    assert result["dropped"].keys() == dropped
+    text = conversion_text(result)
+    assert yaml.safe_load(text) == result["config"] and all(key in text for key in dropped)
+
+
+def test_trls_defaults_are_carried_over(tmp_path):
+    config = convert(tmp_path, "max_steps: 9\nloss_type: cispo\nepsilon_high: 5")["config"]
+    assert (config["lr"], config["lora"], config["optim"]["schedule"]) == (
+        1e-6,
+        {"rank": 0},
+        "linear",
+    )
+    assert (config["algo"]["objective"], config["algo"]["clip_high"]) == ("cispo", 4)
+
+
+def test_the_result_trains(tmp_path, job):
+    text = "max_steps: 2\nnum_generations: 4\nmax_completion_length: 4\nlora_r: 2\nbeta: 0.1"
+    (tmp_path / "ours.yaml").write_text(conversion_text(convert(tmp_path, text)))
+    given = {key: job[key] for key in ("model", "env", "data", "out")}
+    assert [row["n"] for row in sl.grpo(config=tmp_path / "ours.yaml", **given).metrics] == [8, 8]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("hello: 1", "none of the keys"),
+        ("beta: 0\nmax_steps: lots", "line 2: max_steps should be a number"),
+        ("beta: 0\nnum_generations: 1", "line 2: group_size"),
+        ("reward_funcs: [a]\nreward_weights: [1, 2]", "line 2: reward_weights has 2 entries"),
+    ],
+)
+def test_a_bad_config(tmp_path, text, message):
+    with pytest.raises(sl.InputError, match=message):
+        convert(tmp_path, text)

@@ -1,0 +1,57 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import write_jsonl
+
+from stemloop.config import EnvConfig
+from stemloop.envs.base import unscored
+from stemloop.envs.loading import read_tasks
+from stemloop.envs.maths import Maths
+from stemloop.envs.scorer import Scorer
+
+
+def grade(tmp_path, label, reply, **options):
+    (task,) = read_tasks(
+        Maths(), write_jsonl(tmp_path / "m.jsonl", [{"problem": "?", "answer": label}])
+    )
+    trace = unscored(task, {"role": "assistant", "content": reply})
+    return Scorer(Maths(), EnvConfig(**options)).score([(task, trace)])[0]
+
+
+@pytest.mark.parametrize(
+    ("label", "reply", "reward"),
+    [
+        ("2+2=<<2+2=4>>4\n#### 1,072", "So \\boxed{1072}.", 1),
+        ("#### 72", "48 + 24 = 72, so the answer is 72.", 1),
+        ("#### 72", "It took 3 steps.\n#### 72", 1),
+        ("#### 72", "\\boxed{\\$72.00}", 1),
+        (0, "\\boxed{0}", 1),
+        (1e-7, "\\boxed{0.0000001}", 1),
+        ("Halve it: $\\boxed{\\frac{1}{2}}$.", "\\boxed{0.5}", 1),
+        ("x^2+1", "\\boxed{1 + x^{2}}", 1),
+        ("#### 72", "72 is tempting, but \\boxed{27}", 0),
+        ("#### 72", "\\boxed{71} or \\boxed{72}", 0),
+        ("#### 72", "<think>\\boxed{72}", 0),
+        ("#### 72", "\\boxed{\\frac{", 0),
+        ("#### 72", "", 0),
+    ],
+)
+def test_answers(tmp_path, label, reply, reward):
+    trace = grade(tmp_path, label, reply)
+    assert (trace.reward, trace.passed) == (reward, bool(reward))
+
+
+def test_a_right_answer_scores_off_the_main_thread(tmp_path):
+    assert grade(tmp_path, "4", "\\boxed{4}", reward_workers=2).reward == 1
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(grade, tmp_path, "4", "\\boxed{4}").result().reward == 1
+
+
+def test_an_answer_that_takes_for_ever_to_work_out_is_masked(tmp_path):
+    assert grade(tmp_path, "4", "\\boxed{9^{9^{9^{9}}}}", reward_timeout=1).status == "error"
+
+
+def test_gsm8k_solutions_earn_full_marks(public):
+    tasks = read_tasks(Maths(), str(public / "gsm8k/test.jsonl"))
+    pairs = [(t, unscored(t, {"role": "assistant", "content": t.info["answer"]})) for t in tasks]
+    assert [trace.reward for trace in Scorer(Maths()).score(pairs)] == [1] * 400

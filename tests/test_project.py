@@ -1,0 +1,74 @@
+"""The docs, examples, benchmark and wheel."""
+
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from support import ROOT
+
+import stemloop as sl
+from stemloop.config import GrpoConfig
+from stemloop.envs.loading import load_env
+from stemloop.store.settings import resolve
+
+
+def test_the_options_page_is_current():
+    page = runpy.run_path(str(ROOT / "docs/make_options.py"))["page"]()
+    assert (ROOT / "docs/options.md").read_text("utf-8") == page, "run make docs"
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_links_in_the_docs_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_public_name_loads():
+    assert all(callable(getattr(sl, name)) for name in sl.__all__)
+
+
+@pytest.mark.parametrize("file", ROOT.glob("examples/*.yaml"), ids=lambda p: p.name)
+def test_example_configs_are_valid(file):
+    assert load_env(resolve(GrpoConfig, file, {})).rewards
+
+
+def test_the_example_script_trains(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["own_reward.py", tiny()])
+    run = runpy.run_path(str(ROOT / "examples/own_reward.py"), run_name="__main__")["run"]
+    assert run.metrics[-1]["step"] == 8 and run.model.exists()
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_both_trainers(tiny, tmp_path):
+    options = f"--model {tiny()} --workloads mcq --steps 2 --json {tmp_path}/out.json"
+    subprocess.run([sys.executable, ROOT / "benchmarks/step.py", *options.split()], check=True)
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert results.keys() == {"mcq/trl", "mcq/stemloop"}
+    assert all(32 <= side["sampled_tokens"][0] <= 32 * 64 for side in results.values())
+
+
+@pytest.mark.slow
+def test_the_demo_learns_from_a_wheel_outside_the_checkout(smol, tmp_path):
+    def call(*command, **options):
+        return subprocess.run(command, cwd=tmp_path, check=True, text=True, **options)
+
+    call(sys.executable, "-m", "build", "--outdir", "dist", ROOT)
+    call(sys.executable, "-m", "venv", "env")
+    call("env/bin/pip", "install", "--no-deps", *tmp_path.glob("dist/*.whl"))
+    # The dependencies come from this environment; its link to the checkout is not followed.
+    variables = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
+    options = {"env": variables, "stdout": subprocess.PIPE}
+    where = call("env/bin/python", "-c", "import stemloop; print(stemloop.__file__)", **options)
+    assert where.stdout.startswith(str(tmp_path))
+    shown = call("env/bin/stemloop", "demo", **options).stdout
+    assert all(text in shown for text in ("best constant answer", "right: ", "What to try next"))
+    result = json.loads(call("env/bin/stemloop", "demo", "--json", **options).stdout)
+    assert result["after"]["pass_rate"] >= result["before"]["pass_rate"] + 0.25
