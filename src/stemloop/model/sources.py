@@ -123,6 +123,7 @@ def _slow_only() -> Any:
 
     class Delayed(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "delay": 2, "disable": None, "leave": False})
+            options.update(delay=2, disable=None, leave=False)
+            super().__init__(*args, **options)
 
     return Delayed
