@@ -61,6 +61,7 @@ SHARING = {
 PLAIN = {
     "gpt2": {"vocab_size": VOCAB, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}
     | {"eos_token_id": EOS, "bos_token_id": EOS},
+    "mamba": {"vocab_size": VOCAB, "hidden_size": 16, "state_size": 4, "num_hidden_layers": 2},
     "qwen3_5_text": SIZES
     | {"layer_types": ["linear_attention", "full_attention"]}
     | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}

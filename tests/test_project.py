@@ -34,7 +34,7 @@ def test_every_public_name_loads():
     assert all(callable(getattr(sl, name)) for name in sl.__all__)
 
 
-@pytest.mark.parametrize("file", ROOT.glob("examples/*.yaml"), ids=lambda p: p.name)
+@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.yaml")), ids=lambda p: p.name)
 def test_example_configs_are_valid(file):
     assert load_env(resolve(GrpoConfig, file, {})).rewards
 
@@ -70,5 +70,7 @@ def test_the_demo_learns_from_a_wheel_outside_the_checkout(smol, tmp_path):
     assert where.stdout.startswith(str(tmp_path))
     shown = call("env/bin/stemloop", "demo", **options).stdout
     assert all(text in shown for text in ("best constant answer", "right: ", "What to try next"))
-    result = json.loads(call("env/bin/stemloop", "demo", "--json", **options).stdout)
-    assert result["after"]["pass_rate"] >= result["before"]["pass_rate"] + 0.25
+    for seed in "012":  # the first has run already
+        printed = call("env/bin/stemloop", "demo", "--json", "--seed", seed, **options).stdout
+        result = json.loads(printed)
+        assert result["after"]["pass_rate"] >= result["before"]["pass_rate"] + 0.25

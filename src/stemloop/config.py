@@ -228,6 +228,8 @@ def validate(kind: type[C], values: Mapping[str, Any], origins: Mapping[str, str
     cause = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] == "extra_forbidden" and key in ("top_p", "top_k"):
         message = f"{key} is not offered: a cut distribution would bias the gradient"
+    elif error["type"] == "extra_forbidden" and key in keys_of(GrpoConfig):
+        message = f"{key} is an option of grpo, not of this command"
     elif error["type"] == "extra_forbidden":
         moved = [known for known in keys_of(kind) if known.endswith(f".{key}")]
         usual = {"learning_rate": "lr", "max_steps": "steps", "lora.r": "lora.rank"}.get(key)

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -30,6 +31,12 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports it as a plain error, known only by its text."""
+    signs = "out of memory|(can't|cannot) allocate memory|bad_alloc"
+    return isinstance(error, MemoryError) or bool(re.search(signs, str(error), re.IGNORECASE))
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

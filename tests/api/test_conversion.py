@@ -93,3 +93,12 @@ def test_the_result_trains(tmp_path, job):
 def test_a_bad_config(tmp_path, text, message):
     with pytest.raises(sl.InputError, match=message):
         convert(tmp_path, text)
+
+
+def test_steps_count_batches_and_a_constant_schedule_has_no_warm_up(tmp_path):
+    text = (
+        "max_steps: 100\nnum_iterations: 4\nsave_steps: 20\nwarmup_ratio: 0.2\nlr_scheduler_type: "
+    )
+    config = convert(tmp_path, text + "constant_with_warmup")["config"]
+    assert (config["steps"], config["save_every"], config["optim"]["warmup_steps"]) == (25, 5, 5)
+    assert convert(tmp_path, text + "constant")["config"]["optim"]["warmup_steps"] == 0

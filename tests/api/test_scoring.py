@@ -73,3 +73,20 @@ def test_an_evaluation_scores_the_same_again(job, tmp_path):
     assert summary == json.loads((tmp_path / "e/summary.json").read_text()) and summary["n"] == 5
     sl.score(tmp_path / "e/traces.jsonl", out=tmp_path / "again.jsonl", **shared)
     assert read_jsonl(tmp_path / "again.jsonl") == read_jsonl(tmp_path / "e/traces.jsonl")
+
+
+def test_replies_without_ids_pair_with_tasks_by_position(tmp_path):
+    rows = [
+        {"id": i, "question": "?", "choices": list("xyz"), "answer": k}
+        for i, k in enumerate("ABC", 1)
+    ]
+    replies = write_jsonl(tmp_path / "r.jsonl", [{"reply": text} for text in ("", "B", "C")])
+    data = write_jsonl(tmp_path / "q.jsonl", rows)
+    sl.score(replies, env="mcq", data=data, out=tmp_path / "out.jsonl")
+    assert [row["passed"] for row in read_jsonl(tmp_path / "out.jsonl")] == [False, True, True]
+
+
+def test_an_evaluation_replaces_no_one_elses_files(job, tmp_path):
+    (tmp_path / "summary.json").write_text("{}")
+    with pytest.raises(sl.InputError, match="not an evaluation"):
+        sl.evaluate(model=job["model"], env=job["env"], data=job["data"], out=tmp_path)

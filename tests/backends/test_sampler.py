@@ -68,6 +68,7 @@ def test_waiting_replies_join_while_others_decode_within_the_cache_budget(tiny):
     class Watched(TreeSampler):
         def _decode(self, cohorts, params):
             seen.append(([c.length for c in cohorts], sum(c.size for c in cohorts)))
+            assert all("tail" not in vars(c) for c in cohorts if not c.length)
             super()._decode(cohorts, params)
 
     requests = [Request([i] * 4, [i]) for i in range(2, 40)]

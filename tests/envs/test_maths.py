@@ -34,6 +34,8 @@ def grade(tmp_path, label, reply, **options):
         ("#### 72", "<think>\\boxed{72}", 0),
         ("#### 72", "\\boxed{\\frac{", 0),
         ("#### 72", "", 0),
+        ("#### 72", "It is 71 or 72.", 0),
+        ("#### 72", "I must use \\boxed{}: \\boxed{72}", 1),
     ],
 )
 def test_answers(tmp_path, label, reply, reward):

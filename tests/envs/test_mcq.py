@@ -53,6 +53,12 @@ OPTIONS = {"A": "Iron", "B": "Vitamin D", "C": "Both A and B", "D": "E. coli"}
         "<think>Say <answer>A</answer>? No.</think><answer>C</answer>",
         "<think>A is wrong.</think>\nC. Both A and B",
         "<think>So, final answer: C</think>",
+        "<think>maybe <answer>A</answer>, no</think>So the answer is C",
+        "<answer>C.Both</answer>",
+        "<answer>C-Both</answer>",
+        "C is the answer",
+        "(A) is wrong, so (C).",
+        "Answer: C, option A is wrong",
     ],
 )
 def test_the_letter_is_found(reply):
@@ -65,6 +71,11 @@ def test_the_letter_is_found(reply):
         ("The answer is A", "A"),
         ("The answer is A because it is a metal.", "A"),
         ("<answer>A</answer>", "A"),
+        ("The answer is A since it is a metal.", "A"),
+        ("Final Answer: A iron", "A"),
+        ("<answer>A iron</answer>", "A"),
+        ("Vitamin D is the answer, so (B).", "B"),
+        ("<answer>E. coli</answer>", "D"),
         ("<answer>A Iron</answer>", "A"),
         ("Answer: B. Vitamin D", "B"),
         ("<answer>B. Vitamin D. It helps.</answer>", "B"),
@@ -94,6 +105,16 @@ def test_letters_in_the_text_around_it_do_not_confuse(reply, letter):
         "<answer>C and D</answer>",
         "<answer>A B C D</answer>",
         "<answer>ABCD</answer>",
+        "<answer>Option A, Option C</answer>",
+        "Answer: Option A and Option C",
+        "<answer>[A][B]</answer>",
+        "<answer>A - B</answer>",
+        "<answer>A (B)</answer>",
+        "<answer>A, but it could be C</answer>",
+        "<answer>A. Iron and C</answer>",
+        "Answer: A\nor B",
+        "The answer is not (A).",
+        "(A) is wrong.",
         "<answer>C\nD</answer>",
         "<answer>(A) (C)</answer>",
         "<answer>A. Iron B. Vitamin D</answer>",
@@ -178,8 +199,15 @@ def test_other_shapes_of_row(tmp_path):
         {"question": "Which?", "choices": ["red", "green"], "answer": 0},
         {"question": "Which?", "choices": ["red", "green"], "answer": "green"},
         {"question": "Which?", "choices": {"text": list("vwxyz")}, "answerKey": "E"},
+        {"question": "Which?", "A": "x", "B": "y", "C": None, "answer": "B"},
+        {
+            "question": "Which?",
+            "choices": [{"label": k, "text": k * 2} for k in "BA"],
+            "answer": "BB",
+        },
+        {"question": "Which?", "choices": ["x", "y", "B. cereus"], "answer": "B. Cereus"},
     ]
-    assert letters(tmp_path, rows) == "BCABE"
+    assert letters(tmp_path, rows) == "BCABEBBC"
 
 
 def test_numeric_options_are_not_taken_for_positions(tmp_path):
@@ -198,3 +226,16 @@ def test_medmcqa(public):
         for letter, text in options.items():
             for form in ("<answer>{}. {}</answer>", "Final Answer: {}. {}", "({}) {}"):
                 assert chosen(form.format(letter, text), options) == letter, text
+
+
+def test_an_answer_that_is_a_letter_and_another_options_text(tmp_path):
+    row = {"question": "Which group?", "choices": ["O", "A", "B", "AB"], "answer": "A"}
+    assert letters(tmp_path, [row, row | {"answer": "AB"}]) == "BD"
+    assert letters(tmp_path, [row, row | {"answer": "D"}]) == "AD"
+    with pytest.raises(InputError, match="answer_base=letter"):
+        letters(tmp_path, [row])
+
+
+def test_a_question_without_options_is_refused(tmp_path):
+    with pytest.raises(InputError, match="line 1: no options"):
+        letters(tmp_path, [{"question": "Which?", "choises": ["x", "y"], "answer": "B"}])

@@ -166,3 +166,31 @@ def test_triage_splits_share_no_wording_and_no_constant_answer_works():
     assert tasks == Triage()._generate("test", 90, 0) != Triage()._generate("test", 90, 1)
     floor = best_constant(Triage(), tasks)
     assert floor["pass_rate"] < 0.05 and floor["rewards"]["name_match"] == pytest.approx(1 / 3)
+
+
+def test_a_call_in_the_wrong_format_is_not_a_refusal():
+    assert reward([], [], 'Sure: ```{"name": "add", "arguments": {}}```') == 0
+
+
+def test_chat_rows_keep_their_own_system_prompt_and_calls(tmp_path, caplog):
+    opening = [
+        {"role": "system", "content": "# Tools\nBe careful."},
+        {"role": "user", "content": "?"},
+    ]
+    rows = [
+        {
+            "messages": [*opening, call_message("", [call(x=1)])],
+            "tools": TOOLS,
+            "target_tool_name": None,
+        },
+        {
+            "messages": opening,
+            "tools": TOOLS,
+            "expected_calls": [{"name": "mul", "args": {"x": 2}}],
+        },
+        {"messages": "[cut", "available_tools": "[]"},
+    ]
+    tasks = read_tasks(ToolCall(), write_jsonl(tmp_path / "t.jsonl", rows))
+    assert [task.messages for task in tasks] == [opening] * 2
+    assert [task.info["expected_calls"] for task in tasks] == [[call(x=1)], [call("mul", x=2)]]
+    assert "1 of 3 conversations" in caplog.text and "1 tasks expect a tool" in caplog.text

@@ -95,3 +95,25 @@ def test_the_device_is_chosen_by_what_is_there(monkeypatch, gpus, mps, kind):
     assert hardware.pick_device("auto").type == kind
     with pytest.raises(sl.InputError, match="no such device"):
         hardware.pick_device("cuda:1")
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("tokenizer.json", '{"added_tokens": []}'),
+        ("config.json", '{"model_type": "llama", "hidden_size": "x"}'),
+    ],
+)
+def test_damaged_small_files(job, copy, file, content):
+    (copy / file).write_text(content)
+    refused(job, "can't load", model=copy)
+
+
+def test_a_tokenizer_larger_than_the_model(job, tmp_path):
+    refused(job, "model does not have", model=save_tiny(tmp_path / "m", "llama", vocab_size=50))
+
+
+def test_an_adapter_is_refused_on_a_base_that_has_changed(job, tiny, copy, tmp_path):
+    run = sl.grpo(**job | {"model": copy})
+    shutil.copy(f"{tiny(seed=1)}/model.safetensors", copy)
+    refused(job | {"out": tmp_path / "next"}, "has changed since", model=run.path)

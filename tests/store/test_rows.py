@@ -35,6 +35,7 @@ SAVED = {
     "declared.csv": ("sep=;\n" + SEMI).encode(),
     "titled.csv": ("My tasks, final\nexported today\n\n" + SEMI).encode(),
     "padded-title.csv": ("My tasks,,\n,,\n" + CSV).encode(),
+    "indexed.csv": ("," + CSV.replace('\n"H', '\n0,"H').replace('\n"S', '\n1,"S')).encode(),
     "tabs.tsv": TABS.encode(),
     "packed.csv.gz": gzip.compress(CSV.encode()),
 }

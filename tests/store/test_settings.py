@@ -2,6 +2,7 @@ import pytest
 
 from stemloop.config import GrpoConfig
 from stemloop.errors import InputError
+from stemloop.store.secrets import redact
 from stemloop.store.settings import parse_assignment, resolve
 
 
@@ -54,3 +55,22 @@ def test_a_bad_config_is_explained(tmp_path, text, message):
 )
 def test_assignments(text, value):
     assert parse_assignment(text) == ("a", value)
+
+
+@pytest.mark.parametrize("text", ["End with #### and a number", "12:30", "007", "two\nlines", "[x"])
+def test_text_stays_as_it_was_typed(text):
+    assert parse_assignment(f"a={text}") == ("a", text)
+
+
+def test_a_new_preset_replaces_the_values_that_the_old_one_implied(tmp_path):
+    stored = "algo: {preset: default, objective: ppo, kl: 0.1}"
+    algo = load(tmp_path, stored, algo={"preset": "gspo"}).algo
+    assert (algo.objective, algo.kl) == ("gspo", 0.1)
+
+
+def test_a_hidden_secret_must_be_given_again(tmp_path):
+    stored = f"env_args: {redact({'api_key': 'abc', 'label_key': 'gold'})}"
+    with pytest.raises(InputError, match="api_key is a secret"):
+        load(tmp_path, stored)
+    config = load(tmp_path, stored, env_args={"api_key": "abc"})
+    assert config.env_args == {"api_key": "abc", "label_key": "gold"}

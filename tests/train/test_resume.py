@@ -168,6 +168,7 @@ def test_a_resume_on_other_inputs_is_refused_by_name(job, tiny, tmp_path):
         ({"data": other}, "data was .*train.jsonl, now .*other.jsonl"),
         ({"eval_data": None}, "eval_data was .*test.jsonl, now none"),
         ({"model": tiny("qwen2")}, "model was .*model, now .*qwen2"),
+        ({"eval_limit": 1}, "eval_limit was None, now 1"),
         ({"seed": 1}, "seed was 0, now 1"),
         ({"lora.rank": 2}, "lora.rank was 16, now 2"),
     ]:

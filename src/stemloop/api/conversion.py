@@ -1,6 +1,7 @@
 """`convert`: a TRL GRPO config as one of ours."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ RENAMED = {
     "model_name_or_path": "model",
     "output_dir": "out",
     "seed": "seed",
-    "num_generations": "group_size",
     "max_completion_length": "max_new_tokens",
     "max_prompt_length": "max_prompt_tokens",
     "learning_rate": "lr",
@@ -28,7 +28,6 @@ RENAMED = {
     "max_grad_norm": "optim.grad_clip",
     "beta": "algo.kl",
     "entropy_coef": "algo.entropy",
-    "num_iterations": "algo.updates",
     "mask_truncated_completions": "algo.mask_truncated",
     "gradient_checkpointing": "backend.gradient_checkpointing",
 }
@@ -59,6 +58,8 @@ REASONS = {
         "dtype",
         "torch_dtype",
     ): "the type is chosen by hardware; see backend.dtype",
+    ("generation_batch", "steps_per_generation"): "each batch is sampled for one optimizer step",
+    ("importance_sampling_level",): "cispo's ratio is per token",
     ("num_train_epochs",): "the length of a run is given in steps",
 }
 
@@ -76,23 +77,31 @@ class _Conversion:
 
     def number(self, key: str, default: float = 0) -> Any:
         value = self.left.pop(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float):
+        if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?", value):
+            value = float(value) if "." in value else int(value)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e12:
             raise InputError(f"{key} should be a number; got {value!r}")
         return value
 
     def schedule(self) -> None:
-        steps = self.number("max_steps", -1)
-        if steps <= 0:
-            steps = GrpoConfig.model_fields["steps"].default
-            self.notes.append(f"max_steps is not set, so steps is {steps}: set your own")
-        self.put("steps", steps)
+        # TRL counts optimizer updates; we count batches.
+        updates = self.number("num_iterations", 1)
+        self.put("algo.updates", updates if updates != 1 else None)
+        total = self.number("max_steps", -1)
+        if total <= 0:
+            total = GrpoConfig.model_fields["steps"].default * updates
+            self.notes.append("max_steps is not set, so steps has our default: set your own")
 
-        def in_steps(value: float) -> float:
-            return math.ceil(round(value * steps, 9)) if value < 1 else value
+        def in_steps(value: float) -> int:
+            return math.ceil(round((value * total if value < 1 else value) / max(updates, 1), 9))
 
-        ratio, count = self.number("warmup_ratio"), self.number("warmup_steps")
-        self.put("optim.warmup_steps", in_steps(count) or math.ceil(round(ratio * steps, 9)))
+        self.put("steps", in_steps(total))
         kind = str(self.left.pop("lr_scheduler_type"))
+        ratio, count = self.number("warmup_ratio"), self.number("warmup_steps")
+        warmup = in_steps(count) or in_steps(ratio if ratio < 1 else total)
+        if kind == "constant" and warmup:
+            self.notes.append("TRL's constant schedule ignores warm-up, so there is none here")
+        self.put("optim.warmup_steps", 0 if kind == "constant" else warmup)
         nearest = next((k for k in ("constant", "cosine") if kind.startswith(k)), "linear")
         self.put("optim.schedule", nearest)
         if kind not in (nearest, "constant_with_warmup"):
@@ -108,10 +117,10 @@ class _Conversion:
     def batch(self) -> None:
         each = self.number("per_device_train_batch_size", 8)
         replies = each * self.number("gradient_accumulation_steps", 1)
-        group = self.config.get("group_size", 8)
-        if isinstance(group, int) and group > 0:
-            self.put("prompts_per_step", max(replies // group, 1))
-            self.notes.append("prompts_per_step is for one device: multiply it by those TRL ran on")
+        group = self.number("num_generations", 8)
+        self.put("group_size", group)
+        self.put("prompts_per_step", max(replies // max(group, 1), 1))
+        self.notes.append("prompts_per_step is for one device: multiply it by those TRL ran on")
 
     def algorithm(self) -> None:
         loss = str(self.left.pop("loss_type", "dapo"))
@@ -119,8 +128,10 @@ class _Conversion:
             self.dropped["loss_type"] = f"there is no {loss} loss; the default is used"
         for key, value in LOSSES.get(loss, {}).items():
             self.put(f"algo.{key}", value)
-        if self.left.pop("importance_sampling_level", "token") == "sequence":
+        if loss != "cispo" and self.left.pop("importance_sampling_level", "token") == "sequence":
             self.put("algo.objective", "gspo")
+        if self.config.get("algo", {}).get("kl") and self.left.pop("use_bias_correction_kl", True):
+            self.notes.append("the KL term is TRL's with use_bias_correction_kl=False")
         low = self.number("epsilon", 0.2)
         high = self.number("epsilon_high", low)
         if loss == "cispo":  # there TRL's epsilon_high is the cap itself
@@ -162,7 +173,9 @@ class _Conversion:
         for function, weight in zip(functions, weights, strict=True):
             module, _, last = function.rpartition(".")
             short = known.get(last.removesuffix("_func").removesuffix("_reward"))
-            if module and not module.startswith("trl"):
+            if "/" in function:
+                self.dropped[f"reward_funcs: {function}"] = "wrap a reward model in a function"
+            elif module and not module.startswith("trl"):
                 rewards[f"{module.replace('.', '/')}.py:{last}"] = weight
             elif short:
                 rewards[short] = weight
@@ -173,7 +186,8 @@ class _Conversion:
                 )
         self.put("env", env)
         if rewards:
-            self.put("rewards", dict.fromkeys(known.values(), 0.0) | rewards)
+            own = {key.rpartition(":")[2] for key in rewards}
+            self.put("rewards", {name: 0.0 for name in known.values() if name not in own} | rewards)
         if env:
             self.notes.append(f"env {env} was chosen from the data set's name")
         elif not rewards or not all(":" in key for key in rewards):
@@ -190,7 +204,10 @@ def convert(path: str | Path) -> Json:
     """Return {"config": our options, "dropped": {key: why}, "notes": [what to check]}."""
     given, origins = read_yaml(path)
     given = {key: value for key, value in given.items() if value is not None}
-    if not given.keys() & {*RENAMED, "max_steps", "reward_funcs"} - {"seed", "temperature"}:
+    if not given.keys() & {*RENAMED, "max_steps", "num_generations", "reward_funcs"} - {
+        "seed",
+        "temperature",
+    }:
         raise InputError(f"{path} has none of the keys of a TRL GRPO config")
     job = _Conversion(TRL_DEFAULTS | given)
     for theirs, ours in RENAMED.items():
@@ -200,7 +217,13 @@ def convert(path: str | Path) -> Json:
             part()
     except InputError as error:
         raise InputError(f"{origins.get(str(error).split()[0], path)}: {error}") from error
-    sources = {**RENAMED, "lora_r": "lora.rank", "lora_alpha": "lora.alpha", "max_steps": "steps"}
+    sources = {
+        **RENAMED,
+        "lora_r": "lora.rank",
+        "lora_alpha": "lora.alpha",
+        "max_steps": "steps",
+        "num_generations": "group_size",
+    }
     places = {ours: origins[theirs] for theirs, ours in sources.items() if theirs in origins}
     validate(GrpoConfig, {"model": "-", "out": "-", **job.config}, places)
     job.notes += [f"set {key}" for key in ("model", "data", "out") if key not in job.config]

@@ -9,14 +9,14 @@ from stemloop.api.setup import configure, described, tasks_from, text_side
 from stemloop.config import EvalConfig
 from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError
-from stemloop.model.sources import locate
+from stemloop.model.sources import locate, read_json
 from stemloop.records import Json
 from stemloop.store import files
 from stemloop.store.runs import locked
 from stemloop.store.secrets import redact
 from stemloop.store.traces import trace_row
 
-SUMMARY_FORMAT = 1
+SUMMARY = {"format": 1, "kind": "eval"}
 
 
 def evaluate(*, config: str | Path | None = None, **options: Any) -> Json:
@@ -25,10 +25,7 @@ def evaluate(*, config: str | Path | None = None, **options: Any) -> Json:
         settings, env = configure(EvalConfig, config, options)
         tasks = tasks_from(env, settings.data, "test", 0)[: settings.limit]
         out = Path(settings.out).expanduser()
-        if (out / "traces.jsonl").exists() and not (out / "summary.json").exists():
-            raise InputError(
-                f"{out} holds a traces.jsonl that is no evaluation; choose another --out"
-            )
+        _check_ours(out)
         with locked(out):
             source = locate(settings.model)
             progress(f"loading {settings.model}")
@@ -48,15 +45,24 @@ def evaluate(*, config: str | Path | None = None, **options: Any) -> Json:
                 episodes = Episodes(sampler, side.chat, scorer, side.max_new_tokens, settings.seed)
                 figures, traces = run_eval(episodes, kept, settings.temperature, progress)
             summary = {
-                "format": SUMMARY_FORMAT,
+                **SUMMARY,
                 **figures,
                 "too_long": len(tasks) - len(kept),
-                "model": {"name": source.name, "sha256": source.fingerprint()},
+                "model": {"name": source.name, "sha256": source.fingerprint},
                 "data": described(settings.data, tasks),
                 "config": redact(settings.model_dump() | {"max_new_tokens": side.max_new_tokens}),
             }
             # Until both files are new, the summary must not describe the old traces.
-            files.write_json(out / "summary.json", {"format": SUMMARY_FORMAT, "incomplete": True})
+            files.write_json(out / "summary.json", {**SUMMARY, "incomplete": True})
             files.write_jsonl(out / "traces.jsonl", map(trace_row, traces))
             files.write_json(out / "summary.json", summary)
     return summary
+
+
+def _check_ours(out: Path) -> None:
+    """An earlier evaluation may be replaced, but nobody else's files."""
+    summary = out / "summary.json"
+    if summary.exists() or (out / "traces.jsonl").exists():
+        kind = read_json(summary).get("kind") if summary.exists() else None
+        if kind != "eval":
+            raise InputError(f"{out} holds files that are not an evaluation; choose another --out")

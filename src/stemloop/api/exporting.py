@@ -31,7 +31,7 @@ def export(*, model: str | Path, out: str | Path, dtype: str = "float32") -> Pat
         from stemloop.model.loading import load_merged, reading
 
         merged = load_merged(source)
-        with reading(source):
+        with reading(source.name):
             tokenizer = AutoTokenizer.from_pretrained(
                 source.tokenizer_folder, trust_remote_code=False
             )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stemloop.errors import StemloopError, first_line
+from stemloop.errors import StemloopError, first_line, is_out_of_memory
 
 
 @contextmanager
@@ -15,7 +15,7 @@ def explained() -> Iterator[None]:
     except StemloopError:
         raise
     except Exception as error:
-        # torch, safetensors and tokenizers report these as plain errors, known only by their text.
+        # safetensors and tokenizers report it as a plain error, known only by its text.
         text = str(error)
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         if full or re.search("No space left|quota exceeded|File too large", text):
@@ -23,9 +23,7 @@ def explained() -> Iterator[None]:
                 f"the disk is full ({first_line(error)}). Nothing saved earlier is damaged: "
                 "free some space and repeat the command"
             ) from error
-        if isinstance(error, MemoryError) or re.search(
-            "out of memory|(can't|cannot) allocate memory|bad_alloc", text, re.IGNORECASE
-        ):
+        if is_out_of_memory(error):
             raise StemloopError(
                 "out of memory: lower backend.token_budget or backend.cache_tokens, "
                 "set backend.gradient_checkpointing=true, or use a smaller model"

@@ -37,12 +37,13 @@ def score(traces: str | Path, *, config: str | Path | None = None, **options: An
         out = _jsonl_target(settings.out)
         if out.exists() and Path(settings.data).exists() and out.samefile(settings.data):
             raise InputError(f"--out would overwrite the tasks in {out}; choose another file")
-        by_id = {task.id: task for task in read_tasks(env, settings.data)}
+        in_order = read_tasks(env, settings.data)
+        by_id = {task.id: task for task in in_order}
         rows = read_rows(str(traces))
         pairs = []
         for row in rows:
             with row.blamed():
-                task = _task_of(row, by_id, len(rows), settings.data)
+                task = _task_of(row, in_order, by_id, len(rows), settings.data)
                 pairs.append((task, _trace_of(row, task)))
         with Scorer(env, settings) as scorer:
             scored = scorer.score(pairs)
@@ -50,14 +51,16 @@ def score(traces: str | Path, *, config: str | Path | None = None, **options: An
     return summarise(scored)
 
 
-def _task_of(row: Row, by_id: Mapping[str, Task], rows: int, source: str) -> Task:
+def _task_of(
+    row: Row, in_order: list[Task], by_id: Mapping[str, Task], rows: int, source: str
+) -> Task:
     key = row.get("task_id", "id")
     if key is None and rows != len(by_id):
         raise ValueError(
             f"no task_id, and {rows} replies can't be paired in order with {len(by_id)} tasks"
         )
     if key is None:
-        return by_id.get(str(row.number)) or list(by_id.values())[row.number]
+        return in_order[row.number]
     if str(key).strip() not in by_id:
         raise ValueError(f"there is no task {key!r} in {source}")
     return by_id[str(key).strip()]

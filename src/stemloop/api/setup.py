@@ -55,7 +55,7 @@ def text_side(source: Source, config: RolloutConfig, env: Env, tasks: list[Task]
     from stemloop.model.loading import model_config, reading
 
     settings = model_config(source).get_text_config()
-    with reading(source):
+    with reading(source.name):
         tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"{source.name} has no tokenizer; save one into the model's folder")
@@ -63,7 +63,8 @@ def text_side(source: Source, config: RolloutConfig, env: Env, tasks: list[Task]
     ends = read_json(generation).get("eos_token_id") if generation.exists() else None
     ends = getattr(settings, "eos_token_id", None) if ends is None else ends
     stop = [ends] if isinstance(ends, int) else ends or []
-    chat = ChatFormat(tokenizer, stop, config.template_args, any(task.tools for task in tasks))
+    uses_tools = any(task.tools for task in tasks)
+    chat = ChatFormat(tokenizer, stop, config.template_args, uses_tools, settings.vocab_size)
     new = config.max_new_tokens or env._max_new_tokens
     context = getattr(settings, "max_position_embeddings", None) or 2**31
     if new >= context:

@@ -8,7 +8,7 @@ from stemloop.store.runs import Run
 SETTINGS = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "env": "triage",
-    "steps": 10,
+    "steps": 12,
     "prompts_per_step": 9,
     # Large groups keep the rarely chosen tools in play, and cost little: equal replies are one row.
     "group_size": 16,

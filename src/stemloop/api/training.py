@@ -62,12 +62,17 @@ def _train(
     progress: Callable[[str], None],
 ) -> None:
     source = locate(config.model)
-    inputs = {
-        "model": {"name": source.name, "sha256": source.fingerprint()},
+    data = {
         "data": described(config.data, train),
         "eval_data": described(config.eval_data, held_out),
     }
-    writer.check_same(config.model_dump(), inputs)
+
+    def inputs() -> Json:
+        # The fingerprint needs the weights, which a new run fetches only once all checks pass.
+        return {"model": {"name": source.name, "sha256": source.fingerprint}, **data}
+
+    if writer.has_trained():
+        writer.check_same(config.model_dump(), inputs())
     if writer.step >= config.steps and writer.finished():
         log.info("%s has done %d steps; pass a larger --steps to go on", writer.path, writer.step)
         return
@@ -95,7 +100,7 @@ def _train(
         "eval_too_long": len(held_out) - len(kept_out),
     }
     resolved = {"lr": config.peak_lr, "max_new_tokens": side.max_new_tokens}
-    writer.begin(config.model_dump() | resolved, inputs, counts)
+    writer.begin(config.model_dump() | resolved, inputs(), counts, source.root.fingerprint)
     log.info(
         "training %s on %d tasks, %d held out (%s)", config.model, len(kept), len(kept_out), policy
     )

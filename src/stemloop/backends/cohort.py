@@ -1,6 +1,7 @@
 """The keys and values of replies that are decoded together."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -33,9 +34,14 @@ class Cohort:
         self.size = len(positions) + self.lanes * params.max_new_tokens
         self.length = 0
         self._masks: dict[int | None, Tensor] = {}
-        key = prompts[0][0]
-        shape = (len(prompts), 2, self.lanes, key.shape[0], params.max_new_tokens, key.shape[2])
-        self.tail = key.new_empty(shape)
+
+    @cached_property
+    def tail(self) -> Tensor:
+        """[layers, 2, lanes, kv_heads, tokens, dim], made on first use: waiting costs nothing."""
+        heads, _, dim = (key := self.prompts[0][0]).shape
+        return key.new_empty(
+            len(self.prompts), 2, self.lanes, heads, self.params.max_new_tokens, dim
+        )
 
     def advance(self) -> None:
         """After a draw: fork the rows whose replies parted, and drop the finished ones."""
@@ -57,7 +63,8 @@ class Cohort:
         holes = [lane for lane, row in enumerate(self.rows) if not row]
         for hole, (lane, row) in zip(holes, movers, strict=True):
             self.rows[hole], sources[hole] = row, lane
-            self.tail[:, :, hole, :, : self.length] = self.tail[:, :, lane, :, : self.length]
+            if self.length:
+                self.tail[:, :, hole, :, : self.length] = self.tail[:, :, lane, :, : self.length]
         self.visible = self.visible[sources]
         self._masks.clear()
 

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from stemloop.backends.passes import plain_pass, tree_pass
+from stemloop.model.loading import reading
 from stemloop.model.policy import Policy
 from stemloop.protocols import Loss, Weights
 from stemloop.records import Adam, Datum, Pass
@@ -99,8 +100,9 @@ class LocalLearner:
             save_file({"version": torch.tensor(self.version), **state}, folder / OPTIMIZER)
 
     def restore(self, folder: Path) -> None:
-        self.policy.restore(folder)
-        saved = load_file(folder / OPTIMIZER)
+        with reading(f"{folder} (delete it to resume from the checkpoint before)"):
+            self.policy.restore(folder)
+            saved = load_file(folder / OPTIMIZER)
         self.version = int(saved.pop("version"))
         index = {name: i for i, name in enumerate(self.trained)}
         state: dict[int, dict[str, Tensor]] = {}

@@ -73,7 +73,8 @@ def clean_call(raw: Any) -> Json:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError("a tool call has no name")
     what = f"the arguments of {function['name']}"
-    arguments = decoded(function.get("arguments") or {}, what)
+    given = (function.get(key) for key in ("arguments", "parameters", "args", "input"))
+    arguments = decoded(next(filter(None, given), {}), what)
     if not isinstance(arguments, dict):
         raise ValueError(f"{what} must be an object")
     call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

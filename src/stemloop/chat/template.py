@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -45,7 +46,9 @@ class ChatFormat:
         stop: Iterable[int] = (),
         template_args: Json | None = None,
         uses_tools: bool = True,
+        vocabulary: float = math.inf,
     ) -> None:
+        self.vocabulary = vocabulary
         self.tokenizer, self.template_args = tokenizer, template_args or {}
         if not tokenizer.chat_template:
             log.warning("this model has no chat template; using a plain built-in one")
@@ -83,7 +86,10 @@ class ChatFormat:
             raise ValueError(f"the chat template refuses it: {first_line(error)}") from error
 
     def prompt(self, messages: list[Json], tools: list[Json]) -> list[int]:
-        return self._encode(self.text(messages, tools))
+        ids = self._encode(self.text(messages, tools))
+        if not ids or max(ids) >= self.vocabulary:
+            raise ValueError("the tokenizer gives no tokens, or ones that the model does not have")
+        return ids
 
     def parse(self, prompt: Sequence[int], tokens: Sequence[int], tools: list[Json]) -> Parsed:
         text = self._decode(tokens[:-1] if tokens and tokens[-1] in self.stop else tokens)
@@ -93,6 +99,7 @@ class ChatFormat:
         return parse_reply(text, tools, self.dialect)
 
     def _encode(self, text: str) -> list[int]:
+        text = re.sub("[\ud800-\udfff]", "\ufffd", text)  # logs cut emoji in half
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _decode(self, tokens: Sequence[int]) -> str:

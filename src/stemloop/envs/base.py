@@ -61,6 +61,9 @@ class Env:
     def _extended(self, added: Iterable[tuple[str, Reward]], weights: Mapping[str, float]) -> Self:
         env = copy.copy(self)
         env.rewards, env.weights = dict(self.rewards), dict(self.weights)
+        for name in env.rewards.keys() & dict(added := list(added)):
+            del env.rewards[name]  # the user's own takes its place
+            env._decider = None if name == env._decider else env._decider
         env._extend(added, weights)
         return env
 

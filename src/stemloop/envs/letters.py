@@ -5,52 +5,58 @@ from collections.abc import Mapping
 
 from stemloop.chat.messages import split_reasoning
 
-# A capital alone is a choice unless it opens a sentence as "A" or "I" does. A small letter
-# needs a bracket, a stop or the end of the line after it.
+Options = Mapping[str, str]
+
+# A capital alone is a choice, but "I" may be the pronoun. A small letter needs a bracket, a stop
+# or the end of the line after it.
 _LETTER = (
-    r"(?:(?![AI][ ]+(?!(?:or|and|is|because)\b)[a-z]|I['\u2019])[A-Z](?![\w-]|\.\w)"
+    r"(?:(?!I[ ]+(?!or\b)[a-z]|I['\u2019])[A-Z](?!\w|-[a-z]|\.[a-z])"
     r"|[a-z](?=[ ]*(?:[).:,/\]]|$|or\b))(?!\.\w))"
 )
+_NOT_ARTICLE = r"(?![AI][ ]+(?!(?:or|and|is)\b)[a-z])"
 _OPEN = r"[\s(\[\"']*(?:(?i:option|choice|letter)\s+[(\[]?)?"
+_IS_RIGHT = r"[A-Z]\)?\s+is\s+(?:the\s+)?(?:correct|right|best|answer)"
+_RULED_OUT = r"[)\]]?\s+(?:is|are)\s+(?:not|wrong|incorrect|false)\b"
+
+# Kinds of statement, from the clearest down. Each match ends just before the letter.
 _FINAL = re.compile(rf"(?i:final\s+answer)\s*(?i:is\b)?\s*[:=-]?{_OPEN}(?={_LETTER})", re.M)
 _CUE = re.compile(
     r"(?i:\b(?:answer|ans|(?:correct|best|right)\s+(?:option|choice))"
     rf"\s*(?:(?:is|would\s+be)\b\s*:?|[:=.-])){_OPEN}(?={_LETTER})"
     rf"|\\boxed\{{{_OPEN}(?={_LETTER})"
-    r"|\b(?i:option|choice)\s+\(?(?=[A-Z]\)?\s+is\s+(?:the\s+)?(?:correct|right|best))",
+    rf"|(?<![\w.])(?<!(?i:vitamin) )(?={_IS_RIGHT})",
     re.M,
 )
 _LABEL = re.compile(
-    rf"^[ >#-]*{_OPEN}(?=[A-Za-z][ ]*(?:[):\]]|\.(?!\w)|-[ ]|[\"']?$|[,/&]|or\b|and\b)"
-    r"|[A-Z][ ]+(?:[A-Z]\b|is[ ]+(?:the[ ]+)?(?:correct|right|best)))"
-    r"|(?<!\w)\((?=[A-Za-z]\))",
+    rf"^[ >#-]*{_OPEN}(?=[A-Z]\.[A-Z][a-z]|[A-Z][ ]+[A-Z]\b"
+    r"|[A-Za-z][ ]*(?:[):\]]|\.(?!\w)|-[ ]|[\"']?$|[,/&]|or\b|and\b))"
+    r"|(?<!\w)(?<!not )\((?=[A-Za-z]\))",
     re.M,
 )
-_START = re.compile(rf"^(?={_LETTER})", re.M)
-_ANOTHER = re.compile(
-    r"^(?:[\s).\],;/&|+]|\b(?:and|or)\b)+\(?([A-Z]\b(?![ ]+(?!or\b|and\b)[a-z])|[a-z](?=[).,]|$))"
-    r"|\b(?:or|maybe|possibly|perhaps|alternatively)\b(?:[ ,]+\w+){0,3}?[ ,]+\(?"
-    r"([A-Z]\b(?![ ]+(?!or\b)[a-z])|[a-z](?=\)))"
-    r"|(?:[,;/]|\band)\s*\(?([A-Z])[.)]"
+_START = re.compile(rf"^{_OPEN}{_NOT_ARTICLE}(?={_LETTER})", re.M)
+
+_OTHER = rf"[(\[]?{_NOT_ARTICLE}([A-Z](?![\w-])|[a-z](?=[).,]|$))(?!{_RULED_OUT})"
+_ALTERNATIVE = re.compile(
+    rf"^(?:[\s).\],;/&|+-]|\b(?i:and|or|option|choice)\b)+{_OTHER}(?![ ]+(?!or\b|and\b)[a-z])"
+    rf"|\b(?:or|maybe|possibly|perhaps|alternatively|could|might)\b(?:[ ,]+\w+){{0,3}}?"
+    rf"[ ,]+{_OTHER}"
+    rf"|(?:[,;/]|\band)\s*{_OTHER}(?=[.)]|$)"
 )
+_LISTED = re.compile(r"\s\(?([A-Z])[.)]\s")
 
 
-def chosen(reply: str, options: Mapping[str, str]) -> str | None:
+def chosen(reply: str, options: Options) -> str | None:
     """The one letter that the reply commits to. `options` maps letters to their text, or to ""."""
     reasoning, answer = split_reasoning(reply)
-    tagged = _tagged(answer) or _tagged(reply)
-    if tagged:
-        found = {letter for text in tagged for letter in _picks(text, options, whole=True)}
-        found |= _after(_FINAL, _plain(answer), options)
-        found = found or _picks(answer, options)
-    else:
-        found = _picks(answer, options)
-    found = found or _after(_FINAL, _plain(reasoning), options)
+    found = _in_tags(answer, options)
+    found |= _after(_FINAL, _plain(answer), options) if found else _picks(answer, options)
+    found = found or _in_tags(reasoning, options) or _after(_FINAL, _plain(reasoning), options)
     return found.pop() if len(found) == 1 else None
 
 
-def _tagged(text: str) -> list[str]:
-    return re.findall(r"<answer>(.*?)(?=</?answer>|\Z)", text, re.DOTALL | re.IGNORECASE)
+def _in_tags(text: str, options: Options) -> set[str]:
+    tagged = re.findall(r"<answer>(.*?)(?=</?answer>|\Z)", text, re.DOTALL | re.IGNORECASE)
+    return {letter for inside in tagged for letter in _picks(inside, options, whole=True)}
 
 
 def _plain(text: str) -> str:
@@ -58,46 +64,52 @@ def _plain(text: str) -> str:
     text = re.sub(r"\*\*([A-Z])(?:[.)][^*\n]*)?\*\*", lambda m: f"({m[1]}){m[0][4:-2]}", text)
     text = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", text)
     text = re.sub(r"</?(?:think|answer)>", "\n", re.sub(r"[*_`$]", "", text))
-    return "\n".join(" ".join(line.split()) for line in text.splitlines() if line.strip())
+    text = "\n".join(" ".join(line.split()) for line in text.splitlines() if line.strip())
+    return re.sub(r"\n(?i:or)\b\s*", " or ", text)
 
 
-def _picks(text: str, options: Mapping[str, str], whole: bool = False) -> set[str]:
-    """The clearest kind of statement decides. `whole` says that the text is only an answer."""
+def named(text: str, options: Options) -> set[str]:
+    """The options whose own text this is."""
+
+    def key(words: str) -> str:
+        return _plain(words).rstrip(".").casefold()
+
+    return {letter for letter, option in options.items() if option and key(option) == key(text)}
+
+
+def _picks(text: str, options: Options, whole: bool = False) -> set[str]:
+    """`whole` says that the text is nothing but an answer."""
+    # "C. difficile" may be the text of option B.
+    if len(text.strip(" \n.()*")) > 1 and (found := named(text, options)):
+        return found
     text = _plain(text)
-    for cue in (_FINAL, _CUE, _LABEL):
+    for cue in (_FINAL, _CUE, *((_START, _LABEL) if whole else (_LABEL,))):
         if found := _after(cue, text, options):
-            if whole and cue is _LABEL:
-                inline = re.findall(r"\s\(?([A-Z])[.)]\s", _without(text, options[min(found)]))
-                found |= set(inline) & set(options)
+            if whole and cue in (_START, _LABEL):
+                found |= set(_LISTED.findall(_without(text, options[min(found)]))) & set(options)
             return found
-    if not whole:
-        return set()
-    named = {
-        k for k, option in options.items() if _same(text, option) or _same(text, f"{k} {option}")
-    }
-    return named or _after(_START, text, options)
-
-
-def _same(text: str, option: str) -> bool:
-    return bool(option) and text.rstrip(".").casefold() == _plain(option).rstrip(".").casefold()
+    return {letter for letter in named(text[1:], options) if whole and letter == text[0]}
 
 
 def _without(text: str, option: str) -> str:
     """An option's own text may name letters: "Both A and B", "Vitamin D"."""
-    words = _plain(option).rstrip(".")
-    return (
-        re.sub(rf"(?<!\w){re.escape(words)}(?!\w)", "~", text, count=1, flags=re.I)
-        if words
-        else text
-    )
+    if not (words := _plain(option).rstrip(".")):
+        return text
+    return re.sub(rf"(?<!\w){re.escape(words)}(?!\w)", "~", text, count=1, flags=re.I)
 
 
-def _after(cue: re.Pattern[str], text: str, options: Mapping[str, str]) -> set[str]:
+def _after(cue: re.Pattern[str], text: str, options: Options) -> set[str]:
     """The letter after each cue, and any that the same line offers as alternatives."""
     found: set[str] = set()
+    skip_to = 0
     for match in cue.finditer(text):
-        line = text[match.end() :].partition("\n")[0][:400]
-        if (letter := line[0].upper()) in options:
-            others = _ANOTHER.findall(_without(line[1:], options[letter]))
-            found |= {letter} | {"".join(other).upper() for other in others} & set(options)
+        line = text[match.end() : match.end() + 400].partition("\n")[0]
+        letter = line[0].upper()
+        if match.end() < skip_to or letter not in options or re.match(_RULED_OUT, line[1:]):
+            continue
+        rest = _without(line[1:], options[letter])
+        if re.match(r"\W*~", rest):
+            skip_to = match.end() + len(line) - len(rest.partition("~")[2])
+        others = {"".join(other).upper() for other in _ALTERNATIVE.findall(rest)}
+        found |= {letter} | others & set(options)
     return found

@@ -3,7 +3,6 @@
 import hashlib
 import importlib.util
 import inspect
-import logging
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -21,8 +20,6 @@ from stemloop.errors import InputError, first_line, unknown
 from stemloop.records import Json, Task
 from stemloop.store.rows import read_rows
 
-log = logging.getLogger("stemloop")
-
 BUILT_IN: dict[str, type[Env]] = {"mcq": Mcq, "toolcall": ToolCall, "math": Maths, "triage": Triage}
 
 
@@ -34,12 +31,14 @@ def load_env(config: EnvConfig, given: Any = None) -> Env:
         if ":" not in name and not name.endswith(".py") and name not in BUILT_IN:
             raise InputError(f"{unknown('environment', name, BUILT_IN)} (yours is file.py:name)")
         given = BUILT_IN.get(name) or _import(name, modules)
+    if given is None and not any(".py:" in key for key in config.rewards):
+        raise InputError(f"env is required: pass --env ({', '.join(BUILT_IN)} or file.py:name)")
     env = Env() if given is None else _build(given, str(name), config.env_args)
     short = {key: key.rpartition(":")[2] if ".py:" in key else key for key in config.rewards}
     added = [(short[key], _import(key, modules)) for key in config.rewards if ".py:" in key]
     env = env._extended(added, {short[key]: weight for key, weight in config.rewards.items()})
     if not any(env.weights.values()):
-        raise InputError(f"no reward to go by: pass --env ({', '.join(BUILT_IN)} or file.py:name)")
+        raise InputError("no reward has a weight other than 0, so there is nothing to go by")
     for label, reward in env.rewards.items():
         check_signature(label, reward)
     return env
@@ -122,11 +121,7 @@ def read_tasks(env: Env, source: str) -> list[Task]:
             raise InputError(f"{row.where}: the id {row_id(row)!r} is also used at {earlier}")
     tasks = env._tasks(rows)
     if not tasks:
-        raise InputError(f"{source}: no row gives a task; no conversation has a tool call")
-    if idle := len(first.keys() - {t.id for t in tasks} - {t.id.rpartition(":")[0] for t in tasks}):
-        log.warning(
-            "%s: %d of %d conversations make no call and give no task", source, idle, len(rows)
-        )
+        raise InputError(f"{source}: no row gives a task; no conversation has a readable tool call")
     return tasks
 
 

@@ -10,7 +10,9 @@ from stemloop.records import Json
 
 def short_names(name: str) -> set[str]:
     """A tool's name without its server prefix. Dots and single underscores belong to the name."""
-    cuts = [match.end() for match in re.finditer(r"::|__|[:/]|\b(?:server|mcp)-", name)]
+    cuts = [
+        match.end() for match in re.finditer(r"::|__|^[\w.-]+[:/](?!:)|\b(?:server|mcp)-", name)
+    ]
     # In notes-app-add_note the change of style shows where the server ends; in get-time none does.
     if styled := re.search(r"-([a-z0-9]+[_A-Z]\w*)$", name):
         cuts.append(styled.start(1))

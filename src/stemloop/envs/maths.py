@@ -40,7 +40,10 @@ def accuracy(task: Task, trace: Trace) -> float:
     if not gold:
         raise ValueError(f"math-verify can't read the label {task.info['gold']!r}")
     answer = split_reasoning(trace.reply)[1]
-    stated = boxed(answer) or re.findall(r"^####[ ]*([-$\d].*)", answer, re.MULTILINE)[-1:]
+    stated = [text for text in boxed(answer) if text not in ("", "answer")]
+    stated = stated or re.findall(r"^####[ ]*([-$\d].*)", answer, re.MULTILINE)[-1:]
+    if not stated and re.search(r"\d\W*\s(?:or|maybe)\s\W*[\d.,]+\W*$", answer[-200:]):
+        return 0.0
     guesses = [f"\\boxed{{{text}}}" for text in stated] or [answer]
     # Every box must be right, so that listing several values earns nothing.
     return float(all(_library().verify(gold, _parse(g), timeout_seconds=None) for g in guesses))

@@ -1,6 +1,8 @@
 """One turn of tool use: make the expected calls, or none where none is right."""
 
 import json
+import logging
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +18,8 @@ from stemloop.envs.base import Env, make_task, prompt_of, row_id, with_system
 from stemloop.envs.matching import accepts, pair_up, resolve, same
 from stemloop.records import Json, Task, Trace
 from stemloop.store.rows import Row
+
+log = logging.getLogger("stemloop")
 
 # How Toucan's system messages open when they hold another model's rendering of the tools.
 TOOL_LISTINGS = ("<|im_system|>tool_declare", "# Tools\n", "<|start|>")
@@ -42,9 +46,12 @@ def _match(task: Task, trace: Trace, arguments: bool) -> float:
         return "arguments" in wanted and same(made["arguments"], wanted["arguments"])
 
     expected = task.info["expected_calls"]
-    # Neither a broken call nor silence is a decision to make no call.
-    silent = not trace.tool_calls and not split_reasoning(trace.reply)[1].strip()
-    if trace.meta.get("broken_calls") or silent:
+    answer = split_reasoning(trace.reply)[1]
+    # Neither silence nor a call in the wrong format is a decision to make no call.
+    tried = any(
+        name in offered for name in re.findall(r"""["']name["']\s*:\s*["'](.*?)["']""", answer)
+    )
+    if trace.meta.get("broken_calls") or (not trace.tool_calls and (tried or not answer.strip())):
         return 0.0
     return float(pair_up(trace.tool_calls, expected, fits))
 
@@ -57,12 +64,26 @@ class ToolCall(Env):
             rewards=[name_match, full_match], weights={"name_match": 0.5, "full_match": 0.5}
         )
 
+    def _tasks(self, rows: Sequence[Row]) -> list[Task]:
+        tasks: list[Task] = []
+        idle: list[Row] = []
+        for row in rows:
+            with row.blamed():
+                tasks += (own := self._read(row))
+            idle += [] if own else [row]
+        if idle and tasks:
+            note = "%d of %d conversations have no readable call and give no task, such as %s"
+            log.warning(note, len(idle), len(rows), idle[0].where)
+        if odd := [task.id for task in tasks if not _can_be_solved(task)]:
+            log.warning("%d tasks expect a tool that is not on offer, such as %s", len(odd), odd[0])
+        return tasks
+
     def _read(self, row: Row) -> list[Task]:
-        if row.has("expected_calls") or row.has("target_tool_name"):
+        labelled = row.get("expected_calls", "target_tool_name") is not None
+        tasks = [] if labelled or row.get("messages") is None else _calling_turns(row)
+        if not tasks and (labelled or row.has("target_tool_name")):
             tasks = [make_task(row, prompt_of(row), expected_calls=_labels(row))]
-        elif row.get("messages") is not None:
-            tasks = _calling_turns(row)
-        else:
+        elif row.get("messages") is None:
             raise ValueError("a row needs target_tool_name, expected_calls, or messages with calls")
         if tasks and not tasks[0].tools:
             raise ValueError("no tools: a row needs `tools`, a list of function schemas")
@@ -77,8 +98,13 @@ class ToolCall(Env):
         return [call_message("" if calls else "I can't help with that.", calls) for calls in common]
 
 
+def _can_be_solved(task: Task) -> bool:
+    offered = [tool["function"]["name"] for tool in task.tools]
+    return all(resolve(call["name"], offered) in offered for call in task.info["expected_calls"])
+
+
 def _labels(row: Row) -> list[Json]:
-    if row.has("expected_calls"):
+    if row.get("expected_calls") is not None:
         calls = decoded(row.get("expected_calls"), "expected_calls")
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
             raise ValueError("expected_calls must be a list of calls; [] means no call")
@@ -96,16 +122,25 @@ def _label(call: Json) -> Json:
         return label
     if not isinstance(accepted, dict) or not all(isinstance(v, list) for v in accepted.values()):
         raise ValueError("accepted arguments must give a list of values for each argument")
-    if call.get("arguments") is None:
+    if call.get("arguments") is None and not label["arguments"]:
         del label["arguments"]
     return {**label, "accepted": accepted}
 
 
 def _calling_turns(row: Row) -> list[Task]:
     """A task for each turn that makes calls. They share a cluster, so no split parts them."""
-    messages = clean_messages(row.get("messages"))
-    if messages[0]["role"] == "system" and messages[0]["content"].lstrip().startswith(
-        TOOL_LISTINGS
+    is_toucan = row.has("available_tools")
+    try:
+        messages = clean_messages(row.get("messages"))
+    except ValueError:
+        if is_toucan:  # a public set of model output: one bad row can't be mended, so it is counted
+            return []
+        raise
+    first = messages[0]
+    if (
+        is_toucan
+        and first["role"] == "system"
+        and first["content"].lstrip().startswith(TOOL_LISTINGS)
     ):
         messages = messages[1:]
     if not any(message.get("tool_calls") for message in messages[1:]):

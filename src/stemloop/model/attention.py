@@ -124,7 +124,9 @@ class PackLayout:
             if window is not None:
                 visible &= self.positions[queries, None] - self.positions < window
             keys = visible.any(0).nonzero()[:, 0]
-            mask = additive(visible[:, keys], dtype).repeat_interleave(group, 0)
+            # CUDA's kernel would copy the mask for each layer unless its rows are aligned.
+            padded = F.pad(visible[:, keys], (0, -len(keys) % 16))
+            mask = additive(padded, dtype).repeat_interleave(group, 0)[:, : len(keys)]
             first, last = int(keys[0]), int(keys[-1])
             tiles.append((slice(first, last + 1) if last - first < len(keys) else keys, mask))
         return tiles

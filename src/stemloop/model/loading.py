@@ -8,13 +8,12 @@ from typing import Any
 import peft
 import torch
 import transformers
-from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from stemloop.config import BackendConfig, LoraConfig
-from stemloop.errors import InputError, first_line, unknown
+from stemloop.errors import InputError, StemloopError, first_line, is_out_of_memory, unknown
 from stemloop.model import attention, hardware
 from stemloop.model.linear import use_fast_linears
 from stemloop.model.policy import Policy
@@ -37,17 +36,19 @@ EXOTIC = (
 
 
 @contextmanager
-def reading(source: Source) -> Iterator[None]:
+def reading(name: object) -> Iterator[None]:
     """Turn the libraries' complaints about a model's files into one line."""
     try:
         yield
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
-        raise InputError(f"can't load {source.name}: {first_line(error)}") from error
+    except Exception as error:  # tokenizers raises a bare Exception
+        if isinstance(error, StemloopError) or is_out_of_memory(error):
+            raise
+        raise InputError(f"can't load {name}: {first_line(error)}") from error
 
 
 def model_config(source: Source) -> Any:
     transformers.utils.logging.disable_progress_bar()
-    with reading(source):
+    with reading(source.name):
         config = AutoConfig.from_pretrained(source.root.folder, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not _is_decoder(config):
         raise InputError(f"{source.name} is a {config.model_type} model, not a causal one")
@@ -131,7 +132,7 @@ def _shell(config: Any) -> Any:
 
 def _load_base(source: Source, dtype: torch.dtype, device: torch.device) -> Any:
     folder = source.root.with_weights()
-    with reading(source):
+    with reading(source.name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
@@ -149,7 +150,8 @@ def _load_base(source: Source, dtype: torch.dtype, device: torch.device) -> Any:
 
 
 def _load_adapter(model: Any, source: Source, trainable: bool) -> Any:
-    with reading(source):
+    source.check_base()
+    with reading(source.name):
         return peft.PeftModel.from_pretrained(model, source.with_weights(), is_trainable=trainable)
 
 
@@ -201,6 +203,8 @@ def _targets(model: Any, lora: LoraConfig) -> list[str]:
         if isinstance(module, torch.nn.Linear | Conv1D)
         and module is not model.get_output_embeddings()
     }
+    if "mamba" in model.config.model_type:  # its kernels read these weights, not the layers
+        names -= {"out_proj", "dt_proj"}
     for target in lora.targets or []:
         if target not in names:
             raise InputError(f"lora.targets: {unknown('layer', target, names)}")
@@ -215,7 +219,7 @@ def _add_adapter(model: Any, source: Source, lora: LoraConfig, seed: int) -> Any
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
     )
-    with torch.random.fork_rng(devices=[]), reading(source):
+    with torch.random.fork_rng(devices=[]), reading(source.name):
         torch.default_generator.manual_seed(seed)
         return peft.get_peft_model(model, settings)
 

@@ -2,17 +2,23 @@
 
 import hashlib
 import json
+import logging
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from stemloop.errors import InputError, first_line
 from stemloop.records import Json
+from stemloop.store.runs import checkpoints
+
+log = logging.getLogger("stemloop")
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 WEIGHT_FILES = ["model*.safetensors", ADAPTER_WEIGHTS]
+IDENTITY = [*WEIGHT_FILES, "config.json", "tokenizer*.json", "chat_template.jinja"]
 
 
 @dataclass(frozen=True)
@@ -42,16 +48,25 @@ class Source:
             )
         return folder
 
+    @cached_property
     def fingerprint(self) -> str:
-        """Differs when the weights do, and stays when the folder moves."""
-        digest = hashlib.sha256(self.base.fingerprint().encode() if self.base else b"")
-        if self.on_hub:
-            digest.update(self.folder.name.encode())  # the commit
-        else:
-            for path in sorted(p for pattern in WEIGHT_FILES for p in self.folder.glob(pattern)):
+        """Differs when the weights, config or tokenizer do, and stays when the folder moves."""
+        digest = hashlib.sha256(self.base.fingerprint.encode() if self.base else b"")
+        folder = self.with_weights()
+        for path in sorted(p for pattern in IDENTITY for p in folder.glob(pattern)):
+            # The hub's cache names a large file by its hash.
+            if not re.fullmatch("[0-9a-f]{64}", known := path.resolve().name):
                 with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
+                    known = hashlib.file_digest(file, "sha256").hexdigest()
+            digest.update(known.encode())
         return digest.hexdigest()
+
+    def check_base(self) -> None:
+        """An adapter that we trained knows its base, and is wrong on any other."""
+        state = self.folder / "state.json"
+        was = read_json(state).get("base_sha256") if state.exists() else None
+        if was and self.base and not self.base.on_hub and was != self.base.fingerprint:
+            raise InputError(f"{self.base.name} has changed since {self.name} was trained on it")
 
 
 def locate(name: str, *, base_of: str | None = None) -> Source:
@@ -91,6 +106,9 @@ def _model_folder(folder: Path) -> Path:
             f"the run {folder} has not finished: repeat its command, "
             "or name one of the folders in its checkpoints/"
         )
+    state, newest = folder / "model" / "state.json", max(checkpoints(folder), default=0)
+    if state.exists() and (step := read_json(state)["step"]) < newest:
+        log.warning("%s is unfinished: its model is from step %d, not %d", folder, step, newest)
     return folder / "model"
 
 

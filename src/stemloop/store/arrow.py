@@ -1,6 +1,7 @@
 """Rows from Parquet files and hub data sets."""
 
 import io
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,4 +52,4 @@ def _unpadded(value: Any, kind: Any) -> Any:
         return {k: _unpadded(v, kind.field(k).type) for k, v in value.items() if v is not None}
     if isinstance(value, list) and hasattr(kind, "value_type"):
         return [_unpadded(item, kind.value_type) for item in value]
-    return value
+    return None if isinstance(value, float) and not math.isfinite(value) else value

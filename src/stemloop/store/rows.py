@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from stemloop.store import arrow
 
 MAX_FILE_BYTES = 2**30
 MAX_DEPTH = 64
+HEADINGS = {"messages", "prompt", "question", "problem", "reply", "completion", "response"}
 TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 
 
@@ -60,7 +62,8 @@ def read_rows(source: str) -> list[Row]:
             raise InputError(f"{where}: a row must be an object, not {type(fields).__name__}")
         if depth(fields) > MAX_DEPTH:
             raise InputError(f"{where}: nested more than {MAX_DEPTH} levels deep")
-        if any(value is not None and value != "" for value in fields.values()):
+        # {"reply": ""} is an empty reply, but a row of empty cells is a blank row.
+        if list(fields.values()) == [""] or any(v not in (None, "") for v in fields.values()):
             rows.append(Row(len(rows), where, fields))
     if not rows:
         raise InputError(f"{source} has no rows")
@@ -125,7 +128,7 @@ def _json(source: str, text: str) -> Iterator[tuple[str, Any]]:
 
 def _json_values(source: str, text: str) -> Iterator[tuple[str, Any]]:
     # NaN is how pandas writes a missing value.
-    decoder = json.JSONDecoder(parse_constant=lambda _: None)
+    decoder = json.JSONDecoder(parse_constant=lambda _: None, parse_float=_finite)
     content = re.compile(r"[^\s\ufeff\x1a]")
     line, counted, end = 1, 0, 0
     while found := content.search(text, end):
@@ -141,6 +144,10 @@ def _json_values(source: str, text: str) -> Iterator[tuple[str, Any]]:
         except (RecursionError, ValueError) as error:
             raise InputError(f"{source}, line {line}: a value is too deep or too long") from error
         yield f"line {line}", value
+
+
+def _finite(text: str) -> float | None:
+    return number if math.isfinite(number := float(text)) else None
 
 
 def _table(source: str, text: str) -> Iterator[tuple[str, Json]]:
@@ -176,17 +183,14 @@ def _filled(cells: list[str]) -> int:
 
 def _layout(sample: str, delimiters: str) -> tuple[str, int]:
     """The delimiter, and which record is the header. Rows above it are titles."""
-    readings = []
+    readings = [(False, 0, 0, delimiters[0])]
     for delimiter in delimiters:
         records = list(csv.reader(io.StringIO(sample), delimiter=delimiter))[:50]
-        # A header is made of names, and spans the columns that most rows below it use.
         for index, cells in enumerate(records[:20]):
-            if [plain_name(cell) for cell in cells] in (["prompt"], ["messages"], ["question"]):
-                return delimiter, index  # one column, whose text may hold the other delimiters
+            known = not HEADINGS.isdisjoint(map(plain_name, cells))
             below = sorted(_filled(row) for row in records[index + 1 :] if _filled(row))
-            names = all(re.fullmatch(r'[^\n,;\t|"{}?]{0,64}', cell.strip()) for cell in cells)
-            if names and _filled(cells) >= (below[len(below) // 2] if below else 1):
-                readings.append((_filled(cells), -index, delimiter))
-                break
-    _, index, delimiter = max(readings, key=lambda r: r[:2], default=(0, 0, delimiters[0]))
+            # Failing a known name, a header spans the columns that most rows below it use.
+            if known or _filled(cells) >= (below[len(below) // 2] if below else 1):
+                readings.append((known, _filled(cells), -index, delimiter))
+    _, _, index, delimiter = max(readings, key=lambda reading: reading[:3])
     return delimiter, -index

@@ -25,7 +25,7 @@ log = logging.getLogger("stemloop")
 RUN_FORMAT = 1
 LIBRARIES = ("stemloop", "torch", "transformers", "peft")
 # Options that say what a run is. The others may change when it resumes.
-FIXED = ("env", "env_args", "rewards", "template_args", "seed", "lora")
+FIXED = ("env", "env_args", "rewards", "template_args", "eval_limit", "seed", "lora")
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,7 @@ class RunWriter:
     def __init__(self, path: Path) -> None:
         self.path, self.run = path, Run(path)
         self.manifest: Json = {}
+        self._stamp: Json = {"format": RUN_FORMAT}  # goes into every saved model
         file = path / "manifest.json"
         if file.exists():
             self.manifest = _parse(file.read_bytes(), file)
@@ -119,10 +120,11 @@ class RunWriter:
                 f"{path} has a model but no checkpoint to resume; choose another --out"
             )
 
+    def has_trained(self) -> bool:
+        return self.started or any(row["phase"] == "train" for row in self.run.metrics)
+
     def check_same(self, config: Json, inputs: Json) -> None:
         """Refuse to resume on other inputs, or with options that would make it another run."""
-        if not self.started and not any(row["phase"] == "train" for row in self.run.metrics):
-            return
         was, now = self._stored_config(), _flat(redact(config))
         differences = [
             f"{key} was {was.get(key)!r}, now {now.get(key)!r}"
@@ -140,11 +142,12 @@ class RunWriter:
                 f"can't resume {self.path}: {'; '.join(differences)}. Choose another --out"
             )
 
-    def begin(self, config: Json, inputs: Json, counts: Json) -> None:
+    def begin(self, config: Json, inputs: Json, counts: Json, base: str) -> None:
         """Record how the run goes on, and drop what was written after its last checkpoint."""
         for folder in (self.path, self.path / "checkpoints", self.path / "rollouts"):
             files.sweep(folder)
         config = redact(config)
+        self._stamp["base_sha256"] = base
         changes = self.manifest.get("changes", []) if self.started else []
         if self.started:
             was, now = self._stored_config(), _flat(config)
@@ -202,13 +205,13 @@ class RunWriter:
     def final_model(self) -> Iterator[Path]:
         with files.new_folder(self.run.model) as folder:
             yield folder
-            files.write_json(folder / "state.json", {"format": RUN_FORMAT, "step": self.step})
+            files.write_json(folder / "state.json", {**self._stamp, "step": self.step})
 
     @contextmanager
     def checkpoint(self, step: int, state: Json, keep: int) -> Iterator[Path]:
         with files.new_folder(self.path / "checkpoints" / f"step-{step:06}") as folder:
             yield folder
-            files.write_json(folder / "state.json", {"format": RUN_FORMAT, "step": step, **state})
+            files.write_json(folder / "state.json", {**self._stamp, "step": step, **state})
         self.step, best = step, self.run.best
         for old in list(checkpoints(self.path).values())[:-keep]:
             if old != best:

@@ -6,17 +6,22 @@ from collections.abc import Mapping
 from typing import Any
 
 HIDDEN = "(hidden)"
-_SECRET_NAME = re.compile(r"(^|_|api)(key|token|secret|password|credentials?)$", re.IGNORECASE)
+_SURELY = re.compile(r"(api|access|auth|private|hf)_?(key|token)$|secret|password|credential")
+_PERHAPS = re.compile(r"(^|_)(key|token)$")
 
 
-def _is_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name.replace("-", "_"))) and name.lower() != "answer_key"
+def _is_secret(name: str, value: object) -> bool:
+    """judge_key=sk-4f9... is one; label_key=gold is not."""
+    name = name.lower().replace("-", "_")
+    if not isinstance(value, str) or not value:
+        return False
+    return bool(_SURELY.search(name) or (_PERHAPS.search(name) and re.fullmatch(r"\S{16,}", value)))
 
 
 def scrub(text: str, options: Mapping[str, Any] | None = None) -> str:
     """Hide passwords in URLs, and the values of variables and options named like secrets."""
     for name, value in [*os.environ.items(), *(options or {}).items()]:
-        if isinstance(value, str) and len(value) >= 8 and _is_secret(name):
+        if _is_secret(name, value) and len(value) >= 8:
             text = text.replace(value, HIDDEN)
     return re.sub(r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)", HIDDEN, text)
 
@@ -25,7 +30,7 @@ def redact(value: Any) -> Any:
     """A copy of some options without the values of keys named like secrets."""
     if isinstance(value, dict):
         return {
-            key: HIDDEN if isinstance(item, str) and _is_secret(str(key)) else redact(item)
+            key: HIDDEN if _is_secret(str(key), item) else redact(item)
             for key, item in value.items()
         }
     if isinstance(value, list):

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from stemloop.config import C, validate
+from stemloop.config import PRESETS, AlgoConfig, C, validate
 from stemloop.errors import InputError
 from stemloop.records import Json
 from stemloop.store.rows import read_text
+from stemloop.store.secrets import HIDDEN
 
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_VALUES = 10_000
@@ -60,16 +62,16 @@ def _origins(root: yaml.Node | None, path: str | Path) -> dict[str, str]:
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
-    """`key=value`, with the value read as YAML."""
+    """`key=value`. The value is text unless all of it is a number, a constant, a list or a map."""
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
         raise InputError(f"expected key=value, got {text!r}")
-    try:
-        parsed = yaml.load(value, _Loader)
-    except (yaml.YAMLError, RecursionError, ValueError):
-        parsed = value
-    # "Answer: briefly" is text, though YAML could read it as a mapping.
-    return key.strip(), value if isinstance(parsed, dict) and value[0] != "{" else parsed
+    # Left to itself, YAML would cut text at a # and read 12:30 as 750.
+    number = r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?"
+    if re.fullmatch(rf"{number}|(?i:true|false|null)|\[.*\]|\{{.*\}}|'.*'|\".*\"", value.strip()):
+        with suppress(yaml.YAMLError, RecursionError, ValueError):
+            return key.strip(), yaml.load(value, _Loader)
+    return key.strip(), value
 
 
 def nested(key: str, value: Any) -> Json:
@@ -93,10 +95,22 @@ def resolve(kind: type[C], file: str | Path | None, options: Mapping[str, Any]) 
     for key, value in given.items():
         for name in [f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key]:
             origins.pop(name, None)
+    stored = merge({}, *(nested(key, value) for key, value in stored.items()))
+    if isinstance(given.get("algo"), dict) and "preset" in given["algo"]:
+        stored["algo"] = _own_choices(stored.get("algo"))
+    values = merge(stored, given)
+    for key, value in values.items():
+        for name, item in value.items() if isinstance(value, dict) else [(key, value)]:
+            if isinstance(item, str) and HIDDEN in item:
+                raise InputError(f"{file}: {name} is a secret and was not stored; pass it again")
     # A key with no value, such as a section whose lines are commented out, keeps its default.
-    values = merge({}, *(nested(key, value) for key, value in stored.items()), given)
-    return validate(
-        kind,
-        {k: v for k, v in values.items() if v is not None or k not in kind.model_fields},
-        origins,
-    )
+    kept = {k: v for k, v in values.items() if v is not None or k not in kind.model_fields}
+    return validate(kind, kept, origins)
+
+
+def _own_choices(algo: Any) -> Any:
+    """A run's config spells its preset out. Those values must not override another preset."""
+    if not isinstance(algo, dict) or str(algo.get("preset")) not in PRESETS:
+        return algo
+    implied = AlgoConfig(preset=algo["preset"]).model_dump()
+    return {key: value for key, value in algo.items() if implied.get(key) != value}

@@ -8,7 +8,6 @@ from statistics import fmean
 
 from stemloop.algo.schedule import adam_at
 from stemloop.config import GrpoConfig
-from stemloop.errors import StemloopError
 from stemloop.evals.held_out import run_eval
 from stemloop.evals.summary import summarise
 from stemloop.protocols import Learner
@@ -43,7 +42,7 @@ class Grpo:
                 while self.step < self.config.steps:
                     self.report(self._train(self.step + 1, interrupts))
                     self._evaluate_and_save()
-            except (KeyboardInterrupt, StemloopError):
+            except KeyboardInterrupt:
                 if interrupts.consistent:
                     self._save()
                 raise
