@@ -9,10 +9,10 @@ INTRO = """# Options
 
 Generated from `src/stemloop/config.py` by `make docs`.
 
-Later sources win: defaults, `--config FILE.yaml`, flags, `--set a.b=value`. A flag is its key with
-hyphens. In Python the keys are keyword arguments, and a section is a dict:
-`sl.grpo(..., algo={"preset": "dapo"})`. Paths are relative to the working directory. A config file
-may hold 1 MB and 10,000 values.
+Later sources win: defaults, `--config FILE.yaml`, flags, `--set a.b=value`. The common keys have
+flags, which `--help` lists; `--set` reaches them all. In Python the keys are keyword arguments, and
+a section is a dict: `sl.grpo(..., algo={"preset": "dapo"})`. Paths are relative to the working
+directory. A config file may hold 1 MB and 10,000 values.
 """
 
 

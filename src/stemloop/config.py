@@ -205,6 +205,32 @@ class GrpoConfig(RolloutConfig):
         return self.lr if self.lr is not None else 5e-5 if self.lora.rank else 2e-6
 
 
+TRL_NAMES = {
+    "model_name_or_path": "model",
+    "output_dir": "out",
+    "seed": "seed",
+    "max_completion_length": "max_new_tokens",
+    "max_prompt_length": "max_prompt_tokens",
+    "learning_rate": "lr",
+    "temperature": "temperature",
+    "save_total_limit": "keep_checkpoints",
+    "chat_template_kwargs": "template_args",
+    "adam_beta1": "optim.beta1",
+    "adam_beta2": "optim.beta2",
+    "adam_epsilon": "optim.eps",
+    "weight_decay": "optim.weight_decay",
+    "max_grad_norm": "optim.grad_clip",
+    "beta": "algo.kl",
+    "entropy_coef": "algo.entropy",
+    "mask_truncated_completions": "algo.mask_truncated",
+    "gradient_checkpointing": "backend.gradient_checkpointing",
+    "max_steps": "steps",
+    "num_generations": "group_size",
+    "num_iterations": "algo.updates",
+    "lora_r": "lora.rank",
+    "lora_alpha": "lora.alpha",
+}
+
 C = TypeVar("C", bound=Section)
 
 
@@ -217,13 +243,17 @@ def keys_of(kind: type[BaseModel]) -> list[str]:
     return keys
 
 
+def _rank(error: Any) -> tuple[bool, bool]:
+    """A misspelt key explains a missing one, and one of TRL's explains a whole foreign file."""
+    return error["type"] != "extra_forbidden", TRL_NAMES.keys().isdisjoint(error["loc"])
+
+
 def validate(kind: type[C], values: Mapping[str, Any], origins: Mapping[str, str]) -> C:
     """Build a config. `origins` gives the file and line of a dotted key, for the message."""
     try:
         return kind.model_validate(values)
     except ValidationError as failure:
-        # A misspelt key explains a missing one, so it is reported first.
-        error = min(failure.errors(), key=lambda e: e["type"] != "extra_forbidden")
+        error = min(failure.errors(), key=_rank)
     key = ".".join(map(str, error["loc"]))
     cause = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] == "extra_forbidden" and key in ("top_p", "top_k"):
@@ -232,9 +262,10 @@ def validate(kind: type[C], values: Mapping[str, Any], origins: Mapping[str, str
         message = f"{key} is an option of grpo, not of this command"
     elif error["type"] == "extra_forbidden":
         moved = [known for known in keys_of(kind) if known.endswith(f".{key}")]
-        usual = {"learning_rate": "lr", "max_steps": "steps", "lora.r": "lora.rank"}.get(key)
-        if better := moved or [known for known in keys_of(kind) if known == usual]:
-            message = f"unknown option {key!r}; did you mean {better[0]!r}?"
+        if (ours := TRL_NAMES.get(key, key)) != key:
+            message = f"{key!r} is TRL's name; did you mean {ours!r}? See stemloop convert --help"
+        elif moved:
+            message = f"unknown option {key!r}; did you mean {moved[0]!r}?"
         else:
             message = unknown("option", key, keys_of(kind))
     elif error["type"] == "missing":

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable
 from types import ModuleType
 
+EXTRAS = {"data": "datasets pyarrow", "math": "math-verify"}
+
 
 class StemloopError(Exception):
     """The work failed while running."""
@@ -24,6 +26,9 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
     names = sorted(valid)
     if close := difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5):
         return f"unknown {kind} {name!r}; did you mean {close[0]!r}?"
+    if len(names) > 12:
+        nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
+        return f"unknown {kind} {name!r}; the nearest valid one is {nearest!r}"
     return f"unknown {kind} {name!r}; the choices are: {', '.join(names) or '(none)'}"
 
 
@@ -44,6 +49,5 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(
-            f'{purpose} needs the "{extra}" extra: in the checkout, run pip install ".[{extra}]"'
-        ) from error
+        install = f'pip install {EXTRAS[extra]} (or ".[{extra}]" in a clone)'
+        raise InputError(f'{purpose} needs the "{extra}" extra: {install}') from error

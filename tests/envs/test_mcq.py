@@ -57,6 +57,7 @@ OPTIONS = {"A": "Iron", "B": "Vitamin D", "C": "Both A and B", "D": "E. coli"}
         "<answer>C.Both</answer>",
         "<answer>C-Both</answer>",
         "C is the answer",
+        "I choose C",
         "(A) is wrong, so (C).",
         "Answer: C, option A is wrong",
     ],

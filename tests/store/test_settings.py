@@ -30,6 +30,7 @@ def test_options_override_the_file_key_by_key(tmp_path):
         ("lora:\n  rnak: 4", "line 4: .*did you mean 'lora.rank'"),
         ("kl: 0.1", "did you mean 'algo.kl'"),
         ("learning_rate: 0.1", "did you mean 'lr'"),
+        ("bf16: true\nbeta: 0.1", "line 4: .*did you mean 'algo.kl'. See stemloop convert"),
         ("top_p: 0.9", "bias the gradient"),
         ("steps: many", "line 3: steps: should be a valid integer"),
         ("steps: yes", "line 3: steps: should be a number"),

@@ -51,15 +51,15 @@ def number(value: float | None, form: str = ".3f") -> str:
 
 def describe(row: Json) -> str:
     """A summary or a metrics row, in one line."""
-    parts = [f"reward {number(row['reward'])}", f"pass {number(row['pass_rate'], '.1%')}"]
-    if row.get("best_constant") is not None:
-        parts[-1] += f" (best constant answer {row['best_constant']['pass_rate']:.1%})"
+    parts = [f"reward {number(row['reward'])}", f"pass {number(row['pass_rate'], '.1%'):>5}"]
     if len(row["rewards"]) > 1:
         parts += [f"{name} {number(value, '.2f')}" for name, value in row["rewards"].items()]
-    shares = {"flat_groups": "flat", "truncated": "cut off", "errors": "masked"}
-    parts += [f"{label} {row[key]:.0%}" for key, label in shares.items() if row.get(key)]
-    if row.get("computed_tokens"):
-        parts.append(f"shared {row['flat_tokens'] / row['computed_tokens']:.1f}x")
     if "step_seconds" in row:
-        parts.append(f"{row['step_seconds']:.1f}s")
+        parts.append(f"{row['step_seconds']:4.1f}s")
+    if row.get("best_constant") is not None:
+        parts.append(f"(best constant passes {row['best_constant']['pass_rate']:.1%})")
+    if row["truncated"] >= 0.05:
+        parts.append(f"cut off {row['truncated']:.0%}")
+    if row["errors"]:
+        parts.append(f"masked {row['errors']:.0%}")
     return "  ".join(parts)

@@ -6,30 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stemloop.config import GrpoConfig, validate
+from stemloop.config import TRL_NAMES, GrpoConfig, validate
 from stemloop.errors import InputError
 from stemloop.records import Json
 from stemloop.store.settings import merge, nested, read_yaml
 
+# These need more than a new name.
 RENAMED = {
-    "model_name_or_path": "model",
-    "output_dir": "out",
-    "seed": "seed",
-    "max_completion_length": "max_new_tokens",
-    "max_prompt_length": "max_prompt_tokens",
-    "learning_rate": "lr",
-    "temperature": "temperature",
-    "save_total_limit": "keep_checkpoints",
-    "chat_template_kwargs": "template_args",
-    "adam_beta1": "optim.beta1",
-    "adam_beta2": "optim.beta2",
-    "adam_epsilon": "optim.eps",
-    "weight_decay": "optim.weight_decay",
-    "max_grad_norm": "optim.grad_clip",
-    "beta": "algo.kl",
-    "entropy_coef": "algo.entropy",
-    "mask_truncated_completions": "algo.mask_truncated",
-    "gradient_checkpointing": "backend.gradient_checkpointing",
+    theirs: ours
+    for theirs, ours in TRL_NAMES.items()
+    if theirs not in ("max_steps", "num_generations", "num_iterations", "lora_r", "lora_alpha")
 }
 # Where TRL's default is not ours, a key that is left out still has to be carried over.
 TRL_DEFAULTS = {"learning_rate": 1e-6, "max_completion_length": 512, "lr_scheduler_type": "linear"}
@@ -188,6 +174,8 @@ class _Conversion:
         if rewards:
             own = {key.rpartition(":")[2] for key in rewards}
             self.put("rewards", {name: 0.0 for name in known.values() if name not in own} | rewards)
+        if env in ("mcq", "math"):
+            self.put("env_args.system_prompt", self.left.pop("system_prompt", None))
         if env:
             self.notes.append(f"env {env} was chosen from the data set's name")
         elif not rewards or not all(":" in key for key in rewards):
@@ -204,7 +192,7 @@ def convert(path: str | Path) -> Json:
     """Return {"config": our options, "dropped": {key: why}, "notes": [what to check]}."""
     given, origins = read_yaml(path)
     given = {key: value for key, value in given.items() if value is not None}
-    if not given.keys() & {*RENAMED, "max_steps", "num_generations", "reward_funcs"} - {
+    if not given.keys() & {*TRL_NAMES, "reward_funcs"} - {
         "seed",
         "temperature",
     }:
@@ -217,16 +205,11 @@ def convert(path: str | Path) -> Json:
             part()
     except InputError as error:
         raise InputError(f"{origins.get(str(error).split()[0], path)}: {error}") from error
-    sources = {
-        **RENAMED,
-        "lora_r": "lora.rank",
-        "lora_alpha": "lora.alpha",
-        "max_steps": "steps",
-        "num_generations": "group_size",
-    }
-    places = {ours: origins[theirs] for theirs, ours in sources.items() if theirs in origins}
+    places = {ours: origins[theirs] for theirs, ours in TRL_NAMES.items() if theirs in origins}
     validate(GrpoConfig, {"model": "-", "out": "-", **job.config}, places)
     job.notes += [f"set {key}" for key in ("model", "data", "out") if key not in job.config]
+    if job.config.get("eval_every") and "eval_data" not in job.config:
+        job.notes.append("set eval_data or holdout, or nothing is evaluated")
     for key in job.left:
         reasons = (why for prefixes, why in REASONS.items() if key.startswith(prefixes))
         job.dropped[key] = next(reasons, "Stemloop has no such option")

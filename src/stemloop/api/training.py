@@ -74,7 +74,7 @@ def _train(
     if writer.has_trained():
         writer.check_same(config.model_dump(), inputs())
     if writer.step >= config.steps and writer.finished():
-        log.info("%s has done %d steps; pass a larger --steps to go on", writer.path, writer.step)
+        log.info("%s has already done %d steps", writer.path, writer.step)
         return
 
     # torch takes seconds to import, so it waits until the quick checks have passed.
@@ -110,7 +110,7 @@ def _train(
         )
 
     def report(row: Json) -> None:
-        log.info("%-5s %d/%d  %s", row["phase"], row["step"], config.steps, describe(row))
+        log.info("%-5s %2d/%d  %s", row["phase"], row["step"], config.steps, describe(row))
         if on_step and row["phase"] == "train":
             on_step(row)
 

@@ -66,7 +66,7 @@ class ChatFormat:
         if found is None:
             log.warning(
                 "this model's chat template has no tool calls that Stemloop can read; "
-                "using the built-in format, which is saved with the model"
+                "using the built-in format, which a trained model keeps"
             )
             tokenizer.chat_template = fallback.TOOLS + tokenizer.chat_template
 

@@ -98,7 +98,7 @@ def demo(
     seed: Seed = None,
     as_json: AsJson = False,
 ) -> None:
-    """Train a small model on the bundled triage task, in minutes on a CPU."""
+    """Train a small model on a bundled task, in minutes on a CPU."""
     with _output(as_json) as show:
         from stemloop.cli.results import demo_text, run_result
 
@@ -156,15 +156,24 @@ def evaluate(
         from stemloop.api.console import describe
 
         summary = stemloop.evaluate(**_options(flags))
-        show(summary, f"{summary['n']} tasks  {describe(summary)}")
+        show(
+            summary, f"{summary['n']} tasks  {describe(summary)}\nwrote {summary['config']['out']}"
+        )
 
 
 @app.command()
 def score(
-    traces: Annotated[str, typer.Argument(help="Saved replies, each with a task_id.")],
+    traces: Annotated[
+        str,
+        typer.Argument(
+            help="Saved replies, with task ids or in the tasks' order.", metavar="TRACES"
+        ),
+    ],
     env: Env = None,
     data: Data = None,
-    out: Annotated[Text, option("The same rows, with their grades.", metavar="FILE")] = None,
+    out: Annotated[
+        Text, option("Required. Gets the rows with their grades.", metavar="FILE")
+    ] = None,
     env_arg: EnvArgs = None,
     config: Config = None,
     sets: Sets = None,
@@ -182,7 +191,7 @@ def score(
 @app.command()
 def tasks(
     env: Annotated[str, option("An environment that generates tasks: triage.", metavar="NAME")],
-    out: Annotated[str, option("The JSONL file to write.", metavar="FILE")],
+    out: Annotated[str, option("The JSONL file to write or replace.", metavar="FILE")],
     split: Annotated[Text, option("train (the default), dev or test.")] = None,
     count: Annotated[Count, option("How many tasks.")] = None,
     seed: Seed = None,
@@ -199,7 +208,7 @@ def tasks(
 @app.command()
 def export(
     out: Annotated[str, option("A new folder.", metavar="DIR")],
-    source: Annotated[Text, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = None,
+    source: Annotated[Text, typer.Argument(metavar="MODEL", help="The same as --model.")] = None,
     model: Model = None,
     dtype: Annotated[
         str, option("float32 (the default, and exact), bfloat16 or float16.")
@@ -211,7 +220,7 @@ def export(
         if bool(model) == bool(source):
             raise stemloop.InputError("name the model once, with --model")
         folder = stemloop.export(model=model or source or "", out=out, dtype=dtype)
-        show({"out": str(folder)}, f"wrote {folder}")
+        show({"out": str(folder)}, f"wrote {out}")
 
 
 @app.command()
@@ -219,7 +228,7 @@ def convert(
     trl_config: Annotated[str, typer.Argument(help="A YAML config for TRL's GRPOTrainer.")],
     as_json: AsJson = False,
 ) -> None:
-    """Print a TRL GRPO config as one of ours, and list the keys that were dropped."""
+    """Print a TRL GRPO config as one of ours, with the dropped keys."""
     with _output(as_json) as show:
         from stemloop.cli.results import conversion_text
 

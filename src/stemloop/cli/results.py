@@ -2,6 +2,9 @@
 
 import json
 import shlex
+import shutil
+import sys
+from pathlib import Path
 
 import yaml
 from rich import box
@@ -69,15 +72,31 @@ def demo_text(run: Run) -> str:
         ]
         for old, new in pairs[:count]:
             table.add_row(Text(old["messages"][-2]["content"]), _reply(old), _reply(new))
-    folder = shlex.quote(str(run.path))
+    folder, command = shlex.quote(str(run.path)), _command()
+    rows = [row for row in run.metrics if row["phase"] == "train"]
+    flat, computed = (sum(row[key] for row in rows) for key in ("flat_tokens", "computed_tokens"))
+    one_tool = result["after"]["best_constant"]["rewards"]["name_match"]
     return f"""{_rendered(table)}
 {run_text(run)}
 
+Always calling one tool, with the right order number, would pass {one_tool:.1%}.
+Sharing prefixes cut the training passes from {flat:,} tokens to {computed:,}.
+
 What to try next:
-  stemloop eval --model {folder} --env triage --out runs/check
-  stemloop export --model {folder} --out merged
-  stemloop tasks --env triage --count 20 --out tasks.jsonl    # the form that your own data needs
-  stemloop grpo --model {folder} --env toolcall --data tasks.jsonl --out runs/mine"""
+  {command} eval --model {folder} --env triage --out runs/check
+  {command} export --model {folder} --out merged
+  {command} tasks --env triage --count 20 --out runs/tasks.jsonl  # rows to model yours on
+  {command} grpo --model {folder} --env toolcall --data runs/tasks.jsonl --out runs/mine"""
+
+
+def _command() -> str:
+    """How to run Stemloop again: `make demo` does not put it on the path."""
+    script = Path(sys.executable).with_name("stemloop")
+    if shutil.which("stemloop") or not script.exists():
+        return "stemloop"
+    return shlex.quote(
+        str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script)
+    )
 
 
 def _reply(trace: Json) -> Text:

@@ -23,6 +23,7 @@ _FINAL = re.compile(rf"(?i:final\s+answer)\s*(?i:is\b)?\s*[:=-]?{_OPEN}(?={_LETT
 _CUE = re.compile(
     r"(?i:\b(?:answer|ans|(?:correct|best|right)\s+(?:option|choice))"
     rf"\s*(?:(?:is|would\s+be)\b\s*:?|[:=.-])){_OPEN}(?={_LETTER})"
+    rf"|\bI(?: would| will|'d|'ll)? (?:choose|pick|select|go with) {_OPEN}(?={_LETTER})"
     rf"|\\boxed\{{{_OPEN}(?={_LETTER})"
     rf"|(?<![\w.])(?<!(?i:vitamin) )(?={_IS_RIGHT})",
     re.M,

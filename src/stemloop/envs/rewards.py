@@ -3,7 +3,7 @@
 import copy
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -105,6 +105,10 @@ def grades_of(result: Any, count: int, batched: bool) -> list[Grade]:
     try:
         if isinstance(result, BaseException):
             return [Grade(None, failure=result)] * count
+        if batched and not isinstance(result, Iterable):
+            raise TypeError(
+                f"it returned {result!r:.80}; TRL's form returns a list, one value a reply"
+            )
         values = list(result) if batched else [result]
         if len(values) != count:
             raise ValueError(f"it returned {len(values)} values for {count} replies")

@@ -40,8 +40,10 @@ class Source:
         return self.folder if own else self.root.folder
 
     def with_weights(self) -> Path:
-        folder = _download(self.name, SMALL_FILES + WEIGHT_FILES) if self.on_hub else self.folder
-        if not any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES):
+        folder = self.folder
+        if self.on_hub:
+            folder = _download(self.name, SMALL_FILES + WEIGHT_FILES, bar=not _has_weights(folder))
+        if not _has_weights(folder):
             raise InputError(
                 f"{self.name} has no safetensors weights. Pickles (.bin, .pt) are never loaded: "
                 "save the model again with save_pretrained"
@@ -98,6 +100,10 @@ def read_json(path: Path) -> Json:
         raise InputError(f"{path} is damaged: {first_line(error)}") from error
 
 
+def _has_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES)
+
+
 def _model_folder(folder: Path) -> Path:
     if not (folder / "manifest.json").exists() or (folder / "config.json").exists():
         return folder
@@ -112,13 +118,16 @@ def _model_folder(folder: Path) -> Path:
     return folder / "model"
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, patterns: list[str], bar: bool = False) -> Path:
     from huggingface_hub import constants, errors, snapshot_download
 
     constants.HF_HUB_DISABLE_TELEMETRY = True
     try:
         folder = snapshot_download(
-            name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_slow_only()
+            name,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+            tqdm_class=None if bar else _no_bar(),
         )
         return Path(folder)
     except errors.GatedRepoError as error:
@@ -135,13 +144,12 @@ def _download(name: str, patterns: list[str]) -> Path:
         ) from error
 
 
-def _slow_only() -> Any:
-    """A progress bar that shows only when there is something to wait for."""
+def _no_bar() -> Any:
     from tqdm.auto import tqdm
 
-    class Delayed(tqdm):  # type: ignore[type-arg]
+    class Hidden(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
-            options.update(delay=2, disable=None, leave=False)
+            options["disable"] = True
             super().__init__(*args, **options)
 
-    return Delayed
+    return Hidden
