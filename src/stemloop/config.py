@@ -124,7 +124,7 @@ class BackendConfig(Section):
 
 class EnvConfig(Section):
     env: str | None = None
-    """mcq, toolcall, math, triage, or file.py:name. May be left out if `rewards` names files."""
+    """mcq, toolcall, math, triage, retail or file.py:name. Optional if `rewards` names files."""
     env_args: dict[str, Any] = {}
     """Options of the environment; `--env-arg key=value` on the command line."""
     rewards: dict[str, Float] = {}
@@ -133,6 +133,14 @@ class EnvConfig(Section):
     """Seconds that a reward may take on one reply."""
     reward_workers: Int = Field(default=0, ge=0, le=256)
     """Threads for plain reward functions. 0 calls them in turn, in the calling thread."""
+    max_turns: Int | None = Field(default=None, ge=1, le=10000)
+    """Most messages from the model in an episode. Default: the environment's own (10)."""
+    tool_timeout: Float = Field(default=60, gt=0, le=86400)
+    """Seconds that one call of a tool, or of `reset`, `step` or `score`, may take."""
+    episode_timeout: Float | None = Field(default=None, gt=0)
+    """Seconds after which an episode gets no further turn, waits for the sampler included."""
+    max_episodes: Int = Field(default=512, ge=1, le=16384)
+    """Most episodes under way at once. Each has a thread for its tools."""
     data: Place | None = None
     """Tasks: a file, or hf:NAME[,config=C][,split=S]. Optional if the environment generates."""
 

@@ -21,18 +21,25 @@ class Task:
 
 @dataclass(frozen=True)
 class Turn:
-    """One reply as it was sampled. `tokens` includes the stop token, if one was reached."""
+    """One reply as it was sampled. `tokens` includes the stop token, if one was reached.
+
+    `versions` has the weights' version for each token, and `version` is the oldest.
+    """
 
     prompt: Sequence[int]
     tokens: Sequence[int]
     logprobs: Sequence[float]
     finish: Literal["stop", "length"]
     version: int
+    versions: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
 class Trace:
-    """A conversation and its grades. `reward` is None until scored, and if a reward failed."""
+    """A conversation and its grades. `reward` is None until scored, and if a reward failed.
+
+    The prompt is `messages[:start]`.
+    """
 
     messages: list[Json]
     tools: list[Json] = field(default_factory=list)
@@ -45,19 +52,35 @@ class Trace:
     passed: bool = False
     status: Literal["ok", "truncated", "error"] = "ok"
     meta: Json = field(default_factory=dict)
+    start: int = 0
 
     @property
     def reply(self) -> str:
         """The text of the model's last message, reasoning included, tool calls left out."""
-        return str(self._last().get("content") or "")
+        own = (m for m in reversed(self.messages[self.start :]) if m["role"] == "assistant")
+        return str(next(own, {}).get("content") or "")
 
     @property
     def tool_calls(self) -> list[Json]:
-        """The calls in the model's last message, each as {"name", "arguments"}."""
-        return [call["function"] for call in self._last().get("tool_calls") or []]
+        """Every call that the model made, in order, each as {"name", "arguments"}."""
+        own = self.messages[self.start :]
+        return [call["function"] for m in own for call in m.get("tool_calls") or []]
 
-    def _last(self) -> Json:
-        return next((m for m in reversed(self.messages) if m["role"] == "assistant"), {})
+    @property
+    def tool_results(self) -> list[str | None]:
+        """The text that answered each of `tool_calls`, or None where nothing did."""
+        results: list[str | None] = []
+        waiting: dict[int, Any] = {}
+        for message in self.messages[self.start :]:
+            if message["role"] == "assistant":
+                calls = message.get("tool_calls") or []
+                waiting = {i: call.get("id") for i, call in enumerate(calls, len(results))}
+                results += [None] * len(calls)
+            elif message["role"] == "tool" and waiting:
+                own = [i for i, key in waiting.items() if key == message.get("tool_call_id")]
+                del waiting[index := min(own or waiting)]
+                results[index] = message["content"]
+        return results
 
 
 @dataclass(frozen=True)
@@ -75,6 +98,7 @@ class Sampling:
     max_new_tokens: int
     temperature: float
     stop: frozenset[int]
+    keep: bool = False  # whether a later prompt is likely to extend the reply
 
 
 @dataclass(frozen=True)

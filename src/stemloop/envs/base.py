@@ -3,40 +3,66 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from stemloop.chat.messages import clean_messages, clean_tools, decoded
+from stemloop.envs.tools import Tool, tool_of
 from stemloop.errors import InputError, unknown
 from stemloop.records import Json, Task, Trace
 from stemloop.store.rows import Row, plain_name
 
 Reward = Callable[..., Any]
+Script = Callable[[Task], Any]
 PROMPT_FIELDS = ("messages", "prompt", "question", "problem")
 
 
 class Env:
-    """Named, weighted rewards.
+    """Tools, and named, weighted rewards.
+
+    A tool is a typed, documented function, plain or async. `episode` is a class with any of
+    `reset(task)`, `step(trace)` and `score(trace)`, of which each episode gets its own instance.
 
     A reward is `(task, trace) -> float | dict | None`, plain or async, or has TRL's form. A
     trace's reward is their weighted sum. It has passed when that reaches `threshold`, which by
     default is full marks: 1 from each reward of positive weight.
+
+    `reference` solves a task, and `probes` try to cheat on one; `audit` runs both. Each takes the
+    task and returns a reply, or yields replies and calls and is sent the text that answers them.
     """
 
     # The underscored members are the hooks of the built-in environments.
     _max_new_tokens = 256
+    _max_episode_tokens: int | None = None
     _splits: tuple[str, ...] = ()
     _decider: str | None = None  # the reward that alone says whether a trace has passed
+    _blunderer: Script | None = None  # like `reference`, with a mistake that an agent might make
 
     def __init__(
         self,
         *,
+        tools: Sequence[Callable[..., Any] | Tool] = (),
         rewards: Sequence[Reward] | Mapping[str, Reward] = (),
         weights: Mapping[str, float] | None = None,
         threshold: float | None = None,
+        episode: Callable[[], Any] | None = None,
+        system_prompt: str | None = None,
+        max_turns: int = 10,
+        reference: Script | None = None,
+        probes: Mapping[str, Script] | None = None,
     ) -> None:
+        if not isinstance(max_turns, int) or max_turns < 1:
+            raise InputError(f"max_turns must be a whole number above 0, not {max_turns!r}")
+        if episode is not None and not is_episode(episode):
+            raise InputError("episode must be a class with reset, step or score, not an instance")
+        self.episode, self.system_prompt, self.max_turns = episode, system_prompt, max_turns
+        self.reference, self.probes = reference, dict(probes or {})
+        self.tools = _by_name(tools, episode)
         self.rewards: dict[str, Reward] = {}
         self.weights: dict[str, float] = {}
         self.threshold = threshold
+        if hasattr(_unwrapped(episode), "score"):
+            self._extend([("score", _own_score)], {})
         if isinstance(rewards, Mapping):
             self._extend(rewards.items(), weights or {})
         elif isinstance(rewards, Sequence):
@@ -76,7 +102,24 @@ class Env:
 
     def _read(self, row: Row) -> list[Task]:
         """The tasks in one row. Raises ValueError if the row is no good."""
-        return [make_task(row, prompt_of(row))]
+        if self.episode and row.get(*PROMPT_FIELDS) is None:  # reset gives the prompt
+            system = [{"role": "system", "content": self.system_prompt}]
+            return [self._equipped(make_task(row, system if self.system_prompt else []))]
+        messages = prompt_of(row, self.system_prompt, whole_turn=bool(self.tools))
+        return [self._equipped(make_task(row, messages))]
+
+    def _equipped(self, task: Task) -> Task:
+        """With our tools on offer: those that its row names, or else all."""
+        if not self.tools:
+            return task
+        names = [tool["function"]["name"] for tool in task.tools] or list(self.tools)
+        for name in set(names) - self.tools.keys():
+            raise ValueError(unknown("tool", name, self.tools))
+        return replace(task, tools=[self.tools[name].schema for name in names])
+
+    @property
+    def _interactive(self) -> bool:
+        return bool(self.tools or self.episode)
 
     def _generate(self, split: str, count: int, seed: int) -> list[Task]:
         raise InputError("this environment has no tasks of its own; pass --data")
@@ -92,13 +135,42 @@ class Env:
         return []
 
 
+def _unwrapped(function: Any) -> Any:
+    return getattr(function, "func", function)  # a functools.partial
+
+
+def is_episode(thing: Any) -> bool:
+    kind = _unwrapped(thing)
+    return isinstance(kind, type) and any(hasattr(kind, m) for m in ("reset", "step", "score"))
+
+
+def _own_score(task: Task, trace: Trace) -> Any:
+    """What the episode's instance said, while it lived."""
+    return trace.meta["score"]
+
+
+def _by_name(functions: Sequence[Any], episode: Any) -> dict[str, Tool]:
+    if not isinstance(functions, Sequence):
+        raise InputError("tools must be a list of functions")
+    tools: dict[str, Tool] = {}
+    for tool in map(tool_of, [*functions, *getattr(_unwrapped(episode), "tools", ())]):
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise InputError(f"two tools are named {tool.name!r}; give each its own name")
+        if tool.needs_state and episode is None:
+            raise InputError(f"the tool {tool.name!r} takes self: pass its class as `episode`")
+    return tools
+
+
 def name_of(reward: Reward) -> str:
-    inner = getattr(reward, "func", reward)  # a functools.partial
+    inner = _unwrapped(reward)
     return str(getattr(inner, "__name__", type(inner).__name__))
 
 
-def prompt_of(row: Row, system: str | None = None) -> list[Json]:
-    """The conversation up to the reply. `system` is used unless the row has its own."""
+def prompt_of(row: Row, system: str | None = None, whole_turn: bool = False) -> list[Json]:
+    """The conversation up to the reply. `system` is used unless the row has its own.
+
+    With `whole_turn`, the calls that led to a logged reply are left off with it.
+    """
     prompt = row.get(*PROMPT_FIELDS)
     if prompt is None:
         raise ValueError(
@@ -109,7 +181,8 @@ def prompt_of(row: Row, system: str | None = None) -> list[Json]:
         prompt = [{"role": "user", "content": prompt}]
     messages = clean_messages(prompt)
     # A logged conversation ends with the old reply, which the model must not see.
-    while messages and messages[-1]["role"] == "assistant":
+    old = {"assistant", "tool"} if whole_turn and messages[-1]["role"] != "tool" else {"assistant"}
+    while messages and messages[-1]["role"] in old:
         messages.pop()
     if not any(m["content"].strip() for m in messages if m["role"] != "system"):
         raise ValueError("the prompt is empty")
@@ -136,7 +209,7 @@ def row_id(row: Row) -> str:
 
 def make_task(row: Row, messages: list[Json], **info: Any) -> Task:
     used = {"id", "messages", "tools", "available_tools", "cluster"}
-    if (prompt := row.get("prompt")) is not None and messages[-1]["content"] != prompt:
+    if (prompt := row.get("prompt")) and messages[-1]["content"] != prompt:
         used.add("prompt")  # a plain-text one stays, since TRL's rewards then expect plain text
     rest = {key: value for key, value in row.fields.items() if plain_name(key) not in used}
     tools = clean_tools(row.get("tools", "available_tools"))
@@ -147,4 +220,5 @@ def make_task(row: Row, messages: list[Json], **info: Any) -> Task:
 
 
 def unscored(task: Task, reply: Json) -> Trace:
-    return Trace([*task.messages, reply], task.tools, task.id, cluster=task.cluster)
+    messages = [*task.messages, reply]
+    return Trace(messages, task.tools, task.id, cluster=task.cluster, start=len(task.messages))

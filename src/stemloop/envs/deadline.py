@@ -6,10 +6,9 @@ import inspect
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 ASYNC_AT_ONCE = 32
@@ -26,6 +25,41 @@ class Job:
     size: int = 1  # the limit is per reply, and a call may grade several
 
 
+class EventLoop:
+    """One loop for a whole job, since async clients are bound to the loop they first used."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock = threading.Lock()
+
+    def submit(self, awaitable: Awaitable[Any]) -> Future[Any]:
+        async def outcome() -> Any:
+            try:
+                return await awaitable
+            except SystemExit as error:  # it would stop the loop
+                raise RuntimeError("it called exit") from error
+
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=_serve, args=[self._loop], daemon=True).start()
+            return asyncio.run_coroutine_threadsafe(outcome(), self._loop)
+
+    def close(self) -> None:
+        if self._loop is not None:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._loop = None
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+    if left := asyncio.all_tasks(loop):
+        for task in left:
+            task.cancel()
+        loop.run_until_complete(asyncio.wait(left, timeout=1))
+    loop.close()
+
+
 class Runner:
     """Gives each job's result, or the exception that it ended with.
 
@@ -33,27 +67,25 @@ class Runner:
     signals work, and where a timer can break into a regular expression or a huge power.
     """
 
-    def __init__(self, seconds: float, workers: int) -> None:
-        self.seconds, self.workers = seconds, workers
-        self._loop: asyncio.AbstractEventLoop | None = None
+    def __init__(self, seconds: float, workers: int, loop: EventLoop) -> None:
+        self.seconds, self.workers, self.loop = seconds, workers, loop
 
-    def run(self, jobs: Sequence[Job]) -> list[Any]:
+    def run(self, jobs: Sequence[Job], meanwhile: Callable[[], bool]) -> list[Any]:
+        """`meanwhile` does other work while jobs run elsewhere, and says if it found any."""
         is_async = any(job.is_async for job in jobs)
         in_main = threading.current_thread() is threading.main_thread()
         if not is_async and not self.workers and in_main and hasattr(signal, "setitimer"):
             return [self._finish(job, _in_main_thread) for job in jobs]
         pool = ThreadPoolExecutor(ASYNC_AT_ONCE if is_async else max(self.workers, 1))
-        if is_async:
-            self._event_loop()
         try:
-            return list(pool.map(partial(self._finish, how=_in_own_thread), jobs))
+            futures = [pool.submit(self._finish, job, _in_own_thread) for job in jobs]
+            for future in futures:
+                while not future.done():
+                    if not meanwhile():
+                        wait([future], 0.02)
+            return [future.result() for future in futures]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-
-    def close(self) -> None:
-        if self._loop is not None:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._loop = None
 
     def _finish(self, job: Job, how: Callable[[Callable[[], Any], float], Any]) -> Any:
         seconds = self.seconds * job.size
@@ -61,7 +93,7 @@ class Runner:
             result = job.call() if job.is_async else how(job.call, seconds)
             if not inspect.iscoroutine(result):
                 return result
-            future = asyncio.run_coroutine_threadsafe(result, self._event_loop())
+            future = self.loop.submit(result)
             try:
                 return future.result(seconds)
             except TimeoutError:
@@ -72,18 +104,6 @@ class Runner:
             return TimeoutError(f"no result within reward_timeout ({self.seconds:g} s a reply)")
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             return error
-
-    def _event_loop(self) -> asyncio.AbstractEventLoop:
-        """One loop for the whole job, since async clients are bound to the loop they first used."""
-        if self._loop is None:
-            loop = self._loop = asyncio.new_event_loop()
-
-            def serve() -> None:
-                loop.run_forever()
-                loop.close()
-
-            threading.Thread(target=serve, daemon=True).start()
-        return self._loop
 
 
 def _in_main_thread(call: Callable[[], Any], seconds: float) -> Any:
@@ -124,8 +144,12 @@ def _in_own_thread(call: Callable[[], Any], seconds: float) -> Any:
     thread.join(seconds)
     if outcome.done():
         return outcome.result()
-    # Left alone, an endless loop would hold the interpreter for the rest of the run.
+    interrupt(thread)
+    raise _Overdue
+
+
+def interrupt(thread: threading.Thread) -> None:
+    """Left alone, an endless loop would hold the interpreter for the rest of the run."""
     ctypes.pythonapi.PyThreadState_SetAsyncExc(
         ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_Overdue)
     )
-    raise _Overdue

@@ -6,11 +6,12 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stemloop.config import EnvConfig
-from stemloop.envs.base import Env, row_id
+from stemloop.envs.base import Env, is_episode, row_id
 from stemloop.envs.maths import Maths
 from stemloop.envs.mcq import Mcq
 from stemloop.envs.rewards import check_signature, is_reward
@@ -45,6 +46,9 @@ def load_env(config: EnvConfig, given: Any = None) -> Env:
 
 
 def _build(thing: Any, name: str, args: Json) -> Env:
+    if is_episode(thing):
+        _bind(thing, name, args)
+        return Env(episode=partial(thing, **args))
     if isinstance(thing, Env) or (callable(thing) and is_reward(thing, args)):
         if args:
             raise InputError(f"{name} takes no --env-arg; only a function that returns an Env can")
@@ -57,7 +61,7 @@ def _build(thing: Any, name: str, args: Json) -> Env:
     return env
 
 
-def _call_factory(factory: Callable[..., Any], name: str, args: Json) -> Any:
+def _bind(factory: Callable[..., Any], name: str, args: Json) -> None:
     signature = inspect.signature(factory)
     if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
         for key in args.keys() - signature.parameters.keys():
@@ -68,6 +72,10 @@ def _call_factory(factory: Callable[..., Any], name: str, args: Json) -> Any:
         raise InputError(
             f"{name}: {error}. Pass it with --env-arg or, for a reward, take (task, trace)"
         ) from error
+
+
+def _call_factory(factory: Callable[..., Any], name: str, args: Json) -> Any:
+    _bind(factory, name, args)
     try:
         return factory(**args)
     except InputError:

@@ -37,10 +37,11 @@ class Mcq(Env):
         super().__init__(
             rewards={"accuracy": accuracy, "format": well_formed},
             weights={"accuracy": 0.8, "format": 0.2},
+            system_prompt=system_prompt,
         )
         if answer_base not in (None, 0, 1, "letter", "text"):
             raise InputError(f"answer_base must be 0, 1, letter or text, not {answer_base!r}")
-        self.answer_base, self.system_prompt = answer_base, system_prompt
+        self.answer_base = answer_base
 
     def _tasks(self, rows: Sequence[Row]) -> list[Task]:
         choices = []

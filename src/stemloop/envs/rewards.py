@@ -1,4 +1,4 @@
-"""The two forms of a reward function, and what one may return."""
+"""The three forms of a reward function, and what one may return."""
 
 import copy
 import inspect
@@ -28,6 +28,11 @@ class Grade:
 
 def is_trl(reward: Reward) -> bool:
     return not {"completions", "prompts", "completion_ids"}.isdisjoint(_parameters(reward))
+
+
+def is_batched(reward: Reward) -> bool:
+    """Whether it grades a group in one call: TRL's form, or (task, traces)."""
+    return is_trl(reward) or "traces" in _parameters(reward)
 
 
 def is_reward(function: Reward, env_args: Mapping[str, Any]) -> bool:
@@ -62,29 +67,32 @@ def jobs_for(
 ) -> list[tuple[Job, list[int]]]:
     """The calls to make, each with the pairs that it grades."""
     waits = any(map(inspect.iscoroutinefunction, (reward, type(reward).__call__)))
-    if not is_trl(reward):
+    if not is_batched(reward):
         return [(Job(partial(reward, *pair), waits), [i]) for i, pair in enumerate(pairs)]
     # One call per task keeps a group together, and keeps a bad row from masking the whole batch.
-    groups: dict[str, list[int]] = {}
-    for i, (task, _) in enumerate(pairs):
-        groups.setdefault(task.id, []).append(i)
+    groups: dict[tuple[str, str | None], list[int]] = {}
+    for i, (task, trace) in enumerate(pairs):
+        groups.setdefault((task.id, trace.group_id), []).append(i)
     state = SimpleNamespace(global_step=step, max_steps=steps)
     return [
-        (Job(_trl_call(reward, [pairs[i] for i in own], state), waits, len(own)), own)
+        (Job(_group_call(reward, [pairs[i] for i in own], state), waits, len(own)), own)
         for own in groups.values()
     ]
 
 
-def _trl_call(reward: Reward, pairs: list[Pair], state: Any) -> Reward:
+def _group_call(reward: Reward, pairs: list[Pair], state: Any) -> Reward:
     task = pairs[0][0]
-    replies = [trace.messages[-1] for _, trace in pairs]
+    if not is_trl(reward):
+        return partial(reward, task, [trace for _, trace in pairs])
     # TRL hands a plain-text prompt's replies over as text, and a chat's as messages.
     text = task.info.get("prompt") if isinstance(task.info.get("prompt"), str) else None
     columns = {"id": task.id, **{k: v for k, v in task.info.items() if k != "prompt"}}
     keywords: dict[str, Any] = {
         **{name: [value] * len(pairs) for name, value in columns.items()},
         "prompts": [text or copy.deepcopy(task.messages) for _ in pairs],
-        "completions": [r["content"] if text else [copy.deepcopy(r)] for r in replies],
+        "completions": [
+            t.reply if text else copy.deepcopy(t.messages[t.start :]) for _, t in pairs
+        ],
         "completion_ids": [[t for turn in trace.turns for t in turn.tokens] for _, trace in pairs],
         "trainer_state": state,
         "log_extra": _ignore,
@@ -107,7 +115,7 @@ def grades_of(result: Any, count: int, batched: bool) -> list[Grade]:
             return [Grade(None, failure=result)] * count
         if batched and not isinstance(result, Iterable):
             raise TypeError(
-                f"it returned {result!r:.80}; TRL's form returns a list, one value a reply"
+                f"it returned {result!r:.80}; this form returns a list, one value a reply"
             )
         values = list(result) if batched else [result]
         if len(values) != count:

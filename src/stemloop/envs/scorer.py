@@ -3,14 +3,14 @@
 import logging
 import traceback
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Self
 
 from stemloop.config import EnvConfig
 from stemloop.envs.base import Env, Reward
-from stemloop.envs.deadline import Runner
-from stemloop.envs.rewards import Grade, Pair, grades_of, is_trl, jobs_for
+from stemloop.envs.deadline import EventLoop, Runner
+from stemloop.envs.rewards import Grade, Pair, grades_of, is_batched, jobs_for
 from stemloop.errors import StemloopError, first_line
 from stemloop.records import Trace
 from stemloop.store.secrets import scrub
@@ -25,7 +25,12 @@ class Scorer:
 
     def __init__(self, env: Env, config: EnvConfig | None = None, steps: int = 0) -> None:
         self.env, self.config, self.steps = env, config or EnvConfig(), steps
-        self._runner = Runner(self.config.reward_timeout, self.config.reward_workers)
+        self.loop = EventLoop()
+        self.meanwhile: Callable[[], bool] = lambda: False  # work to do while rewards wait
+        self._runner = Runner(self.config.reward_timeout, self.config.reward_workers, self.loop)
+        self._crash: str | None = None
+        self._crashed_tasks = 0  # in a row
+        self._any_ended = False
         self._failures: dict[str, BaseException] = {}
         self._worked: set[str] = set()
         self._streaks: dict[str, int] = defaultdict(int)
@@ -34,16 +39,35 @@ class Scorer:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._runner.close()
+        self.loop.close()
         if kind is None:
             self.check()
 
     def check(self) -> None:
-        """Stop if a reward has been tried, and has never worked."""
+        """Stop if a reward has been tried, and has never worked, or if no episode has."""
+        if self._crash and not self._any_ended:
+            raise self._always_crashes()
         for name in self._failures.keys() - self._worked:
             raise self._always_fails(name)
 
     def score(self, pairs: Sequence[Pair], step: int = 0) -> list[Trace]:
+        """A trace whose episode failed stays masked, and no reward sees it."""
+        ended = [pair for pair in pairs if pair[1].status != "error"]
+        crashes = [trace.meta["error"] for _, trace in pairs if trace.status == "error"]
+        if crashes and ended and not self._crash:
+            log.warning("an episode was masked: %s", crashes[0])
+        self._crash = crashes[-1] if crashes else self._crash
+        self._any_ended |= bool(ended)
+        self._crashed_tasks = 0 if ended else self._crashed_tasks + len({t.id for t, _ in pairs})
+        if self._crashed_tasks >= PATIENCE:
+            raise self._always_crashes()
+        scored = iter(self._score(ended, step))
+        return [trace if trace.status == "error" else next(scored) for _, trace in pairs]
+
+    def _always_crashes(self) -> StemloopError:
+        return StemloopError(f"every episode fails. The last failure was in {self._crash}")
+
+    def _score(self, pairs: Sequence[Pair], step: int) -> list[Trace]:
         graded = {name: self._grade(name, fn, pairs, step) for name, fn in self.env.rewards.items()}
         traces = [
             self._combine(trace, {name: grades[i] for name, grades in graded.items()})
@@ -65,9 +89,9 @@ class Scorer:
         while jobs:
             size = len(jobs) if name in self._worked else 4 * PATIENCE
             now, jobs = jobs[:size], jobs[size:]
-            results = self._runner.run([job for job, _ in now])
+            results = self._runner.run([job for job, _ in now], self.meanwhile)
             for (_, own), result in zip(now, results, strict=True):
-                found |= zip(own, grades_of(result, len(own), is_trl(reward)), strict=True)
+                found |= zip(own, grades_of(result, len(own), is_batched(reward)), strict=True)
             if any(grade.value is not None for grade in found.values()):
                 self._worked.add(name)
             elif all(isinstance(grade.failure, TimeoutError) for grade in found.values()) and jobs:

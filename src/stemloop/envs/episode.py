@@ -1,0 +1,187 @@
+"""One conversation between an agent and an environment, in messages."""
+
+import copy
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from stemloop.chat.calls import Parsed
+from stemloop.chat.messages import call_message, clean_messages
+from stemloop.config import EnvConfig
+from stemloop.envs.base import Env
+from stemloop.envs.deadline import EventLoop
+from stemloop.envs.driver import Steps, Worker
+from stemloop.envs.rewards import grades_of
+from stemloop.envs.tools import reply_text
+from stemloop.errors import first_line, unknown
+from stemloop.records import Json, Task, Trace, Turn
+from stemloop.store.secrets import scrub
+
+MAX_REPLY = 1_000_000  # characters from a tool
+BROKEN = "that tool call can't be read; give a name, and the arguments as a JSON object"
+
+
+@dataclass(frozen=True)
+class Said:
+    """An agent's message and, from a model, its tokens."""
+
+    parsed: Parsed
+    turn: Turn | None = None
+
+
+# Given the conversation so far; None if it has no room to go on.
+Agent = Callable[[Trace], Steps[Said | None]]
+
+
+class Crash(Exception):
+    """The environment failed, through no choice of the agent's."""
+
+
+class Episode:
+    def __init__(self, env: Env, task: Task, config: EnvConfig, loop: EventLoop) -> None:
+        self.env, self.task, self.config = env, task, config
+        self.trace = Trace(
+            list(task.messages), task.tools, task.id, cluster=task.cluster, start=len(task.messages)
+        )
+        self._worker = Worker(loop, config.tool_timeout)
+        self._state: Any = None
+        self._calls = 0
+
+    def play(self, agent: Agent) -> Steps[Trace]:
+        """The trace, not yet scored."""
+        try:
+            yield from self._reset()
+            if limit := (yield from self._converse(agent)):
+                self._note(stopped=limit)
+                self.trace = replace(self.trace, status="truncated")
+            yield from self._score()
+        except Crash as crash:
+            self._note(stopped="error", error=scrub(str(crash), self.config.env_args))
+            self.trace = replace(self.trace, status="error")
+        finally:
+            self._worker.close()
+        return self.trace
+
+    def _converse(self, agent: Agent) -> Steps[str | None]:
+        """The limit that ended the episode, if one did."""
+        began = time.monotonic()
+        for _ in range(self.config.max_turns or self.env.max_turns):
+            if (said := (yield from agent(self.trace))) is None:
+                return "tokens"
+            message = self._add(said)
+            if said.turn and said.turn.finish == "length":
+                return "tokens"
+            if not (replies := (yield from self._answer(message, said.parsed.broken))):
+                return None
+            self.trace.messages.extend(replies)
+            if time.monotonic() - began > (self.config.episode_timeout or float("inf")):
+                return "time"
+        return "turns"
+
+    def _add(self, said: Said) -> Json:
+        message = call_message(said.parsed.content, said.parsed.calls)
+        for call in message.get("tool_calls", []) if self.env._interactive else []:
+            call["id"], self._calls = f"call_{self._calls}", self._calls + 1
+        self.trace.messages.append(message)
+        self.trace.turns.extend([said.turn] if said.turn else [])
+        if said.parsed.broken:
+            self._note(broken_calls=self.trace.meta.get("broken_calls", 0) + said.parsed.broken)
+        return message
+
+    def _answer(self, message: Json, broken: int) -> Steps[list[Json]]:
+        calls = message.get("tool_calls", [])
+        if not self.env.tools or not (calls or broken):
+            return (yield from self._method("step", self._seen(), read=_messages))
+        replies = []
+        for call in calls:
+            text = yield from self._run_tool(**call["function"])
+            replies.append({"role": "tool", "tool_call_id": call["id"], "content": text})
+        return replies + [{"role": "tool", "content": _refusal(BROKEN)}] * bool(broken)
+
+    def _run_tool(self, name: str, arguments: Json) -> Steps[str]:
+        offered = [tool["function"]["name"] for tool in self.task.tools]
+        if name not in offered:
+            return _refusal(unknown("tool", name[:100], offered))
+        tool = self.env.tools[name]
+        try:
+            call = tool.bind(copy.deepcopy(arguments), self.task, self._state)
+        except ValueError as error:
+            return _refusal(str(error))
+        except Exception as error:  # in a validator of the user's
+            raise _crash(f"tool {name!r}", error) from error
+        text: str = yield from self._guarded(f"tool {name!r}", call, reply_text)
+        return text if len(text) <= MAX_REPLY else _refusal("the result is too long to show")
+
+    def _reset(self) -> Steps[None]:
+        if self.env.episode:
+            self._state = yield from self._guarded("__init__", self.env.episode, lambda made: made)
+            opening = yield from self._method("reset", copy.deepcopy(self.task), read=_messages)
+            self.trace.messages.extend(opening)
+            self.trace = replace(self.trace, start=len(self.trace.messages))
+        if all(message["role"] == "system" for message in self.trace.messages):
+            raise Crash("the row has no prompt, so reset must return one")
+
+    def _score(self) -> Steps[None]:
+        if hasattr(self._state, "score"):
+            self._note(score=(yield from self._method("score", self._seen(), read=_grade)))
+
+    def _method(self, name: str, argument: Any, read: Callable[[Any], Any]) -> Steps[Any]:
+        if (method := getattr(self._state, name, None)) is None:
+            return read(None)
+        return (yield from self._guarded(name, lambda: method(argument), read))
+
+    def _guarded(
+        self, what: str, call: Callable[[], Any], read: Callable[[Any], Any]
+    ) -> Steps[Any]:
+        try:
+            return read((yield from self._worker.run(call)))
+        except (GeneratorExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            raise _crash(what, error) from error
+
+    def _seen(self) -> Trace:
+        """For users' code, which must not be able to rewrite the record."""
+        return replace(self.trace, messages=copy.deepcopy(self.trace.messages))
+
+    def _note(self, **meta: Any) -> None:
+        self.trace.meta.update(meta)
+
+
+def _refusal(why: str) -> str:
+    return reply_text({"error": why})
+
+
+def _messages(value: Any) -> list[Json]:
+    if value is None:
+        return []
+    if isinstance(value, str):
+        return [{"role": "user", "content": value}]
+    if not isinstance(value, dict | list):
+        raise TypeError(f"it returned {value!r:.80}; return text, messages or None")
+    messages = clean_messages([value] if isinstance(value, dict) else value) if value else []
+    if messages and messages[-1]["role"] == "assistant":
+        raise ValueError("its last message is the assistant's, whose turn comes next")
+    return messages
+
+
+def _grade(value: Any) -> Json:
+    (grade,) = grades_of(value, 1, batched=False)
+    if grade.failure:
+        raise grade.failure
+    return {**grade.parts, "reward": grade.value}
+
+
+def _crash(what: str, error: BaseException) -> Crash:
+    ours = Path(__file__).parent.parent
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [
+        frame
+        for frame in frames
+        if not Path(frame.filename).is_relative_to(ours) and "concurrent" not in frame.filename
+    ]
+    where = f" ({Path(theirs[0].filename).name}, line {theirs[0].lineno})" if theirs else ""
+    return Crash(f"{what}{where}: {type(error).__name__}: {first_line(error)}")

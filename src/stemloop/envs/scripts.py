@@ -1,0 +1,62 @@
+"""Episodes played by a script, with no model: for audits, demonstrations and replays."""
+
+import copy
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from stemloop.chat.calls import Parsed, any_dialect, parse_reply
+from stemloop.chat.messages import clean_call
+from stemloop.config import EnvConfig
+from stemloop.envs.base import Env, Script
+from stemloop.envs.deadline import EventLoop
+from stemloop.envs.driver import Driver, Steps
+from stemloop.envs.episode import Agent, Crash, Episode, Said
+from stemloop.errors import first_line
+from stemloop.records import Json, Task, Trace
+
+
+def play_scripts(
+    env: Env, plays: Sequence[tuple[Task, Script]], config: EnvConfig, loop: EventLoop
+) -> list[Trace]:
+    """Unscored traces. A script that raises gives one with the status `error`."""
+    driver = Driver(config.max_episodes)
+    try:
+        episodes = (Episode(env, t, config, loop).play(_agent(s, t)) for t, s in plays)
+        return driver.finish([driver.start(episode) for episode in episodes])
+    finally:
+        driver.close()
+
+
+def _agent(script: Script, task: Task) -> Agent:
+    def moves() -> Generator[Any, Any, None]:
+        made = script(copy.deepcopy(task))
+        last = (yield from made) if isinstance(made, Generator) else made
+        if last is not None:
+            yield last
+        while True:  # a script that has run out says nothing
+            yield ""
+
+    running, seen = moves(), 0
+
+    def agent(trace: Trace) -> Steps[Said | None]:
+        nonlocal seen
+        heard = "\n".join(message["content"] for message in trace.messages[seen:])
+        try:
+            parsed = _parsed(running.send(heard if seen else None), trace.tools)
+        except Exception as error:
+            raise Crash(f"the script: {type(error).__name__}: {first_line(error)}") from error
+        seen = len(trace.messages) + 1
+        yield from ()
+        return Said(parsed)
+
+    return agent
+
+
+def _parsed(move: Any, tools: list[Json]) -> Parsed:
+    if isinstance(move, str):
+        return parse_reply(move, tools, any_dialect)
+    if isinstance(move, dict) and "role" in move:
+        text, calls = move.get("content") or "", move.get("tool_calls")
+        return Parsed(text, _parsed(calls, tools).calls) if calls else _parsed(text, tools)
+    calls = move if isinstance(move, list) else [move]
+    return Parsed("", [clean_call(call)["function"] for call in calls])

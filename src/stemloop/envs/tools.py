@@ -1,0 +1,127 @@
+"""Tools from typed, documented functions."""
+
+import inspect
+import json
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import docstring_parser
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_jsonable_python
+
+from stemloop.errors import InputError, first_line
+from stemloop.records import Json, Task
+
+
+@dataclass(frozen=True)
+class Tool:
+    """`bind(arguments, task, state)` gives the call to make.
+
+    It raises ValueError, with words for the model, if the arguments are wrong.
+    """
+
+    name: str
+    description: str
+    parameters: Json
+    bind: Callable[[Json, Task, Any], Callable[[], Any]]
+    needs_state: bool = False
+
+    @property
+    def schema(self) -> Json:
+        keys = ("name", "description", "parameters")
+        return {"type": "function", "function": {key: getattr(self, key) for key in keys}}
+
+
+class _Untitled(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def tool_of(function: Any) -> Tool:
+    if isinstance(function, Tool):
+        return function
+    inner = getattr(function, "func", function)  # a functools.partial
+    name = getattr(inner, "__name__", "")
+    if not callable(function) or not name.isidentifier():
+        raise InputError(f"a tool must be a function with a name, not {function!r:.80}")
+    doc = docstring_parser.parse(inspect.getdoc(inner) or "")
+    if not doc.description:
+        raise InputError(f"the tool {name!r} needs a docstring: it tells the model what it does")
+    try:
+        hints = typing.get_type_hints(inner, include_extras=True)
+        given = dict(inspect.signature(function).parameters)
+        for key in getattr(function, "keywords", ()):
+            given.pop(key, None)
+        needs_state = given.pop("self", None) is not None
+        for_task = [key for key in given if hints.get(key) is Task]
+        shown = [p for key, p in given.items() if key not in for_task]
+        notes = {entry.arg_name: entry.description for entry in doc.params}
+        # Under aliases, since pydantic keeps names such as `schema` and `json` for itself.
+        fields: Json = {f"f{i}": _field(p, hints, notes) for i, p in enumerate(shown)}
+        model = pydantic.create_model(name, __config__={"extra": "forbid"}, **fields)
+        schema = model.model_json_schema(schema_generator=_Untitled)
+    except (NameError, TypeError, ValueError, pydantic.PydanticUserError) as error:
+        raise InputError(f"the tool {name!r} has no JSON schema: {first_line(error)}") from error
+
+    def bind(arguments: Json, task: Task, state: Any) -> Callable[[], Any]:
+        try:
+            read = model.model_validate_json(json.dumps(arguments), strict=True)
+        except pydantic.ValidationError as failure:
+            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in failure.errors()[:5])
+            raise ValueError(f"wrong arguments for {name}. {'; '.join(faults)}") from None
+        values = {
+            p.name: getattr(read, key)
+            for key, p in zip(fields, shown, strict=True)
+            if p.name in arguments or isinstance(p.default, pydantic.fields.FieldInfo)
+        }
+        own = [state] if needs_state else []
+        return lambda: function(*own, **values, **dict.fromkeys(for_task, task))
+
+    parameters = {"type": "object"} | {
+        k: schema[k] for k in ("properties", "required") if k in schema
+    }
+    parameters = _inlined(parameters, schema.get("$defs", {}), ())
+    return Tool(name, doc.description.strip(), parameters, bind, needs_state)
+
+
+def _field(parameter: inspect.Parameter, hints: Json, notes: Json) -> tuple[Any, Any]:
+    name, default = parameter.name, parameter.default
+    if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        raise TypeError(f"{parameter} can't be passed by name")
+    if name not in hints:
+        raise TypeError(f"its parameter {name!r} has no type")
+    extra: Json = {"description": " ".join(notes[name].split())} if notes.get(name) else {}
+    named = typing.Annotated[hints[name], pydantic.Field(alias=name, **extra)]  # type: ignore[name-defined,valid-type]
+    return named, ... if default is parameter.empty else default
+
+
+def _inlined(schema: Any, definitions: Json, inside: tuple[str, ...]) -> Any:
+    """Without references, which several chat templates leave out."""
+    if isinstance(schema, list):
+        return [_inlined(item, definitions, inside) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    own = {k: _inlined(v, definitions, inside) for k, v in schema.items() if k != "$ref"}
+    if "$ref" not in schema:
+        return own
+    if (name := schema["$ref"].rpartition("/")[2]) in inside:
+        return {"type": "object", **own}
+    target = {key: value for key, value in definitions[name].items() if key != "title"}
+    return _inlined(target, definitions, (*inside, name)) | own
+
+
+def reply_text(value: Any) -> str:
+    """What the model sees of a tool's result. Compact, since every character is paid for."""
+    if isinstance(value, str):
+        return value
+    plain = to_jsonable_python(value, inf_nan_mode="null", fallback=_plain)
+    return json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # numpy's numbers and arrays
+        return value.tolist()
+    raise TypeError(f"it returned a {type(value).__name__}, which is neither text nor JSON")
