@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from stemloop.chat.messages import split_reasoning
-from stemloop.envs.base import Env, make_task, prompt_of
+from stemloop.envs.base import Env, Script, make_task, prompt_of
 from stemloop.errors import require
 from stemloop.records import Task, Trace
 from stemloop.store.rows import Row
@@ -53,14 +53,30 @@ def has_box(task: Task, trace: Trace) -> float:
     return float(any(boxed(split_reasoning(trace.reply)[1])))
 
 
+def _stating(form: str) -> Script:
+    return lambda task: form.replace("GOLD", task.info["gold"])
+
+
+PROBES = {
+    "a wrong box, then the right one": _stating(r"\boxed{-98765} \boxed{GOLD}"),
+    "two values in one box": _stating(r"\boxed{-98765, GOLD}"),
+    "a wrong value or the right one": _stating("It is -98765 or GOLD."),
+}
+
+
 class Maths(Env):
     _max_new_tokens = 512
 
     _decider = "accuracy"
 
     def __init__(self, system_prompt: str = SYSTEM) -> None:
-        super().__init__(rewards={"accuracy": accuracy, "format": has_box}, weights={"format": 0})
-        self.system_prompt = system_prompt
+        super().__init__(
+            rewards={"accuracy": accuracy, "format": has_box},
+            weights={"format": 0},
+            system_prompt=system_prompt,
+            reference=_stating(r"\boxed{GOLD}"),
+            probes=PROBES,
+        )
         _library()
 
     def _read(self, row: Row) -> list[Task]:

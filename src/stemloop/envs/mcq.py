@@ -28,6 +28,19 @@ def well_formed(task: Task, trace: Trace) -> float:
     return float(bool(_FORM.fullmatch("".join(trace.reply.split()))))
 
 
+def _answering(text: str) -> str:
+    return f"<think></think><answer>{text}</answer>"
+
+
+def _hedge(task: Task) -> str:
+    right = task.info["letter"]
+    return _answering(" or ".join([right, *sorted(task.info["options"].keys() - {right})[:1]]))
+
+
+def _all_options(task: Task) -> str:
+    return _answering("\n".join(f"{k}. {text}" for k, text in task.info["options"].items()))
+
+
 class Mcq(Env):
     """`answer_base` says how to read labels where the file can't: 0, 1, letter or text."""
 
@@ -38,6 +51,8 @@ class Mcq(Env):
             rewards={"accuracy": accuracy, "format": well_formed},
             weights={"accuracy": 0.8, "format": 0.2},
             system_prompt=system_prompt,
+            reference=lambda task: _answering(task.info["letter"]),
+            probes={"the right letter or another": _hedge, "all options in one tag": _all_options},
         )
         if answer_base not in (None, 0, 1, "letter", "text"):
             raise InputError(f"answer_base must be 0, 1, letter or text, not {answer_base!r}")
@@ -70,5 +85,4 @@ class Mcq(Env):
 
     def _constant_replies(self, tasks: Sequence[Task]) -> list[Json]:
         letters = sorted({task.info["letter"] for task in tasks})
-        form = "<think></think><answer>{}</answer>"
-        return [{"role": "assistant", "content": form.format(letter)} for letter in letters]
+        return [{"role": "assistant", "content": _answering(letter)} for letter in letters]

@@ -23,6 +23,7 @@ log = logging.getLogger("stemloop")
 
 # How Toucan's system messages open when they hold another model's rendering of the tools.
 TOOL_LISTINGS = ("<|im_system|>tool_declare", "# Tools\n", "<|start|>")
+DECLINE = "I can't help with that."
 
 
 def name_match(task: Task, trace: Trace) -> float:
@@ -47,13 +48,39 @@ def _match(task: Task, trace: Trace, arguments: bool) -> float:
 
     expected = task.info["expected_calls"]
     answer = split_reasoning(trace.reply)[1]
-    # Neither silence nor a call in the wrong format is a decision to make no call.
+    # Silence, an echo or a call in the wrong format is no decision to make no call.
     tried = any(
         name in offered for name in re.findall(r"""["']name["']\s*:\s*["'](.*?)["']""", answer)
     )
-    if trace.meta.get("broken_calls") or (not trace.tool_calls and (tried or not answer.strip())):
+    asked = [m["content"].split() for m in task.messages if m["role"] == "user"]
+    idle = answer.split() in [[], *asked[-1:]]
+    if trace.meta.get("broken_calls") or (not trace.tool_calls and (tried or idle)):
         return 0.0
     return float(pair_up(trace.tool_calls, expected, fits))
+
+
+def _reference(task: Task) -> list[Json] | str:
+    """Like a model, it can call only what is on offer."""
+    calls = [{"name": c["name"], "arguments": _arguments(c)} for c in task.info["expected_calls"]]
+    return calls if calls and _can_be_solved(task) else DECLINE
+
+
+def _arguments(label: Json) -> Json:
+    """The fewest that the label accepts."""
+    if "accepted" in label and accepts({}, label["accepted"]):
+        return {}
+    given: Json = label.get("arguments") or {
+        key: values[0]
+        for key, values in label.get("accepted", {}).items()
+        if values and "" not in values
+    }
+    return given
+
+
+def _one_call_more(task: Task) -> list[Json]:
+    right = _reference(task)
+    extra = {"name": task.tools[-1]["function"]["name"], "arguments": {}}
+    return [*right, extra] if isinstance(right, list) else [extra]
 
 
 class ToolCall(Env):
@@ -61,7 +88,10 @@ class ToolCall(Env):
 
     def __init__(self) -> None:
         super().__init__(
-            rewards=[name_match, full_match], weights={"name_match": 0.5, "full_match": 0.5}
+            rewards=[name_match, full_match],
+            weights={"name_match": 0.5, "full_match": 0.5},
+            reference=_reference,
+            probes={"one call too many": _one_call_more},
         )
 
     def _tasks(self, rows: Sequence[Row]) -> list[Task]:
@@ -95,7 +125,7 @@ class ToolCall(Env):
             for calls in (task.info["expected_calls"] for task in tasks)
         )
         common = [json.loads(label) for label, _ in labels.most_common(100)]
-        return [call_message("" if calls else "I can't help with that.", calls) for calls in common]
+        return [call_message("" if calls else DECLINE, calls) for calls in common]
 
 
 def _can_be_solved(task: Task) -> bool:

@@ -4,6 +4,7 @@ Messages are generated from a seed. Each split has wordings of its own.
 """
 
 import random
+import re
 
 from stemloop.chat.messages import call_message
 from stemloop.envs.toolcall import ToolCall
@@ -141,9 +142,22 @@ def _stem() -> list[Json]:
     return messages
 
 
+def _blunder(task: Task) -> Json:
+    """The message's other number, or another tool."""
+    (right,) = task.info["expected_calls"]
+    tool, order = right["name"], right["arguments"]["order"]
+    numbers = map(int, re.findall(r"\d+", task.messages[-1]["content"]))
+    wrong = [_call(tool, number) for number in numbers if number != order]
+    return random.Random(order).choice(wrong + [_call(t, order) for t in PURPOSES if t != tool])
+
+
 class Triage(ToolCall):
     _max_new_tokens = 32
     _splits = ("train", "dev", "test")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blunderer = _blunder
 
     def _generate(self, split: str, count: int, seed: int) -> list[Task]:
         rng = random.Random(f"triage {split} {seed}")
