@@ -2,8 +2,10 @@ import json
 
 import pytest
 from support import read_jsonl, write_jsonl
+from typer.testing import CliRunner
 
 import stemloop as sl
+from stemloop.cli.main import app
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.triage import Triage
 
@@ -90,3 +92,150 @@ def test_an_evaluation_replaces_no_one_elses_files(job, tmp_path):
     (tmp_path / "summary.json").write_text("{}")
     with pytest.raises(sl.InputError, match="not an evaluation"):
         sl.evaluate(model=job["model"], env=job["env"], data=job["data"], out=tmp_path)
+
+
+class Tally:
+    """Its score is in its state, which no stored trace holds."""
+
+    def __init__(self, slack=0):
+        self.slack, self.total = slack, 0
+
+    def reset(self, task):
+        self.goal = task.info["goal"]
+
+    def add(self, n: int) -> int:
+        """Add to the total."""
+        self.total += n
+        return self.total
+
+    def score(self, trace):
+        hit = abs(self.total - self.goal) <= self.slack
+        return {"reward": hit, "total": self.total, "calls": len(trace.tool_calls)}
+
+    tools = (add,)
+
+
+SHOT = [{"role": "user", "content": "Reach 0."}, {"role": "assistant", "content": "Done."}]
+ASKED = [*SHOT, {"role": "user", "content": "Reach 5."}]
+DONE = {"role": "assistant", "content": "Done."}
+
+
+def adding(n):
+    call = {"function": {"name": "add", "arguments": json.dumps({"n": n})}}
+    return [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "?"}]
+
+
+@pytest.fixture
+def tally(tmp_path):
+    tasks = [{"messages": ASKED, "goal": goal, "case_id": f"c{goal}"} for goal in (9, 5)]
+    options = {"data": write_jsonl(tmp_path / "q.jsonl", tasks), "out": tmp_path / "out.jsonl"}
+
+    def score(rows, env=Tally, **more):
+        rows = [{"case_id": "c5"} | row for row in rows]
+        summary = sl.score(write_jsonl(tmp_path / "r.jsonl", rows), env=env, **options, **more)
+        return summary, read_jsonl(options["out"])
+
+    return score
+
+
+def test_other_peoples_episodes_are_replayed_from_the_end_of_the_prompt(tally):
+    written = '<tool_call>{"name": "add", "arguments": {"n": 2}}</tool_call>'
+    as_text = [{"role": "assistant", "content": written}, {"role": "tool", "content": "2"}]
+    summary, rows = tally(
+        [
+            {"messages": [{"role": "system", "content": "Other."}, *ASKED, *adding(5), DONE]},
+            {"messages": [*ASKED, *as_text, *adding(3), DONE], "id": 0},
+            {"messages": [ASKED[-1], *adding(1), *adding(1), *adding(3)]},
+            {"response": "Done.", "output_tools": [{"name": "add", "arguments": {"n": 5}}] * 12},
+            {"messages": [*ASKED, *adding(1), DONE, ASKED[-1], *adding(4), DONE]},
+        ]
+    )
+    assert [row["reward"] for row in rows] == [1, 1, 1, 0, None]
+    assert [row["scores"]["calls"] for row in rows[:4]] == [1, 2, 3, 12]
+    assert summary["truncated"] == 0.2 and "over after 2 of" in rows[4]["error"]
+
+
+def test_our_episodes_keep_their_ending_but_not_their_stored_score(tally):
+    ours = {"trace_format": 1, "task_id": "1", "start": 3}
+    cut = {"prompt": [], "tokens": [1], "logprobs": [0], "finish": "length", "version": 0}
+    stale = {"score": {"reward": 0.5}, "error": "a reward failed"}
+    _, rows = tally(
+        [
+            ours | {"messages": ASKED + adding(5), "meta": {"stopped": "turns"} | stale},
+            ours | {"messages": ASKED + adding(5)[:1], "turns": [cut]},
+            ours | {"messages": ASKED, "meta": {"stopped": "tokens"}},
+            ours | {"messages": ASKED + adding(5), "meta": {"stopped": "error", "error": "hung"}},
+        ]
+    )
+    assert [row["reward"] for row in rows] == [1, 0, 0, None]
+    assert [row["status"] for row in rows] == ["truncated"] * 3 + ["error"]
+    assert [row["meta"].get("error") for row in rows] == [None, None, None, "hung"]
+
+
+def test_two_graders_are_compared(tally):
+    rows = [{"messages": [*ASKED, *adding(n), DONE]} for n in (5, 4, 1, 6)]
+    summary, scored = tally(rows, against_args={"slack": 1})
+    old = summary["against"]
+    assert (old["pass_rate"], old["newly_passed"], old["newly_failed"]) == (0.75, 0, 2)
+    assert old["changes"] == {"score": -0.5, "total": 0, "calls": 0}
+    assert [row["row"] for row in old["moved_most"]] == [1, 3]
+    assert [row["against"]["change"] for row in scored] == [0, -1, 0, -1]
+    never = sl.Env(episode=Tally, threshold=2)
+    assert tally(rows, env_args={"slack": 1}, against=never)[0]["against"]["newly_passed"] == 3
+    with pytest.raises(sl.InputError, match=r"unknown --against-arg 'slak'"):
+        tally(rows, against_args={"slak": 1})
+    with pytest.raises(sl.InputError, match="line 1: there is no task with the case_id 'c7'"):
+        tally([rows[0] | {"case_id": "c7"}])
+
+
+def test_the_public_retail_traces_score_as_they_are(public, tmp_path):
+    folder = public / "retail"
+    line = (
+        f"score {folder}/teacher_traces.jsonl --env retail --data {folder}/retail_val.jsonl "
+        f"--env-arg db={folder}/retail_db.json --against-arg grader=published --out {tmp_path}/o"
+    )
+    assert "only under --against" in CliRunner().invoke(app, line.split()).stdout
+    rows = read_jsonl(tmp_path / "o")
+    assert len(rows) == 39 and all(row["against"]["passed"] for row in rows)
+
+
+def test_the_golden_retail_rows_score_as_they_are(public, tmp_path):
+    folder = public / "retail"
+    golden = [row for row in read_jsonl(folder / "grader_golden.jsonl") if row["split"] == "val"]
+    options = {"db": str(folder / "retail_db.json"), "grader": "published"}
+    job = {"env": "retail", "env_args": options, "data": folder / "retail_val.jsonl"}
+    sl.score(write_jsonl(tmp_path / "g.jsonl", golden), out=tmp_path / "o", **job)
+    rewards = [row["reward"] for row in read_jsonl(tmp_path / "o")]
+    assert rewards == pytest.approx([row["score"] for row in golden], abs=0.0011)
+    with pytest.raises(sl.InputError, match="several splits"):
+        sl.score(folder / "grader_golden.jsonl", out=tmp_path / "o", **job)
+
+
+@pytest.mark.parametrize("env", ["triage", "retail"])
+def test_demonstrations_are_seeded_and_score_the_same_again(env, tmp_path):
+    data, first, second = (tmp_path / name for name in "abc")
+    for traces in (first, second):
+        sl.tasks(env=env, count=12, out=data, traces=traces, mistakes=0.25)
+    rows = read_jsonl(first)
+    assert rows == read_jsonl(second) and sum(row["passed"] for row in rows) == 9
+    assert all(row["passed"] == (row["meta"]["script"] == "reference") for row in rows)
+    sl.score(first, env=env, data=data, out=second)
+    assert rows == read_jsonl(second)
+
+
+@pytest.mark.parametrize(
+    ("lacks", "options", "message"),
+    [
+        ("reference", {}, "no reference"),
+        ("_blunderer", {"mistakes": 0.5}, "no scripted mistakes"),
+        ("", {"mistakes": 25}, "from 0 to 1"),
+        ("", {"mistakes": 0.5, "traces": None}, "needs --traces"),
+        ("", {"traces": "a"}, "its own file"),
+    ],
+)
+def test_demonstrations_that_cannot_be_made(tmp_path, monkeypatch, lacks, options, message):
+    monkeypatch.chdir(tmp_path)
+    setattr(env := Triage(), lacks, None)
+    with pytest.raises(sl.InputError, match=message):
+        sl.tasks(env=env, **{"out": "a", "traces": "b"} | options)
+    assert not list(tmp_path.iterdir())

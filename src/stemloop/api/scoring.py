@@ -1,6 +1,7 @@
 """`score` and `tasks`: the stages that need no model."""
 
-from collections.abc import Mapping
+import random
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,103 +9,93 @@ from typing import Any
 from stemloop.api.console import reporting
 from stemloop.api.failures import explained
 from stemloop.api.setup import GENERATED, configure
-from stemloop.chat.calls import any_dialect, parse_reply
-from stemloop.chat.messages import call_message, clean_messages
 from stemloop.config import EnvConfig, ScoreConfig
-from stemloop.envs.base import unscored
+from stemloop.envs.base import Env
 from stemloop.envs.loading import read_tasks
+from stemloop.envs.rewards import Pair
 from stemloop.envs.scorer import Scorer
+from stemloop.envs.scripts import play_scripts
 from stemloop.errors import InputError, unknown
+from stemloop.evals.changes import change, compare
+from stemloop.evals.replay import replayed
+from stemloop.evals.saved import Index, lacks_results, trace_of
 from stemloop.evals.summary import summarise
-from stemloop.records import TRACE_FORMAT, Json, Task, Trace, Turn
+from stemloop.records import Json, Task, Trace
 from stemloop.store import files
 from stemloop.store.rows import Row, read_rows
-from stemloop.store.traces import task_row
+from stemloop.store.traces import task_row, trace_row
 
-REPLY_FIELDS = ("reply", "completion", "response")
 MAX_GENERATED = 1_000_000
 
 
 def score(traces: str | Path, *, config: str | Path | None = None, **options: Any) -> Json:
-    """Grade saved replies against the tasks in `data`.
+    """Grade saved replies or episodes against the tasks in `data`.
 
     Writes the same rows to `out`, with `reward`, `scores` and `passed`, and returns a summary.
+    With `against` or `against_args`, both also say what changed from that other grader.
     """
     with reporting(), explained():
+        rival = None if isinstance(options.get("against"), str) else options.pop("against", None)
         settings, env = configure(ScoreConfig, config, options)
         if settings.data is None:
             raise InputError("data is required: pass --data, the tasks that the replies answer")
         out = _jsonl_target(settings.out)
         if out.exists() and Path(settings.data).exists() and out.samefile(settings.data):
             raise InputError(f"--out would overwrite the tasks in {out}; choose another file")
-        in_order = read_tasks(env, settings.data)
-        by_id = {task.id: task for task in in_order}
+        graders: list[tuple[EnvConfig, Env]] = [(settings, env)]
+        if rival or settings.against or settings.against_args:
+            graders.append(_other(settings, options.get("env"), rival or settings.against))
         rows = read_rows(str(traces))
-        pairs = []
-        for row in rows:
-            with row.blamed():
-                task = _task_of(row, in_order, by_id, len(rows), settings.data)
-                pairs.append((task, _trace_of(row, task)))
-        with Scorer(env, settings) as scorer:
-            scored = scorer.score(pairs)
-        files.write_jsonl(out, map(_graded, rows, scored))
-    return summarise(scored)
+        read = [_pairs(rows, grader, settings.data) for _, grader in graders]
+        scored, *others = (_scored(*g, pairs, rows) for g, pairs in zip(graders, read, strict=True))
+        files.write_jsonl(out, map(_graded, rows, scored, *others))
+    return summarise(scored) | ({"against": compare(scored, others[0])} if others else {})
 
 
-def _task_of(
-    row: Row, in_order: list[Task], by_id: Mapping[str, Task], rows: int, source: str
-) -> Task:
-    key = row.get("task_id", "id")
-    if key is None and rows != len(by_id):
-        raise ValueError(
-            f"no task_id, and {rows} replies can't be paired in order with {len(by_id)} tasks"
-        )
-    if key is None:
-        return in_order[row.number]
-    if str(key).strip() not in by_id:
-        raise ValueError(f"there is no task {key!r} in {source}")
-    return by_id[str(key).strip()]
-
-
-def _trace_of(row: Row, task: Task) -> Trace:
-    if str(row.get("trace_format") or TRACE_FORMAT) != str(TRACE_FORMAT):
-        raise ValueError("this trace was written by a newer Stemloop; upgrade to read it")
-    given = row.get("messages")
-    if given is None or any(map(row.has, REPLY_FIELDS)):
-        if not any(map(row.has, REPLY_FIELDS)):
-            raise ValueError(f"no reply: a row needs messages, or one of {', '.join(REPLY_FIELDS)}")
-        reply = row.get(*REPLY_FIELDS)
-        text = "" if reply is None else reply
-        added = clean_messages(
-            reply if isinstance(reply, list) else [{"role": "assistant", "content": text}]
-        )
-        messages = [*task.messages, *added]
+def _other(settings: ScoreConfig, own: Any, rival: Any) -> tuple[EnvConfig, Env]:
+    """Another environment with only its own options, or the same one with some changed."""
+    options = settings.model_dump(include=set(EnvConfig.model_fields))
+    if rival is None or rival == settings.env:
+        options |= {"env": own or settings.env}
+        options |= {"env_args": settings.env_args | settings.against_args}
     else:
-        messages = clean_messages(given)
-    if (last := messages[-1])["role"] != "assistant":
-        raise ValueError("the last message must be the assistant's reply")
-    trace = replace(unscored(task, last), messages=messages)
-    if row.has("trace_format"):  # ours: its calls were parsed in the model's own format
-        try:
-            meta = {k: v for k, v in (row.get("meta") or {}).items() if k != "error"}
-            turns = [Turn(**turn) for turn in row.get("turns") or []]
-        except (TypeError, AttributeError) as error:
-            raise ValueError("its turns or meta are damaged") from error
-        cut = any(turn.finish == "length" for turn in turns)
-        trace = replace(trace, meta=meta, turns=turns, group_id=row.get("group_id"))
-        return replace(trace, status="truncated") if cut else trace
-    if last.get("tool_calls"):
-        return trace
-    parsed = parse_reply(last["content"], task.tools, any_dialect)
-    messages = [*messages[:-1], call_message(parsed.content, parsed.calls)]
-    return replace(trace, messages=messages, meta={"broken_calls": parsed.broken})
+        options |= {"env": rival, "env_args": settings.against_args, "rewards": {}}
+    try:
+        return configure(EnvConfig, None, options)
+    except InputError as error:
+        raise InputError(
+            f"--against: {str(error).replace('--env-arg', '--against-arg')}"
+        ) from error
 
 
-def _graded(row: Row, trace: Trace) -> Json:
-    graded = {**row.fields, "reward": trace.reward, "scores": trace.scores, "passed": trace.passed}
+def _pairs(rows: Sequence[Row], env: Env, data: str) -> list[Pair]:
+    index, pairs = Index(read_tasks(env, data), rows, data), []
+    for row in rows:
+        with row.blamed():
+            task = index.task_of(row)
+            pairs.append((task, trace_of(row, task, env._interactive)))
+    return pairs
+
+
+def _scored(config: EnvConfig, env: Env, pairs: list[Pair], rows: Sequence[Row]) -> list[Trace]:
+    with Scorer(env, config) as scorer:
+        traces = replayed(scorer, pairs, [lacks_results(row) for row in rows])
+        return scorer.score([(task, t) for (task, _), t in zip(pairs, traces, strict=True)])
+
+
+def _graded(row: Row, trace: Trace, other: Trace | None = None) -> Json:
+    graded = {**row.fields, **_grades(trace)}
+    if isinstance(graded.get("against"), dict):  # from an earlier comparison
+        del graded["against"]
+    if other:
+        graded["against"] = _grades(other) | {"change": change(trace.reward, other.reward)}
     if row.has("trace_format"):
         return graded | {"status": trace.status, "meta": trace.meta}
     return graded | {"error": trace.meta["error"]} if trace.reward is None else graded
+
+
+def _grades(trace: Trace) -> Json:
+    return {"reward": trace.reward, "scores": trace.scores, "passed": trace.passed}
 
 
 def tasks(
@@ -114,22 +105,63 @@ def tasks(
     count: int | None = None,
     seed: int = 0,
     out: str | Path | None = None,
+    traces: str | Path | None = None,
+    mistakes: float = 0.0,
     env_args: Json | None = None,
 ) -> list[Task]:
-    """Generate tasks and, if `out` is given, write them there as JSONL."""
-    with explained():
-        _, source = configure(EnvConfig, None, {"env": env, "env_args": env_args})
+    """Generate tasks and, if `out` is given, write them there as JSONL.
+
+    `traces` gets a scored demonstration of each, of which the share `mistakes` go wrong.
+    """
+    with reporting(), explained():
+        settings, source = configure(EnvConfig, None, {"env": env, "env_args": env_args})
         if not source._splits:
-            raise InputError(f"the environment {env} reads its tasks from a file; triage generates")
+            raise InputError(
+                f"the environment {settings.env} reads its tasks from a file; "
+                "triage and retail generate theirs"
+            )
         if split not in source._splits:
             raise InputError(unknown("split", split, source._splits))
         if count is not None and not 1 <= count <= MAX_GENERATED:
             raise InputError(f"count must be between 1 and {MAX_GENERATED:,}; got {count}")
-        target = None if out is None else _jsonl_target(out)
+        _check_demonstrations(settings, source, traces, mistakes)
+        target, log = (None if path is None else _jsonl_target(path) for path in (out, traces))
+        if target and log and target.resolve() == log.resolve():
+            raise InputError(f"--out and --traces both name {log}; give each its own file")
         made = source._generate(split, count or GENERATED[split], seed)
+        if log:
+            shown = _demonstrations(settings, source, made, mistakes, seed)
+            files.write_jsonl(log, map(trace_row, shown))
         if target:
             files.write_jsonl(target, map(task_row, made))
     return made
+
+
+def _check_demonstrations(config: EnvConfig, env: Env, traces: Any, mistakes: float) -> None:
+    if not isinstance(mistakes, int | float) or not 0 <= mistakes <= 1:
+        raise InputError(f"mistakes must be a share from 0 to 1; got {mistakes!r}")
+    if mistakes and traces is None:
+        raise InputError("--mistakes needs --traces, the file for the demonstrations")
+    if traces is not None and env.reference is None:
+        raise InputError(f"{config.env} has no reference solution to write --traces with")
+    if mistakes and env._blunderer is None:
+        raise InputError(f"{config.env} has no scripted mistakes; leave out --mistakes")
+
+
+def _demonstrations(
+    config: EnvConfig, env: Env, made: list[Task], mistakes: float, seed: int
+) -> list[Trace]:
+    rng = random.Random(f"mistakes {seed}")
+    wrong = set(rng.sample(range(len(made)), round(mistakes * len(made))))
+    scripts = [env._blunderer if i in wrong else env.reference for i in range(len(made))]
+    plays = [(task, script) for task, script in zip(made, scripts, strict=True) if script]
+    with Scorer(env, config) as scorer:
+        played = play_scripts(env, plays, config, scorer.loop)
+        scored = scorer.score(list(zip(made, played, strict=True)))
+    return [
+        replace(trace, meta=trace.meta | {"script": "mistake" if i in wrong else "reference"})
+        for i, trace in enumerate(scored)
+    ]
 
 
 def _jsonl_target(out: str | Path) -> Path:

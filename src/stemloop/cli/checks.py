@@ -12,6 +12,8 @@ from stemloop.cli.common import (
     Data,
     Env,
     EnvArgs,
+    Model,
+    NewTokens,
     Seed,
     Sets,
     Text,
@@ -20,12 +22,14 @@ from stemloop.cli.common import (
     output,
 )
 
+HOLE = 3  # the exit code of a check that said no
+
 
 def score(
     traces: Annotated[
         str,
         typer.Argument(
-            help="Saved replies, with task ids or in the tasks' order.", metavar="TRACES"
+            help="Saved replies or episodes, with ids or in the tasks' order.", metavar="TRACES"
         ),
     ],
     env: Env = None,
@@ -33,26 +37,71 @@ def score(
     out: Annotated[
         Text, option("Required. Gets the rows with their grades.", metavar="FILE")
     ] = None,
+    against: Annotated[
+        Text, option("Another environment, to show what changed from it.", metavar="NAME")
+    ] = None,
+    against_arg: Annotated[
+        list[str] | None,
+        option("An option of that one or, without --against, a changed one.", metavar="KEY=VALUE"),
+    ] = None,
     env_arg: EnvArgs = None,
     config: Config = None,
     sets: Sets = None,
     as_json: AsJson = False,
 ) -> None:
-    """Grade saved replies, with no model."""
+    """Grade saved replies or episodes with no model, or compare two graders on them."""
     flags = dict(locals())
     with output(as_json) as show:
-        from stemloop.api.console import describe
+        from stemloop.cli.findings import score_text
 
-        summary = stemloop.score(**options_of(flags))
-        show(summary, f"{summary['n']} replies  {describe(summary)}")
+        changed = [f"against_args.{pair}" for pair in flags.pop("against_arg") or []]
+        summary = stemloop.score(**options_of(flags | {"sets": changed + (sets or [])}))
+        show(summary, score_text(summary))
+
+
+def audit(
+    env: Env = None,
+    data: Data = None,
+    eval_data: Annotated[
+        Text, option("Held-out tasks, to check for overlap and wrong labels.", metavar="FILE")
+    ] = None,
+    model: Model = None,
+    out: Annotated[Text, option("Gets the report as JSON.", metavar="FILE")] = None,
+    limit: Annotated[Count, option("Only the first N tasks, and all of those.")] = None,
+    group_size: Annotated[Count, option("The model's replies to each task. Default 8.")] = None,
+    max_new_tokens: NewTokens = None,
+    seed: Seed = None,
+    env_arg: EnvArgs = None,
+    config: Config = None,
+    sets: Sets = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check that a reward can't be had without the work. Exits with 3 if it can.
+
+    With --model, also says whether to prompt, do SFT first, or start RL.
+    """
+    flags = dict(locals())
+    with output(as_json) as show:
+        from stemloop.cli.findings import audit_text
+
+        report = stemloop.audit(**options_of(flags))
+        show(report, audit_text(report))
+    if not report["ok"]:
+        raise typer.Exit(HOLE)
 
 
 def tasks(
-    env: Annotated[str, option("An environment that generates tasks: triage.", metavar="NAME")],
+    env: Annotated[str, option("One that generates tasks: triage or retail.", metavar="NAME")],
     out: Annotated[str, option("The JSONL file to write or replace.", metavar="FILE")],
     split: Annotated[Text, option("train (the default), dev or test.")] = None,
     count: Annotated[Count, option("How many tasks.")] = None,
     seed: Seed = None,
+    traces: Annotated[
+        Text, option("Gets a scored demonstration of each task, as for SFT.", metavar="FILE")
+    ] = None,
+    mistakes: Annotated[
+        float | None, option("The share of those that go wrong. Default 0.", metavar="SHARE")
+    ] = None,
     env_arg: EnvArgs = None,
     as_json: AsJson = False,
 ) -> None:
@@ -60,4 +109,5 @@ def tasks(
     flags = dict(locals())
     with output(as_json) as show:
         made = len(stemloop.tasks(**options_of(flags)))
-        show({"out": out, "n": made}, f"wrote {made} tasks to {out}")
+        also = f", and a trace of each to {traces}" if traces else ""
+        show({"out": out, "n": made, "traces": traces}, f"wrote {made} tasks to {out}{also}")

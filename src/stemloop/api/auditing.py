@@ -1,0 +1,153 @@
+"""`audit`: checking a reward, and its tasks, before training on them."""
+
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from stemloop.api import setup
+from stemloop.api.console import reporting
+from stemloop.api.failures import explained
+from stemloop.config import AuditConfig
+from stemloop.envs.base import Env, row_id
+from stemloop.envs.loading import read_tasks
+from stemloop.envs.scorer import Scorer
+from stemloop.envs.scripts import play_scripts
+from stemloop.errors import InputError, StemloopError
+from stemloop.evals.audit import Audit
+from stemloop.evals.audit_tasks import overlap, readiness
+from stemloop.model.sources import locate
+from stemloop.records import Json, Task, Trace
+from stemloop.store import files
+from stemloop.store.rows import read_rows
+from stemloop.store.secrets import redact
+
+REPORT = {"format": 1, "kind": "audit"}
+FOR_POLICIES, FOR_MODEL = 200, 32  # tasks, unless `limit` says otherwise
+
+
+def audit(*, config: str | Path | None = None, **options: Any) -> Json:
+    """Try to get an environment's reward without earning it, and return what was found.
+
+    `ok` is false if there are `holes`. If `out` is given, the report is also written there.
+    """
+    with reporting() as progress, explained():
+        settings, env = setup.configure(AuditConfig, config, options)
+        train, test = _tasks(settings, env)
+        out = _target(settings)
+        if settings.model:
+            locate(settings.model)
+        tasks = train[: settings.limit]
+        sample = _sample(tasks, settings.limit or FOR_POLICIES, settings.seed)
+        with Scorer(env, settings) as scorer:
+            solved, wrong = {}, []
+            if env.reference:
+                progress("trying the reference")
+                solved = _solve(scorer, tasks)
+                wrong += _contradicted(solved, train, settings.data)
+                if settings.eval_data:
+                    held_out = _solve(scorer, test[: settings.limit])
+                    wrong += _contradicted(held_out, test, settings.eval_data)
+            trial = Audit(scorer, sample, progress)
+            found = trial.run({task.id: solved[task.id] for task in sample if solved})
+        shared = overlap(train, test) if test else None
+        report = {
+            **REPORT,
+            "ok": not trial.holes,
+            "holes": trial.holes,
+            "warnings": [*_warnings(wrong, shared), *trial.warnings],
+            "tasks": len(train),
+            "n": len(sample),
+            **found,
+            "contradicted": wrong,
+            "overlap": shared,
+            "model": None,
+            "config": redact(settings.model_dump()),
+        }
+        if settings.model:
+            few = _sample(tasks, settings.limit or FOR_MODEL, settings.seed)
+            size, temperature = settings.group_size, settings.temperature
+            groups = setup.sample_groups(settings, env, few, size, temperature, progress)
+            if all(trace.reward is None for group in groups for trace in group):
+                raise StemloopError("none of the model's replies could be graded")
+            report["model"] = readiness(groups)
+        if out:
+            files.write_json(out, report)
+    return report
+
+
+def _tasks(settings: AuditConfig, env: Env) -> tuple[list[Task], list[Task]]:
+    if settings.data:
+        train = read_tasks(env, settings.data)
+    else:
+        train = env._generate("train", settings.limit or FOR_POLICIES, settings.seed)
+    if settings.eval_data or (not settings.data and "test" in env._splits):
+        return train, setup.tasks_from(env, settings.eval_data, "test", 0)
+    return train, []
+
+
+def _target(settings: AuditConfig) -> Path | None:
+    if settings.out is None:
+        return None
+    files.check_writable(out := Path(settings.out).expanduser(), folder=False)
+    for source in filter(None, (settings.data, settings.eval_data)):
+        if Path(source).expanduser().resolve() == out.resolve():
+            raise InputError(f"--out would overwrite the tasks in {out}; choose another file")
+    return out
+
+
+def _sample(tasks: list[Task], count: int, seed: int) -> list[Task]:
+    """At random, since files are often sorted by kind of task."""
+    chosen = random.Random(f"audit {seed}").sample(range(len(tasks)), min(count, len(tasks)))
+    return [tasks[i] for i in sorted(chosen)]
+
+
+def _solve(scorer: Scorer, tasks: Sequence[Task]) -> dict[str, Trace]:
+    assert scorer.env.reference
+    plays = [(task, scorer.env.reference) for task in tasks]
+    traces = play_scripts(scorer.env, plays, scorer.config, scorer.loop)
+    scored = scorer.score(list(zip(tasks, traces, strict=True)))
+    scorer.check()
+    return {task.id: trace for task, trace in zip(tasks, scored, strict=True)}
+
+
+def _contradicted(solved: dict[str, Trace], tasks: list[Task], source: str | None) -> list[Json]:
+    failed = {key: trace for key, trace in solved.items() if not trace.passed}
+    numbers = {task.id: i for i, task in enumerate(tasks)}
+    rows = read_rows(source) if source and failed else []
+    if rows and any(":" in key for key in numbers):  # a conversation's tasks are ROW:TURN
+        by_id = {row_id(row): row.number for row in rows}
+        numbers = {
+            key: by_id.get(key, by_id.get(key.rpartition(":")[0], i)) for key, i in numbers.items()
+        }
+    return [
+        {
+            "task_id": key,
+            "file": source,
+            "row": numbers[key],
+            "reward": trace.reward,
+            "scores": trace.scores,
+            "reference": trace.reply,
+            "error": trace.meta.get("error"),
+        }
+        for key, trace in failed.items()
+    ]
+
+
+def _warnings(wrong: list[Json], shared: Json | None) -> Iterator[str]:
+    for source in dict.fromkeys(entry["file"] for entry in wrong):
+        rows = [entry["row"] for entry in wrong if entry["file"] == source]
+        yield (
+            f"the reference fails {len(rows)} of the tasks in {source or 'the generated set'}, so "
+            f"it or their labels are wrong: rows {_listed(list(dict.fromkeys(rows)))} (from 0)"
+        )
+    for kind, words in {"prompts": "have a prompt", "clusters": "are in a cluster"}.items():
+        if shared and (ids := shared[kind]):
+            yield (
+                f"{len(ids)} of {shared['n']} test tasks {words} that is also trained on, so the "
+                f"test will flatter the model: ids {_listed(ids, 5)}"
+            )
+
+
+def _listed(items: Sequence[object], most: int = 50) -> str:
+    return ", ".join(map(str, items[:most])) + (", ..." if len(items) > most else "")
