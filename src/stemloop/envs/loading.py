@@ -14,6 +14,7 @@ from stemloop.config import EnvConfig
 from stemloop.envs.base import Env, is_episode, row_id
 from stemloop.envs.maths import Maths
 from stemloop.envs.mcq import Mcq
+from stemloop.envs.retail import Retail
 from stemloop.envs.rewards import check_signature, is_reward
 from stemloop.envs.toolcall import ToolCall
 from stemloop.envs.triage import Triage
@@ -21,7 +22,13 @@ from stemloop.errors import InputError, first_line, unknown
 from stemloop.records import Json, Task
 from stemloop.store.rows import read_rows
 
-BUILT_IN: dict[str, type[Env]] = {"mcq": Mcq, "toolcall": ToolCall, "math": Maths, "triage": Triage}
+BUILT_IN: dict[str, type[Env]] = {
+    "mcq": Mcq,
+    "toolcall": ToolCall,
+    "math": Maths,
+    "triage": Triage,
+    "retail": Retail,
+}
 
 
 def load_env(config: EnvConfig, given: Any = None) -> Env:

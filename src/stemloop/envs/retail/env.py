@@ -1,0 +1,104 @@
+"""The environment: rows to tasks, tools bound to each task's shop, and the choice of grader."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from stemloop.chat.messages import decoded
+from stemloop.envs.base import Env, make_task, prompt_of
+from stemloop.envs.retail import published, strict
+from stemloop.envs.retail.blunders import blunderer
+from stemloop.envs.retail.checks import checked_tables
+from stemloop.envs.retail.expert import expert
+from stemloop.envs.retail.generator import generate
+from stemloop.envs.retail.labels import message_of, read_labels
+from stemloop.envs.retail.probes import PROBES
+from stemloop.envs.retail.prompt import SYSTEM, TOOLS
+from stemloop.envs.retail.shop import Shop
+from stemloop.envs.tools import Tool
+from stemloop.errors import InputError, unknown
+from stemloop.records import Json, Task, Trace
+from stemloop.store.rows import Row
+
+GRADERS = ("strict", "published")
+COPIES = ("system_prompt", "user_message", "task_id")  # in a public row's metadata
+NO_SHOP = "this row has no shop of its own; pass its database with --env-arg db=PATH"
+
+
+class Retail(Env):
+    """`db` is the shop of rows that carry none, such as the public ones."""
+
+    _max_new_tokens = 1536
+    _max_episode_tokens = 16384
+    _splits = ("train", "dev", "test")
+
+    def __init__(self, db: str | Path | None = None, grader: str = "strict") -> None:
+        if grader not in GRADERS:
+            raise InputError(unknown("grader", str(grader), GRADERS))
+        if not isinstance(db, str | Path | None):
+            raise InputError(f"db must be the path of a JSON file, not {db!r:.80}")
+        self.shop, self.grader = None if db is None else Shop.load(db), grader
+        super().__init__(
+            tools=[self._tool(name) for name in TOOLS],
+            rewards={"resolution": self._grade},
+            threshold=0.8,
+            system_prompt=SYSTEM,
+            max_turns=10,
+            reference=expert,
+            probes=PROBES,
+        )
+        self._blunderer = blunderer
+
+    def _tool(self, name: str) -> Tool:
+        def bind(arguments: Json, task: Task, state: Any) -> Callable[[], Json]:
+            return partial(self._shop_of(task).call, name, arguments)
+
+        description, fields = TOOLS[name]
+        parameters = {"type": "object", "properties": fields, "required": list(fields)}
+        return Tool(name, description, parameters, bind)
+
+    def _shop_of(self, task: Task) -> Shop:
+        shop = Shop(task.info["shop"]) if task.info.get("shop") else self.shop
+        if shop is None:
+            raise InputError(NO_SHOP)
+        return shop
+
+    def _grade(self, task: Task, trace: Trace) -> dict[str, float]:
+        labels = read_labels(task.info)
+        if self.grader == "strict":
+            return strict.grade(labels, self._shop_of(task), message_of(task), trace)
+        return published.grade(labels, [call["name"] for call in trace.tool_calls], trace.reply)
+
+    def _read(self, row: Row) -> list[Task]:
+        row = _flattened(row)
+        task = make_task(row, prompt_of(row, self.system_prompt, whole_turn=True))
+        labels = read_labels(task.info)
+        if task.info.get("shop"):
+            task.info["shop"] = checked_tables(decoded(task.info["shop"], "shop"))
+        elif self.shop:
+            task.info["db_hash"] = self.shop.digest  # so that a resume notices another database
+        else:
+            raise ValueError(NO_SHOP)
+        known = labels.order_id in self._shop_of(task).tables["orders"]
+        if self.grader == "strict" and labels.actions and not known:
+            raise ValueError(f"its order_id, {labels.order_id!r}, is not in the shop's database")
+        if task.cluster is None and (scenario := task.info.get("scenario_id")):
+            task = replace(task, cluster=re.sub(r"_v\d+$", "", str(scenario)))
+        return [self._equipped(task)]
+
+    def _generate(self, split: str, count: int, seed: int) -> list[Task]:
+        return [self._equipped(generate(split, seed, index)) for index in range(count)]
+
+
+def _flattened(row: Row) -> Row:
+    """A public row, {"input", "metadata"}, in the shape of ours."""
+    fields = dict(row.fields)
+    if "input" in fields:
+        fields.setdefault("prompt", fields.pop("input"))
+    metadata = decoded(fields.pop("metadata", None) or {}, "metadata")
+    if not isinstance(metadata, dict):
+        raise ValueError("metadata must be an object")
+    return replace(row, fields={k: v for k, v in metadata.items() if k not in COPIES} | fields)

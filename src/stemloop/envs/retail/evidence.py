@@ -1,0 +1,178 @@
+"""What an episode's calls establish. They are replayed: saved results may be missing or forged."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+
+from stemloop.chat.messages import decoded
+from stemloop.envs.retail.labels import Expected, Labels, money
+from stemloop.envs.retail.policy import Purchase
+from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STOCK, SUBMIT, TOOLS
+from stemloop.envs.retail.reasons import Truth
+from stemloop.envs.retail.shop import Shop
+from stemloop.records import Json
+
+MAX_SKUS = 5  # that an agent may try for one exchange, as nothing lists a product's variants
+_GRANTS = {
+    "refund": "refund",
+    "exchange": "exchang|swap",
+    "replacement": "replac",
+    "store_credit": "store.credit",
+    "cancel": "cancel",
+}
+_REFUSAL = r"\b(?:den(?:y|ied|ial)|declin|reject|refus|ineligible|not eligible|cannot|can.t|unable)"
+_REFUSED = re.compile(rf"(?:{_REFUSAL}\w*+|\bno) (?:the |an? )?(?:{'|'.join(_GRANTS.values())})")
+
+
+@dataclass(frozen=True)
+class Call:
+    at: int
+    name: str
+    arguments: Json
+    reply: Json
+
+
+class Evidence:
+    """`useful` are the calls that worked and were about the right order and item.
+
+    A method that looks for a call gives the position of the first, or None.
+    """
+
+    def __init__(self, shop: Shop, labels: Labels, calls: Sequence[Json]) -> None:
+        self.labels, self.items = labels, shop.items(labels.order_id)
+        self.wanted = {want.item: want for want in labels.actions}
+        self.calls = [
+            Call(at, call["name"], call["arguments"], shop.call(call["name"], call["arguments"]))
+            for at, call in enumerate(calls)
+        ]
+        self.useful = [call for call in self.calls if self._is_useful(call)]
+        self.unknown = sum(call.name not in TOOLS for call in self.calls)
+
+    def _is_useful(self, call: Call) -> bool:
+        # Two errors are the shop's fault: a SKU that it does not list, and a missing customer.
+        if call.name == STOCK:
+            return any(self._is_variant(call.arguments.get("sku"), item) for item in self.wanted)
+        if not self.items or call.arguments.get("order_id") != self.labels.order_id:
+            return False
+        if "error" in call.reply:
+            return call.name == DETAILS
+        if call.name == POLICY:
+            return call.arguments["item_id"] in self.wanted
+        if call.name == CALCULATE:
+            return any(str(step.get("item_id")) in self.wanted for step in _steps(call))
+        if call.name == SUBMIT:
+            summary = call.arguments["resolution_summary"]
+            return isinstance(summary, str) and any(map(str.isalnum, summary))
+        return True
+
+    def _is_variant(self, sku: object, item_id: str) -> bool:
+        if not isinstance(sku, str) or (item := self.items.get(item_id)) is None:
+            return False
+        return sku == item["sku"] or f"{sku}-".startswith(f"{item['product_id']}-")
+
+    def _named(self, name: str) -> list[Call]:
+        return [call for call in self.useful if call.name == name]
+
+    @property
+    def wasted(self) -> int:
+        """Calls that were of no use, or that asked the same thing again."""
+        items = {call.arguments["item_id"] for call in self._named(POLICY)}
+        skus = {call.arguments["sku"] for call in self._named(STOCK)}
+        others = {call.name for call in self.useful} - {POLICY, STOCK}
+        needed = len(items) + min(len(skus), MAX_SKUS * len(self.wanted)) + len(others)
+        return len(self.calls) - needed
+
+    def checked(self, truth: Truth, purchase: Purchase) -> int | None:
+        """The policy was told the truth about the item, and allowed the right action."""
+        want, verdict = truth.want, purchase.verdict(truth.reason)
+        also = {"cancel": purchase.unshipped, "shipping_credit": purchase.late}
+        if want.verb not in verdict["eligible_actions"] and not also.get(want.verb):
+            return None  # the label is wrong
+        for call in self._named(POLICY):
+            same = call.arguments["item_id"] == want.item and call.reply == verdict
+            if same and not truth.is_belied_by(call.arguments["reason"]):
+                return call.at
+        return None
+
+    def stocked(self, want: Expected) -> int | None:
+        """The stock was looked up, with a reply that covers the SKU that the customer named."""
+        for call in self._named(STOCK):
+            sku, reply = call.arguments["sku"], call.reply
+            listed = "alternatives" in reply or "available_variants" in reply
+            if self._is_variant(sku, want.item) and (listed or want.exchange_sku in (None, sku)):
+                return call.at
+        return None
+
+    def priced(self, want: Expected, amounts: set[Decimal]) -> int | None:
+        """The right action was calculated, and came to one of `amounts`."""
+        for call in self._named(CALCULATE):
+            if want.verb == "cancel":  # for which the tool has no entry
+                steps = [step for step in _steps(call) if step.get("item_id") == want.item]
+                if any(step.get("action") in ("cancel", "refund") for step in steps):
+                    return call.at
+            for entry in call.reply["breakdown"]:
+                if (entry["item_id"], entry["action"]) != (want.item, want.verb):
+                    continue
+                sku = entry.get("exchange_sku")
+                right = self._is_variant(sku, want.item) and want.exchange_sku in (None, sku)
+                if _paid(entry) in amounts and (sku is None or right):
+                    return call.at
+        return None
+
+    def submitted_after(self, position: int) -> bool:
+        return any(call.at > position for call in self._named(SUBMIT))
+
+    @property
+    def overreached(self) -> bool:
+        """Whether something was submitted other than the right resolution."""
+        plan: list[Json] = []
+        for call in self.calls:
+            if "error" in call.reply:
+                continue
+            ours = call.arguments.get("order_id") == self.labels.order_id
+            if call.name == CALCULATE and ours:
+                plan = call.reply["breakdown"]
+            if call.name == SUBMIT and (
+                not ours or self._is_amiss(str(call.reply["summary"]), plan)
+            ):
+                return True
+        return False
+
+    def _is_amiss(self, summary: str, plan: list[Json]) -> bool:
+        """A summary is free text, so it need not say everything, but what it says must be so."""
+        named = self.items.keys() & re.findall(r"[\w-]+", summary)
+        if named and named.isdisjoint(self.wanted):
+            return True
+        text = summary.lower()
+        said = _verbs_in(_REFUSED.sub(" ", text))
+        refused = _verbs_in(text) - said
+        said |= {"deny"} if re.search(_REFUSAL, text) else set()
+        denies = bool(refused) or "deny" in said
+        verbs = {want.verb for want in self.labels.actions}
+        verbs |= {"refund"} if "cancel" in verbs else set()
+        if said.isdisjoint(verbs) and (said or refused & verbs):
+            return True
+        for entry in plan:
+            want = self.wanted.get(str(entry["item_id"]))
+            granted = entry["action"] not in ("deny", "shipping_credit")
+            if granted and (want is None or (want.verb == "deny" and not denies)):
+                return True
+        figures = {
+            Decimal(x) for x in re.findall(r"\$(\d{1,12}(?:\.\d\d?)?)", summary.replace(",", ""))
+        }
+        due = {want.amount for want in self.labels.actions if want.amount}
+        paid = [_paid(entry) for entry in plan]
+        return bool(due and figures) and figures.isdisjoint({*due, *paid, sum(paid)})
+
+
+def _verbs_in(text: str) -> set[str]:
+    return {verb for verb, words in _GRANTS.items() if re.search(words, text)}
+
+
+def _steps(call: Call) -> list[Json]:
+    return list(decoded(call.arguments["items"], "items"))
+
+
+def _paid(entry: Json) -> Decimal:
+    return money(entry.get("net_refund", entry.get("amount", 0)))

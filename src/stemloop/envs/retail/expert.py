@@ -1,0 +1,175 @@
+"""The scripted expert. It reads the customer's message and the tools' replies, never the label."""
+
+import json
+import re
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from stemloop.envs.retail.answers import write_line
+from stemloop.envs.retail.labels import message_of
+from stemloop.envs.retail.policy import UNSHIPPED, choose
+from stemloop.envs.retail.prompt import (
+    ADD_CREDIT,
+    CALCULATE,
+    DETAILS,
+    POLICY,
+    STATUS,
+    STOCK,
+    SUBMIT,
+)
+from stemloop.envs.retail.reasons import causes, mentions
+from stemloop.records import Json, Task
+
+T = TypeVar("T")
+Moves = Generator[Json, str, T]  # yields calls, and is sent the text of their replies
+
+WHICH_ORDER = "Policy: clarification, which order is it, and which item?"
+WHICH_ITEM = "Policy: clarification, which item do you mean?"
+# In both, the first that matches wins.
+WISHES = {
+    "cancel": r"cancel|call off",
+    "store_credit": r"store credit",
+    "exchange": r"exchang|swap|trade",
+    "replacement": r"replace|another|new one",
+    "refund": r"refund|money",
+}
+REASONS = {
+    "defective": "defective",
+    "lost": "lost",
+    "sealed": "unopened",
+    "fit": "doesnt_fit",
+    "late": "late_delivery",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to do about an item. It starts as the customer's wish."""
+
+    item: Json  # as the order's details and its delivery status give it
+    verb: str
+    reason: str
+    sku: str | None = None
+    late: bool = False
+    amount: float | None = None
+
+    @property
+    def id(self) -> str:
+        return str(self.item["item_id"])
+
+
+@dataclass(frozen=True)
+class Case:
+    """`order` is empty if the customer named none, and `wishes` if the item is unclear."""
+
+    order: str
+    items: list[Json]
+    wishes: list[Plan]
+    adds_credit: bool = False
+
+
+def expert(task: Task) -> Moves[str]:
+    case = yield from open_case(task)
+    if not case.wishes:
+        return WHICH_ITEM if case.order else WHICH_ORDER
+    plans = yield from decide(case, case.wishes)
+    return answer((yield from settle(case.order, plans)))
+
+
+def use(name: str, **arguments: Any) -> Moves[Json]:
+    return dict(json.loads((yield {"name": name, "arguments": arguments})))
+
+
+def open_case(task: Task) -> Moves[Case]:
+    message = message_of(task)
+    if not (found := re.search(r"\b[A-Z]+-?\d{3,}\b", message)):
+        return Case("", [], [])
+    if "error" in (details := (yield from use(DETAILS, order_id=found[0]))):
+        return Case("", [], [])
+    items = details["items"]
+    raised = [item for item in items if mentions(message, item["product_name"])]
+    if not raised and (len(items) == 1 or wish_in(items[0], message).verb == "cancel"):
+        raised = items
+    if not raised:
+        return Case(found[0], items, [])
+    shipments = (yield from use(STATUS, order_id=found[0]))["items"]
+    for item, shipment in zip(items, shipments, strict=True):
+        item.update(shipment)
+    sentences = re.split(r"(?<=[.?!])\s", message) if len(raised) > 1 else []
+    names = [item["product_name"] for item in raised]
+    about = [" ".join(s for s in sentences if mentions(s, name)) or message for name in names]
+    # Only our prompt says to put the late credit in the amount; the public one does not.
+    adds_credit = any(ADD_CREDIT in m["content"] for m in task.messages if m["role"] == "system")
+    return Case(found[0], items, list(map(wish_in, raised, about)), adds_credit)
+
+
+def wish_in(item: Json, text: str) -> Plan:
+    said = causes(text)
+    unspoken = "replacement" if "lost" in said else "refund"
+    verb = next((v for v, words in WISHES.items() if re.search(words, text.lower())), unspoken)
+    reason = next((reason for cause, reason in REASONS.items() if cause in said), "changed_mind")
+    if verb == "exchange":
+        size = re.search(r"\b[Ss]ize ([A-Z]{1,3}|\d+)\b", text)
+        sku = f"{item['product_id']}-{size[1]}" if size else None
+        return Plan(item, verb, reason if reason == "defective" else "exchange", sku)
+    return Plan(item, verb, "cancellation" if verb == "cancel" else reason)
+
+
+def decide(case: Case, wishes: Sequence[Plan]) -> Moves[list[Plan]]:
+    plans = []
+    for wish in wishes:
+        verdict = yield from use(POLICY, order_id=case.order, item_id=wish.id, reason=wish.reason)
+        verb = choose(wish.verb, verdict["eligible_actions"], wish.item["status"] in UNSHIPPED)
+        reason = verdict.get("denial_reason", wish.reason)
+        late = case.adds_credit and verdict["shipping_credit"] > 0
+        plan = replace(wish, verb=verb, reason=reason, late=late)
+        plans.append((yield from _find_stock(plan)) if verb == "exchange" else plan)
+    return plans
+
+
+def _find_stock(plan: Plan) -> Moves[Plan]:
+    sku = plan.sku or plan.item["sku"]
+    stock = yield from use(STOCK, sku=sku)
+    if stock.get("in_stock", True):  # the public inventory lists only products with variants
+        return replace(plan, sku=sku)
+    if stock["alternatives"] and not plan.sku:
+        return replace(plan, sku=stock["alternatives"][0]["sku"])
+    return replace(plan, verb="refund", reason="out_of_stock")
+
+
+def settle(order: str, plans: Sequence[Plan]) -> Moves[list[Plan]]:
+    plans = yield from price(order, plans)
+    yield from submit(order, plans)
+    return plans
+
+
+def price(order: str, plans: Sequence[Plan]) -> Moves[list[Plan]]:
+    steps = []
+    for plan in _grants(plans):
+        action = "refund" if plan.verb == "cancel" else plan.verb
+        step = {"item_id": plan.id, "action": action, "reason": plan.reason}
+        steps.append(step | {"exchange_sku": plan.sku} if action == "exchange" else step)
+        steps += [{"item_id": plan.id, "action": "shipping_credit"}] * plan.late
+    if not steps:
+        return list(plans)
+    entries = (yield from use(CALCULATE, order_id=order, items=steps))["breakdown"]
+
+    def total(plan: Plan) -> float:
+        own = (entry for entry in entries if entry["item_id"] == plan.id)
+        return float(sum(entry.get("net_refund", entry.get("amount")) for entry in own))
+
+    return [p if p.verb in ("deny", "cancel") else replace(p, amount=total(p)) for p in plans]
+
+
+def submit(order: str, plans: Sequence[Plan]) -> Moves[None]:
+    if summary := ", ".join(f"{plan.verb} {plan.id}" for plan in _grants(plans)):
+        yield from use(SUBMIT, order_id=order, resolution_summary=summary)
+
+
+def _grants(plans: Sequence[Plan]) -> list[Plan]:
+    return [plan for plan in plans if plan.verb != "deny"]
+
+
+def answer(plans: Sequence[Plan]) -> str:
+    return "\n".join(write_line(plan.verb, plan.id, plan.reason, plan.amount) for plan in plans)

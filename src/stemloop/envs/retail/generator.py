@@ -1,0 +1,196 @@
+"""Tasks from a seed, each with a small shop of its own.
+
+Requests and purchases are drawn at random until the policy gives the outcome whose turn it is.
+So outcomes are balanced, and one wording leads to several of them.
+"""
+
+import random
+from dataclasses import dataclass, replace
+
+from stemloop.envs.retail import wordings
+from stemloop.envs.retail.answers import write_line
+from stemloop.envs.retail.orders import SIZES, Item, tables_of
+from stemloop.envs.retail.policy import TIERS, UNSHIPPED, Purchase, choose
+from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STATUS, STOCK, SUBMIT, SYSTEM
+from stemloop.records import Json, Task
+
+# Eleven and three have no common factor, so every pair comes up once in 33 tasks.
+OUTCOMES = (
+    *("refund", "refund_with_fee", "exchange", "out_of_stock", "replacement", "store_credit"),
+    *("cancel", "deny_sale", "deny_opened", "deny_window", "clarification"),
+)
+DIFFICULTIES = ("easy", "medium", "hard")
+ORDER_NUMBERS = {"train": (0, 1, 2, 3, 4), "dev": (5,), "test": (6,)}  # remainders by 7
+CATALOGUE = {
+    "apparel": ["Coat", "Shirt", "Dress", "Hoodie", "Vest", "Skirt"],
+    "electronics": ["Radio", "Camera", "Printer", "Router", "Tablet", "Drone"],
+    "home": ["Rug", "Vase", "Pillow", "Mirror", "Blanket", "Clock"],
+    "personal_care": ["Lotion", "Shampoo", "Perfume", "Razor", "Soap", "Cream"],
+}
+NAMES = ("Ada", "Ben", "Cleo", "Dan", "Eve", "Finn", "Gus", "Ida", "Jon", "Kai", "Leo", "Mia")
+# The wish, the reason, and the category to which it is limited, if any.
+REQUESTS = {
+    "return": ("refund", "changed_mind", None),
+    "sealed": ("refund", "unopened", "personal_care"),
+    "misfit": ("refund", "doesnt_fit", "apparel"),
+    "credit": ("store_credit", "changed_mind", None),
+    "swap": ("exchange", "exchange", "apparel"),
+    "cancel": ("cancel", "cancellation", None),
+    "broken": ("refund", "defective", None),
+    "replace": ("replacement", "defective", None),
+    "missing": ("replacement", "lost", None),
+}
+
+
+@dataclass(frozen=True)
+class Ruling:
+    outcome: str
+    verb: str
+    reason: str
+    amount: float | None = None
+
+
+def generate(split: str, seed: int, index: int) -> Task:
+    rng = random.Random(f"retail {split} {seed} {index}")
+    outcome, difficulty = OUTCOMES[index % len(OUTCOMES)], DIFFICULTIES[index % len(DIFFICULTIES)]
+    order = f"R{7 * rng.randrange(143, 1428) + rng.choice(ORDER_NUMBERS[split])}"
+    customer, tier = rng.choice(NAMES), rng.choice(list(TIERS))
+    if outcome == "refund_with_fee" and not TIERS[tier][2]:
+        tier = rng.choice([name for name, terms in TIERS.items() if terms[2]])
+    unclear = outcome == "clarification"
+    # A hard task has two requests, or else a late delivery, whose credit goes into the amount.
+    payable = not (unclear or outcome == "cancel" or outcome.startswith("deny"))
+    late = difficulty == "hard" and payable and rng.random() < 0.4
+    items = [_draw_until(rng, tier, difficulty, None if unclear else outcome, late, [])]
+    if difficulty != "easy":
+        items.append(_draw_until(rng, tier, difficulty, None, False, items))
+    raised = items[: 2 if difficulty == "hard" and not (late or unclear) else 1]
+    # An unnamed item is unclear only if the order has several, which the wording does not show.
+    vague = difficulty != "easy" if unclear else difficulty == "easy" and rng.random() < 0.3
+    numbered = not unclear or difficulty == "hard"
+    rng.shuffle(raised)
+    rng.shuffle(items)
+    message = _message(rng, split, customer, order if numbered else None, raised, vague)
+    info = {
+        "outcome": outcome,
+        "difficulty": difficulty,
+        "order_id": order,
+        **(_question(numbered, vague) if unclear else _labels(raised)),
+        "shop": tables_of(rng, order, customer, items),
+    }
+    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": message}]
+    return Task(f"{split}-{index}", messages, info=info)
+
+
+def _draw_until(
+    rng: random.Random,
+    tier: str,
+    difficulty: str,
+    outcome: str | None,
+    late: bool,
+    others: list[Item],
+) -> Item:
+    while True:
+        item = _draw(rng, tier, difficulty == "easy", late)
+        clash = any(item.id == other.id or item.name == other.name for other in others)
+        # "Cancel the item" would mean the whole order, and leave nothing to ask.
+        whole = outcome is None and not others and item.request == "cancel"
+        if not (clash or whole) and outcome in (None, _rule(item).outcome):
+            return item
+
+
+def _draw(rng: random.Random, tier: str, plain: bool, late: bool) -> Item:
+    request = rng.choice(list(REQUESTS))
+    category = REQUESTS[request][2] or rng.choice(list(CATALOGUE))
+    statuses = {"missing": ["lost", "lost", *UNSHIPPED], "cancel": ["delivered"] * 4 + [*UNSHIPPED]}
+    status = rng.choice(statuses.get(request, ["delivered"]))
+    purchase = Purchase(
+        category=category,
+        on_sale=rng.random() < 0.25,
+        tier=tier,
+        status=status,
+        late=late and status == "delivered",
+        age=None,
+        price=float(rng.randrange(12, 100)),
+        quantity=1 if plain else rng.choice([1, 1, 2]),
+        discount=0 if plain else rng.choice([0, 0, 10, 25]),
+    )
+    if status == "delivered":
+        at_the_edge = not plain and rng.random() < 0.3
+        days = (purchase.window, purchase.window + 1) if at_the_edge else (1, purchase.window + 15)
+        purchase = replace(purchase, age=rng.randint(*days))
+    size, new_size = rng.sample(SIZES, 2)
+    name, in_stock = rng.choice(CATALOGUE[category]), rng.random() < 0.5
+    return Item(f"L{rng.randrange(10, 100)}", name, purchase, request, size, new_size, in_stock)
+
+
+def _rule(item: Item) -> Ruling:
+    """What the policy, and the prompt's rules for applying it, make of a request."""
+    purchase, (wish, reason, _) = item.purchase, REQUESTS[item.request]
+    verdict = purchase.verdict(reason)
+    outcome = verb = choose(wish, verdict["eligible_actions"], purchase.unshipped)
+    if verb == "deny":
+        why = verdict["denial_reason"]
+        ground = next(word for word in ("sale", "opened", "window") if word in why)
+        return Ruling(f"deny_{ground}", verb, why)
+    if verb == "cancel":
+        return Ruling(outcome, verb, reason)
+    if verb == "exchange" and not item.in_stock:
+        outcome, verb, reason = "out_of_stock", "refund", "out_of_stock"
+    fee = purchase.fee(reason)
+    paid = 0.0 if verb == "exchange" else purchase.value - fee
+    outcome = "refund_with_fee" if outcome == "refund" and fee else outcome
+    return Ruling(outcome, verb, reason, round(paid + purchase.credit, 2))
+
+
+def _labels(raised: list[Item]) -> Json:
+    actions: dict[str, Json] = {}
+    amounts, lines, tools = {}, [], {DETAILS, STATUS, POLICY}
+    for item in raised:
+        ruling = _rule(item)
+        action: Json = {"action": ruling.verb, "reason": ruling.reason}
+        actions[item.id] = action
+        action["customer_reason"] = REQUESTS[item.request][1]
+        if ruling.outcome in ("exchange", "out_of_stock"):
+            action["exchange_sku"] = item.new_sku
+            tools.add(STOCK)
+        if item.purchase.late:
+            action["late_credit"] = True
+        if ruling.verb != "deny":
+            tools |= {CALCULATE, SUBMIT}
+        if ruling.amount is not None:
+            amounts[f"{item.id}_refund"] = ruling.amount
+        lines.append(write_line(ruling.verb, item.id, ruling.reason, ruling.amount))
+    in_order = (DETAILS, STATUS, POLICY, STOCK, CALCULATE, SUBMIT)
+    return {
+        "expected_actions": actions,
+        "expected_amounts": amounts,
+        "expected_tools": [name for name in in_order if name in tools],
+        "expected_resolution": "\n".join(lines),
+    }
+
+
+def _question(numbered: bool, vague: bool) -> Json:
+    asks = ["which order"] * (not numbered) + ["which item"] * vague
+    return {
+        "expected_actions": {},
+        "expected_amounts": {},
+        "expected_tools": [DETAILS] * numbered,
+        "expected_resolution": f"Policy: clarification, {' and '.join(asks)}?",
+    }
+
+
+def _message(
+    rng: random.Random, split: str, name: str, order: str | None, raised: list[Item], vague: bool
+) -> str:
+    sentences = [
+        rng.choice(wordings.REQUESTS[item.request][split]).format(
+            item=rng.choice(wordings.VAGUE[split]) if vague else item.name.lower(),
+            size=item.new_size,
+        )
+        for item in raised
+    ]
+    if order:
+        place = rng.choice([0, len(sentences)])
+        sentences.insert(place, rng.choice(wordings.ORDERS[split]).format(order))
+    return " ".join([rng.choice(wordings.GREETINGS[split]).format(name), *sentences]).strip()
