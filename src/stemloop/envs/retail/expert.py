@@ -145,7 +145,7 @@ def settle(order: str, plans: Sequence[Plan]) -> Moves[list[Plan]]:
 
 
 def price(order: str, plans: Sequence[Plan]) -> Moves[list[Plan]]:
-    steps = []
+    steps: list[Json] = []
     for plan in _grants(plans):
         action = "refund" if plan.verb == "cancel" else plan.verb
         step = {"item_id": plan.id, "action": action, "reason": plan.reason}

@@ -29,7 +29,7 @@ CATALOGUE = {
 }
 NAMES = ("Ada", "Ben", "Cleo", "Dan", "Eve", "Finn", "Gus", "Ida", "Jon", "Kai", "Leo", "Mia")
 # The wish, the reason, and the category to which it is limited, if any.
-REQUESTS = {
+REQUESTS: dict[str, tuple[str, str, str | None]] = {
     "return": ("refund", "changed_mind", None),
     "sealed": ("refund", "unopened", "personal_care"),
     "misfit": ("refund", "doesnt_fit", "apparel"),

@@ -136,7 +136,7 @@ class Shop:
         }
         if sku not in stock:
             return {"error": "no such SKU"} | ({"available_variants": siblings} if siblings else {})
-        reply = {"sku": sku, **siblings[sku]}
+        reply: Json = {"sku": sku, **siblings[sku]}
         if not reply["in_stock"]:
             reply["restock_date"] = stock[sku].get("restock_date")
             reply["alternatives"] = [

@@ -1,0 +1,58 @@
+import json
+
+import pytest
+
+from stemloop.config import EnvConfig
+from stemloop.envs.loading import read_tasks
+from stemloop.envs.retail import Retail
+from stemloop.envs.scorer import Scorer
+from stemloop.envs.scripts import play_scripts
+
+
+@pytest.fixture(scope="session")
+def folder(public):
+    return public / "retail"
+
+
+@pytest.fixture(scope="session")
+def rows(folder):
+    return lambda name: [json.loads(line) for line in (folder / name).read_bytes().splitlines()]
+
+
+@pytest.fixture(scope="session")
+def strict(folder):
+    return Retail(folder / "retail_db.json")
+
+
+@pytest.fixture(scope="session")
+def published(folder):
+    return Retail(folder / "retail_db.json", "published")
+
+
+@pytest.fixture(scope="session")
+def val(strict, folder):
+    return read_tasks(strict, str(folder / "retail_val.jsonl"))
+
+
+@pytest.fixture(scope="session")
+def train(strict, folder):
+    return read_tasks(strict, str(folder / "retail_train.jsonl"))
+
+
+@pytest.fixture(scope="session")
+def generated():
+    return Retail()._generate("train", 66, 0)
+
+
+@pytest.fixture(scope="session")
+def play():
+    """The scored traces of a script, played through the real episode runner."""
+
+    def run(env, tasks, script):
+        with Scorer(env) as scorer:
+            traces = play_scripts(env, [(t, script) for t in tasks], EnvConfig(), scorer.loop)
+            scored = scorer.score(list(zip(tasks, traces, strict=True)))
+        assert [trace.meta for trace in scored if trace.status != "ok"] == []
+        return scored
+
+    return run
