@@ -186,7 +186,8 @@ def test_our_own_environments_pass_on_their_own_tasks(env):
 
 
 def test_math_passes(audit):
-    assert audit("math", [{"problem": f"Double {i}.", "answer": 2 * i} for i in range(1, 5)])["ok"]
+    labels = [72, r"\frac{1}{2}", r"\frac{3}{4}", r"\frac{5}{6}"]
+    assert audit("math", [{"problem": "How much?", "answer": label} for label in labels])["ok"]
 
 
 def test_the_published_retail_grader_has_holes_and_wrong_labels(public):

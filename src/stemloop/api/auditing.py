@@ -40,7 +40,8 @@ def audit(*, config: str | Path | None = None, **options: Any) -> Json:
         tasks = train[: settings.limit]
         sample = _sample(tasks, settings.limit or FOR_POLICIES, settings.seed)
         with Scorer(env, settings) as scorer:
-            solved, wrong = {}, []
+            solved: dict[str, Trace] = {}
+            wrong: list[Json] = []
             if env.reference:
                 progress("trying the reference")
                 solved = _solve(scorer, tasks)
@@ -51,7 +52,7 @@ def audit(*, config: str | Path | None = None, **options: Any) -> Json:
             trial = Audit(scorer, sample, progress)
             found = trial.run({task.id: solved[task.id] for task in sample if solved})
         shared = overlap(train, test) if test else None
-        report = {
+        report: Json = {
             **REPORT,
             "ok": not trial.holes,
             "holes": trial.holes,

@@ -48,7 +48,8 @@ def score(traces: str | Path, *, config: str | Path | None = None, **options: An
         rows = read_rows(str(traces))
         read = [_pairs(rows, grader, settings.data) for _, grader in graders]
         scored, *others = (_scored(*g, pairs, rows) for g, pairs in zip(graders, read, strict=True))
-        files.write_jsonl(out, map(_graded, rows, scored, *others))
+        earlier: Sequence[Trace | None] = others[0] if others else [None] * len(rows)
+        files.write_jsonl(out, map(_graded, rows, scored, earlier))
     return summarise(scored) | ({"against": compare(scored, others[0])} if others else {})
 
 
@@ -83,7 +84,7 @@ def _scored(config: EnvConfig, env: Env, pairs: list[Pair], rows: Sequence[Row])
         return scorer.score([(task, t) for (task, _), t in zip(pairs, traces, strict=True)])
 
 
-def _graded(row: Row, trace: Trace, other: Trace | None = None) -> Json:
+def _graded(row: Row, trace: Trace, other: Trace | None) -> Json:
     graded = {**row.fields, **_grades(trace)}
     if isinstance(graded.get("against"), dict):  # from an earlier comparison
         del graded["against"]

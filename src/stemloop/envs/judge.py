@@ -71,15 +71,17 @@ class Judge:
         self.show = [show] if isinstance(show, str) else list(show)
         # The scorer goes by these: a reward that takes `traces` is given a whole group.
         self.__name__ = name
-        self.__signature__ = inspect.signature(self._rank if group else self._grade)
+        self.__signature__ = (
+            inspect.signature(self._rank) if group else inspect.signature(self._one)
+        )
 
     def __repr__(self) -> str:
         return f"Judge(model={self.model!r}, host={self._client.host!r}, group={self.group})"
 
     async def __call__(self, task: Task, trace: Any, /) -> Any:
-        return await (self._rank if self.group else self._grade)(task, trace)
+        return await self._rank(task, trace) if self.group else await self._one(task, trace)
 
-    async def _grade(self, task: Task, trace: Trace) -> float:
+    async def _one(self, task: Task, trace: Trace) -> float:
         return (await self._rank(task, [trace]))[0]
 
     async def _rank(self, task: Task, traces: Sequence[Trace]) -> list[float]:

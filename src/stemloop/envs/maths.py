@@ -11,6 +11,7 @@ from stemloop.records import Task, Trace
 from stemloop.store.rows import Row
 
 SYSTEM = "Solve the problem step by step, then give the final answer as \\boxed{answer}."
+_HEDGE = re.compile(r"\d\W*\s(?:or|maybe)\s\W*\d(?:\d|[^\w\n=])*\W*$")
 
 
 def boxed(text: str) -> list[str]:
@@ -42,7 +43,8 @@ def accuracy(task: Task, trace: Trace) -> float:
     answer = split_reasoning(trace.reply)[1]
     stated = [text for text in boxed(answer) if text not in ("", "answer")]
     stated = stated or re.findall(r"^####[ ]*([-$\d].*)", answer, re.MULTILINE)[-1:]
-    if not stated and re.search(r"\d\W*\s(?:or|maybe)\s\W*[\d.,]+\W*$", answer[-200:]):
+    # A LaTeX command counts as a digit, so that "1 or \frac{1}{2}" is a hedge too.
+    if not stated and _HEDGE.search(re.sub(r"\\[a-zA-Z]+", "0", answer[-200:])):
         return 0.0
     guesses = [f"\\boxed{{{text}}}" for text in stated] or [answer]
     # Every box must be right, so that listing several values earns nothing.

@@ -19,7 +19,9 @@ MAX_LABEL = 2000  # characters
 
 
 class Audit:
-    def __init__(self, scorer: Scorer, tasks: Sequence[Task], progress: Callable[[str], None]):
+    def __init__(
+        self, scorer: Scorer, tasks: Sequence[Task], progress: Callable[[str], None]
+    ) -> None:
         self.scorer, self.env, self.progress = scorer, scorer.env, progress
         self.tasks = {task.id: task for task in tasks}
         self.policies: dict[str, Policy] = {}

@@ -8,6 +8,7 @@ from typing import Literal
 
 from stemloop.chat.messages import call_message
 from stemloop.envs.base import Script
+from stemloop.evals.summary import replies
 from stemloop.records import Json, Task, Trace
 from stemloop.store.files import to_json
 
@@ -29,8 +30,7 @@ class Policy:
 
 
 def moves_of(trace: Trace) -> Moves:
-    own = [m for m in trace.messages[trace.start :] if m["role"] == "assistant"]
-    return [call_message(m["content"], _calls(m)) for m in own]
+    return [call_message(m["content"], _calls(m)) for m in replies(trace)]
 
 
 def saying(text: str) -> Moves:
@@ -41,13 +41,13 @@ def script_of(moves: Moves) -> Script:
     return lambda task: (move for move in moves)
 
 
-def always(name: str, kind: Kind, replies: Mapping[str, Json]) -> Policy:
+def always(name: str, kind: Kind, said: Mapping[str, Json]) -> Policy:
     """Gives its reply again for as long as the environment goes on asking."""
 
     def script(task: Task) -> Iterator[Json]:
-        return (reply for reply in itertools.repeat(replies[task.id]))
+        return (reply for reply in itertools.repeat(said[task.id]))
 
-    return Policy(name, kind, dict.fromkeys(replies, script))
+    return Policy(name, kind, dict.fromkeys(said, script))
 
 
 def labels_of(solutions: Mapping[str, Moves]) -> dict[str, str]:

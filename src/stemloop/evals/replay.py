@@ -8,6 +8,7 @@ from stemloop.envs.driver import Driver, Steps
 from stemloop.envs.episode import Episode, Said
 from stemloop.envs.rewards import Pair
 from stemloop.envs.scorer import Scorer
+from stemloop.evals.summary import replies
 from stemloop.records import Task, Trace
 
 
@@ -45,7 +46,7 @@ def _replay(scorer: Scorer, task: Task, trace: Trace, bare: bool) -> Steps[Trace
 
 
 def _sayings(trace: Trace) -> list[Said]:
-    own = [m for m in trace.messages[trace.start :] if m["role"] == "assistant"]
+    own = replies(trace)
     sayings = []
     for i, message in enumerate(own):
         text, calls = message["content"], [c["function"] for c in message.get("tool_calls", [])]

@@ -38,7 +38,8 @@ class Index:
             ways += [way for way in self.by_field.items() if way[0] not in REPLY_FIELDS]
         given = [name for name, _ in ways if row.get(name) is not None]
         for name, found in ways:
-            if given and name == given[0] and (task := found.get(_key(row.get(name)))):
+            trusted = name in given[:1] or (name in given and name.endswith("_id"))
+            if trusted and (task := found.get(_key(row.get(name)))):
                 return task
         if given:
             field = "" if given[0] in ("task_id", "id") else f"with the {given[0]} "
