@@ -11,7 +11,7 @@ from stemloop.records import Task, Trace
 from stemloop.store.rows import Row
 
 SYSTEM = "Solve the problem step by step, then give the final answer as \\boxed{answer}."
-_HEDGE = re.compile(r"\d\W*\s(?:or|maybe)\s\W*\d(?:\d|[^\w\n=])*\W*$")
+_HEDGE = re.compile(r"\d\W*\s(?:or|maybe|or maybe)\s\W*\d(?:\d|[^\w\n=])*\W*$")
 
 
 def boxed(text: str) -> list[str]:
