@@ -7,7 +7,7 @@ from workloads import ALPHA, GROUP, LR, PROMPTS, RANK, Chat, noise
 
 import stemloop
 from stemloop.store.files import write_jsonl
-from stemloop.train.batches import TaskOrder
+from stemloop.train.order import TaskOrder
 
 
 def run(model: str, chats: list[Chat], new_tokens: int, device: str) -> list[dict]:

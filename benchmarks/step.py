@@ -2,16 +2,14 @@
 
 import argparse
 import json
-import multiprocessing
 import os
-import resource
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from statistics import mean, median
 
+from isolated import isolated
 from workloads import NEW_TOKENS, PROMPTS, Timing, prompts
 
 # TRL's fastest (micro-batch size, continuous batching) among those tried on two cores.
@@ -19,7 +17,7 @@ TRL_ON_CPU = {"mcq": (2, False), "agent": (1, True), "long": (2, False)}
 TRL_ON_CUDA = (32, False)
 
 
-def measure(side: str, workload: str, args: argparse.Namespace) -> Timing:
+def measure(side: str, workload: str, args: argparse.Namespace) -> tuple[list, list]:
     import torch
 
     chats = prompts(workload, args.steps * PROMPTS, args.data)
@@ -37,11 +35,7 @@ def measure(side: str, workload: str, args: argparse.Namespace) -> Timing:
             torch.backends.mkldnn.enabled = side != "stemloop-blas"
             rows = our_side.run(*job)
             seconds, tokens = ([r[key] for r in rows] for key in ("step_seconds", "sampled_tokens"))
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    if args.device == "cuda":
-        peak = torch.cuda.max_memory_allocated()
-    return Timing(seconds[1:], tokens[1:], peak / 1e9)
+    return seconds[1:], tokens[1:]
 
 
 def main() -> None:
@@ -67,9 +61,8 @@ def main() -> None:
     for workload in args.workloads:
         baseline = None
         for side in sorted(args.sides, key=sides.index):
-            # A process each, so that peak memory is that trainer's own.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                timing = pool.submit(measure, side, workload, args).result()
+            figures, peak = isolated(measure, side, workload, args)
+            timing = Timing(*figures, peak)
             results[f"{workload}/{side}"] = asdict(timing)
             middle = median(timing.seconds)
             baseline = middle if side == "trl" else baseline

@@ -3,7 +3,19 @@
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from stemloop.config import EvalConfig, GrpoConfig, ScoreConfig, Section
+from stemloop.config import (
+    AuditConfig,
+    EnvConfig,
+    EvalConfig,
+    GrpoConfig,
+    JobConfig,
+    ModelOptions,
+    RolloutConfig,
+    ScoreConfig,
+    Section,
+    SftConfig,
+    TrainConfig,
+)
 
 INTRO = """# Options
 
@@ -16,10 +28,10 @@ directory. A config file may hold 1 MB and 10,000 values.
 """
 
 
-def table(title: str, kind: type[Section], skip: set[str] = frozenset()) -> str:
+def table(title: str, kind: type[Section], keys: set[str] | None = None) -> str:
     lines = [f"\n## {title}\n", "| key | default | meaning |", "|---|---|---|"]
     for name, field in kind.model_fields.items():
-        if name in skip or isinstance(field.default, Section):
+        if (keys and name not in keys) or isinstance(field.default, Section):
             continue
         default = f"`{str(field.default).lower()}`" if field.default not in (None, {}) else ""
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
@@ -30,16 +42,31 @@ def table(title: str, kind: type[Section], skip: set[str] = frozenset()) -> str:
 
 
 def page() -> str:
-    common = set(ScoreConfig.model_fields) - {"out"}
-    with_model = set(GrpoConfig.model_fields) & set(EvalConfig.model_fields) - {"temperature"}
     sections = {n: f.default for n, f in GrpoConfig.model_fields.items()}
+
+    def own(kind: type[Section], *bases: type[Section]) -> set[str]:
+        return set(kind.model_fields) - {key for base in bases for key in base.model_fields}
+
     return "".join(
         [
             INTRO,
-            table("`grpo`, `eval` and `score`", ScoreConfig, {"out"}),
-            table("`grpo` and `eval`", EvalConfig, common | {"limit", "temperature"}),
-            table("`eval`", EvalConfig, with_model),
-            table("`grpo`", GrpoConfig, with_model),
+            table("`grpo`, `eval`, `score` and `audit`", EnvConfig, own(EnvConfig)),
+            table(
+                "`grpo`, `eval` and `audit`",
+                RolloutConfig,
+                own(RolloutConfig, EnvConfig, JobConfig),
+            ),
+            table("`grpo`, `sft` and `eval`", JobConfig, own(JobConfig)),
+            table("`grpo` and `sft`", TrainConfig, own(TrainConfig, JobConfig)),
+            table("`grpo`", GrpoConfig, own(GrpoConfig, TrainConfig, RolloutConfig)),
+            table("`sft`", SftConfig, own(SftConfig, TrainConfig)),
+            table("`eval`", EvalConfig, own(EvalConfig, RolloutConfig, JobConfig)),
+            table("`score`", ScoreConfig, own(ScoreConfig, EnvConfig)),
+            table(
+                "`audit`",
+                AuditConfig,
+                own(AuditConfig, EnvConfig) - own(RolloutConfig, ModelOptions),
+            ),
             *(
                 table(f"Section `{name}`", type(section))
                 for name, section in sections.items()

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import zlib
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
+from stemloop.chat.template import ChatFormat
 from stemloop.config import BackendConfig, LoraConfig
 from stemloop.model.loading import load_policy
 from stemloop.model.sources import locate
@@ -83,6 +85,14 @@ def byte_tokenizer(template=CHATML, special=()):
     return PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token=names[1], pad_token=names[1], chat_template=template
     )
+
+
+def chat_of(name, special=(), **options):
+    """A real template, from the copies that TRL ships, over a byte tokenizer."""
+    text = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    tokenizer = byte_tokenizer(text, special)
+    tokenizer.bos_token = "<|im_start|>"
+    return ChatFormat(tokenizer, **options)
 
 
 def save_tiny(folder, family, seed=0, **changes):

@@ -9,7 +9,7 @@ import sys
 import sysconfig
 
 import pytest
-from support import ROOT
+from support import ROOT, save_tiny, write_jsonl
 
 import stemloop as sl
 from stemloop.config import GrpoConfig
@@ -74,3 +74,23 @@ def test_the_demo_learns_from_a_wheel_outside_the_checkout(smol, tmp_path):
         printed = call("env/bin/stemloop", "demo", "--json", "--seed", seed, **options).stdout
         result = json.loads(printed)
         assert result["after"]["pass_rate"] >= result["before"]["pass_rate"] + 0.25
+
+
+def test_the_retail_example_runs(tmp_path):
+    model = save_tiny(tmp_path / "model", "llama", max_position_embeddings=8192)
+    main = runpy.run_path(str(ROOT / "examples/retail/run.py"))["main"]
+    run = main(tmp_path, lessons=2, tests=2, model=model, steps=1, max_episode_tokens=8000)
+    assert [row["phase"] for row in run.metrics] == ["eval", "train", "eval"]
+    assert json.loads((run.path / "manifest.json").read_text())["parent"].endswith("sft/model")
+
+
+def test_the_environments_in_the_docs_work(job, tmp_path):
+    page = (ROOT / "docs/agents.md").read_text("utf-8")
+    shop, guess = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    (tmp_path / "shop.py").write_text(shop)
+    (tmp_path / "guess.py").write_text(f"import stemloop as sl\n{guess}")
+    rows = [{"prompt": f"{item}?", "item": item, "secret": 3} for item in ("hat", "scarf", "boots")]
+    data = write_jsonl(tmp_path / "tasks.jsonl", rows)
+    assert len(shop.splitlines()) < 50 and sl.audit(env=f"{tmp_path}/shop.py:env", data=data)["ok"]
+    run = sl.grpo(**job | {"env": f"{tmp_path}/guess.py:env", "data": data, "eval_data": None})
+    assert run.metrics[-1]["rewards"] == {"score": 0}

@@ -1,4 +1,4 @@
-"""Stemloop trains open models with GRPO, computing shared prefixes once.
+"""Stemloop trains open models with SFT and GRPO, computing shared prefixes once.
 
 The names in `__all__` are the public API. Everything else may change between releases.
 """
@@ -10,42 +10,51 @@ from stemloop.errors import InputError, StemloopError
 from stemloop.records import Task, Trace
 
 if TYPE_CHECKING:
+    from stemloop.api.auditing import audit
     from stemloop.api.conversion import convert
     from stemloop.api.evaluation import evaluate
     from stemloop.api.exporting import export
     from stemloop.api.scoring import score, tasks
     from stemloop.api.showcase import demo
+    from stemloop.api.supervised import sft
     from stemloop.api.training import grpo
     from stemloop.envs.base import Env
+    from stemloop.envs.judge import Judge
     from stemloop.store.runs import Run
 
 __version__ = "0.1.0"
 __all__ = [
     "Env",
     "InputError",
+    "Judge",
     "Run",
     "StemloopError",
     "Task",
     "Trace",
+    "audit",
     "convert",
     "demo",
     "evaluate",
     "export",
     "grpo",
     "score",
+    "sft",
     "tasks",
 ]
 
 # Loaded on first use, which keeps `stemloop --help` quick.
 _HOMES = {
     "Env": "envs.base",
+    "Judge": "envs.judge",
     "Run": "store.runs",
+    "audit": "api.auditing",
     "convert": "api.conversion",
     "demo": "api.showcase",
     "evaluate": "api.evaluation",
     "export": "api.exporting",
     "grpo": "api.training",
     "score": "api.scoring",
+    "sft": "api.supervised",
     "tasks": "api.scoring",
 }
 

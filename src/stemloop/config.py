@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -148,17 +148,13 @@ class EnvConfig(Section):
 class ScoreConfig(EnvConfig):
     out: Place
     """The file to write."""
+    against: str | None = None
+    """Another environment, to show what changes from its grades. Default: `env` itself."""
+    against_args: dict[str, Any] = {}
+    """Its options; `--against-arg key=value`."""
 
 
-class RolloutConfig(EnvConfig):
-    model: Place
-    """A hub id, or a model, adapter, checkpoint or run folder."""
-    out: Place
-    """The folder to write."""
-    max_new_tokens: Int | None = Field(default=None, ge=1)
-    """Longest reply. Default: the environment's own (256; 512 for math; 32 for triage)."""
-    max_prompt_tokens: Int | None = Field(default=None, ge=1)
-    """Longer prompts are dropped and counted. Default: what the model's context leaves."""
+class ModelOptions(Section):
     template_args: dict[str, Any] = {}
     """Variables for the chat template, such as {enable_thinking: false}."""
     seed: Int = Field(default=0, ge=0, lt=2**63)
@@ -166,32 +162,55 @@ class RolloutConfig(EnvConfig):
     backend: BackendConfig = BackendConfig()
 
 
-class EvalConfig(RolloutConfig):
+class JobConfig(ModelOptions):
+    model: Place
+    """A hub id, or a model, adapter, checkpoint or run folder."""
+    out: Place
+    """The folder to write."""
+
+
+class RolloutConfig(ModelOptions, EnvConfig):
+    max_new_tokens: Int | None = Field(default=None, ge=1)
+    """Longest reply, per turn. Default: 256; 512 for math, 32 for triage, 1536 for retail."""
+    max_prompt_tokens: Int | None = Field(default=None, ge=1)
+    """Longer prompts are dropped and counted. Default: what `max_episode_tokens` leaves."""
+    max_episode_tokens: Int | None = Field(default=None, ge=2)
+    """Longest conversation, prompt and tool results included. Default: the model's context."""
+
+
+class EvalConfig(RolloutConfig, JobConfig):
     limit: Int | None = Field(default=None, ge=1)
     """Evaluate only the first N tasks."""
     temperature: Float = Field(default=0.0, ge=0)
     """Sampling temperature. 0 is greedy."""
 
 
-class GrpoConfig(RolloutConfig):
+class AuditConfig(RolloutConfig):
     eval_data: Place | None = None
-    """Held-out tasks, evaluated greedily at the start, every `eval_every` steps and at the end."""
+    """Held-out tasks, to check for overlap with `data`."""
+    limit: Int | None = Field(default=None, ge=1)
+    """Audit only the first N tasks."""
+    out: Place | None = None
+    """A file for the result, as JSON."""
+    model: Place | None = None
+    """A model to sample groups from, to see whether it is ready for RL."""
+    group_size: Int = Field(default=8, ge=2, le=4096)
+    """Its episodes for each task."""
+    temperature: Float = Field(default=1.0, ge=0.01)
+    """Its sampling temperature."""
+
+
+class TrainConfig(JobConfig):
+    _default_lr: ClassVar[tuple[float, float]]  # with LoRA, and for full weights
+
+    eval_data: Place | None = None
+    """Held-out data, evaluated at the start, every `eval_every` steps and at the end."""
     holdout: Float = Field(default=0.0, ge=0, lt=1)
     """Instead of `eval_data`: the share of `data` to hold out, by whole conversations."""
     eval_limit: Int | None = Field(default=None, ge=1)
     """Evaluate only the first N held-out tasks."""
-    steps: Int = Field(default=30, ge=1)
-    """Batches to train on. Repeat the command with a larger number to extend a run."""
-    prompts_per_step: Int = Field(default=8, ge=1, le=65536)
-    """Tasks in a batch."""
-    group_size: Int = Field(default=8, ge=2, le=4096)
-    """Replies sampled for each task."""
     lr: Float | None = Field(default=None, ge=0)
-    """Peak learning rate. Default: 5e-5 with LoRA, 2e-6 for full weights."""
-    temperature: Float = Field(default=1.0, ge=0.01)
-    """Sampling temperature. The learner uses the same."""
-    max_staleness: Literal[0] = 0
-    """Updates that sampling may lag by. Only 0, synchronous training, is supported."""
+    """Peak learning rate. Default: 5e-5 (grpo) or 3e-4 (sft) with LoRA; else 2e-6 or 2e-5."""
     eval_every: Int = Field(default=15, ge=0)
     """Steps between evaluations. 0: only at the start and the end."""
     save_every: Int = Field(default=5, ge=0)
@@ -200,7 +219,6 @@ class GrpoConfig(RolloutConfig):
     """How many of the latest checkpoints stay. The best one stays too."""
     lora: LoraConfig = LoraConfig()
     optim: OptimConfig = OptimConfig()
-    algo: AlgoConfig = AlgoConfig()
 
     @model_validator(mode="after")
     def _one_source_of_held_out_tasks(self) -> Self:
@@ -210,7 +228,52 @@ class GrpoConfig(RolloutConfig):
 
     @property
     def peak_lr(self) -> float:
-        return self.lr if self.lr is not None else 5e-5 if self.lora.rank else 2e-6
+        return self._default_lr[not self.lora.rank] if self.lr is None else self.lr
+
+
+class GrpoConfig(TrainConfig, RolloutConfig):
+    _default_lr = (5e-5, 2e-6)
+
+    steps: Int = Field(default=30, ge=1)
+    """Batches to train on. Repeat the command with a larger number to extend a run."""
+    prompts_per_step: Int = Field(default=8, ge=1, le=65536)
+    """Tasks in a batch."""
+    group_size: Int = Field(default=8, ge=2, le=4096)
+    """Episodes sampled for each task."""
+    temperature: Float = Field(default=1.0, ge=0.01)
+    """Sampling temperature. The learner uses the same."""
+    max_staleness: Int = Field(default=0, ge=0, le=64)
+    """Steps that sampling may run ahead of training. 0 is synchronous."""
+    algo: AlgoConfig = AlgoConfig()
+
+    @model_validator(mode="after")
+    def _stale_samples_are_corrected(self) -> Self:
+        if self.max_staleness and self.algo.correction == "none":
+            raise ValueError("max_staleness needs algo.correction, or the gradient is biased")
+        return self
+
+
+class SftConfig(TrainConfig):
+    _default_lr = (3e-4, 2e-5)
+
+    data: Place
+    """Conversations: a file, or hf:NAME[,config=C][,split=S]."""
+    epochs: Float = Field(default=1, gt=0, le=1e6)
+    """Passes over the data, rounded up to whole batches."""
+    steps: Int | None = Field(default=None, ge=1)
+    """Batches to train on, in place of `epochs`."""
+    batch_size: Int = Field(default=8, ge=1, le=65536)
+    """Conversations in a batch."""
+    turns: Literal["all", "last"] = "all"
+    """Which of a row's assistant messages to learn."""
+    max_episode_tokens: Int | None = Field(default=None, ge=2)
+    """Longer conversations are dropped and counted. Default: the model's context."""
+    tools: Place | None = None
+    """A JSON file of tool schemas, for rows that have none."""
+    env: str | None = None
+    """An environment that gives its tools and system prompt to rows that have none."""
+    env_args: dict[str, Any] = {}
+    """Options of that environment."""
 
 
 TRL_NAMES = {

@@ -1,11 +1,12 @@
 """The two interfaces that training is written against."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from stemloop.records import Adam, Datum, Pass, Request, Sampling, Turn
+from stemloop.records import Adam, Datum, Pass, Sampling, Turn
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,10 +29,14 @@ class Loss(Protocol):
 
 
 class Sampler(Protocol):
-    def sample(self, requests: Sequence[Request], params: Sampling) -> list[list[Turn]]:
-        """For each request, one turn per seed."""
+    def submit(self, prompt: Sequence[int], seed: int, params: Sampling) -> Future[Turn]:
+        """Queue one reply."""
 
-    def load(self, weights: Weights) -> None: ...
+    def step(self) -> bool:
+        """Do a little of the queued work in this thread, and say whether there was any."""
+
+    def load(self, weights: Weights) -> None:
+        """Replies under way go on with these weights."""
 
 
 class Learner(Protocol):

@@ -66,10 +66,10 @@ def test_waiting_replies_join_while_others_decode_within_the_cache_budget(tiny):
     seen = []
 
     class Watched(TreeSampler):
-        def _decode(self, cohorts, params):
+        def _decode(self, cohorts):
             seen.append(([c.length for c in cohorts], sum(c.size for c in cohorts)))
             assert all("tail" not in vars(c) for c in cohorts if not c.length)
-            super()._decode(cohorts, params)
+            super()._decode(cohorts)
 
     requests = [Request([i] * 4, [i]) for i in range(2, 40)]
     turns_of(Watched(policy_of(tiny(), token_budget=4, cache_tokens=64)), requests)
@@ -84,33 +84,35 @@ def test_a_reply_depends_on_its_seed_and_not_on_the_batch(tiny):
     assert_same(turns_of(sampler, [Request(STEM, [5])], params), group[5:6])
 
 
-def replies(count):
-
-    return [Reply([], random.Random(seed)) for seed in range(count)]
+def replies(count, temperature=1.0):
+    params = Sampling(2, temperature, frozenset({1, 106}))
+    return [Reply([], random.Random(seed), params) for seed in range(count)]
 
 
 def test_logprobs_are_those_after_temperature():
-    (reply,) = replies(1)
-    draw(torch.tensor([[2.0, 0.0]]), [[reply]], temperature=0.5)
+    (reply,) = replies(1, temperature=0.5)
+    draw(torch.tensor([[2.0, 0.0]]), [[reply]], version=0)
     assert (reply.tokens, reply.logprobs) == ([0], [pytest.approx(-0.01815, abs=1e-5)])
 
 
 def test_draws_follow_the_distribution():
     row = replies(5000)
-    draw(torch.tensor([[0, 0.5, 0.3, 0, 0.2, 0]]).log(), [row], temperature=1.0)
+    draw(torch.tensor([[0, 0.5, 0.3, 0, 0.2, 0]]).log(), [row], version=0)
     shares = {token: n / len(row) for token, n in Counter(r.tokens[0] for r in row).items()}
     assert shares == pytest.approx({1: 0.5, 2: 0.3, 4: 0.2}, abs=0.02)
 
 
 def test_outputs_that_are_not_finite_stop_the_run():
     with pytest.raises(StemloopError, match="not finite"):
-        draw(torch.tensor([[0.0, torch.nan]]), [replies(1)], temperature=1.0)
+        draw(torch.tensor([[0.0, torch.nan]]), [replies(1)], version=0)
 
 
 @pytest.mark.parametrize(("tokens", "finish"), [([7, 106], "stop"), ([7, 8], "length")])
 def test_any_stop_id_finishes_a_reply(tokens, finish):
-    reply = Reply([], None, tokens)
-    assert reply.turn(Sampling(2, 1.0, frozenset({1, 106})), 0).finish == finish
+    (reply,) = replies(1)
+    for token in tokens:
+        reply.add(token, -1.0, 0)
+    assert reply.outcome.result(0).finish == finish
 
 
 def test_a_checkpoints_own_generation_settings_are_ignored(tiny, tmp_path):

@@ -1,10 +1,7 @@
-"""Real templates come from the copies that TRL ships."""
-
-from pathlib import Path
 
 import pytest
 import trl
-from support import CHATML, EOS, byte_tokenizer
+from support import CHATML, EOS, byte_tokenizer, chat_of
 from transformers import AutoTokenizer
 
 from stemloop.chat import calls
@@ -15,13 +12,6 @@ SCHEMA = {"properties": {"zip": {"type": "string"}, "days": {"type": "integer"}}
 TOOLS = clean_tools([{"name": "get.weather", "description": "The forecast.", "parameters": SCHEMA}])
 CALL = {"name": "get.weather", "arguments": {"zip": "90210", "days": 2}}
 ASK = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rain?"}]
-
-
-def chat_of(name, special=(), **options):
-    text = (Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text()
-    tokenizer = byte_tokenizer(text, special)
-    tokenizer.bos_token = "<|im_start|>"
-    return ChatFormat(tokenizer, **options)
 
 
 def encode(chat, text):

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import stemloop as sl
 from stemloop.config import PRESETS, AlgoConfig
 from stemloop.records import Datum, Turn
-from stemloop.train.batches import TaskOrder, to_data
+from stemloop.train.batches import to_data
+from stemloop.train.order import TaskOrder
 
 
 def train_rows(run):

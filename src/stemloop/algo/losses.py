@@ -1,4 +1,4 @@
-"""The policy loss of one reply."""
+"""The loss of one datum."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -53,3 +53,10 @@ class PolicyLoss:
         if self.algo.correction == "truncate":
             return ratio.clamp(max=cap)
         return ratio.masked_fill((ratio > cap) | (ratio < 1 / cap), 0)
+
+
+class CrossEntropy:
+    needs_entropy = False
+
+    def __call__(self, datum: Datum, logprobs: "Tensor", entropy: "Tensor") -> "Tensor":
+        return -(logprobs.new_tensor([w for w in datum.weights if w]) * logprobs).sum()

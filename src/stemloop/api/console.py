@@ -51,9 +51,14 @@ def number(value: float | None, form: str = ".3f") -> str:
 
 def describe(row: Json) -> str:
     """A summary or a metrics row, in one line."""
+    if "reward" not in row:
+        seconds = f"  {row['step_seconds']:4.1f}s" if "step_seconds" in row else ""
+        return f"loss {number(row['loss'])}{seconds}"
     parts = [f"reward {number(row['reward'])}", f"pass {number(row['pass_rate'], '.1%'):>5}"]
     if len(row["rewards"]) > 1:
         parts += [f"{name} {number(value, '.2f')}" for name, value in row["rewards"].items()]
+    if (row["turns"] or 0) > 1:
+        parts.append(f"turns {row['turns']:.1f}")
     if "step_seconds" in row:
         parts.append(f"{row['step_seconds']:4.1f}s")
     if row.get("best_constant") is not None:

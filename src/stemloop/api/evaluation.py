@@ -5,9 +5,8 @@ from typing import Any
 
 from stemloop.api.console import reporting
 from stemloop.api.failures import explained
-from stemloop.api.setup import configure, described, tasks_from, text_side
+from stemloop.api.setup import configure, described, sampling, tasks_from
 from stemloop.config import EvalConfig
-from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError
 from stemloop.model.sources import locate, read_json
 from stemloop.records import Json
@@ -29,28 +28,18 @@ def evaluate(*, config: str | Path | None = None, **options: Any) -> Json:
         with locked(out):
             source = locate(settings.model)
             progress(f"loading {settings.model}")
-            from stemloop.backends.sampler import local_sampler
             from stemloop.evals.held_out import run_eval
-            from stemloop.model.loading import load_policy
-            from stemloop.rollout.episodes import Episodes, fitting
 
-            side = text_side(source, settings, env, tasks)
-            kept = fitting(
-                tasks, side.chat, side.max_prompt_tokens, settings.data or "generated tasks"
-            )
-            sampler = local_sampler(
-                load_policy(source, side.chat.tokenizer, settings.backend, None)
-            )
-            with Scorer(env, settings) as scorer:
-                episodes = Episodes(sampler, side.chat, scorer, side.max_new_tokens, settings.seed)
+            with sampling(source, settings, env, tasks) as (episodes, kept):
                 figures, traces = run_eval(episodes, kept, settings.temperature, progress)
+            resolved = {"max_new_tokens": episodes.lengths.reply}
             summary = {
                 **SUMMARY,
                 **figures,
                 "too_long": len(tasks) - len(kept),
                 "model": {"name": source.name, "sha256": source.fingerprint},
                 "data": described(settings.data, tasks),
-                "config": redact(settings.model_dump() | {"max_new_tokens": side.max_new_tokens}),
+                "config": redact(settings.model_dump() | resolved),
             }
             # Until both files are new, the summary must not describe the old traces.
             files.write_json(out / "summary.json", {**SUMMARY, "incomplete": True})

@@ -1,21 +1,24 @@
 """What the stages share: options, the environment, tasks, and the model's text side."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from stemloop.config import EnvConfig, RolloutConfig
+from stemloop.config import AuditConfig, EnvConfig, ModelOptions, RolloutConfig
 from stemloop.envs.base import Env, name_of
 from stemloop.envs.loading import load_env, read_tasks
+from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError
-from stemloop.model.sources import Source, read_json
-from stemloop.records import Json, Task
+from stemloop.model.sources import Source, locate, read_json
+from stemloop.records import Json, Task, Trace
 from stemloop.store.settings import resolve
 from stemloop.store.traces import tasks_hash
 
 if TYPE_CHECKING:
     from stemloop.chat.template import ChatFormat
+    from stemloop.model.policy import Policy
+    from stemloop.rollout.episodes import Episodes, Lengths
 
 E = TypeVar("E", bound=EnvConfig)
 GENERATED = {"train": 2000, "dev": 72, "test": 90}
@@ -26,10 +29,13 @@ def configure(kind: type[E], file: str | Path | None, options: Mapping[str, Any]
     if isinstance(given, str | None):
         config = resolve(kind, file, options)
         return config, load_env(config)
-    # An object can't be stored, so the run is marked with what it can be recognised by.
-    name = f"Env({given.weights})" if isinstance(given, Env) else name_of(given)
-    config = resolve(kind, file, {**options, "env": f"python: {name}"})
+    config = resolve(kind, file, {**options, "env": label_of(given)})
     return config, load_env(config, given)
+
+
+def label_of(env: Any) -> str:
+    """An object can't be stored, so a run is marked with what it can be recognised by."""
+    return f"python: {f'Env({env.weights})' if isinstance(env, Env) else name_of(env)}"
 
 
 def tasks_from(env: Env, source: str | None, split: str, seed: int) -> list[Task]:
@@ -40,15 +46,8 @@ def described(name: str | None, tasks: list[Task]) -> Json:
     return {"name": name or ("generated" if tasks else "none"), "sha256": tasks_hash(tasks)}
 
 
-@dataclass(frozen=True)
-class TextSide:
-    chat: "ChatFormat"
-    max_new_tokens: int
-    max_prompt_tokens: int
-
-
-def text_side(source: Source, config: RolloutConfig, env: Env, tasks: list[Task]) -> TextSide:
-    """Everything about the model that needs no weights."""
+def chat_format(source: Source, config: ModelOptions, uses_tools: bool) -> tuple["ChatFormat", int]:
+    """The model's template, and how many tokens its context holds. Needs no weights."""
     from transformers import AutoTokenizer
 
     from stemloop.chat.template import ChatFormat
@@ -63,10 +62,65 @@ def text_side(source: Source, config: RolloutConfig, env: Env, tasks: list[Task]
     ends = read_json(generation).get("eos_token_id") if generation.exists() else None
     ends = getattr(settings, "eos_token_id", None) if ends is None else ends
     stop = [ends] if isinstance(ends, int) else ends or []
-    uses_tools = any(task.tools for task in tasks)
     chat = ChatFormat(tokenizer, stop, config.template_args, uses_tools, settings.vocab_size)
+    return chat, getattr(settings, "max_position_embeddings", None) or 2**31
+
+
+def text_side(
+    source: Source, config: RolloutConfig, env: Env, tasks: list[Task]
+) -> tuple["ChatFormat", "Lengths"]:
+    from stemloop.rollout.episodes import Lengths
+
+    chat, context = chat_format(source, config, any(task.tools for task in tasks))
     new = config.max_new_tokens or env._max_new_tokens
-    context = getattr(settings, "max_position_embeddings", None) or 2**31
     if new >= context:
         raise InputError(f"max_new_tokens is {new}, but the model's context holds only {context}")
-    return TextSide(chat, new, min(config.max_prompt_tokens or context, context - new))
+    whole = min(config.max_episode_tokens or env._max_episode_tokens or context, context)
+    # Under a limit of the user's own, a reply is cut where the episode runs out of room.
+    room = whole - (1 if config.max_episode_tokens else new)
+    return chat, Lengths(min(config.max_prompt_tokens or whole, room), new, whole)
+
+
+@contextmanager
+def playing(
+    policy: "Policy", chat: "ChatFormat", lengths: "Lengths", scorer: Scorer, seed: int
+) -> Iterator["Episodes"]:
+    from stemloop.backends.sampler import local_sampler
+    from stemloop.rollout.episodes import Episodes
+
+    episodes = Episodes(local_sampler(policy), chat, scorer, lengths, seed)
+    with scorer, closing(episodes.driver):
+        yield episodes
+
+
+@contextmanager
+def sampling(
+    source: Source, config: RolloutConfig, env: Env, tasks: list[Task]
+) -> Iterator[tuple["Episodes", list[Task]]]:
+    """A model that is not trained, and the tasks that fit it."""
+    from stemloop.model.loading import load_policy
+    from stemloop.rollout.episodes import fitting
+
+    chat, lengths = text_side(source, config, env, tasks)
+    kept = fitting(tasks, chat, lengths.prompt, config.data or "generated tasks")
+    policy = load_policy(source, chat.tokenizer, config.backend, None)
+    with playing(policy, chat, lengths, Scorer(env, config), config.seed) as episodes:
+        yield episodes, kept
+
+
+def sample_groups(
+    config: AuditConfig,
+    env: Env,
+    tasks: list[Task],
+    n: int,
+    temperature: float,
+    progress: Callable[[str], None],
+) -> list[list[Trace]]:
+    """`n` scored episodes of each task, by `config.model`."""
+    source = locate(config.model or "")
+    progress(f"loading {config.model}")
+    with sampling(source, config, env, tasks) as (episodes, kept):
+        progress(f"sampling {n} episodes of each of {len(kept)} tasks")
+        pairs = episodes.finish(episodes.start(kept, n, temperature, "audit"))
+        traces = episodes.scorer.score(pairs)
+    return [traces[i : i + n] for i in range(0, len(traces), n)]

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stemloop.api.console import describe, reporting
+from stemloop.api.console import reporting
 from stemloop.api.failures import explained
-from stemloop.api.setup import configure, described, tasks_from, text_side
+from stemloop.api.job import Job
+from stemloop.api.setup import configure, playing, tasks_from, text_side
 from stemloop.config import GrpoConfig
 from stemloop.envs.base import Env
 from stemloop.envs.loading import split_off
 from stemloop.envs.scorer import Scorer
-from stemloop.model.sources import locate
 from stemloop.records import Json, Task
-from stemloop.store.runs import Run, RunWriter, locked
+from stemloop.store.runs import Run, locked
 
 log = logging.getLogger("stemloop")
 
@@ -35,7 +35,9 @@ def grpo(
         train, held_out = _tasks(settings, env)
         out = Path(settings.out).expanduser()
         with locked(out):
-            _train(settings, env, train, held_out, RunWriter(out), on_step, progress)
+            job = Job(settings, out, "grpo", settings.data, train, held_out, progress, on_step)
+            if not job.done(settings.steps):
+                _train(job, settings, env, train, held_out)
     return Run(out)
 
 
@@ -47,81 +49,32 @@ def _tasks(config: GrpoConfig, env: Env) -> tuple[list[Task], list[Task]]:
         return train, []
     held_out = tasks_from(env, config.eval_data, "test", 0)
     seen = {ascii((task.messages, task.tools)) for task in train}
-    if leaked := sum(ascii((task.messages, task.tools)) in seen for task in held_out):
+    asked = [task for task in held_out if task.messages and task.messages[-1]["role"] != "system"]
+    if leaked := sum(ascii((task.messages, task.tools)) in seen for task in asked):
         log.warning("%d of %d held-out prompts are also trained on", leaked, len(held_out))
     return train, held_out
 
 
-def _train(
-    config: GrpoConfig,
-    env: Env,
-    train: list[Task],
-    held_out: list[Task],
-    writer: RunWriter,
-    on_step: Callable[[Json], object] | None,
-    progress: Callable[[str], None],
-) -> None:
-    source = locate(config.model)
-    data = {
-        "data": described(config.data, train),
-        "eval_data": described(config.eval_data, held_out),
-    }
-
-    def inputs() -> Json:
-        # The fingerprint needs the weights, which a new run fetches only once all checks pass.
-        return {"model": {"name": source.name, "sha256": source.fingerprint}, **data}
-
-    if writer.has_trained():
-        writer.check_same(config.model_dump(), inputs())
-    if writer.step >= config.steps and writer.finished():
-        log.info("%s has already done %d steps", writer.path, writer.step)
-        return
-
+def _train(job: Job, config: GrpoConfig, env: Env, train: list[Task], held_out: list[Task]) -> None:
     # torch takes seconds to import, so it waits until the quick checks have passed.
-    progress(f"loading {config.model}")
+    job.progress(f"loading {config.model}")
     from stemloop.backends.learner import LocalLearner
-    from stemloop.backends.sampler import local_sampler
-    from stemloop.model.loading import load_policy
-    from stemloop.rollout.episodes import Episodes, fitting
-    from stemloop.train.batches import TaskOrder
-    from stemloop.train.loop import Grpo
+    from stemloop.rollout.episodes import fitting
+    from stemloop.train.reinforce import Grpo
 
-    side = text_side(source, config, env, train + held_out)
+    chat, lengths = text_side(job.source, config, env, train + held_out)
     held_out = held_out[: config.eval_limit]
     kept, kept_out = (
-        fitting(tasks, side.chat, side.max_prompt_tokens, name or "generated tasks")
+        fitting(tasks, chat, lengths.prompt, name or "generated tasks")
         for tasks, name in ((train, config.data), (held_out, config.eval_data or config.data))
     )
-    policy = load_policy(source, side.chat.tokenizer, config.backend, config.lora, config.seed)
-    counts = {
-        "train": len(kept),
-        "eval": len(kept_out),
-        "train_too_long": len(train) - len(kept),
-        "eval_too_long": len(held_out) - len(kept_out),
-    }
-    resolved = {"lr": config.peak_lr, "max_new_tokens": side.max_new_tokens}
-    writer.begin(config.model_dump() | resolved, inputs(), counts, source.root.fingerprint)
-    log.info(
-        "training %s on %d tasks, %d held out (%s)", config.model, len(kept), len(kept_out), policy
-    )
-    if not kept_out:
-        log.warning(
-            "no held-out tasks: pass --eval-data, or --set holdout=0.1, to measure progress"
-        )
-
-    def report(row: Json) -> None:
-        log.info("%-5s %2d/%d  %s", row["phase"], row["step"], config.steps, describe(row))
-        if on_step and row["phase"] == "train":
-            on_step(row)
-
-    with Scorer(env, config, config.steps) as scorer:
-        episodes = Episodes(
-            local_sampler(policy), side.chat, scorer, side.max_new_tokens, config.seed
-        )
+    sizes = {"train": (len(kept), len(train)), "eval": (len(kept_out), len(held_out))}
+    policy = job.begin(chat.tokenizer, sizes, {"max_new_tokens": lengths.reply})
+    scorer = Scorer(env, config, config.steps)
+    with playing(policy, chat, lengths, scorer, config.seed) as episodes:
         learner = LocalLearner(policy, keep_reference=config.algo.kl > 0)
-        order = TaskOrder(kept, config.seed)
-        Grpo(config, learner, episodes, order, kept_out, writer, report, progress).run()
-    if not any(row.get("updates") for row in writer.run.metrics):
+        job.run(Grpo(config, learner, episodes, kept, kept_out), config.steps)
+    if not any(row.get("updates") for row in job.writer.run.metrics):
         log.warning(
             "the model is unchanged: no group had replies with different rewards to train on. "
             "Read rollouts/; try easier tasks, a larger --group-size or more --max-new-tokens"

@@ -1,14 +1,36 @@
 """The keys and values of replies that are decoded together."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from stemloop.backends.cache import PrefixCache
 from stemloop.backends.draws import Reply
-from stemloop.model.attention import KeyValues, Layer, additive
-from stemloop.records import Sampling
+from stemloop.model.attention import Layer, additive
+
+Partial = tuple[Tensor, Tensor]  # attention over some keys, and the log of its softmax's divisor
+
+
+@dataclass(frozen=True, eq=False)
+class Stem:
+    """An opening that many prompts share, held once for all the cohorts below it."""
+
+    tokens: Sequence[int]
+    kv: Tensor  # [layers, 2, kv_heads, tokens, dim]
+
+    def attend(self, layer: Layer, q: Tensor, positions: Tensor) -> Partial:
+        k, v = self.kv[layer.index]
+        scores = layer.cap(q.flatten(1, 2) @ k.mT).unflatten(1, q.shape[1:3]).float()
+        if layer.window is not None:
+            far = positions[:, None] - torch.arange(k.shape[1], device=q.device) >= layer.window
+            scores.masked_fill_(far[:, None], -1e30)  # finite: a row may see none of the stem
+        top = scores.amax(-1, keepdim=True)
+        total = scores.sub_(top).exp_().sum(-1, keepdim=True)
+        out = (scores.div_(total).to(v.dtype).flatten(1, 2) @ v).view_as(q)
+        return out, total.log_().add_(top)
 
 
 class Cohort:
@@ -21,27 +43,27 @@ class Cohort:
 
     def __init__(
         self,
-        prompts: KeyValues,
+        stem: Stem | None,
+        prompts: Tensor,
         positions: Tensor,
         visible: Tensor,
         rows: list[list[Reply]],
-        params: Sampling,
+        cache: PrefixCache | None,
     ) -> None:
-        """`positions` is [prompt nodes]; `visible` is [rows, prompt nodes]."""
-        self.prompts, self.positions, self.visible = prompts, positions, visible
-        self.rows, self.params = rows, params
+        """Of the nodes below the stem: their keys and values, `positions`, and [rows, nodes]."""
+        self.stem, self.prompts, self.positions, self.visible = stem, prompts, positions, visible
+        self.rows, self.cache = rows, cache
         self.lanes = sum(map(len, rows))
-        self.size = len(positions) + self.lanes * params.max_new_tokens
+        self.longest = max(reply.params.max_new_tokens for row in rows for reply in row)
+        self.size = len(positions) + self.lanes * self.longest
         self.length = 0
         self._masks: dict[int | None, Tensor] = {}
 
     @cached_property
     def tail(self) -> Tensor:
         """[layers, 2, lanes, kv_heads, tokens, dim], made on first use: waiting costs nothing."""
-        heads, _, dim = (key := self.prompts[0][0]).shape
-        return key.new_empty(
-            len(self.prompts), 2, self.lanes, heads, self.params.max_new_tokens, dim
-        )
+        layers, _, heads, _, dim = self.prompts.shape
+        return self.prompts.new_empty(layers, 2, self.lanes, heads, self.longest, dim)
 
     def advance(self) -> None:
         """After a draw: fork the rows whose replies parted, and drop the finished ones."""
@@ -50,8 +72,12 @@ class Cohort:
         for lane, row in enumerate(self.rows):
             by_token: dict[int, list[Reply]] = {}
             for reply in row:
-                if not reply.done(self.params):
+                if not reply.done:
                     by_token.setdefault(reply.tokens[-1], []).append(reply)
+            kept = next((reply for reply in row if reply.done and reply.params.keep), None)
+            if kept and self.cache and self.length:
+                run = [*kept.prompt, *kept.tokens[:-1]]
+                self.cache.add(run, self.tail[:, :, lane], range(self.length))
             first, *others = list(by_token.values()) or [[]]
             lanes.append(first)
             forks += [(lane, other) for other in others]
@@ -71,7 +97,10 @@ class Cohort:
     def next_positions(self) -> list[int]:
         return [len(row[0].prompt) + self.length for row in self.rows]
 
-    def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(
+        self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, above: Partial | None
+    ) -> Tensor:
+        """The stem takes part as one more key, with its divisor for a score."""
         heads, rows, group, _ = q.shape
         tail = self.tail[layer.index, :, :rows]
         tail[0, :, :, self.length] = k.transpose(0, 1)
@@ -79,13 +108,18 @@ class Cohort:
         start = 0 if layer.window is None else max(self.length + 1 - layer.window, 0)
         own_k, own_v = tail[:, :, :, start : self.length + 1]
         shared_k, shared_v = self.prompts[layer.index]
-        q = q * layer.scale
         shared = layer.cap(q.flatten(1, 2) @ shared_k.mT).view(heads, rows, group, -1)
         own = layer.cap(q.transpose(0, 1) @ own_k.mT).transpose(0, 1)
-        scores = torch.cat([shared.add_(self._mask(layer.window, q.dtype)), own], -1)
-        weights = scores.softmax(-1, dtype=torch.float32).to(v.dtype)
-        on_shared, on_own = weights.tensor_split([shared.shape[-1]], -1)
-        out = (on_shared.flatten(1, 2) @ shared_v).view_as(q)
+        parts = [
+            shared.add_(self._mask(layer.window, q.dtype)),
+            own,
+            *([above[1]] if above else []),
+        ]
+        weights = torch.cat(parts, -1).softmax(-1, dtype=torch.float32).to(v.dtype)
+        on_shared, on_own, *on_stem = weights.split([part.shape[-1] for part in parts], -1)
+        out: Tensor = (on_shared.flatten(1, 2) @ shared_v).view_as(q)
+        if above:
+            out.addcmul_(on_stem[0], above[0])
         return out.add_((on_own.transpose(0, 1) @ own_v).transpose(0, 1))
 
     def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
@@ -99,14 +133,28 @@ class Cohort:
 
 
 class DecodeLayout:
-    """One new token for every row of several cohorts."""
+    """One new token for every row of several cohorts. One product serves all rows of a stem."""
 
     def __init__(self, cohorts: Sequence[Cohort]) -> None:
-        self.cohorts = cohorts
-        self.sizes = [len(cohort.rows) for cohort in cohorts]
+        self.families: dict[Stem | None, list[Cohort]] = {}
+        for cohort in cohorts:
+            self.families.setdefault(cohort.stem, []).append(cohort)
+        ordered = [cohort for family in self.families.values() for cohort in family]
+        self.rows = [row for cohort in ordered for row in cohort.rows]
+        tokens = [row[0].tokens[-1] for row in self.rows]
+        positions = [position for cohort in ordered for position in cohort.next_positions()]
+        device = cohorts[0].prompts.device
+        self.tokens, self.positions = torch.tensor([tokens, positions], device=device)
 
     def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if len(self.cohorts) == 1:
-            return self.cohorts[0].attend(layer, q, k, v)
-        parts = zip(self.cohorts, *(x.split(self.sizes, 1) for x in (q, k, v)), strict=True)
-        return torch.cat([cohort.attend(layer, *own) for cohort, *own in parts], 1)
+        q, start, outs = q * layer.scale, 0, []
+        for stem, family in self.families.items():
+            sizes = [len(cohort.rows) for cohort in family]
+            span = slice(start, start := start + sum(sizes))
+            above: Sequence[Partial | None] = [None] * len(family)
+            if stem:
+                out, divisor = stem.attend(layer, q[:, span], self.positions[span])
+                above = list(zip(out.split(sizes, 1), divisor.split(sizes, 1), strict=True))
+            parts = zip(*(x[:, span].split(sizes, 1) for x in (q, k, v)), above, strict=True)
+            outs += [cohort.attend(layer, *own) for cohort, own in zip(family, parts, strict=True)]
+        return outs[0] if len(outs) == 1 else torch.cat(outs, 1)

@@ -2,7 +2,9 @@
 
 import random
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -17,26 +19,44 @@ class Reply:
 
     prompt: Sequence[int]
     rng: random.Random
+    params: Sampling
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    outcome: Future[Turn] = field(default_factory=Future)
 
-    def done(self, params: Sampling) -> bool:
-        return len(self.tokens) >= params.max_new_tokens or self._stopped(params)
+    @property
+    def done(self) -> bool:
+        return self.outcome.done()
 
-    def turn(self, params: Sampling, version: int) -> Turn:
-        if self._stopped(params):
-            return Turn(self.prompt, self.tokens, self.logprobs, "stop", version)
-        return Turn(self.prompt, self.tokens, self.logprobs, "length", version)
+    def add(self, token: int, logprob: float, version: int) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.versions.append(version)
+        stopped = token in self.params.stop
+        if stopped or len(self.tokens) >= self.params.max_new_tokens:
+            finish: Literal["stop", "length"] = "stop" if stopped else "length"
+            self.outcome.set_result(
+                Turn(
+                    self.prompt, self.tokens, self.logprobs, finish, self.versions[0], self.versions
+                )
+            )
 
-    def _stopped(self, params: Sampling) -> bool:
-        return bool(self.tokens) and self.tokens[-1] in params.stop
 
-
-def draw(logits: Tensor, rows: Sequence[Sequence[Reply]], temperature: float) -> None:
+def draw(logits: Tensor, rows: Sequence[Sequence[Reply]], version: int) -> None:
     """Add a token to each reply, from the [rows, vocabulary] logits of its row.
 
     The recorded log-prob is that of the distribution drawn from: after temperature.
     """
+    alike: dict[float, list[int]] = {}
+    for i, row in enumerate(rows):
+        alike.setdefault(row[0].params.temperature, []).append(i)
+    for temperature, own in alike.items():
+        part = logits if len(alike) == 1 else logits[own]
+        _draw(part, [rows[i] for i in own], temperature, version)
+
+
+def _draw(logits: Tensor, rows: list[Sequence[Reply]], temperature: float, version: int) -> None:
     if temperature not in (0, 1):
         logits = logits / temperature
     logprobs = logits.log_softmax(-1)
@@ -57,5 +77,4 @@ def draw(logits: Tensor, rows: Sequence[Sequence[Reply]], temperature: float) ->
         raise StemloopError("the model's outputs are not finite; if it was training, lower --lr")
     for row, own_tokens, own_logprobs in zip(rows, tokens.tolist(), picked.tolist(), strict=True):
         for reply, token, logprob in zip(row, own_tokens, own_logprobs, strict=False):
-            reply.tokens.append(token)
-            reply.logprobs.append(logprob)
+            reply.add(token, logprob, version)

@@ -2,21 +2,26 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from stemloop.backends.cohort import Cohort, DecodeLayout
+from stemloop.backends.cache import PrefillLayout, PrefixCache
+from stemloop.backends.cohort import Cohort, DecodeLayout, Stem
 from stemloop.backends.draws import Reply, draw
-from stemloop.model.attention import KeyValues, PackLayout, hidden_states
+from stemloop.model.attention import hidden_states
 from stemloop.model.head import softcap
 from stemloop.model.linear import PackedLinear, has_onednn, pack_linears
 from stemloop.model.policy import Policy
 from stemloop.protocols import Weights
 from stemloop.records import Request, Sampling, Turn
-from stemloop.tree.packs import split
+from stemloop.tree.packs import Pack, common, split
+
+SHORTEST_STEM = 64  # a shorter one is cheaper to copy than to attend to by itself
+MOST_STEMS = 4
 
 
 class PlainSampler:
@@ -26,6 +31,7 @@ class PlainSampler:
         self.policy = policy.replica()
         self.tensors = self.policy.trained()
         self.version = 0
+        self.waiting: list[Reply] = []
         self.max_rows = 64 if policy.device.type == "cpu" else 512
         # The checkpoint's own top-k or repetition penalty would bias the samples.
         self.policy.core.generation_config = GenerationConfig()
@@ -36,30 +42,39 @@ class PlainSampler:
             tensor.copy_(weights.tensors[name])
         self.version = weights.version
 
+    def submit(self, prompt: Sequence[int], seed: int, params: Sampling) -> Future[Turn]:
+        self.waiting.append(Reply(prompt, random.Random(seed), params))
+        return self.waiting[-1].outcome
+
     def sample(self, requests: Sequence[Request], params: Sampling) -> list[list[Turn]]:
-        groups = [[Reply(r.prompt, random.Random(seed)) for seed in r.seeds] for r in requests]
-        with torch.inference_mode():
-            self._complete(groups, params)
-        return [[reply.turn(params, self.version) for reply in group] for group in groups]
+        """For each request, one turn per seed."""
+        groups = [[self.submit(r.prompt, seed, params) for seed in r.seeds] for r in requests]
+        while self.step():
+            pass
+        return [[outcome.result() for outcome in group] for group in groups]
 
-    def _complete(self, groups: list[list[Reply]], params: Sampling) -> None:
-        waiting = sorted((r for group in groups for r in group), key=lambda r: -len(r.prompt))
-        while waiting:
-            fit = self.policy.cache_tokens // (len(waiting[0].prompt) + params.max_new_tokens)
-            rows = max(min(fit, self.max_rows), 1)
-            self._generate(waiting[:rows], params)
-            waiting = waiting[rows:]
+    @torch.inference_mode()
+    def step(self) -> bool:
+        if not self.waiting:
+            return False
+        # Of one length limit, or a finished row could run past the model's context.
+        limit = self.waiting[0].params.max_new_tokens
+        now = [r for r in self.waiting if r.params.max_new_tokens == limit][: self.max_rows]
+        now = now[: max(self.policy.cache_tokens // max(len(r.prompt) + limit for r in now), 1)]
+        self._generate(now)
+        self.waiting = [reply for reply in self.waiting if not reply.done]
+        return True
 
-    def _generate(self, replies: list[Reply], params: Sampling) -> None:
+    def _generate(self, replies: list[Reply]) -> None:
         def choose(_: Tensor, logits: Tensor) -> Tensor:
-            live = [i for i, reply in enumerate(replies) if not reply.done(params)]
-            draw(logits[live].float(), [[replies[i]] for i in live], params.temperature)
+            live = [i for i, reply in enumerate(replies) if not reply.done]
+            draw(logits[live].float(), [[replies[i]] for i in live], self.version)
             forced = torch.full_like(logits, -torch.inf)
             forced[range(len(replies)), [reply.tokens[-1] for reply in replies]] = 0
             return forced
 
         def finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
-            return torch.tensor([reply.done(params) for reply in replies], device=ids.device)
+            return torch.tensor([reply.done for reply in replies], device=ids.device)
 
         width = max(len(reply.prompt) for reply in replies)
         padded = [[-1] * (width - len(reply.prompt)) + list(reply.prompt) for reply in replies]
@@ -67,7 +82,7 @@ class PlainSampler:
         self.policy.core.generate(
             input_ids=ids.clamp(min=0),
             attention_mask=(ids >= 0).long(),
-            max_new_tokens=params.max_new_tokens,
+            max_new_tokens=replies[0].params.max_new_tokens,
             do_sample=False,
             logits_processor=[choose],
             stopping_criteria=[finished],
@@ -80,6 +95,11 @@ class TreeSampler(PlainSampler):
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         self.computed_tokens = 0
+        self.cache = PrefixCache(policy.cache_tokens)
+        self.stems: list[Stem] = []
+        self.live: list[Cohort] = []
+        self._ready: list[Cohort] = []  # prefilled, and waiting for room
+        self._arriving: Iterator[list[Cohort]] = iter(())
         self.packed = pack_linears(self.policy.decoder)
         self.head = self.policy.head
         if has_onednn(self.head.weight):
@@ -88,64 +108,109 @@ class TreeSampler(PlainSampler):
         self._head_fp32: Tensor | None = None
 
     def load(self, weights: Weights) -> None:
+        """Replies under way keep their keys and values, but no new prompt sees those."""
         super().load(weights)
+        self.cache, self.stems = PrefixCache(self.cache.capacity), []
+        for cohort in self.live + self._ready:
+            cohort.cache = None
         self._head_fp32 = None
         for layer in self.packed:
             layer.forget()
 
-    def _complete(self, groups: list[list[Reply]], params: Sampling) -> None:
-        waiting = self._prefill(groups, params)
-        upcoming = next(waiting, None)
-        live: list[Cohort] = []
-        while live or upcoming:
-            while upcoming and (not live or self._fits(live, upcoming)):
-                live.append(upcoming)
-                upcoming = next(waiting, None)
-            self._decode(live, params)
-            live = [cohort for cohort in live if cohort.rows]
+    @torch.inference_mode()
+    def step(self) -> bool:
+        """Take in what has room, and add one token to every reply under way."""
+        arrived = self._admit()
+        if not self.live:
+            return arrived
+        self._decode(self.live)
+        self.live = [cohort for cohort in self.live if cohort.rows]
+        return True
 
-    def _fits(self, live: list[Cohort], new: Cohort) -> bool:
-        return (
-            sum(len(cohort.rows) for cohort in live) < self.max_rows
-            and sum(cohort.size for cohort in live) + new.size <= self.policy.cache_tokens
-        )
+    def _admit(self) -> bool:
+        arrived = False
+        while True:
+            while self._ready and (not self.live or self._fits(self._ready[0])):
+                self.live.append(self._ready.pop(0))
+            if self._ready:
+                return arrived
+            if (cohorts := next(self._arriving, None)) is not None:
+                self._ready, arrived = cohorts, True
+            elif self.waiting:
+                self._arriving, self.waiting = self._arrivals(self.waiting), []
+            else:
+                return arrived
 
-    def _prefill(self, groups: list[list[Reply]], params: Sampling) -> Iterator[Cohort]:
-        """Run the prompts, pack by pack as they are asked for, and draw the first tokens."""
-        device = self.policy.device
-        chain: KeyValues = {}  # of the latest stem, which holds the context of any later pack
-        for pack in split([group[0].prompt for group in groups], self.policy.token_budget):
-            context = {i: (k[:, : pack.depth], v[:, : pack.depth]) for i, (k, v) in chain.items()}
-            layout = PackLayout(pack, context, device, keep=True)
-            hidden = layout.run(self.policy.decoder)
-            self.computed_tokens += len(pack.tokens)
-            prompts = {i: (k.contiguous(), v.contiguous()) for i, (k, v) in layout.seen.items()}
-            if pack.is_stem:
-                chain = prompts
-            ending = [(pack.paths[i][-1], reply) for i in pack.ends for reply in groups[i]]
-            nodes = torch.arange(len(layout.positions), device=device)
-            room = (self.policy.cache_tokens - len(nodes)) // params.max_new_tokens
-            lanes = max(min(room, 4 * self.max_rows), 1)
-            for start in range(0, len(ending), lanes):
-                rows: dict[int, list[Reply]] = {}
-                for node, reply in ending[start : start + lanes]:
-                    rows.setdefault(node, []).append(reply)
-                last = torch.tensor(list(rows), device=device)
-                visible = layout.visible(last + pack.depth, nodes)
-                cohort = Cohort(prompts, layout.positions, visible, list(rows.values()), params)
-                draw(self._logits(hidden[last]), cohort.rows, params.temperature)
-                cohort.advance()
-                if cohort.rows:
-                    yield cohort
+    def _fits(self, new: Cohort) -> bool:
+        cohorts = [*self.live, new]
+        stems = {cohort.stem for cohort in cohorts}
+        size = sum(c.size for c in cohorts) + sum(len(stem.tokens) for stem in stems if stem)
+        rows = sum(len(cohort.rows) for cohort in self.live)
+        return rows < self.max_rows and size <= self.policy.cache_tokens
 
-    def _decode(self, cohorts: list[Cohort], params: Sampling) -> None:
-        rows = [row for cohort in cohorts for row in cohort.rows]
-        tokens = [row[0].tokens[-1] for row in rows]
-        positions = [position for cohort in cohorts for position in cohort.next_positions()]
-        ids, places = torch.tensor([tokens, positions], device=self.policy.device)
-        hidden = hidden_states(self.policy.decoder, ids, places, DecodeLayout(cohorts))
-        self.computed_tokens += len(rows)
-        draw(self._logits(hidden), rows, params.temperature)
+    def _arrivals(self, replies: list[Reply]) -> Iterator[list[Cohort]]:
+        """The prompts are run pack by pack, as they are asked for."""
+        alike: dict[tuple[tuple[int, ...], float], list[Reply]] = {}
+        for reply in replies:
+            alike.setdefault((tuple(reply.prompt), reply.params.temperature), []).append(reply)
+        prompts, groups = [prompt for prompt, _ in alike], list(alike.values())
+        for pack in split(prompts, self.policy.token_budget):
+            yield self._prefill(pack, prompts, groups)
+
+    def _prefill(
+        self, pack: Pack, prompts: list[tuple[int, ...]], groups: list[list[Reply]]
+    ) -> list[Cohort]:
+        """Run what the cache lacks of a pack, and draw the first tokens."""
+        layers = self.policy.core.config.get_text_config().num_hidden_layers
+        layout = PrefillLayout(pack, prompts, self.cache, layers, self.policy.device)
+        if not layout.fresh:
+            return []
+        hidden = layout.run(self.policy.decoder)
+        self.computed_tokens += len(layout.fresh)
+        layout.store()
+        if not pack.ends:
+            return []
+        stem = self._stem(layout, [prompts[i] for i in pack.ends])
+        skip = len(stem.tokens) if stem else 0
+        own, positions = layout.kv[:, :, :, skip:].contiguous(), layout.positions[skip:]
+        nodes = torch.arange(skip, len(layout.positions), device=own.device)
+        ending = [(i, reply) for i in pack.ends for reply in groups[i]]
+        longest = max(reply.params.max_new_tokens for _, reply in ending)
+        room = (self.policy.cache_tokens - len(layout.positions)) // longest
+        lanes, cohorts = max(min(room, 4 * self.max_rows), 1), []
+        for start in range(0, len(ending), lanes):
+            rows: dict[int, list[Reply]] = {}
+            for i, reply in ending[start : start + lanes]:
+                rows.setdefault(i, []).append(reply)
+            last = nodes.new_tensor([layout.last[i] for i in rows])
+            visible = layout.visible(last, nodes)
+            cohort = Cohort(stem, own, positions, visible, list(rows.values()), self.cache)
+            logits = self._logits(hidden[torch.searchsorted(layout.queries, last)])
+            draw(logits, cohort.rows, self.version)
+            cohort.advance()
+            cohorts.append(cohort)
+        return [cohort for cohort in cohorts if cohort.rows]
+
+    def _stem(self, layout: PrefillLayout, prompts: list[tuple[int, ...]]) -> Stem | None:
+        """A known opening of all these prompts or, failing that, the one that they share."""
+        opening = min(prompts)[: common(min(prompts), max(prompts))]
+        opening = opening[: min(map(len, prompts)) - 1]
+        known = [stem for stem in self.stems if opening[: len(stem.tokens)] == stem.tokens]
+        if known:
+            return max(known, key=lambda stem: len(stem.tokens))
+        if layout.depth or len(set(prompts)) == 1:  # one prompt alone shows no shared opening
+            opening = opening[: layout.depth]
+        if len(opening) < SHORTEST_STEM:
+            return None
+        stem = Stem(opening, layout.kv[:, :, :, : len(opening)].clone())
+        self.stems = [*self.stems, stem][-MOST_STEMS:]
+        return stem
+
+    def _decode(self, cohorts: list[Cohort]) -> None:
+        layout = DecodeLayout(cohorts)
+        hidden = hidden_states(self.policy.decoder, layout.tokens, layout.positions, layout)
+        self.computed_tokens += len(layout.rows)
+        draw(self._logits(hidden), layout.rows, self.version)
         for cohort in cohorts:
             cohort.length += 1
             cohort.advance()

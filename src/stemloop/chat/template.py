@@ -5,18 +5,20 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
 
 from stemloop.chat import fallback
 from stemloop.chat.calls import DIALECTS, Dialect, Parsed, hermes, parse_reply
-from stemloop.chat.messages import call_message
+from stemloop.chat.messages import call_message, split_reasoning
 from stemloop.errors import first_line
 from stemloop.records import Json
 
 log = logging.getLogger("stemloop")
 
+OPENED = re.compile(r"<think>\s*$")
 _ASK = {"role": "user", "content": "probe-question"}
 _CALL = {"name": "probe_tool", "arguments": {"word": "7", "count": 7}}
 _FIELDS = {"word": "string", "count": "integer"}
@@ -49,6 +51,7 @@ class ChatFormat:
         vocabulary: float = math.inf,
     ) -> None:
         self.vocabulary = vocabulary
+        self._encode = lru_cache(16)(self._tokenize)  # a group's episodes start alike
         self.tokenizer, self.template_args = tokenizer, template_args or {}
         if not tokenizer.chat_template:
             log.warning("this model has no chat template; using a plain built-in one")
@@ -72,10 +75,19 @@ class ChatFormat:
 
     def text(self, messages: list[Json], tools: list[Json], open_turn: bool = True) -> str:
         """Raises ValueError if the template refuses the conversation."""
+        numbered = _with_call_ids(messages)
+        try:
+            return self._render(numbered, tools, open_turn)
+        except ValueError:
+            if (mended := _without_stray_results(numbered)) == numbered:
+                raise
+        return self._render(mended, tools, open_turn)
+
+    def _render(self, messages: list[Json], tools: list[Json], open_turn: bool) -> str:
         try:
             return str(
                 self.tokenizer.apply_chat_template(
-                    _with_call_ids(messages),
+                    messages,
                     tools=tools or None,
                     add_generation_prompt=open_turn,
                     tokenize=False,
@@ -86,23 +98,54 @@ class ChatFormat:
             raise ValueError(f"the chat template refuses it: {first_line(error)}") from error
 
     def prompt(self, messages: list[Json], tools: list[Json]) -> list[int]:
-        ids = self._encode(self.text(messages, tools))
-        if not ids or max(ids) >= self.vocabulary:
+        return self.encode(self.text(messages, tools))
+
+    def encode(self, text: str, after: Sequence[int] = ()) -> list[int]:
+        """`after` precedes the text: some tokenizers would otherwise start it with a space."""
+        lead = self.decode(after[-4:]) if after else ""
+        own, ids = self._encode(lead), self._encode(lead + text)
+        ids = ids[len(own) :] if ids[: len(own)] == own else self._encode(text)
+        if not (ids or after) or max(ids, default=0) >= self.vocabulary:
             raise ValueError("the tokenizer gives no tokens, or ones that the model does not have")
-        return ids
+        return list(ids)
+
+    def reply_text(self, message: Json, tools: list[Json]) -> str:
+        """What the model has to write after a prompt to say `message`, stop token included."""
+        stops = [self.decode([token]) for token in sorted(self.stop)]
+        content = message["content"]
+        for stop in stops:
+            content = content.rstrip().removesuffix(stop) if stop in content else content
+        if inside := [stop for stop in stops if stop in content + ascii(message.get("tool_calls"))]:
+            raise ValueError(f"a reply holds {inside[0]}, at which the model would stop")
+        asked = self.text([_ASK], tools)
+        said = self.text([_ASK, {**message, "content": content}], tools, open_turn=False)
+        opened = None if said.startswith(asked) else OPENED.search(asked)
+        if not said.startswith(asked := asked[: opened.start()] if opened else asked):
+            raise ValueError("the template writes this reply after another prompt than its own")
+        text, reasoning = said[len(asked) :], split_reasoning(content)[0]
+        if re.sub("</?think>", "", reasoning).strip() not in text:  # some never show reasoning
+            text = content[: len(content) - len(content[len(reasoning) :].lstrip())] + text
+        if opened:
+            text = re.sub(r"^\s*<think>\s*", "", text) if "</think>" in text else f"</think>{text}"
+        ends = [text.index(stop) + len(stop) for stop in stops if stop in text]
+        return text[: min(ends)] if ends else text.rstrip() + str(self.tokenizer.eos_token)
 
     def parse(self, prompt: Sequence[int], tokens: Sequence[int], tools: list[Json]) -> Parsed:
-        text = self._decode(tokens[:-1] if tokens and tokens[-1] in self.stop else tokens)
+        text = self.decode(tokens[:-1] if tokens and tokens[-1] in self.stop else tokens)
         # Some templates open the reasoning themselves; the reply should hold both tags.
-        if opened := re.search(r"<think>\s*$", self._decode(prompt[-8:])):
+        if opened := OPENED.search(self.decode(prompt[-8:])):
             text = opened[0] + text
         return parse_reply(text, tools, self.dialect)
 
-    def _encode(self, text: str) -> list[int]:
+    def shows_reasoning(self) -> bool:
+        reply = {"role": "assistant", "content": "", "reasoning_content": "probe-reasoning"}
+        return "probe-reasoning" in self._try([_ASK, reply], open_turn=False)
+
+    def _tokenize(self, text: str) -> list[int]:
         text = re.sub("[\ud800-\udfff]", "\ufffd", text)  # logs cut emoji in half
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def _decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def _try(self, messages: list[Json], tools: Sequence[Json] = (), open_turn: bool = True) -> str:
@@ -131,7 +174,7 @@ class ChatFormat:
         # A template may open the reasoning with the same bracket that opens a call.
         reply = "<" + reply if reply.startswith("tool_call>") else reply
         for token in self.stop:
-            reply = reply.partition(self._decode([token]))[0]
+            reply = reply.partition(self.decode([token]))[0]
         readers = (*DIALECTS, self._declared)
         return next((d for d in readers if parse_reply(reply, _TOOLS, d).calls == [_CALL]), None)
 
@@ -165,3 +208,16 @@ def _with_call_ids(messages: list[Json]) -> list[Json]:
             message = {**message, "tool_call_id": waiting.pop(own[0] if own else 0)[1]}
         numbered.append(message)
     return numbered
+
+
+def _without_stray_results(messages: list[Json]) -> list[Json]:
+    """The error for an unreadable call answers no call, which strict templates refuse."""
+    mended: list[Json] = []
+    for message in messages:
+        if message["role"] != "tool" or "tool_call_id" in message:
+            mended.append(message)
+        elif mended and mended[-1]["role"] == "tool":
+            mended[-1] = {**mended[-1], "content": f"{mended[-1]['content']}\n{message['content']}"}
+        else:
+            mended.append({"role": "user", "content": message["content"]})
+    return mended

@@ -24,7 +24,7 @@ from stemloop.cli.common import (
 )
 
 app = typer.Typer(
-    help="Train open models with GRPO, computing shared prefixes once. Start with `stemloop demo`.",
+    help="Train open models with SFT and GRPO. Start with `stemloop demo`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -71,10 +71,10 @@ def grpo(
     eval_data: Annotated[Text, option("Held-out tasks.", metavar="FILE")] = None,
     steps: Annotated[Count, option("Batches to train on. Default 30.")] = None,
     prompts_per_step: Annotated[Count, option("Tasks in a batch. Default 8.")] = None,
-    group_size: Annotated[Count, option("Replies for each task. Default 8.")] = None,
+    group_size: Annotated[Count, option("Episodes for each task. Default 8.")] = None,
     max_new_tokens: NewTokens = None,
     lr: Annotated[float | None, option("Peak learning rate. Default 5e-5 with LoRA.")] = None,
-    max_staleness: Annotated[Count, option("Only 0, synchronous training, is supported.")] = None,
+    max_staleness: Annotated[Count, option("Steps that sampling may run ahead. Default 0.")] = None,
     eval_every: Annotated[Count, option("Steps between evaluations. Default 15.")] = None,
     save_every: Annotated[Count, option("Steps between checkpoints. Default 5.")] = None,
     seed: Seed = None,
@@ -90,6 +90,36 @@ def grpo(
 
         run = stemloop.grpo(**options_of(flags))
         show(run_result(run), run_text(run))
+
+
+@app.command()
+def sft(
+    model: Model = None,
+    data: Annotated[
+        Text, option("Chat, prompt/completion, Alpaca or ShareGPT rows.", metavar="FILE")
+    ] = None,
+    out: Annotated[Text, option("The run folder.", metavar="DIR")] = None,
+    eval_data: Annotated[Text, option("Held-out conversations.", metavar="FILE")] = None,
+    steps: Annotated[Count, option("Batches to train on, in place of --epochs.")] = None,
+    epochs: Annotated[float | None, option("Passes over the data. Default 1.")] = None,
+    batch_size: Annotated[Count, option("Conversations in a batch. Default 8.")] = None,
+    lr: Annotated[float | None, option("Peak learning rate. Default 3e-4 with LoRA.")] = None,
+    env: Annotated[Text, option("Gives its tools to rows that have none.", metavar="NAME")] = None,
+    eval_every: Annotated[Count, option("Steps between evaluations. Default 15.")] = None,
+    save_every: Annotated[Count, option("Steps between checkpoints. Default 5.")] = None,
+    seed: Seed = None,
+    env_arg: EnvArgs = None,
+    config: Config = None,
+    sets: Sets = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train on the assistant's side of conversations. Repeating the command resumes the run."""
+    flags = dict(locals())
+    with output(as_json) as show:
+        from stemloop.cli.results import run_result, sft_text
+
+        run = stemloop.sft(**options_of(flags))
+        show(run_result(run), sft_text(run))
 
 
 @app.command("eval")
@@ -118,6 +148,7 @@ def evaluate(
 
 
 app.command()(checks.score)
+app.command()(checks.audit)
 app.command()(checks.tasks)
 
 

@@ -57,6 +57,18 @@ def run_text(run: Run) -> str:
     return "\n".join([_rendered(table), *lines])
 
 
+def sft_text(run: Run) -> str:
+    result = run_result(run)
+    lines = [f"model: {result['model']}"]
+    if result["before"]:
+        before, after = (number(result[key]["loss"]) for key in ("before", "after"))
+        lines = [f"held-out loss: {before} before, {after} after", *lines]
+    if result["best"]:
+        lines.append(f"best checkpoint: {result['best']}")
+    onward = f"{_command()} grpo --model {shlex.quote(str(run.path))} --env ... --out ..."
+    return "\n".join([*lines, f"go on with: {onward}"])
+
+
 def demo_text(run: Run) -> str:
     result = run_result(run)
     before, after = (

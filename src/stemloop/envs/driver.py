@@ -52,7 +52,7 @@ class Worker:
     def _expire(self, call: Call) -> None:
         with suppress(InvalidStateError):
             call.set_exception(TimeoutError(f"no result within tool_timeout ({self.seconds:g} s)"))
-            if self._thread:
+            if self._thread and self._thread.is_alive():
                 interrupt(self._thread)
 
     def _serve(self) -> None:

@@ -34,6 +34,7 @@ class Said:
 
 # Given the conversation so far; None if it has no room to go on.
 Agent = Callable[[Trace], Steps[Said | None]]
+Reader = Callable[[Any], Any]  # checks and converts what a user's function returned
 
 
 class Crash(Exception):
@@ -94,7 +95,8 @@ class Episode:
     def _answer(self, message: Json, broken: int) -> Steps[list[Json]]:
         calls = message.get("tool_calls", [])
         if not self.env.tools or not (calls or broken):
-            return (yield from self._method("step", self._seen(), read=_messages))
+            said: list[Json] = yield from self._method("step", self._seen(), read=_messages)
+            return said
         replies = []
         for call in calls:
             text = yield from self._run_tool(**call["function"])
@@ -128,14 +130,12 @@ class Episode:
         if hasattr(self._state, "score"):
             self._note(score=(yield from self._method("score", self._seen(), read=_grade)))
 
-    def _method(self, name: str, argument: Any, read: Callable[[Any], Any]) -> Steps[Any]:
+    def _method(self, name: str, argument: Any, read: Reader) -> Steps[Any]:
         if (method := getattr(self._state, name, None)) is None:
             return read(None)
         return (yield from self._guarded(name, lambda: method(argument), read))
 
-    def _guarded(
-        self, what: str, call: Callable[[], Any], read: Callable[[Any], Any]
-    ) -> Steps[Any]:
+    def _guarded(self, what: str, call: Callable[[], Any], read: Reader) -> Steps[Any]:
         try:
             return read((yield from self._worker.run(call)))
         except (GeneratorExit, KeyboardInterrupt):

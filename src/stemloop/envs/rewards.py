@@ -86,13 +86,12 @@ def _group_call(reward: Reward, pairs: list[Pair], state: Any) -> Reward:
         return partial(reward, task, [trace for _, trace in pairs])
     # TRL hands a plain-text prompt's replies over as text, and a chat's as messages.
     text = task.info.get("prompt") if isinstance(task.info.get("prompt"), str) else None
+    replies = [trace.reply if text else trace.messages[trace.start :] for _, trace in pairs]
     columns = {"id": task.id, **{k: v for k, v in task.info.items() if k != "prompt"}}
     keywords: dict[str, Any] = {
         **{name: [value] * len(pairs) for name, value in columns.items()},
         "prompts": [text or copy.deepcopy(task.messages) for _ in pairs],
-        "completions": [
-            t.reply if text else copy.deepcopy(t.messages[t.start :]) for _, t in pairs
-        ],
+        "completions": copy.deepcopy(replies),
         "completion_ids": [[t for turn in trace.turns for t in turn.tokens] for _, trace in pairs],
         "trainer_state": state,
         "log_extra": _ignore,

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from stemloop.chat.calls import Parsed, any_dialect, parse_reply
@@ -28,18 +29,21 @@ def play_scripts(
 
 
 def _agent(script: Script, task: Task) -> Agent:
-    def moves() -> Generator[Any, Any, None]:
-        made = script(copy.deepcopy(task))
+    def moves(opened: Task) -> Generator[Any, Any, None]:
+        made = script(copy.deepcopy(opened))
         last = (yield from made) if isinstance(made, Generator) else made
         if last is not None:
             yield last
         while True:  # a script that has run out says nothing
             yield ""
 
-    running, seen = moves(), 0
+    running: Generator[Any, Any, None] | None = None
+    seen = 0
 
     def agent(trace: Trace) -> Steps[Said | None]:
-        nonlocal seen
+        nonlocal running, seen
+        # The script's task has the whole prompt, with what `reset` added.
+        running = running or moves(replace(task, messages=trace.messages))
         heard = "\n".join(message["content"] for message in trace.messages[seen:])
         try:
             parsed = _parsed(running.send(heard if seen else None), trace.tools)

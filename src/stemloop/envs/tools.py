@@ -80,9 +80,7 @@ def tool_of(function: Any) -> Tool:
         own = [state] if needs_state else []
         return lambda: function(*own, **values, **dict.fromkeys(for_task, task))
 
-    parameters = {"type": "object"} | {
-        k: schema[k] for k in ("properties", "required") if k in schema
-    }
+    parameters = {key: schema[key] for key in ("type", "properties", "required") if key in schema}
     parameters = _inlined(parameters, schema.get("$defs", {}), ())
     return Tool(name, doc.description.strip(), parameters, bind, needs_state)
 
@@ -94,7 +92,7 @@ def _field(parameter: inspect.Parameter, hints: Json, notes: Json) -> tuple[Any,
     if name not in hints:
         raise TypeError(f"its parameter {name!r} has no type")
     extra: Json = {"description": " ".join(notes[name].split())} if notes.get(name) else {}
-    named = typing.Annotated[hints[name], pydantic.Field(alias=name, **extra)]  # type: ignore[name-defined,valid-type]
+    named = typing.Annotated[hints[name], pydantic.Field(alias=name, **extra)]  # type: ignore[valid-type]
     return named, ... if default is parameter.empty else default
 
 

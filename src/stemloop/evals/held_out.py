@@ -6,7 +6,7 @@ from stemloop.evals.summary import best_constant, summarise
 from stemloop.records import Json, Task, Trace
 from stemloop.rollout.episodes import Episodes
 
-CHUNK = 256  # tasks between progress reports
+CHUNK = 64  # tasks between progress reports
 
 
 def run_eval(
@@ -16,10 +16,10 @@ def run_eval(
     progress: Callable[[str], None],
     step: int = 0,
 ) -> tuple[Json, list[Trace]]:
-    pairs = []
+    pairs, started = [], episodes.start(tasks, 1, temperature, "eval")
     for start in range(0, len(tasks), CHUNK):
         progress(f"evaluating: {start} of {len(tasks)} tasks done")
-        pairs += episodes.sample(tasks[start : start + CHUNK], 1, temperature, "eval")
+        pairs += episodes.finish(started[start : start + CHUNK])
     traces = episodes.scorer.score(pairs, step)
     episodes.scorer.check()
     floor = best_constant(episodes.scorer.env, tasks)

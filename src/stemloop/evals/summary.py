@@ -22,8 +22,13 @@ def summarise(traces: Sequence[Trace]) -> Json:
         "rewards": {name: mean(trace.scores.get(name) for trace in traces) for name in names},
         "truncated": mean(map(was_cut, traces)),
         "errors": mean(trace.reward is None for trace in traces),
+        "turns": mean(len(replies(trace)) for trace in traces),
         "sampled_tokens": sum(len(turn.tokens) for trace in traces for turn in trace.turns),
     }
+
+
+def replies(trace: Trace) -> list[Json]:
+    return [message for message in trace.messages[trace.start :] if message["role"] == "assistant"]
 
 
 def was_cut(trace: Trace) -> bool:

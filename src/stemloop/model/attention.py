@@ -86,10 +86,11 @@ class PackLayout:
         self.positions = torch.tensor([*range(pack.depth), *pack.positions], device=device)
         ends = [len(pack.tokens)] * pack.depth + pack.subtree_end
         self.subtree_end = torch.tensor(ends, device=device) + pack.depth
+        self.queries = torch.arange(pack.depth, len(ends), device=device)  # the nodes to run
         self._tiles: dict[int | None, list[tuple[Tensor | slice, Tensor]]] = {}
 
     def run(self, decoder: nn.Module) -> Tensor:
-        hidden = hidden_states(decoder, self.tokens, self.positions[self.depth :], self)
+        hidden = hidden_states(decoder, self.tokens, self.positions[self.queries], self)
         self.keep = False  # gradient checkpointing runs the layers again
         return hidden
 
@@ -98,9 +99,7 @@ class PackLayout:
         return (keys <= queries[:, None]) & (queries[:, None] < self.subtree_end[keys])
 
     def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if self.depth:
-            above_k, above_v = self.context[layer.index]
-            k, v = torch.cat([above_k, k], 1), torch.cat([above_v, v], 1)
+        k, v = self._with_context(layer, k, v)
         if self.keep:
             self.seen[layer.index] = k, v
         if layer.window not in self._tiles:
@@ -113,13 +112,19 @@ class PackLayout:
         ]
         return torch.cat(parts, 1).view(q.shape)
 
+    def _with_context(self, layer: Layer, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.depth:
+            return k, v
+        above_k, above_v = self.context[layer.index]
+        return torch.cat([above_k, k], 1), torch.cat([above_v, v], 1)
+
     def _plan(
         self, window: int | None, group: int, dtype: torch.dtype
     ) -> list[tuple[Tensor | slice, Tensor]]:
         """Each tile's keys and mask, which all layers with this window share."""
         nodes = torch.arange(len(self.positions), device=self.positions.device)
         tiles: list[tuple[Tensor | slice, Tensor]] = []
-        for queries in nodes[self.depth :].split(self.tile):
+        for queries in self.queries.split(self.tile):
             visible = self.visible(queries, nodes)
             if window is not None:
                 visible &= self.positions[queries, None] - self.positions < window

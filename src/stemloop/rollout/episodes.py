@@ -1,19 +1,21 @@
-"""Sampling and scoring replies to tasks."""
+"""Episodes played by a model."""
 
 import hashlib
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
-from stemloop.chat.calls import Parsed
+from stemloop.chat.conversation import Conversation
 from stemloop.chat.messages import call_message
 from stemloop.chat.template import ChatFormat
-from stemloop.envs.base import unscored
+from stemloop.envs.driver import Driver, Steps
+from stemloop.envs.episode import Crash, Episode, Said
 from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError
 from stemloop.protocols import Sampler
-from stemloop.records import Request, Sampling, Task, Trace, Turn
+from stemloop.records import Sampling, Task, Trace
 
 log = logging.getLogger("stemloop")
 
@@ -23,7 +25,8 @@ def fitting(tasks: Sequence[Task], chat: ChatFormat, limit: int, source: str) ->
     lengths = []
     for task in tasks:
         try:
-            lengths.append(len(chat.prompt(task.messages, task.tools)))
+            given = any(m["role"] != "system" for m in task.messages)  # or else reset gives it
+            lengths.append(len(chat.prompt(task.messages, task.tools)) if given else 0)
         except ValueError as error:
             raise InputError(f"{source}, task {task.id}: {error}") from error
     kept = [task for task, length in zip(tasks, lengths, strict=True) if length <= limit]
@@ -43,44 +46,66 @@ def seed_of(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()[:8])
 
 
-def trace_of(task: Task, parsed: Parsed) -> Trace:
-    trace = unscored(task, call_message(parsed.content, parsed.calls))
-    return replace(trace, meta={"broken_calls": parsed.broken}) if parsed.broken else trace
-
-
 @dataclass(frozen=True)
+class Lengths:
+    """The most tokens in a prompt, in one reply, and in a whole conversation."""
+
+    prompt: int
+    reply: int
+    episode: int
+
+
+Started = list[tuple[Task, Future[Trace]]]
+
+
 class Episodes:
-    sampler: Sampler
-    chat: ChatFormat
-    scorer: Scorer
-    max_new_tokens: int
-    seed: int
+    """Plays episodes side by side. All of them move on while the caller waits for any."""
 
-    def sample(
-        self, tasks: Sequence[Task], n: int, temperature: float, label: str
-    ) -> list[tuple[Task, Trace]]:
-        """`n` replies to each task. The seed, `label` and task alone decide the draws."""
+    def __init__(
+        self, sampler: Sampler, chat: ChatFormat, scorer: Scorer, lengths: Lengths, seed: int
+    ) -> None:
+        self.sampler, self.chat, self.scorer = sampler, chat, scorer
+        self.lengths, self.seed = lengths, seed
+        self.driver = Driver(scorer.config.max_episodes, sampler.step)
+        scorer.meanwhile = self.driver.pump
+
+    def start(self, tasks: Sequence[Task], n: int, temperature: float, label: str) -> Started:
+        """`n` episodes of each task. The seed, `label` and task alone decide the draws."""
         repeats: Counter[str] = Counter()
-        groups = []
+        started = []
         for task in tasks:  # a small data set can put one task into a batch twice
-            groups.append(f"{label}/{task.id}/{repeats[task.id]}")
+            group = f"{label}/{task.id}/{repeats[task.id]}"
             repeats[task.id] += 1
-        requests = [
-            Request(
-                self.chat.prompt(task.messages, task.tools),
-                [seed_of(self.seed, group, i) for i in range(n)],
-            )
-            for task, group in zip(tasks, groups, strict=True)
-        ]
-        params = Sampling(self.max_new_tokens, temperature, self.chat.stop)
-        replies = self.sampler.sample(requests, params)
-        return [
-            (task, self._trace(task, group, turn))
-            for task, group, turns in zip(tasks, groups, replies, strict=True)
-            for turn in turns
-        ]
+            plays = (self._play(task, group, i, temperature) for i in range(n))
+            started += [(task, self.driver.start(play)) for play in plays]
+        return started
 
-    def _trace(self, task: Task, group: str, turn: Turn) -> Trace:
-        trace = trace_of(task, self.chat.parse(turn.prompt, turn.tokens, task.tools))
-        trace = replace(trace, group_id=group, turns=[turn])
-        return replace(trace, status="truncated") if turn.finish == "length" else trace
+    def finish(self, started: Started) -> list[tuple[Task, Trace]]:
+        """The traces, not yet scored."""
+        traces = self.driver.finish([outcome for _, outcome in started])
+        return [(task, trace) for (task, _), trace in zip(started, traces, strict=True)]
+
+    def _play(self, task: Task, group: str, index: int, temperature: float) -> Steps[Trace]:
+        env, chat = self.scorer.env, self.chat
+        conversation = Conversation(chat, task.tools)
+
+        def agent(trace: Trace) -> Steps[Said | None]:
+            try:
+                prompt = conversation.prompt(trace.messages)
+            except ValueError as error:
+                raise Crash(f"the next prompt: {error}") from error
+            if (room := min(self.lengths.episode - len(prompt), self.lengths.reply)) < 1:
+                if not trace.turns:
+                    raise Crash(f"reset: a prompt of {len(prompt)} tokens leaves no room to reply")
+                return None
+            seed = seed_of(self.seed, group, index, *range(len(trace.turns)))
+            params = Sampling(room, temperature, chat.stop, keep=env._interactive)
+            yield (reply := self.sampler.submit(prompt, seed, params))
+            turn = reply.result()
+            parsed = chat.parse(turn.prompt, turn.tokens, task.tools)
+            if env._interactive:
+                conversation.sampled(call_message(parsed.content, parsed.calls), turn.tokens)
+            return Said(parsed, turn)
+
+        trace = yield from Episode(env, task, self.scorer.config, self.scorer.loop).play(agent)
+        return replace(trace, group_id=group)

@@ -93,7 +93,7 @@ def sweep(folder: Path) -> None:
 def check_writable(path: Path, *, folder: bool) -> None:
     """Find out before the work, not after it."""
     if path.exists() and path.is_dir() != folder:
-        raise InputError(f"{path} is {'not ' if folder else ''}a folder; choose another --out")
+        raise InputError(f"{path} is {'not ' if folder else ''}a folder; choose another path")
     parent = next(p for p in (path if folder else path.parent, *path.parents) if p.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"can't write {path}: {parent} is not a writable folder")

@@ -21,6 +21,7 @@ from stemloop.store import arrow
 MAX_FILE_BYTES = 2**30
 MAX_DEPTH = 64
 HEADINGS = {"messages", "prompt", "question", "problem", "reply", "completion", "response"}
+HEADINGS |= {"instruction", "conversations"}
 TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 
 

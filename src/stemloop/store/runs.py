@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -23,6 +23,7 @@ from stemloop.store.traces import trace_row
 log = logging.getLogger("stemloop")
 
 RUN_FORMAT = 1
+KINDS = ("sft", "grpo")
 LIBRARIES = ("stemloop", "torch", "transformers", "peft")
 # Options that say what a run is. The others may change when it resumes.
 FIXED = ("env", "env_args", "rewards", "template_args", "eval_limit", "seed", "lora")
@@ -54,14 +55,15 @@ class Run:
 
     @property
     def best(self) -> Path | None:
-        """The checkpoint with the highest held-out reward; of equals, the earliest."""
+        """The checkpoint with the best held-out reward or loss; of equals, the earliest."""
         saved = checkpoints(self.path)
         rows = [r for r in self.metrics if r["phase"] == "eval" and r["step"] in saved]
         return saved[max(rows, key=_merit)["step"]] if rows else None
 
 
 def _merit(row: Json) -> float:
-    return -math.inf if row["reward"] is None else float(row["reward"])
+    value, sign = (row["reward"], 1) if "reward" in row else (row["loss"], -1)
+    return -math.inf if value is None else sign * float(value)
 
 
 def checkpoints(run: Path) -> dict[int, Path]:
@@ -101,14 +103,16 @@ def locked(folder: Path) -> Iterator[None]:
 class RunWriter:
     """Use inside `locked`. A checkpoint is the commit point: what came after it is redone."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.run = path, Run(path)
+    def __init__(self, path: Path, kind: str) -> None:
+        self.path, self.kind, self.run = path, kind, Run(path)
         self.manifest: Json = {}
         self._stamp: Json = {"format": RUN_FORMAT}  # goes into every saved model
         file = path / "manifest.json"
         if file.exists():
             self.manifest = _parse(file.read_bytes(), file)
-        if self.manifest.get("kind") != "grpo":
+        if (other := self.manifest.get("kind")) != kind:
+            if other in KINDS:
+                raise InputError(f"{path} is a run of {other}, not {kind}; choose another --out")
             if any(not name.startswith(".") for name in os.listdir(path)):
                 raise InputError(f"{path} is not empty and is not a run; choose another --out")
         elif self.manifest["format"] > RUN_FORMAT:
@@ -158,7 +162,7 @@ class RunWriter:
                 )
         self.manifest = {
             "format": RUN_FORMAT,
-            "kind": "grpo",
+            "kind": self.kind,
             "versions": {name: version(name) for name in LIBRARIES},
             "parent": inputs["model"]["name"],
             "inputs": inputs,
@@ -177,9 +181,10 @@ class RunWriter:
     def _stored_config(self) -> Json:
         return _flat(read_yaml(self.path / "config.yaml")[0])
 
-    def record(self, row: Json, traces: Iterable[Trace]) -> None:
-        name = f"{row['phase']}-{row['step']:06}.jsonl"
-        files.write_jsonl(self.path / "rollouts" / name, map(trace_row, traces))
+    def record(self, row: Json, traces: Sequence[Trace]) -> None:
+        if traces:
+            name = f"{row['phase']}-{row['step']:06}.jsonl"
+            files.write_jsonl(self.path / "rollouts" / name, map(trace_row, traces))
         files.append_jsonl(self.path / "metrics.jsonl", row)
 
     def latest(self) -> tuple[Path, Json]:

@@ -1,35 +1,12 @@
-"""A step's batch: which tasks come next, their scored replies, and the data to train on."""
+"""A step's scored episodes, and the data that they give to train on."""
 
-import random
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from stemloop.algo.advantages import advantages, is_flat, overlong_penalty, token_weights
-from stemloop.config import AlgoConfig, GrpoConfig
+from stemloop.config import AlgoConfig
 from stemloop.evals.summary import was_cut
-from stemloop.records import Datum, Task, Trace
-from stemloop.rollout.episodes import Episodes, seed_of
-
-
-class TaskOrder:
-    """Endless shuffled epochs. The position is all the state, so a resume can't lose a task."""
-
-    def __init__(self, tasks: Sequence[Task], seed: int, position: int = 0) -> None:
-        self.tasks, self.seed, self.position = tasks, seed, position
-        self._epoch = -1
-        self._order: list[Task] = []
-
-    def take(self, count: int) -> list[Task]:
-        taken = []
-        for _ in range(count):
-            epoch, index = divmod(self.position, len(self.tasks))
-            if epoch != self._epoch:
-                self._epoch, self._order = epoch, list(self.tasks)
-                random.Random(seed_of(self.seed, epoch)).shuffle(self._order)
-            taken.append(self._order[index])
-            self.position += 1
-        return taken
+from stemloop.records import Datum, Trace, Turn
 
 
 @dataclass
@@ -42,21 +19,17 @@ class Batch:
     score_seconds: float = 0.0
 
 
-def collect(episodes: Episodes, order: TaskOrder, step: int, config: GrpoConfig) -> Batch:
-    batch, size = Batch(), config.group_size
-    for attempt in range(1 + config.algo.refill):
-        if not (lacking := config.prompts_per_step - len(batch.chosen)):
-            break
-        start = time.perf_counter()
-        pairs = episodes.sample(order.take(lacking), size, config.temperature, f"{step}.{attempt}")
-        sampled = time.perf_counter()
-        traces = episodes.scorer.score(pairs, step - 1)
-        batch.sample_seconds += sampled - start
-        batch.score_seconds += time.perf_counter() - sampled
-        groups = [traces[i : i + size] for i in range(0, len(traces), size)]
-        batch.sampled += groups
-        batch.chosen += [g for g in groups if not (config.algo.refill and flat(g))]
-    return batch
+def data_of(turns: Sequence[Turn], weight: float = 1.0, advantage: float = 0.0) -> list[Datum]:
+    """Turns that extend one another make one datum. Only the model's own tokens have weight."""
+    rows: list[tuple[list[int], list[float], list[float]]] = []
+    for turn in turns:
+        if not rows or list(turn.prompt[: len(rows[-1][0])]) != rows[-1][0]:
+            rows.append(([], [], []))
+        tokens, weights, logprobs = rows[-1]
+        weights += [0.0] * (len(turn.prompt) - len(tokens)) + [weight] * len(turn.tokens)
+        tokens += [*turn.prompt[len(tokens) :], *turn.tokens]
+        logprobs += turn.logprobs
+    return [Datum(tokens, weights, advantage, logprobs) for tokens, weights, logprobs in rows]
 
 
 def flat(group: Sequence[Trace]) -> bool:
@@ -70,26 +43,26 @@ def to_data(
     shaped = [
         None
         if trace.reward is None
-        else trace.reward + overlong_penalty(len(trace.turns[0].tokens), limit, algo.overlong_share)
+        else trace.reward + overlong_penalty(max(_lengths(trace)), limit, algo.overlong_share)
         for trace in traces
     ]
     found = advantages(shaped, [trace.group_id for trace in traces], algo)
     if algo.mask_truncated:
         found = [None if was_cut(t) else a for t, a in zip(traces, found, strict=True)]
-    live = [(t.turns[0], a) for t, a in zip(traces, found, strict=True) if a is not None]
-    weights = token_weights([len(turn.tokens) for turn, _ in live], algo.average, limit)
+    live = [(t, a) for t, a in zip(traces, found, strict=True) if a is not None]
+    weights = token_weights([sum(_lengths(trace)) for trace, _ in live], algo.average, limit)
     data = [
-        Datum(
-            tokens=[*turn.prompt, *turn.tokens],
-            weights=[0.0] * len(turn.prompt) + [weight] * len(turn.tokens),
-            advantage=advantage,
-            sampler_logprobs=turn.logprobs,
-        )
-        # A reply with no advantage counts in the divisor, but has no gradient to compute.
-        for (turn, advantage), weight in zip(live, weights, strict=True)
+        datum
+        # An episode with no advantage counts in the divisor, but has no gradient to compute.
+        for (trace, advantage), weight in zip(live, weights, strict=True)
         if advantage or algo.kl or algo.entropy
+        for datum in data_of(trace.turns, weight, advantage)
     ]
     return data, found
+
+
+def _lengths(trace: Trace) -> list[int]:
+    return [len(turn.tokens) for turn in trace.turns]
 
 
 def with_advantages(batch: Batch, found: Sequence[float | None]) -> list[Trace]:

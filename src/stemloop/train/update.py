@@ -10,19 +10,20 @@ from stemloop.algo.losses import PolicyLoss
 from stemloop.config import GrpoConfig
 from stemloop.protocols import Learner
 from stemloop.records import Adam, Datum, Json, Turn
+from stemloop.train.batches import data_of
 
 log = logging.getLogger("stemloop")
 
 
 def update(
-    learner: Learner, data: list[Datum], adam: Adam, config: GrpoConfig, probe: Turn
+    learner: Learner, data: list[Datum], adam: Adam, config: GrpoConfig, probe: Sequence[Turn]
 ) -> Json:
     """Train on `data`. With nothing to train on, `probe` still checks the sampler."""
     algo, temperature = config.algo, config.temperature
     if not data:
-        weights = [0.0] * len(probe.prompt) + [1.0] * len(probe.tokens)
-        seen = learner.logprobs([Datum([*probe.prompt, *probe.tokens], weights)], temperature)
-        gap = fmean(map(abs, _differences([probe.logprobs], seen.logprobs)))
+        seen = learner.logprobs(data_of(probe), temperature).logprobs
+        gaps = _differences([turn.logprobs for turn in probe], seen)
+        gap = finite(fmean(map(abs, gaps))) if gaps else None
         idle = {"loss": 0.0, "grad_norm": 0.0, "updates": 0, "flat_tokens": 0, "computed_tokens": 0}
         return {**idle, "logprob_gap": gap, "kl": None}
     reference = None
@@ -41,13 +42,13 @@ def update(
     gaps = _differences([datum.sampler_logprobs or [] for datum in data], first.logprobs)
     drift = _differences(reference or first.logprobs, first.logprobs)
     return {
-        "loss": _finite(fmean(p.loss for p in passes)),
+        "loss": finite(fmean(p.loss for p in passes)),
         "grad_norm": fmean(applied) if applied else None,
         "updates": len(applied),
         "flat_tokens": first.flat_tokens,
         "computed_tokens": first.computed_tokens,
-        "logprob_gap": _finite(fmean(map(abs, gaps))),
-        "kl": _finite(fmean(math.expm1(min(d, 80)) - d for d in drift)) if reference else None,
+        "logprob_gap": finite(fmean(map(abs, gaps))),
+        "kl": finite(fmean(math.expm1(min(d, 80)) - d for d in drift)) if reference else None,
     }
 
 
@@ -55,5 +56,5 @@ def _differences(a: Sequence[Sequence[float]], b: Sequence[Sequence[float]]) -> 
     return [x - y for xs, ys in zip(a, b, strict=True) for x, y in zip(xs, ys, strict=True)]
 
 
-def _finite(value: float) -> float | None:
+def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None

@@ -37,7 +37,7 @@ def split(sequences: Sequence[Tokens], budget: int) -> Iterator[Pack]:
     """
     order = sorted(range(len(sequences)), key=lambda i: tuple(sequences[i]))
     rows = [sequences[i] for i in order]
-    shared = [0, *(_common(a, b) for a, b in pairwise(rows))]
+    shared = [0, *(common(a, b) for a, b in pairwise(rows))]
 
     def size(span: range, depth: int) -> int:
         return len(rows[span[0]]) - depth + sum(len(rows[i]) - shared[i] for i in span[1:])
@@ -63,7 +63,7 @@ def split(sequences: Sequence[Tokens], budget: int) -> Iterator[Pack]:
             todo.extend((part, depth) for part in reversed(bins))
 
 
-def _common(a: Tokens, b: Tokens) -> int:
+def common(a: Tokens, b: Tokens) -> int:
     differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(differences, min(len(a), len(b)))
 

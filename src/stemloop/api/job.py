@@ -1,0 +1,81 @@
+"""What `sft` and `grpo` share: opening the run folder, loading the model, and reporting."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stemloop.api.console import describe
+from stemloop.api.setup import described
+from stemloop.config import TrainConfig
+from stemloop.model.sources import locate
+from stemloop.records import Json, Task
+from stemloop.store.runs import RunWriter
+
+if TYPE_CHECKING:
+    from stemloop.model.policy import Policy
+    from stemloop.train.loop import Method
+
+log = logging.getLogger("stemloop")
+
+
+class Job:
+    """Use inside `locked`. Refuses a folder that holds another run."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        out: Path,
+        kind: str,
+        data: str | None,
+        train: list[Task],
+        held_out: list[Task],
+        progress: Callable[[str], None],
+        on_step: Callable[[Json], object] | None,
+    ) -> None:
+        self.config, self.progress, self.on_step = config, progress, on_step
+        self.writer, self.source = RunWriter(out, kind), locate(config.model)
+        self._data = {
+            "data": described(data, train),
+            "eval_data": described(config.eval_data, held_out),
+        }
+        if self.writer.has_trained():
+            self.writer.check_same(config.model_dump(), self._inputs())
+
+    def _inputs(self) -> Json:
+        # The fingerprint needs the weights, which a new run fetches only once all checks pass.
+        model = {"name": self.source.name, "sha256": self.source.fingerprint}
+        return {"model": model, **self._data}
+
+    def done(self, steps: int) -> bool:
+        if done := self.writer.step >= steps and self.writer.finished():
+            log.info("%s has already done %d steps", self.writer.path, self.writer.step)
+        return done
+
+    def begin(self, tokenizer: Any, sizes: dict[str, tuple[int, int]], resolved: Json) -> "Policy":
+        """`sizes` says how many of the train and eval tasks fit, and how many there were."""
+        from stemloop.model.loading import load_policy
+
+        config = self.config
+        policy = load_policy(self.source, tokenizer, config.backend, config.lora, config.seed)
+        counts = {name: kept for name, (kept, _) in sizes.items()}
+        counts |= {f"{name}_too_long": read - kept for name, (kept, read) in sizes.items()}
+        options = config.model_dump() | {"lr": config.peak_lr} | resolved
+        self.writer.begin(options, self._inputs(), counts, self.source.root.fingerprint)
+        noun = "conversations" if self.writer.kind == "sft" else "tasks"
+        note = "training %s on %d %s, %d held out (%s)"
+        log.info(note, config.model, counts["train"], noun, counts["eval"], policy)
+        if not counts["eval"]:
+            note = "no held-out %s: pass --eval-data, or --set holdout=0.1, to measure progress"
+            log.warning(note, noun)
+        return policy
+
+    def run(self, method: "Method[Any]", steps: int) -> None:
+        from stemloop.train.loop import Loop
+
+        def report(row: Json) -> None:
+            log.info("%-5s %2d/%d  %s", row["phase"], row["step"], steps, describe(row))
+            if self.on_step and row["phase"] == "train":
+                self.on_step(row)
+
+        Loop(method, self.config, steps, self.writer, report, self.progress).run()

@@ -1,0 +1,144 @@
+"""`sft`: check everything, then put the loop together."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stemloop.api.console import reporting
+from stemloop.api.failures import explained
+from stemloop.api.job import Job
+from stemloop.api.setup import chat_format, label_of
+from stemloop.chat.messages import clean_tools
+from stemloop.config import EnvConfig, SftConfig
+from stemloop.data.conversations import read_conversations
+from stemloop.envs.base import with_system
+from stemloop.envs.loading import load_env, split_off
+from stemloop.errors import InputError
+from stemloop.records import Json, Task
+from stemloop.store.rows import read_rows
+from stemloop.store.runs import Run, locked
+from stemloop.store.settings import resolve
+
+if TYPE_CHECKING:
+    from stemloop.chat.template import ChatFormat
+    from stemloop.train.imitate import Lesson
+
+log = logging.getLogger("stemloop")
+
+Lines = dict[str, str]  # the file and line of each conversation, by id
+
+
+def sft(
+    *,
+    config: str | Path | None = None,
+    on_step: Callable[[Json], object] | None = None,
+    **options: Any,
+) -> Run:
+    """Train a model on the assistant's side of conversations, or resume the run in `out`.
+
+    Options are given as to `grpo`.
+    """
+    with reporting() as progress, explained():
+        given = None if isinstance(options.get("env"), str) else options.get("env")
+        settings = resolve(SftConfig, config, options | ({"env": label_of(given)} if given else {}))
+        defaults = _defaults(settings, given)
+        train, lines = _read(settings.data, settings, *defaults)
+        held_out: list[Task] = []
+        eval_lines = lines
+        if settings.holdout:
+            train, held_out = split_off(train, settings.holdout)
+        elif settings.eval_data:
+            held_out, eval_lines = _read(settings.eval_data, settings, *defaults)
+        seen = {hash(ascii(task.messages)) for task in train}
+        if leaked := sum(hash(ascii(task.messages)) in seen for task in held_out):
+            log.warning("%d of %d held-out conversations are trained on", leaked, len(held_out))
+        out = Path(settings.out).expanduser()
+        with locked(out):
+            job = Job(settings, out, "sft", settings.data, train, held_out, progress, on_step)
+            _train(job, settings, (train, lines), (held_out[: settings.eval_limit], eval_lines))
+    return Run(out)
+
+
+def _defaults(config: SftConfig, given: Any) -> tuple[list[Json], str | None]:
+    """The tools and the system prompt for rows that have none."""
+    tools: list[Json] = []
+    for row in read_rows(config.tools) if config.tools else []:
+        with row.blamed():
+            tools += clean_tools(row.get("tools") or [row.fields])
+    if config.env is None:
+        return tools, None
+    env = load_env(EnvConfig(env=config.env, env_args=config.env_args), given)
+    return tools or [tool.schema for tool in env.tools.values()], env.system_prompt
+
+
+def _read(
+    source: str, config: SftConfig, tools: list[Json], system: str | None
+) -> tuple[list[Task], Lines]:
+    found, lines = read_conversations(source, last_only=config.turns == "last")
+    tasks = []
+    for task in found:
+        messages = with_system(task.messages, system)
+        trained = [i + len(messages) - len(task.messages) for i in task.info["trained"]]
+        own = task.tools or tools
+        tasks.append(replace(task, messages=messages, tools=own, info={"trained": trained}))
+    if blind := [task for task in tasks if _has_calls(task) and not task.tools]:
+        log.warning(
+            "%d conversations call tools that they don't list, such as %s. Rollouts show the "
+            "model its tools: pass --env, or --set tools=FILE",
+            *(len(blind), lines[blind[0].id]),
+        )
+    return tasks, lines
+
+
+def _has_calls(task: Task) -> bool:
+    return any(message.get("tool_calls") for message in task.messages)
+
+
+def _train(
+    job: Job, config: SftConfig, train: tuple[list[Task], Lines], held: tuple[list[Task], Lines]
+) -> None:
+    job.progress(f"loading {config.model}")
+    from stemloop.backends.learner import LocalLearner
+    from stemloop.train.imitate import Sft
+
+    uses_tools = any(task.tools or _has_calls(task) for task in train[0] + held[0])
+    chat, context = chat_format(job.source, config, uses_tools)
+    limit = min(config.max_episode_tokens or context, context)
+    lessons = _lessons(*train, chat, limit, config.data)
+    held_out = _lessons(*held, chat, limit, config.eval_data or config.data)
+    batches = config.epochs * len(lessons) / min(config.batch_size, len(lessons))
+    if job.done(steps := config.steps or math.ceil(round(batches, 9)) or 1):
+        return
+    sizes = {"train": (len(lessons), len(train[0])), "eval": (len(held_out), len(held[0]))}
+    learner = LocalLearner(job.begin(chat.tokenizer, sizes, {}))
+    job.run(Sft(config, learner, lessons, held_out), steps)
+
+
+def _lessons(
+    tasks: list[Task], lines: Lines, chat: "ChatFormat", limit: int, source: str
+) -> list["Lesson"]:
+    """Those that fit. A conversation is never cut: that could leave nothing of it to learn."""
+    from stemloop.train.imitate import Lesson
+
+    lessons = []
+    for task in tasks:
+        try:
+            lessons.append(Lesson.of(task, chat))
+        except ValueError as error:
+            raise InputError(f"{lines[task.id]}: {error}") from error
+    kept = [lesson for lesson in lessons if lesson.length <= limit]
+    if tasks and not kept:
+        raise InputError(
+            f"{source}: all {len(tasks)} conversations are over the limit of {limit} tokens "
+            f"(the shortest has {min(lesson.length for lesson in lessons)})"
+        )
+    if dropped := len(tasks) - len(kept):
+        note = "%s: dropped %d of %d conversations over %d tokens"
+        log.warning(note, source, dropped, len(tasks), limit)
+    reasoned = (m for task in tasks for m in task.messages if m.get("reasoning_content"))
+    if any(reasoned) and not chat.shows_reasoning():
+        log.warning("%s: this model's template has no place for reasoning_content", source)
+    return kept

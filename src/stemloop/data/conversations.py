@@ -1,0 +1,162 @@
+"""Conversations to imitate. Each is a Task whose `info["trained"]` lists the messages to learn."""
+
+import hashlib
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from stemloop.chat.messages import clean_messages, clean_tools, decoded
+from stemloop.errors import InputError
+from stemloop.records import TRACE_FORMAT, Json, Task
+from stemloop.store.rows import Row, read_rows
+
+log = logging.getLogger("stemloop")
+
+SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
+ASKED = ("prompt", "instruction", "question", "problem", "input")
+ANSWERED = ("target", "completion", "output", "response", "reply", "solution", "answer")
+
+
+def read_conversations(source: str, last_only: bool) -> tuple[list[Task], dict[str, str]]:
+    """The conversations, and the file and line of each by id."""
+    rows = read_rows(source)
+    whole = [row for row in rows if not _unfinished(row)]
+    if not whole:
+        raise InputError(f"{source}: every trace was cut off or failed, so none can be imitated")
+    if len(whole) < len(rows):
+        note = "%s: left out %d of %d traces that were cut off or failed"
+        log.warning(note, source, len(rows) - len(whole), len(rows))
+    if failed := sum(row.get("passed") is False for row in whole):
+        log.warning("%s: %d of %d traces did not pass, yet are used", source, failed, len(whole))
+    found = []
+    for row in whole:
+        with row.blamed():
+            found.append(_conversation(row, last_only))
+    return _joined(found), {str(row.number): row.where for row in whole}
+
+
+def _unfinished(row: Row) -> bool:
+    return row.has("trace_format") and row.get("status") in ("truncated", "error")
+
+
+def _conversation(row: Row, last_only: bool) -> Task:
+    if str(row.get("trace_format") or TRACE_FORMAT) != str(TRACE_FORMAT):
+        raise ValueError("this trace was written by a newer Stemloop; upgrade to read it")
+    outer = row
+    if isinstance(inner := _structured(row.get("input")), dict) and "messages" in inner:
+        row = replace(row, fields={**row.fields, "input": None, **inner})
+    prompt, reply = _sides(row)
+    if isinstance(start := outer.get("start"), int) and outer.has("trace_format") and not prompt:
+        prompt, reply = reply[:start], reply[start:]
+    messages = clean_messages(prompt) if prompt else []
+    if (system := row.get("system_prompt", "system")) and _role([*prompt, *reply][0]) != "system":
+        messages.insert(0, {"role": "system", "content": str(system)})
+    first = len(messages)
+    # OpenAI's fine-tuning rows mark a message that is not to be learned with a weight of 0.
+    skipped = [m for raw in reply if raw.get("weight") == 0 for m in clean_messages([raw])]
+    messages += clean_messages(reply)
+    asked = next((i for i, m in enumerate(messages) if m["role"] == "user"), len(messages))
+    trained = [
+        i
+        for i, m in enumerate(messages)
+        if i >= max(first, asked) and m["role"] == "assistant"
+        if m["content"].strip() or m.get("tool_calls")
+    ]
+    if skipped and len(messages) - first == len(reply):
+        trained = [i for i in trained if reply[i - first].get("weight") != 0]
+    elif skipped:
+        trained = [i for i in trained if messages[i] not in skipped]
+    if not trained:
+        raise ValueError("nothing to learn: no assistant's reply follows a user's message")
+    tools = clean_tools(row.get("tools", "available_tools", "functions"))
+    info = {"trained": trained[-1:] if last_only else trained}
+    cluster = None if row.get("cluster") is None else str(row.get("cluster"))
+    return Task(str(row.number), messages[: trained[-1] + 1], tools, info, cluster)
+
+
+def _sides(row: Row) -> tuple[list[Json], list[Json]]:
+    """The messages that are only context, and those that may be learned."""
+    answer = row.get(*ANSWERED)
+    if (chat := row.get("messages", "conversations", "conversation")) is not None:
+        messages = _chat(decoded(chat, "messages"))
+        if answer is None or _role(messages[-1]) == "assistant":
+            return [], messages
+        return messages, _turn(answer, "assistant")
+    if (question := row.get(*ASKED)) is None or answer is None:
+        have = ", ".join(key for key, value in row.fields.items() if value not in (None, ""))
+        raise ValueError(
+            "a row needs messages, conversations, prompt and completion, instruction and output, "
+            f"or input and target; this one has {have[:200]}"
+        )
+    if row.get("instruction") is not None and row.get("input") is not None:
+        question = f"{row.get('instruction')}\n\n{row.get('input')}"
+    history = decoded(row.get("history") or [], "history")
+    if not isinstance(history, list) or any(
+        not isinstance(p, list) or len(p) != 2 for p in history
+    ):
+        raise ValueError("history must be a list of [question, answer] pairs")
+    earlier = [
+        m for asked, said in history for m in _turn(asked, "user") + _turn(said, "assistant")
+    ]
+    return earlier + _turn(question, "user"), _turn(answer, "assistant")
+
+
+def _structured(value: Any) -> Any:
+    """A CSV cell may spell messages in JSON; any other text is itself."""
+    try:
+        spelt = decoded(value, "it")
+    except ValueError:
+        return value
+    head = spelt[0] if isinstance(spelt, list) and spelt else spelt
+    keys = head.keys() if isinstance(head, dict) else set()
+    is_chat = "messages" in keys or ("role" in keys and {"content", "tool_calls"} & keys)
+    return spelt if is_chat else value
+
+
+def _turn(value: Any, role: str) -> list[Json]:
+    value = _structured(value)
+    if isinstance(value, list | dict):
+        return _chat(value if isinstance(value, list) else [value])
+    return [{"role": role, "content": value}]
+
+
+def _chat(raw: Any) -> list[Json]:
+    if not isinstance(raw, list) or not raw or not all(isinstance(m, dict) for m in raw):
+        raise ValueError('messages must be a list of {"role", "content"} objects')
+    return [_from_sharegpt(m) if "from" in m else m for m in raw]
+
+
+def _from_sharegpt(raw: Json) -> Json:
+    speaker, value = str(raw["from"]).strip().lower(), raw.get("value")
+    if speaker != "function_call":
+        return {**raw, "role": SPEAKERS.get(speaker, speaker), "content": value}
+    calls = decoded(value, "a function_call")
+    return {**raw, "role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}
+
+
+def _role(message: Json) -> str:
+    return str(message.get("role")).strip().lower()
+
+
+def _joined(rows: Sequence[Task]) -> list[Task]:
+    """Rows that each teach one turn of the same conversation become that conversation."""
+    hosts: dict[bytes, list[Task]] = defaultdict(list)
+    kept = []
+    for row in sorted(rows, key=lambda row: -len(row.messages)):
+        digest, prefixes = hashlib.sha256(ascii(row.tools).encode()), []
+        for message in row.messages:
+            digest.update(ascii(message).encode())
+            prefixes.append(digest.digest())
+        own, free = row.info["trained"], hosts[prefixes[-1]]
+        host = next((h for h in reversed(free) if set(own).isdisjoint(h.info["trained"])), None)
+        if host:
+            host.info["trained"] = sorted(host.info["trained"] + own)
+            free.remove(host)
+            continue
+        kept.append(row)
+        for i, message in enumerate(row.messages):
+            if message["role"] == "assistant" and i not in own:
+                hosts[prefixes[i]].append(row)
+    return sorted(kept, key=lambda row: int(row.id))

@@ -1,0 +1,103 @@
+"""A step of GRPO. Synchronous training is the case where no batch is started early."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from stemloop.config import GrpoConfig
+from stemloop.evals.held_out import run_eval
+from stemloop.evals.summary import mean, summarise
+from stemloop.protocols import Learner
+from stemloop.records import Adam, Json, Task
+from stemloop.rollout.episodes import Episodes, Started
+from stemloop.train.batches import Batch, flat, to_data, with_advantages
+from stemloop.train.loop import Outcome, Progress
+from stemloop.train.order import TaskOrder
+from stemloop.train.update import update
+
+
+class Grpo:
+    """A batch belongs to its step from the start, so none is too stale, dropped or overtaken."""
+
+    def __init__(
+        self,
+        config: GrpoConfig,
+        learner: Learner,
+        episodes: Episodes,
+        tasks: Sequence[Task],
+        held_out: Sequence[Task],
+    ) -> None:
+        self.config, self.learner, self.episodes = config, learner, episodes
+        self.order, self.held_out = TaskOrder(tasks, config.seed), held_out
+        self.ahead: deque[tuple[list[int], Started]] = deque()  # by step: places and episodes
+
+    def resume(self, step: int, state: Json) -> None:
+        self.order.position, self.order.pending = state["position"], state.get("pending", [])
+        self._sync(step)
+
+    def state(self) -> Json:
+        started = [place for places, _ in self.ahead for place in places]
+        return {"position": self.order.position, "pending": started + self.order.pending}
+
+    def collect(self, step: int) -> Batch:
+        config, batch = self.config, Batch()
+        for due in range(
+            step + len(self.ahead), min(step + config.max_staleness, config.steps) + 1
+        ):
+            self.ahead.append(self._start(config.prompts_per_step, f"{due}.0"))
+        self._add(batch, self.ahead.popleft()[1], step)
+        for attempt in range(1, 1 + config.algo.refill):
+            if lacking := config.prompts_per_step - len(batch.chosen):
+                self._add(batch, self._start(lacking, f"{step}.{attempt}")[1], step)
+        if step == config.steps:
+            self.episodes.scorer.check()
+        return batch
+
+    def train(self, step: int, batch: Batch, adam: Adam) -> Outcome:
+        chosen = [trace for group in batch.chosen for trace in group]
+        data, advantages = to_data(chosen, self.config.algo, self.episodes.lengths.reply)
+        traces = with_advantages(batch, advantages)
+        turns = [turn for trace in traces for turn in trace.turns]
+        start = time.perf_counter()
+        result = update(self.learner, data, adam, self.config, probe=turns[:1])
+        self._sync(step)
+        figures = {
+            **summarise(traces),
+            **result,
+            "entropy": mean(-logprob for turn in turns for logprob in turn.logprobs),
+            "flat_groups": fmean(map(flat, batch.sampled)),
+            "staleness": max((step - 1 - turn.version for turn in turns), default=0),
+            "sample_seconds": batch.sample_seconds,
+            "score_seconds": batch.score_seconds,
+            "update_seconds": time.perf_counter() - start,
+        }
+        return figures, traces
+
+    def evaluate(self, step: int, progress: Progress) -> Outcome | None:
+        if not self.held_out:
+            return None
+        outcome = run_eval(self.episodes, self.held_out, 0.0, progress, step)
+        self._sync(step)  # empties the cache, so that the next step does not depend on this
+        return outcome
+
+    def _start(self, count: int, label: str) -> tuple[list[int], Started]:
+        places, config = self.order.places(count), self.config
+        tasks = [self.order.at(place) for place in places]
+        return places, self.episodes.start(tasks, config.group_size, config.temperature, label)
+
+    def _add(self, batch: Batch, started: Started, step: int) -> None:
+        start, size = time.perf_counter(), self.config.group_size
+        pairs = self.episodes.finish(started)
+        sampled = time.perf_counter()
+        traces = self.episodes.scorer.score(pairs, step - 1)
+        batch.sample_seconds += sampled - start
+        batch.score_seconds += time.perf_counter() - sampled
+        groups = [traces[i : i + size] for i in range(0, len(traces), size)]
+        batch.sampled += groups
+        batch.chosen += [g for g in groups if not (self.config.algo.refill and flat(g))]
+
+    def _sync(self, step: int) -> None:
+        """Versions count steps, the unit of `max_staleness`, however many updates a step makes."""
+        self.episodes.sampler.load(replace(self.learner.snapshot(), version=step))
