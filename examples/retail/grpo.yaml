@@ -1,5 +1,5 @@
 env: retail
-steps: 8
+steps: 6
 prompts_per_step: 4
 group_size: 4
 max_staleness: 1

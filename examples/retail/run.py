@@ -11,7 +11,7 @@ import stemloop as sl
 HERE = Path(__file__).parent
 
 
-def main(out: Path, lessons: int = 160, tests: int = 33, **overrides) -> sl.Run:
+def main(out: Path, lessons: int = 132, tests: int = 33, **overrides) -> sl.Run:
     files = {name: out / f"{name}.jsonl" for name in ("lessons", "dev", "train", "test")}
     sl.tasks(env="retail", count=lessons, seed=0, traces=files["lessons"])
     sl.tasks(env="retail", split="dev", count=6, traces=files["dev"])

@@ -175,4 +175,4 @@ def _steps(call: Call) -> list[Json]:
 
 
 def _paid(entry: Json) -> Decimal:
-    return money(entry.get("net_refund", entry.get("amount", 0)))
+    return money(entry["net_refund"] if "net_refund" in entry else entry.get("amount", 0))
