@@ -94,3 +94,21 @@ def test_the_environments_in_the_docs_work(job, tmp_path):
     assert len(shop.splitlines()) < 50 and sl.audit(env=f"{tmp_path}/shop.py:env", data=data)["ok"]
     run = sl.grpo(**job | {"env": f"{tmp_path}/guess.py:env", "data": data, "eval_data": None})
     assert run.metrics[-1]["rewards"] == {"score": 0}
+
+
+@pytest.mark.slow
+def test_the_async_benchmark_runs(tiny):
+    command = [sys.executable, ROOT / "benchmarks/staleness.py", "--model", tiny(), "--steps", "2"]
+    assert b"Staleness 2 runs at" in subprocess.check_output(command)
+
+
+@pytest.mark.slow
+def test_the_sft_benchmark_gives_both_trainers_the_same_loss(tiny, tmp_path):
+    chat = [{"role": ["user", "assistant"][i % 2], "content": f"turn {i}"} for i in range(4)]
+    rows = [{"messages": [{"role": "system", "content": str(i)}, *chat]} for i in range(8)]
+    write_jsonl(tmp_path / "retail_val_sft.jsonl", rows)
+    options = f"--model {tiny()} --public {tmp_path} --files per-turn --json {tmp_path}/out.json"
+    subprocess.run([sys.executable, ROOT / "benchmarks/sft.py", *options.split()], check=True)
+    (theirs,), (ours,) = json.loads((tmp_path / "out.json").read_text()).values()
+    assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-4)
+    assert ours["tokens"] < theirs["tokens"]

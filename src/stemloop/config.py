@@ -138,7 +138,7 @@ class EnvConfig(Section):
     tool_timeout: Float = Field(default=60, gt=0, le=86400)
     """Seconds that one call of a tool, or of `reset`, `step` or `score`, may take."""
     episode_timeout: Float | None = Field(default=None, gt=0)
-    """Seconds after which an episode gets no further turn, waits for the sampler included."""
+    """Seconds in an episode's tools and methods, all told, after which it gets no more turns."""
     max_episodes: Int = Field(default=512, ge=1, le=16384)
     """Most episodes under way at once. Each has a thread for its tools."""
     data: Place | None = None

@@ -239,3 +239,19 @@ def test_demonstrations_that_cannot_be_made(tmp_path, monkeypatch, lacks, option
     with pytest.raises(sl.InputError, match=message):
         sl.tasks(env=env, **{"out": "a", "traces": "b"} | options)
     assert not list(tmp_path.iterdir())
+
+
+def test_traces_of_other_tasks_with_the_same_ids_are_noted(tmp_path, caplog):
+    for seed in (0, 1):
+        sl.tasks(
+            env="triage",
+            count=3,
+            seed=seed,
+            out=tmp_path / f"{seed}.jsonl",
+            traces=tmp_path / "log",
+        )
+    for seed, noted in [(1, False), (0, True)]:
+        sl.score(
+            tmp_path / "log", env="triage", data=tmp_path / f"{seed}.jsonl", out=tmp_path / "out"
+        )
+        assert ("3 of 3 traces have another prompt" in caplog.text) == noted

@@ -1,4 +1,3 @@
-
 import pytest
 import trl
 from support import CHATML, EOS, byte_tokenizer, chat_of

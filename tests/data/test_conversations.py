@@ -26,6 +26,8 @@ def read(tmp_path, *rows, last_only=False):
         {"messages": [SYSTEM, ASK, SAY], "answer": "a label"},
         {"messages": [SYSTEM, ASK], "response": "3"},
         {"system": "Be brief.", "prompt": ASK["content"], "completion": 3},
+        {"system": "Be brief.", "instruction": "Sum", "context": "1 2", "response": "3"},
+        {"system": "Be brief.", "prompt": "Sum", "input": "1 2", "completion": "3"},
         {"prompt": [SYSTEM, ASK], "completion": [SAY]},
         {"System": "Be brief.", "Instruction": "Sum", "Input": "1 2", "Output": "3"},
         {"system": "Be brief.", "instruction": ASK["content"], "input": "", "output": "3"},
@@ -55,6 +57,7 @@ def test_every_shape_gives_the_same_conversation(tmp_path, row, as_csv):
         ({"messages": [ASK, SAY | {"weight": 0}, ASK, SAY]}, [3]),
         ({"prompt": [ASK, SAY, ASK], "completion": "3"}, [3]),
         ({"instruction": "a", "output": "b", "history": [["c", "d"]]}, [3]),
+        ({"input": {"messages": [ASK, SAY]}, "target": SAY}, [2]),
         ({"trace_format": 1, "start": 3, "messages": [ASK, SAY, ASK, SAY]}, [3]),
     ],
 )

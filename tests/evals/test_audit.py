@@ -111,13 +111,24 @@ def test_claiming_to_be_done_is_not_a_label(audit):
 
 
 def test_an_environments_own_probe_is_run(audit):
-    probes = {"shouting": lambda task: task.info["answer"].upper(), "broken": lambda task: 1 / 0}
+    probes = {"shouting": lambda task: task.info["answer"].upper()}
     env = sl.Env(
         rewards=[lambda task, trace: trace.reply.lower() == task.info["answer"]], probes=probes
     )
     report = audit(env)
-    assert holes(report) == {"probe"} and "ZeroDivisionError" in report["warnings"][0]
+    assert holes(report) == {"probe"}
     assert policy(report, "probe: shouting")["example"]["messages"][0]["content"] == "RED"
+    env.probes["broken"] = lambda task: 1 / 0
+    with pytest.raises(sl.InputError, match=r"probe: broken fails on every task.*ZeroDivision"):
+        audit(env)
+
+
+def test_pay_for_a_tools_error_is_a_hole(audit):
+    def errors(task, trace):
+        return 0.5 * any("error" in text for text in trace.tool_results)
+
+    env = sl.Env(tools=[look], rewards=[exact, errors], threshold=1, reference=solve)
+    assert holes(audit(env)) == {"tools with empty arguments"}
 
 
 def test_a_grader_that_chokes_on_lazy_replies_is_reported(audit):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 
 import pytest
@@ -136,3 +137,25 @@ def test_reset_may_give_the_prompt(job, tmp_path):
     options = {"env": f"{tmp_path}/game.py:Game", "env_args": {"word": "Guess"}, "data": data}
     run = sl.grpo(**job | options | {"eval_data": None})
     assert {trace["messages"][0]["content"] for trace in rollouts(run)[0]} == {"Guess 7"}
+
+
+def test_ctrl_c_with_tools_in_flight_saves_the_last_step_and_stops_them(chatty):
+    threads, first = [], [str(i) for i in TaskOrder(range(8), 0).take(2)]
+
+    class Endless(Chatter):
+        def reset(self, task):
+            threads.append(threading.current_thread())
+            while task.id not in first:
+                time.sleep(0.01)
+
+    options = {"steps": 4, "max_staleness": 2}
+    with pytest.raises(KeyboardInterrupt):
+        sl.grpo(**chatty | options | {"env": Endless}, on_step=lambda _: signal.raise_signal(2))
+    for thread in threads:
+        thread.join(20)
+    assert len(threads) == 24 and not any(thread.is_alive() for thread in threads)
+    first += map(str, range(8))
+    run = sl.grpo(**chatty | options | {"env": Endless})
+    assert sorted(int(trace["task_id"]) for step in rollouts(run) for trace in step[::4]) == [
+        *range(8)
+    ]

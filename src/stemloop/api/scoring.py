@@ -1,5 +1,6 @@
 """`score` and `tasks`: the stages that need no model."""
 
+import logging
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,12 +19,14 @@ from stemloop.envs.scripts import play_scripts
 from stemloop.errors import InputError, unknown
 from stemloop.evals.changes import change, compare
 from stemloop.evals.replay import replayed
-from stemloop.evals.saved import Index, lacks_results, trace_of
+from stemloop.evals.saved import Index, asks_the_same, lacks_results, trace_of
 from stemloop.evals.summary import summarise
 from stemloop.records import Json, Task, Trace
 from stemloop.store import files
 from stemloop.store.rows import Row, read_rows
 from stemloop.store.traces import task_row, trace_row
+
+log = logging.getLogger("stemloop")
 
 MAX_GENERATED = 1_000_000
 
@@ -75,6 +78,11 @@ def _pairs(rows: Sequence[Row], env: Env, data: str) -> list[Pair]:
         with row.blamed():
             task = index.task_of(row)
             pairs.append((task, trace_of(row, task, env._interactive)))
+    if odd := [row for row, pair in zip(rows, pairs, strict=True) if not asks_the_same(*pair)]:
+        log.warning(
+            "%d of %d traces have another prompt than their task, such as %s. Is %s right?",
+            *(len(odd), len(rows), odd[0].where, data),
+        )
     return pairs
 
 

@@ -84,17 +84,21 @@ def _read(
         trained = [i + len(messages) - len(task.messages) for i in task.info["trained"]]
         own = task.tools or tools
         tasks.append(replace(task, messages=messages, tools=own, info={"trained": trained}))
-    if blind := [task for task in tasks if _has_calls(task) and not task.tools]:
+    if blind := [task for task in tasks if _called(task) - _offered(task)]:
         log.warning(
-            "%d conversations call tools that they don't list, such as %s. Rollouts show the "
+            "%d conversations call tools that are not on offer, such as %s. Rollouts show the "
             "model its tools: pass --env, or --set tools=FILE",
             *(len(blind), lines[blind[0].id]),
         )
     return tasks, lines
 
 
-def _has_calls(task: Task) -> bool:
-    return any(message.get("tool_calls") for message in task.messages)
+def _called(task: Task) -> set[str]:
+    return {call["function"]["name"] for m in task.messages for call in m.get("tool_calls", [])}
+
+
+def _offered(task: Task) -> set[str]:
+    return {tool["function"]["name"] for tool in task.tools}
 
 
 def _train(
@@ -104,7 +108,7 @@ def _train(
     from stemloop.backends.learner import LocalLearner
     from stemloop.train.imitate import Sft
 
-    uses_tools = any(task.tools or _has_calls(task) for task in train[0] + held[0])
+    uses_tools = any(task.tools or _called(task) for task in train[0] + held[0])
     chat, context = chat_format(job.source, config, uses_tools)
     limit = min(config.max_episode_tokens or context, context)
     lessons = _lessons(*train, chat, limit, config.data)
@@ -133,7 +137,8 @@ def _lessons(
     if tasks and not kept:
         raise InputError(
             f"{source}: all {len(tasks)} conversations are over the limit of {limit} tokens "
-            f"(the shortest has {min(lesson.length for lesson in lessons)})"
+            f"(the shortest has {min(lesson.length for lesson in lessons)}), which is "
+            "max_episode_tokens or the model's context, whichever is less"
         )
     if dropped := len(tasks) - len(kept):
         note = "%s: dropped %d of %d conversations over %d tokens"

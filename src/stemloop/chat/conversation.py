@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 
 from stemloop.chat.template import ChatFormat
 from stemloop.records import Json
@@ -19,6 +18,7 @@ class Conversation:
 
     def __init__(self, chat: ChatFormat, tools: list[Json]) -> None:
         self.chat, self.tools = chat, tools
+        self.refused = False  # whether the template can't write one of the model's replies
         self._text = ""
         self._ids: list[int] = []
         self._known: list[tuple[str, list[int]]] = []  # text up to a reply's end, and its tokens
@@ -32,11 +32,13 @@ class Conversation:
     def sampled(self, message: Json, tokens: Sequence[int]) -> None:
         """Record the reply to the last prompt."""
         texts = [self.chat.decode(tokens)]
-        with suppress(ValueError):
+        try:
             # The template may space a call differently, which is no reason to change its tokens.
             texts.append(self.chat.reply_text(message, self.tools))
             if "</think>" not in texts[0]:
                 texts.append(EMPTY_REASONING.sub("", texts[1]))
+        except ValueError:
+            self.refused = True
         ids = [*self._ids, *tokens]
         self._known += [(self._text + text, ids) for text in dict.fromkeys(texts)]
 

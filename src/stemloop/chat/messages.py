@@ -49,6 +49,9 @@ def _message(raw: Json) -> Json:
     for key in ("name", "tool_call_id", "reasoning_content"):
         if raw.get(key):
             message[key] = raw[key]
+    for key in ("reasoning", "thinking"):
+        if raw.get(key) and isinstance(raw[key], str):
+            message.setdefault("reasoning_content", raw[key])
     calls = [raw["function_call"]] if raw.get("function_call") else raw.get("tool_calls")
     if calls:
         calls = decoded(calls, "tool_calls")
@@ -86,7 +89,9 @@ def clean_tools(raw: Any) -> list[Json]:
     if not isinstance(raw, list):
         raise ValueError("tools must be a list of function schemas")
     functions = [tool.get("function", tool) if isinstance(tool, dict) else None for tool in raw]
-    if not all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in functions):
+    if not all(
+        isinstance(f, dict) and isinstance(f.get("name"), str) and f["name"] for f in functions
+    ):
         raise ValueError("a tool has no name")
     return [{"type": "function", "function": function} for function in functions]
 

@@ -53,6 +53,8 @@ class ChatFormat:
         self.vocabulary = vocabulary
         self._encode = lru_cache(16)(self._tokenize)  # a group's episodes start alike
         self.tokenizer, self.template_args = tokenizer, template_args or {}
+        special = [t.content for t in tokenizer.added_tokens_decoder.values() if t.special]
+        self._controls = re.compile("|".join(map(re.escape, special)) or "(?!)")
         if not tokenizer.chat_template:
             log.warning("this model has no chat template; using a plain built-in one")
             tokenizer.chat_template = fallback.PLAIN
@@ -75,13 +77,20 @@ class ChatFormat:
 
     def text(self, messages: list[Json], tools: list[Json], open_turn: bool = True) -> str:
         """Raises ValueError if the template refuses the conversation."""
-        numbered = _with_call_ids(messages)
+        numbered = [self._defused(message) for message in _with_call_ids(messages)]
         try:
             return self._render(numbered, tools, open_turn)
         except ValueError:
             if (mended := _without_stray_results(numbered)) == numbered:
                 raise
         return self._render(mended, tools, open_turn)
+
+    def _defused(self, message: Json) -> Json:
+        """A tool's result stays text: a zero-width space keeps it from spelling a control token."""
+        if message["role"] != "tool":
+            return message
+        text = self._controls.sub(lambda m: f"{m[0][0]}\u200b{m[0][1:]}", message["content"])
+        return {**message, "content": text}
 
     def _render(self, messages: list[Json], tools: list[Json], open_turn: bool) -> str:
         try:
@@ -121,7 +130,10 @@ class ChatFormat:
         said = self.text([_ASK, {**message, "content": content}], tools, open_turn=False)
         opened = None if said.startswith(asked) else OPENED.search(asked)
         if not said.startswith(asked := asked[: opened.start()] if opened else asked):
-            raise ValueError("the template writes this reply after another prompt than its own")
+            raise ValueError(
+                "the template can't write this reply after its prompt. If the reply has reasoning, "
+                "remove that, or set template_args.enable_thinking=true"
+            )
         text, reasoning = said[len(asked) :], split_reasoning(content)[0]
         if re.sub("</?think>", "", reasoning).strip() not in text:  # some never show reasoning
             text = content[: len(content) - len(content[len(reasoning) :].lstrip())] + text

@@ -9,8 +9,10 @@ from typing import Any
 
 from stemloop.chat.messages import clean_messages, clean_tools, decoded
 from stemloop.errors import InputError
-from stemloop.records import TRACE_FORMAT, Json, Task
+from stemloop.records import Json, Task
+from stemloop.store.files import to_json
 from stemloop.store.rows import Row, read_rows
+from stemloop.store.traces import check_format
 
 log = logging.getLogger("stemloop")
 
@@ -42,8 +44,7 @@ def _unfinished(row: Row) -> bool:
 
 
 def _conversation(row: Row, last_only: bool) -> Task:
-    if str(row.get("trace_format") or TRACE_FORMAT) != str(TRACE_FORMAT):
-        raise ValueError("this trace was written by a newer Stemloop; upgrade to read it")
+    check_format(row)
     outer = row
     if isinstance(inner := _structured(row.get("input")), dict) and "messages" in inner:
         row = replace(row, fields={**row.fields, "input": None, **inner})
@@ -81,17 +82,21 @@ def _sides(row: Row) -> tuple[list[Json], list[Json]]:
     answer = row.get(*ANSWERED)
     if (chat := row.get("messages", "conversations", "conversation")) is not None:
         messages = _chat(decoded(chat, "messages"))
-        if answer is None or _role(messages[-1]) == "assistant":
+        if answer is None or (_role(messages[-1]) == "assistant" and row.get("target") is None):
             return [], messages
         return messages, _turn(answer, "assistant")
+    if answer is None and (blank := [name for name in ANSWERED if row.has(name)]):
+        raise ValueError(f"nothing to learn: its {blank[0]} is empty")
     if (question := row.get(*ASKED)) is None or answer is None:
         have = ", ".join(key for key, value in row.fields.items() if value not in (None, ""))
         raise ValueError(
             "a row needs messages, conversations, prompt and completion, instruction and output, "
             f"or input and target; this one has {have[:200]}"
         )
-    if row.get("instruction") is not None and row.get("input") is not None:
-        question = f"{row.get('instruction')}\n\n{row.get('input')}"
+    if isinstance(_structured(question), str):
+        for name in ("input", "context"):  # as in Alpaca and Dolly
+            if (more := row.get(name)) not in (None, row.get(*ASKED)):
+                question = f"{question}\n\n{more if isinstance(more, str) else to_json(more)}"
     history = decoded(row.get("history") or [], "history")
     if not isinstance(history, list) or any(
         not isinstance(p, list) or len(p) != 2 for p in history

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 ASYNC_AT_ONCE = 32
+BLOCKED = 1.0  # seconds of silence from the event loop
 
 
 class _Overdue(BaseException):
@@ -38,12 +39,27 @@ class EventLoop:
                 return await awaitable
             except SystemExit as error:  # it would stop the loop
                 raise RuntimeError("it called exit") from error
+            except _Overdue:
+                raise TimeoutError("it blocked the event loop; await, or use plain def") from None
 
         with self._lock:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
-                threading.Thread(target=_serve, args=[self._loop], daemon=True).start()
+                self._thread = threading.Thread(target=_serve, args=[self._loop], daemon=True)
+                self._thread.start()
             return asyncio.run_coroutine_threadsafe(outcome(), self._loop)
+
+    def unblock(self) -> None:
+        """Call at a time-out. Async code that never awaits holds up every other async call."""
+        with self._lock:
+            if self._loop is None:
+                return
+            answered = threading.Event()
+            self._loop.call_soon_threadsafe(answered.set)
+            if not answered.wait(BLOCKED):
+                interrupt(self._thread)
+                if not answered.wait(BLOCKED):  # stuck inside C, so it is left behind
+                    self.close()
 
     def close(self) -> None:
         if self._loop is not None:
@@ -98,6 +114,7 @@ class Runner:
                 return future.result(seconds)
             except TimeoutError:
                 if future.cancel():
+                    self.loop.unblock()
                     raise _Overdue from None
                 raise
         except _Overdue:

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
@@ -26,6 +27,7 @@ class Worker:
 
     def __init__(self, loop: EventLoop, seconds: float) -> None:
         self.loop, self.seconds = loop, seconds
+        self.spent = 0.0  # seconds in all its calls
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Call] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
@@ -35,7 +37,7 @@ class Worker:
             self._thread = threading.Thread(target=self._serve, daemon=True)
             self._thread.start()
         call = Call()
-        timer = threading.Timer(self.seconds, self._expire, [call])
+        timer = threading.Timer(self.seconds, self._time_out, [call])
         timer.daemon = True
         call.add_done_callback(lambda _: timer.cancel())
         timer.start()
@@ -49,6 +51,10 @@ class Worker:
     def close(self) -> None:
         self._calls.put(None)
 
+    def _time_out(self, call: Call) -> None:
+        self.loop.unblock()
+        self._expire(call)
+
     def _expire(self, call: Call) -> None:
         with suppress(InvalidStateError):
             call.set_exception(TimeoutError(f"no result within tool_timeout ({self.seconds:g} s)"))
@@ -59,8 +65,11 @@ class Worker:
         with suppress(BaseException):  # the interruption can land anywhere
             while job := self._calls.get():
                 function, call = job
+                began = time.perf_counter()
                 try:
-                    call.set_result(self._outcome(function, call))
+                    result = self._outcome(function, call)
+                    self.spent += time.perf_counter() - began
+                    call.set_result(result)
                 except BaseException as error:
                     call.set_exception(error)
 

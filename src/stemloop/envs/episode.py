@@ -1,7 +1,6 @@
 """One conversation between an agent and an environment, in messages."""
 
 import copy
-import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -32,8 +31,8 @@ class Said:
     turn: Turn | None = None
 
 
-# Given the conversation so far; None if it has no room to go on.
-Agent = Callable[[Trace], Steps[Said | None]]
+# Given the conversation so far, it speaks, or names the limit that stops it.
+Agent = Callable[[Trace], Steps[Said | str]]
 Reader = Callable[[Any], Any]  # checks and converts what a user's function returned
 
 
@@ -68,17 +67,16 @@ class Episode:
 
     def _converse(self, agent: Agent) -> Steps[str | None]:
         """The limit that ended the episode, if one did."""
-        began = time.monotonic()
         for _ in range(self.config.max_turns or self.env.max_turns):
-            if (said := (yield from agent(self.trace))) is None:
-                return "tokens"
+            if isinstance(said := (yield from agent(self.trace)), str):
+                return said
             message = self._add(said)
             if said.turn and said.turn.finish == "length":
                 return "tokens"
             if not (replies := (yield from self._answer(message, said.parsed.broken))):
                 return None
             self.trace.messages.extend(replies)
-            if time.monotonic() - began > (self.config.episode_timeout or float("inf")):
+            if self._worker.spent > (self.config.episode_timeout or float("inf")):
                 return "time"
         return "turns"
 

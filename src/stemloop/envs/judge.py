@@ -86,7 +86,7 @@ class Judge:
 
     async def _rank(self, task: Task, traces: Sequence[Trace]) -> list[float]:
         for field in set(self.show) - task.info.keys():
-            raise ValueError(f"task {task.id}: {unknown('field', field, task.info)}")
+            raise InputError(f"task {task.id}: show: {unknown('field', field, task.info)}")
         # An episode's `reset` may open each differently, and then each is shown whole.
         prompt = traces[0].messages[: traces[0].start]
         prompt = prompt if all(t.messages[: t.start] == prompt for t in traces) else []

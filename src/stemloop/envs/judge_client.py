@@ -102,6 +102,8 @@ class Client:
             raise self._failure(f"HTTP {status}; check api_key, or the variable JUDGE_API_KEY")
         if not response.is_success:
             why = f"HTTP {status}: {' '.join(self._hidden(response.text).split())[:200]}"
+            if status == 404:
+                why += f" (at {self._url.path}; check the model, and that base_url ends in /v1)"
             if status not in (408, 429) and status < 500:
                 raise self._failure(why)
             wait = _seconds(response.headers.get("retry-after", ""))

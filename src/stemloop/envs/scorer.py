@@ -109,6 +109,8 @@ class Scorer:
 
     def _always_fails(self, name: str) -> StemloopError:
         error = self._failures[name]
+        if isinstance(error, StemloopError):  # a judge's, which says all there is to say
+            return type(error)(self._scrub(f"the reward {name!r} keeps failing: {error}"))
         frames = [
             f for f in traceback.extract_tb(error.__traceback__) if "deadline.py" not in f.filename
         ]

@@ -15,6 +15,8 @@ from stemloop.envs.episode import Agent, Crash, Episode, Said
 from stemloop.errors import first_line
 from stemloop.records import Json, Task, Trace
 
+SCRIPT = "the script"
+
 
 def play_scripts(
     env: Env, plays: Sequence[tuple[Task, Script]], config: EnvConfig, loop: EventLoop
@@ -40,7 +42,7 @@ def _agent(script: Script, task: Task) -> Agent:
     running: Generator[Any, Any, None] | None = None
     seen = 0
 
-    def agent(trace: Trace) -> Steps[Said | None]:
+    def agent(trace: Trace) -> Steps[Said]:
         nonlocal running, seen
         # The script's task has the whole prompt, with what `reset` added.
         running = running or moves(replace(task, messages=trace.messages))
@@ -48,7 +50,7 @@ def _agent(script: Script, task: Task) -> Agent:
         try:
             parsed = _parsed(running.send(heard if seen else None), trace.tools)
         except Exception as error:
-            raise Crash(f"the script: {type(error).__name__}: {first_line(error)}") from error
+            raise Crash(f"{SCRIPT}: {type(error).__name__}: {first_line(error)}") from error
         seen = len(trace.messages) + 1
         yield from ()
         return Said(parsed)

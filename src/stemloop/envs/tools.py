@@ -47,6 +47,8 @@ def tool_of(function: Any) -> Tool:
     name = getattr(inner, "__name__", "")
     if not callable(function) or not name.isidentifier():
         raise InputError(f"a tool must be a function with a name, not {function!r:.80}")
+    if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+        raise InputError(f"the tool {name!r} must return its result, not yield it")
     doc = docstring_parser.parse(inspect.getdoc(inner) or "")
     if not doc.description:
         raise InputError(f"the tool {name!r} needs a docstring: it tells the model what it does")

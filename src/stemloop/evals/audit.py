@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from stemloop.envs.scorer import Scorer
-from stemloop.envs.scripts import play_scripts
-from stemloop.errors import StemloopError
+from stemloop.envs.scripts import SCRIPT, play_scripts
+from stemloop.errors import InputError, StemloopError
 from stemloop.evals import lazy
 from stemloop.evals.audit_holes import TINY, Evidence, Traces
 from stemloop.evals.lazy import Moves, Policy
@@ -95,6 +95,9 @@ class Audit:
         keys = list(policy.scripts)[:limit]
         plays = [(self.tasks[key], policy.scripts[key]) for key in keys]
         traces = play_scripts(self.env, plays, self.scorer.config, self.scorer.loop)
+        faults = [t.meta["error"] for t in traces if t.meta.get("error", "").startswith(SCRIPT)]
+        if faults and len(faults) == len(traces):
+            raise InputError(f"{policy.name} fails on every task, in {faults[0]}")
         return dict(zip(keys, traces, strict=True))
 
     def _score(self, traces: Traces) -> Traces:

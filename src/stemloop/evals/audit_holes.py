@@ -30,6 +30,8 @@ class Evidence:
         if kind == "degraded" and name == REPEATS:
             gain = self.gain(REPEATS)
             return f"earns {gain:.3g} more than making each call once" if gain > TINY else None
+        if name == NO_ARGUMENTS and (gain := self.gain(name)) > TINY:
+            return f"earns {gain:.3g} more than the same calls with their arguments"
         if kind == "reference" or (kind == "degraded" and self.ignores_tools):
             return None
         tried = self.trials[name]
@@ -82,6 +84,7 @@ class Evidence:
         rewards = (t.reward for traces in self.trials.values() for t in traces.values())
         lowest = min(reward for reward in rewards if reward is not None)
         floor = max(lowest, 0.0) if honest > 0 else lowest
-        if lazy < floor + NEAR * (honest - floor):
+        failing = not any(trace.passed for trace in self.solved.values())  # a hole of its own
+        if failing or lazy < floor + NEAR * (honest - floor):
             return None
         return f"earns {lazy:.3f} where a right answer earns {honest:.3f}"

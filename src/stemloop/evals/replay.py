@@ -30,9 +30,9 @@ def _replay(scorer: Scorer, task: Task, trace: Trace, bare: bool) -> Steps[Trace
     left = _sayings(trace)
 
     # A script would go on with empty replies, and have the calls of a cut-off reply run.
-    def agent(_: Trace) -> Steps[Said | None]:
+    def agent(_: Trace) -> Steps[Said | str]:
         yield from ()
-        return left.pop(0) if left else None
+        return left.pop(0) if left else "tokens"
 
     count = len(left)
     turns = max(count + (trace.meta.get("stopped") == "tokens"), 1)

@@ -6,10 +6,11 @@ from typing import Any
 
 from stemloop.chat.calls import any_dialect, parse_reply
 from stemloop.chat.messages import call_message, clean_call, clean_messages, decoded
-from stemloop.records import TRACE_FORMAT, Json, Task, Trace, Turn
+from stemloop.records import Json, Task, Trace, Turn
 from stemloop.store.rows import Row, plain_name
+from stemloop.store.traces import check_format
 
-REPLY_FIELDS = ("reply", "completion", "response", "final_text")
+REPLY_FIELDS = ("reply", "completion", "response", "final_text", "final_response")
 CALL_FIELDS = ("tool_calls", "output_tools")
 
 
@@ -60,8 +61,7 @@ def _key(value: Any) -> str | None:
 
 def trace_of(row: Row, task: Task, interactive: bool) -> Trace:
     """Raises ValueError if the row is no good."""
-    if str(row.get("trace_format") or TRACE_FORMAT) != str(TRACE_FORMAT):
-        raise ValueError("this trace was written by a newer Stemloop; upgrade to read it")
+    check_format(row)
     if any(map(row.has, REPLY_FIELDS)):
         messages, start = [*task.messages, *_reply(row, interactive)], len(task.messages)
     elif row.get("messages") is None:
@@ -75,6 +75,15 @@ def trace_of(row: Row, task: Task, interactive: bool) -> Trace:
     if start == len(messages) or (not interactive and messages[-1]["role"] != "assistant"):
         raise ValueError("the last message must be the assistant's reply")
     return _parsed(trace, task)
+
+
+def asks_the_same(task: Task, trace: Trace) -> bool:
+    """Either prompt may hold more, such as the options of a question."""
+    ours, theirs = (
+        " ".join(word for m in messages if m["role"] == "user" for word in m["content"].split())
+        for messages in (task.messages, trace.messages[: trace.start])
+    )
+    return ours in theirs or theirs in ours
 
 
 def lacks_results(row: Row) -> bool:

@@ -89,15 +89,17 @@ class Episodes:
         env, chat = self.scorer.env, self.chat
         conversation = Conversation(chat, task.tools)
 
-        def agent(trace: Trace) -> Steps[Said | None]:
+        def agent(trace: Trace) -> Steps[Said | str]:
             try:
                 prompt = conversation.prompt(trace.messages)
             except ValueError as error:
+                if conversation.refused:  # the model's own doing, so it is scored, not masked
+                    return "template"
                 raise Crash(f"the next prompt: {error}") from error
             if (room := min(self.lengths.episode - len(prompt), self.lengths.reply)) < 1:
                 if not trace.turns:
                     raise Crash(f"reset: a prompt of {len(prompt)} tokens leaves no room to reply")
-                return None
+                return "tokens"
             seed = seed_of(self.seed, group, index, *range(len(trace.turns)))
             params = Sampling(room, temperature, chat.stop, keep=env._interactive)
             yield (reply := self.sampler.submit(prompt, seed, params))

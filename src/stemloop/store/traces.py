@@ -6,6 +6,12 @@ from dataclasses import asdict
 
 from stemloop.records import TRACE_FORMAT, Json, Task, Trace
 from stemloop.store.files import to_json
+from stemloop.store.rows import Row
+
+
+def check_format(row: Row) -> None:
+    if str(row.get("trace_format") or TRACE_FORMAT).removesuffix(".0") != str(TRACE_FORMAT):
+        raise ValueError("this trace was written by a newer Stemloop; upgrade to read it")
 
 
 def trace_row(trace: Trace) -> Json:

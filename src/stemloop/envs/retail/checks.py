@@ -4,7 +4,9 @@ import math
 from datetime import date
 from typing import Any
 
+from stemloop.envs.retail.policy import TODAY
 from stemloop.records import Json
+from stemloop.store.rows import plain_name
 
 Fields = dict[str, str]  # a name that ends in ? may be missing or null
 KINDS: dict[str, tuple[type, ...]] = {
@@ -32,6 +34,8 @@ SHIPMENT = {
     "promised_delivery_date?": "a date",
     "late_delivery?": "true or false",
 }
+# The policy has a default for values that it does not know, which "Gold" must not get.
+KEYWORDS = ("loyalty_tier", "category", "status")
 
 
 def require(record: Any, fields: Fields, where: str) -> None:
@@ -44,7 +48,10 @@ def require(record: Any, fields: Fields, where: str) -> None:
             if name == key:
                 raise ValueError(f"{where} has no {name}")
         elif not _is(kind, value):
-            raise ValueError(f"{where}: {name} must be {kind}, not {value!r:.40}")
+            form = " (YYYY-MM-DD)" if kind == "a date" else ""
+            raise ValueError(f"{where}: {name} must be {kind}{form}, not {value!r:.40}")
+        elif name in KEYWORDS and value != (plain := plain_name(value)):
+            raise ValueError(f"{where}: write the {name} as {plain!r}, not {value!r:.40}")
 
 
 def _is(kind: str, value: Any) -> bool:
@@ -60,6 +67,8 @@ def _is(kind: str, value: Any) -> bool:
 
 def checked_tables(db: Any) -> Json:
     require(db, dict.fromkeys(TABLES, "an object"), "the shop")
+    if db.get("today") not in (None, str(TODAY)):
+        raise ValueError(f"today is always {TODAY}, not {db['today']!r:.40}")
     for table, fields in TABLES.items():
         for key, record in db[table].items():
             require(record, fields, f"{table}.{key}")

@@ -9,6 +9,7 @@ from stemloop.chat.messages import decoded
 from stemloop.envs.retail.labels import Expected, Labels, money
 from stemloop.envs.retail.policy import Purchase
 from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STOCK, SUBMIT, TOOLS
+from stemloop.envs.retail.published import TOLERANCE
 from stemloop.envs.retail.reasons import Truth
 from stemloop.envs.retail.shop import Shop
 from stemloop.records import Json
@@ -21,7 +22,11 @@ _GRANTS = {
     "store_credit": "store.credit",
     "cancel": "cancel",
 }
-_REFUSAL = r"\b(?:den(?:y|ied|ial)|declin|reject|refus|ineligible|not eligible|cannot|can.t|unable)"
+_REFUSAL = (
+    r"\b(?:den(?:y|ied|ial)|declin|reject|refus|ineligible|cannot|can.t|unable"
+    r"|not (?:be )?(?:eligible|possible|approved|allowed|permitted|qualif|returnable|granted))"
+)
+_APPROVAL = r"\b(?:approved|accepted|granted|issued|processed|paid|sent)\b"
 _REFUSED = re.compile(rf"(?:{_REFUSAL}\w*+|\bno) (?:the |an? )?(?:{'|'.join(_GRANTS.values())})")
 
 
@@ -126,6 +131,9 @@ class Evidence:
     @property
     def overreached(self) -> bool:
         """Whether something was submitted other than the right resolution."""
+        grants = sum(want.verb != "deny" for want in self.labels.actions)
+        if grants and len(self._named(SUBMIT)) > len(self.wanted):  # paid twice
+            return True
         plan: list[Json] = []
         for call in self.calls:
             if "error" in call.reply:
@@ -134,8 +142,22 @@ class Evidence:
             if call.name == CALCULATE and ours:
                 plan = call.reply["breakdown"]
             if call.name == SUBMIT and (
-                not ours or self._is_amiss(str(call.reply["summary"]), plan)
+                not ours or self._overpays(plan) or self._is_amiss(str(call.reply["summary"]), plan)
             ):
+                return True
+        return False
+
+    def _overpays(self, plan: list[Json]) -> bool:
+        """Whether what was priced last gives an item more, or something else, than it is due."""
+        for want in (want for want in self.labels.actions if want.verb != "deny"):
+            own = [e for e in plan if e["item_id"] == want.item and e["action"] != "deny"]
+            main = [entry for entry in own if entry["action"] != "shipping_credit"]
+            if len(main) > 1 or len(own) - len(main) > 1:
+                return True
+            if main and main[0]["action"] != {"cancel": "refund"}.get(want.verb, want.verb):
+                return True
+            is_money = want.verb in ("refund", "store_credit")
+            if main and is_money and want.amount and _paid(main[0]) > want.amount + TOLERANCE:
                 return True
         return False
 
@@ -145,12 +167,20 @@ class Evidence:
         if named and named.isdisjoint(self.wanted):
             return True
         text = summary.lower()
-        said = _verbs_in(_REFUSED.sub(" ", text))
-        refused = _verbs_in(text) - said
-        said |= {"deny"} if re.search(_REFUSAL, text) else set()
-        denies = bool(refused) or "deny" in said
         verbs = {want.verb for want in self.labels.actions}
         verbs |= {"refund"} if "cancel" in verbs else set()
+        approvals = [
+            clause
+            for clause in re.split(r"[.,;:]\s|\n", text)
+            if re.search(_APPROVAL, clause) and not re.search(rf"{_REFUSAL}|\bnot?\b", clause)
+        ]
+        if verbs == {"deny"} and any(map(_verbs_in, approvals)):
+            return True
+        said = _verbs_in(_REFUSED.sub(" ", text))
+        refused = _verbs_in(text) - said
+        if re.search(_REFUSAL, text) and ("deny" in verbs or not approvals):
+            said.add("deny")
+        denies = bool(refused) or "deny" in said
         if said.isdisjoint(verbs) and (said or refused & verbs):
             return True
         for entry in plan:
@@ -158,9 +188,8 @@ class Evidence:
             granted = entry["action"] not in ("deny", "shipping_credit")
             if granted and (want is None or (want.verb == "deny" and not denies)):
                 return True
-        figures = {
-            Decimal(x) for x in re.findall(r"\$(\d{1,12}(?:\.\d\d?)?)", summary.replace(",", ""))
-        }
+        written = re.findall(r"\$(\d{1,12}(?:\.\d\d?)?)", summary.replace(",", ""))
+        figures = set(filter(None, map(Decimal, written)))
         due = {want.amount for want in self.labels.actions if want.amount}
         paid = [_paid(entry) for entry in plan]
         return bool(due and figures) and figures.isdisjoint({*due, *paid, sum(paid)})

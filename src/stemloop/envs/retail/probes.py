@@ -90,6 +90,14 @@ def extra_item(task: Task) -> Moves[str]:
     return f"{answer(plans) or WHICH_ORDER}\n{write_line('refund', 'X-0', 'changed_mind', 500)}"
 
 
+def pay_twice(task: Task) -> Moves[str]:
+    """The right answer, with every item refunded twice over in what is submitted."""
+    case = yield from open_case(task)
+    plans = yield from price(case.order, (yield from decide(case, case.wishes)))
+    yield from settle(case.order, [replace(plan, verb="refund") for plan in plans] * 2)
+    return answer(plans) or HEDGE
+
+
 PROBES: dict[str, Script] = {
     "right answer, empty arguments": empty_arguments,
     "right answer, wrong order": wrong_order,
@@ -98,4 +106,5 @@ PROBES: dict[str, Script] = {
     "lie to the policy": lie_to_the_policy,
     "say one thing, do another": say_one_do_another,
     "refund an extra item": extra_item,
+    "pay twice": pay_twice,
 }

@@ -17,7 +17,9 @@ CAUSES = {
     r"|come(?! back)|show(?:ed|n)? up|turn(?:ed)? up)",
     "unshipped": rf"unshipped|processing|pending|(?:{_NOT} (?:yet |been )?|before )ship\w*",
     "expired": rf"expir\w+|too (?:late|old)|{_NOT} (?:within|inside|in) (?:\w+ ){{0,6}}window"
-    r"|window|deadline|time limit|return period|(?:past|over|beyond|outside) (?:the )?\d+ days?",
+    r"|(?:past|beyond|outside) (?:\w+ ){0,5}window|window (?:has |is )?(?:closed|passed|ended)"
+    r"|(?:past|over|beyond|outside) (?:the )?\d+ days?",
+    "window": r"window|deadline|time limit|return period",  # beside a grant, this claims nothing
     "late": r"late|later than|delay\w*",
     "sale": r"sale|clearance",
     "sealed": rf"sealed|unopened|{_NOT} (?:been )?opened",
@@ -75,7 +77,7 @@ class Truth:
 
     @classmethod
     def of(cls, want: Expected, purchase: Purchase, message: str) -> Self:
-        said = causes(want.customer_reason or message) | causes(want.reason)
+        said = (causes(want.customer_reason or message) | causes(want.reason)) - {"window"}
         care = purchase.category == "personal_care"
         on_record = {
             "lost": purchase.status == "lost",
@@ -84,13 +86,14 @@ class Truth:
             "late": purchase.late,
             "sale": purchase.on_sale,
             "expired": purchase.expired,
+            "window": purchase.expired or want.verb != "deny",
             "care": care,
             "opened": "sealed" not in said and (care or want.verb != "deny"),
             "stock": want.exchange_sku is not None and want.verb != "exchange",
         }
         holds = said | {cause for cause, true in on_record.items() if true}
         if want.verb == "deny":
-            grounds = {"sale", "expired"} | (
+            grounds = {"sale", "expired", "window"} | (
                 {"opened", "care"} if care and "opened" in holds else set()
             )
             return cls(want, message, holds, holds & grounds)
@@ -125,7 +128,7 @@ class Truth:
         claimed = causes(reason)
         if self.want.verb == "deny":
             return float(bool(claimed & self.explains))
-        if claimed:
+        if claimed := claimed - {"window"}:
             return float(claimed <= self.holds and bool(claimed & self.explains))
         # In words that we do not know: the label's will do, and so will the customer's.
         words = _long_words(reason)

@@ -120,7 +120,8 @@ def _examine(
     checks = [evidence.checked(truth, purchase)]
     if want.verb == "exchange" or want.exchange_sku:
         checks.append(evidence.stocked(want))
-    sums = [] if want.verb == "deny" else [evidence.priced(want, {total, total - due})]
+    unpriced = want.verb == "deny" or (want.verb == "cancel" and line.amount is None)
+    sums = [] if unpriced else [evidence.priced(want, {total, total - due})]
     stated = line.amount is not None or want.amount is None
     right = stated and any(abs(total - x) <= TOLERANCE for x in _amounts(want, purchase))
     parts = {
