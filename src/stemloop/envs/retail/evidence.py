@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from stemloop.chat.messages import decoded
 from stemloop.envs.retail.labels import Expected, Labels, money
-from stemloop.envs.retail.policy import Purchase
+from stemloop.envs.retail.policy import LATE_CREDIT, Purchase
 from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STOCK, SUBMIT, TOOLS
 from stemloop.envs.retail.published import TOLERANCE
 from stemloop.envs.retail.reasons import Truth
@@ -156,9 +156,10 @@ class Evidence:
                 return True
             if main and main[0]["action"] != {"cancel": "refund"}.get(want.verb, want.verb):
                 return True
-            is_money = want.verb in ("refund", "store_credit")
-            if main and is_money and want.amount and _paid(main[0]) > want.amount + TOLERANCE:
-                return True
+            if main and want.amount and want.verb in ("refund", "store_credit"):
+                due = want.amount - money(LATE_CREDIT * want.late_credit)
+                if _paid(main[0]) > due + TOLERANCE:
+                    return True
         return False
 
     def _is_amiss(self, summary: str, plan: list[Json]) -> bool:
