@@ -7,3 +7,5 @@ optim:
   warmup_steps: 4
 eval_every: 0
 save_every: 20
+backend:
+  gradient_checkpointing: true # without it, the longest conversations take about 8 GB

@@ -100,3 +100,17 @@ def test_eviction_never_gives_a_prefix_the_keys_of_another(seed):
             assert cache.pool[0, 0, 0, slots, 0].tolist() == marks(tokens)[: len(slots)]
         cache.add(tokens, torch.tensor(marks(tokens)).view(1, 1, 1, -1, 1), range(len(tokens)))
         assert len(cache.find(tokens)) == len(tokens)
+
+
+def test_more_conversations_than_the_cache_holds_do_not_keep_evicting_one_another(tiny):
+    sampler = TreeSampler(policy_of(tiny(), cache_tokens=600, token_budget=16))
+    params, rows = Sampling(4, 1.0, frozenset(), keep=True), []
+    running = [sampler.submit([*SYSTEM, 2 + i], i, params) for i in range(30)]
+    while sampler.step():
+        for turn in [future.result() for future in running if future.done()]:
+            rows.append([*turn.prompt, *turn.tokens[:-1]])
+            if len(turn.prompt) < 160:
+                running.append(sampler.submit([*turn.prompt, *turn.tokens, *[9] * 8], 0, params))
+        running = [future for future in running if not future.done()]
+    distinct = {tuple(row[:n]) for row in rows for n in range(1, len(row) + 1)}
+    assert len(rows) == 30 * 9 and sampler.computed_tokens < 1.5 * len(distinct)

@@ -54,9 +54,11 @@ class Job:
 
     def begin(self, tokenizer: Any, sizes: dict[str, tuple[int, int]], resolved: Json) -> "Policy":
         """`sizes` says how many of the train and eval tasks fit, and how many there were."""
+        from stemloop.model.hardware import release_memory
         from stemloop.model.loading import load_policy
 
         config = self.config
+        release_memory()
         policy = load_policy(self.source, tokenizer, config.backend, config.lora, config.seed)
         counts = {name: kept for name, (kept, _) in sizes.items()}
         counts |= {f"{name}_too_long": read - kept for name, (kept, read) in sizes.items()}

@@ -22,6 +22,7 @@ from stemloop.tree.packs import Pack, common, split
 
 SHORTEST_STEM = 64  # a shorter one is cheaper to copy than to attend to by itself
 MOST_STEMS = 4
+BUSY_SHARE = 0.8  # of the cache; the rest is for conversations that wait for a tool
 
 
 class PlainSampler:
@@ -136,10 +137,30 @@ class TreeSampler(PlainSampler):
                 return arrived
             if (cohorts := next(self._arriving, None)) is not None:
                 self._ready, arrived = cohorts, True
-            elif self.waiting:
-                self._arriving, self.waiting = self._arrivals(self.waiting), []
+            elif replies := self._next_replies():
+                self._arriving = self._arrivals(replies)
             else:
                 return arrived
+
+    def _next_replies(self) -> list[Reply]:
+        """Conversations go on longest first, and only as many as the cache can hold.
+
+        Taking turns among more would evict each just before it is needed again.
+        """
+        taken = [reply for reply in self.waiting if not reply.params.keep]
+        going_on = [reply for reply in self.waiting if reply.params.keep]
+        going_on.sort(key=lambda reply: -len(reply.prompt))
+        stem = max((len(stem.tokens) for stem in self.stems), default=0)
+        room = BUSY_SHARE * self.cache.capacity - stem - sum(c.size for c in self.live)
+        self.waiting = []
+        for i, reply in enumerate(going_on):
+            if not i or reply.prompt != going_on[i - 1].prompt:
+                room -= max(len(reply.prompt) - stem, 0) + reply.params.max_new_tokens
+                if room < 0 and (taken or self.live):
+                    self.waiting = going_on[i:]
+                    break
+            taken.append(reply)
+        return taken
 
     def _fits(self, new: Cohort) -> bool:
         cohorts = [*self.live, new]

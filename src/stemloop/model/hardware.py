@@ -1,6 +1,7 @@
 """Choosing the device and the number type, and checking that a model fits."""
 
 import contextlib
+import ctypes
 from pathlib import Path
 
 import psutil
@@ -52,3 +53,9 @@ def check_fit(name: str, needed: int, device: torch.device) -> None:
             f"{device.type} has {free / 1e9:.1f} GB free. Use a smaller model, LoRA, "
             "or backend.dtype=bfloat16"
         )
+
+
+def release_memory() -> None:
+    """glibc keeps what an earlier job in this process has freed, gigabytes of it, unless asked."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
