@@ -114,6 +114,14 @@ class Driver:
                     wait([future for _, future in self._running.values()], None, FIRST_COMPLETED)
         return [outcome.result() for outcome in outcomes]
 
+    def hand_over(self) -> None:
+        """Finish the replies that are due, so that their tools work while the caller is busy."""
+        self.pump()
+        due = [future for _, future in self._running.values() if not isinstance(future, Call)]
+        while not all(future.done() for future in due) and self.pump():
+            pass
+        self.pump()
+
     def close(self) -> None:
         for episode, _ in self._running.values():
             episode.close()

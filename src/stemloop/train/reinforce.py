@@ -53,6 +53,9 @@ class Grpo:
                 self._add(batch, self._start(lacking, f"{step}.{attempt}")[1], step)
         if step == config.steps:
             self.episodes.scorer.check()
+        start = time.perf_counter()
+        self.episodes.driver.hand_over()
+        batch.sample_seconds += time.perf_counter() - start
         return batch
 
     def train(self, step: int, batch: Batch, adam: Adam) -> Outcome:
