@@ -10,7 +10,7 @@ demo: $(VENV)/.core
 test: $(VENV)/.dev
 	$(BIN)/pytest -q
 
-# The real demo, from a wheel installed outside the checkout.
+# The real demo from a wheel outside the checkout, its task at staleness 2, and the benchmarks' code.
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -q -m slow
 

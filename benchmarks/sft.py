@@ -12,11 +12,10 @@ from statistics import median
 from isolated import isolated
 from workloads import ALPHA, LR, RANK
 
-BATCH = 8
 FILES = {"whole": "teacher_traces.jsonl", "per-turn": "retail_val_sft.jsonl"}
 
 
-def batches(model: str, file: str, steps: int, per_turn: bool) -> list[list[dict]]:
+def batches(model: str, file: str, steps: int, size: int, per_turn: bool) -> list[list[dict]]:
     """The rows of each of our steps, as `input_ids` and `labels`."""
     from dataclasses import replace
 
@@ -30,7 +29,7 @@ def batches(model: str, file: str, steps: int, per_turn: bool) -> list[list[dict
     chat, _ = chat_format(locate(model), ModelOptions(), uses_tools=True)
     order, found = TaskOrder(read_conversations(file, False)[0], seed=0), []
     for _ in range(steps):
-        tasks = order.take(BATCH)
+        tasks = order.take(size)
         if per_turn:  # back to the rows of the file, which is how TRL reads it
             tasks = [replace(t, info={"trained": [i]}) for t in tasks for i in t.info["trained"]]
         rows = [row for task in tasks for row in Lesson.of(task, chat).rows]
@@ -46,7 +45,7 @@ def batches(model: str, file: str, steps: int, per_turn: bool) -> list[list[dict
     return found
 
 
-def in_trl(model: str, file: str, steps: int, per_turn: bool) -> list[dict]:
+def in_trl(model: str, file: str, steps: int, size: int, per_turn: bool) -> list[dict]:
     from datasets import Dataset
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
@@ -82,19 +81,17 @@ def in_trl(model: str, file: str, steps: int, per_turn: bool) -> list[dict]:
         tokens = sum(len(row["input_ids"]) for row in rows)
         return {"seconds": clock.seconds[0], "tokens": tokens, "loss": done.training_loss}
 
-    found = batches(model, file, steps, per_turn)
+    found = batches(model, file, steps, size, per_turn)
     step(found[0][:1])  # warms it up
     return [step(rows) for rows in found]
 
 
-def in_stemloop(model: str, file: str, steps: int, per_turn: bool) -> list[dict]:
+def in_stemloop(model: str, file: str, steps: int, size: int, per_turn: bool) -> list[dict]:
     import stemloop
 
     with tempfile.TemporaryDirectory() as out:
         options = {"lora": {"rank": RANK, "alpha": ALPHA}, "backend": {"device": "cpu"}, "lr": LR}
-        run = stemloop.sft(
-            model=model, data=file, out=out, steps=steps, batch_size=BATCH, **options
-        )
+        run = stemloop.sft(model=model, data=file, out=out, steps=steps, batch_size=size, **options)
         return [
             {"seconds": row["step_seconds"], "tokens": row["computed_tokens"], "loss": row["loss"]}
             for row in run.metrics
@@ -106,6 +103,7 @@ def main() -> None:
     parser.add_argument("--public", type=Path, required=True, help="the public retail folder")
     parser.add_argument("--files", nargs="+", choices=FILES, default=list(FILES))
     parser.add_argument("--steps", type=int, default=1)
+    parser.add_argument("--batch-size", type=int, default=8, help="conversations in a step")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--json", type=Path, help="also write every step's figures here")
     args = parser.parse_args()
@@ -114,7 +112,8 @@ def main() -> None:
     print("| file | trainer | median s | tokens run | first loss | peak GB | speed-up |")
     print("|---|---|---|---|---|---|---|")
     for name in args.files:
-        job = (args.model, str(args.public / FILES[name]), args.steps, name == "per-turn")
+        file = str(args.public / FILES[name])
+        job = (args.model, file, args.steps, args.batch_size, name == "per-turn")
         baseline = None
         for side, run in {"trl": in_trl, "stemloop": in_stemloop}.items():
             rows, peak = isolated(run, *job)

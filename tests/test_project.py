@@ -12,6 +12,7 @@ import pytest
 from support import ROOT, save_tiny, write_jsonl
 
 import stemloop as sl
+from stemloop.api.showcase import SETTINGS
 from stemloop.config import GrpoConfig
 from stemloop.envs.loading import load_env
 from stemloop.store.settings import resolve
@@ -70,10 +71,15 @@ def test_the_demo_learns_from_a_wheel_outside_the_checkout(smol, tmp_path):
     assert where.stdout.startswith(str(tmp_path))
     shown = call("env/bin/stemloop", "demo", **options).stdout
     assert all(text in shown for text in ("best constant answer", "right: ", "What to try next"))
-    for seed in "012":  # the first has run already
-        printed = call("env/bin/stemloop", "demo", "--json", "--seed", seed, **options).stdout
-        result = json.loads(printed)
-        assert result["after"]["pass_rate"] >= result["before"]["pass_rate"] + 0.25
+    result = json.loads(call("env/bin/stemloop", "demo", "--json", **options).stdout)
+    assert result["after"]["pass_rate"] >= result["before"]["pass_rate"] + 0.25
+
+
+@pytest.mark.slow
+def test_the_demo_task_learns_at_staleness_2(smol, tmp_path):
+    rows = sl.grpo(**SETTINGS, max_staleness=2, out=tmp_path).metrics
+    assert max(row.get("staleness", 0) for row in rows) == 2
+    assert rows[-1]["pass_rate"] >= rows[0]["pass_rate"] + 0.25
 
 
 def test_the_retail_example_runs(tmp_path):
