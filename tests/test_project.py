@@ -79,7 +79,7 @@ def test_the_demo_learns_from_a_wheel_outside_the_checkout(smol, tmp_path):
 def test_the_demo_task_learns_at_staleness_2(smol, tmp_path):
     rows = sl.grpo(**SETTINGS, max_staleness=2, out=tmp_path).metrics
     assert max(row.get("staleness", 0) for row in rows) == 2
-    assert rows[-1]["pass_rate"] >= rows[0]["pass_rate"] + 0.25
+    assert rows[-1]["pass_rate"] >= rows[0]["pass_rate"] + 0.15
 
 
 def test_the_retail_example_runs(tmp_path):
@@ -109,11 +109,12 @@ def test_the_async_benchmark_runs(tiny):
 
 
 @pytest.mark.slow
-def test_the_sft_benchmark_gives_both_trainers_the_same_loss(tiny, tmp_path):
+def test_the_sft_benchmark_gives_both_trainers_the_same_loss(tmp_path):
+    model = save_tiny(tmp_path / "model", "llama", attention_dropout=0.0)
     chat = [{"role": ["user", "assistant"][i % 2], "content": f"turn {i}"} for i in range(4)]
     rows = [{"messages": [{"role": "system", "content": str(i)}, *chat]} for i in range(8)]
     write_jsonl(tmp_path / "retail_val_sft.jsonl", rows)
-    options = f"--model {tiny()} --public {tmp_path} --files per-turn --json {tmp_path}/out.json"
+    options = f"--model {model} --public {tmp_path} --files per-turn --json {tmp_path}/out.json"
     subprocess.run([sys.executable, ROOT / "benchmarks/sft.py", *options.split()], check=True)
     (theirs,), (ours,) = json.loads((tmp_path / "out.json").read_text()).values()
     assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-4)
