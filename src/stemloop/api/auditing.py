@@ -12,7 +12,7 @@ from stemloop.config import AuditConfig
 from stemloop.envs.base import Env, row_id
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.scorer import Scorer
-from stemloop.envs.scripts import play_scripts
+from stemloop.envs.scripts import score_scripts
 from stemloop.errors import InputError, StemloopError
 from stemloop.evals.audit import Audit
 from stemloop.evals.audit_tasks import overlap, readiness
@@ -67,8 +67,7 @@ def audit(*, config: str | Path | None = None, **options: Any) -> Json:
         }
         if settings.model:
             few = _sample(tasks, settings.limit or FOR_MODEL, settings.seed)
-            size, temperature = settings.group_size, settings.temperature
-            groups = setup.sample_groups(settings, env, few, size, temperature, progress)
+            groups = setup.sample_groups(settings, env, few, progress)
             if all(trace.reward is None for group in groups for trace in group):
                 raise StemloopError("none of the model's replies could be graded")
             report["model"] = readiness(groups)
@@ -105,9 +104,7 @@ def _sample(tasks: list[Task], count: int, seed: int) -> list[Task]:
 
 def _solve(scorer: Scorer, tasks: Sequence[Task]) -> dict[str, Trace]:
     assert scorer.env.reference
-    plays = [(task, scorer.env.reference) for task in tasks]
-    traces = play_scripts(scorer.env, plays, scorer.config, scorer.loop)
-    scored = scorer.score(list(zip(tasks, traces, strict=True)))
+    scored = score_scripts(scorer, [(task, scorer.env.reference) for task in tasks])
     scorer.check()
     return {task.id: trace for task, trace in zip(tasks, scored, strict=True)}
 

@@ -15,7 +15,7 @@ from stemloop.envs.base import Env
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.rewards import Pair
 from stemloop.envs.scorer import Scorer
-from stemloop.envs.scripts import play_scripts
+from stemloop.envs.scripts import score_scripts
 from stemloop.errors import InputError, unknown
 from stemloop.evals.changes import change, compare
 from stemloop.evals.replay import replayed
@@ -165,8 +165,7 @@ def _demonstrations(
     scripts = [env._blunderer if i in wrong else env.reference for i in range(len(made))]
     plays = [(task, script) for task, script in zip(made, scripts, strict=True) if script]
     with Scorer(env, config) as scorer:
-        played = play_scripts(env, plays, config, scorer.loop)
-        scored = scorer.score(list(zip(made, played, strict=True)))
+        scored = score_scripts(scorer, plays)
     return [
         replace(trace, meta=trace.meta | {"script": "mistake" if i in wrong else "reference"})
         for i, trace in enumerate(scored)

@@ -109,18 +109,13 @@ def sampling(
 
 
 def sample_groups(
-    config: AuditConfig,
-    env: Env,
-    tasks: list[Task],
-    n: int,
-    temperature: float,
-    progress: Callable[[str], None],
+    config: AuditConfig, env: Env, tasks: list[Task], progress: Callable[[str], None]
 ) -> list[list[Trace]]:
-    """`n` scored episodes of each task, by `config.model`."""
-    source = locate(config.model or "")
+    """A scored group of episodes for each task, by `config.model`."""
+    source, n = locate(config.model or ""), config.group_size
     progress(f"loading {config.model}")
     with sampling(source, config, env, tasks) as (episodes, kept):
         progress(f"sampling {n} episodes of each of {len(kept)} tasks")
-        pairs = episodes.finish(episodes.start(kept, n, temperature, "audit"))
+        pairs = episodes.finish(episodes.start(kept, n, config.temperature, "audit"))
         traces = episodes.scorer.score(pairs)
     return [traces[i : i + n] for i in range(0, len(traces), n)]

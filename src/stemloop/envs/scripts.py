@@ -12,6 +12,7 @@ from stemloop.envs.base import Env, Script
 from stemloop.envs.deadline import EventLoop
 from stemloop.envs.driver import Driver, Steps
 from stemloop.envs.episode import Agent, Crash, Episode, Said
+from stemloop.envs.scorer import Scorer
 from stemloop.errors import first_line
 from stemloop.records import Json, Task, Trace
 
@@ -28,6 +29,11 @@ def play_scripts(
         return driver.finish([driver.start(episode) for episode in episodes])
     finally:
         driver.close()
+
+
+def score_scripts(scorer: Scorer, plays: Sequence[tuple[Task, Script]]) -> list[Trace]:
+    traces = play_scripts(scorer.env, plays, scorer.config, scorer.loop)
+    return scorer.score([(task, trace) for (task, _), trace in zip(plays, traces, strict=True)])
 
 
 def _agent(script: Script, task: Task) -> Agent:
