@@ -10,4 +10,4 @@ lr: 1e-4
 eval_every: 0
 save_every: 2
 backend:
-  gradient_checkpointing: true # without it, the longest conversations take about 8 GB
+  gradient_checkpointing: true # slower, but keeps long conversations within 8 GB

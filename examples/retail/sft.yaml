@@ -8,4 +8,4 @@ optim:
 eval_every: 0
 save_every: 20
 backend:
-  gradient_checkpointing: true # without it, the longest conversations take about 8 GB
+  gradient_checkpointing: true # slower, but keeps long conversations within 8 GB
