@@ -39,7 +39,7 @@ def test_learner_and_sampler_use_onednn(tiny):
     learner = calls(lambda: LocalLearner(policy).logprobs(branching_data(), 1.0))
     sampling = calls(lambda: sampler.sample([Request([5], [0])], Sampling(1, 1.0, frozenset())))
     layers = 2 * 7 + 1
-    assert learner.count("_Linear") == 3 * layers - 2  # the base, A and B; the head has no adapter
+    assert (learner.count("_Adapted"), learner.count("_Linear")) == (layers - 1, 1)
     assert learner.count("_Tiled") == 2
     assert not {"aten::linear", "aten::scaled_dot_product_attention"} & set(learner)
     assert sampling.count("mkldnn::_reorder_linear_weight") == layers
@@ -66,6 +66,22 @@ def test_a_pass_of_many_tiles_equals_torchs_own_kernels(tiny, monkeypatch, famil
     fast = gradients()
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     torch.testing.assert_close(fast, gradients(), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.skipif(not has_onednn(torch.zeros(1).bfloat16()), reason="no bf16 in oneDNN here")
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_bf16_takes_the_same_kernels_and_is_as_near_to_fp32_as_torchs_own(tiny, family):
+    def gradient(dtype, **backend):
+        learner = LocalLearner(policy_of(tiny(family), dtype=dtype, **backend))
+        with torch.profiler.profile() as profile:
+            learner.forward_backward(branching_data(), CrossEntropy(), 1.0)
+        flat = torch.cat([parameter.grad.flatten() for parameter in learner.trained.values()])
+        return flat, {event.name for event in profile.events()}
+
+    (exact, _), (plain, _) = gradient("float32"), gradient("bfloat16", prefix_tree=False)
+    fast, calls = gradient("bfloat16")
+    assert {"_Adapted", "_Tiled"} <= calls
+    assert (fast - exact).norm() < min(2 * (plain - exact).norm(), 0.1 * exact.norm())
 
 
 def test_peft_can_still_turn_the_adapter_off(tiny):

@@ -140,7 +140,8 @@ class PackLayout:
             mask = additive(padded, dtype).repeat_interleave(group, 0)[:, : len(keys)]
             first, last = int(keys[0]), int(keys[-1])
             span = slice(first, last + 1) if last - first < len(keys) else keys
-            tiles.append(Tile(rows, span, mask, int(padded.all(0).cumprod(0).sum())))
+            seen_by_all = int(padded.all(0).cumprod(0).sum()) if padded.is_cpu else 0
+            tiles.append(Tile(rows, span, mask, seen_by_all))
         return tiles
 
 

@@ -1,10 +1,11 @@
-"""fp32 linear layers through oneDNN.
+"""Linear layers through oneDNN.
 
 torch sends fp32 products to its BLAS, which on some x86 processors reaches less than half the
 rate of the oneDNN kernels that torch also ships. The precision is the same.
 """
 
 import platform
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,11 +17,21 @@ from torch.nn import functional as F
 def has_onednn(weight: Tensor) -> bool:
     return (
         weight.device.type == "cpu"
-        and weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and platform.machine().lower() in ("x86_64", "amd64")
         and bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+        and (weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and _has_bf16()))
     )
+
+
+@cache
+def _has_bf16() -> bool:
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def can_pack(weight: Tensor) -> bool:
+    """In bf16, an adapter that was merged in would be lost to rounding."""
+    return weight.dtype == torch.float32 and has_onednn(weight)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -29,40 +40,70 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return out
 
 
-def _outer(a: Tensor, b: Tensor) -> Tensor:
-    """`a.T @ b`, for which the narrower of the two is copied."""
+def outer(a: Tensor, b: Tensor) -> Tensor:
+    """`a.T @ b`. In fp32 the narrower of the two is copied; in bf16 torch uses oneDNN itself."""
+    if a.dtype != torch.float32:
+        return a.T @ b
     if a.shape[1] > b.shape[1]:
-        return _outer(b, a).T
+        return outer(b, a).T
     return product(a.T, b.contiguous().T)
+
+
+def _add_product(out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    if out.dtype == torch.float32:
+        return out.add_(product(x, weight))
+    return out.addmm_(x, weight.T)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plus: Tensor | None
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        out = product(x, weight, bias)
-        return out if plus is None else out.add_(plus)
+        return product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias, for_plus = ctx.needs_input_grad
+        for_x, for_weight, for_bias = ctx.needs_input_grad
         rows = grad.flatten(0, -2)
         return (
             product(grad, weight.T) if for_x else None,
-            _outer(rows, x.flatten(0, -2)) if for_weight else None,
+            outer(rows, x.flatten(0, -2)) if for_weight else None,
             rows.sum(0) if for_bias else None,
-            grad if for_plus else None,
         )
+
+
+class _Adapted(torch.autograd.Function):
+    """A frozen layer plus `scale * b @ a`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None, scale: float
+    ) -> Tensor:
+        a, b, rows = a.to(x.dtype), b.to(x.dtype), x.flatten(0, -2)
+        narrow = product(rows, a).mul_(scale)
+        ctx.scale = scale
+        ctx.save_for_backward(rows, narrow, a, b, weight)
+        out = product(x, weight, bias)
+        _add_product(out.flatten(0, -2), narrow, b)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, narrow, a, b, weight = ctx.saved_tensors
+        rows = grad.flatten(0, -2)
+        for_narrow, for_x = product(rows, b.T).mul_(ctx.scale), None
+        if ctx.needs_input_grad[0]:
+            for_x = product(grad, weight.T)
+            _add_product(for_x.flatten(0, -2), for_narrow, a.T)
+        return for_x, outer(for_narrow, x), outer(rows, narrow), None, None, None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the fastest kernel at hand."""
     if not has_onednn(weight):
         return F.linear(x, weight, bias)
-    out: Tensor = _Linear.apply(x, weight, bias, None)  # type: ignore[no-untyped-call]
+    out: Tensor = _Linear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
     return out
 
 
@@ -84,9 +125,8 @@ class FastLora(lora.Linear):
         plain = not (self.disable_adapters or self.merged or self.lora_variant or self.training)
         if not (plain and has_onednn(x)):
             return super().forward(x, *args, **kwargs)
-        a, b = (half.get_parameter("default.weight") for half in (self.lora_A, self.lora_B))
-        update = linear(linear(x, a) * self.scaling["default"], b)
-        out: Tensor = _Linear.apply(x, self.weight, self.bias, update)  # type: ignore[no-untyped-call]
+        a, b = (half["default"].weight for half in (self.lora_A, self.lora_B))
+        out: Tensor = _Adapted.apply(x, a, b, self.weight, self.bias, self.scaling["default"])  # type: ignore[no-untyped-call]
         return out
 
 
@@ -132,7 +172,7 @@ def pack_linears(model: nn.Module) -> list[PackedLinear]:
             continue  # on a quantised layer
         if not isinstance(child, nn.Linear | lora.Linear):
             packed += pack_linears(child)
-        elif has_onednn(child.weight):
+        elif can_pack(child.weight):
             packed.append(PackedLinear(child))
             setattr(model, name, packed[-1])
     return packed

@@ -121,7 +121,7 @@ def load_policy(
     if shares:
         name = attention.register()
         model.set_attn_implementation({"text_config": name} if config.sub_configs else name)
-        if device.type == "cpu" and (full or dtype == torch.float32):
+        if device.type == "cpu":
             use_fast_linears(model)
     return Policy(
         _adapted(model, source, backend, lora, seed),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stemloop.model.linear import product
+from stemloop.model.linear import outer, product
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class _Tiled(torch.autograd.Function):
             above = grad[head, tile.queries].flatten(0, 1)
             scores = torch._softmax_backward_data(product(above, values), weights, -1, q.dtype)
             for_q[head, tile.queries].flatten(0, 1).copy_(product(scores, keys.T))
-            tile.add(for_k[head], product(rows.T, scores.T).T)
-            tile.add(for_v[head], product(above.T, weights.T).T)
+            tile.add(for_k[head], outer(scores, rows))
+            tile.add(for_v[head], outer(weights, above))
         return for_q, for_k, for_v, None
 
 
