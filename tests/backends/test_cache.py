@@ -8,6 +8,7 @@ from support import SHARING, branching_data, policy_of
 
 from stemloop.algo.losses import PolicyLoss
 from stemloop.backends.cache import PrefixCache
+from stemloop.backends.drafts import Drafts
 from stemloop.backends.learner import LocalLearner
 from stemloop.backends.sampler import PlainSampler, TreeSampler
 from stemloop.config.training import AlgoConfig
@@ -68,6 +69,7 @@ def test_new_weights_reach_a_reply_under_way_and_no_new_prompt_sees_old_keys(tin
     sampler, learner = TreeSampler(policy), LocalLearner(policy)
     params = Sampling(8, 1.0, frozenset(), keep=True)
     (old,) = sampler.sample([Request(SYSTEM, [1])], params)[0]
+    sampler.drafts = Drafts()  # or it would guess the whole reply
     running = sampler.submit(SYSTEM, 1, params)
     for _ in range(2):
         sampler.step()

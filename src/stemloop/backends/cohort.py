@@ -57,7 +57,13 @@ class Cohort:
         self.longest = max(reply.params.max_new_tokens for row in rows for reply in row)
         self.size = len(positions) + self.lanes * self.longest
         self.length = 0
-        self._masks: dict[int | None, Tensor] = {}
+        self.drafts: list[list[int]] = []  # for the next pass: none, or one for each row
+        self._masks: dict[int | None, tuple[Tensor, Tensor]] = {}
+
+    @property
+    def width(self) -> int:
+        """Tokens that a row brings to the next pass."""
+        return 1 + len(self.drafts[0]) if self.drafts else 1
 
     @cached_property
     def tail(self) -> Tensor:
@@ -91,7 +97,7 @@ class Cohort:
             self.rows[hole], sources[hole] = row, lane
             if self.length:
                 self._move(lane, hole)
-        self.visible = self.visible[sources]
+        self.visible, self.drafts = self.visible[sources], []
         self._masks.clear()
 
     def _lane(self, lane: int) -> tuple[Tensor, Sequence[int]]:
@@ -101,62 +107,82 @@ class Cohort:
     def _move(self, lane: int, to: int) -> None:
         self.tail[:, :, to, :, : self.length] = self.tail[:, :, lane, :, : self.length]
 
+    def next_tokens(self) -> list[int]:
+        pairs = zip(self.rows, self.drafts or [[] for _ in self.rows], strict=True)
+        return [token for row, draft in pairs for token in (row[0].tokens[-1], *draft)]
+
     def next_positions(self) -> list[int]:
-        return [len(row[0].prompt) + self.length for row in self.rows]
+        steps = range(self.length, self.length + self.width)
+        return [len(row[0].prompt) + step for row in self.rows for step in steps]
+
+    def follows_draft(self, place: int) -> bool:
+        """Whether every reply has just drawn its draft's token at this place, and goes on."""
+        return place < self.width - 1 and all(
+            reply.tokens[-1] == draft[place] and not reply.done
+            for row, draft in zip(self.rows, self.drafts, strict=True)
+            for reply in row
+        )
 
     def attend(
         self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, above: Partial | None
     ) -> Tensor:
-        """The stem takes part as one more key, with its divisor for a score."""
-        heads, rows, group, _ = q.shape
-        tail = self.tail[layer.index, :, :rows]
-        tail[0, :, :, self.length] = k.transpose(0, 1)
-        tail[1, :, :, self.length] = v.transpose(0, 1)
-        start = 0 if layer.window is None else max(self.length + 1 - layer.window, 0)
-        own_k, own_v = tail[:, :, :, start : self.length + 1]
-        shared_k, shared_v = self.prompts[layer.index]
-        shared = layer.cap(q.flatten(1, 2) @ shared_k.mT).view(heads, rows, group, -1)
-        own = layer.cap(q.transpose(0, 1) @ own_k.mT).transpose(0, 1)
-        parts = [
-            shared.add_(self._mask(layer.window, q.dtype)),
-            own,
-            *([above[1]] if above else []),
-        ]
-        weights = torch.cat(parts, -1).softmax(-1, dtype=torch.float32).to(v.dtype)
-        on_shared, on_own, *on_stem = weights.split([part.shape[-1] for part in parts], -1)
-        out: Tensor = (on_shared.flatten(1, 2) @ shared_v).view_as(q)
-        if above:
-            out.addcmul_(on_stem[0], above[0])
-        return out.add_((on_own.transpose(0, 1) @ own_v).transpose(0, 1))
+        """Each row brings its last token and its draft.
 
-    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        The stem takes part as one more key, with its divisor for a score.
+        """
+        (heads, _, group, dim), rows, width = q.shape, len(self.rows), self.width
+        tail, end = self.tail[layer.index, :, :rows], self.length + width
+        for half, new in zip(tail, (k, v), strict=True):
+            half[:, :, self.length : end] = new.unflatten(1, (rows, width)).transpose(0, 1)
+        start = 0 if layer.window is None else max(self.length + 1 - layer.window, 0)
+        own_k, own_v = tail[:, :, :, start:end]
+        shared_k, shared_v = self.prompts[layer.index]
+        by_row = q.reshape(heads, rows, -1, dim).transpose(0, 1)
+        shared = layer.cap(q.flatten(1, 2) @ shared_k.mT).view(heads, rows, width, group, -1)
+        own = layer.cap(by_row @ own_k.mT).transpose(0, 1).unflatten(2, (width, group))
+        on_prompts, on_tail = self._mask(layer.window, start, q.dtype)
+        parts = [shared.add_(on_prompts), own.add_(on_tail) if width > 1 else own]
+        parts += [above[1].unflatten(1, (rows, width))] if above else []
+        weights = torch.cat(parts, -1).softmax(-1, dtype=torch.float32).to(v.dtype).flatten(2, 3)
+        on_shared, on_own, *on_stem = weights.split([part.shape[-1] for part in parts], -1)
+        out: Tensor = (on_shared.flatten(1, 2) @ shared_v).view(heads, rows, -1, dim)
+        if above:
+            out.addcmul_(on_stem[0], above[0].reshape(out.shape))
+        return out.add_((on_own.transpose(0, 1) @ own_v).transpose(0, 1)).view(q.shape)
+
+    def _mask(self, window: int | None, start: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """For the prompts, [rows, width, 1, nodes], and for the tail, [width, 1, tokens]."""
         if window not in self._masks:
-            visible = self.visible
+            tail = torch.arange(start, self.length + self.width, device=self.visible.device)
+            behind = tail[-self.width :, None] - tail
+            prompts, own = self.visible[:, None], behind >= 0
             if window is not None:
-                here = torch.tensor(self.next_positions(), device=visible.device)
-                visible = visible & (here[:, None] - self.positions < window)
-            self._masks[window] = additive(visible, dtype)[:, None]
+                here = tail.new_tensor(self.next_positions()).view(-1, self.width, 1)
+                prompts, own = prompts & (here - self.positions < window), own & (behind < window)
+            self._masks[window] = (
+                additive(prompts, dtype)[:, :, None],
+                additive(own, dtype)[:, None],
+            )
         return self._masks[window]
 
 
 class DecodeLayout:
-    """One new token for every row of several cohorts. One product serves all rows of a stem."""
+    """The new tokens of every row of several cohorts. One product serves all rows of a stem."""
 
     def __init__(self, cohorts: Sequence[Cohort]) -> None:
         self.families: dict[Stem | None, list[Cohort]] = {}
         for cohort in cohorts:
             self.families.setdefault(cohort.stem, []).append(cohort)
-        ordered = [cohort for family in self.families.values() for cohort in family]
-        self.rows = [row for cohort in ordered for row in cohort.rows]
-        tokens = [row[0].tokens[-1] for row in self.rows]
-        positions = [position for cohort in ordered for position in cohort.next_positions()]
+        self.cohorts = [cohort for family in self.families.values() for cohort in family]
+        tokens = [token for cohort in self.cohorts for token in cohort.next_tokens()]
+        positions = [position for cohort in self.cohorts for position in cohort.next_positions()]
         device = cohorts[0].prompts.device
         self.tokens, self.positions = torch.tensor([tokens, positions], device=device)
 
     def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, start, outs = q * layer.scale, 0, []
+        q, start, outs = (q * layer.scale).contiguous(), 0, []
         for stem, family in self.families.items():
-            sizes = [len(cohort.rows) for cohort in family]
+            sizes = [len(cohort.rows) * cohort.width for cohort in family]
             span = slice(start, start := start + sum(sizes))
             above: Sequence[Partial | None] = [None] * len(family)
             if stem:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from itertools import accumulate
 from typing import Any, cast
 
 import torch
@@ -11,12 +12,13 @@ from transformers import GenerationConfig
 
 from stemloop.backends.cache import PrefillLayout, PrefixCache
 from stemloop.backends.cohort import Cohort, DecodeLayout, Stem
+from stemloop.backends.drafts import Drafts
 from stemloop.backends.draws import Reply, draw
 from stemloop.backends.pool import PooledCohort
 from stemloop.backends.static import StaticDecoder
 from stemloop.model.attention import hidden_states
 from stemloop.model.head import as_factor, project, softcap
-from stemloop.model.linear import PackedLinear, has_onednn, pack_linears
+from stemloop.model.linear import PackedLinear, can_pack, pack_linears
 from stemloop.model.policy import Policy
 from stemloop.protocols import Weights
 from stemloop.records import Request, Sampling, Turn
@@ -117,13 +119,14 @@ class TreeSampler(PlainSampler):
         super().__init__(policy)
         self.cache = PrefixCache(policy.cache_tokens)
         self.stems: list[Stem] = []
+        self.drafts = Drafts()
         self._last: tuple[int, ...] = ()  # the latest prompt that came alone
         self.live: list[Cohort] = []
         self._ready: list[Cohort] = []  # prefilled, and waiting for room
         self._arriving: Iterator[list[Cohort]] = iter(())
         self.packed = pack_linears(self.policy.decoder)
         self.head = self.policy.head
-        if has_onednn(self.head.weight):
+        if can_pack(self.head.weight):
             self.head = PackedLinear(self.head)
             self.packed += [self.head] if self.policy.head.weight.requires_grad else []
         self._head_weight: Tensor | None = None
@@ -150,7 +153,7 @@ class TreeSampler(PlainSampler):
 
     @torch.inference_mode()
     def step(self) -> bool:
-        """Take in what has room, and add one token to every reply under way."""
+        """Take in what has room, and add a token or more to every reply under way."""
         arrived = self._admit()
         if not self.live:
             return arrived
@@ -262,17 +265,31 @@ class TreeSampler(PlainSampler):
         return stem
 
     def _decode(self, cohorts: list[Cohort]) -> None:
-        rows, hidden = self._forward(cohorts)
-        self.computed_tokens += len(rows)
-        draw(self._logits(hidden), rows, self.version)
+        """Draw from each place of a cohort's drafts in turn, until a reply parts from its own."""
+        cohorts, hidden = self._forward(cohorts)
+        self.computed_tokens += len(hidden)
+        logits, starts = self._logits(hidden), accumulate(len(c.rows) * c.width for c in cohorts)
+        going, place = dict(zip(cohorts, [0, *starts], strict=False)), 0
+        while going:
+            at = [at + i * c.width + place for c, at in going.items() for i in range(len(c.rows))]
+            rows = [row for cohort in going for row in cohort.rows]
+            draw(logits if len(at) == len(logits) else logits[at], rows, self.version)
+            for cohort in going:
+                cohort.length += 1
+            going, place = {c: at for c, at in going.items() if c.follows_draft(place)}, place + 1
         for cohort in cohorts:
-            cohort.length += 1
+            for reply in (reply for row in cohort.rows for reply in row):
+                if reply.done and reply.params.keep:
+                    self.drafts.learn(reply)
             cohort.advance()
 
-    def _forward(self, cohorts: list[Cohort]) -> tuple[list[list[Reply]], Tensor]:
+    def _forward(self, cohorts: list[Cohort]) -> tuple[list[Cohort], Tensor]:
+        """The cohorts, in the order of their tokens' hidden states."""
+        for cohort in cohorts:
+            cohort.drafts = self.drafts.for_rows(cohort.rows)
         layout = DecodeLayout(cohorts)
         hidden = hidden_states(self.policy.decoder, layout.tokens, layout.positions, layout)
-        return layout.rows, hidden
+        return layout.cohorts, hidden
 
     def _logits(self, hidden: Tensor) -> Tensor:
         if isinstance(self.head, PackedLinear):
@@ -298,9 +315,8 @@ class GraphSampler(TreeSampler):
     def _fits(self, new: Cohort) -> bool:
         return super()._fits(new) and self.static.fits([*self.live, new])
 
-    def _forward(self, cohorts: list[Cohort]) -> tuple[list[list[Reply]], Tensor]:
-        rows = [row for cohort in cohorts for row in cohort.rows]
-        return rows, self.static.step(cast(list[PooledCohort], cohorts))
+    def _forward(self, cohorts: list[Cohort]) -> tuple[list[Cohort], Tensor]:
+        return cohorts, self.static.step(cast(list[PooledCohort], cohorts))
 
 
 def local_sampler(policy: Policy) -> PlainSampler:
