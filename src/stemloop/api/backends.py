@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from stemloop.backends.sharing import Colocated
 from stemloop.config.common import EnvConfig, ModelOptions
 from stemloop.config.training import LoraConfig
 from stemloop.envs.base import Env
@@ -15,6 +16,7 @@ from stemloop.protocols import Learner, Sampler
 from stemloop.store.secrets import scrub
 
 if TYPE_CHECKING:
+    from stemloop.backends.sampler import PlainSampler
     from stemloop.model.policy import Policy
 
 
@@ -43,15 +45,13 @@ class Backend(ABC):
     def scorer(self, env: Env, config: EnvConfig, steps: int = 0) -> Scorer:
         return Scorer(env, config, steps)
 
-    def make_room(self) -> None:  # noqa: B027
-        """An update begins. A sampler that waits for it may drop what the new weights outdate."""
-
     def close(self) -> None:
         self.stack.close()
 
 
 class Local(Backend):
     policy: "Policy"
+    _sampler: "PlainSampler | None" = None
 
     def load(self, tokenizer: Any) -> str:
         from stemloop.model.hardware import release_memory
@@ -65,7 +65,7 @@ class Local(Backend):
     def learner(self, keep_reference: bool = False) -> Learner:
         from stemloop.backends.learner import LocalLearner
 
-        return LocalLearner(self.policy, keep_reference)
+        return Colocated(LocalLearner(self.policy, keep_reference), self._make_room)
 
     def sampler(self) -> Sampler:
         from stemloop.backends.sampler import local_sampler
@@ -73,8 +73,10 @@ class Local(Backend):
         self._sampler = local_sampler(self.policy)
         return self._sampler
 
-    def make_room(self) -> None:
-        self._sampler.forget()
+    def _make_room(self) -> None:
+        """The update will outdate all that the sampler has made from the weights."""
+        if self._sampler:
+            self._sampler.forget()
 
 
 class Remote(Backend):

@@ -86,9 +86,7 @@ def _train(job: Job, config: GrpoConfig, env: Env, train: list[Task], held_out: 
     scorer = backend.scorer(env, config, config.steps)
     learner = backend.learner(keep_reference=config.algo.kl > 0)
     with playing(backend.sampler(), chat, lengths, scorer, config.seed) as episodes:
-        method = Grpo(
-            config, learner, episodes, kept, kept_out, teacher, backend.apart, backend.make_room
-        )
+        method = Grpo(config, learner, episodes, kept, kept_out, teacher, backend.apart)
         job.run(method, config.steps)
     if not any(row.get("updates") for row in job.writer.run.metrics):
         log.warning(

@@ -1,4 +1,4 @@
-"""A learner on the GPUs that the servers use too."""
+"""A learner on a device that a sampler uses too."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ from stemloop.records import Adam, Datum, Pass
 
 
 class Colocated:
-    """Calls `make_room` before all that takes GPU memory."""
+    """Calls `make_room` before all that takes memory."""
 
     def __init__(self, learner: Learner, make_room: Callable[[], None]) -> None:
         self.learner, self.make_room = learner, make_room

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -31,10 +31,9 @@ class Grpo:
         held_out: Sequence[Task],
         teacher: Learner | None = None,
         apart: bool = False,
-        make_room: Callable[[], None] = lambda: None,
     ) -> None:
         """`apart` says that the sampler works in other processes than the learner."""
-        self.teacher, self.apart, self.make_room = teacher, apart, make_room
+        self.teacher, self.apart = teacher, apart
         self.config, self.learner, self.episodes = config, learner, episodes
         self.order, self.held_out = TaskOrder(tasks, config.seed), held_out
         self.ahead: deque[tuple[list[int], Started]] = deque()  # by step: places and episodes
@@ -72,7 +71,6 @@ class Grpo:
         traces = with_advantages(batch, advantages)
         turns = [turn for trace in traces for turn in trace.turns]
         start = time.perf_counter()
-        self.make_room()
         data = self._taught(data)
         learn = partial(update, self.learner, data, adam, self.config, probe=turns[:1])
         result = self.episodes.driver.beside(learn) if self.apart and self.ahead else learn()

@@ -18,9 +18,9 @@ import torch
 
 from stemloop.backends.engines.agreement import Agreement
 from stemloop.backends.engines.dialects import Edition
-from stemloop.backends.engines.sharing import Colocated
 from stemloop.backends.engines.station import Replica, Station
 from stemloop.backends.routing import Router
+from stemloop.backends.sharing import Colocated
 from stemloop.config.backend import BackendConfig
 from stemloop.errors import InputError, StemloopError
 from stemloop.model.sources import Source
