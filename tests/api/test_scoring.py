@@ -223,6 +223,20 @@ def test_demonstrations_are_seeded_and_score_the_same_again(env, tmp_path):
     assert rows == read_jsonl(second)
 
 
+def test_labelled_rows_become_conversations_to_imitate(tiny, tmp_path):
+    rows = [
+        {"question": f"{n} + 1?", "choices": ["9", str(n + 1)], "answer": "B"} for n in range(3)
+    ]
+    data, answers = write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "answers.jsonl"
+    assert len(sl.tasks(env="mcq", data=data, count=2, traces=answers)) == 2
+    replies = [row["messages"][-1]["content"] for row in read_jsonl(answers)]
+    assert len(replies) == 2 and all(reply.endswith("<answer>B</answer>") for reply in replies)
+    assert sl.sft(model=tiny(), data=answers, out=tmp_path / "run").metrics[-1]["n"] == 2
+    with pytest.raises(sl.InputError, match="holds the tasks"):
+        sl.tasks(env="mcq", data=data, traces=data)
+    assert read_jsonl(data) == rows
+
+
 @pytest.mark.parametrize(
     ("lacks", "options", "message"),
     [
@@ -231,6 +245,7 @@ def test_demonstrations_are_seeded_and_score_the_same_again(env, tmp_path):
         ("", {"mistakes": 25}, "from 0 to 1"),
         ("", {"mistakes": 0.5, "traces": None}, "needs --traces"),
         ("", {"traces": "a"}, "its own file"),
+        ("", {"data": "c", "split": "dev"}, "for generated tasks"),
     ],
 )
 def test_demonstrations_that_cannot_be_made(tmp_path, monkeypatch, lacks, options, message):

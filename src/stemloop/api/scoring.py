@@ -118,19 +118,23 @@ def tasks(
     traces: str | Path | None = None,
     mistakes: float = 0.0,
     env_args: Json | None = None,
+    data: str | Path | None = None,
 ) -> list[Task]:
-    """Generate tasks and, if `out` is given, write them there as JSONL.
+    """Generate tasks, or read them from `data`. If `out` is given, write them there as JSONL.
 
     `traces` gets a scored demonstration of each, of which the share `mistakes` go wrong.
     """
     with reporting(), explained():
-        settings, source = configure(EnvConfig, None, {"env": env, "env_args": env_args})
-        if not source._splits:
+        options = {"env": env, "env_args": env_args, "data": data}
+        settings, source = configure(EnvConfig, None, options)
+        if settings.data and split != "train":
+            raise InputError("--split is for generated tasks; leave it out with --data")
+        if not (settings.data or source._splits):
             raise InputError(
-                f"the environment {settings.env} reads its tasks from a file; "
+                f"the environment {settings.env} reads its tasks from a file: pass --data. "
                 "triage and retail generate theirs"
             )
-        if split not in source._splits:
+        if not settings.data and split not in source._splits:
             raise InputError(unknown("split", split, source._splits))
         if count is not None and not 1 <= count <= MAX_GENERATED:
             raise InputError(f"count must be between 1 and {MAX_GENERATED:,}; got {count}")
@@ -138,9 +142,15 @@ def tasks(
         target, log = (None if path is None else _jsonl_target(path) for path in (out, traces))
         if target and log and target.resolve() == log.resolve():
             raise InputError(f"--out and --traces both name {log}; give each its own file")
-        made = source._generate(split, count or GENERATED[split], seed)
+        written = {path.resolve() for path in (target, log) if path}
+        if not settings.data:
+            made = source._generate(split, count or GENERATED[split], seed)
+        elif Path(settings.data).expanduser().resolve() in written:
+            raise InputError(f"{settings.data} holds the tasks; write to another file")
+        else:
+            made = read_tasks(source, settings.data)[:count]
         if log:
-            shown = _demonstrations(settings, source, made, mistakes, seed)
+            shown = demonstrations(settings, source, made, mistakes, seed)
             files.write_jsonl(log, map(trace_row, shown))
         if target:
             files.write_jsonl(target, map(task_row, made))
@@ -158,7 +168,7 @@ def _check_demonstrations(config: EnvConfig, env: Env, traces: Any, mistakes: fl
         raise InputError(f"{config.env} has no scripted mistakes; leave out --mistakes")
 
 
-def _demonstrations(
+def demonstrations(
     config: EnvConfig, env: Env, made: list[Task], mistakes: float, seed: int
 ) -> list[Trace]:
     rng = random.Random(f"mistakes {seed}")

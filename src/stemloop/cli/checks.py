@@ -91,8 +91,9 @@ def audit(
 
 
 def tasks(
-    env: Annotated[str, option("One that generates tasks: triage or retail.", metavar="NAME")],
-    out: Annotated[str, option("The JSONL file to write or replace.", metavar="FILE")],
+    env: Annotated[str, option("triage or retail; with --data, any.", metavar="NAME")],
+    out: Annotated[Text, option("The JSONL file to write or replace.", metavar="FILE")] = None,
+    data: Annotated[Text, option("Read the tasks from here instead.", metavar="FILE")] = None,
     split: Annotated[Text, option("train (the default), dev or test.")] = None,
     count: Annotated[Count, option("How many tasks.")] = None,
     seed: Seed = None,
@@ -105,9 +106,12 @@ def tasks(
     env_arg: EnvArgs = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write an environment's generated tasks to a file."""
+    """Write an environment's generated tasks, or a right answer to each task, to a file."""
     flags = dict(locals())
     with output(as_json) as show:
+        if not (out or traces):
+            raise stemloop.InputError("nothing to write: pass --out, --traces or both")
         made = len(stemloop.tasks(**options_of(flags)))
         also = f", and a trace of each to {traces}" if traces else ""
-        show({"out": out, "n": made, "traces": traces}, f"wrote {made} tasks to {out}{also}")
+        wrote = f"{made} tasks to {out}{also}" if out else f"{made} traces to {traces}"
+        show({"out": out, "n": made, "traces": traces}, f"wrote {wrote}")
