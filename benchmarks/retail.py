@@ -2,17 +2,22 @@
 
 import argparse
 import random
+import re
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from retail_notes import with_notes
+
 import stemloop as sl
-from stemloop.api.scoring import _demonstrations
+from stemloop.api.scoring import demonstrations
 from stemloop.config.common import EnvConfig
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.retail.env import Retail
 from stemloop.model.sources import read_json
+from stemloop.records import Task
 from stemloop.store.files import write_json, write_jsonl
 from stemloop.store.settings import read_yaml
 from stemloop.store.stages import Stages
@@ -20,6 +25,22 @@ from stemloop.store.traces import task_row, trace_row
 
 MISTAKES = 0.2  # of the traces
 DEV_ROWS = 31  # of the public training file, which are never trained on
+
+
+def generated(count: int, seed: int) -> list[Task]:
+    """Half of them are hard ones, which have the most to teach."""
+    made = enumerate(sl.tasks(env="retail", count=2 * count, seed=seed))
+    return [t for i, t in made if t.info["difficulty"] == "hard" or i // 33 % 2 == 0][:count]
+
+
+def without_order(task: Task) -> Task:
+    """Its episode is one short turn, and so a cheap lesson in reading a request."""
+    system, user = task.messages
+    text = re.sub(rf"[^.?]*{task.info['order_id']}\.", "", user["content"]).strip()
+    question = {"expected_actions": {}, "expected_amounts": {}, "expected_tools": []}
+    info = task.info | question | {"expected_resolution": "Policy: clarification, which order?"}
+    messages = [system, user | {"content": text}]
+    return replace(task, id=f"{task.id}-short", messages=messages, info=info)
 
 
 def prepare(args: argparse.Namespace) -> dict[str, Path]:
@@ -31,23 +52,25 @@ def prepare(args: argparse.Namespace) -> dict[str, Path]:
     rng.shuffle(public)
     # Scenario ids tell only some paraphrases apart, so dev rows may have some in training.
     held = {task.cluster: task for task in public[:DEV_ROWS]}
-    public = [task for task in public if task.cluster not in held]
+    public, few = [task for task in public if task.cluster not in held], args.traces // 4
 
-    shown = sl.tasks(env="retail", count=args.traces, seed=0) + public[: args.traces // 5]
-    traces = _demonstrations(EnvConfig(), env, shown, MISTAKES, seed=0)
-    write_jsonl(files["traces"], map(trace_row, traces))
+    def products(task: Task) -> list[str]:
+        return [p["name"] for p in (task.info.get("shop") or env.shop.tables)["products"].values()]
+
+    short = map(without_order, generated(3 * args.traces, seed=2))
+    shown = [*generated(args.traces, seed=0), *public[:few], *short]
+    played = zip(shown, demonstrations(EnvConfig(), env, shown, MISTAKES, seed=0), strict=True)
+    write_jsonl(files["traces"], (trace_row(with_notes(t, own, products(t))) for t, own in played))
 
     # Some public labels contradict the policy tool, and would reward ignoring it.
-    solved = _demonstrations(EnvConfig(), env, public, 0, seed=0)
+    solved = demonstrations(EnvConfig(), env, public, 0, seed=0)
     sound = [task for task, trace in zip(public, solved, strict=True) if trace.passed]
-    tasks = sl.tasks(env="retail", count=args.traces, seed=1) + sound[-(args.traces // 5) :]
-    write_jsonl(files["tasks"], map(task_row, tasks))
+    write_jsonl(files["tasks"], map(task_row, generated(args.traces, seed=1) + sound[-few:]))
 
     split = "dev" if args.dev else "test"
     sl.tasks(env="retail", split=split, count=args.tests, out=files["generated"])
-    validation = read_tasks(env, str(args.public / "retail_val.jsonl"))
-    tests = list(held.values()) if args.dev else validation
-    write_jsonl(files["public"], map(task_row, tests[: args.tests]))
+    tests = held.values() if args.dev else read_tasks(env, str(args.public / "retail_val.jsonl"))
+    write_jsonl(files["public"], map(task_row, list(tests)[: args.tests]))
     return files
 
 
@@ -62,6 +85,7 @@ def laziest(options: dict) -> dict:
 def measure(args: argparse.Namespace, files: dict[str, Path]) -> dict:
     config, out, db = read_yaml(args.config)[0], args.out, str(args.public / "retail_db.json")
     limits = {key: config[key] for key in ("max_new_tokens", "max_episode_tokens", "backend")}
+    limits |= config["eval"]
     models = {"base": config["model"], "sft": out / "sft", "grpo": out / "grpo"}
     results: dict = {}
     for name, grader in {"generated": "strict", "public": "published"}.items():
@@ -104,7 +128,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="repeat the command to resume")
     parser.add_argument("--dev", action="store_true", help="measure on development tasks")
     parser.add_argument("--config", type=Path, default=Path(__file__).with_suffix(".yaml"))
-    parser.add_argument("--traces", type=int, default=550, help="generated ones")
+    parser.add_argument("--traces", type=int, default=360, help="whole generated ones")
     parser.add_argument("--tests", type=int, default=66, help="held-out tasks of each kind")
     args, start = parser.parse_args(), time.monotonic()
     Stages(args.out).note()  # or the loop would refuse a folder that has our files in it
@@ -131,3 +155,6 @@ if __name__ == "__main__":
     except sl.InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except KeyboardInterrupt:
+        print("stopped; repeat the command to resume", file=sys.stderr)
+        sys.exit(130)

@@ -1,26 +1,28 @@
-# The loop that retail.py runs. These settings are not tuned; tune them with --dev.
+# The loop that retail.py runs. Choose its settings with --dev.
 name: retail
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 env: retail
-max_new_tokens: 128
-max_episode_tokens: 3200
+max_new_tokens: 224
+max_episode_tokens: 3600
 lora: {rank: 32, alpha: 32}
-backend: {cache_tokens: 60000}
+backend: {cache_tokens: 40000}
 curate: {test_share: 0}
 audit: {limit: 33}
 sft:
-  steps: 150
-  batch_size: 3
-  lr: 2e-3
+  batch_size: 7
+  lr: 1.5e-3
   # Gradients shrink once the format is learned, and Adam must soon forget the large ones.
-  optim: {schedule: linear, warmup_steps: 5, beta2: 0.95}
+  optim: {schedule: linear, warmup_steps: 4, beta1: 0.8, beta2: 0.95}
   save_every: 25
+  backend: {dtype: bfloat16}  # on a processor without bf16 products, float32 is faster
 grpo:
-  steps: 12
-  prompts_per_step: 4
+  steps: 8
+  prompts_per_step: 3
   group_size: 6
   max_staleness: 1
   lr: 1e-4
   optim: {schedule: linear, beta1: 0.5}
   save_every: 4
+# In waves, so that later episodes are guessed from earlier ones.
+eval: {max_episodes: 16}
 gate: {metric: pass_rate}

@@ -96,12 +96,18 @@ def open_case(task: Task) -> Moves[Case]:
     shipments = (yield from use(STATUS, order_id=found[0]))["items"]
     for item, shipment in zip(items, shipments, strict=True):
         item.update(shipment)
+    # Only our prompt says to put the late credit in the amount; the public one does not.
+    adds_credit = any(ADD_CREDIT in m["content"] for m in task.messages if m["role"] == "system")
+    return Case(found[0], items, wishes_in(raised, message), adds_credit)
+
+
+def wishes_in(raised: Sequence[Json], message: str) -> list[Plan]:
+    """In the order in which the customer brings them up."""
     sentences = re.split(r"(?<=[.?!])\s", message) if len(raised) > 1 else []
     names = [item["product_name"] for item in raised]
     about = [" ".join(s for s in sentences if mentions(s, name)) or message for name in names]
-    # Only our prompt says to put the late credit in the amount; the public one does not.
-    adds_credit = any(ADD_CREDIT in m["content"] for m in task.messages if m["role"] == "system")
-    return Case(found[0], items, list(map(wish_in, raised, about)), adds_credit)
+    pairs = sorted(zip(raised, about, strict=True), key=lambda pair: message.find(pair[1]))
+    return [wish_in(*pair) for pair in pairs]
 
 
 def wish_in(item: Json, text: str) -> Plan:

@@ -1,5 +1,7 @@
 """What customers write. Each split has sentences of its own."""
 
+from itertools import product, starmap
+
 # One sentence per request, so that two of them can share a message.
 REQUESTS = {
     "return": {
@@ -140,4 +142,53 @@ GREETINGS = {
     "test": ["", "Good afternoon.", "Greetings from {}."],
 }
 # For a customer who does not say which item.
-VAGUE = {"train": ["item", "product"], "dev": ["article"], "test": ["purchase", "thing I got"]}
+VAGUE = {
+    "train": ["item", "product", "parcel", "piece", "unit", "gift", "merchandise"],
+    "dev": ["article"],
+    "test": ["purchase", "thing I got"],
+}
+
+# A small model learns a few sentences by heart, so the training ones are also cut into clauses and
+# joined in every way. No clause comes from another split.
+_REMORSE = [
+    *("I have gone off @", "@ is no longer needed", "I have had second thoughts on @"),
+    *("I regret buying @", "I do not need @", "@ is unwanted", "I had a change of heart on @"),
+]
+_DEFECT = [
+    *("@ came broken", "@ is faulty", "I found a defect in @"),
+    *("@ is broken", "@ came damaged", "@ has a defect"),
+]
+_REFUND = [
+    *("please refund @", "I would like my money back", "take @ back"),
+    *("I am after a refund", "may I post @ back?", "I expect a refund"),
+]
+_REPLACE = ["please send a new one", "replace @", "I need a replacement", "can you send another?"]
+_CLAUSES = {
+    "return": (_REMORSE, _REFUND),
+    "sealed": (["@ is still sealed", "I never opened @", "@ is unopened"], _REFUND),
+    "misfit": (["@ is too tight", "@ is a poor fit", "@ is far too big"], _REFUND),
+    "credit": (_REMORSE, ["I would take store credit", "turn @ into store credit"]),
+    "swap": (
+        ["I need @ in size {size}", "size {size} would be better for @"],
+        ["can we exchange @?", "please swap @", "could I trade @?"],
+    ),
+    "cancel": (
+        ["I picked @ by mistake", *_REMORSE[:2]],
+        ["please cancel @", "I want @ cancelled", "is there still time to cancel @?"],
+    ),
+    "broken": (_DEFECT, _REFUND),
+    "replace": (_DEFECT, _REPLACE),
+    "missing": (["@ never came", "I think @ got lost", "@ has not arrived"], _REPLACE),
+}
+_JOINTS = ("{cause}, so {wish}", "{cause} and {wish}", "{wish}, {cause}", "{wish} because {cause}")
+
+
+def _joined(joint: str, cause: str, wish: str) -> str:
+    text = joint.format(cause=cause, wish=wish.rstrip("?")) + ("?" if "?" in wish else ".")
+    text = text.replace("@", "the {item}", 1).replace("@", "it")
+    return text[0].upper() + text[1:]
+
+
+for _request, _clauses in _CLAUSES.items():
+    _own = REQUESTS[_request]["train"]
+    _own[:] = dict.fromkeys([*_own, *starmap(_joined, product(_JOINTS, *_clauses))])

@@ -1,0 +1,114 @@
+"""Working notes for a scripted retail episode, as a teacher that thinks aloud would write them.
+
+A small model can copy, and choose from what it has just written, long before it learns to relate
+distant parts of a conversation. So each note repeats, word for word, what the next choice needs.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from stemloop.envs.retail.answers import read_lines
+from stemloop.envs.retail.expert import Case, Plan, open_case, wishes_in
+from stemloop.envs.retail.labels import message_of
+from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STOCK, SUBMIT
+from stemloop.envs.retail.reasons import mentions
+from stemloop.envs.retail.wordings import VAGUE
+from stemloop.records import Task, Trace
+
+REQUESTS, RULINGS = ("First", "Second"), ("Verdict", "Also")
+
+
+def with_notes(task: Task, trace: Trace, products: Iterable[str]) -> Trace:
+    """`products` are the names in the shop, for a customer who gives no order."""
+    replies = [m["content"] for m in trace.messages if m["role"] == "tool"]
+    notes = Notes(task, trace, _case(task, replies), products).turns(replies)
+    messages = [
+        m | {"content": f"{next(notes)}\n{m['content']}".strip()} if m["role"] == "assistant" else m
+        for m in trace.messages
+    ]
+    return replace(trace, messages=messages)
+
+
+def _case(task: Task, replies: list[str]) -> Case:
+    moves = open_case(task)
+    try:
+        for reply in [None, *replies]:
+            moves.send(reply)
+    except StopIteration as end:
+        return end.value
+    raise ValueError(f"the episode of {task.id} does not begin as the expert's does")
+
+
+def _pair(labels: tuple[str, str], texts: Iterable[str]) -> list[str]:
+    return [f"{label} {text}." for label, text in zip(labels, [*texts, "none"], strict=False)]
+
+
+def _request(wish: Plan, name: str) -> str:
+    detail = f"size {wish.sku.rpartition('-')[2]}" if wish.sku else wish.reason
+    return f"{name}: {wish.verb}, {detail}"
+
+
+class Notes:
+    def __init__(self, task: Task, trace: Trace, case: Case, products: Iterable[str]) -> None:
+        self.case, self.calls, message = case, trace.tool_calls, message_of(task)
+        known = [item["product_name"] for item in case.items] or dict.fromkeys(products)
+        vague = [word.title() for word in VAGUE["train"] if mentions(message, word)]
+        self.names = [name for name in known if mentions(message, name)] or vague[:1] or ["Item"]
+        self.heard = wishes_in([{"product_name": n, "product_id": ""} for n in self.names], message)
+        wishes = {wish.id: wish for wish in case.wishes}
+        checked = [call["arguments"]["item_id"] for call in self.calls if call["name"] == POLICY]
+        self.requests = _pair(
+            REQUESTS, (self._found(wishes.get(item, case.wishes[0]), item) for item in checked)
+        )
+        self.lines = read_lines(trace.reply, borrow=False)
+        self.rulings = _pair(
+            RULINGS, (f"{line.verb} for {line.item} (reason: {line.reason})" for line in self.lines)
+        )
+
+    def _found(self, wish: Plan, item: str) -> str:
+        name = wish.item["product_name"]
+        return _request(wish, f"{name if name in self.names else self.names[0]}={item}")
+
+    def turns(self, replies: list[str]) -> Iterator[str]:
+        heard = _pair(REQUESTS, (_request(w, w.item["product_name"]) for w in self.heard))
+        yield " ".join([f"Order {self.case.order or 'unknown'}.", *heard])
+        at, credit, following = -1, 0.0, [*(call["name"] for call in self.calls), None][1:]
+        for call, text, then in zip(self.calls, replies, following, strict=True):
+            name, reply, parts = call["name"], json.loads(text), []
+            if name == DETAILS and "items" in reply:
+                has = ", ".join(f"{i['product_name']}={i['item_id']}" for i in reply["items"])
+                found = self.requests if self.case.wishes else [f"First {self.names[0]}=?"]
+                parts += [f"Has {has}.", *found]
+            elif name == POLICY:
+                at, credit = at + 1, credit + reply["shipping_credit"]
+                verb = "exchange" if then == STOCK else self.lines[at].verb
+                allowed = " ".join(reply["eligible_actions"])
+                parts += [self.requests[at], f"Allowed {allowed}.", f"Gets {verb}."]
+            elif name == STOCK:
+                parts.append(f'"in_stock":{json.dumps(reply.get("in_stock"))}.')
+            elif name == CALCULATE:
+                parts.append(_amounts(reply))
+            elif name == SUBMIT:
+                parts += self.rulings
+            elif then == POLICY:
+                parts.append(self.requests[0])
+            if name in (POLICY, STOCK) and then != STOCK:
+                parts += [self.rulings[at], self.rulings[0] if at else self.requests[1]]
+                parts += [] if then == POLICY else self._totals(credit)
+            yield " ".join(parts)
+
+    def _totals(self, credit: float) -> list[str]:
+        granted = ", ".join(line.item for line in self.lines if line.verb != "deny")
+        return [
+            *(self.rulings[1:] if len(self.lines) == 1 else []),
+            f"Grant {granted or 'none'}.",
+            *([f"Credit {credit:.0f}."] if granted and self.case.adds_credit else []),
+        ]
+
+
+def _amounts(reply: dict) -> str:
+    entries = [entry for entry in reply["breakdown"] if "net_refund" in entry]
+    if len(entries) > 1:
+        return ", ".join(f'{e["item_id"]} "net_refund":{e["net_refund"]}' for e in entries)
+    return f'"total_resolution_amount":{reply["summary"]["total_resolution_amount"]}'
