@@ -115,7 +115,8 @@ class Registry:
 
     def check_writable(self) -> None:
         files.check_writable(self.path, folder=True)
-        if not (self.path / "registry.json").exists() and any(self.path.glob("[!.]*")):
+        # In this order, since another writer may make the registry between the two looks.
+        if any(self.path.glob("[!.]*")) and not (self.path / "registry.json").exists():
             raise InputError(f"{self.path} is not empty and is not a registry; choose another")
 
     @contextmanager
