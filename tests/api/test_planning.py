@@ -19,6 +19,7 @@ from stemloop.cli.main import app
 from stemloop.config.backend import BackendConfig
 from stemloop.config.launching import LaunchConfig
 from stemloop.config.training import LoraConfig
+from stemloop.model.linear import has_onednn
 from stemloop.model.memory import Batch, Device, Memory
 from stemloop.model.shape import on_disk, read_shape
 from stemloop.store.settings import parse_assignment
@@ -135,7 +136,7 @@ def test_activations_are_what_autograd_keeps(family, rank, dtype, tmp_path):
         BackendConfig(dtype=dtype),
         LoraConfig(rank=rank),
         Batch(128, 1, 128),
-        Device("cpu", 1e9, cuda=False),
+        Device("cpu", 1e9, cuda=False, bfloat16=has_onednn(torch.zeros(1).bfloat16())),
     )
     parts = memory.learning()
     assert parts["activations"] + parts["gathered"] == pytest.approx(measured, rel=0.12)

@@ -10,6 +10,7 @@ from stemloop.algo.losses import CrossEntropy
 from stemloop.backends.learner import LocalLearner
 from stemloop.backends.sampler import TreeSampler
 from stemloop.model.linear import has_onednn, linear, pack_linears
+from stemloop.model.tiles import Tile, onednn_attention
 from stemloop.records import Datum, Request, Sampling
 
 pytestmark = pytest.mark.skipif(
@@ -82,6 +83,15 @@ def test_bf16_takes_the_same_kernels_and_is_as_near_to_fp32_as_torchs_own(tiny, 
     fast, calls = gradient("bfloat16")
     assert {"_Adapted", "_Tiled"} <= calls
     assert (fast - exact).norm() < min(2 * (plain - exact).norm(), 0.1 * exact.norm())
+
+
+@pytest.mark.skipif(not has_onednn(torch.zeros(1).bfloat16()), reason="no bf16 in oneDNN here")
+def test_bf16_attention_survives_keys_with_a_large_bias():
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, 16, *shape).bfloat16() for shape in ((1, 8), (8,), (8,)))
+    k, tile = k + 100, Tile(slice(0, 16), slice(0, 16), torch.zeros(16, 16).bfloat16(), 16)
+    exact = (q[:, :, 0].float() @ k.float().mT).softmax(-1) @ v.float()
+    assert (onednn_attention(q, k, v, [tile])[:, :, 0] - exact).abs().max() < 0.1
 
 
 def test_peft_can_still_turn_the_adapter_off(tiny):

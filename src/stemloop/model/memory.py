@@ -1,5 +1,6 @@
 """The bytes that a learner rank or a sampler holds at its peak. docs/plan.md explains the terms."""
 
+import platform
 import re
 from dataclasses import dataclass
 
@@ -146,11 +147,12 @@ class Memory:
         norms = normed * (4 + self._residual * self.full)
         # A trained layer keeps its input. Those that read one tensor share it, unless each casts.
         readers = shape.linears if self.full else self.adapted
-        casts = width != (self._residual if self.full else 4)
+        kept = width if self.full or self._onednn else 4  # peft's own adapters work in fp32
+        casts = width != (self._residual if self.full else kept)
         groups = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
         inputs = {name if casts else groups.get(name, name): n for name, (n, _) in readers.items()}
-        linears = sum(inputs.values()) * (width if self.full else 4)
-        low_rank = 4 * len(self.adapted) * (self.lora.rank if self.lora else 0)
+        linears = sum(inputs.values()) * kept
+        low_rank = kept * len(self.adapted) * (self.lora.rank if self.lora else 0)
         attention = (1 if self._onednn else 2) * q + 2 * (kv if self.shares else q)
         scores = 8 * shape.softcap * shape.heads * self.batch.longest  # no fused kernel caps them
         return norms + linears + low_rank + (attention + 3 * shape.inner) * width + scores
@@ -162,7 +164,9 @@ class Memory:
     @property
     def _onednn(self) -> bool:
         """Its attention keeps neither its output nor the keys of each tile."""
-        return self.shares and not self.device.cuda and self.width == 4 and not self.shape.softcap
+        has_type = self.width == 4 or (self.device.bfloat16 and not self.full)
+        here = not self.device.cuda and platform.machine().lower() in ("x86_64", "amd64")
+        return self.shares and here and has_type and not self.shape.softcap
 
     @property
     def _tile(self) -> int:

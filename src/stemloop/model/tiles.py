@@ -68,6 +68,9 @@ class _Tiled(torch.autograd.Function):
 
 def onednn_attention(q: Tensor, k: Tensor, v: Tensor, tiles: Sequence[Tile]) -> Tensor:
     """With oneDNN's products: torch's own CPU kernel uses its BLAS. `q` is already scaled."""
+    if k.dtype != torch.float32:
+        # Scores are rounded too, so they must be small. The softmax ignores what all keys share.
+        k = k - k.detach().mean(1, keepdim=True)
     dense = (x.contiguous() for x in (q, k, v))
     out: Tensor = _Tiled.apply(*dense, tiles)  # type: ignore[no-untyped-call]
     return out
