@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from support import SHARING, VOCAB, policy_of
@@ -58,17 +59,32 @@ def test_a_turn_that_was_seen_before_takes_few_steps_unless_it_ends_the_episode(
     assert play(sampler, replace(params, keep=False), 1)[1] == slow
 
 
+def test_wrong_guesses_soon_cost_one_token_a_step(tiny):
+    class Wrong(Drafts):
+        def _guess(self, reply, most):
+            return [1] * min(most, 23 - len(reply.tokens))
+
+    sampler = TreeSampler(policy_of(tiny()))
+    sampler.drafts = Wrong()
+    outcome = sampler.submit(SYSTEM, 0, Sampling(24, 1.0, frozenset(), keep=True))
+    while sampler.step():
+        pass
+    assert 1 not in outcome.result().tokens
+    assert sampler.computed_tokens == len(SYSTEM) + 23 + (6 + 3 + 20)
+
+
 def reply(prompt, tokens, most=100):
     return Reply(prompt, random.Random(), Sampling(most, 1.0, {0}, keep=True), tokens=tokens)
 
 
 def test_guesses_come_from_other_replies_then_from_the_conversation():
     drafts = Drafts()
+    guess = partial(drafts.for_rows, most=LONGEST)
     drafts.learn(reply([9], [1, 2, 3, 4, 5, 6, 0]))
-    assert drafts.for_rows([[reply([1, 2], [3])]]) == [[4, 5, 6]]
+    assert guess([[reply([1, 2], [3])]]) == [[4, 5, 6]]
     drafts.learn(reply([9], [1, 2, 3, 4, 7, 0]))
-    assert drafts.for_rows([[reply([1, 2], [3])]]) == [[4]]
+    assert guess([[reply([1, 2], [3])]]) == [[4]]
     copying = reply([2, 3, 4, *range(20, 40), 1, 2], [3])
-    assert drafts.for_rows([[copying]]) == [[4, *range(20, 19 + LONGEST)]]
-    assert drafts.for_rows([[copying], [reply(copying.prompt, [3], most=4)]]) == [[4, 20]] * 2
-    assert drafts.for_rows([[copying], [reply([8], [8])]]) == [[], []]
+    assert guess([[copying]]) == [[4, *range(20, 19 + LONGEST)]]
+    assert guess([[copying], [reply(copying.prompt, [3], most=4)]]) == [[4, 20]] * 2
+    assert guess([[copying], [reply([8], [8])]]) == [[], []]

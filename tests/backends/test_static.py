@@ -66,7 +66,9 @@ def tapes(monkeypatch):
 def both(policy):
     sampler = local_sampler(replace(policy, gpu_kernels=True))
     assert isinstance(sampler, GraphSampler) and not isinstance(local_sampler(policy), GraphSampler)
-    return sampler, TreeSampler(policy)
+    eager = TreeSampler(policy)
+    eager.drafts.for_rows = lambda *_: []  # graphs take none, and tokens are counted
+    return sampler, eager
 
 
 def converse(sampler, weights=None):

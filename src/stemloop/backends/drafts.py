@@ -26,10 +26,9 @@ class Drafts:
             if self._usual.setdefault(cue := text[at - CUE : at], text[at]) != text[at]:
                 self._usual[cue] = ""
 
-    def for_rows(self, rows: Sequence[Sequence[Reply]]) -> list[list[int]]:
+    def for_rows(self, rows: Sequence[Sequence[Reply]], most: int) -> list[list[int]]:
         """Drafts of one length, for rows that must stay in step."""
         drafts: list[list[int]] = []
-        most = LONGEST
         for reply, *_ in rows:
             drafts.append(self._guess(reply, most) if most and reply.params.keep else [])
             most = len(drafts[-1])
@@ -47,6 +46,11 @@ class Drafts:
             draft.append(ord(then))
             cue = cue[1:] + then
         return draft
+
+
+def next_reach(reach: int, right: int) -> int:
+    """The longest draft after one with so many tokens right. Free text soon gets short ones."""
+    return min(reach + 2, LONGEST) if right else max(reach // 2, 1)
 
 
 def _text(tokens: Sequence[int]) -> str:

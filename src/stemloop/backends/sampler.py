@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from stemloop.backends.cache import PrefillLayout, PrefixCache
 from stemloop.backends.cohort import Cohort, DecodeLayout, Stem
-from stemloop.backends.drafts import Drafts
+from stemloop.backends.drafts import Drafts, next_reach
 from stemloop.backends.draws import Reply, draw
 from stemloop.backends.pool import PooledCohort
 from stemloop.backends.static import StaticDecoder
@@ -276,6 +276,8 @@ class TreeSampler(PlainSampler):
             draw(logits if len(at) == len(logits) else logits[at], rows, self.version)
             for cohort in going:
                 cohort.length += 1
+                if cohort.width > 1 and not cohort.follows_draft(place):
+                    cohort.reach = next_reach(cohort.reach, place)
             going, place = {c: at for c, at in going.items() if c.follows_draft(place)}, place + 1
         for cohort in cohorts:
             for reply in (reply for row in cohort.rows for reply in row):
@@ -285,8 +287,12 @@ class TreeSampler(PlainSampler):
 
     def _forward(self, cohorts: list[Cohort]) -> tuple[list[Cohort], Tensor]:
         """The cohorts, in the order of their tokens' hidden states."""
+        # A pass that is wide already gains nothing, and its logits are large.
+        room = 2 * self.max_rows - sum(len(cohort.rows) for cohort in cohorts)
         for cohort in cohorts:
-            cohort.drafts = self.drafts.for_rows(cohort.rows)
+            most = min(cohort.reach, max(room, 0) // len(cohort.rows))
+            cohort.drafts = self.drafts.for_rows(cohort.rows, most)
+            room -= len(cohort.rows) * (cohort.width - 1)
         layout = DecodeLayout(cohorts)
         hidden = hidden_states(self.policy.decoder, layout.tokens, layout.positions, layout)
         return layout.cohorts, hidden
