@@ -74,8 +74,9 @@ class Mcq(Env):
         messages = prompt_of(row, self.system_prompt)
         question = messages[-1]["content"].strip()
         options = dict(zip(ascii_uppercase, choices, strict=False))
-        if options:
-            question = "\n".join([question, *(f"{k}. {text}" for k, text in options.items())])
+        listing = "".join(f"\n{letter}. {text}" for letter, text in options.items())
+        if not question.endswith(listing.rstrip()):  # as it does in a file that `tasks` wrote
+            question += listing
         messages[-1] = {**messages[-1], "content": question}
         options = options or options_in(question)
         if not options and row.has("question"):
