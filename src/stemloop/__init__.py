@@ -1,6 +1,6 @@
 """Stemloop trains open models with SFT and GRPO, computing shared prefixes once.
 
-The names in `__all__` are the public API. Everything else may change between releases.
+The names in `__all__` and `stemloop.envs.retail.Shop` are the public API. All else may change.
 """
 
 import importlib
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from stemloop.api.exporting import export
     from stemloop.api.gating import gate, leaderboard
     from stemloop.api.ingestion import ingest
-    from stemloop.api.launching import job, launch
+    from stemloop.api.launching import Job, job, launch
     from stemloop.api.pipeline import loop
     from stemloop.api.planning import plan
     from stemloop.api.promotion import models, promote, rollback
@@ -40,6 +40,7 @@ __all__ = [
     "Datum",
     "Env",
     "InputError",
+    "Job",
     "Judge",
     "Run",
     "Session",
@@ -78,6 +79,7 @@ __all__ = [
 # Loaded on first use, which keeps `stemloop --help` quick.
 _HOMES = {
     "Env": "envs.base",
+    "Job": "api.launching",
     "Judge": "envs.judge",
     "Run": "store.runs",
     "Session": "api.sessions",

@@ -50,6 +50,12 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}; the choices are: {', '.join(names) or '(none)'}"
 
 
+def check_version(found: object, known: int, what: object) -> None:
+    """Of a stored or exchanged format."""
+    if not isinstance(found, int) or found > known:
+        raise InputError(f"{what} was written by a newer Stemloop; upgrade to read it")
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()

@@ -34,7 +34,7 @@ def test_train_evaluate_and_export(tiny, tmp_path):
     assert run("export --model run --out merged").exit_code == 0
     summary = json.loads(run(f"eval --model merged {common} --out eval --json").stdout)
     assert summary["reward"] == result["after"]["reward"]
-    assert "not empty" in run("export run --out merged").stderr
+    assert "not empty" in run("export --model run --out merged").stderr
 
 
 @pytest.mark.parametrize(

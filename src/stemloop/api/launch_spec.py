@@ -84,7 +84,7 @@ def prepare(
     values, job, notes = layout.fit(values, job, starts_ray, existing)
     notes += _for_the_cluster(values, job, packer, existing)
     model = packer.model(values["model"]) if values.get("model") else None
-    shipped = packer.rewrite(values) | ({"model": str(model)} if model else {})
+    shipped: Json = packer.rewrite(values) | ({"model": str(model)} if model else {})
     if model and job.command == "serve":  # clients don't know its folder on the cluster
         shipped["name"] = values.get("name") or values["model"]
     for path in job.include:
@@ -96,7 +96,8 @@ def prepare(
         shipped.pop("registry", None)
     if job.secrets:
         shipped["job"] = {"secrets": sorted(job.secrets)}  # for the log to hide their values
-    (file := scratch / bundle.CONFIG).write_text(bundle.config_text(shipped), "utf-8")
+    marked = shipped | {"job": {"format": bundle.FORMAT, **shipped.get("job", {})}}
+    (file := scratch / bundle.CONFIG).write_text(bundle.config_text(marked), "utf-8")
     files, size = {bundle.CONFIG: file, **packer.files}, packer.size + file.stat().st_size
     spec = JobSpec(name, job, shipped, files, size, bundle.digest_of(files), model)
     return Prepared(spec, out, notes)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stemloop.api.console import reporting
 from stemloop.api.failures import explained
-from stemloop.errors import InputError, StemloopError
+from stemloop.errors import InputError, StemloopError, check_version
 from stemloop.model.lineage import lineage
 from stemloop.model.sources import (
     ADAPTER_CONFIG,
@@ -97,8 +97,7 @@ def _evidence(path: Path) -> Json:
     found = read_json(file)
     if found.get("kind") != "gate":
         raise InputError(f"{file} is not a verdict of stemloop gate")
-    if found.get("format") != 1:
-        raise InputError(f"{file} was written by a newer Stemloop; upgrade to read it")
+    check_version(found.get("format"), 1, file)
     return {"path": str(file.resolve()), **{key: found.get(key) for key in EVIDENCE}}
 
 

@@ -12,21 +12,16 @@ from stemloop.records import Json
 Registry = Annotated[
     Text, option("Default: $STEMLOOP_REGISTRY, else runs/registry.", metavar="DIR")
 ]
-Source = Annotated[Text, typer.Argument(metavar="MODEL", help="The same as --model.")]
-
-
-def _one(model: Text, source: Text) -> str:
-    if bool(model) == bool(source):
-        raise stemloop.InputError("name the model once, with --model")
-    return model or source or ""
+Trained = Annotated[
+    str, option("A model, adapter or run folder; or NAME@ALIAS.", "--model", metavar="NAME")
+]
 
 
 def promote(
     name: Annotated[
         str, option("NAME or NAME@ALIAS; the default alias is prod.", "--name", metavar="NAME")
     ],
-    source: Source = None,
-    model: Model = None,
+    model: Trained,
     verdict: Annotated[
         Text, option("The gate.json of this model, or its folder.", metavar="FILE")
     ] = None,
@@ -39,7 +34,7 @@ def promote(
     """Put a model that passed the gate into the registry, under an alias."""
     with output(as_json) as show:
         done = stemloop.promote(
-            model=_one(model, source), name=name, verdict=verdict, force=force, registry=registry
+            model=model, name=name, verdict=verdict, force=force, registry=registry
         )
         show(done, _moved(done))
 
@@ -76,8 +71,7 @@ def models(
 
 def export(
     out: Annotated[str, option("A new folder.", metavar="DIR")],
-    source: Source = None,
-    model: Model = None,
+    model: Trained,
     dtype: Annotated[
         str, option("float32 (the default, and exact), bfloat16 or float16.")
     ] = "float32",
@@ -88,7 +82,7 @@ def export(
     """Write a transformers folder or an MLflow model, with the adapter merged in."""
     with output(as_json) as show:
         folder = stemloop.export(
-            model=_one(model, source), out=out, dtype=dtype, format=format, registry=registry
+            model=model, out=out, dtype=dtype, format=format, registry=registry
         )
         show({"out": str(folder)}, f"wrote {out}")
 

@@ -33,4 +33,4 @@ class KubernetesOptions(Section):
     pull_secret: str | None = Field(default=None, pattern=NAME)
     """Kubernetes: the Secret with which to pull the image."""
     server_args: list[Text] = []
-    """Kubernetes: more arguments for the server that `deploy` starts."""
+    """More arguments for the server that `deploy` starts."""

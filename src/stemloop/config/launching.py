@@ -1,14 +1,12 @@
 """The `job` section: what `launch` asks a platform for."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from stemloop.config.azure import AzureOptions
 from stemloop.config.base import Int, Place
 from stemloop.config.kubernetes import KubernetesOptions, Text
-
-MAPS = ("variables", "secrets", "node_selector")
 
 
 class LaunchConfig(KubernetesOptions, AzureOptions):
@@ -36,16 +34,3 @@ class LaunchConfig(KubernetesOptions, AzureOptions):
     """The folder on the Ray cluster that gets the run. All of its nodes must share it."""
     ray_autoscale: bool = False
     """Submit to a Ray cluster that lacks the GPUs now, since it will add them."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _entries(cls, given: Any) -> Any:
-        """`--set job.variables.NAME=VALUE` arrives as the one key `variables.NAME`."""
-        if not isinstance(given, dict):
-            return given
-        values = dict(given)
-        for key in given:
-            name, dot, entry = str(key).partition(".")
-            if dot and name in MAPS and isinstance(earlier := values.get(name, {}), dict):
-                values[name] = earlier | {entry: values.pop(key)}
-        return values

@@ -15,7 +15,7 @@ from stemloop.config.common import EnvConfig
 from stemloop.envs.base import Env, is_episode, row_id
 from stemloop.envs.maths import Maths
 from stemloop.envs.mcq import Mcq
-from stemloop.envs.retail import Retail
+from stemloop.envs.retail.env import Retail
 from stemloop.envs.rewards import check_signature, is_reward
 from stemloop.envs.toolcall import ToolCall
 from stemloop.envs.triage import Triage

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stemloop.errors import InputError, first_line
+from stemloop.errors import InputError, check_version, first_line
 from stemloop.records import Json
 from stemloop.store.rows import Row, read_rows, read_text
 from stemloop.store.traces import check_format
@@ -79,8 +79,7 @@ def summary_of(folder: Path) -> Json:
         summary = dict(json.loads(read_text(path)))
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}") from error
-    if summary.get("format", 1) != HEADER["format"]:
-        raise InputError(f"{path} was written by a newer Stemloop; upgrade to read it")
+    check_version(summary.get("format", 1), 1, path)
     kinds = dict.fromkeys(("model", "data", "grader", "config"), dict) | {"too_long": int}
     for key, kind in kinds.items():
         if summary.get(key) is not None and not isinstance(summary[key], kind):

@@ -16,6 +16,7 @@ from stemloop.launchers.spec import JobSpec
 from stemloop.records import Json
 
 CONFIG = "job.yaml"
+FORMAT = 1  # of the bundle, of the command that runs it, and of the places that it writes to
 MAX_BYTES, MAX_FILES = 2**29, 10_000
 
 

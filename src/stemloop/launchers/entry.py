@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from stemloop.errors import InputError, StemloopError
+from stemloop.errors import InputError, StemloopError, check_version
 from stemloop.launchers import bundle, mirror, weights
 from stemloop.launchers.kubernetes import progress
 from stemloop.launchers.spec import STOP_SECONDS, runs_once
@@ -47,7 +47,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(command: str, source: Path, out: Path, model: str | None) -> int:
     first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "PET_NODE_RANK"))
     with _unpacked(source, out) as (folder, values):
-        secrets = [_secret(name) for name in values.pop("job", {}).get("secrets", [])]
+        job = values.pop("job", {})
+        check_version(job.get("format", 1), bundle.FORMAT, "the job's bundle")
+        secrets = [_secret(name) for name in job.get("secrets", [])]
         variables = os.environ | {"PYTHONUNBUFFERED": "1"}
         variables.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(STOP_SECONDS))
         if once := runs_once(command, values):

@@ -5,7 +5,7 @@ import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from stemloop.errors import InputError, unknown
+from stemloop.errors import InputError, check_version, unknown
 from stemloop.model.sources import read_json
 from stemloop.records import Json
 from stemloop.store import files
@@ -42,8 +42,7 @@ def load(name: str) -> Launched:
         raise InputError(unknown("job", name, names()))
     stored = read_json(file := folder() / f"{name}.json")
     try:
-        if stored.pop("format") > FORMAT:
-            raise InputError(f"{file} was written by a newer Stemloop; upgrade to read it")
+        check_version(stored.pop("format"), FORMAT, file)
         return Launched(**stored)
     except (KeyError, TypeError) as error:
         raise InputError(f"{file} is damaged; launch the job again, or delete the file") from error

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from stemloop.errors import InputError, StemloopError
+from stemloop.errors import InputError, StemloopError, check_version
 from stemloop.launchers import weights
 from stemloop.launchers.handles import Launched
 from stemloop.launchers.mirror import Update
@@ -30,6 +30,7 @@ def local_copy(job: Launched, folder: Path) -> Iterator["Copy"]:
 def check_free(name: str, folder: Path) -> None:
     files.check_writable(folder, folder=True)
     was = read_json(folder / MARKER) if (folder / MARKER).exists() else {}
+    check_version(was.get("format", 1), 1, folder / MARKER)
     if any(folder.glob("[!.]*")) and was != _marker(name, folder):
         raise InputError(
             f"{folder} holds something other than a copy of the job {name}: move it away, "

@@ -10,10 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stemloop.errors import InputError, first_line
+from stemloop.errors import InputError, check_version, first_line
 from stemloop.records import Json
 from stemloop.store.registry import Registry, is_reference
-from stemloop.store.runs import checkpoints
+from stemloop.store.runs import RUN_FORMAT, checkpoints
 
 log = logging.getLogger("stemloop")
 
@@ -89,7 +89,9 @@ class Source:
     def check_base(self) -> None:
         """An adapter that we trained knows its base, and is wrong on any other."""
         state = self.folder / "state.json"
-        was = read_json(state).get("base_sha256") if state.exists() else None
+        saved = read_json(state) if state.exists() else {}
+        if was := saved.get("base_sha256"):
+            check_version(saved.get("format", 1), RUN_FORMAT, state)
         if was and self.base and not self.base.on_hub and was != self.base.fingerprint:
             raise InputError(f"{self.base.name} has changed since {self.name} was trained on it")
 

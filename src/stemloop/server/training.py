@@ -49,7 +49,8 @@ def training_routes(host: Host, engine: Engine, leases: Leases[Opened], max_body
         except Exception:
             leases.end(session)
             raise
-        return trainee.description | {"max_body_bytes": max_body, "session_idle": leases.idle}
+        terms = {"protocol": wire.PROTOCOL, "max_body_bytes": max_body, "session_idle": leases.idle}
+        return trainee.description | terms
 
     @router.delete("")
     async def close_session(session: Id) -> Json:

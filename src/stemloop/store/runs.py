@@ -14,7 +14,7 @@ from pkgutil import resolve_name
 import yaml
 from filelock import FileLock, Timeout
 
-from stemloop.errors import InputError
+from stemloop.errors import InputError, check_version
 from stemloop.records import Json, Trace
 from stemloop.store import files
 from stemloop.store.secrets import redact
@@ -142,8 +142,8 @@ class RunWriter:
                 raise InputError(f"{path} is a run of {other}, not {kind}; choose another --out")
             if any(not name.startswith(".") for name in os.listdir(path)):
                 raise InputError(f"{path} is not empty and is not a run; choose another --out")
-        elif self.manifest["format"] > RUN_FORMAT:
-            raise InputError(f"{path} was written by a newer Stemloop; upgrade to resume it")
+        else:
+            check_version(self.manifest["format"], RUN_FORMAT, path)
         self.step = max(checkpoints(path), default=0)
         self.started = bool(self.step or self.run.model.exists())
         if self.started and not self.step:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import orjson
 
-from stemloop.errors import InputError
+from stemloop.errors import check_version
 from stemloop.records import TRACE_FORMAT, Json
 
 PHASES = ("train", "eval")
@@ -26,8 +26,7 @@ def rollouts(file: Path, note: Callable[[str], object] = lambda _: None) -> Iter
     with lines:
         for number, line in enumerate(lines, 1):
             if trace := _trace(line):
-                if trace.get("trace_format", TRACE_FORMAT) != TRACE_FORMAT:
-                    raise InputError(f"{file} was written by a newer Stemloop; upgrade to read it")
+                check_version(trace.get("trace_format", 1), TRACE_FORMAT, file)
                 yield trace
             elif line.strip():
                 fault = "damaged" if line.endswith(b"\n") else "half written"

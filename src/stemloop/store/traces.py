@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import asdict
 
 from stemloop.chat.messages import for_openai
 from stemloop.records import TRACE_FORMAT, Json, Task, Trace
@@ -31,5 +30,7 @@ def tasks_hash(tasks: Iterable[Task]) -> str:
     """Of what was read, so moving the file or changing its line endings makes no difference."""
     digest = hashlib.sha256()
     for task in tasks:
-        digest.update(ascii(asdict(task)).encode())
+        # By name: a field that Task gains must not change the hashes that runs have stored.
+        names = ("id", "messages", "tools", "info", "cluster")
+        digest.update(ascii({name: getattr(task, name) for name in names}).encode())
     return digest.hexdigest()

@@ -4,7 +4,7 @@ import pytest
 
 from stemloop.config.common import EnvConfig
 from stemloop.envs.loading import read_tasks
-from stemloop.envs.retail import Retail
+from stemloop.envs.retail.env import Retail
 from stemloop.envs.scorer import Scorer
 from stemloop.envs.scripts import play_scripts
 

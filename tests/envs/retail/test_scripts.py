@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from stemloop.envs.retail import Retail
+from stemloop.envs.retail.env import Retail
 from stemloop.envs.retail.expert import WHICH_ORDER, expert
 from stemloop.envs.retail.probes import PROBES
 

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from stemloop.envs.retail import Retail, Shop
+from stemloop.envs.retail import Shop
+from stemloop.envs.retail.env import Retail
 from stemloop.errors import InputError
 
 PROSE = {"error", "denial_reason", "note", "subject", "estimated_processing"}

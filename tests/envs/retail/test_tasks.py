@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 import pytest
 
 from stemloop.envs.loading import read_tasks
-from stemloop.envs.retail import Retail, wordings
+from stemloop.envs.retail import wordings
+from stemloop.envs.retail.env import Retail
 from stemloop.envs.retail.expert import wish_in
 from stemloop.envs.retail.generator import DIFFICULTIES, OUTCOMES, REQUESTS
 from stemloop.errors import InputError

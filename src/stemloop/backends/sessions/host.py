@@ -11,7 +11,7 @@ from stemloop.backends.sessions.wire import NAME, Limits
 from stemloop.chat.template import ChatFormat
 from stemloop.config.backend import BackendConfig
 from stemloop.config.training import LoraConfig
-from stemloop.errors import InputError
+from stemloop.errors import InputError, check_version
 from stemloop.model.loading import on_base
 from stemloop.model.policy import Policy
 from stemloop.model.sources import Source, read_json
@@ -62,8 +62,7 @@ class Host:
         state = read_json(folder / "state.json") if (folder / "state.json").is_file() else {}
         if state.get("kind") != STATE["kind"]:
             raise InputError(f"there is no checkpoint named {folder.name}")
-        if state["format"] != STATE["format"]:
-            raise InputError(f"{folder.name} was written by a newer Stemloop; upgrade to read it")
+        check_version(state["format"], 1, folder.name)
         return state
 
     def saved(self, name: str) -> Path:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import httpx2
 
 from stemloop.backends.sessions import wire
-from stemloop.errors import InputError, StemloopError, first_line
+from stemloop.errors import InputError, StemloopError, check_version, first_line
 from stemloop.records import Datum, Json, Pass
 from stemloop.store.secrets import scrub
 
@@ -132,6 +132,7 @@ class Http(Link):
         self._closed = threading.Event()
         try:
             self.description = self._json("PUT", "", asked, pauses=PAUSES[:2])
+            check_version(self.description["protocol"], wire.PROTOCOL, "the server's reply")
         except StemloopError as error:
             self._client.close()
             raise InputError(str(error)) from error

@@ -9,6 +9,7 @@ from stemloop.config.training import AlgoConfig
 from stemloop.errors import InputError
 from stemloop.records import Datum, Json
 
+PROTOCOL = 1
 LARGEST = 1e30  # beyond this, fp32 overflows
 MOST_REPLIES = 16384
 NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,199}$"

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import orjson
 
-from stemloop.errors import InputError
+from stemloop.errors import InputError, check_version
 from stemloop.records import Json
 from stemloop.store.stream import Record
 
@@ -92,7 +92,6 @@ def pulled(path: Path) -> Iterator[Pulled]:
             (version,) = db.execute("pragma user_version").fetchone()
         except sqlite3.DatabaseError as error:
             raise InputError(f"{path} is damaged ({error}); delete it to pull afresh") from error
-        if version > PULLED_FORMAT:
-            raise InputError(f"{path} was written by a newer Stemloop; upgrade to read it")
+        check_version(version, PULLED_FORMAT, path)
         db.executescript(SCHEMA)
         yield Pulled(db)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
-from stemloop.errors import InputError
+from stemloop.errors import InputError, check_version
 from stemloop.records import Json
 from stemloop.store import files
 
@@ -35,8 +35,7 @@ class Ledger:
             return cls()
         try:
             stored = json.loads(file.read_bytes())
-            if stored["format"] > LEDGER_FORMAT:
-                raise InputError(f"{file} was written by a newer Stemloop; upgrade to go on")
+            check_version(stored["format"], LEDGER_FORMAT, file)
             return cls(**stored)
         except (ValueError, TypeError, KeyError) as error:
             raise InputError(f"{file} is damaged; delete it to track this run anew") from error
