@@ -28,15 +28,15 @@ SMALL = {"words": 24, "prompts_per_step": 1, "group_size": 4, "max_new_tokens": 
 def train(model: str, steps: int, words: int, options: dict) -> list[dict]:
     """Each step's metrics and resident memory. Prompts differ in length, and share no opening."""
     rng, rows = random.Random(0), []
-    lengths = [rng.randint(words * 3 // 4, words * 5 // 4) for _ in range(2000)]
+    count = steps * options["prompts_per_step"]
+    lengths = [rng.randint(words * 3 // 4, words * 5 // 4) for _ in range(count)]
 
     def note(row: dict) -> None:
         rows.append(row | {"gb": psutil.Process().memory_info().rss / 1e9})
 
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch, "tasks.jsonl")
-        prompts = lengths[: steps * options["prompts_per_step"]]
-        write_jsonl(data, ({"prompt": filler(rng, length)} for length in prompts))
+        write_jsonl(data, ({"prompt": filler(rng, length)} for length in lengths))
         stemloop.grpo(
             model=model,
             env=lambda task, trace: noise(trace.reply),
@@ -59,7 +59,7 @@ def sizes(args: argparse.Namespace) -> None:
     print("| run | flat tokens | computed tokens | seconds | ms a computed token | peak GB |")
     print("|---|---|---|---|---|---|")
     for name, change in CHANGES.items():
-        (_, *rows), peak = run(args.model, args.steps or 2, BASE | change)
+        (_, *rows), peak = run(args.model, max(args.steps or 0, 2), BASE | change)
         keys = ("flat_tokens", "computed_tokens", "step_seconds")
         flat, computed, seconds = (fmean(row[key] for row in rows) for key in keys)
         each = f"{seconds:.1f} | {1000 * seconds / computed:.1f} | {peak:.2f}"

@@ -11,13 +11,17 @@ from stemloop.store.files import write_jsonl
 from stemloop.train.order import TaskOrder
 
 
+def unshuffled(rows: list) -> list:
+    """Such that a run takes them in the order given, as TRL does."""
+    order = TaskOrder(range(len(rows)), seed=0).take(len(rows))
+    return [rows[order.index(i)] for i in range(len(rows))]
+
+
 def run(
     model: str, chats: list[Chat], new_tokens: int, device: str, pause: Callable | None = None
 ) -> list[dict]:
     """The metrics row of each step."""
-    # Undo the run's shuffle, so that each step has the prompts that TRL's has.
-    order = TaskOrder(range(len(chats)), seed=0).take(len(chats))
-    rows = [{"messages": chats[order.index(i)]} for i in range(len(chats))]
+    rows = [{"messages": chat} for chat in unshuffled(chats)]
     with tempfile.TemporaryDirectory() as scratch:
         write_jsonl(Path(scratch, "tasks.jsonl"), rows)
         return stemloop.grpo(

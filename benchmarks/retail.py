@@ -92,6 +92,8 @@ def measure(args: argparse.Namespace, files: dict[str, Path]) -> dict:
         tasks = {"env": "retail", "env_args": {"db": db, "grader": grader}, "data": files[name]}
         folders = {stage: out / "report" / name / stage for stage in models}
         done = {"base": out / "baseline", "grpo": out / "eval"} if name == "generated" else {}
+        if done and read_json(done["base"] / "summary.json")["model"]["name"] != models["base"]:
+            del done["base"]  # the loop's baseline is a model that it promoted before
         for stage in models.keys() - done.keys():
             sl.evaluate(model=models[stage], out=folders[stage], **tasks, **limits)
         folders |= done

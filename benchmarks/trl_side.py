@@ -1,4 +1,4 @@
-"""One GRPO run in TRL, timed step by step."""
+"""A GRPO run in TRL, timed step by step."""
 
 import tempfile
 import time
@@ -27,23 +27,20 @@ class Clock(TrainerCallback):
         self.pause()
 
 
-def run(
+def train(
     model: str,
-    chats: list[Chat],
-    new_tokens: int,
-    device: str,
-    pause: Callable,
-    micro_batch: int,
-    paged: bool,
-) -> tuple[list[float], list[int]]:
-    """Seconds and sampled tokens of each step. `paged` turns on continuous batching."""
-    sampled: list[int] = []
-
-    def reward(completions, completion_ids, **_) -> list[float]:
-        sampled.append(sum(map(len, completion_ids)))
-        return [noise(reply[0]["content"]) for reply in completions]
-
-    clock = Clock(pause)
+    rows: list[dict],
+    reward: Callable,
+    clock: Clock,
+    prompts: int = PROMPTS,
+    group: int = GROUP,
+    micro_batch: int = 1,
+    paged: bool = False,
+    device: str = "cpu",
+    parts: dict | None = None,
+    **options,
+) -> None:
+    """One pass over the rows. `paged` turns on continuous batching; `parts` go to the trainer."""
     cache = {"page_size": 32, "max_memory_percent": 0.1, "max_batch_tokens": 256}
     with tempfile.TemporaryDirectory() as out:
         config = GRPOConfig(
@@ -53,11 +50,9 @@ def run(
             model_init_kwargs={"dtype": "float32" if device == "cpu" else "bfloat16"},
             gradient_checkpointing=False,
             per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=PROMPTS * GROUP // micro_batch,
-            num_generations=GROUP,
-            max_completion_length=new_tokens,
-            max_steps=len(chats) // PROMPTS,
-            learning_rate=LR,
+            gradient_accumulation_steps=prompts * group // micro_batch,
+            num_generations=group,
+            max_steps=len(rows) // prompts,
             beta=0.0,
             temperature=1.0,
             shuffle_dataset=False,
@@ -66,13 +61,36 @@ def run(
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
+            **{"learning_rate": LR} | options,
         )
         GRPOTrainer(
             model=model,
             reward_funcs=reward,
             args=config,
-            train_dataset=Dataset.from_list([{"prompt": chat} for chat in chats]),
+            train_dataset=Dataset.from_list(rows),
             peft_config=LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear"),
             callbacks=[clock],
+            **parts or {},
         ).train()
+
+
+def run(
+    model: str,
+    chats: list[Chat],
+    new_tokens: int,
+    device: str,
+    pause: Callable,
+    micro_batch: int,
+    paged: bool,
+) -> tuple[list[float], list[int]]:
+    """Seconds and sampled tokens of each step."""
+    sampled: list[int] = []
+
+    def reward(completions, completion_ids, **_) -> list[float]:
+        sampled.append(sum(map(len, completion_ids)))
+        return [noise(reply[0]["content"]) for reply in completions]
+
+    clock, rows = Clock(pause), [{"prompt": chat} for chat in chats]
+    options = {"micro_batch": micro_batch, "paged": paged, "device": device}
+    train(model, rows, reward, clock, max_completion_length=new_tokens, **options)
     return clock.seconds, sampled
