@@ -16,9 +16,8 @@ from stemloop.api.scoring import demonstrations
 from stemloop.config.common import EnvConfig
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.retail.env import Retail
-from stemloop.model.sources import read_json
 from stemloop.records import Task
-from stemloop.store.files import write_json, write_jsonl
+from stemloop.store.files import read_json, write_json, write_jsonl
 from stemloop.store.settings import read_yaml
 from stemloop.store.stages import Stages
 from stemloop.store.traces import task_row, trace_row

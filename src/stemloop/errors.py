@@ -52,7 +52,9 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
 
 def check_version(found: object, known: int, what: object) -> None:
     """Of a stored or exchanged format."""
-    if not isinstance(found, int) or found > known:
+    if not isinstance(found, int) or found < 1:
+        raise InputError(f"{what} is damaged: its format is {found!r:.40}")
+    if found > known:
         raise InputError(f"{what} was written by a newer Stemloop; upgrade to read it")
 
 

@@ -94,10 +94,9 @@ def prepare(
 
     if not packer.on_cluster(shipped.get("registry")):
         shipped.pop("registry", None)
-    if job.secrets:
-        shipped["job"] = {"secrets": sorted(job.secrets)}  # for the log to hide their values
-    marked = shipped | {"job": {"format": bundle.FORMAT, **shipped.get("job", {})}}
-    (file := scratch / bundle.CONFIG).write_text(bundle.config_text(marked), "utf-8")
+    # The secrets are named so that the log can hide their values.
+    shipped["job"] = {"format": bundle.FORMAT, "secrets": sorted(job.secrets)}
+    (file := scratch / bundle.CONFIG).write_text(bundle.config_text(shipped), "utf-8")
     files, size = {bundle.CONFIG: file, **packer.files}, packer.size + file.stat().st_size
     spec = JobSpec(name, job, shipped, files, size, bundle.digest_of(files), model)
     return Prepared(spec, out, notes)

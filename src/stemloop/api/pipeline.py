@@ -26,8 +26,9 @@ from stemloop.envs.loading import read_tasks
 from stemloop.errors import InputError, StemloopError
 from stemloop.evals.figures import slices_of
 from stemloop.evals.graders import grader_of
-from stemloop.model.sources import locate, read_json
+from stemloop.model.sources import locate
 from stemloop.records import Json
+from stemloop.store.files import read_json
 from stemloop.store.registry import Registry, is_reference, parse
 from stemloop.store.runs import Run, locked
 from stemloop.store.stages import Stages, content_of, key_of

@@ -8,6 +8,7 @@ from pathlib import Path
 from stemloop.api.console import reporting
 from stemloop.api.failures import explained
 from stemloop.errors import InputError, StemloopError, check_version
+from stemloop.evals.verdict import FORMAT as VERDICT_FORMAT
 from stemloop.model.lineage import lineage
 from stemloop.model.sources import (
     ADAPTER_CONFIG,
@@ -97,7 +98,7 @@ def _evidence(path: Path) -> Json:
     found = read_json(file)
     if found.get("kind") != "gate":
         raise InputError(f"{file} is not a verdict of stemloop gate")
-    check_version(found.get("format"), 1, file)
+    check_version(found.get("format"), VERDICT_FORMAT, file)
     return {"path": str(file.resolve()), **{key: found.get(key) for key in EVIDENCE}}
 
 

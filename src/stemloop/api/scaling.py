@@ -19,8 +19,9 @@ from stemloop.config.training import LoraConfig, TrainConfig
 from stemloop.envs.base import Env
 from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError, RankLost, StemloopError
-from stemloop.model.sources import Source, read_json
+from stemloop.model.sources import Source
 from stemloop.protocols import Learner, Sampler
+from stemloop.store.files import read_json
 
 if TYPE_CHECKING:
     from stemloop.backends.engines.sampler import EngineSampler, Replica

@@ -13,6 +13,7 @@ from stemloop.backends.sessions.remote import turn_of
 from stemloop.errors import InputError
 from stemloop.records import Datum, Json, Pass, Task, Trace
 from stemloop.store import files
+from stemloop.store.runs import RUN_FORMAT
 
 Prompt = str | Sequence[int] | Sequence[Json] | Task | Trace
 CustomLoss = Callable[[Sequence[Datum], list[list[float]]], tuple[float, Sequence[Sequence[float]]]]
@@ -195,7 +196,7 @@ class Session:
         with files.new_folder(target.resolve()) as scratch:
             self._link.download(scratch, optimizer=False, tokenizer=True)
             base = self._link.description["base_sha256"]
-            files.write_json(scratch / "state.json", {"format": 1, "base_sha256": base})
+            files.write_json(scratch / "state.json", {"format": RUN_FORMAT, "base_sha256": base})
         return target
 
     def close(self) -> None:

@@ -15,9 +15,10 @@ from stemloop.envs.base import Env, name_of
 from stemloop.envs.loading import load_env, read_tasks
 from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError, require
-from stemloop.model.sources import Source, locate, read_json
+from stemloop.model.sources import Source, locate
 from stemloop.protocols import Sampler
 from stemloop.records import Json, Task, Trace
+from stemloop.store.files import read_json
 from stemloop.store.settings import resolve
 from stemloop.store.traces import tasks_hash
 

@@ -14,7 +14,7 @@ from stemloop.store.rows import Row, read_rows, read_text
 from stemloop.store.traces import check_format
 
 SUMMARY, TRACES, PROGRESS, GATE = "summary.json", "traces.jsonl", "progress.jsonl", "gate.json"
-HEADER = {"format": 1, "kind": "eval"}
+HEADER: Json = {"format": 1, "kind": "eval"}
 GRADING = ("env", "env_args", "rewards")  # the options that say how replies are graded
 MAX_REWARD = 1e100
 STATUSES = ("ok", "truncated", "error")
@@ -79,7 +79,7 @@ def summary_of(folder: Path) -> Json:
         summary = dict(json.loads(read_text(path)))
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}") from error
-    check_version(summary.get("format", 1), 1, path)
+    check_version(summary.get("format", 1), HEADER["format"], path)
     kinds = dict.fromkeys(("model", "data", "grader", "config"), dict) | {"too_long": int}
     for key, kind in kinds.items():
         if summary.get(key) is not None and not isinstance(summary[key], kind):

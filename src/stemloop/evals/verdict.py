@@ -11,6 +11,7 @@ from stemloop.evals.results import Result
 from stemloop.records import Json
 from stemloop.store.rows import plain_name
 
+FORMAT = 1
 SEVERITY = ("pass", "inconclusive", "fail")
 TIE = 1e-9
 Finding = tuple[str, str]  # a verdict and its reason
@@ -50,7 +51,7 @@ def decide(candidate: Result, baseline: Result, config: GateConfig) -> Json:
     ]
     worse = [pair for pair in pairs if pair.candidate < pair.baseline_low - TIE]
     return {
-        "format": 1,
+        "format": FORMAT,
         "kind": "gate",
         "verdict": findings[0][0],
         **{key: whole[key] for key in ("difference", "interval", "n", "clusters")},

@@ -18,8 +18,8 @@ from stemloop.errors import InputError, StemloopError, check_version
 from stemloop.launchers import bundle, mirror, weights
 from stemloop.launchers.kubernetes import progress
 from stemloop.launchers.spec import STOP_SECONDS, runs_once
-from stemloop.model.sources import read_json
 from stemloop.records import Json
+from stemloop.store.files import read_json
 from stemloop.store.runs import Run
 from stemloop.store.secrets import HIDDEN, scrub
 from stemloop.store.settings import read_yaml

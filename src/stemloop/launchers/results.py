@@ -10,12 +10,13 @@ from stemloop.errors import InputError, StemloopError, check_version
 from stemloop.launchers import weights
 from stemloop.launchers.handles import Launched
 from stemloop.launchers.mirror import Update
-from stemloop.model.sources import read_json
 from stemloop.store import files
+from stemloop.store.files import read_json
 from stemloop.store.runs import locked
 
 log = logging.getLogger("stemloop")
 
+FORMAT = 1
 MARKER = ".job.json"
 
 
@@ -30,7 +31,7 @@ def local_copy(job: Launched, folder: Path) -> Iterator["Copy"]:
 def check_free(name: str, folder: Path) -> None:
     files.check_writable(folder, folder=True)
     was = read_json(folder / MARKER) if (folder / MARKER).exists() else {}
-    check_version(was.get("format", 1), 1, folder / MARKER)
+    check_version(was.get("format", FORMAT), FORMAT, folder / MARKER)
     if any(folder.glob("[!.]*")) and was != _marker(name, folder):
         raise InputError(
             f"{folder} holds something other than a copy of the job {name}: move it away, "
@@ -42,7 +43,7 @@ def _marker(name: str, folder: Path) -> dict[str, object]:
     """With the checkpoints, so that steps which were trained here are never overwritten."""
     found = (f"{run}checkpoints/step-*" for run in ("", "sft/", "grpo/"))
     saved = [path.relative_to(folder).as_posix() for each in found for path in folder.glob(each)]
-    return {"format": 1, "job": name, "checkpoints": sorted(saved)}
+    return {"format": FORMAT, "job": name, "checkpoints": sorted(saved)}
 
 
 class Copy:

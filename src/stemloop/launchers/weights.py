@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 
 from stemloop.errors import InputError
-from stemloop.model.sources import ADAPTER_CONFIG, SMALL_FILES, WEIGHT_FILES, locate, read_json
+from stemloop.model.sources import ADAPTER_CONFIG, SMALL_FILES, WEIGHT_FILES, locate
 from stemloop.store import files
+from stemloop.store.files import read_json
 from stemloop.store.registry import Registry, is_reference
 
 BASE = "base_model_name_or_path"

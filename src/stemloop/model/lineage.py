@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from stemloop.errors import InputError
-from stemloop.model.sources import Source, locate, read_json
+from stemloop.model.sources import Source, locate
 from stemloop.records import Json
+from stemloop.store.files import read_json
 
 
 def lineage(source: Source) -> Json:

@@ -26,7 +26,8 @@ from stemloop.errors import (
 from stemloop.model import attention, hardware, quantised
 from stemloop.model.linear import use_fast_adapters, use_fast_linears
 from stemloop.model.policy import Policy
-from stemloop.model.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, read_json
+from stemloop.model.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
+from stemloop.store.files import read_json
 
 log = logging.getLogger("stemloop")
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stemloop.errors import InputError
-from stemloop.model.sources import ADAPTER_CONFIG, read_json
+from stemloop.model.sources import ADAPTER_CONFIG
 from stemloop.records import Json
+from stemloop.store.files import read_json
 from stemloop.store.registry import Registry, is_reference
 
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True}

@@ -10,8 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stemloop.errors import InputError, check_version, first_line
-from stemloop.records import Json
+from stemloop.errors import InputError, check_version
+from stemloop.store.files import read_json
 from stemloop.store.registry import Registry, is_reference
 from stemloop.store.runs import RUN_FORMAT, checkpoints
 
@@ -132,13 +132,6 @@ def _registered(registry: Registry, reference: str) -> Source:
         return Source(name, folder, False)
     own = registry.folder(base["sha256"])  # found by content, so that the registry may move
     return Source(name, folder, False, locate(str(own) if own.is_dir() else base["name"]))
-
-
-def read_json(path: Path) -> Json:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path} is damaged: {first_line(error)}") from error
 
 
 def _has_weights(folder: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Writing so that a crash or a full disk leaves the old content or the new, never a mix."""
+"""Our own files. A crash or a full disk leaves the old content or the new, never a mix."""
 
 import json
 import os
@@ -8,11 +8,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stemloop.errors import InputError
+from stemloop.errors import InputError, first_line
+from stemloop.records import Json
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False, indent=indent, default=str)
+
+
+def parse_json(content: bytes, where: object) -> Json:
+    try:
+        return dict(json.loads(content))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{where} is damaged: {first_line(error)}") from error
+
+
+def read_json(path: Path) -> Json:
+    return parse_json(path.read_bytes(), path)
 
 
 def _scratch(path: Path, kind: str = "partial") -> Path:

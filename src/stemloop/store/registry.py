@@ -5,7 +5,6 @@ models/NAME.json       versions, aliases and history; replacing it commits a cha
 files/SHA256/          a model's files, by its fingerprint; never changed
 """
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -16,11 +15,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from stemloop.errors import InputError, first_line, unknown
+from stemloop.errors import InputError, check_version, unknown
 from stemloop.records import Json
 from stemloop.store import files
 
-MARK = {"format": 1, "kind": "registry"}
+MARK: Json = {"format": 1, "kind": "registry"}
 NAME = r"[a-z0-9][a-z0-9_.-]{0,62}"
 ALIAS = r"[a-z][a-z0-9_-]{0,62}"
 
@@ -136,11 +135,6 @@ class Registry:
 
 
 def _read(file: Path) -> Json:
-    try:
-        stored = dict(json.loads(file.read_bytes()))
-        newer = stored["format"] > MARK["format"]
-    except (ValueError, TypeError, KeyError) as error:
-        raise InputError(f"{file} is damaged: {first_line(error)}") from error
-    if newer:
-        raise InputError(f"{file} was written by a newer Stemloop; upgrade to read it")
+    stored = files.read_json(file)
+    check_version(stored.get("format"), MARK["format"], file)
     return stored

@@ -1,6 +1,5 @@
 """A run folder: reading one, and being the one process that writes to it."""
 
-import json
 import logging
 import math
 import os
@@ -63,7 +62,8 @@ class Run:
         """The rows of metrics.jsonl."""
         file = self.path / "metrics.jsonl"
         lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
-        return [_parse(line, f"{file}, line {n}") for n, line in enumerate(lines, 1) if line]
+        numbered = enumerate(lines, 1)
+        return [files.parse_json(line, f"{file}, line {n}") for n, line in numbered if line]
 
     @property
     def config(self) -> Json:
@@ -98,13 +98,6 @@ def checkpoints(run: Path) -> dict[int, Path]:
     return dict(sorted((int(p.name[5:]), p) for p in found if p.name[5:].isdecimal()))
 
 
-def _parse(content: bytes, where: object) -> Json:
-    try:
-        return dict(json.loads(content))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{where} is damaged: not a JSON object") from error
-
-
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold a folder. The system lets go when the process ends, however it ends."""
@@ -136,14 +129,14 @@ class RunWriter:
         self._stamp: Json = {"format": RUN_FORMAT}  # goes into every saved model
         file = path / "manifest.json"
         if file.exists():
-            self.manifest = _parse(file.read_bytes(), file)
+            self.manifest = files.read_json(file)
         if (other := self.manifest.get("kind")) != kind:
             if other in KINDS:
                 raise InputError(f"{path} is a run of {other}, not {kind}; choose another --out")
             if any(not name.startswith(".") for name in os.listdir(path)):
                 raise InputError(f"{path} is not empty and is not a run; choose another --out")
         else:
-            check_version(self.manifest["format"], RUN_FORMAT, path)
+            check_version(self.manifest.get("format"), RUN_FORMAT, path)
         self.step = max(checkpoints(path), default=0)
         self.started = bool(self.step or self.run.model.exists())
         if self.started and not self.step:
@@ -218,7 +211,7 @@ class RunWriter:
     def latest(self) -> tuple[Path, Json]:
         """The newest checkpoint, and the state that was saved with it."""
         folder = checkpoints(self.path)[self.step]
-        return folder, _parse((folder / "state.json").read_bytes(), folder / "state.json")
+        return folder, files.read_json(folder / "state.json")
 
     def evaluated(self, step: int) -> bool:
         return any(row["phase"] == "eval" and row["step"] == step for row in self.run.metrics)
@@ -232,7 +225,7 @@ class RunWriter:
     def finished(self) -> bool:
         """Whether model/ holds the weights of the last checkpoint."""
         file = self.run.model / "state.json"
-        return file.exists() and _parse(file.read_bytes(), file)["step"] == self.step
+        return file.exists() and files.read_json(file)["step"] == self.step
 
     @contextmanager
     def final_model(self) -> Iterator[Path]:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stemloop.errors import InputError, first_line
+from stemloop.errors import InputError, check_version
 from stemloop.records import Json
 from stemloop.store import files
 
-HEADER = {"format": 1, "kind": "loop"}
+FORMAT = 1
 
 
 def key_of(*inputs: Any) -> str:
@@ -31,17 +31,13 @@ class Stages:
 
     def __init__(self, path: Path) -> None:
         self.path, self.file = path, path / "loop.json"
-        self.state: Json = {**HEADER, "stages": {}}
+        self.state: Json = {"format": FORMAT, "kind": "loop", "stages": {}}
         self.shown: dict[str, str] = {}  # what this call did with each stage
         if self.file.exists():
-            try:
-                self.state |= json.loads(self.file.read_bytes())
-            except (ValueError, TypeError) as error:
-                raise InputError(f"{self.file} is damaged: {first_line(error)}") from error
-        elif any(path.glob("[!.]*")):
+            self.state |= files.read_json(self.file)
+        if self.state["kind"] != "loop" or (not self.file.exists() and any(path.glob("[!.]*"))):
             raise InputError(f"{path} is not empty and is not a loop; choose another --out")
-        if {key: self.state[key] for key in HEADER} != HEADER:
-            raise InputError(f"{path} was written by a newer Stemloop; upgrade to resume it")
+        check_version(self.state["format"], FORMAT, path)
 
     def note(self, **state: Any) -> None:
         self.state |= state

@@ -14,10 +14,11 @@ from stemloop.config.training import LoraConfig
 from stemloop.errors import InputError, check_version
 from stemloop.model.loading import on_base
 from stemloop.model.policy import Policy
-from stemloop.model.sources import Source, read_json
+from stemloop.model.sources import Source
 from stemloop.records import Json
+from stemloop.store.files import read_json
 
-STATE = {"format": 1, "kind": "session"}
+STATE: Json = {"format": 1, "kind": "session"}
 
 
 class Host:
@@ -62,7 +63,7 @@ class Host:
         state = read_json(folder / "state.json") if (folder / "state.json").is_file() else {}
         if state.get("kind") != STATE["kind"]:
             raise InputError(f"there is no checkpoint named {folder.name}")
-        check_version(state["format"], 1, folder.name)
+        check_version(state.get("format"), STATE["format"], folder.name)
         return state
 
     def saved(self, name: str) -> Path:

@@ -132,7 +132,7 @@ class Http(Link):
         self._closed = threading.Event()
         try:
             self.description = self._json("PUT", "", asked, pauses=PAUSES[:2])
-            check_version(self.description["protocol"], wire.PROTOCOL, "the server's reply")
+            check_version(self.description.get("protocol"), wire.PROTOCOL, "the server's reply")
         except StemloopError as error:
             self._client.close()
             raise InputError(str(error)) from error

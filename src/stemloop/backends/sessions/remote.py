@@ -9,10 +9,11 @@ from typing import Any
 
 from stemloop.algo.losses import PolicyLoss
 from stemloop.backends.sessions.link import Link
-from stemloop.model.sources import ADAPTER_CONFIG, read_json
+from stemloop.model.sources import ADAPTER_CONFIG
 from stemloop.protocols import Loss, Weights
 from stemloop.records import Adam, Datum, Json, Pass, Sampling, Turn
 from stemloop.store import files
+from stemloop.store.files import read_json
 
 MOST_REPLIES = 4096  # in one request
 

@@ -17,10 +17,11 @@ from stemloop.backends.sessions.texts import lessons_of, prompt_of
 from stemloop.chat.messages import call_message
 from stemloop.config.training import LoraConfig
 from stemloop.errors import InputError
-from stemloop.model.sources import ADAPTER_CONFIG, Source, read_json
+from stemloop.model.sources import ADAPTER_CONFIG, Source
 from stemloop.protocols import Loss
 from stemloop.records import Adam, Datum, Json, Pass, Sampling
 from stemloop.store import files
+from stemloop.store.files import read_json
 
 # Of an uploaded adapter's settings, peft sees only these: others make it import or fetch things.
 SETTINGS = {"peft_type", "task_type", "r", "lora_alpha", "use_rslora", "fan_in_fan_out"}

@@ -14,7 +14,7 @@ from stemloop.data.curate.choose import Choice
 from stemloop.data.curate.ledger import digest, labels_in
 from stemloop.data.curate.split import Split
 from stemloop.data.curate.spool import encoded
-from stemloop.errors import InputError
+from stemloop.errors import InputError, check_version
 from stemloop.records import Json, Task, Trace
 from stemloop.store.files import check_writable
 from stemloop.store.traces import task_row, trace_row
@@ -37,8 +37,7 @@ def check_target(out: Path, inputs: Iterable[str]) -> None:
         report |= orjson.loads((out / "report.json").read_bytes())
     if foreign := sorted(names - FILES if report.get("kind") == "curate" else names):
         raise InputError(f"{out} holds {foreign[0]}, which curate did not write; choose another")
-    if report.get("format", FORMAT) != FORMAT:
-        raise InputError(f"{out} was written by a newer Stemloop; choose another folder")
+    check_version(report.get("format", FORMAT), FORMAT, out)
 
 
 def write(folder: Path, chats: Iterable[Chat], choice: Choice, split: Split) -> Json:

@@ -92,6 +92,6 @@ def pulled(path: Path) -> Iterator[Pulled]:
             (version,) = db.execute("pragma user_version").fetchone()
         except sqlite3.DatabaseError as error:
             raise InputError(f"{path} is damaged ({error}); delete it to pull afresh") from error
-        check_version(version, PULLED_FORMAT, path)
+        check_version(version or PULLED_FORMAT, PULLED_FORMAT, path)  # a new file has 0
         db.executescript(SCHEMA)
         yield Pulled(db)

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from google.protobuf.message import DecodeError
 from tinker.proto.tinker_public_pb2 import ForwardBackwardRequest
 
-from stemloop.model.sources import ADAPTER_CONFIG, read_json
+from stemloop.model.sources import ADAPTER_CONFIG
 from stemloop.records import Json
 from stemloop.server.problems import Answer, Problem
 from stemloop.server.sessions import outcome_of
@@ -16,7 +16,7 @@ from stemloop.server.tinker import checkpoints, models, schemas
 from stemloop.server.tinker.absent import refusing_routes
 from stemloop.server.tinker.clients import failure
 from stemloop.server.tinker.service import Service
-from stemloop.store.files import remove_folder
+from stemloop.store.files import read_json, remove_folder
 
 POLL = 10.0  # seconds; the SDK waits for 45
 DATUM_OVERHEAD = 256  # bytes, which the SDK's estimate of a chunk's size leaves out
