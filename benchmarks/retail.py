@@ -12,7 +12,7 @@ from pathlib import Path
 from retail_notes import with_notes
 
 import stemloop as sl
-from stemloop.api.scoring import demonstrations
+from stemloop.api.generating import demonstrations
 from stemloop.config.common import EnvConfig
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.retail.env import Retail
@@ -23,6 +23,7 @@ from stemloop.store.stages import Stages
 from stemloop.store.traces import task_row, trace_row
 
 MISTAKES = 0.2  # of the traces
+GENERATED = 66  # held-out tasks
 DEV_ROWS = 31  # of the public training file, which are never trained on
 
 
@@ -67,7 +68,7 @@ def prepare(args: argparse.Namespace) -> dict[str, Path]:
     write_jsonl(files["tasks"], map(task_row, generated(args.traces, seed=1) + sound[-few:]))
 
     split = "dev" if args.dev else "test"
-    sl.tasks(env="retail", split=split, count=args.tests, out=files["generated"])
+    sl.tasks(env="retail", split=split, count=args.tests or GENERATED, out=files["generated"])
     tests = held.values() if args.dev else read_tasks(env, str(args.public / "retail_val.jsonl"))
     write_jsonl(files["public"], map(task_row, list(tests)[: args.tests]))
     return files
@@ -130,7 +131,7 @@ def main() -> None:
     parser.add_argument("--dev", action="store_true", help="measure on development tasks")
     parser.add_argument("--config", type=Path, default=Path(__file__).with_suffix(".yaml"))
     parser.add_argument("--traces", type=int, default=360, help="whole generated ones")
-    parser.add_argument("--tests", type=int, default=66, help="held-out tasks of each kind")
+    parser.add_argument("--tests", type=int, help="measure on only so many tasks of each kind")
     args, start = parser.parse_args(), time.monotonic()
     Stages(args.out).note()  # or the loop would refuse a folder that has our files in it
     files = prepare(args)

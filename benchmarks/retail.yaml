@@ -6,7 +6,7 @@ max_new_tokens: 224
 max_episode_tokens: 3600
 lora: {rank: 32, alpha: 32}
 backend: {cache_tokens: 40000}
-curate: {test_share: 0}
+curate: {holdout: 0}
 audit: {limit: 33}
 sft:
   batch_size: 7

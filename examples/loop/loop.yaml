@@ -6,7 +6,7 @@ registry: runs/loop/registry
 env: toolcall
 max_new_tokens: 32
 optim: {schedule: linear}
-curate: {unrated: drop, test_share: 0}  # the gate has tasks of its own
+curate: {unrated: drop, holdout: 0}  # the gate has tasks of its own
 sft: {epochs: 1, lr: 5e-4}
 grpo: {steps: 3, lr: 2e-5}
 gate: {metric: pass_rate}

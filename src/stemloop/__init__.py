@@ -17,13 +17,14 @@ if TYPE_CHECKING:
     from stemloop.api.evaluation import evaluate
     from stemloop.api.exporting import export
     from stemloop.api.gating import gate, leaderboard
+    from stemloop.api.generating import tasks
     from stemloop.api.ingestion import ingest
     from stemloop.api.launching import Job, job, launch
     from stemloop.api.pipeline import loop
     from stemloop.api.planning import plan
     from stemloop.api.promotion import models, promote, rollback
     from stemloop.api.reports import report
-    from stemloop.api.scoring import score, tasks
+    from stemloop.api.scoring import score
     from stemloop.api.serving import serve
     from stemloop.api.sessions import Session, connect, session
     from stemloop.api.showcase import demo
@@ -109,7 +110,7 @@ _HOMES = {
     "serve": "api.serving",
     "session": "api.sessions",
     "sft": "api.supervised",
-    "tasks": "api.scoring",
+    "tasks": "api.generating",
 }
 
 

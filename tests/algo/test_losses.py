@@ -65,6 +65,7 @@ INPUTS = {
 GSPO = {"importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4}
 TRUNCATE = {"vllm_importance_sampling_mode": "token_truncate"}
 BAND = {"vllm_importance_sampling_mode": "token_mask", "vllm_importance_sampling_clip_min": 0.5}
+NARROW = {**TRUNCATE, "epsilon_high": 0.28, "vllm_importance_sampling_clip_max": 1.1}
 CASES = [
     ({"preset": "grpo"}, {"loss_type": "grpo"}),
     ({"preset": "grpo", "kl": 0.04}, {"loss_type": "grpo", "beta": 0.04}),
@@ -75,6 +76,7 @@ CASES = [
     ({"entropy": 0.1}, {"loss_type": "dapo", "epsilon_high": 0.28, "entropy_coef": 0.1}),
     ({"correction": "truncate"}, {"loss_type": "dapo", "epsilon_high": 0.28, **TRUNCATE}),
     ({"correction": "mask"}, {"loss_type": "dapo", "epsilon_high": 0.28, **BAND}),
+    ({"correction": "truncate", "correction_cap": 1.1}, {"loss_type": "dapo", **NARROW}),
 ]
 
 
@@ -83,9 +85,7 @@ CASES = [
 def test_loss_and_gradient_equal_trls(tiny, tmp_path, ours, theirs, drift):
     now, entropy, old, sampler, reference = tensors(drift)
     fixed = {"use_bias_correction_kl": False, "vllm_importance_sampling_clip_max": 2.0}
-    trainer = trl_trainer(
-        GRPOTrainer, GRPOConfig, tiny(), tmp_path, now, entropy, **fixed, **theirs
-    )
+    trainer = trl_trainer(GRPOTrainer, GRPOConfig, tiny(), tmp_path, now, entropy, **fixed | theirs)
     trainer.use_vllm = trainer.vllm_importance_sampling_correction = "correction" in ours
     past = {"old_per_token_logps": old, "sampling_per_token_logps": sampler}
     past["ref_per_token_logps"] = reference

@@ -5,6 +5,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from support import CHATML, byte_tokenizer, read_jsonl, save_tiny
 from transformers import AutoTokenizer
 from typer.testing import CliRunner
@@ -125,6 +127,10 @@ def test_bad_names_and_folders(tiny, tmp_path, registry):
     ):
         with pytest.raises(sl.InputError, match=cause):
             locate(name)
+    for found in ("0", '"1"', "null"):
+        (registry / "registry.json").write_text(f'{{"format": {found}}}')
+        with pytest.raises(sl.InputError, match="is damaged: its format"):
+            locate("shop@prod")
     (registry / "registry.json").write_text('{"format": 2}')
     with pytest.raises(sl.InputError, match="newer Stemloop"):
         sl.models()
@@ -170,3 +176,13 @@ def test_real_mlflow_loads_and_runs_an_export_without_stemloop(job, tmp_path):
     moved = folder.rename(tmp_path / "elsewhere")
     answers = json.loads(subprocess.check_output([sys.executable, "-c", program, moved]))
     assert [a["choices"][0]["message"] for a in answers] == [row["messages"][-1] for row in rows]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_an_export_in_half_precision_is_the_exact_one_rounded(tiny, tmp_path, dtype):
+    exact, half = (
+        load_file(sl.export(model=tiny(), out=tmp_path / own, dtype=own) / "model.safetensors")
+        for own in ("float32", dtype)
+    )
+    rounded = {name: tensor.to(getattr(torch, dtype)) for name, tensor in exact.items()}
+    torch.testing.assert_close(half, rounded, rtol=0, atol=0)

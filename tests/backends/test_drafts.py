@@ -7,9 +7,10 @@ from functools import partial
 import pytest
 from support import SHARING, VOCAB, policy_of
 
-from stemloop.backends.drafts import LONGEST, Drafts
+from stemloop.backends.drafts import Drafts
 from stemloop.backends.draws import Reply
 from stemloop.backends.sampler import PlainSampler, TreeSampler
+from stemloop.model.memory import LONGEST_DRAFT
 from stemloop.records import Sampling
 
 SYSTEM = [2 + i * 7 % 200 for i in range(70)]
@@ -79,12 +80,12 @@ def reply(prompt, tokens, most=100):
 
 def test_guesses_come_from_other_replies_then_from_the_conversation():
     drafts = Drafts()
-    guess = partial(drafts.for_rows, most=LONGEST)
+    guess = partial(drafts.for_rows, most=LONGEST_DRAFT)
     drafts.learn(reply([9], [1, 2, 3, 4, 5, 6, 0]))
     assert guess([[reply([1, 2], [3])]]) == [[4, 5, 6]]
     drafts.learn(reply([9], [1, 2, 3, 4, 7, 0]))
     assert guess([[reply([1, 2], [3])]]) == [[4]]
     copying = reply([2, 3, 4, *range(20, 40), 1, 2], [3])
-    assert guess([[copying]]) == [[4, *range(20, 19 + LONGEST)]]
+    assert guess([[copying]]) == [[4, *range(20, 19 + LONGEST_DRAFT)]]
     assert guess([[copying], [reply(copying.prompt, [3], most=4)]]) == [[4, 20]] * 2
     assert guess([[copying], [reply([8], [8])]]) == [[], []]

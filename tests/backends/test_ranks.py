@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stemloop as sl
 from stemloop.algo.losses import PolicyLoss
+from stemloop.api.scaling import restarting
 from stemloop.backends.learner import LocalLearner
 from stemloop.backends.ranks.driving import TeamLearner, TeamSampler
 from stemloop.backends.ranks.orders import Recipe, to_all
@@ -24,6 +25,7 @@ from stemloop.backends.ranks.spawned import Spawned
 from stemloop.backends.sampler import local_sampler
 from stemloop.config.backend import BackendConfig
 from stemloop.config.training import AlgoConfig, LoraConfig
+from stemloop.errors import RankLost, StemloopError
 from stemloop.model.loading import load_policy
 from stemloop.model.sources import locate
 from stemloop.protocols import Weights
@@ -259,3 +261,15 @@ def test_4_bit_lora_trains_and_the_sampler_agrees(job):
     assert sum(p.dtype == torch.uint8 for p in model.parameters()) == 14
     with pytest.raises(sl.InputError, match="rank above 0"):
         load_policy(locate(job["model"]), None, config, LoraConfig(rank=0))
+
+
+def test_restarts_end_at_max_restarts():
+    tries = []
+
+    def train():
+        tries.append(1)
+        raise RankLost("rank 1 died")
+
+    with pytest.raises(StemloopError, match=r"rank 1 died, and backend.max_restarts \(2\)"):
+        restarting(BackendConfig(max_restarts=2), train)
+    assert len(tries) == 3

@@ -75,7 +75,7 @@ def ask(judge, reply="abc"):
 
 def test_a_request_has_the_rubric_the_key_and_only_the_named_fields(server, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", KEY + "\n")
-    judge = server.judge(show=["answer"], options={"temperature": None, "seed": 1})
+    judge = server.judge(show=["answer"], request={"temperature": None, "seed": 1})
     assert rewards(judge, "abc") == [0.3]
     ((path, authorization, body),) = server.seen
     assert (path, authorization) == ("/v1/chat/completions", f"Bearer {KEY}")

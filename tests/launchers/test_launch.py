@@ -292,3 +292,14 @@ def test_only_ray_starts_servers_on_several_machines():
 def test_the_command_line_refuses_with_exit_code_2(line, message):
     result = CliRunner().invoke(app, line.split())
     assert (result.exit_code, result.stdout) == (2, "") and message in result.stderr
+
+
+def test_a_run_goes_to_the_folder_that_ray_runs_names():
+    assert "--out /shared/first-try" in str(dry(job={"ray_runs": "/shared/"})["manifest"])
+    with pytest.raises(sl.InputError, match="absolute path"):
+        dry(job={"ray_runs": "shared"})
+
+
+def test_a_config_with_no_model_is_told_how_to_name_one():
+    with pytest.raises(sl.InputError, match="--set model=NAME"):
+        dry(put("bare.yaml", "env: triage"))

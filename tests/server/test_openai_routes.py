@@ -354,7 +354,7 @@ def test_a_correction_is_what_gets_learned(start, tmp_path):
         "/feedback", body={"id": answer.id, "correction": {"tool_calls": [call]}}, cast_to=object
     )
     sl.ingest(tmp_path / "record.jsonl", out=tmp_path / "traces.jsonl")
-    sl.curate(tmp_path / "traces.jsonl", out=tmp_path / "data", test_share=0)
+    sl.curate(tmp_path / "traces.jsonl", out=tmp_path / "data", holdout=0)
     (lesson,), (task,) = (
         read_jsonl(tmp_path / f"data/{n}.jsonl") for n in ("train", "train_tasks")
     )

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import httpx2
 import pytest
@@ -261,3 +262,10 @@ def test_the_client_never_imports_torch(server, start):
     subprocess.run([sys.executable, "-c", program, server()], check=True)
     with pytest.raises(sl.InputError, match="start it with --train"):
         sl.connect(str(start().base_url))
+
+
+def test_a_server_with_a_newer_protocol_is_refused(server, monkeypatch):
+    url = server()
+    monkeypatch.setattr(link, "wire", SimpleNamespace(**vars(link.wire) | {"PROTOCOL": 0}))
+    with pytest.raises(sl.InputError, match="newer Stemloop"):
+        sl.connect(url)

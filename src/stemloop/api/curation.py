@@ -155,7 +155,7 @@ def _advise(report: Json, choice: Choice) -> None:
     config, kept = choice.config, report["kept"]
     if not kept:
         log.warning("no conversation is fit for SFT; dropped.jsonl says why")
-    elif config.test_share and report["clusters"]["largest"] > kept / 2:
+    elif config.holdout and report["clusters"]["largest"] > kept / 2:
         note = "%d of %d conversations are one cluster of paraphrases, so the test set has %d"
         log.warning(note, report["clusters"]["largest"], kept, report["test"])
     if unlabelled := report["tasks"]["unlabelled"]:

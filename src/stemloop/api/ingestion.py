@@ -72,10 +72,7 @@ class _Ingestion:
         self.settings, self.spool, self.now = settings, spool, time.time()
         if not settings.sources:
             raise InputError("name a source: a file, a folder, - or a server (see --help)")
-        self.out = Path(settings.out).expanduser()
-        files.check_writable(self.out, folder=False)
-        if self.out.suffix.lower() in {*sources.TABLES, ".gz"}:
-            raise InputError(f"{self.out}: the output is JSONL; give it a name that ends in .jsonl")
+        self.out = files.jsonl_target(settings.out)
         self.since, self.until = self._moment("since", 0), self._moment("until", math.inf)
         if self.since >= min(self.until, self.now) and settings.since:
             raise InputError("since must be in the past, and earlier than until")
@@ -131,7 +128,7 @@ class _Ingestion:
         feeds: list[Feed] = []
         for kind, _, target in (server.partition(":") for server in servers):
             if kind == "mlflow":
-                feeds.append(MlflowFeed(target, settings.tracking_uri))
+                feeds.append(MlflowFeed(target, settings.mlflow_uri))
             else:
                 feeds += azure_feeds(target, credential, settings.azure_endpoint)
         new = 0

@@ -71,6 +71,8 @@ def prepare(
     given.pop("job", None)
     if job.command != "serve" and not both.get("out"):
         given["out"] = f"runs/{name}"
+    if not both.get("model") and job.command != "loop":
+        raise InputError("model is required: put it in the config, or pass --set model=NAME")
     settings = resolve(KINDS[job.command], config, given)
     values = _plain(settings.model_dump(exclude_unset=True))
     out = Path(values.pop("out", f"runs/{name}")).expanduser().absolute()

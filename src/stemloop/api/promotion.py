@@ -16,7 +16,6 @@ from stemloop.model.sources import (
     WEIGHT_FILES,
     Source,
     locate,
-    read_json,
 )
 from stemloop.records import Json
 from stemloop.store import files
@@ -95,7 +94,7 @@ def _evidence(path: Path) -> Json:
     file = path / "gate.json" if path.is_dir() else path
     if not file.is_file():
         raise InputError(f"{file}: no such file; stemloop gate writes it")
-    found = read_json(file)
+    found = files.read_json(file)
     if found.get("kind") != "gate":
         raise InputError(f"{file} is not a verdict of stemloop gate")
     check_version(found.get("format"), VERDICT_FORMAT, file)
@@ -148,7 +147,7 @@ def _copy(store: Registry, source: Source, base: Path | None) -> None:
         for file in {file for kind in SMALL_FILES + WEIGHT_FILES for file in origin.glob(kind)}:
             shutil.copyfile(file, folder / file.name)
         if base:
-            settings = read_json(folder / ADAPTER_CONFIG)
+            settings = files.read_json(folder / ADAPTER_CONFIG)
             files.write_json(folder / ADAPTER_CONFIG, settings | {"base_model_name_or_path": base})
         if Source(source.name, folder, False, source.base).fingerprint != source.fingerprint:
             raise StemloopError(f"{source.name} changed while it was copied; repeat the command")

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from stemloop.backends.cache import PrefixCache
-from stemloop.backends.drafts import LONGEST
 from stemloop.backends.draws import Reply
 from stemloop.model.attention import Layer, additive
+from stemloop.model.memory import LONGEST_DRAFT
 
 Partial = tuple[Tensor, Tensor]  # attention over some keys, and the log of its softmax's divisor
 
@@ -59,7 +59,7 @@ class Cohort:
         self.size = len(positions) + self.lanes * self.longest
         self.length = 0
         self.drafts: list[list[int]] = []  # for the next pass: none, or one for each row
-        self.reach = LONGEST  # of a draft
+        self.reach = LONGEST_DRAFT
         self._masks: dict[int | None, tuple[Tensor, Tensor]] = {}
 
     @property

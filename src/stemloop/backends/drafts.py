@@ -6,9 +6,9 @@ An agent's turns are mostly the same few calls, filled with words from the conve
 from collections.abc import Sequence
 
 from stemloop.backends.draws import Reply
+from stemloop.model.memory import LONGEST_DRAFT
 
 CUE = 3  # tokens that a guess goes by
-LONGEST = 6
 MOST_CUES = 200_000
 
 
@@ -50,7 +50,7 @@ class Drafts:
 
 def next_reach(reach: int, right: int) -> int:
     """The longest draft after one with so many tokens right. Free text soon gets short ones."""
-    return min(reach + 2, LONGEST) if right else max(reach // 2, 1)
+    return min(reach + 2, LONGEST_DRAFT) if right else max(reach // 2, 1)
 
 
 def _text(tokens: Sequence[int]) -> str:

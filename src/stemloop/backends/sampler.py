@@ -19,13 +19,13 @@ from stemloop.backends.static import StaticDecoder
 from stemloop.model.attention import hidden_states
 from stemloop.model.head import as_factor, project, softcap
 from stemloop.model.linear import PackedLinear, can_pack, pack_linears
+from stemloop.model.memory import MOST_STEMS
 from stemloop.model.policy import Policy
 from stemloop.protocols import Weights
 from stemloop.records import Request, Sampling, Turn
 from stemloop.tree.packs import Pack, common, split
 
 SHORTEST_STEM = 64  # a shorter one is cheaper to copy than to attend to by itself
-MOST_STEMS = 4
 BUSY_SHARE = 0.8  # of the cache; the rest is for conversations that wait for a tool
 
 
@@ -274,11 +274,13 @@ class TreeSampler(PlainSampler):
             at = [at + i * c.width + place for c, at in going.items() for i in range(len(c.rows))]
             rows = [row for cohort in going for row in cohort.rows]
             draw(logits if len(at) == len(logits) else logits[at], rows, self.version)
-            for cohort in going:
+            for cohort in list(going):
                 cohort.length += 1
-                if cohort.width > 1 and not cohort.follows_draft(place):
-                    cohort.reach = next_reach(cohort.reach, place)
-            going, place = {c: at for c, at in going.items() if c.follows_draft(place)}, place + 1
+                if not cohort.follows_draft(place):
+                    del going[cohort]
+                    if cohort.width > 1:
+                        cohort.reach = next_reach(cohort.reach, place)
+            place += 1
         for cohort in cohorts:
             for reply in (reply for row in cohort.rows for reply in row):
                 if reply.done and reply.params.keep:

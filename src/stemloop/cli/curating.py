@@ -30,7 +30,7 @@ def curate(
         list[str] | None,
         option("An evaluation set to keep away from. May be repeated.", metavar="FILE"),
     ] = None,
-    test_share: Annotated[
+    holdout: Annotated[
         float | None, option("The share of clusters to hold out. Default 0.1.", metavar="SHARE")
     ] = None,
     min_feedback: Annotated[

@@ -28,7 +28,7 @@ def ingest(
         Text, option("How much of the last pull to fetch again. Default 24h.", metavar="LENGTH")
     ] = None,
     feedback: Annotated[Text, option("The score that is users' feedback.", metavar="NAME")] = None,
-    tracking_uri: Annotated[Text, option("The MLflow server.", metavar="URL")] = None,
+    mlflow_uri: Annotated[Text, option("The MLflow server.", metavar="URL")] = None,
     credential: Annotated[Text, option("For Azure: cli or environment.", metavar="KIND")] = None,
     config: Config = None,
     sets: Sets = None,

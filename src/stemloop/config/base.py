@@ -12,11 +12,17 @@ def _not_bool(value: Any) -> Any:
     return value
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path) else value
+
+
 Int = Annotated[int, BeforeValidator(_not_bool)]
 Float = Annotated[float, BeforeValidator(_not_bool)]
 Place = Annotated[
     str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)
 ]
+Names = Annotated[list[str], BeforeValidator(_listed)]
+Places = Annotated[list[Place], BeforeValidator(_listed)]
 
 
 class Section(BaseModel):

@@ -1,16 +1,11 @@
 """The options of `curate`."""
 
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from stemloop.config.base import Float, Int, Place, Section
+from stemloop.config.base import Float, Int, Place, Places, Section
 from stemloop.config.common import EnvConfig
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | Path) else value
 
 
 class JudgeConfig(Section):
@@ -38,9 +33,9 @@ class JudgeConfig(Section):
 class CurateConfig(EnvConfig):
     out: Place
     """The folder to write or replace."""
-    exclude: Annotated[list[Place], BeforeValidator(_listed)] = []
+    exclude: Places = []
     """Evaluation sets. Nothing near one of their prompts is kept."""
-    test_share: Float = Field(default=0.1, ge=0, lt=1)
+    holdout: Float = Field(default=0.1, ge=0, lt=1)
     """The share of clusters that are held out."""
     min_feedback: Float = 0.5
     """The lowest `scores.feedback` that is good."""

@@ -1,13 +1,11 @@
 """The options of `eval`, `gate`, `score` and `audit`."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from stemloop.config.base import Float, Int, Place, Section
+from stemloop.config.base import Float, Int, Names, Place, Section
 from stemloop.config.common import EnvConfig, JobConfig, RolloutConfig
-
-Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
 class EvalConfig(RolloutConfig, JobConfig):

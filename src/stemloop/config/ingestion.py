@@ -1,23 +1,18 @@
 """The options of `ingest`."""
 
 from datetime import date
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from stemloop.config.base import Place, Section
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
+from stemloop.config.base import Place, Places, Section
 
 # YAML reads an unquoted date as a date.
 Moment = Annotated[str, BeforeValidator(lambda v: v.isoformat() if isinstance(v, date) else v)]
 
 
 class IngestConfig(Section):
-    sources: Annotated[list[Place], BeforeValidator(_listed)] = []
+    sources: Places = []
     """Files, folders, `-`, `mlflow:EXPERIMENT` or `appinsights:WORKSPACE`."""
     out: Place
     """The JSONL file to write."""
@@ -29,7 +24,7 @@ class IngestConfig(Section):
     """How much of the last pull to fetch again, for late spans and feedback."""
     feedback: str | None = Field(default=None, min_length=1)
     """The score that holds users' feedback, if its name is not a usual one."""
-    tracking_uri: str | None = None
+    mlflow_uri: str | None = None
     """The MLflow server. Default: MLFLOW_TRACKING_URI."""
     credential: Literal["cli", "environment"] | None = None
     """How to sign in to Azure. From Python, also a credential object."""

@@ -1,11 +1,12 @@
 """The `job` section: what `launch` asks a platform for."""
 
+import re
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from stemloop.config.azure import AzureOptions
-from stemloop.config.base import Int, Place
+from stemloop.config.base import Int, Place, Places
 from stemloop.config.kubernetes import KubernetesOptions, Text
 
 
@@ -24,9 +25,9 @@ class LaunchConfig(KubernetesOptions, AzureOptions):
     """Environment variables. They appear in the manifest, so none may be a secret."""
     secrets: dict[str, str] = {}
     """Variables that the platform fills in: a name, and where the platform keeps its value."""
-    include: list[Place] = []
+    include: Places = []
     """Further files and folders to ship, such as those that your environment's code opens."""
-    cluster_paths: list[Place] = []
+    cluster_paths: Places = []
     """Absolute folders that the cluster has. A path below one is passed on, and not shipped."""
     ray_address: str | None = None
     """Ray's Jobs API. Default: $RAY_API_SERVER_ADDRESS, $RAY_ADDRESS, else port 8265 here."""
@@ -34,3 +35,10 @@ class LaunchConfig(KubernetesOptions, AzureOptions):
     """The folder on the Ray cluster that gets the run. All of its nodes must share it."""
     ray_autoscale: bool = False
     """Submit to a Ray cluster that lacks the GPUs now, since it will add them."""
+
+    @field_validator("image")
+    @classmethod
+    def _is_image(cls, image: str | None) -> str | None:
+        if image and not re.fullmatch(r"\w[-.:/@\w]{0,499}", image, re.ASCII):
+            raise ValueError("not an image: give it as REPOSITORY:TAG")
+        return image

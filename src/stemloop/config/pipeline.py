@@ -1,15 +1,13 @@
 """The options of `loop`."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from stemloop.config.base import Place
+from stemloop.config.base import Place, Places
 from stemloop.config.common import RolloutConfig
 
 Options = Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is True else v)]
-Places = Annotated[list[Place], BeforeValidator(lambda v: [v] if isinstance(v, str | Path) else v)]
 
 
 class LoopConfig(RolloutConfig):

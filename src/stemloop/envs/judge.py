@@ -40,7 +40,7 @@ class Judge:
     With `group`, it sees the replies to a task side by side. `show` names fields of `task.info`
     for it to see. The key is `api_key`, or else the variable JUDGE_API_KEY. `timeout` is the
     seconds for one verdict, waits and retries included. `cache` is a folder that keeps verdicts
-    between jobs. `options` go into each request; None removes one.
+    between jobs. `request` has more fields for each request; None removes one.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Judge:
         timeout: float = 55,
         concurrency: int = 16,
         cache: str | Path | None = None,
-        options: Mapping[str, Any] | None = None,
+        request: Mapping[str, Any] | None = None,
     ) -> None:
         for what, text in {"rubric": rubric, "model": model, "name": name}.items():
             if not isinstance(text, str) or not text.strip():
@@ -65,7 +65,7 @@ class Judge:
         key = os.environ.get("JUDGE_API_KEY", "") if api_key is None else api_key
         self._client = Client(base_url, key, retries, timeout, concurrency)
         self._cache = Cache(cache)
-        given = {"temperature": 0, **(options or {}), "model": model}
+        given = {"temperature": 0, **(request or {}), "model": model}
         self._request = {key: value for key, value in given.items() if value is not None}
         self.rubric, self.model, self.group = rubric.strip(), model, group
         self.show = [show] if isinstance(show, str) else list(show)

@@ -13,6 +13,7 @@ Parts = dict[str, float]  # bytes, by what holds them
 
 NF4 = 0.5 + 4 / 64  # four bits, and an fp32 scale for each block of 64
 MOST_STEMS = 4  # that the sampler keeps
+LONGEST_DRAFT = 6
 STRANDED = 1 / 3  # measured: of what checkpointing frees, the share that glibc can't use again
 
 
@@ -238,8 +239,10 @@ class Memory:
         live = 0 if self._kernels else self._live
         pack = min(self.budget + batch.longest, batch.tokens)
         prefill = pack * (2 * shape.cached * self.width + 3 * 4 * shape.inner)
-        rows = min(512 if self.device.cuda else 64, batch.episodes)
-        logits = 4 * 4 * rows * shape.vocabulary
+        most = 512 if self.device.cuda else 64
+        rows = min(most, batch.episodes)
+        drafted = 0 if self._kernels else min(2 * most - rows, LONGEST_DRAFT * rows)
+        logits = 4 * (4 * rows + drafted) * shape.vocabulary
         return {"decoding": live * shape.cached * self.width + prefill + logits}
 
     def server(self) -> float:

@@ -109,3 +109,11 @@ def check_writable(path: Path, *, folder: bool) -> None:
     parent = next(p for p in (path if folder else path.parent, *path.parents) if p.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"can't write {path}: {parent} is not a writable folder")
+
+
+def jsonl_target(out: str | Path) -> Path:
+    path = Path(out).expanduser()
+    check_writable(path, folder=False)
+    if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".gz"):
+        raise InputError(f"{path}: the output is JSONL; give it a name that ends in .jsonl")
+    return path

@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from stemloop.chat.calls import depth
 from stemloop.errors import InputError, first_line
 from stemloop.records import Json
 from stemloop.store import arrow
+from stemloop.store.stream import finite
 
 MAX_FILE_BYTES = 2**30
 MAX_DEPTH = 64
@@ -129,7 +129,7 @@ def _json(source: str, text: str) -> Iterator[tuple[str, Any]]:
 
 def _json_values(source: str, text: str) -> Iterator[tuple[str, Any]]:
     # NaN is how pandas writes a missing value.
-    decoder = json.JSONDecoder(parse_constant=lambda _: None, parse_float=_finite)
+    decoder = json.JSONDecoder(parse_constant=lambda _: None, parse_float=finite)
     content = re.compile(r"[^\s\ufeff\x1a]")
     line, counted, end = 1, 0, 0
     while found := content.search(text, end):
@@ -145,10 +145,6 @@ def _json_values(source: str, text: str) -> Iterator[tuple[str, Any]]:
         except (RecursionError, ValueError) as error:
             raise InputError(f"{source}, line {line}: a value is too deep or too long") from error
         yield f"line {line}", value
-
-
-def _finite(text: str) -> float | None:
-    return number if math.isfinite(number := float(text)) else None
 
 
 def _table(source: str, text: str) -> Iterator[tuple[str, Json]]:

@@ -102,7 +102,7 @@ class Depth:
             return None
 
 
-def _finite(text: str) -> float | None:
+def finite(text: str) -> float | None:
     return number if math.isfinite(number := float(text)) else None
 
 
@@ -120,7 +120,7 @@ class _Reader:
         self.depth = Depth(MAX_DEPTH)
         # NaN is how pandas writes a missing value.
         self.decoder = json.JSONDecoder(
-            parse_constant=lambda _: None, parse_float=_finite, parse_int=_whole
+            parse_constant=lambda _: None, parse_float=finite, parse_int=_whole
         )
 
     def read(self) -> Iterator[Record]:

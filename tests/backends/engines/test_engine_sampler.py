@@ -201,6 +201,14 @@ def test_log_probs_from_before_the_temperature_are_found_at_the_start(rig, engin
 
 @only_vllm
 @pytest.mark.slow
+def test_engine_tolerance_lets_a_known_gap_pass(rig, tiny):
+    rig.open([rig.replica(model=tiny(seed=1))], engine_tolerance=100)
+    (turn,) = rig.sample([PROMPT], PARAMS)
+    assert max(rig.gaps(turn)) > BackendConfig().engine_tolerance
+
+
+@only_vllm
+@pytest.mark.slow
 def test_one_replica_with_another_model_is_found_at_the_start(rig, tiny):
     replicas = [rig.replica(), rig.replica(model=tiny(seed=1))]
     with pytest.raises(StemloopError, match="another model") as caught:

@@ -14,15 +14,15 @@ from stemloop.data.curate import output
 def test_the_command_needs_no_torch_and_repeats_its_bytes(curated, tmp_path):
     log = tmp_path / "log.jsonl"
     sl.tasks(env="triage", count=60, traces=log, mistakes=0.3)
-    first = curated(log, test_share=0.3)
+    first = curated(log, holdout=0.3)
     script = "import sys; sys.modules['torch'] = None; from stemloop.cli.main import main; main()"
-    flags = f"curate {log} --out {tmp_path}/again --test-share 0.3 --json".split()
+    flags = f"curate {log} --out {tmp_path}/again --holdout 0.3 --json".split()
     assert (
         json.loads(subprocess.check_output([sys.executable, "-c", script, *flags])) == first.report
     )
     for name in output.FILES:
         assert (tmp_path / "again" / name).read_bytes() == (first.out / name).read_bytes()
-    assert curated(log, test_share=0.6).report["sha256"] != first.report["sha256"]
+    assert curated(log, holdout=0.6).report["sha256"] != first.report["sha256"]
 
 
 def test_the_outputs_train_and_evaluate(curated, make, tiny, tmp_path):
@@ -31,7 +31,7 @@ def test_the_outputs_train_and_evaluate(curated, make, tiny, tmp_path):
         make.chat(make.prose(i, 3), reply, tools=make.tools, feedback=1)
         for i, reply in enumerate(replies)
     ]
-    got = curated(rows, test_share=0.3)
+    got = curated(rows, holdout=0.3)
     model = {"model": tiny(), "backend.device": "cpu"}
     run = sl.sft(**model, data=got.out / "train.jsonl", out=tmp_path / "sft", steps=1)
     assert run.metrics[-1]["loss"] > 0
@@ -58,7 +58,7 @@ def test_sft_learns_the_same_from_any_shape_after_curation(curated, make, tmp_pa
         make.chat("Five?", skipped, "Again?", "Cinco.", big=10**30),
         make.chat("Six?", "Seis.", "Seven?", "Siete.", trace_format=1, start=3),
     ]
-    got = curated(rows, test_share=0)
+    got = curated(rows, holdout=0)
     before, after = (
         [(c.messages, c.info) for c in read_conversations(str(path), False)[0]]
         for path in (tmp_path / "traces.jsonl", got.out / "train.jsonl")
@@ -85,7 +85,7 @@ def test_files_as_people_save_them(curated, make, tmp_path):
 def test_an_unreadable_row_costs_only_itself(curated, make):
     good = make.chat("Why?", "So.", id="same")
     bad = ['{"messages": [', {"a": 1}, good | {"scores": [1]}, good | {"trace_format": 2}, "[1]"]
-    got = curated([good, *bad, make.chat("How?", "Thus.", id="same")], test_share=0)
+    got = curated([good, *bad, make.chat("How?", "Thus.", id="same")], holdout=0)
     assert [row["id"] for row in got.kept] == ["same", "same-2"]
     assert [(row["reason"], row["where"][-6:]) for row in got.dropped] == [
         ("unreadable", f"line {n}") for n in range(2, 7)

@@ -148,7 +148,14 @@ def test_the_judge_sees_only_redacted_survivors(curated, make):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/v1"
-        got = curated(rows, judge={"rubric": "Be kind.", "model": "m", "base_url": url})
+        judge = {"rubric": "Be kind.", "model": "m", "base_url": url}
+        got, lenient = curated(rows, judge=judge), curated(rows, judge=judge | {"min_score": 0.2})
         server.shutdown()
+    assert {row["id"] for row in lenient.kept} == {"kind", "rude"}
     assert [row["scores"] for row in got.kept] == [{"judge": 0.9}] and got.why["rude"] == "judge"
-    assert len(seen) == 2 and "al@mail.test" not in "".join(seen)
+    assert len(seen) == 4 and "al@mail.test" not in "".join(seen)
+
+
+def test_min_feedback_says_which_ratings_are_good(curated, make):
+    rows = [make.chat(make.prose(x), "Yes.", id=x, feedback=x) for x in (1, 3, 4, 5)]
+    assert curated(rows, min_feedback=4).why == {"1": "feedback", "3": "feedback"}

@@ -74,7 +74,7 @@ def test_another_order_id_is_a_paraphrase_but_no_duplicate(curated, make):
         make.chat(f"{make.prose(i % 20, 30)} order {i}", make.call({"order": str(i)}), id=i)
         for i in range(100)
     ]
-    got = curated(rows, test_share=0.3)
+    got = curated(rows, holdout=0.3)
     assert len(got.kept) == len(got.tasks) == 100 and got.test and got.train
     assert got.report["clusters"] == {"count": 20, "largest": 5}
     assert all(got.side[str(i)] == got.side[str(i % 20)] for i in range(100))
@@ -92,7 +92,7 @@ def test_clusters_turns_and_bad_replies_stay_with_their_kin(curated, make):
             make.chat("Hi!", "Hello.", ask, "Four.", id=f"{i} greeted"),
             make.chat(f"{ask} by 5 pm", "Wrong.", id=f"{i} bad", feedback=0),
         ]
-    got = curated(rows, test_share=0.3)
+    got = curated(rows, holdout=0.3)
     assert len(got.side) == 180 and got.test
     assert all(row["cluster"] == f"k{row['id'].split()[0]}" for row in got.kept + got.tasks)
 
@@ -107,18 +107,16 @@ def test_more_traces_move_none_of_the_old(curated, make):
 
 def test_a_row_that_links_both_sides_brings_them_to_training(curated, make):
     rows = [make.chat(make.prose(i), "Yes.", id=i, cluster=i) for i in range(40)]
-    old = curated(rows, test_share=0.3)
+    old = curated(rows, holdout=0.3)
     link = make.chat(old.test[0]["messages"][0]["content"], "No.", cluster=old.train[0]["cluster"])
-    new = curated([*rows, link], test_share=0.3)
+    new = curated([*rows, link], holdout=0.3)
     assert {id for id in old.side if old.side[id] != new.side[id]} == {old.test[0]["id"]}
 
 
 def test_two_clusters_fill_both_sides(curated, make):
     rows = [make.chat(make.prose(i), "Yes.") for i in range(2)]
-    assert (
-        len(curated(rows, test_share=0.001).test) == len(curated(rows, test_share=0.999).train) == 1
-    )
-    assert not curated(rows, test_share=0).test and not curated(rows[:1]).test
+    assert len(curated(rows, holdout=0.001).test) == len(curated(rows, holdout=0.999).train) == 1
+    assert not curated(rows, holdout=0).test and not curated(rows[:1]).test
 
 
 def test_nothing_near_an_evaluation_set_is_left(curated, make, tmp_path):
@@ -216,3 +214,13 @@ def test_an_accent_is_the_same_however_it_is_spelt(curated, make, tmp_path):
     (tmp_path / "eval.jsonl").write_text(json.dumps({"prompt": "D\xe9j\xe0 exp\xe9di\xe9 ?"}))
     row = make.chat("De\u0301ja\u0300 expe\u0301die\u0301 ?", "Oui.")
     assert curated([row], exclude=tmp_path / "eval.jsonl").report["reasons"] == {"near_eval": 1}
+
+
+def test_each_similarity_is_an_option(curated, make):
+    rng, ask, reply = random.Random(0), make.prose(1, 90), make.prose(2, 60)
+    rows = [make.chat(edited(ask, 1, rng), edited(reply, 1, rng)) for _ in range(4)]
+    assert len(curated(rows).kept) == 1
+    every = curated(rows, duplicate_similarity=1)
+    assert len(every.kept) == 4 and every.report["clusters"]["count"] == 1
+    apart = curated(rows, duplicate_similarity=1, paraphrase_similarity=1)
+    assert apart.report["clusters"]["count"] == 4

@@ -215,7 +215,7 @@ def test_mlflow_traces_are_pulled_incrementally(ingest, mlflow_server, monkeypat
         return [json.loads(line) for line in printed.splitlines() if line.startswith(b"{")]
 
     def pull(**options):
-        return ingest("mlflow:ingest", tracking_uri=mlflow_server, **options)
+        return ingest("mlflow:ingest", mlflow_uri=mlflow_server, **options)
 
     monkeypatch.setattr(from_mlflow, "PAGE", 2)
     exported, found = ingest(*converse("a", "b", "c")), pull()
@@ -240,4 +240,4 @@ def test_mlflow_traces_are_pulled_incrementally(ingest, mlflow_server, monkeypat
     assert [row["scores"].get("feedback") for row in later.rows] == [None, 0, None, None]
     assert len(pull(until=later.rows[2]["meta"]["time"]).rows) == 2
     with pytest.raises(InputError, match="no experiment 'absent'"):
-        ingest("mlflow:absent", tracking_uri=mlflow_server)
+        ingest("mlflow:absent", mlflow_uri=mlflow_server)

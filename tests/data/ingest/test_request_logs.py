@@ -316,7 +316,7 @@ def test_a_range_of_time_keeps_conversations_whole(ingest):
         ("in.jsonl", {"since": "yesterday"}, "since: give a time"),
         ("in.jsonl", {"since": "1d", "until": "2d"}, "earlier than until"),
         ("in.jsonl", {}, r"in.jsonl, line 1: not a known trace format; its fields are a"),
-        ("mlflow:x", {}, "--tracking-uri"),
+        ("mlflow:x", {}, "--mlflow-uri"),
         ("appinsights:x", {}, "a workspace's id"),
         ("appinsights:" + "0" * 36, {}, "--credential cli"),
         ("appinsights:" + "0" * 36, {"credential": "default"}, "'cli' or 'environment'"),

@@ -14,8 +14,8 @@ from launchers.azure.mock_azure import WORKSPACE
 
 import stemloop as sl
 from stemloop.launchers.azure import node
-from stemloop.launchers.azure.access import sign_in
 from stemloop.launchers.azure.azureml import LINKS
+from stemloop.store.azure_identity import sign_in
 
 
 def save(folder, files):

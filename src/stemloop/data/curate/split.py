@@ -27,7 +27,7 @@ class Split:
 
         tickets = np.zeros(len(rows))
         np.maximum.at(tickets, self.clusters[self._founds], rows["ticket"][self._founds] / 2**64)
-        self.test = _held_out(tickets[self.clusters], wanted, ledger.config.test_share)
+        self.test = _held_out(tickets[self.clusters], wanted, ledger.config.holdout)
         self._elders = np.unique(self.clusters, return_index=True)[1]
         given = zip(self.clusters.tolist()[::-1], ledger.names[::-1], strict=True)
         self._names = {cluster: name for cluster, name in given if name}

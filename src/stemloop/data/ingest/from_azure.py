@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -15,6 +14,7 @@ from stemloop.data.ingest.pulls import Page
 from stemloop.data.ingest.times import iso, seconds
 from stemloop.errors import InputError, StemloopError, first_line, require
 from stemloop.records import Json
+from stemloop.store.azure_identity import sign_in
 
 log = logging.getLogger("stemloop")
 
@@ -37,7 +37,6 @@ RESOURCE = {
     "AppGenAIContent": ("TimeGenerated", None),
 }
 MARKS = ("gen_ai.", "openinference.", "llm.request.")
-PRINCIPAL = ("AZURE_TENANT_ID", "AZURE_CLIENT_ID")
 
 
 def azure_feeds(target: str, credential: Any, endpoint: str) -> list["AzureFeed"]:
@@ -61,26 +60,12 @@ def azure_feeds(target: str, credential: Any, endpoint: str) -> list["AzureFeed"
 
 
 def _credential(choice: Any) -> Any:
-    """Never the default chain: it probes the machine's metadata address."""
     if choice is None:
         raise InputError(
             "say how to sign in to Azure: --credential cli (after az login), or "
             "--credential environment (a service principal in the AZURE_* variables)"
         )
-    if not isinstance(choice, str):
-        return choice
-    identity = require("azure.identity", "azure", PURPOSE)
-    if choice == "cli":
-        return identity.AzureCliCredential()
-    secret = os.environ.get("AZURE_CLIENT_SECRET") or os.environ.get(
-        "AZURE_CLIENT_CERTIFICATE_PATH"
-    )
-    if not secret or not all(map(os.environ.get, PRINCIPAL)):
-        raise InputError(
-            "--credential environment needs AZURE_TENANT_ID, AZURE_CLIENT_ID, and "
-            "AZURE_CLIENT_SECRET or AZURE_CLIENT_CERTIFICATE_PATH"
-        )
-    return identity.EnvironmentCredential()
+    return sign_in(choice) if isinstance(choice, str) else choice
 
 
 class AzureFeed:

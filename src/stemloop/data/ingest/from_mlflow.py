@@ -18,9 +18,7 @@ THREADS = 8
 class MlflowFeed:
     def __init__(self, experiment: str, uri: str | None) -> None:
         if not (uri := uri or os.environ.get("MLFLOW_TRACKING_URI")):
-            raise InputError(
-                "name the MLflow server: pass --tracking-uri or set MLFLOW_TRACKING_URI"
-            )
+            raise InputError("name the MLflow server: pass --mlflow-uri or set MLFLOW_TRACKING_URI")
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")  # its own 7 take minutes
         self.mlflow = require("mlflow", "mlflow", "pulling from MLflow")

@@ -3,7 +3,7 @@
 from itertools import product, starmap
 
 # One sentence per request, so that two of them can share a message.
-REQUESTS = {
+_SENTENCES = {
     "return": {
         "train": [
             "I have gone off the {item}, so please refund it.",
@@ -189,6 +189,9 @@ def _joined(joint: str, cause: str, wish: str) -> str:
     return text[0].upper() + text[1:]
 
 
-for _request, _clauses in _CLAUSES.items():
-    _own = REQUESTS[_request]["train"]
-    _own[:] = dict.fromkeys([*_own, *starmap(_joined, product(_JOINTS, *_clauses))])
+def _widened(request: str) -> list[str]:
+    joined = starmap(_joined, product(_JOINTS, *_CLAUSES.get(request, ([], []))))
+    return list(dict.fromkeys([*_SENTENCES[request]["train"], *joined]))
+
+
+REQUESTS = {name: splits | {"train": _widened(name)} for name, splits in _SENTENCES.items()}

@@ -1,7 +1,5 @@
-"""Signing in to Azure, and what to say when it refuses."""
+"""Asking Azure, and what to say when it refuses."""
 
-import logging
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,29 +10,11 @@ from stemloop.errors import InputError, StemloopError, first_line, require
 T = TypeVar("T")
 
 RETRIES, CAUSE_CHARS = 8, 700
-PRINCIPAL = ("AZURE_TENANT_ID", "AZURE_CLIENT_ID")
-PROOFS = ("AZURE_CLIENT_SECRET", "AZURE_CLIENT_CERTIFICATE_PATH")
 MORE_QUOTA = "ask for more in the portal, or lower job.nodes or job.gpus, or change job.machine"
 
 
 def sdk(module: str) -> Any:
     return require(f"azure.{module}", "azure", "Azure")
-
-
-def sign_in(choice: str) -> Any:
-    """Never the default chain: it probes the machine's metadata address."""
-    identity = sdk("identity")
-    if not (its_log := logging.getLogger("azure.identity")).handlers:
-        its_log.addHandler(logging.NullHandler())  # or it prints each failure before we do
-    if choice == "cli":
-        return identity.AzureCliCredential(process_timeout=30)
-    if choice == "managed":
-        client = os.environ.get("AZURE_CLIENT_ID") or os.environ.get("DEFAULT_IDENTITY_CLIENT_ID")
-        return identity.ManagedIdentityCredential(client_id=client)
-    if not all(map(os.environ.get, PRINCIPAL)) or not any(map(os.environ.get, PROOFS)):
-        needed = f"{', '.join(PRINCIPAL)}, and {' or '.join(PROOFS)}"
-        raise InputError(f"job.credential=environment needs {needed}")
-    return identity.EnvironmentCredential()
 
 
 def pipeline(url: str, credential: Any, scope: str) -> Any:

@@ -23,8 +23,6 @@ def fits(pattern: str, text: str) -> re.Match[str] | None:
 
 def check_options(job: LaunchConfig) -> None:
     """Those that jobs and deployments share."""
-    if job.image and not fits(r"\w[-.:/@\w]{0,499}", job.image):
-        raise InputError(f"{job.image!r} is not an image: pass --image as REPOSITORY:TAG")
     if job.identity and not fits(IDENTITY, job.identity):
         raise InputError("job.identity must be a resource id, as `az identity show --query id` has")
     for key in ("storage", "start_from"):

@@ -8,9 +8,10 @@ from urllib.parse import urlsplit
 
 from stemloop.errors import InputError, StemloopError
 from stemloop.launchers.azure import blobs
-from stemloop.launchers.azure.access import asking, found, pipeline, sdk, sign_in
+from stemloop.launchers.azure.access import asking, found, pipeline, sdk
 from stemloop.launchers.azure.checks import fits
 from stemloop.records import Json
+from stemloop.store.azure_identity import sign_in
 
 log = logging.getLogger("stemloop")
 

@@ -120,8 +120,6 @@ def toleration(text: str) -> Json:
 
 def pod(job: LaunchConfig, container: Json, mounts: dict[str, Json] | None = None) -> Json:
     """A pod's spec. `mounts` has, by path, a volume with its name and any `subPath`."""
-    if job.image and not re.fullmatch(r"[-.:/@\w]{1,500}", job.image, re.ASCII):
-        raise InputError(f"{job.image!r} is not an image: pass --image as REPOSITORY:TAG")
     volumes, mounted = [], []
     home = {"name": "home", "emptyDir": {}}
     for path, volume in {HOME: home, **(mounts or {})}.items():
