@@ -54,8 +54,9 @@ def main() -> None:
     trained = time.monotonic()
     for name, model in {"before": args.model, "after": out / "grpo"}.items():
         summary = sl.evaluate(model=model, env=env, data=held_out, limit=args.limit, out=out / name)
-        wanted = ("n", "pass_rate", "rewards", "intervals", "best_constant")
-        print(json.dumps({"model": name} | {key: summary[key] for key in wanted}))
+        wanted = ("n", "pass_rate", "rewards", "best_constant")
+        figures = {key: summary[key] for key in wanted}
+        print(json.dumps({"model": name, **figures, "interval": summary["intervals"]["pass_rate"]}))
     minutes = [(end - start) / 60 for end in (trained, time.monotonic())]
     print("Training took {:.0f} minutes, and the whole call {:.0f}.".format(*minutes))
 
