@@ -125,10 +125,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True, help="one that plays retail, as retail.py's")
     parser.add_argument("--sides", nargs="+", choices=sides, default=list(sides))
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--prompts", type=int, default=2)
     parser.add_argument("--group", type=int, default=4)
-    parser.add_argument("--trl-paged", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--trl-paged", action="store_true", help="continuous batching")
     parser.add_argument("--no-drafts", action="store_true", help="decode one token a pass")
     args = parser.parse_args()
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
