@@ -24,6 +24,8 @@ from stemloop.store.files import write_jsonl
 from stemloop.store.traces import task_row
 from stemloop.train.order import TaskOrder
 
+# TRL pays for every sample in full, so it does best with few. Chosen on dev.
+FEW = {"prompts_per_step": 4, "group_size": 9}
 Curve = tuple[list[float], list[Path]]  # each step's seconds, and the model after it
 
 
@@ -74,20 +76,23 @@ def theirs(settings: dict, out: Path, pause: Callable) -> Curve:
 
 
 def main() -> None:
-    sides = {"trl": theirs, "stemloop": ours}
+    sides = {"trl": (theirs, FEW), "stemloop-few": (ours, FEW), "stemloop": (ours, {})}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sides", nargs="+", choices=sides, default=list(sides))
     parser.add_argument("--split", choices=["dev", "test"], default="test", help="tune on dev")
     parser.add_argument("--every", type=int, default=2, help="steps between evaluations")
     for name in ("model", "steps", "prompts_per_step", "group_size", "lr"):
         flag = "--" + name.replace("_", "-")
-        parser.add_argument(flag, type=type(SETTINGS[name]), default=SETTINGS[name])
+        parser.add_argument(flag, type=type(SETTINGS[name]), help="for every side")
     args = parser.parse_args()
-    settings = {name: vars(args).get(name, value) for name, value in SETTINGS.items()}
+    given = {name: value for name in SETTINGS if (value := vars(args).get(name))}
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     with tempfile.TemporaryDirectory() as scratch:
         sl.tasks(env="triage", split=args.split, out=(held_out := f"{scratch}/held-out.jsonl"))
-        jobs = [(sides[side], settings, Path(scratch, side)) for side in args.sides]
+        jobs = [
+            (sides[side][0], SETTINGS | sides[side][1] | given, Path(scratch, side))
+            for side in args.sides
+        ]
         results = in_turns(jobs, lambda: None)
         print("| trainer | step | seconds so far | held-out right |\n|---|---|---|---|")
         for side, ((seconds, models), _) in zip(args.sides, results, strict=True):
