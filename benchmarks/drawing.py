@@ -7,6 +7,8 @@ from collections import defaultdict
 from statistics import fmean
 from unittest.mock import patch
 
+from race import FEW
+
 import stemloop as sl
 from stemloop.api.showcase import SETTINGS
 from stemloop.train import reinforce
@@ -49,7 +51,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=SETTINGS["steps"])
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
-    settings = SETTINGS | {"model": args.model, "steps": args.steps, "eval_every": 4}
+    settings = SETTINGS | FEW | {"model": args.model, "steps": args.steps, "eval_every": 4}
     print("| draw | seed | right, every 4 steps | groups with both passes and failures |")
     print("|---|---|---|---|")
     for seed in range(args.seeds):
