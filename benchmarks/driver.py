@@ -11,7 +11,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 from transformers import AutoTokenizer
-from workloads import _filler
+from workloads import filler
 
 from stemloop.backends.ranks.orders import encoded
 from stemloop.backends.routing import Router
@@ -36,12 +36,12 @@ def main() -> None:
         yield
         spent[name] += (time.process_time() - start) * 1000 / (GROUPS * GROUP)
 
-    for opening in [_filler(rng, PROMPT) for _ in range(GROUPS)]:
+    for opening in [filler(rng, PROMPT) for _ in range(GROUPS)]:
         for _ in range(GROUP):
             messages, conversation, turns = [], Conversation(chat, []), []
-            for asked in [opening, *(_filler(rng, MESSAGE) for _ in range(TURNS - 1))]:
+            for asked in [opening, *(filler(rng, MESSAGE) for _ in range(TURNS - 1))]:
                 messages.append({"role": "user", "content": asked})
-                reply = {"role": "assistant", "content": _filler(rng, MESSAGE)}
+                reply = {"role": "assistant", "content": filler(rng, MESSAGE)}
                 tokens = chat.encode(chat.reply_text(reply, []))
                 logprobs = [-rng.random() for _ in tokens]
                 answer = encoded([tokens, logprobs])

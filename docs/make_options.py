@@ -65,7 +65,7 @@ def page() -> str:
             table(
                 "`audit`",
                 AuditConfig,
-                own(AuditConfig, EnvConfig) - own(RolloutConfig, ModelOptions),
+                own(AuditConfig, EnvConfig, ModelOptions) - own(RolloutConfig, ModelOptions),
             ),
             table("`ingest`", IngestConfig),
             table("`curate`", CurateConfig, own(CurateConfig, EnvConfig)),

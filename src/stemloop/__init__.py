@@ -1,6 +1,6 @@
 """Stemloop trains open models with SFT and GRPO, computing shared prefixes once.
 
-The names in `__all__` and `stemloop.envs.retail.Shop` are the public API. All else may change.
+The names in `__all__` and `stemloop.envs.retail.Shop` are the public Python API; no other is.
 """
 
 import importlib

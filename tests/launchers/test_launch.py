@@ -37,6 +37,13 @@ def put(name, text="x"):
     return str(name)
 
 
+def test_a_missing_model_is_told_from_a_misspelt_one():
+    with pytest.raises(sl.InputError, match="pass --set model=NAME"):
+        dry(put("a.yaml", "env: triage"))
+    with pytest.raises(sl.InputError, match=r"b\.yaml.*did you mean 'model'"):
+        dry(put("b.yaml", "env: triage\nmodle: m"))
+
+
 def test_a_dry_run_prints_the_manifest_without_torch_or_ray():
     line = "-X importtime -m stemloop launch ray --config job.yaml --gpus 2 --dry-run"
     done = subprocess.run([sys.executable, *line.split()], capture_output=True, text=True)

@@ -253,6 +253,15 @@ def test_a_damaged_or_foreign_checkpoint_changes_nothing(local, tiny, tmp_path):
     assert session.logprobs(DATA) == before
 
 
+def test_both_kinds_of_session_take_the_adapters_scale_and_layers(local, server, tmp_path):
+    asked = {"lora_alpha": 5, "lora_targets": ["q_proj"]}
+    for name, session in {"here": local(**asked), "there": sl.connect(server(), **asked)}.items():
+        session.export(folder := tmp_path / name)
+        assert json.loads((folder / "adapter_config.json").read_text())["lora_alpha"] == 5
+        names = load_file(folder / "adapter_model.safetensors")
+        assert {name.split(".")[-3] for name in names} == {"q_proj"}
+
+
 def test_the_client_never_imports_torch(server, start):
     program = (
         "import sys, stemloop as sl; s = sl.connect(sys.argv[1]); "

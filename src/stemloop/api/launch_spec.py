@@ -71,9 +71,11 @@ def prepare(
     given.pop("job", None)
     if job.command != "serve" and not both.get("out"):
         given["out"] = f"runs/{name}"
-    if not both.get("model") and job.command != "loop":
-        raise InputError("model is required: put it in the config, or pass --set model=NAME")
-    settings = resolve(KINDS[job.command], config, given)
+    try:
+        settings = resolve(KINDS[job.command], config, given)
+    except InputError as error:  # launch has no --model
+        hint = str(error).replace("pass --model,", "pass --set model=NAME,")
+        raise InputError(hint) from None
     values = _plain(settings.model_dump(exclude_unset=True))
     out = Path(values.pop("out", f"runs/{name}")).expanduser().absolute()
     private.check_options(values, job)

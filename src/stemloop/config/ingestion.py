@@ -27,6 +27,6 @@ class IngestConfig(Section):
     mlflow_uri: str | None = None
     """The MLflow server. Default: MLFLOW_TRACKING_URI."""
     credential: Literal["cli", "environment"] | None = None
-    """How to sign in to Azure. From Python, also a credential object."""
+    """How to sign in to Azure: cli or environment. From Python, also a credential object."""
     azure_endpoint: str = "https://api.loganalytics.io"
     """The query API of another Azure cloud."""
