@@ -85,6 +85,7 @@ def test_the_result_trains(tmp_path, job):
     ("text", "message"),
     [
         ("hello: 1", "none of the keys"),
+        ("learning_rate: 0.1\npacking: true", "line 2: packing belongs to SFT"),
         ("beta: 0\nmax_steps: lots", "line 2: max_steps should be a number"),
         ("beta: 0\nnum_generations: 1", "line 2: group_size"),
         ("reward_funcs: [a]\nreward_weights: [1, 2]", "line 2: reward_weights has 2 entries"),
@@ -102,3 +103,8 @@ def test_steps_count_batches_and_a_constant_schedule_has_no_warm_up(tmp_path):
     config = convert(tmp_path, text + "constant_with_warmup")["config"]
     assert (config["steps"], config["save_every"], config["optim"]["warmup_steps"]) == (25, 5, 5)
     assert convert(tmp_path, text + "constant")["config"]["optim"]["warmup_steps"] == 0
+
+
+def test_a_quoted_false_is_false_and_a_table_is_a_file(tmp_path):
+    config = convert(tmp_path, 'beta: 0\nuse_peft: "false"\ndataset_name: data/a.tsv')["config"]
+    assert (config["lora"], config["data"]) == ({"rank": 0}, "data/a.tsv")

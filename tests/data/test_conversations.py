@@ -111,6 +111,8 @@ def test_cut_off_traces_are_left_out_and_counted(tmp_path, caplog):
         ({"text": "hello"}, "a row needs messages.*this one has text"),
         ({"messages": [ASK]}, "nothing to learn"),
         ({"messages": [ASK, SAY | {"content": " "}]}, "nothing to learn"),
+        ({"messages": [{"role": "user", "text": "a"}, SAY]}, "the user's message is empty"),
+        ({"question": "a", "choices": ["b", "c"], "answer": "A"}, ".*not see these choices"),
         ({"messages": "[{"}, "messages is not valid JSON"),
         ({"conversations": [{"from": "humann", "value": "a"}]}, "unknown role"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "history must be"),
@@ -120,3 +122,8 @@ def test_cut_off_traces_are_left_out_and_counted(tmp_path, caplog):
 def test_a_bad_row_is_named(tmp_path, row, message):
     with pytest.raises(sl.InputError, match=f"rows.jsonl, line 2: {message}"):
         read(tmp_path, {"messages": [ASK, SAY]}, row)
+
+
+def test_a_completion_is_learned_before_a_target(tmp_path):
+    (task,) = read(tmp_path, {"prompt": "2 + 2?", "completion": "4", "target": "maths"})
+    assert task.messages[-1]["content"] == "4"

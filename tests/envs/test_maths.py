@@ -8,6 +8,7 @@ from stemloop.envs.base import unscored
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.maths import Maths
 from stemloop.envs.scorer import Scorer
+from stemloop.errors import InputError
 
 
 def grade(tmp_path, label, reply, **options):
@@ -26,6 +27,8 @@ def grade(tmp_path, label, reply, **options):
         ("#### 72", "It took 3 steps.\n#### 72", 1),
         ("#### 72", "\\boxed{\\$72.00}", 1),
         (0, "\\boxed{0}", 1),
+        ("1\u202f250 000", "\\boxed{1250000}", 1),
+        ("2,5", "\\boxed{5, 2}", 1),
         (1e-7, "\\boxed{0.0000001}", 1),
         ("Halve it: $\\boxed{\\frac{1}{2}}$.", "\\boxed{0.5}", 1),
         ("x^2+1", "\\boxed{1 + x^{2}}", 1),
@@ -57,3 +60,10 @@ def test_gsm8k_solutions_earn_full_marks(public):
     tasks = read_tasks(Maths(), str(public / "gsm8k/test.jsonl"))
     pairs = [(t, unscored(t, {"role": "assistant", "content": t.info["answer"]})) for t in tasks]
     assert [trace.reward for trace in Scorer(Maths()).score(pairs)] == [1] * 400
+
+
+@pytest.mark.parametrize(("label", "cause"), [("2,5", "write 2.5"), ("#DIV/0!", "spreadsheet")])
+def test_a_spreadsheets_unclear_answer_is_refused(tmp_path, label, cause):
+    (tmp_path / "m.csv").write_text(f"question;answer\nOne?;1\nHalf of 5?;{label}\n")
+    with pytest.raises(InputError, match=f"line 3: .*{cause}"):
+        read_tasks(Maths(), str(tmp_path / "m.csv"))

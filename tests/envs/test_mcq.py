@@ -240,3 +240,8 @@ def test_an_answer_that_is_a_letter_and_another_options_text(tmp_path):
 def test_a_question_without_options_is_refused(tmp_path):
     with pytest.raises(InputError, match="line 1: no options"):
         letters(tmp_path, [{"question": "Which?", "choises": ["x", "y"], "answer": "B"}])
+
+
+def test_an_option_after_a_gap_is_not_lost(tmp_path):
+    with pytest.raises(InputError, match="line 1: there is an option d, but no c"):
+        letters(tmp_path, [{"question": "Which?", "A": "x", "B": "y", "D": "z", "answer": "B"}])

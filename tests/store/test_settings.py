@@ -29,6 +29,7 @@ def test_options_override_the_file_key_by_key(tmp_path):
     [
         ("group_sise: 4", "line 3: unknown option 'group_sise'; did you mean 'group_size'"),
         ("lora:\n  rnak: 4", "line 4: .*did you mean 'lora.rank'"),
+        ("optim:\n  lr: 0.1", "line 4: .*did you mean 'lr'"),
         ("kl: 0.1", "did you mean 'algo.kl'"),
         ("learning_rate: 0.1", "did you mean 'lr'"),
         ("bf16: true\nbeta: 0.1", "line 4: .*did you mean 'algo.kl'. See stemloop convert"),

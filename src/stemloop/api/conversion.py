@@ -10,6 +10,7 @@ from stemloop.config.checking import TRL_NAMES, validate
 from stemloop.config.training import GrpoConfig
 from stemloop.errors import InputError
 from stemloop.records import Json
+from stemloop.store.rows import TEXT_FORMATS
 from stemloop.store.settings import merge, nested, read_yaml
 
 # These need more than a new name.
@@ -20,6 +21,7 @@ RENAMED = {
 }
 # Where TRL's default is not ours, a key that is left out still has to be carried over.
 TRL_DEFAULTS = {"learning_rate": 1e-6, "max_completion_length": 512, "lr_scheduler_type": "linear"}
+SFT_ONLY = {"packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss"}
 LOSSES = {
     "dapo": {},
     "bnpo": {},
@@ -129,7 +131,8 @@ class _Conversion:
         self.put("algo.scale", {"True": "group", "False": "none"}.get(str(scale), scale))
 
     def adapter(self) -> None:
-        if not self.left.pop("use_peft", any(key.startswith("lora_") for key in self.left)):
+        wanted = self.left.pop("use_peft", any(key.startswith("lora_") for key in self.left))
+        if str(wanted).lower() in ("false", "no", "0"):
             self.put("lora.rank", 0)
             return
         self.put("lora.rank", self.left.pop("lora_r", 16))
@@ -141,7 +144,7 @@ class _Conversion:
     def task(self) -> None:
         name = self.left.pop("dataset_name", self.left.pop("dataset_id_or_path", None))
         env = next((env for word, env in DATASETS.items() if word in str(name).lower()), None)
-        if name and Path(str(name)).suffix in (".jsonl", ".json", ".csv", ".parquet", ".gz"):
+        if name and Path(str(name)).suffix in (*TEXT_FORMATS, ".parquet", ".gz"):
             self.put("data", name)
         elif name:
             subset = self.left.pop("dataset_config", self.left.pop("dataset_config_name", None))
@@ -198,6 +201,8 @@ def convert(path: str | Path) -> Json:
         "temperature",
     }:
         raise InputError(f"{path} has none of the keys of a TRL GRPO config")
+    for key in sorted(given.keys() & SFT_ONLY):
+        raise InputError(f"{origins[key]}: {key} belongs to SFT, and only GRPO configs convert")
     job = _Conversion(TRL_DEFAULTS | given)
     for theirs, ours in RENAMED.items():
         job.put(ours, job.left.pop(theirs, None))

@@ -60,7 +60,7 @@ def curate(traces: str | Path, *, config: str | Path | None = None, **options: A
         with spool_in(scratch) as raw:
             progress(f"reading {name_of(source)}")
             boilerplate = Boilerplate()
-            count = _read(source, raw, boilerplate)
+            count = _read(source, raw, boilerplate, settings)
             described = {"name": name_of(source), "sha256": _sha256(source, raw)}
             for chat in excluded:
                 boilerplate.see(chat.messages)
@@ -88,9 +88,15 @@ def curate(traces: str | Path, *, config: str | Path | None = None, **options: A
     return report
 
 
-def _read(source: str, spool: Spool, boilerplate: Boilerplate) -> int:
+def _read(source: str, spool: Spool, boilerplate: Boilerplate, config: CurateConfig) -> int:
     count, readable, first = 0, False, None
+    has_floor = "min_feedback" in config.model_fields_set or "feedback" in config.min_scores
     for chat in read_chats(source):
+        if not has_floor and (rating := chat.scores.get("feedback") or 0) > 1:
+            raise InputError(
+                f"{chat.where}: a feedback of {rating:g} is not on a scale of 0 to 1; "
+                "give the lowest that is good as min_feedback (--min-feedback 4, for five stars)"
+            )
         count, readable, first = count + 1, readable or bool(chat.messages), first or chat
         boilerplate.see(chat.messages)
         spool.add(chat)

@@ -26,7 +26,7 @@ from stemloop.data.ingest.spool import Spool
 from stemloop.errors import InputError, StemloopError
 from stemloop.records import Json
 from stemloop.store import files
-from stemloop.store.rows import MAX_DEPTH
+from stemloop.store.rows import MAX_DEPTH, plain_name
 from stemloop.store.settings import resolve
 from stemloop.store.stream import Depth
 
@@ -34,6 +34,7 @@ log = logging.getLogger("stemloop")
 
 Source = str | Path
 SERVERS = ("mlflow:", "appinsights:")
+EARLIEST = 1e5  # less is no count of seconds, but perhaps a spreadsheet's count of days
 CAPTURE = (
     "Turn capture on in the application: OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=true "
     "(SPAN_ONLY with OTEL_SEMCONV_STABILITY_OPT_IN=gen_ai_latest_experimental) for OpenTelemetry; "
@@ -78,6 +79,7 @@ class _Ingestion:
             raise InputError("since must be in the past, and earlier than until")
         self.formats: Counter[str] = Counter()
         self.counts = {"with_feedback": 0, "outside_range": 0}
+        self.named = self.undated = 0
 
     def _moment(self, name: str, default: float) -> float:
         if (text := getattr(self.settings, name)) is None:
@@ -107,8 +109,11 @@ class _Ingestion:
             aside.unlink(missing_ok=True)
         if spool.reasons["no_content"]:
             log.warning("%d calls have no captured text. %s", spool.reasons["no_content"], CAPTURE)
-        if self.settings.feedback and not self.counts["with_feedback"]:
+        if self.settings.feedback and not self.named:
             log.warning("no conversation has a score named %r", self.settings.feedback)
+        if self.undated and (self.settings.since or self.settings.until):
+            note = "kept %d conversations of unknown time; write times as 2026-01-31T09:00Z"
+            log.warning(note, self.undated)
         return {
             "out": str(self.out),
             "read": spool.read,
@@ -152,7 +157,9 @@ class _Ingestion:
     def _rows(self) -> Iterator[Json]:
         depth, used = Depth(MAX_DEPTH), Counter[int]()
         for part, last in conversations(self.spool):
-            if part.time and not (self.since <= (last or part.time) and part.time < self.until):
+            if not part.time or part.time < EARLIEST:
+                self.undated += 1
+            elif not (self.since <= (last or part.time) and part.time < self.until):
                 self.counts["outside_range"] += 1
                 continue
             row = rows.row_of(part)
@@ -168,8 +175,9 @@ class _Ingestion:
                 row["id"] += f"~{count + 1}"
             used[hash(row["id"])] = 1
             if (name := self.settings.feedback) and name not in part.scores:
-                score(part, name, part.fields.get(name))
+                score(part, name, part.fields.get(name, part.fields.get(plain_name(name))))
             if name in part.scores:
+                self.named += 1
                 part.scores["feedback"] = part.scores[name]
             self.counts["with_feedback"] += part.scores.get("feedback") is not None
             self.formats[str(part.meta["format"])] += 1

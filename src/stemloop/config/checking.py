@@ -65,7 +65,7 @@ def validate(kind: type[C], values: Mapping[str, Any], origins: Mapping[str, str
     elif error["type"] == "extra_forbidden" and key in keys_of(GrpoConfig):
         message = f"{key} is an option of grpo, not of this command"
     elif error["type"] == "extra_forbidden":
-        moved = [known for known in keys_of(kind) if known.endswith(f".{key}")]
+        moved = [known for known in keys_of(kind) if known.split(".")[-1] == error["loc"][-1]]
         if (ours := TRL_NAMES.get(key, key)) != key:
             message = f"{key!r} is TRL's name; did you mean {ours!r}? See stemloop convert --help"
         elif moved:

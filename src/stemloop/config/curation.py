@@ -38,7 +38,7 @@ class CurateConfig(EnvConfig):
     holdout: Float = Field(default=0.1, ge=0, lt=1)
     """The share of clusters that are held out."""
     min_feedback: Float = 0.5
-    """The lowest `scores.feedback` that is good."""
+    """The lowest `scores.feedback` that is good. It must be given if any is above 1."""
     min_scores: dict[str, Float] = {}
     """The lowest value to keep of other scores, by name."""
     unrated: Literal["keep", "drop", "trust"] = "keep"

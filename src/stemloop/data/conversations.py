@@ -18,7 +18,7 @@ log = logging.getLogger("stemloop")
 
 SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
 ASKED = ("prompt", "instruction", "question", "problem", "input")
-ANSWERED = ("target", "completion", "output", "response", "reply", "solution", "answer")
+ANSWERED = ("completion", "target", "output", "response", "reply", "solution", "answer")
 
 
 def read_conversations(source: str, last_only: bool) -> tuple[list[Task], dict[str, str]]:
@@ -36,8 +36,21 @@ def read_conversations(source: str, last_only: bool) -> tuple[list[Task], dict[s
     found = []
     for row in whole:
         with row.blamed():
-            found.append(conversation_of(row, last_only))
+            found.append(_checked(row, conversation_of(row, last_only)))
     return _joined(found), {str(row.number): row.where for row in whole}
+
+
+def _checked(row: Row, task: Task) -> Task:
+    # In a trace of ours, an empty message is what was logged, and no misspelt key.
+    asked = any(m["role"] == "user" and m["content"].strip() for m in task.messages)
+    if not asked and not row.has("trace_format"):
+        raise ValueError("the user's message is empty; its text belongs in content")
+    if row.has("question") and row.get("choices", "options") is not None:
+        raise ValueError(
+            "the model would not see these choices; first run: "
+            "stemloop tasks --env mcq --data FILE --traces answers.jsonl"
+        )
+    return task
 
 
 def _unfinished(row: Row) -> bool:

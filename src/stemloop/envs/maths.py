@@ -90,4 +90,16 @@ class Maths(Env):
         if not gold.strip():
             raise ValueError("no answer: a row needs `answer` or `solution`")
         messages = prompt_of(row, self.system_prompt)
-        return [make_task(row, messages, gold=gold.strip().strip("$"))]
+        return [make_task(row, messages, gold=_from_sheet(gold.strip().strip("$"), row.where))]
+
+
+def _from_sheet(gold: str, where: str) -> str:
+    """Undo what a spreadsheet does to a number, or refuse it."""
+    if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", gold):
+        raise ValueError(f"the answer {gold} is a spreadsheet's error")
+    # In data sets that are no tables, 2,5 is two answers.
+    if re.fullmatch(r"-?\d+,\d\d?", gold) and re.search(r"(?i)\.[ct]sv(\.gz)?, line", where):
+        point, pair = gold.replace(",", "."), gold.replace(",", ", ")
+        raise ValueError(f"the answer {gold} is unclear; write {point}, or {pair} for two values")
+    grouped = re.fullmatch(r"-?\d{1,3}(\s\d{3})+(\.\d+)?", gold)
+    return re.sub(r"\s", "", gold) if grouped else gold

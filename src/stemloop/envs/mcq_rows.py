@@ -19,6 +19,9 @@ def listed_choices(row: Row) -> list[str]:
     for prefix in ("op", "option_", "choice_", ""):
         names = list(takewhile(row.has, (prefix + letter for letter in ascii_lowercase)))
         if len(names) > 1:
+            gap = [prefix + letter for letter in ascii_lowercase[len(names) :][:2]]
+            if len(gap) == 2 and row.get(gap[1]) is not None:
+                raise ValueError(f"there is an option {gap[1]}, but no {gap[0]}")
             while len(names) > (4 if prefix == "op" else 2) and row.get(names[-1]) is None:
                 names.pop()
             if missing := [name for name in names if row.get(name) is None]:

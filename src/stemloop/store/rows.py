@@ -117,14 +117,18 @@ def _json(source: str, text: str) -> Iterator[tuple[str, Any]]:
     """Objects one after another, a list of them, or one object that wraps such a list."""
     values = list(_json_values(source, text))
     if len(values) == 1:
-        whole = values[0][1]
-        if isinstance(whole, dict):
-            wrapped = [whole[key] for key in ("data", "rows", "tasks") if key in whole]
-            if wrapped and isinstance(wrapped[0], list) and not {"prompt", "messages"} & set(whole):
-                whole = wrapped[0]
+        whole = unwrapped(values[0][1])
         if isinstance(whole, list):
             values = [(f"item {i}", item) for i, item in enumerate(whole, 1)]
     return iter(values)
+
+
+def unwrapped(value: Any) -> Any:
+    """The rows of an object that only wraps a list of them, or else the value itself."""
+    if not isinstance(value, dict) or {"prompt", "messages"} & set(value):
+        return value
+    inner = next((value[key] for key in ("data", "rows", "tasks") if key in value), None)
+    return inner if isinstance(inner, list) else value
 
 
 def _json_values(source: str, text: str) -> Iterator[tuple[str, Any]]:

@@ -159,3 +159,31 @@ def test_the_judge_sees_only_redacted_survivors(curated, make):
 def test_min_feedback_says_which_ratings_are_good(curated, make):
     rows = [make.chat(make.prose(x), "Yes.", id=x, feedback=x) for x in (1, 3, 4, 5)]
     assert curated(rows, min_feedback=4).why == {"1": "feedback", "3": "feedback"}
+
+
+def test_stars_need_a_floor(curated, make):
+    rows = [make.chat(make.prose(x), "Yes.", id=x, rating=x) for x in (1, 5)]
+    with pytest.raises(sl.InputError, match=r"line 2: a feedback of 5.*--min-feedback"):
+        curated(rows)
+    assert curated(rows, min_feedback=4).why == {"1": "feedback"}
+
+
+@pytest.mark.parametrize(
+    ("column", "bad", "good"),
+    [("Thumbs", "down", "up"), ("thumbs down", "TRUE", "FALSE"), ("User Rating", "0,1", "0,9")],
+)
+def test_a_tables_feedback_counts_with_or_without_ingest(curated, tmp_path, column, bad, good):
+    table, traces = tmp_path / "log.csv", tmp_path / "ingested.jsonl"
+    table.write_text(f"id;prompt;completion;{column}\na;Where?;Go away.;{bad}\nb;When?;Now.;{good}")
+    sl.ingest(table, out=traces)
+    assert curated(table).why == curated(traces).why == {"a": "feedback"}
+
+
+def test_feedback_in_words_survives_ingest(curated, make, tmp_path):
+    (tmp_path / "log.csv").write_text("prompt,completion,feedback\nWhen?,Now.,very helpful")
+    sl.ingest(tmp_path / "log.csv", out=tmp_path / "ingested.jsonl")
+    assert len(curated(tmp_path / "ingested.jsonl").kept) == 1
+
+
+def test_rows_may_be_wrapped_in_an_object(curated, make):
+    assert len(curated([{"data": [make.chat(make.prose(x), "Yes.") for x in "ab"]}]).kept) == 2

@@ -216,3 +216,27 @@ def test_only_a_models_blocks_run_together(ingest):
 def test_the_advice_on_capture_names_the_opt_ins(ingest):
     with pytest.raises(InputError, match=r"SEMCONV_STABILITY_OPT_IN.*ENABLE_GENAI_TRACING"):
         ingest(span("t", 1, None, None))
+
+
+def test_a_range_names_the_rows_whose_time_it_cannot_read(ingest, tmp_path, caplog):
+    times = ["3/4/2024 10:30", "45366", "20240315", "2024-03-15", "20250315"]
+    rows = "".join(f"{time},Question {i}?,Yes.\n" for i, time in enumerate(times))
+    (tmp_path / "log.csv").write_text(f"timestamp,prompt,completion\n{rows}")
+    summary = ingest(tmp_path / "log.csv", since="2025-01-01").summary
+    assert (summary["conversations"], summary["outside_range"]) == (3, 2)
+    assert "kept 2 conversations of unknown time" in caplog.text
+
+
+def test_feedback_is_picked_by_its_heading_and_a_wrong_name_is_noted(ingest, tmp_path, caplog):
+    (table := tmp_path / "log.csv").write_text("prompt,completion,thumbs,QA Mark\nA?,B.,up,0.25")
+    assert ingest(table, feedback="QA Mark").rows[0]["scores"]["feedback"] == 0.25
+    assert "no conversation has" not in caplog.text
+    ingest(table, feedback="mark")
+    assert "no conversation has a score named 'mark'" in caplog.text
+
+
+def test_a_file_that_is_set_aside_whole_is_named(ingest, tmp_path, caplog):
+    for name, encoding in {"good.csv": "utf-8", "old.csv": "cp1252"}.items():
+        (tmp_path / name).write_text("prompt,completion\nCaf\u00e9?,Yes.", encoding)
+    assert len(ingest(tmp_path / "good.csv", tmp_path / "old.csv").rows) == 1
+    assert "old.csv, line 2: not UTF-8" in caplog.text

@@ -63,6 +63,8 @@ def test_a_bom_and_line_endings_make_no_difference(tables, tmp_path):
         ('{"customers"', "{customers", "not valid JSON"),
         ('"orders"', '"sales"', "has no orders"),
         ('"qty": 1', '"qty": "one"', r"line_items\[0\]: qty must be a number"),
+        ('"delivered"', '"deliverd"', "write the status as 'delivered'"),
+        ('"discount_pct": 0', '"discount_pct": 150', "must be from 0 to 100"),
         ('"qty": 1', '"qty": NaN', "qty must be a number"),
         ('"promised_delivery_date": "2026', '"promised_delivery_date": "26', "must be a date"),
         ('"fulfillment": {"L', '"fulfillment": {"X', r"fulfillment\.L\d+ must be an object"),

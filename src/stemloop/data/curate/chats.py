@@ -12,9 +12,10 @@ import orjson
 
 from stemloop.chat.messages import clean_messages, clean_tools, decoded
 from stemloop.data.conversations import ANSWERED, ASKED, conversation_of
+from stemloop.data.ingest.scores import as_feedback, is_feedback, number
 from stemloop.envs.base import prompt_of, with_system
 from stemloop.records import Json
-from stemloop.store.rows import Row, plain_name, read_rows
+from stemloop.store.rows import Row, plain_name, read_rows, unwrapped
 from stemloop.store.stream import Record, records
 from stemloop.store.traces import check_format
 
@@ -76,7 +77,14 @@ def read_chats(source: str) -> Iterator[Chat]:
     suffix = Path(source.lower().removesuffix(".gz")).suffix
     if source.startswith("hf:") or suffix in (".csv", ".tsv", ".parquet"):
         return (chat_of(Record(row.where, row.fields)) for row in read_rows(source))
-    return map(chat_of, records(source))
+    return (chat for record in records(source) for chat in _chats_in(record))
+
+
+def _chats_in(record: Record) -> list[Chat]:
+    chat = chat_of(record)
+    if chat.messages or (rows := unwrapped(record.value)) is record.value or not rows:
+        return [chat]
+    return [chat_of(Record(f"{record.where}, item {i}", row)) for i, row in enumerate(rows, 1)]
 
 
 def chat_of(record: Record) -> Chat:
@@ -174,15 +182,13 @@ def _read_other_shape(chat: Chat, row: Row) -> set[str]:
             message["weight"] = 0
     answered = next((name for name in ANSWERED if row.has(name)), "")
     # In a data set an answer is the label too. Once it has been rated, it is some model's.
-    rated = any(map(row.has, ("scores", "feedback", "passed")))
+    rated = row.has("scores") or row.has("passed") or any(map(is_feedback, row.fields))
     is_label = answered in ("answer", "solution") and not rated
     return {asked, "input", "context", "history", "" if is_label else answered}
 
 
 def _read_grades(chat: Chat, fields: Json) -> None:
-    scores = _object(fields, "scores")
-    if "feedback" in fields:
-        scores = {"feedback": fields["feedback"]} | scores
+    scores = _feedback(fields) | _object(fields, "scores")
     chat.scores = {name: _number(value, f"the score {name}") for name, value in scores.items()}
     chat.reward = _number(fields.get("reward"), "reward")
     # An ungraded trace of ours says that it has not passed.
@@ -195,6 +201,16 @@ def _read_grades(chat: Chat, fields: Json) -> None:
         chat.status = fields["status"]
     elif any(end in CUT_OFF for end in ends):
         chat.status = "truncated"
+
+
+def _feedback(fields: Json) -> Json:
+    """From the fields that `ingest` would take it from."""
+    marks = {name: number(fields[name]) for name in fields if is_feedback(name)}
+    if found := [as_feedback(name, mark) for name, mark in marks.items() if mark is not None]:
+        return {"feedback": min(found)}
+    if "feedback" in fields and "trace_format" not in fields:  # ingest made a comment of it
+        raise ValueError("the score feedback must be a number")
+    return {}
 
 
 def _number(value: Any, what: str) -> float | None:

@@ -6,7 +6,7 @@ from stemloop.data.ingest.dialects import as_text, first, is_message, messages_o
 from stemloop.data.ingest.exchanges import parts_of, usage_of
 from stemloop.data.ingest.parts import Part, Unreadable, preamble
 from stemloop.data.ingest.schemas import tools_of
-from stemloop.data.ingest.scores import score
+from stemloop.data.ingest.scores import is_feedback, score
 from stemloop.data.ingest.times import iso, seconds
 from stemloop.records import TRACE_FORMAT, Json
 
@@ -14,7 +14,6 @@ CHATS = ("messages", "conversations", "conversation")
 ASKED = ("request", "request_body", "input", "inputs", "prompt", "instruction", "question")
 ANSWERED = ("response", "response_body", "output", "outputs", "completion", "reply")
 TIMES = ("timestamp", "time", "created", "created_at", "start_time")
-FEEDBACK = ("feedback", "user_feedback", "thumbs", "thumbs_up", "thumbs_down", "rating")
 # The fields that a row's own form is made from; any other is passed on.
 TAKEN = {*CHATS, "id", "tools", "functions", "start", "status", "scores", "meta", "trace_format"}
 SPELT = {"role", "from", "value", "content", "parts", "type", "data", "kwargs", "lc"}
@@ -170,7 +169,7 @@ def _labels(part: Part, row: Json, used: Any) -> None:
         scores = {s["name"]: s.get("value") for s in scores if isinstance(s, dict) and "name" in s}
     if row.get("scores") and not (scores and isinstance(scores, dict)):
         part.meta["scores"], scores = row["scores"], {}
-    for name, value in [*(scores or {}).items(), *((k, row[k]) for k in FEEDBACK if k in row)]:
+    for name, value in [*(scores or {}).items(), *((k, row[k]) for k in row if is_feedback(k))]:
         score(part, name, unpacked(value))
     extra = row["metadata"] if isinstance(row.get("metadata"), dict) else {}
     found = {

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import lru_cache
 from typing import Any
 
 from stemloop.data.ingest.dialects import as_text
@@ -16,6 +17,17 @@ _FEEDBACK = re.compile(
     r"(end)?(user|customer|human)?(feedback|thumbs?(up|down|updown)?|rating|liked?|vote|csat)"
     r"|(end)?(user|customer)(satisfaction|satisfied|score)"
 )
+
+
+@lru_cache(4096)
+def is_feedback(name: str) -> bool:
+    return bool(_FEEDBACK.fullmatch(re.sub(r"[\W_]", "", name.lower())))
+
+
+def as_feedback(name: str, value: float) -> float:
+    """A true thumbs_down is a bad mark."""
+    against = re.search(r"(?<!up)down$", re.sub(r"[\W_]", "", name.lower()))
+    return float(not value) if against else max(value, 0.0)
 
 
 def evaluation(name: Any, value: Any, comment: Any = None, **more: Any) -> list[Any]:
@@ -39,30 +51,30 @@ def assess(part: Part, attributes: Json) -> None:
 
 def score(part: Part, name: str, value: Any, comment: Any = None) -> None:
     """A value that is no number becomes a comment."""
-    plain = re.sub(r"[\W_]", "", name.lower())
-    is_feedback = bool(_FEEDBACK.fullmatch(plain))
+    from_user = is_feedback(name)
     if isinstance(value, dict):
         for key, item in value.items():
             if key in ("comment", "text", "reason"):
                 comment = comment or item
             else:
-                own = key in ("score", "value") or (is_feedback and _FEEDBACK.fullmatch(key))
+                own = key in ("score", "value") or (from_user and _FEEDBACK.fullmatch(key))
                 score(part, name if own else f"{name}.{key}", item)
         value = None
     scores, comments = {}, []
     if (found := number(value)) is not None:
         scores[name] = found
-        if is_feedback:
-            against = plain.endswith("down") and not plain.endswith("updown")
-            scores["feedback"] = float(not found) if against else max(found, 0.0)
+        if from_user:
+            scores["feedback"] = as_feedback(name, found)
     elif value is not None:
         comments.append(f"{name}: {as_text(value)}")
     if comment:
-        comments.append(as_text(comment) if is_feedback else f"{name}: {as_text(comment)}")
+        comments.append(as_text(comment) if from_user else f"{name}: {as_text(comment)}")
     remark(part, scores, {"comments": comments} if comments else {})
 
 
 def number(value: Any) -> float | None:
+    if isinstance(value, str) and re.fullmatch(r"-?\d+,\d\d?", value):  # a decimal comma
+        value = value.replace(",", ".")
     try:
         return found if math.isfinite(found := float(value)) else None
     except (ValueError, TypeError):

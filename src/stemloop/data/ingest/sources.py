@@ -75,4 +75,5 @@ def read(source: str) -> Iterator[Record]:
     except InputError as error:
         if isinstance(error.__cause__, ImportError):
             raise
+        log.warning("set aside, from where it breaks off: %s", error)
         yield Record(name, error=str(error))

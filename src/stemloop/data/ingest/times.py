@@ -12,6 +12,8 @@ PORTAL = ("%m/%d/%Y, %I:%M:%S.%f %p", "%m/%d/%Y, %I:%M:%S %p")
 
 def seconds(value: Any) -> float | None:
     """Of ISO 8601, in UTC unless it says otherwise, or of a count of s, ms, µs or ns."""
+    if re.fullmatch(r"20\d{6}", str(value)):  # a date, and not a second in 1970
+        value = _parsed(str(value))
     if isinstance(value, str) and not value.replace(".", "", 1).isdigit():
         value = _parsed(value.strip())
     if isinstance(value, datetime):

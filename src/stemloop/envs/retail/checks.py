@@ -1,10 +1,11 @@
 """Checking a shop's tables as they are read, so that no tool trips over them mid-episode."""
 
+import difflib
 import math
 from datetime import date
 from typing import Any
 
-from stemloop.envs.retail.policy import TODAY
+from stemloop.envs.retail.policy import TIERS, TODAY, UNSHIPPED
 from stemloop.records import Json
 from stemloop.store.rows import plain_name
 
@@ -34,8 +35,12 @@ SHIPMENT = {
     "promised_delivery_date?": "a date",
     "late_delivery?": "true or false",
 }
-# The policy has a default for values that it does not know, which "Gold" must not get.
-KEYWORDS = ("loyalty_tier", "category", "status")
+# The policy has a default for values that it does not know, which "Gold" or "platnum" must not get.
+KEYWORDS = {
+    "loyalty_tier": tuple(TIERS),
+    "category": ("apparel", "home", "electronics", "personal_care"),
+    "status": ("delivered", "lost", *UNSHIPPED),
+}
 
 
 def require(record: Any, fields: Fields, where: str) -> None:
@@ -50,8 +55,17 @@ def require(record: Any, fields: Fields, where: str) -> None:
         elif not _is(kind, value):
             form = " (YYYY-MM-DD)" if kind == "a date" else ""
             raise ValueError(f"{where}: {name} must be {kind}{form}, not {value!r:.40}")
-        elif name in KEYWORDS and value != (plain := plain_name(value)):
+        elif name in KEYWORDS and value != (plain := _meant(name, value)):
             raise ValueError(f"{where}: write the {name} as {plain!r}, not {value!r:.40}")
+        elif name == "discount_pct" and not 0 <= value <= 100:
+            raise ValueError(f"{where}: discount_pct must be from 0 to 100, not {value}")
+
+
+def _meant(name: str, value: str) -> str:
+    if value in KEYWORDS[name]:
+        return value
+    plain = plain_name(value)
+    return [*difflib.get_close_matches(plain, KEYWORDS[name], cutoff=0.92), plain][0]
 
 
 def _is(kind: str, value: Any) -> bool:
