@@ -1,4 +1,4 @@
-"""Does the demo learn sooner from tasks neither solved nor hopeless? See docs/benchmarks.md."""
+"""Is the demo's task learned sooner from tasks neither solved nor hopeless?"""
 
 import argparse
 import random
