@@ -5,17 +5,21 @@ import random
 import re
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 
-from retail_notes import with_notes
+import torch
+from retail_notes import item_by_item, with_notes
 
 import stemloop as sl
 from stemloop.api.generating import demonstrations
 from stemloop.config.common import EnvConfig
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.retail.env import Retail
+from stemloop.envs.retail.prompt import SYSTEM
 from stemloop.records import Task
 from stemloop.store.files import read_json, write_json, write_jsonl
 from stemloop.store.settings import read_yaml
@@ -24,23 +28,36 @@ from stemloop.store.traces import task_row, trace_row
 
 MISTAKES = 0.2  # of the traces
 GENERATED = 66  # held-out tasks
-DEV_ROWS = 31  # of the public training file, which are never trained on
+DEV_ROWS = 31  # of the public training file, which --dev does not train on
 
 
 def generated(count: int, seed: int) -> list[Task]:
-    """Half of them are hard ones, which have the most to teach."""
-    made = enumerate(sl.tasks(env="retail", count=2 * count, seed=seed))
-    return [t for i, t in made if t.info["difficulty"] == "hard" or i // 33 % 2 == 0][:count]
+    """Three times the usual share of those with a rare step to teach."""
+
+    def rare(info: dict) -> bool:
+        grants = not info["outcome"].startswith(("deny", "clarification"))
+        return info["outcome"] == "out_of_stock" or (grants and info["difficulty"] == "hard")
+
+    made = enumerate(sl.tasks(env="retail", count=3 * count, seed=seed))
+    return [task for i, task in made if rare(task.info) or i // 33 % 3 == 0][:count]
 
 
 def without_order(task: Task) -> Task:
     """Its episode is one short turn, and so a cheap lesson in reading a request."""
-    system, user = task.messages
-    text = re.sub(rf"[^.?]*{task.info['order_id']}\.", "", user["content"]).strip()
+    text = re.sub(r"[^.?]*R\d+\.", "", task.messages[-1]["content"]).strip()
+    text = re.sub(r"((my |the )?order )?ORD-\d+", "my order", text)
     question = {"expected_actions": {}, "expected_amounts": {}, "expected_tools": []}
     info = task.info | question | {"expected_resolution": "Policy: clarification, which order?"}
-    messages = [system, user | {"content": text}]
+    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}]
     return replace(task, id=f"{task.id}-short", messages=messages, info=info)
+
+
+def varied(tasks: list[Task]) -> list[Task]:
+    """One task with each right answer, then a second with each, and so on."""
+    kinds = defaultdict(list)
+    for task in tasks:
+        kinds[str(task.info["expected_actions"])].append(task)
+    return [task for row in zip_longest(*kinds.values()) for task in row if task]
 
 
 def prepare(args: argparse.Namespace) -> dict[str, Path]:
@@ -48,24 +65,26 @@ def prepare(args: argparse.Namespace) -> dict[str, Path]:
     names = ("traces", "tasks", "generated", "public")
     files = {name: args.out / "data" / f"{name}.jsonl" for name in names}
     env, rng = Retail(args.public / "retail_db.json"), random.Random(0)
+    env.reference = item_by_item
     public = read_tasks(env, str(args.public / "retail_train.jsonl"))
     rng.shuffle(public)
     # Scenario ids tell only some paraphrases apart, so dev rows may have some in training.
-    held = {task.cluster: task for task in public[:DEV_ROWS]}
+    held = {task.cluster: task for task in public[: DEV_ROWS * args.dev]}
     public, few = [task for task in public if task.cluster not in held], args.traces // 4
 
     def products(task: Task) -> list[str]:
         return [p["name"] for p in (task.info.get("shop") or env.shop.tables)["products"].values()]
 
-    short = map(without_order, generated(3 * args.traces, seed=2))
-    shown = [*generated(args.traces, seed=0), *public[:few], *short]
-    played = zip(shown, demonstrations(EnvConfig(), env, shown, MISTAKES, seed=0), strict=True)
-    write_jsonl(files["traces"], (trace_row(with_notes(t, own, products(t))) for t, own in played))
-
     # Some public labels contradict the policy tool, and would reward ignoring it.
     solved = demonstrations(EnvConfig(), env, public, 0, seed=0)
-    sound = [task for task, trace in zip(public, solved, strict=True) if trace.passed]
-    write_jsonl(files["tasks"], map(task_row, generated(args.traces, seed=1) + sound[-few:]))
+    sound = varied([task for task, trace in zip(public, solved, strict=True) if trace.passed])
+    practice = generated(args.traces, seed=1) + sound[few : 2 * few]
+    write_jsonl(files["tasks"], map(task_row, practice))
+
+    short = map(without_order, [*generated(2 * args.traces, seed=2), *public[: args.traces]])
+    shown = [*generated(args.traces, seed=0), *sound[:few], *short]
+    played = zip(shown, demonstrations(EnvConfig(), env, shown, MISTAKES, seed=0), strict=True)
+    write_jsonl(files["traces"], (trace_row(with_notes(t, own, products(t))) for t, own in played))
 
     split = "dev" if args.dev else "test"
     sl.tasks(env="retail", split=split, count=args.tests or GENERATED, out=files["generated"])
@@ -130,11 +149,12 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="repeat the command to resume")
     parser.add_argument("--dev", action="store_true", help="measure on development tasks")
     parser.add_argument("--config", type=Path, default=Path(__file__).with_suffix(".yaml"))
-    parser.add_argument("--traces", type=int, default=360, help="whole generated ones")
+    parser.add_argument("--traces", type=int, default=320, help="whole generated ones")
     parser.add_argument("--tests", type=int, help="measure on only so many tasks of each kind")
     args, start = parser.parse_args(), time.monotonic()
     Stages(args.out).note()  # or the loop would refuse a folder that has our files in it
     files = prepare(args)
+    has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16")  # without it, fp32 is faster
     sl.loop(
         config=args.config,
         out=args.out,
@@ -144,6 +164,7 @@ def main() -> None:
         data=files["tasks"],
         eval_data=files["generated"],
         curate={"exclude": [str(files["public"])]},
+        sft={"backend": {"dtype": "bfloat16" if has_bf16 else "auto"}},
     )
     results = measure(args, files)
     write_json(args.out / "report" / "results.json", results)

@@ -14,7 +14,6 @@ sft:
   # Gradients shrink once the format is learned, and Adam must soon forget the large ones.
   optim: {schedule: linear, warmup_steps: 4, beta1: 0.8, beta2: 0.95}
   save_every: 25
-  backend: {dtype: bfloat16}  # on a processor without bf16 products, float32 is faster
 grpo:
   steps: 8
   prompts_per_step: 3

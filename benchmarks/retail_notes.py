@@ -1,4 +1,4 @@
-"""Working notes for a scripted retail episode, as a teacher that thinks aloud would write them.
+"""A scripted retail teacher that thinks aloud, in a working note before each call.
 
 A small model can copy, and choose from what it has just written, long before it learns to relate
 distant parts of a conversation. So each note repeats, word for word, what the next choice needs.
@@ -8,10 +8,21 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from stemloop.envs.retail.answers import read_lines
-from stemloop.envs.retail.expert import Case, Plan, open_case, wishes_in
+from stemloop.envs.retail.answers import Line, read_lines
+from stemloop.envs.retail.expert import (
+    WHICH_ITEM,
+    WHICH_ORDER,
+    Case,
+    Moves,
+    Plan,
+    answer,
+    decide,
+    open_case,
+    settle,
+    wishes_in,
+)
 from stemloop.envs.retail.labels import message_of
-from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STOCK, SUBMIT
+from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STATUS, STOCK, SUBMIT
 from stemloop.envs.retail.reasons import mentions
 from stemloop.envs.retail.wordings import VAGUE
 from stemloop.records import Task, Trace
@@ -19,8 +30,18 @@ from stemloop.records import Task, Trace
 REQUESTS, RULINGS = ("First", "Second"), ("Verdict", "Also")
 
 
+def item_by_item(task: Task) -> Moves[str]:
+    """The expert, but it settles each request before the next, so all take the same steps."""
+    case, plans = (yield from open_case(task)), []
+    for wish in case.wishes:
+        plans += yield from settle(case.order, (yield from decide(case, [wish])))
+    return answer(plans) or (WHICH_ITEM if case.order else WHICH_ORDER)
+
+
 def with_notes(task: Task, trace: Trace, products: Iterable[str]) -> Trace:
     """`products` are the names in the shop, for a customer who gives no order."""
+    if not trace.reply:  # two exchanges take one turn more than there are
+        return trace
     replies = [m["content"] for m in trace.messages if m["role"] == "tool"]
     notes = Notes(task, trace, _case(task, replies), products).turns(replies)
     messages = [
@@ -62,9 +83,8 @@ class Notes:
             REQUESTS, (self._found(wishes.get(item, case.wishes[0]), item) for item in checked)
         )
         self.lines = read_lines(trace.reply, borrow=False)
-        self.rulings = _pair(
-            RULINGS, (f"{line.verb} for {line.item} (reason: {line.reason})" for line in self.lines)
-        )
+        said = [text.removeprefix("Action: ").rstrip(".") for text in trace.reply.splitlines()]
+        self.rulings = _pair(RULINGS, said)
 
     def _found(self, wish: Plan, item: str) -> str:
         name = wish.item["product_name"]
@@ -80,35 +100,42 @@ class Notes:
                 has = ", ".join(f"{i['product_name']}={i['item_id']}" for i in reply["items"])
                 found = self.requests if self.case.wishes else [f"First {self.names[0]}=?"]
                 parts += [f"Has {has}.", *found]
+            elif name == STATUS:
+                parts.append(self.requests[0])
             elif name == POLICY:
-                at, credit = at + 1, credit + reply["shipping_credit"]
+                at, credit = at + 1, reply["shipping_credit"]
                 verb = "exchange" if then == STOCK else self.lines[at].verb
                 allowed = " ".join(reply["eligible_actions"])
                 parts += [self.requests[at], f"Allowed {allowed}.", f"Gets {verb}."]
             elif name == STOCK:
-                parts.append(f'"in_stock":{json.dumps(reply.get("in_stock"))}.')
+                parts.append(_stock(reply, self.lines[at]))
             elif name == CALCULATE:
-                parts.append(_amounts(reply))
-            elif name == SUBMIT:
-                parts += self.rulings
-            elif then == POLICY:
-                parts.append(self.requests[0])
-            if name in (POLICY, STOCK) and then != STOCK:
-                parts += [self.rulings[at], self.rulings[0] if at else self.requests[1]]
-                parts += [] if then == POLICY else self._totals(credit)
+                total = reply["summary"]["total_resolution_amount"]
+                parts += [f'"total_resolution_amount":{total}.', self.rulings[at]]
+            if name in (POLICY, STOCK) and then == CALCULATE:
+                parts += self._before_pricing(at, credit)
+            elif name in (POLICY, STOCK, SUBMIT) and then != STOCK:
+                parts += self._item_done(at)
             yield " ".join(parts)
 
-    def _totals(self, credit: float) -> list[str]:
-        granted = ", ".join(line.item for line in self.lines if line.verb != "deny")
-        return [
-            *(self.rulings[1:] if len(self.lines) == 1 else []),
-            f"Grant {granted or 'none'}.",
-            *([f"Credit {credit:.0f}."] if granted and self.case.adds_credit else []),
-        ]
+    def _before_pricing(self, at: int, credit: float) -> list[str]:
+        ruling, verb = self.rulings[at].partition(" Amount")[0], self.lines[at].verb
+        action = "refund" if verb == "cancel" else verb
+        if not self.case.adds_credit:
+            return [ruling, f'"action":"{action}"']
+        action = "shipping_credit" if credit else action
+        return [ruling, f'"shipping_credit":{credit}, so "action":"{action}"']
+
+    def _item_done(self, at: int) -> list[str]:
+        if at:
+            return self.rulings[::-1]
+        return [self.rulings[0], self.requests[1], *self.rulings[1:] * (len(self.lines) == 1)]
 
 
-def _amounts(reply: dict) -> str:
-    entries = [entry for entry in reply["breakdown"] if "net_refund" in entry]
-    if len(entries) > 1:
-        return ", ".join(f'{e["item_id"]} "net_refund":{e["net_refund"]}' for e in entries)
-    return f'"total_resolution_amount":{reply["summary"]["total_resolution_amount"]}'
+def _stock(reply: dict, line: Line) -> str:
+    """Each word follows from the one before it."""
+    parts = [f'"in_stock":{json.dumps(reply.get("in_stock"))}']
+    if reply.get("in_stock") is False:
+        others = reply["alternatives"]
+        parts.append(f"sold out, {others[0]['sku']}" if line.verb == "exchange" else "out_of_stock")
+    return f"{' '.join(parts)} {line.verb}."

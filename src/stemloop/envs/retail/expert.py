@@ -155,8 +155,9 @@ def price(order: str, plans: Sequence[Plan]) -> Moves[list[Plan]]:
     for plan in _grants(plans):
         action = "refund" if plan.verb == "cancel" else plan.verb
         step = {"item_id": plan.id, "action": action, "reason": plan.reason}
-        steps.append(step | {"exchange_sku": plan.sku} if action == "exchange" else step)
+        # The credit first: a small model that learns from this ends a list too soon.
         steps += [{"item_id": plan.id, "action": "shipping_credit"}] * plan.late
+        steps.append(step | {"exchange_sku": plan.sku} if action == "exchange" else step)
     if not steps:
         return list(plans)
     entries = (yield from use(CALCULATE, order_id=order, items=steps))["breakdown"]
