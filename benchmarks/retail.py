@@ -35,8 +35,8 @@ def generated(count: int, seed: int) -> list[Task]:
     """Three times the usual share of those with a rare step to teach."""
 
     def rare(info: dict) -> bool:
-        grants = not info["outcome"].startswith(("deny", "clarification"))
-        return info["outcome"] == "out_of_stock" or (grants and info["difficulty"] == "hard")
+        hard = info["difficulty"] == "hard" and not info["outcome"].startswith("deny")
+        return hard or info["outcome"] == "out_of_stock"
 
     made = enumerate(sl.tasks(env="retail", count=3 * count, seed=seed))
     return [task for i, task in made if rare(task.info) or i // 33 % 3 == 0][:count]
@@ -77,12 +77,15 @@ def prepare(args: argparse.Namespace) -> dict[str, Path]:
 
     # Some public labels contradict the policy tool, and would reward ignoring it.
     solved = demonstrations(EnvConfig(), env, public, 0, seed=0)
-    sound = varied([task for task, trace in zip(public, solved, strict=True) if trace.passed])
-    practice = generated(args.traces, seed=1) + sound[few : 2 * few]
+    sound = [task for task, trace in zip(public, solved, strict=True) if trace.passed]
+    cases = varied([task for task in sound if task.info["expected_actions"]])
+    practice = generated(args.traces, seed=1) + cases[few : 2 * few]
     write_jsonl(files["tasks"], map(task_row, practice))
 
-    short = map(without_order, [*generated(2 * args.traces, seed=2), *public[: args.traces]])
-    shown = [*generated(args.traces, seed=0), *sound[:few], *short]
+    # Without these, the model asks for a missing order under our system prompt alone.
+    questions = [task for task in sound if not task.info["expected_actions"]][: few // 3]
+    short = map(without_order, [*generated(2 * args.traces, seed=2), *cases[: args.traces]])
+    shown = [*generated(args.traces, seed=0), *cases[:few], *questions, *short]
     played = zip(shown, demonstrations(EnvConfig(), env, shown, MISTAKES, seed=0), strict=True)
     write_jsonl(files["traces"], (trace_row(with_notes(t, own, products(t))) for t, own in played))
 

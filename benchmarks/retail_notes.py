@@ -79,9 +79,8 @@ class Notes:
         self.heard = wishes_in([{"product_name": n, "product_id": ""} for n in self.names], message)
         wishes = {wish.id: wish for wish in case.wishes}
         checked = [call["arguments"]["item_id"] for call in self.calls if call["name"] == POLICY]
-        self.requests = _pair(
-            REQUESTS, (self._found(wishes.get(item, case.wishes[0]), item) for item in checked)
-        )
+        self.wishes = [wishes.get(item, case.wishes[0]) for item in checked]
+        self.requests = _pair(REQUESTS, map(self._found, self.wishes, checked))
         self.lines = read_lines(trace.reply, borrow=False)
         said = [text.removeprefix("Action: ").rstrip(".") for text in trace.reply.splitlines()]
         self.rulings = _pair(RULINGS, said)
@@ -106,7 +105,8 @@ class Notes:
                 at, credit = at + 1, reply["shipping_credit"]
                 verb = "exchange" if then == STOCK else self.lines[at].verb
                 allowed = " ".join(reply["eligible_actions"])
-                parts += [self.requests[at], f"Allowed {allowed}.", f"Gets {verb}."]
+                choice = f"Allowed {allowed}. Wants {self.wishes[at].verb}, gets {verb}."
+                parts += [self.requests[at], choice]
             elif name == STOCK:
                 parts.append(_stock(reply, self.lines[at]))
             elif name == CALCULATE:
@@ -123,8 +123,11 @@ class Notes:
         action = "refund" if verb == "cancel" else verb
         if not self.case.adds_credit:
             return [ruling, f'"action":"{action}"']
-        action = "shipping_credit" if credit else action
-        return [ruling, f'"shipping_credit":{credit}, so "action":"{action}"']
+        if not credit:
+            return [ruling, f'"shipping_credit":0.0, so "action":"{action}"']
+        # 10.0 ends in the same tokens as 0.0, so words must tell them apart.
+        late = f'"shipping_credit":{credit:.0f} late, add shipping_credit'
+        return [ruling, f'{late} as "action":"shipping_credit"']
 
     def _item_done(self, at: int) -> list[str]:
         if at:
