@@ -132,7 +132,7 @@ class _Conversion:
 
     def adapter(self) -> None:
         wanted = self.left.pop("use_peft", any(key.startswith("lora_") for key in self.left))
-        if str(wanted).lower() in ("false", "no", "0"):
+        if not wanted or str(wanted).lower() in ("false", "no", "0"):
             self.put("lora.rank", 0)
             return
         self.put("lora.rank", self.left.pop("lora_r", 16))
@@ -201,7 +201,7 @@ def convert(path: str | Path) -> Json:
         "temperature",
     }:
         raise InputError(f"{path} has none of the keys of a TRL GRPO config")
-    for key in sorted(given.keys() & SFT_ONLY):
+    if key := min(given.keys() & SFT_ONLY, default=""):
         raise InputError(f"{origins[key]}: {key} belongs to SFT, and only GRPO configs convert")
     job = _Conversion(TRL_DEFAULTS | given)
     for theirs, ours in RENAMED.items():

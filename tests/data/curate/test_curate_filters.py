@@ -185,5 +185,10 @@ def test_feedback_in_words_survives_ingest(curated, make, tmp_path):
     assert len(curated(tmp_path / "ingested.jsonl").kept) == 1
 
 
+def test_a_feedback_score_goes_before_feedback_in_words(curated, make):
+    row = make.chat("When?", "Now.", feedback=1) | {"feedback": "very helpful"}
+    assert len(curated([row]).kept) == 1
+
+
 def test_rows_may_be_wrapped_in_an_object(curated, make):
     assert len(curated([{"data": [make.chat(make.prose(x), "Yes.") for x in "ab"]}]).kept) == 2

@@ -188,7 +188,9 @@ def _read_other_shape(chat: Chat, row: Row) -> set[str]:
 
 
 def _read_grades(chat: Chat, fields: Json) -> None:
-    scores = _feedback(fields) | _object(fields, "scores")
+    scores = _object(fields, "scores")
+    if "feedback" not in scores:
+        scores = _feedback(fields) | scores
     chat.scores = {name: _number(value, f"the score {name}") for name, value in scores.items()}
     chat.reward = _number(fields.get("reward"), "reward")
     # An ungraded trace of ours says that it has not passed.

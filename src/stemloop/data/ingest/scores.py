@@ -19,14 +19,18 @@ _FEEDBACK = re.compile(
 )
 
 
+def _squeezed(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
 @lru_cache(4096)
 def is_feedback(name: str) -> bool:
-    return bool(_FEEDBACK.fullmatch(re.sub(r"[\W_]", "", name.lower())))
+    return bool(_FEEDBACK.fullmatch(_squeezed(name)))
 
 
 def as_feedback(name: str, value: float) -> float:
     """A true thumbs_down is a bad mark."""
-    against = re.search(r"(?<!up)down$", re.sub(r"[\W_]", "", name.lower()))
+    against = re.search(r"(?<!up)down$", _squeezed(name))
     return float(not value) if against else max(value, 0.0)
 
 
