@@ -31,12 +31,15 @@ GENERATED = 66  # held-out tasks
 DEV_ROWS = 31  # of the public training file, which --dev does not train on
 
 
+def _hard(info: dict) -> bool:
+    return info["difficulty"] == "hard" and not info["outcome"].startswith("deny")
+
+
 def generated(count: int, seed: int) -> list[Task]:
     """Three times the usual share of those with a rare step to teach."""
 
     def rare(info: dict) -> bool:
-        hard = info["difficulty"] == "hard" and not info["outcome"].startswith("deny")
-        return hard or info["outcome"] == "out_of_stock"
+        return _hard(info) or info["outcome"] == "out_of_stock"
 
     made = enumerate(sl.tasks(env="retail", count=3 * count, seed=seed))
     return [task for i, task in made if rare(task.info) or i // 33 % 3 == 0][:count]
@@ -79,7 +82,8 @@ def prepare(args: argparse.Namespace) -> dict[str, Path]:
     solved = demonstrations(EnvConfig(), env, public, 0, seed=0)
     sound = [task for task, trace in zip(public, solved, strict=True) if trace.passed]
     cases = varied([task for task in sound if task.info["expected_actions"]])
-    practice = generated(args.traces, seed=1) + cases[few : 2 * few]
+    # On dev, SFT leaves only hard tasks unsolved, and a group that always passes teaches nothing.
+    practice = [task for task in generated(args.traces, seed=1) if _hard(task.info)]
     write_jsonl(files["tasks"], map(task_row, practice))
 
     # Without these, the model asks for a missing order under our system prompt alone.

@@ -15,7 +15,7 @@ sft:
   optim: {schedule: linear, warmup_steps: 4, beta1: 0.8, beta2: 0.95}
   save_every: 25
 grpo:
-  steps: 8
+  steps: 6
   prompts_per_step: 3
   group_size: 6
   max_staleness: 1
