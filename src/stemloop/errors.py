@@ -50,12 +50,16 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}; the choices are: {', '.join(names) or '(none)'}"
 
 
-def check_version(found: object, known: int, what: object) -> None:
-    """Of a stored or exchanged format."""
+def version_fault(found: object, known: int) -> str | None:
+    """Why a stored or exchanged format can't be read, if it can't."""
     if not isinstance(found, int) or found < 1:
-        raise InputError(f"{what} is damaged: its format is {found!r:.40}")
-    if found > known:
-        raise InputError(f"{what} was written by a newer Stemloop; upgrade to read it")
+        return f"is damaged: its format is {found!r:.40}"
+    return "was written by a newer Stemloop; upgrade to read it" if found > known else None
+
+
+def check_version(found: object, known: int, what: object) -> None:
+    if fault := version_fault(found, known):
+        raise InputError(f"{what} {fault}")
 
 
 def first_line(error: BaseException) -> str:

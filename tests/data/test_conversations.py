@@ -116,6 +116,7 @@ def test_cut_off_traces_are_left_out_and_counted(tmp_path, caplog):
         ({"messages": "[{"}, "messages is not valid JSON"),
         ({"conversations": [{"from": "humann", "value": "a"}]}, "unknown role"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "history must be"),
+        ({"trace_format": "x", "messages": [ASK, SAY]}, "this trace is damaged"),
         ({"trace_format": 2, "messages": [ASK, SAY]}, "this trace was written by a newer"),
     ],
 )

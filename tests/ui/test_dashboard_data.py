@@ -59,7 +59,8 @@ def test_a_run_is_seen_running_finished_stopped_and_damaged(job, monkeypatch, lo
     assert found.notes[2].endswith(f"left out: {len(found.metrics) + 1}.")
     with locked(run):
         assert not any("half written" in note for note in status.status(run).notes)
-    for text, note in (('{"format": 2, "kind": "grpo"}', "newer"), ('{"form', "damaged")):
+    manifests = {'{"format": 2, "kind": "grpo"}': "newer", '{"form': "damaged"}
+    for text, note in (manifests | {'{"format": "x", "kind": "grpo"}': "damaged"}).items():
         (run / "manifest.json").write_text(text)
         assert folders.scan(run)["run"] == [run] and note in status.status(run).notes[0]
 

@@ -4,13 +4,20 @@ import hashlib
 from collections.abc import Iterable
 
 from stemloop.chat.messages import for_openai
+from stemloop.errors import version_fault
 from stemloop.records import TRACE_FORMAT, Json, Task, Trace
 from stemloop.store.rows import Row
 
 
+def format_fault(given: object) -> str | None:
+    found = str(given or TRACE_FORMAT).removesuffix(".0")  # a table has it as text
+    fault = version_fault(int(found) if found.isdecimal() else found, TRACE_FORMAT)
+    return fault and f"this trace {fault}"
+
+
 def check_format(row: Row) -> None:
-    if str(row.get("trace_format") or TRACE_FORMAT).removesuffix(".0") != str(TRACE_FORMAT):
-        raise ValueError("this trace was written by a newer Stemloop; upgrade to read it")
+    if fault := format_fault(row.get("trace_format")):
+        raise ValueError(fault)
 
 
 def trace_row(trace: Trace) -> Json:

@@ -11,7 +11,7 @@ from typing import Any
 import orjson
 import psutil
 
-from stemloop.errors import InputError
+from stemloop.errors import InputError, version_fault
 from stemloop.evals.health import Finding, check
 from stemloop.records import Json
 from stemloop.store.files import to_json
@@ -63,10 +63,9 @@ class Status:
 def status(path: Path) -> Status:
     held = is_held(path / ".lock")  # first: a run that ends meanwhile must not look stopped
     manifest = read_object(path / "manifest.json")
-    kind, version = manifest.get("kind"), manifest.get("format")
-    if kind not in KINDS or version not in range(RUN_FORMAT + 1):
-        newer = "It was written by a newer Stemloop; upgrade to read it."
-        note = newer if kind in KINDS else "manifest.json is damaged."
+    kind, fault = manifest.get("kind"), version_fault(manifest.get("format"), RUN_FORMAT)
+    if kind not in KINDS or fault:
+        note = f"It {fault}." if kind in KINDS else "manifest.json is damaged."
         return Status(path, "?", "unreadable", 0, None, [], {}, [], [note], None)
     config = _config(path / "config.yaml")
     rows, damaged, torn = _metrics(path / "metrics.jsonl")

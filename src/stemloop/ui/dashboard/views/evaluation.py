@@ -5,6 +5,8 @@ from pathlib import Path
 
 import streamlit as st
 
+from stemloop.errors import version_fault
+from stemloop.evals import verdict
 from stemloop.evals.leaderboard import rank
 from stemloop.evals.results import GATE, PROGRESS, SUMMARY, TRACES
 from stemloop.records import Json
@@ -86,8 +88,8 @@ def _gate(found: Found) -> None:
     show("common.heading", "Gate", "A paired test of a candidate against a baseline.")
     newest = max(gates, key=lambda key: stamp(Path(key, GATE)) or (0,))
     gate = gates[key := choose("Verdict", names, "gate", newest) if len(gates) > 1 else newest]
-    if gate.get("format") != 1:
-        return show("common.note", "It was written by a newer Stemloop; upgrade to read it.")
+    if fault := version_fault(gate.get("format"), verdict.FORMAT):
+        return show("common.note", f"It {fault}.")
     sides = [Path(gate[side]["path"]) for side in ("baseline", "candidate")]
     show("evals.verdict", gate, *(found.name(side) for side in sides))
     worse = {

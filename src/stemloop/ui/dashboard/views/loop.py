@@ -6,6 +6,8 @@ from pathlib import Path
 
 import streamlit as st
 
+from stemloop.data.curate.output import FORMAT
+from stemloop.errors import version_fault
 from stemloop.records import Json
 from stemloop.store import stream
 from stemloop.store.registry import Registry
@@ -48,8 +50,8 @@ def _curation(found: Found) -> None:
         with st.columns([1, 2])[0]:
             key = choose("Folder", folders, "curation", key)
     report = read_object(Path(key, "report.json"))
-    if report.get("format") != 1:
-        return show("common.note", "It was written by a newer Stemloop; upgrade to read it.")
+    if fault := version_fault(report.get("format"), FORMAT):
+        return show("common.note", f"It {fault}.")
     left, right = st.columns([2, 3], gap="medium")
     with left:
         show("loop.funnel", report)
