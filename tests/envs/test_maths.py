@@ -62,7 +62,18 @@ def test_gsm8k_solutions_earn_full_marks(public):
     assert [trace.reward for trace in Scorer(Maths()).score(pairs)] == [1] * 400
 
 
-@pytest.mark.parametrize(("label", "cause"), [("2,5", "write 2.5"), ("#DIV/0!", "spreadsheet")])
+def test_thousands_are_read_where_commas_part_the_cells(tmp_path):
+    (tmp_path / "m.csv").write_text('question,answer\nHow many?,"1,125"\n')
+    (task,) = read_tasks(Maths(), str(tmp_path / "m.csv"))
+    replies = [{"role": "assistant", "content": f"\\boxed{{{n}}}"} for n in ("1125", "1.125")]
+    scored = Scorer(Maths()).score([(task, unscored(task, reply)) for reply in replies])
+    assert [trace.reward for trace in scored] == [1, 0]
+
+
+UNCLEAR = {"2,5": "write 2.5", "0,125": "write 0.125", "1,125": "1.125 or 1125", "#DIV/0!": "sheet"}
+
+
+@pytest.mark.parametrize(("label", "cause"), UNCLEAR.items())
 def test_a_spreadsheets_unclear_answer_is_refused(tmp_path, label, cause):
     (tmp_path / "m.csv").write_text(f"question;answer\nOne?;1\nHalf of 5?;{label}\n")
     with pytest.raises(InputError, match=f"line 3: .*{cause}"):

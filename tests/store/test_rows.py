@@ -2,6 +2,7 @@ import gzip
 import json
 import sys
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -36,6 +37,10 @@ SAVED = {
     "titled.csv": ("My tasks, final\nexported today\n\n" + SEMI).encode(),
     "padded-title.csv": ("My tasks,,\n,,\n" + CSV).encode(),
     "indexed.csv": ("," + CSV.replace('\n"H', '\n0,"H').replace('\n"S', '\n1,"S')).encode(),
+    "trailing.csv": CSV.replace(",a\n", ",a,\n").replace(",2,\n", ",2,,\n").encode(),
+    "unicode.txt": TABS.replace("\n", "\r\n").encode("utf-16"),
+    "lines.txt": JSONL.replace(": ", ":\t").encode(),
+    "frame.json": pd.DataFrame(ROWS, index=[10, 2]).to_json().encode(),
     "tabs.tsv": TABS.encode(),
     "packed.csv.gz": gzip.compress(CSV.encode()),
 }
@@ -58,6 +63,14 @@ def test_a_table_of_one_column(tmp_path, title):
     assert fields(tmp_path / "t.csv") == [{"prompt": "first; second"}, {"prompt": "third; fourth"}]
 
 
+def test_lists_as_pandas_writes_them_are_read_but_a_reply_stays_text(tmp_path):
+    chat = [{"role": "user", "content": 'It\'s "late",\nagain'}]
+    row = {"prompt": chat, "choices": ["it's", "b", None], "completion": "['a', 'b']"}
+    pd.DataFrame([row]).to_csv(tmp_path / "t.csv")
+    (read,) = fields(tmp_path / "t.csv")
+    assert read | {key: json.loads(read[key]) for key in ("prompt", "choices")} == row
+
+
 BAD = {
     "cut.jsonl": (b'{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}', "line 3: not valid JSON"),
     "end.jsonl": (b'{"prompt": "a"}\n{"prompt": "b', "line 2.*not valid JSON"),
@@ -68,6 +81,9 @@ BAD = {
     "empty.jsonl": (b"\n\n", "has no rows"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "can't read"),
     "wide.csv": (b"prompt,answer\na,1\nb,2\nc, d,3\n", "line 4: 3 cells under 2 headings"),
+    "shifted.csv": (b"prompt,answer,note\na,1,\nc, d,3,\nb,2,x\n", "line 3: 4 cells under 3"),
+    "numpy.csv": (b"messages\n[{'role': 'user' 'x'}]\n", "line 2: messages is not valid JSON"),
+    "empty.csv": (b"", "has no rows"),
     "quote.csv": (b'prompt,answer\na,1\n"b,2\nc,3\n', "line 3: not valid CSV"),
     "twice.csv": (b"prompt,Prompt\na,b\n", "line 1: two columns"),
     "fake.parquet": (b"hello", "not valid Parquet"),

@@ -26,15 +26,15 @@ from stemloop.data.ingest.spool import Spool
 from stemloop.errors import InputError, StemloopError
 from stemloop.records import Json
 from stemloop.store import files
-from stemloop.store.rows import MAX_DEPTH, plain_name
+from stemloop.store.rows import MAX_DEPTH
 from stemloop.store.settings import resolve
 from stemloop.store.stream import Depth
+from stemloop.store.tables import plain_name
 
 log = logging.getLogger("stemloop")
 
 Source = str | Path
 SERVERS = ("mlflow:", "appinsights:")
-EARLIEST = 1e5  # less is no count of seconds, but perhaps a spreadsheet's count of days
 CAPTURE = (
     "Turn capture on in the application: OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=true "
     "(SPAN_ONLY with OTEL_SEMCONV_STABILITY_OPT_IN=gen_ai_latest_experimental) for OpenTelemetry; "
@@ -157,7 +157,7 @@ class _Ingestion:
     def _rows(self) -> Iterator[Json]:
         depth, used = Depth(MAX_DEPTH), Counter[int]()
         for part, last in conversations(self.spool):
-            if not part.time or part.time < EARLIEST:
+            if not part.time or part.time < times.EARLIEST:
                 self.undated += 1
             elif not (self.since <= (last or part.time) and part.time < self.until):
                 self.counts["outside_range"] += 1

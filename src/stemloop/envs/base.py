@@ -10,7 +10,8 @@ from stemloop.chat.messages import clean_messages, clean_tools, decoded
 from stemloop.envs.tools import Tool, tool_of
 from stemloop.errors import InputError, unknown
 from stemloop.records import Json, Task, Trace
-from stemloop.store.rows import Row, plain_name
+from stemloop.store.rows import Row
+from stemloop.store.tables import plain_name
 
 Reward = Callable[..., Any]
 Script = Callable[[Task], Any]

@@ -90,16 +90,19 @@ class Maths(Env):
         if not gold.strip():
             raise ValueError("no answer: a row needs `answer` or `solution`")
         messages = prompt_of(row, self.system_prompt)
-        return [make_task(row, messages, gold=_from_sheet(gold.strip().strip("$"), row.where))]
+        return [make_task(row, messages, gold=_from_sheet(gold.strip().strip("$"), row.delimiter))]
 
 
-def _from_sheet(gold: str, where: str) -> str:
+def _from_sheet(gold: str, delimiter: str | None) -> str:
     """Undo what a spreadsheet does to a number, or refuse it."""
     if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", gold):
         raise ValueError(f"the answer {gold} is a spreadsheet's error")
-    # In data sets that are no tables, 2,5 is two answers.
-    if re.fullmatch(r"-?\d+,\d\d?", gold) and re.search(r"(?i)\.[ct]sv(\.gz)?, line", where):
-        point, pair = gold.replace(",", "."), gold.replace(",", ", ")
-        raise ValueError(f"the answer {gold} is unclear; write {point}, or {pair} for two values")
+    # Outside tables, 2,5 is two answers. Where commas are decimal, semicolons part the cells.
+    if delimiter and re.fullmatch(r"-?\d+,\d+", gold):
+        point, pair, whole = (gold.replace(",", mark) for mark in (".", ", ", ""))
+        if not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", gold):
+            raise ValueError(f"the answer {gold} is unclear; write {point}, or {pair} for a pair")
+        if delimiter == ";":
+            raise ValueError(f"the answer {gold} is unclear; write {point} or {whole}")
     grouped = re.fullmatch(r"-?\d{1,3}(\s\d{3})+(\.\d+)?", gold)
     return re.sub(r"\s", "", gold) if grouped else gold

@@ -12,7 +12,7 @@ from stemloop.evals.results import Outcome, is_label, label
 from stemloop.evals.stats import interval
 from stemloop.evals.summary import mean, was_cut
 from stemloop.records import Json, Task, Trace
-from stemloop.store.rows import plain_name
+from stemloop.store.tables import plain_name
 
 T = TypeVar("T")
 USUAL = ("difficulty", "level", "subject", "subject_name", "scenario", "category", "outcome")

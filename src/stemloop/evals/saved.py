@@ -7,7 +7,8 @@ from typing import Any
 from stemloop.chat.calls import any_dialect, parse_reply
 from stemloop.chat.messages import call_message, clean_call, clean_messages, decoded
 from stemloop.records import Json, Task, Trace, Turn
-from stemloop.store.rows import Row, plain_name
+from stemloop.store.rows import Row
+from stemloop.store.tables import plain_name
 from stemloop.store.traces import check_format
 
 REPLY_FIELDS = ("reply", "completion", "response", "final_text", "final_response")

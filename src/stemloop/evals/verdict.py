@@ -9,7 +9,7 @@ from stemloop.evals.paired import MIN_CLUSTERS, bounds, more_tasks, unseen
 from stemloop.evals.pairing import Pair, pair_up
 from stemloop.evals.results import Result
 from stemloop.records import Json
-from stemloop.store.rows import plain_name
+from stemloop.store.tables import plain_name
 
 FORMAT = 1
 SEVERITY = ("pass", "inconclusive", "fail")

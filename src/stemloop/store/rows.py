@@ -1,12 +1,11 @@
 """Reading users' data files into rows that remember where they came from."""
 
-import csv
 import gzip
 import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,16 +16,11 @@ from stemloop.errors import InputError, first_line
 from stemloop.records import Json
 from stemloop.store import arrow
 from stemloop.store.stream import finite
+from stemloop.store.tables import Table, plain_name
 
 MAX_FILE_BYTES = 2**30
 MAX_DEPTH = 64
-HEADINGS = {"messages", "prompt", "question", "problem", "reply", "completion", "response"}
-HEADINGS |= {"instruction", "conversations"}
 TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
-
-
-def plain_name(key: str) -> str:
-    return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
 @dataclass(frozen=True)
@@ -34,6 +28,7 @@ class Row:
     number: int  # from 0, not counting blank rows
     where: str
     fields: Json
+    delimiter: str | None = None  # of the table that it is from
 
     def get(self, *names: str) -> Any:
         """The first of these fields that has a value, whatever the case of its name."""
@@ -57,7 +52,9 @@ class Row:
 
 def read_rows(source: str) -> list[Row]:
     rows: list[Row] = []
-    for place, fields in _records(source):
+    records = _records(source)
+    delimiter = records.delimiter if isinstance(records, Table) else None
+    for place, fields in records:
         where = f"{source}, {place}"
         if not isinstance(fields, dict):
             raise InputError(f"{where}: a row must be an object, not {type(fields).__name__}")
@@ -65,13 +62,13 @@ def read_rows(source: str) -> list[Row]:
             raise InputError(f"{where}: nested more than {MAX_DEPTH} levels deep")
         # {"reply": ""} is an empty reply, but a row of empty cells is a blank row.
         if list(fields.values()) == [""] or any(v not in (None, "") for v in fields.values()):
-            rows.append(Row(len(rows), where, fields))
+            rows.append(Row(len(rows), where, fields, delimiter))
     if not rows:
         raise InputError(f"{source} has no rows")
     return rows
 
 
-def _records(source: str) -> Iterator[tuple[str, Any]]:
+def _records(source: str) -> Iterable[tuple[str, Any]]:
     if source.startswith("hf:"):
         return arrow.hub_rows(source)
     path = Path(source).expanduser()
@@ -83,7 +80,9 @@ def _records(source: str) -> Iterator[tuple[str, Any]]:
     text = read_text(path) if suffix in TEXT_FORMATS or suffix in ("", ".txt") else None
     if text is None:
         raise InputError(f"{source}: can't read {suffix} files; use JSONL, JSON, CSV or Parquet")
-    return _table(source, text) if suffix in (".csv", ".tsv") else _json(source, text)
+    is_unicode_text = suffix == ".txt" and re.match(r"[^\s{\[][^\n]*\t|\t\w", text)  # Excel's
+    is_table = suffix in (".csv", ".tsv") or is_unicode_text
+    return Table(source, text) if is_table else _json(source, text)
 
 
 def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
@@ -125,10 +124,22 @@ def _json(source: str, text: str) -> Iterator[tuple[str, Any]]:
 
 def unwrapped(value: Any) -> Any:
     """The rows of an object that only wraps a list of them, or else the value itself."""
+    if isinstance(value, dict) and (rows := _frame(value)):
+        return rows
     if not isinstance(value, dict) or {"prompt", "messages"} & set(value):
         return value
     inner = next((value[key] for key in ("data", "rows", "tasks") if key in value), None)
     return inner if isinstance(inner, list) else value
+
+
+def _frame(columns: Json) -> list[Json]:
+    """The rows of what pandas' `to_json` writes by default: each column's cells by row number."""
+    index = next(iter(columns.values()), None)
+    if not isinstance(index, dict) or not all(map(str.isdigit, index)):
+        return []
+    if not all(isinstance(own, dict) and own.keys() == index.keys() for own in columns.values()):
+        return []
+    return [{name: own[number] for name, own in columns.items()} for number in index]
 
 
 def _json_values(source: str, text: str) -> Iterator[tuple[str, Any]]:
@@ -149,49 +160,3 @@ def _json_values(source: str, text: str) -> Iterator[tuple[str, Any]]:
         except (RecursionError, ValueError) as error:
             raise InputError(f"{source}, line {line}: a value is too deep or too long") from error
         yield f"line {line}", value
-
-
-def _table(source: str, text: str) -> Iterator[tuple[str, Json]]:
-    csv.field_size_limit(MAX_FILE_BYTES)
-    named = re.match(r'"?sep=(.)"?\n', text)
-    text = "\n" + text[named.end() :] if named else text
-    delimiter, header_at = _layout(text[:200_000], named[1] if named else ",;\t|")
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
-    header: list[str] = []
-    line = 1
-    try:
-        for index, cells in enumerate(reader):
-            if index == header_at:
-                header = [plain_name(cell) for cell in cells]
-                if twice := [name for name in header if name and header.count(name) > 1]:
-                    raise InputError(f"{source}, line {line}: two columns are named {twice[0]!r}")
-            elif header and _filled(cells) and [plain_name(cell) for cell in cells] != header:
-                if _filled(cells[len(header) :]):
-                    raise InputError(
-                        f"{source}, line {line}: {len(cells)} cells under {len(header)} headings; "
-                        f"put quotes around text that contains {delimiter!r}"
-                    )
-                pairs = zip(header, cells + [""] * len(header), strict=False)
-                yield f"line {line}", {name: cell.strip() or None for name, cell in pairs if name}
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{source}, line {line}: not valid CSV: {error}") from error
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _layout(sample: str, delimiters: str) -> tuple[str, int]:
-    """The delimiter, and which record is the header. Rows above it are titles."""
-    readings = [(False, 0, 0, delimiters[0])]
-    for delimiter in delimiters:
-        records = list(csv.reader(io.StringIO(sample), delimiter=delimiter))[:50]
-        for index, cells in enumerate(records[:20]):
-            known = not HEADINGS.isdisjoint(map(plain_name, cells))
-            below = sorted(_filled(row) for row in records[index + 1 :] if _filled(row))
-            # Failing a known name, a header spans the columns that most rows below it use.
-            if known or _filled(cells) >= (below[len(below) // 2] if below else 1):
-                readings.append((known, _filled(cells), -index, delimiter))
-    _, _, index, delimiter = max(readings, key=lambda reading: reading[:3])
-    return delimiter, -index

@@ -225,6 +225,8 @@ def test_a_range_names_the_rows_whose_time_it_cannot_read(ingest, tmp_path, capl
     summary = ingest(tmp_path / "log.csv", since="2025-01-01").summary
     assert (summary["conversations"], summary["outside_range"]) == (3, 2)
     assert "kept 2 conversations of unknown time" in caplog.text
+    written = [row["meta"].get("time", "")[:4] for row in ingest(tmp_path / "log.csv").rows]
+    assert sorted(written) == ["", "", "2024", "2024", "2025"]
 
 
 def test_feedback_is_picked_by_its_heading_and_a_wrong_name_is_noted(ingest, tmp_path, caplog):

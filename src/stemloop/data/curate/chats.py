@@ -15,8 +15,9 @@ from stemloop.data.conversations import ANSWERED, ASKED, conversation_of
 from stemloop.data.ingest.scores import as_feedback, is_feedback, number
 from stemloop.envs.base import prompt_of, with_system
 from stemloop.records import Json
-from stemloop.store.rows import Row, plain_name, read_rows, unwrapped
+from stemloop.store.rows import Row, read_rows, unwrapped
 from stemloop.store.stream import Record, records
+from stemloop.store.tables import plain_name
 from stemloop.store.traces import check_format
 
 CHAT = ("messages", "conversations", "conversation")

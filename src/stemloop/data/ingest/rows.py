@@ -6,9 +6,10 @@ from stemloop.data.ingest.dialects import as_text, first, is_message, messages_o
 from stemloop.data.ingest.exchanges import parts_of, usage_of
 from stemloop.data.ingest.parts import Part, Unreadable, preamble
 from stemloop.data.ingest.schemas import tools_of
-from stemloop.data.ingest.scores import is_feedback, score
-from stemloop.data.ingest.times import iso, seconds
+from stemloop.data.ingest.scores import is_feedback, number, score
+from stemloop.data.ingest.times import EARLIEST, iso, seconds
 from stemloop.records import TRACE_FORMAT, Json
+from stemloop.store.traces import format_fault
 
 CHATS = ("messages", "conversations", "conversation")
 ASKED = ("request", "request_body", "input", "inputs", "prompt", "instruction", "question")
@@ -108,8 +109,9 @@ def _api(response: Any) -> str:
 def conversation(row: Json) -> Part:
     """A trace of ours, a chat row, or ShareGPT."""
     ours = row.get("trace_format") is not None
-    if ours and str(row["trace_format"]).removesuffix(".0") != str(TRACE_FORMAT):
-        raise Unreadable("newer_format", "a newer Stemloop wrote this trace; upgrade to read it")
+    if fault := format_fault(row.get("trace_format")):
+        is_newer = (number(row["trace_format"]) or 0) > TRACE_FORMAT
+        raise Unreadable("newer_format" if is_newer else "malformed", fault)
     raws = unpacked(first(row, *CHATS))
     if not isinstance(raws, list) or not raws:
         raise Unreadable("bad_message", "messages must be a list of objects")
@@ -198,7 +200,7 @@ def check(part: Part) -> None:
 
 
 def row_of(part: Part) -> Json:
-    if part.time and "time" not in part.meta:
+    if part.time and part.time >= EARLIEST and "time" not in part.meta:
         part.meta["time"] = iso(part.time)
     row = {"trace_format": TRACE_FORMAT, "id": part.id, "messages": part.messages}
     own = {"scores": part.scores, "status": part.status, "meta": part.meta, "start": part.start}

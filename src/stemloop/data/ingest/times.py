@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+EARLIEST = 1e5  # less is no count of seconds, but perhaps a spreadsheet's count of days
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 # The Azure portal's CSV, in the one language whose order of day and month is certain.
 PORTAL = ("%m/%d/%Y, %I:%M:%S.%f %p", "%m/%d/%Y, %I:%M:%S %p")

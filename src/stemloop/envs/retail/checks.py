@@ -7,7 +7,7 @@ from typing import Any
 
 from stemloop.envs.retail.policy import TIERS, TODAY, UNSHIPPED
 from stemloop.records import Json
-from stemloop.store.rows import plain_name
+from stemloop.store.tables import plain_name
 
 Fields = dict[str, str]  # a name that ends in ? may be missing or null
 KINDS: dict[str, tuple[type, ...]] = {
