@@ -70,7 +70,12 @@ def test_thousands_are_read_where_commas_part_the_cells(tmp_path):
     assert [trace.reward for trace in scored] == [1, 0]
 
 
-UNCLEAR = {"2,5": "write 2.5", "0,125": "write 0.125", "1,125": "1.125 or 1125", "#DIV/0!": "sheet"}
+UNCLEAR = {
+    "2,5": "write 2.5",
+    "0,125": "write 0.125",
+    "1,125": "1.125 or 1125",
+    "#DIV/0!": "spreadsheet",
+}
 
 
 @pytest.mark.parametrize(("label", "cause"), UNCLEAR.items())

@@ -1,6 +1,7 @@
 """Traces and tasks as rows: OpenAI-style chat rows with extra fields."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 
 from stemloop.chat.messages import for_openai
@@ -10,13 +11,13 @@ from stemloop.store.rows import Row
 
 
 def format_fault(given: object) -> str | None:
-    found = str(given or TRACE_FORMAT).removesuffix(".0")  # a table has it as text
-    fault = version_fault(int(found) if found.isdecimal() else found, TRACE_FORMAT)
+    found = str(TRACE_FORMAT if given is None else given).removesuffix(".0")  # text in a table
+    fault = version_fault(int(found) if re.fullmatch("[1-9][0-9]*", found) else found, TRACE_FORMAT)
     return fault and f"this trace {fault}"
 
 
 def check_format(row: Row) -> None:
-    if fault := format_fault(row.get("trace_format")):
+    if fault := format_fault(row.get("trace_format") or None):
         raise ValueError(fault)
 
 

@@ -229,6 +229,13 @@ def test_a_range_names_the_rows_whose_time_it_cannot_read(ingest, tmp_path, capl
     assert sorted(written) == ["", "", "2024", "2024", "2025"]
 
 
+def test_a_trace_format_of_zero_is_set_aside(ingest, tmp_path):
+    chat = '[{"role": "user", "content": "A?"}, {"role": "assistant", "content": "B."}]'
+    rows = [f'{{"trace_format": {version}, "messages": {chat}}}\n' for version in (0, 1)]
+    (tmp_path / "log.jsonl").write_text("".join(rows))
+    assert ingest(tmp_path / "log.jsonl").summary["reasons"] == {"malformed": 1}
+
+
 def test_feedback_is_picked_by_its_heading_and_a_wrong_name_is_noted(ingest, tmp_path, caplog):
     (table := tmp_path / "log.csv").write_text("prompt,completion,thumbs,QA Mark\nA?,B.,up,0.25")
     assert ingest(table, feedback="QA Mark").rows[0]["scores"]["feedback"] == 0.25
