@@ -116,7 +116,9 @@ def plain_pass(model: peft.PeftModel, data: list[Datum], rows: int, autocast: bo
 
 def time_plain(folder: str, batches: list[list[Datum]], args: argparse.Namespace) -> dict:
     """The fastest of several settings."""
-    base = AutoModelForCausalLM.from_pretrained(folder, dtype=args.dtype, device_map=args.device)
+    base = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=args.dtype, device_map=args.device, use_kernels=False
+    )
     settings = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
     model, tried = peft.get_peft_model(base, settings), []
 

@@ -129,3 +129,14 @@ def test_bitsandbytes_is_imported_without_fetching_code():
     )
     shown = subprocess.check_output([sys.executable, "-c", script], stderr=subprocess.STDOUT)
     assert shown == b"[] True True\n"
+
+
+@pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
+def test_no_layer_is_replaced_by_code_from_the_hub(tiny, tmp_path, monkeypatch, rank):
+    """transformers asks for that on every device, and on a GPU it finds some."""
+    asked = []
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *a, **k: asked.append(a))
+    policy = policy_of(tiny(), rank)
+    policy.save(tmp_path)
+    policy.restore(tmp_path)
+    assert not asked

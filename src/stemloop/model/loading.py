@@ -203,6 +203,7 @@ def _load_base(
             device_map=device if device.type == "cuda" or quantising else None,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # on a GPU, the default fetches code from the hub and runs it
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             **quantising,

@@ -82,5 +82,7 @@ class Policy:
             set_peft_model_state_dict(self.model, load_file(folder / ADAPTER_WEIGHTS))
             return
         # Through transformers, which renames and unties some tensors when it saves them.
-        saved = type(self.model).from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
+        saved = type(self.model).from_pretrained(
+            folder, dtype=torch.float32, use_safetensors=True, use_kernels=False
+        )
         self.model.load_state_dict(saved.state_dict())

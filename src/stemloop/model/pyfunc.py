@@ -18,7 +18,9 @@ DEFAULTS = {"temperature": 0.0, "top_p": 1.0, "max_tokens": 256}
 class Chat(PythonModel):
     def load_context(self, context: Any) -> None:
         folder, device = context.artifacts["model"], "cuda" if torch.cuda.is_available() else "cpu"
-        self.model: Any = AutoModelForCausalLM.from_pretrained(folder, use_safetensors=True)
+        self.model: Any = AutoModelForCausalLM.from_pretrained(
+            folder, use_safetensors=True, use_kernels=False
+        )
         ends = self.model.to(device).generation_config.eos_token_id
         self.model.generation_config = GenerationConfig()  # no top-k or penalty of its own
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
