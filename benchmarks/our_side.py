@@ -18,7 +18,12 @@ def unshuffled(rows: list) -> list:
 
 
 def run(
-    model: str, chats: list[Chat], new_tokens: int, device: str, pause: Callable | None = None
+    model: str,
+    chats: list[Chat],
+    new_tokens: int,
+    device: str,
+    pause: Callable | None = None,
+    gpu_kernels: bool = False,
 ) -> list[dict]:
     """The metrics row of each step."""
     rows = [{"messages": chat} for chat in unshuffled(chats)]
@@ -35,6 +40,6 @@ def run(
             max_new_tokens=new_tokens,
             lr=LR,
             lora={"rank": RANK, "alpha": ALPHA},
-            backend={"device": device},
+            backend={"device": device, "gpu_kernels": gpu_kernels},
             on_step=pause,
         ).metrics

@@ -14,7 +14,8 @@ from workloads import NEW_TOKENS, PROMPTS, prompts
 
 # TRL's fastest (micro-batch size, continuous batching) among those tried on two cores.
 TRL_ON_CPU = {"mcq": (2, False), "agent": (1, True), "long": (2, False)}
-TRL_ON_CUDA = (32, False)
+# For 80 GB at Qwen3-4B's shape, where `long` runs out of memory with 32 rows.
+TRL_ON_CUDA = {"mcq": (16, False), "agent": (8, False), "long": (16, False)}
 
 
 def measure(side: str, workload: str, args: argparse.Namespace, pause: Callable) -> dict:
@@ -25,7 +26,7 @@ def measure(side: str, workload: str, args: argparse.Namespace, pause: Callable)
         if side == "trl":
             import trl_side
 
-            micro_batch, paged = TRL_ON_CPU[workload] if args.device == "cpu" else TRL_ON_CUDA
+            micro_batch, paged = (TRL_ON_CPU if args.device == "cpu" else TRL_ON_CUDA)[workload]
             paged = paged if args.trl_paged is None else args.trl_paged
             seconds, tokens = trl_side.run(*job, args.trl_micro_batch or micro_batch, paged)
             return {"seconds": seconds[1:], "sampled_tokens": tokens[1:]}
@@ -34,7 +35,7 @@ def measure(side: str, workload: str, args: argparse.Namespace, pause: Callable)
         from peak import needed_gflop
 
         torch.backends.mkldnn.enabled = side != "stemloop-blas"
-        rows = our_side.run(*job)[1:]
+        rows = our_side.run(*job, gpu_kernels=side == "stemloop-kernels")[1:]
     return {
         "seconds": [row["step_seconds"] for row in rows],
         "sampled_tokens": [row["sampled_tokens"] for row in rows],
@@ -57,7 +58,7 @@ def show(results: dict[str, dict]) -> None:
 
 
 def main() -> None:
-    sides = ["trl", "stemloop", "stemloop-blas"]
+    sides = ["trl", "stemloop", "stemloop-blas", "stemloop-kernels"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=NEW_TOKENS, default=list(NEW_TOKENS))
     parser.add_argument("--sides", nargs="+", choices=sides, default=sides[:2])

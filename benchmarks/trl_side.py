@@ -42,6 +42,8 @@ def train(
 ) -> None:
     """One pass over the rows. `paged` turns on continuous batching; `parts` go to the trainer."""
     cache = {"page_size": 32, "max_memory_percent": 0.1, "max_batch_tokens": 256}
+    if device == "cuda":
+        cache = {"max_memory_percent": 0.2}
     with tempfile.TemporaryDirectory() as out:
         config = GRPOConfig(
             output_dir=out,
