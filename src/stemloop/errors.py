@@ -14,6 +14,7 @@ EXTRAS = {
     "math": "math-verify",
     "mcp": "mcp",
     "mlflow": "mlflow-skinny pandas",
+    "presidio": "presidio-analyzer",
     "quant": "bitsandbytes",
     "ray": '"ray[default]"',
     "serve": "fastapi uvicorn prometheus-client opentelemetry-proto",
