@@ -6,7 +6,7 @@ The names in `__all__` and `stemloop.envs.retail.Shop` are the public Python API
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stemloop.errors import InputError, StemloopError
+from stemloop.errors import InputError, RetryableError, StemloopError
 from stemloop.records import Datum, Task, Trace
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ __all__ = [
     "InputError",
     "Job",
     "Judge",
+    "RetryableError",
     "Run",
     "Session",
     "StemloopError",

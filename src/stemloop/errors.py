@@ -36,6 +36,14 @@ class InputError(StemloopError):
     exit_code = 2
 
 
+class RetryableError(Exception):
+    """Raise this in a reward, tool or agent for a failure that the model did not cause.
+
+    The episode is masked: it gets no reward and is not trained on, and `eval` tries it again when
+    repeated. Any other exception, except a connection error, counts against the model.
+    """
+
+
 class RankLost(StemloopError):
     """A learner rank died or fell silent. The run can go on from its last checkpoint."""
 

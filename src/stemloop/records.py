@@ -36,9 +36,11 @@ class Turn:
 
 @dataclass(frozen=True)
 class Trace:
-    """A conversation and its grades. `reward` is None until scored, and if a reward failed.
+    """A conversation and its grades. The prompt is `messages[:start]`.
 
-    The prompt is `messages[:start]`.
+    The status is "failed" if a reward or tool raised or hung; `reward` is then the lowest there is.
+    It is "error" if the episode is masked, as when a service is down; `reward` is then None, as it
+    is before scoring.
     """
 
     messages: list[Json]
@@ -50,9 +52,14 @@ class Trace:
     scores: dict[str, float | None] = field(default_factory=dict)
     reward: float | None = None
     passed: bool = False
-    status: Literal["ok", "truncated", "error"] = "ok"
+    status: Literal["ok", "truncated", "failed", "error"] = "ok"
     meta: Json = field(default_factory=dict)
     start: int = 0
+
+    @property
+    def graded(self) -> bool:
+        """Whether every reward gave it a score."""
+        return self.reward is not None and self.status != "failed"
 
     @property
     def reply(self) -> str:

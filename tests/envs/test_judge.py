@@ -178,8 +178,12 @@ def test_a_reply_cannot_write_its_own_verdict(server):
         ask(server.judge(retries=0), forged)
 
 
-@pytest.mark.parametrize(("status", "requests"), [(400, 1), (401, 1), (307, 1), (500, 3)])
-def test_a_failure_masks_the_trace_and_keeps_the_key_secret(server, tmp_path, status, requests):
+@pytest.mark.parametrize(
+    ("status", "requests", "reward"), [(400, 1, 0), (401, 1, None), (307, 1, None), (500, 3, None)]
+)
+def test_only_a_refused_transcript_counts_against_the_model_and_the_key_stays_secret(
+    server, tmp_path, status, requests, reward
+):
     bad = status, {"Location": "/elsewhere"}, f"no such key: {KEY}"
     server.answer = lambda body: bad if shown(body)[0][1] == "bad" else by_length(body)
     judge = server.judge(api_key=KEY, retries=2, cache=tmp_path / "cache")
@@ -188,7 +192,7 @@ def test_a_failure_masks_the_trace_and_keeps_the_key_secret(server, tmp_path, st
     sl.score(replies, env=judge, data=data, out=tmp_path / "out.jsonl")
     good, masked = read_jsonl(tmp_path / "out.jsonl")
     assert good["scores"] == {"judge": 0.4} and len(server.seen) == 1 + requests
-    assert masked["reward"] is None and f"HTTP {status}" in masked["error"]
+    assert masked["reward"] == reward and f"HTTP {status}" in masked["error"]
     written = [path.read_text() for path in tmp_path.rglob("*.json*")]
     assert KEY not in "".join([*written, repr(judge), repr(vars(judge._client))])
 

@@ -49,20 +49,27 @@ def test_rewards_are_weighted_and_logged_by_name():
     assert score(sl.Env(rewards=[correct], threshold=0), "5")[0].passed
 
 
+MASKED = [None, {"a": None}, sl.RetryableError("busy"), ConnectionRefusedError()]
+FAILED = [math.nan, math.inf, "1", {}, {"a": math.nan}, KeyError(1), SystemExit(1)]
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
-    "bad", [None, math.nan, math.inf, "1", {"a": None}, KeyError(1), SystemExit(1)], ids=repr
+    ("bad", "outcome"),
+    [*((bad, (None, "error")) for bad in MASKED), *((bad, (0, "failed")) for bad in FAILED)],
+    ids=repr,
 )
-def test_a_failed_reward_masks_its_trace(bad, workers):
+def test_a_reward_that_gives_no_score_masks_or_fails_its_trace(bad, outcome, workers):
     def flaky(task, trace):
         if trace.reply != "4" and isinstance(bad, BaseException):
             raise bad
         return 1 if trace.reply == "4" else bad
 
-    good, masked = score([correct, flaky], "4", "5", reward_workers=workers)
+    rewards = {"always": lambda task, trace: 1, "flaky": flaky}
+    good, other = score(rewards, "4", "5", reward_workers=workers)
     assert (good.reward, good.status) == (2, "ok")
-    assert (masked.reward, masked.status, masked.passed) == (None, "error", False)
-    assert masked.scores["flaky"] is None and "flaky" in masked.meta["error"]
+    assert (other.reward, other.status, other.passed) == (*outcome, False)
+    assert other.scores["flaky"] is None and "flaky" in other.meta["error"]
 
 
 @pytest.mark.parametrize("count", [1, 100])
@@ -104,7 +111,7 @@ def test_endless_graders_time_out_and_free_their_workers(workers):
     traces = score(
         [endless], "spin", "spin", "spin", "ok", reward_timeout=0.3, reward_workers=workers
     )
-    assert [trace.reward for trace in traces] == [None, None, None, 1]
+    assert [(t.status, t.reward) for t in traces] == [("failed", 0)] * 3 + [("ok", 1)]
     assert "TimeoutError" in traces[0].meta["error"]
     for thread in set(threads) - {threading.current_thread()}:
         thread.join(10)
@@ -116,7 +123,8 @@ def test_a_runaway_regular_expression_times_out_even_after_the_grader_used_the_a
         parse("1")
         return bool(re.fullmatch("(a+)+", trace.reply))
 
-    assert [t.reward for t in score([greedy], "a", "a" * 60 + "b", reward_timeout=0.5)] == [1, None]
+    traces = score([greedy], "a", "a" * 60 + "b", reward_timeout=0.5)
+    assert [trace.status for trace in traces] == ["ok", "failed"]
 
 
 def test_async_rewards_run_together_and_time_out():
@@ -128,7 +136,7 @@ def test_async_rewards_run_together_and_time_out():
             await asyncio.sleep(0.001)
         return 1
 
-    assert [t.reward for t in score([meet], "a", "hang", "b", reward_timeout=0.5)] == [1, None, 1]
+    assert [t.reward for t in score([meet], "a", "hang", "b", reward_timeout=0.5)] == [1, 0, 1]
 
 
 def test_trls_form_works_unchanged_with_graders_that_need_signals():

@@ -201,7 +201,7 @@ def test_a_slow_tool_holds_up_no_other_episode():
 
 
 @pytest.mark.parametrize("fault", ["raise", "exit", "spin", "block", "await", "object"])
-def test_a_tool_that_fails_masks_its_episode_and_frees_its_worker(fault):
+def test_a_tool_that_raises_or_hangs_fails_its_episode_and_frees_its_worker(fault):
     never, ran = threading.Event(), []
 
     def work(bad: bool):
@@ -217,7 +217,7 @@ def test_a_tool_that_fails_masks_its_episode_and_frees_its_worker(fault):
 
     env, prompts = sl.Env(tools=[work], rewards=[one]), ["bad"] * 3 + ["good"]
     *bad, good = play(env, say, prompts=prompts, max_episodes=2, tool_timeout=0.5)
-    assert {(t.status, t.reward, t.passed) for t in bad} == {("error", None, False)}
+    assert {(t.status, t.meta["stopped"], t.reward) for t in bad} == {("failed", "failed", 0)}
     assert all(t.meta["error"].startswith("tool 'work'") for t in bad) and good.reward == 1
     never.set()
     for thread in ran:
@@ -309,7 +309,7 @@ def test_an_async_tool_that_never_awaits_does_not_hold_up_later_ones(how, monkey
     env = sl.Env(tools=[work], rewards=[one])
     traces = play(env, say, prompts=["bad", "good"], max_episodes=1, tool_timeout=0.5)
     never.set()
-    assert [trace.reward for trace in traces] == [None, 1]
+    assert [trace.reward for trace in traces] == [0, 1]
 
 
 def test_a_tools_result_cannot_forge_a_turn():

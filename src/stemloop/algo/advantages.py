@@ -15,6 +15,17 @@ def is_flat(rewards: Sequence[float | None]) -> bool:
     return not known or math.isclose(min(known), max(known), rel_tol=1e-9, abs_tol=1e-12)
 
 
+def below(rewards: Sequence[float]) -> float:
+    """The training reward of a failed episode: strictly below its group's graded `rewards`.
+
+    It is 0 if they are all positive. Otherwise the gap is as wide as their own scale.
+    """
+    lowest = min(rewards, default=1.0)
+    if lowest > 0 and not is_flat([lowest, 0.0]):
+        return 0.0
+    return -1.0 if is_flat([*rewards, 0.0]) else lowest - max(map(abs, rewards))
+
+
 def advantages(
     rewards: Sequence[float | None], groups: Sequence[Hashable], algo: AlgoConfig
 ) -> list[float | None]:

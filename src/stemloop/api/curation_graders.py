@@ -54,9 +54,11 @@ class EnvGrader:
         scored = self.scorer.score([(p[0], t) for p, t in zip(pairs, traces, strict=True)])
         for chat, trace in zip(graded, scored, strict=True):
             feedback = {name: x for name, x in chat.scores.items() if name == "feedback"}
-            chat.scores, chat.reward = chat.scores | trace.scores | feedback, trace.reward
-            chat.passed = None if trace.reward is None else trace.passed
-            if trace.reward is None:
+            chat.scores = chat.scores | trace.scores | feedback
+            chat.reward, chat.passed = (
+                (trace.reward, trace.passed) if trace.graded else (None, None)
+            )
+            if not trace.graded:
                 chat.fail("ungraded", trace.meta["error"])
 
     def check(self) -> None:
@@ -116,7 +118,7 @@ def judged(
         while batch := list(islice(todo, JUDGED_AT_ONCE)):
             traces = scorer.score([_whole(i, chat) for i, chat in batch])
             for (i, _), trace in zip(batch, traces, strict=True):
-                yield i, trace.meta["error"] if trace.reward is None else trace.reward
+                yield i, trace.meta.get("error", trace.reward)
 
 
 def _whole(number: int, chat: Chat) -> Pair:

@@ -95,7 +95,7 @@ def _graded(row: Row, trace: Trace, other: Trace | None) -> Json:
         graded["against"] = _grades(other) | {"change": change(trace.reward, other.reward)}
     if row.has("trace_format"):
         return graded | {"status": trace.status, "meta": trace.meta}
-    return graded | {"error": trace.meta["error"]} if trace.reward is None else graded
+    return graded | {"error": trace.meta["error"]} if not trace.graded else graded
 
 
 def _grades(trace: Trace) -> Json:

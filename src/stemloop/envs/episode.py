@@ -13,6 +13,7 @@ from stemloop.config.common import EnvConfig
 from stemloop.envs.base import Env
 from stemloop.envs.deadline import EventLoop
 from stemloop.envs.driver import Steps, Worker
+from stemloop.envs.failures import is_masked
 from stemloop.envs.rewards import grades_of
 from stemloop.envs.tools import reply_text
 from stemloop.errors import first_line, unknown
@@ -37,7 +38,19 @@ Reader = Callable[[Any], Any]  # checks and converts what a user's function retu
 
 
 class Crash(Exception):
-    """The environment failed, through no choice of the agent's."""
+    """An episode can't go on, through no choice of the model's, so it is masked."""
+
+
+class Failure(Crash):
+    """The user's code raised or hung. Once the model has spoken, that counts against it."""
+
+
+def crashed(trace: Trace, crash: Crash, config: EnvConfig, *, in_play: bool = True) -> Trace:
+    """`meta.stopped` marks a crash in play, which grading the trace again can't mend."""
+    spoke = any(message["role"] == "assistant" for message in trace.messages[trace.start :])
+    trace = replace(trace, status="failed" if spoke and isinstance(crash, Failure) else "error")
+    meta = {"stopped": trace.status} if in_play else {}
+    return replace(trace, meta=trace.meta | meta | {"error": scrub(str(crash), config.env_args)})
 
 
 class Episode:
@@ -52,15 +65,16 @@ class Episode:
 
     def play(self, agent: Agent) -> Steps[Trace]:
         """The trace, not yet scored."""
+        in_play = True
         try:
             yield from self._reset()
             if limit := (yield from self._converse(agent)):
                 self._note(stopped=limit)
                 self.trace = replace(self.trace, status="truncated")
+            in_play = False
             yield from self._score()
         except Crash as crash:
-            self._note(stopped="error", error=scrub(str(crash), self.config.env_args))
-            self.trace = replace(self.trace, status="error")
+            self.trace = crashed(self.trace, crash, self.config, in_play=in_play)
         finally:
             self._worker.close()
         return self.trace
@@ -174,6 +188,7 @@ def own_grade(value: Any) -> Json:
 
 
 def crash_in(what: str, error: BaseException) -> Crash:
+    kind = Crash if is_masked(error) else Failure
     while isinstance(error, BaseExceptionGroup):  # its own message names no cause
         error = error.exceptions[0]
     ours = Path(__file__).parent.parent
@@ -184,4 +199,4 @@ def crash_in(what: str, error: BaseException) -> Crash:
         if not Path(frame.filename).is_relative_to(ours) and "concurrent" not in frame.filename
     ]
     where = f" ({Path(theirs[0].filename).name}, line {theirs[0].lineno})" if theirs else ""
-    return Crash(f"{what}{where}: {type(error).__name__}: {first_line(error)}")
+    return kind(f"{what}{where}: {type(error).__name__}: {first_line(error)}")

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import httpx2
 from pydantic import SecretStr
 
-from stemloop.errors import InputError, StemloopError, first_line
+from stemloop.errors import InputError, RetryableError, StemloopError, first_line
 from stemloop.records import Json
 from stemloop.store.secrets import HIDDEN
 
@@ -39,11 +39,19 @@ class Passing(Exception):
         self.wait, self.unreachable = wait, unreachable
 
 
+class Unreadable(Passing):
+    """The judge answered, but gave no verdict."""
+
+
 class Failed(StemloopError):
     """A request that was given up. `status` is that of a refusal, which no other try would mend."""
 
     status: int | None = None
     unreachable = False
+
+
+class Unavailable(Failed, RetryableError):
+    """The endpoint is down, overloaded or wrongly set up, whatever the request held."""
 
 
 class Api:
@@ -70,7 +78,7 @@ class Api:
             if tries == self.retries or wait > min(deadline - time.monotonic(), MAX_WAIT):
                 break
             await asyncio.sleep(wait)
-        given_up = self.failure(str(last))
+        given_up = self.failure(str(last), by_content=isinstance(last, Unreadable))
         given_up.unreachable = last.unreachable
         raise given_up
 
@@ -101,8 +109,10 @@ class Api:
         with suppress(ValueError, RecursionError):
             return json.loads(content)
 
-    def failure(self, why: str, status: int | None = None) -> Failed:
-        failed = Failed(f"{self.who} at {self.host}: {self._hidden(why)}")
+    def failure(self, why: str, status: int | None = None, by_content: bool = False) -> Failed:
+        """`by_content` says that the conversation in the request may be the cause."""
+        kind = Failed if by_content else Unavailable
+        failed = kind(f"{self.who} at {self.host}: {self._hidden(why)}")
         failed.status = status
         return failed
 
@@ -114,7 +124,7 @@ class Api:
         if status == 404:
             why += f" (at {response.url.path}; check the model, and that base_url ends in /v1)"
         if status not in (408, 429) and status < 500:
-            return self.failure(why, status)
+            return self.failure(why, status, by_content=status in (400, 413, 422))
         wait = _seconds(response.headers.get("retry-after", ""))
         return Passing(f"{why} (it asks for a wait of {wait:.0f} s)" if wait else why, wait)
 
@@ -174,7 +184,7 @@ class Client(Api):
                     return read(_text_of(await self.send(CHAT, asked)))
                 except ValueError as error:
                     asked = _reminded(body, str(error))
-                    raise Passing(f"its reply can't be read: {error}") from None
+                    raise Unreadable(f"its reply can't be read: {error}") from None
             except Passing as failure:
                 earlier = f"; before that, {failure}"
                 raise

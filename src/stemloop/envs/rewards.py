@@ -11,7 +11,8 @@ from typing import Any
 
 from stemloop.envs.base import Reward
 from stemloop.envs.deadline import Job
-from stemloop.errors import InputError
+from stemloop.envs.failures import is_masked
+from stemloop.errors import InputError, RetryableError
 from stemloop.records import Task, Trace
 
 Pair = tuple[Task, Trace]
@@ -24,6 +25,11 @@ class Grade:
     value: float | None
     parts: dict[str, float | None] = field(default_factory=dict)
     failure: BaseException | None = None
+    masked: bool = False  # the failure is not the model's
+
+
+class NoReward(RetryableError):
+    """A reward returned None, which masks the episode."""
 
 
 def is_trl(reward: Reward) -> bool:
@@ -109,35 +115,45 @@ def _ignore(*_: Any, **__: Any) -> None:
 
 def grades_of(result: Any, count: int, batched: bool) -> list[Grade]:
     """Read the outcome of one job, which is an exception if the job failed."""
+    if isinstance(result, BaseException):
+        return [_failed(result)] * count
+    if not batched:
+        return [_grade(result)]
+    if not isinstance(result, Iterable) or isinstance(result, str | Mapping):
+        why = f"it returned {result!r:.80}; this form returns a list, one value a reply"
+        return [_failed(NoReward(why) if result is None else TypeError(why))] * count
     try:
-        if isinstance(result, BaseException):
-            return [Grade(None, failure=result)] * count
-        if batched and not isinstance(result, Iterable):
-            raise TypeError(
-                f"it returned {result!r:.80}; this form returns a list, one value a reply"
-            )
-        values = list(result) if batched else [result]
-        if len(values) != count:
-            raise ValueError(f"it returned {len(values)} values for {count} replies")
-        return [_grade(value) for value in values]
-    except (TypeError, ValueError, OverflowError) as error:
-        return [Grade(None, failure=error.with_traceback(None))] * count
+        values = list(result)
+    except Exception as error:  # in a generator
+        return [_failed(error)] * count
+    if len(values) != count:
+        return [
+            _failed(ValueError(f"it returned {len(values)} values for {count} replies"))
+        ] * count
+    return [_grade(value) for value in values]
+
+
+def _failed(error: BaseException) -> Grade:
+    return Grade(None, failure=error, masked=is_masked(error))
 
 
 def _grade(value: Any) -> Grade:
-    if not isinstance(value, Mapping):
-        total, parts = _number(value), {}
-    else:
-        parts = {str(name): _number(part) for name, part in value.items()}
-        known = [part for part in parts.values() if part is not None]
-        complete = known and len(known) == len(parts)
-        total = parts.pop("reward", _number(sum(known)) if complete else None)
-    if total is None:
-        return Grade(None, parts, ValueError(f"it returned {value!r:.80}"))
-    return Grade(total, parts)
+    given = value if isinstance(value, Mapping) else {"reward": value}
+    try:
+        parts = {str(name): _number(part) for name, part in given.items()}
+    except (TypeError, ValueError, OverflowError) as error:
+        return _failed(error.with_traceback(None))
+    terms = [parts.pop("reward")] if "reward" in parts else list(parts.values())
+    total = sum(term for term in terms if term is not None)
+    logged = {name: x if x is not None and math.isfinite(x) else None for name, x in parts.items()}
+    if not terms or not math.isfinite(total):
+        return Grade(None, logged, ValueError(f"it returned {value!r:.80}"))
+    if None in terms:
+        return Grade(None, logged, NoReward(f"it returned {value!r:.80}"), masked=True)
+    return Grade(total, logged)
 
 
 def _number(value: Any) -> float | None:
     if value is not None and not hasattr(value, "__float__"):
         raise TypeError(f"it returned {value!r:.80}, which is not a number")
-    return float(value) if value is not None and math.isfinite(value) else None
+    return None if value is None else float(value)

@@ -1,4 +1,4 @@
-"""Grading traces. A reward that fails masks its trace; it never becomes a score of 0."""
+"""Grading traces. `failures` says what becomes of a trace whose reward or episode failed."""
 
 import logging
 import traceback
@@ -12,6 +12,7 @@ from stemloop.envs.base import Env, Reward
 from stemloop.envs.deadline import EventLoop, Runner
 from stemloop.envs.driver import Steps
 from stemloop.envs.episode import Agent, Episode
+from stemloop.envs.failures import failure_reward, floored
 from stemloop.envs.rewards import Grade, Pair, grades_of, is_batched, jobs_for
 from stemloop.errors import StemloopError, first_line
 from stemloop.records import Task, Trace
@@ -29,12 +30,14 @@ class Scorer:
         self.env, self.config, self.steps = env, config or EnvConfig(), steps
         self.loop = EventLoop()
         self.meanwhile: Callable[[], bool] = lambda: False  # work to do while rewards wait
+        self.floor = 0.0  # the reward of a failed episode, given all the rewards so far
         self._runner = Runner(self.config.reward_timeout, self.config.reward_workers, self.loop)
         self._crash: str | None = None
         self._crashed_tasks = 0  # in a row
         self._any_ended = False
         self._failures: dict[str, BaseException] = {}
         self._worked: set[str] = set()
+        self._reported: set[str] = set()
         self._streaks: dict[str, int] = defaultdict(int)
 
     def __enter__(self) -> Self:
@@ -57,60 +60,97 @@ class Scorer:
         return Episode(self.env, task, self.config, self.loop).play(agent)
 
     def score(self, pairs: Sequence[Pair], step: int = 0) -> list[Trace]:
-        """A trace whose episode failed stays masked, and no reward sees it."""
-        ended = [pair for pair in pairs if pair[1].status != "error"]
-        crashes = [trace.meta["error"] for _, trace in pairs if trace.status == "error"]
-        if crashes and ended and not self._crash:
-            log.warning("an episode was masked: %s", crashes[0])
+        """`grade`, and stop the job if a reward or the episodes keep failing."""
+        self._watch_episodes(pairs)
+        traces = self.grade(pairs, step)
+        ended = [i for i, (_, trace) in enumerate(pairs) if _ended(trace)]
+        self._watch_rewards([traces[i] for i in ended], len({pairs[i][0].id for i in ended}))
+        if any(trace.graded for trace in traces):
+            self._report(traces)
+        return traces
+
+    def grade(self, pairs: Sequence[Pair], step: int = 0) -> list[Trace]:
+        """The traces with their rewards. No reward sees one whose episode failed or is masked.
+
+        A failed trace gets `floor`. A later batch can lower that: see `failures.floored`.
+        """
+        ended = [pair for pair in pairs if _ended(pair[1])]
+        graded = {name: self._grade(name, fn, ended, step) for name, fn in self.env.rewards.items()}
+        scored = (
+            self._combine(trace, {name: grades[i] for name, grades in graded.items()})
+            for i, (_, trace) in enumerate(ended)
+        )
+        traces = [next(scored) if _ended(trace) else trace for _, trace in pairs]
+        self.floor = min(self.floor, failure_reward(traces))
+        return floored(traces, self.floor)
+
+    def _watch_episodes(self, pairs: Sequence[Pair]) -> None:
+        crashes = [trace.meta["error"] for _, trace in pairs if not _ended(trace)]
+        ended = len(crashes) < len(pairs)
         self._crash = crashes[-1] if crashes else self._crash
-        self._any_ended |= bool(ended)
+        self._any_ended |= ended
         self._crashed_tasks = 0 if ended else self._crashed_tasks + len({t.id for t, _ in pairs})
         if self._crashed_tasks >= PATIENCE:
             raise self._always_crashes()
-        scored = iter(self._score(ended, step))
-        return [trace if trace.status == "error" else next(scored) for _, trace in pairs]
+
+    def _watch_rewards(self, traces: Sequence[Trace], tasks: int) -> None:
+        for name in self.env.rewards if traces else ():
+            barren = all(trace.scores[name] is None for trace in traces)
+            self._streaks[name] = self._streaks[name] + tasks if barren else 0
+            if self._streaks[name] >= PATIENCE:
+                raise self._always_fails(name)
+        if tasks >= PATIENCE and not any(trace.graded for trace in traces):
+            raise StemloopError(
+                f"every reply lacks one of the rewards {', '.join(self._failures)}, so none is "
+                "graded. Where a reward does not apply, return 0.0 rather than None"
+            )
+
+    def _report(self, traces: Sequence[Trace]) -> None:
+        """The first failure of each kind."""
+        notes = {"error": "was masked", "failed": "failed, and gets the lowest reward"}
+        for trace in traces:
+            if trace.status in notes and trace.status not in self._reported:
+                self._reported.add(trace.status)
+                log.warning("an episode %s: %s", notes[trace.status], trace.meta["error"])
 
     def _always_crashes(self) -> StemloopError:
         return StemloopError(f"every episode fails. The last failure was in {self._crash}")
 
-    def _score(self, pairs: Sequence[Pair], step: int) -> list[Trace]:
-        graded = {name: self._grade(name, fn, pairs, step) for name, fn in self.env.rewards.items()}
-        traces = [
-            self._combine(trace, {name: grades[i] for name, grades in graded.items()})
-            for i, (_, trace) in enumerate(pairs)
-        ]
-        if len({task.id for task, _ in pairs}) >= PATIENCE and all(
-            t.reward is None for t in traces
-        ):
-            raise StemloopError(
-                f"every reply lacks one of the rewards {', '.join(self._failures)}, so all are "
-                "masked. Where a reward does not apply, return 0.0 rather than None"
-            )
-        return traces
-
     def _grade(self, name: str, reward: Reward, pairs: Sequence[Pair], step: int) -> list[Grade]:
-        jobs = jobs_for(reward, pairs, step, self.steps)
+        groups = [own for _, own in jobs_for(reward, pairs, step, self.steps)]
         found: dict[int, Grade] = {}
         # Until a reward has worked once, go in slices: one that always hangs must not take hours.
-        while jobs:
-            size = len(jobs) if name in self._worked else 4 * PATIENCE
-            now, jobs = jobs[:size], jobs[size:]
-            places = [i for _, own in now for i in own]
-            found |= zip(places, self.attempt(name, [pairs[i] for i in places], step), strict=True)
+        while groups:
+            size = len(groups) if name in self._worked else 4 * PATIENCE
+            now, groups = groups[:size], groups[size:]
+            found |= self._grade_groups(name, pairs, now, step)
+            if failures := [g.failure for g in found.values() if g.failure is not None]:
+                self._failures[name] = failures[-1]
             if any(grade.value is not None for grade in found.values()):
                 self._worked.add(name)
-            elif all(isinstance(grade.failure, TimeoutError) for grade in found.values()) and jobs:
-                break
-        for grade in found.values():
-            if grade.failure is not None:
-                if name not in self._failures and name in self._worked:
-                    log.warning("a reply was masked: %s", self._describe(name, grade.failure))
-                self._failures[name] = grade.failure
-        barren = bool(found) and all(grade.value is None for grade in found.values())
-        self._streaks[name] = self._streaks[name] + len({t.id for t, _ in pairs}) if barren else 0
-        if self._streaks[name] >= PATIENCE or len(found) < len(pairs):
-            raise self._always_fails(name)
+            elif groups and all(isinstance(g.failure, TimeoutError) for g in found.values()):
+                raise self._always_fails(name)
         return [found[i] for i in range(len(pairs))]
+
+    def _grade_groups(
+        self, name: str, pairs: Sequence[Pair], groups: list[list[int]], step: int
+    ) -> dict[int, Grade]:
+        """One bad reply fails a call that grades its whole group, and the others must not share
+        its reward. So each is then tried alone, and those that work are graded together again."""
+
+        def attempt(places: list[int]) -> dict[int, Grade]:
+            return dict(
+                zip(places, self.attempt(name, [pairs[i] for i in places], step), strict=True)
+            )
+
+        found = attempt([i for group in groups for i in group])
+        for group in groups:
+            if len(group) > 1 and all(found[i].failure and not found[i].masked for i in group):
+                for i in group:
+                    found |= attempt([i])
+                if len(sound := [i for i in group if not found[i].failure]) > 1:
+                    found |= attempt(sound)
+        return found
 
     def attempt(self, name: str, pairs: Sequence[Pair], step: int) -> list[Grade]:
         """Run one reward."""
@@ -144,18 +184,26 @@ class Scorer:
         for name, grade in grades.items():
             for part, value in grade.parts.items():
                 scores[f"{name}.{part}" if part in scores else part] = value
-        if failures := [self._describe(name, g.failure) for name, g in grades.items() if g.failure]:
-            meta = {**trace.meta, "error": "; ".join(failures)}
-            return replace(
-                trace, scores=scores, reward=None, passed=False, status="error", meta=meta
-            )
         reward = sum(
             self.env.weights[name] * (grade.value or 0.0) for name, grade in grades.items()
         )
-        return replace(trace, scores=scores, reward=reward, passed=self.env._passed(scores, reward))
+        failures = {name: grade.failure for name, grade in grades.items() if grade.failure}
+        if not failures:
+            passed = self.env._passed(scores, reward)
+            return replace(trace, scores=scores, reward=reward, passed=passed)
+        error = "; ".join(self._describe(name, failure) for name, failure in failures.items())
+        trace = replace(trace, scores=scores, passed=False, meta=trace.meta | {"error": error})
+        if all(grades[name].masked for name in failures):
+            return replace(trace, reward=None, status="error")
+        # Failing one reward must not spare it the penalties of the others.
+        return replace(trace, reward=min(reward, 0.0), status="failed")
 
     def _describe(self, name: str, error: BaseException) -> str:
         return self._scrub(f"reward {name!r}: {type(error).__name__}: {first_line(error)}")
 
     def _scrub(self, text: str) -> str:
         return scrub(text, self.config.env_args)
+
+
+def _ended(trace: Trace) -> bool:
+    return trace.status not in ("error", "failed")

@@ -7,10 +7,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from stemloop.envs.failures import floored
 from stemloop.errors import InputError, unknown
 from stemloop.evals.results import Outcome, is_label, label
 from stemloop.evals.stats import interval
-from stemloop.evals.summary import mean, was_cut
+from stemloop.evals.summary import mean, part_scores, was_cut
 from stemloop.records import Json, Task, Trace
 from stemloop.store.tables import plain_name
 
@@ -42,7 +43,7 @@ def _labels(task: Task) -> dict[str, str]:
 
 
 def headline(outcomes: Sequence[Outcome]) -> Json:
-    """The reward leaves errored episodes out, and the pass rate counts them as failed."""
+    """The reward leaves masked episodes out, and the pass rate counts them as not passed."""
     rewards, passes = [o.reward for o in outcomes], [float(o.passed) for o in outcomes]
     families = [outcome.family for outcome in outcomes]
     return {
@@ -54,6 +55,7 @@ def headline(outcomes: Sequence[Outcome]) -> Json:
 
 
 def details(traces: Sequence[Trace]) -> Json:
+    traces = floored(traces)
     outcomes = [
         Outcome(str(t.task_id), t.cluster, t.reward, t.passed, t.meta["slices"]) for t in traces
     ]
@@ -64,13 +66,14 @@ def details(traces: Sequence[Trace]) -> Json:
     columns = {
         "truncated": [float(was_cut(trace)) for trace in traces],
         "errors": [float(trace.reward is None) for trace in traces],
+        "failed": [float(trace.status == "failed") for trace in traces],
         "prompt_tokens": [used.get("prompt_tokens") for used in usage],
         "completion_tokens": [used.get("completion_tokens") for used in usage],
         "latency": [trace.meta.get("seconds") for trace in traces],
     }
     intervals = headline(outcomes)["intervals"]
     intervals |= {name: _range(column, families) for name, column in columns.items()}
-    intervals["rewards"] = {p: _range([t.scores.get(p) for t in traces], families) for p in parts}
+    intervals["rewards"] = {p: _range(part_scores(traces, p), families) for p in parts}
     samples, repeated = len(tasks[0]), {}
     ks = sorted({samples, *(2**i for i in range(samples.bit_length()))})
     wins = [sum(outcome.passed for outcome in own) for own in tasks]

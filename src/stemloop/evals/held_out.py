@@ -20,8 +20,11 @@ def run_eval(
     for start in range(0, len(tasks), CHUNK):
         progress(f"evaluating: {start} of {len(tasks)} tasks done")
         pairs += episodes.finish(started[start : start + CHUNK])
-    traces = episodes.scorer.score(pairs, step)
-    episodes.scorer.check()
-    floor = best_constant(episodes.scorer.env, tasks)
+    scorer = episodes.scorer
+    before = scorer.floor
+    traces = scorer.score(pairs, step)
+    scorer.check()
+    extra = {"failure_reward": scorer.floor, "best_constant": best_constant(scorer.env, tasks)}
+    scorer.floor = before  # a resumed run skips this evaluation, and must log the same rewards
     clusters = [trace.cluster or f"task {trace.task_id}" for trace in traces]
-    return {**summarise(traces), **spread(traces, clusters), "best_constant": floor}, traces
+    return {**summarise(traces), **spread(traces, clusters), **extra}, traces

@@ -25,7 +25,7 @@ def replayed(scorer: Scorer, pairs: Sequence[Pair], bare: Sequence[bool]) -> lis
 def _replay(scorer: Scorer, task: Task, trace: Trace, bare: bool) -> Steps[Trace]:
     env = scorer.env
     has_score = env.episode is not None and "score" in env.rewards
-    if trace.status == "error" or not (has_score or (bare and env.tools)):
+    if trace.status in ("error", "failed") or not (has_score or (bare and env.tools)):
         return trace
     left = _sayings(trace)
 
@@ -40,7 +40,8 @@ def _replay(scorer: Scorer, task: Task, trace: Trace, bare: bool) -> Steps[Trace
     again = yield from Episode(env, task, config, scorer.loop).play(agent)
     early = f"the episode is over after {count - len(left)} of the assistant's {count} messages"
     if error := again.meta.get("error") or (left and early):
-        return replace(trace, status="error", meta={**trace.meta, "error": f"replay: {error}"})
+        meta = trace.meta | {"error": f"replay: {error}"}
+        return replace(trace, status="failed" if again.status == "failed" else "error", meta=meta)
     fresh = {"score": again.meta["score"]} if "score" in again.meta else {}
     return again if bare else replace(trace, meta=trace.meta | fresh)
 

@@ -129,9 +129,9 @@ def _restored(row: Row, trace: Trace) -> Trace:
     if not isinstance(start, int) or not 0 <= start <= len(trace.messages):
         raise ValueError(f"start must be a position in messages, not {start!r:.40}")
     trace = replace(trace, meta=meta, turns=turns, group_id=row.get("group_id"), start=start)
-    if meta.get("stopped") == "error":
+    if meta.get("stopped") in ("error", "failed"):
         meta.setdefault("error", "the episode failed")
-        return replace(trace, status="error")
+        return replace(trace, status=meta["stopped"])
     meta.pop("error", None)  # a reward's, which gets another try
     cut = meta.get("stopped") or any(turn.finish == "length" for turn in turns)
     return replace(trace, status="truncated") if cut else trace

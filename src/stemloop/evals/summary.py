@@ -7,9 +7,11 @@ from collections.abc import Hashable, Iterable, Sequence
 from statistics import fmean
 
 from stemloop.envs.base import Env, unscored
+from stemloop.envs.failures import floored
 from stemloop.evals.stats import interval
 from stemloop.records import Json, Task, Trace
 
+LIMITS = ("tokens", "turns", "time", "template")
 _MARKED = re.compile(r"(?:<answer>|\\boxed\{|\banswer(?: is:?|:))\s*([^\n]{1,200})", re.IGNORECASE)
 
 
@@ -19,22 +21,35 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 
 def summarise(traces: Sequence[Trace]) -> Json:
-    """Means leave out masked traces. The pass rate counts them as failed, so errors can't help."""
+    """Means leave out masked traces. The pass rate counts them as not passed."""
+    traces = floored(traces)
     names = dict.fromkeys(name for trace in traces for name in trace.scores)
     return {
         "n": len(traces),
         "reward": mean(trace.reward for trace in traces),
         "pass_rate": mean(trace.passed for trace in traces),
-        "rewards": {name: mean(trace.scores.get(name) for trace in traces) for name in names},
+        "rewards": {name: mean(part_scores(traces, name)) for name in names},
         "truncated": mean(map(was_cut, traces)),
         "errors": mean(trace.reward is None for trace in traces),
+        "failed": mean(trace.status == "failed" for trace in traces),
         "turns": mean(len(replies(trace)) for trace in traces),
         "sampled_tokens": sum(len(turn.tokens) for trace in traces for turn in trace.turns),
     }
 
 
+def part_scores(traces: Sequence[Trace], name: str) -> list[float | None]:
+    """Each trace's score in one part. A failed trace that has none gets the lowest, or 0."""
+    scores = [trace.scores.get(name) for trace in traces]
+    lowest = min([0.0, *filter(None, scores)])
+    return [
+        lowest if score is None and trace.status == "failed" else score
+        for trace, score in zip(traces, scores, strict=True)
+    ]
+
+
 def spread(traces: Sequence[Trace], clusters: Sequence[Hashable]) -> Json:
     """How sure the mean reward is, and how long and how varied the replies are."""
+    traces = floored(traces)
     scored = [(t.reward, c) for t, c in zip(traces, clusters, strict=True) if t.reward is not None]
     bounds = interval([reward for reward, _ in scored], [cluster for _, cluster in scored])
     return {
@@ -76,7 +91,8 @@ def replies(trace: Trace) -> list[Json]:
 
 
 def was_cut(trace: Trace) -> bool:
-    return trace.status == "truncated" or any(turn.finish == "length" for turn in trace.turns)
+    limited = trace.status == "truncated" or trace.meta.get("stopped") in LIMITS
+    return limited or any(turn.finish == "length" for turn in trace.turns)
 
 
 def best_constant(env: Env, tasks: Sequence[Task]) -> Json | None:

@@ -18,7 +18,7 @@ from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError, StemloopError
 from stemloop.records import Json, Task, Trace, Turn
 from stemloop.rollout.episodes import seed_of
-from stemloop.rollout.wire import incoming, outgoing
+from stemloop.rollout.wire import incoming, outgoing, withheld
 
 log = logging.getLogger("stemloop")
 
@@ -112,6 +112,8 @@ class Remote:
                 raise Crash(str(error)) from error
             self.worked, self._given_up = True, 0
             choice = choice_of(answers[-1][0])
+            if why := withheld(choice.get("finish_reason")):
+                raise Crash(why)
             cut = Turn((), (), (), "length", 0) if choice.get("finish_reason") == "length" else None
             return Said(incoming(choice["message"]), cut)
 

@@ -1,11 +1,27 @@
 """Messages to and from an OpenAI-compatible endpoint."""
 
 import json
+import re
 from typing import Any
 
 from stemloop.chat.calls import Parsed, hermes
 from stemloop.records import Json
 from stemloop.store.files import to_json
+
+# Finish reasons that mean that the provider withheld or broke off the reply. After OpenAI's and
+# Azure's come those of Anthropic, Bedrock, Gemini, OpenRouter, vLLM and DeepSeek.
+WITHHELD = re.compile(
+    "content_filter|refusal|guardrail_intervened|safety|recitation|prohibited_content|blocklist|spii"
+    "|error|abort|insufficient_system_resource",
+    re.IGNORECASE,
+)
+
+
+def withheld(finish_reason: object) -> str | None:
+    """Why a reply that ended this way can't be graded, if it can't."""
+    if isinstance(finish_reason, str) and WITHHELD.match(finish_reason):
+        return f"the provider withheld the reply (finish_reason: {finish_reason[:60]})"
+    return None
 
 
 def outgoing(messages: list[Json]) -> list[Json]:

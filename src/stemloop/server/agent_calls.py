@@ -36,12 +36,18 @@ class Calls:
         self.chat = Recall(episodes.chat)
         self.count = 0
         self.flights: list[Flight] = []
+        self._last: Exchange | None = None
         self._draws: Counter[int] = Counter()
         self._answered: list[tuple[Exchange, Replied]] = []
 
     @property
     def delivered(self) -> list[Replied]:
         return [reply for exchange, reply in self._answered if exchange.delivered]
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether the agent's last call was not answered, because its client left first."""
+        return self._last is not None and not self._last.delivered
 
     def start(self, exchange: Exchange) -> None:
         """Raises Problem if the request can't be served."""
@@ -61,7 +67,7 @@ class Calls:
             seed = seed_of(call, self._draws[call])
             replies.append(self.episodes.sampler.submit(prompt.tokens, seed, params))
             replies[-1].add_done_callback(lambda _: self.wake())
-        self.count += 1
+        self.count, self._last = self.count + 1, exchange
         self.flights.append(Flight(exchange, prompt, replies))
 
     def finish(self) -> list[Exchange]:

@@ -10,7 +10,7 @@ from functools import partial
 
 from stemloop.chat.template import ChatFormat
 from stemloop.envs.driver import Call, Steps, Worker, unless_done
-from stemloop.envs.episode import Crash, crash_in, own_grade
+from stemloop.envs.episode import Crash, crash_in, crashed, own_grade
 from stemloop.envs.scorer import Scorer
 from stemloop.protocols import Sampler
 from stemloop.records import Json, Task, Trace
@@ -20,7 +20,6 @@ from stemloop.rollout.threads import trace_of
 from stemloop.server.agent_calls import Calls
 from stemloop.server.agent_routes import AgentRequest, Exchange, Line, Switchboard
 from stemloop.server.problems import Problem
-from stemloop.store.secrets import scrub
 
 log = logging.getLogger("stemloop")
 
@@ -55,9 +54,9 @@ class AgentEpisodes(Episodes):
         try:
             trace.meta["score"] = _score(outcome, trace)
         except Crash as crash:
-            error = scrub(str(crash), self.scorer.config.env_args)
-            trace.meta.update(stopped="error", error=error)
-            return replace(trace, status="error")
+            # A client that gave up waiting for our sampler is no fault of the model's.
+            blame = Crash(str(crash)) if calls.abandoned else crash
+            return crashed(trace, blame, self.scorer.config)
         cut = any(turn.finish == "length" for turn in trace.turns)
         if stopped := play.limit or (cut and "tokens"):
             return replace(trace, status="truncated", meta=trace.meta | {"stopped": stopped})
@@ -170,5 +169,5 @@ def _score(outcome: Call, trace: Trace) -> Json:
         raise Crash("the agent: it got no reply from the model; give base_url to its client")
     try:
         return own_grade(outcome.result())
-    except (TypeError, ValueError, OverflowError) as failure:
-        raise Crash(f"the agent: {failure}") from failure
+    except Exception as failure:
+        raise crash_in("the agent", failure) from failure

@@ -1,9 +1,10 @@
 """A step's scored episodes, and the data that they give to train on."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from stemloop.algo.advantages import advantages, is_flat, overlong_penalty, token_weights
+from stemloop.algo.advantages import advantages, below, is_flat, overlong_penalty, token_weights
 from stemloop.config.training import AlgoConfig
 from stemloop.evals.summary import was_cut
 from stemloop.records import Datum, Trace, Turn
@@ -37,7 +38,19 @@ def data_of(turns: Sequence[Turn], weight: float = 1.0, advantage: float = 0.0) 
 
 
 def flat(group: Sequence[Trace]) -> bool:
-    return is_flat([trace.reward for trace in group])
+    return is_flat(_ranked(group, [trace.reward for trace in group]))
+
+
+def _ranked(traces: Sequence[Trace], rewards: Sequence[float | None]) -> list[float | None]:
+    """`rewards`, with each failed trace strictly below the graded ones of its group."""
+    graded: dict[str | None, list[float]] = defaultdict(list)
+    for trace, reward in zip(traces, rewards, strict=True):
+        if trace.graded and reward is not None:
+            graded[trace.group_id].append(reward)
+    return [
+        below(graded[trace.group_id]) if trace.status == "failed" else reward
+        for trace, reward in zip(traces, rewards, strict=True)
+    ]
 
 
 def to_data(
@@ -50,7 +63,7 @@ def to_data(
         else trace.reward + overlong_penalty(max(_lengths(trace)), limit, algo.overlong_share)
         for trace in traces
     ]
-    found = advantages(shaped, [trace.group_id for trace in traces], algo)
+    found = advantages(_ranked(traces, shaped), [trace.group_id for trace in traces], algo)
     if algo.mask_truncated:
         found = [None if was_cut(t) else a for t, a in zip(traces, found, strict=True)]
     live = [(t, a) for t, a in zip(traces, found, strict=True) if a is not None]

@@ -8,6 +8,7 @@ from functools import partial
 from statistics import fmean
 
 from stemloop.config.training import GrpoConfig
+from stemloop.envs.failures import floored
 from stemloop.evals.held_out import run_eval
 from stemloop.evals.summary import group_shares, mean, spread, summarise
 from stemloop.protocols import Learner
@@ -40,11 +41,16 @@ class Grpo:
 
     def resume(self, step: int, state: Json) -> None:
         self.order.position, self.order.pending = state["position"], state.get("pending", [])
+        self.episodes.scorer.floor = state.get("failure_reward", 0.0)
         self._sync(step)
 
     def state(self) -> Json:
         started = [place for places, _ in self.ahead for place in places]
-        return {"position": self.order.position, "pending": started + self.order.pending}
+        return {
+            "position": self.order.position,
+            "pending": started + self.order.pending,
+            "failure_reward": self.episodes.scorer.floor,
+        }
 
     def collect(self, step: int) -> Batch:
         config, batch = self.config, Batch()
@@ -68,7 +74,7 @@ class Grpo:
         data, advantages = to_data(
             chosen, self.config.algo, self.episodes.lengths.reply, self.teacher is not None
         )
-        traces = with_advantages(batch, advantages)
+        traces = floored(with_advantages(batch, advantages))
         turns = [turn for trace in traces for turn in trace.turns]
         start = time.perf_counter()
         data = self._taught(data)
