@@ -1,4 +1,7 @@
-"""Reading tool calls out of a reply, in the ways that model families write them."""
+"""Reading tool calls out of a reply, in the ways that model families write them.
+
+Models loop, so every pattern here takes time in proportion to the reply's length.
+"""
 
 import json
 import re
@@ -7,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stemloop.chat.messages import split_reasoning
+from stemloop.chat.xml_parameters import allowed_types, read_parameters
 from stemloop.records import Json
 
 MAX_CALL_DEPTH = 32
@@ -71,8 +75,28 @@ def _extract(text: str, pattern: str, read: Callable[[str], list[Json]]) -> Pars
     return Parsed(content.rstrip() if calls else content, calls, broken)
 
 
-# An unclosed tag takes the rest of the text, and is then a broken call.
-TAGGED = r"<tool_call>(.*?</tool_call>|.*)"
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+# A tag inside a JSON string is text. A broken call ends at the first closing tag, or with the text.
+_HERMES = rf'<tool_call>((?:[^"<\\]++|{_STRING})*+</tool_call>|.*?</tool_call>|.*)'
+# Values have no quotes here, so a call runs to the last end that precedes the next call.
+_XML = (
+    r"<tool_call>(.*?</tool_call>"
+    r"(?:(?:(?!<tool_call>\s*+<function=).)*?</function>\s*+</tool_call>)*+|.*)"
+)
+_MISTRAL = (
+    rf'\[TOOL_CALLS\]((?:[^"\[\\]++|\[(?!TOOL_CALLS\])|{_STRING})*+|.*?)(?=\[TOOL_CALLS\]|\Z)'
+)
+_LLAMA = r'^\s*+(?:<\|python_tag\|>)?\s*+(\{(?=.*"(?:parameters|arguments)").*|\{\s*+"name".*)'
+_BETWEEN_CALLS = re.compile(r"(?:[\s;,]|<\|python_tag\|>)*+")
+_JSON_TYPES: dict[type, set[str]] = {
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    dict: {"object"},
+    str: set(),
+}
 
 
 def _inside(block: str) -> str:
@@ -83,7 +107,7 @@ def _inside(block: str) -> str:
 
 def hermes(text: str, tools: list[Json]) -> Parsed:
     """<tool_call>{"name": ..., "arguments": ...}</tool_call>: Qwen, and the built-in format."""
-    return _extract(text, TAGGED, lambda block: [_call(_json(_inside(block)))])
+    return _extract(text, _HERMES, lambda block: [_call(_json(_inside(block)))])
 
 
 def qwen_xml(text: str, tools: list[Json]) -> Parsed:
@@ -91,30 +115,42 @@ def qwen_xml(text: str, tools: list[Json]) -> Parsed:
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
 
     def read(block: str) -> list[Json]:
-        found = re.fullmatch(r"\s*<function=([^>]+)>(.*)</function>\s*", _inside(block), re.DOTALL)
+        found = re.fullmatch(r"<function=([^>]+)>(.*)</function>", _inside(block).strip(), re.S)
         if not found:
             raise ValueError("no function")
-        types = schemas.get(found[1], {}).get("properties") or {}
-        pairs = re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", found[2], re.DOTALL)
-        return [{"name": found[1], "arguments": {k: _typed(v, types.get(k)) for k, v in pairs}}]
+        schema = schemas.get(found[1], {})
+        fields = schema.get("properties") or {}
+        arguments = {
+            name: _typed(value, allowed_types(fields.get(name), schema))
+            for name, value in read_parameters(found[2], fields).items()
+        }
+        return [{"name": found[1], "arguments": arguments}]
 
-    return _extract(text, TAGGED, read)
+    return _extract(text, _XML, read)
 
 
-def _typed(text: str, schema: Any) -> Any:
+def _typed(text: str, allowed: set[str]) -> Any:
     """This format has no quotes, so only the schema tells "7" from 7."""
-    if isinstance(schema, dict) and "string" in (schema.get("type") or ""):
-        return text
     try:
-        return _json({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except ValueError:
+        value = _json({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except (ValueError, RecursionError):
         return text
+    return text if "string" in allowed and allowed.isdisjoint(_JSON_TYPES[type(value)]) else value
 
 
 def llama(text: str, tools: list[Json]) -> Parsed:
-    """The whole reply is {"name": ..., "parameters": ...}: Llama 3."""
-    pattern = r'^\s*(?:<\|python_tag\|>)?\s*(\{(?=.*"(?:parameters|arguments)").*|\{\s*"name".*)'
-    return _extract(text, pattern, lambda block: [_call(_json(block))])
+    """The whole reply is {"name": ..., "parameters": ...}, or several joined by ";": Llama 3."""
+
+    def read(block: str) -> list[Json]:
+        calls, start = [], 0
+        while start < len(block):
+            end = json.JSONDecoder().raw_decode(block, start)[1]
+            calls.append(_call(_json(block[start:end])))
+            gap = _BETWEEN_CALLS.match(block, end)
+            start = gap.end() if gap else end
+        return calls
+
+    return _extract(text, _LLAMA, read)
 
 
 def mistral(text: str, tools: list[Json]) -> Parsed:
@@ -128,7 +164,7 @@ def mistral(text: str, tools: list[Json]) -> Parsed:
             raise ValueError("not a list of calls")
         return [_call(call) for call in listed]
 
-    return _extract(text, r"\[TOOL_CALLS\](.*?)(?=\[TOOL_CALLS\]|\Z)", read)
+    return _extract(text, _MISTRAL, read)
 
 
 DIALECTS: tuple[Dialect, ...] = (hermes, qwen_xml, mistral, llama)
@@ -137,7 +173,9 @@ DIALECTS: tuple[Dialect, ...] = (hermes, qwen_xml, mistral, llama)
 def any_dialect(text: str, tools: list[Json]) -> Parsed:
     """For saved text from a model that we don't have."""
     readings = [dialect(text, tools) for dialect in DIALECTS]
-    return max(readings, key=lambda parsed: (len(parsed.calls), parsed.broken))
+    if sound := [parsed for parsed in readings if parsed.calls]:
+        return max(sound, key=lambda parsed: (len(parsed.calls), -parsed.broken))
+    return max(readings, key=lambda parsed: parsed.broken)
 
 
 def parse_reply(text: str, tools: list[Json], dialect: Dialect) -> Parsed:
@@ -145,5 +183,9 @@ def parse_reply(text: str, tools: list[Json], dialect: Dialect) -> Parsed:
     if not tools:
         return Parsed(text)
     reasoning, answer = split_reasoning(text)
+    if reasoning and not reasoning.lstrip().startswith("<think>"):
+        whole = dialect(text, tools)
+        if whole.calls and "</think>" not in whole.content:  # the tag was part of an argument
+            return whole
     parsed = dialect(answer, tools)
     return Parsed(reasoning + parsed.content, parsed.calls, parsed.broken)
