@@ -80,8 +80,8 @@ _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _HERMES = rf'<tool_call>((?:[^"<\\]++|{_STRING})*+</tool_call>|.*?</tool_call>|.*)'
 # Values have no quotes here, so a call runs to the last end that precedes the next call.
 _XML = (
-    r"<tool_call>(.*?</tool_call>"
-    r"(?:(?:(?!<tool_call>\s*+<function=).)*?</function>\s*+</tool_call>)*+|.*)"
+    r"<tool_call>((?=\s*+<function=).*?</tool_call>"
+    r"(?:(?:(?!<tool_call>\s*+<function=).)*?</function>\s*+</tool_call>)*+|.*?</tool_call>|.*)"
 )
 _MISTRAL = (
     rf'\[TOOL_CALLS\]((?:[^"\[\\]++|\[(?!TOOL_CALLS\])|{_STRING})*+|.*?)(?=\[TOOL_CALLS\]|\Z)'

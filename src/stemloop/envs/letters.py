@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache, partial
 
 from stemloop.chat.messages import split_reasoning
 
@@ -14,7 +15,8 @@ _LETTER = (
     r"|[a-z](?=[ ]*(?:[).:,/\]]|$|or\b))(?!\.\w))"
 )
 _NOT_ARTICLE = r"(?![AI][ ]+(?!(?:or|and|is)\b)[a-z])"
-_OPEN = r"[\s(\[\"']*(?:(?i:option|choice|letter)\s+[(\[]?)?"
+# Bounded, or a reply that loops on brackets would be scanned to its end from every line.
+_OPEN = r"[\s(\[\"']{0,20}+(?:(?i:option|choice|letter)\s+[(\[]?)?"
 _IS_RIGHT = r"[A-Z]\)?\s+is\s+(?:the\s+)?(?:correct|right|best|answer)"
 _RULED_OUT = r"[)\]]?\s+(?:is|are)\s+(?:not|wrong|incorrect|false)\b"
 
@@ -57,7 +59,7 @@ def chosen(reply: str, options: Options) -> str | None:
 
 def _in_tags(text: str, options: Options) -> set[str]:
     tagged = re.findall(r"<answer>(.*?)(?=</?answer>|\Z)", text, re.DOTALL | re.IGNORECASE)
-    return {letter for inside in tagged for letter in _picks(inside, options, whole=True)}
+    return {letter for inside in set(tagged) for letter in _picks(inside, options, whole=True)}
 
 
 def _plain(text: str) -> str:
@@ -75,7 +77,8 @@ def named(text: str, options: Options) -> set[str]:
     def key(words: str) -> str:
         return _plain(words).rstrip(".").casefold()
 
-    return {letter for letter, option in options.items() if option and key(option) == key(text)}
+    wanted = key(text)
+    return {letter for letter, option in options.items() if option and key(option) == wanted}
 
 
 def _picks(text: str, options: Options, whole: bool = False) -> set[str]:
@@ -103,14 +106,22 @@ def _after(cue: re.Pattern[str], text: str, options: Options) -> set[str]:
     """The letter after each cue, and any that the same line offers as alternatives."""
     found: set[str] = set()
     skip_to = 0
+    read = cache(partial(_read_line, options=options))  # a looping reply repeats its lines
     for match in cue.finditer(text):
         line = text[match.end() : match.end() + 400].partition("\n")[0]
-        letter = line[0].upper()
-        if match.end() < skip_to or letter not in options or re.match(_RULED_OUT, line[1:]):
-            continue
-        rest = _without(line[1:], options[letter])
-        if re.match(r"\W*~", rest):
-            skip_to = match.end() + len(line) - len(rest.partition("~")[2])
-        others = {"".join(other).upper() for other in _ALTERNATIVE.findall(rest)}
-        found |= {letter} | others & set(options)
+        if match.end() >= skip_to:
+            letters, length = read(line)
+            found |= letters
+            skip_to = match.end() + length
     return found
+
+
+def _read_line(line: str, options: Options) -> tuple[set[str], int]:
+    """The letters that it offers, and where the option's own text ends if that follows."""
+    letter = line[0].upper()
+    if letter not in options or re.match(_RULED_OUT, line[1:]):
+        return set(), 0
+    rest = _without(line[1:], options[letter])
+    length = len(line) - len(rest.partition("~")[2]) if re.match(r"\W*~", rest) else 0
+    others = {"".join(other).upper() for other in _ALTERNATIVE.findall(rest)}
+    return {letter} | others & set(options), length

@@ -1,0 +1,52 @@
+"""A model that loops must not stall its grader."""
+
+import time
+
+import pytest
+from support import write_jsonl
+
+from stemloop.chat.calls import any_dialect, parse_reply
+from stemloop.config.common import EnvConfig
+from stemloop.envs.base import unscored
+from stemloop.envs.loading import load_env, read_tasks
+
+LENGTH = 200_000
+XML = "<tool_call><function=track>"
+ROWS = {
+    "mcq": {"question": "Which?", "choices": ["one", "two"], "answer": "B"},
+    "math": {"question": "How many?", "answer": "4"},
+}
+LOOPS = [
+    ("mcq", "", "(\n"),
+    ("mcq", "", '"<think>'),
+    ("mcq", "", "<answer>("),
+    ("mcq", "", "(A) "),
+    ("math", "", "\\boxed{"),
+    ("math", "", "\\boxed{1} "),
+    ("math", "", "\\["),
+    ("math", "", "1 "),
+    ("triage", "", "\n"),
+    ("triage", "", '<tool_call>"</tool_call>'),
+    ("triage", "", "<tool_call></tool_call>"),
+    ("triage", "", '[TOOL_CALLS]\\"'),
+    ("triage", XML, "<parameter="),
+    ("triage", XML, "<parameter=order>1"),
+    ("retail", "", "\n"),
+    ("retail", "", "Action: refund for L1 (reason: "),
+]
+
+
+@pytest.mark.parametrize(("name", "start", "loop"), LOOPS)
+def test_a_looping_reply_is_graded_quickly(tmp_path, name, start, loop):
+    env = load_env(EnvConfig(env=name))
+    if name in ROWS:
+        (task,) = read_tasks(env, write_jsonl(tmp_path / "rows.jsonl", [ROWS[name]]))
+    else:
+        (task,) = env._generate("train", 1, 0)
+    text = start + loop * (LENGTH // len(loop)) + ("</function></tool_call>" if start else "")
+    before = time.process_time()
+    parsed = parse_reply(text, task.tools, any_dialect)
+    trace = unscored(task, {"role": "assistant", "content": parsed.content})
+    first, *_ = [reward(task, trace) for reward in env.rewards.values()]
+    assert time.process_time() - before < 2  # processor time, and ten times what it needs
+    assert first["reward"] < 0.5 if name == "retail" else first == 0
