@@ -1,54 +1,64 @@
 """Maths problems, graded by math-verify."""
 
-import logging
 import re
-from typing import Any
 
 from stemloop.chat.messages import split_reasoning
+from stemloop.envs.answer_fields import answer_of, single, unpacked
 from stemloop.envs.base import Env, Script, make_task, prompt_of
+from stemloop.envs.math_process import shared_process
 from stemloop.errors import require
 from stemloop.records import Task, Trace
 from stemloop.store.rows import Row
 
 SYSTEM = "Solve the problem step by step, then give the final answer as \\boxed{answer}."
 _HEDGE = re.compile(r"\d\W*\s(?:or|maybe|or maybe)\s\W*\d(?:\d|[^\w\n=])*\W*$")
+_BRACE = re.compile(r"\\boxed\s*+\{|(?<!\\)[{}]")
+_PROSE = re.compile(r"\$|\\[(\[]|(?<![\\a-zA-Z{])[a-zA-Z]{3}")
+# Characters of a reply that math-verify is shown. Its patterns are slow on long, looping text.
+MAX_ANSWER = 1000
 
 
 def boxed(text: str) -> list[str]:
-    found = []
-    for start in re.finditer(r"\\boxed\s*\{", text):
-        level = 1
-        for brace in re.finditer(r"(?<!\\)[{}]", text[start.end() :]):
-            level += 1 if brace[0] == "{" else -1
-            if level == 0:
-                found.append(text[start.end() :][: brace.start()].strip())
-                break
-    return found
+    """The contents of each closed box that is not inside another."""
+    opened: list[re.Match[str]] = []
+    spans: list[tuple[int, int]] = []
+    for brace in _BRACE.finditer(text):
+        if brace[0] != "}":
+            opened.append(brace)
+        elif opened and (start := opened.pop())[0] != "{":
+            while spans and spans[-1][0] > start.end():
+                spans.pop()
+            spans.append((start.end(), brace.start()))
+    return [text[start:end].strip() for start, end in spans]
 
 
-def _library() -> Any:
-    # It warns that its timeouts are off. They work in the main thread only; the scorer has its own.
-    logging.getLogger("math_verify").setLevel(logging.ERROR)
-    return require("math_verify", "math", "the math environment")
-
-
-def _parse(text: str) -> Any:
-    return _library().parse(text, parsing_timeout=None)
+def _values(text: str) -> list[str]:
+    """The different values in its boxes, without any that only repeat the instruction."""
+    return [value for value in dict.fromkeys(boxed(text)) if value not in ("", "answer")]
 
 
 def accuracy(task: Task, trace: Trace) -> float:
-    gold = _parse(f"\\boxed{{{task.info['gold']}}}")
-    if not gold:
-        raise ValueError(f"math-verify can't read the label {task.info['gold']!r}")
-    answer = split_reasoning(trace.reply)[1]
-    stated = [text for text in boxed(answer) if text not in ("", "answer")]
-    stated = stated or re.findall(r"^####[ ]*([-$\d].*)", answer, re.MULTILINE)[-1:]
+    gold, answer = task.info["gold"], split_reasoning(trace.reply)[1]
+    stated = _values(answer) or re.findall(r"^####[ ]*([-$\d].*)", answer, re.MULTILINE)[-1:]
+    if not stated and "<answer>" in answer:
+        tagged = [part.partition("</answer>")[0].strip() for part in answer.split("<answer>")[1:]]
+        answer = " or ".join(tagged := list(dict.fromkeys(filter(None, tagged))))
+        stated = [] if _PROSE.search(answer) else tagged
+    if sum(map(len, stated)) > MAX_ANSWER + 2 * len(gold):
+        return 0.0
     # A LaTeX command counts as a digit, so that "1 or \frac{1}{2}" is a hedge too.
     if not stated and _HEDGE.search(re.sub(r"\\[a-zA-Z]+", "0", answer[-200:])):
         return 0.0
-    guesses = [f"\\boxed{{{text}}}" for text in stated] or [answer]
-    # Every box must be right, so that listing several values earns nothing.
-    return float(all(_library().verify(gold, _parse(g), timeout_seconds=None) for g in guesses))
+    answers = [f"\\boxed{{{text}}}" for text in stated] or [_ending(answer)]
+    return float(shared_process().is_right(gold, answers))
+
+
+def _ending(text: str) -> str:
+    """Its last lines or, failing that, its last sentences or words."""
+    if len(text := text.strip()) <= MAX_ANSWER:
+        return text
+    tails = (text[-MAX_ANSWER:].partition(mark)[2] for mark in ("\n\n", "\n", ". ", " "))
+    return next(filter(None, tails), "")
 
 
 def has_box(task: Task, trace: Trace) -> float:
@@ -79,16 +89,21 @@ class Maths(Env):
             reference=_stating(r"\boxed{GOLD}"),
             probes=PROBES,
         )
-        _library()
+        require("math_verify", "math", "the math environment")
 
     def _read(self, row: Row) -> list[Task]:
-        label = row.get("answer", "solution")
+        label = single(unpacked(answer_of(row, "answer", "solution")))
         text = "" if label is None else str(label)
         if isinstance(label, float):
             text = re.sub(r"e([-+]\d+)$", lambda m: f"\\times 10^{{{int(m[1])}}}", text)
-        gold = text.rpartition("####")[2] if "####" in text else [text, *boxed(text)][-1]
+        # What follows #### is GSM8K's answer, unless it is a heading in a longer solution.
+        ending = text.rpartition("####")[2]
+        has_heading = "\n" in ending.strip()
+        gold = ", ".join(_values(text if has_heading else ending)) or ending
         if not gold.strip():
-            raise ValueError("no answer: a row needs `answer` or `solution`")
+            raise ValueError(
+                "no answer: a row needs `answer`, `solution` or `reward_model.ground_truth`"
+            )
         messages = prompt_of(row, self.system_prompt)
         return [make_task(row, messages, gold=_from_sheet(gold.strip().strip("$"), row.delimiter))]
 

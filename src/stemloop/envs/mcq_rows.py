@@ -7,6 +7,7 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from stemloop.chat.messages import decoded
+from stemloop.envs.answer_fields import answer_of, single
 from stemloop.envs.letters import chosen, named
 from stemloop.errors import InputError
 from stemloop.store.rows import Row
@@ -54,6 +55,11 @@ def options_in(question: str) -> dict[str, str]:
     return {}
 
 
+def _label(row: Row) -> Any:
+    with row.blamed():
+        return single(answer_of(row, *LABEL_FIELDS))
+
+
 def _number(label: Any) -> int | None:
     found = re.fullmatch(r"(-?\d+)(?:[.,]0*)?", str(label).strip())
     return int(found[1]) if found else None
@@ -64,7 +70,7 @@ def detect_base(rows: Sequence[Row], choices: list[list[str]]) -> int | str | No
     unfit: dict[int | str, Row] = {}
     numbered = False
     for row, own in zip(rows, choices, strict=True):
-        label = row.get(*LABEL_FIELDS)
+        label = _label(row)
         if (number := _number(label)) is None:
             continue
         numbered = True
@@ -100,7 +106,7 @@ def _letters_or_text(rows: Sequence[Row], choices: list[list[str]]) -> str | Non
     """Among blood groups, "A" may be a letter or an option's text. The other rows tell which."""
     unclear, kinds = None, set()
     for row, own in zip(rows, choices, strict=True):
-        label = str(row.get(*LABEL_FIELDS)).strip()
+        label = str(_label(row)).strip()
         by_letter = dict(zip(ascii_uppercase, own, strict=False)).get(label.upper())
         if by_letter is None or label not in own or row.has("cop"):
             kinds.add("text" if by_letter is None and label in own else "letter")
@@ -115,7 +121,7 @@ def _letters_or_text(rows: Sequence[Row], choices: list[list[str]]) -> str | Non
 
 
 def right_letter(row: Row, options: dict[str, str], base: int | str | None) -> str:
-    label = row.get(*LABEL_FIELDS)
+    label = _label(row)
     if label is None:
         raise ValueError(f"no answer: a row needs one of {', '.join(LABEL_FIELDS)}")
     text, number = str(label).strip(), _number(label)
