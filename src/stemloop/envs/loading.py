@@ -1,11 +1,8 @@
 """From the name of an environment to the environment, and from a file to its tasks."""
 
-import hashlib
-import importlib.util
 import inspect
+import logging
 import math
-import sys
-import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,15 +10,20 @@ from typing import Any
 
 from stemloop.config.common import EnvConfig
 from stemloop.envs.base import Env, is_episode, row_id
+from stemloop.envs.formats import FORMATS
 from stemloop.envs.maths import Maths
 from stemloop.envs.mcq import Mcq
+from stemloop.envs.repeats import linked_groups, prompt_keys
 from stemloop.envs.retail.env import Retail
 from stemloop.envs.rewards import check_signature, is_reward
 from stemloop.envs.toolcall import ToolCall
 from stemloop.envs.triage import Triage
-from stemloop.errors import InputError, first_line, unknown
+from stemloop.envs.user_code import load_name, users_fault
+from stemloop.errors import InputError, unknown
 from stemloop.records import Json, Task, Trace
 from stemloop.store.rows import read_rows
+
+log = logging.getLogger("stemloop")
 
 BUILT_IN: dict[str, type[Env]] = {
     "mcq": Mcq,
@@ -42,7 +44,7 @@ def load_env(config: EnvConfig, given: Any = None, agent: Any = None) -> Env:
     if given is None and name is not None:
         if ":" not in name and not name.endswith(".py") and name not in BUILT_IN:
             raise InputError(f"{unknown('environment', name, BUILT_IN)} (yours is file.py:name)")
-        given = BUILT_IN.get(name) or _import(name, modules)
+        given = BUILT_IN.get(name) or load_name(name, modules)
     if given is None and agent is None and not any(".py:" in key for key in config.rewards):
         if getattr(config, "teacher", None) and not config.rewards and not config.env_args:
             return Env(threshold=math.inf)  # the teacher is the only signal
@@ -51,9 +53,10 @@ def load_env(config: EnvConfig, given: Any = None, agent: Any = None) -> Env:
     if agent is not None:
         if given is None and config.env_args:
             raise InputError("--env-arg is for an environment; an agent takes (task, base_url)")
-        env = _played_by(_import(agent, modules) if isinstance(agent, str) else agent, env)
+        env = _played_by(load_name(agent, modules) if isinstance(agent, str) else agent, env)
     short = {key: key.rpartition(":")[2] if ".py:" in key else key for key in config.rewards}
-    added = [(short[key], _import(key, modules)) for key in config.rewards if ".py:" in key]
+    added = [(short[key], load_name(key, modules)) for key in config.rewards if ".py:" in key]
+    added += [(k, FORMATS[k]) for k in config.rewards if k in FORMATS and k not in env.rewards]
     env = env._extended(added, {short[key]: weight for key, weight in config.rewards.items()})
     if not any(env.weights.values()):
         raise InputError("no reward has a weight other than 0, so there is nothing to go by")
@@ -118,44 +121,7 @@ def _call_factory(factory: Callable[..., Any], name: str, args: Json) -> Any:
     except InputError:
         raise
     except Exception as error:
-        raise _users_fault(Path(name.rpartition(":")[0] or name), error) from error
-
-
-def _import(spec: str, modules: dict[Path, Any]) -> Any:
-    file, _, name = spec.rpartition(":")
-    path = Path(file).expanduser()
-    if path.suffix != ".py" or not name:
-        raise InputError(f"{spec!r} should have the form file.py:name")
-    if not path.is_file():
-        raise InputError(f"{file}: no such file")
-    if path.resolve() not in modules:
-        modules[path.resolve()] = _run_file(path)
-    found = vars(modules[path.resolve()])
-    if name not in found:
-        raise InputError(f"{file}: {unknown('name', name, [n for n in found if n[0] != '_'])}")
-    return found[name]
-
-
-def _run_file(path: Path) -> Any:
-    name = f"stemloop_env_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)  # so that the file can import its neighbours
-    try:
-        # From source each time: cached bytecode misses an edit made within the same second.
-        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
-    except Exception as error:
-        raise _users_fault(path, error) from error
-    return module
-
-
-def _users_fault(path: Path, error: Exception) -> InputError:
-    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-    line = error.lineno if isinstance(error, SyntaxError) else lines[-1] if lines else None
-    where = f"{path}, line {line}" if line else path
-    return InputError(f"{where}: {type(error).__name__}: {first_line(error)}")
+        raise users_fault(Path(name.rpartition(":")[0] or name), error) from error
 
 
 def read_tasks(env: Env, source: str) -> list[Task]:
@@ -170,12 +136,50 @@ def read_tasks(env: Env, source: str) -> list[Task]:
     return tasks
 
 
-def split_off(tasks: Sequence[Task], share: float) -> tuple[list[Task], list[Task]]:
-    """Train and held-out tasks. A cluster stays whole, and no seed changes the split."""
-    keys = [task.cluster or task.id for task in tasks]
-    ranked = sorted(set(keys), key=lambda key: hashlib.sha256(ascii(key).encode()).digest())
-    held = set(ranked[: max(round(len(ranked) * share), 1)])
-    if len(held) == len(ranked):
-        raise InputError(f"holdout={share} of {len(ranked)} conversations leaves none to train on")
-    pairs = list(zip(tasks, keys, strict=True))
-    return [t for t, key in pairs if key not in held], [t for t, key in pairs if key in held]
+def split_off(
+    tasks: Sequence[Task], share: float, by_fields: bool = False
+) -> tuple[list[Task], list[Task]]:
+    """Train and held-out tasks. No seed changes the split.
+
+    A cluster stays on one side, and so do tasks with the same prompt. `by_fields` is for an
+    environment with an episode class, where tasks differ if their other fields do.
+    """
+    names = [task.cluster or task.id for task in tasks]
+    groups = linked_groups(names, prompt_keys(tasks, by_fields))
+    wanted = max(round(len(set(names)) * share), 1)
+    held: set[str] = set()
+    for group in groups:
+        if len(held) + len(group) <= wanted:
+            held.update(group)
+    held = held or set(min(groups, key=len))
+    if len(held) == len(set(names)):
+        raise InputError(
+            f"holdout={share} of {len(groups)} different conversations leaves none to train on"
+        )
+    pairs = list(zip(tasks, names, strict=True))
+    return [t for t, name in pairs if name not in held], [t for t, name in pairs if name in held]
+
+
+def without_held_out(
+    train: Sequence[Task], held_out: Sequence[Task], by_fields: bool = False
+) -> list[Task]:
+    """The training tasks that repeat no held-out prompt.
+
+    The held-out set stays whole, so that its scores compare with any other run's.
+    """
+    keys = prompt_keys([*train, *held_out], by_fields)
+    whole = {own[-1] for own in keys[len(train) :] if own}
+    any_turn = {key for own in keys[len(train) :] for key in own}
+    kept = [
+        task
+        for task, own in zip(train, keys, strict=False)
+        if whole.isdisjoint(own) and any_turn.isdisjoint(own[-1:])
+    ]
+    if not kept:
+        raise InputError(
+            "every prompt in data is also in eval_data, which leaves none to train on; give "
+            "eval_data other prompts, or use holdout=0.1 in its place"
+        )
+    if left_out := len(train) - len(kept):
+        log.info("left out %d of %d training prompts that are held out", left_out, len(train))
+    return kept

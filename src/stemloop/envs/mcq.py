@@ -1,10 +1,10 @@
 """Multiple choice: think, then name one letter."""
 
-import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
 from stemloop.envs.base import Env, make_task, prompt_of
+from stemloop.envs.formats import think_answer_format
 from stemloop.envs.letters import chosen
 from stemloop.envs.mcq_rows import detect_base, listed_choices, options_in, right_letter
 from stemloop.errors import InputError
@@ -16,16 +16,10 @@ SYSTEM = (
     "of the best option inside <answer></answer>, in this form:\n"
     "<think>your reasoning</think><answer>X</answer>"
 )
-_PART = r"(?:(?!</?(?:think|answer)>).)*"
-_FORM = re.compile(rf"<think>{_PART}</think><answer>(?!<){_PART}</answer>")
 
 
 def accuracy(task: Task, trace: Trace) -> float:
     return float(chosen(trace.reply, task.info["options"]) == task.info["letter"])
-
-
-def well_formed(task: Task, trace: Trace) -> float:
-    return float(bool(_FORM.fullmatch("".join(trace.reply.split()))))
 
 
 def _answering(text: str) -> str:
@@ -48,7 +42,7 @@ class Mcq(Env):
 
     def __init__(self, answer_base: int | str | None = None, system_prompt: str = SYSTEM) -> None:
         super().__init__(
-            rewards={"accuracy": accuracy, "format": well_formed},
+            rewards={"accuracy": accuracy, "format": think_answer_format},
             weights={"accuracy": 0.8, "format": 0.2},
             system_prompt=system_prompt,
             reference=lambda task: _answering(task.info["letter"]),

@@ -1,0 +1,91 @@
+"""Loading a name from one of the user's Python files."""
+
+import hashlib
+import importlib.util
+import sys
+import traceback
+from importlib.machinery import ModuleSpec
+from itertools import takewhile
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from stemloop.errors import InputError, first_line, unknown
+
+
+def load_name(spec: str, modules: dict[Path, ModuleType]) -> Any:
+    """`spec` is file.py:name. `modules` has the files run so far, so that each runs once."""
+    file, _, name = spec.rpartition(":")
+    path = Path(file).expanduser()
+    if path.suffix != ".py" or not name:
+        meant = Path(f"{file.replace('.', '/')}.py")
+        hint = f": write {meant}:{name}" if name and meant.is_file() else ""
+        raise InputError(f"{spec!r} should have the form file.py:name{hint}")
+    if not path.is_file():
+        raise InputError(f"{file}: no such file")
+    if path.resolve() not in modules:
+        modules[path.resolve()] = _run_file(path)
+    found = vars(modules[path.resolve()])
+    if name not in found:
+        raise InputError(f"{file}: {unknown('name', name, [n for n in found if n[0] != '_'])}")
+    return found[name]
+
+
+def _run_file(path: Path) -> ModuleType:
+    folder = path.resolve().parent
+    _search(folder)  # so that the file can import its neighbours
+    try:
+        name = f"{_package_of(folder)}.{_unique_name(path.resolve())}"
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        # From source each time: cached bytecode misses an edit made within the same second.
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    except Exception as error:
+        raise users_fault(path, error) from error
+    return module
+
+
+def _package_of(folder: Path) -> str:
+    """The name under which relative imports find this folder."""
+    packages = list(takewhile(lambda p: (p / "__init__.py").is_file(), [folder, *folder.parents]))
+    top = packages[-1] if packages else folder
+    if packages:
+        _search(top.parent)
+    elif folder.is_relative_to(Path.cwd().resolve()):
+        _search(Path.cwd().resolve())  # for `import shop.limits`, where shop has no __init__.py
+    inner = folder.relative_to(top).parts
+    if packages and _imports_as(top):
+        return ".".join([top.name, *inner])
+    # It is no package, or another one has its name.
+    if (alias := _unique_name(top)) not in sys.modules:
+        spec = ModuleSpec(alias, None, is_package=True)
+        spec.submodule_search_locations = [str(top)]
+        if packages:
+            spec = importlib.util.spec_from_file_location(alias, top / "__init__.py") or spec
+        module = sys.modules[alias] = importlib.util.module_from_spec(spec)
+        if packages and spec.loader:
+            spec.loader.exec_module(module)
+    return ".".join([alias, *inner])
+
+
+def _imports_as(package: Path) -> bool:
+    """Whether importing the folder's name gives this very package."""
+    spec = importlib.util.find_spec(package.name) if package.name.isidentifier() else None
+    return bool(spec and spec.origin and Path(spec.origin).resolve().parent == package)
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _unique_name(path: Path) -> str:
+    return f"stemloop_env_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+
+
+def users_fault(path: Path, error: Exception) -> InputError:
+    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+    line = lines[-1] if lines else error.lineno if isinstance(error, SyntaxError) else None
+    where = f"{path}, line {line}" if line else path
+    return InputError(f"{where}: {type(error).__name__}: {first_line(error)}")
