@@ -1,8 +1,13 @@
 import pytest
 import yaml
+from trl.rewards import think_format_reward
 
 import stemloop as sl
 from stemloop.cli.results import conversion_text
+from stemloop.config.common import EnvConfig
+from stemloop.envs.base import unscored
+from stemloop.envs.loading import load_env
+from stemloop.envs.scorer import Scorer
 
 TRL = """
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
@@ -86,8 +91,10 @@ def test_the_result_trains(tmp_path, job):
     [
         ("hello: 1", "none of the keys"),
         ("learning_rate: 0.1\npacking: true", "line 2: packing belongs to SFT"),
-        ("beta: 0\nmax_steps: lots", "line 2: max_steps should be a number"),
+        ("epsilon: 0.1\nmax_steps: lots", "line 2: max_steps should be a number"),
         ("beta: 0\nnum_generations: 1", "line 2: group_size"),
+        ("beta: 0\nloss_type: sapo", "line 2: loss_type sapo does not convert"),
+        ("reward_funcs: [accuracy, accuracy]", "line 1: reward_funcs has two"),
         ("reward_funcs: [a]\nreward_weights: [1, 2]", "line 2: reward_weights has 2 entries"),
     ],
 )
@@ -106,5 +113,58 @@ def test_steps_count_batches_and_a_constant_schedule_has_no_warm_up(tmp_path):
 
 
 def test_a_quoted_false_is_false_and_a_table_is_a_file(tmp_path):
-    config = convert(tmp_path, 'beta: 0\nuse_peft: "false"\ndataset_name: data/a.tsv')["config"]
+    config = convert(tmp_path, 'epsilon: 0.1\nuse_peft: "false"\ndataset_name: data/a.tsv')[
+        "config"
+    ]
     assert (config["lora"], config["data"]) == ({"rank": 0}, "data/a.tsv")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("beta: 0.1\nmax_length: 1024\nmax_completion_length: 256", "may be for DPO, KTO, ORPO"),
+        ("loss_type: sigmoid", "line 3: the loss sigmoid belongs to DPO"),
+        ("loss_type: [ipo, sft]", "the loss ipo belongs to DPO"),
+        ("desirable_weight: 1.0", "belongs to KTO"),
+        ("center_rewards_coefficient: 0.01", "belongs to reward modelling"),
+        ("num_ppo_epochs: 4", "belongs to PPO"),
+        ("reward_model_path: a/b\nreward_weights: [1]", "belongs to PPO or online DPO"),
+        ("num_generations: 4\nnormalize_advantages: true", "belongs to RLOO"),
+        ("num_generations: 4\nteacher_model_name_or_path: a/b", "belongs to distillation"),
+    ],
+)
+def test_another_trainers_config_is_refused(tmp_path, text, message):
+    with pytest.raises(sl.InputError, match=message):
+        convert(tmp_path, f"model_name_or_path: a/b\nlearning_rate: 5.0e-7\n{text}")
+
+
+def converted_env(tmp_path, text):
+    config = convert(tmp_path, text)["config"]
+    return load_env(EnvConfig(env=config.get("env", "math"), rewards=config["rewards"]))
+
+
+def rewards(env, replies):
+    task = sl.Task("0", [{"role": "user", "content": "2 + 2?"}], info={"gold": "4"})
+    pairs = [(task, unscored(task, {"role": "assistant", "content": r})) for r in replies]
+    return [trace.reward for trace in Scorer(env).score(pairs)]
+
+
+@pytest.mark.parametrize("name", ["org/math-problems", "org/puzzles"])
+def test_open_r1s_format_still_pays_for_tags_and_not_for_a_box(tmp_path, name):
+    env = converted_env(tmp_path, f"dataset_name: {name}\nreward_funcs: [accuracy, format]")
+    tagged = "<think>\nHm.\n</think>\n<answer>\n%d\n</answer>"
+    assert rewards(env, [tagged % 4, tagged % 5, "\\boxed{4}", "\\boxed{5}"]) == [2, 1, 1, 0]
+
+
+def test_trls_think_format_gives_what_trl_gives(tmp_path):
+    env = converted_env(tmp_path, "dataset_name: gsm8k\nreward_funcs: [think_format_reward]")
+    replies = ["<think>a</think>b", "<think>a", " <think></think>", "<think><think></think>", "4"]
+    assert rewards(env, replies) == think_format_reward([[{"content": r}] for r in replies])
+
+
+@pytest.mark.parametrize(
+    "line", ["reward_funcs: [org/rm]", "reward_model_name_or_path: rm", "reward_funcs: [tag_count]"]
+)
+def test_a_reward_that_does_not_convert_stops_the_run(tmp_path, line):
+    with pytest.raises(sl.InputError, match="unknown reward"):
+        converted_env(tmp_path, f"dataset_name: gsm8k\n{line}")

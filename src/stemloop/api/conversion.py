@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from stemloop.api.trl_methods import check_is_grpo
 from stemloop.config.checking import TRL_NAMES, validate
 from stemloop.config.training import GrpoConfig
+from stemloop.envs.formats import FORMATS
 from stemloop.errors import InputError
 from stemloop.records import Json
 from stemloop.store.rows import TEXT_FORMATS
@@ -21,7 +23,6 @@ RENAMED = {
 }
 # Where TRL's default is not ours, a key that is left out still has to be carried over.
 TRL_DEFAULTS = {"learning_rate": 1e-6, "max_completion_length": 512, "lr_scheduler_type": "linear"}
-SFT_ONLY = {"packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss"}
 LOSSES = {
     "dapo": {},
     "bnpo": {},
@@ -30,10 +31,10 @@ LOSSES = {
     "cispo": {"objective": "cispo"},
 }
 DATASETS = {"medmcqa": "mcq", "toucan": "toolcall", "gsm8k": "math", "math": "math"}
-REWARDS = {
-    "mcq": {"accuracy": "accuracy", "format": "format", "think_format": "format"},
-    "math": {"accuracy": "accuracy", "format": "format"},
-    "toolcall": {"name_match": "name_match", "full_match": "full_match"},
+OWN_REWARDS = {
+    "mcq": ("accuracy", "format"),
+    "math": ("accuracy", "format"),
+    "toolcall": ("name_match", "full_match"),
 }
 REASONS = {
     ("vllm", "use_vllm"): "Stemloop samples with its own engine",
@@ -114,8 +115,8 @@ class _Conversion:
     def algorithm(self) -> None:
         loss = str(self.left.pop("loss_type", "dapo"))
         if loss not in LOSSES:
-            self.dropped["loss_type"] = f"there is no {loss} loss; the default is used"
-        for key, value in LOSSES.get(loss, {}).items():
+            raise InputError(f"loss_type {loss} does not convert; choose from {', '.join(LOSSES)}")
+        for key, value in LOSSES[loss].items():
             self.put(f"algo.{key}", value)
         if loss != "cispo" and self.left.pop("importance_sampling_level", "token") == "sequence":
             self.put("algo.objective", "gspo")
@@ -152,38 +153,56 @@ class _Conversion:
             self.put("data", f"{source},split={self.left.pop('dataset_train_split', 'train')}")
             if split := self.left.pop("dataset_test_split", None):
                 self.put("eval_data", f"{source},split={split}")
-        functions = [str(f) for f in _listed(self.left.pop("reward_funcs", []))]
-        weights = _listed(self.left.pop("reward_weights", [1.0] * len(functions)))
-        if len(weights) != len(functions):
-            raise InputError(
-                f"reward_weights has {len(weights)} entries for {len(functions)} rewards"
-            )
-        known = REWARDS.get(env or "", {})
-        rewards: Json = {}
-        for function, weight in zip(functions, weights, strict=True):
-            module, _, last = function.rpartition(".")
-            short = known.get(last.removesuffix("_func").removesuffix("_reward"))
-            if "/" in function:
-                self.dropped[f"reward_funcs: {function}"] = "wrap a reward model in a function"
-            elif module and not module.startswith("trl"):
-                rewards[f"{module.replace('.', '/')}.py:{last}"] = weight
-            elif short:
-                rewards[short] = weight
-            else:
-                rewards[last] = weight
-                self.notes.append(
-                    f"write the reward {last} as file.py:{last}, unless the env has it"
-                )
         self.put("env", env)
-        if rewards:
-            own = {key.rpartition(":")[2] for key in rewards}
-            self.put("rewards", {name: 0.0 for name in known.values() if name not in own} | rewards)
+        rewards = self.rewards(env)
         if env in ("mcq", "math"):
             self.put("env_args.system_prompt", self.left.pop("system_prompt", None))
         if env:
             self.notes.append(f"env {env} was chosen from the data set's name")
         elif not rewards or not all(":" in key for key in rewards):
             self.notes.append("set env: mcq, toolcall, math or file.py:name")
+
+    def rewards(self, env: str | None) -> Json:
+        """One that we don't have gets a name that `grpo` refuses, so none is lost in silence."""
+        functions = [str(f) for f in _listed(self.left.pop("reward_funcs", []))]
+        model = self.left.pop("reward_model_name_or_path", None)
+        functions = [str(model), *functions] if model else functions
+        weights = _listed(self.left.pop("reward_weights", [1.0] * len(functions)))
+        if len(weights) != len(functions):
+            raise InputError(
+                f"reward_weights has {len(weights)} entries for {len(functions)} rewards"
+            )
+        rewards: Json = {}
+        for function, weight in zip(functions, weights, strict=True):
+            if (name := self.reward(function, env, function == model)) in rewards:
+                raise InputError(f"reward_funcs has two rewards that both become {name}")
+            rewards[name] = weight
+        if rewards:
+            given = {key.rpartition(":")[2] for key in rewards}
+            unused = {name: 0.0 for name in OWN_REWARDS.get(env or "", ()) if name not in given}
+            self.put("rewards", unused | rewards)
+        return rewards
+
+    def reward(self, function: str, env: str | None, is_model: bool) -> str:
+        if is_model or "/" in function:
+            self.notes.append(f"wrap the reward model {function} in a function: file.py:name")
+            return function
+        module, _, last = function.rpartition(".")
+        if module and module.partition(".")[0] != "trl":
+            return f"{module.replace('.', '/')}.py:{last}"
+        short = last.removesuffix("_func").removesuffix("_reward")
+        if short == "format":  # open-r1's. The math env's `format` is another thing: a box
+            name = "format" if env == "mcq" else "think_answer_format"
+            self.notes.append(
+                f"the reward {last} became {name}: <think>...</think><answer>...</answer>, "
+                "with any whitespace"
+            )
+            return name
+        short = "accuracy" if short == "reasoning_accuracy" else short
+        if short in FORMATS or short in OWN_REWARDS.get(env or "", ()):
+            return short
+        self.notes.append(f"write the reward {last} as file.py:{last}, unless the env has it")
+        return last
 
 
 def _listed(value: Any) -> list[Any]:
@@ -196,13 +215,7 @@ def convert(path: str | Path) -> Json:
     """Return {"config": our options, "dropped": {key: why}, "notes": [what to check]}."""
     given, origins = read_yaml(path)
     given = {key: value for key, value in given.items() if value is not None}
-    if not given.keys() & {*TRL_NAMES, "reward_funcs"} - {
-        "seed",
-        "temperature",
-    }:
-        raise InputError(f"{path} has none of the keys of a TRL GRPO config")
-    if key := min(given.keys() & SFT_ONLY, default=""):
-        raise InputError(f"{origins[key]}: {key} belongs to SFT, and only GRPO configs convert")
+    check_is_grpo(path, given, origins)
     job = _Conversion(TRL_DEFAULTS | given)
     for theirs, ours in RENAMED.items():
         job.put(ours, job.left.pop(theirs, None))
