@@ -3,20 +3,35 @@
 import io
 import math
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 from stemloop.errors import InputError, first_line, require, unknown
 
+ROWS_AT_ONCE = 32
 
-def parquet_rows(source: str, content: bytes) -> Iterator[tuple[str, Any]]:
+
+def parquet_rows(source: str, content: bytes, limit: int) -> Iterator[tuple[str, Any]]:
+    """`limit` is on the bytes of the unpacked table."""
     parquet = require("pyarrow.parquet", "data", "reading Parquet")
     try:
+        if _unpacks_past(parquet.ParquetFile(io.BytesIO(content)), limit):
+            raise InputError(f"{source} holds more than {limit // 2**20} MB, the limit; split it")
         table = parquet.read_table(io.BytesIO(content))
     except (OSError, ValueError) as error:
         raise InputError(f"{source} is not valid Parquet: {first_line(error)}") from error
     types = {field.name: field.type for field in table.schema}
     for number, row in enumerate(table.to_pylist(), 1):
         yield f"row {number}", {key: _unpadded(value, types[key]) for key, value in row.items()}
+
+
+def _unpacks_past(file: Any, limit: int) -> bool:
+    """The footer counts a value that many rows repeat only once, so the rows are measured too."""
+    groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+    if sum(group.total_byte_size for group in groups) > limit:
+        return True
+    sizes = (batch.nbytes for batch in file.iter_batches(ROWS_AT_ONCE, use_threads=False))
+    return any(total > limit for total in accumulate(sizes))
 
 
 def hub_rows(source: str) -> Iterator[tuple[str, Any]]:

@@ -1,24 +1,23 @@
 """Reading users' data files into rows that remember where they came from."""
 
-import gzip
-import io
 import json
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 from stemloop.chat.calls import depth
-from stemloop.errors import InputError, first_line
+from stemloop.errors import InputError
 from stemloop.records import Json
 from stemloop.store import arrow
-from stemloop.store.stream import finite
+from stemloop.store.stream import finite, opened, reading
 from stemloop.store.tables import Table, plain_name
 
 MAX_FILE_BYTES = 2**30
+IN_MEMORY = 2**26
 MAX_DEPTH = 64
 TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 
@@ -76,7 +75,7 @@ def _records(source: str) -> Iterable[tuple[str, Any]]:
     if path.is_dir():
         raise InputError(f"{source} is a folder; name a file, or hf:{source} for a data set")
     if suffix == ".parquet":
-        return arrow.parquet_rows(source, read_bytes(path))
+        return arrow.parquet_rows(source, read_bytes(path), MAX_FILE_BYTES)
     text = read_text(path) if suffix in TEXT_FORMATS or suffix in ("", ".txt") else None
     if text is None:
         raise InputError(f"{source}: can't read {suffix} files; use JSONL, JSON, CSV or Parquet")
@@ -86,20 +85,17 @@ def _records(source: str) -> Iterable[tuple[str, Any]]:
 
 
 def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+    """Unzipped if need be. The bytes wait on disk until it is known that they are few enough."""
     too_big = InputError(f"{path} holds more than {limit // 2**20} MB, the limit; split it")
-    try:
+    with reading(str(path)):
         if path.stat().st_size > limit:
             raise too_big
-        with path.open("rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            content = io.BytesIO()
-            while chunk := stream.read(2**24):
+        with opened(str(path.absolute())) as stream, SpooledTemporaryFile(IN_MEMORY) as content:
+            while chunk := stream.read(2**20):
                 if content.write(chunk) and content.tell() > limit:
                     raise too_big
-            return content.getvalue()
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise InputError(f"can't read {path}: {cause}") from error
+            content.seek(0)
+            return content.read()
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:

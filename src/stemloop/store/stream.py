@@ -20,6 +20,9 @@ from stemloop.errors import InputError, first_line
 MAX_RECORD_CHARS = 2**27
 MAX_DEPTH = 128
 CHUNK = 2**20
+# Logs that repeat one prompt pack up to about 150 to 1. A run of one byte packs 1,000 to 1.
+MAX_PACKING = 300
+ALWAYS_UNPACKED = 2**24  # bytes, however well they were packed
 KEPT_CHARS = 2**16  # of a record that is too large
 
 _CONTENT = re.compile(r"[^\s,\ufeff\x1a]")
@@ -60,9 +63,38 @@ def opened(source: str) -> Iterator[io.BufferedReader]:
             stream = io.BufferedReader(file)
             stack.callback(stream.detach)  # standard input stays open
             if stream.peek(2)[:2] == b"\x1f\x8b":
-                stream = io.BufferedReader(gzip.GzipFile(fileobj=stream))
+                stream = io.BufferedReader(_Unzipped(stream))
                 stream.peek(1)
         yield stream
+
+
+class _Counted(io.RawIOBase):
+    def __init__(self, file: io.BufferedIOBase) -> None:
+        self.file, self.count = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        size = self.file.readinto1(buffer)
+        self.count += size
+        return size
+
+
+class _Unzipped(_Counted):
+    """Refuses a gzip bomb as soon as it shows."""
+
+    def __init__(self, file: io.BufferedIOBase) -> None:
+        self.packed = _Counted(file)
+        super().__init__(gzip.GzipFile(fileobj=self.packed, mode="rb"))
+
+    def readinto(self, buffer: Any) -> int:
+        if self.count > ALWAYS_UNPACKED + MAX_PACKING * self.packed.count:
+            raise OSError(
+                f"it unpacks to more than {MAX_PACKING} times its size, the limit; "
+                "if you trust it, gunzip it first"
+            )
+        return super().readinto(buffer)
 
 
 @contextmanager
