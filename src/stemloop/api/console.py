@@ -21,16 +21,26 @@ def harmless(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
 
 
+class _Scrubber(logging.Filter):
+    """On the logger, so that it also covers the handlers of a program that calls us."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if (text := scrub(message := record.getMessage())) != message:
+            record.msg, record.args = text, ()
+        return True
+
+
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "note: " if record.levelno >= logging.WARNING else ""
-        print(harmless(scrub(prefix + record.getMessage())), file=sys.stderr, flush=True)
+        print(harmless(prefix + record.getMessage()), file=sys.stderr, flush=True)
 
 
 @contextmanager
 def reporting() -> Iterator[Callable[[str], None]]:
     """Show the log, unless the program has set logging up itself; yield a status line's setter."""
-    handler, level = _Notes(), log.level
+    handler, scrubber, level = _Notes(), _Scrubber(), log.level
+    log.addFilter(scrubber)
     if not log.hasHandlers():
         log.addHandler(handler)
         log.setLevel(level or logging.INFO)
@@ -43,6 +53,7 @@ def reporting() -> Iterator[Callable[[str], None]]:
             yield lambda text: log.info(text) if not text.startswith("step") else None
     finally:
         log.removeHandler(handler)
+        log.removeFilter(scrubber)
         log.setLevel(level)
 
 

@@ -1,4 +1,4 @@
-"""Failures of the machine, each as one line."""
+"""How a command fails: in one line if the machine is at fault, and never quoting a secret."""
 
 import errno
 import re
@@ -6,10 +6,35 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stemloop.errors import StemloopError, first_line, is_out_of_memory
+from stemloop.store.secrets import guarded, scrub
 
 
 @contextmanager
 def explained() -> Iterator[None]:
+    with guarded():
+        try:
+            with _machine_failures():
+                yield
+        except Exception as error:
+            _scrub_chain(error)
+            raise
+
+
+def _scrub_chain(error: BaseException | None) -> None:
+    """A traceback prints the error's causes too, which may be from the user's own code."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        error.args = tuple(map(_scrubbed, error.args))
+        error = error.__cause__ or error.__context__
+
+
+def _scrubbed(argument: object) -> object:
+    return argument if (text := scrub(str(argument))) == str(argument) else text
+
+
+@contextmanager
+def _machine_failures() -> Iterator[None]:
     try:
         yield
     except StemloopError:

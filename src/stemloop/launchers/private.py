@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from stemloop.config.launching import LaunchConfig
 from stemloop.errors import InputError
 from stemloop.records import Json
-from stemloop.store.secrets import HIDDEN, redact, scrub
+from stemloop.store.secret_patterns import has_known_key
+from stemloop.store.secrets import HIDDEN, redact
+from stemloop.store.settings import leaves
 
 FIX = "have the platform fill in a variable, with job.secrets"
 _FILES = re.compile(
@@ -17,7 +17,6 @@ _FILES = re.compile(
     r"|(credentials?|secrets?)(\.(json|ya?ml|toml|ini|txt))?",
     re.IGNORECASE,
 )
-_KEYS = re.compile(r"\b(sk-[\w-]{32,}|hf_[A-Za-z0-9]{30,})|-----BEGIN [A-Z ]*PRIVATE KEY")
 
 
 def is_private(file: Path) -> bool:
@@ -29,24 +28,16 @@ def check_code(file: Path) -> None:
     hidden = redact(dict(os.environ))
     known = [v for name, v in os.environ.items() if hidden[name] == HIDDEN and len(v) >= 16]
     for number, line in enumerate(file.read_text("utf-8", "replace").split("\n"), 1):
-        if _KEYS.search(line) or any(value in line for value in known):
+        if has_known_key(line) or any(value in line for value in known):
             raise InputError(f"{file}, line {number} holds a key, and would be shipped: {FIX}")
 
 
 def check_options(values: Json, job: LaunchConfig) -> None:
     # Names that refer to secrets look like secrets themselves, so only their values are judged.
     references = {"job": job.model_dump(exclude={"variables"})}
-    exposed = [key for key, text in _texts(references) if scrub(text) != text or _KEYS.search(text)]
+    exposed = [key for key, value in leaves(references) if redact(value) != value]
     plain = values | {"job": {"variables": job.variables}}
-    pairs = zip(_texts(plain), _texts(redact(plain)), strict=True)
-    exposed += [key for (key, text), (_, shown) in pairs if text != shown or _KEYS.search(text)]
+    pairs = zip(leaves(plain), leaves(redact(plain)), strict=True)
+    exposed += [key for (key, value), (_, shown) in pairs if str(value) != str(shown)]
     if exposed:
         raise InputError(f"{exposed[0]} holds a secret, which others could read in the job: {FIX}")
-
-
-def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, str):
-        yield key.removeprefix("."), value
-    elif isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _texts(item, f"{key}.{name}")

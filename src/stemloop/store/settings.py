@@ -1,7 +1,7 @@
 """Options from a YAML file, flags and `--set`, merged in that order."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from stemloop.config.training import PRESETS, AlgoConfig
 from stemloop.errors import InputError
 from stemloop.records import Json
 from stemloop.store.rows import read_text
-from stemloop.store.secrets import HIDDEN
+from stemloop.store.secrets import HIDDEN, remember
 
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_VALUES = 10_000
@@ -90,6 +90,15 @@ def merge(base: Mapping[str, Any], *layers: Mapping[str, Any]) -> Json:
     return merged
 
 
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value at any depth, with its dotted key."""
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, f"{key}.{name}")
+    else:
+        yield key.removeprefix("."), value
+
+
 def resolve(kind: type[C], file: str | Path | None, options: Mapping[str, Any]) -> C:
     stored, origins = read_yaml(file) if file else ({}, {})
     given = merge({}, *(nested(key, value) for key, value in options.items()))
@@ -102,10 +111,10 @@ def resolve(kind: type[C], file: str | Path | None, options: Mapping[str, Any]) 
     if "job" not in kind.model_fields:
         stored.pop("job", None)  # `launch` reads it; the same file runs here as it is
     values = merge(stored, given)
-    for key, value in values.items():
-        for name, item in value.items() if isinstance(value, dict) else [(key, value)]:
-            if isinstance(item, str) and HIDDEN in item:
-                raise InputError(f"{file}: {name} is a secret and was not stored; pass it again")
+    remember(values)
+    for name, item in leaves(values):
+        if isinstance(item, str) and HIDDEN in item:
+            raise InputError(f"{file}: {name} is a secret and was not stored; pass it again")
     # A key with no value, such as a section whose lines are commented out, keeps its default.
     kept = {k: v for k, v in values.items() if v is not None or k not in kind.model_fields}
     return validate(kind, kept, origins)

@@ -9,7 +9,7 @@ from typing import Any
 from stemloop.data.ingest.pulls import Page
 from stemloop.errors import InputError, StemloopError, first_line, require
 from stemloop.records import Json
-from stemloop.store.secrets import scrub
+from stemloop.store.secrets import redact, scrub
 
 PAGE = 200
 THREADS = 8
@@ -22,7 +22,7 @@ class MlflowFeed:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")  # its own 7 take minutes
         self.mlflow = require("mlflow", "mlflow", "pulling from MLflow")
-        self.server = scrub(uri).rstrip("/")
+        self.server = redact(uri).rstrip("/")
         with self._explained():
             self.client = self.mlflow.MlflowClient(uri)
             found = self.client.get_experiment_by_name(experiment)
