@@ -48,7 +48,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(judge_client, "BACKOFF", 0.001)
     monkeypatch.delenv("JUDGE_API_KEY", raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
@@ -154,7 +155,7 @@ def test_retry_after_is_honoured_within_the_timeout(server, monkeypatch):
     assert ask(server.judge()) == 0.3 and 7 in waits
     server.script = [(429, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}, "")]
     with pytest.raises(sl.StemloopError, match="asks for a wait"):
-        ask(server.judge())
+        ask(server.judge(), "another")
     assert len(server.seen) == 3
 
 
@@ -175,7 +176,7 @@ def test_a_reply_cannot_write_its_own_verdict(server):
     assert [reply for _, reply in shown(server.seen[1][2])] == [forged]
     server.answer = lambda body: shown(body)[0][1]
     with pytest.raises(sl.StemloopError, match="can't be read"):
-        ask(server.judge(retries=0), forged)
+        ask(server.judge(retries=0, cache=False), forged)
 
 
 @pytest.mark.parametrize(
@@ -195,6 +196,37 @@ def test_only_a_refused_transcript_counts_against_the_model_and_the_key_stays_se
     assert masked["reward"] == reward and f"HTTP {status}" in masked["error"]
     written = [path.read_text() for path in tmp_path.rglob("*.json*")]
     assert KEY not in "".join([*written, repr(judge), repr(vars(judge._client))])
+
+
+@pytest.mark.parametrize("group", [False, True])
+def test_grading_stored_episodes_again_is_free_by_default(server, tmp_path, group):
+    def echo(text: str):
+        """Echo."""
+        return text
+
+    def greet(task):
+        yield (yield {"name": "echo", "arguments": {"text": "private"}})
+
+    def env(**options):
+        return sl.Env(tools=[echo], rewards=[server.judge(group=group, **options)], reference=greet)
+
+    data = write_jsonl(tmp_path / "q.jsonl", [{"prompt": "Greet me.", "answer": "hi"}])
+    sl.tasks(env=env(), data=data, traces=(log := tmp_path / "log.jsonl"))
+    assert sl.score(log, env=env(), data=data, out=tmp_path / "out.jsonl")["reward"] == 0.7
+    assert len(server.seen) == 1
+    (entry,) = (folder := tmp_path / "home/stemloop/judge").glob("*.json")
+    assert json.loads(entry.read_text()) == {"format": 1, "scores": [7]}
+    assert folder.stat().st_mode & 0o077 == 0
+    query = f"http://127.0.0.1:{server.server_port}/v1?deployment=b"
+    others = [{"show": "answer"}, {"request": {"seed": 1}}, {"base_url": query}, {"cache": False}]
+    for count, options in enumerate(others, 2):
+        sl.score(log, env=env(**options), data=data, out=tmp_path / "out.jsonl")
+        assert len(server.seen) == count
+
+
+def test_a_reply_that_leaves_the_judge_without_a_verdict_fails_alone(server):
+    server.answer = lambda body: "No." if "derail" in str(shown(body)) else by_length(body)
+    assert rewards(server.judge(group=True, retries=0), "a", "derail", "bb") == [0.1, 0, 0.2]
 
 
 def test_a_cache_folder_outlives_the_judge_and_its_own_damage(server, tmp_path):
@@ -217,6 +249,7 @@ def test_a_cache_folder_outlives_the_judge_and_its_own_damage(server, tmp_path):
         ({"base_url": None}, "such as http"),
         ({"base_url": f"http://me:{KEY}@127.0.0.1:1"}, "no password"),
         ({"api_key": f"{KEY}\nX: y"}, "one line"),
+        ({"base_url": "http://judge.example/v1", "api_key": KEY}, "unencrypted"),
         ({"concurrency": 0}, "concurrency"),
         ({"cache": __file__}, "must be a folder"),
     ],

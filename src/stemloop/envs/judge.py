@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
-from stemloop.chat.messages import split_reasoning
+from stemloop.chat.messages import clean_messages, split_reasoning
 from stemloop.envs.judge_cache import Cache
 from stemloop.envs.judge_client import Client
 from stemloop.errors import InputError, unknown
@@ -39,8 +39,9 @@ class Judge:
 
     With `group`, it sees the replies to a task side by side. `show` names fields of `task.info`
     for it to see. The key is `api_key`, or else the variable JUDGE_API_KEY. `timeout` is the
-    seconds for one verdict, waits and retries included. `cache` is a folder that keeps verdicts
-    between jobs. `request` has more fields for each request; None removes one.
+    seconds for one verdict, waits and retries included. `cache` is the folder that keeps verdicts
+    between jobs: by default ~/.cache/stemloop/judge, and none if False. `request` has more fields
+    for each request; None removes one.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class Judge:
         retries: int = 4,
         timeout: float = 55,
         concurrency: int = 16,
-        cache: str | Path | None = None,
+        cache: str | Path | Literal[False] | None = None,
         request: Mapping[str, Any] | None = None,
     ) -> None:
         for what, text in {"rubric": rubric, "model": model, "name": name}.items():
@@ -90,9 +91,9 @@ class Judge:
         # An episode's `reset` may open each differently, and then each is shown whole.
         prompt = traces[0].messages[: traces[0].start]
         prompt = prompt if all(t.messages[: t.start] == prompt for t in traces) else []
-        context = {"prompt": prompt, "tools": task.tools}
+        context = {"prompt": _canonical(prompt), "tools": task.tools}
         context |= {"notes": [{field: task.info[field]} for field in self.show]}
-        texts = [_quoted(trace.messages[len(prompt) :]) for trace in traces]
+        texts = [_quoted(_canonical(trace.messages[len(prompt) :])) for trace in traces]
         # Equal replies are shown once. Forwards and backwards, each has the same mean position.
         order = sorted(set(texts), key=_digest)
         orders = [order, order[::-1]] if len(order) > 1 else [order]
@@ -129,6 +130,11 @@ def _verdicts(codes: list[str], reply: str) -> list[float]:
             raise ValueError(f'it lacks the line "VERDICT {code}: " with a score from 0 to {TOP}')
         scores.append(float(found[-1]))
     return scores
+
+
+def _canonical(messages: list[Json]) -> list[Json]:
+    """As when read back from a file, so that grading them again finds them in the cache."""
+    return clean_messages(messages) if messages else []
 
 
 def _quoted(value: Any) -> str:

@@ -1,8 +1,10 @@
-"""A judge's scores by the hash of their request: in memory and, if asked for, in a folder."""
+"""A judge's scores by the hash of their request, in memory and in a folder. No text is kept."""
 
 import json
 import logging
+import os
 from pathlib import Path
+from typing import Literal
 
 from stemloop.errors import InputError, first_line
 from stemloop.store import files
@@ -13,13 +15,18 @@ FORMAT = 1
 
 
 class Cache:
-    def __init__(self, folder: str | Path | None) -> None:
-        self._folder = None if folder is None else Path(folder).expanduser()
+    def __init__(self, folder: str | Path | Literal[False] | None) -> None:
+        """None is the user's own cache folder, and False keeps the scores in memory only."""
         self._known: dict[str, list[float]] = {}
         self._warned = False
-        if self._folder and self._folder.is_file():
-            raise InputError(f"the judge's cache must be a folder, but {folder} is a file")
-        if self._folder:
+        self._folder: Path | None = None
+        if folder is None:
+            home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+            self._folder = Path(home, "stemloop", "judge")
+        elif folder is not False:
+            if not isinstance(folder, str | Path) or Path(folder).expanduser().is_file():
+                raise InputError(f"the judge's cache must be a folder or False, not {folder}")
+            self._folder = Path(folder).expanduser()
             files.check_writable(self._folder, folder=True)
 
     def get(self, key: str) -> list[float] | None:
@@ -37,6 +44,8 @@ class Cache:
         self._known[key] = scores
         try:
             if self._folder:
+                # Private, since a file's name can confirm a guess at the text that was graded.
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 files.write_json(self._folder / f"{key}.json", {"format": FORMAT, "scores": scores})
         except OSError as error:  # a verdict that was paid for is still good
             if not self._warned:

@@ -1,6 +1,7 @@
 """Asking an OpenAI-compatible endpoint, with retries."""
 
 import asyncio
+import ipaddress
 import itertools
 import json
 import math
@@ -63,7 +64,12 @@ class Api:
         self.who, self.retries, self._key_advice = who, retries, key_advice
         self._base, self._key = _base_url(who, base_url), SecretStr(key.strip())
         self.host = self._base.netloc.decode()
-        self.address = self.host + self._url(CHAT).path
+        self.address = self.host + self._url(CHAT).raw_path.decode()  # with its query
+        if key.strip() and self._base.scheme == "http" and not _is_private(self._base.host):
+            raise InputError(
+                f"{who}'s key would cross the internet unencrypted; use https://{self.host}, "
+                "or the server's address on your private network"
+            )
 
     async def persist(self, attempt: Callable[[], Awaitable[T]], seconds: float = math.inf) -> T:
         """Try until it works, or the retries or the seconds are spent."""
@@ -220,6 +226,12 @@ def _base_url(who: str, base_url: str) -> httpx2.URL:
         if url.scheme in ("http", "https") and url.host:
             return url.copy_with(path=url.path.rstrip("/").removesuffix(CHAT))
     raise InputError(f"{who}'s base_url must be an address such as http://localhost:8000/v1")
+
+
+def _is_private(host: str) -> bool:
+    with suppress(ValueError):
+        return not ipaddress.ip_address(host).is_global
+    return "." not in host or host.endswith((".localhost", ".local", ".internal", ".svc", ".lan"))
 
 
 def _reminded(body: Json, fault: str) -> Json:

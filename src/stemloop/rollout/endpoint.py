@@ -13,7 +13,7 @@ from stemloop.config.evaluation import EvalConfig
 from stemloop.envs.deadline import EventLoop
 from stemloop.envs.driver import Driver, Steps
 from stemloop.envs.episode import Crash, Episode, Said
-from stemloop.envs.judge_client import CHAT, LOCAL, Api, Failed, Passing, choice_of
+from stemloop.envs.judge_client import CHAT, Api, Failed, Passing, choice_of
 from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError, StemloopError
 from stemloop.records import Json, Task, Trace, Turn
@@ -45,8 +45,6 @@ def connect(config: EvalConfig) -> Api:
     key = key if config.api_key_env or theirs else ""
     if config.api_key_env and not key.strip():  # not quoted, in case it is the key itself
         raise InputError("--api-key-env must name an environment variable that is set")
-    if key and url.scheme == "http" and url.hostname not in LOCAL:
-        log.warning("the key goes to %s unencrypted; prefer https", url.hostname)
     if config.max_prompt_tokens or config.max_episode_tokens:
         log.warning("max_prompt_tokens and max_episode_tokens don't apply to an endpoint")
     advice = "name the variable that holds its key with --api-key-env, and check the key"
