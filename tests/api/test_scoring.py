@@ -54,7 +54,7 @@ def test_saved_replies_keep_their_order_and_fields(triage, tmp_path):
         ({"reply": "x"}, "no task_id"),
         ({"task_id": "test-0"}, "no reply"),
         (
-            {"task_id": "test-0", "messages": [{"role": "user", "content": "x"}]},
+            {"task_id": "test-0", "messages": [{"role": "user", "content": ""}]},
             "assistant's reply",
         ),
         ({"task_id": "test-0", "reply": "x", "trace_format": 2}, "newer Stemloop"),
@@ -86,6 +86,77 @@ def test_replies_without_ids_pair_with_tasks_by_position(tmp_path):
     data = write_jsonl(tmp_path / "q.jsonl", rows)
     sl.score(replies, env="mcq", data=data, out=tmp_path / "out.jsonl")
     assert [row["passed"] for row in read_jsonl(tmp_path / "out.jsonl")] == [False, True, True]
+
+
+SUMS = [{"prompt": f"What is 1 + {n}", "answer": str(1 + n)} for n in (1, 12, 3)]
+
+
+def chat(prompt, reply):
+    return {
+        "messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+    }
+
+
+@pytest.fixture
+def sums(tmp_path):
+    def exact(task, trace):
+        return trace.reply == task.info["answer"]
+
+    def score(rows, tasks=SUMS, env=exact):
+        data = write_jsonl(tmp_path / "q.jsonl", tasks)
+        replies = write_jsonl(tmp_path / "r.jsonl", rows) if rows else data
+        return sl.score(replies, env=env, data=data, out=tmp_path / "out.jsonl")
+
+    return score
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [chat(row["prompt"], row["answer"]) for row in SUMS[::-1]],
+        [{"prompt": row["prompt"], "reply": row["answer"]} for row in SUMS[::-1]],
+        [chat(row["prompt"], row["answer"]) | {"id": i} for i, row in enumerate(SUMS[::-1])],
+        [chat("What  is 1+12\n", "13") | {"id": "chatcmpl-7"}] * 2,
+        [chat(f"Q: {row['prompt']}? A:", row["answer"]) for row in SUMS],
+    ],
+)
+def test_replies_without_a_task_id_pair_by_their_prompt(sums, rows):
+    assert sums(rows)["pass_rate"] == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([chat("What is 1 + 13", "2")] * 3, "line 1: no task_id, and no task in .* has its prompt"),
+        ([chat(f"Q: {r['prompt']}", r["answer"]) for r in SUMS[::-1]], "line 1: .* has its prompt"),
+        ([chat("What is 1 + 12", "2") | {"task_id": 0}], "line 1: its prompt is not that of task"),
+        ([{"prompt": "Other?", "reply": "2", "task_id": 0}], "its prompt is not that of task"),
+        ([{"reply": "4"}, {"reply": "13"}, {"reply": "2", "task_id": 0}], "line 1: .*in order"),
+        ([{"reply": "4", "answer": "4"}], "no task_id or prompt"),
+    ],
+)
+def test_a_pairing_in_doubt_is_refused(sums, rows, message):
+    with pytest.raises(sl.InputError, match=message):
+        sums(rows)
+
+
+def test_a_prompt_that_two_tasks_share_names_neither(sums):
+    assert sums([chat("What is 1 + 1", "2")], [*SUMS, SUMS[0]])["pass_rate"] == 1  # mere copies
+    tasks = [{"prompt": "Guess.", "answer": x, "reply": x, "seed": int(x)} for x in "12"]
+    with pytest.raises(sl.InputError, match=r"tasks '0' and '1' in .* both have its prompt"):
+        sums([chat("Guess.", x) for x in "21"], tasks)
+    assert sums([chat("Guess.", x) | {"seed": int(x)} for x in "21"], tasks)["pass_rate"] == 1
+    assert sums(None, [task | {"seed": 0} for task in tasks])["pass_rate"] == 1  # its own data
+
+
+def test_a_withheld_reply_is_masked_and_a_crash_is_not(sums, tmp_path):
+    rows = [{"reply": "2"}, {"reply": "", "finish_reason": "content_filter"}, {"reply": "four"}]
+    summary = sums(rows, env=lambda task, trace: int(trace.reply) == int(task.info["answer"]))
+    assert (summary["reward"], summary["errors"], summary["failed"]) == (0.5, 1 / 3, 1 / 3)
+    scored = read_jsonl(tmp_path / "out.jsonl")
+    assert [row.get("status") for row in scored] == [None, "error", "failed"]
+    assert sums(scored)["failed"] == 0
+    assert ["error" in row for row in read_jsonl(tmp_path / "out.jsonl")] == [False, True, False]
 
 
 def test_an_evaluation_replaces_no_one_elses_files(job, tmp_path):
@@ -165,11 +236,14 @@ def test_our_episodes_keep_their_ending_but_not_their_stored_score(tally):
             ours | {"messages": ASKED + adding(5)[:1], "turns": [cut]},
             ours | {"messages": ASKED, "meta": {"stopped": "tokens"}},
             ours | {"messages": ASKED + adding(5), "meta": {"stopped": "error", "error": "hung"}},
+            ours
+            | {"messages": ASKED + adding(5), "meta": {"stopped": "failed", "error": "raised"}},
+            ours | {"messages": [*ASKED, *adding(5), DONE], "meta": stale, "status": "failed"},
         ]
     )
-    assert [row["reward"] for row in rows] == [1, 0, 0, None]
-    assert [row["status"] for row in rows] == ["truncated"] * 3 + ["error"]
-    assert [row["meta"].get("error") for row in rows] == [None, None, None, "hung"]
+    assert [row["reward"] for row in rows] == [1, 0, 0, None, 0, 1]
+    assert [row["status"] for row in rows] == ["truncated"] * 3 + ["error", "failed", "ok"]
+    assert [row["meta"].get("error") for row in rows] == [None, None, None, "hung", "raised", None]
 
 
 def test_two_graders_are_compared(tally):
@@ -258,17 +332,10 @@ def test_demonstrations_that_cannot_be_made(tmp_path, monkeypatch, lacks, option
     assert not list(tmp_path.iterdir())
 
 
-def test_traces_of_other_tasks_with_the_same_ids_are_noted(tmp_path, caplog):
+def test_traces_of_other_tasks_with_the_same_ids_are_refused(tmp_path):
+    log, out = tmp_path / "log", tmp_path / "out"
     for seed in (0, 1):
-        sl.tasks(
-            env="triage",
-            count=3,
-            seed=seed,
-            out=tmp_path / f"{seed}.jsonl",
-            traces=tmp_path / "log",
-        )
-    for seed, noted in [(1, False), (0, True)]:
-        sl.score(
-            tmp_path / "log", env="triage", data=tmp_path / f"{seed}.jsonl", out=tmp_path / "out"
-        )
-        assert ("3 of 3 traces have another prompt" in caplog.text) == noted
+        sl.tasks(env="triage", count=3, seed=seed, out=tmp_path / f"{seed}.jsonl", traces=log)
+    with pytest.raises(sl.InputError, match="line 1: its prompt is not that of task 'train-0'"):
+        sl.score(log, env="triage", data=tmp_path / "0.jsonl", out=out)
+    assert sl.score(log, env="triage", data=tmp_path / "1.jsonl", out=out)["pass_rate"] == 1

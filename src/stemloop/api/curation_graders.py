@@ -14,7 +14,8 @@ from stemloop.envs.rewards import Pair
 from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError
 from stemloop.evals.replay import replayed
-from stemloop.evals.saved import Index, asks_the_same, trace_of
+from stemloop.evals.saved import trace_of
+from stemloop.evals.task_index import Index, asks_the_same
 from stemloop.records import TRACE_FORMAT, Json, Task, Trace
 from stemloop.store.rows import Row
 
@@ -86,7 +87,7 @@ class EnvGrader:
         with suppress(ValueError):
             row = Row(0, chat.where, chat.info | {"id": chat.id, "task_id": chat.task_id})
             task = self.index.task_of(row) if self.index else None
-            if task and asks_the_same(task, Trace(prompt, start=len(prompt))):
+            if task and asks_the_same(task, prompt):
                 return task
         same = self.by_request.get(_request(prompt), [])
         return same[0] if len(same) == 1 else None

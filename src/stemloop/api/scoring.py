@@ -1,6 +1,5 @@
 """`score`: grading saved replies, with no model."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,13 +16,12 @@ from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError
 from stemloop.evals.changes import change, compare
 from stemloop.evals.replay import replayed
-from stemloop.evals.saved import Index, asks_the_same, lacks_results, trace_of
+from stemloop.evals.saved import lacks_results, trace_of
 from stemloop.evals.summary import summarise
+from stemloop.evals.task_index import Index
 from stemloop.records import Json, Trace
 from stemloop.store import files
 from stemloop.store.rows import Row, read_rows
-
-log = logging.getLogger("stemloop")
 
 
 def score(traces: str | Path, *, config: str | Path | None = None, **options: Any) -> Json:
@@ -44,7 +42,8 @@ def score(traces: str | Path, *, config: str | Path | None = None, **options: An
         if rival or settings.against or settings.against_args:
             graders.append(_other(settings, options.get("env"), rival or settings.against))
         rows = read_rows(str(traces))
-        read = [_pairs(rows, grader, settings.data) for _, grader in graders]
+        own = Path(traces).expanduser().resolve() == Path(settings.data).expanduser().resolve()
+        read = [_pairs(rows, grader, settings.data, own) for _, grader in graders]
         scored, *others = (_scored(*g, pairs, rows) for g, pairs in zip(graders, read, strict=True))
         earlier: Sequence[Trace | None] = others[0] if others else [None] * len(rows)
         files.write_jsonl(out, map(_graded, rows, scored, earlier))
@@ -67,17 +66,15 @@ def _other(settings: ScoreConfig, own: Any, rival: Any) -> tuple[EnvConfig, Env]
         ) from error
 
 
-def _pairs(rows: Sequence[Row], env: Env, data: str) -> list[Pair]:
-    index, pairs = Index(read_tasks(env, data), rows, data), []
-    for row in rows:
+def _pairs(rows: Sequence[Row], env: Env, data: str, own: bool) -> list[Pair]:
+    """`own` says that the rows are also the tasks."""
+    tasks = read_tasks(env, data)
+    if not own or len(tasks) != len(rows):
+        tasks = Index(tasks, rows, data, env._interactive).pair()
+    pairs = []
+    for row, task in zip(rows, tasks, strict=True):
         with row.blamed():
-            task = index.task_of(row)
             pairs.append((task, trace_of(row, task, env._interactive)))
-    if odd := [row for row, pair in zip(rows, pairs, strict=True) if not asks_the_same(*pair)]:
-        log.warning(
-            "%d of %d traces have another prompt than their task, such as %s. Is %s right?",
-            *(len(odd), len(rows), odd[0].where, data),
-        )
     return pairs
 
 
@@ -95,7 +92,12 @@ def _graded(row: Row, trace: Trace, other: Trace | None) -> Json:
         graded["against"] = _grades(other) | {"change": change(trace.reward, other.reward)}
     if row.has("trace_format"):
         return graded | {"status": trace.status, "meta": trace.meta}
-    return graded | {"error": trace.meta["error"]} if not trace.graded else graded
+    if not trace.graded:
+        return graded | {"status": trace.status, "error": trace.meta["error"]}
+    if row.has("scores") and str(row.get("error")).startswith(("reward '", "replay: ")):
+        graded.pop("error", None)  # from an earlier grading, as is the status
+        graded.pop("status", None)
+    return graded
 
 
 def _grades(trace: Trace) -> Json:

@@ -1,0 +1,173 @@
+"""Finding the task that a saved row answers."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from stemloop.chat.messages import clean_messages
+from stemloop.envs.base import PROMPT_FIELDS, prompt_of
+from stemloop.evals.saved import REPLY_FIELDS, reply_start
+from stemloop.records import Json, Task
+from stemloop.store.rows import Row
+from stemloop.store.tables import plain_name
+
+# In a row of replies, such a field may hold the model's own answer, so it names no task.
+LABEL_NAMES = r"answer|label|target|solution|gold|expected|truth|reference"
+
+
+class Index:
+    """By id, else by prompt, else by a field that tells the tasks apart, else by position."""
+
+    def __init__(
+        self, tasks: Sequence[Task], rows: Sequence[Row], source: str, interactive: bool = False
+    ) -> None:
+        self.tasks, self.rows, self.source, self.interactive = tasks, rows, source, interactive
+        unique: dict[str, Mapping[Any, Task]] = {}
+        for name in tasks[0].info:
+            found = {_key(task.info.get(name)): task for task in tasks}
+            if len(found) == len(tasks) and None not in found:
+                unique[plain_name(name)] = found
+        by_id = {task.id: task for task in tasks}
+        # A log's own `id` often numbers its rows, so any other id comes first.
+        self.by_id: list[tuple[str, Mapping[Any, Task]]] = [
+            ("task_id", by_id),
+            *((name, found) for name, found in unique.items() if name.endswith("_id")),
+            ("id", by_id),
+        ]
+        if len({str(row.get("split")) for row in rows}) == 1:
+            self.by_id.append(("row", {str(i): task for i, task in enumerate(tasks)}))
+        self.by_field = {
+            name: found
+            for name, found in unique.items()
+            if name not in (*REPLY_FIELDS, *PROMPT_FIELDS)
+            and not re.search(LABEL_NAMES, name)
+            and all(_key(row.get(name)) in found for row in rows)
+        }
+        self.by_prompt: dict[str, list[Task]] = {}
+        for task in tasks:
+            for text in filter(None, _texts(task)):
+                self.by_prompt.setdefault(text, []).append(task)
+
+    def pair(self) -> list[Task]:
+        """Each row's task. Raises InputError, naming the row, if that is in doubt."""
+        found = []
+        for row in self.rows:
+            with row.blamed():
+                found.append(self.task_of(row))
+        in_order = len(found) == len(self.tasks) and all(
+            task is None or _alike(task, own) for task, own in zip(found, self.tasks, strict=True)
+        )
+        paired = []
+        for row, task in zip(self.rows, found, strict=True):
+            with row.blamed():
+                paired.append(task or self._at_position(row, in_order))
+        return paired
+
+    def task_of(self, row: Row) -> Task | None:
+        """None if only its position could tell. Raises ValueError if it can't be told at all."""
+        given = [name for name, _ in self.by_id if row.get(name) is not None]
+        trusted = [way for way in self.by_id if way[0] in given[:1] or way[0].endswith("_id")]
+        named, asked = _look_up(row, trusted if given else self.by_field.items()), _asked(row)
+        if named and self._fits(named, asked):
+            return named
+        if given in ([], ["id"]) and (task := self._with_prompt(asked)):
+            return task
+        if named:
+            raise ValueError(
+                f"its prompt is not that of task {named.id!r} in {self.source}. If these are the "
+                "right tasks, give the row only a task_id and a reply"
+            )
+        if given:
+            field = "" if given[0] in ("task_id", "id") else f"with the {given[0]} "
+            raise ValueError(f"there is no task {field}{row.get(given[0])!r:.80} in {self.source}")
+        if row.get("row") is not None:
+            raise ValueError("the rows belong to several splits; keep those of the one in --data")
+        return None
+
+    def _at_position(self, row: Row, in_order: bool) -> Task:
+        task = self.tasks[row.number] if in_order else None
+        if asked := _asked(row):  # it may be the task's prompt within a template
+            if task and _text(task.messages) and self._fits(task, asked):
+                return task
+            raise ValueError(f"no task_id, and no task in {self.source} has its prompt")
+        if task:
+            return task
+        raise ValueError(
+            f"no task_id or prompt, and the {len(self.rows)} replies are not one for each of the "
+            f"{len(self.tasks)} tasks, in order"
+        )
+
+    def _fits(self, task: Task, asked: list[Json]) -> bool:
+        prompt = asked[: reply_start(asked, task)] if self.interactive else asked
+        # "Add 1" is part of "Add 1 and 2", but not the same task if both are listed.
+        if _text(task.messages) and (same := self.by_prompt.get(_text(prompt))):
+            return task in same
+        return asks_the_same(task, prompt)
+
+    def _with_prompt(self, asked: list[Json]) -> Task | None:
+        # In an episode, the user may have spoken again after the prompt.
+        ends = range(len(asked), 0, -1) if self.interactive else [len(asked)]
+        found = next(filter(None, (self.by_prompt.get(_text(asked[:n])) for n in ends)), [])
+        # The system prompt or an earlier reply may tell them apart.
+        exact = [t for t in found if _whole(t.messages) == _whole(asked[: len(t.messages)])]
+        if not found:
+            return None
+        first, *others = exact or found
+        if rival := next((task for task in others if not _alike(task, first)), None):
+            raise ValueError(
+                f"tasks {first.id!r} and {rival.id!r} in {self.source} both have its prompt; "
+                "give it a task_id"
+            )
+        return first
+
+
+def _look_up(row: Row, ways: Iterable[tuple[str, Mapping[Any, Task]]]) -> Task | None:
+    return next(filter(None, (tasks.get(_key(row.get(name))) for name, tasks in ways)), None)
+
+
+def asks_the_same(task: Task, prompt: Sequence[Json]) -> bool:
+    """Either prompt may hold more, such as the options of a question."""
+    theirs = _text(prompt)
+    return any(ours in theirs or theirs in ours for ours in _texts(task))
+
+
+def _asked(row: Row) -> list[Json]:
+    """The row's prompt or conversation; nothing if it has no prompt to go by."""
+    meta, start = row.get("meta"), row.get("start")
+    if row.has("trace_format") and isinstance(meta, dict) and "calls" in meta:
+        return []  # a user's agent played it, and writes its own prompts
+    if row.get("messages") is None:
+        return prompt_of(row) if row.get(*PROMPT_FIELDS) is not None else []
+    messages = clean_messages(row.get("messages"))
+    if row.has("trace_format") and isinstance(start, int):
+        messages = messages[:start]
+    return messages if _text(messages) else []
+
+
+def _texts(task: Task) -> set[str]:
+    """What it asks: as the model sees it, and as its row has it, without our instructions."""
+    given = (value for name, value in task.info.items() if plain_name(name) in PROMPT_FIELDS)
+    return {_text(task.messages), *(_spaced(x) for x in given if isinstance(x, str) and x.strip())}
+
+
+def _text(messages: Sequence[Json]) -> str:
+    return _spaced(" ".join(m["content"] for m in messages if m["role"] == "user"))
+
+
+def _spaced(text: str) -> str:
+    """With a space around each word or sign, so that "1 + 1" is no part of "1 + 12"."""
+    words = re.findall(r"[A-Za-z0-9]+|\S", text)
+    return f" {' '.join(words)} " if words else ""
+
+
+def _whole(messages: Sequence[Json]) -> list[tuple[str, str]]:
+    return [(message["role"], message["content"].strip()) for message in messages]
+
+
+def _alike(a: Task, b: Task) -> bool:
+    """Copies of one task can stand in for each other."""
+    return (a.messages, a.tools, a.info) == (b.messages, b.tools, b.info)
+
+
+def _key(value: Any) -> str | None:
+    return str(value).strip() if isinstance(value, str | int) else None
