@@ -194,6 +194,37 @@ def test_an_async_run_survives_a_sampler_and_an_env_worker_and_leaves_nothing(ga
     assert trap[0] == []
 
 
+DEADLY = """
+import os
+import stemloop as sl
+
+class Game:
+    def reset(self, task):
+        self.task = task
+
+    def step(self, trace):
+        if self.task.id == "0":
+            os._exit(1)
+
+def reward(task, trace):
+    return os._exit(1) if task.id == "1" else 1
+
+env = sl.Env(episode=Game, rewards=[reward])
+"""
+
+
+@pytest.mark.service
+def test_only_the_episode_or_reply_that_kills_its_worker_fails(game, tmp_path):
+    job, variables = game
+    (tmp_path / "deadly.py").write_text(DEADLY)
+    job["data"] = write_jsonl(job["data"], [{"prompt": f"say {i}"} for i in range(3)])
+    job |= {"env": f"{tmp_path}/deadly.py:env", "env_args": None, "eval_data": None}
+    drive(job | {"steps": 1, "prompts_per_step": 3, "group_size": 2}, {}, variables)
+    rows = read_jsonl(job["out"] / "rollouts/train-000001.jsonl")
+    found = {(row["task_id"], row["status"], row["reward"], len(row["turns"])) for row in rows}
+    assert found == {("0", "failed", 0, 1), ("1", "failed", 0, 1), ("2", "ok", 1, 1)}
+
+
 @pytest.mark.service
 def test_two_nodes_survive_a_learner_rank_and_train_as_one_process(game, trap, tmp_path):
     job, variables = game

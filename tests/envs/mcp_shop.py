@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 
+from mcp import MCPError
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import BaseModel
@@ -18,6 +19,8 @@ class Item(BaseModel):
 @server.tool()
 def stock(item: Item) -> int:
     """Say how many are left."""
+    if item.name == "bomb":
+        raise MCPError(-32603, "it blew up")
     if item.name != "hat":
         raise ToolError(f"no such item: {item.name}")
     return 3

@@ -52,6 +52,7 @@ def check_life_and_death(tools):
     assert "no such item: cat" in json.loads(unknown)["error"]
     assert "item" in json.loads(wrong)["error"]
     assert "tool_timeout" in play(tools, ("hang", {}), tool_timeout=0.2).meta["error"]
+    assert play(tools, ("stock", {"item": {"name": "bomb"}})).status == "failed"
     assert play(tools, HAT).tool_results == ["3"]
     for call in [("die", {}), HAT]:
         trace = play(tools, call)

@@ -323,14 +323,28 @@ def insists(url):
         (lambda url: [ask(url) for _ in range(3)], "max_turns (2)"),
     ],
 )
-def test_an_agent_that_fails_is_masked(fail, words):
+def test_an_agent_that_fails_is_masked_unless_the_model_has_replied(fail, words):
     def agent(task, url):
         return fail(url) if task.id == "1" else float(bool(ask(url)))
 
     limit = 1 if words == "tool_timeout" else 30
     good, bad = play(agent, tasks=2, context=500, max_turns=2, max_episodes=1, tool_timeout=limit)
-    assert (good.reward, bad.reward, bad.status) == (1, None, "error")
-    assert words in bad.meta["error"]
+    outcome = (0, "failed") if bad.turns and words != "it returned None" else (None, "error")
+    assert (good.reward, bad.reward, bad.status) == (1, *outcome)
+    assert words in bad.meta["error"] and bad.meta["stopped"] == bad.status
+
+
+def test_an_agent_is_masked_only_for_what_the_reply_did_not_cause():
+    def agent(task, url):
+        reply = ask(url).message.content
+        if task.id == "1":
+            raise sl.RetryableError("the shop is closed")
+        if task.id == "2":
+            client(url, timeout=0.2).chat.completions.create(model="m", messages=[user("Wait.")])
+        return int(reply) if task.id == "3" else 1
+
+    traces = play(agent, lambda prompt: None if "Wait." in prompt else "ok", tasks=4)
+    assert [trace.status for trace in traces] == ["ok", "error", "error", "failed"]
 
 
 def test_the_job_stops_if_every_episode_fails():
@@ -383,7 +397,7 @@ def test_a_call_stays_known_as_blocking_when_its_answer_frees_the_loop(monkeypat
     assert "blocks the event loop" in caplog.text
 
 
-def test_an_async_agent_in_an_endless_loop_is_the_only_one_masked():
+def test_an_async_agent_in_an_endless_loop_is_the_only_one_stopped():
     began = []
 
     async def agent(task, url):

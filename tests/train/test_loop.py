@@ -176,14 +176,35 @@ def test_long_prompts_are_dropped_and_counted_never_cut(job, tmp_path, caplog):
     assert {t["task_id"] for t in read_jsonl(run.path / "rollouts/train-000001.jsonl")} == {"1"}
 
 
-def test_failed_rewards_are_counted(job):
+def test_masked_rewards_are_counted(job):
     def flaky(task, trace):
-        return value if (value := noise(task, trace)) < 0.6 else math.nan
+        return value if (value := noise(task, trace)) < 0.6 else None
 
     rows = train_rows(sl.grpo(**job | {"env": flaky, "group_size": 8}))
     assert all(
         0 < row["errors"] < 1 and row["reward"] < 0.6 and row["grad_norm"] > 0 for row in rows
     )
+
+
+def test_replies_that_crash_the_reward_are_trained_away(job):
+    def fragile(task, trace):
+        return 1 / (trace.turns[0].tokens[0] < 130)
+
+    options = {"steps": 12, "group_size": 16, "max_new_tokens": 1, "eval_data": None}
+    first, *_, last = train_rows(sl.grpo(**job | options | {"env": fragile, "lora.rank": 0}))
+    assert 0.25 < first["failed"] == pytest.approx(1 - first["reward"]) and first["errors"] == 0
+    assert last["failed"] < first["failed"] / 2
+
+
+@pytest.mark.parametrize("offset", [0, -2])
+def test_a_checkpoint_that_crashes_the_reward_is_not_the_best(job, offset):
+    def crashes_late(task, trace):
+        if not trace.group_id.startswith("eval"):
+            return offset + noise(task, trace)
+        return offset + (1 / (task.id == "0") if trace.turns[0].version == 2 else 0.6)
+
+    run = sl.grpo(**job | {"env": crashes_late, "eval_every": 1})
+    assert run.metrics[-1]["failed"] == 2 / 3 and run.best.name == "step-000001"
 
 
 @pytest.mark.parametrize("steps", [1, 50])

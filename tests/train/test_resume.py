@@ -18,6 +18,10 @@ from stemloop.backends.learner import LocalLearner
 from stemloop.store import files
 
 
+def negative_or_crash(task, trace):
+    return -1 / (value := noise(task, trace)) / (value < 0.7 or task.id == "0")
+
+
 def assert_same_run(ours, theirs, step=6):
     def rows(run):
         return untimed(r for r in run.metrics if r["phase"] == "train" or r["step"] in (0, step))
@@ -42,6 +46,7 @@ def assert_same_run(ours, theirs, step=6):
         ("gemma3", {"lora.rank": 0}),
         ("llama", {"algo": {"kl": 0.1, "updates": 2, "refill": 1}}),
         ("gpt2", {}),
+        pytest.param("llama", {"env": negative_or_crash}, id="crashes"),
     ],
     ids=str,
 )

@@ -24,9 +24,9 @@ class Env:
     A tool is a typed, documented function, plain or async. `episode` is a class with any of
     `reset(task)`, `step(trace)` and `score(trace)`, of which each episode gets its own instance.
 
-    A reward is `(task, trace) -> float | dict | None`, plain or async, or has TRL's form. A
-    trace's reward is their weighted sum. It has passed when that reaches `threshold`, which by
-    default is full marks: 1 from each reward of positive weight.
+    A reward is `(task, trace) -> float | dict | None`, plain or async, or has TRL's or verl's
+    form. A trace's reward is their weighted sum. It has passed when that reaches `threshold`, which
+    by default is full marks: 1 from each reward of positive weight.
 
     `reference` solves a task, and `probes` try to cheat on one; `audit` runs both. Each takes the
     task and returns a reply, or yields replies and calls and is sent the text that answers them.

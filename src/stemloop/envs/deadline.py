@@ -11,9 +11,13 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from stemloop.errors import RetryableError
 
 ASYNC_AT_ONCE = 32
 BLOCKED = 1.0  # seconds of silence from the event loop
+HELD_UP = "it timed out because other async code blocked the event loop"
 
 
 class _Overdue(BaseException):
@@ -33,9 +37,13 @@ class EventLoop:
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._lock = threading.Lock()
+        self._owners: WeakKeyDictionary[asyncio.Task[Any], object] = WeakKeyDictionary()
+        self._blockers: list[tuple[float, object]] = []  # when the loop was found blocked, by what
 
     def submit(self, awaitable: Awaitable[Any]) -> Future[Any]:
         async def outcome(turn: asyncio.Lock) -> Any:
+            if task := asyncio.current_task():
+                self._owners[task] = awaitable
             try:
                 # One start to each round of the loop. Hundreds of clients made in a row would
                 # leave the first ones' sockets unserved until they time out.
@@ -53,9 +61,21 @@ class EventLoop:
         with self._lock:
             if self._loop is None:
                 self._loop, self._turn = asyncio.new_event_loop(), asyncio.Lock()
+                self._loop.set_task_factory(self._new_task)
                 self._thread = threading.Thread(target=_serve, args=[self._loop], daemon=True)
                 self._thread.start()
             return asyncio.run_coroutine_threadsafe(outcome(self._turn), self._loop)
+
+    def _new_task(self, loop: asyncio.AbstractEventLoop, code: Any, **options: Any) -> Any:
+        """A task belongs to the same submitted call as the task that made it."""
+        task, parent = asyncio.Task(code, loop=loop, **options), asyncio.current_task(loop)
+        self._owners[task] = parent and self._owners.get(parent)
+        return task
+
+    def held_up(self, awaitable: object, since: float) -> bool:
+        """Whether another call, and not this one, has blocked the loop since that time."""
+        blockers = [owner for when, owner in self._blockers if when >= since]
+        return bool(blockers) and not any(owner is awaitable for owner in blockers)
 
     def ping(self) -> threading.Event:
         """Set as soon as the loop is free."""
@@ -75,9 +95,12 @@ class EventLoop:
         with self._lock:
             if (answered := self.ping()).wait(BLOCKED):
                 return False
+            running = asyncio.current_task(self._loop) if self._loop else None
+            blocker = running and self._owners.get(running)
             interrupt(self._thread)
             if not (freed := answered.wait(BLOCKED)):  # stuck inside C, so it is left behind
                 self.close()
+            self._blockers.append((time.monotonic(), blocker))
             return freed
 
     def close(self) -> None:
@@ -131,12 +154,14 @@ class Runner:
             result = job.call() if job.is_async else how(job.call, seconds)
             if not inspect.iscoroutine(result):
                 return result
-            future = self.loop.submit(result)
+            began, future = time.monotonic(), self.loop.submit(result)
             try:
                 return future.result(seconds)
             except TimeoutError:
                 if future.cancel():
                     self.loop.unblock()
+                    if self.loop.held_up(result, began):
+                        return RetryableError(HELD_UP)
                     raise _Overdue from None
                 raise
         except _Overdue:

@@ -10,7 +10,8 @@ from contextlib import closing, suppress
 from inspect import isawaitable
 from typing import Any, TypeVar
 
-from stemloop.envs.deadline import EventLoop, interrupt
+from stemloop.envs.deadline import HELD_UP, EventLoop, interrupt
+from stemloop.errors import RetryableError
 from stemloop.records import Trace
 
 T = TypeVar("T")
@@ -20,6 +21,8 @@ GRACE = 0.005  # seconds to wait for a quick tool, so that equal episodes stay o
 
 class Call(Future[Any]):
     """The outcome of a user's function."""
+
+    awaiting: tuple[object, float] | None = None  # if it is async: its coroutine, and since when
 
 
 def unless_done(future: Future[Any], seconds: float, act: Callable[[], object]) -> None:
@@ -64,8 +67,11 @@ class Worker:
         self.expire(call)
 
     def expire(self, call: Call) -> None:
+        error: Exception = TimeoutError(f"no result within tool_timeout ({self.seconds:g} s)")
+        if call.awaiting and self.loop.held_up(*call.awaiting):
+            error = RetryableError(HELD_UP)
         with suppress(InvalidStateError):
-            call.set_exception(TimeoutError(f"no result within tool_timeout ({self.seconds:g} s)"))
+            call.set_exception(error)
             if self._thread and self._thread.is_alive():
                 interrupt(self._thread)
 
@@ -84,6 +90,7 @@ class Worker:
     def _outcome(self, function: Callable[[], Any], call: Call) -> Any:
         if not isawaitable(result := function()):
             return result
+        call.awaiting = result, time.monotonic()
         running = self.loop.submit(result)
         call.add_done_callback(lambda _: running.cancel())
         return running.result()

@@ -31,6 +31,12 @@ class Said:
     parsed: Parsed
     turn: Turn | None = None
 
+    def added_to(self, trace: Trace) -> Trace:
+        messages = [*trace.messages, call_message(self.parsed.content, self.parsed.calls)]
+        return replace(
+            trace, messages=messages, turns=trace.turns + ([self.turn] if self.turn else [])
+        )
+
 
 # Given the conversation so far, it speaks, or names the limit that stops it.
 Agent = Callable[[Trace], Steps[Said | str]]
@@ -45,6 +51,12 @@ class Failure(Crash):
     """The user's code raised or hung. Once the model has spoken, that counts against it."""
 
 
+def opening(task: Task) -> Trace:
+    """The trace before anything has been said."""
+    messages = list(task.messages)
+    return Trace(messages, task.tools, task.id, cluster=task.cluster, start=len(messages))
+
+
 def crashed(trace: Trace, crash: Crash, config: EnvConfig, *, in_play: bool = True) -> Trace:
     """`meta.stopped` marks a crash in play, which grading the trace again can't mend."""
     spoke = any(message["role"] == "assistant" for message in trace.messages[trace.start :])
@@ -56,9 +68,7 @@ def crashed(trace: Trace, crash: Crash, config: EnvConfig, *, in_play: bool = Tr
 class Episode:
     def __init__(self, env: Env, task: Task, config: EnvConfig, loop: EventLoop) -> None:
         self.env, self.task, self.config = env, task, config
-        self.trace = Trace(
-            list(task.messages), task.tools, task.id, cluster=task.cluster, start=len(task.messages)
-        )
+        self.trace = opening(task)
         self._worker = Worker(loop, config.tool_timeout)
         self._state: Any = None
         self._calls = 0
@@ -95,11 +105,10 @@ class Episode:
         return "turns"
 
     def _add(self, said: Said) -> Json:
-        message = call_message(said.parsed.content, said.parsed.calls)
+        self.trace = said.added_to(self.trace)
+        message = self.trace.messages[-1]
         for call in message.get("tool_calls", []) if self.env._interactive else []:
             call["id"], self._calls = f"call_{self._calls}", self._calls + 1
-        self.trace.messages.append(message)
-        self.trace.turns.extend([said.turn] if said.turn else [])
         if said.parsed.broken:
             self._note(broken_calls=self.trace.meta.get("broken_calls", 0) + said.parsed.broken)
         return message
@@ -181,7 +190,7 @@ def _messages(value: Any) -> list[Json]:
 
 
 def own_grade(value: Any) -> Json:
-    (grade,) = grades_of(value, 1, batched=False)
+    (grade,) = grades_of(value, 1)
     if grade.failure:
         raise grade.failure
     return {**grade.parts, "reward": grade.value}

@@ -25,6 +25,8 @@ from stemloop.store.secrets import HIDDEN, redact, scrub
 MAX_TOOLS = 1000
 # JSON-RPC codes for a broken server or connection, as opposed to a call that was turned down.
 FAULTS = {-32000, -32001, -32600, -32601, -32603, -32700}
+INTERNAL_ERROR = -32603
+HTTP_ERROR = "Server returned an error response"  # the SDK gives that code to an HTTP error too
 
 
 class McpTools(list[Tool]):
@@ -146,7 +148,8 @@ class _Server:
             if isinstance(error, MCPError) and error.code not in FAULTS:
                 return refusal(self._clean(error.message))
             failure = f"the MCP server {self.name} failed: {_cause(error)}"
-            raise ConnectionError(self._clean(failure)) from None
+            crashed = getattr(error, "code", None) == INTERNAL_ERROR and HTTP_ERROR not in failure
+            raise (RuntimeError if crashed else ConnectionError)(self._clean(failure)) from None
         text = "\n".join(map(_text, result.content))
         if not text and result.structured_content is not None:
             text = reply_text(result.structured_content)

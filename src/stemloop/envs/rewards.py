@@ -1,21 +1,31 @@
-"""The three forms of a reward function, and what one may return."""
+"""The forms of a reward function, and what one may return."""
 
 import copy
 import inspect
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from stemloop.envs import verl
 from stemloop.envs.base import Reward
 from stemloop.envs.deadline import Job
 from stemloop.envs.failures import is_masked
-from stemloop.errors import InputError, RetryableError
+from stemloop.errors import InputError, RetryableError, first_line
 from stemloop.records import Task, Trace
 
 Pair = tuple[Task, Trace]
+FORMS = (
+    "(task, trace), or TRL's (completions, **kwargs), or verl's "
+    "(data_source, solution_str, ground_truth, extra_info)"
+)
+# A first parameter with such a name expects text, and would be given a Task.
+TEXT_NAME = re.compile(
+    "prompt|completion|response|reply|output|predict|pred$|solution|generat|answer|text"
+)
 
 
 @dataclass(frozen=True)
@@ -36,9 +46,14 @@ def is_trl(reward: Reward) -> bool:
     return not {"completions", "prompts", "completion_ids"}.isdisjoint(_parameters(reward))
 
 
+def is_verl(reward: Reward) -> bool:
+    return not is_trl(reward) and verl.is_verl(_parameters(reward))
+
+
 def is_batched(reward: Reward) -> bool:
-    """Whether it grades a group in one call: TRL's form, or (task, traces)."""
-    return is_trl(reward) or "traces" in _parameters(reward)
+    """Whether it grades a group in one call: TRL's form, verl's batch form, or (task, traces)."""
+    parameters = _parameters(reward)
+    return is_trl(reward) or verl.is_batch(parameters) or "traces" in parameters
 
 
 def is_reward(function: Reward, env_args: Mapping[str, Any]) -> bool:
@@ -48,17 +63,30 @@ def is_reward(function: Reward, env_args: Mapping[str, Any]) -> bool:
         for name, p in _parameters(function).items()
         if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
     ]
-    return is_trl(function) or (len(required) == 2 and env_args.keys().isdisjoint(required))
+    ours = len(required) == 2 and env_args.keys().isdisjoint(required)
+    return ours or is_trl(function) or is_verl(function)
 
 
 def check_signature(name: str, reward: Reward) -> None:
+    if is_trl(reward):
+        return
     try:
-        if not is_trl(reward):
-            inspect.signature(reward).bind(None, None)
+        signature = inspect.signature(reward)
+        if is_verl(reward):
+            signature.bind(**verl.names(signature.parameters))
+        elif _expects_text([signature.parameters[key] for key in signature.bind(0, 0).arguments]):
+            raise TypeError("it seems to expect text")
     except (TypeError, ValueError) as error:
-        raise InputError(
-            f"the reward {name!r} must take (task, trace), or TRL's (completions, **kwargs)"
-        ) from error
+        raise InputError(f"the reward {name!r} must take {FORMS}: {first_line(error)}") from error
+
+
+def _expects_text(parameters: Sequence[inspect.Parameter]) -> bool:
+    """If it also catches its own errors, it would give every reply the same score."""
+    first, last = parameters[0], parameters[-1]
+    if any(p.annotation in (str, "str") for p in parameters):
+        return True
+    ours = last.name.startswith("trace") or first.annotation in (Task, "Task", "sl.Task")
+    return not ours and bool(TEXT_NAME.match(first.name.lstrip("_").removeprefix("model_")))
 
 
 def _parameters(function: Reward) -> Mapping[str, inspect.Parameter]:
@@ -74,7 +102,8 @@ def jobs_for(
     """The calls to make, each with the pairs that it grades."""
     waits = any(map(inspect.iscoroutinefunction, (reward, type(reward).__call__)))
     if not is_batched(reward):
-        return [(Job(partial(reward, *pair), waits), [i]) for i, pair in enumerate(pairs)]
+        call = partial(_call_verl, reward) if is_verl(reward) else reward
+        return [(Job(partial(call, *pair), waits), [i]) for i, pair in enumerate(pairs)]
     # One call per task keeps a group together, and keeps a bad row from masking the whole batch.
     groups: dict[tuple[str, str | None], list[int]] = {}
     for i, (task, trace) in enumerate(pairs):
@@ -86,8 +115,14 @@ def jobs_for(
     ]
 
 
+def _call_verl(reward: Reward, task: Task, *traces: Trace) -> Any:
+    return reward(**verl.keywords(_parameters(reward), task, traces))
+
+
 def _group_call(reward: Reward, pairs: list[Pair], state: Any) -> Reward:
     task = pairs[0][0]
+    if is_verl(reward):
+        return partial(_call_verl, reward, task, *(trace for _, trace in pairs))
     if not is_trl(reward):
         return partial(reward, task, [trace for _, trace in pairs])
     # TRL hands a plain-text prompt's replies over as text, and a chat's as messages.
@@ -113,12 +148,13 @@ def _ignore(*_: Any, **__: Any) -> None:
     """Stands in for TRL's logging hooks, whose values have no place in a run folder."""
 
 
-def grades_of(result: Any, count: int, batched: bool) -> list[Grade]:
+def grades_of(result: Any, count: int, reward: Reward | None = None) -> list[Grade]:
     """Read the outcome of one job, which is an exception if the job failed."""
     if isinstance(result, BaseException):
         return [_failed(result)] * count
-    if not batched:
-        return [_grade(result)]
+    from_verl = reward is not None and is_verl(reward)
+    if reward is None or not is_batched(reward):
+        return [_grade(result, from_verl)]
     if not isinstance(result, Iterable) or isinstance(result, str | Mapping):
         why = f"it returned {result!r:.80}; this form returns a list, one value a reply"
         return [_failed(NoReward(why) if result is None else TypeError(why))] * count
@@ -130,16 +166,17 @@ def grades_of(result: Any, count: int, batched: bool) -> list[Grade]:
         return [
             _failed(ValueError(f"it returned {len(values)} values for {count} replies"))
         ] * count
-    return [_grade(value) for value in values]
+    return [_grade(value, from_verl) for value in values]
 
 
 def _failed(error: BaseException) -> Grade:
     return Grade(None, failure=error, masked=is_masked(error))
 
 
-def _grade(value: Any) -> Grade:
-    given = value if isinstance(value, Mapping) else {"reward": value}
+def _grade(value: Any, from_verl: bool) -> Grade:
     try:
+        given = verl.value(value) if from_verl else value
+        given = given if isinstance(given, Mapping) else {"reward": given}
         parts = {str(name): _number(part) for name, part in given.items()}
     except (TypeError, ValueError, OverflowError) as error:
         return _failed(error.with_traceback(None))

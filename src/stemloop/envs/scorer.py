@@ -13,7 +13,7 @@ from stemloop.envs.deadline import EventLoop, Runner
 from stemloop.envs.driver import Steps
 from stemloop.envs.episode import Agent, Episode
 from stemloop.envs.failures import failure_reward, floored
-from stemloop.envs.rewards import Grade, Pair, grades_of, is_batched, jobs_for
+from stemloop.envs.rewards import Grade, Pair, grades_of, jobs_for
 from stemloop.errors import StemloopError, first_line
 from stemloop.records import Task, Trace
 from stemloop.store.secrets import scrub
@@ -159,7 +159,7 @@ class Scorer:
         results = self._runner.run([job for job, _ in jobs], self.meanwhile)
         found: dict[int, Grade] = {}
         for (_, own), result in zip(jobs, results, strict=True):
-            found |= zip(own, grades_of(result, len(own), is_batched(reward)), strict=True)
+            found |= zip(own, grades_of(result, len(own), reward), strict=True)
         return [found[i] for i in range(len(pairs))]
 
     def _always_fails(self, name: str) -> StemloopError:

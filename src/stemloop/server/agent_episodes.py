@@ -55,8 +55,8 @@ class AgentEpisodes(Episodes):
             trace.meta["score"] = _score(outcome, trace)
         except Crash as crash:
             # A client that gave up waiting for our sampler is no fault of the model's.
-            blame = Crash(str(crash)) if calls.abandoned else crash
-            return crashed(trace, blame, self.scorer.config)
+            gave_up = calls.abandoned and "Timeout" in type(outcome.exception()).__name__
+            return crashed(trace, Crash(str(crash)) if gave_up else crash, self.scorer.config)
         cut = any(turn.finish == "length" for turn in trace.turns)
         if stopped := play.limit or (cut and "tokens"):
             return replace(trace, status="truncated", meta=trace.meta | {"stopped": stopped})

@@ -17,8 +17,8 @@ from stemloop.backends.ranks.orders import attempt, outcome
 from stemloop.config.common import EnvConfig
 from stemloop.envs.base import Env
 from stemloop.envs.driver import Steps
-from stemloop.envs.episode import Agent, Crash, Said
-from stemloop.envs.rewards import Grade, Pair
+from stemloop.envs.episode import Agent, Crash, Failure, Said, crashed, opening
+from stemloop.envs.rewards import Grade, Pair, jobs_for
 from stemloop.envs.scorer import Scorer
 from stemloop.errors import StemloopError, first_line
 from stemloop.records import Json, Task, Trace
@@ -85,6 +85,7 @@ class RayScorer(Scorer):
         super().__init__(env, config, steps)
         # As bytes, the reference keeps its object for good, for a worker that is started again.
         parcel, self._keys = cloudpickle.dumps(ray.put(Parcel.of(config, env))), itertools.count()
+        self._last_try: Future[None] | None = None
         options = {"max_restarts": -1, "max_task_retries": TRIES}
         options["max_concurrency"] = config.max_episodes // len(places) + 2
         self.workers = [place.actor(EnvWorker, parcel, steps, **options) for place in places]
@@ -97,26 +98,36 @@ class RayScorer(Scorer):
     def play(self, task: Task, agent: Agent) -> Steps[Trace]:
         if not self.env._interactive:  # none of the user's code runs
             return (yield from super().play(task, agent))
-        for _ in range(TRIES):
-            played: Trace | None = yield from self._play(task, agent)
-            if played:
-                return played
+        for _ in range(TRIES - 1):
+            ended, trace = yield from self._play(task, agent)
+            if ended:
+                return trace
             log.warning("an env worker died; an episode of task %s starts again", task.id)
-        meta = {"stopped": "error", "error": f"its env worker, which died {TRIES} times"}
-        begun = Trace(list(task.messages), task.tools, task.id, cluster=task.cluster)
-        return replace(begun, status="error", meta=meta, start=len(task.messages))
+        # Last tries take turns, so that an episode is not blamed for a death that another caused.
+        earlier, own = self._last_try, Future[None]()
+        self._last_try = own
+        try:
+            if earlier:
+                yield earlier
+            ended, trace = yield from self._play(task, agent)
+        finally:
+            own.set_result(None)
+        death = Failure(f"its env worker, which died {TRIES} times")
+        return trace if ended else crashed(trace, death, self.config)
 
-    def _play(self, task: Task, agent: Agent) -> Steps[Trace | None]:
+    def _play(self, task: Task, agent: Agent) -> Steps[tuple[bool, Trace]]:
+        """Whether the episode ended before its worker died, and its trace so far."""
         key = next(self._keys)
         worker = self.workers[key % len(self.workers)]
+        trace = opening(task)
         news: Task | Said | str | Crash = task
         while True:
             yield (answer := worker.advance.remote(key, news).future())
             if answer.exception() or answer.result() is None:
-                return None
+                return False, news.added_to(trace) if isinstance(news, Said) else trace
             ended, trace = cast(tuple[bool, Trace], answer.result())
             if ended:
-                return trace
+                return True, trace
             try:
                 news = yield from agent(trace)
             except Crash as crash:
@@ -134,13 +145,26 @@ class RayScorer(Scorer):
             for worker, share in zip(self.workers, shares, strict=False)
         ]
         found: dict[int, Grade] = {}
-        for share, answer in zip(shares, answers, strict=True):
+        for answer in answers:
             while not answer.done():
                 if not self.meanwhile():
                     wait([answer], 0.02)
-            if error := answer.exception():
-                lost = Grade(None, failure=RuntimeError(f"its env worker: {first_line(error)}"))
-                found |= dict.fromkeys(share, lost)
-            else:
-                found |= zip(share, answer.result(), strict=True)
+        for share, answer in zip(shares, answers, strict=True):
+            error = answer.exception()
+            own = [pairs[i] for i in share]
+            grades = self._after_death(name, own, step, error) if error else answer.result()
+            found |= zip(share, grades, strict=True)
+        return [found[i] for i in range(len(pairs))]
+
+    def _after_death(
+        self, name: str, pairs: Sequence[Pair], step: int, error: BaseException
+    ) -> list[Grade]:
+        """Make the calls one at a time, so that only the one that kills its worker fails."""
+        calls = [own for _, own in jobs_for(self.env.rewards[name], pairs, step, self.steps)]
+        if len(calls) == 1:
+            death = RuntimeError(f"its env worker: {first_line(error)}")
+            return [Grade(None, failure=death)] * len(pairs)
+        found: dict[int, Grade] = {}
+        for own in calls:
+            found |= zip(own, self.attempt(name, [pairs[i] for i in own], step), strict=True)
         return [found[i] for i in range(len(pairs))]
