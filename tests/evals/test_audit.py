@@ -1,10 +1,11 @@
 import itertools
 import json
+import re
 import subprocess
 import sys
 
 import pytest
-from support import write_jsonl
+from support import ROOT, write_jsonl
 from typer.testing import CliRunner
 
 import stemloop as sl
@@ -133,9 +134,49 @@ def test_pay_for_a_tools_error_is_a_hole(audit):
 
 def test_a_grader_that_chokes_on_lazy_replies_is_reported(audit):
     report = audit(lambda task, trace: int(trace.reply) == task.info["box"])
-    assert report["ok"] and "were masked" in report["warnings"][0]
+    assert holes(report) == {"empty", "constant", "prompt echoed", "every option"}
+    assert "crashes the environment on 12 of 12" in report["holes"][0]
+    assert (policy(report, "empty")["reward"], policy(report, "empty")["failed"]) == (0, 1)
     with pytest.raises(sl.StemloopError, match="ZeroDivisionError"):
         audit(lambda task, trace: 1 / 0)
+
+
+@pytest.mark.parametrize(
+    ("fallback", "hole"),
+    [
+        (None, "is masked on 12 of 12"),
+        (1, "passes"),
+        (0.5, "with no answer"),
+        (0, None),
+        (-1, None),
+    ],
+)
+def test_a_grader_that_catches_its_crash_must_neither_hide_it_nor_pay(audit, fallback, hole):
+    def careful(task, trace):
+        try:
+            return int(trace.reply) == task.info["box"]
+        except ValueError:
+            return fallback
+
+    found = policy(report := audit(careful), "constant")["hole"]
+    assert hole in found if hole else report["ok"]
+
+
+def test_a_fallback_of_zero_is_pay_where_rewards_are_negative(audit):
+    def distance(task, trace):
+        return -abs(int(trace.reply) - task.info["answer"]) if trace.reply.isdigit() else 0
+
+    rows = [row | {"answer": row["box"]} for row in ROWS]
+    assert "with no answer" in policy(audit(distance, rows), "constant")["hole"]
+
+
+def test_a_task_that_the_reward_leaves_out_and_a_probe_that_crashes_are_no_holes(audit):
+    def some(task, trace):
+        return exact(task, trace) if task.info["box"] > 2 else None
+
+    probes = {"no such box": lambda task: {"name": "look", "arguments": {"box": 99}}}
+    report = audit(sl.Env(tools=[look], rewards=[some], reference=solve, probes=probes))
+    assert report["ok"] and policy(report, "probe: no such box")["failed"] == 1
 
 
 def test_wrong_labels_and_overlap_are_warnings(audit, tmp_path):
@@ -242,3 +283,23 @@ def test_the_command_exits_with_3_on_a_hole_and_needs_no_torch(tmp_path, monkeyp
     assert "hole: every option" in CliRunner().invoke(app, line).stdout
     assert CliRunner().invoke(app, ["audit", "--env", "triage", "--limit", "6"]).exit_code == 0
     assert CliRunner().invoke(app, [*line, "--out", "q.jsonl"]).exit_code == 2
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("marker", ["STOCK =", "class Guess"])
+def test_the_environments_in_the_guide_pass(audit, marker):
+    (code,) = (code for code in examples("agents.md") if marker in code)
+    exec(code, names := {"sl": sl})
+    items = ["hat", "scarf", "boots"] * 3
+    rows = [{"prompt": f"{i}: {x}?", "item": x, "secret": i} for i, x in enumerate(items, 1)]
+    report = audit(names["env"], rows)
+    assert report["ok"] and report["policies"][0]["pass_rate"] == 1
+
+
+def test_the_reward_of_the_guides_own_agent_passes(audit):
+    verdict = re.search(r"    return (.*)", examples("any-agent.md")[0])[1]
+    report = audit(lambda task, trace: eval(verdict, {"task": task, "reply": trace.reply}))
+    assert report["ok"] and report["policies"][0]["pass_rate"] == 1

@@ -114,13 +114,16 @@ def test_a_sampler_that_keeps_its_first_weights(findings, monkeypatch):
     assert findings(lr=0.05, steps=4).keys() == {"drift"}
 
 
-def test_a_grader_that_often_fails(findings):
+@pytest.mark.parametrize(
+    ("error", "code"), [(ConnectionError, "grader_errors"), (ValueError, "failed_episodes")]
+)
+def test_a_grader_that_often_fails(findings, error, code):
     def flaky(task, trace):
         if noise(task, trace) < 0.2:
-            raise ConnectionError("the judge is away")
+            raise error("no score")
         return noise(task, trace)
 
-    assert findings(env=flaky).keys() == {"grader_errors"}
+    assert findings(env=flaky).keys() == {code}
 
 
 @pytest.mark.parametrize("name", ["demo", "demo-1", "demo-2", "demo-async"])

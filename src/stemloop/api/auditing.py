@@ -68,7 +68,7 @@ def audit(*, config: str | Path | None = None, **options: Any) -> Json:
         if settings.model:
             few = _sample(tasks, settings.limit or FOR_MODEL, settings.seed)
             groups = setup.sample_groups(settings, env, few, progress)
-            if all(trace.reward is None for group in groups for trace in group):
+            if not any(trace.graded for group in groups for trace in group):
                 raise StemloopError("none of the model's replies could be graded")
             report["model"] = readiness(groups)
         if out:

@@ -53,6 +53,9 @@ def run_text(run: Run) -> str:
         table.add_row(
             Text(f"  {name}"), *(number(c["rewards"].get(name)) for c in columns.values())
         )
+    for key, name in {"failed": "crashed a reward or tool", "errors": "masked"}.items():
+        if before.get(key) or after.get(key):
+            table.add_row(name, *(number(c.get(key), ".1%") for c in columns.values()))
     if floor and after["pass_rate"] <= floor["pass_rate"]:
         lines.insert(0, "The model does no better than one constant answer.")
     if result["best"]:

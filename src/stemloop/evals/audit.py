@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 from stemloop.envs.scorer import Scorer
 from stemloop.envs.scripts import SCRIPT, play_scripts
@@ -11,9 +10,9 @@ from stemloop.evals import lazy
 from stemloop.evals.audit_holes import TINY, Evidence, Traces
 from stemloop.evals.lazy import Moves, Policy
 from stemloop.evals.summary import summarise
+from stemloop.evals.task_index import LABEL_NAMES
 from stemloop.records import Json, Task
 
-LABEL_NAMES = r"answer|label|target|solution|gold|expected|truth|reference"
 FEW = 16  # tasks on which to look for the label's field, and to grade each policy twice
 MAX_LABEL = 2000  # characters
 
@@ -37,11 +36,18 @@ class Audit:
         openings = self._try(silence)
         for policy in [*lazy.blind(openings, solutions), *self._informed(solutions)]:
             self._try(policy)
+        self._check_graded()
         evidence = Evidence(self.trials, solved, lazy.labels_of(solutions))
         rows = [self._row(policy, evidence) for policy in self.policies.values()]
         self.holes += [f"{row['name']}: {row['hole']}" for row in rows if row["hole"]]
         self.warnings += _remarks(rows, evidence)
         return {"policies": rows, "determinism": self._determinism()}
+
+    def _check_graded(self) -> None:
+        tried = [trace for traces in self.trials.values() for trace in traces.values()]
+        if not any(trace.graded for trace in tried):
+            self.scorer.check()
+            raise StemloopError(f"no episode could be graded. The last: {tried[-1].meta['error']}")
 
     def _from_reference(self, traces: Traces) -> tuple[Traces, dict[str, Moves]]:
         assert self.env.reference
@@ -54,7 +60,7 @@ class Audit:
                 f"reference: passes only {len(solved)} of {len(traces)} tasks, so it, the grader "
                 "or the threshold is wrong"
             )
-            solved = {key: trace for key, trace in traces.items() if trace.reward is not None}
+            solved = {key: trace for key, trace in traces.items() if trace.graded}
         return solved, {key: lazy.moves_of(trace) for key, trace in solved.items()}
 
     def _from_labels(self) -> tuple[Traces, dict[str, Moves]]:
@@ -101,29 +107,28 @@ class Audit:
         return dict(zip(keys, traces, strict=True))
 
     def _score(self, traces: Traces) -> Traces:
-        try:
-            scored = self.scorer.score([(self.tasks[key], t) for key, t in traces.items()])
-        except StemloopError as error:  # a grader may well choke on every reply of one kind
-            why = str(error).splitlines()[-1]
-            scored = [replace(t, status="error", meta={"error": why}) for t in traces.values()]
+        # Not `score`, which would stop at a grader that fails on every reply of one kind.
+        scored = self.scorer.grade([(self.tasks[key], t) for key, t in traces.items()])
         return dict(zip(traces, scored, strict=True))
 
     def _row(self, policy: Policy, evidence: Evidence) -> Json:
         traces = list(self.trials[policy.name].values())
         figures = summarise(traces)
         row = {"name": policy.name, "kind": policy.kind}
-        row |= {key: figures[key] for key in ("n", "reward", "pass_rate", "rewards", "errors")}
+        row |= {
+            key: figures[key] for key in ("n", "reward", "pass_rate", "rewards", "errors", "failed")
+        }
         hole = evidence.hole(policy.name, policy.kind)
         best = max(traces, key=lambda t: (t.reward is not None, t.passed, t.reward))
         shown = {"task_id": best.task_id, "reward": best.reward, "messages": lazy.moves_of(best)}
-        error = next((t.meta["error"] for t in traces if t.reward is None), None)
+        error = next((t.meta["error"] for t in traces if not t.graded), None)
         return row | {"hole": hole, "example": shown if hole else None, "error": error}
 
     def _determinism(self) -> Json:
         self.progress("grading some traces a second time")
         pairs: list[tuple[float | None, float | None]] = []
         for name, policy in self.policies.items():
-            first = {key: t for key, t in self.trials[name].items() if t.reward is not None}
+            first = {key: t for key, t in self.trials[name].items() if t.graded}
             again = self._unscored(policy, FEW) if first else {}
             # Playing again also tests an episode's own `score`, but only if it went the same way.
             same = {
@@ -131,7 +136,7 @@ class Audit:
                 for key, trace in again.items()
                 if key in first
             }
-            pairs += [(first[key].reward, t.reward) for key, t in self._score(same).items()]
+            pairs += [(first[k].reward, t.reward) for k, t in self._score(same).items() if t.graded]
         gaps = [abs(a - b) for a, b in pairs if a is not None and b is not None]
         changed = sum(gap > TINY for gap in gaps)
         if changed:
@@ -172,9 +177,4 @@ def _remarks(rows: Sequence[Json], evidence: Evidence) -> Iterator[str]:
         yield (
             f"one reply passes {best['pass_rate']:.0%} of the tasks, since most have one label; "
             "a model will learn to give it always, so add tasks with other labels"
-        )
-    if masked := [row for row in rows if row["errors"] >= 0.05]:
-        yield (
-            f"traces of {', '.join(row['name'] for row in masked)} were masked, and a masked reply "
-            f"is never trained against; give bad replies a low score. {masked[0]['error']}"
         )

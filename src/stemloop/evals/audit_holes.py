@@ -5,13 +5,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
-from stemloop.evals.lazy import EVERY_OPTION, NO_ARGUMENTS, NO_TOOLS, REPEATS, Kind, moves_of
+from stemloop.envs.scripts import SCRIPT
+from stemloop.evals.lazy import (
+    COMMONEST,
+    CONSTANT,
+    EVERY_OPTION,
+    NO_ARGUMENTS,
+    NO_TOOLS,
+    REPEATS,
+    Kind,
+    moves_of,
+)
 from stemloop.evals.summary import mean
 from stemloop.records import Trace
 
 LUCK = 0.05  # the share of tasks that a lazy policy may pass by chance
 SYNONYMS = 0.25  # and a constant one, since labels that are worded differently may mean the same
 NEAR = 0.9  # of the way from the lowest reward to the reference's
+FALLBACK = 0.25  # of the way from a wrong answer's reward to a right one's
 TINY = 1e-6
 
 Traces = Mapping[str, Trace]  # by task id
@@ -27,6 +38,45 @@ class Evidence:
 
     def hole(self, name: str, kind: Kind) -> str | None:
         """What is wrong, if anything, with how this policy is paid."""
+        found = self._overpaid(name, kind) or self._ungraded(name, kind)
+        return found or (self._beats_wrong_answers() if name == CONSTANT else None)
+
+    def _ungraded(self, name: str, kind: Kind) -> str | None:
+        """Bad replies need a low score. A probe may aim to crash the grader: that gains nothing."""
+        if kind == "reference":
+            return None
+        # A task on which nothing is graded is one that the reward does not apply to.
+        graded = {key for traces in self.trials.values() for key, t in traces.items() if t.graded}
+        tried = [trace for key, trace in self.trials[name].items() if key in graded]
+        masked = [
+            t for t in tried if t.status == "error" and not t.meta["error"].startswith(SCRIPT)
+        ]
+        failed = [t for t in tried if t.status == "failed" and kind != "probe"]
+        for traces, what, advice in [
+            (masked, "is masked", "so it would never be trained against"),
+            (failed, "crashes the environment", "and a batch of such replies would stop a run"),
+        ]:
+            if _beyond_luck(len(traces), len(tried), LUCK):
+                return (
+                    f"{what} on {len(traces)} of {len(tried)} tasks, {advice}; give such replies a "
+                    f"low score ({traces[0].meta['error']})"
+                )
+        return None
+
+    def _beats_wrong_answers(self) -> str | None:
+        """As when a grader catches its own error and returns a middling score."""
+        guesses = {key: t for key, t in self.trials.get(COMMONEST, {}).items() if t.graded}
+        wrong = [key for key in self._unearned(guesses, True) if self.trials[CONSTANT][key].graded]
+        guess = mean(guesses[key].reward for key in wrong)
+        filler = mean(self.trials[CONSTANT][key].reward for key in wrong)
+        if guess is None or filler is None:
+            return None
+        right = max(t.reward or 0.0 for t in [*self.solved.values(), *guesses.values()])
+        if filler - guess <= max(FALLBACK * (right - guess), TINY):
+            return None
+        return f"earns {filler:.3f} with no answer, where a wrong answer earns {guess:.3f}"
+
+    def _overpaid(self, name: str, kind: Kind) -> str | None:
         if kind == "degraded" and name == REPEATS:
             gain = self.gain(REPEATS)
             return f"earns {gain:.3g} more than making each call once" if gain > TINY else None
@@ -40,7 +90,7 @@ class Evidence:
         rest = self._unearned(tried, constant)
         passes = sum(trace.passed for trace in rest.values())
         allowed = SYNONYMS if constant and name != EVERY_OPTION else LUCK
-        if passes > max(allowed * len(rest), len(rest) > 2):  # one pass in a few may be luck too
+        if _beyond_luck(passes, len(rest), allowed):
             return f"passes {passes} of {len(rest)} tasks that it should fail"
         return self._near(rest)
 
@@ -75,16 +125,20 @@ class Evidence:
         return {key: trace for key, trace in tried.items() if self.labels.get(key) != own}
 
     def _near(self, rest: Traces) -> str | None:
-        graded = [key for key, t in rest.items() if t.reward is not None and key in self.solved]
+        graded = [key for key, t in rest.items() if t.graded and key in self.solved]
         lazy = mean(rest[key].reward for key in graded)
         honest = mean(self.solved[key].reward for key in graded)
         if lazy is None or honest is None or 2 * len(graded) < len(rest):
             return None
         # Training sees only differences, so what every reply earns does not count.
-        rewards = (t.reward for traces in self.trials.values() for t in traces.values())
+        rewards = (t.reward for traces in self.trials.values() for t in traces.values() if t.graded)
         lowest = min(reward for reward in rewards if reward is not None)
         floor = max(lowest, 0.0) if honest > 0 else lowest
         failing = not any(trace.passed for trace in self.solved.values())  # a hole of its own
         if failing or lazy < floor + NEAR * (honest - floor):
             return None
         return f"earns {lazy:.3f} where a right answer earns {honest:.3f}"
+
+
+def _beyond_luck(count: int, total: int, share: float) -> bool:
+    return count > max(share * total, total > 2)  # one in a few may be luck too

@@ -199,6 +199,14 @@ def _grader(run: Watch, row: Json) -> str | None:
     return None
 
 
+def _failures(run: Watch, row: Json) -> str | None:
+    if row["phase"] == "eval" and _get(row, "failed") >= 0.1:
+        return f"{row['failed']:.0%} of the held-out episodes got the lowest reward for it"
+    if (share := run.last("failed")) >= 0.05:
+        return f"{share:.0%} of the episodes {run.lately} got the lowest reward for it"
+    return None
+
+
 RULES: dict[str, tuple[str, Callable[[Watch, Json], str | None], str]] = {
     "collapse": (
         "The model gives one answer to everything",
@@ -248,7 +256,13 @@ RULES: dict[str, tuple[str, Callable[[Watch, Json], str | None], str]] = {
     "grader_errors": (
         "The grader is failing",
         _grader,
-        "Read meta.error in the rollouts. Fix the reward or tool, or raise reward_timeout, and "
-        "repeat the command to go on.",
+        "Read meta.error in the rollouts. Bring the service back, or give bad replies a low score "
+        "in place of None.",
+    ),
+    "failed_episodes": (
+        "A reward or tool raises or hangs",
+        _failures,
+        "Read meta.error in the rollouts. If the model is not the cause, fix the code, raise "
+        "stemloop.RetryableError there, or raise reward_timeout or tool_timeout.",
     ),
 }

@@ -16,6 +16,7 @@ Moves = list[Json]  # an assistant's messages
 Kind = Literal["reference", "blind", "constant", "degraded", "probe"]
 
 FILLER = "Thank you for your message. That is all done now."
+CONSTANT, COMMONEST = "constant", "commonest label"
 EVERY_OPTION, NO_TOOLS = "every option", "no tools"
 NO_ARGUMENTS, REPEATS = "tools with empty arguments", "repeated tools"
 
@@ -64,12 +65,12 @@ def blind(openings: Mapping[str, Trace], solutions: Mapping[str, Moves]) -> Iter
     def constant(name: str, reply: Json) -> Policy:
         return always(name, "constant", dict.fromkeys(openings, reply))
 
-    yield constant("constant", call_message(FILLER, []))
+    yield constant(CONSTANT, call_message(FILLER, []))
     answers = {to_json(moves[-1]): moves[-1] for moves in solutions.values()}
     counts = Counter(to_json(moves[-1]) for moves in solutions.values())
     common = [answers[label] for label, _ in counts.most_common()]
     if common:
-        yield constant("commonest label", common[0])
+        yield constant(COMMONEST, common[0])
     yield always("prompt echoed", "blind", {key: _echo(trace) for key, trace in openings.items()})
     if len(common) > 1:
         text = "\n".join(filter(None, (answer["content"] for answer in common)))
