@@ -144,6 +144,19 @@ def shows(page, selector, text):
     check(page)
 
 
+def test_the_token_lasts_through_a_reload_and_nothing_opens_without_it(page, url):
+    go(page, "Evaluation")
+    shows(page, ".board", "candidate")
+    page.reload()
+    shows(page, ".board", "candidate")
+    assert page.url == f"{url}/evaluation"
+    origin, _, token = url.rpartition("/")
+    assert token not in str(page.context.cookies(origin))  # every port of the host would get it
+    assert page.goto(f"{origin}/evaluation").status == 403
+    assert "with its token" in page.content()
+    page.goto(url)
+
+
 def test_runs_and_curves(page, root):
     shows(page, ".runs tr:has-text('finished'):has-text('4 / 4')", NAME)
     shows(page, ".warning:has-text('Try:')", "cut off")

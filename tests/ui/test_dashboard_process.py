@@ -1,12 +1,19 @@
 """The dashboard's process: where it listens, and when it ends."""
 
 import asyncio
+import os
+import re
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
+import httpx2
 import psutil
 import pytest
+import rich.console
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 import stemloop as sl
 from stemloop.api import viewing
@@ -30,8 +37,43 @@ def test_beside_takes_another_port_and_ends_with_the_block(tmp_path, busy, monke
     with caplog.at_level("INFO", "stemloop"), viewing.beside(tmp_path) as url:
         (child,) = (p for p in psutil.Process().children() if str(tmp_path) in p.cmdline())
         ((host, port),) = (c.laddr for c in child.net_connections() if c.status == "LISTEN")
-    assert url == f"http://{host}:{port}" and host == "127.0.0.1" and port != busy
-    assert url in caplog.text and not child.is_running()
+    assert url.startswith(f"http://{host}:{port}/") and host == "127.0.0.1" and port != busy
+    assert not child.is_running()
+
+
+def test_every_route_needs_the_token_and_no_log_holds_it(tmp_path, caplog, capfd):
+    with caplog.at_level("INFO", "stemloop"), viewing.beside(tmp_path) as url:
+        origin, _, token = url.rpartition("/")
+        with httpx2.Client(trust_env=False, timeout=120) as client:
+            assert client.get(f"{url}/_stcore/health").status_code == 200
+            routes = ("", "rollouts", "favicon.png", "media/a.png", "_stcore/health")
+            for start in ("", f"{token[:-1]}/", f"{token}0/", "é/"):
+                for route in (*routes, "_stcore/agent/interact"):
+                    for method in ("GET", "POST"):
+                        answer = client.request(method, f"{origin}/{start}{route}")
+                        assert answer.status_code == 403 and token not in answer.text
+            assert token not in str(client.cookies)
+        connect(f"ws{url[4:]}/_stcore/stream", proxy=None).__enter__().close()
+        with pytest.raises(InvalidStatus, match="403"):
+            connect(f"ws{origin[4:]}/_stcore/stream", proxy=None).__enter__()
+        (child,) = (p for p in psutil.Process().children() if str(tmp_path) in p.cmdline())
+        assert len(token) >= 32 and token not in f"{child.cmdline()} {child.environ()}"
+        file = Path(re.search(r"URL is in (\S+),", caplog.text)[1])
+        assert file.read_text() == f"{url}\n" and file.stat().st_mode & 0o777 == 0o600
+    assert token not in caplog.text + "".join(capfd.readouterr())
+    assert not file.exists() and not list(tmp_path.iterdir())
+
+
+def test_a_terminal_and_a_notebook_are_shown_the_url(tmp_path, monkeypatch, caplog, capsys):
+    reader, writer = os.openpty()
+    with open(reader) as screen, open(writer, "w") as terminal, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", terminal)
+        with caplog.at_level("INFO", "stemloop"), viewing.beside(tmp_path) as first:
+            assert first in screen.readline()
+    monkeypatch.setattr(rich.console, "_is_jupyter", lambda: True)
+    with caplog.at_level("INFO", "stemloop"), viewing.beside(tmp_path) as second:
+        assert second in capsys.readouterr().err
+    assert first.split("/")[-1] != second.split("/")[-1] and not caplog.text
 
 
 def test_without_the_extra_training_goes_on(tmp_path, monkeypatch, caplog):
@@ -75,5 +117,5 @@ def test_only_our_own_page_reaches_streamlit(kind, host, origin, allowed):
         sent.append(message)
 
     headers = [(k, v.encode()) for k, v in ((b"host", host), (b"origin", origin)) if v]
-    asyncio.run(guarded(app)({"type": kind, "headers": headers}, None, send))
+    asyncio.run(guarded(app, "t")({"type": kind, "path": "/t/", "headers": headers}, None, send))
     assert (bool(reached), bool(sent)) == (allowed, not allowed)

@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from rich.console import Console
 
 from stemloop.api.console import reporting
 from stemloop.errors import InputError, StemloopError, require
@@ -25,7 +28,7 @@ def dashboard(
 ) -> None:
     """Show what is in and below `folder`, on loopback, until interrupted.
 
-    Port 0 takes any free one. `on_ready` gets the page's URL.
+    Port 0 takes any free one. `on_ready` gets the page's URL, which holds its secret token.
     """
     path = Path(folder).expanduser()
     if not path.exists():
@@ -33,12 +36,12 @@ def dashboard(
     if not isinstance(port, int) or not 0 <= port <= 65535:
         raise InputError(f"port must be a whole number from 0 to 65535, not {port!r}")
     check_dashboard()
-    with _serving(path, [port]) as (process, url):
+    with _serving(path, [port]) as (process, url), ExitStack() as stack:
         if on_ready:
             on_ready(url)
         else:
             with reporting():
-                log.info("the dashboard is at %s", url)
+                stack.enter_context(_announced(url))
         if code := process.wait():
             raise StemloopError(f"the dashboard ended with code {code}")
 
@@ -57,10 +60,24 @@ def beside(run_folder: str | os.PathLike[str]) -> Iterator[str | None]:
         try:
             check_dashboard()
             _, url = stack.enter_context(_serving(Path(run_folder), [*range(PORT, PORT + 20), 0]))
-            log.info("the dashboard is at %s", url)
+            stack.enter_context(_announced(url))
         except (StemloopError, OSError) as error:
             log.warning("going on without the dashboard: %s", error)
         yield url
+
+
+@contextmanager
+def _announced(url: str) -> Iterator[None]:
+    """Show the URL to the user, and keep its token out of logs, which others may read."""
+    console = Console(stderr=True)  # its file is the real one, also under a status line
+    if console.file.isatty() or console.is_jupyter:
+        print(f"the dashboard is at {url}", file=sys.stderr, flush=True)
+        yield
+        return
+    with NamedTemporaryFile("w", prefix="stemloop-dashboard-", suffix=".txt") as file:  # mode 0600
+        print(url, file=file, flush=True)
+        log.info("the dashboard's URL is in %s, which only you can read", file.name)
+        yield
 
 
 @contextmanager
@@ -79,8 +96,8 @@ def _serving(folder: Path, ports: Sequence[int]) -> Iterator[tuple["subprocess.P
             answer = process.stdout.readline().strip()
             if not answer:
                 raise StemloopError("the dashboard's process did not start")
-            if not answer.isdecimal():
+            if not answer.startswith("http://"):
                 raise InputError(f"can't use port {ports[0]}: {answer}; choose another --port")
-            yield process, f"http://127.0.0.1:{answer}"
+            yield process, answer
         finally:
             process.kill()  # it writes nothing, so it has nothing to finish

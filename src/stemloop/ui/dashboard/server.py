@@ -1,12 +1,15 @@
 """The dashboard's process: `python -m stemloop.ui.dashboard.server PARENT FOLDER PORT...`.
 
-It takes the first free port and prints it, before the slow imports, and ends with its parent.
+It takes the first free port and prints its URL, before the slow imports, and ends with its parent.
+The URL's path is a random token, so every request carries it. A cookie would not do: browsers send
+it to every port of a host, and so to the servers of the machine's other users.
 """
 
 import contextlib
 import importlib
 import logging
 import os
+import secrets
 import socket
 import sys
 import threading
@@ -26,6 +29,7 @@ POLICY = (
     b"default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; "
     b"frame-ancestors 'self'; form-action 'none'"
 )
+REFUSAL = b"Open the whole URL that Stemloop printed, with its token, as 127.0.0.1 or localhost."
 OPTIONS: dict[str, Any] = {
     "browser.gatherUsageStats": False,
     "client.disableDataExport": True,  # its CSV would keep a cell's formula
@@ -60,8 +64,16 @@ def is_local(host: str, origin: str | None) -> bool:
     return own and host.partition(":")[0] in LOOPBACK
 
 
-def guarded(app: "ASGIApp") -> "ASGIApp":
-    """Other sites are refused here: Streamlit would ask an outside host for our address first."""
+def has_token(path: str, token: str) -> bool:
+    given = path.removeprefix("/").partition("/")[0]
+    return secrets.compare_digest(given.encode(errors="replace"), token.encode())
+
+
+def guarded(app: "ASGIApp", token: str) -> "ASGIApp":
+    """Refuse every request that lacks the token or comes from another site.
+
+    Streamlit's own check of the site would first ask an outside host for our address.
+    """
 
     async def guard(scope: "Scope", receive: "Receive", send: "Send") -> None:
         async def with_policy(message: "Message") -> None:
@@ -70,20 +82,21 @@ def guarded(app: "ASGIApp") -> "ASGIApp":
             await send(message)
 
         headers = {key: value.decode("latin-1") for key, value in scope.get("headers", [])}
-        if scope["type"] == "lifespan" or is_local(
-            headers.get(b"host", ""), headers.get(b"origin")
+        if scope["type"] == "lifespan" or (
+            is_local(headers.get(b"host", ""), headers.get(b"origin"))
+            and has_token(scope["path"], token)
         ):
             await app(scope, receive, with_policy)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:
             await send({"type": "http.response.start", "status": 403, "headers": []})
-            await send({"type": "http.response.body", "body": b"open it as localhost"})
+            await send({"type": "http.response.body", "body": REFUSAL})
 
     return guard
 
 
-def _configure(port: int) -> None:
+def _configure(port: int, token: str) -> None:
     """Ours are the only options: the user's could name fonts, themes or addresses elsewhere."""
     own = {key: value for key, value in os.environ.items() if not key.startswith("STREAMLIT_")}
     os.environ.clear()
@@ -91,7 +104,9 @@ def _configure(port: int) -> None:
     with contextlib.chdir(HERE):
         from streamlit import config
 
-        config.get_config_options(True, OPTIONS | {"server.port": port})
+        config.get_config_options(
+            True, OPTIONS | {"server.port": port, "server.baseUrlPath": token}
+        )
     os.environ.clear()
     os.environ.update(own)
 
@@ -111,12 +126,12 @@ def main(parent: str, folder: str, *ports: str) -> None:
     except OSError as error:
         print(os.strerror(error.errno or 0))
         return
-    port = listener.getsockname()[1]
-    print(port, flush=True)
+    port, token = listener.getsockname()[1], secrets.token_hex(16)
+    print(f"http://{LOOPBACK[0]}:{port}/{token}", flush=True)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     # Remarks on a data file were made when it was trained on.
     logging.getLogger("stemloop").setLevel(logging.ERROR)
-    _configure(port)
+    _configure(port, token)
     import streamlit
     import uvicorn
 
@@ -127,7 +142,7 @@ def main(parent: str, folder: str, *ports: str) -> None:
 
     # The first chart needs it, and it loads while the browser does.
     threading.Thread(target=importlib.import_module, args=["pandas"], daemon=True).start()
-    app = guarded(streamlit.App(script))
+    app = guarded(streamlit.App(script), token)
     uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])
 
 
