@@ -159,6 +159,49 @@ def test_filters(wanted, kept):
     assert "".join(allowed) == kept
 
 
+def test_an_episode_whose_reward_raised_is_told_from_a_wrong_or_a_masked_one(tmp_path):
+    sampled = {"turns": [{"tokens": [1]}], "scores": {}, "meta": {"error": "ValueError: <b>"}}
+    rows = [said("a", 0, status="failed", **sampled), said("b", status="error", **sampled)]
+    write_jsonl(file := tmp_path / "t.jsonl", [*rows, said("c", 0.5, scores={"own": 0.5})])
+    found = rollouts.read(file).rollouts
+    assert [(r.status, r.trace.reward) for r in found] == [
+        ("failed", 0),
+        ("masked", None),
+        ("not passed", 0.5),
+    ]
+    shown = markup.render("chat.reply", found[0], labels.Label(), found[0].trace)
+    assert "ValueError: &lt;b&gt;" in shown
+    (panel,) = panels([{"step": 1, "phase": "train", "failed": 0.25, "errors": 0.5}])
+    assert {c.name: c.points[0].value for c in panel.curves} == {"failed": 0.25, "masked": 0.5}
+
+
+def test_a_verdict_shows_its_pass_rates_and_notes_if_it_has_them():
+    model = {"name": "m", "sha256": "a" * 64}
+    old = {"verdict": "fail", "metric": "reward", "difference": 0.1, "interval": [0, 0.2], "n": 9}
+    old |= {"better": 1, "worse": [], "reasons": ["why", "<i>Noted."], "slices": []}
+    old |= {"candidate": {"model": model}, "baseline": {"model": model}}
+    new = old | {"pass_rate": {"difference": -0.15, "interval": [-0.2, -0.1]}}
+    new |= {"notes": ["<i>Noted."], "candidate": {"model": model, "pass_rate": 0.4}}
+    new |= {"baseline": {"model": model, "pass_rate": 0.55}}
+
+    def entry_with(gate):
+        version = {"version": 1, "sha256": model["sha256"], "created": None}
+        version["lineage"] = {"origin": model, "runs": []}
+        event = {"version": 1, "verdict": gate, "time": None}
+        return {"name": "m", "versions": [version], "aliases": {}, "history": [event]}
+
+    def shown(gate):
+        card = markup.render("evals.verdict", gate, "old", "new")
+        return card, markup.render("loop.versions", entry_with(gate), str)
+
+    card, lineage = shown(new)
+    assert all(text in card for text in ("55.0%", "40.0%", "-15.0%", "-20.0% to -10.0%"))
+    assert "pass rate 55% → 40%" in lineage
+    assert card.count("&lt;i&gt;Noted.") == lineage.count("&lt;i&gt;Noted.") == 1
+    assert "no verdict" in markup.render("loop.versions", entry_with(None), str)
+    assert "pass rate" not in "".join(shown(old)) and "Noted." in shown(old)[0]
+
+
 def test_the_tree_marks_the_fork_that_decides():
     replies = {"Well, say A": 1, "Well, say B": 0, "Well, say A.": 1, "Well, say B!": 0, "So": 0.5}
     root = tree([trace(*pair) for pair in replies.items()])

@@ -105,6 +105,20 @@ def test_a_killed_run_is_shown_for_what_it_is(run, quick):
     assert len(table(out / "curves.csv")) == 4 and len(table(out / "grades.csv")) == 8 + 35
 
 
+def test_an_episode_whose_reward_raised_is_shown_as_failed(run, quick):
+    rows = read_jsonl(file := run.path / "rollouts/train-000003.jsonl")
+    rows[0] |= {"status": "failed", "reward": -9.0, "scores": {}, "meta": {"error": "Oops: <b>"}}
+    write_jsonl(file, rows)
+    write_jsonl(run.path / "metrics.jsonl", [row | {"failed": 0.25} for row in run.metrics])
+    out = sl.report(run)
+    html = (out / "index.html").read_text()
+    assert html.count('"badge failed">failed<') == 1 and "Oops: <b>" in Page(out).text
+    assert [g["error"] for g in table(out / "grades.csv") if g["status"] == "failed"] == [
+        "Oops: <b>"
+    ]
+    assert {row["failed"] for row in table(out / "curves.csv")} == {"0.25"}
+
+
 def test_a_run_that_has_just_started(run, quick):
     (run.path / "metrics.jsonl").write_text("")
     (run.path / "report").mkdir()

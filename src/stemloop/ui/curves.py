@@ -85,9 +85,9 @@ def panels(metrics: Sequence[Json]) -> list[Panel]:
         Panel("Reply length", "Sampled tokens in an episode.", both(_reply_tokens)),
         Panel("Turns", "The model's messages in an episode.", both("turns")),
         Panel(
-            "Cut off and masked",
-            "Share that met a limit, or got no reward.",
-            train({"cut off": "truncated", "masked": "errors"}),
+            "Cut off, failed and masked",
+            "Share that met a limit, whose reward or tool raised, or that got no reward.",
+            train({"cut off": "truncated", "failed": "failed", "masked": "errors"}),
             share=True,
         ),
         Panel("Same answer", "Share that gave the commonest answer.", both("same_answer"), True),

@@ -22,7 +22,7 @@ from stemloop.ui.dashboard.folders import TRACE_ENDINGS, cached, without_secrets
 
 PART = 5000  # rows of a file that are held at once
 FIELDS = ("messages", "task_id", "group_id", "scores", "reward", "passed", "status", "meta")
-STATUSES = ("passed", "failed", "cut off", "masked", "unscored")
+STATUSES = ("passed", "not passed", "failed", "cut off", "masked", "unscored")
 _TASK_ID = re.compile(rb'"task_id": ?("(?:[^"\\]|\\.)*"), ?"group_id":')
 
 
@@ -36,10 +36,13 @@ class Rollout:
 
     @property
     def status(self) -> str:
+        """One of STATUSES. "failed" means that the reward or a tool raised."""
         trace = self.trace
         if trace.reward is None:
             return {"error": "masked", "truncated": "cut off"}.get(trace.status, "unscored")
-        return "passed" if trace.passed else "cut off" if trace.status == "truncated" else "failed"
+        if trace.passed:
+            return "passed"
+        return {"failed": "failed", "truncated": "cut off"}.get(trace.status, "not passed")
 
     @property
     def advantage(self) -> float | None:
@@ -128,7 +131,8 @@ def read(file: Path, part: int = 0) -> Part:
         if row.get("messages") and (_number(row.get("trace_format")) or 0) > TRACE_FORMAT:
             raise InputError("These traces were written by a newer Stemloop; upgrade to read them.")
         slim.append({key: row.get(key) for key in (*FIELDS, "start")} | {"n": _tokens(row)})
-        if slim[-1]["n"] and row.get("scores") == {} and row.get("reward") == 0:
+        no_scores = row.get("scores") == {} and row.get("status") != "failed"
+        if slim[-1]["n"] and no_scores and row.get("reward") == 0:
             slim[-1]["reward"] = None  # sampled for a teacher alone: nothing graded it
     found, skipped = [], []
     for number, row in enumerate(without_secrets(slim[:PART]), first + 1):
@@ -169,7 +173,7 @@ def trace_from(row: Json) -> Trace | None:
         scores={name: _number(value) for name, value in parts["scores"].items()},
         reward=_number(row.get("reward")),
         passed=str(row.get("passed")).lower() in ("true", "1", "1.0"),
-        status=row["status"] if row.get("status") in ("truncated", "error") else "ok",
+        status=row["status"] if row.get("status") in ("truncated", "failed", "error") else "ok",
         meta=parts["meta"],
         start=start,
     )
