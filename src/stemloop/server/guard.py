@@ -64,12 +64,15 @@ class Guard:
                 raise too_big
         if (encoding := headers.get("content-encoding", "identity").lower()) == "identity":
             return bytes(body)
-        try:  # 47 takes gzip and deflate alike
-            plain = zlib.decompressobj(47).decompress(body, limit + 1)
+        unpacker = zlib.decompressobj(47)  # 47 takes gzip and deflate alike
+        try:
+            plain = unpacker.decompress(body, limit + 1)
         except zlib.error as error:
             raise Problem(400, f"can't unpack the {encoding} body; send gzip or plain") from error
         if len(plain) > limit:
             raise too_big
+        if not unpacker.eof or unpacker.unused_data:
+            raise Problem(400, f"the {encoding} body is cut short, or goes on after its end")
         return plain
 
 

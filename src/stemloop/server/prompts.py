@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from stemloop.chat.limits import TooLong, check_counts, check_length
 from stemloop.chat.messages import clean_messages, clean_tools
 from stemloop.chat.template import ChatFormat
 from stemloop.errors import first_line, unknown
@@ -12,7 +13,6 @@ from stemloop.server.schemas import Asked, ChatRequest, CompletionRequest, Named
 from stemloop.store.files import to_json
 
 COLDEST = 1e-3  # below this the logits could overflow, and the draw is as good as greedy
-LONGEST_TOKEN = 64  # characters; lets a hopeless prompt be refused without tokenising it
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Prompt:
 def chat_prompt(asked: ChatRequest, chat: ChatFormat, context: int) -> Prompt:
     try:
         messages, tools = clean_messages(asked.messages), clean_tools(asked.tools)
+        check_counts(messages, tools)
         to_json([messages, tools])  # JSON's readers let NaN through
         tools = [] if asked.tool_choice == "none" else tools
         tokens = _encode(chat.text(messages, tools), chat, context)
@@ -85,8 +86,10 @@ def _with_bos(text: str, chat: ChatFormat, context: int) -> list[int]:
 
 
 def _encode(text: str, chat: ChatFormat, context: int) -> list[int]:
-    if len(text) > LONGEST_TOKEN * context:
-        raise _too_long(f"{len(text):,} characters", context)
+    try:
+        check_length(text, chat, context)
+    except TooLong as error:
+        raise _too_long(error) from error
     return chat.encode(text)
 
 
@@ -95,7 +98,7 @@ def _sampling(
 ) -> Sampling:
     if length + (limit or 1) > context:
         more = f", and up to {limit} more are asked for" if limit else ""
-        raise _too_long(f"{length} tokens{more}", context)
+        raise _too_long(TooLong(f"{length} tokens{more}", context))
     return Sampling(
         limit or context - length,
         asked.temperature if asked.temperature >= COLDEST else 0.0,
@@ -106,6 +109,5 @@ def _sampling(
     )
 
 
-def _too_long(size: str, context: int) -> Problem:
-    message = f"this model's maximum context length is {context} tokens; the prompt has {size}"
-    return Problem(400, message, "context_length_exceeded", "messages")
+def _too_long(error: TooLong) -> Problem:
+    return Problem(400, str(error), "context_length_exceeded", "messages")

@@ -6,10 +6,10 @@ import time
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from stemloop.data.ingest.otlp import export_of
 from stemloop.records import Json
 from stemloop.server.completions import Completion, Desk
 from stemloop.server.models import Models, Served
+from stemloop.server.otlp import read_export
 from stemloop.server.problems import Problem
 from stemloop.server.prompts import chat_prompt, text_prompts
 from stemloop.server.recorder import Recorder
@@ -77,10 +77,11 @@ def recording_routes(recorder: Recorder | None) -> APIRouter:
     async def traces(request: Request) -> Response:
         target, kind = record(), request.headers.get("content-type", "")
         try:
-            export = await asyncio.to_thread(export_of, await request.body(), kind)
+            export = await asyncio.to_thread(read_export, await request.body(), kind)
             await asyncio.to_thread(target.append, export)
         except ValueError as error:
-            raise Problem(400, f"not an OTLP export: {error}") from error
+            cause = str(error).removeprefix("not an OTLP export: ")
+            raise Problem(400, f"not an OTLP export: {cause}") from error
         if "protobuf" in kind:  # an empty message says that all was taken
             return Response(b"", media_type="application/x-protobuf")
         return Response(b"{}", media_type="application/json")

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
+from stemloop.backends.sessions.wire import Many, Message, few_fields
 from stemloop.chat.calls import depth
 from stemloop.records import Json
 from stemloop.store.rows import MAX_DEPTH
@@ -31,9 +32,7 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
+class Body(Message):
     @model_validator(mode="before")
     @classmethod
     def _shallow(cls, given: Any) -> Any:
@@ -54,11 +53,11 @@ class Asked(Body):
     top_k: int = Field(default=0, ge=-1, le=2**31)
     n: int = Field(default=1, ge=1, le=128)
     seed: int | None = None
-    stop: Annotated[list[Stop], BeforeValidator(_listed), Field(max_length=16)] = []
+    stop: Annotated[Many[Stop], BeforeValidator(_listed), Field(max_length=16)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str | None = None
-    metadata: dict[str, str] = {}
+    metadata: Annotated[dict[str, str], BeforeValidator(few_fields)] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -78,8 +77,8 @@ class NamedTool(BaseModel):
 
 
 class ChatRequest(Asked):
-    messages: list[Json] = Field(min_length=1)
-    tools: list[Json] = []
+    messages: Many[Json] = Field(min_length=1)
+    tools: Many[Json] = []
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     max_completion_tokens: int | None = Field(default=None, ge=1)
@@ -95,7 +94,7 @@ class ChatRequest(Asked):
 
 class CompletionRequest(Asked):
     max_tokens: int | None = Field(default=16, ge=1)
-    prompt: str | list[str] | list[Token] | list[list[Token]]
+    prompt: str | Many[str] | Many[Token] | Many[Many[Token]]
     logprobs: int | None = Field(default=None, ge=0, le=20)
 
 

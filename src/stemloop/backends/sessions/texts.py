@@ -7,6 +7,7 @@ from stemloop.backends.sessions import wire
 from stemloop.backends.sessions.host import Host
 from stemloop.chat.calls import depth
 from stemloop.chat.conversation import Conversation
+from stemloop.chat.limits import check_counts, check_length
 from stemloop.chat.messages import clean_messages, clean_tools
 from stemloop.errors import InputError, first_line
 from stemloop.records import Datum, Json, Turn
@@ -21,6 +22,7 @@ def prompt_of(host: Host, prompt: wire.Prompt, where: str) -> tuple[list[int], l
     if prompt.messages:
         with _blamed(where, prompt):
             messages, tools = clean_messages(prompt.messages), clean_tools(prompt.tools)
+            _check_size(host, messages, tools)
             conversation = Conversation(host.chat, tools)
             own = _replies(messages)[::-1][: len(prompt.replies)][::-1]
             for i, reply in zip(own, prompt.replies, strict=True):
@@ -34,9 +36,12 @@ def prompt_of(host: Host, prompt: wire.Prompt, where: str) -> tuple[list[int], l
 def lessons_of(host: Host, asked: wire.Encode) -> list[Datum]:
     data = []
     with _blamed("messages", asked):
-        messages = clean_messages(asked.messages)
-        conversation = Conversation(host.chat, clean_tools(asked.tools))
-        for i in _replies(messages):
+        messages, tools = clean_messages(asked.messages), clean_tools(asked.tools)
+        conversation, replies = Conversation(host.chat, tools), _replies(messages)
+        if replies:
+            _check_size(host, messages[: replies[-1]], tools)
+        for i in replies:
+            check_length(host.chat.reply_text(messages[i], tools), host.chat, host.limits.context)
             prompt = conversation.prompt(messages[:i])
             data.append(Datum.of(Turn(prompt, conversation.taught(messages[i]), (), "stop", 0)))
             host.limits.check(list(data[-1].tokens), "messages")
@@ -45,6 +50,11 @@ def lessons_of(host: Host, asked: wire.Encode) -> list[Datum]:
                 "no assistant's message follows a prompt, so there is nothing to learn"
             )
     return data
+
+
+def _check_size(host: Host, messages: list[Json], tools: list[Json]) -> None:
+    check_counts(messages, tools)
+    check_length(host.chat.text(messages, tools), host.chat, host.limits.context)
 
 
 def _replies(messages: list[Json]) -> list[int]:

@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from stemloop.config.training import AlgoConfig
 from stemloop.errors import InputError
@@ -12,16 +19,32 @@ from stemloop.records import Datum, Json
 PROTOCOL = 1
 LARGEST = 1e30  # beyond this, fp32 overflows
 MOST_REPLIES = 16384
+MOST_FIELDS = 256
 NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,199}$"
 
+T = TypeVar("T")
+
+# A list that is checked up to its first bad item: an error for each can take gigabytes.
+Many = Annotated[list[T], Field(fail_fast=True)]
 Token = Annotated[int, Field(ge=0, lt=2**31)]
 Number = Annotated[float, Field(ge=-LARGEST, le=LARGEST)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 Temperature = Annotated[float, Field(ge=0.01, le=100)]
 
 
+def few_fields(given: Any) -> Any:
+    if isinstance(given, dict) and len(given) > MOST_FIELDS:
+        raise ValueError(f"{len(given):,} fields are more than {MOST_FIELDS}, the limit")
+    return given
+
+
 class Message(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_fields(cls, given: Any) -> Any:
+        return few_fields(given)
 
 
 M = TypeVar("M", bound=Message)
@@ -58,18 +81,18 @@ class Open(Message):
     model: str | None = None
     lora_rank: int = Field(default=16, ge=1, le=1024)
     lora_alpha: float = Field(default=32, gt=0, le=1e6)
-    lora_targets: list[str] | None = Field(default=None, min_length=1)
+    lora_targets: Many[str] | None = Field(default=None, min_length=1)
     seed: int = Field(default=0, ge=0, lt=2**63)
 
 
 class Prompt(Message):
     """Token ids, or a conversation. `replies` has the ids of its last assistant messages."""
 
-    tokens: list[Token] = []
-    messages: list[Json] = []
-    tools: list[Json] = []
-    replies: list[list[Token]] = []
-    seeds: list[Seed] = Field(min_length=1)
+    tokens: Many[Token] = []
+    messages: Many[Json] = []
+    tools: Many[Json] = []
+    replies: Many[Many[Token]] = []
+    seeds: Many[Seed] = Field(min_length=1)
     max_new_tokens: int = Field(default=256, ge=1)
 
     @model_validator(mode="after")
@@ -80,11 +103,11 @@ class Prompt(Message):
 
 
 class Sample(Message):
-    prompts: list[Prompt]
+    prompts: Many[Prompt]
     temperature: Literal[0] | Temperature = 1.0
     top_p: float = Field(default=1.0, ge=0, le=1)
     top_k: int = Field(default=0, ge=0, lt=2**31)
-    stop: list[Token] | None = None  # default: the model's own
+    stop: Many[Token] | None = None  # default: the model's own
     keep: bool = False
 
     @model_validator(mode="after")
@@ -95,18 +118,18 @@ class Sample(Message):
 
 
 class Encode(Message):
-    messages: list[Json] = Field(min_length=1)
-    tools: list[Json] = []
+    messages: Many[Json] = Field(min_length=1)
+    tools: Many[Json] = []
 
 
 class Row(Message):
-    tokens: list[Token] = Field(min_length=2)
-    weights: list[Number]
-    advantage: Number | list[Number] = 0.0
-    sampler_logprobs: list[Number] | None = None
-    old_logprobs: list[Number] | None = None
-    reference_logprobs: list[Number] | None = None
-    teacher_logprobs: list[Number] | None = None
+    tokens: Many[Token] = Field(min_length=2)
+    weights: Many[Number]
+    advantage: Number | Many[Number] = 0.0
+    sampler_logprobs: Many[Number] | None = None
+    old_logprobs: Many[Number] | None = None
+    reference_logprobs: Many[Number] | None = None
+    teacher_logprobs: Many[Number] | None = None
 
     @model_validator(mode="after")
     def _aligned(self) -> Self:
@@ -127,7 +150,7 @@ class Row(Message):
 
 
 class Logprobs(Message):
-    data: list[Row]
+    data: Many[Row]
     temperature: Temperature = 1.0
     reference: bool = False
 
@@ -141,7 +164,8 @@ class ForwardBackward(Logprobs):
     loss: Literal["cross_entropy", "importance_sampling", "ppo", "cispo", "grpo"] = "cross_entropy"
     clip_low: float = Field(default=0.2, ge=0, le=1)
     clip_high: float = Field(default=0.2, ge=0, le=LARGEST)
-    algo: AlgoConfig = AlgoConfig()  # of "grpo", the loss of `stemloop grpo`
+    # Of "grpo", the loss of `stemloop grpo`.
+    algo: Annotated[AlgoConfig, BeforeValidator(few_fields)] = AlgoConfig()
 
     @model_validator(mode="after")
     def _has_what_the_loss_needs(self) -> Self:

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
+from stemloop.backends.sessions.wire import Many
 from stemloop.records import Json
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
@@ -83,17 +84,17 @@ class CreateSampler(InSession):
 
 class Chunk(BaseModel):
     type: str = "encoded_text"
-    tokens: list[int] = []
+    tokens: Many[int] = []
 
 
 class ModelInput(BaseModel):
-    chunks: list[Chunk]
+    chunks: Many[Chunk]
 
 
 class SamplingParams(BaseModel):
     max_tokens: int | None = None
     seed: int | None = None
-    stop: str | list[str] | list[int] | None = None
+    stop: str | Many[str] | Many[int] | None = None
     temperature: float | None = 1.0
     top_k: int = -1
     top_p: float | None = 1.0
