@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
@@ -12,10 +13,14 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
-from support import VOCAB, plain_logprobs
+from support import VOCAB, free_port, plain_logprobs
 
 import stemloop as sl
+from stemloop.api.serving import serving
+from stemloop.backends.learner import LocalLearner
 from stemloop.backends.sessions import link
+from stemloop.config.serving import ServeConfig
+from stemloop.server import training
 
 TOOLS = [{"type": "function", "function": {"name": "a", "parameters": {"type": "object"}}}]
 DATA = [sl.Datum([5, 6, 7, 8, 9], [0, 0, 1, 0.5, 1]), sl.Datum([5, 6, 7, 3], [0, 0, 0, 2])]
@@ -193,6 +198,54 @@ def test_idle_sessions_expire_and_make_room(server):
         first.sync()
     second.close()
     sl.connect(url)
+
+
+def advised(session):
+    """The checkpoint that the server names to a session that has ended, if any."""
+    with pytest.raises(sl.InputError, match="no such session") as caught:
+        session.sync()
+    return next(iter(re.findall(r"load\('(.+)'\)", str(caught.value))), None)
+
+
+def test_an_idle_session_is_saved_and_goes_on_exactly(server, local, tmp_path, monkeypatch):
+    made, real = [], training.session_leases
+    monkeypatch.setattr(training, "session_leases", lambda *a: made.append(real(*a)) or made[0])
+    url, twin = server(), local()
+    idle, saved, closed, untrained = (sl.connect(url) for _ in range(4))
+    for session in (idle, saved, closed, twin):
+        session.forward_backward(DATA)
+        session.optim_step(1e-2)
+    saved.save("mine")
+    closed.close()
+
+    def expire():
+        for key, lease in list(made[0].open.items()):
+            lease.used -= 1801
+            made[0]._expire(key)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalLearner, "save", lambda *_: open("/no/such/folder/file"))  # noqa: SIM115
+        expire()
+    assert idle.sync() == 1  # it could not be saved, so it is still there
+    expire()
+    name = advised(idle)
+    assert advised(saved) is advised(untrained) is None
+    assert {path.name for path in (tmp_path / "saved").iterdir()} == {"mine", name}
+    assert name in httpx2.put(idle._link._url, json={}, trust_env=False).text  # its id is used up
+    (again := sl.connect(url)).load(name)
+    for session in (again, twin):
+        session.forward_backward(DATA)
+        session.optim_step(1e-2)
+    assert again.logprobs(DATA) == twin.logprobs(DATA) and again.sync() == 2
+
+
+def test_a_server_that_stops_saves_its_sessions(server, tiny, tmp_path):
+    options = {"model": tiny(), "train": True, "checkpoints": tmp_path / "saved"}
+    with serving(ServeConfig(**options, port=(port := free_port()), backend={"device": "cpu"})):
+        step(session := sl.connect(f"http://127.0.0.1:{port}"))
+        before = session.logprobs(DATA)
+    (again := sl.connect(server(port=port))).load(advised(session))
+    assert again.logprobs(DATA) == before
 
 
 def test_bad_input_is_refused_and_changes_nothing(server, local, tmp_path):

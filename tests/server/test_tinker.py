@@ -1,5 +1,6 @@
 import math
 import random
+import re
 import sys
 import threading
 import time
@@ -425,6 +426,25 @@ def test_models_count_as_sessions_and_expire_without_heartbeats(connect, service
     with connect(client.url) as other:
         trainer(other)
     sl.connect(client.url, api_key=KEY)
+
+
+@pytest.mark.parametrize("first", ["clients", "sessions"])
+def test_an_idle_clients_models_are_saved_and_go_on_exactly(connect, services, first):
+    client = connect()
+    model, saved, twin = trainer(client), trainer(client), trainer(other := connect(client.url))
+    for each in (model, saved, twin):
+        step(each)
+    saved.save_state("mine").result()
+    model.save_weights_for_sampler("no-optimizer").result()
+    leases = getattr(services[0], first)  # either may expire first
+    for key in [key for key in leases.open if key.startswith(model.model_id[:32])]:
+        leases.open[key].used -= 1801
+        leases._expire(key)
+    with pytest.raises(tinker.NotFoundError, match="from_state_with_optimizer") as caught:
+        step(model)
+    (path,) = re.findall(r"tinker://[\w:/-]+", str(caught.value))
+    again = other.create_training_client_from_state_with_optimizer(path).result()
+    assert step(again) == step(twin) and scores(again) == scores(twin)
 
 
 def test_a_server_that_cannot_serve_the_sdk_says_why(connect, monkeypatch):

@@ -43,6 +43,9 @@ def serve(
     with reporting(), explained(), serving(resolve(ServeConfig, config, options)) as where:
         with suppress(ValueError):  # only the main thread gets signals
             signal.signal(signal.SIGTERM, signal.default_int_handler)
+            # A terminal that closes must not cost sessions their weights. nohup ignores it.
+            if os.name == "posix" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+                signal.signal(signal.SIGHUP, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             if on_ready:
                 on_ready(where)
@@ -87,9 +90,8 @@ def _training(
     config: ServeConfig, names: list[str], engine: "Engine", stack: ExitStack
 ) -> list["APIRouter"]:
     from stemloop.api.hosting import host_for
-    from stemloop.server.sessions import Leases
     from stemloop.server.tinker.absent import refusing_routes
-    from stemloop.server.training import Opened, no_training_routes, training_routes
+    from stemloop.server.training import no_training_routes, session_leases, training_routes
 
     if not config.train:
         return [no_training_routes(), refusing_routes("start this server with --train")]
@@ -98,7 +100,8 @@ def _training(
         log.warning("sessions stay on %s, wherever %s moves", source.name, config.model)
         names = [source.name, *filter(None, [config.name])]
     host = host_for(source, config, config.checkpoints, names, config.max_context)
-    leases = stack.enter_context(closing(Leases[Opened](config.max_sessions, config.session_idle)))
+    leases = session_leases(host, engine, config.max_sessions, config.session_idle)
+    stack.enter_context(closing(leases))
     own = training_routes(host, engine, leases, config.max_body_bytes)
     try:
         require("tinker.proto.tinker_public_pb2", "tinker", "this server")

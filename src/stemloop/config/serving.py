@@ -32,4 +32,4 @@ class ServeConfig(ModelOptions):
     max_sessions: Int = Field(default=16, ge=1)
     """Most sessions open at once."""
     session_idle: Float = Field(default=1800, gt=0)
-    """Seconds without a request after which a session is closed."""
+    """Seconds without a request after which a session is saved, if it needs it, and closed."""

@@ -1,5 +1,6 @@
 """The routes of `serve --train`."""
 
+import logging
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -14,6 +15,8 @@ from stemloop.records import Json
 from stemloop.server.engine import Engine
 from stemloop.server.problems import Answer, Problem
 from stemloop.server.sessions import Lease, Leases, outcome_of
+
+log = logging.getLogger("stemloop")
 
 Id = Annotated[str, Path(pattern=r"^[A-Za-z0-9_-]{16,64}$", description="Random; yours to choose.")]
 Number = Annotated[int | None, Query(ge=1, description="Rises with each operation of the session.")]
@@ -31,7 +34,31 @@ MOST_FILE_BYTES = 2**33
 @dataclass
 class Opened:
     trainee: Future[Trainee]
+    autosave: str  # the checkpoint that gets its unsaved updates when it expires
     numbered: tuple[int, str, Future[Json]] | None = None  # the latest, for a retry to find
+
+
+def session_leases(host: Host, engine: Engine, most: int, idle: float) -> Leases[Opened]:
+    def save(opened: Opened) -> None:
+        """In the engine's thread, after all that was asked of the session."""
+        if not opened.trainee.exception() and (trainee := opened.trainee.result()).unsaved:
+            trainee.save(wire.Save(name=opened.autosave))
+            log.info("saved a session's latest weights to %s", host.checkpoint(opened.autosave))
+
+    def advice(session: str) -> str:
+        if host.checkpoint(name := _autosave(session)).exists():
+            return (
+                f"Its weights and optimizer were saved on the server, as of its last optim_step. "
+                f"To go on, open a new session and call load({name!r}); "
+                "for a run, repeat its command"
+            )
+        return "Open another and load what you saved or, for a run, repeat its command"
+
+    return Leases(most, idle, lambda opened: engine.call(lambda: save(opened)).result(), advice)
+
+
+def _autosave(session: str) -> str:
+    return f"autosave-{session}"
 
 
 def training_routes(host: Host, engine: Engine, leases: Leases[Opened], max_body: int) -> APIRouter:
@@ -40,8 +67,10 @@ def training_routes(host: Host, engine: Engine, leases: Leases[Opened], max_body
     @router.put("")
     async def open_session(session: Id, asked: wire.Open) -> Json:
         def make() -> Lease[Opened]:
+            if host.checkpoint(_autosave(session)).exists():  # its id has been used
+                raise leases.gone(session)
             future = engine.call(lambda: Trainee(host, asked))
-            return Lease(Opened(future), future)
+            return Lease(Opened(future, _autosave(session)), future)
 
         lease = leases.add(session, make)
         try:

@@ -40,6 +40,7 @@ class Trainee:
     def _take(self, learner: LocalLearner) -> None:
         self.learner, self.sampler = learner, local_sampler(learner.policy)
         self.sampler.version = learner.version
+        self.unsaved = False  # whether it has updates that no checkpoint holds
 
     @property
     def description(self) -> Json:
@@ -111,6 +112,7 @@ class Trainee:
         return done
 
     def optim_step(self, asked: wire.OptimStep) -> Json:
+        self.unsaved = True
         norm = self.learner.optim_step(Adam(**dict(asked)))
         return {"grad_norm": norm if math.isfinite(norm) else None}
 
@@ -133,6 +135,7 @@ class Trainee:
             self.learner.save(folder, asked.optimizer)
             base = {"base_sha256": self.host.source.root.fingerprint}
             files.write_json(folder / "state.json", STATE | base | {"step": self.learner.version})
+        self.unsaved &= not asked.optimizer
         return {"name": asked.name}
 
     def load(self, asked: wire.Checkpoint) -> Json:

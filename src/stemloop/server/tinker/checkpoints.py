@@ -10,6 +10,7 @@ from stemloop.records import Json
 
 RUN = r"([0-9a-f]{32}):train:([0-9]{1,19})"
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,119}"
+AUTOSAVE = "stemloop-autosave"
 KINDS = {"weights": "training", "sampler_weights": "sampler"}
 
 
@@ -30,6 +31,19 @@ def name_of(path: str) -> str:
 def folder_of(host: Host, path: str) -> Path:
     """Of a checkpoint that exists, and that fits the base model."""
     return host.saved(name_of(path))
+
+
+def autosave_of(model_id: str) -> str:
+    return name_of(path_for(model_id, "weights", AUTOSAVE))
+
+
+def autosaved(host: Host, session_id: str) -> list[str]:
+    """The paths of what the server saved when a client expired, in the order of its models."""
+    if not re.fullmatch("[0-9a-f]{32}", session_id):
+        return []
+    folders = host.checkpoints.glob(f"{session_id}-*-weights-{AUTOSAVE}")
+    numbers = sorted({int(folder.name.split("-")[1]) for folder in folders})
+    return [path_for(f"{session_id}:train:{n}", "weights", AUTOSAVE) for n in numbers]
 
 
 def listed(host: Host, model_id: str) -> list[Json]:

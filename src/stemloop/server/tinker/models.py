@@ -32,8 +32,10 @@ class Job:
 
 
 class Model(Opened):
-    def __init__(self, trainee: Future[Trainee], engine: Engine, base_model: str) -> None:
-        super().__init__(trainee)
+    def __init__(
+        self, model_id: str, trainee: Future[Trainee], engine: Engine, base_model: str
+    ) -> None:
+        super().__init__(trainee, checkpoints.autosave_of(model_id))
         self.engine, self.base_model, self.turns = engine, base_model, Turns(self._run)
 
     def _run(self, due: list[Job]) -> None:

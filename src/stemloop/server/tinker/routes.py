@@ -69,7 +69,9 @@ def _add_sessions(router: APIRouter, service: Service, max_body: int) -> None:
         try:
             service.client(asked.session_id)
         except Problem as gone:  # on 410 the SDK stops sending them
-            raise Problem(410, str(gone), gone.code) from gone
+            raise Problem(
+                410 if gone.status == 404 else gone.status, str(gone), gone.code
+            ) from gone
         return {}
 
     @router.post("/sessions/{session_id}/finish")

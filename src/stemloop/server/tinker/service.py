@@ -25,13 +25,27 @@ class Service:
 
     def __init__(self, host: Host, engine: Engine, sessions: Leases[Opened]) -> None:
         self.host, self.engine, self.sessions = host, engine, sessions
-        self.clients = Leases[Client](CLIENTS_PER_SESSION * sessions.most, sessions.idle)
+        most = CLIENTS_PER_SESSION * sessions.most
+        self.clients = Leases[Client](most, sessions.idle, self._save, self._advice)
         self.samplers = samplers.Samplers(host, engine)
         # One for all clients, whose requests then share a batch and a cache.
         self._bases = {source: Frozen(source) for source in (host.source, host.source.root)}
 
     def close(self) -> None:
         self.clients.close()
+
+    def _save(self, client: Client) -> None:
+        for model_id in list(client.models):
+            self.sessions.save_and_end(model_id)
+
+    def _advice(self, session_id: str) -> str:
+        how = "call create_training_client_from_state_with_optimizer of a new ServiceClient with"
+        if paths := checkpoints.autosaved(self.host, session_id):
+            return (
+                "Its weights and optimizer were saved on the server, as of its last optim_step. "
+                f"To go on, {how} {' or '.join(paths)}"
+            )
+        return f"To go on, {how} a path that save_state gave you"
 
     def open(self) -> str:
         nothing = Future[None]()
@@ -60,6 +74,8 @@ class Service:
 
     def model(self, model_id: str) -> models.Model:
         self.client(model_id)
+        if model_id not in self.sessions.open:
+            raise self.clients.gone(model_id.partition(":")[0])
         if not isinstance(model := self.sessions.get(model_id).held, models.Model):
             raise Problem(404, "no such model")
         return model
@@ -83,7 +99,7 @@ class Service:
         def make() -> Lease[Opened]:
             base_model = self.host.start_for(asked.base_model).name
             made = self.engine.call(lambda: models.new_trainee(self.host, asked))
-            return Lease(models.Model(made, self.engine, base_model), made)
+            return Lease(models.Model(model_id, made, self.engine, base_model), made)
 
         def report(made: Future[Trainee]) -> Json:
             if made.exception():
