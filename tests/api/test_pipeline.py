@@ -128,6 +128,18 @@ def test_a_changed_agent_or_teacher_is_noticed(config, tiny, tmp_path):
     assert ran(sl.loop(**config))[0] == "grpo"
 
 
+def test_the_gate_follows_a_file_that_the_grader_reads(config, tmp_path):
+    (tmp_path / "reward.py").write_text(REWARD.replace('"z"', f"open('{tmp_path}/wanted').read()"))
+    config |= {"grpo": False, "gate": {"min_gain": 2}}
+    means = []
+    for wanted in "zy":
+        (tmp_path / "wanted").write_text(wanted)
+        result = sl.loop(**config)
+        means.append(result["gate"]["candidate"]["mean"])
+    assert means[0] > 0.9 and means[1] == 0 and "sft" not in ran(result)
+    assert not list(tmp_path.glob("loop/*/earlier"))  # no reply was sampled again
+
+
 def test_a_misspelt_slice_is_found_before_training(config, tmp_path):
     with pytest.raises(sl.InputError, match="dificulty"):
         sl.loop(**config | {"gate": {"protect": "dificulty=hard"}})

@@ -1,14 +1,19 @@
+import hashlib
 import json
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import constants
+from huggingface_hub.file_download import _create_symlink, repo_folder_name
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from safetensors.torch import load_file
 from support import CHATML, byte_tokenizer, read_jsonl, save_tiny
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 import stemloop as sl
@@ -24,7 +29,7 @@ def registry(tmp_path, monkeypatch):
 
 def verdict(tmp_path, model, baseline, says="pass"):
     sides = {
-        side: {"model": {"sha256": locate(str(name)).fingerprint}}
+        side: {"model": locate(str(name)).described()}
         for side, name in (("candidate", model), ("baseline", baseline))
     }
     figures = {"metric": "reward", "difference": 0.2, "interval": [0.1, 0.3], "n": 9}
@@ -53,12 +58,106 @@ def test_promotion_needs_a_pass_for_that_very_model(tiny, tmp_path, registry):
     assert "forced" in shown and "pass: reward +0.200" in shown and "promote prod: 1 -> 2" in shown
 
 
-def test_a_verdict_against_another_baseline_is_pointed_out(tiny, tmp_path, caplog):
+def test_a_promotion_needs_a_win_over_the_version_that_it_replaces(tiny, tmp_path):
     sl.promote(model=tiny(), name="shop", force=True)
-    sl.promote(
-        model=tiny(seed=1), name="shop", verdict=verdict(tmp_path, tiny(seed=1), tiny("qwen3"))
+    new = {"model": tiny(seed=1), "verdict": verdict(tmp_path, tiny(seed=1), tiny("qwen3"))}
+    with pytest.raises(sl.InputError, match=r"baseline is .*qwen3.*, and not shop@1"):
+        sl.promote(name="shop", **new)
+    assert len(sl.models("shop")["models"][0]["versions"]) == 1
+    assert not sl.promote(name="shop@staging", **new)["forced"]  # which replaces nothing
+    assert sl.promote(name="shop", force=True, **new)["forced"]
+
+
+def test_a_version_keeps_its_baseline_and_the_settings_that_it_was_tested_with(job, tiny, tmp_path):
+    sl.promote(model=tiny(), name="shop", force=True)
+    options = {"env": lambda task, trace: 1.0, "data": job["data"], "max_new_tokens": 3}
+    for out, model in {"new": tiny(seed=1), "old": "shop@prod"}.items():
+        sl.evaluate(model=model, out=tmp_path / out, template_args={"mood": "calm"}, **options)
+    sl.gate(candidate=tmp_path / "new", baseline=tmp_path / "old", min_gain=-0.5)
+    sl.promote(model=tiny(seed=1), name="shop", verdict=tmp_path / "new")
+    assert sl.models("shop")["models"][0]["versions"][1]["sampling"] == {
+        "temperature": 0,
+        "max_new_tokens": 3,
+        "template_args": {"mood": "calm"},
+        "precision": "auto",
+    }
+    shown = " ".join(CliRunner().invoke(app, ["models"]).stdout.split())
+    assert "against shop@1" in shown and "100.0% -> 100.0%" in shown
+
+
+def cut_short(file):
+    file.write_bytes(file.read_bytes()[:-100])
+
+
+def flip_a_bit(file):
+    file.write_bytes(file.read_bytes()[:-1] + bytes([file.read_bytes()[-1] ^ 1]))
+
+
+def test_damaged_weights_are_refused(tiny, tmp_path, registry):
+    short = shutil.copytree(tiny(), tmp_path / "short")
+    cut_short(short / "model.safetensors")
+    model = AutoModelForCausalLM.from_pretrained(tiny())
+    model.save_pretrained(lacking := tmp_path / "lacking", max_shard_size="40KB")
+    max(lacking.glob("*.safetensors")).unlink()
+    for folder in (short, lacking):
+        with pytest.raises(sl.InputError, match=r"model.*safetensors is damaged"):
+            sl.promote(model=folder, name="shop", force=True)
+    assert not registry.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("model.safetensors", cut_short),
+        ("model.safetensors", flip_a_bit),
+        ("tokenizer.json", Path.unlink),
+        ("generation_config.json", cut_short),
+    ],
+)
+def test_promoting_the_intact_model_mends_a_damaged_copy(tiny, registry, name, damage):
+    sl.promote(model=tiny(), name="shop", force=True)
+    damage(copy := next(registry.glob(f"files/*/{name}")))
+    assert sl.promote(model=tiny(), name="shop", force=True)["version"] == 1
+    assert copy.read_bytes() == Path(tiny(), name).read_bytes()
+
+
+def test_there_is_no_rolling_back_to_damaged_weights(tiny, registry):
+    for seed in (0, 1):
+        sl.promote(model=tiny(seed=seed), name="shop", force=True)
+    cut_short(locate("shop@1").folder / "model.safetensors")
+    with pytest.raises(sl.InputError, match="is damaged"):
+        sl.rollback("shop")
+    assert sl.models("shop")["models"][0]["aliases"] == {"prod": 2}
+
+
+def test_a_model_that_the_hub_delivered_by_xet_is_promoted(tiny, tmp_path, monkeypatch):
+    cache, commit = tmp_path / "hub", "c" * 40
+    repo = cache / repo_folder_name(repo_id="acme/tiny", repo_type="model")
+    for folder in ("blobs", "refs", f"snapshots/{commit}"):
+        (repo / folder).mkdir(parents=True)
+    (repo / "refs/main").write_text(commit)
+    for file in Path(tiny()).iterdir():
+        large = file.suffix == ".safetensors"
+        etag = (hashlib.sha256 if large else hashlib.sha1)(file.read_bytes()).hexdigest()
+        blob = str(shutil.copy(file, repo / "blobs" / etag))
+        assert not large or publish_blob_to_shared_store(
+            blob_path=blob, xet_hash="e" * 64, cache_dir=cache, expected_size=file.stat().st_size
+        )
+        _create_symlink(blob, str(repo / "snapshots" / commit / file.name))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    source = locate("acme/tiny")
+    assert (source.folder / "model.safetensors").resolve().name == "e" * 64
+    sl.promote(model="acme/tiny", name="shop", force=True)
+    assert locate("shop@prod").fingerprint == source.fingerprint == locate(tiny()).fingerprint
+    # Runs and registries of format 1 know it by a hash over Xet's, and must still find it.
+    names = ["chat_template.jinja", "config.json", None, "tokenizer.json", "tokenizer_config.json"]
+    hashes = (
+        hashlib.sha256(Path(tiny(), name).read_bytes()).hexdigest() if name else "e" * 64
+        for name in names
     )
-    assert "baseline is not shop@prod" in caplog.text
+    assert source.matches(hashlib.sha256("".join(hashes).encode()).hexdigest())
+    assert not source.matches(locate(tiny(seed=1)).fingerprint)
 
 
 def test_rollback_undoes_promotions_one_by_one(tiny):
@@ -103,12 +202,6 @@ def test_an_adapter_with_another_scale_is_another_model(job, tmp_path):
     (louder / "adapter_config.json").write_text(json.dumps(settings | {"lora_alpha": 320}))
     with pytest.raises(sl.InputError, match="is not about"):
         sl.promote(model=louder, name="shop", verdict=verdict(tmp_path, run.model, job["model"]))
-    # A run of the first release knew it by its files alone, and still resumes.
-    job |= {"model": run.path, "out": tmp_path / "next"}
-    manifest = sl.grpo(**job).path / "manifest.json"
-    source = locate(run)
-    manifest.write_text(manifest.read_text().replace(source.fingerprint, source.files_hash))
-    assert sl.grpo(**job | {"steps": 3}).metrics[-1]["step"] == 3
 
 
 def test_bad_names_and_folders(tiny, tmp_path, registry):

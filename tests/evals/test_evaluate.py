@@ -1,98 +1,24 @@
 import itertools
-import json
 import signal
 import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from support import free_port, read_jsonl, write_jsonl
+from mock_endpoint import asked, call, reply
+from support import free_port, read_jsonl
 from typer.testing import CliRunner
 
 import stemloop as sl
 from stemloop.api.serving import serving
 from stemloop.cli.main import app
 from stemloop.config.serving import ServeConfig
-from stemloop.envs import judge_client
 from stemloop.evals.figures import pass_at, pass_hat
+from stemloop.evals.journal import Journal
+from stemloop.rollout.local import Local
 
 KEY = "sk-0123456789abcdef"
-GRADER = """
-FULL = {"marks": 1.0}
-
-def worth():
-    return FULL["marks"]
-
-def right(task, trace):
-    return worth() * (trace.reply == task.info["answer"])
-"""
-
-
-def reply(content=None, finish="stop", model="m-1", **message):
-    choice = {"message": {"content": content, **message}, "finish_reason": finish}
-    usage = {"prompt_tokens": 7, "completion_tokens": 3}
-    return 200, {}, json.dumps({"model": model, "choices": [choice], "usage": usage})
-
-
-def call(name, arguments):
-    return {"id": "x", "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def asked(body):
-    return body["messages"][-1]["content"]
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.answer(200, {}, json.dumps({"data": [{"id": name} for name in self.server.models]}))
-
-    def do_POST(self):
-        server = self.server
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        server.seen.append(body)
-        server.keys.add(self.headers["Authorization"])
-        answer = server.script.pop(0) if server.script else server.answer
-        self.answer(*(answer(body) if callable(answer) else answer))
-
-    def answer(self, status, headers, text):
-        with suppress(OSError):  # the client has left
-            self.send_response(status)
-            for header in headers.items():
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(text.encode())
-
-    def log_message(self, *_):
-        pass
-
-
-class Server(ThreadingHTTPServer):
-    request_queue_size = 64
-
-
-@pytest.fixture
-def server(monkeypatch, tmp_path):
-    """It repeats what it is told, which is right on the even ones of 12 tasks."""
-    monkeypatch.setattr(judge_client, "BACKOFF", 0.001)
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "g.py").write_text(GRADER)
-    rows = [
-        {"prompt": str(i), "answer": str(i - i % 2), "Difficulty": "ab"[i % 2], "shop": i % 3}
-        for i in range(12)
-    ]
-    with Server(("127.0.0.1", 0), Handler) as mock:
-        mock.seen, mock.script, mock.keys, mock.models = [], [], set(), ["m"]
-        mock.answer = lambda body: reply(asked(body))
-        mock.url = f"http://127.0.0.1:{mock.server_port}/v1"
-        job = {"model": mock.url, "env": "g.py:right", "data": write_jsonl("t.jsonl", rows)}
-        mock.line = ["eval", *(f"--{key}={value}" for key, value in job.items()), "--out=e"]
-        mock.evaluate = lambda **options: sl.evaluate(**job | {"out": "e"} | options)
-        threading.Thread(target=mock.serve_forever, args=[0.01], daemon=True).start()
-        yield mock
-        mock.shutdown()
 
 
 def test_an_endpoint_is_measured(server):
@@ -115,7 +41,7 @@ def test_a_key_is_sent_only_if_named_and_never_stored(server, monkeypatch, tmp_p
     monkeypatch.setenv("MINE", KEY)
     server.evaluate(limit=1)
     assert server.keys == {None}
-    server.script = [reply("0"), (400, {}, f"no good, {KEY}")]
+    server.script = [(400, {}, f"no good, {KEY}")]
     assert server.evaluate(limit=2, api_key_env="MINE", concurrency=1)["errors"] == 0.5
     assert server.keys == {None, f"Bearer {KEY}"}
     assert all(KEY not in file.read_text() for file in (tmp_path / "e").iterdir())
@@ -283,67 +209,29 @@ def test_another_model_behind_the_same_name_is_not_mixed_in(server):
     assert [row["messages"][-1]["content"] for row in read_jsonl("e/traces.jsonl")] == ["new"] * 4
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"model_name": "n"},
-        {"temperature": 0.5},
-        {"max_new_tokens": 9},
-        {"fresh": True},
-        {"seed": 1},
-    ],
-)
-def test_other_options_start_again(server, change):
-    server.evaluate(limit=2)
-    server.evaluate(limit=2, **change)
-    assert len(server.seen) == 4
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "same"),
-    [("1.0", "0.5", False), ("return FULL", "return -FULL", False), ("\ndef", "\n# hm\ndef", True)],
-)
-def test_a_grader_is_known_by_its_code(server, tmp_path, old, new, same):
-    first = server.evaluate(limit=2)["grader"]["sha256"]
-    (tmp_path / "g.py").write_text(GRADER.replace(old, new))
-    assert (server.evaluate(limit=2)["grader"]["sha256"] == first) == same
-    assert len(server.seen) == (2 if same else 4)
-
-
-def test_a_grader_from_python_is_known_by_its_values_but_may_keep_notes(server):
-    def make(marks):
-        notes = []
-        return lambda task, trace: notes.append(task.id) or marks
-
-    one = make(1.0)
-    for out, env in {"a": one, "b": one, "c": make(0.5)}.items():
-        server.evaluate(env=env, out=out, limit=2)
-    assert sl.gate(candidate="a", baseline="b")["difference"] == 0
-    with pytest.raises(sl.InputError, match="different graders"):
-        sl.gate(candidate="a", baseline="c")
-
-
 def test_a_local_model_resumes_to_the_same_result(job, tmp_path, monkeypatch):
-    def stoppable(task, trace):
-        sys.graded.append(task.id)
-        if len(sys.graded) == sys.stop_at:
-            raise KeyboardInterrupt
+    def first_token(task, trace):
         return trace.turns[0].tokens[0] / 300
 
-    # Kept on a module, where they are no part of the grader.
-    monkeypatch.setattr(sys, "graded", [], raising=False)
-    monkeypatch.setattr(sys, "stop_at", 5, raising=False)
-    options = {"model": job["model"], "data": job["data"], "env": stoppable, "max_new_tokens": 4}
+    started, start = [], Local.start
+    monkeypatch.setattr(Local, "start", lambda *given: started.append(1) or start(*given))
+    options = {"model": job["model"], "data": job["data"], "env": first_token, "max_new_tokens": 4}
     options |= {"samples": 2, "temperature": 1, "max_episodes": 2, "out": tmp_path / "e"}
-    with pytest.raises(KeyboardInterrupt):
+
+    def interrupted(journal, traces, add=Journal.add):
+        add(journal, traces)
+        if len(journal.traces) >= 5:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Journal, "add", interrupted)
         sl.evaluate(**options)
+    stored = len(read_jsonl(tmp_path / "e/progress.jsonl")) - 1
     resumed = sl.evaluate(**options)
-    assert len(sys.graded) in (17, 18)
+    assert stored in (5, 6) and len(started) == 16 + 16 - stored
     whole = sl.evaluate(**options | {"out": tmp_path / "whole"})
     assert resumed["reward"] == whole["reward"] and whole["latency"]["p95"] > 0
     assert len({row["reward"] for row in read_jsonl(tmp_path / "e/traces.jsonl")}) > 8
-    other = sl.evaluate(**options | {"model": sl.grpo(**job).path})
-    assert len(sys.graded) >= 49 and other["model"]["sha256"] != whole["model"]["sha256"]
 
 
 def test_a_served_model_scores_as_it_does_locally(job, tiny, tmp_path):
@@ -356,7 +244,7 @@ def test_a_served_model_scores_as_it_does_locally(job, tiny, tmp_path):
         config = ServeConfig(model=model, name="m", port=port, backend={"device": "cpu"})
         with serving(config) as server:
             remote = sl.evaluate(model=f"{server['url']}/v1", out=tmp_path / "remote", **options)
-        local = sl.evaluate(model=model, out=tmp_path / "local", **options)
+        local = sl.evaluate(model=model, out=tmp_path / "local", fresh=True, **options)
         assert (remote["reward"], remote["tokens"]) == (local["reward"], local["tokens"])
         rewards.append(local["reward"])
     assert rewards[0] != rewards[1]

@@ -210,3 +210,28 @@ def test_folders_that_are_not_ours_are_left_alone(job):
     (job["out"] / "manifest.json").write_text('{"kind": "grpo", "format": 99}')
     with pytest.raises(sl.InputError, match="newer Stemloop"):
         sl.grpo(**job)
+
+
+def test_edited_reward_code_is_recorded_and_starts_a_new_search_for_the_best(job, tmp_path):
+    source = "from support import noise\nTOP = 9\n"
+    source += "def reward(task, trace):\n    return TOP + noise(task, trace)\n"
+    job |= {"env": f"{tmp_path}/env.py:reward", "save_every": 1, "keep_checkpoints": 9}
+    for steps, text in enumerate([source, f"# a remark\n{source}", source.replace("9", "0")], 1):
+        (tmp_path / "env.py").write_text(text)
+        run = sl.grpo(**job | {"steps": steps})
+    changes = json.loads((run.path / "manifest.json").read_text())["changes"]
+    assert [(c["step"], c["key"]) for c in changes if c["key"] != "steps"] == [(2, "reward_code")]
+    assert run.best.name == "step-000003"
+
+
+@pytest.mark.parametrize("save_every", [1, 0])
+def test_a_run_that_is_being_extended_does_not_supply_its_older_model(job, tmp_path, save_every):
+    def killed(row):
+        if row["step"] == 4:
+            raise RuntimeError
+
+    run = sl.grpo(**job)
+    with pytest.raises(RuntimeError):
+        sl.grpo(**job | {"steps": 6, "save_every": save_every}, on_step=killed)
+    with pytest.raises(sl.InputError, match="has not finished"):
+        sl.export(model=run.path, out=tmp_path / "merged")

@@ -1,141 +1,178 @@
 """`evaluate`: one model on one set of tasks."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from stemloop.api.console import reporting
 from stemloop.api.failures import explained
+from stemloop.api.regrading import remember
 from stemloop.api.setup import configure, described, sampling, tasks_from
 from stemloop.config.evaluation import EvalConfig
 from stemloop.envs.base import Env
-from stemloop.envs.scorer import Scorer
-from stemloop.errors import InputError
+from stemloop.envs.scorer import PATIENCE, Scorer
+from stemloop.envs.source_hash import code_of
+from stemloop.errors import InputError, StemloopError
 from stemloop.evals.figures import details, slices_of
-from stemloop.evals.graders import grader_of
-from stemloop.evals.journal import Journal, as_trace, is_ours
+from stemloop.evals.journal import Journal, check_folder, stored_head
 from stemloop.evals.playing import Player, play
-from stemloop.evals.results import HEADER, PROGRESS, SUMMARY, TRACES, digest, summary_of
+from stemloop.evals.regrading import rescored
+from stemloop.evals.results import HEADER, TRACES, digest
 from stemloop.evals.summary import best_constant, summarise
-from stemloop.model.sources import locate
-from stemloop.records import Json, Task
+from stemloop.model.sources import Source, locate
+from stemloop.records import Json, Task, Trace
 from stemloop.rollout.endpoint import Remote, connect, is_endpoint, only_model
 from stemloop.rollout.local import Local
-from stemloop.store.runs import locked
+from stemloop.store import outputs
+from stemloop.store.provenance import REPLIES, Part, of_evaluation
 from stemloop.store.secrets import redact
 
 log = logging.getLogger("stemloop")
 
 Progress = Callable[[str], None]
-# The options that change what a model says, or where an episode ends.
-DECISIVE = {"temperature", "samples", "seed", "template_args", "request", "max_turns"}
-DECISIVE |= {"max_prompt_tokens", "max_episode_tokens", "episode_timeout"}
+TRIAL = 64  # replies after which the grader is tried, so that a broken one stops a long job early
 
 
 def evaluate(*, config: str | Path | None = None, **options: Any) -> Json:
     """Grade a model's replies, write them and their summary into `out`, and return the summary.
 
-    Repeating a call plays only the episodes that `out` lacks, or that errored.
+    Repeating a call plays only the episodes that `out` lacks, and grades all of them again.
     """
     with reporting() as progress, explained(), ExitStack() as stack:
         settings, env = configure(EvalConfig, config, options)
         _check_options(settings)
-        grader = grader_of(env, settings)
         tasks = tasks_from(env, settings.data, "test", 0)[: settings.limit]
-        slices, data = slices_of(tasks, settings.slices), described(settings.data, tasks)
-        out = Path(settings.out).expanduser()
-        _check_ours(out)
-        stack.enter_context(locked(out))
-        opened = _endpoint if is_endpoint(settings.model) else _local
-        player, model, kept = opened(stack, settings, env, tasks, progress)
-        resolved = {"max_new_tokens": settings.max_new_tokens or env._max_new_tokens}
-        who = (
-            [model["sha256"], settings.backend.precision]
-            if model["sha256"]
-            else [settings.model, model]
-        )
-        chosen = settings.model_dump(include=DECISIVE) | resolved
-        identity = digest([who, data["sha256"], grader["state"], redact(chosen)])
-        journal = Journal(out, identity, settings.fresh)
-        _complete(journal, player, kept, settings.samples, progress)
-        rows = [journal.rows[task.id, i] for task in kept for i in range(settings.samples)]
-        for row in rows:
-            row["meta"]["slices"] = slices[row["task_id"]]
-        traces = [as_trace(row) for row in rows]
+        slices, out = slices_of(tasks, settings.slices), Path(settings.out).expanduser()
+        check_folder(out, [settings.data])
+        stack.enter_context(outputs.locked(out))
+        scorer = stack.enter_context(Scorer(env, settings))
+        model = _find_model(stack, settings, scorer)
+        head = _describe(settings, env, model, tasks, out)
+        journal = Journal(out, head, outputs.access_of([settings.data, out / TRACES]))
+        if not settings.fresh:
+            journal.reuse(env, tasks, settings.samples)
+        _check_version(journal, model)
+        by_id, stored = {task.id: task for task in tasks}, list(journal.traces)
+        pairs = [(by_id[key[0]], journal.traces[key]) for key in stored]
+        journal.traces |= zip(stored, rescored(scorer, pairs), strict=True)
+
+        kept = [task for task in tasks if task.id not in journal.too_long]
+        if stored:
+            note = "%d of %d episodes are from an earlier run in %s; --fresh plays them again"
+            log.warning(note, len(stored), len(kept) * settings.samples, out)
+        if _missing(journal, kept, settings.samples):
+            if isinstance(model, Remote):
+                player: Player = model
+                model.worked = bool(stored)
+            else:
+                progress(f"loading {settings.model}")
+                episodes, kept = stack.enter_context(sampling(model, settings, env, tasks))
+                player, scorer = Local(episodes, settings.temperature), episodes.scorer
+            _play_missing(journal, player, kept, settings.samples, progress)
+
+        progress("grading")
+        played = [(t, journal.traces[t.id, i]) for t in kept for i in range(settings.samples)]
+        traces = [
+            replace(trace, meta=trace.meta | {"slices": slices[str(trace.task_id)]})
+            for trace in _grade(scorer, played)
+        ]
+        if len(served := Counter(_served(journal))) > 1:
+            if isinstance(model, Remote) and model.version():
+                raise StemloopError("the server changed its model meanwhile; repeat the command")
+            log.warning("the endpoint answered as several models: %s", dict(served))  # a router
+        provenance = of_evaluation(head)
         summary = {
             **HEADER,
             **summarise(traces),
             "best_constant": best_constant(env, kept),
             **details(traces),
             "too_long": len(tasks) - len(kept),
-            "model": model,
-            "data": data,
-            "grader": grader,
-            "identity": identity,
-            "config": redact(settings.model_dump() | resolved),
+            **head,
+            "identity": digest(provenance.of_parts(REPLIES | Part.DATA)),
         }
-        if len(served := Counter(_served(journal))) > 1:
-            log.warning("the endpoint answered as several models: %s", dict(served))
-        journal.finish(rows, summary)
+        journal.finish(traces, summary)
+        remember(out, summary, env, settings)
     return summary
 
 
-def _endpoint(
-    stack: ExitStack, settings: EvalConfig, env: Env, tasks: list[Task], progress: Progress
-) -> tuple[Player, Json, list[Task]]:
+def _find_model(stack: ExitStack, settings: EvalConfig, scorer: Scorer) -> Remote | Source:
+    if not is_endpoint(settings.model):
+        return locate(settings.model, registry=settings.registry)
     api = connect(settings)
     name = settings.model_name or only_model(api, settings.request_timeout)
-    scorer = stack.enter_context(Scorer(env, settings))
-    remote = stack.enter_context(closing(Remote(api, name, scorer, settings)))
-    return remote, {"name": name, "sha256": None}, tasks
+    return stack.enter_context(closing(Remote(api, name, scorer, settings)))
 
 
-def _local(
-    stack: ExitStack, settings: EvalConfig, env: Env, tasks: list[Task], progress: Progress
-) -> tuple[Player, Json, list[Task]]:
-    source = locate(settings.model, registry=settings.registry)
-    progress(f"loading {settings.model}")
-    episodes, kept = stack.enter_context(sampling(source, settings, env, tasks))
-    model = {"name": source.name, "sha256": source.fingerprint}
-    return Local(episodes, settings.temperature), model, kept
+def _describe(
+    settings: EvalConfig, env: Env, model: Remote | Source, tasks: list[Task], out: Path
+) -> Json:
+    """The fields of the summary that make up its provenance."""
+    code, added = code_of(env), (key for key in settings.rewards if ":" in key)
+    resolved = {"max_new_tokens": settings.max_new_tokens or env._max_new_tokens}
+    return {
+        "model": {"name": model.name, "sha256": None}
+        if isinstance(model, Remote)
+        else model.described(stored_head(out)[0].get("model")),
+        "data": described(settings.data, tasks),
+        "grader": {
+            "name": " + ".join(filter(None, [settings.env, settings.agent, *added])),
+            "sha256": digest([code, redact(settings.env_args)]),
+            "cwd": os.path.relpath(Path.cwd(), out.resolve()),  # where its relative paths start
+        },
+        "code": code,
+        "config": redact(settings.model_dump() | resolved),
+    }
 
 
-def _complete(
+def _check_version(journal: Journal, model: Remote | Source) -> None:
+    """Our own server says which version a name stands for, so stale replies are found early."""
+    now = model.version() if isinstance(model, Remote) and journal.traces else None
+    if now and (stale := [k for k, t in journal.traces.items() if t.meta.get("model") != now]):
+        journal.forget(stale)
+
+
+def _missing(journal: Journal, tasks: list[Task], samples: int) -> list[tuple[Task, int]]:
+    return [(t, i) for t in tasks for i in range(samples) if (t.id, i) not in journal.traces]
+
+
+def _play_missing(
     journal: Journal, player: Player, tasks: list[Task], samples: int, progress: Progress
 ) -> None:
-    """Play what the journal lacks."""
-    now = player.version() if isinstance(player, Remote) and journal.rows else None
-    if now and set(_served(journal)) != {now}:
-        journal.forget(list(journal.rows))
-    earlier, names = list(journal.rows), set(_served(journal))
-    total = len(tasks) * samples
-    wanted = [(t, i) for t in tasks for i in range(samples) if (t.id, i) not in journal.rows]
-    if earlier:
-        note = "%d of %d episodes are from an earlier run in %s; --fresh plays them again"
-        log.warning(note, len(earlier), total, journal.folder)
-    if isinstance(player, Remote):
-        player.worked = bool(earlier)
-    shown = -1
+    by_id, total = {task.id: task for task in tasks}, len(tasks) * samples
+    earlier, names = list(journal.traces), set(_served(journal))
+    wanted, shown = _missing(journal, tasks, samples), -1
+    trial = max(TRIAL, PATIENCE * samples)
+    tried = bool(earlier) or total <= trial
     while wanted:
-        batches, wanted = play(player, wanted, proven=bool(earlier)), []
+        batches, wanted = play(player, wanted), []
         for traces in batches:
             # Another model behind the same name, as after a promotion, makes earlier rows useless.
             if names and (new := {t.meta.get("model") for t in traces} - names - {None}):
                 log.warning("the endpoint now answers as %s, so those are played again", new.pop())
                 journal.forget(earlier)
-                by_id, names = {task.id: task for task in tasks}, set()
-                wanted = [(by_id[task_id], sample) for task_id, sample in earlier]
+                names, wanted = set(), [(by_id[task_id], sample) for task_id, sample in earlier]
             journal.add(traces)
-            if shown != (shown := len(journal.rows) * 20 // total):
-                progress(f"evaluating: {len(journal.rows)} of {total} episodes done")
-    player.scorer.check()
+            if not tried and len(journal.traces) >= trial:
+                tried, first = True, list(journal.traces.items())
+                if pairs := [(by_id[key[0]], t) for key, t in first if t.status != "error"]:
+                    player.scorer.score(pairs)
+            if shown != (shown := len(journal.traces) * 20 // total):
+                progress(f"evaluating: {len(journal.traces)} of {total} episodes done")
+
+
+def _grade(scorer: Scorer, played: list[tuple[Task, Trace]]) -> list[Trace]:
+    traces = scorer.score(played)
+    scorer.check()  # before anything is written
+    return traces
 
 
 def _served(journal: Journal) -> list[str]:
-    return [row["meta"]["model"] for row in journal.rows.values() if "model" in row["meta"]]
+    return [trace.meta["model"] for trace in journal.traces.values() if "model" in trace.meta]
 
 
 def _check_options(settings: EvalConfig) -> None:
@@ -146,11 +183,3 @@ def _check_options(settings: EvalConfig) -> None:
             raise InputError(f"{name} is for an endpoint: give --model as a URL, https://host/v1")
     if settings.samples > 1 and not settings.temperature:
         raise InputError("greedy samples would all be the same; pass --temperature, such as 1")
-
-
-def _check_ours(out: Path) -> None:
-    """An earlier evaluation may be replaced, but nobody else's files."""
-    taken = (out / SUMMARY).exists() or (out / TRACES).exists()
-    foreign = (out / PROGRESS).exists() and not is_ours(out / PROGRESS)
-    if foreign or (taken and summary_of(out).get("kind") != "eval"):
-        raise InputError(f"{out} holds files that are not an evaluation; choose another --out")

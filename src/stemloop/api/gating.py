@@ -1,4 +1,4 @@
-"""`gate` and `leaderboard`: comparing evaluations, with no model."""
+"""`gate` and `leaderboard`: comparing evaluations, without running a model."""
 
 import logging
 from pathlib import Path
@@ -6,13 +6,15 @@ from typing import Any
 
 from stemloop.api.console import reporting
 from stemloop.api.failures import explained
+from stemloop.api.regrading import Unavailable, regrade
 from stemloop.config.evaluation import GateConfig
 from stemloop.errors import InputError
+from stemloop.evals.fairness import check_comparable, check_stored_grades
 from stemloop.evals.leaderboard import rank
 from stemloop.evals.results import GATE, PROGRESS, SUMMARY, TRACES, Result
 from stemloop.evals.verdict import decide
 from stemloop.records import Json
-from stemloop.store import files
+from stemloop.store import files, outputs
 from stemloop.store.settings import resolve
 
 log = logging.getLogger("stemloop")
@@ -34,12 +36,35 @@ def gate(
         settings = resolve(GateConfig, config, {k: v for k, v in given.items() if v} | options)
         new, old = Result(settings.candidate), Result(settings.baseline)
         out = Path(settings.out).expanduser() if settings.out else new.path / GATE
-        files.check_writable(out, folder=False)
         if out.name in (SUMMARY, TRACES, PROGRESS):
             raise InputError(f"--out can't be named {out.name}, which belongs to an evaluation")
-        verdict = decide(new, old, settings.model_copy(update={"out": str(out)}))
-        files.write_json(out, verdict)
+        inputs = [new.path / TRACES, old.path / TRACES, config]
+        with outputs.claim(out, inputs, outputs.of_kind("gate")) as access:
+            check_comparable(new, old)
+            notes = _grade_again(new, old)
+            verdict = decide(new, old, settings.model_copy(update={"out": str(out)}), notes)
+            files.write_json(out, verdict, access)
     return verdict
+
+
+def _grade_again(candidate: Result, baseline: Result) -> list[str]:
+    """Returns notes for the verdict."""
+    sides = {"candidate": candidate, "baseline": baseline}
+    stored = {name: side.outcomes for name, side in sides.items()}
+    try:
+        regrade(candidate, baseline)
+    except Unavailable as why:
+        check_stored_grades(candidate, baseline, str(why))
+        return [f"the stored grades were used, as the replies can't be graded again here: {why}"]
+    notes = []
+    for name, side in sides.items():
+        both = zip(stored[name], side.outcomes, strict=True)
+        if changed := sum(old != new and not (old.failed and new.failed) for old, new in both):
+            notes.append(
+                f"the grader now gives {changed} of the {name}'s replies another grade than "
+                f"{side.path} holds; the new grades were used"
+            )
+    return notes
 
 
 def leaderboard(*folders: str | Path) -> Json:

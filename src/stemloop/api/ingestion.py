@@ -25,7 +25,7 @@ from stemloop.data.ingest.scores import score
 from stemloop.data.ingest.spool import Spool
 from stemloop.errors import InputError, StemloopError
 from stemloop.records import Json
-from stemloop.store import files
+from stemloop.store import files, outputs
 from stemloop.store.rows import MAX_DEPTH
 from stemloop.store.settings import resolve
 from stemloop.store.stream import Depth
@@ -68,6 +68,11 @@ def ingest(
             ) from error
 
 
+def _is_ingested(row: Json) -> bool:
+    """A server's recording is in our format too, but only `ingest` notes a row's source."""
+    return "trace_format" in row and {"format", "source"} <= set(row["meta"])
+
+
 class _Ingestion:
     def __init__(self, settings: IngestConfig, spool: Spool) -> None:
         self.settings, self.spool, self.now = settings, spool, time.time()
@@ -91,9 +96,18 @@ class _Ingestion:
         return found
 
     def run(self, credential: Any, status: Callable[[str], None]) -> Json:
-        spool, named = self.spool, self.settings.sources
+        named = self.settings.sources
         paths = sources.files_of([s for s in named if not s.startswith(SERVERS)], self.out)
-        servers = list(dict.fromkeys(s for s in named if s.startswith(SERVERS)))
+        with outputs.claim(self.out, paths, outputs.every_row(_is_ingested)) as access:
+            is_ours = outputs.every_row(lambda row: "set_aside_format" in row)
+            outputs.check_replaceable(self.out.with_suffix(sources.SET_ASIDE), paths, is_ours)
+            return self._write(paths, access & outputs.access_of(named), credential, status)
+
+    def _write(
+        self, paths: list[str], access: int, credential: Any, status: Callable[[str], None]
+    ) -> Json:
+        spool = self.spool
+        servers = list(dict.fromkeys(s for s in self.settings.sources if s.startswith(SERVERS)))
         new = self._pull(servers, credential, status) if servers else None
         for path in paths:
             for record in sources.read(path):
@@ -101,10 +115,10 @@ class _Ingestion:
                 if spool.read % 100_000 == 0 and spool.read:
                     status(f"read {spool.read:,} records")
         detection.assemble(spool)
-        files.write_text(self.out, self._lines())
+        files.write_text(self.out, self._lines(), access)
         aside = self.out.with_suffix(sources.SET_ASIDE)
         if spool.reasons:
-            files.write_text(aside, spool.aside())
+            files.write_text(aside, spool.aside(), access)
         else:
             aside.unlink(missing_ok=True)
         if spool.reasons["no_content"]:

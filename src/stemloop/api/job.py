@@ -14,6 +14,7 @@ from stemloop.config.training import TrainConfig
 from stemloop.evals.health import Watch
 from stemloop.model.sources import locate
 from stemloop.records import Json, Task
+from stemloop.store.outputs import access_of, restricted
 from stemloop.store.runs import RunWriter
 from stemloop.store.trackers.tracking import check_trackers, forget, tracking
 
@@ -53,15 +54,13 @@ class Job:
         }
         if self.writer.has_trained():
             self.writer.check_same(config.model_dump(), self._inputs())
+        stack.enter_context(restricted(out, access_of([data, config.eval_data])))
 
     def _inputs(self) -> Json:
         # The fingerprint needs the weights, which a new run fetches only once all checks pass.
         sources = {"model": self.source, "teacher": self.teacher}
-        models = {k: {"name": s.name, "sha256": s.fingerprint} for k, s in sources.items() if s}
-        if (was := self.writer.manifest.get("inputs")) and self.source.matches(
-            was["model"]["sha256"]
-        ):
-            models["model"]["sha256"] = was["model"]["sha256"]
+        earlier = self.writer.manifest.get("inputs", {})
+        models = {key: s.described(earlier.get(key)) for key, s in sources.items() if s}
         return models | self._data
 
     def done(self, steps: int) -> bool:
@@ -71,7 +70,13 @@ class Job:
                 pass  # the trackers catch up
         return done
 
-    def begin(self, tokenizer: Any, sizes: dict[str, tuple[int, int]], resolved: Json) -> None:
+    def begin(
+        self,
+        tokenizer: Any,
+        sizes: dict[str, tuple[int, int]],
+        resolved: Json,
+        code: Json | None = None,
+    ) -> None:
         """Load the model. `sizes` says how many train and eval tasks fit, and of how many."""
         config, how = self.config, self.backend.load(tokenizer)
         counts = {name: kept for name, (kept, _) in sizes.items()}
@@ -79,7 +84,7 @@ class Job:
         options = config.model_dump() | {"lr": config.peak_lr} | resolved
         if not self.writer.has_trained():
             forget(self.writer.path)
-        self.writer.begin(options, self._inputs(), counts, self.source.root.fingerprint)
+        self.writer.begin(options, self._inputs(), counts, self.source.root.fingerprint, code)
         noun = "conversations" if self.writer.kind == "sft" else "tasks"
         note = "training %s on %d %s, %d held out (%s)"
         log.info(note, config.model, counts["train"], noun, counts["eval"], how)

@@ -17,20 +17,24 @@ from stemloop.api.ingestion import ingest
 from stemloop.api.pipeline_options import OBJECTS, STAGES, complete, decisive, stage_options
 from stemloop.api.promotion import alias_of, promote
 from stemloop.api.scaling import launched
-from stemloop.api.setup import configure
+from stemloop.api.setup import configure, described
 from stemloop.api.supervised import sft
-from stemloop.api.training import grpo
+from stemloop.api.training import grpo, training_tasks
 from stemloop.config.pipeline import LoopConfig
+from stemloop.config.training import GrpoConfig
 from stemloop.envs.base import Env
 from stemloop.envs.loading import read_tasks
+from stemloop.envs.source_hash import code_of
 from stemloop.errors import InputError, StemloopError
 from stemloop.evals.figures import slices_of
-from stemloop.evals.graders import grader_of
+from stemloop.evals.journal import stored_head
 from stemloop.model.sources import locate
 from stemloop.records import Json
 from stemloop.store.files import read_json
+from stemloop.store.outputs import access_of, locked, restricted
+from stemloop.store.provenance import INCIDENTAL, Provenance
 from stemloop.store.registry import Registry, is_reference, parse
-from stemloop.store.runs import Run, locked
+from stemloop.store.runs import Run, provenance_of
 from stemloop.store.stages import Stages, content_of, key_of
 from stemloop.store.traces import tasks_hash
 
@@ -66,7 +70,10 @@ def loop(*, config: str | Path | None = None, **options: Any) -> Json:
         with locked(out):
             stages = Stages(out)
             try:
-                result = Round(settings, each, env, stages, registry, name).run()
+                with restricted(
+                    out, access_of([*settings.traces, settings.data, settings.eval_data])
+                ):
+                    result = Round(settings, each, env, stages, registry, name).run()
             except InputError:
                 if stages.file.exists():
                     stages.note(training=False)  # more traces may be the cure
@@ -96,7 +103,7 @@ class Round:
             raise InputError("too few traces to hold any out for the gate; set eval_data")
         hashes = [tasks_hash(read_tasks(self.env, source)) for source in (tasks, held_out)]
         slices_of(read_tasks(self.env, held_out), self.options["eval"]["slices"])
-        graders = {stage: self._grader(stage) for stage in ("grpo", "eval")}
+        graders = {stage: self._grader(stage) for stage in ("grpo", "eval")}  # both must load
         if holes := self._audit(tasks, held_out, hashes):
             return {"outcome": "hole", "holes": holes}
 
@@ -114,20 +121,23 @@ class Round:
         model = self._train("grpo", grpo, model, tasks, curve, inputs)
         if model is start:
             raise InputError(f"no trace is fit for sft; {folder}/dropped.jsonl says why")
-        return self._decide(model, start, held_out, key_of(hashes[1], graders["eval"]))
+        return self._decide(model, start, held_out)
 
     def _stage(
         self, name: str, inputs: object, work: Callable[[Path], Json], kept: bool = False
     ) -> Json:
-        options = self.options["eval" if name == "baseline" else name]
+        options = self.options[name]
 
         def announced(folder: Path) -> Json:
             log.info("== %s", name)
             return work(folder)
 
-        # More steps extend a run. Any other change makes a new one.
-        key = key_of(inputs, decisive(options), "steps" in options)
+        key = self._key(name, inputs)
         return self.stages.run(name, key, announced, options.get("steps") or 0, kept)
+
+    def _key(self, name: str, inputs: object) -> str:
+        """More steps extend a run. Any other change makes a new one."""
+        return key_of(inputs, decisive(self.options[name]), "steps" in self.options[name])
 
     def _leave_out(self, name: str, why: str = "turned off") -> None:
         self.stages.retire(name)
@@ -138,8 +148,7 @@ class Round:
         if stage not in self.options:
             return ""
         kind: Any = STAGES[stage][0]
-        settings, env = configure(kind, None, complete(stage, self.options[stage]))
-        return str(grader_of(env, settings)["sha256"])
+        return key_of(code_of(configure(kind, None, complete(stage, self.options[stage]))[1]))
 
     def _ingest(self) -> Path:
         sources, state = self.config.traces, self.stages.state
@@ -223,17 +232,25 @@ class Round:
         if name not in self.options:
             self._leave_out(name)
             return parent
-        options = self.options[name]
+        options, folder = self.options[name], self.stages.path / name
         held_out = {} if options.get("holdout") else {"eval_data": curve}
+        given = held_out | options | {"model": parent["name"], "data": data, "out": folder}
+        earlier = provenance_of(folder) if (folder / "config.yaml").exists() else None
+        if earlier:  # it may know the same parent by an older form of hash
+            stored = {"sha256": earlier.values["model"]}
+            parent = locate(parent["name"], registry=self.registry.path).described(stored)
 
         def work(folder: Path) -> Json:
-            run = train(**held_out | options, model=parent["name"], data=data, out=folder)
-            return {"sha256": locate(str(run.path)).fingerprint}
+            return {"sha256": locate(str(train(**given).path)).fingerprint}
 
-        result = self._stage(name, [parent["sha256"], inputs], work)
+        inputs = [parent["sha256"], inputs]
+        self.stages.adopt(
+            name, self._key(name, inputs), lambda _: _is_run_of(earlier, given, parent)
+        )
+        result = self._stage(name, inputs, work)
         return result | {"name": str(self.stages.path / name)}
 
-    def _decide(self, model: Json, start: Json, held_out: str, tasks: str) -> Json:
+    def _decide(self, model: Json, start: Json, held_out: str) -> Json:
         current, earlier = self.registry.current(self.name), self.stages.state.get("promoted") or {}
         is_current = current is not None and current["sha256"] == model["sha256"]
         if is_current or earlier.get("model") == [self.name, model["sha256"]]:
@@ -248,10 +265,7 @@ class Round:
         rival = start
         if current:
             rival = {"name": self.registry.find(self.name)[0], "sha256": current["sha256"]}
-        sides = [
-            self._evaluate(*side, held_out, tasks)
-            for side in (("eval", model), ("baseline", rival))
-        ]
+        sides = [self._evaluate(*side, held_out) for side in (("eval", model), ("baseline", rival))]
 
         def work(folder: Path) -> Json:
             folders = {
@@ -271,15 +285,31 @@ class Round:
         self.stages.shown["promote"] = "done"
         return {"outcome": "promoted", "version": event["version"], "gate": verdict}
 
-    def _evaluate(self, name: str, model: Json, held_out: str, tasks: str) -> str:
+    def _evaluate(self, name: str, model: Json, held_out: str) -> Json:
+        """`evaluate` reuses the replies that it can, and grades them again."""
+
         def work(folder: Path) -> Json:
+            log.info("== %s", name)
             summary = evaluate(
                 **self.options["eval"], model=model["name"], data=held_out, out=folder
             )
             return {"sha256": content_of(folder / "traces.jsonl"), "errors": summary["errors"]}
 
-        inputs = [model["sha256"], tasks]
-        result = self._stage(name, inputs, work)
-        if result["errors"]:  # so that the next call tries those episodes again
-            self.stages.state["stages"][name]["result"] = None
-        return key_of(inputs, result)
+        stored = stored_head(self.stages.path / name)[0].get("model")
+        source = locate(model["name"], registry=self.registry.path)
+        if stored and not source.matches(stored["sha256"]):
+            self.stages.retire(name)
+        return self.stages.repeat(name, work)
+
+
+def _is_run_of(stored: Provenance | None, options: Json, parent: Json) -> bool:
+    """Would GRPO with these options make the run that has this provenance?"""
+    settings, env = configure(GrpoConfig, None, options)
+    train, held_out = training_tasks(settings, env)
+    inputs = {"model": parent, "data": described(settings.data, train)}
+    inputs["eval_data"] = described(settings.eval_data, held_out)
+    if settings.teacher:
+        inputs["teacher"] = locate(settings.teacher, registry=settings.registry).described()
+    limit = settings.max_new_tokens or env._max_new_tokens
+    resolved = settings.model_dump() | {"lr": settings.peak_lr, "max_new_tokens": limit}
+    return bool(stored and not Provenance.of(resolved, inputs).changes_since(stored, ~INCIDENTAL))

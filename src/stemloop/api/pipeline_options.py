@@ -11,6 +11,7 @@ from stemloop.config.pipeline import LoopConfig
 from stemloop.config.training import GrpoConfig, LoraConfig, SftConfig
 from stemloop.errors import InputError
 from stemloop.records import Json
+from stemloop.store.provenance import INCIDENTAL, INPUTS, part_of
 from stemloop.store.secrets import redact
 from stemloop.store.settings import merge, nested, read_yaml
 
@@ -25,9 +26,6 @@ STAGES: dict[str, tuple[type[Section], set[str]]] = {
     "gate": (GateConfig, {"out", "candidate", "baseline"}),
 }
 OBJECTS = ("env", "agent")
-# These change how a stage runs, and not what it makes.
-INCIDENTAL = {"backend", "track", "dashboard", "registry", "save_every", "keep_checkpoints"}
-INCIDENTAL |= {"reward_workers", "max_episodes", "steps", "out", "data", "eval_data", "model"}
 
 
 def stage_options(config: LoopConfig, file: str | Path | None, objects: Json) -> dict[str, Json]:
@@ -99,4 +97,4 @@ def decisive(options: Json) -> Json:
     plain = {k: v for k, v in options.items() if k not in OBJECTS or isinstance(v, str)}
     backend = options.get("backend", {})
     plain["dtype"] = "4bit" if backend.get("quantize") == "4bit" else backend.get("dtype")
-    return dict(redact({key: value for key, value in plain.items() if key not in INCIDENTAL}))
+    return dict(redact({k: v for k, v in plain.items() if part_of(k) not in INCIDENTAL | INPUTS}))

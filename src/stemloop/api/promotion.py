@@ -1,5 +1,6 @@
 """`promote`, `rollback` and `models`."""
 
+import json
 import logging
 import shutil
 from dataclasses import asdict
@@ -19,11 +20,13 @@ from stemloop.model.sources import (
 )
 from stemloop.records import Json
 from stemloop.store import files
-from stemloop.store.registry import Entry, Registry, now, parse
+from stemloop.store.outputs import access_of
+from stemloop.store.registry import Entry, Registry, now, parse, tested_settings
 
 log = logging.getLogger("stemloop")
 
-EVIDENCE = ("verdict", "metric", "difference", "interval", "n", "candidate", "baseline", "data")
+EVIDENCE = ["verdict", "metric", "difference", "interval", "n", "candidate", "baseline", "data"]
+EVIDENCE += ["pass_rate", "notes"]
 
 
 def promote(
@@ -36,25 +39,33 @@ def promote(
 ) -> Json:
     """Copy a model into the registry, and point `name` (NAME or NAME@ALIAS) at it.
 
-    `verdict` is a gate's result for this very model, or the folder that holds it. It must have
-    passed, unless `force` is set, which is recorded.
+    `verdict` is a gate's result for this very model, or the folder that holds it. It must be a
+    pass against the version that is replaced, unless `force` is set, which is recorded.
     """
     with reporting(), explained():
         store, (name, alias) = Registry(registry), alias_of(name)
         store.check_writable()
         evidence = _evidence(Path(verdict).expanduser()) if verdict else None
         source = locate(model, registry=store.path)
+        source.check_weights()
         if (objection := _objection(evidence, source)) and not force:
-            raise InputError(f"{objection}. To promote it regardless, pass --force")
+            raise _refusal(objection)
         with store.changing(name) as entry:
             was = entry.current(alias)
-            if was and was["sha256"] == source.fingerprint:
+            if was and source.matches(was["sha256"]):
+                _register(store, entry, source)  # which mends a damaged copy
                 log.info("%s@%s is already this model", name, alias)
                 return {"name": name, "action": "none", "alias": alias, "version": was["version"]}
-            if was and evidence and _sha(evidence, "baseline") != was["sha256"]:
-                note = "the verdict's baseline is not %s@%s, the model that is being replaced"
-                log.warning(note, name, alias)
+            if evidence and was and not objection:
+                objection = _wrong_baseline(evidence, f"{name}@{was['version']}", store)
+                if objection and not force:
+                    raise _refusal(objection)
             version = _register(store, entry, source)
+            # A promotion to one alias must not change how another is served.
+            in_use = any(stack[-1] == version["version"] for stack in entry.aliases.values())
+            tested = evidence and source.matches(_sha(evidence, "candidate"))
+            if evidence and tested and not (in_use and "sampling" in version):
+                version["sampling"] = tested_settings(evidence)
             entry.aliases.setdefault(alias, []).append(version["version"])
             if not objection:
                 version["verdict"] = evidence
@@ -69,6 +80,7 @@ def rollback(name: str, *, registry: str | Path | None = None) -> Json:
     with explained(), store.changing(name) as entry:
         if len(entry.aliases[alias]) < 2:
             raise InputError(f"{name}@{alias} has no earlier version to go back to")
+        locate(f"{name}@{entry.aliases[alias][-2]}", registry=store.path).check_weights()
         return entry.note("rollback", alias, entry.aliases[alias].pop())
 
 
@@ -105,10 +117,26 @@ def _sha(evidence: Json, side: str) -> str | None:
     return ((evidence[side] or {}).get("model") or {}).get("sha256")
 
 
+def _refusal(objection: str) -> InputError:
+    return InputError(f"{objection}. To promote it regardless, pass --force")
+
+
+def _wrong_baseline(evidence: Json, replaced: str, store: Registry) -> str | None:
+    sha256, name = _sha(evidence, "baseline"), (evidence["baseline"].get("model") or {}).get("name")
+    if sha256 == store.find(replaced)[1]["sha256"]:
+        return None
+    if locate(replaced, registry=store.path).matches(sha256):
+        return None
+    return (
+        f"the verdict's baseline is {name or 'not recorded'}, and not {replaced}, which would be "
+        f"replaced: evaluate {replaced}, and gate against that"
+    )
+
+
 def _objection(evidence: Json | None, source: Source) -> str | None:
     if evidence is None:
         return "a promotion needs evidence: pass --verdict, the result of stemloop gate"
-    if _sha(evidence, "candidate") != source.fingerprint:
+    if not source.matches(_sha(evidence, "candidate")):
         return f"{evidence['path']} is not about {source.name}, or the model has changed since"
     if evidence["verdict"] != "pass":
         return f"the verdict in {evidence['path']} is {evidence['verdict']}"
@@ -117,14 +145,14 @@ def _objection(evidence: Json | None, source: Source) -> str | None:
 
 def _register(store: Registry, entry: Entry, source: Source) -> Json:
     """The version that holds this model, which is added if there is none."""
-    base = source.base
+    base, known = source.base, [v for v in entry.versions if source.matches(v["sha256"])]
     if base and not base.on_hub:
         source.check_base()
-        _copy(store, base, None)
-    _copy(store, source, store.folder(base.fingerprint) if base and not base.on_hub else None)
-    for version in entry.versions:
-        if version["sha256"] == source.fingerprint:
-            return version
+        _copy(store.folder(base.fingerprint), base, None)
+    own_base = store.folder(base.fingerprint) if base and not base.on_hub else None
+    _copy(store.folder(known[0]["sha256"] if known else source.fingerprint), source, own_base)
+    if known:
+        return known[0]
     entry.versions.append(
         {
             "version": len(entry.versions) + 1,
@@ -139,15 +167,30 @@ def _register(store: Registry, entry: Entry, source: Source) -> Json:
     return entry.versions[-1]
 
 
-def _copy(store: Registry, source: Source, base: Path | None) -> None:
-    if (target := store.folder(source.fingerprint)).exists():
+def _copy(target: Path, source: Source, base: Path | None) -> None:
+    """Copy a model's files, unless the registry has them intact."""
+    source.check_weights()
+    origin = source.with_weights()
+    names = {file.name for kind in SMALL_FILES + WEIGHT_FILES for file in origin.glob(kind)}
+    if target.exists() and _is_copy(target, source, names - {"state.json"}):
         return
-    with files.new_folder(target) as folder:
-        origin = source.with_weights()
-        for file in {file for kind in SMALL_FILES + WEIGHT_FILES for file in origin.glob(kind)}:
-            shutil.copyfile(file, folder / file.name)
+    with files.new_folder(target, access_of(source.access_marks)) as folder:
+        for name in names:
+            shutil.copyfile(origin / name, folder / name)
         if base:
             settings = files.read_json(folder / ADAPTER_CONFIG)
             files.write_json(folder / ADAPTER_CONFIG, settings | {"base_model_name_or_path": base})
-        if Source(source.name, folder, False, source.base).fingerprint != source.fingerprint:
-            raise StemloopError(f"{source.name} changed while it was copied; repeat the command")
+        if not _is_copy(folder, source, names):
+            raise StemloopError(
+                f"{source.name} is damaged, or changed while it was copied; repeat the command"
+            )
+
+
+def _is_copy(folder: Path, source: Source, names: set[str]) -> bool:
+    try:
+        for name in names:
+            if name.endswith(".json"):
+                json.loads((folder / name).read_bytes())
+        return Source(source.name, folder, False, source.base).fingerprint == source.fingerprint
+    except (InputError, OSError, ValueError):
+        return False

@@ -15,8 +15,10 @@ from stemloop.api.teaching import fitted, load_teacher
 from stemloop.config.training import GrpoConfig
 from stemloop.envs.base import Env
 from stemloop.envs.loading import split_off
+from stemloop.envs.source_hash import code_of
 from stemloop.records import Json, Task
-from stemloop.store.runs import Run, locked
+from stemloop.store.outputs import locked
+from stemloop.store.runs import Run
 
 log = logging.getLogger("stemloop")
 
@@ -36,7 +38,7 @@ def grpo(
     with reporting() as progress, explained():
         settings, env = configure(GrpoConfig, config, options)
         launched(settings.backend)
-        train, held_out = _tasks(settings, env)
+        train, held_out = training_tasks(settings, env)
         out = Path(settings.out).expanduser()
 
         def attempt() -> None:
@@ -51,7 +53,7 @@ def grpo(
     return Run(out)
 
 
-def _tasks(config: GrpoConfig, env: Env) -> tuple[list[Task], list[Task]]:
+def training_tasks(config: GrpoConfig, env: Env) -> tuple[list[Task], list[Task]]:
     train = tasks_from(env, config.data, "train", config.seed)
     if config.holdout:
         return split_off(train, config.holdout)
@@ -68,6 +70,7 @@ def _tasks(config: GrpoConfig, env: Env) -> tuple[list[Task], list[Task]]:
 def _train(job: Job, config: GrpoConfig, env: Env, train: list[Task], held_out: list[Task]) -> None:
     # torch takes seconds to import, so it waits until the quick checks have passed.
     job.progress(f"loading {config.model}")
+    code = code_of(env)
     from stemloop.rollout.episodes import fitting
     from stemloop.train.reinforce import Grpo
 
@@ -81,7 +84,7 @@ def _train(job: Job, config: GrpoConfig, env: Env, train: list[Task], held_out: 
     )
     sizes = {"train": (len(kept), len(train)), "eval": (len(kept_out), len(held_out))}
     teacher = load_teacher(job.teacher, config, chat) if job.teacher else None
-    job.begin(chat.tokenizer, sizes, {"max_new_tokens": lengths.reply})
+    job.begin(chat.tokenizer, sizes, {"max_new_tokens": lengths.reply}, code)
     backend = job.backend
     scorer = backend.scorer(env, config, config.steps)
     learner = backend.learner(keep_reference=config.algo.kl > 0)

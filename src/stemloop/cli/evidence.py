@@ -50,7 +50,7 @@ def evaluate(
         Text, option("The variable that holds the endpoint's key.", metavar="NAME")
     ] = None,
     concurrency: Annotated[Count, option("Requests to the endpoint at once. Default 8.")] = None,
-    fresh: Annotated[bool | None, option("Start again, and don't resume.", "--fresh")] = None,
+    fresh: Annotated[bool | None, option("Play every episode again.", "--fresh")] = None,
     max_new_tokens: NewTokens = None,
     seed: Seed = None,
     env_arg: EnvArgs = None,
@@ -76,7 +76,7 @@ def gate(
     protect: Annotated[
         list[str] | None, option("Slices that must not regress.", metavar="FIELD[=VALUE]")
     ] = None,
-    max_drop: Annotated[Number, option("How far those may fall. Default 0.")] = None,
+    max_drop: Annotated[Number, option("How far those, or the pass rate, may fall.")] = None,
     out: Annotated[Text, option("Default: CANDIDATE/gate.json.", metavar="FILE")] = None,
     config: Config = None,
     sets: Sets = None,

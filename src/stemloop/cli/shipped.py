@@ -8,6 +8,7 @@ from rich.text import Text
 
 from stemloop.api.console import number
 from stemloop.cli.results import rendered
+from stemloop.cli.verdicts import side_name
 from stemloop.records import Json
 
 
@@ -29,7 +30,10 @@ def evidence(verdict: Json | None) -> str:
         return "forced"
     bounds = " to ".join(number(bound, "+.3f") for bound in verdict["interval"] or [None, None])
     gain = f"{verdict['metric']} {number(verdict['difference'], '+.3f')} ({bounds})"
-    return f"{verdict['verdict']}: {gain} on {verdict['n']} tasks"
+    text = f"{verdict['verdict']}: {gain} on {verdict['n']} tasks"
+    rates = [verdict[side].get("pass_rate") for side in ("baseline", "candidate")]
+    passes = "" if None in rates else ", pass rate {:.1%} -> {:.1%}".format(*rates)
+    return f"{text}{passes}, against {side_name(verdict['baseline'])}"
 
 
 def _details(entry: Json) -> Iterator[str]:
@@ -53,6 +57,7 @@ def loop_text(result: Json) -> str:
     lines = [f"{name:<9}{state}" for name, state in result["stages"].items()]
     if result["gate"]:
         lines += [evidence(result["gate"]), *result["gate"]["reasons"]]
+        lines += [f"note: {note}" for note in result["gate"].get("notes", [])]
     lines += result["holes"]
     if result["outcome"] == "promoted":
         return "\n".join([*lines, f"promoted to {result['name']} as version {result['version']}"])

@@ -40,6 +40,8 @@ def gate_text(gate: Json) -> str:
         f"{gate['verdict'].upper()}: {gate['metric']} {means}, "
         f"{_ranged(gate['difference'], gate['interval'], '+.3f')}",
         *(f"  {reason}" for reason in gate["reasons"]),
+        f"pass rate {gate['baseline']['pass_rate']:.1%} -> {gate['candidate']['pass_rate']:.1%}",
+        *(f"{side}: {side_name(gate[side])}" for side in ("baseline", "candidate")),
         f"{gate['n']} tasks in {gate['clusters']} clusters: "
         f"{gate['better']} better, {len(gate['worse'])} worse",
         *(
@@ -50,6 +52,7 @@ def gate_text(gate: Json) -> str:
     if gate["more_tasks"]:
         new = ", in new clusters," if gate["clusters"] < gate["n"] else ""
         lines.append(f"about {gate['more_tasks']:,} more tasks{new} would settle it")
+    lines += [f"note: {note}" for note in gate["notes"]]
     rows = [
         (
             f"{s['field']}={s['value']}",
@@ -59,6 +62,11 @@ def gate_text(gate: Json) -> str:
         for s in gate["slices"]
     ]
     return "\n".join([*lines, *([_table(rows)] if rows else []), f"wrote {gate['config']['out']}"])
+
+
+def side_name(side: Json) -> str:
+    """Of a verdict's candidate or baseline."""
+    return str((side.get("model") or {}).get("name") or side.get("path"))
 
 
 def leaderboard_text(ranking: Json) -> str:

@@ -18,7 +18,7 @@ class EvalConfig(RolloutConfig, JobConfig):
     slices: Names = []
     """Fields of the tasks to break results down by, besides the usual; `--slice FIELD`."""
     fresh: bool = False
-    """Play every episode again, even those that the folder already has."""
+    """Play every episode again. The replies that the folder has move to its earlier/."""
     model_name: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
     """The model to ask for, where `model` is an endpoint's URL. Default: the only one it lists."""
     api_key_env: str | None = None
@@ -47,7 +47,7 @@ class GateConfig(Section):
     protect: Names = []
     """Slices that must not regress, each FIELD or FIELD=VALUE."""
     max_drop: Float = Field(default=0.0, ge=0)
-    """How far a protected slice may fall."""
+    """How far the pass rate, or a protected slice, may fall."""
     out: Place | None = None
     """The file for the verdict. Default: gate.json in the candidate's folder."""
 

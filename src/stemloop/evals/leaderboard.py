@@ -9,6 +9,8 @@ from stemloop.evals.figures import grouped, headline
 from stemloop.evals.results import PROGRESS, SUMMARY, TRACES, Result, digest
 from stemloop.evals.summary import mean
 from stemloop.records import Json
+from stemloop.store.outputs import EARLIER
+from stemloop.store.provenance import Part
 
 MAX_DEPTH = 6
 SHOWN = ("n", "reward", "pass_rate", "errors", "intervals", "tokens", "latency", "pass_at_k")
@@ -31,7 +33,7 @@ def rank(folders: Iterable[str | Path]) -> Json:
     boards = [
         {
             "data": {"name": None, "sha256": None} | own[0][1].part("data"),
-            "grader": {"name": own[0][1].grading.get("env"), "sha256": None}
+            "grader": {"name": own[0][1].part("config").get("env"), "sha256": None}
             | own[0][1].part("grader"),
             "rows": _ranked([row for _, _, row in own]),
         }
@@ -46,12 +48,14 @@ def evaluations_in(folder: Path) -> Iterator[Path]:
         deep = len(Path(parent).relative_to(folder).parts) >= MAX_DEPTH
         folders[:] = [] if deep else sorted(name for name in folders if name[0] != ".")
         if TRACES in names or {SUMMARY, PROGRESS} <= set(names):
+            folders[:] = [name for name in folders if name != EARLIER]
             yield Path(parent)
 
 
 def _board_of(result: Result) -> str:
     tasks = result.part("data").get("sha256") or sorted({o.task_id for o in result.outcomes})
-    return digest([tasks, result.part("grader").get("sha256") or result.grading])
+    grader = result.part("grader").get("sha256") or result.provenance.of_parts(Part.GRADER)
+    return digest([tasks, grader])
 
 
 def _row(result: Result) -> Json:

@@ -3,19 +3,20 @@
 import hashlib
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from stemloop.errors import InputError, check_version, first_line
-from stemloop.records import Json
+from stemloop.records import Json, Trace
+from stemloop.store.provenance import Provenance, of_evaluation
 from stemloop.store.rows import Row, read_rows, read_text
 from stemloop.store.traces import check_format
 
 SUMMARY, TRACES, PROGRESS, GATE = "summary.json", "traces.jsonl", "progress.jsonl", "gate.json"
 HEADER: Json = {"format": 1, "kind": "eval"}
-GRADING = ("env", "env_args", "rewards")  # the options that say how replies are graded
 MAX_REWARD = 1e100
 STATUSES = ("ok", "truncated", "error")
 
@@ -30,6 +31,8 @@ class Outcome:
     passed: bool
     slices: dict[str, str]
     prompt: str | None = None  # a hash
+    failed: bool = False  # a reward or tool raised or hung
+    cut: str | None = None  # by which limit; "reasoning" if the tokens ran out while it reasoned
 
     @property
     def family(self) -> tuple[str, str]:
@@ -52,23 +55,40 @@ class Result:
     def part(self, name: str) -> Json:
         return self.summary.get(name) or {}
 
-    @property
-    def grading(self) -> Json:
-        """All that is known of the grader in an evaluation that has no `grader` field."""
-        config = self.part("config")
-        return {key: config.get(key) or None for key in GRADING} if config else {}
+    @cached_property
+    def provenance(self) -> Provenance:
+        return of_evaluation(self.summary)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        rows = read_rows(str(self.path / TRACES))
+        if (n := self.summary.get("n", len(rows))) != len(rows):
+            raise InputError(
+                f"{self.path}: {SUMMARY} describes {n} episodes, but {TRACES} has {len(rows)}"
+            )
+        return rows
 
     @cached_property
     def outcomes(self) -> list[Outcome]:
         outcomes = []
-        for row in read_rows(str(self.path / TRACES)):
+        for row in self.rows:
             with row.blamed():
                 outcomes.append(outcome_of(row))
-        if (n := self.summary.get("n", len(outcomes))) != len(outcomes):
-            raise InputError(
-                f"{self.path}: {SUMMARY} describes {n} episodes, but {TRACES} has {len(outcomes)}"
-            )
         return outcomes
+
+    @property
+    def by_task(self) -> dict[str, list[Outcome]]:
+        tasks: dict[str, list[Outcome]] = {}
+        for outcome in self.outcomes:
+            tasks.setdefault(outcome.task_id, []).append(outcome)
+        return tasks
+
+    def take_grades(self, traces: Sequence[Trace]) -> None:
+        """Use these, one for each row, in place of the stored grades."""
+        self.outcomes = [
+            replace(old, reward=new.reward, passed=new.passed, failed=new.status == "failed")
+            for old, new in zip(self.outcomes, traces, strict=True)
+        ]
 
 
 def summary_of(folder: Path) -> Json:
@@ -80,7 +100,7 @@ def summary_of(folder: Path) -> Json:
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}") from error
     check_version(summary.get("format", 1), HEADER["format"], path)
-    kinds = dict.fromkeys(("model", "data", "grader", "config"), dict) | {"too_long": int}
+    kinds = dict.fromkeys(("model", "data", "grader", "config", "code"), dict) | {"too_long": int}
     for key, kind in kinds.items():
         if summary.get(key) is not None and not isinstance(summary[key], kind):
             raise InputError(f"{path} is damaged: {key} is {summary[key]!r:.60}")
@@ -91,7 +111,9 @@ def outcome_of(row: Row) -> Outcome:
     check_format(row)
     if (task_id := row.get("task_id")) is None:
         raise ValueError("no task_id, so it can't be paired")
-    if (status := str(row.get("status") or "ok").strip().lower()) not in STATUSES:
+    status = str(row.get("status") or "ok").strip().lower()
+    failed = status == "failed" and row.has("trace_format")  # others may mean an error by it
+    if status not in STATUSES and not failed:
         raise ValueError(
             f"status {status[:40]!r} could be an error or not; use {', '.join(STATUSES)}"
         )
@@ -115,7 +137,18 @@ def outcome_of(row: Row) -> Outcome:
         reward is not None and (reward >= 1 - 1e-9 if passed is None else bool(passed)),
         {key: label(value) for key, value in labels.items() if is_label(value)},
         digest(prompt) if prompt else None,
+        failed,
+        _cut(row, status),
     )
+
+
+def _cut(row: Row, status: str) -> str | None:
+    meta, messages = row.get("meta"), row.get("messages")
+    limit = meta.get("stopped") if isinstance(meta, dict) else None
+    if limit in ("error", "failed") or not (limit or status == "truncated"):
+        return None
+    last = str(messages[-1]) if isinstance(messages, list) and messages else ""
+    return "reasoning" if last.count("<think>") > last.count("</think>") else str(limit or "tokens")
 
 
 def is_label(value: Any) -> bool:

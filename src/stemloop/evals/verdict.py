@@ -5,9 +5,10 @@ from statistics import fmean
 
 from stemloop.config.evaluation import GateConfig
 from stemloop.errors import InputError, unknown
+from stemloop.evals.fairness import handicaps, other_settings, unfairly_cut
 from stemloop.evals.paired import MIN_CLUSTERS, bounds, more_tasks, unseen
 from stemloop.evals.pairing import Pair, pair_up
-from stemloop.evals.results import Result
+from stemloop.evals.results import Outcome, Result
 from stemloop.records import Json
 from stemloop.store.tables import plain_name
 
@@ -17,8 +18,10 @@ TIE = 1e-9
 Finding = tuple[str, str]  # a verdict and its reason
 
 
-def decide(candidate: Result, baseline: Result, config: GateConfig) -> Json:
-    pairs, worst, best = pair_up(candidate, baseline, config.metric)
+def decide(candidate: Result, baseline: Result, config: GateConfig, notes: list[str]) -> Json:
+    """`notes` say what else a reader of the verdict should know."""
+    cut = unfairly_cut(candidate, baseline)
+    pairs, worst, best = pair_up(candidate, baseline, config.metric, cut)
     spread = best - worst or 1.0
     whole = compare(pairs, spread, config.min_gain)
     # Prompts too long for both models say nothing of the difference, but they count for the floor.
@@ -26,6 +29,14 @@ def decide(candidate: Result, baseline: Result, config: GateConfig) -> Json:
     neither = max(sides["candidate"]["tasks"] + candidate.too_long - len(pairs), 0)
     overall = (whole["candidate"] * len(pairs) + worst * neither) / (len(pairs) + neither)
     findings = [gain := _gain(whole, config)]
+    findings += [("inconclusive", why) for why in handicaps(candidate, baseline)]
+    passes, objection = _pass_rate(candidate, baseline, cut, config)
+    findings += [objection] if objection and config.metric == "reward" else []
+    if cut and gain[0] == "inconclusive":
+        advice = "evaluate it with a higher limit, such as --max-new-tokens"
+        findings.insert(
+            0, ("inconclusive", f"{len(cut)} of the baseline's episodes were cut off; {advice}")
+        )
     if sides["candidate"]["errors"] == len(candidate.outcomes):
         findings.append(("fail", "every episode of the candidate errored"))
     if config.floor is not None:
@@ -40,15 +51,9 @@ def decide(candidate: Result, baseline: Result, config: GateConfig) -> Json:
         findings += [] if verdict == "pass" else [(verdict, f"{field}={value} {why}")]
     findings.sort(key=lambda finding: -SEVERITY.index(finding[0]))
     more = None
-    if findings[0][0] == gain[0] == "inconclusive":
+    if findings[0][0] == gain[0] == "inconclusive" and not cut:
         differences, families = [p.candidate - p.baseline for p in pairs], [p.family for p in pairs]
         more = more_tasks(differences, families, config.min_gain, spread)
-    notes = [
-        f"the {name} has {side['errors']} errored episodes and {side['too_long']} prompts too "
-        f"long, which count as {score:g}; repeating its eval retries the errors"
-        for (name, side), score in zip(sides.items(), (worst, best), strict=True)
-        if side["errors"] or side["too_long"]
-    ]
     worse = [pair for pair in pairs if pair.candidate < pair.baseline_low - TIE]
     return {
         "format": FORMAT,
@@ -57,7 +62,9 @@ def decide(candidate: Result, baseline: Result, config: GateConfig) -> Json:
         **{key: whole[key] for key in ("difference", "interval", "n", "clusters")},
         "metric": config.metric,
         "more_tasks": more,
-        "reasons": [why for _, why in findings] + notes,
+        "reasons": [why for _, why in findings],
+        "notes": notes + _notes(candidate, baseline, len(cut), worst, best),
+        "pass_rate": {key: passes[key] for key in ("difference", "interval")},
         "slices": slices,
         "worse": [
             {"task_id": pair.task_id, "baseline": pair.baseline_low, "candidate": pair.candidate}
@@ -92,6 +99,37 @@ def compare(pairs: Sequence[Pair], spread: float, bar: float = 0.0) -> Json:
     }
 
 
+def _pass_rate(
+    candidate: Result, baseline: Result, cut: Sequence[Outcome], config: GateConfig
+) -> tuple[Json, Finding | None]:
+    """A higher reward is no gain if fewer tasks are solved, as when only the format got better."""
+    pairs = pair_up(candidate, baseline, "pass_rate", cut)[0]
+    figures, allowed = compare(pairs, 1.0), max(config.max_drop, -config.min_gain)
+    known = [pair for pair in pairs if pair.baseline == pair.baseline_low]
+    verdict, why = _regression(compare(known, 1.0), allowed) if known else ("pass", "")
+    return figures, None if verdict == "pass" else (verdict, f"the pass rate {why}")
+
+
+def _notes(candidate: Result, baseline: Result, cut: int, worst: float, best: float) -> list[str]:
+    notes = [
+        f"{change.key} is {change.now} for the candidate, and {change.was} for the baseline"
+        for change in other_settings(candidate, baseline)
+    ]
+    for name, result, score in (("candidate", candidate, worst), ("baseline", baseline, best)):
+        side = _side(result)
+        if side["errors"] or side["too_long"]:
+            notes.append(
+                f"the {name} has {side['errors']} errored episodes and {side['too_long']} prompts "
+                f"too long, which count as {score:g}; repeating its eval retries the errors"
+            )
+        if failed := sum(outcome.failed for outcome in result.outcomes):
+            notes.append(f"a reward or tool failed on {failed} of the {name}'s episodes")
+        if count := sum(bool(outcome.cut) for outcome in result.outcomes):
+            unknown = f", of which {cut} count as {best:g}" if cut and result is baseline else ""
+            notes.append(f"{count} of the {name}'s episodes were cut off at a limit{unknown}")
+    return notes
+
+
 def _gain(whole: Json, config: GateConfig) -> Finding:
     (low, high), bar = whole["interval"], config.min_gain
     found = f"the gain in {config.metric} is between {low:+.3f} and {high:+.3f}"
@@ -113,7 +151,7 @@ def _regression(figures: Json, allowed: float) -> Finding:
     if figures["interval"][1] < -allowed:
         return "fail", fell
     if figures["difference"] < -allowed - TIE:
-        return "inconclusive", f"{fell}, which may be chance; add tasks to it, or allow --max-drop"
+        return "inconclusive", f"{fell}, which may be chance; add tasks, or allow --max-drop"
     return "pass", ""
 
 
@@ -140,7 +178,9 @@ def _side(result: Result) -> Json:
     return {
         "path": str(result.path.resolve()),
         "model": result.model,
-        "tasks": len({outcome.task_id for outcome in result.outcomes}),
+        "sampling": result.provenance.sampling if result.part("config") else None,
+        "pass_rate": fmean(outcome.passed for outcome in result.outcomes),
+        "tasks": len(result.by_task),
         "errors": sum(outcome.reward is None for outcome in result.outcomes),
         "too_long": result.too_long,
     }

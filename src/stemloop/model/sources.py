@@ -2,25 +2,25 @@
 
 import hashlib
 import json
-import logging
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stemloop.errors import InputError, check_version
+from stemloop.errors import InputError, check_version, first_line
+from stemloop.records import Json
 from stemloop.store.files import read_json
 from stemloop.store.registry import Registry, is_reference
-from stemloop.store.runs import RUN_FORMAT, checkpoints
-
-log = logging.getLogger("stemloop")
+from stemloop.store.runs import RUN_FORMAT, Run, checkpoints
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 WEIGHT_FILES = ["model*.safetensors", ADAPTER_WEIGHTS]
 SCALE = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+SHA256 = re.compile("[0-9a-f]{64}")
 IDENTITY = [*WEIGHT_FILES, "config.json", "tokenizer*.json", "chat_template.jinja"]
 
 
@@ -48,6 +48,12 @@ class Source:
         own = (self.folder / "tokenizer_config.json").exists()
         return self.folder if own else self.root.folder
 
+    @property
+    def access_marks(self) -> list[Path]:
+        """The paths whose modes say who may read it. Those of the weights don't: safetensors
+        makes every file private."""
+        return [self.folder, self.folder / (ADAPTER_CONFIG if self.base else "config.json")]
+
     def with_weights(self) -> Path:
         folder = self.folder
         if self.on_hub:
@@ -62,29 +68,48 @@ class Source:
     @cached_property
     def fingerprint(self) -> str:
         """Differs when the weights, config or tokenizer do, and stays when the folder moves."""
-        if not self.base:
-            return self.files_hash
-        settings = read_json(self.folder / ADAPTER_CONFIG)
-        scale = json.dumps([settings.get(key) or None for key in SCALE], sort_keys=True)
-        return hashlib.sha256((self.files_hash + scale).encode()).hexdigest()
+        return self._hash(_content_hash, self.base.fingerprint if self.base else "")
 
-    def matches(self, sha256: str) -> bool:
-        """Runs of the first release know an adapter by its files alone."""
-        return sha256 in (self.fingerprint, self.files_hash)
+    def matches(self, sha256: str | None) -> bool:
+        """Is that its fingerprint? Version 1 of each format may hold one that depends on how the
+        hub's cache stores the files."""
+        return sha256 == self.fingerprint or sha256 == self._version_1_fingerprint
 
     @cached_property
-    def files_hash(self) -> str:
-        if self.known:
-            return self.known
-        digest = hashlib.sha256(self.base.fingerprint.encode() if self.base else b"")
+    def _version_1_fingerprint(self) -> str:
+        return self._hash(_version_1_hash, self.base._version_1_fingerprint if self.base else "")
+
+    def described(self, stored: Json | None = None) -> Json:
+        """Its name and hash, as provenance. A `stored` hash of the same model is kept."""
+        sha256 = (stored or {}).get("sha256")
+        same = sha256 and self.matches(sha256)
+        return {"name": self.name, "sha256": sha256 if same else self.fingerprint}
+
+    def _hash(self, hash_of: Callable[[Path], str], base: str) -> str:
+        sha256 = self.known
+        if not sha256:
+            folder = self.with_weights()
+            paths = sorted(path for pattern in IDENTITY for path in folder.glob(pattern))
+            sha256 = hashlib.sha256("".join([base, *map(hash_of, paths)]).encode()).hexdigest()
+        if not self.base:
+            return sha256
+        settings = read_json(self.folder / ADAPTER_CONFIG)
+        scale = json.dumps([settings.get(key) or None for key in SCALE], sort_keys=True)
+        return hashlib.sha256((sha256 + scale).encode()).hexdigest()
+
+    def check_weights(self) -> None:
+        """Refuse weights that were cut short, or that lack a shard. Only headers are read."""
+        from safetensors import SafetensorError, safe_open
+
         folder = self.with_weights()
-        for path in sorted(p for pattern in IDENTITY for p in folder.glob(pattern)):
-            # The hub's cache names a large file by its hash.
-            if not re.fullmatch("[0-9a-f]{64}", known := path.resolve().name):
-                with path.open("rb") as file:
-                    known = hashlib.file_digest(file, "sha256").hexdigest()
-            digest.update(known.encode())
-        return digest.hexdigest()
+        paths = {path for pattern in WEIGHT_FILES for path in folder.glob(pattern)}
+        if (index := folder / "model.safetensors.index.json").exists():
+            paths |= {folder / name for name in read_json(index).get("weight_map", {}).values()}
+        for path in sorted(paths):
+            try:
+                safe_open(path, "numpy")
+            except (SafetensorError, OSError) as error:
+                raise InputError(f"{path} is damaged: {first_line(error)}") from error
 
     def check_base(self) -> None:
         """An adapter that we trained knows its base, and is wrong on any other."""
@@ -92,8 +117,22 @@ class Source:
         saved = read_json(state) if state.exists() else {}
         if was := saved.get("base_sha256"):
             check_version(saved.get("format", 1), RUN_FORMAT, state)
-        if was and self.base and not self.base.on_hub and was != self.base.fingerprint:
+        if was and self.base and not self.base.on_hub and not self.base.matches(was):
             raise InputError(f"{self.base.name} has changed since {self.name} was trained on it")
+
+
+def _content_hash(path: Path) -> str:
+    """A snapshot in the hub's cache links to a blob, and a large blob is named by its SHA-256.
+    That blob may be a link too, to a file that is named by another hash: Xet's."""
+    blob = path.readlink() if path.is_symlink() else path
+    if blob.parent.name == "blobs" and SHA256.fullmatch(blob.name):
+        return blob.name
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _version_1_hash(path: Path) -> str:
+    return name if SHA256.fullmatch(name := path.resolve().name) else _content_hash(path)
 
 
 def locate(
@@ -141,15 +180,20 @@ def _has_weights(folder: Path) -> bool:
 def _model_folder(folder: Path) -> Path:
     if not (folder / "manifest.json").exists() or (folder / "config.json").exists():
         return folder
-    if not (folder / "model").is_dir():
+    state = folder / "model" / "state.json"
+    # While a run is being extended, model/ still holds the end of its first stretch.
+    if not state.parent.is_dir() or (
+        state.exists() and _last_step(folder) > read_json(state)["step"]
+    ):
         raise InputError(
             f"the run {folder} has not finished: repeat its command, "
             "or name one of the folders in its checkpoints/"
         )
-    state, newest = folder / "model" / "state.json", max(checkpoints(folder), default=0)
-    if state.exists() and (step := read_json(state)["step"]) < newest:
-        log.warning("%s is unfinished: its model is from step %d, not %d", folder, step, newest)
-    return folder / "model"
+    return state.parent
+
+
+def _last_step(run: Path) -> int:
+    return max([0, *checkpoints(run), *(row["step"] for row in Run(run).metrics)])
 
 
 def _download(name: str, patterns: list[str], bar: bool = False) -> Path:

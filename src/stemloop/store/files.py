@@ -1,15 +1,19 @@
 """Our own files. A crash or a full disk leaves the old content or the new, never a mix."""
 
+import glob
 import json
 import os
+import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from stemloop.errors import InputError, first_line
 from stemloop.records import Json
+
+ANYONE = 0o777  # the `access` that leaves a new file's mode to the umask
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -28,7 +32,7 @@ def read_json(path: Path) -> Json:
 
 
 def _scratch(path: Path, kind: str = "partial") -> Path:
-    return path.with_name(f".{path.name}.{kind}")
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.{kind}")
 
 
 def _sync(path: Path) -> None:
@@ -40,10 +44,12 @@ def _sync(path: Path) -> None:
             os.close(handle)
 
 
-def write_text(path: Path, parts: Iterable[str]) -> None:
+def write_text(path: Path, parts: Iterable[str], access: int = ANYONE) -> None:
+    """`access` holds the permission bits that the file may have, here and below."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = _scratch(path)
     try:
+        scratch.touch(0o666 & access)
         # A lone surrogate is written as its JSON escape.
         with scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             file.writelines(parts)
@@ -53,12 +59,12 @@ def write_text(path: Path, parts: Iterable[str]) -> None:
         scratch.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, [to_json(value, indent=2), "\n"])
+def write_json(path: Path, value: Any, access: int = ANYONE) -> None:
+    write_text(path, [to_json(value, indent=2), "\n"], access)
 
 
-def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
-    write_text(path, (to_json(row) + "\n" for row in rows))
+def write_jsonl(path: Path, rows: Iterable[Any], access: int = ANYONE) -> None:
+    write_text(path, (to_json(row) + "\n" for row in rows), access)
 
 
 def append_jsonl(path: Path, row: Any) -> None:
@@ -69,14 +75,17 @@ def append_jsonl(path: Path, row: Any) -> None:
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
+def new_folder(path: Path, access: int = ANYONE) -> Iterator[Path]:
     """A scratch folder that takes the place of `path` once the block has filled it."""
     scratch = _scratch(path)
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir(parents=True)
+    scratch.mkdir(access, parents=True)
     try:
         yield scratch
+        mode = scratch.stat().st_mode
         for file in scratch.rglob("*"):
+            # Libraries differ: safetensors writes files that only their owner can read.
+            with suppress(PermissionError):  # some network drives have no modes
+                file.chmod(mode & (0o7777 if file.is_dir() else 0o666))
             _sync(file)
         remove_folder(path)
         scratch.rename(path)
@@ -88,14 +97,13 @@ def new_folder(path: Path) -> Iterator[Path]:
 def remove_folder(path: Path) -> None:
     """Rename first, so that no half-deleted folder keeps the name."""
     if path.exists():
-        old = _scratch(path, "removed")
-        shutil.rmtree(old, ignore_errors=True)
-        shutil.rmtree(path.rename(old))
+        shutil.rmtree(path.rename(_scratch(path, "removed")))
 
 
-def sweep(folder: Path) -> None:
-    """Delete the scratch files that a killed process left."""
-    for path in [*folder.glob(".*.partial"), *folder.glob(".*.removed")]:
+def sweep(folder: Path, name: str | None = None) -> None:
+    """Delete the scratch files that a killed process left: all, or those of one `name`."""
+    start = f".{glob.escape(name)}.{'[0-9a-f]' * 8}" if name else ".*"
+    for path in [*folder.glob(f"{start}.partial"), *folder.glob(f"{start}.removed")]:
         if path.is_dir():
             shutil.rmtree(path)
         else:

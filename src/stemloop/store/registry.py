@@ -2,13 +2,13 @@
 
 registry.json          the format
 models/NAME.json       versions, aliases and history; replacing it commits a change
-files/SHA256/          a model's files, by its fingerprint; never changed
+files/SHA256/          a model's files, by its fingerprint; replaced only if damaged
 """
 
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,6 +18,7 @@ from filelock import FileLock
 from stemloop.errors import InputError, check_version, unknown
 from stemloop.records import Json
 from stemloop.store import files
+from stemloop.store.provenance import of_evaluation
 
 MARK: Json = {"format": 1, "kind": "registry"}
 NAME = r"[a-z0-9][a-z0-9_.-]{0,62}"
@@ -40,6 +41,22 @@ def parse(reference: str) -> tuple[str, str]:
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def tested_settings(verdict: Json) -> Json:
+    """The sampling settings of a verdict's candidate.
+
+    An early verdict lacks them. Its evaluation has them, or else they were `eval`'s default.
+    """
+    candidate = verdict["candidate"]
+    settings = candidate.get("sampling")
+    if "sampling" not in candidate:
+        settings = {"temperature": 0.0}
+        with suppress(OSError, InputError, KeyError):
+            summary = files.read_json(Path(candidate["path"], "summary.json"))
+            if summary["model"] == candidate["model"]:
+                settings = of_evaluation(summary).sampling
+    return {key: value for key, value in (settings or {}).items() if value is not None}
 
 
 @dataclass
@@ -94,6 +111,9 @@ class Registry:
             raise InputError(f"{self.path}: {unknown('model', name, self.names())}")
         stored = _read(file)
         try:
+            for version in stored["versions"]:
+                if version["verdict"] and "sampling" not in version:
+                    version["sampling"] = tested_settings(version["verdict"])
             return Entry(name, stored["versions"], stored["aliases"], stored["history"])
         except KeyError as error:
             raise InputError(f"{file} is damaged: it has no {error}") from error

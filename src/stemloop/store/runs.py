@@ -4,18 +4,20 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from pkgutil import resolve_name
 
 import yaml
-from filelock import FileLock, Timeout
 
 from stemloop.errors import InputError, check_version
 from stemloop.records import Json, Trace
 from stemloop.store import files
+from stemloop.store.outputs import locked as locked
+from stemloop.store.provenance import INPUTS, Part, Provenance, part_of
+from stemloop.store.provenance import flat as flat
 from stemloop.store.secrets import redact
 from stemloop.store.settings import read_yaml
 from stemloop.store.traces import trace_row
@@ -25,19 +27,10 @@ log = logging.getLogger("stemloop")
 RUN_FORMAT = 1
 KINDS = ("sft", "grpo")
 LIBRARIES = ("stemloop", "torch", "transformers", "peft")
-# Options that say what a run is. The others may change when it resumes.
-FIXED = (
-    "env",
-    "env_args",
-    "rewards",
-    "template_args",
-    "eval_limit",
-    "seed",
-    "lora",
-    "teacher",
-    "agent",
-)
-UNRECORDED = ("out", "dashboard", "track")  # these have no bearing on what is learnt
+# These say what a run is. All else may change when it resumes.
+RUN_IDENTITY = INPUTS | Part.SETUP | Part.GRADER
+# After a change to these, held-out rewards can't be compared with earlier ones.
+MEASURE = Part.REWARD_CODE | Part.ENVIRONMENT_CODE | Part.LIMITS
 
 
 @dataclass(frozen=True)
@@ -74,9 +67,8 @@ class Run:
     @property
     def best(self) -> Path | None:
         """The checkpoint with the best held-out reward, loss or KL; of equals, the earliest."""
-        saved = checkpoints(self.path)
-        rows = [r for r in self.metrics if r["phase"] == "eval" and r["step"] in saved]
-        return saved[max(rows, key=_merit)["step"]] if rows else None
+        rows = _comparable_evaluations(self)
+        return checkpoints(self.path)[max(rows, key=_merit)["step"]] if rows else None
 
     def _repr_png_(self) -> bytes | None:
         """What a notebook shows. Drawing belongs to a higher layer, so it is found by name."""
@@ -85,6 +77,24 @@ class Run:
         except ImportError:  # no matplotlib: the notebook shows the plain repr
             return None
         return picture
+
+
+def _comparable_evaluations(run: Run) -> list[Json]:
+    """Those of the checkpoints that are kept, since rewards were last measured in another way."""
+    saved, changes = checkpoints(run.path), _manifest_of(run.path).get("changes", [])
+    since = max((c["step"] for c in changes if part_of(c["key"]) in MEASURE), default=-1)
+    rows = (row for row in run.metrics if row["phase"] == "eval" and row["step"] > since)
+    return [row for row in rows if row["step"] in saved]
+
+
+def _manifest_of(run: Path) -> Json:
+    return files.read_json(file) if (file := run / "manifest.json").exists() else {}
+
+
+def provenance_of(run: Path) -> Provenance:
+    manifest = _manifest_of(run)
+    config = read_yaml(run / "config.yaml")[0]
+    return Provenance.of(config, manifest["inputs"], manifest.get("code"))
 
 
 def _merit(row: Json) -> float:
@@ -98,38 +108,13 @@ def checkpoints(run: Path) -> dict[int, Path]:
     return dict(sorted((int(p.name[5:]), p) for p in found if p.name[5:].isdecimal()))
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Hold a folder. The system lets go when the process ends, however it ends."""
-    files.check_writable(folder, folder=True)
-    fresh = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout as error:
-        raise InputError(f"{folder} is in use by another process") from error
-    try:
-        yield
-    finally:
-        if not any((folder / mark).exists() for mark in ("manifest.json", "loop.json")):
-            with suppress(OSError):
-                (folder / ".lock").unlink()
-                if fresh:
-                    folder.rmdir()
-        lock.release()
-
-
 class RunWriter:
     """Use inside `locked`. A checkpoint is the commit point: what came after it is redone."""
 
     def __init__(self, path: Path, kind: str) -> None:
         self.path, self.kind, self.run = path, kind, Run(path)
-        self.manifest: Json = {}
+        self.manifest = _manifest_of(path)
         self._stamp: Json = {"format": RUN_FORMAT}  # goes into every saved model
-        file = path / "manifest.json"
-        if file.exists():
-            self.manifest = files.read_json(file)
         if (other := self.manifest.get("kind")) != kind:
             if other in KINDS:
                 raise InputError(f"{path} is a run of {other}, not {kind}; choose another --out")
@@ -149,24 +134,15 @@ class RunWriter:
 
     def check_same(self, config: Json, inputs: Json) -> None:
         """Refuse to resume on other inputs, or with options that would make it another run."""
-        was, now = self._stored_config(), flat(redact(config))
-        differences = [
-            f"{key} was {was.get(key)!r}, now {now.get(key)!r}"
-            for key in sorted(was.keys() | now.keys())
-            if key.partition(".")[0] in FIXED and was.get(key) != now.get(key)
-        ]
-        for key, new in inputs.items():
-            old = self.manifest["inputs"].get(key, new)  # an added teacher is named above
-            if old["sha256"] != new["sha256"]:
-                moved = f"{key} was {old['name']}, now {new['name']}"
-                edited = f"the content of {key} ({new['name']}) has changed"
-                differences.append(edited if old["name"] == new["name"] else moved)
-        if differences:
+        now = Provenance.of(config, inputs)
+        if changes := now.changes_since(provenance_of(self.path), RUN_IDENTITY):
             raise InputError(
-                f"can't resume {self.path}: {'; '.join(differences)}. Choose another --out"
+                f"can't resume {self.path}: {'; '.join(map(str, changes))}. Choose another --out"
             )
 
-    def begin(self, config: Json, inputs: Json, counts: Json, base: str) -> None:
+    def begin(
+        self, config: Json, inputs: Json, counts: Json, base: str, code: Json | None = None
+    ) -> None:
         """Record how the run goes on, and drop what was written after its last checkpoint."""
         for folder in (self.path, self.path / "checkpoints", self.path / "rollouts"):
             files.sweep(folder)
@@ -174,19 +150,17 @@ class RunWriter:
         self._stamp["base_sha256"] = base
         changes = self.manifest.get("changes", []) if self.started else []
         if self.started:
-            was, now = self._stored_config(), flat(config)
-            matter = (key for key in now if key in was and key.partition(".")[0] not in UNRECORDED)
-            for key in sorted(key for key in matter if was.get(key) != now[key]):
-                log.warning("resuming with %s = %r; it was %r", key, now[key], was.get(key))
-                changes.append(
-                    {"step": self.step, "key": key, "was": was.get(key), "now": now[key]}
-                )
+            now = Provenance.of(config, inputs, code)
+            for change in now.changes_since(provenance_of(self.path), ~Part.REPORTING):
+                log.warning("resuming after step %d: %s", self.step, change)
+                changes.append({"step": self.step, **change._asdict()})
         self.manifest = {
             "format": RUN_FORMAT,
             "kind": self.kind,
             "versions": {name: version(name) for name in LIBRARIES},
             "parent": inputs["model"]["name"],
             "inputs": inputs,
+            "code": code,
             "tasks": counts,
             "changes": changes,
         }
@@ -198,9 +172,6 @@ class RunWriter:
         for file in (self.path / "rollouts").glob("*-[0-9]*.jsonl"):
             if (number := file.stem.rpartition("-")[2]).isdecimal() and int(number) > last:
                 file.unlink()
-
-    def _stored_config(self) -> Json:
-        return flat(read_yaml(self.path / "config.yaml")[0])
 
     def record(self, row: Json, traces: Sequence[Trace]) -> None:
         if traces:
@@ -218,9 +189,7 @@ class RunWriter:
 
     def is_best(self, row: Json) -> bool:
         """Whether an evaluation beats those of all the checkpoints that are kept."""
-        saved = checkpoints(self.path)
-        rivals = [r for r in self.run.metrics if r["phase"] == "eval" and r["step"] in saved]
-        return all(_merit(row) > _merit(rival) for rival in rivals)
+        return all(_merit(row) > _merit(other) for other in _comparable_evaluations(self.run))
 
     def finished(self) -> bool:
         """Whether model/ holds the weights of the last checkpoint."""
@@ -242,12 +211,3 @@ class RunWriter:
         for old in list(checkpoints(self.path).values())[:-keep]:
             if old != best:
                 files.remove_folder(old)
-
-
-def flat(config: Json) -> Json:
-    found: Json = {}
-    for key, value in config.items():
-        found |= (
-            {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
-        )
-    return found

@@ -8,9 +8,9 @@ from typing import Any
 
 from stemloop.errors import InputError, check_version
 from stemloop.records import Json
-from stemloop.store import files
+from stemloop.store import files, outputs
 
-FORMAT = 1
+FORMAT = 2
 
 
 def key_of(*inputs: Any) -> str:
@@ -38,6 +38,23 @@ class Stages:
         if self.state["kind"] != "loop" or (not self.file.exists() and any(path.glob("[!.]*"))):
             raise InputError(f"{path} is not empty and is not a loop; choose another --out")
         check_version(self.state["format"], FORMAT, path)
+        if self.state["format"] == 1 and "grpo" in self.state["stages"]:
+            # That key covers a hash of bytecode, which can't be worked out any more.
+            self.state["stages"]["grpo"]["key"] = None
+        self.state["format"] = FORMAT
+
+    def adopt(self, name: str, key: str, is_current: Callable[[Path], bool]) -> None:
+        """Give a stage that has no key this one, if its folder shows that it is up to date."""
+        stage = self.state["stages"].get(name)
+        if stage and stage["key"] is None and is_current(self.path / name):
+            stage["key"] = key
+
+    def repeat(self, name: str, work: Callable[[Path], Json]) -> Json:
+        """A stage that always runs, and itself reuses what it can."""
+        before = self.state["stages"].pop(name, {}).get("result")
+        result = self.run(name, "", work, kept=True)
+        self.shown[name] = "unchanged" if result == before else "done"
+        return result
 
     def note(self, **state: Any) -> None:
         self.state |= state
@@ -66,8 +83,5 @@ class Stages:
 
     def retire(self, name: str) -> None:
         if (folder := self.path / name).exists():
-            (earlier := self.path / "earlier").mkdir(exist_ok=True)
-            taken = (path.name.rpartition("-")[2] for path in earlier.glob(f"{name}-*"))
-            number = max(map(int, filter(str.isdecimal, taken)), default=0) + 1
-            folder.rename(earlier / f"{name}-{number}")
+            folder.rename(outputs.next_earlier(self.path, name))
         self.state["stages"].pop(name, None)
