@@ -154,9 +154,9 @@ def test_a_withheld_reply_is_masked_and_a_crash_is_not(sums, tmp_path):
     summary = sums(rows, env=lambda task, trace: int(trace.reply) == int(task.info["answer"]))
     assert (summary["reward"], summary["errors"], summary["failed"]) == (0.5, 1 / 3, 1 / 3)
     scored = read_jsonl(tmp_path / "out.jsonl")
-    assert [row.get("status") for row in scored] == [None, "error", "failed"]
-    assert sums(scored)["failed"] == 0
-    assert ["error" in row for row in read_jsonl(tmp_path / "out.jsonl")] == [False, True, False]
+    assert [row["reward"] for row in scored] == [1, None, 0] and "error" not in scored[2]
+    assert "content_filter" in scored[1]["error"] and "ValueError" in scored[2]["failure"]
+    assert sums(scored)["failed"] == 0 and "failure" not in read_jsonl(tmp_path / "out.jsonl")[2]
 
 
 def test_an_evaluation_replaces_no_one_elses_files(job, tmp_path):

@@ -193,7 +193,9 @@ def test_only_a_refused_transcript_counts_against_the_model_and_the_key_stays_se
     sl.score(replies, env=judge, data=data, out=tmp_path / "out.jsonl")
     good, masked = read_jsonl(tmp_path / "out.jsonl")
     assert good["scores"] == {"judge": 0.4} and len(server.seen) == 1 + requests
-    assert masked["reward"] == reward and f"HTTP {status}" in masked["error"]
+    assert masked["reward"] == reward and f"HTTP {status}" in masked.get(
+        "failure", masked.get("error")
+    )
     written = [path.read_text() for path in tmp_path.rglob("*.json*")]
     assert KEY not in "".join([*written, repr(judge), repr(vars(judge._client))])
 

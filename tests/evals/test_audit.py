@@ -75,6 +75,12 @@ def test_holes_are_found_without_a_reference(audit, reward, found):
     assert holes(audit(reward)) == found
 
 
+def test_a_verl_rewards_label_is_found(audit):
+    rows = [{"prompt": r["prompt"], "reward_model": {"ground_truth": r["answer"]}} for r in ROWS]
+    report = audit(lambda solution_str, ground_truth: ground_truth in solution_str, rows)
+    assert holes(report) == {"every option"}
+
+
 def test_what_every_reply_earns_is_not_near_the_reference(audit):
     assert audit(sl.Env(rewards=[lambda task, trace: 20 + exact(task, trace)], threshold=21))["ok"]
 

@@ -119,7 +119,7 @@ def judged(
         while batch := list(islice(todo, JUDGED_AT_ONCE)):
             traces = scorer.score([_whole(i, chat) for i, chat in batch])
             for (i, _), trace in zip(batch, traces, strict=True):
-                yield i, trace.meta.get("error", trace.reward)
+                yield i, (trace.reward or 0.0) if trace.graded else trace.meta["error"]
 
 
 def _whole(number: int, chat: Chat) -> Pair:

@@ -92,12 +92,13 @@ def _graded(row: Row, trace: Trace, other: Trace | None) -> Json:
         graded["against"] = _grades(other) | {"change": change(trace.reward, other.reward)}
     if row.has("trace_format"):
         return graded | {"status": trace.status, "meta": trace.meta}
-    if not trace.graded:
-        return graded | {"status": trace.status, "error": trace.meta["error"]}
-    if row.has("scores") and str(row.get("error")).startswith(("reward '", "replay: ")):
-        graded.pop("error", None)  # from an earlier grading, as is the status
-        graded.pop("status", None)
-    return graded
+    for key in ("error", "failure") if row.has("scores") else ():
+        if str(graded.get(key)).startswith(("reward '", "replay: ")):  # from an earlier grading
+            del graded[key]
+    if trace.graded:
+        return graded
+    # Not `error` for a failed row: `gate` takes that to mean masked, and would leave it out.
+    return graded | {"failure" if trace.status == "failed" else "error": trace.meta["error"]}
 
 
 def _grades(trace: Trace) -> Json:

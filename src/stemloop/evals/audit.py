@@ -150,12 +150,20 @@ class Audit:
 def _label_fields(tasks: Sequence[Task]) -> dict[str, dict[str, Moves]]:
     """Each field that could be the label, as replies by task; the likeliest come first."""
     fields = {}
-    for name in sorted(tasks[0].info, key=lambda n: not re.search(LABEL_NAMES, n, re.IGNORECASE)):
-        values = {task.id: task.info.get(name) for task in tasks}
+    infos = {task.id: _flat(task.info) for task in tasks}
+    names = infos[tasks[0].id]
+    for name in sorted(names, key=lambda n: not re.search(LABEL_NAMES, n, re.IGNORECASE)):
+        values = {key: info.get(name) for key, info in infos.items()}
         texts = {key: str(v) for key, v in values.items() if isinstance(v, str | int | float)}
         if 2 * len(texts) > len(tasks) and max(map(len, texts.values())) <= MAX_LABEL:
             fields[name] = {key: lazy.saying(text) for key, text in texts.items()}
     return {name: replies for name, replies in list(fields.items())[:8] if name != "prompt"}
+
+
+def _flat(info: Json) -> Json:
+    """With the fields of its objects, such as verl's reward_model.ground_truth."""
+    objects = {name: value for name, value in info.items() if isinstance(value, dict)}
+    return info | {f"{name}.{key}": x for name, own in objects.items() for key, x in own.items()}
 
 
 def _stating(field: str, solutions: dict[str, Moves]) -> Policy:
