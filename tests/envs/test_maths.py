@@ -156,6 +156,7 @@ def test_thousands_are_read_where_commas_part_the_cells(tmp_path):
 
 UNCLEAR = {
     "2,5": "write 2.5",
+    "7,2E+12": "write 7.2E",
     "0,125": "write 0.125",
     "1,125": "1.125 or 1125",
     "#DIV/0!": "spreadsheet",

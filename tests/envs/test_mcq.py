@@ -245,3 +245,10 @@ def test_a_question_without_options_is_refused(tmp_path):
 def test_an_option_after_a_gap_is_not_lost(tmp_path):
     with pytest.raises(InputError, match="line 1: there is an option d, but no c"):
         letters(tmp_path, [{"question": "Which?", "A": "x", "B": "y", "D": "z", "answer": "B"}])
+
+
+def test_verls_rows_and_an_answer_in_a_list(tmp_path):
+    question = {"question": "Which?", "choices": ["['x', 'y']", "z"]}
+    labels = [{"reward_model": {"ground_truth": "B"}}, {"answer": ["B"]}, {"answer": "['x', 'y']"}]
+    file = write_jsonl(tmp_path / "q.jsonl", [question | label for label in labels])
+    assert [task.info["letter"] for task in read_tasks(Mcq(), file)] == ["B", "B", "A"]

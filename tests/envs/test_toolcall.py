@@ -196,6 +196,8 @@ def test_chat_rows_keep_their_own_system_prompt_and_calls(tmp_path, caplog):
     assert [task.messages for task in tasks] == [opening] * 2
     assert [task.info["expected_calls"] for task in tasks] == [[call(x=1)], [call("mul", x=2)]]
     assert "1 of 3 conversations" in caplog.text and "1 tasks expect a tool" in caplog.text
+    invented = unscored(tasks[1], call_message("", [call("mul", x=2)]))
+    assert Scorer(ToolCall()).score([(tasks[1], invented)])[0].reward == 0
 
 
 def test_calls_in_the_prompt_of_an_unlabelled_task_are_no_labels(tmp_path):

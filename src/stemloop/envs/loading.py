@@ -151,7 +151,9 @@ def split_off(
     for group in groups:
         if len(held) + len(group) <= wanted:
             held.update(group)
-    held = held or set(min(groups, key=len))
+    if not held:
+        smallest = min(groups, key=len)
+        held.update(smallest)
     if len(held) == len(set(names)):
         raise InputError(
             f"holdout={share} of {len(groups)} different conversations leaves none to train on"

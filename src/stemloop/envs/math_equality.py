@@ -17,8 +17,8 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
-import sympy
-from math_verify import parse, verify
+import sympy  # type: ignore[import-untyped]
+from math_verify import parse, verify  # type: ignore[import-untyped]
 
 MAX_MEMORY = 2**31
 MAX_DIGITS = 10**5
@@ -62,7 +62,7 @@ def _decimals(text: str, signed: bool) -> str:
 
 def _one_value(gold: Any) -> list[Any]:
     """A solution may box one value in two forms, such as 1/2 and 0.5."""
-    values = gold.args if isinstance(gold, sympy.FiniteSet) else ()
+    values = list(gold.args) if isinstance(gold, sympy.FiniteSet) else []
     return [values[0]] if values[1:] and all(_equal(values[0], v) for v in values[1:]) else []
 
 

@@ -113,7 +113,7 @@ def _from_sheet(gold: str, delimiter: str | None) -> str:
     if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", gold):
         raise ValueError(f"the answer {gold} is a spreadsheet's error")
     # Outside tables, 2,5 is two answers. Where commas are decimal, semicolons part the cells.
-    if delimiter and re.fullmatch(r"-?\d+,\d+", gold):
+    if delimiter and re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", gold):
         point, pair, whole = (gold.replace(",", mark) for mark in (".", ", ", ""))
         if not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", gold):
             raise ValueError(f"the answer {gold} is unclear; write {point}, or {pair} for a pair")

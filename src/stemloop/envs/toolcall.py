@@ -38,7 +38,8 @@ def _match(task: Task, trace: Trace, arguments: bool) -> float:
     offered = [tool["function"]["name"] for tool in task.tools]
 
     def fits(made: Json, wanted: Json) -> bool:
-        if resolve(made["name"], offered) != resolve(wanted["name"], offered):
+        name = resolve(made["name"], offered)
+        if name not in offered or name != resolve(wanted["name"], offered):
             return False
         if not arguments or (
             "accepted" in wanted and accepts(made["arguments"], wanted["accepted"])
@@ -105,7 +106,8 @@ class ToolCall(Env):
             note = "%d of %d conversations have no label or call, and give no task, such as %s"
             log.warning(note, len(idle), len(rows), idle[0].where)
         if odd := [task.id for task in tasks if not _can_be_solved(task)]:
-            log.warning("%d tasks expect a tool that is not on offer, such as %s", len(odd), odd[0])
+            note = "%d tasks expect a tool that is not on offer, so no reply passes, such as %s"
+            log.warning(note, len(odd), odd[0])
         return tasks
 
     def _read(self, row: Row) -> list[Task]:
