@@ -4,6 +4,7 @@ Run this file, or: stemloop grpo --env examples/own_reward.py:env --model M --da
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import stemloop as sl
 
 
 def correct(task: sl.Task, trace: sl.Trace) -> float:
-    return float(task.info["answer"] in trace.reply.replace(".", " ").split())
+    """Only the last number counts, so that listing many earns nothing."""
+    return float(re.findall(r"\d+", trace.reply)[-1:] == [task.info["answer"]])
 
 
 def brief(task: sl.Task, trace: sl.Trace) -> float:
