@@ -30,13 +30,14 @@ import httpx2
 import pytest
 import torch
 from released import mock_server, project
-from released.project import BUILT_AT, CPU, read_rows
+from released.project import BUILT_AT, CPU, read_json, read_rows
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import stemloop as sl
 
 RELEASED_SOURCES = "d4062f4bbb73ef08936739730573ccbad6cd2502574aff591458c0046da20e7f"
+RNG = random.Random(0)
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
@@ -47,9 +48,9 @@ import stemloop as sl
 
 def make_env(letter):
     def has_letter(task, trace):
-        return min(trace.reply.count(letter), 4) / 4
+        return float(letter in trace.reply)
 
-    return sl.Env(rewards=[has_letter], threshold=0.5)
+    return sl.Env(rewards=[has_letter])
 
 
 def is_short(task, trace):
@@ -57,7 +58,7 @@ def is_short(task, trace):
 
 
 def fragile(task, trace):
-    return trace.reply.count("z") / (0 if task.id == "t3" else 2)
+    return trace.reply.count("z") / (0 if task.id == "t3" else 1)
 
 
 def stock(item: str) -> int:
@@ -115,7 +116,16 @@ def python(*arguments):
     subprocess.run([sys.executable, *arguments], check=True)
 
 
-def make_inputs():
+def prompts(count):
+    return [" ".join("".join(RNG.sample("abcdefghijk", 4)) for _ in range(3)) for _ in range(count)]
+
+
+def chat(prompt, reply="zx"):
+    roles = {"user": prompt, "assistant": reply}
+    return {"messages": [{"role": role, "content": text} for role, text in roles.items()]}
+
+
+def make_base_model():
     names = ["<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -128,28 +138,34 @@ def make_inputs():
     sizes = {"vocab_size": len(names), "hidden_size": 16, "intermediate_size": 16}
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 4096}
     ids = {"eos_token_id": 1, "pad_token_id": 1, "bos_token_id": None}
-    LlamaForCausalLM(LlamaConfig(**sizes, **ids, initializer_range=0.4)).save_pretrained("base")
+    model = LlamaForCausalLM(LlamaConfig(**sizes, **ids, initializer_range=0.2))
+    # It learns to end its replies, mostly "ok": the gate trusts no baseline that is cut off.
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(100):
+        chats = [chat(p, r) for p, r in zip(prompts(5), ["ok"] * 3 + ["zx", "my"], strict=True)]
+        tokens = tokenizer.apply_chat_template([c["messages"] for c in chats], return_dict=False)
+        batch = torch.tensor(tokens)[:, :-1]
+        labels = torch.where(torch.arange(batch.shape[1]) < batch.shape[1] - 3, -100, batch)
+        model(batch, labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained("base")
 
-    rng = random.Random(0)
 
-    def prompts(count):
-        words = ("".join(rng.sample("abcdefghijk", 4)) for _ in range(3 * count))
-        return [" ".join(three) for three in zip(words, words, words, strict=True)]
-
-    def chat(prompt, reply="zzzz"):
-        roles = {"user": prompt, "assistant": reply}
-        return {"messages": [{"role": role, "content": text} for role, text in roles.items()]}
-
+def make_inputs():
     Path("rewards.py").write_text(REWARDS)
     Path("agent.py").write_text(AGENT)
     write_rows("train.jsonl", [{"prompt": p} for p in prompts(9)])
     write_rows("repeated.jsonl", [{"prompt": p} for p in prompts(5) * 2])
     write_rows("chats.jsonl", map(chat, prompts(10)))
     write_rows("chats-test.jsonl", map(chat, prompts(3)))
-    write_rows("repeated-chats.jsonl", [chat(p, r) for p in prompts(5) for r in ("zz", "yz")])
+    write_rows("repeated-chats.jsonl", [chat(p, r) for p in prompts(5) for r in ("zx", "my")])
+    questions = zip(prompts(6), "ABBABB", strict=True)
     write_rows(
-        "mcq.jsonl", [{"question": p, "choices": ["x", "y"], "answer": "B"} for p in prompts(6)]
+        "mcq.jsonl", [{"question": p, "A": "x", "B": "y", "answer": a} for p, a in questions]
     )
+    for name in ("train", "chats"):
+        write_rows(f"{name}-overlap.jsonl", read_rows(f"{name}.jsonl")[::4])
     tests = [
         {"id": f"t{i}", "prompt": p, "item": p.split()[i % 3 // 2], "difficulty": f"d{i % 2}"}
         for i, p in enumerate(prompts(12))
@@ -201,6 +217,7 @@ def make_evals(server):
     sl.rollback("shop")
     for name in project.EVALS:
         project.evaluate(name)
+    assert not any(read_json(f"evals/{name}/summary.json")["truncated"] for name in ("sft", "prod"))
     assert sl.gate(candidate="evals/sft", baseline="evals/prod")["verdict"] == "pass"
     sl.gate(candidate="evals/base", baseline="evals/hosted", protect=["difficulty"])
     sl.promote(model="base", name="shop@staging", force=True)
@@ -233,7 +250,7 @@ def make_traces():
         for text in ("Where is my hat?", "Cancel order 17.", "Do you sell boots?"):
             ask = {"messages": [{"role": "user", "content": text}], "temperature": 0}
             ids.append(post("chat/completions", model="shop", max_tokens=4, **ask)["id"])
-        post("feedback", id=ids[0], score=1, comment="quick", info={"answer": "zzzz"})
+        post("feedback", id=ids[0], score=1, comment="quick", info={"answer": "ok"})
         post("feedback", id=ids[1], score=0, correction="It is cancelled.")
 
     project.while_serving(talk, model="shop@staging", record="recording.jsonl")
@@ -290,7 +307,8 @@ def make_job(server):
 
 def observe():
     """What the released code makes of the project. This changes the project."""
-    found = [*Path("runs").glob("*/model"), *Path("runs").glob("*/checkpoints/*")]
+    runs = [Path("runs", name) for name in ("sft", "sft-full", "grpo", "grpo-full", "grpo-async")]
+    found = [path for run in runs for kind in ("model", "checkpoints/*") for path in run.glob(kind)]
     found += ["shop@1", "shop@2", "shop@3", "shop@prod", "shop@staging", "looped@prod"]
     found += ["exports/merged", "exports/adapter", "runs/sessions/mine"]
     recorded = {"logprobs": {str(model): project.logprobs(model) for model in found}}
@@ -330,6 +348,7 @@ def main():
     os.environ.update(project.VARIABLES, PYTHONPATH=str(Path(sl.__file__).parents[1]))
     os.environ["TMPDIR"] = tempfile.tempdir = f"{BUILT_AT}/tmp"
     with chdir(BUILT_AT), mock_server.running() as server:
+        make_base_model()
         make_inputs()
         make_runs()
         make_evals(server)

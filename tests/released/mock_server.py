@@ -29,7 +29,7 @@ class MockServer(ThreadingHTTPServer):
         if request["model"] == "judge":
             self.judged += 1
             codes = re.findall(r"VERDICT (\w+):", messages[0]["content"])
-            score = 2 * messages[1]["content"].count("z")
+            score = 8 * messages[1]["content"].count("z")
             return 200, completion(request, "\n".join(f"VERDICT {c}: {score}" for c in codes))
         prompt = next(m["content"] for m in messages if m["role"] == "user")
         self.asked.append(prompt)
@@ -41,7 +41,9 @@ class MockServer(ThreadingHTTPServer):
             function = {"name": "stock", "arguments": json.dumps({"item": prompt.split()[0]})}
             call = {"id": "call_0", "type": "function", "function": function}
             return 200, completion(request, None, tool_calls=[call])
-        return 200, completion(request, "z" * (sum(prompt.encode()) % 3) + "ok")
+        if "<answer>" in json.dumps(messages):
+            return 200, completion(request, "<think>Surely.</think><answer>B</answer>")
+        return 200, completion(request, "ok" if sum(prompt.encode()) % 4 else "zx")
 
     def answer(self, method, path, body):
         job = {"type": "SUBMISSION", "status": "RUNNING", "entrypoint": "", "submission_id": "job"}

@@ -31,16 +31,20 @@ LORA, FULL = {"lora": {"rank": 2}}, {"lora": {"rank": 0}}
 SFT = CPU | LORA | {"model": "base", "data": "chats.jsonl", "batch_size": 3, "lr": 0.02, "steps": 2}
 GRPO = CPU | LORA | LETTER | {"model": "runs/sft", "data": "train.jsonl", "lr": 0.01, "steps": 2}
 GRPO |= {"eval_data": "test.jsonl", "eval_limit": 3, "prompts_per_step": 2, "group_size": 3}
-# A name's first word is the command.
+GRPO |= {"temperature": 2.0}  # so that a group's rewards differ
+# A name's first word is the command. Those with holdout or overlap hold out prompts that they
+# also train on, as the released version allowed.
 RUNS = {
     "sft": SFT | {"steps": 14, "eval_data": "chats-test.jsonl", "eval_every": 7},
     "sft-full": SFT | FULL | {"optim": {"schedule": "cosine"}},
     "sft-holdout": SFT | {"data": "repeated-chats.jsonl", "holdout": 0.3},
+    "sft-overlap": SFT | {"eval_data": "chats-overlap.jsonl"},
     "sft-interrupted": SFT | {"steps": 4},
     "sft-killed": SFT | {"steps": 5, "save_every": 2},
     "grpo": GRPO | {"algo": {"kl": 0.1}, "rewards": {"rewards.py:is_short": 0.1}},
     "grpo-full": GRPO | FULL | {"model": "runs/sft-full"} | FROM_PYTHON,
     "grpo-holdout": GRPO | {"data": "repeated.jsonl", "eval_data": None, "holdout": 0.3},
+    "grpo-overlap": GRPO | {"eval_data": "train-overlap.jsonl"},
     "grpo-interrupted": GRPO | {"steps": 4},
     "grpo-async": GRPO | {"steps": 4, "max_staleness": 1},
     "grpo-teacher": GRPO | {"model": "base", "teacher": "runs/sft"},
@@ -57,9 +61,10 @@ EVALS = {
     "prod": LOCAL | {"model": "shop@prod"},
     "sft": LOCAL | {"model": "runs/sft"},
     "sampled": LOCAL | {"model": "runs/grpo", "temperature": 0.7, "samples": 2, "limit": 4},
-    "python": LOCAL | FROM_PYTHON,
+    "python": LOCAL | FROM_PYTHON | {"max_new_tokens": 2},
     "built-in": CPU | {"model": "base", "env": "triage", "limit": 3, "max_new_tokens": 4},
     "hosted": HOSTED,
+    "mcq": HOSTED | {"env": "mcq", "env_args": {}, "data": "mcq.jsonl"},
     "tools": HOSTED | {"env": "rewards.py:shop", "env_args": {}},
     "judged": HOSTED | {"env": "rewards.py:judged", "env_args": {}},
 }
@@ -114,9 +119,9 @@ def task_ids(run, phase, step):
     return sorted(row["task_id"] for row in read_rows(f"{run}/rollouts/{phase}-{step:06}.jsonl"))
 
 
-def logprobs(model, data=(DATUM,)):
+def logprobs(model, datum=DATUM, temperature=1.0):
     with sl.session(model, **CPU) as session:
-        return [x for row in session.logprobs(data) for x in row]
+        return session.logprobs([datum], temperature=temperature)[0]
 
 
 def session_step(session):
