@@ -19,7 +19,9 @@ from stemloop.data.curate.chats import Chat, holds_spans, read_chats
 from stemloop.data.curate.choose import Choice
 from stemloop.data.curate.exclusion import Exclusion, read_excluded
 from stemloop.data.curate.ledger import Ledger
-from stemloop.data.curate.redact import redact
+from stemloop.data.curate.presidio import Presidio
+from stemloop.data.curate.public import Survey, values_of
+from stemloop.data.curate.redact import Rules, redact
 from stemloop.data.curate.split import Split
 from stemloop.data.curate.spool import Spool, spool_in
 from stemloop.data.curate.wording import Boilerplate
@@ -27,7 +29,7 @@ from stemloop.envs.loading import load_env
 from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError
 from stemloop.records import Json
-from stemloop.store import files, secrets
+from stemloop.store import files, originals, secrets
 from stemloop.store.settings import resolve
 from stemloop.store.stream import name_of
 
@@ -50,26 +52,31 @@ def curate(traces: str | Path, *, config: str | Path | None = None, **options: A
         out = Path(settings.out).expanduser().resolve()
         inputs = [source, *settings.exclude, settings.data, settings.judge.cache]
         output.check_target(out, filter(None, inputs))
+        originals.check_ours(originals.file_beside(out))
         grader = None
         if settings.env or settings.rewards or settings.data or settings.env_args:
             grader = EnvGrader(stack.enter_context(Scorer(load_env(settings, given), settings)))
         judge = judge_of(settings.judge)
+        values_of(settings.public or ())
+        presidio = Presidio(settings.presidio) if settings.presidio else None
         excluded = [chat for file in settings.exclude for chat in read_excluded(file)]
 
         scratch = next(folder for folder in out.parents if folder.exists())
         with spool_in(scratch) as raw:
             progress(f"reading {name_of(source)}")
-            boilerplate = Boilerplate()
-            count = _read(source, raw, boilerplate, settings)
+            boilerplate, survey = Boilerplate(), Survey() if settings.redact else None
+            count = _read(source, raw, boilerplate, survey, settings)
             described = {"name": name_of(source), "sha256": _sha256(source, raw)}
             for chat in excluded:
                 boilerplate.see(chat.messages)
             boilerplate.settle()
+            rules, public = None, []
+            if survey:
+                public = survey.public() if settings.public is None else settings.public
+                rules = Rules(values_of(public), survey.usual(), presidio)
             near = settings.paraphrase_similarity
-            exclusion = (
-                Exclusion(excluded, boilerplate, near, settings.redact) if excluded else None
-            )
-            ledger = Ledger(count, settings, boilerplate, exclusion, grader)
+            exclusion = Exclusion(excluded, boilerplate, near, rules) if excluded else None
+            ledger = Ledger(count, settings, boilerplate, exclusion, grader, rules)
             clean = stack.enter_context(spool_in(scratch))
             _examine(raw, clean, ledger, progress)
         if grader:
@@ -81,17 +88,20 @@ def curate(traces: str | Path, *, config: str | Path | None = None, **options: A
         output.check_target(out, [])  # again, since that may have taken hours
         with files.new_folder(out) as folder:
             report = _report(choice, split, output.write(folder, clean, choice, split))
-            report["input"] = described
+            output.move_originals(folder, out, report["originals"])
+            report |= {"public": public, "input": described}
             report["config"] = secrets.redact(settings.model_dump(exclude={"out"}))
             files.write_json(folder / "report.json", report)
         _advise(report, choice)
     return report
 
 
-def _read(source: str, spool: Spool, boilerplate: Boilerplate, config: CurateConfig) -> int:
+def _read(
+    source: str, spool: Spool, boilerplate: Boilerplate, survey: Survey | None, config: CurateConfig
+) -> int:
     count, readable, first = 0, False, None
     has_floor = "min_feedback" in config.model_fields_set or "feedback" in config.min_scores
-    for chat in read_chats(source):
+    for chat in map(spool.add_if_small, read_chats(source)):
         if not has_floor and (rating := chat.scores.get("feedback") or 0) > 1:
             raise InputError(
                 f"{chat.where}: a feedback of {rating:g} is not on a scale of 0 to 1; "
@@ -99,7 +109,8 @@ def _read(source: str, spool: Spool, boilerplate: Boilerplate, config: CurateCon
             )
         count, readable, first = count + 1, readable or bool(chat.messages), first or chat
         boilerplate.see(chat.messages)
-        spool.add(chat)
+        if survey:
+            survey.see(chat)
     if first is None:
         raise InputError(f"{name_of(source)} has no rows")
     if not readable and holds_spans(first):
@@ -108,7 +119,7 @@ def _read(source: str, spool: Spool, boilerplate: Boilerplate, config: CurateCon
             f"first run: stemloop ingest {source} --out traces.jsonl"
         )
     if not readable:
-        raise InputError(f"no row can be read. {first.where}: {redact(first)[0].detail}")
+        raise InputError(f"no row can be read. {first.where}: {redact(first).chat.detail}")
     return count
 
 

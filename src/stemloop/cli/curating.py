@@ -43,6 +43,16 @@ def curate(
     redact: Annotated[
         bool | None, option("Replace addresses, numbers and keys. On by default.")
     ] = None,
+    public: Annotated[
+        list[str] | None,
+        option("A company's address or number, which stays. May be repeated.", metavar="CONTACT"),
+    ] = None,
+    presidio: Annotated[
+        Text, option("Replace names too, found with this spaCy pipeline.", metavar="PIPELINE")
+    ] = None,
+    originals: Annotated[
+        bool | None, option("Keep real values for tools' lookups in DIR.originals. On by default.")
+    ] = None,
     env: Annotated[
         Text, option("Keep only what passes this environment's grader.", metavar="NAME")
     ] = None,
@@ -75,9 +85,13 @@ def _text(report: Json) -> str:
         "tasks": f"{tasks['train']:,} train, {tasks['test']:,} test; "
         f"{sum(tasks['from_dropped'].values()):,} are the prompts of dropped replies",
         "redacted": _counts(report["redactions"]),
+        "public": ", ".join(report["public"]),
+        "originals": f"those of {count:,} tasks are beside the folder; keep that file private"
+        if (count := report["originals"])
+        else "",
         "version": report["sha256"][:12],
     }
-    return "\n".join(f"{name:<9} {text}" for name, text in lines.items())
+    return "\n".join(f"{name:<9} {text}" for name, text in lines.items() if text)
 
 
 COMMANDS: dict[str, Callable[..., None]] = {"curate": curate}

@@ -50,5 +50,17 @@ class CurateConfig(EnvConfig):
     limit: Int | None = Field(default=None, ge=1)
     """Keep at most N conversations, chosen to be unlike one another."""
     redact: bool = True
-    """Replace e-mail addresses, phone and card numbers, and API keys."""
+    """Replace e-mail addresses, phone, card, bank and social security numbers, and secrets."""
+    public: list[str] | None = None
+    """Addresses and numbers that stay. Default: those that many replies give as the company's."""
+    presidio: str | None = None
+    """A spaCy pipeline, such as en_core_web_lg, with which Presidio finds people's names too."""
+    originals: bool = True
+    """Keep the real values of tasks with tools in OUT.originals, so that lookups still work."""
     judge: JudgeConfig = JudgeConfig()
+
+    @model_validator(mode="after")
+    def _redacts(self) -> Self:
+        if self.presidio and not self.redact:
+            raise ValueError("presidio is part of redaction, which is turned off")
+        return self

@@ -50,6 +50,9 @@ _FORMAT_PATTERNS = [
 _PEM = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----(.{0,8000}?)(?:-----|\"|$)", re.DOTALL)
 _PEM_LINE = re.compile(r"[A-Za-z0-9+/=]{16,}")
 _BASIC = re.compile(r"""authorization[\s"'\\:=]{1,8}basic ([A-Za-z0-9+/]{8,}=*)""", re.IGNORECASE)
+_CURL = re.compile(
+    r"""curl [^\n]{0,300}?(?:-u|--user) [\\"']*[\w.@-]+:([^\s"'\\$<]{3,200})(?<!\.)"""
+)
 _BEARER = re.compile(r"bearer\s+(?=[\w+/.~-]{0,200}\d)([\w+/~-][\w+/.~-]{6,}[\w+/~-]=*)", re.I)
 
 # A password may hold / and @, so it runs to the last @ before the query.
@@ -67,7 +70,8 @@ _ASSIGNMENT = re.compile(
     (?P<link>[ ]?(?:=>?|:|\uff1a)[*]{0,2}[ \t]{0,8}|[ ](?:is|to):?[ ]|[ ])[*]{0,2}(?:\[(?=\\*["']))?
     (?:(?P<quote>\\*["'`])(?P<quoted>.{1,500}?)(?<!\\)(?P=quote)
       |(?<==)\{(?P<braced>[^{}\s"]*[^\w{}\s".:!()\[\]'][^{}"]{0,100})\}
-      |(?P<bare>[^\s"'`\\;&,<>{}\[\]()]{1,4000}+)(?![(\[]))""",
+      |(?:\\*["'`](?=[\w-]{16}))?  # a quote that never closes
+       (?P<bare>(?:[^\s"'`\\;&,<>{}\[\]()]|[;&](?=\w)(?![\w -]{1,30}=)){1,4000}+)(?![(\[]))""",
     re.VERBOSE | re.ASCII | re.DOTALL,
 )
 _SETTINGS = re.compile(r"[; ]\w[\w ]{0,30}=")  # the rest of a connection string
@@ -109,6 +113,8 @@ def find_secrets(text: str) -> list[Span]:
     spans = [*_known_keys(text, lower), *_named(text, lower)]
     if "bearer" in lower:
         spans += [match.span(1) for match in _BEARER.finditer(text)]
+    if "curl " in lower:
+        spans += [match.span(1) for match in _CURL.finditer(text)]
     if "basic " in lower:
         spans += [match.span(1) for match in _BASIC.finditer(text)]
     if "private key-" in lower:
@@ -195,6 +201,8 @@ def _is_secret(kind: Kind, place: Place, value: str, name: str) -> bool:
         return place == "url" or looks_random(value)
     if place == "url":
         return True
+    if kind == "key" and name in ("secret", "credentials") and value.isalpha() and len(value) < 12:
+        return False  # a game's secret, or fetch's credentials: "include"
     if place == "quoted":
         return len(value) > 2 and (kind == "password" or " " not in value)
     if place == "setting":

@@ -94,7 +94,9 @@ def _redacted(value: Any, name: str, found: list[str]) -> Any:
         # In api_keys: {openai: ...}, the outer name says what the values are.
         return {key: _inherited(item, name, found) for key, item in copy.items()}
     if isinstance(value, list | tuple):
-        items = [_redacted(item, _flag(value, i) or name, found) for i, item in enumerate(value)]
+        items = [_redacted(item, name, found) for item in value]
+        flags = (_flag(value, i) for i in range(len(value)))
+        items = [_redacted(x, f, found) if f else x for x, f in zip(items, flags, strict=True)]
         return items if isinstance(value, list) else tuple(items)
     if _is_secret(name, value):
         text = str(value)

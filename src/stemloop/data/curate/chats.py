@@ -15,6 +15,7 @@ from stemloop.data.conversations import ANSWERED, ASKED, conversation_of
 from stemloop.data.ingest.scores import as_feedback, is_feedback, number
 from stemloop.envs.base import prompt_of, with_system
 from stemloop.records import Json
+from stemloop.store.originals import Swap
 from stemloop.store.rows import Row, read_rows, unwrapped
 from stemloop.store.stream import Record, records
 from stemloop.store.tables import plain_name
@@ -54,6 +55,7 @@ class Chat:
     raw: Any = None  # what stood in the file, if no messages could be read from it
     reason: str = ""
     detail: str = ""
+    originals: list[Swap] = field(default_factory=list)  # what redaction replaced
 
     @property
     def info(self) -> Json:
@@ -67,6 +69,12 @@ class Chat:
     def first_reply(self) -> int:
         replies = (i for i, message in enumerate(self.messages) if message["role"] == "assistant")
         return self.start or next(replies, len(self.messages))
+
+    @property
+    def may_use_tools(self) -> bool:
+        """False only if it was answered with no tool on offer."""
+        replies = [message for message in self.messages if message["role"] == "assistant"]
+        return bool(self.tools) or not replies or any(m.get("tool_calls") for m in replies)
 
     def fail(self, reason: str, detail: str) -> None:
         """The first fault is the one reported."""
@@ -200,7 +208,7 @@ def _read_grades(chat: Chat, fields: Json) -> None:
     turns = fields.get("turns")
     ends = [t.get("finish") for t in turns if isinstance(t, dict)] if type(turns) is list else []
     ends += [fields.get("finish_reason"), chat.meta.get("finish_reason")]
-    if fields.get("status") in ("truncated", "error"):
+    if fields.get("status") in ("truncated", "failed", "error"):
         chat.status = fields["status"]
     elif any(end in CUT_OFF for end in ends):
         chat.status = "truncated"

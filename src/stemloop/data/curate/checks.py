@@ -35,7 +35,7 @@ def check_structure(chat: Chat, own: int) -> None:
     """Messages before `own` were given to the model, and are not its fault."""
     if _pairing(chat.messages[chat.first_reply : own]):
         chat.start = own  # few-shot calls, which have no results, are not to be learned
-    if chat.status == "error":
+    if chat.status in ("failed", "error"):
         chat.fail("error", str(chat.meta.get("error") or "the episode failed"))
     elif chat.status == "truncated":
         chat.reason = ""  # being cut off explains a broken call

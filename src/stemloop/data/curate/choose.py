@@ -28,7 +28,7 @@ class Choice:
         self.funnel: list[Json] = []
         self.rated = ledger.rows["verdicts"] > 0
 
-        self._step("readable", self._faulty("unreadable"))
+        self._step("readable", self._faulty("unreadable", "too_large"))
         self._step("structure", self._faulty(*BROKEN, *BROKEN_CALLS))
         # Before the ratings: a copy that was rated bad takes its unrated copies with it.
         self._step("duplicates", self._duplicates())

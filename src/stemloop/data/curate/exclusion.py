@@ -7,7 +7,8 @@ import numpy as np
 
 from stemloop.data.curate.chats import Chat, chat_of
 from stemloop.data.curate.minhash import References, sign
-from stemloop.data.curate.redact import redact
+from stemloop.data.curate.redact import Rules, redact
+from stemloop.data.curate.spool import MAX_ROW_BYTES, encoded
 from stemloop.data.curate.wording import Boilerplate, Words, masked, opening, words
 from stemloop.envs.base import PROMPT_FIELDS, prompt_of
 from stemloop.envs.mcq_rows import listed_choices
@@ -28,6 +29,8 @@ def read_excluded(source: str) -> list[Chat]:
                 chat = Chat(row.where, prompt_of(row))
         if not any(message["role"] == "user" for message in chat.messages):
             raise InputError(f"{row.where}: no user's message, so nothing to keep away from")
+        if len(encoded(chat.messages)) > MAX_ROW_BYTES:
+            raise InputError(f"{row.where}: more than {MAX_ROW_BYTES // 2**20} MB, the limit")
         chats.append(chat)
         # A short question is known by its options, which a trace would show after it.
         with suppress(ValueError):
@@ -41,7 +44,7 @@ def read_excluded(source: str) -> list[Chat]:
 
 class Exclusion:
     def __init__(
-        self, chats: Sequence[Chat], boilerplate: Boilerplate, threshold: float, redacted: bool
+        self, chats: Sequence[Chat], boilerplate: Boilerplate, threshold: float, rules: Rules | None
     ) -> None:
         self.threshold = threshold
         self.clusters = {chat.cluster: chat.where for chat in reversed(chats) if chat.cluster}
@@ -50,15 +53,16 @@ class Exclusion:
         prompts: dict[tuple[bytes, ...], str] = {}
         for chat in chats:
             stem, _ = boilerplate.stems(chat.messages)
-            requests = boilerplate.requests((redact(chat)[0] if redacted else chat).messages, stem)
-            if not requests:
-                raise InputError(f"{chat.where}: too many private values to compare it with traces")
-            text = requests[opening(requests)]
-            prompts.setdefault(tuple(masked(text)), chat.where)
-            if len(text) >= LONG:
-                by_length = self.quotes.setdefault(tuple(text[:LONG]), {})
-                by_length.setdefault(len(text), {})[b" ".join(text)] = chat.where
-            self.exact[b" ".join(text)] = chat.where
+            # Masked, a prompt is the same with real values and with any stand-ins.
+            for view in (chat, redact(chat, rules).masked) if rules else (chat,):
+                if not (requests := boilerplate.requests(view.messages, stem)):
+                    raise InputError(f"{chat.where}: can't compare it with traces: {view.detail}")
+                text = requests[opening(requests)]
+                prompts.setdefault(tuple(masked(text)), chat.where)
+                if len(text) >= LONG:
+                    by_length = self.quotes.setdefault(tuple(text[:LONG]), {})
+                    by_length.setdefault(len(text), {})[b" ".join(text)] = chat.where
+                self.exact[b" ".join(text)] = chat.where
         self.places = list(prompts.values())
         self.references = References(sign([list(text) for text in prompts]))
 

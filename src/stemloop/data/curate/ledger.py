@@ -15,7 +15,7 @@ from stemloop.data.curate.chats import Chat
 from stemloop.data.curate.checks import calls_in, check_ratings, check_structure, verdicts
 from stemloop.data.curate.exclusion import Exclusion
 from stemloop.data.curate.minhash import HASHES, sign
-from stemloop.data.curate.redact import redact
+from stemloop.data.curate.redact import Redacted, Rules, originals_in, redact
 from stemloop.data.curate.spool import encoded
 from stemloop.data.curate.wording import (
     Boilerplate,
@@ -106,8 +106,10 @@ class Ledger:
         boilerplate: Boilerplate,
         exclusion: Exclusion | None,
         grader: Grader | None,
+        rules: Rules | None,
     ) -> None:
-        self.config, self.boilerplate = config, boilerplate
+        """`rules` are those of redaction, if it is on."""
+        self.config, self.boilerplate, self.rules = config, boilerplate, rules
         self.exclusion, self.grader = exclusion, grader
         self.rows = np.zeros(count, ROW)
         self.openings, self.requests, self.replies = np.zeros((3, count, HASHES), np.uint8)
@@ -123,25 +125,29 @@ class Ledger:
         stems = [self._check(chat) for chat in chats]
         if self.grader:
             self.grader(chats)
-        clusters = [chat.cluster for chat in chats]
-        sessions = [_key(own) if (own := chat.meta.get("session")) else 0 for chat in chats]
-        chats = [self._rated(chat) for chat in chats]
-        requests = [
-            self.boilerplate.requests(chat.messages, stem) if chat.cut else {}
-            for chat, (stem, _) in zip(chats, stems, strict=True)
-        ]
-        forks = [fork for _, fork in stems]
-        measured = map(self._measure, chats, clusters, sessions, forks, requests)
+        given, results = chats, [self._rated(chat) for chat in chats]
+        chats, views = [own.chat for own in results], [own.masked for own in results]
+        starts, forks = zip(*stems, strict=True)
+        requests = list(map(self._requests, views, starts))
+        measured = map(self._measure, given, results, forks, requests)
         rows, *texts = zip(*measured, strict=True)
         self.rows[at] = list(rows)
         self.openings[at], self.requests[at], self.replies[at] = map(sign, texts)
         if self.exclusion:
-            near = enumerate(self.exclusion.near(chats, requests), at.start)
-            self.excluded |= {i: where for i, where in near if where}
+            near = self.exclusion.near(views, requests)
+            if (
+                self.rules
+            ):  # an evaluation set may hold a value that only its trace shows as private
+                as_given = self.exclusion.near(given, list(map(self._requests, given, starts)))
+                near = [one or other for one, other in zip(near, as_given, strict=True)]
+            self.excluded |= {i: where for i, where in enumerate(near, at.start) if where}
         self.faults += [sys.intern(chat.reason) for chat in chats]
         self.places += [chat.where.rpartition(", ")[2] for chat in chats]
         # A name that was redacted would be that of many clusters.
-        self.names += [n if n == c.cluster else None for n, c in zip(clusters, chats, strict=True)]
+        self.names += [
+            old.cluster if old.cluster == new.cluster else None
+            for old, new in zip(given, chats, strict=True)
+        ]
         return chats
 
     def _check(self, chat: Chat) -> tuple[int, int]:
@@ -158,19 +164,24 @@ class Ledger:
         check_structure(chat, own)
         return stem, fork
 
-    def _rated(self, chat: Chat) -> Chat:
-        if self.config.redact:
-            chat, counts = redact(chat)
-            self.redactions.update(counts)
-        check_ratings(chat, self.config)
-        return chat
+    def _requests(self, chat: Chat, stem: int) -> dict[int, Words]:
+        return self.boilerplate.requests(chat.messages, stem) if chat.cut else {}
+
+    def _rated(self, chat: Chat) -> Redacted:
+        result = redact(chat, self.rules) if self.rules else Redacted(chat, chat, Counter())
+        self.redactions.update(result.counts)
+        if not (self.config.originals and chat.may_use_tools):
+            result.chat.originals = []
+        check_ratings(result.chat, self.config)
+        return result
 
     def _measure(
-        self, chat: Chat, cluster: str | None, session: int, fork: int, requests: dict[int, Words]
+        self, given: Chat, redacted: Redacted, fork: int, requests: dict[int, Words]
     ) -> tuple[tuple[Any, ...], Words, Words, Words]:
         """Its row, and the words of its opening, its requests and its replies."""
         if not requests:
             return (0,) * len(ROW.descr), [], [], []
+        clean, chat, _ = redacted
         said, tools = _said(chat.messages), _key(chat.tools)
         first = opening(requests)
         topic = masked(requests[first])
@@ -186,22 +197,25 @@ class Ledger:
 
         labels = labels_in(chat.info)
         context = [turn for i, turn in enumerate(said[: chat.cut]) if i != first]
-        around = hash((_key(context), tools))
+        # To a tool that looks them up, two customers who ask the same are two tasks.
+        people = {old.lower() for _, _, old in originals_in(clean.messages[: chat.cut], clean)}
+        around = hash((_key(context), tools, frozenset(people)))
         request = said[first][1] if first < chat.cut else ""
         lead = self.boilerplate.lead(said[first][1])  # the same text may be put to two uses
         details = lead, _details(requests[first], request) or _figures(requests[first])
-        answer = [] if chat.reason else list(calls_in(chat.messages[chat.cut : chat.cut + 1]))
+        answer = [] if clean.reason else list(calls_in(chat.messages[chat.cut : chat.cut + 1]))
         grades = [x for x in (chat.scores.get("feedback"), chat.reward) if x is not None]
+        name = given.cluster if given.cluster == clean.cluster else None  # a hash would betray it
         row = (
             hash((_key(said), tools, chat.start)),
             hash((facts, _context(said), lead, _details(asked, ask), gist)),
             hash((around, " ".join(request.casefold().split()))),
             hash((around, details, _key(labels or answer), bool(request))),
-            hash(chat.id) if chat.id else 0,
-            hash(cluster) if cluster else 0,
-            hash(chat.task_id) if chat.task_id else 0,
-            session,
-            int.from_bytes(digest(cluster or b" ".join(topic).decode())),
+            hash(given.id) if given.id else 0,
+            hash(given.cluster) if given.cluster else 0,
+            hash(given.task_id) if given.task_id else 0,
+            _key(session) if (session := given.meta.get("session")) else 0,
+            int.from_bytes(digest(name or b" ".join(topic).decode())),
             verdicts(chat, self.config),
             max(min(sum(grades), 1e30), -1e30),
             len(chat.scores) + len(chat.info),

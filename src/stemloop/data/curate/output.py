@@ -12,10 +12,12 @@ from stemloop.data.curate.chats import Chat
 from stemloop.data.curate.checks import calls_in
 from stemloop.data.curate.choose import Choice
 from stemloop.data.curate.ledger import digest, labels_in
+from stemloop.data.curate.redact import originals_in
 from stemloop.data.curate.split import Split
 from stemloop.data.curate.spool import encoded
 from stemloop.errors import InputError, check_version
 from stemloop.records import Json, Task, Trace
+from stemloop.store import originals
 from stemloop.store.files import check_writable
 from stemloop.store.traces import task_row, trace_row
 
@@ -50,6 +52,9 @@ def write(folder: Path, chats: Iterable[Chat], choice: Choice, split: Split) -> 
             name: stack.enter_context((folder / f"{name}.jsonl").open("wb", buffering=2**20))
             for name in (*DATA, "dropped")
         }
+        (real := folder / originals.SUFFIX).touch(0o600)
+        files["originals"] = stack.enter_context(real.open("wb"))
+        files["originals"].write(encoded(originals.HEADER) + b"\n")
 
         def put(name: str, row: Json) -> None:
             files[name].write(line := encoded(row).lstrip() + b"\n")
@@ -71,6 +76,9 @@ def write(folder: Path, chats: Iterable[Chat], choice: Choice, split: Split) -> 
                 put("dropped", row | why | {"where": chat.where})
             if choice.tasks[i]:
                 task = _task(chat, bool(choice.trusted[i]))
+                if swaps := originals_in([task.messages, task.tools, task.info], chat):
+                    key = task.info[originals.FIELD] = originals.key_of(task.id, swaps)
+                    put("originals", {"key": key, "swaps": swaps})
                 put(f"{side}_tasks", task_row(task))
                 counts[f"{side}_dropped"] += not choice.kept[i]
                 counts["unlabelled"] += bool(task.tools) and not labels_in(task.info)
@@ -79,7 +87,19 @@ def write(folder: Path, chats: Iterable[Chat], choice: Choice, split: Split) -> 
     tasks["from_dropped"] = {side: counts[f"{side}_dropped"] for side in ("train", "test")}
     tasks |= {"unlabelled": counts["unlabelled"], "left_out": dict(choice.tasks_dropped)}
     version = hashlib.sha256(b"".join(part.digest() for part in hashes.values())).hexdigest()
-    return {"train": counts["train"], "test": counts["test"], "tasks": tasks, "sha256": version}
+    written = {name: counts[name] for name in ("train", "test", "originals")}
+    return written | {"tasks": tasks, "sha256": version}
+
+
+def move_originals(folder: Path, out: Path, count: int) -> None:
+    """Out of the new folder, so that sharing the data does not share them."""
+    written, target = folder / originals.SUFFIX, originals.file_beside(out)
+    originals.check_ours(target)
+    if count:
+        written.replace(target)
+    else:
+        written.unlink()
+        target.unlink(missing_ok=True)
 
 
 class _Ids:

@@ -1,52 +1,175 @@
-"""Replacing private values. Within a chat, a value always gets the same placeholder."""
+"""Replacing private values with stand-ins.
 
+A chat's stand-ins are drawn from a hash of the chat with its private values taken out. So the same
+chat always gets the same ones, different chats get different ones, and no guess at an original can
+be checked against its stand-in.
+"""
+
+import hashlib
 import json
 import re
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from random import Random
+from typing import Any, NamedTuple
 
 from stemloop.data.curate.chats import Chat
 from stemloop.data.curate.checks import call_fault
-from stemloop.data.curate.private import Found, find
-from stemloop.data.curate.spool import encoded
+from stemloop.data.curate.occurrences import Occurrences
+from stemloop.data.curate.private import Found, find, find_answers
+from stemloop.data.curate.public import preamble
+from stemloop.data.curate.spool import decoded, encoded
+from stemloop.data.curate.stand_ins import StandIns, spelled
+from stemloop.store.originals import Swap
 
 FIELDS = ("messages", "meta", "extra", "raw", "detail", "id", "task_id", "cluster")
-MAX_VALUES = 2000  # each is looked for in every text of its row
+MAX_VALUES = 2000  # each is looked for in all of its row
+DRAWS = 20
+_CONTENT_HASH = re.compile(r"[0-9a-f]{24}(~\d+)?")
 
 _find_again = lru_cache(256)(find)  # system prompts and tools recur
 
 
-class _Breaks(Exception):
-    """A placeholder in brackets can't stand where a JSON number stood."""
+@dataclass(frozen=True)
+class Rules:
+    public: frozenset[str] = frozenset()  # values that stay
+    usual: frozenset[int] = frozenset()  # hashes of the system prompts and tools that many share
+    find_more: Callable[[Iterable[str]], Iterable[Found]] | None = None
 
 
-def redact(chat: Chat) -> tuple[Chat, Counter[str]]:
-    """The chat without its private values, and how many of each kind it held."""
+class Redacted(NamedTuple):
+    chat: Chat  # with stand-ins
+    masked: Chat  # with [EMAIL_1] and the like, for comparing chats
+    counts: Counter[str]  # of values, by kind
+
+
+def redact(chat: Chat, rules: Rules = Rules()) -> Redacted:
+    if not (found := _find(chat, rules)):
+        return Redacted(chat, chat, Counter())
+    if len({one.value for one in found}) > MAX_VALUES:
+        return _emptied(chat, f"it holds more than {MAX_VALUES} private values, the limit")
+    private = {one.value: one.kind for one in found if one.value not in rules.public}
+    chat = _without_content_hashes(chat) if private else chat
+    names = (*FIELDS, "tools") if _find_again(encoded(chat.tools).decode()) else FIELDS
+    places = Occurrences(encoded({name: getattr(chat, name) for name in names}), found)
+    try:
+        masked = _masked(chat, places)
+        stand_ins = _stand_ins(chat, places, rules, encoded([masked.id, masked.messages]))
+        clean = _rebuilt(chat, places.filled(stand_ins))
+    except ValueError:
+        return _emptied(chat, "a private value can't be replaced without breaking its JSON")
+    clean.originals = [
+        (one.kind, new, one.text) for one, new in stand_ins.items() if new != one.text
+    ]
+    if detail := _spoilt(chat, clean):
+        clean.fail("redaction", detail)
+    return Redacted(clean, masked, Counter(private.values()))
+
+
+def originals_in(part: Any, chat: Chat) -> list[Swap]:
+    """Those of a redacted chat whose stand-ins are in a part of it."""
+    text = encoded(part) if chat.originals else b""
+    return [swap for swap in chat.originals if swap[1].encode() in text]
+
+
+def _find(chat: Chat, rules: Rules) -> list[Found]:
+    """Each spelling once. A number that is private anywhere in the chat is so everywhere."""
     head = chat.messages[0]["content"] if chat.messages else ""
     first = [{**message, "content": ""} for message in chat.messages[:1]]
     rest = [first, chat.messages[1:], *(getattr(chat, name) for name in FIELDS[1:])]
-    in_tools = _find_again(encoded(chat.tools).decode())
-    found = [*(_find_again if len(head) < 2**16 else find)(head), *find(encoded(rest).decode())]
-    kinds = {one.value: one.kind for one in [*found, *in_tools] if one.kind}
-    if not kinds:
-        return chat, Counter()
-    if len(kinds) > MAX_VALUES:
-        why = f"it holds more than {MAX_VALUES} private values, the limit"
-        return Chat(chat.where, reason="redaction", detail=why), Counter()
-    found = [one._replace(kind=kinds[one.value]) for one in found + in_tools if one.value in kinds]
-    fields = (*FIELDS, "tools") if in_tools else FIELDS
+    found = [
+        *(_find_again if len(head) < 2**16 else find)(head),
+        *find(encoded(rest).decode()),
+        *_find_again(encoded(chat.tools).decode()),
+        *find_answers(chat.messages),
+    ]
+    kinds = {one.value: one.kind for one in found if one.kind}
+    if rules.find_more:
+        more = list(rules.find_more(_texts([chat.messages, chat.info, chat.raw, chat.meta])))
+        known = {one.text for one in found if one.value in kinds}
+        found += [one for one in more if one.text not in known]
+        kinds = {one.value: one.kind for one in more} | kinds
+    own = (Found(kinds[one.value], one.text, one.value) for one in found if one.value in kinds)
+    return list({one.text: one for one in own}.values())
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """The texts that someone wrote, also within a tool's JSON."""
+    if isinstance(value, dict):
+        structure = ("role", "id", "type", "tool_call_id", "source", "format", "model")
+        own = {key: item for key, item in value.items() if key not in structure}
+        yield from _texts(own["arguments"] if "arguments" in own else list(own.values()))
+    elif isinstance(value, list):
+        yield from (text for item in value for text in _texts(item))
+    elif isinstance(value, str):
+        try:
+            yield from _texts(json.loads(value)) if value.startswith(("{", "[")) else [value]
+        except (ValueError, RecursionError):
+            yield value
+
+
+def _without_content_hashes(chat: Chat) -> Chat:
+    """`ingest` names a row without an id by a hash of its text, which would confirm a guess."""
+    if "source" not in chat.meta:
+        return chat
+    meta = dict(chat.meta)
+    if isinstance(joined := meta.get("joined"), list):
+        meta["joined"] = [name for name in joined if not _CONTENT_HASH.fullmatch(str(name))]
+    return replace(chat, meta=meta, id=None if _CONTENT_HASH.fullmatch(chat.id or "") else chat.id)
+
+
+def _masked(chat: Chat, places: Occurrences) -> Chat:
+    numbers: dict[str, dict[str, int]] = {}
+    labels, numerals = {}, {}
+    for one in places.found:
+        own = numbers.setdefault(one.kind, {})
+        n = own.setdefault(one.value, len(own) + 1)
+        labels[one] = f"[{one.kind.upper()}_{n}]"
+        if one.text.isdigit():
+            numerals[one] = str(10 ** (len(one.text) - 1) + n)
+    endings = dict.fromkeys(places.endings, "1000")
     try:
-        clean = _Placeholders(found, shaped=False).chat(chat, fields)
-        if not _spoilt(chat, clean):
-            return clean, Counter(kinds.values())
-    except _Breaks:
-        pass
-    clean = _Placeholders(found, shaped=True).chat(chat, fields)
-    if detail := _spoilt(chat, clean):
-        clean.fail("redaction", detail)
-    return clean, Counter(kinds.values())
+        return _rebuilt(chat, places.filled(labels | endings))
+    except ValueError:  # a label in brackets can't stand where a JSON number stood
+        return _rebuilt(chat, places.filled(labels | numerals | endings))
+
+
+def _stand_ins(chat: Chat, places: Occurrences, rules: Rules, seed: bytes) -> dict[Found, str]:
+    """The usual system prompt and tools get the same ones in every chat, and so stay shared."""
+    maker, values = StandIns(), {value: value for value in rules.public}
+    usual = [text for text in preamble(chat) if hash(text) in rules.usual] if rules.usual else []
+    own = {one.text: one for one in places.found}
+    shared = [own[one.text] for text in usual for one in _find_again(text) if one.text in own]
+    for group, group_seed in ((shared, b""), (places.found, seed)):
+        rng = Random(hashlib.sha256(group_seed).digest()) if group else None
+        for one in group:
+            if rng and one.value not in values:
+                draws = (maker.draw(one, rng) for _ in range(DRAWS))
+                values[one.value] = _unused(one, draws, places, values.values())
+    texts = {
+        one: one.text if one.value in rules.public else spelled(one, values[one.value])
+        for one in places.found
+    }
+    return texts | {ending: values[ending.value][-4:] for ending in places.endings}
+
+
+def _unused(one: Found, draws: Iterable[str], places: Occurrences, taken: Iterable[str]) -> str:
+    """A stand-in must not be mistaken for anything else in the chat, least of all its original."""
+    for value in draws:
+        if value not in taken and not places.holds(spelled(one, value)):
+            break
+    return value
+
+
+def _rebuilt(chat: Chat, text: bytes) -> Chat:
+    return Chat(**vars(chat) | decoded(text))
+
+
+def _emptied(chat: Chat, why: str) -> Redacted:
+    empty = Chat(chat.where, reason="redaction", detail=why)
+    return Redacted(empty, empty, Counter())
 
 
 def _spoilt(chat: Chat, clean: Chat) -> str | None:
@@ -57,78 +180,3 @@ def _spoilt(chat: Chat, clean: Chat) -> str | None:
         if fault and not call_fault([old], chat.tools):
             return fault[1]
     return None
-
-
-class _Placeholders:
-    """[PHONE_1] or, if `shaped`, something of the value's own form, such as 100-000-0001."""
-
-    def __init__(self, found: list[Found], shaped: bool) -> None:
-        self.shaped = shaped
-        numbers: dict[str, dict[str, int]] = {}
-        swaps = {}
-        for kind, text, value in found:
-            own = numbers.setdefault(kind, {})
-            n = own.setdefault(value, len(own) + 1)
-            swaps[text] = _shape(kind, text, n) if shaped else f"[{kind.upper()}_{n}]"
-            # JSON within a string may spell the value with escapes.
-            swaps[json.dumps(text)[1:-1]] = swaps[text]
-            if kind == "email":
-                swaps[text.replace("@", "\\u0040")] = swaps[text]
-        self.swaps = sorted(swaps.items(), key=lambda swap: -len(swap[0]))
-        self.signs = [encoded(old)[1:-1] for old in swaps]
-
-    def chat(self, chat: Chat, fields: tuple[str, ...]) -> Chat:
-        return replace(chat, **{name: self.value(getattr(chat, name)) for name in fields})
-
-    def value(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self.text(value) if len(value) > 5 else value
-        if not value or not any(map(encoded(value).__contains__, self.signs)):
-            return value
-        if isinstance(value, dict):
-            return {self.value(key): self.value(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.value(item) for item in value]
-        if isinstance(value, int) and (new := self.text(str(value))) != str(value):
-            if not new.isdigit():
-                raise _Breaks
-            return int(new)
-        return value
-
-    def text(self, text: str) -> str:
-        new = text
-        for old, placeholder in self.swaps:
-            if old in new:
-                new = _swapped(new, old, placeholder)
-        if new != text and not self.shaped and _is_json(text) and not _is_json(new):
-            raise _Breaks
-        return new
-
-
-def _swapped(text: str, old: str, new: str) -> str:
-    """Digits that are part of a longer number are not the same value."""
-    if not old[-1].isdigit() or any(map(str.isalpha, old)):
-        return text.replace(old, new)
-    whole, *parts = text.split(old)
-    pieces = [whole]
-    for part in parts:
-        before = pieces[-1][-6:]
-        joined = before[-1:].isdigit() and not before.startswith("\\u")
-        pieces += [old if joined or part[:1].isdigit() else new, part]
-    return "".join(pieces)
-
-
-def _shape(kind: str, text: str, n: int) -> str:
-    if kind == "email":
-        return f"email{n}@example.com"
-    if kind == "key":
-        return f"key{n}".ljust(len(text), "x")
-    digits = iter("1" + str(n).zfill(sum(map(str.isdigit, text)) - 1))
-    return re.sub(r"\d", lambda _: next(digits), text)
-
-
-def _is_json(text: str) -> bool:
-    try:
-        return text.lstrip()[0] in "{[" and json.loads(text) is not None
-    except (ValueError, RecursionError):
-        return False

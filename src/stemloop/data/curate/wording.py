@@ -59,7 +59,7 @@ def symbols(text: str) -> str:
 
 
 def masked(text: Words) -> Words:
-    return [b"#" if is_figure(word) else word for word in text]
+    return [word if word.isalpha() or not is_figure(word) else b"#" for word in text]
 
 
 def _turns(messages: Sequence[Json]) -> Iterator[tuple[int, int]]:

@@ -126,7 +126,7 @@ def conversation(row: Json) -> Part:
     part.tools = tools_of(first(row, "tools", "functions", "available_tools"))
     part.id, part.whole = first(row, "id"), not ours or row.get("task_id") is not None
     part.meta["format"] = "stemloop" if ours else "sharegpt" if "from" in raws[0] else "chat"
-    known = row.get("status") in ("ok", "truncated", "error")
+    known = row.get("status") in ("ok", "truncated", "failed", "error")
     part.status = row["status"] if known else "ok"
     _labels(part, row, TAKEN if known else TAKEN - {"status"})
     return part

@@ -1,0 +1,141 @@
+"""Made-up values with the shape of real ones.
+
+Only a value's shape is read here. The rest is drawn from a generator that never saw the value.
+"""
+
+import importlib
+import re
+from functools import cache
+from random import Random
+from string import ascii_lowercase, ascii_uppercase, digits, hexdigits
+
+from stdnum import iban, luhn
+from stdnum.us import ssn
+
+from stemloop.data.curate.private import Found
+from stemloop.store.secret_patterns import key_prefix
+
+# These say nothing about a person, and an agent may treat them differently from a company's.
+PROVIDERS = re.compile(
+    r"(gmail|googlemail|yahoo|hotmail|outlook|live|msn|icloud|me|aol|proton|protonmail|gmx|web"
+    r"|yandex|qq|163)\.(com|me|net|de|fr|ru|co\.uk)"
+)
+SECOND_LEVELS = ("co", "com", "org", "net", "ac", "edu", "gov")  # as in .co.uk
+TRADES = ("", "", "", "mail", "net", "group", "labs", "tech", "-partners", "-online")
+LOCALES = ("en_US", "en_IN", "es_ES", "de_DE", "it_IT")
+SYMBOLS = "!*$"  # these need no escape in JSON or in a URL
+_WORDS = re.compile(r"[^\W\d_]+|\d+")
+
+
+@cache
+def _names(part: str) -> list[str]:
+    """`part` is first_names or last_names."""
+    modules = (importlib.import_module(f"faker.providers.person.{name}") for name in LOCALES)
+    names = {name.lower() for module in modules for name in getattr(module.Provider, part)}
+    return sorted(name for name in names if name.isascii() and name.isalpha() and len(name) > 2)
+
+
+class StandIns:
+    """The stand-ins of one conversation."""
+
+    def __init__(self) -> None:
+        self._domains: dict[str, str] = {}
+
+    def draw(self, found: Found, rng: Random) -> str:
+        """What takes the place of `found.value`."""
+        if found.kind == "email":
+            return self._email(found.value, rng)
+        if found.kind == "key":
+            return _key(found.value, rng)
+        if found.kind == "name":
+            return rng.choice(_names(rng.choice(("first_names", "last_names"))))
+        if found.kind == "iban":
+            account = _alike(found.value[4:], rng)
+            check = iban.calc_check_digits(f"{found.value[:2]}00{account}")
+            return f"{found.value[:2]}{check}{account}"
+        if found.kind == "id":
+            return _alike(found.value, rng)
+        return _number(found, rng)
+
+    def _email(self, address: str, rng: Random) -> str:
+        mailbox, _, domain = address.rpartition("@")
+        if domain not in self._domains:
+            self._domains[domain] = _domain(domain, rng)
+        return f"{_mailbox(mailbox, rng)}@{self._domains[domain]}"
+
+
+def spelled(found: Found, value: str) -> str:
+    """The stand-in `value`, with the capitals and separators of `found.text`."""
+    text = found.text
+    if found.kind == "key":
+        return value
+    if found.kind in ("email", "name"):
+        value = value if text.islower() else value.upper() if text.isupper() else value.capitalize()
+        return value.replace("@", "%40") if "@" not in text else value
+    # The value is the end of the number; a country code before it stays.
+    rest = list(value.lower() if text.islower() else value)
+    return "".join([rest.pop() if rest and c.isalnum() else c for c in reversed(text)][::-1])
+
+
+def _mailbox(mailbox: str, rng: Random) -> str:
+    first, last = rng.choice(_names("first_names")), rng.choice(_names("last_names"))
+    if len(re.findall(r"[^\W\d_]+", mailbox)) == 1:
+        names = [rng.choice((first, last, first + last, first[0] + last, first + last[0]))]
+    else:
+        names = [last, first]
+
+    def word(old: re.Match[str]) -> str:
+        if old[0].isdigit():
+            return _alike(old[0], rng)
+        name = names.pop() if names else rng.choice(_names("last_names"))
+        return name[0] if len(old[0]) == 1 else name
+
+    return _WORDS.sub(word, mailbox)
+
+
+def _domain(domain: str, rng: Random) -> str:
+    if PROVIDERS.fullmatch(domain):
+        return domain
+    labels = domain.split(".")
+    kept = 2 if len(labels) > 2 and labels[-2] in SECOND_LEVELS else 1
+    own = [rng.choice(_names("last_names")) for _ in labels[:-kept]]
+    return ".".join([*own[:-1], own[-1] + rng.choice(TRADES), *labels[-kept:]])
+
+
+def _number(found: Found, rng: Random) -> str:
+    """A card keeps its issuer. A phone number keeps what precedes its last nine digits."""
+    whole, count = re.sub(r"\D", "", found.text), len(found.value)
+    while True:
+        drawn = rng.choices(digits, k=count)
+        # No part starts with 0, which JSON forbids in a number, or 1, which phone plans do.
+        for start in (0, -7, -4):
+            drawn[start] = rng.choice("2345678")
+        number = whole[:-count] + "".join(drawn)
+        if found.kind == "card":
+            number = whole[:2] + number[2:-1]
+            number += luhn.calc_check_digit(number)
+        if found.kind != "ssn" or ssn.is_valid(number) or whole[:-count].strip("0"):
+            return number[-count:]
+
+
+def _alike(text: str, rng: Random) -> str:
+    """A digit for each digit, and a capital for each letter."""
+    return "".join(rng.choice(digits if c.isdigit() else ascii_uppercase) for c in text)
+
+
+def _key(key: str, rng: Random) -> str:
+    """As many capitals, digits and symbols, in another order. Separators stay where they are."""
+    prefix = key_prefix(key)
+    body = key.removeprefix(prefix)
+    own = [c for c in body if c not in "-_.= "]
+    letters = 6 if len(own) >= 16 and all(c in hexdigits for c in own) else 26
+    numerals = digits[1:] if body.isdigit() else digits  # it may be a number in JSON
+
+    def alphabet(c: str) -> str:
+        if c.isalpha():
+            return (ascii_uppercase if c.isupper() else ascii_lowercase)[:letters]
+        return numerals if c.isdigit() else c if c in "+/" else SYMBOLS
+
+    drawn = [rng.choice(each) for each in sorted(map(alphabet, own))]
+    rng.shuffle(drawn)
+    return prefix + "".join(c if c in "-_.= " else drawn.pop() for c in body)

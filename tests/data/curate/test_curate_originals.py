@@ -1,0 +1,68 @@
+"""The real values that tools look up are kept apart from the data."""
+
+import json
+import shutil
+
+import pytest
+
+import stemloop as sl
+from stemloop.envs.base import Env
+from stemloop.store.originals import real, redacted, with_originals
+from stemloop.store.rows import read_rows
+
+PEOPLE = {"Ann.Lee@acme.com": "+1 (415) 555-0132", "bo@mail.test": "+1 (212) 555-0147"}
+
+
+@pytest.fixture
+def got(curated, make):
+    rows = [
+        make.chat(f"I am {mail}, {phone}", make.call({"order": mail}), tools=make.tools, id=str(n))
+        for n, (mail, phone) in enumerate(PEOPLE.items())
+    ]
+    rows[1]["messages"] += [make.result("cy@mail.test"), {"role": "assistant", "content": "Ok."}]
+    return curated([*rows, make.chat("No tools for di@mail.test", "Ok.", id="2")], holdout=0)
+
+
+def tasks_in(file, required=True):
+    return with_originals(Env()._tasks(read_rows(str(file))), str(file), required)
+
+
+def test_originals_are_private_and_outside_the_folder(got):
+    file = got.out.with_name("out.originals")
+    assert got.report["originals"] == 2 and file.stat().st_mode & 0o077 == 0
+    assert "cy@" not in file.read_text() and "di@" not in file.read_text()  # no task needs them
+    shared = "".join(own.read_text() for own in got.out.iterdir())
+    assert not any(mail in shared or phone in shared for mail, phone in PEOPLE.items())
+
+
+def test_values_are_translated_both_ways_in_any_spelling(got):
+    task = tasks_in(got.out / "train_tasks.jsonl")[0]
+    prompt = task.messages[0]["content"]
+    assert real(task, task).messages[0]["content"] == "I am Ann.Lee@acme.com, +1 (415) 555-0132"
+    assert redacted(real(prompt, task), task) == prompt and "acme" not in repr(task)
+    mail, phone = prompt.removeprefix("I am ").split(", ")
+    digits = "".join(filter(str.isdigit, phone))
+    call = {"to": [mail.lower()], "e164": f"+{digits}", "local": int(digits[1:]), "n": 7}
+    wanted = {"to": ["ann.lee@acme.com"], "e164": "+14155550132", "local": 4155550132, "n": 7}
+    assert real(call, task) == wanted
+    assert json.loads(redacted(json.dumps(wanted), task)) == call
+
+
+def test_a_task_without_its_originals_is_refused_if_it_has_tools(got, tmp_path):
+    (tmp_path / "fixed").mkdir()
+    copy = shutil.copy(got.out / "train_tasks.jsonl", tmp_path / "fixed/tasks.jsonl")
+    assert len(tasks_in(copy, required=False)) == 3
+    with pytest.raises(sl.InputError, match=r"Copy the .originals file .*tasks.jsonl.originals"):
+        tasks_in(copy)
+    shutil.copy(tmp_path / "out.originals", tmp_path / "fixed/tasks.jsonl.originals")
+    task = tasks_in(copy)[1]
+    assert "bo@mail.test" in real(task.messages[0]["content"], task)
+
+
+def test_they_can_be_left_out_and_replace_no_other_file(got, curated, tmp_path):
+    again = curated(tmp_path / "traces.jsonl", originals=False)
+    assert not (tmp_path / "out.originals").exists() and "originals_key" not in again.text
+    (tmp_path / "out.originals").write_text("my notes")
+    with pytest.raises(sl.InputError, match="was not written by curate"):
+        curated(tmp_path / "traces.jsonl")
+    assert (tmp_path / "out.originals").read_text() == "my notes"
