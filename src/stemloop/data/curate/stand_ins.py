@@ -22,17 +22,21 @@ PROVIDERS = re.compile(
 )
 SECOND_LEVELS = ("co", "com", "org", "net", "ac", "edu", "gov")  # as in .co.uk
 TRADES = ("", "", "", "mail", "net", "group", "labs", "tech", "-partners", "-online")
-LOCALES = ("en_US", "en_IN", "es_ES", "de_DE", "it_IT")
+LOCALES = ("en_US",) * 7 + ("en_IN", "es_ES", "de_DE")  # mostly common names, as in real mail
 SYMBOLS = "!*$"  # these need no escape in JSON or in a URL
 _WORDS = re.compile(r"[^\W\d_]+|\d+")
 
 
 @cache
-def _names(part: str) -> list[str]:
-    """`part` is first_names or last_names."""
-    modules = (importlib.import_module(f"faker.providers.person.{name}") for name in LOCALES)
-    names = {name.lower() for module in modules for name in getattr(module.Provider, part)}
+def _names(locale: str, part: str) -> list[str]:
+    provider = importlib.import_module(f"faker.providers.person.{locale}").Provider
+    names = {name.lower() for name in getattr(provider, f"{part}_names")}
     return sorted(name for name in names if name.isascii() and name.isalpha() and len(name) > 2)
+
+
+def _name(part: str, rng: Random) -> str:
+    """`part` is first or last."""
+    return rng.choice(_names(rng.choice(LOCALES), part))
 
 
 class StandIns:
@@ -48,7 +52,7 @@ class StandIns:
         if found.kind == "key":
             return _key(found.value, rng)
         if found.kind == "name":
-            return rng.choice(_names(rng.choice(("first_names", "last_names"))))
+            return _name(rng.choice(("first", "last")), rng)
         if found.kind == "iban":
             account = _alike(found.value[4:], rng)
             check = iban.calc_check_digits(f"{found.value[:2]}00{account}")
@@ -78,7 +82,7 @@ def spelled(found: Found, value: str) -> str:
 
 
 def _mailbox(mailbox: str, rng: Random) -> str:
-    first, last = rng.choice(_names("first_names")), rng.choice(_names("last_names"))
+    first, last = _name("first", rng), _name("last", rng)
     if len(re.findall(r"[^\W\d_]+", mailbox)) == 1:
         names = [rng.choice((first, last, first + last, first[0] + last, first + last[0]))]
     else:
@@ -87,7 +91,7 @@ def _mailbox(mailbox: str, rng: Random) -> str:
     def word(old: re.Match[str]) -> str:
         if old[0].isdigit():
             return _alike(old[0], rng)
-        name = names.pop() if names else rng.choice(_names("last_names"))
+        name = names.pop() if names else _name("last", rng)
         return name[0] if len(old[0]) == 1 else name
 
     return _WORDS.sub(word, mailbox)
@@ -98,7 +102,7 @@ def _domain(domain: str, rng: Random) -> str:
         return domain
     labels = domain.split(".")
     kept = 2 if len(labels) > 2 and labels[-2] in SECOND_LEVELS else 1
-    own = [rng.choice(_names("last_names")) for _ in labels[:-kept]]
+    own = [_name("last", rng) for _ in labels[:-kept]]
     return ".".join([*own[:-1], own[-1] + rng.choice(TRADES), *labels[-kept:]])
 
 
