@@ -202,6 +202,7 @@ def make_runs():
                 project.train(name)
         else:
             project.train(name)
+    sl.sft(**project.SHARDED_RUN | {"backend": {"device": "cpu", "workers": 2}})
     sl.report("runs/grpo")
     sl.sft(**project.TRACKED_RUN)
     shutil.rmtree("tracked/wandb")  # the library's own files, which name the machine
@@ -313,16 +314,16 @@ def observe():
     found += ["exports/merged", "exports/adapter", "runs/sessions/mine"]
     recorded = {"logprobs": {str(model): project.logprobs(model) for model in found}}
     recorded |= {"models": sl.models()["models"], "runs": {}}
-    for name, options in reversed(project.RUNS.items()):  # each before the run that it starts from
+    for name in reversed(project.RUNS):  # each before the run that it starts from
         run = sl.Run(f"runs/{name}")
         best, step = run.best, int(max(run.path.glob("checkpoints/*")).name[5:])
-        steps = options["steps"] + (name not in project.UNFINISHED_RUNS)
-        rows = [row for row in project.train(name, steps=steps).metrics if row["step"] > step]
+        rows = [row for row in project.go_on(name).metrics if row["step"] > step]
         if name.startswith("grpo"):
             for row in rows:
                 row["task_ids"] = project.task_ids(run.path, row["phase"], row["step"])
         recorded["runs"][name] = {"best": best and best.name, "step": step, "next_rows": rows}
-    return recorded
+    rows = sl.sft(**project.SHARDED_RUN | {"steps": 4}).metrics
+    return recorded | {"sharded_losses": [row["loss"] for row in rows]}
 
 
 def pack(folder):

@@ -52,6 +52,7 @@ RUNS = {
     "grpo-built-in": GRPO | {"env": "mcq", "env_args": {}, "data": "mcq.jsonl", "eval_data": None},
 }
 UNFINISHED_RUNS = ("sft-interrupted", "sft-killed", "grpo-interrupted", "grpo-async")
+SHARDED_RUN = SFT | FULL | {"out": "sharded"}  # made by two FSDP ranks
 TRACKED_RUN = SFT | {"out": "tracked", "track": {"to": ["tensorboard", "wandb"], "wait": 300}}
 
 LOCAL = CPU | LETTER | {"model": "base", "data": "test.jsonl"}
@@ -96,6 +97,11 @@ AUDIT = {"env": "rewards.py:shop", "data": "test.jsonl", "out": "audit.json"}
 def train(name, **changes):
     command = getattr(sl, name.partition("-")[0])
     return command(**RUNS[name] | {"out": f"runs/{name}"} | changes)
+
+
+def go_on(name):
+    """Finish a run, or extend it by two steps: the second shows the optimizer's state."""
+    return train(name, steps=RUNS[name]["steps"] + 2 * (name not in UNFINISHED_RUNS))
 
 
 def evaluate(name, **changes):

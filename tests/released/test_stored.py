@@ -69,7 +69,7 @@ def test_a_run_goes_on_from_its_last_checkpoint(name, recorded):
     trained = []
     if finished:
         assert train(name, on_step=trained.append).metrics == metrics and trained == []
-    rows = train(name, steps=project.RUNS[name]["steps"] + finished).metrics
+    rows = project.go_on(name).metrics
 
     assert rows[: len(metrics)] == metrics
     assert {path: read_rows(path) for path in rollouts} == rollouts
@@ -85,6 +85,11 @@ def test_a_run_goes_on_from_its_last_checkpoint(name, recorded):
         weights = [0] * len(turn["prompt"]) + [1] * len(turn["tokens"])
         datum = sl.Datum(turn["prompt"] + turn["tokens"], weights)
         assert turn["logprobs"] == close(logprobs(checkpoint, datum, project.GRPO["temperature"]))
+
+
+def test_a_checkpoint_of_two_ranks_resumes_in_one_process(recorded):
+    rows = sl.sft(**project.SHARDED_RUN | {"steps": 4}).metrics
+    assert [row["loss"] for row in rows] == close(recorded["sharded_losses"])
 
 
 @pytest.mark.parametrize("name", ["sft-interrupted", "grpo-interrupted"])
