@@ -237,6 +237,47 @@ def test_more_gpus_are_offered_only_when_they_are_enough():
     assert "smaller model" in sl.plan(model=HUGE, gpu=4)["stages"][0]["fix"]
 
 
+@pytest.mark.parametrize(
+    ("gpu", "device", "limit"),
+    [
+        (4090, "4090", 24),
+        ("3090", "3090", 24),
+        ("5090", "5090", 32),
+        ("RTX 4090", "4090", 24),
+        ("NVIDIA GeForce RTX 3080 Ti", "3080ti", 12),
+        ("rtx4090 48GB", "4090-48", 48),
+        ("A100 80GB", "a100", 80),
+        ("a100-40", "a100-40", 40),
+        ("NVIDIA A100-SXM4-40GB", "a100-40", 40),
+        ("NVIDIA H100 80GB HBM3", "h100", 80),
+        ("H100 NVL", "h100nvl", 94),
+        ("A10G", "a10g", 24),
+        ("NVIDIA A10G 24GB", "a10g", 24),
+        ("RTX A6000", "a6000", 48),
+        ("Tesla V100-SXM2-32GB", "v100-32", 32),
+        ("Arc B580 12 GiB", "gpu", 12),
+        ("24GB", "gpu", 24),
+        (7.5, "gpu", 7.5),
+    ],
+)
+def test_a_card_is_read_by_its_name_or_its_size(gpu, device, limit):
+    (stage,) = sl.plan(model=SMALL, gpu=gpu)["stages"]
+    assert (stage["device"], stage["roles"][0]["limit"]) == (device, limit)
+
+
+@pytest.mark.parametrize(
+    "gpu", [4060, "RTX 6000", "4090GB", "24576", "4090 laptop", "GTX 480", "P40", "-24", 0, ""]
+)
+def test_an_unknown_card_is_never_taken_for_a_size(gpu):
+    with pytest.raises(sl.InputError, match="its gigabytes"):
+        sl.plan(model=SMALL, gpu=gpu)
+
+
+def test_a_card_without_bfloat16_is_planned_in_float32():
+    t4, l4 = (sl.plan(model=SMALL, gpu=gpu)["stages"][0] for gpu in ("Tesla T4", "l4"))
+    assert t4["roles"][0]["parts"]["weights"] > 1.9 * l4["roles"][0]["parts"]["weights"]
+
+
 def test_a_loop_is_planned_stage_by_stage():
     loop = {"config": ROOT / "examples/loop/loop.yaml", "command": "loop", "model": SMALL}
     sft, grpo = sl.plan(**loop, grpo={"lora": {"rank": 0}})["stages"]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,8 @@ from stemloop.config.serving import ServeConfig
 from stemloop.config.training import GrpoConfig, SftConfig
 from stemloop.envs.base import Env
 from stemloop.envs.loading import BUILT_IN
-from stemloop.errors import InputError, unknown
+from stemloop.errors import InputError
+from stemloop.model.cards import read_card
 from stemloop.model.memory import Batch, Device
 from stemloop.model.shape import Shape, on_disk, read_shape
 from stemloop.model.sources import locate
@@ -28,8 +29,6 @@ from stemloop.records import Json
 from stemloop.store.registry import parse
 from stemloop.store.settings import merge, nested, read_yaml, resolve
 
-CARDS = {"h100": 80, "h200": 141, "a100": 80, "a100-40": 40, "l40s": 48, "l4": 24, "a10": 24}
-CARDS |= {"t4": 16}
 ASSUMED_TOKENS = 4096  # in an episode that nothing in the config bounds
 
 Command = GrpoConfig | SftConfig | ServeConfig
@@ -162,15 +161,8 @@ class _Planner:
         if self.gpu is None and not cuda:
             processes = math.ceil(layout.gpus_needed(backend, samples) / self.job.nodes)
             return Device("cpu", psutil.virtual_memory().total / processes, False)
-        name = "h100" if self.gpu is None else str(self.gpu).lower()
-        try:
-            size = float(CARDS.get(name) or name.removesuffix("gb"))
-        except ValueError:
-            raise InputError(f"{unknown('gpu', name, CARDS)} (or give its gigabytes)") from None
-        if not 0 < size < 1e6:
-            raise InputError(f"gpu: should be a card's name, or its gigabytes; got {name!r}")
-        label = "cpu" if not cuda else name if name in CARDS else "gpu"
-        return Device(label, size * 1e9, cuda, bfloat16=name != "t4")
+        card = read_card("h100" if self.gpu is None else self.gpu)
+        return card if cuda else replace(card, name="cpu", cuda=False)
 
     def _shape(self, model: str, config: Command) -> Shape | None:
         folder = on_disk(model, config.registry)

@@ -20,7 +20,9 @@ def plan(
     gpus: Annotated[Count, option("GPUs on each. Default: job.gpus, else what it takes.")] = None,
     gpu: Annotated[
         Text,
-        option("h100 (default), h200, a100, a100-40, l40s, l4, a10, t4, or GB.", metavar="CARD"),
+        option(
+            "A card, as h100 (default), 4090 or a100-40; or its memory, as 24GB.", metavar="CARD"
+        ),
     ] = None,
     sets: Sets = None,
     as_json: AsJson = False,
