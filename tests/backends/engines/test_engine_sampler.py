@@ -1,5 +1,6 @@
 """Updates under way, failures, sleep, and the check against the learner."""
 
+import shutil
 import threading
 import time
 
@@ -234,10 +235,36 @@ def test_an_update_that_is_not_applied_is_found_however_small(rig, rank, monkeyp
         rig.load(3)
 
 
+def test_a_server_of_another_model_is_refused_but_not_one_of_a_copy(rig, tiny, tmp_path):
+    for other in (tiny(seed=1), "org/other"):
+        with pytest.raises(InputError, match=f"serves {other}, not {rig.model}"):
+            rig.open([rig.replica(None, model=other)], None)
+    rig.open([rig.replica(None, model=str(shutil.copytree(rig.model, tmp_path / "copy")))], None)
+    assert len(rig.sample([PROMPT], PARAMS)[0].tokens) == 8
+
+
+def test_a_server_that_kept_the_weights_of_another_run_is_refused(rig):
+    attached = [Attached(rig.replica(0).start())]
+    rig.open(attached, 0)
+    rig.update(1)
+    rig.sampler.close()
+    with pytest.raises(InputError, match=r"start it (again|on)"):
+        rig.open(attached, None)
+        rig.sample([PROMPT], PARAMS)
+
+
+@only_vllm
+def test_a_server_that_comes_back_with_another_model_stops_the_work(rig, tiny):
+    rig.open([replica := rig.replica(None)], None)
+    replica.argv = [tiny(seed=1) if word == rig.model else word for word in replica.argv]
+    replica.kill()
+    with pytest.raises(StemloopError, match="now serves"):
+        rig.sample([PROMPT], PARAMS)
+
+
 @pytest.mark.slow
-def test_an_adapter_is_evaluated_without_a_learner(rig, engine, tmp_path, tiny, caplog):
-    rig.open([rig.replica(None, model=tiny())], None)
-    assert f"serves {tiny()}" in caplog.text
+def test_an_adapter_is_evaluated_without_a_learner(rig, engine, tmp_path):
+    rig.open([rig.replica(None)], None)
     policy = support.policy_of(rig.model, prefix_tree=False)
     policy.save(tmp_path / "adapter")
     source, config = locate(tmp_path / "adapter"), BackendConfig(engine=engine)

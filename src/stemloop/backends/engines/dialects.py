@@ -18,6 +18,7 @@ from stemloop.records import Json, Sampling
 from stemloop.store.secrets import HIDDEN, scrub
 
 NO_PENALTIES = {"min_p": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
+LABEL = "stemloop-v"  # how the name of each version of the weights begins
 PAUSES = (0.1, 0.2, 0.5, 1, 2, 4, 8, 16)  # seconds, while a server lets go of its last requests
 
 
@@ -179,8 +180,10 @@ class Dialect(ABC):
 
     def _check_version(self, label: str, edition: Edition) -> None:
         """A server that somebody restarted would quietly sample from its original weights."""
-        if label != edition.name:
+        if edition.whole and label != edition.name:
             raise Lost(f"{self} has other weights than those it was sent")
+        if not edition.whole and label.startswith(LABEL):  # vLLM still names its first model
+            raise InputError(f"{self} holds the full weights of another run: start it again")
 
     def _stretch(
         self, tokens: list[int], logprobs: list[float], finish: str, params: Sampling
@@ -223,7 +226,7 @@ class Vllm(Dialect):
             "ignore_eos": True,  # only our stop tokens end a reply
             "logprobs": 0,
             "return_token_ids": True,
-            "return_weight_versions": edition.whole,
+            "return_weight_versions": True,
         }
         try:
             answer = await self._call("/v1/completions", body)
@@ -236,7 +239,7 @@ class Vllm(Dialect):
             tokens, finish = choice["token_ids"], choice["finish_reason"]
             if finish == "stop" and tokens[-1] not in params.stop:
                 raise ValueError("the stop token is not among the tokens")
-            if tokens and edition.whole:
+            if tokens and (edition.whole or choice.get("weight_versions")):
                 self._check_version(choice["weight_versions"][-1]["version"], edition)
             logprobs = choice["logprobs"]["token_logprobs"] if tokens else []
             return self._stretch(tokens, logprobs, finish, params)
@@ -302,7 +305,7 @@ class Sglang(Dialect):
             finish = meta["finish_reason"]
             found = meta.get("output_token_logprobs") or []
             tokens = [token for _, token, *_ in found]
-            if tokens and edition.whole:
+            if tokens and (edition.whole or meta.get("weight_version")):
                 self._check_version(meta["weight_version"], edition)
             if finish["type"] == "stop" and finish["matched"] != tokens[-1]:
                 raise ValueError(f"it stopped at {finish['matched']!r}, not at its last token")

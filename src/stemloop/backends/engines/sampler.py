@@ -1,7 +1,7 @@
 """A Sampler whose replies come from vLLM or SGLang servers."""
 
 import asyncio
-import logging
+import os
 import resource
 import secrets
 import shutil
@@ -17,19 +17,17 @@ from typing import Any, TypeVar
 import torch
 
 from stemloop.backends.engines.agreement import Agreement
-from stemloop.backends.engines.dialects import Edition
+from stemloop.backends.engines.dialects import LABEL, Edition
 from stemloop.backends.engines.station import Replica, Station
 from stemloop.backends.routing import Router
 from stemloop.backends.sharing import Colocated
 from stemloop.config.backend import BackendConfig
 from stemloop.errors import InputError, StemloopError
-from stemloop.model.sources import Source
+from stemloop.model.sources import Source, locate
 from stemloop.protocols import Learner, Weights
 from stemloop.records import Sampling, Turn
 
 __all__ = ["Attached", "EngineSampler", "Replica"]
-
-log = logging.getLogger("stemloop")
 
 T = TypeVar("T")
 AT_ONCE = 256  # requests to one server
@@ -132,17 +130,13 @@ class EngineSampler:
                 shutil.rmtree(self._folder / edition.name, ignore_errors=True)
 
     def _serve(self, source: Source, served: list[str]) -> None:
-        """With no learner to compare with, the model's name is all that can be checked."""
+        """With no learner to compare with, the model's name or files are all there is to check."""
         for station, model in zip(self._stations, served, strict=True):
-            if model in (source.root.name, source.root.address):
-                continue
-            if (source.root.folder / "state.json").exists():  # a run's weights have no other name
+            if not _is_same_model(model, source.root):
                 raise InputError(
-                    f"{station.server} serves {model}: start it on {source.root.address}, or "
-                    "leave out backend.engine_urls"
+                    f"{station.server} serves {model}, not {source.root.name}: start it on "
+                    f"{source.root.address}, or leave out backend.engine_urls"
                 )
-            note = "%s serves %s: the results hold only if that is %s"
-            log.warning(note, station.server, model, source.root.name)
         if source.base:
             source.check_base()
             self._wake(Edition(0, _name(0), source.with_weights(), adapter=True))
@@ -211,9 +205,18 @@ class EngineSampler:
         return asyncio.run_coroutine_threadsafe(together(), self._loop).result()
 
 
+def _is_same_model(served: str, source: Source) -> bool:
+    """By its name or, if this machine has the server's folder too, by the files in it."""
+    if served in (source.name, source.address):
+        return True
+    if not (os.path.isabs(served) and os.path.isfile(os.path.join(served, "config.json"))):
+        return False
+    return locate(served).fingerprint == source.fingerprint
+
+
 def _name(version: int) -> str:
     """Never used twice, even by a resumed run: servers key their caches on it."""
-    return f"stemloop-v{version}-{secrets.token_hex(4)}"
+    return f"{LABEL}{version}-{secrets.token_hex(4)}"
 
 
 def _release_gpu() -> None:

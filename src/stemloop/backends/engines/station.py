@@ -45,14 +45,16 @@ class Station:
         self._turn = asyncio.Condition()  # held to send a request, and while the server changes
         self._room = asyncio.Semaphore(at_once)
         self._starting: Future[str] | None = None
+        self._model = ""  # what the server ran at the start
 
     async def open(self) -> str:
         """Start the replica. Returns the model that it serves."""
         await self._start()
         try:
-            return await self.server.model()
+            self._model = await self.server.model()
         except Lost as error:
             raise InputError(f"{error}. Is it running?") from error
+        return self._model
 
     async def change(self, edition: Edition | None, asleep: bool) -> None:
         async with self._turn:
@@ -135,6 +137,7 @@ class Station:
             try:
                 if trouble:
                     await self._revive(trouble)
+                    await self._check_model()
                 return await self._apply()
             except Lost as error:
                 if not pauses:
@@ -206,6 +209,11 @@ class Station:
                 raise StemloopError(f"{trouble}, and it was not back within backend.timeout")
             await asyncio.sleep(0.5)
         self._paused = self._sleeping = False
+
+    async def _check_model(self) -> None:
+        """Whoever started the server again may have given it another model."""
+        if not self.edition.whole and (model := await self.server.model()) != self._model:
+            raise StemloopError(f"{self.server} now serves {model}, not {self._model}")
 
     async def _start(self) -> None:
         pool = ThreadPoolExecutor(1)  # a shared pool would start only a few replicas at once
