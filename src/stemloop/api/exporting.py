@@ -1,6 +1,5 @@
 """`export`: a plain transformers folder or an MLflow model, with any adapter merged in."""
 
-import logging
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,8 @@ from stemloop.api.failures import explained
 from stemloop.errors import InputError, unknown
 from stemloop.model.packaging import pyfunc, save_mlflow
 from stemloop.model.sources import Source, locate
+from stemloop.model.stop_tokens import listed_stops
 from stemloop.store import files
-
-log = logging.getLogger("stemloop")
 
 DTYPES = ("float32", "bfloat16", "float16")
 FORMATS = ("transformers", "mlflow")
@@ -56,14 +54,26 @@ def _save(parts: tuple[Any, Any], folder: Path) -> None:
 
 
 def _merged(source: Source, dtype: str) -> tuple[Any, Any]:
+    """The model and its tokenizer, set up to reply as they do in `eval` and `serve`."""
     import torch
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, GenerationConfig
 
-    from stemloop.model.loading import load_merged, reading
+    from stemloop.chat.template import ChatFormat, stop_tokens
+    from stemloop.model.loading import reading
+    from stemloop.model.merging import load_merged
 
-    merged = load_merged(source)
+    merged = load_merged(source, getattr(torch, dtype))
     with reading(source.name):
         tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder, trust_remote_code=False)
-    if dtype != "float32":
-        log.warning("%s rounds small updates away; evaluate the exported model itself", dtype)
-    return merged.to(getattr(torch, dtype)), tokenizer
+    listed = listed_stops(source.root.folder)
+    if not isinstance(
+        tokenizer.chat_template, dict
+    ):  # of several, transformers picks the right one
+        ChatFormat(tokenizer, listed)  # adds what the template lacks
+    # Training and `eval` ignore the base's own temperature, top-k and penalties.
+    merged.generation_config = GenerationConfig(
+        eos_token_id=stop_tokens(tokenizer, listed),
+        bos_token_id=tokenizer.bos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    return merged, tokenizer

@@ -147,7 +147,14 @@ class WithEngine(Backend):
         self._sampler: EngineSampler | None = None
 
     def load(self, tokenizer: Any) -> str:
+        from stemloop.model.quantised import adapter_dtype
+
         config = self.config.backend
+        if adapter_dtype(self.source):
+            raise InputError(
+                f"{self.source.name} was trained on 4-bit weights, and {config.engine} would run "
+                "it on others: merge it first, with stemloop export"
+            )
         if not config.engine_urls and not (config.engine_python and config.kind == "ray"):
             interpreter(config)  # before the model loads; on Ray, only the nodes need have it
         needed = self.lora or isinstance(self.inner, OnRay)

@@ -68,10 +68,8 @@ SYSTEM = r"""{#- stemloop: the system prompt opens the first user turn #}
 def with_defaults(template: str, variables: dict[str, Any]) -> str:
     """The template, with these values for variables that its caller does not give."""
     for name, value in variables.items():
-        text = json.dumps(value, ensure_ascii=False, default=str)
+        text = repr(json.loads(json.dumps(value, default=str)))  # Jinja has None, but no null
         line = f"{{%- set {name} = {name} if {name} is defined else {text} -%}}\n"
-        # JSON is a Jinja literal, but for null.
-        line = line.replace(" else null ", " else none ")
         if name.isidentifier():
             template = line + template.replace(line, "")
     return template

@@ -4,6 +4,7 @@ Content is text, a call's arguments are an object, and a tool's reply has the ro
 """
 
 import json
+from itertools import takewhile
 from typing import Any
 
 from stemloop.errors import unknown
@@ -102,6 +103,33 @@ def call_message(content: str, calls: list[Json]) -> Json:
     if calls:
         message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
     return message
+
+
+def one_call_a_turn(messages: list[Json]) -> list[tuple[int, Json]]:
+    """Parallel calls as successive turns, each followed by its result.
+
+    Each message comes with the index of the one that it was made from.
+    """
+    split: list[tuple[int, Json]] = []
+    moved: set[int] = set()
+    for i, message in enumerate(messages):
+        if len(calls := message.get("tool_calls") or []) < 2:
+            split += [] if i in moved else [(i, message)]
+            continue
+        later = range(i + 1, len(messages))
+        results = list(takewhile(lambda j: messages[j]["role"] == "tool", later))
+        ids = [call["id"] for call in calls if call.get("id")]
+        for number, call in enumerate(calls):
+            turn = {"role": "assistant", "content": ""} if number else message
+            split.append((i, {**turn, "tool_calls": [call]}))
+            # A result that names none of the calls answers them in order.
+            for j in results:
+                answers = messages[j].get("tool_call_id")
+                if j not in moved and (answers == call.get("id") or answers not in ids):
+                    moved.add(j)
+                    split.append((j, messages[j]))
+                    break
+    return split
 
 
 def for_openai(message: Json) -> Json:

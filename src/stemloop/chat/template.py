@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 
 from stemloop.chat import fallback
 from stemloop.chat.calls import DIALECTS, Dialect, Parsed, hermes, parse_reply
-from stemloop.chat.messages import call_message, split_reasoning
+from stemloop.chat.messages import call_message, one_call_a_turn, split_reasoning
 from stemloop.errors import first_line
 from stemloop.records import Json
 
@@ -51,6 +51,7 @@ class ChatFormat:
         vocabulary: float = math.inf,
     ) -> None:
         self.vocabulary = vocabulary
+        self.parallel_calls = True  # whether the template can write several calls in one turn
         self._encode = lru_cache(16)(self._tokenize)  # a group's episodes start alike
         self.tokenizer, self.template_args = tokenizer, template_args or {}
         special = [t.content for t in tokenizer.added_tokens_decoder.values() if t.special]
@@ -67,8 +68,7 @@ class ChatFormat:
         )
         if "probe-rule" not in self._try([{"role": "system", "content": "probe-rule"}, _ASK]):
             tokenizer.chat_template = fallback.SYSTEM + tokenizer.chat_template
-        ends = [*stop, tokenizer.eos_token_id, self._end_of_turn()]
-        self.stop = frozenset(token for token in ends if token is not None)
+        self.stop = frozenset(stop_tokens(tokenizer, stop))
         found = self._find_dialect() if uses_tools else hermes
         self.dialect: Dialect = found or hermes
         if found is None:
@@ -77,9 +77,23 @@ class ChatFormat:
                 "using the built-in format, which a trained model keeps"
             )
             tokenizer.chat_template = fallback.TOOLS + tokenizer.chat_template
+        if uses_tools:
+            second = {**_CALL, "arguments": {"word": "probe-second", "count": 7}}
+            both = [_ASK, call_message("", [_CALL, second])]
+            self.parallel_calls = "probe-second" in self._try(both, _TOOLS, open_turn=False)
+
+    def replace_stop(self, old: int, new: int) -> bool:
+        """Make the template end turns with the stop token `new`. Returns whether it now does."""
+        tokenizer, (was, now) = self.tokenizer, (self.decode([old]), self.decode([new]))
+        tokenizer.chat_template = tokenizer.chat_template.replace(was, now)
+        if tokenizer.eos_token_id == old:
+            tokenizer.eos_token = now
+        return self.reply_text({"role": "assistant", "content": "probe-reply"}, []).endswith(now)
 
     def text(self, messages: list[Json], tools: list[Json], open_turn: bool = True) -> str:
         """Raises ValueError if the template refuses the conversation."""
+        if not self.parallel_calls:
+            messages = [message for _, message in one_call_a_turn(messages)]
         numbered = [self._defused(message) for message in _with_call_ids(messages)]
         try:
             return self._render(numbered, tools, open_turn)
@@ -123,6 +137,8 @@ class ChatFormat:
 
     def reply_text(self, message: Json, tools: list[Json]) -> str:
         """What the model has to write after a prompt to say `message`, stop token included."""
+        if len(message.get("tool_calls") or []) > 1 and not self.parallel_calls:
+            raise ValueError("the chat template can't write several calls in one reply")
         stops = [self.decode([token]) for token in sorted(self.stop)]
         content = message["content"]
         for stop in stops:
@@ -178,13 +194,6 @@ class ChatFormat:
         except ValueError:
             return ""
 
-    def _end_of_turn(self) -> int | None:
-        """The special token that closes a reply, which a model's config may not list."""
-        said = self._try([_ASK, {"role": "assistant", "content": "probe-reply"}], open_turn=False)
-        after = self._encode(said.partition("probe-reply")[2].strip())
-        added = self.tokenizer.added_tokens_decoder
-        return after[0] if after and after[0] in added and added[after[0]].special else None
-
     def _find_dialect(self) -> Dialect | None:
         """The parser that reads back a call which the template has written."""
         asked = self._try([_ASK], _TOOLS)
@@ -214,6 +223,24 @@ class ChatFormat:
         except (ValueError, KeyError, TypeError, RecursionError):
             return Parsed(text, broken=1)
         return Parsed(message.get("content") or "", calls) if calls else Parsed(text)
+
+
+def stop_tokens(tokenizer: Any, listed: Iterable[int]) -> list[int]:
+    """Those that a model's config lists, and those that end a reply but that it may not list."""
+    ends = [*listed, tokenizer.eos_token_id, _end_of_turn(tokenizer)]
+    return [token for token in dict.fromkeys(ends) if token is not None]
+
+
+def _end_of_turn(tokenizer: Any) -> int | None:
+    """The special token with which the template closes a reply."""
+    messages = [_ASK, {"role": "assistant", "content": "probe-reply"}]
+    try:
+        said = tokenizer.apply_chat_template(messages, tokenize=False)
+    except (TemplateError, TypeError, ValueError):
+        return None
+    after = tokenizer.encode(said.partition("probe-reply")[2].strip(), add_special_tokens=False)
+    added = tokenizer.added_tokens_decoder
+    return after[0] if after and after[0] in added and added[after[0]].special else None
 
 
 def _with_call_ids(messages: list[Json]) -> list[Json]:

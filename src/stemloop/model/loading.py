@@ -1,6 +1,7 @@
 """From a model's files to a Policy."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -43,6 +44,7 @@ EXOTIC = (
     "layer_replication",
     "alora_invocation_tokens",
 )
+LOW_RANK = re.compile(r"(?<!lm_head)\.lora_[AB]\.weight$")  # the tensors of a plain adapter
 
 
 @contextmanager
@@ -107,17 +109,18 @@ def load_policy(
     shares = backend.prefix_tree and not reason
     full = lora is not None and lora.rank == 0
     _check(source, config, lora)
-    if backend.quantize != "none":
-        model = _load_quantised(source, dtype, device, full)
+    if backend.quantize != "none" or needs_4bit(source):
+        _check_4bit(source, backend, full)
+        model = load_base(source, dtype, device, in_4bit=True)
     elif mapped:  # an adapter is merged in fp32, or it would be lost to rounding
         kind = torch.float32 if full and source.base else "auto"
-        model = _load_base(source, kind, torch.device("cpu"))
+        model = load_base(source, kind, torch.device("cpu"))
         if scale := getattr(model.get_input_embeddings(), "scalar_embed_scale", None):
             # Gemma's, which was rounded to the files' type, and not to the one to compute in.
             model.get_input_embeddings().embed_scale = torch.tensor(scale)
     else:
         _check_memory(source, config, full, device, dtype, shares)
-        model = _load_base(source, torch.float32 if full else dtype, device)
+        model = load_base(source, torch.float32 if full else dtype, device)
     model.requires_grad_(False)
     if shares:
         name = attention.register()
@@ -143,11 +146,16 @@ def on_base(
     """Like `load_policy` with an adapter, on the loaded, frozen weights of `source.root`."""
     if source.base:
         check_shareable(source, lora)
+    if quantised.adapter_dtype(source) and not quantised.is_4bit(base.core):
+        raise InputError(
+            f"{source.name} was trained on 4-bit weights: start the server with "
+            "backend.quantize=4bit, or merge the adapter first, with stemloop export"
+        )
     return replace(base, model=_adapted(base.replica().model, source, backend, lora, seed))
 
 
 def check_shareable(source: Source, lora: LoraConfig | None) -> None:
-    _check_adapter(source, lora)
+    check_adapter(source, lora)
     begun = read_json(source.folder / ADAPTER_CONFIG).get("init_lora_weights", True)
     if begun not in (True, False, "gaussian", "eva", "orthogonal"):  # others rewrite the base
         raise InputError(f"{source.name} began with {begun}: merge it, with stemloop export")
@@ -157,7 +165,7 @@ def _adapted(
     model: Any, source: Source, backend: BackendConfig, lora: LoraConfig | None, seed: int
 ) -> Any:
     if source.base:
-        model = _load_adapter(model, source, trainable=lora is not None)
+        model = load_adapter(model, source, trainable=lora is not None)
     elif lora is not None and lora.rank:
         model = _add_adapter(model, source, lora, seed)
     if lora is not None and not lora.rank:
@@ -170,37 +178,38 @@ def _adapted(
     return model
 
 
-def load_merged(source: Source) -> Any:
-    """In fp32 on the CPU, with any adapter merged by peft itself."""
-    cpu = torch.device("cpu")
-    hardware.check_fit(source.name, 4 * _shell(model_config(source)).num_parameters(), cpu)
-    model = _load_base(source, torch.float32, cpu)
-    return _load_adapter(model, source, False).merge_and_unload() if source.base else model
-
-
-def _shell(config: Any) -> Any:
+def shell(config: Any) -> Any:
     """The model's structure, with no memory behind it."""
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(config)
 
 
-def _load_quantised(source: Source, dtype: torch.dtype, device: torch.device, full: bool) -> Any:
-    if full:
+def needs_4bit(source: Source) -> bool:
+    """Whether the model is stored in 4 bits, or is an adapter that was trained on such weights."""
+    return quantised.is_stored_in_4bit(model_config(source)) or bool(
+        quantised.adapter_dtype(source)
+    )
+
+
+def _check_4bit(source: Source, backend: BackendConfig, full: bool) -> None:
+    if full and backend.quantize != "none":
         raise InputError("backend.quantize freezes the model's weights: set lora.rank above 0")
-    model = _load_base(source, dtype, device, quantization_config=quantised.settings(dtype))
-    quantised.keep_trainable(model)
-    return model
+    if full or backend.cpu_offload:
+        raise InputError(
+            f"{source.name} runs on 4-bit weights, which go with neither lora.rank=0 nor "
+            "backend.cpu_offload: make a full model of it first, with stemloop export"
+        )
 
 
-def _load_base(
-    source: Source, dtype: torch.dtype | str, device: torch.device, **quantising: Any
-) -> Any:
+def load_base(source: Source, dtype: Any, device: torch.device, in_4bit: bool = False) -> Any:
+    """The model below any adapter. `dtype` may be "auto", the type of its files."""
+    quantising = quantised.loading_options(model_config(source), dtype) if in_4bit else {}
     folder = source.root.with_weights()
     with reading(source.name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
-            device_map=device if device.type == "cuda" or quantising else None,
+            device_map=device if device.type == "cuda" or in_4bit else None,
             use_safetensors=True,
             trust_remote_code=False,
             use_kernels=False,  # on a GPU, the default fetches code from the hub and runs it
@@ -211,11 +220,14 @@ def _load_base(
     model, report = loaded
     if lacking := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
         raise InputError(f"the weights of {source.root.name} don't fit its config: {min(lacking)}")
+    if in_4bit:
+        quantised.check_loaded(source, model)
+        quantised.keep_trainable(model)
     model.name_or_path = source.root.address  # what a saved adapter names as its base
     return model.to(device)
 
 
-def _load_adapter(model: Any, source: Source, trainable: bool) -> Any:
+def load_adapter(model: Any, source: Source, trainable: bool) -> Any:
     source.check_base()
     with reading(source.name):
         adapted = peft.PeftModel.from_pretrained(
@@ -234,12 +246,11 @@ def _load_adapter(model: Any, source: Source, trainable: bool) -> Any:
 
 def _check(source: Source, config: Any, lora: LoraConfig | None) -> None:
     """Refuse what can't work, before any weights are fetched."""
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"{source.root.name} is quantised; use the unquantised model")
+    quantised.check_supported(source, config)
     if source.base:
-        _check_adapter(source, lora)
+        check_adapter(source, lora)
     elif lora is not None and lora.rank:
-        _targets(_shell(config), lora)
+        _targets(shell(config), lora)
 
 
 def _check_memory(
@@ -249,14 +260,18 @@ def _check_memory(
     per_parameter = 16 + dtype.itemsize if full else dtype.itemsize
     if shares and device.type == "cpu" and dtype == torch.float32:
         per_parameter += 4
-    hardware.check_fit(source.name, _shell(config).num_parameters() * per_parameter, device)
+    hardware.check_fit(source.name, shell(config).num_parameters() * per_parameter, device)
 
 
-def _check_adapter(source: Source, lora: LoraConfig | None) -> None:
+def check_adapter(source: Source, lora: LoraConfig | None) -> None:
     settings = read_json(source.folder / ADAPTER_CONFIG)
     odd = [key for key in EXOTIC if settings.get(key)]
     odd += ["bias"] if settings.get("bias", "none") != "none" else []
     odd += [t for t in ("lm_head", "embed_tokens") if t in str(settings.get("target_modules"))]
+    if not odd:  # peft saves embeddings too after tokens were added, and no setting says so
+        file = source.with_weights() / ADAPTER_WEIGHTS
+        with reading(source.name), safe_open(file, "pt") as saved:
+            odd = sorted(key for key in saved.keys() if not LOW_RANK.search(key))[:1]  # noqa: SIM118
     if settings.get("peft_type") != "LORA" or odd:
         raise InputError(
             f"{source.name} is not a plain LoRA adapter ({', '.join(odd) or 'peft_type'}): "

@@ -11,7 +11,9 @@ from peft import PeftModel, set_peft_model_state_dict
 from safetensors.torch import load_file
 from torch import nn
 
+from stemloop.model import quantised
 from stemloop.model.sources import ADAPTER_WEIGHTS
+from stemloop.model.stop_tokens import save_tokenizer
 
 
 @dataclass(frozen=True)
@@ -72,10 +74,12 @@ class Policy:
         if isinstance(self.model, PeftModel):
             self.model.save_pretrained(str(folder), save_embedding_layers=False, state_dict=state)
             (folder / "README.md").unlink(missing_ok=True)  # a blank model card
+            if quantised.is_4bit(self.core):
+                quantised.mark_adapter(folder, self.dtype)
         else:
             self.model.save_pretrained(folder, state_dict=state)
         if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder)
+            save_tokenizer(self.tokenizer, folder)
 
     def restore(self, folder: Path) -> None:
         if isinstance(self.model, PeftModel):

@@ -1,15 +1,24 @@
-"""Frozen layers in 4 bits, by bitsandbytes."""
+"""Frozen layers in 4 bits, by bitsandbytes, and the adapters that were trained on them."""
 
 import importlib
 import logging
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load, save_file
 
-from stemloop.errors import require
+from stemloop.errors import InputError, first_line, require
+from stemloop.model.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
+from stemloop.store.runs import Run
+
+# In the header of an adapter's weights, which go wherever it goes. The value is the type that the
+# base was loaded in before it was quantised.
+MARK = "trained_on_4bit"
 
 
 def import_offline() -> None:
@@ -25,11 +34,89 @@ def import_offline() -> None:
         sys.modules.update({"kernels": real} if real else {})
 
 
-def settings(dtype: torch.dtype) -> Any:
-    require("bitsandbytes", "quant", "backend.quantize")
-    return transformers.BitsAndBytesConfig(
+def loading_options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
+    """For `from_pretrained`. A model that is stored in 4 bits brings its own settings."""
+    require("bitsandbytes", "quant", "a model in 4 bits")
+    if is_stored_in_4bit(config):
+        return {}
+    settings = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
+    return {"quantization_config": settings}
+
+
+def is_stored_in_4bit(config: Any) -> bool:
+    return bool((getattr(config, "quantization_config", None) or {}).get("load_in_4bit"))
+
+
+def is_4bit(model: Any) -> bool:
+    return bool(getattr(model, "is_loaded_in_4bit", False))
+
+
+def check_supported(source: Source, config: Any) -> None:
+    if (stored := getattr(config, "quantization_config", None)) and not is_stored_in_4bit(config):
+        raise InputError(
+            f"{source.root.name} is quantised by {stored.get('quant_method')}, and only 4-bit "
+            f"bitsandbytes models can be loaded: {_use_unquantised(source)}"
+        )
+
+
+def check_loaded(source: Source, model: torch.nn.Module) -> None:
+    """transformers loads such a model in silence, and it fails in its first pass."""
+    for module in model.modules():
+        if hasattr(module, "quant_state") and not getattr(module.weight, "quant_state", None):
+            raise InputError(
+                f"the config.json of {source.root.name} says that it is in 4 bits, but its weights "
+                f"are not: delete quantization_config from that file, or {_use_unquantised(source)}"
+            )
+
+
+def _use_unquantised(source: Source) -> str:
+    if not source.base:
+        return "use the unquantised model"
+    file = f"a copy of {source.name}" if source.on_hub else source.folder / ADAPTER_CONFIG
+    return f"set base_model_name_or_path in {file} to the unquantised model"
+
+
+def mark_adapter(folder: Path, dtype: torch.dtype) -> None:
+    """Record that the adapter in `folder` corrects the 4-bit weights, not the original ones."""
+    file = folder / ADAPTER_WEIGHTS
+    # One key only: safetensors writes several in a random order, which would change the hash.
+    save_file(load(file.read_bytes()), file, {MARK: str(dtype).removeprefix("torch.")})
+
+
+def adapter_dtype(source: Source) -> torch.dtype | None:
+    """What `mark_adapter` recorded, or None if this is no adapter for 4-bit weights."""
+    if not source.base:
+        return None
+    try:
+        with safe_open(source.with_weights() / ADAPTER_WEIGHTS, "pt") as saved:
+            name = (saved.metadata() or {}).get(MARK)
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"can't load {source.name}: {first_line(error)}") from error
+    return _dtype(name) if name else None
+
+
+def run_dtype(source: Source) -> torch.dtype | None:
+    """Like `adapter_dtype`, from the run's options: the first release did not mark adapters."""
+    parent = source.folder.parent
+    run = parent.parent if parent.name == "checkpoints" else parent
+    if not (source.base and (source.folder / "state.json").exists()):
+        return None
+    backend = Run(run).config.get("backend", {}) if (run / "manifest.json").exists() else {}
+    return _dtype(backend.get("dtype")) if backend.get("quantize") == "4bit" else None
+
+
+def _dtype(name: object) -> torch.dtype:
+    return torch.bfloat16 if name == "bfloat16" else torch.float32
+
+
+def dequantise(model: Any) -> Any:
+    """The same values, as ordinary float32 layers."""
+    logging.getLogger("transformers.integrations.bitsandbytes").setLevel(logging.ERROR)
+    plain = model.dequantize(torch.float32)
+    plain.is_loaded_in_4bit = False  # which transformers leaves set, and peft reads
+    return plain.float()
 
 
 def keep_trainable(model: torch.nn.Module) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from stemloop.algo.losses import CrossEntropy, PolicyLoss
 from stemloop.backends.ranks.orders import Recipe, Team, request, to_all
 from stemloop.backends.routing import Router
+from stemloop.model.stop_tokens import save_tokenizer
 from stemloop.protocols import Loss, Weights
 from stemloop.records import Adam, Datum, Pass, Sampling, Turn
 from stemloop.tree.shares import spread
@@ -53,7 +54,7 @@ class TeamLearner:
     def save(self, folder: Path, optimizer: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         to_all(self.team, "save", folder=str(folder.absolute()), optimizer=optimizer)
-        self.tokenizer.save_pretrained(folder)
+        save_tokenizer(self.tokenizer, folder)
 
     def restore(self, folder: Path) -> None:
         to_all(self.team, "restore", folder=str(folder.absolute()))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -19,7 +19,7 @@ from stemloop.config.backend import BackendConfig
 from stemloop.config.training import LoraConfig
 from stemloop.model.loading import load_policy
 from stemloop.model.policy import Policy
-from stemloop.model.sources import Source
+from stemloop.model.sources import ADAPTER_WEIGHTS, Source
 from stemloop.protocols import Loss, Weights
 from stemloop.records import Datum, Pass
 
@@ -148,9 +148,14 @@ class ShardedLearner(LocalLearner):
                 save_file(rest, folder / OPTIMIZER)
 
     def _restore_weights(self, folder: Path) -> None:
-        saved = Source(str(folder), folder, False, self.source.root if self.lora.rank else None)
-        plainly = BackendConfig(device="cpu", prefix_tree=False)
-        wholes = load_policy(saved, None, plainly, self.lora, mapped=True).trained()
+        wholes: Mapping[str, Tensor]
+        if self.lora.rank:
+            tensors = load_file(folder / ADAPTER_WEIGHTS)  # peft leaves out the adapter's name
+            wholes = {name: tensors[name.replace(".default.", ".")] for name in self.trained}
+        else:
+            saved = Source(str(folder), folder, False)
+            plainly = BackendConfig(device="cpu", prefix_tree=False)
+            wholes = load_policy(saved, None, plainly, self.lora, mapped=True).trained()
         for name, parameter in self.trained.items():
             local(parameter).copy_(own_rows(wholes[name].detach()))
 
