@@ -105,6 +105,16 @@ def test_cut_off_traces_are_left_out_and_counted(tmp_path, caplog):
     assert len(read(tmp_path, *rows)) == 1 and "left out 1 of 2" in caplog.text
 
 
+def test_traces_that_did_not_pass_are_not_imitated(tmp_path):
+    ungraded = {"trace_format": 1, "messages": [ASK, SAY], "reward": None, "passed": False}
+    failed = ungraded | {"reward": 0.0, "scores": {"right": 0.0}}
+    passed = ungraded | {"reward": 1.0, "scores": {"right": 1.0}, "passed": True}
+    plain = {"messages": [ASK, SAY], "passed": False}
+    assert [task.id for task in read(tmp_path, failed, passed, ungraded, plain)] == ["1", "2"]
+    with pytest.raises(sl.InputError, match="no trace passed"):
+        read(tmp_path, failed)
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +14,14 @@ from stemloop.api.failures import explained
 from stemloop.api.job import Job
 from stemloop.api.scaling import launched, restarting
 from stemloop.api.setup import chat_format, label_of
-from stemloop.chat.messages import clean_tools
+from stemloop.chat.messages import clean_tools, one_call_a_turn
 from stemloop.config.common import EnvConfig
 from stemloop.config.training import SftConfig
 from stemloop.data.conversations import read_conversations
 from stemloop.envs.base import with_system
 from stemloop.envs.loading import load_env, split_off
 from stemloop.errors import InputError
+from stemloop.model.stop_tokens import listed_stops
 from stemloop.records import Json, Task
 from stemloop.store.rows import read_rows
 from stemloop.store.runs import Run, locked
@@ -57,10 +59,12 @@ def sft(
         elif settings.eval_data:
             held_out, eval_lines = _read(settings.eval_data, settings, *defaults)
         seen = {hash(ascii(task.messages)) for task in train}
-        if leaked := sum(hash(ascii(task.messages)) in seen for task in held_out):
-            log.warning("%d of %d held-out conversations are trained on", leaked, len(held_out))
+        unseen = [task for task in held_out if hash(ascii(task.messages)) not in seen]
+        if leaked := len(held_out) - len(unseen):
+            note = "left out %d of %d held-out conversations, which are also trained on"
+            log.warning(note, leaked, len(held_out))
         out = Path(settings.out).expanduser()
-        judged = held_out[: settings.eval_limit], eval_lines
+        judged = unseen[: settings.eval_limit], eval_lines
 
         def attempt() -> None:
             with ExitStack() as stack:
@@ -116,12 +120,17 @@ def _train(
     job: Job, config: SftConfig, train: tuple[list[Task], Lines], held: tuple[list[Task], Lines]
 ) -> None:
     job.progress(f"loading {config.model}")
+    from stemloop.model.loading import check_adapter
     from stemloop.train.imitate import Sft
 
+    if job.source.base:  # first, or tokens that it added would be blamed on the data
+        check_adapter(job.source, None)
     uses_tools = any(task.tools or _called(task) for task in train[0] + held[0])
     chat, context = chat_format(job.source, config, uses_tools)
     limit = min(config.max_episode_tokens or context, context)
     lessons = _lessons(*train, chat, limit, config.data)
+    if _adapt_template(job, config, chat, lessons):
+        lessons = _lessons(*train, chat, limit, config.data)
     held_out = _lessons(*held, chat, limit, config.eval_data or config.data)
     batches = config.epochs * len(lessons) / min(config.batch_size, len(lessons))
     if job.done(steps := config.steps or math.ceil(round(batches, 9)) or 1):
@@ -129,6 +138,33 @@ def _train(
     sizes = {"train": (len(lessons), len(train[0])), "eval": (len(held_out), len(held[0]))}
     job.begin(chat.tokenizer, sizes, {})
     job.run(Sft(config, job.backend.learner(), lessons, held_out), steps)
+
+
+def _adapt_template(
+    job: Job, config: SftConfig, chat: "ChatFormat", lessons: list["Lesson"]
+) -> bool:
+    """Whether the template had to change, for LoRA to be able to learn its tokens."""
+    from stemloop.model.untrained_tokens import adapt_template
+
+    root = job.source.root
+    if not config.lora.rank:
+        return False
+    # A remote run fetches no weights, unless the template has a stop token that is new to them.
+    if (
+        root.on_hub
+        and config.backend.kind == "remote"
+        and chat.stop <= {*listed_stops(root.folder)}
+    ):
+        return False
+    taught = {token for lesson in lessons for row in lesson.rows for token in compress(*row)}
+    return adapt_template(job.source, chat, taught)
+
+
+def _split_calls(task: Task) -> Task:
+    """For a template that holds one call a turn, as Llama 3's does."""
+    split, trained = one_call_a_turn(task.messages), set(task.info["trained"])
+    info = {"trained": [i for i, (origin, _) in enumerate(split) if origin in trained]}
+    return replace(task, messages=[message for _, message in split], info=info)
 
 
 def _lessons(
@@ -140,7 +176,7 @@ def _lessons(
     lessons = []
     for task in tasks:
         try:
-            lessons.append(Lesson.of(task, chat))
+            lessons.append(Lesson.of(task if chat.parallel_calls else _split_calls(task), chat))
         except ValueError as error:
             raise InputError(f"{lines[task.id]}: {error}") from error
     kept = [lesson for lesson in lessons if lesson.length <= limit]

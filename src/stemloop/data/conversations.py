@@ -30,14 +30,20 @@ def read_conversations(source: str, last_only: bool) -> tuple[list[Task], dict[s
     if len(whole) < len(rows):
         note = "%s: left out %d of %d traces that were cut off or failed"
         log.warning(note, source, len(rows) - len(whole), len(rows))
-    graded = (row for row in whole if row.fields.get("reward", 0) is not None)
-    if failed := sum(row.get("passed") is False for row in graded):
-        log.warning("%s: %d of %d traces did not pass, yet are used", source, failed, len(whole))
+    good = [row for row in whole if not _did_not_pass(row)]
+    if not good:
+        raise InputError(
+            f"{source}: no trace passed, so none can be imitated. To learn from them all the same, "
+            "remove that field: jq -c 'del(.passed)'"
+        )
+    if len(good) < len(whole):
+        note = "%s: left out %d of %d traces that did not pass"
+        log.warning(note, source, len(whole) - len(good), len(whole))
     found = []
-    for row in whole:
+    for row in good:
         with row.blamed():
             found.append(_checked(row, conversation_of(row, last_only)))
-    return _joined(found), {str(row.number): row.where for row in whole}
+    return _joined(found), {str(row.number): row.where for row in good}
 
 
 def _checked(row: Row, task: Task) -> Task:
@@ -55,6 +61,12 @@ def _checked(row: Row, task: Task) -> Task:
 
 def _unfinished(row: Row) -> bool:
     return row.has("trace_format") and row.get("status") in ("truncated", "error")
+
+
+def _did_not_pass(row: Row) -> bool:
+    """A trace of ours that was never graded also says `passed: false`."""
+    graded = row.get("reward") is not None and bool(row.get("scores"))
+    return row.get("passed") is False and (graded or not row.has("trace_format"))
 
 
 def conversation_of(row: Row, last_only: bool) -> Task:
