@@ -64,6 +64,29 @@ def test_a_model_learns_to_stop_though_its_end_of_turn_was_never_trained(
     assert text == f"Yes.{stop}" and probability > 0.9
 
 
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [
+        ("qwen2_5", "<|im_end|>"),
+        ("qwen3", "<|im_end|>"),
+        ("llama3_1", "<|eot_id|>"),
+        ("gemma", "<end_of_turn>"),
+    ],
+)
+def test_only_the_ends_of_replies_are_replaced_in_a_real_template(name, end):
+    chat = chat_of(name, [end, "<|endoftext|>"])
+    old, new = (chat.encode(text)[0] for text in (end, "<|endoftext|>"))
+    chat.stop |= {new}
+    calling = call_message("", [{"name": "ring", "arguments": {"room": 1}}])
+    messages = [*ASK, calling, {"role": "tool", "content": "rang"}, call_message("Yes.", []), *ASK]
+    tools = [{"type": "function", "function": {"name": "ring"}}]
+    before = chat.text(messages, tools)
+    assert chat.replace_stop(old, new)
+    after = chat.text(messages, tools)
+    assert after.replace("<|endoftext|>", end) == before
+    assert after.count("<|endoftext|>") == 2 and "Yes.<|endoftext|>" in after
+
+
 def test_any_other_untrained_token_of_the_template_is_refused_before_training(options, tmp_path):
     template = CHATML.replace("m.content", "'<|other|>' + m.content")
     with pytest.raises(sl.InputError, match=r"never trained on <\|other\|>.*lora\.rank=0"):

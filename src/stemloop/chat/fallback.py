@@ -1,7 +1,7 @@
 """Jinja that makes up for what a model's chat template lacks.
 
-Each piece rewrites `messages` and is put in front of the model's own template, so it is saved
-with the tokenizer, and works wherever that is loaded.
+Each piece is added to the model's own template, so it is saved with the tokenizer, and works
+wherever that is loaded.
 """
 
 import json
@@ -63,6 +63,18 @@ SYSTEM = r"""{#- stemloop: the system prompt opens the first user turn #}
     'content': messages[0].content + '\n\n' + messages[1].content}] + messages[2:] %}
 {%- endif -%}
 """
+
+
+def with_reply_end(template: str, header: str, old: str, new: str) -> str:
+    """The template, with `new` for the first `old` after each `header`, which opens a reply."""
+    body = template.removesuffix("\n")  # as Jinja does at the end of a template
+    return (
+        "{#- stemloop: replies end with a token that the base model knows #}\n"
+        f"{{%- set stemloop_text %}}{body}{{% endset %}}\n"
+        f"{{%- for part in stemloop_text.split({header!r}) %}}\n"
+        f"{{{{- part if loop.first else {header!r} + part.replace({old!r}, {new!r}, 1) }}}}\n"
+        "{%- endfor %}"
+    )
 
 
 def with_defaults(template: str, variables: dict[str, Any]) -> str:

@@ -83,12 +83,18 @@ class ChatFormat:
             self.parallel_calls = "probe-second" in self._try(both, _TOOLS, open_turn=False)
 
     def replace_stop(self, old: int, new: int) -> bool:
-        """Make the template end turns with the stop token `new`. Returns whether it now does."""
-        tokenizer, (was, now) = self.tokenizer, (self.decode([old]), self.decode([new]))
-        tokenizer.chat_template = tokenizer.chat_template.replace(was, now)
-        if tokenizer.eos_token_id == old:
-            tokenizer.eos_token = now
-        return self.reply_text({"role": "assistant", "content": "probe-reply"}, []).endswith(now)
+        """Make the template end replies with the stop token `new`. Returns whether it now does.
+
+        Other turns keep `old`: after the end of a document, a model disregards what came before.
+        """
+        was, now = self.decode([old]), self.decode([new])
+        reply = {"role": "assistant", "content": "probe-reply"}
+        before = self._try([_ASK, reply, _ASK]).partition("probe-reply")[0]
+        if not (header := before.rpartition("probe-question")[2].rpartition(was)[2].strip()):
+            return False
+        template = self.tokenizer.chat_template
+        self.tokenizer.chat_template = fallback.with_reply_end(template, header, was, now)
+        return self.reply_text(reply, []).endswith(now)
 
     def text(self, messages: list[Json], tools: list[Json], open_turn: bool = True) -> str:
         """Raises ValueError if the template refuses the conversation."""

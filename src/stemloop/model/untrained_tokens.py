@@ -45,8 +45,8 @@ def adapt_template(source: Source, chat: "ChatFormat", taught: Iterable[int]) ->
                 "or start from the instruction-tuned model"
             )
         log.warning(
-            "LoRA can not learn the stop token %s, which %s was never trained on. Turns end with "
-            "%s instead, here and in the saved chat template",
+            "LoRA can not learn the stop token %s, which %s was never trained on. Replies end "
+            "with %s instead, here and in the saved chat template",
             *(name, source.root.name, chat.decode(others[:1])),
         )
     return bool(own & untrained)
