@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import SIZES, branching_data, free_port, save_tiny, write_jsonl
+from support import SIZES, branching_data, byte_tokenizer, free_port, save_tiny, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stemloop as sl
@@ -38,11 +38,6 @@ LOSS = PolicyLoss(AlgoConfig(objective="cispo"))
 PLAIN = Adam(lr=1e2, betas=(0.0, 0.999), eps=1e4, grad_clip=1e9)
 
 
-class NoTokenizer:
-    def save_pretrained(self, folder):
-        pass
-
-
 @pytest.fixture(scope="module")
 def teams():
     made = {n: Spawned(BackendConfig(workers=n, device="cpu", timeout=120)) for n in (2, 3)}
@@ -56,7 +51,7 @@ def pair(team, model, rank=4, **backend):
     config = BackendConfig(**{"device": "cpu", "token_budget": 12, **backend})
     recipe = Recipe(locate(model), config, LoraConfig(rank=rank, alpha=8), 0)
     alone = LocalLearner(load_policy(recipe.source, None, config, recipe.lora), True)
-    shared = TeamLearner(team, recipe, NoTokenizer())
+    shared = TeamLearner(team, recipe, byte_tokenizer())
     to_all(team, "keep_reference")
     return alone, shared
 

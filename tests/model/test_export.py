@@ -7,14 +7,16 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import byte_tokenizer, policy_of, save_tiny
+from support import CHATML, byte_tokenizer, policy_of, save_tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import stemloop as sl
 from stemloop.config.backend import BackendConfig
 from stemloop.model import quantised
 from stemloop.model.loading import load_policy, on_base
+from stemloop.model.packaging import pyfunc
 from stemloop.model.sources import ADAPTER_WEIGHTS, locate
+from stemloop.store.registry import Registry
 
 IDS = torch.tensor([[0, 40, 200, 9, 77, 5]])
 CPU = BackendConfig(device="cpu", prefix_tree=False)
@@ -141,6 +143,27 @@ def test_an_export_has_no_sampling_settings_that_eval_ignored(tiny, job, tmp_pat
     ids = merged.generate(IDS, max_new_tokens=12)
     likeliest = merged(input_ids=ids).logits.argmax(-1)
     assert ids[0, 6:].tolist() == likeliest[0, 5:-1].tolist()
+
+
+def test_a_promoted_version_is_exported_with_the_settings_it_was_tested_with(tmp_path):
+    model, registry = save_tiny(tmp_path / "base", "llama"), tmp_path / "registry"
+    byte_tokenizer("{{ mood }}" + CHATML).save_pretrained(model)
+    sl.promote(model=model, name="shop", force=True, registry=registry)
+    tested = {"temperature": 0.5, "max_new_tokens": 3, "template_args": {"mood": "calm"}}
+    with Registry(registry).changing("shop") as entry:
+        entry.versions[0]["sampling"] = tested | {"precision": "4bit"}
+    folder = sl.export(
+        model="shop@prod", out=tmp_path / "mlflow", format="mlflow", registry=registry
+    )
+    answer = pyfunc().load_model(str(folder)).predict("Hi")
+    assert answer["usage"]["completion_tokens"] == 3
+    merged, tokenizer = load(own := folder / "artifacts/model"), AutoTokenizer.from_pretrained(own)
+    settings = merged.generation_config
+    assert (settings.do_sample, settings.temperature, settings.max_new_tokens) == (True, 0.5, 3)
+    text = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+    assert text.startswith("calm")
+    served = load_policy(locate(model), None, CPU.model_copy(update={"quantize": "4bit"}), None)
+    torch.testing.assert_close(logits(merged), logits(served.model), atol=1e-4, rtol=0)
 
 
 def test_an_export_shows_the_tools_that_eval_showed(tiny, tmp_path):

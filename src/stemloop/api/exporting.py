@@ -10,7 +10,9 @@ from stemloop.errors import InputError, unknown
 from stemloop.model.packaging import pyfunc, save_mlflow
 from stemloop.model.sources import Source, locate
 from stemloop.model.stop_tokens import listed_stops
+from stemloop.records import Json
 from stemloop.store import files
+from stemloop.store.registry import Registry, is_reference
 
 DTYPES = ("float32", "bfloat16", "float16")
 FORMATS = ("transformers", "mlflow")
@@ -37,12 +39,13 @@ def export(
         if format == "mlflow":
             pyfunc()
         progress(f"loading {source.name}")
-        parts = _merged(source, dtype)
+        tested = _tested_settings(source, registry)
+        parts = _merged(source, dtype, tested)
         with files.new_folder(target) as folder:
             if format == "mlflow":
                 with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
                     _save(parts, plain := Path(scratch, "model"))
-                    save_mlflow(plain, folder, {"source_sha256": source.fingerprint})
+                    save_mlflow(plain, folder, {"source_sha256": source.fingerprint}, tested)
             else:
                 _save(parts, folder)
     return target
@@ -53,7 +56,14 @@ def _save(parts: tuple[Any, Any], folder: Path) -> None:
         part.save_pretrained(folder)
 
 
-def _merged(source: Source, dtype: str) -> tuple[Any, Any]:
+def _tested_settings(source: Source, registry: str | Path | None) -> Json:
+    """Those with which a version of the registry passed the gate."""
+    if not is_reference(source.name):
+        return {}
+    return dict(Registry(registry).find(source.name)[1].get("sampling") or {})
+
+
+def _merged(source: Source, dtype: str, tested: Json) -> tuple[Any, Any]:
     """The model and its tokenizer, set up to reply as they do in `eval` and `serve`."""
     import torch
     from transformers import AutoTokenizer, GenerationConfig
@@ -62,18 +72,20 @@ def _merged(source: Source, dtype: str) -> tuple[Any, Any]:
     from stemloop.model.loading import reading
     from stemloop.model.merging import load_merged
 
-    merged = load_merged(source, getattr(torch, dtype))
+    merged = load_merged(source, getattr(torch, dtype), tested.get("precision") == "4bit")
     with reading(source.name):
         tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder, trust_remote_code=False)
     listed = listed_stops(source.root.folder)
-    if not isinstance(
-        tokenizer.chat_template, dict
-    ):  # of several, transformers picks the right one
-        ChatFormat(tokenizer, listed)  # adds what the template lacks
+    arguments, temperature = tested.get("template_args"), tested.get("temperature")
+    # Of several templates, transformers picks the right one for each request.
+    if arguments or not isinstance(tokenizer.chat_template, dict):
+        ChatFormat(tokenizer, listed, arguments)  # adds what the template lacks
     # Training and `eval` ignore the base's own temperature, top-k and penalties.
     merged.generation_config = GenerationConfig(
         eos_token_id=stop_tokens(tokenizer, listed),
         bos_token_id=tokenizer.bos_token_id,
         pad_token_id=tokenizer.pad_token_id,
+        max_new_tokens=tested.get("max_new_tokens"),
+        **({"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}),
     )
     return merged, tokenizer

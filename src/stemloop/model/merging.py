@@ -16,12 +16,15 @@ CPU = torch.device("cpu")
 TOLERANCE = 1e-3  # of the largest logit; float32's rounding is far below it
 
 
-def load_merged(source: Source, dtype: torch.dtype) -> Any:
-    """A plain transformers model on the CPU. The merge itself is in float32."""
+def load_merged(source: Source, dtype: torch.dtype, in_4bit: bool = False) -> Any:
+    """A plain transformers model on the CPU. The merge itself is in float32.
+
+    With `in_4bit`, the base has the values that it takes under `backend.quantize=4bit`.
+    """
     config = model_config(source)
     quantised.check_supported(source, config)
     hardware.check_fit(source.name, 4 * shell(config).num_parameters(), CPU)
-    model = _base_as_trained(source, config)
+    model = _base_as_trained(source, config, in_4bit)
     if source.base:
         with warnings.catch_warnings(
             action="ignore", category=UserWarning
@@ -37,10 +40,10 @@ def load_merged(source: Source, dtype: torch.dtype) -> Any:
     return model
 
 
-def _base_as_trained(source: Source, config: Any) -> Any:
+def _base_as_trained(source: Source, config: Any, in_4bit: bool) -> Any:
     """An adapter that was trained on 4-bit weights belongs on their rounded values."""
     dtype = quantised.adapter_dtype(source) or quantised.run_dtype(source)
-    if not (dtype or quantised.is_stored_in_4bit(config)):
+    if not (in_4bit or dtype or quantised.is_stored_in_4bit(config)):
         return load_base(source, torch.float32, CPU)
     model = load_base(source, dtype or torch.float32, CPU, in_4bit=True)
     return quantised.dequantise(model)

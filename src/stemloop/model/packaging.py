@@ -24,7 +24,7 @@ def pyfunc() -> ModuleType:
     return require("mlflow.pyfunc", "mlflow", "--format mlflow")
 
 
-def save_mlflow(merged: Path, out: Path, metadata: Json) -> None:
+def save_mlflow(merged: Path, out: Path, metadata: Json, sampling: Json) -> None:
     """`out` is an empty folder. The model needs no Stemloop, and none that is there affects it."""
     sources = [PACKAGE / "errors.py", PACKAGE / "records.py", *sorted(PACKAGE.glob("chat/*.py"))]
     name = f"stemloop_{hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:8]}"
@@ -50,18 +50,22 @@ def save_mlflow(merged: Path, out: Path, metadata: Json) -> None:
             artifacts={"model": str(merged)},
             pip_requirements=[f"{library}=={_version(library)}" for library in NEEDED],
             metadata=metadata,
-            signature=_signature(),
+            signature=_signature(sampling),
         )
     for cache in out.rglob("__pycache__"):
         shutil.rmtree(cache)
 
 
-def _signature() -> object:
-    """Without one, MLflow drops `params`."""
+def _signature(sampling: Json) -> object:
+    """Without one, MLflow drops `params`. Its defaults reach every request."""
     from mlflow.models import ModelSignature
     from mlflow.types import ParamSchema, ParamSpec
 
-    specs = [("temperature", "double", 0.0), ("top_p", "double", 1.0), ("max_tokens", "long", 256)]
+    specs = [
+        ("temperature", "double", float(sampling.get("temperature", 0))),
+        ("top_p", "double", 1.0),
+        ("max_tokens", "long", sampling.get("max_new_tokens", 256)),
+    ]
     return ModelSignature(params=ParamSchema([ParamSpec(*spec) for spec in specs]))
 
 
