@@ -93,11 +93,13 @@ def test_a_folder_of_another_run_is_refused(lesson, job):
         sl.grpo(**job | {"out": lesson["out"]})
 
 
-def test_held_out_loss_leaves_out_what_is_trained_on(lesson, tmp_path):
+def test_a_held_out_conversation_is_not_trained_on(lesson, tmp_path):
     mixed = write_jsonl(tmp_path / "mixed.jsonl", [{"messages": chat(i)} for i in (0, 8, 1, 9)])
-    first = rows_of(sl.sft(**lesson | {"eval_data": mixed, "steps": 1}), "eval")[0]
-    loss, _ = plain_loss(lesson["model"], map(chat, (8, 9)), [1, 3])
-    assert (first["n"], first["loss"]) == (2, pytest.approx(loss, abs=1e-4))
+    options = lesson | {"eval_data": mixed, "batch_size": 8}
+    (first,) = rows_of(sl.sft(**options))
+    loss, _ = plain_loss(lesson["model"], map(chat, range(2, 8)), [1, 3])
+    assert (first["n"], first["loss"]) == (6, pytest.approx(loss, abs=1e-4))
+    assert [row["n"] for row in rows_of(sl.sft(**options, steps=2))] == [6, 6]
 
 
 def test_long_conversations_are_dropped_and_counted_never_cut(lesson):

@@ -19,13 +19,14 @@ from stemloop.config.common import EnvConfig
 from stemloop.config.training import SftConfig
 from stemloop.data.conversations import read_conversations
 from stemloop.envs.base import with_system
-from stemloop.envs.loading import load_env, split_off
+from stemloop.envs.loading import load_env, split_off, without_held_out
 from stemloop.errors import InputError
 from stemloop.model.stop_tokens import listed_stops
 from stemloop.records import Json, Task
 from stemloop.store.rows import read_rows
-from stemloop.store.runs import Run, locked
+from stemloop.store.runs import Run, RunWriter, locked
 from stemloop.store.settings import resolve
+from stemloop.store.traces import tasks_hash
 
 if TYPE_CHECKING:
     from stemloop.chat.template import ChatFormat
@@ -52,19 +53,16 @@ def sft(
         launched(settings.backend)
         defaults = _defaults(settings, given)
         train, lines = _read(settings.data, settings, *defaults)
+        out = Path(settings.out).expanduser()
         held_out: list[Task] = []
         eval_lines = lines
         if settings.holdout:
             train, held_out = split_off(train, settings.holdout)
         elif settings.eval_data:
             held_out, eval_lines = _read(settings.eval_data, settings, *defaults)
-        seen = {hash(ascii(task.messages)) for task in train}
-        unseen = [task for task in held_out if hash(ascii(task.messages)) not in seen]
-        if leaked := len(held_out) - len(unseen):
-            note = "left out %d of %d held-out conversations, which are also trained on"
-            log.warning(note, leaked, len(held_out))
-        out = Path(settings.out).expanduser()
-        judged = unseen[: settings.eval_limit], eval_lines
+            if not _began_with(out, train):  # a run that resumes keeps its data
+                train = without_held_out(train, held_out)
+        judged = held_out[: settings.eval_limit], eval_lines
 
         def attempt() -> None:
             with ExitStack() as stack:
@@ -75,6 +73,13 @@ def sft(
         with locked(out):
             restarting(settings.backend, attempt)
     return Run(out)
+
+
+def _began_with(out: Path, train: list[Task]) -> bool:
+    """Whether the run in `out` has trained on exactly these conversations."""
+    if not (out / "manifest.json").is_file() or not (run := RunWriter(out, "sft")).has_trained():
+        return False
+    return bool(run.manifest["inputs"]["data"]["sha256"] == tasks_hash(train))
 
 
 def _defaults(config: SftConfig, given: Any) -> tuple[list[Json], str | None]:
