@@ -305,6 +305,9 @@ def test_a_run_goes_to_the_folder_that_ray_runs_names():
     assert "--out /shared/first-try" in str(dry(job={"ray_runs": "/shared/"})["manifest"])
     with pytest.raises(sl.InputError, match="absolute path"):
         dry(job={"ray_runs": "shared"})
+    with pytest.raises(sl.InputError, match=r"set job\.ray_runs"):
+        dry(job={"nodes": 2, "gpus": 1})
+    assert dry(job={"nodes": 2, "gpus": 1, "ray_runs": "/shared"})["manifest"]
 
 
 def test_a_config_with_no_model_is_told_how_to_name_one():

@@ -54,7 +54,10 @@ class RayJobs:
         if job.image:
             log.warning("job.image is not used: a Ray cluster's nodes must have Stemloop already")
         if job.nodes > 1 and "ray_runs" not in job.model_fields_set:
-            log.warning("all nodes must share %s; if they don't, set job.ray_runs", job.ray_runs)
+            raise InputError(
+                "each node writes a part of a checkpoint: set job.ray_runs to a folder that all of "
+                f"them share ({job.ray_runs}, if they share their home)"
+            )
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS), **job.variables}
         variables |= {name: f"${{{source}}}" for name, source in job.secrets.items()}
         command = spec.command(ARCHIVE, _out(spec), MODEL if spec.model else None)
