@@ -10,10 +10,11 @@ from stemloop.api.console import reporting
 from stemloop.api.exporting import export
 from stemloop.api.failures import explained
 from stemloop.config.deploying import DeployConfig
+from stemloop.config.serving import SamplingSettings
 from stemloop.errors import InputError, unknown
 from stemloop.launchers import private
 from stemloop.launchers.spec import Deployer, Deployment
-from stemloop.model.sources import locate
+from stemloop.model.sources import Source, locate
 from stemloop.records import Json
 from stemloop.store.registry import Registry
 from stemloop.store.settings import resolve
@@ -30,22 +31,38 @@ def deploy(
     with reporting(), explained():
         deployer, settings = _deployer(target), resolve(DeployConfig, config, options)
         job, registry = settings.job, Registry(settings.registry)
-        private.check_options({}, job)
         if Path(settings.model).is_dir() and not re.fullmatch(r"[\w.@-]+", settings.model):
             raise InputError(f"{settings.model} is a folder: promote it, and deploy it by its name")
         reference, version = registry.find(settings.model)
         name = job.name or re.sub(r"[_.]", "-", reference.partition("@")[0])
-        sha256 = version["sha256"]
-        plan = Deployment(name, reference, sha256, None, settings.engine, settings.replicas, job)
+        sha256, tested = version["sha256"], SamplingSettings.of(reference, version)
+        private.check_options({"template_args": tested.template_args}, job)
+        plan = Deployment(
+            name, reference, sha256, None, settings.engine, settings.replicas, job, tested
+        )
         about = {"target": target, "name": name, "model": reference}
         if dry_run:
             return about | {"manifest": deployer.manifest(plan)}
         getattr(deployer, "check", deployer.manifest)(plan)
-        if locate(reference, registry=registry.path).fingerprint != sha256:
+        if (source := locate(reference, registry=registry.path)).fingerprint != sha256:
             raise InputError(f"the files of {reference}, or its base, changed after its promotion")
+        if tested.precision == "4bit":
+            _check_merges_in_4bit(source)
         with tempfile.TemporaryDirectory(prefix="stemloop-deploy-") as scratch:
-            folder = export(model=reference, out=Path(scratch, "model"), registry=registry.path)
+            out = Path(scratch, "model")
+            folder = export(model=reference, out=out, dtype=plan.dtype, registry=registry.path)
             return about | deployer.deploy(replace(plan, folder=folder))
+
+
+def _check_merges_in_4bit(source: Source) -> None:
+    """Only an adapter that was trained on 4-bit weights is merged into their rounded values."""
+    from stemloop.model.quantised import adapter_dtype
+
+    if adapter_dtype(source) is None:
+        raise InputError(
+            f"{source.name} was tested in 4 bits, but its merged weights would not be: "
+            "evaluate it without backend.quantize and promote it again, or use `stemloop serve`"
+        )
 
 
 def _deployer(target: str) -> Deployer:

@@ -14,7 +14,7 @@ from stemloop.config.checking import validate
 from stemloop.config.common import EnvConfig
 from stemloop.config.launching import LaunchConfig
 from stemloop.config.pipeline import LoopConfig
-from stemloop.config.serving import ServeConfig
+from stemloop.config.serving import SamplingSettings, ServeConfig
 from stemloop.config.training import GrpoConfig, SftConfig
 from stemloop.envs.loading import load_env, read_tasks
 from stemloop.errors import InputError
@@ -22,7 +22,7 @@ from stemloop.launchers import bundle, handles, layout, private
 from stemloop.launchers.packing import STAGES, Packer
 from stemloop.launchers.spec import SERVE_PORT, JobSpec
 from stemloop.records import Json
-from stemloop.store.registry import Registry
+from stemloop.store.registry import Registry, is_reference
 from stemloop.store.rows import read_rows
 from stemloop.store.settings import merge, nested, read_yaml, resolve
 
@@ -76,6 +76,8 @@ def prepare(
     except InputError as error:  # launch has no --model
         hint = str(error).replace("pass --model,", "pass --set model=NAME,")
         raise InputError(hint) from None
+    if isinstance(settings, ServeConfig):
+        settings = _as_tested(settings, job)
     values = _plain(settings.model_dump(exclude_unset=True))
     out = Path(values.pop("out", f"runs/{name}")).expanduser().absolute()
     private.check_options(values, job)
@@ -104,6 +106,14 @@ def prepare(
     files, size = {bundle.CONFIG: file, **packer.files}, packer.size + file.stat().st_size
     spec = JobSpec(name, job, shipped, files, size, bundle.digest_of(files), model)
     return Prepared(spec, out, notes)
+
+
+def _as_tested(settings: ServeConfig, job: LaunchConfig) -> ServeConfig:
+    """A version of the local registry is shipped as a folder, which lacks its tested settings."""
+    name, packer = settings.model, Packer(job.cluster_paths, settings.registry)
+    if not is_reference(name) or Path(name).exists() or not packer.model(name):
+        return settings
+    return settings.with_defaults(SamplingSettings.of(*Registry(settings.registry).find(name)))
 
 
 def _name(job: LaunchConfig, fallback: object) -> str:

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 from stemloop.api.console import reporting
 from stemloop.api.failures import explained
 from stemloop.api.setup import chat_format
-from stemloop.config.serving import ServeConfig
+from stemloop.config.serving import SamplingSettings, ServeConfig
 from stemloop.errors import InputError, require
 from stemloop.model.sources import Source, locate
 from stemloop.records import Json, Request, Sampling
-from stemloop.store.files import check_writable
+from stemloop.store.files import check_writable, to_json
 from stemloop.store.registry import Registry, is_reference, parse
+from stemloop.store.secrets import redact
 from stemloop.store.settings import resolve
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
     from stemloop.model.policy import Policy
     from stemloop.server.engine import Engine
-    from stemloop.server.models import Models, Served
+    from stemloop.server.models import Models, Served, Version
 
 log = logging.getLogger("stemloop")
 
@@ -95,7 +96,11 @@ def _training(
 
     if not config.train:
         return [no_training_routes(), refusing_routes("start this server with --train")]
-    source = locate(config.model, registry=config.registry)
+    version = _wanted(config)
+    source, config = (
+        locate(version.name, registry=config.registry),
+        config.with_defaults(version.tested),
+    )
     if source.name != config.model and is_reference(source.name):
         log.warning("sessions stay on %s, wherever %s moves", source.name, config.model)
         names = [source.name, *filter(None, [config.name])]
@@ -130,10 +135,23 @@ def _models(config: ServeConfig, loader: "Loader") -> "Models":
     from stemloop.server.models import Models
 
     given, names = config.model, [*filter(None, [config.name]), config.model]
-    if not is_reference(given) or Path(given).exists():
-        return Models(names, lambda: given, loader.load)
-    registry = Registry(config.registry)
-    return Models([*names, parse(given)[0]], lambda: registry.find(given)[0], loader.load)
+    if not _in_registry(given):
+        fixed = _wanted(config)
+        return Models(names, lambda: fixed, loader.load)
+    return Models([*names, parse(given)[0]], lambda: _wanted(config), loader.load)
+
+
+def _in_registry(model: str) -> bool:
+    return is_reference(model) and not Path(model).exists()
+
+
+def _wanted(config: ServeConfig) -> "Version":
+    from stemloop.server.models import Version
+
+    if not _in_registry(config.model):
+        return Version(config.model, SamplingSettings())
+    reference, version = Registry(config.registry).find(config.model)
+    return Version(reference, SamplingSettings.of(reference, version))
 
 
 class Loader:
@@ -143,15 +161,20 @@ class Loader:
         self.config = config
         self._base: Policy | None = None
 
-    def load(self, name: str) -> "Served":
+    def load(self, version: "Version") -> "Served":
         from stemloop.api.hosting import base_of
         from stemloop.backends.sampler import local_sampler
         from stemloop.model.hardware import release_memory
         from stemloop.model.loading import on_base
         from stemloop.server.models import Served
 
-        config, source = self.config, locate(name, registry=self.config.registry)
-        log.info("loading %s", name)
+        name, config = version.name, self.config.with_defaults(version.tested)
+        source = locate(name, registry=config.registry)
+        sampling = config.sampling
+        if sampling.temperature is None:
+            sampling = sampling.model_copy(update={"temperature": 1.0})
+        shown = sampling.model_dump(exclude_defaults=True)
+        log.info("loading %s, with %s", name, to_json(redact(shown)))
         if is_reference(source.name):
             _check_unchanged(source, Registry(config.registry))
         release_memory()
@@ -161,7 +184,7 @@ class Loader:
         # A model that can't answer fails here, not at the first request.
         sampler.sample([Request(chat.encode("Hello"), [0])], Sampling(2, 1.0, frozenset()))
         context = min(config.max_context or context, context)
-        return Served(name, source.fingerprint, chat, context, sampler)
+        return Served(name, source.fingerprint, chat, context, sampler, sampling)
 
 
 def _check_unchanged(source: Source, registry: Registry) -> None:

@@ -1,9 +1,32 @@
 """The options of `serve`."""
 
-from pydantic import Field
+from typing import Any, Literal, Self
 
-from stemloop.config.base import Float, Int, Place
+from pydantic import ConfigDict, Field, ValidationError
+
+from stemloop.config.base import Float, Int, Place, Section
 from stemloop.config.common import ModelOptions
+from stemloop.errors import InputError
+
+
+class SamplingSettings(Section):
+    """The settings that a version of the registry was tested with."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    temperature: Float | None = Field(default=None, ge=0)
+    max_new_tokens: Int | None = Field(default=None, ge=1)
+    template_args: dict[str, Any] = {}
+    precision: Literal["auto", "float32", "bfloat16", "4bit"] = "auto"
+
+    @classmethod
+    def of(cls, reference: str, version: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(version.get("sampling") or {})
+        except ValidationError as failure:
+            error = failure.errors()[0]
+            where = ".".join(map(str, ["sampling", *error["loc"]]))
+            raise InputError(f"{reference} is damaged: {where}: {error['msg']}") from failure
 
 
 class ServeConfig(ModelOptions):
@@ -11,6 +34,10 @@ class ServeConfig(ModelOptions):
     """The model. A registry alias, such as support@prod, is followed as it moves."""
     name: str | None = Field(default=None, min_length=1)
     """Another name that requests may give as `model`, such as that of the model being replaced."""
+    temperature: Float | None = Field(default=None, ge=0)
+    """For requests that give none. Default: what the version was tested with, else 1."""
+    max_new_tokens: Int | None = Field(default=None, ge=1)
+    """For requests that give no `max_tokens`. Default: what the version was tested with."""
     host: str = Field(default="127.0.0.1", min_length=1)
     """The address to listen on. Any but loopback needs an API key."""
     port: Int = Field(default=8000, ge=0, le=65535)
@@ -33,3 +60,18 @@ class ServeConfig(ModelOptions):
     """Most sessions open at once."""
     session_idle: Float = Field(default=1800, gt=0)
     """Seconds without a request after which a session is saved, if it needs it, and closed."""
+
+    def with_defaults(self, tested: SamplingSettings) -> Self:
+        """These options, with the tested settings in place of those that were not given."""
+        changes = tested.model_dump(include={"temperature", "max_new_tokens"})
+        changes = {key: value for key, value in changes.items() if getattr(self, key) is None}
+        changes["template_args"] = tested.template_args | self.template_args
+        if not {"dtype", "quantize"} & self.backend.model_fields_set:
+            option = "quantize" if tested.precision == "4bit" else "dtype"
+            changes["backend"] = self.backend.model_copy(update={option: tested.precision})
+        return self.model_copy(update=changes)
+
+    @property
+    def sampling(self) -> SamplingSettings:
+        own = self.model_dump(include={"temperature", "max_new_tokens", "template_args"})
+        return SamplingSettings.model_validate(own | {"precision": self.backend.precision})

@@ -1,11 +1,13 @@
 """What a platform is asked to run, and what its adapter offers."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
 from stemloop.config.launching import LaunchConfig
+from stemloop.config.serving import SamplingSettings
 from stemloop.records import Json
 
 SERVE_PORT = 8000
@@ -96,6 +98,46 @@ class Deployment:
     engine: Literal["stemloop", "vllm"]
     replicas: int
     job: LaunchConfig
+    tested: SamplingSettings = SamplingSettings()  # noqa: RUF009 (it is frozen)
+
+    @property
+    def dtype(self) -> str:
+        """The type to merge into: the one that it is served in.
+
+        A server that loads float32 weights as bfloat16 would round small updates away.
+        """
+        precision = self.tested.precision
+        if precision == "float32" or any("float32" in word for word in self.job.server_args):
+            return "float32"
+        return "bfloat16" if precision == "bfloat16" or self.job.gpus else "float32"
+
+    @property
+    def server_args(self) -> list[str]:
+        """The tested settings as the engine's flags, then the user's own, which win."""
+        tested = self.tested
+        defaults = tested.model_dump(include={"temperature", "max_new_tokens"}, exclude_none=True)
+        # The merged weights of a 4-bit version already hold the rounded values.
+        dtype = tested.precision if tested.precision in ("float32", "bfloat16") else None
+        flags: Json
+        if self.engine == "vllm":
+            flags = {
+                "--override-generation-config": defaults and json.dumps(defaults),
+                "--default-chat-template-kwargs": tested.template_args
+                and json.dumps(tested.template_args),
+                "--dtype": dtype,
+            }
+            words = [word for pair in flags.items() if pair[1] for word in pair]
+        else:
+            flags = defaults | {
+                "template_args": tested.template_args or None,
+                "backend.dtype": dtype,
+            }
+            words = [
+                f"--set={key}={json.dumps(value, ensure_ascii=False)}"
+                for key, value in flags.items()
+                if value is not None
+            ]
+        return [*words, *self.job.server_args]
 
 
 class Deployer(Protocol):

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from stemloop.chat.template import ChatFormat
+from stemloop.config.serving import SamplingSettings
 from stemloop.errors import first_line
 
 if TYPE_CHECKING:
@@ -21,15 +22,24 @@ POLL, RETRY = 0.5, 30.0  # seconds
 
 
 @dataclass(frozen=True)
+class Version:
+    """A model's name, and what it was tested with. A change of either loads it again."""
+
+    name: str
+    tested: SamplingSettings
+
+
+@dataclass(frozen=True)
 class Served:
     name: str
     sha256: str
     chat: ChatFormat
     context: int
     sampler: "PlainSampler"
+    sampling: SamplingSettings  # for requests that don't give their own
 
 
-def _in_passing(load: Callable[[str], Served], name: str) -> Served:
+def _in_passing(load: Callable[[Version], Served], version: Version) -> Served:
     """In a thread that ends, and takes torch's helper threads with it.
 
     While a second thread has helpers, OpenMP lets the engine's sleep after every operation.
@@ -38,7 +48,7 @@ def _in_passing(load: Callable[[str], Served], name: str) -> Served:
 
     def work() -> None:
         try:
-            outcome.set_result(load(name))
+            outcome.set_result(load(version))
         except BaseException as error:
             outcome.set_exception(error)
 
@@ -49,18 +59,19 @@ def _in_passing(load: Callable[[str], Served], name: str) -> Served:
 class Models:
     """A request keeps the `current` that it began with, so a change drops none.
 
-    `wanted` names the version that should be served, and `load` loads it by that name.
+    `wanted` gives the version that should be served, and `load` loads it.
     """
 
     def __init__(
-        self, names: list[str], wanted: Callable[[], str], load: Callable[[str], Served]
+        self, names: list[str], wanted: Callable[[], Version], load: Callable[[Version], Served]
     ) -> None:
         self.names, self._wanted, self._load = names, wanted, partial(_in_passing, load)
         self._loaded = wanted()
         self.current = self._load(self._loaded)
         self.failure: str | None = None
         self.switches = 0
-        self._failed, self._closed = ("", 0.0), threading.Event()
+        self._failed: tuple[Version | None, float] = None, 0.0
+        self._closed = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="alias", daemon=True)
         self._thread.start()
 
@@ -78,11 +89,11 @@ class Models:
                 self.failure = cause
 
     def _refresh(self) -> None:
-        if (name := self._wanted()) != self._loaded:
-            if name == self._failed[0] and time.monotonic() < self._failed[1]:
+        if (version := self._wanted()) != self._loaded:
+            if version == self._failed[0] and time.monotonic() < self._failed[1]:
                 return
-            self._failed = name, time.monotonic() + RETRY
-            self.current = self._load(name)
-            self._loaded, self._failed, self.switches = name, ("", 0.0), self.switches + 1
+            self._failed = version, time.monotonic() + RETRY
+            self.current = self._load(version)
+            self._loaded, self._failed, self.switches = version, (None, 0.0), self.switches + 1
             log.info("now serving %s", self.current.name)
         self.failure = None

@@ -28,7 +28,9 @@ class Prompt:
     most_calls: int | None = None
 
 
-def chat_prompt(asked: ChatRequest, chat: ChatFormat, context: int) -> Prompt:
+def chat_prompt(
+    asked: ChatRequest, chat: ChatFormat, context: int, default_limit: int | None = None
+) -> Prompt:
     try:
         messages, tools = clean_messages(asked.messages), clean_tools(asked.tools)
         check_counts(messages, tools)
@@ -38,8 +40,11 @@ def chat_prompt(asked: ChatRequest, chat: ChatFormat, context: int) -> Prompt:
         forced = chat.encode(_opening(asked, tools, chat), after=tokens)
     except (ValueError, AttributeError, KeyError) as error:
         raise Problem(400, f"messages: {first_line(error)}", param="messages") from error
-    limit = asked.max_completion_tokens or asked.max_tokens
-    params = _sampling(asked, len(tokens + forced), limit, asked.top_logprobs, chat, context)
+    length = len(tokens + forced)
+    limit = (
+        asked.max_completion_tokens or asked.max_tokens or _fitted(default_limit, length, context)
+    )
+    params = _sampling(asked, length, limit, asked.top_logprobs, chat, context)
     most_calls = None if asked.parallel_tool_calls else 1
     return Prompt(tokens + forced, params, asked.stop, messages, tools, forced, most_calls)
 
@@ -58,7 +63,9 @@ def _opening(asked: ChatRequest, tools: list[Json], chat: ChatFormat) -> str:
     return chat.call_opening(name, tools)
 
 
-def text_prompts(asked: CompletionRequest, chat: ChatFormat, context: int) -> list[Prompt]:
+def text_prompts(
+    asked: CompletionRequest, chat: ChatFormat, context: int, default_limit: int | None
+) -> list[Prompt]:
     given: Any = asked.prompt
     texts = (
         given if given and isinstance(given, list) and not isinstance(given[0], int) else [given]
@@ -73,7 +80,8 @@ def text_prompts(asked: CompletionRequest, chat: ChatFormat, context: int) -> li
                 raise ValueError(f"give text, or token ids below {chat.vocabulary}")
         except ValueError as error:
             raise Problem(400, f"prompt: {error}", param="prompt") from error
-        params = _sampling(asked, len(tokens), asked.max_tokens, asked.logprobs or 0, chat, context)
+        limit = asked.max_tokens or _fitted(default_limit, len(tokens), context)
+        params = _sampling(asked, len(tokens), limit, asked.logprobs or 0, chat, context)
         said = text if isinstance(text, str) else chat.decode(tokens)
         prompts.append(Prompt(tokens, params, asked.stop, [{"role": "user", "content": said}]))
     return prompts
@@ -91,6 +99,11 @@ def _encode(text: str, chat: ChatFormat, context: int) -> list[int]:
     except TooLong as error:
         raise _too_long(error) from error
     return chat.encode(text)
+
+
+def _fitted(default_limit: int | None, length: int, context: int) -> int | None:
+    """A default that does not fit gives way to the context; a request's own limit is refused."""
+    return default_limit if default_limit and length + default_limit <= context else None
 
 
 def _sampling(

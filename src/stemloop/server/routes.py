@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -14,6 +15,19 @@ from stemloop.server.problems import Problem
 from stemloop.server.prompts import chat_prompt, text_prompts
 from stemloop.server.recorder import Recorder
 from stemloop.server.schemas import Asked, ChatRequest, CompletionRequest, Feedback
+from stemloop.store.secrets import redact
+
+A = TypeVar("A", bound=Asked)
+
+
+def with_defaults(asked: A, served: Served) -> A:
+    """The server's settings, where the request has none of its own."""
+    defaults: Json = {"temperature": served.sampling.temperature}
+    if served.sampling.max_new_tokens:
+        defaults["max_tokens"] = None  # in place of the 16 of /completions
+    return asked.model_copy(
+        update={key: value for key, value in defaults.items() if key not in asked.model_fields_set}
+    )
 
 
 def openai_routes(models: Models, desk: Desk) -> APIRouter:
@@ -32,19 +46,22 @@ def openai_routes(models: Models, desk: Desk) -> APIRouter:
 
     def card(name: str) -> Json:
         served = served_as(name)
-        own = {"root": served.name, "max_model_len": served.context}
+        own: Json = {"root": served.name, "max_model_len": served.context}
+        own["sampling"] = redact(served.sampling.model_dump())
         return {"id": name, "object": "model", "created": created, "owned_by": "stemloop", **own}
 
     @router.post("/chat/completions")
     async def chat(asked: ChatRequest) -> Response:
         served, began = admit(asked)
-        prompt = await asyncio.to_thread(chat_prompt, asked, served.chat, served.context)
+        asked, limit = with_defaults(asked, served), served.sampling.max_new_tokens
+        prompt = await asyncio.to_thread(chat_prompt, asked, served.chat, served.context, limit)
         return Completion(desk, served, asked, [prompt], began)
 
     @router.post("/completions")
     async def complete(asked: CompletionRequest) -> Response:
         served, began = admit(asked)
-        prompts = await asyncio.to_thread(text_prompts, asked, served.chat, served.context)
+        asked, limit = with_defaults(asked, served), served.sampling.max_new_tokens
+        prompts = await asyncio.to_thread(text_prompts, asked, served.chat, served.context, limit)
         return Completion(desk, served, asked, prompts, began)
 
     @router.get("/models")

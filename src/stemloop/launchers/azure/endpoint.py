@@ -140,7 +140,7 @@ def _plan(deployment: Deployment) -> Plan:
         raise InputError("a replica runs on one node: leave out job.nodes, and use --replicas")
     about = {"tags": OURS | {"model": deployment.reference, "sha256": deployment.sha256}}
     files = {p.name: p for p in folder.iterdir() if p.is_file()} if folder else None
-    model = model_asset(job, f"{name}-{deployment.sha256[:24]}", files, **about)
+    model = model_asset(job, f"{name}-{deployment.sha256[:24]}-{deployment.dtype}", files, **about)
     environment = _environment(deployment)
     fields = {
         "endpoint_name": name,
@@ -171,11 +171,11 @@ def _command(deployment: Deployment) -> list[str]:
         start = ["sh", "-c", 'exec vllm serve "$AZUREML_MODEL_DIR/model" "$@"', "vllm", *address]
         gpus = ["--tensor-parallel-size", str(max(job.gpus, 1))]
         own = ["--served-model-name", served, "--generation-config", "vllm"]
-        return [*start, *gpus, *own, *job.server_args]
+        return [*start, *gpus, *own, *deployment.server_args]
     if job.gpus > 1:
         raise InputError("our server uses one GPU: pass --gpus 1 and --replicas, or --engine vllm")
     relay = ["python", "-m", "stemloop.launchers.azure.relay", *address]
-    return [*relay, "--", "--name", served, *job.server_args]
+    return [*relay, "--", "--name", served, *deployment.server_args]
 
 
 def _environment(deployment: Deployment) -> Asset:

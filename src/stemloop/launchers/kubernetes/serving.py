@@ -32,7 +32,7 @@ class KubernetesServer:
 
 
 def _folder(deployment: Deployment) -> str:
-    return f"deployed/{deployment.sha256}"
+    return f"deployed/{deployment.sha256}-{deployment.dtype}"
 
 
 def _checked(deployment: Deployment) -> tuple[Cluster, list[Json]]:
@@ -89,7 +89,7 @@ def _container(deployment: Deployment) -> Json:
     else:
         command = ["python", "-m", "stemloop", "serve", "--model", MODEL, "--name", served]
         variables = pods.variables(job, {}, secrets | {pods.KEY: key})
-    command += ["--host", "0.0.0.0", "--port", str(SERVE_PORT), *job.server_args]
+    command += ["--host", "0.0.0.0", "--port", str(SERVE_PORT), *deployment.server_args]
     return {
         "name": "server",
         "command": [pods.literal(word) for word in command],
