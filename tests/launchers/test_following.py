@@ -92,6 +92,44 @@ def test_a_run_is_mirrored_while_it_goes_on_and_fetched_whole_at_its_end(platfor
             sl.job("first").fetch(folder)
 
 
+@pytest.mark.parametrize("first_release", [False, True])
+def test_a_fetch_replaces_only_what_a_fetch_wrote(platform, first_release):
+    platform.state = "succeeded"
+    copy, weights = sl.job("first").fetch().path, "model/adapter_model.safetensors"
+    if first_release:
+        marker = json.loads((copy / ".job.json").read_text())
+        old = {key: marker[key] for key in ("format", "job", "checkpoints")}
+        (copy / ".job.json").write_text(json.dumps(old))
+    (copy / "model/mine.gguf").write_text("mine")
+    (platform.out / weights).write_text("trained on")
+    (last := max(platform.out.glob("checkpoints/*"))).rename(last.with_name("step-000007"))
+    sl.job("first").fetch()
+    assert [(copy / n).read_text() for n in (weights, "model/mine.gguf")] == ["trained on", "mine"]
+    assert not (copy / "checkpoints" / last.name).exists()
+
+    (platform.out / "notes.txt").write_text("the job's")
+    for name in (weights, "notes.txt"):
+        (copy / name).write_text("mine")
+        with pytest.raises(sl.InputError, match=f"{name} was written or changed here"):
+            sl.job("first").fetch()
+        assert (copy / name).read_text() == "mine"
+        (copy / name).unlink()
+    assert (sl.job("first").fetch().path / "model/mine.gguf").exists()
+
+    sl.launch("ray", config="job.yaml", name="first", out="copy")  # a new run, elsewhere
+    with pytest.raises(sl.InputError, match="other than a copy of the job first on ray"):
+        sl.job("first").fetch()
+
+
+def test_a_copy_is_no_more_readable_than_the_data_that_was_shipped(platform):
+    Path("train.jsonl").chmod(0o600)
+    job = sl.launch("kubeflow", config="job.yaml", name="second", out="private")
+    for platform.state in ("running", "succeeded"):
+        copy = job.fetch().path
+        assert sl.Run(copy).metrics
+        assert not any(path.stat().st_mode & 0o077 for path in [copy, *copy.rglob("*")])
+
+
 def test_the_commands(platform):
     assert cli("jobs").stdout.split()[:3] == ["first", "kubeflow", "grpo"]
     assert cli("jobs logs first").stdout == "hello \\x1b[2J\n"

@@ -318,6 +318,18 @@ def test_promotion_and_rollback_drop_no_request(start, job, tiny, tmp_path, monk
     assert len(set(seen)) == len({text for _, text in seen}) == 3
 
 
+def test_a_record_that_was_made_beforehand_becomes_private(start, tmp_path):
+    (record := tmp_path / "traffic.jsonl").touch()
+    record.chmod(0o644)
+    client = start(record=record)
+    assert record.stat().st_mode & 0o777 == 0o600
+    record.rename(tmp_path / "rotated.jsonl")
+    record.touch()
+    record.chmod(0o644)
+    client.chat.completions.create(**ASK)
+    assert record.stat().st_mode & 0o777 == 0o600 and len(read_jsonl(record)) == 1
+
+
 def test_traces_and_feedback_are_recorded(start, tmp_path):
     record = tmp_path / "logs" / "traffic.jsonl"
     client = start(record=record, api_key="s3cret-key")

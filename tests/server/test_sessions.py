@@ -231,6 +231,7 @@ def test_an_idle_session_is_saved_and_goes_on_exactly(server, local, tmp_path, m
     name = advised(idle)
     assert advised(saved) is advised(untrained) is None
     assert {path.name for path in (tmp_path / "saved").iterdir()} == {"mine", name}
+    assert not any(path.stat().st_mode & 0o077 for path in (tmp_path / "saved").rglob("*"))
     assert name in httpx2.put(idle._link._url, json={}, trust_env=False).text  # its id is used up
     (again := sl.connect(url)).load(name)
     for session in (again, twin):

@@ -119,6 +119,19 @@ def test_an_episode_whose_reward_raised_is_shown_as_failed(run, quick):
     assert {row["failed"] for row in table(out / "curves.csv")} == {"0.25"}
 
 
+def test_a_report_replaces_only_a_report_and_is_as_private_as_the_rollouts(run, quick):
+    (out := run.path / "report").mkdir()
+    for name in ("index.html", "reward.png", "curves.csv", "grades.csv"):
+        (out / name).write_text("mine")
+        with pytest.raises(sl.InputError, match=f"{name} is not from an earlier report"):
+            sl.report(run)
+        assert (out / name).read_text() == "mine"
+        (out / name).unlink()
+    sl.report(run)
+    (run.path / "rollouts/train-000001.jsonl").chmod(0o600)
+    assert [file.stat().st_mode & 0o777 for file in sl.report(run).iterdir()] == [0o600] * 4
+
+
 def test_a_run_that_has_just_started(run, quick):
     (run.path / "metrics.jsonl").write_text("")
     (run.path / "report").mkdir()

@@ -18,6 +18,7 @@ from stemloop.launchers.results import Copy, check_free, local_copy
 from stemloop.launchers.spec import JobSpec, Status, Target
 from stemloop.records import Json
 from stemloop.store.files import check_writable
+from stemloop.store.outputs import access_of
 from stemloop.store.registry import now
 from stemloop.store.runs import Run
 from stemloop.store.secrets import scrub
@@ -73,14 +74,15 @@ def submit(
         check_writable(handles.folder(), folder=True)
         _check_not_elsewhere(spec.name, target)
         try:
-            check_free(spec.name, prepared.out)
+            check_free(spec.name, target, prepared.out)
         except InputError as error:  # often the same config's local run
             if follows:
                 raise
             log.warning("%s", error)
         handle, model = platform.submit(spec), str(spec.model) if spec.model else None
+        access = access_of([*spec.files.values(), spec.model])
         launched = handles.Launched(
-            spec.name, target, spec.job.command, now(), str(prepared.out), model, handle
+            spec.name, target, spec.job.command, now(), str(prepared.out), model, handle, access
         )
         try:
             handles.save(launched)

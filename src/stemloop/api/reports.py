@@ -9,6 +9,7 @@ from stemloop.api.console import reporting
 from stemloop.api.failures import explained
 from stemloop.errors import InputError, require
 from stemloop.store import files
+from stemloop.store.outputs import access_of, restrict
 from stemloop.ui.curves import Panel, panels
 from stemloop.ui.dashboard.status import Status, status
 from stemloop.ui.report.tables import curve_rows, grade_rows, write_csv
@@ -16,6 +17,12 @@ from stemloop.ui.report.tables import curve_rows, grade_rows, write_csv
 log = logging.getLogger("stemloop")
 
 MOST_NOTES = 10
+# What the start of each file of a report holds. The picture is known by the page beside it.
+SIGNS = {
+    "index.html": b": Stemloop report</title>",
+    "curves.csv": b"\xef\xbb\xbfstep,phase",
+    "grades.csv": b"\xef\xbb\xbfstep,phase,task_id,",
+}
 
 
 def report(run: str | os.PathLike[str]) -> Path:
@@ -31,13 +38,27 @@ def write_report(run: str | os.PathLike[str]) -> tuple[Path, Status]:
         found = _read(Path(run).expanduser())
         files.check_writable(out := found.path / "report", folder=True)
         require("matplotlib", "dashboard", "report")
+        _check_ours(out)
+        sources = [found.path / name for name in ("config.yaml", "metrics.jsonl", "rollouts")]
+        access = access_of([found.path, *sources, *found.path.glob("rollouts/*.jsonl")])
         out.mkdir(exist_ok=True)
         # Files are moved in one by one, so that the user's own files in the folder stay.
         with TemporaryDirectory(".partial", ".", out) as scratch:
             _fill(Path(scratch), found)
-            for file in Path(scratch).iterdir():
+            restrict(Path(scratch).iterdir(), access)
+            for file in sorted(Path(scratch).iterdir()):  # the page before the picture
                 file.replace(out / file.name)
     return out, found
+
+
+def _check_ours(out: Path) -> None:
+    foreign = [out / "reward.png"] if not (out / "index.html").exists() else []
+    for name, sign in SIGNS.items():
+        if (out / name).is_file():
+            with (out / name).open("rb") as file:
+                foreign += [] if sign in file.read(4096) else [out / name]
+    for path in filter(Path.exists, foreign):
+        raise InputError(f"{path} is not from an earlier report, and would be replaced; move it")
 
 
 def _read(path: Path) -> Status:

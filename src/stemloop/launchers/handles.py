@@ -23,6 +23,7 @@ class Launched:
     out: str  # where `fetch` puts the run
     model: str | None  # the local folder that was shipped
     handle: Json
+    access: int = files.ANYONE  # a local copy is no more readable than what was shipped
 
 
 def folder() -> Path:

@@ -1,18 +1,21 @@
 """The local folder that holds a job's run: first its mirror, then all of it."""
 
+import hashlib
 import logging
+import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from stemloop.errors import InputError, StemloopError, check_version
 from stemloop.launchers import weights
 from stemloop.launchers.handles import Launched
-from stemloop.launchers.mirror import Update
+from stemloop.launchers.mirror import NAMES, Update
+from stemloop.records import Json
 from stemloop.store import files
 from stemloop.store.files import read_json
-from stemloop.store.runs import locked
+from stemloop.store.outputs import access_of, locked, restricted
 
 log = logging.getLogger("stemloop")
 
@@ -24,26 +27,46 @@ MARKER = ".job.json"
 def local_copy(job: Launched, folder: Path) -> Iterator["Copy"]:
     """Holds the folder's lock, by which the dashboard knows that the run goes on."""
     with locked(folder), ExitStack() as stage:
-        check_free(job.name, folder)
-        yield Copy(job, folder, stage)
+        check_free(job.name, job.target, folder)
+        with restricted(folder, job.access & access_of([folder])):
+            yield Copy(job, folder, stage)
 
 
-def check_free(name: str, folder: Path) -> None:
+def check_free(name: str, target: str, folder: Path) -> None:
+    """Refuse a folder with anything but this job's run, or with steps that were trained here."""
     files.check_writable(folder, folder=True)
-    was = read_json(folder / MARKER) if (folder / MARKER).exists() else {}
-    check_version(was.get("format", FORMAT), FORMAT, folder / MARKER)
-    if any(folder.glob("[!.]*")) and was != _marker(name, folder):
+    was = _read_marker(folder)
+    ours = (was.get("job"), was.get("target", target)) == (name, target)
+    if any(folder.glob("[!.]*")) and not (ours and was.get("checkpoints") == _checkpoints(folder)):
         raise InputError(
-            f"{folder} holds something other than a copy of the job {name}: move it away, "
-            f"or follow the job with `stemloop jobs fetch {name} --out DIR`"
+            f"{folder} holds something other than a copy of the job {name} on {target}: move it "
+            f"away, or follow the job with `stemloop jobs fetch {name} --out DIR`"
         )
 
 
-def _marker(name: str, folder: Path) -> dict[str, object]:
-    """With the checkpoints, so that steps which were trained here are never overwritten."""
+def _read_marker(folder: Path) -> Json:
+    marker = read_json(folder / MARKER) if (folder / MARKER).exists() else {}
+    check_version(marker.get("format", FORMAT), FORMAT, folder / MARKER)
+    return marker
+
+
+def _checkpoints(folder: Path) -> list[str]:
     found = (f"{run}checkpoints/step-*" for run in ("", "sft/", "grpo/"))
-    saved = [path.relative_to(folder).as_posix() for each in found for path in folder.glob(each)]
-    return {"format": FORMAT, "job": name, "checkpoints": sorted(saved)}
+    return sorted(p.relative_to(folder).as_posix() for each in found for p in folder.glob(each))
+
+
+def _hashes(folder: Path, parts: Iterable[str]) -> dict[str, str]:
+    """Of the files at and below some names in a folder. A link counts as a file."""
+    hashes = {}
+    for top in (folder / part for part in parts):
+        for path in [top] if top.is_symlink() else [top, *top.rglob("*")]:
+            name = path.relative_to(folder).as_posix()
+            if path.is_symlink():
+                hashes[name] = "link"
+            elif path.is_file():
+                with path.open("rb") as file:
+                    hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return hashes
 
 
 class Copy:
@@ -52,13 +75,16 @@ class Copy:
         self.held = folder
         self.earlier: dict[Path, set[bytes]] = {}  # the rows that a file had before this reading
 
-    def _mark(self) -> None:
-        files.write_json(self.folder / MARKER, _marker(self.job.name, self.folder))
+    def _mark(self, fetched: dict[str, str]) -> None:
+        """`fetched` has the hash of each file that a later fetch may replace."""
+        job = {"format": FORMAT, "job": self.job.name, "target": self.job.target}
+        saved = {"checkpoints": _checkpoints(self.folder), "files": fetched}
+        files.write_json(self.folder / MARKER, job | saved)
 
     def apply(self, update: Update) -> None:
         file = self.folder / update.name
-        if not (self.folder / MARKER).exists():
-            self._mark()
+        if not any(self.folder.glob("[!.]*")):
+            self._mark({})
         if file.name == "metrics.jsonl" and file.parent not in (self.folder, self.held):
             self.stage.close()  # a loop has gone on to its next stage
             self.stage.enter_context(locked(file.parent))
@@ -80,13 +106,39 @@ class Copy:
             if not (arrived := sorted(Path(scratch).glob("[!.]*"))):
                 raise StemloopError(f"{self.job.name} wrote nothing; `stemloop jobs logs` says why")
             self._rebase(Path(scratch))
+            parts = [path.name for path in arrived]
+            fetched = _hashes(Path(scratch), parts)
+            for name in self._added_here(parts, fetched):
+                (kept := Path(scratch, name)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(self.folder / name, kept, follow_symlinks=False)
+            unreplaced = _read_marker(self.folder).get("files", {})
             try:
                 for path in arrived:
                     if path.is_dir():
                         files.remove_folder(self.folder / path.name)
                     path.replace(self.folder / path.name)
-            finally:
-                self._mark()
+                unreplaced = {}
+            finally:  # after a failure, a file that is as in the job needs no record
+                self._mark(unreplaced or fetched)
+
+    def _added_here(self, parts: list[str], fetched: dict[str, str]) -> list[str]:
+        """The user's files among those about to be replaced. Refuses if one would be lost."""
+        here, marker = _hashes(self.folder, parts), _read_marker(self.folder)
+        # The first release kept no hashes: its files are those that the job has or has pruned.
+        unlisted = {n: h for n, h in here.items() if n in fetched or "checkpoints/" in n}
+        earlier = marker.get("files", unlisted)
+        added = [
+            name
+            for name, found in here.items()
+            if not NAMES.fullmatch(name) and found not in (earlier.get(name), fetched.get(name))
+        ]
+        for name in added:
+            if name in fetched or any(other.startswith(f"{name}/") for other in fetched):
+                raise InputError(
+                    f"{self.folder / name} was written or changed here, and the job's would "
+                    "replace it: move it away, or fetch into another folder with --out"
+                )
+        return added
 
     def _rebase(self, run: Path) -> None:
         if self.job.model:

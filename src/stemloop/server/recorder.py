@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import stat
 import threading
 from datetime import UTC, datetime
 from pathlib import Path
@@ -29,6 +30,12 @@ class Recorder:
             raise InputError(f"{path}: the record is JSONL; give it a name that ends in .jsonl")
         if path.exists():
             self._index()
+            try:
+                _make_private(path)
+            except PermissionError as error:
+                raise InputError(
+                    f"other users can read {path}; record into a file of your own"
+                ) from error
 
     def _index(self) -> None:
         offset = 0
@@ -97,6 +104,7 @@ class Recorder:
         line = as_bytes(row) + b"\n"
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with open(self.path, "a+b", opener=lambda path, how: os.open(path, how, 0o600)) as file:
+            _make_private(self.path)  # whatever rotated the file may have made a new one
             file.seek(max(file.tell() - 1, 0))
             file.write(line if file.read(1) in (b"", b"\n") else b"\n" + line)  # after a kill
             file.flush()
@@ -107,6 +115,12 @@ class Recorder:
         self._offsets[key] = offset
         if len(self._offsets) > 1.1 * REMEMBERED:
             self._offsets = dict(list(self._offsets.items())[-REMEMBERED:])
+
+
+def _make_private(path: Path) -> None:
+    """It holds what users wrote, unredacted."""
+    if stat.S_ISREG(mode := path.stat().st_mode) and mode & 0o077:
+        path.chmod(mode & 0o700)
 
 
 def _corrected(row: Json, feedback: Feedback) -> Json:

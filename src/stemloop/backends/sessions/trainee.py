@@ -26,6 +26,7 @@ from stemloop.store.files import read_json
 # Of an uploaded adapter's settings, peft sees only these: others make it import or fetch things.
 SETTINGS = {"peft_type", "task_type", "r", "lora_alpha", "use_rslora", "fan_in_fan_out"}
 SETTINGS |= {"target_modules", "rank_pattern", "alpha_pattern", "layers_to_transform"}
+OWNER_ONLY = 0o700  # a server's key guards what its clients train
 
 
 class Trainee:
@@ -131,7 +132,7 @@ class Trainee:
             )
         if target.exists():
             self.host.state_in(target)  # so that nobody else's folder is replaced
-        with files.new_folder(target) as folder:
+        with files.new_folder(target, OWNER_ONLY) as folder:
             self.learner.save(folder, asked.optimizer)
             base = {"base_sha256": self.host.source.root.fingerprint}
             files.write_json(folder / "state.json", STATE | base | {"step": self.learner.version})
