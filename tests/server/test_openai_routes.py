@@ -21,6 +21,7 @@ from stemloop.backends import draws
 from stemloop.backends.sampler import TreeSampler
 from stemloop.records import Turn
 from stemloop.server import engine, models
+from stemloop.store.registry import Registry
 
 HELLO = [{"role": "user", "content": "hello"}]
 ASK = {"model": "m", "messages": HELLO, "max_tokens": 12}
@@ -310,7 +311,8 @@ def test_promotion_and_rollback_drop_no_request(start, job, tiny, tmp_path, monk
             # A version that can't be loaded leaves the last one serving.
             third = sl.models(**where)["models"][0]["versions"][2]["sha256"]
             (where["registry"] / "files" / third / "model.safetensors").write_bytes(b"")
-            sl.promote(model=tiny(seed=1), force=True, **where)
+            with Registry(where["registry"]).changing("shop") as entry:  # promote would mend it
+                entry.aliases["prod"].append(3)
             until(lambda: metric(client, "model_behind"))
         finally:
             done.set()

@@ -229,6 +229,7 @@ def test_evaluation_and_loop(page, root):
     cells = [f"{cell['reward']:.2f}" for cell in summary["slices"]["difficulty"].values()]
     expect(page.locator(".heat tr:has-text('candidate') .cell")).to_have_text(cells)
     shows(page, f".card:has([data-is={gate['verdict']}])", f"{gate['difference']:+.3f}")
+    shows(page, ".figures:has-text('Change in pass rate')", f"{gate['baseline']['pass_rate']:.1%}")
     shows(page, ".side:has-text('Candidate')", f"{gate['worse'][0]['candidate']:.3f}")
     go(page, "Loop")
     shows(page, ".funnel", "duplicates")

@@ -132,6 +132,15 @@ def test_a_report_replaces_only_a_report_and_is_as_private_as_the_rollouts(run, 
     assert [file.stat().st_mode & 0o777 for file in sl.report(run).iterdir()] == [0o600] * 4
 
 
+def test_a_secret_that_only_its_form_gives_away_is_hidden(run, quick):
+    rows = read_jsonl(file := run.path / "rollouts/train-000003.jsonl")
+    error = {"error": "refused: AccountName=a;AccountKey=Zm9vYmFyMTIzNDU2Nzg5MA==;"}
+    write_jsonl(file, [row | {"meta": error} for row in rows])
+    out = sl.report(run)
+    for name in ("index.html", "grades.csv"):
+        assert "refused: " in (text := (out / name).read_text()) and "Zm9vYmFy" not in text
+
+
 def test_a_run_that_has_just_started(run, quick):
     (run.path / "metrics.jsonl").write_text("")
     (run.path / "report").mkdir()

@@ -11,18 +11,16 @@ from jinja2 import Environment, StrictUndefined
 from stemloop.chat.messages import split_reasoning
 from stemloop.records import Json
 from stemloop.store.samples import calls_of, rollout_file, samples
+from stemloop.store.secrets import scrub
 from stemloop.ui.curves import Panel
 from stemloop.ui.dashboard.status import Status, flat
 from stemloop.ui.report.charts import draw
-from stemloop.ui.report.tables import scrubber
 
 SAMPLES, TEXT_CHARS, MOST_MESSAGES = 4, 6000, 60
 DULL = {"Turns": {1}, "Staleness": {0}}  # panels that say nothing if these are their only values
 
 
 def render(run: Status, name: str, panels: list[Panel], notes: list[str]) -> str:
-    scrub = scrubber()
-
     def shown(value: Any) -> Any:
         """Runs on every value before it is escaped."""
         return scrub(value) if type(value) is str else value  # a macro's Markup is done

@@ -1,15 +1,15 @@
 """Curves and grades as CSV, written row by row."""
 
 import csv
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from stemloop.records import Json
 from stemloop.store.samples import rollout_file, rollouts, transcript
-from stemloop.store.secrets import HIDDEN, scrub
+from stemloop.store.secrets import scrub
 
 CELL_CHARS = 2000
 GRADES = ("task_id", "group_id", "cluster", "reward", "passed", "status")
@@ -19,15 +19,9 @@ _FORMULA = re.compile(r"(?:^|(?<=[;\t\n]))(?=[ \"\u00a0]*+[=+\-@\uff1d\uff0b\uff
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
-def scrubber() -> Callable[[str], str]:
-    """`scrub` reads the whole environment at each call, so it gets only texts it may change."""
-    signs = ["://", *(value for value in os.environ.values() if value and HIDDEN in scrub(value))]
-    return lambda text: scrub(text) if any(sign in text for sign in signs) else text
-
-
 def write_csv(file: Path, rows: Iterable[Iterable[Any]]) -> None:
     """The BOM tells Excel that this is UTF-8."""
-    hide = scrubber()
+    hide = lru_cache(4096)(scrub)  # ids and statuses repeat
 
     def cell(value: Any) -> Any:
         if isinstance(value, int | float | None):
