@@ -180,6 +180,10 @@ def test_large_batches_go_in_parts(server, local):
     here, there, data = local(), sl.connect(server(max_body_bytes=2000)), DATA * 30
     whole, parts = here.forward_backward(data), there.forward_backward(data)
     assert parts.computed_tokens > whole.computed_tokens and parts.loss == pytest.approx(whole.loss)
+    sampled = replace(DATA[0], advantage=1.0, sampler_logprobs=[-5.0] * 3)
+    last = replace(sampled, sampler_logprobs=[-1e9] * 3)
+    with pytest.raises(sl.InputError, match="not finite"):  # which undoes the earlier parts too
+        there.forward_backward([sampled] * 60 + [last], "importance_sampling")
     assert there.optim_step(1) == pytest.approx(here.optim_step(1), rel=1e-4)
 
 

@@ -41,9 +41,10 @@ class Link(ABC):
         body = {"data": [wire.row_of(datum) for datum in data], **options}
         whole: Any = wire.checked(wire.OPERATIONS[operation], body)
         whole.check(wire.Limits(self.description["vocabulary"], self.description["context"]))
+        later = {"continues": True} if operation == "forward_backward" else {}
         parts = [
-            self._send(operation, whole.model_copy(update={"data": rows}))
-            for rows in self._parts(whole.data)
+            self._send(operation, whole.model_copy(update={"data": rows} | (later if i else {})))
+            for i, rows in enumerate(self._parts(whole.data))
         ]
         return Pass(
             sum((math.nan if part["loss"] is None else part["loss"] for part in parts), 0.0),

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from torch import Tensor
+
 from stemloop.algo.losses import CrossEntropy, PolicyLoss, RatioLoss
 from stemloop.backends.learner import OPTIMIZER, LocalLearner
 from stemloop.backends.sampler import local_sampler
@@ -41,6 +43,7 @@ class Trainee:
     def _take(self, learner: LocalLearner) -> None:
         self.learner, self.sampler = learner, local_sampler(learner.policy)
         self.sampler.version = learner.version
+        self._before_batch: list[Tensor | None] | None = None  # the gradient, to go back to
         self.unsaved = False  # whether it has updates that no checkpoint holds
 
     @property
@@ -94,26 +97,34 @@ class Trainee:
         data = [row.datum for row in asked.data]
         # `stemloop grpo` has its own way with what is not finite: it skips the update, and says so.
         strict = asked.loss != "grpo"
-        return _shown(self.add_gradient(data, _loss(asked), asked.temperature, strict))
+        done = self.add_gradient(data, _loss(asked), asked.temperature, strict, asked.continues)
+        return _shown(done)
 
     def add_gradient(
-        self, data: list[Datum], loss: Loss, temperature: float = 1.0, strict: bool = True
+        self,
+        data: list[Datum],
+        loss: Loss,
+        temperature: float = 1.0,
+        strict: bool = True,
+        continues: bool = False,
     ) -> Pass:
         trained = self.learner.trained.values()
-        earlier = [None if p.grad is None else p.grad.clone() for p in trained]
+        if not continues or self._before_batch is None:
+            self._before_batch = [None if p.grad is None else p.grad.clone() for p in trained]
         try:
             done = self.learner.forward_backward(data, loss, temperature)
             finite = all(p.grad is None or p.grad.isfinite().all() for p in trained)
             if strict and not (finite and math.isfinite(done.loss)):
                 raise InputError("the loss or its gradient is not finite; nothing was added")
         except BaseException:
-            for parameter, gradient in zip(trained, earlier, strict=True):
+            for parameter, gradient in zip(trained, self._before_batch, strict=True):
                 parameter.grad = gradient
+            self._before_batch = None
             raise
         return done
 
     def optim_step(self, asked: wire.OptimStep) -> Json:
-        self.unsaved = True
+        self.unsaved, self._before_batch = True, None
         norm = self.learner.optim_step(Adam(**dict(asked)))
         return {"grad_norm": norm if math.isfinite(norm) else None}
 

@@ -162,6 +162,7 @@ class Logprobs(Message):
 class ForwardBackward(Logprobs):
     reference: Literal[False] = False
     loss: Literal["cross_entropy", "importance_sampling", "ppo", "cispo", "grpo"] = "cross_entropy"
+    continues: bool = False  # a later part of a batch: if it fails, the earlier ones are undone
     clip_low: float = Field(default=0.2, ge=0, le=1)
     clip_high: float = Field(default=0.2, ge=0, le=LARGEST)
     # Of "grpo", the loss of `stemloop grpo`.
