@@ -130,6 +130,13 @@ def test_a_copy_is_no_more_readable_than_the_data_that_was_shipped(platform):
         assert not any(path.stat().st_mode & 0o077 for path in [copy, *copy.rglob("*")])
 
 
+def test_a_servers_record_arrives_private(tmp_path):
+    job = Launched("first", "ray", "serve", "", "", None, {})
+    with results.local_copy(job, folder := tmp_path / "copy") as copy:
+        copy.replace(lambda into: (into / "record.jsonl").write_text("{}\n"))
+    assert (folder / "record.jsonl").stat().st_mode & 0o777 == 0o600
+
+
 def test_the_commands(platform):
     assert cli("jobs").stdout.split()[:3] == ["first", "kubeflow", "grpo"]
     assert cli("jobs logs first").stdout == "hello \\x1b[2J\n"

@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 import yaml
+from safetensors import safe_open
 from support import CHATML, byte_tokenizer, read_jsonl, save_tiny
 from typer.testing import CliRunner
 
@@ -13,6 +14,7 @@ import stemloop as sl
 from stemloop.api import serving
 from stemloop.cli.main import app
 from stemloop.config.serving import SamplingSettings, ServeConfig
+from stemloop.launchers.kubernetes.serving import KubernetesServer
 from stemloop.server import models
 
 ASK = {"model": "shop", "messages": [{"role": "user", "content": "hello"}]}
@@ -116,6 +118,27 @@ def test_a_deployment_gets_them(promote, target, monkeypatch):
     defaults = json.loads(flags["--override-generation-config"])
     assert defaults == {"temperature": 0, "max_new_tokens": 5} and flags["--dtype"] == "bfloat16"
     assert json.loads(flags["--default-chat-template-kwargs"]) == TESTED["template_args"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "gpus", "dtype"),
+    [("auto", 0, "F32"), ("auto", 1, "BF16"), ("float32", 1, "F32"), ("4bit", 1, None)],
+)
+def test_weights_are_deployed_in_the_type_that_they_are_served_in(
+    promote, monkeypatch, precision, gpus, dtype
+):
+    def deploy(self, plan):
+        with safe_open(plan.folder / "model.safetensors", "pt") as saved:
+            return {"dtype": saved.get_slice("model.norm.weight").get_dtype()}
+
+    monkeypatch.setattr(KubernetesServer, "check", lambda *_: None)
+    monkeypatch.setattr(KubernetesServer, "deploy", deploy)
+    promote({"precision": precision})
+    if dtype:
+        assert sl.deploy("kubernetes", model="shop", job={"gpus": gpus})["dtype"] == dtype
+    else:
+        with pytest.raises(sl.InputError, match="was tested in 4 bits"):
+            sl.deploy("kubernetes", model="shop", job={"gpus": gpus})
 
 
 def test_a_launched_server_gets_them(promote, tmp_path):

@@ -28,7 +28,9 @@ def local_copy(job: Launched, folder: Path) -> Iterator["Copy"]:
     """Holds the folder's lock, by which the dashboard knows that the run goes on."""
     with locked(folder), ExitStack() as stage:
         check_free(job.name, job.target, folder)
-        with restricted(folder, job.access & access_of([folder])):
+        # A server's folder holds its record and its sessions.
+        access = 0o700 if job.command == "serve" else job.access & access_of([folder])
+        with restricted(folder, access):
             yield Copy(job, folder, stage)
 
 
