@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from stemloop.backends.sessions.wire import Many, Message, few_fields
+from stemloop.backends.sessions.wire import Many, few_fields
 from stemloop.chat.calls import depth
 from stemloop.records import Json
 from stemloop.store.rows import MAX_DEPTH
@@ -32,11 +32,13 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class Body(Message):
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
     @model_validator(mode="before")
     @classmethod
     def _shallow(cls, given: Any) -> Any:
-        if depth(given) > MAX_DEPTH:
+        if depth(few_fields(given)) > MAX_DEPTH:
             raise ValueError(f"the body is nested more than {MAX_DEPTH} levels deep")
         return given
 
