@@ -238,7 +238,7 @@ def test_a_loop_ships_its_traces_and_never_forgets_the_model_to_beat():
     with pytest.raises(sl.InputError, match=r"grpo\.backend\.kind: .* at the top"):
         dry("loop.yaml", grpo={"backend": {"kind": "ray"}})
     with Registry("models").changing("support") as entry:
-        entry.versions.append({"version": 1})
+        entry.versions.append({"version": 1, "verdict": None})
         entry.aliases["prod"] = [1]
     with pytest.raises(sl.InputError, match="the model to beat"):
         dry("loop.yaml")
