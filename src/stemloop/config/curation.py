@@ -20,7 +20,7 @@ class JudgeConfig(Section):
     concurrency: Int = Field(default=16, ge=1, le=256)
     """Most requests at once."""
     cache: Place | None = None
-    """A folder that keeps verdicts, so that the next round pays only for new traces."""
+    """The folder that keeps verdicts for later rounds. Default: ~/.cache/stemloop/judge."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

@@ -76,13 +76,13 @@ _ASSIGNMENT = re.compile(
 )
 _SETTINGS = re.compile(r"[; ]\w[\w ]{0,30}=")  # the rest of a connection string
 _PLACEHOLDER = re.compile(
-    r"(?i:none|null|nil|true|false|undefined|str|string|text|secret|passw(or)?d|pass|token|key"
+    r"(?i:none|null|nil|true|false|undefined|str|string|text|passw(or)?d|pass|token|key"
     r"|required|optional|incorrect|invalid|expired|missing|wrong|hidden|redacted|reset|changed"
     r"|updated|empty|your[ _-].*|.* (password|required|must|invalid|incorrect)\b.*|password .*)"
-    r"|\W+|[xX]+|\$\{.*|\$[A-Z_]+|\{.*\}|<.*>|\[.*\]|%\(?\w*\)?s|.*\(hidden\).*|[A-Z]+(_[A-Z]+)+",
+    r"|https?://.*|\W+|[xX]+|\$\{.*|\$[A-Z_]+|\{.*\}|<.*>|\[.*\]|%\(?\w*\)?s|.*\(hidden\).*|[A-Z]+(_[A-Z]+)+",
     re.DOTALL,
 )
-_VARIABLE = re.compile(r"[A-Za-z]*(?:[_.][A-Za-z]+\d?)+")
+_VARIABLE = re.compile(r"[A-Za-z]*+(?:[_.]++[A-Za-z]++\d?)+")
 _RANDOM = re.compile(r"(?=\D*\d)[\w+/~-][\w+/.~-]{14,}[\w+/~-]=*", re.ASCII)
 
 
@@ -194,7 +194,7 @@ def _place(text: str, start: int, name: str, found: re.Match[str]) -> Place:
 
 def _is_secret(kind: Kind, place: Place, value: str, name: str) -> bool:
     """The less a name and its place say, the more the value must look like a secret."""
-    if kind == "maybe" and not (name.isupper() and "_" in name):
+    if kind == "maybe" and not (name.isupper() and name.endswith(("_KEY", "_KEYS", "_TOKEN"))):
         # Alone, "key" is as often that of a dictionary.
         if name.lower() == "key":
             return place == "url" and looks_random(value)
@@ -208,7 +208,7 @@ def _is_secret(kind: Kind, place: Place, value: str, name: str) -> bool:
     if place == "setting":
         return len(value) > 3 and not value.startswith(("-", "os.", "process.", "self.", "args."))
     if place == "code":
-        return _is_literal(value) or looks_random(value)
+        return (_is_literal(value) and value not in name) or looks_random(value)
     if place == "sentence" and kind == "password":
         return _is_literal(value) and bool(re.search(r"\d|\w[!@#$%^*]+\w", value))
     return looks_random(value)

@@ -130,7 +130,7 @@ def test_a_reward_that_fails_on_a_row_does_not_pass_it(curated, make):
     assert got.why == {"2": "grader", "0": "ungraded"}
 
 
-def test_the_judge_sees_only_redacted_survivors(curated, make):
+def test_the_judge_sees_only_redacted_survivors(curated, make, tmp_path):
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -148,12 +148,13 @@ def test_the_judge_sees_only_redacted_survivors(curated, make):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/v1"
-        judge = {"rubric": "Be kind.", "model": "m", "base_url": url}
+        judge = {"rubric": "Be kind.", "model": "m", "base_url": url, "cache": tmp_path / "cache"}
         got, lenient = curated(rows, judge=judge), curated(rows, judge=judge | {"min_score": 0.2})
         server.shutdown()
     assert {row["id"] for row in lenient.kept} == {"kind", "rude"}
     assert [row["scores"] for row in got.kept] == [{"judge": 0.9}] and got.why["rude"] == "judge"
-    assert len(seen) == 4 and "al@mail.test" not in "".join(seen)
+    # The second curation draws the same stand-ins, so its verdicts are in the cache.
+    assert len(seen) == 2 and "al@mail.test" not in "".join(seen)
 
 
 def test_min_feedback_says_which_ratings_are_good(curated, make):

@@ -105,7 +105,7 @@ def test_private_values_go(before, value, kind):
     assert kind != "SSN" or ssn.is_valid(stand_in)
 
 
-@pytest.mark.parametrize("password", ["sunshine", 'a "b" \\ wörd', "abc", 48151623, "user"])
+@pytest.mark.parametrize("password", ["sunshine", 'a "b" \\ wörd', "abc", 48151623, "secret"])
 def test_a_password_in_json_goes_however_deeply_it_is_quoted(password):
     text = json.dumps({"login": "ann", "password": password})
     for depth in range(3):
@@ -153,6 +153,7 @@ def test_a_bare_answer_is_known_by_its_question(question, answer, wanted):
         "ticket 536-22-8741, DE88 3704 1044 5321 1301 11",
         'self.password = password; connect(password=db_password, api_key=os.environ["API_KEY"])',
         '{"password": {"type": "string"}, "errors": {"password": "This field is required"}}',
+        "MAX_TOTAL_TOKENS=2048; Client(password=self._password, client_credential=credential)",
         'SORT_KEY=created_at, sorted(x, key=len), {"secret": "apple", "max_tokens": 4096}',
     ],
 )
@@ -164,6 +165,11 @@ def test_what_follows_a_value_does_not_hide_it():
     text = "4111111111111111,12/27,415-555-0132x12, postgres://admin:S3c!ret@db.example.com/shop"
     wanted = "[CARD_1],12/27,[PHONE_1]x12, postgres://admin:[KEY_1]@db.example.com/shop"
     assert masked(text) == wanted
+
+
+def test_a_common_word_goes_only_where_it_is_the_password():
+    text = "The user keeps it secret: redis://a:secret@db and amqp://b:user@mq"
+    assert masked(text) == "The user keeps it secret: redis://a:[KEY_1]@db and amqp://b:[KEY_2]@mq"
 
 
 def test_a_value_keeps_its_stand_in_however_it_is_spelt():

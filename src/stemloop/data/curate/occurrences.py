@@ -9,6 +9,8 @@ from stemloop.store.originals import NUMBERS
 
 QUOTINGS = 3  # JSON within a string within JSON, and so on
 WHOLE_WORD = 12  # characters, below which a secret may be part of another word by chance
+# As passwords these go, but not from the sentences around them.
+COMMON_WORDS = {"password", "pass", "secret", "user", "test", "root", "guest"}
 _ESCAPE = re.compile(r"\\(?:[nrtbf]|u[0-9a-fA-F]{4})$")
 _ENDING_CUE = re.compile(
     r"""(?:end(?:ing|s)(?: in| with)?|last[ _-]?(?:4|four)(?:[ _-]?digits)?(?: of(?: \w+){1,4})?"""
@@ -17,6 +19,7 @@ _ENDING_CUE = re.compile(
 )
 # Words that shape the row: a key, a role, or a URL's scheme.
 _AFTER_STRUCTURE = re.compile(r'\\*":|://')
+_BEFORE_VALUE = re.compile(r"""[:="'] ?$""")
 _BEFORE_STRUCTURE = ('"role":"', '"type":"')
 
 
@@ -52,7 +55,10 @@ class Occurrences:
             for start in self._places(spelling):
                 end = start + len(spelling)
                 before, after = self._before(start), self.text[end : end + 1]
-                if is_word:
+                if one.kind == "key" and one.text.lower() in COMMON_WORDS:
+                    is_value = _BEFORE_VALUE.search(self.text, start - 2, start)
+                    fits = bool(is_value) and not (after.isalnum() or self._shapes(start, end))
+                elif is_word:
                     fits = not (before.isalnum() or after.isalnum() or self._shapes(start, end))
                 else:  # digits that are part of a longer number are not the same value
                     fits = one.kind not in NUMBERS or not (before.isdigit() or after.isdigit())
