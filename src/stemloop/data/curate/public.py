@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from stemloop.data.curate.chats import Chat
 from stemloop.data.curate.private import Found, find_contacts
@@ -10,6 +11,7 @@ from stemloop.data.curate.spool import encoded
 from stemloop.errors import InputError
 
 MANY = 5  # conversations
+MAX_CONTACTS = 20  # that are examined in one conversation
 SAMPLE = 1000  # the first rows, of which a fifth make a system prompt or a set of tools usual
 
 _ROLE = re.compile(
@@ -77,20 +79,23 @@ def values_of(contacts: Iterable[str]) -> frozenset[str]:
 
 def _offered(chat: Chat) -> Iterator[tuple[int, Found]]:
     """A customer's address is in many replies too, but comes from the user or from a record."""
-    for i, message in enumerate(chat.messages):
-        if message["role"] != "assistant" or not (text := message["content"]):
+    for i, found in islice(_in_replies(chat), MAX_CONTACTS):
+        text = chat.messages[i]["content"]
+        at = text.find(found.text)
+        before = _SENTENCE_END.split(text[max(at - 80, 0) : at])[-1]
+        is_role = bool(_ROLE.match(found.value))
+        if _THEIRS.search(before) and not (is_role and "your" not in before.lower()):
             continue
-        for found in find_contacts(text)[:MANY]:
-            if found.kind not in ("email", "phone", "iban"):
-                continue
-            at = text.find(found.text)
-            before = _SENTENCE_END.split(text[max(at - 80, 0) : at])[-1]
-            is_role = bool(_ROLE.match(found.value))
-            if _THEIRS.search(before) and not (is_role and "your" not in before.lower()):
-                continue
-            sources = _sources(chat, i, found)
-            if "user" not in sources and (not sources or is_role or _OURS.search(before)):
-                yield i, found
+        sources = _sources(chat, i, found)
+        if "user" not in sources and (not sources or is_role or _OURS.search(before)):
+            yield i, found
+
+
+def _in_replies(chat: Chat) -> Iterator[tuple[int, Found]]:
+    for i, message in enumerate(chat.messages):
+        if message["role"] == "assistant" and message["content"]:
+            found = find_contacts(message["content"])
+            yield from ((i, one) for one in found if one.kind in ("email", "phone", "iban"))
 
 
 def _sources(chat: Chat, end: int, found: Found) -> set[str]:
