@@ -2,18 +2,27 @@ import functools
 import os
 import signal
 import sys
+from uuid import uuid4
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 import pytest
 import support
+from huggingface_hub.constants import HF_HOME
 
 from stemloop.errors import InputError
 from stemloop.model.sources import locate
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """A judge keeps its verdicts in the user's cache folder. The hub's cache stays where it is."""
+    monkeypatch.setenv("HF_HOME", HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / f"cache-{uuid4()}"))
 
 
 @pytest.fixture(scope="session")

@@ -161,7 +161,7 @@ def test_a_withheld_reply_is_masked_and_a_crash_is_not(sums, tmp_path):
 
 def test_an_evaluation_replaces_no_one_elses_files(job, tmp_path):
     (tmp_path / "summary.json").write_text("{}")
-    with pytest.raises(sl.InputError, match="not an evaluation"):
+    with pytest.raises(sl.InputError, match="not an earlier output"):
         sl.evaluate(model=job["model"], env=job["env"], data=job["data"], out=tmp_path)
 
 
@@ -306,7 +306,7 @@ def test_labelled_rows_become_conversations_to_imitate(tiny, tmp_path):
     replies = [row["messages"][-1]["content"] for row in read_jsonl(answers)]
     assert len(replies) == 2 and all(reply.endswith("<answer>B</answer>") for reply in replies)
     assert sl.sft(model=tiny(), data=answers, out=tmp_path / "run").metrics[-1]["n"] == 2
-    with pytest.raises(sl.InputError, match="holds the tasks"):
+    with pytest.raises(sl.InputError, match="an input"):
         sl.tasks(env="mcq", data=data, traces=data)
     assert read_jsonl(data) == rows
     read, again = sl.tasks(env="mcq", data=data, out=answers), sl.tasks(env="mcq", data=answers)

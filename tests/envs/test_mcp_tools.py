@@ -19,7 +19,7 @@ from stemloop.envs.deadline import EventLoop
 from stemloop.envs.driver import Driver
 from stemloop.envs.episode import Episode, Said
 from stemloop.envs.mcp import mcp_tools
-from stemloop.evals.graders import grader_of
+from stemloop.envs.source_hash import code_of
 
 SHOP = [sys.executable, Path(__file__).with_name("mcp_shop.py")]
 HAT = ("stock", {"item": {"name": "hat"}})
@@ -62,9 +62,9 @@ def check_life_and_death(tools):
 def test_over_stdio(monkeypatch, capfd):
     monkeypatch.setenv("OUR_API_KEY", "ours-0123456789")
     with mcp_tools(SHOP, env={"SHOP_API_KEY": "its-0123456789", "SHOP_NAME": "corner"}) as tools:
-        before = grader_of(sl.Env(tools=tools), EnvConfig())
+        before = code_of(sl.Env(tools=tools))
         assert "[None, '(hidden)', 'corner']" in play(tools, ("settings", {})).tool_results[0]
-        assert grader_of(sl.Env(tools=tools), EnvConfig()) == before
+        assert code_of(sl.Env(tools=tools)) == before
         check_life_and_death(tools)
     assert "chatter" not in "".join(capfd.readouterr())
     assert "has been closed" in play(tools, HAT).meta["error"]

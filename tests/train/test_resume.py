@@ -235,3 +235,14 @@ def test_a_run_that_is_being_extended_does_not_supply_its_older_model(job, tmp_p
         sl.grpo(**job | {"steps": 6, "save_every": save_every}, on_step=killed)
     with pytest.raises(sl.InputError, match="has not finished"):
         sl.export(model=run.path, out=tmp_path / "merged")
+
+
+def test_masked_episodes_do_not_make_a_checkpoint_the_best(tmp_path):
+    rows = [
+        {"phase": "eval", "step": 1, "reward": 0.8, "rewards": {"r": 0.8}, "errors": 0},
+        {"phase": "eval", "step": 2, "reward": 1.0, "rewards": {"r": 1.0}, "errors": 0.5},
+    ]
+    write_jsonl(tmp_path / "metrics.jsonl", rows)
+    for step in (1, 2):
+        (tmp_path / f"checkpoints/step-{step:06}").mkdir(parents=True)
+    assert sl.Run(tmp_path).best.name == "step-000001"

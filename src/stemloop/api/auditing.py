@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,12 @@ from stemloop.envs.base import Env, row_id
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.scorer import Scorer
 from stemloop.envs.scripts import score_scripts
-from stemloop.errors import InputError, StemloopError
+from stemloop.errors import StemloopError
 from stemloop.evals.audit import Audit
 from stemloop.evals.audit_tasks import overlap, readiness
 from stemloop.model.sources import locate
 from stemloop.records import Json, Task, Trace
-from stemloop.store import files
+from stemloop.store import files, outputs
 from stemloop.store.rows import read_rows
 from stemloop.store.secrets import redact
 
@@ -31,10 +32,12 @@ def audit(*, config: str | Path | None = None, **options: Any) -> Json:
 
     `ok` is false if there are `holes`. If `out` is given, the report is also written there.
     """
-    with reporting() as progress, explained():
+    with reporting() as progress, explained(), ExitStack() as stack:
         settings, env = setup.configure(AuditConfig, config, options)
         train, test = _tasks(settings, env)
-        out = _target(settings)
+        if out := settings.out and Path(settings.out).expanduser():
+            inputs = [settings.data, settings.eval_data]
+            access = stack.enter_context(outputs.claim(out, inputs, outputs.of_kind("audit")))
         if settings.model:
             locate(settings.model, registry=settings.registry)
         tasks = train[: settings.limit]
@@ -72,7 +75,7 @@ def audit(*, config: str | Path | None = None, **options: Any) -> Json:
                 raise StemloopError("none of the model's replies could be graded")
             report["model"] = readiness(groups)
         if out:
-            files.write_json(out, report)
+            files.write_json(out, report, access)
     return report
 
 
@@ -84,16 +87,6 @@ def _tasks(settings: AuditConfig, env: Env) -> tuple[list[Task], list[Task]]:
     if settings.eval_data or (not settings.data and "test" in env._splits):
         return train, setup.tasks_from(env, settings.eval_data, "test", 0)
     return train, []
-
-
-def _target(settings: AuditConfig) -> Path | None:
-    if settings.out is None:
-        return None
-    files.check_writable(out := Path(settings.out).expanduser(), folder=False)
-    for source in filter(None, (settings.data, settings.eval_data)):
-        if Path(source).expanduser().resolve() == out.resolve():
-            raise InputError(f"--out would overwrite the tasks in {out}; choose another file")
-    return out
 
 
 def _sample(tasks: list[Task], count: int, seed: int) -> list[Task]:

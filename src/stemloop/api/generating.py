@@ -1,7 +1,9 @@
 """`tasks`: tasks and scripted answers to them, with no model."""
 
 import random
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from stemloop.envs.scorer import Scorer
 from stemloop.envs.scripts import score_scripts
 from stemloop.errors import InputError, unknown
 from stemloop.records import Json, Task, Trace
-from stemloop.store import files
+from stemloop.store import files, outputs
 from stemloop.store.traces import task_row, trace_row
 
 MAX_GENERATED = 1_000_000
@@ -55,19 +57,28 @@ def tasks(
         target, log = (None if path is None else files.jsonl_target(path) for path in (out, traces))
         if target and log and target.resolve() == log.resolve():
             raise InputError(f"--out and --traces both name {log}; give each its own file")
-        written = {path.resolve() for path in (target, log) if path}
-        if not settings.data:
-            made = source._generate(split, count or GENERATED[split], seed)
-        elif Path(settings.data).expanduser().resolve() in written:
-            raise InputError(f"{settings.data} holds the tasks; write to another file")
+        if settings.data:
+            known = read_tasks(source, settings.data)
+            made, same = known[:count], {files.to_json(task_row(task)) for task in known}
+            is_ours = outputs.every_row(lambda row: files.to_json(row) in same)
         else:
-            made = read_tasks(source, settings.data)[:count]
-        if log:
-            shown = demonstrations(settings, source, made, mistakes, seed)
-            files.write_jsonl(log, map(trace_row, shown))
-        if target:
-            files.write_jsonl(target, map(task_row, made))
+            made = source._generate(split, count or GENERATED[split], seed)
+            is_ours = outputs.every_row(partial(_is_generated, source, task_row(made[0])))
+        with ExitStack() as stack:
+            if target:
+                access = stack.enter_context(outputs.claim(target, [settings.data], is_ours))
+            if log:
+                is_ours = outputs.every_row(lambda row: row["meta"]["script"])
+                log_access = stack.enter_context(outputs.claim(log, [settings.data], is_ours))
+                shown = demonstrations(settings, source, made, mistakes, seed)
+                files.write_jsonl(log, map(trace_row, shown), log_access)
+            if target:
+                files.write_jsonl(target, map(task_row, made), access)
     return made
+
+
+def _is_generated(env: Env, like: Json, row: Json) -> bool:
+    return row.keys() == like.keys() and str(row["id"]).rpartition("-")[0] in env._splits
 
 
 def _check_demonstrations(config: EnvConfig, env: Env, traces: Any, mistakes: float) -> None:

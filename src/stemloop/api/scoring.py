@@ -1,6 +1,7 @@
 """`score`: grading saved replies, with no model."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,12 @@ from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError
 from stemloop.evals.changes import change, compare
 from stemloop.evals.replay import replayed
+from stemloop.evals.results import digest
 from stemloop.evals.saved import lacks_results, trace_of
 from stemloop.evals.summary import summarise
 from stemloop.evals.task_index import Index
 from stemloop.records import Json, Trace
-from stemloop.store import files
+from stemloop.store import files, outputs
 from stemloop.store.rows import Row, read_rows
 
 
@@ -30,24 +32,40 @@ def score(traces: str | Path, *, config: str | Path | None = None, **options: An
     Writes the same rows to `out`, with `reward`, `scores` and `passed`, and returns a summary.
     With `against` or `against_args`, both also say what changed from that other grader.
     """
-    with reporting(), explained():
+    with reporting(), explained(), ExitStack() as stack:
         rival = None if isinstance(options.get("against"), str) else options.pop("against", None)
         settings, env = configure(ScoreConfig, config, options)
         if settings.data is None:
             raise InputError("data is required: pass --data, the tasks that the replies answer")
         out = files.jsonl_target(settings.out)
-        if out.exists() and Path(settings.data).exists() and out.samefile(settings.data):
-            raise InputError(f"--out would overwrite the tasks in {out}; choose another file")
         graders: list[tuple[EnvConfig, Env]] = [(settings, env)]
         if rival or settings.against or settings.against_args:
             graders.append(_other(settings, options.get("env"), rival or settings.against))
         rows = read_rows(str(traces))
+        inputs = [traces, settings.data]
+        access = stack.enter_context(outputs.claim(out, inputs, _scored_earlier(rows)))
         own = Path(traces).expanduser().resolve() == Path(settings.data).expanduser().resolve()
         read = [_pairs(rows, grader, settings.data, own) for _, grader in graders]
         scored, *others = (_scored(*g, pairs, rows) for g, pairs in zip(graders, read, strict=True))
         earlier: Sequence[Trace | None] = others[0] if others else [None] * len(rows)
-        files.write_jsonl(out, map(_graded, rows, scored, earlier))
+        files.write_jsonl(out, map(_graded, rows, scored, earlier), access)
     return summarise(scored) | ({"against": compare(scored, others[0])} if others else {})
+
+
+def _scored_earlier(rows: Sequence[Row]) -> outputs.IsOurs:
+    """The episodes of an evaluation or a run look like scored rows, and may have cost money.
+    So a file of episodes is replaced only by the same ones."""
+    given = {digest(row.get("messages")) for row in rows}
+
+    def is_scored(row: Json) -> bool:
+        graded = row["scores"] and row["reward"] is not None and "passed" in row
+        broken = row.get("status") in ("error", "failed") or {"error", "failure"} & row.keys()
+        if not (graded or broken):
+            return False
+        is_episode = row.get("group_id") or "script" in (row.get("meta") or {})
+        return not is_episode or digest(row["messages"]) in given
+
+    return outputs.every_row(is_scored)
 
 
 def _other(settings: ScoreConfig, own: Any, rival: Any) -> tuple[EnvConfig, Env]:

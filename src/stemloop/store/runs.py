@@ -100,7 +100,11 @@ def provenance_of(run: Path) -> Provenance:
 def _merit(row: Json) -> float:
     key = "loss" if "reward" not in row else "reward" if row["rewards"] else "teacher_kl"
     value, sign = row.get(key), 1 if key == "reward" else -1
-    return -math.inf if value is None else sign * float(value)
+    if value is None:
+        return -math.inf
+    # The mean leaves masked episodes out. Here they count as failures, so that they can't help.
+    masked = (row.get("errors") or 0) if key == "reward" else 0
+    return sign * float(value * (1 - masked) + masked * row.get("failure_reward", 0))
 
 
 def checkpoints(run: Path) -> dict[int, Path]:
