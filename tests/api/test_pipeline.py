@@ -140,6 +140,13 @@ def test_the_gate_follows_a_file_that_the_grader_reads(config, tmp_path):
     assert not list(tmp_path.glob("loop/*/earlier"))  # no reply was sampled again
 
 
+def test_the_gates_tasks_are_not_trained_on(config, tmp_path):
+    rows = [{"prompt": p} for p in prompts(2, 4) + prompts(1, 1)]
+    with pytest.raises(sl.InputError, match="such as '4', are also among the gate's"):
+        sl.loop(**config, data=write_jsonl(tmp_path / "own.jsonl", rows))
+    assert not (tmp_path / "loop/sft").exists()
+
+
 def test_a_misspelt_slice_is_found_before_training(config, tmp_path):
     with pytest.raises(sl.InputError, match="dificulty"):
         sl.loop(**config | {"gate": {"protect": "dificulty=hard"}})

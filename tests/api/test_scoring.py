@@ -309,7 +309,8 @@ def test_labelled_rows_become_conversations_to_imitate(tiny, tmp_path):
     with pytest.raises(sl.InputError, match="an input"):
         sl.tasks(env="mcq", data=data, traces=data)
     assert read_jsonl(data) == rows
-    read, again = sl.tasks(env="mcq", data=data, out=answers), sl.tasks(env="mcq", data=answers)
+    copy = tmp_path / "tasks.jsonl"
+    read, again = sl.tasks(env="mcq", data=data, out=copy), sl.tasks(env="mcq", data=copy)
     assert [task.messages for task in again] == [task.messages for task in read]
 
 

@@ -1,6 +1,7 @@
 import pytest
-from support import write_jsonl
+from support import read_jsonl, write_jsonl
 
+import stemloop as sl
 from stemloop.data.conversations import read_conversations
 from stemloop.envs.loading import split_off, without_held_out
 from stemloop.errors import InputError
@@ -84,3 +85,11 @@ def test_held_out_prompts_are_taken_out_of_training(tmp_path):
     short, long, other = conversations(tmp_path, [["Q", "A"], ["Q", "B", "R", "C"], ["S", "A"]])
     assert without_held_out([short, other], [long]) == [other]
     assert without_held_out([long, other], [short]) == [other]
+
+
+def test_grpo_does_not_train_on_a_held_out_prompt(job):
+    write_jsonl(job["eval_data"], [{"prompt": "say 0"}, {"prompt": "new"}])
+    run = sl.grpo(**job | {"steps": 4})
+    files = run.path.glob("rollouts/train-*")
+    trained = {row["messages"][0]["content"] for file in files for row in read_jsonl(file)}
+    assert trained == {f"say {i}" for i in range(1, 8)}

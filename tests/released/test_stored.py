@@ -183,14 +183,13 @@ def test_a_new_evaluation_is_gated_against_a_stored_one(name, server):
 
 
 @pytest.mark.parametrize("name", project.UNFINISHED_EVALS)
-def test_an_unfinished_evaluation_plays_only_what_it_lacks(name, server):
-    stored = episodes(read_rows(f"evals/{name}/progress.jsonl")[1:])
-    lacking = [prompt for task, prompt in prompts().items() if (task, 0) not in stored]
-    assert stored and lacking
+def test_an_unfinished_evaluation_keeps_its_replies_and_ends(name, server):
+    """Its file does not say how they were sampled, so they can't be mixed with new ones."""
+    stored = read_rows(f"evals/{name}/progress.jsonl")
     summary = evaluate(name)
-    assert_holds(episodes_of(name), stored)
+    assert len(stored) > 1 and read_rows(f"evals/{name}/earlier/eval-1/progress.jsonl") == stored
     assert (summary["n"], summary["errors"]) == (12, 0)
-    assert server.asked == (lacking if name == "unfinished-hosted" else [])
+    assert len(server.asked) == (12 if name == "unfinished-hosted" else 0)
 
 
 def test_an_episode_that_the_endpoint_failed_is_tried_again(server):

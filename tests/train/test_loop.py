@@ -93,8 +93,8 @@ def test_saved_and_exported_models_give_the_same_outputs_in_plain_libraries(
         chat = AutoTokenizer.from_pretrained(folder).apply_chat_template
         assert chat(last["messages"][:-1], add_generation_prompt=True).input_ids == turn.prompt
     options = {key: job[key] for key in ("env", "max_new_tokens", "backend.device")}
-    for model in (run.path, run.best, merged):
-        summary = sl.evaluate(model=model, data=job["eval_data"], out=tmp_path / "eval", **options)
+    for i, model in enumerate((run.path, run.best, merged)):
+        summary = sl.evaluate(model=model, data=job["eval_data"], out=tmp_path / f"e{i}", **options)
         assert summary["reward"] == run.metrics[-1]["reward"]
 
 

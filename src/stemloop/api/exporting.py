@@ -1,6 +1,7 @@
 """`export`: a plain transformers folder or an MLflow model, with any adapter merged in."""
 
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from stemloop.model.packaging import pyfunc, save_mlflow
 from stemloop.model.sources import Source, locate
 from stemloop.model.stop_tokens import listed_stops
 from stemloop.records import Json
-from stemloop.store import files
+from stemloop.store import files, outputs
 from stemloop.store.registry import Registry, is_reference
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -28,20 +29,21 @@ def export(
 ) -> Path:
     """Write merged weights and the tokenizer into the new folder `out`."""
     target = Path(out).expanduser().resolve()
-    with reporting() as progress, explained():
+    with reporting() as progress, explained(), ExitStack() as stack:
         for kind, given, valid in (("dtype", dtype, DTYPES), ("format", format, FORMATS)):
             if given not in valid:
                 raise InputError(unknown(kind, given, valid))
-        files.check_writable(target, folder=True)
-        if target.exists() and any(target.iterdir()):
+        if target.is_dir() and any(target.iterdir()):
             raise InputError(f"{out} is not empty; choose another --out")
         source = locate(model, registry=registry)
+        claim = outputs.claim(target, source.access_marks, lambda _: False, folder=True)
+        access = stack.enter_context(claim)
         if format == "mlflow":
             pyfunc()
         progress(f"loading {source.name}")
         tested = _tested_settings(source, registry)
         parts = _merged(source, dtype, tested)
-        with files.new_folder(target) as folder:
+        with files.new_folder(target, access) as folder:
             if format == "mlflow":
                 with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
                     _save(parts, plain := Path(scratch, "model"))

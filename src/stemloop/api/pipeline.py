@@ -23,13 +23,13 @@ from stemloop.api.training import grpo, training_tasks
 from stemloop.config.pipeline import LoopConfig
 from stemloop.config.training import GrpoConfig
 from stemloop.envs.base import Env
-from stemloop.envs.loading import read_tasks
+from stemloop.envs.loading import read_tasks, without_held_out
 from stemloop.envs.source_hash import code_of
 from stemloop.errors import InputError, StemloopError
 from stemloop.evals.figures import slices_of
 from stemloop.evals.journal import stored_head
 from stemloop.model.sources import locate
-from stemloop.records import Json
+from stemloop.records import Json, Task
 from stemloop.store.files import read_json
 from stemloop.store.outputs import access_of, locked, restricted
 from stemloop.store.provenance import INCIDENTAL, Provenance
@@ -101,8 +101,11 @@ class Round:
             raise InputError(f"no trace gave a task to train on; {folder}/dropped.jsonl says why")
         if not (self.config.eval_data or report["tasks"]["test"]):
             raise InputError("too few traces to hold any out for the gate; set eval_data")
-        hashes = [tasks_hash(read_tasks(self.env, source)) for source in (tasks, held_out)]
-        slices_of(read_tasks(self.env, held_out), self.options["eval"]["slices"])
+        own_tasks, gate_tasks = (read_tasks(self.env, source) for source in (tasks, held_out))
+        hashes = [tasks_hash(own_tasks), tasks_hash(gate_tasks)]
+        slices_of(gate_tasks, self.options["eval"]["slices"])
+        if self.config.data and "grpo" in self.options:  # curate has kept its own tasks apart
+            _check_apart(own_tasks, gate_tasks, self.env, tasks, held_out)
         graders = {stage: self._grader(stage) for stage in ("grpo", "eval")}  # both must load
         if holes := self._audit(tasks, held_out, hashes):
             return {"outcome": "hole", "holes": holes}
@@ -300,6 +303,15 @@ class Round:
         if stored and not source.matches(stored["sha256"]):
             self.stages.retire(name)
         return self.stages.repeat(name, work)
+
+
+def _check_apart(train: list[Task], test: list[Task], env: Env, data: str, held_out: str) -> None:
+    kept = {task.id for task in without_held_out(train, test, env.episode is not None)}
+    if shared := [task.id for task in train if task.id not in kept]:
+        raise InputError(
+            f"{len(shared)} tasks in {data}, such as {shared[0]!r}, are also among the gate's in "
+            f"{held_out}; take them out of one of the two"
+        )
 
 
 def _is_run_of(stored: Provenance | None, options: Json, parent: Json) -> bool:

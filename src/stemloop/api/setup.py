@@ -16,6 +16,7 @@ from stemloop.envs.loading import load_env, read_tasks
 from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError, require
 from stemloop.model.sources import Source, locate
+from stemloop.model.stop_tokens import listed_stops
 from stemloop.protocols import Sampler
 from stemloop.records import Json, Task, Trace
 from stemloop.store.files import read_json
@@ -89,10 +90,7 @@ def chat_format(source: Source, config: ModelOptions, uses_tools: bool) -> tuple
         tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"{source.name} has no tokenizer; save one into the model's folder")
-    generation = source.root.folder / "generation_config.json"
-    ends = read_json(generation).get("eos_token_id") if generation.exists() else None
-    ends = getattr(settings, "eos_token_id", None) if ends is None else ends
-    stop = [ends] if isinstance(ends, int) else ends or []
+    stop = listed_stops(source.root.folder)
     chat = ChatFormat(tokenizer, stop, config.template_args, uses_tools, settings.vocab_size)
     return chat, getattr(settings, "max_position_embeddings", None) or 2**31
 

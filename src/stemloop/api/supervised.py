@@ -14,19 +14,20 @@ from stemloop.api.failures import explained
 from stemloop.api.job import Job
 from stemloop.api.scaling import launched, restarting
 from stemloop.api.setup import chat_format, label_of
+from stemloop.api.splitting import keeps_first_rules, separate
 from stemloop.chat.messages import clean_tools, one_call_a_turn
 from stemloop.config.common import EnvConfig
 from stemloop.config.training import SftConfig
 from stemloop.data.conversations import read_conversations
 from stemloop.envs.base import with_system
-from stemloop.envs.loading import load_env, split_off, without_held_out
+from stemloop.envs.loading import load_env
 from stemloop.errors import InputError
 from stemloop.model.stop_tokens import listed_stops
 from stemloop.records import Json, Task
+from stemloop.store.outputs import locked
 from stemloop.store.rows import read_rows
-from stemloop.store.runs import Run, RunWriter, locked
+from stemloop.store.runs import Run
 from stemloop.store.settings import resolve
-from stemloop.store.traces import tasks_hash
 
 if TYPE_CHECKING:
     from stemloop.chat.template import ChatFormat
@@ -56,12 +57,9 @@ def sft(
         out = Path(settings.out).expanduser()
         held_out: list[Task] = []
         eval_lines = lines
-        if settings.holdout:
-            train, held_out = split_off(train, settings.holdout)
-        elif settings.eval_data:
+        if settings.eval_data:
             held_out, eval_lines = _read(settings.eval_data, settings, *defaults)
-            if not _began_with(out, train):  # a run that resumes keeps its data
-                train = without_held_out(train, held_out)
+        train, held_out = separate(settings, train, held_out)
         judged = held_out[: settings.eval_limit], eval_lines
 
         def attempt() -> None:
@@ -73,13 +71,6 @@ def sft(
         with locked(out):
             restarting(settings.backend, attempt)
     return Run(out)
-
-
-def _began_with(out: Path, train: list[Task]) -> bool:
-    """Whether the run in `out` has trained on exactly these conversations."""
-    if not (out / "manifest.json").is_file() or not (run := RunWriter(out, "sft")).has_trained():
-        return False
-    return bool(run.manifest["inputs"]["data"]["sha256"] == tasks_hash(train))
 
 
 def _defaults(config: SftConfig, given: Any) -> tuple[list[Json], str | None]:
@@ -97,7 +88,7 @@ def _defaults(config: SftConfig, given: Any) -> tuple[list[Json], str | None]:
 def _read(
     source: str, config: SftConfig, tools: list[Json], system: str | None
 ) -> tuple[list[Task], Lines]:
-    found, lines = read_conversations(source, last_only=config.turns == "last")
+    found, lines = read_conversations(source, config.turns == "last", keeps_first_rules(config))
     tasks = []
     for task in found:
         messages = with_system(task.messages, system)

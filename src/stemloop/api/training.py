@@ -11,10 +11,10 @@ from stemloop.api.failures import explained
 from stemloop.api.job import Job
 from stemloop.api.scaling import launched, restarting
 from stemloop.api.setup import configure, playing, tasks_from, text_side
+from stemloop.api.splitting import separate
 from stemloop.api.teaching import fitted, load_teacher
 from stemloop.config.training import GrpoConfig
 from stemloop.envs.base import Env
-from stemloop.envs.loading import split_off
 from stemloop.envs.source_hash import code_of
 from stemloop.records import Json, Task
 from stemloop.store.outputs import locked
@@ -55,16 +55,9 @@ def grpo(
 
 def training_tasks(config: GrpoConfig, env: Env) -> tuple[list[Task], list[Task]]:
     train = tasks_from(env, config.data, "train", config.seed)
-    if config.holdout:
-        return split_off(train, config.holdout)
-    if not config.eval_data and config.data:
-        return train, []
-    held_out = tasks_from(env, config.eval_data, "test", 0)
-    seen = {ascii((task.messages, task.tools)) for task in train}
-    asked = [task for task in held_out if task.messages and task.messages[-1]["role"] != "system"]
-    if leaked := sum(ascii((task.messages, task.tools)) in seen for task in asked):
-        log.warning("%d of %d held-out prompts are also trained on", leaked, len(held_out))
-    return train, held_out
+    no_test_set = config.holdout or (config.data and not config.eval_data)
+    held_out = [] if no_test_set else tasks_from(env, config.eval_data, "test", 0)
+    return separate(config, train, held_out, by_fields=env.episode is not None)
 
 
 def _train(job: Job, config: GrpoConfig, env: Env, train: list[Task], held_out: list[Task]) -> None:

@@ -21,7 +21,7 @@ ASKED = ("prompt", "instruction", "question", "problem", "input")
 ANSWERED = ("completion", "target", "output", "response", "reply", "solution", "answer")
 
 
-def read_conversations(source: str, last_only: bool) -> tuple[list[Task], dict[str, str]]:
+def read_conversations(source: str, last_only: bool, unpassed: bool = False) -> tuple[list[Task], dict[str, str]]:
     """The conversations, and the file and line of each by id."""
     rows = read_rows(source)
     whole = [row for row in rows if not _unfinished(row)]
@@ -30,7 +30,7 @@ def read_conversations(source: str, last_only: bool) -> tuple[list[Task], dict[s
     if len(whole) < len(rows):
         note = "%s: left out %d of %d traces that were cut off or failed"
         log.warning(note, source, len(rows) - len(whole), len(rows))
-    good = [row for row in whole if not _did_not_pass(row)]
+    good = [row for row in whole if unpassed or not _did_not_pass(row)]
     if not good:
         raise InputError(
             f"{source}: no trace passed, so none can be imitated. To learn from them all the same, "
@@ -60,7 +60,7 @@ def _checked(row: Row, task: Task) -> Task:
 
 
 def _unfinished(row: Row) -> bool:
-    return row.has("trace_format") and row.get("status") in ("truncated", "error")
+    return row.has("trace_format") and row.get("status") in ("truncated", "failed", "error")
 
 
 def _did_not_pass(row: Row) -> bool:

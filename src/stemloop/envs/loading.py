@@ -137,15 +137,15 @@ def read_tasks(env: Env, source: str) -> list[Task]:
 
 
 def split_off(
-    tasks: Sequence[Task], share: float, by_fields: bool = False
+    tasks: Sequence[Task], share: float, by_fields: bool = False, by_prompt: bool = True
 ) -> tuple[list[Task], list[Task]]:
     """Train and held-out tasks. No seed changes the split.
 
-    A cluster stays on one side, and so do tasks with the same prompt. `by_fields` is for an
+    A cluster stays on one side, and `by_prompt` so do equal prompts. `by_fields` is for an
     environment with an episode class, where tasks differ if their other fields do.
     """
     names = [task.cluster or task.id for task in tasks]
-    groups = linked_groups(names, prompt_keys(tasks, by_fields))
+    groups = linked_groups(names, prompt_keys(tasks, by_fields) if by_prompt else [[]] * len(tasks))
     wanted = max(round(len(set(names)) * share), 1)
     held: set[str] = set()
     for group in groups:

@@ -15,9 +15,7 @@ import yaml
 from stemloop.errors import InputError, check_version
 from stemloop.records import Json, Trace
 from stemloop.store import files
-from stemloop.store.outputs import locked as locked
 from stemloop.store.provenance import INPUTS, Part, Provenance, part_of
-from stemloop.store.provenance import flat as flat
 from stemloop.store.secrets import redact
 from stemloop.store.settings import read_yaml
 from stemloop.store.traces import trace_row
@@ -25,6 +23,9 @@ from stemloop.store.traces import trace_row
 log = logging.getLogger("stemloop")
 
 RUN_FORMAT = 1
+# How data becomes tasks. Under 1, a prompt could be held out and trained on, and SFT took traces
+# that had not passed.
+DATA_RULES = 2
 KINDS = ("sft", "grpo")
 LIBRARIES = ("stemloop", "torch", "transformers", "peft")
 # These say what a run is. All else may change when it resumes.
@@ -89,6 +90,11 @@ def _comparable_evaluations(run: Run) -> list[Json]:
 
 def _manifest_of(run: Path) -> Json:
     return files.read_json(file) if (file := run / "manifest.json").exists() else {}
+
+
+def data_rules_of(run: Path) -> int:
+    """Those that the run began under, if it has a checkpoint to resume from."""
+    return int(_manifest_of(run).get("data_rules", 1)) if checkpoints(run) else DATA_RULES
 
 
 def provenance_of(run: Path) -> Provenance:
@@ -165,6 +171,7 @@ class RunWriter:
             "parent": inputs["model"]["name"],
             "inputs": inputs,
             "code": code,
+            "data_rules": data_rules_of(self.path),
             "tasks": counts,
             "changes": changes,
         }

@@ -1,0 +1,25 @@
+"""Keeping a run's training tasks apart from its held-out ones."""
+
+from pathlib import Path
+
+from stemloop.config.training import TrainConfig
+from stemloop.envs.loading import split_off, without_held_out
+from stemloop.records import Task
+from stemloop.store.runs import DATA_RULES, data_rules_of
+
+
+def keeps_first_rules(config: TrainConfig) -> bool:
+    """A run resumes on the tasks that it began with, or its place among them would be lost."""
+    return data_rules_of(Path(config.out).expanduser()) < DATA_RULES
+
+
+def separate(
+    config: TrainConfig, train: list[Task], held_out: list[Task], by_fields: bool = False
+) -> tuple[list[Task], list[Task]]:
+    """No prompt is on both sides. `by_fields` is as for `split_off`."""
+    by_prompt = not keeps_first_rules(config)
+    if config.holdout:
+        return split_off(train, config.holdout, by_fields, by_prompt)
+    if held_out and by_prompt:
+        train = without_held_out(train, held_out, by_fields)
+    return train, held_out
