@@ -9,7 +9,7 @@ import pytest
 from support import read_jsonl, write_jsonl
 
 import stemloop as sl
-from stemloop.store.runs import locked
+from stemloop.store.outputs import locked
 from stemloop.store.stages import Stages
 from stemloop.ui.curves import Point, panels
 from stemloop.ui.dashboard import charts, folders, labels, markup, rollouts, status

@@ -44,7 +44,7 @@ def deploy(
         if dry_run:
             return about | {"manifest": deployer.manifest(plan)}
         getattr(deployer, "check", deployer.manifest)(plan)
-        if (source := locate(reference, registry=registry.path)).fingerprint != sha256:
+        if not (source := locate(reference, registry=registry.path)).matches(sha256):
             raise InputError(f"the files of {reference}, or its base, changed after its promotion")
         if tested.precision == "4bit":
             _check_merges_in_4bit(source)

@@ -9,7 +9,7 @@ from stemloop.backends.sessions.host import Host
 from stemloop.config.backend import BackendConfig
 from stemloop.config.common import ModelOptions
 from stemloop.errors import InputError
-from stemloop.model.loading import load_policy
+from stemloop.model.loading import load_policy, needs_4bit
 from stemloop.model.policy import Policy
 from stemloop.model.sources import Source
 
@@ -24,6 +24,8 @@ def base_of(source: Source, tokenizer: Any, backend: BackendConfig) -> Policy:
         raise InputError(
             "this runs its model on one device: leave out backend.workers, cpu_offload and engine"
         )
+    if needs_4bit(source):
+        backend = backend.model_copy(update={"quantize": "4bit"})
     key = source.root.address, source.root.fingerprint, backend.model_dump_json()
     if (base := _loaded.get(key)) is None:
         _loaded[key] = base = load_policy(source.root, tokenizer, backend, None)

@@ -188,7 +188,7 @@ class Loader:
 
 
 def _check_unchanged(source: Source, registry: Registry) -> None:
-    if source.fingerprint != registry.find(source.name)[1]["sha256"]:
+    if not source.matches(registry.find(source.name)[1]["sha256"]):
         raise InputError(
             f"the files of {source.name}, or its base, have changed since its promotion"
         )

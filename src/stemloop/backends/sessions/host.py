@@ -69,7 +69,7 @@ class Host:
     def saved(self, name: str) -> Path:
         """The folder of a checkpoint that can be loaded here."""
         folder = self.checkpoint(name)
-        if self.state_in(folder)["base_sha256"] != self.source.root.fingerprint:
+        if not self.source.root.matches(self.state_in(folder)["base_sha256"]):
             raise InputError(f"the checkpoint {name} belongs to another base model")
         return folder
 
