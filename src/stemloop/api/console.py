@@ -83,6 +83,8 @@ def describe(row: Json) -> str:
         parts.append(f"(best constant passes {row['best_constant']['pass_rate']:.1%})")
     if row["truncated"] >= 0.05:
         parts.append(f"cut off {row['truncated']:.0%}")
+    if row.get("failed"):
+        parts.append(f"failed {row['failed']:.0%}")
     if row["errors"]:
         parts.append(f"masked {row['errors']:.0%}")
     return "  ".join(parts)

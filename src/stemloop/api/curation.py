@@ -29,7 +29,7 @@ from stemloop.envs.loading import load_env
 from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError
 from stemloop.records import Json
-from stemloop.store import files, originals, secrets
+from stemloop.store import files, originals, outputs, secrets
 from stemloop.store.settings import resolve
 from stemloop.store.stream import name_of
 
@@ -50,8 +50,12 @@ def curate(traces: str | Path, *, config: str | Path | None = None, **options: A
         named = {"env": label_of(given)} if given else {}
         settings, source = resolve(CurateConfig, config, options | named), str(traces)
         out = Path(settings.out).expanduser().resolve()
-        inputs = [source, *settings.exclude, settings.data, settings.judge.cache]
-        output.check_target(out, filter(None, inputs))
+        inputs = [source, *settings.exclude, settings.data]
+        if settings.judge.cache and Path(
+            settings.judge.cache
+        ).expanduser().resolve().is_relative_to(out):
+            raise InputError(f"--out would replace {settings.judge.cache}, the judge's cache")
+        access = stack.enter_context(outputs.claim(out, inputs, output.is_curated, folder=True))
         originals.check_ours(originals.file_beside(out))
         grader = None
         if settings.env or settings.rewards or settings.data or settings.env_args:
@@ -85,8 +89,10 @@ def curate(traces: str | Path, *, config: str | Path | None = None, **options: A
         progress("choosing and splitting")
         choice = Choice(ledger, partial(judged, judge, settings, clean) if judge else None)
         split = Split(ledger, choice.kept if choice.kept.any() else choice.tasks)
-        output.check_target(out, [])  # again, since that may have taken hours
-        with files.new_folder(out) as folder:
+        outputs.check_replaceable(
+            out, [], output.is_curated
+        )  # again, since that may have taken hours
+        with files.new_folder(out, access) as folder:
             report = _report(choice, split, output.write(folder, clean, choice, split))
             output.move_originals(folder, out, report["originals"])
             report |= {"public": public, "input": described}

@@ -84,7 +84,7 @@ class _Ingestion:
             raise InputError("since must be in the past, and earlier than until")
         self.formats: Counter[str] = Counter()
         self.counts = {"with_feedback": 0, "outside_range": 0}
-        self.named = self.undated = 0
+        self.named = 0
 
     def _moment(self, name: str, default: float) -> float:
         if (text := getattr(self.settings, name)) is None:
@@ -123,11 +123,6 @@ class _Ingestion:
             aside.unlink(missing_ok=True)
         if spool.reasons["no_content"]:
             log.warning("%d calls have no captured text. %s", spool.reasons["no_content"], CAPTURE)
-        if self.settings.feedback and not self.named:
-            log.warning("no conversation has a score named %r", self.settings.feedback)
-        if self.undated and (self.settings.since or self.settings.until):
-            note = "kept %d conversations of unknown time; write times as 2026-01-31T09:00Z"
-            log.warning(note, self.undated)
         return {
             "out": str(self.out),
             "read": spool.read,
@@ -167,18 +162,22 @@ class _Ingestion:
             self.spool.set_aside(f"response {response}", error, note)
         if not self.formats:
             raise InputError(self._why_none())
+        if self.settings.feedback and not self.named:
+            raise InputError(f"no conversation has a score named {self.settings.feedback!r}")
 
     def _rows(self) -> Iterator[Json]:
         depth, used = Depth(MAX_DEPTH), Counter[int]()
         for part, last in conversations(self.spool):
-            if not part.time or part.time < times.EARLIEST:
-                self.undated += 1
-            elif not (self.since <= (last or part.time) and part.time < self.until):
+            began = part.time if part.time and part.time >= times.EARLIEST else None
+            if began and not (self.since <= (last or began) and began < self.until):
                 self.counts["outside_range"] += 1
                 continue
             row = rows.row_of(part)
             try:
                 rows.check(part)
+                if not began and (self.settings.since or self.settings.until):
+                    cause = "a range needs its time; write times as 2026-01-31T09:00Z"
+                    raise Unreadable("bad_time", cause)
                 if not depth.written(row):
                     raise Unreadable("unreadable", f"nested more than {MAX_DEPTH} levels deep")
             except MALFORMED as error:

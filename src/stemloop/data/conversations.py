@@ -21,7 +21,9 @@ ASKED = ("prompt", "instruction", "question", "problem", "input")
 ANSWERED = ("completion", "target", "output", "response", "reply", "solution", "answer")
 
 
-def read_conversations(source: str, last_only: bool, unpassed: bool = False) -> tuple[list[Task], dict[str, str]]:
+def read_conversations(
+    source: str, last_only: bool, unpassed: bool = False
+) -> tuple[list[Task], dict[str, str]]:
     """The conversations, and the file and line of each by id."""
     rows = read_rows(source)
     whole = [row for row in rows if not _unfinished(row)]

@@ -18,6 +18,7 @@ from stemloop.envs.rewards import grades_of
 from stemloop.envs.tools import reply_text
 from stemloop.errors import first_line, unknown
 from stemloop.records import Json, Task, Trace, Turn
+from stemloop.store.originals import real, redacted
 from stemloop.store.secrets import scrub
 
 MAX_REPLY = 1_000_000  # characters from a tool
@@ -69,6 +70,7 @@ class Episode:
     def __init__(self, env: Env, task: Task, config: EnvConfig, loop: EventLoop) -> None:
         self.env, self.task, self.config = env, task, config
         self.trace = opening(task)
+        self._real_task = real(task, task)  # the user's code sees no stand-ins
         self._worker = Worker(loop, config.tool_timeout)
         self._state: Any = None
         self._calls = 0
@@ -84,6 +86,7 @@ class Episode:
             in_play = False
             yield from self._score()
         except Crash as crash:
+            crash.args = (redacted(str(crash), self.task),)
             self.trace = crashed(self.trace, crash, self.config, in_play=in_play)
         finally:
             self._worker.close()
@@ -99,7 +102,7 @@ class Episode:
                 return "tokens"
             if not (replies := (yield from self._answer(message, said.parsed.broken))):
                 return None
-            self.trace.messages.extend(replies)
+            self.trace.messages.extend(redacted(replies, self.task))
             if self._worker.spent > (self.config.episode_timeout or float("inf")):
                 return "time"
         return "turns"
@@ -130,7 +133,9 @@ class Episode:
             return refusal(unknown("tool", name[:100], offered))
         tool = self.env.tools[name]
         try:
-            call = tool.bind(copy.deepcopy(arguments), self.task, self._state)
+            call = tool.bind(
+                real(copy.deepcopy(arguments), self.task), self._real_task, self._state
+            )
         except ValueError as error:
             return refusal(str(error))
         except Exception as error:  # in a validator of the user's
@@ -141,8 +146,10 @@ class Episode:
     def _reset(self) -> Steps[None]:
         if self.env.episode:
             self._state = yield from self._guarded("__init__", self.env.episode, lambda made: made)
-            opening = yield from self._method("reset", copy.deepcopy(self.task), read=_messages)
-            self.trace.messages.extend(opening)
+            opening = yield from self._method(
+                "reset", copy.deepcopy(self._real_task), read=_messages
+            )
+            self.trace.messages.extend(redacted(opening, self.task))
             self.trace = replace(self.trace, start=len(self.trace.messages))
         if all(message["role"] == "system" for message in self.trace.messages):
             raise Crash("the row has no prompt, so reset must return one")
@@ -166,7 +173,7 @@ class Episode:
 
     def _seen(self) -> Trace:
         """For users' code, which must not be able to rewrite the record."""
-        return replace(self.trace, messages=copy.deepcopy(self.trace.messages))
+        return real(replace(self.trace, messages=copy.deepcopy(self.trace.messages)), self.task)
 
     def _note(self, **meta: Any) -> None:
         self.trace.meta.update(meta)

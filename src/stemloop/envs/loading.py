@@ -21,6 +21,7 @@ from stemloop.envs.triage import Triage
 from stemloop.envs.user_code import load_name, users_fault
 from stemloop.errors import InputError, unknown
 from stemloop.records import Json, Task, Trace
+from stemloop.store.originals import with_originals
 from stemloop.store.rows import read_rows
 
 log = logging.getLogger("stemloop")
@@ -133,7 +134,7 @@ def read_tasks(env: Env, source: str) -> list[Task]:
     tasks = env._tasks(rows)
     if not tasks:
         raise InputError(f"{source}: no row gives a task; no conversation has a readable tool call")
-    return tasks
+    return with_originals(tasks, source, required=env._interactive or env._agent is not None)
 
 
 def split_off(

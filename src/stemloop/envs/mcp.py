@@ -20,7 +20,7 @@ from stemloop.envs.episode import refusal
 from stemloop.envs.tools import Tool, inlined, reply_text
 from stemloop.errors import InputError, first_line, require, unknown
 from stemloop.records import Json
-from stemloop.store.secrets import HIDDEN, redact, scrub
+from stemloop.store.secrets import HIDDEN, redact, scrub_environment
 
 MAX_TOOLS = 1000
 # JSON-RPC codes for a broken server or connection, as opposed to a call that was turned down.
@@ -164,7 +164,7 @@ class _Server:
     def _clean(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret.get_secret_value(), HIDDEN)
-        return scrub(text)
+        return scrub_environment(text)
 
 
 async def _hold(

@@ -13,9 +13,11 @@ from stemloop.envs.deadline import EventLoop, Runner
 from stemloop.envs.driver import Steps
 from stemloop.envs.episode import Agent, Episode
 from stemloop.envs.failures import failure_reward, floored
+from stemloop.envs.judge import Judge
 from stemloop.envs.rewards import Grade, Pair, grades_of, jobs_for
 from stemloop.errors import StemloopError, first_line
 from stemloop.records import Task, Trace
+from stemloop.store.originals import real, redacted
 from stemloop.store.secrets import scrub
 
 log = logging.getLogger("stemloop")
@@ -77,8 +79,8 @@ class Scorer:
         ended = [pair for pair in pairs if _ended(pair[1])]
         graded = {name: self._grade(name, fn, ended, step) for name, fn in self.env.rewards.items()}
         scored = (
-            self._combine(trace, {name: grades[i] for name, grades in graded.items()})
-            for i, (_, trace) in enumerate(ended)
+            self._combine(task, trace, {name: grades[i] for name, grades in graded.items()})
+            for i, (task, trace) in enumerate(ended)
         )
         traces = [next(scored) if _ended(trace) else trace for _, trace in pairs]
         self.floor = min(self.floor, failure_reward(traces))
@@ -155,6 +157,8 @@ class Scorer:
     def attempt(self, name: str, pairs: Sequence[Pair], step: int) -> list[Grade]:
         """Run one reward."""
         reward = self.env.rewards[name]
+        if not isinstance(reward, Judge):  # which sends what it sees to another model
+            pairs = [(real(task, task), real(trace, task)) for task, trace in pairs]
         jobs = jobs_for(reward, pairs, step, self.steps)
         results = self._runner.run([job for job, _ in jobs], self.meanwhile)
         found: dict[int, Grade] = {}
@@ -179,7 +183,7 @@ class Scorer:
             self._scrub(f"the reward {name!r} keeps failing. Its last failure:\n{detail}")
         )
 
-    def _combine(self, trace: Trace, grades: dict[str, Grade]) -> Trace:
+    def _combine(self, task: Task, trace: Trace, grades: dict[str, Grade]) -> Trace:
         scores = {name: grade.value for name, grade in grades.items()}
         for name, grade in grades.items():
             for part, value in grade.parts.items():
@@ -192,6 +196,7 @@ class Scorer:
             passed = self.env._passed(scores, reward)
             return replace(trace, scores=scores, reward=reward, passed=passed)
         error = "; ".join(self._describe(name, failure) for name, failure in failures.items())
+        error = redacted(error, task)
         trace = replace(trace, scores=scores, passed=False, meta=trace.meta | {"error": error})
         if all(grades[name].masked for name in failures):
             return replace(trace, reward=None, status="error")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fastapi import Response
 
 from stemloop.chat.conversation import Recall
-from stemloop.records import Turn
+from stemloop.records import Json, Task, Turn
 from stemloop.rollout.episodes import Episodes, seed_of
 from stemloop.rollout.stops import UntilText
 from stemloop.rollout.threads import Replied
@@ -17,6 +17,7 @@ from stemloop.server.answers import Answers
 from stemloop.server.choices import Choice
 from stemloop.server.problems import Answer, Problem
 from stemloop.server.prompts import Prompt, chat_prompt
+from stemloop.store.originals import real, redacted
 
 
 @dataclass(eq=False)
@@ -30,9 +31,15 @@ class Calls:
     """`wake` is called, from any thread, when a reply has been sampled."""
 
     def __init__(
-        self, episodes: Episodes, seed: int, temperature: float, wake: Callable[[], None]
+        self,
+        episodes: Episodes,
+        task: Task,
+        seed: int,
+        temperature: float,
+        wake: Callable[[], None],
     ) -> None:
         self.episodes, self.seed, self.temperature, self.wake = episodes, seed, temperature, wake
+        self.task = task
         self.chat = Recall(episodes.chat)
         self.count = 0
         self.flights: list[Flight] = []
@@ -55,7 +62,9 @@ class Calls:
         if asked.top_logprobs:
             raise Problem(400, "top_logprobs is not offered to an agent", param="top_logprobs")
         # A limit that was written for a larger model is lowered, not refused.
-        unlimited = asked.model_copy(update={"max_tokens": None, "max_completion_tokens": None})
+        update: Json = {"max_tokens": None, "max_completion_tokens": None}
+        update |= redacted({"messages": asked.messages, "tools": asked.tools}, self.task)
+        unlimited = asked.model_copy(update=update)
         prompt = chat_prompt(unlimited, self.chat, lengths.episode)
         wish = asked.max_completion_tokens or asked.max_tokens or lengths.reply
         room = min(wish, lengths.reply, prompt.params.max_new_tokens)
@@ -93,7 +102,7 @@ class Calls:
             self._answered.append((flight.exchange, Replied(messages, prompt.tools, turn)))
         answers = Answers(asked, asked.model or MODEL, choices)
         if not asked.stream:
-            return Answer(answers.whole())
+            return Answer(real(answers.whole(), self.task))
         news = [chunk for choice in choices for chunk in answers.news(choice)]
         body = b"".join([*answers.opening(), *news, *answers.closing()])
-        return Response(body, media_type="text/event-stream")
+        return Response(real(body.decode(), self.task), media_type="text/event-stream")

@@ -20,6 +20,7 @@ from stemloop.rollout.threads import trace_of
 from stemloop.server.agent_calls import Calls
 from stemloop.server.agent_routes import AgentRequest, Exchange, Line, Switchboard
 from stemloop.server.problems import Problem
+from stemloop.store.originals import real, redacted
 
 log = logging.getLogger("stemloop")
 
@@ -47,13 +48,14 @@ class AgentEpisodes(Episodes):
 
     def _play(self, task: Task, group: str, index: int, temperature: float) -> Steps[Trace]:
         with self.board.line() as line:
-            calls = Calls(self, seed_of(self.seed, group, index), temperature, line.post)
+            calls = Calls(self, task, seed_of(self.seed, group, index), temperature, line.post)
             play = Play(self, line, calls)
             outcome = yield from play.run(task)
         trace = replace(trace_of(task, calls.delivered), group_id=group)
         try:
             trace.meta["score"] = _score(outcome, trace)
         except Crash as crash:
+            crash.args = (redacted(str(crash), task),)
             # A client that gave up waiting for our sampler is no fault of the model's.
             gave_up = calls.abandoned and "Timeout" in type(outcome.exception()).__name__
             return crashed(trace, Crash(str(crash)) if gave_up else crash, self.scorer.config)
@@ -100,7 +102,9 @@ class Play:
     def run(self, task: Task) -> Steps[Call]:
         assert self.env._agent is not None
         with closing(Worker(self.episodes.scorer.loop, self.config.tool_timeout)) as worker:
-            outcome = worker.start(partial(self.env._agent, copy.deepcopy(task), self.line.url))
+            outcome = worker.start(
+                partial(self.env._agent, copy.deepcopy(real(task, task)), self.line.url)
+            )
             outcome.add_done_callback(lambda _: self.line.post())
             try:
                 while True:

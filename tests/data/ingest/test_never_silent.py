@@ -218,13 +218,13 @@ def test_the_advice_on_capture_names_the_opt_ins(ingest):
         ingest(span("t", 1, None, None))
 
 
-def test_a_range_names_the_rows_whose_time_it_cannot_read(ingest, tmp_path, caplog):
+def test_a_range_sets_aside_the_rows_whose_time_it_cannot_read(ingest, tmp_path):
     times = ["3/4/2024 10:30", "45366", "20240315", "2024-03-15", "20250315"]
     rows = "".join(f"{time},Question {i}?,Yes.\n" for i, time in enumerate(times))
     (tmp_path / "log.csv").write_text(f"timestamp,prompt,completion\n{rows}")
     summary = ingest(tmp_path / "log.csv", since="2025-01-01").summary
-    assert (summary["conversations"], summary["outside_range"]) == (3, 2)
-    assert "kept 2 conversations of unknown time" in caplog.text
+    assert (summary["conversations"], summary["outside_range"]) == (1, 2)
+    assert summary["reasons"] == {"bad_time": 2}
     written = [row["meta"].get("time", "")[:4] for row in ingest(tmp_path / "log.csv").rows]
     assert sorted(written) == ["", "", "2024", "2024", "2025"]
 
@@ -236,12 +236,11 @@ def test_a_trace_format_of_zero_is_set_aside(ingest, tmp_path):
     assert ingest(tmp_path / "log.jsonl").summary["reasons"] == {"malformed": 1}
 
 
-def test_feedback_is_picked_by_its_heading_and_a_wrong_name_is_noted(ingest, tmp_path, caplog):
+def test_feedback_is_picked_by_its_heading_and_a_wrong_name_is_refused(ingest, tmp_path):
     (table := tmp_path / "log.csv").write_text("prompt,completion,thumbs,QA Mark\nA?,B.,up,0.25")
     assert ingest(table, feedback="QA Mark").rows[0]["scores"]["feedback"] == 0.25
-    assert "no conversation has" not in caplog.text
-    ingest(table, feedback="mark")
-    assert "no conversation has a score named 'mark'" in caplog.text
+    with pytest.raises(InputError, match="no conversation has a score named 'mark'"):
+        ingest(table, feedback="mark")
 
 
 def test_a_file_that_is_set_aside_whole_is_named(ingest, tmp_path, caplog):

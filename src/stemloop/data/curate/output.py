@@ -18,7 +18,6 @@ from stemloop.data.curate.spool import encoded
 from stemloop.errors import InputError, check_version
 from stemloop.records import Json, Task, Trace
 from stemloop.store import originals
-from stemloop.store.files import check_writable
 from stemloop.store.traces import task_row, trace_row
 
 FORMAT = 1
@@ -26,13 +25,8 @@ DATA = ("train", "test", "train_tasks", "test_tasks")
 FILES = {"report.json", "dropped.jsonl", *(f"{name}.jsonl" for name in DATA)}
 
 
-def check_target(out: Path, inputs: Iterable[str]) -> None:
+def is_curated(out: Path) -> bool:
     """The folder is replaced whole, so it must hold nothing but an earlier curation."""
-    check_writable(out, folder=True)
-    check_writable(out.parent, folder=True)
-    for source in inputs:
-        if Path(source).expanduser().resolve().is_relative_to(out) and source != "-":
-            raise InputError(f"--out would replace {source}, an input; choose another folder")
     names = {path.name for path in out.glob("*")} - {".DS_Store"}
     report: Json = {}
     with suppress(OSError, ValueError, TypeError):
@@ -40,6 +34,7 @@ def check_target(out: Path, inputs: Iterable[str]) -> None:
     if foreign := sorted(names - FILES if report.get("kind") == "curate" else names):
         raise InputError(f"{out} holds {foreign[0]}, which curate did not write; choose another")
     check_version(report.get("format", FORMAT), FORMAT, out)
+    return True
 
 
 def write(folder: Path, chats: Iterable[Chat], choice: Choice, split: Split) -> Json:

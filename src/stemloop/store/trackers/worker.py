@@ -22,7 +22,8 @@ from filelock import FileLock
 from stemloop.config.tracking import TrackConfig
 from stemloop.errors import first_line
 from stemloop.records import Json
-from stemloop.store.runs import Run, flat
+from stemloop.store.provenance import flat
+from stemloop.store.runs import Run
 from stemloop.store.samples import rollout_file, samples, transcript
 from stemloop.store.secrets import redact, scrub
 from stemloop.store.trackers.base import Ending, Ledger, Subject, Tracker, ledger_file
