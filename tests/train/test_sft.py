@@ -145,3 +145,14 @@ def test_grpo_goes_on_from_a_warm_start_that_calls_tools(tiny, tmp_path):
     assert 0.1 < first["reward"] < last["reward"]
     traces = read_jsonl(run.path / "rollouts/train-000008.jsonl")
     assert all(len(trace["turns"]) == 2 for trace in traces if trace["passed"])
+
+
+def test_curated_rows_with_a_reward_but_no_verdict_are_learned(tiny, tmp_path):
+    rows = [
+        {"messages": [{"role": "user", "content": word}, {"role": "assistant", "content": word}]}
+        | {"reward": 0.8, "scores": {"feedback": 1}}
+        for word in ("apple", "boat", "cloud")
+    ]
+    sl.curate(write_jsonl(tmp_path / "log.jsonl", rows), out=tmp_path / "data", holdout=0)
+    run = sl.sft(model=tiny(), data=tmp_path / "data/train.jsonl", out=tmp_path / "run")
+    assert run.metrics[-1]["n"] == 3

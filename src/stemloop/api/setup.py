@@ -66,11 +66,12 @@ def tasks_from(env: Env, source: str | None, split: str, seed: int) -> list[Task
 
 def described(name: str | None, tasks: list[Task]) -> Json:
     found = {"name": name or ("generated" if tasks else "none"), "sha256": tasks_hash(tasks)}
-    return found | (_curation_of(Path(name).expanduser()) if name else {})
+    return found | (curation_of(name) if name else {})
 
 
-def _curation_of(file: Path) -> Json:
+def curation_of(name: str) -> Json:
     """For a model's lineage: the version of curated data, and the traces that it came from."""
+    file = Path(name).expanduser()
     if re.fullmatch(r"(train|test)(_tasks)?\.jsonl", file.name):
         with suppress(OSError, InputError, KeyError):
             if (report := read_json(file.with_name("report.json")))["kind"] == "curate":

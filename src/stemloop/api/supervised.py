@@ -13,7 +13,7 @@ from stemloop.api.console import reporting
 from stemloop.api.failures import explained
 from stemloop.api.job import Job
 from stemloop.api.scaling import launched, restarting
-from stemloop.api.setup import chat_format, label_of
+from stemloop.api.setup import chat_format, curation_of, label_of
 from stemloop.api.splitting import keeps_first_rules, separate
 from stemloop.chat.messages import clean_tools, one_call_a_turn
 from stemloop.config.common import EnvConfig
@@ -88,7 +88,9 @@ def _defaults(config: SftConfig, given: Any) -> tuple[list[Json], str | None]:
 def _read(
     source: str, config: SftConfig, tools: list[Json], system: str | None
 ) -> tuple[list[Task], Lines]:
-    found, lines = read_conversations(source, config.turns == "last", keeps_first_rules(config))
+    # `curate` has dropped what failed, and writes `passed: false` where there was no verdict.
+    unpassed = bool(curation_of(source)) or keeps_first_rules(config)
+    found, lines = read_conversations(source, config.turns == "last", unpassed)
     tasks = []
     for task in found:
         messages = with_system(task.messages, system)
