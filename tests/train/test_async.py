@@ -103,6 +103,7 @@ def test_after_a_kill_every_task_is_trained_exactly_once(job, tmp_path):
     data = write_jsonl(tmp_path / "many.jsonl", [{"prompt": f"say {i}"} for i in range(200)])
     job |= {"env": f"{tmp_path}/env.py:reward", "data": data, "steps": 7, "save_every": 2}
     job |= {"max_staleness": 2, "prompts_per_step": 4, "algo.refill": 2}
+    write_jsonl(job["eval_data"], [{"prompt": "held out"}])
     command = [
         sys.executable,
         "-m",
