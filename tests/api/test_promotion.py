@@ -85,6 +85,19 @@ def test_a_version_keeps_its_baseline_and_the_settings_that_it_was_tested_with(j
     assert "against shop@1" in shown and "100.0% -> 100.0%" in shown
 
 
+def test_each_alias_is_served_as_it_was_tested(tiny, tmp_path):
+    for alias, temperature in {"staging": 1, "prod": 0, "canary": 1}.items():
+        file = verdict(tmp_path, tiny(), tiny(seed=1)) / "gate.json"
+        content = json.loads(file.read_text())
+        content["candidate"]["sampling"] = {"temperature": temperature}
+        file.write_text(json.dumps(content))
+        sl.promote(model=tiny(), name=f"shop@{alias}", verdict=file)
+    (entry,) = sl.models()["models"]
+    assert entry["aliases"] == {"staging": 1, "prod": 2, "canary": 1}
+    assert [version["sampling"]["temperature"] for version in entry["versions"]] == [1, 0]
+    assert sl.promote(model="shop@2", name="shop@canary", force=True)["version"] == 2
+
+
 def cut_short(file):
     file.write_bytes(file.read_bytes()[:-100])
 
@@ -112,13 +125,16 @@ def test_damaged_weights_are_refused(tiny, tmp_path, registry):
         ("model.safetensors", flip_a_bit),
         ("tokenizer.json", Path.unlink),
         ("generation_config.json", cut_short),
+        ("merges.txt", cut_short),
     ],
 )
-def test_promoting_the_intact_model_mends_a_damaged_copy(tiny, registry, name, damage):
-    sl.promote(model=tiny(), name="shop", force=True)
+def test_promoting_the_intact_model_mends_a_damaged_copy(tiny, tmp_path, registry, name, damage):
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    (model / "merges.txt").write_text("a b\n" * 99)
+    sl.promote(model=model, name="shop", force=True)
     damage(copy := next(registry.glob(f"files/*/{name}")))
-    assert sl.promote(model=tiny(), name="shop", force=True)["version"] == 1
-    assert copy.read_bytes() == Path(tiny(), name).read_bytes()
+    assert sl.promote(model=model, name="shop", force=True)["version"] == 1
+    assert copy.read_bytes() == (model / name).read_bytes()
 
 
 def test_there_is_no_rolling_back_to_damaged_weights(tiny, registry):

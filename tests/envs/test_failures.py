@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+import sqlite3
 import threading
 import urllib.request
 from dataclasses import replace
@@ -175,3 +176,12 @@ def test_async_code_that_blocks_the_loop_fails_alone(where, monkeypatch):
     scorer.loop.close()
     assert [trace.status for trace in traces] == ["failed", "error"]
     assert "other async code" in traces[1].meta["error"]
+
+
+def test_another_programs_lock_on_a_database_is_not_the_models_fault(tmp_path):
+    first, second = (sqlite3.connect(tmp_path / "db", timeout=0) for _ in range(2))
+    first.execute("begin exclusive")
+    for statement, masked in {"create table t (x)": True, "no such statement": False}.items():
+        with pytest.raises(sqlite3.OperationalError) as raised:
+            second.execute(statement)
+        assert is_masked(raised.value) == masked

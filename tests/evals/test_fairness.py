@@ -54,6 +54,22 @@ def test_a_win_over_a_hampered_baseline_is_no_pass(server, answer, options, caus
     assert found["verdict"] == "inconclusive" and cause in found["reasons"][0]
 
 
+def test_a_host_that_takes_no_temperature_is_noted(server):
+    found = gate_of(server, reply("wrong"), request={"temperature": None})
+    assert found["verdict"] == "pass" and "its host's own temperature" in found["notes"][-1]
+
+
+def test_an_answer_key_is_a_file_and_no_secret(server):
+    Path("g.py").write_text(
+        "import stemloop\nenv = lambda answer_key: stemloop.Env(rewards={'r': lambda a, b: 1})"
+    )
+    for out in "ab":
+        Path(key := f"the-answers-of-{out}.txt").touch()
+        server.evaluate(env="g.py:env", env_args={"answer_key": key}, out=out)
+    with pytest.raises(sl.InputError, match="different graders"):
+        sl.gate(candidate="a", baseline="b")
+
+
 def test_a_reply_that_a_filter_withheld_is_not_a_wrong_one(server):
     withheld = reply("", finish="content_filter")
     found = gate_of(server, lambda body: right(body) if asked(body) == "0" else withheld)
@@ -101,6 +117,13 @@ def test_a_better_format_does_not_make_up_for_a_lower_pass_rate(tmp_path, solved
     found = sl.gate(candidate=new, baseline=old, **options)
     assert found["interval"][0] > 0 and found["verdict"] == verdict
     assert ("the pass rate fell" in found["reasons"][0]) == (verdict != "pass")
+
+
+def test_luck_does_not_make_a_model_better_than_itself(tmp_path):
+    new = folder(tmp_path / "new", [{"reward": 1}] * 12, "a", seed=1)
+    old = folder(tmp_path / "old", [{"reward": 0}] * 12, "a", seed=2)
+    assert sl.gate(candidate=new, baseline=old)["verdict"] == "inconclusive"
+    assert sl.gate(candidate=new, baseline=old, min_gain=-0.1)["verdict"] == "pass"
 
 
 def test_crashing_the_reward_does_not_beat_low_rewards(server):

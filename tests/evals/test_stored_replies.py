@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 from mock_endpoint import GRADER, asked, call, reply
 from support import read_jsonl, write_jsonl
+from typer.testing import CliRunner
 
 import stemloop as sl
 from stemloop.api import evaluation, regrading
+from stemloop.cli.main import app
 
 READS_A_FILE = """
 from pathlib import Path
@@ -78,15 +80,39 @@ def test_edited_reward_code_costs_no_new_reply(server, old, new, reward):
     assert (second["grader"] == first["grader"]) == (reward == 0.5)
 
 
-def test_grades_that_cannot_be_worked_out_again_must_come_from_the_same_code(server):
+def test_a_grader_that_cannot_be_loaded_is_asked_for(server):
     server.evaluate(out="a")
     server.evaluate(out="b")
     Path("g.py").write_text(GRADER.replace("1.0", "0.5"))
     server.evaluate(out="c")
-    Path("g.py").unlink()
-    assert "stored grades were used" in sl.gate(candidate="a", baseline="b")["notes"][0]
-    with pytest.raises(sl.InputError, match=r"different graders.*g\.py: no such file"):
-        sl.gate(candidate="a", baseline="c")
+    Path("g.py").rename("moved.py")
+    with pytest.raises(sl.InputError, match=r"g\.py: no such file.*--stored-grades"):
+        sl.gate(candidate="a", baseline="b")
+    assert sl.gate(candidate="a", baseline="c", env="moved.py:right")["candidate"]["mean"] == 0.25
+    found = sl.gate(candidate="a", baseline="b", stored_grades=True)
+    assert found["candidate"]["mean"] == 0.5 and "stored grades were used" in found["notes"][0]
+    with pytest.raises(sl.InputError, match="different graders"):
+        sl.gate(candidate="a", baseline="c", stored_grades=True)
+
+
+def test_the_gate_takes_a_secret_again_and_does_not_store_it(server, monkeypatch):
+    Path("g.py").write_text(
+        f"import stemloop{GRADER}\ndef env(api_key):\n    return stemloop.Env(rewards=[right])"
+    )
+    for out in "ab":
+        server.evaluate(env="g.py:env", env_args={"api_key": "hunter2hunter2"}, out=out)
+    monkeypatch.setattr(regrading, "_GRADERS", {})  # as in another process
+    line = ["gate", "--candidate=a", "--baseline=b"]
+    assert CliRunner().invoke(app, line).exit_code == 2
+    assert CliRunner().invoke(app, [*line, "--env-arg=api_key=hunter2hunter2"]).exit_code == 4
+    assert "hunter2" not in Path("a/gate.json").read_text()
+
+
+def test_evaluations_that_were_moved_alone_are_graded_again(yes_and_no):
+    Path("evals").mkdir()
+    for name in ("yes", "no"):
+        shutil.move(name, "evals")
+    assert sl.gate(candidate="evals/yes", baseline="evals/no")["verdict"] == "fail"
 
 
 def test_a_grader_from_python_grades_both_sides_too(server, monkeypatch):
@@ -97,8 +123,9 @@ def test_a_grader_from_python_grades_both_sides_too(server, monkeypatch):
     server.evaluate(env=make(0.5), out="b")
     assert sl.gate(candidate="a", baseline="b")["difference"] == 0
     monkeypatch.setattr(regrading, "_GRADERS", {})  # as in another process
-    with pytest.raises(sl.InputError, match="different graders"):
+    with pytest.raises(sl.InputError, match="a Python object of another process"):
         sl.gate(candidate="a", baseline="b")
+    assert sl.gate(candidate="a", baseline="b", env=make(0.25))["baseline"]["mean"] == 0.25
 
 
 def test_a_mended_label_or_more_tasks_cost_only_the_new_questions(server):
@@ -174,7 +201,7 @@ def shop(server):
     Path("marks.txt").write_text("1")
     calling = reply(tool_calls=[call("stock", "{}")])
     server.answer = lambda body: calling if len(body["messages"]) == 1 else reply(asked(body))
-    return lambda **options: server.evaluate(env="shop.py:Shop", limit=1, **options)
+    return lambda **options: server.evaluate(**{"env": "shop.py:Shop", "limit": 1} | options)
 
 
 def test_an_episodes_own_score_is_worked_out_again(shop, server):
@@ -185,7 +212,7 @@ def test_an_episodes_own_score_is_worked_out_again(shop, server):
     assert (shop()["reward"], len(server.seen)) == (-0.5, 2)
 
 
-def test_an_episode_with_chance_in_it_keeps_its_score(shop):
+def test_an_episode_with_chance_in_it_keeps_its_score_until_the_code_changes(shop, server):
     chancy = SHOP.replace("return count()", "self.n = random.random(); return self.n")
     Path("shop.py").write_text(chancy.replace('float(Path("marks.txt").read_text())', "self.n"))
     first = shop()["reward"]
@@ -194,6 +221,86 @@ def test_an_episode_with_chance_in_it_keeps_its_score(shop):
         == first
         == float(read_jsonl("e/traces.jsonl")[0]["messages"][-1]["content"])
     )
+    Path("shop.py").write_text(chancy)
+    with pytest.raises(sl.InputError, match="go another way now"):
+        sl.gate(candidate="e", baseline="e")
+    assert (shop()["reward"], len(server.seen)) == (1, 4)
+
+
+def test_a_score_that_now_raises_fails_the_stored_episode(shop, server):
+    shop(limit=2)
+    Path("shop.py").write_text(
+        SHOP.replace("return float(", "return 1 / int(trace.task_id) * float(")
+    )
+    summary = shop(limit=2)
+    assert (summary["reward"], summary["failed"], len(server.seen)) == (0.5, 0.5, 4)
+
+
+def test_a_reply_that_was_cut_off_is_scored_again(shop, server):
+    server.answer = reply("Let me", finish="length", tool_calls=[call("stock", "{}")])
+    shop()
+    Path("marks.txt").write_text("0.5")
+    assert (shop()["reward"], shop()["truncated"], len(server.seen)) == (0.5, 1, 1)
+
+
+def test_an_outage_in_score_stays_masked_and_loses_no_reply(shop, server):
+    down = "if Path('down' + trace.task_id).exists(): raise ConnectionError\n        return float("
+    Path("shop.py").write_text(SHOP.replace("return float(", down))
+    shop(limit=2, out="new")
+    Path("down0").touch(), Path("down1").touch()
+    with pytest.raises(sl.StemloopError, match="ConnectionError"):
+        shop(limit=2)
+    Path("down1").unlink()
+    summary = shop(limit=2)
+    assert (summary["errors"], summary["failed"]) == (0.5, 0)
+    assert sl.gate(candidate="new", baseline="e")["baseline"]["errors"] == 1
+    Path("down0").unlink()
+    assert (shop(limit=2)["errors"], len(server.seen)) == (0, 8)
+
+
+@pytest.mark.parametrize("stock", [3, 4])
+def test_episodes_whose_code_was_not_recorded_are_checked_by_a_replay(shop, server, stock):
+    summary = shop()
+    del summary["code"]
+    Path("e/summary.json").write_text(json.dumps(summary))
+    Path("shop.py").write_text(SHOP.replace("STOCK = 3", f"STOCK = {stock}"))
+    shop()
+    assert read_jsonl("e/traces.jsonl")[0]["messages"][-1]["content"] == str(stock)
+    assert len(server.seen) == (2 if stock == 3 else 4)
+
+
+def test_a_tools_passing_failure_is_not_held_against_the_model(shop, server):
+    fussy = "if task.id == '0' or Path('broken' + task.id).exists(): raise OSError\n"
+    fussy += "        return count()"
+    Path("shop.py").write_text(
+        SHOP.replace("stock(self)", "stock(self, task: sl.Task)").replace("return count()", fussy)
+    )
+    shop(limit=3, out="new")
+    Path("broken1").touch()
+    assert shop(limit=3)["failed"] == 2 / 3
+    Path("broken1").unlink()
+    found = sl.gate(candidate="new", baseline="e")
+    assert (found["difference"], found["baseline"]["errors"]) == (0, 1)
+    server.seen.clear()
+    assert shop(limit=3)["failed"] == 1 / 3 and len(server.seen) == 2
+
+
+def test_the_gate_is_refused_once_the_labels_have_changed(server):
+    server.evaluate()
+    write_jsonl("t.jsonl", [row | {"answer": "7"} for row in read_jsonl("t.jsonl")])
+    with pytest.raises(sl.InputError, match=r"t\.jsonl changed after the evaluations"):
+        sl.gate(candidate="e", baseline="e")
+
+
+def test_a_higher_limit_on_turns_or_a_tools_time_plays_again(server):
+    def stock() -> int:
+        """How many are left."""
+        return 3
+
+    for turns, seconds in [(2, 60), (3, 60), (3, 90)]:
+        env = sl.Env(tools=[stock], rewards=[lambda task, trace: 1.0], max_turns=turns)
+        server.evaluate(env=env, limit=1, tool_timeout=seconds)
+    assert len(server.seen) == 3
 
 
 def test_edited_tools_are_played_again_and_not_compared_with_the_old(shop, server):

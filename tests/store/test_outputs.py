@@ -122,6 +122,7 @@ def test_a_second_process_is_refused_while_the_first_reads():
         with pytest.raises(sl.InputError, match="in use by another process"):
             sl.ingest("in", out="out.jsonl")
     assert first.returncode == 0 and len(read_jsonl("out.jsonl")) == 2000 * len(CHATS)
+    assert modes("out.jsonl") == {0o600}  # a pipe may carry anything
 
 
 def test_a_second_curate_is_refused():
@@ -154,6 +155,13 @@ def test_a_file_is_as_readable_as_its_input(command, mode):
     os.chmod("in/traces.jsonl", mode)
     command("out.jsonl")
     assert modes("out.jsonl") == {mode}
+
+
+def test_a_private_folder_counts_unless_the_output_is_in_it_too():
+    os.chmod("in", 0o700)
+    for out, mode in {"out.jsonl": 0o600, "in/out.jsonl": 0o644}.items():
+        sl.ingest("in/traces.jsonl", out=out)
+        assert modes(out) == {mode}
 
 
 def test_an_output_that_was_made_private_stays_so():

@@ -53,13 +53,12 @@ def evaluate(*, config: str | Path | None = None, **options: Any) -> Json:
         scorer = stack.enter_context(Scorer(env, settings))
         model = _find_model(stack, settings, scorer)
         head = _describe(settings, env, model, tasks, out)
-        journal = Journal(out, head, outputs.access_of([settings.data, out / TRACES]))
+        journal = Journal(out, head, outputs.access_of([settings.data, out / TRACES], out))
         if not settings.fresh:
             journal.reuse(env, tasks, settings.samples)
         _check_version(journal, model)
-        by_id, stored = {task.id: task for task in tasks}, list(journal.traces)
-        pairs = [(by_id[key[0]], journal.traces[key]) for key in stored]
-        journal.traces |= zip(stored, rescored(scorer, pairs), strict=True)
+        _drop_outdated(journal, scorer, tasks)
+        stored = list(journal.traces)
 
         kept = [task for task in tasks if task.id not in journal.too_long]
         if stored:
@@ -134,6 +133,16 @@ def _check_version(journal: Journal, model: Remote | Source) -> None:
     now = model.version() if isinstance(model, Remote) and journal.traces else None
     if now and (stale := [k for k, t in journal.traces.items() if t.meta.get("model") != now]):
         journal.forget(stale)
+
+
+def _drop_outdated(journal: Journal, scorer: Scorer, tasks: list[Task]) -> None:
+    by_id, keys = {task.id: task for task in tasks}, list(journal.traces)
+    pairs = [(by_id[key[0]], journal.traces[key]) for key in keys]
+    found = dict(zip(keys, rescored(scorer, pairs, journal.code), strict=True))
+    journal.traces |= {key: trace for key, trace in found.items() if trace}
+    if outdated := [key for key, trace in found.items() if not trace]:
+        log.warning("%d episodes go another way now, and are played again", len(outdated))
+        journal.forget(outdated)
 
 
 def _missing(journal: Journal, tasks: list[Task], samples: int) -> list[tuple[Task, int]]:

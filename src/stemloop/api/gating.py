@@ -7,6 +7,7 @@ from typing import Any
 from stemloop.api.console import reporting
 from stemloop.api.failures import explained
 from stemloop.api.regrading import Unavailable, regrade
+from stemloop.api.setup import label_of
 from stemloop.config.evaluation import GateConfig
 from stemloop.errors import InputError
 from stemloop.evals.fairness import check_comparable, check_stored_grades
@@ -33,7 +34,11 @@ def gate(
     """
     with reporting(), explained():
         given = {"candidate": candidate, "baseline": baseline}
-        settings = resolve(GateConfig, config, {k: v for k, v in given.items() if v} | options)
+        env = options.get("env")
+        named = {} if isinstance(env, str | None) else {"env": label_of(env)}
+        paths = {key: value for key, value in given.items() if value}
+        settings = resolve(GateConfig, config, paths | options | named)
+        grader = {"env": env or settings.env, "env_args": settings.env_args}
         new, old = Result(settings.candidate), Result(settings.baseline)
         out = Path(settings.out).expanduser() if settings.out else new.path / GATE
         if out.name in (SUMMARY, TRACES, PROGRESS):
@@ -41,21 +46,31 @@ def gate(
         inputs = [new.path / TRACES, old.path / TRACES, config]
         with outputs.claim(out, inputs, outputs.of_kind("gate")) as access:
             check_comparable(new, old)
-            notes = _grade_again(new, old)
+            notes = _grade_again(
+                new, old, {k: v for k, v in grader.items() if v}, settings.stored_grades
+            )
             verdict = decide(new, old, settings.model_copy(update={"out": str(out)}), notes)
             files.write_json(out, verdict, access)
     return verdict
 
 
-def _grade_again(candidate: Result, baseline: Result) -> list[str]:
+def _grade_again(candidate: Result, baseline: Result, grader: Json, trusting: bool) -> list[str]:
     """Returns notes for the verdict."""
     sides = {"candidate": candidate, "baseline": baseline}
     stored = {name: side.outcomes for name, side in sides.items()}
     try:
-        regrade(candidate, baseline)
+        if trusting:
+            raise Unavailable("stored_grades is set")
+        regrade(candidate, baseline, grader)
     except Unavailable as why:
+        if not trusting and _may_be_stale(candidate, baseline):
+            raise InputError(
+                f"the replies can't be graded again here ({why}), and their stored grades may be "
+                "out of date. Give the grader with --env and --env-arg or, if it has not changed "
+                "since either evaluation, pass --stored-grades"
+            ) from why
         check_stored_grades(candidate, baseline, str(why))
-        return [f"the stored grades were used, as the replies can't be graded again here: {why}"]
+        return [f"the stored grades were used: {why}"]
     notes = []
     for name, side in sides.items():
         both = zip(stored[name], side.outcomes, strict=True)
@@ -65,6 +80,15 @@ def _grade_again(candidate: Result, baseline: Result) -> list[str]:
                 f"{side.path} holds; the new grades were used"
             )
     return notes
+
+
+def _may_be_stale(candidate: Result, baseline: Result) -> bool:
+    """The user's own grader may read anything. Two evaluations from before `gate` graded again,
+    which record no `code`, give the verdict that they always gave."""
+    sides, config = (candidate, baseline), candidate.part("config")
+    own_code = ":" in candidate.part("grader").get("name", "") or config.get("env_args")
+    recent = any(side.part("code") for side in sides)
+    return bool(own_code and recent and all(side.is_ours for side in sides))
 
 
 def leaderboard(*folders: str | Path) -> Json:

@@ -54,7 +54,7 @@ class Job:
         }
         if self.writer.has_trained():
             self.writer.check_same(config.model_dump(), self._inputs())
-        stack.enter_context(restricted(out, access_of([data, config.eval_data])))
+        stack.enter_context(restricted(out, access_of([data, config.eval_data], out)))
 
     def _inputs(self) -> Json:
         # The fingerprint needs the weights, which a new run fetches only once all checks pass.

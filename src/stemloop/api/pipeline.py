@@ -71,7 +71,7 @@ def loop(*, config: str | Path | None = None, **options: Any) -> Json:
             stages = Stages(out)
             try:
                 with restricted(
-                    out, access_of([*settings.traces, settings.data, settings.eval_data])
+                    out, access_of([*settings.traces, settings.data, settings.eval_data], out)
                 ):
                     result = Round(settings, each, env, stages, registry, name).run()
             except InputError:

@@ -41,9 +41,12 @@ def stage_options(config: LoopConfig, file: str | Path | None, objects: Json) ->
             raise InputError(
                 f"{where}{stage}.{key} is set by the loop; give it at the top, if at all"
             )
-        # For curate, an environment means a filter, which has to be asked for.
+        # For curate, an environment means a filter, which has to be asked for. The gate takes
+        # that of the evaluations.
         fitting = (
-            kind.model_fields.keys() - STAGES.keys() if stage not in ("ingest", "curate") else ()
+            kind.model_fields.keys() - STAGES.keys()
+            if stage not in ("ingest", "curate", "gate")
+            else ()
         )
         given = merge(
             {k: v for k, v in shared.items() if k in fitting}, *map(nested, own, own.values())

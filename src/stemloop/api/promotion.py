@@ -1,9 +1,11 @@
 """`promote`, `rollback` and `models`."""
 
+import filecmp
 import json
 import logging
 import shutil
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from stemloop.api.console import reporting
@@ -52,20 +54,17 @@ def promote(
             raise _refusal(objection)
         with store.changing(name) as entry:
             was = entry.current(alias)
-            if was and source.matches(was["sha256"]):
-                _register(store, entry, source)  # which mends a damaged copy
+            if was and _is_version(source, name, was):
+                _register(store, entry, source, None)  # which mends a damaged copy
                 log.info("%s@%s is already this model", name, alias)
                 return {"name": name, "action": "none", "alias": alias, "version": was["version"]}
             if evidence and was and not objection:
                 objection = _wrong_baseline(evidence, f"{name}@{was['version']}", store)
                 if objection and not force:
                     raise _refusal(objection)
-            version = _register(store, entry, source)
-            # A promotion to one alias must not change how another is served.
-            in_use = any(stack[-1] == version["version"] for stack in entry.aliases.values())
             tested = evidence and source.matches(_sha(evidence, "candidate"))
-            if evidence and tested and not (in_use and "sampling" in version):
-                version["sampling"] = tested_settings(evidence)
+            sampling = tested_settings(evidence) if evidence and tested else None
+            version = _register(store, entry, source, sampling)
             entry.aliases.setdefault(alias, []).append(version["version"])
             if not objection:
                 version["verdict"] = evidence
@@ -117,6 +116,12 @@ def _sha(evidence: Json, side: str) -> str | None:
     return ((evidence[side] or {}).get("model") or {}).get("sha256")
 
 
+def _is_version(source: Source, name: str, version: Json) -> bool:
+    """Another number for the same weights stands for other settings."""
+    other = source.name.startswith(f"{name}@") and source.name != f"{name}@{version['version']}"
+    return not other and source.matches(version["sha256"])
+
+
 def _refusal(objection: str) -> InputError:
     return InputError(f"{objection}. To promote it regardless, pass --force")
 
@@ -143,25 +148,31 @@ def _objection(evidence: Json | None, source: Source) -> str | None:
     return None
 
 
-def _register(store: Registry, entry: Entry, source: Source) -> Json:
-    """The version that holds this model, which is added if there is none."""
+def _register(store: Registry, entry: Entry, source: Source, sampling: Json | None) -> Json:
+    """The version that holds this model, which is added if there is none.
+
+    Other tested settings make another version, so that no alias changes how another is served.
+    """
     base, known = source.base, [v for v in entry.versions if source.matches(v["sha256"])]
     if base and not base.on_hub:
         source.check_base()
         _copy(store.folder(base.fingerprint), base, None)
     own_base = store.folder(base.fingerprint) if base and not base.on_hub else None
     _copy(store.folder(known[0]["sha256"] if known else source.fingerprint), source, own_base)
-    if known:
-        return known[0]
+    known.sort(key=lambda version: f"{entry.name}@{version['version']}" != source.name)
+    for version in known:
+        if sampling is None or version.setdefault("sampling", sampling) == sampling:
+            return version
     entry.versions.append(
         {
             "version": len(entry.versions) + 1,
-            "sha256": source.fingerprint,
+            "sha256": known[0]["sha256"] if known else source.fingerprint,
             "created": now(),
             "source": source.name,
             "base": {"name": base.name, "sha256": base.fingerprint} if base else None,
             "lineage": lineage(source),
             "verdict": None,
+            **({} if sampling is None else {"sampling": sampling}),
         }
     )
     return entry.versions[-1]
@@ -187,10 +198,16 @@ def _copy(target: Path, source: Source, base: Path | None) -> None:
 
 
 def _is_copy(folder: Path, source: Source, names: set[str]) -> bool:
+    """The fingerprint covers the weights. Some JSON files differ between two saves of a model."""
+    same = partial(filecmp.cmp, shallow=False)
     try:
         for name in names:
             if name.endswith(".json"):
                 json.loads((folder / name).read_bytes())
+            elif not name.endswith(".safetensors") and not same(
+                folder / name, source.folder / name
+            ):
+                return False
         return Source(source.name, folder, False, source.base).fingerprint == source.fingerprint
     except (InputError, OSError, ValueError):
         return False

@@ -1,5 +1,6 @@
 """Grading both sides of a gate with one grader, as it is now."""
 
+from collections.abc import Sequence
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from stemloop.evals.regrading import rescored, restored
 from stemloop.evals.results import Result
 from stemloop.records import Json, Task
 from stemloop.store.secrets import HIDDEN
+from stemloop.store.settings import merge
 from stemloop.store.traces import tasks_hash
 
 # An environment that is a Python object, or has a secret among its options, can't be loaded from
@@ -38,37 +40,58 @@ def _why_unloadable(config: Json) -> str | None:
     )
 
 
-def regrade(candidate: Result, baseline: Result) -> None:
-    """Replace the outcomes of both by what the candidate's grader says now. No file changes."""
+def regrade(candidate: Result, baseline: Result, given: Json) -> None:
+    """Replace the outcomes of both by what the candidate's grader says now. No file changes.
+
+    `given` may have an `env` and `env_args` that take the place of the stored ones.
+    """
     sides = candidate, baseline
+    if not all(side.is_ours for side in sides):
+        raise Unavailable("one of the two was not made by stemloop eval")
+    # Relative paths start where `eval` ran or, if its folder has been moved alone, here.
+    recorded = (candidate.path / candidate.part("grader").get("cwd", Path.cwd())).resolve()
+    places = [] if given or not recorded.is_dir() else [recorded]
+    folder, causes, changed = candidate.path.resolve(), [], None
+    for place in dict.fromkeys([*places, Path.cwd()]):
+        with chdir(place):
+            try:
+                env, settings = _load(folder, candidate, given)
+                tasks = tasks_from(env, settings.data, "test", 0)[: settings.limit]
+            except InputError as error:
+                causes.append(str(error))
+                continue
+            if tasks_hash(tasks) == candidate.part("data").get("sha256"):
+                return _grade(sides, {task.id: task for task in tasks}, env, settings)
+            changed = settings.data or "the generated tasks"
+    if changed and candidate.part("code"):
+        raise InputError(f"{changed} changed after the evaluations; repeat both")
+    raise Unavailable(causes[0] if causes else "the tasks have changed since")
+
+
+def _grade(sides: Sequence[Result], tasks: dict[str, Task], env: Env, config: EvalConfig) -> None:
+    pairs: list[Pair] = []
+    with Scorer(env, config) as scorer:
+        for number, side in enumerate(sides):
+            own = _pairs(side, number, tasks, env)
+            found = rescored(scorer, own, side.summary.get("code"))
+            for (task, stored), trace in zip(own, found, strict=True):
+                if trace is None and stored.status not in ("failed", "error"):
+                    raise InputError(
+                        f"the episodes in {side.path} go another way now, so they can't be graded "
+                        "again; repeat its eval"
+                    )
+                pairs.append((task, trace or replace(stored, status="error")))
+        graded = iter(scorer.score(pairs))
     for side in sides:
-        if not side.part("config") or not all(row.has("trace_format") for row in side.rows):
-            raise Unavailable(f"{side.path} was not made by stemloop eval")
-    folder = candidate.path.resolve()
-    start = (folder / candidate.part("grader").get("cwd", Path.cwd())).resolve()
-    with chdir(start if start.is_dir() else Path.cwd()):
-        try:
-            env, settings = _load(folder, candidate)
-            tasks = tasks_from(env, settings.data, "test", 0)[: settings.limit]
-        except InputError as error:
-            raise Unavailable(str(error)) from error
-        if tasks_hash(tasks) != candidate.part("data").get("sha256"):
-            raise Unavailable("the tasks have changed since")
-        by_id = {task.id: task for task in tasks}
-        pairs = [pair for i, side in enumerate(sides) for pair in _pairs(side, i, by_id, env)]
-        with Scorer(env, settings) as scorer:
-            traces = rescored(scorer, pairs)
-            graded = scorer.score([(task, t) for (task, _), t in zip(pairs, traces, strict=True)])
-    candidate.take_grades(graded[: len(candidate.rows)])
-    baseline.take_grades(graded[len(candidate.rows) :])
+        side.take_grades([next(graded) for _ in side.rows])
 
 
-def _load(folder: Path, result: Result) -> tuple[Env, EvalConfig]:
-    stored = result.part("config")
+def _load(folder: Path, result: Result, given: Json) -> tuple[Env, EvalConfig]:
+    stored = merge(result.part("config") | {"request": {}}, given)
     if not (why := _why_unloadable(stored)):
-        settings, env = configure(EvalConfig, None, stored | {"request": {}})
+        settings, env = configure(EvalConfig, None, stored)
         return env, settings
-    if (key := (folder, result.part("grader").get("sha256", ""))) not in _GRADERS:
+    if given or (key := (folder, result.part("grader").get("sha256", ""))) not in _GRADERS:
         raise Unavailable(why)
     return _GRADERS[key]
 

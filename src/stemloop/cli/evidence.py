@@ -77,6 +77,11 @@ def gate(
         list[str] | None, option("Slices that must not regress.", metavar="FIELD[=VALUE]")
     ] = None,
     max_drop: Annotated[Number, option("How far those, or the pass rate, may fall.")] = None,
+    env: Annotated[Text, option("The grader, if it has moved.", metavar="FILE:NAME")] = None,
+    env_arg: EnvArgs = None,
+    stored_grades: Annotated[
+        bool | None, option("Trust the stored grades, and run no grader.", "--stored-grades")
+    ] = None,
     out: Annotated[Text, option("Default: CANDIDATE/gate.json.", metavar="FILE")] = None,
     config: Config = None,
     sets: Sets = None,

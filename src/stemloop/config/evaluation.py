@@ -48,6 +48,12 @@ class GateConfig(Section):
     """Slices that must not regress, each FIELD or FIELD=VALUE."""
     max_drop: Float = Field(default=0.0, ge=0)
     """How far the pass rate, or a protected slice, may fall."""
+    env: str | None = None
+    """The grader, where the one that the candidate's evaluation names can't be loaded."""
+    env_args: dict[str, Any] = {}
+    """Its options that were not stored, such as secrets."""
+    stored_grades: bool = False
+    """Trust the grades in the two folders, and don't run the grader."""
     out: Place | None = None
     """The file for the verdict. Default: gate.json in the candidate's folder."""
 

@@ -17,6 +17,7 @@ from stemloop.envs.judge_cache import Cache
 from stemloop.envs.judge_client import Client
 from stemloop.errors import InputError, unknown
 from stemloop.records import Json, Task, Trace
+from stemloop.store.originals import redacted
 
 TOP = 10
 INSTRUCTIONS = """You grade an AI assistant's work by this rubric:
@@ -86,6 +87,8 @@ class Judge:
         return (await self._rank(task, [trace]))[0]
 
     async def _rank(self, task: Task, traces: Sequence[Trace]) -> list[float]:
+        # Rewards get the real values behind stand-ins, but these go to another model.
+        task, traces = redacted(task, task), [redacted(trace, task) for trace in traces]
         for field in set(self.show) - task.info.keys():
             raise InputError(f"task {task.id}: show: {unknown('field', field, task.info)}")
         # An episode's `reset` may open each differently, and then each is shown whole.

@@ -13,7 +13,6 @@ from stemloop.envs.deadline import EventLoop, Runner
 from stemloop.envs.driver import Steps
 from stemloop.envs.episode import Agent, Episode
 from stemloop.envs.failures import failure_reward, floored
-from stemloop.envs.judge import Judge
 from stemloop.envs.rewards import Grade, Pair, grades_of, jobs_for
 from stemloop.errors import StemloopError, first_line
 from stemloop.records import Task, Trace
@@ -157,8 +156,7 @@ class Scorer:
     def attempt(self, name: str, pairs: Sequence[Pair], step: int) -> list[Grade]:
         """Run one reward."""
         reward = self.env.rewards[name]
-        if not isinstance(reward, Judge):  # which sends what it sees to another model
-            pairs = [(real(task, task), real(trace, task)) for task, trace in pairs]
+        pairs = [(real(task, task), real(trace, task)) for task, trace in pairs]
         jobs = jobs_for(reward, pairs, step, self.steps)
         results = self._runner.run([job for job, _ in jobs], self.meanwhile)
         found: dict[int, Grade] = {}

@@ -27,7 +27,7 @@ def code_of(env: Env) -> Json:
     players = [*env.tools.values(), env.episode, env._agent]
     return {
         "reward_code": _hash([*env.rewards.values(), env.episode], [env.weights, env.threshold]),
-        "environment_code": _hash(players, [], without="score"),
+        "environment_code": _hash(players, [env._interactive and env.max_turns], without="score"),
     }
 
 
@@ -96,9 +96,11 @@ def _source(function: FunctionType, without: str) -> list[str]:
     used: list[ast.AST] = [node for node in ast.walk(module) if _starts_on(node, line)]
     owner = function.__qualname__.partition(".")[0]
     used += [top for top in module.body if isinstance(top, ast.ClassDef) and top.name == owner]
+    imported_names = {name for node in ast.walk(module) for name in _imported(node)}
+    defined = {top: _defines(top, imported_names) for top in module.body}
     for node in used:
-        names = {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
-        used += [top for top in module.body if top not in used and names & _defines(top)]
+        names = _globals_used(node) | {"*"}
+        used += [top for top in module.body if top not in used and names & defined[top]]
     imported = {Path(file): used}
     for path in (todo := [Path(file)]):
         for other in _imports(imported[path], path) - imported.keys():
@@ -120,16 +122,35 @@ def _starts_on(node: ast.AST, line: int) -> bool:
     return line == min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
 
 
-def _defines(statement: ast.stmt) -> set[str]:
-    match statement:
+def _globals_used(node: ast.AST) -> set[str]:
+    names = [name for name in ast.walk(node) if isinstance(name, ast.Name)]
+    own = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    own |= {arg.arg for arg in ast.walk(node) if isinstance(arg, ast.arg)}
+    own -= {name for each in ast.walk(node) if isinstance(each, ast.Global) for name in each.names}
+    is_function = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
+    return {name.id for name in names} - (own if is_function else set())
+
+
+def _defines(node: ast.AST, modules: set[str]) -> set[str]:
+    """The names that a statement binds, or whose values it changes, as `X[1] = 2` does."""
+    match node:
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-            return {statement.name}
-        case ast.Import() | ast.ImportFrom():
-            return {(alias.asname or alias.name).partition(".")[0] for alias in statement.names}
-        case ast.Assign() | ast.AnnAssign():
-            names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
-            return {name.id for name in names if isinstance(name.ctx, ast.Store)}
-    return set()
+            return {node.name}
+        case ast.Name(ctx=ast.Store()):
+            return {node.id}
+        case ast.Subscript(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
+            return _globals_used(node.value)
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner))):
+            return _globals_used(owner) - modules
+        case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
+            return set()
+    inner = (_defines(child, modules) for child in ast.iter_child_nodes(node))
+    return _imported(node).union(*inner)
+
+
+def _imported(node: ast.AST) -> set[str]:
+    aliases = node.names if isinstance(node, ast.Import | ast.ImportFrom) else []
+    return {(alias.asname or alias.name).partition(".")[0] for alias in aliases}
 
 
 def _imports(nodes: list[ast.AST], file: Path) -> set[Path]:

@@ -15,7 +15,7 @@ def check_comparable(candidate: Result, baseline: Result) -> None:
     both = f"{candidate.path} and {baseline.path}"
     if _changes(candidate, baseline, Part.ENVIRONMENT_CODE):
         raise InputError(
-            f"{both} were played with different tools, or another episode class or agent; "
+            f"{both} were played with different tools, max_turns, episode class or agent; "
             "repeat the command of the older evaluation"
         )
     hashes = {side.part("grader").get("sha256") for side in (candidate, baseline)}
@@ -69,7 +69,7 @@ def _changes(candidate: Result, baseline: Result, parts: Part) -> list[Differenc
     return candidate.provenance.changes_since(baseline.provenance, parts)
 
 
-def handicaps(candidate: Result, baseline: Result) -> list[str]:
+def handicaps(candidate: Result, baseline: Result, min_gain: float) -> list[str]:
     """Why a gain might come from the settings and not from the model."""
     new, old = candidate.provenance.sampling, baseline.provenance.sampling
     found = []
@@ -81,11 +81,19 @@ def handicaps(candidate: Result, baseline: Result) -> list[str]:
             f"the baseline was sampled hotter, at temperature {old['temperature']:g} against "
             f"{new['temperature']:g}; evaluate both at the same one"
         )
+    patience = [side.provenance.values.get("tool_timeout", 0) for side in (baseline, candidate)]
+    if patience[0] < patience[1] and any(outcome.failed for outcome in baseline.outcomes):
+        found.append("the baseline's tools had less time; evaluate both with one tool_timeout")
     drawn = [f"{key} differs" for key in ("temperature", "max_new_tokens") if new[key] != old[key]]
     drawn += [f"{change.key} differs" for change in _changes(candidate, baseline, Part.LIMITS)]
     known = candidate.part("config") and baseline.part("config")
     if known and drawn and not _changes(candidate, baseline, Part.MODEL):
         found.append(f"both sides are the same model, and {drawn[0]}")
+    elif known and candidate.model["sha256"] and min_gain >= 0:
+        # An endpoint may hide a new model behind the old name; a hash of the weights can't.
+        changes = _changes(candidate, baseline, Part.MODEL | SETTINGS)
+        if all(change.key == "seed" for change in changes):
+            found.append("both sides are the same model, with the same settings")
     return found
 
 

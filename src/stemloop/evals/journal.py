@@ -50,6 +50,7 @@ class Journal:
     def __init__(self, folder: Path, head: Json, access: int) -> None:
         self.folder, self.head, self.access = folder, head, access
         self.traces: dict[Key, Trace] = {}  # not yet graded
+        self.code: Json | None = None  # that the stored ones were played with
         self.too_long: set[str] = set()  # the tasks that are known not to fit the model
         self._superseded = any((folder / name).exists() for name in (TRACES, PROGRESS))
         self._open = False
@@ -59,6 +60,7 @@ class Journal:
         was, file = stored_head(self.folder)
         if not was.get("config") or not self._has_same_provenance(was, env):
             return
+        self.code = was.get("code")
         same_tasks = was["data"]["sha256"] == self.head["data"]["sha256"]
         by_id, seen = {task.id: task for task in tasks}, set()
         self._superseded = file == TRACES and (self.folder / PROGRESS).exists()
@@ -99,7 +101,7 @@ class Journal:
         return not changes
 
     def add(self, traces: Sequence[Trace]) -> None:
-        if played := [trace for trace in traces if trace.status != "error"]:
+        if played := list(filter(_was_played, traces)):
             if not self._open:
                 self._rewrite()  # a kill may have left half a line
             with (self.folder / PROGRESS).open("ab") as file:
@@ -136,11 +138,15 @@ class Journal:
                 with suppress(FileNotFoundError):
                     (self.folder / name).rename(kept / name)
             log.warning("the replies that were in %s are now in %s", self.folder, kept)
-        played = (trace_row(trace) for trace in self.traces.values() if trace.status != "error")
+        played = map(trace_row, filter(_was_played, self.traces.values()))
         files.write_jsonl(
             self.folder / PROGRESS, [PROGRESS_HEADER | self.head, *played], self.access
         )
         self._open, self._superseded = True, False
+
+
+def _was_played(trace: Trace) -> bool:
+    return trace.meta.get("stopped") != "error"
 
 
 def _takes_part(env: Env) -> bool:

@@ -4,34 +4,65 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stemloop.envs.base import Env
+from stemloop.envs.driver import Steps
 from stemloop.envs.rewards import Pair
 from stemloop.envs.scorer import Scorer
-from stemloop.evals.replay import replayed
+from stemloop.envs.source_hash import code_of
+from stemloop.evals.replay import finished, has_own_score, play_again
 from stemloop.evals.saved import trace_of
-from stemloop.records import Task, Trace
+from stemloop.records import Json, Task, Trace
 from stemloop.store.rows import Row
 
 
 def restored(row: Row, task: Task, env: Env) -> Trace:
     """One of our stored traces, without its grades. Raises ValueError if the row is damaged."""
-    return trace_of(row, task, env._interactive)
+    trace, status = trace_of(row, task, env._interactive), row.get("status")
+    if has_own_score(env) and "score" not in trace.meta and status in ("failed", "error"):
+        # The episode's own `score` raised. Only a replay can mend that.
+        error = row.fields["meta"].get("error", "score failed")
+        return replace(trace, status=status, meta=trace.meta | {"error": error})
+    return trace
 
 
-def rescored(scorer: Scorer, pairs: Sequence[Pair]) -> list[Trace]:
-    """The traces, each with a fresh `score` from the episode's class, if it has that method.
+def rescored(scorer: Scorer, pairs: Sequence[Pair], code: Json | None) -> list[Trace | None]:
+    """The traces, ready to be graded, with None for each that has to be played again.
 
-    That takes a replay. Where the replay goes another way, as in an environment with chance in
-    it, its score would be that of another episode, so the first one stays.
+    `code` is what their evaluation recorded. A replay gives the episode's own `score` afresh and,
+    where no code was recorded, shows that the tools still answer as they did. It also
+    shows whether a tool's failure was a passing one. If it goes another
+    way, as in an environment with chance in it, the trace is good only while the code is the same.
     """
-    traces = [trace for _, trace in pairs]
-    if scorer.env.episode is None or "score" not in scorer.env.rewards:
-        return traces
-    return [
-        replace(trace, meta=trace.meta | {"score": again.meta["score"]})
-        if again.status == trace.status and "score" in again.meta and _text(again) == _text(trace)
-        else trace
-        for trace, again in zip(traces, replayed(scorer, pairs, [True] * len(pairs)), strict=True)
-    ]
+    env, same_code = scorer.env, code == code_of(scorer.env)
+    always = has_own_score(env) or not code
+
+    def checked(task: Task, trace: Trace) -> Steps[Trace | None]:
+        stopped = trace.meta.get("stopped")
+        if not env._interactive or stopped == "error" or not (always or stopped == "failed"):
+            return trace
+        return _rescore(trace, (yield from play_again(scorer, task, trace)), same_code)
+
+    return finished(scorer, (checked(*pair) for pair in pairs))
+
+
+def _rescore(trace: Trace, again: Trace, same_code: bool) -> Trace | None:
+    if _crashed_in_play(trace):  # if the same calls work now, the model was not to blame
+        return None if _agree(trace, again) and not _crashed_in_play(again) else trace
+    if _crashed_in_play(again) or _text(again) != _text(trace):
+        return trace if same_code and trace.status != "error" else None
+    meta = {key: value for key, value in trace.meta.items() if key not in ("score", "error")}
+    meta |= {key: again.meta[key] for key in ("score", "error") if key in again.meta}
+    if again.status in ("failed", "error"):
+        return replace(trace, meta=meta, status=again.status)
+    return replace(trace, meta=meta, status="truncated" if "stopped" in meta else "ok")
+
+
+def _agree(trace: Trace, again: Trace) -> bool:
+    """Does the replay go the same way, as far as the trace goes?"""
+    return _text(again)[: len(trace.messages)] == _text(trace)
+
+
+def _crashed_in_play(trace: Trace) -> bool:
+    return trace.meta.get("stopped") in ("failed", "error")
 
 
 def _text(trace: Trace) -> list[tuple[str, str]]:

@@ -1,32 +1,39 @@
 """Saying a trace's messages to an environment again, to learn what it makes of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
+from typing import TypeVar
 
 from stemloop.chat.calls import Parsed, any_dialect, parse_reply
+from stemloop.envs.base import Env
 from stemloop.envs.driver import Driver, Steps
 from stemloop.envs.episode import Episode, Said
 from stemloop.envs.rewards import Pair
 from stemloop.envs.scorer import Scorer
 from stemloop.evals.summary import replies
-from stemloop.records import Task, Trace
+from stemloop.records import Task, Trace, Turn
+
+T = TypeVar("T")
 
 
 def replayed(scorer: Scorer, pairs: Sequence[Pair], bare: Sequence[bool]) -> list[Trace]:
     """The traces, with a fresh `score` from the episode's class, and results where `bare`."""
-    driver = Driver(scorer.config.max_episodes)
-    try:
-        plays = (_replay(scorer, *pair, own) for pair, own in zip(pairs, bare, strict=True))
+    plays = (_replay(scorer, *pair, own) for pair, own in zip(pairs, bare, strict=True))
+    return finished(scorer, plays)
+
+
+def finished(scorer: Scorer, plays: Iterable[Steps[T]]) -> list[T]:
+    with closing(Driver(scorer.config.max_episodes)) as driver:
         return driver.finish([driver.start(play) for play in plays])
-    finally:
-        driver.close()
 
 
-def _replay(scorer: Scorer, task: Task, trace: Trace, bare: bool) -> Steps[Trace]:
-    env = scorer.env
-    has_score = env.episode is not None and "score" in env.rewards
-    if trace.status in ("error", "failed") or not (has_score or (bare and env.tools)):
-        return trace
+def has_own_score(env: Env) -> bool:
+    return env.episode is not None and "score" in env.rewards
+
+
+def play_again(scorer: Scorer, task: Task, trace: Trace) -> Steps[Trace]:
+    """A new episode, in which the assistant says what it said in `trace`."""
     left = _sayings(trace)
 
     # A script would go on with empty replies, and have the calls of a cut-off reply run.
@@ -34,12 +41,19 @@ def _replay(scorer: Scorer, task: Task, trace: Trace, bare: bool) -> Steps[Trace
         yield from ()
         return left.pop(0) if left else "tokens"
 
-    count = len(left)
-    turns = max(count + (trace.meta.get("stopped") == "tokens"), 1)
+    turns = max(len(left) + (trace.meta.get("stopped") == "tokens"), 1)
     config = scorer.config.model_copy(update={"max_turns": turns, "episode_timeout": None})
-    again = yield from Episode(env, task, config, scorer.loop).play(agent)
-    early = f"the episode is over after {count - len(left)} of the assistant's {count} messages"
-    if error := again.meta.get("error") or (left and early):
+    return (yield from Episode(scorer.env, task, config, scorer.loop).play(agent))
+
+
+def _replay(scorer: Scorer, task: Task, trace: Trace, bare: bool) -> Steps[Trace]:
+    env = scorer.env
+    if trace.status in ("error", "failed") or not (has_own_score(env) or (bare and env.tools)):
+        return trace
+    again = yield from play_again(scorer, task, trace)
+    said, count = len(replies(again)), len(replies(trace))
+    early = f"the episode is over after {said} of the assistant's {count} messages"
+    if error := again.meta.get("error") or (said < count and early):
         meta = trace.meta | {"error": f"replay: {error}"}
         return replace(trace, status="failed" if again.status == "failed" else "error", meta=meta)
     fresh = {"score": again.meta["score"]} if "score" in again.meta else {}
@@ -54,4 +68,8 @@ def _sayings(trace: Trace) -> list[Said]:
         tools = trace.tools if trace.meta.get("broken_calls") else []
         parsed = Parsed(text, calls, parse_reply(text, tools, any_dialect).broken)
         sayings.append(Said(parsed, trace.turns[i] if len(trace.turns) == len(own) else None))
+    # An endpoint gives no tokens, so only `stopped` tells that its last reply was cut off.
+    was_cut = trace.meta.get("stopped") == "tokens" and trace.messages[-1]["role"] == "assistant"
+    if was_cut and sayings and sayings[-1].turn is None:
+        sayings[-1] = replace(sayings[-1], turn=Turn((), (), (), "length", 0))
     return sayings

@@ -77,6 +77,11 @@ class Result:
         return outcomes
 
     @property
+    def is_ours(self) -> bool:
+        """Was it made by `eval`?"""
+        return bool(self.part("config")) and all(row.has("trace_format") for row in self.rows)
+
+    @property
     def by_task(self) -> dict[str, list[Outcome]]:
         tasks: dict[str, list[Outcome]] = {}
         for outcome in self.outcomes:

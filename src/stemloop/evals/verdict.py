@@ -10,6 +10,7 @@ from stemloop.evals.paired import MIN_CLUSTERS, bounds, more_tasks, unseen
 from stemloop.evals.pairing import Pair, pair_up
 from stemloop.evals.results import Outcome, Result
 from stemloop.records import Json
+from stemloop.store.secrets import redact
 from stemloop.store.tables import plain_name
 
 FORMAT = 1
@@ -29,7 +30,7 @@ def decide(candidate: Result, baseline: Result, config: GateConfig, notes: list[
     neither = max(sides["candidate"]["tasks"] + candidate.too_long - len(pairs), 0)
     overall = (whole["candidate"] * len(pairs) + worst * neither) / (len(pairs) + neither)
     findings = [gain := _gain(whole, config)]
-    findings += [("inconclusive", why) for why in handicaps(candidate, baseline)]
+    findings += [("inconclusive", why) for why in handicaps(candidate, baseline, config.min_gain)]
     passes, objection = _pass_rate(candidate, baseline, cut, config)
     findings += [objection] if objection and config.metric == "reward" else []
     if cut and gain[0] == "inconclusive":
@@ -74,7 +75,7 @@ def decide(candidate: Result, baseline: Result, config: GateConfig, notes: list[
         **{name: side | {"mean": whole[name]} for name, side in sides.items()},
         "data": candidate.part("data") or baseline.part("data") or None,
         "grader": candidate.part("grader") or baseline.part("grader") or None,
-        "config": config.model_dump(),
+        "config": redact(config.model_dump()),
     }
 
 
@@ -115,6 +116,8 @@ def _notes(candidate: Result, baseline: Result, cut: int, worst: float, best: fl
         f"{change.key} is {change.now} for the candidate, and {change.was} for the baseline"
         for change in other_settings(candidate, baseline)
     ]
+    if baseline.part("config") and baseline.provenance.sampling["temperature"] is None:
+        notes.append("the baseline was sampled at its host's own temperature")
     for name, result, score in (("candidate", candidate, worst), ("baseline", baseline, best)):
         side = _side(result)
         if side["errors"] or side["too_long"]:

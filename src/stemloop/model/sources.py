@@ -52,7 +52,8 @@ class Source:
     def access_marks(self) -> list[Path]:
         """The paths whose modes say who may read it. Those of the weights don't: safetensors
         makes every file private."""
-        return [self.folder, self.folder / (ADAPTER_CONFIG if self.base else "config.json")]
+        config = self.folder / (ADAPTER_CONFIG if self.base else "config.json")
+        return [] if self.on_hub else [self.folder, config]
 
     def with_weights(self) -> Path:
         folder = self.folder

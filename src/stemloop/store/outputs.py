@@ -20,7 +20,7 @@ from stemloop.store import files
 Inputs = Iterable[str | Path | None]  # those that are not files or folders are passed over
 IsOurs = Callable[[Path], bool]
 EARLIER = "earlier"
-GROUP, OTHERS = 0o070, 0o007
+GROUP, OTHERS, READ, ENTER = 0o070, 0o007, 0o444, 0o111
 
 
 @contextmanager
@@ -29,13 +29,13 @@ def claim(out: Path, inputs: Inputs, is_ours: IsOurs, *, folder: bool = False) -
 
     `is_ours` says whether what is there now is an earlier output of the same command.
     """
-    given = _existing(inputs)
+    given = list(inputs)
     files.check_writable(out, folder=folder)
     files.check_writable(out.parent, folder=True)
     with _lock(out.with_name(f".{out.name}.lock"), out):
         check_replaceable(out, given, is_ours)
         files.sweep(out.parent, out.name)
-        yield access_of([*given, out if out.exists() and not _is_empty(out) else None])
+        yield access_of([*given, out if out.exists() and not _is_empty(out) else None], out)
 
 
 def check_replaceable(out: Path, inputs: Inputs, is_ours: IsOurs) -> None:
@@ -81,13 +81,21 @@ def _lock(file: Path, out: Path) -> Iterator[None]:
         lock.release()
 
 
-def access_of(inputs: Inputs) -> int:
-    """The permission bits that let nobody read an output who can't read all of these."""
-    access = files.ANYONE
-    for path in _existing(inputs):
+def access_of(inputs: Inputs, out: Path | None = None) -> int:
+    """The permission bits that let nobody read an output who can't read all of these.
+
+    With `out`, a private folder above an input counts too, unless `out` lies in it as well.
+    """
+    given = list(inputs)
+    paths = [path.resolve() for path in _existing(given)]
+    # Nothing is known of what comes through a pipe.
+    piped = any(each == "-" or (each and Path(each).is_fifo()) for each in given)
+    access = files.ANYONE & ~(GROUP | OTHERS) if piped else files.ANYONE
+    apart = {up for path in paths for up in path.parents if out and up not in out.resolve().parents}
+    for path, needed in [*((path, READ) for path in paths), *((path, ENTER) for path in apart)]:
         stat = path.stat()
-        if os.name == "posix" and not stat.st_mode & 0o004:
-            same_group = stat.st_mode & 0o040 and stat.st_gid == os.getegid()
+        if os.name == "posix" and not stat.st_mode & needed & OTHERS:
+            same_group = stat.st_mode & needed & GROUP and stat.st_gid == os.getegid()
             access &= ~OTHERS if same_group else ~(GROUP | OTHERS)
     return access
 

@@ -11,7 +11,7 @@ from enum import Flag, auto
 from typing import Any, NamedTuple, Self
 
 from stemloop.records import Json
-from stemloop.store.secrets import redact
+from stemloop.store.secrets import HIDDEN, redact
 
 
 class Part(Flag):
@@ -33,7 +33,8 @@ OPTIONS = {
     Part.DATA: "data eval_data",
     Part.SETUP: "seed template_args lora eval_limit",
     Part.SAMPLING: "temperature request backend.dtype backend.quantize",
-    Part.LIMITS: "max_new_tokens max_prompt_tokens max_episode_tokens max_turns episode_timeout",
+    Part.LIMITS: "max_new_tokens max_prompt_tokens max_episode_tokens max_turns "
+    "episode_timeout tool_timeout",
     Part.GRADER: "env env_args rewards agent",
     Part.REWARD_CODE: "reward_code",
     Part.ENVIRONMENT_CODE: "environment_code",
@@ -85,12 +86,16 @@ class Provenance:
         return cls(values | (code or {}), names)
 
     def changes_since(self, earlier: "Provenance", parts: Part) -> list[Difference]:
-        """An option that only one of the two knows, as after an upgrade, has not changed."""
+        """An option that only one of the two knows, as after an upgrade, has not changed.
+
+        Nor has one whose earlier value was hidden as a secret.
+        """
         found = []
         for key in sorted(self.values.keys() | earlier.values.keys()):
             was, now = earlier.values.get(key), self.values.get(key)
             known = key in self.values and key in earlier.values
-            if part_of(key) in parts and was != now and (known or key.startswith(OPEN_ENDED)):
+            known = (known or key.startswith(OPEN_ENDED)) and not (was == HIDDEN and now)
+            if part_of(key) in parts and was != now and known:
                 found.append(Difference(key, earlier.names.get(key, was), self.names.get(key, now)))
         return found
 

@@ -81,7 +81,7 @@ def _is_secret(name: str, value: object) -> bool:
     if kind in ("password", "key") or _SECRET_WORD.search(plain):
         return True
     if re.search(r"(^|_)(key|token)$", plain):
-        return bool(re.fullmatch(r"\S{16,}", value))
+        return bool(re.fullmatch(r"\S{16,}", value)) and not os.path.isfile(value)  # answer_key
     return kind == "maybe" and looks_random(value)
 
 
