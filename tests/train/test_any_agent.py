@@ -85,7 +85,9 @@ def test_a_run_resumes_as_if_it_had_not_stopped_and_its_traces_can_be_taught(job
     first, second = (read_jsonl(max((r.path / "rollouts").glob("*.jsonl"))) for r in (whole, parts))
     assert [row["reward"] for row in first] == [row["reward"] for row in second]
     assert [len(row["meta"]["conversations"]) for row in first] == [3] * 4
-    data = write_jsonl(tmp_path / "sft.jsonl", [row | {"status": "ok"} for row in first])
+    data = write_jsonl(
+        tmp_path / "sft.jsonl", [row | {"status": "ok", "passed": True} for row in first]
+    )
     assert sl.sft(model=job["model"], data=data, out=tmp_path / "sft", steps=1).metrics[-1]["loss"]
     assert "http" not in [thread.name for thread in threading.enumerate()]
 

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from stemloop.config.training import TrainConfig
+from stemloop.config.training import GrpoConfig, SftConfig, TrainConfig
 from stemloop.envs.loading import split_off, without_held_out
 from stemloop.records import Task
 from stemloop.store.runs import DATA_RULES, data_rules_of
@@ -17,7 +17,7 @@ def keeps_first_rules(config: TrainConfig) -> bool:
 
 
 def separate(
-    config: TrainConfig, train: list[Task], held_out: list[Task], by_fields: bool = False
+    config: GrpoConfig | SftConfig, train: list[Task], held_out: list[Task], by_fields: bool = False
 ) -> tuple[list[Task], list[Task]]:
     """No prompt is on both sides, unless one file is named for both.
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stemloop.envs.base import Env
-from stemloop.envs.driver import Steps
 from stemloop.envs.rewards import Pair
 from stemloop.envs.scorer import Scorer
 from stemloop.envs.source_hash import code_of
@@ -27,21 +26,21 @@ def restored(row: Row, task: Task, env: Env) -> Trace:
 def rescored(scorer: Scorer, pairs: Sequence[Pair], code: Json | None) -> list[Trace | None]:
     """The traces, ready to be graded, with None for each that has to be played again.
 
-    `code` is what their evaluation recorded. A replay gives the episode's own `score` afresh and,
-    where no code was recorded, shows that the tools still answer as they did. It also
-    shows whether a tool's failure was a passing one. If it goes another
-    way, as in an environment with chance in it, the trace is good only while the code is the same.
+    `code` is what their evaluation recorded. A replay gives the episode's own `score` afresh. It
+    also shows whether a tool's failure was a passing one and, where no code was recorded, whether
+    the tools still answer as they did. If it goes another way, as in an environment with chance in
+    it, the trace is good only while the code is the same.
     """
     env, same_code = scorer.env, code == code_of(scorer.env)
     always = has_own_score(env) or not code
 
-    def checked(task: Task, trace: Trace) -> Steps[Trace | None]:
+    def needs_replay(trace: Trace) -> bool:
         stopped = trace.meta.get("stopped")
-        if not env._interactive or stopped == "error" or not (always or stopped == "failed"):
-            return trace
-        return _rescore(trace, (yield from play_again(scorer, task, trace)), same_code)
+        return env._interactive and stopped != "error" and (always or stopped == "failed")
 
-    return finished(scorer, (checked(*pair) for pair in pairs))
+    plays = (play_again(scorer, task, trace) for task, trace in pairs if needs_replay(trace))
+    replays = iter(finished(scorer, plays))
+    return [_rescore(t, next(replays), same_code) if needs_replay(t) else t for _, t in pairs]
 
 
 def _rescore(trace: Trace, again: Trace, same_code: bool) -> Trace | None:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import TypeVar
 
 from stemloop.chat.calls import Parsed, any_dialect, parse_reply
 from stemloop.envs.base import Env
@@ -14,8 +13,6 @@ from stemloop.envs.scorer import Scorer
 from stemloop.evals.summary import replies
 from stemloop.records import Task, Trace, Turn
 
-T = TypeVar("T")
-
 
 def replayed(scorer: Scorer, pairs: Sequence[Pair], bare: Sequence[bool]) -> list[Trace]:
     """The traces, with a fresh `score` from the episode's class, and results where `bare`."""
@@ -23,7 +20,7 @@ def replayed(scorer: Scorer, pairs: Sequence[Pair], bare: Sequence[bool]) -> lis
     return finished(scorer, plays)
 
 
-def finished(scorer: Scorer, plays: Iterable[Steps[T]]) -> list[T]:
+def finished(scorer: Scorer, plays: Iterable[Steps[Trace]]) -> list[Trace]:
     with closing(Driver(scorer.config.max_episodes)) as driver:
         return driver.finish([driver.start(play) for play in plays])
 
