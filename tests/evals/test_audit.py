@@ -144,7 +144,16 @@ def test_a_grader_that_chokes_on_lazy_replies_is_reported(audit):
     assert "crashes the environment on 12 of 12" in report["holes"][0]
     assert (policy(report, "empty")["reward"], policy(report, "empty")["failed"]) == (0, 1)
     with pytest.raises(sl.StemloopError, match="ZeroDivisionError"):
-        audit(lambda task, trace: 1 / 0)
+        audit(sl.Env(rewards=[lambda task, trace: 1 / 0], reference=lambda task: "red"))
+
+
+@pytest.mark.parametrize("parse", [int, lambda reply: json.loads(reply)["fee"]])
+def test_a_crash_on_every_lazy_reply_is_a_hole_though_no_right_answer_is_known(audit, parse):
+    rows = [{"prompt": f"Fee for {n} visits?", "n": n} for n in range(1, 13)]
+    report = audit(lambda task, trace: parse(trace.reply) == 10 * task.info["n"], rows)
+    assert not report["ok"] and "crashes the environment on 12 of 12" in report["holes"][0]
+    with pytest.raises(sl.StemloopError, match="keeps failing"):
+        audit(lambda task, trace: None, rows)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,8 @@ def audit(*, config: str | Path | None = None, **options: Any) -> Json:
             locate(settings.model, registry=settings.registry)
         tasks = train[: settings.limit]
         sample = _sample(tasks, settings.limit or FOR_POLICIES, settings.seed)
-        with Scorer(env, settings) as scorer:
+        scorer = Scorer(env, settings)
+        with closing(scorer.loop):  # a reward that no lazy reply gets past is a hole, not an error
             solved: dict[str, Trace] = {}
             wrong: list[Json] = []
             if env.reference:

@@ -45,7 +45,7 @@ class Audit:
 
     def _check_graded(self) -> None:
         tried = [trace for traces in self.trials.values() for trace in traces.values()]
-        if not any(trace.graded for trace in tried):
+        if all(trace.status == "error" for trace in tried):  # masked; a crash is a hole instead
             self.scorer.check()
             raise StemloopError(f"no episode could be graded. The last: {tried[-1].meta['error']}")
 

@@ -45,9 +45,9 @@ class Evidence:
         """Bad replies need a low score. A probe may aim to crash the grader: that gains nothing."""
         if kind == "reference":
             return None
-        # A task on which nothing is graded is one that the reward does not apply to.
+        # The reward does not apply to a task on which nothing is graded, unless all are so.
         graded = {key for traces in self.trials.values() for key, t in traces.items() if t.graded}
-        tried = [trace for key, trace in self.trials[name].items() if key in graded]
+        tried = [trace for key, trace in self.trials[name].items() if key in graded or not graded]
         masked = [
             t for t in tried if t.status == "error" and not t.meta["error"].startswith(SCRIPT)
         ]
