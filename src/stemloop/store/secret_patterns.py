@@ -12,13 +12,13 @@ Kind = Literal["password", "key", "maybe"]
 Place = Literal["url", "setting", "quoted", "code", "sentence", "beside"]
 
 _PASSWORD = re.compile(
-    r"(pass_?(word|wd|phrase|code)|pwd)s?(_?\d+)?$"
+    r"(pass_?(wor[dt]|wd|phrase|code)|kennwort|pwd|(^|_)pw)s?(_?\d+)?$"
     r"|(^|(db|user|admin|root|auth|login|mail|smtp|ftp|ssh|proxy|sql|pg|redis|mongo)_?)pass$"
 )
 _KEY = re.compile(
     r"((api|access|account|subscription|secret|private|auth|master|signing|encryption|license)_?keys?"
     r"|(api|access|auth|refresh|session|private|bearer|hf)_?token|(api|access|auth)_?tokens"
-    r"|secrets?|credentials?|authorization|(^|_)(set_)?cookie)(_?\d+)?$"
+    r"|secrets?|credentials?|authorization|(^|_)(cookies?|creds?))(_?\d+)?$"
 )
 _MAYBE = re.compile(r"(^|_)(keys?|tokens?|auth|sig)(_?\d+)?$")
 # A tool's or a metric's name, such as reset_password, or a key that opens nothing.
@@ -54,6 +54,14 @@ _CURL = re.compile(
     r"""curl [^\n]{0,300}?(?:-u|--user) [\\"']*[\w.@-]+:([^\s"'\\$<]{3,200})(?<!\.)"""
 )
 _BEARER = re.compile(r"bearer\s+(?=[\w+/.~-]{0,200}\d)([\w+/~-][\w+/.~-]{6,}[\w+/~-]=*)", re.I)
+_COOKIES = re.compile(r"""cookie[\\"']*: ?[\\"']*((?:[\w.-]{1,80}=[^\s;"'\\]*+;? ?)+)""", re.I)
+COOKIE_VALUE = re.compile(r"""=([^\s;"'\\]{8,})""")  # shorter ones are settings: lang=en
+# Whoever knows a webhook's URL can post to it.
+_WEBHOOK = re.compile(
+    r"(?:(?<=://)hooks\.|hook(?:s?|b2)/)[\w./@-]{0,200}/"
+    r"(?=[\w-]{0,100}[A-Z\d])(\w[\w-]{15,})(?![\w-]*[/.]\w)",
+    re.ASCII,
+)
 
 # A password may hold / and @, so it runs to the last @ before the query.
 _LOGIN = re.compile(
@@ -61,13 +69,16 @@ _LOGIN = re.compile(
     |(?P<token>(?=[\w-]{0,200}\d)[\w-]{16,200}))@""",
     re.VERBOSE,
 )
+# With no scheme, as in Oracle's user/password@host:1521/db. Without a port it may be org/model@main.
+_SERVER = re.compile(r"@(?:[\w.-]{1,200}:\d{2,5}\b|//|tcp\()")
+_BARE_LOGIN = re.compile(r"""(?<![\w./-])(?!jdbc:|oracle:|thin:)\w+[:/]([^\s/"'\\][^\s"'\\]*)$""")
 _PORT_AND_PATH = re.compile(r"\d{1,5}[/?#]")
 
-_NAME_SIGNS = ("key", "token", "secret", "pass", "pwd", "sig=", "credential")
+_NAME_SIGNS = ("key", "token", "secret", "pass", "pw", "kennwort", "sig=", "cred")
 _NAME_START = re.compile(r"(?:(?i:api|access|account|secret|private|subscription) )?[\w-]*$", re.A)
 _ASSIGNMENT = re.compile(
     r"""(?P<name>[\w-]{1,24}+)(?:\\*["']|[*`]{1,2})?
-    (?P<link>[ ]?(?:=>?|:|\uff1a)[*]{0,2}[ \t]{0,8}|[ ](?:is|to):?[ ]|[ ])[*]{0,2}(?:\[(?=\\*["']))?
+    (?P<link>[ ]?(?:=>?|:|\uff1a)[*]{0,2}[ \t]{0,8}|[ ](?:ist?|to):?[ ]|[ ])[*]{0,2}(?:\[(?=\\*["']))?
     (?:(?P<quote>\\*["'`])(?P<quoted>.{1,500}?)(?<!\\)(?P=quote)
       |(?<==)\{(?P<braced>[^{}\s"]*[^\w{}\s".:!()\[\]'][^{}"]{0,100})\}
       |(?:\\*["'`](?=[\w-]{16}))?  # a quote that never closes
@@ -117,6 +128,11 @@ def find_secrets(text: str) -> list[Span]:
         spans += [match.span(1) for match in _CURL.finditer(text)]
     if "basic " in lower:
         spans += [match.span(1) for match in _BASIC.finditer(text)]
+    if "hook" in lower:
+        spans += [match.span(1) for match in _WEBHOOK.finditer(text)]
+    if "cookie" in lower:
+        for header in _COOKIES.finditer(text):
+            spans += [value.span(1) for value in COOKIE_VALUE.finditer(text, *header.span(1))]
     if "private key-" in lower:
         for body in _PEM.finditer(text):
             spans += [line.span() for line in _PEM_LINE.finditer(text, *body.span(1))]
@@ -124,13 +140,19 @@ def find_secrets(text: str) -> list[Span]:
 
 
 def find_logins(text: str) -> Iterator[tuple[Span, Span]]:
-    """Each `user:password` in a URL, and the password within it."""
+    """Each `user:password` in a URL or before a server, and the password within it."""
     for login in _LOGIN.finditer(text) if "://" in text else ():
         group = "password" if login["password"] else "token"
         on_web = text.endswith(("http", "https"), 0, login.start())
         is_port = on_web and _PORT_AND_PATH.match(login[group])  # http://host:80/@name
         if not is_port and not login[group].startswith(("${", "{", "<")):
             yield (login.start() + 3, login.end() - 1), login.span(group)
+    for server in _SERVER.finditer(text):
+        at = server.start()
+        word = max(at - 200, text.rfind(" ", max(at - 200, 0), at), 0)
+        bare = "://" not in text[word:at] and _BARE_LOGIN.search(text, word, at)
+        if bare and not bare[1].startswith(("$", "{", "<", "(hidden)")):
+            yield bare.span(), bare.span(1)
 
 
 def has_known_key(text: str) -> bool:

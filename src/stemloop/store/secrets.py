@@ -7,7 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, unquote
 
-from stemloop.store.secret_patterns import Span, find_logins, find_secrets, looks_random, name_kind
+from stemloop.store.secret_patterns import (
+    COOKIE_VALUE,
+    Span,
+    find_logins,
+    find_secrets,
+    looks_random,
+    name_kind,
+)
 
 HIDDEN = "(hidden)"
 SHORTEST = 4  # characters; hiding a shorter secret wherever it occurs would garble messages
@@ -16,6 +23,15 @@ SHORTEST = 4  # characters; hiding a shorter secret wherever it occurs would gar
 _SECRET_WORD = re.compile(
     r"(api|access|auth|private|hf)_?(key|token)$|secret|password|credential|authorization$"
 )
+# Under these names, a value of this shape holds a password, and auth=basic or db=shop does not.
+_BY_SHAPE = [
+    (re.compile(rf"(?:^|_)(?:{names})$"), re.compile(shape))
+    for names, shape in {
+        "auth|login|user|account": r"[^\s:/]+:(?!//)(.+)",
+        "dsn|db|database|oracle|conn|connection|connection_string": r"\w+[:/](?!/)(\S+)@\S+",
+        "auth|pass": r"(?![a-z_-]+\d?$|\w+://)(?=.*[^A-Za-z_-])(\S{6,})",
+    }.items()
+]
 _PLAIN_LOGIN = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
 
 # The secrets in the options of each command that is running. Any thread may log, so it is global.
@@ -78,11 +94,17 @@ def _is_secret(name: str, value: object) -> bool:
         return False
     if plain.endswith("pwd") and os.path.isabs(value):  # the working directory
         return False
-    if kind in ("password", "key") or _SECRET_WORD.search(plain):
+    if kind in ("password", "key") or _SECRET_WORD.search(plain) or _passwords_in(name, value):
         return True
     if re.search(r"(^|_)(key|token)$", plain):
         return bool(re.fullmatch(r"\S{16,}", value)) and not os.path.isfile(value)  # answer_key
     return kind == "maybe" and looks_random(value)
+
+
+def _passwords_in(name: str, value: str) -> list[str]:
+    plain = name.lower().replace("-", "_")
+    matches = (shape.fullmatch(value) for names, shape in _BY_SHAPE if names.search(plain))
+    return [match[1] for match in matches if match]
 
 
 def _redacted(value: Any, name: str, found: list[str]) -> Any:
@@ -95,13 +117,18 @@ def _redacted(value: Any, name: str, found: list[str]) -> Any:
         return {key: _inherited(item, name, found) for key, item in copy.items()}
     if isinstance(value, list | tuple):
         items = [_redacted(item, name, found) for item in value]
-        flags = (_flag(value, i) for i in range(len(value)))
+        flags = [_flag(value, i) for i in range(len(value))]
+        if len(value) == 2 and name.lower().endswith(("auth", "login")):  # a user and a password
+            flags[1] = "password"
         items = [_redacted(x, f, found) if f else x for x, f in zip(items, flags, strict=True)]
         return items if isinstance(value, list) else tuple(items)
     if _is_secret(name, value):
         text = str(value)
         found += [text, *text.splitlines(), text.removeprefix("Bearer ").removeprefix("Basic ")]
         found += [text[start:end] for start, end in find_secrets(text)]
+        # An error may quote only the password of user:password, or one cookie.
+        found += [*_passwords_in(name, text), *_passwords_in("login", text)]
+        found += COOKIE_VALUE.findall(text)
         return HIDDEN
     if not isinstance(value, str):
         return value
