@@ -127,6 +127,18 @@ def test_only_an_earlier_curation_is_replaced_and_only_whole(curated, make, monk
         curated(rows)
 
 
+@pytest.mark.parametrize("name", ["test_tasks", "dropped"])
+def test_a_folder_that_the_user_changed_is_not_replaced(curated, make, name):
+    rows = [make.chat("Why?", "So.")]
+    file = curated(rows).out / f"{name}.jsonl"
+    file.write_text(mine := '{"id": "mine", "prompt": "How?"}\n')
+    with pytest.raises(sl.InputError, match="was changed after curate wrote it"):
+        curated(rows)
+    assert file.read_text() == mine
+    file.write_text("")
+    assert curated(rows).report["kept"] == 1
+
+
 @pytest.mark.slow
 def test_the_benchmark_curates_the_same_from_both_formats(tmp_path):
     script, reasons = Path(__file__).parents[3] / "benchmarks/traces.py", []

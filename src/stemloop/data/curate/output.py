@@ -22,11 +22,12 @@ from stemloop.store.traces import task_row, trace_row
 
 FORMAT = 1
 DATA = ("train", "test", "train_tasks", "test_tasks")
+HASHED = {"sha256": DATA, "dropped_sha256": ("dropped",)}  # by field of the report
 FILES = {"report.json", "dropped.jsonl", *(f"{name}.jsonl" for name in DATA)}
 
 
 def is_curated(out: Path) -> bool:
-    """The folder is replaced whole, so it must hold nothing but an earlier curation."""
+    """The folder is replaced whole, so it must hold nothing but an unchanged curation."""
     names = {path.name for path in out.glob("*")} - {".DS_Store"}
     report: Json = {}
     with suppress(OSError, ValueError, TypeError):
@@ -34,13 +35,29 @@ def is_curated(out: Path) -> bool:
     if foreign := sorted(names - FILES if report.get("kind") == "curate" else names):
         raise InputError(f"{out} holds {foreign[0]}, which curate did not write; choose another")
     check_version(report.get("format", FORMAT), FORMAT, out)
+    for field, parts in HASHED.items():
+        if field in report and report[field] != _version(_hash(out, name) for name in parts):
+            raise InputError(
+                f"{out} was changed after curate wrote it, and replacing it would lose that; "
+                "move it away, or choose another --out"
+            )
     return True
+
+
+def _hash(folder: Path, name: str) -> bytes:
+    with suppress(FileNotFoundError), (folder / f"{name}.jsonl").open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+    return b""
+
+
+def _version(hashes: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashes)).hexdigest()
 
 
 def write(folder: Path, chats: Iterable[Chat], choice: Choice, split: Split) -> Json:
     """Write the rows, and return the counts and the hash for the report."""
     counts: Counter[str] = Counter()
-    hashes = {name: hashlib.sha256() for name in DATA}
+    hashes = {name: hashlib.sha256() for name in (*DATA, "dropped")}
     ids = _Ids()
     with ExitStack() as stack:
         files = {
@@ -81,9 +98,11 @@ def write(folder: Path, chats: Iterable[Chat], choice: Choice, split: Split) -> 
     tasks: Json = {side: counts[f"{side}_tasks"] for side in ("train", "test")}
     tasks["from_dropped"] = {side: counts[f"{side}_dropped"] for side in ("train", "test")}
     tasks |= {"unlabelled": counts["unlabelled"], "left_out": dict(choice.tasks_dropped)}
-    version = hashlib.sha256(b"".join(part.digest() for part in hashes.values())).hexdigest()
+    versions = {
+        field: _version(hashes[name].digest() for name in parts) for field, parts in HASHED.items()
+    }
     written = {name: counts[name] for name in ("train", "test", "originals")}
-    return written | {"tasks": tasks, "sha256": version}
+    return written | {"tasks": tasks} | versions
 
 
 def move_originals(folder: Path, out: Path, count: int) -> None:
