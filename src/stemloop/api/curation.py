@@ -17,6 +17,7 @@ from stemloop.config.curation import CurateConfig
 from stemloop.data.curate import output
 from stemloop.data.curate.chats import Chat, holds_spans, read_chats
 from stemloop.data.curate.choose import Choice
+from stemloop.data.curate.earlier import Earlier
 from stemloop.data.curate.exclusion import Exclusion, read_excluded
 from stemloop.data.curate.ledger import Ledger
 from stemloop.data.curate.presidio import Presidio
@@ -74,10 +75,11 @@ def curate(traces: str | Path, *, config: str | Path | None = None, **options: A
             for chat in excluded:
                 boilerplate.see(chat.messages)
             boilerplate.settle()
-            rules, public = None, []
+            rules, public, recurring = None, [], []
             if survey:
                 public = survey.public() if settings.public is None else settings.public
                 rules = Rules(values_of(public), survey.usual(), presidio)
+                recurring, survey = survey.recurring(rules.public), None  # frees its counts
             near = settings.paraphrase_similarity
             exclusion = Exclusion(excluded, boilerplate, near, rules) if excluded else None
             ledger = Ledger(count, settings, boilerplate, exclusion, grader, rules)
@@ -95,7 +97,7 @@ def curate(traces: str | Path, *, config: str | Path | None = None, **options: A
         with files.new_folder(out, access) as folder:
             report = _report(choice, split, output.write(folder, clean, choice, split))
             output.move_originals(folder, out, report["originals"])
-            report |= {"public": public, "input": described}
+            report |= {"public": public, "recurring": recurring, "input": described}
             report["config"] = secrets.redact(settings.model_dump(exclude={"out"}))
             files.write_json(folder / "report.json", report)
         _advise(report, choice)
@@ -107,7 +109,8 @@ def _read(
 ) -> int:
     count, readable, first = 0, False, None
     has_floor = "min_feedback" in config.model_fields_set or "feedback" in config.min_scores
-    for chat in map(spool.add_if_small, read_chats(source)):
+    earlier = Earlier(source, config.data, config.originals)
+    for chat in map(spool.add_if_small, map(earlier.link, read_chats(source))):
         if not has_floor and (rating := chat.scores.get("feedback") or 0) > 1:
             raise InputError(
                 f"{chat.where}: a feedback of {rating:g} is not on a scale of 0 to 1; "
@@ -181,6 +184,9 @@ def _advise(report: Json, choice: Choice) -> None:
     elif config.holdout and report["clusters"]["largest"] > kept / 2:
         note = "%d of %d conversations are one cluster of paraphrases, so the test set has %d"
         log.warning(note, report["clusters"]["largest"], kept, report["test"])
+    for one in report["recurring"]:
+        note = "one %s recurs in %d rows, as at %s, and was replaced; if it is the company's, %s"
+        log.warning(note, one["kind"], one["rows"], one["where"], "give it with --public")
     if unlabelled := report["tasks"]["unlabelled"]:
         can_trust = report["unrated"] and config.unrated == "keep"
         hint = "; --unrated trust takes them from unrated replies too" if can_trust else ""

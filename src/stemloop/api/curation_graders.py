@@ -17,6 +17,7 @@ from stemloop.evals.replay import replayed
 from stemloop.evals.saved import trace_of
 from stemloop.evals.task_index import Index, asks_the_same
 from stemloop.records import TRACE_FORMAT, Json, Task, Trace
+from stemloop.store.originals import with_swaps
 from stemloop.store.rows import Row
 
 JUDGED_AT_ONCE = 256
@@ -50,6 +51,7 @@ class EnvGrader:
             self.labelled += task is not None
             if task and not chat.reason:
                 graded.append(chat)
+                task = with_swaps(task, chat.originals)
                 pairs.append((task, self._trace(chat, task)))
         traces = replayed(self.scorer, pairs, [False] * len(pairs))
         scored = self.scorer.score([(p[0], t) for p, t in zip(pairs, traces, strict=True)])

@@ -86,7 +86,7 @@ def _text(report: Json) -> str:
         f"{sum(tasks['from_dropped'].values()):,} are the prompts of dropped replies",
         "redacted": _counts(report["redactions"]),
         "public": ", ".join(report["public"]),
-        "originals": f"those of {count:,} tasks are beside the folder; keep that file private"
+        "originals": f"those of {count:,} rows are beside the folder; keep that file private"
         if (count := report["originals"])
         else "",
         "version": report["sha256"][:12],

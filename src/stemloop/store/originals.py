@@ -21,9 +21,9 @@ from stemloop.store.stream import records
 
 FORMAT = 1
 SUFFIX = ".originals"
-FIELD = "originals_key"  # of a task's row: the key of its line in the file
+FIELD = "originals_key"  # of a task, or in a trace's meta: the key of its line in the file
 HEADER = {"kind": "originals", "format": FORMAT}
-NUMBERS = ("phone", "card", "ssn", "iban")
+NUMBERS = ("phone", "card", "ssn", "iban", "account")
 
 Swap = tuple[str, str, str]  # a value's kind, its stand-in and its original
 T = TypeVar("T")
@@ -60,9 +60,7 @@ def with_originals(tasks: list[Task], source: str, required: bool) -> list[Task]
     if not any(keys):
         return tasks
     path = Path(source).expanduser().resolve()
-    found = _read(file_beside(path)) or (
-        _read(file_beside(path.parent)) if path.parent.name else {}
-    )
+    found = read(path)
     for task, key in zip(tasks, keys, strict=True):
         if required and key and key not in found:
             raise InputError(
@@ -70,10 +68,19 @@ def with_originals(tasks: list[Task], source: str, required: bool) -> list[Task]
                 f"Copy the {SUFFIX} file that curate wrote with it to {file_beside(path)} or, if "
                 "the tools need no real values, curate with --no-originals"
             )
-    return [
-        _RedactedTask(**vars(task), swaps=found[key]) if key in found else task
-        for task, key in zip(tasks, keys, strict=True)
-    ]
+    return [with_swaps(task, found.get(key, ())) for task, key in zip(tasks, keys, strict=True)]
+
+
+def with_swaps(task: Task, swaps: Sequence[Swap]) -> Task:
+    own = tuple((kind, stand_in, original) for kind, stand_in, original in swaps)
+    fields: Json = vars(task) | {"swaps": own}
+    return _RedactedTask(**fields) if own else task
+
+
+def read(data: Path) -> dict[str, tuple[Swap, ...]]:
+    """The originals of a data file, by key. They lie beside it, or beside its folder."""
+    data = data.resolve()
+    return _read(file_beside(data)) or (_read(file_beside(data.parent)) if data.parent.name else {})
 
 
 def _read(file: Path) -> dict[str, tuple[Swap, ...]]:
@@ -129,9 +136,10 @@ class _Translation:
         exact, loose = [], []
         for kind, old, new in sorted(swaps, key=lambda swap: -len(swap[1])):
             edge = r"\d" if kind in (*NUMBERS, "ending") else r"[^\W_]"
+            end = rf"{edge}|@" if kind == "mailbox" else edge
             for a, b in ((old, new), (json.dumps(old)[1:-1], json.dumps(new)[1:-1])):
                 after_escape = r"(?<=\\[nrt])"
-                exact.append((rf"(?:(?<!{edge})|{after_escape}){re.escape(a)}(?!{edge})", "", b))
+                exact.append((rf"(?:(?<!{edge})|{after_escape}){re.escape(a)}(?!{end})", "", b))
             if kind == "email":
                 loose.append((rf"(?<![\w.+-])(?i:{re.escape(old)})", "", new.lower()))
             elif kind in NUMBERS:
@@ -158,4 +166,4 @@ def _number_rule(old: str, new: str) -> tuple[str, str, str]:
     old, new = (re.sub(r"[\W_]", "", number) for number in (old, new))
     latest = max(len(old) - 7, 0)
     start = next((i for i in range(latest) if old[i] != new[i : i + 1]), latest)
-    return "(?i:" + r"[ ().-]{0,2}".join(old[start:]) + r")(?!\d)", "number", new[start:]
+    return "(?i:" + r"[ ()./-]{0,3}".join(old[start:]) + r")(?!\d)", "number", new[start:]

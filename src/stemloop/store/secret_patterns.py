@@ -58,8 +58,8 @@ _COOKIES = re.compile(r"""cookie[\\"']*: ?[\\"']*((?:[\w.-]{1,80}=[^\s;"'\\]*+;?
 COOKIE_VALUE = re.compile(r"""=([^\s;"'\\]{8,})""")  # shorter ones are settings: lang=en
 # Whoever knows a webhook's URL can post to it.
 _WEBHOOK = re.compile(
-    r"(?:(?<=://)hooks\.|hook(?:s?|b2)/)[\w./@-]{0,200}/"
-    r"(?=[\w-]{0,100}[A-Z\d])(\w[\w-]{15,})(?![\w-]*[/.]\w)",
+    r"(?:(?:://hooks\.|webhookb2/|webhooks?/\d)[\w./@-]{0,200}/|webhooks?/(?=[\w-]{0,40}\d))"
+    r"(\w[\w-]{15,})(?![\w-]*[/.]\w)",
     re.ASCII,
 )
 
@@ -69,7 +69,7 @@ _LOGIN = re.compile(
     |(?P<token>(?=[\w-]{0,200}\d)[\w-]{16,200}))@""",
     re.VERBOSE,
 )
-# With no scheme, as in Oracle's user/password@host:1521/db. Without a port it may be org/model@main.
+# With no scheme: user/password@host:1521/db. Without a port, it could be org/model@main.
 _SERVER = re.compile(r"@(?:[\w.-]{1,200}:\d{2,5}\b|//|tcp\()")
 _BARE_LOGIN = re.compile(r"""(?<![\w./-])(?!jdbc:|oracle:|thin:)\w+[:/]([^\s/"'\\][^\s"'\\]*)$""")
 _PORT_AND_PATH = re.compile(r"\d{1,5}[/?#]")
@@ -78,7 +78,8 @@ _NAME_SIGNS = ("key", "token", "secret", "pass", "pw", "kennwort", "sig=", "cred
 _NAME_START = re.compile(r"(?:(?i:api|access|account|secret|private|subscription) )?[\w-]*$", re.A)
 _ASSIGNMENT = re.compile(
     r"""(?P<name>[\w-]{1,24}+)(?:\\*["']|[*`]{1,2})?
-    (?P<link>[ ]?(?:=>?|:|\uff1a)[*]{0,2}[ \t]{0,8}|[ ](?:ist?|to):?[ ]|[ ])[*]{0,2}(?:\[(?=\\*["']))?
+    (?P<link>[ ]?(?:=>?|:|\uff1a)[*]{0,2}[ \t]{0,8}|[ ](?:ist?|to):?[ ]|[ ])
+    [*]{0,2}(?:\[(?=\\*["']))?
     (?:(?P<quote>\\*["'`])(?P<quoted>.{1,500}?)(?<!\\)(?P=quote)
       |(?<==)\{(?P<braced>[^{}\s"]*[^\w{}\s".:!()\[\]'][^{}"]{0,100})\}
       |(?:\\*["'`](?=[\w-]{16}))?  # a quote that never closes

@@ -30,7 +30,7 @@ def tasks_in(file, required=True):
 def test_originals_are_private_and_outside_the_folder(got):
     file = got.out.with_name("out.originals")
     assert got.report["originals"] == 2 and file.stat().st_mode & 0o077 == 0
-    assert "cy@" not in file.read_text() and "di@" not in file.read_text()  # no task needs them
+    assert "di@" not in file.read_text()  # no tool needs it
     shared = "".join(own.read_text() for own in got.out.iterdir())
     assert not any(mail in shared or phone in shared for mail, phone in PEOPLE.items())
 
@@ -46,6 +46,32 @@ def test_values_are_translated_both_ways_in_any_spelling(got):
     wanted = {"to": ["ann.lee@acme.com"], "e164": "+14155550132", "local": 4155550132, "n": 7}
     assert real(call, task) == wanted
     assert json.loads(redacted(json.dumps(wanted), task)) == call
+
+
+def test_a_value_that_only_a_tool_gave_is_hidden_when_it_gives_it_again(got):
+    task = tasks_in(got.out / "train_tasks.jsonl")[1]
+    (row,) = (row for row in got.kept if row["id"] == task.id)
+    assert redacted("cy@mail.test", task) == row["messages"][2]["content"] != "cy@mail.test"
+
+
+@pytest.mark.parametrize("name", ["train.jsonl", "train_tasks.jsonl", "ingested"])
+def test_curating_curated_rows_keeps_the_link_or_is_refused(got, tmp_path, name):
+    copy = tmp_path / "copy.jsonl"
+    if name == "ingested":
+        sl.ingest(got.out / "train.jsonl", out=copy)
+    else:
+        shutil.copy(got.out / name, copy)
+    with pytest.raises(sl.InputError, match=r"line 1 holds stand-ins.*copy.jsonl.originals"):
+        sl.curate(copy, out=tmp_path / "again")
+    sl.curate(copy, out=tmp_path / "again", originals=False)
+    assert "originals_key" not in (tmp_path / "again/train_tasks.jsonl").read_text()
+
+    shutil.copy(tmp_path / "out.originals", tmp_path / "copy.jsonl.originals")
+    for source in (copy, got.out / "train.jsonl"):
+        sl.curate(source, out=tmp_path / "again", holdout=0)
+        tasks = tasks_in(tmp_path / "again/train_tasks.jsonl")[:2]
+        prompts = [real(task, task).messages[0]["content"] for task in tasks]
+        assert prompts == [f"I am {mail}, {phone}" for mail, phone in PEOPLE.items()]
 
 
 def test_a_task_without_its_originals_is_refused_if_it_has_tools(got, tmp_path):

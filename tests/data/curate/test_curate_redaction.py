@@ -55,7 +55,17 @@ def masked(text, question=""):
         ("Use ", "xai-" + "a1B2" * 10, "KEY"),
         ("It is ", "(415) 555-0132", "PHONE"),
         ("It is ", "415.555.0132", "PHONE"),
-        ("It is ", "1-800-555-0199", "PHONE"),
+        ("It is ", "1-415-555-0199", "PHONE"),
+        ("Unter ", "030/12345678", "PHONE"),
+        ("Unter ", "0176-98765432", "PHONE"),
+        ("Unter ", "0171 / 234 56 78", "PHONE"),
+        ("Unter ", "+49 171/2345678", "PHONE"),
+        ("Unter ", "0049 171 2345670", "PHONE"),
+        ("It is ", "07700900987", "PHONE"),
+        ("whatsapp me ", "4155550132", "PHONE"),
+        ("cvv ", "737", "KEY"),
+        ("Passwort: ", "Geheim123x", "KEY"),
+        ("Mein Kennwort ist ", "Geheim123x", "KEY"),
         ("It is ", "+44 20 7946 0958", "PHONE"),
         ("It is ", "+1 (415) 555-0132", "PHONE"),
         ("It is ", "+14155550132", "PHONE"),
@@ -150,7 +160,13 @@ def test_a_bare_answer_is_known_by_its_question(question, answer, wanted):
         "git@github.com:org/repo.git has pkg@1.0.0-beta.rc and sk-learn-tutorial-part-2-final",
         "next_page_token=0f3a0f3a0f3a0f3a0f3a at http://user:${PASSWORD}@localhost:8000",
         "order: 1234567890123456, transaction: 4111111111111112, total: 1234567.89",
-        "ticket 536-22-8741, DE88 3704 1044 5321 1301 11",
+        "ticket 536-22-8741, order DE88 3704 1044 5321 1301 11, order 0176-98765432",
+        "Free slots: 0900 0930 1000 1030, or 0915 0945 1015; buses at 0907 0922 0937 0952",
+        "Rechnungsnr. 0815/471100, at https://shop.test/items/012/3456789",
+        "react-hooks/src/useSomethingSpecial1 and /webhooks/guide/Getting-Started-Guide",
+        "Call me at 0900-1200 on 01/02/2027, about 002-1234567-1234567 and 0012345678905",
+        '{"contact": 10045678, "contact_id": 4155550132, "hash": "ad1234567890abcdef123456"}',
+        "Call 112, 116 123, +49 116 117, 0800 689 5652, +49 800 1110111 or 1-800-222-1222",
         'self.password = password; connect(password=db_password, api_key=os.environ["API_KEY"])',
         '{"password": {"type": "string"}, "errors": {"password": "This field is required"}}',
         "MAX_TOTAL_TOKENS=2048; Client(password=self._password, client_credential=credential)",
@@ -159,6 +175,42 @@ def test_a_bare_answer_is_known_by_its_question(question, answer, wanted):
 )
 def test_ids_amounts_and_dates_stay(text):
     assert redacted(text) == text
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        '{"contact_no": "A", "emergencyContact": "B", "order": "1234567890"}',
+        '{"msisdn": "A", "phone_2": "B", "amount": 1234567890}',
+        '{"phones": ["A", "1B"], "ids": ["1234567890", "2345678901"]}',
+        "Call me on A or B, order 1234567890",
+        'Hi, add these: name,phone,order\nAnn,A,1234567890\n"Lee, Bo",B,2345678901\nThanks',
+        "| Mobile | Total |\n|---|---|\n| A | 1234567890 |\n| B | 2345678901 |",
+    ],
+)
+def test_a_field_a_list_or_a_column_marks_its_numbers(wanted):
+    text = re.sub(r"\bA\b", "4155550132", re.sub(r"B\b", "2125550147", wanted))
+    wanted = re.sub(r"\bA\b", "[PHONE_1]", re.sub(r"1?B\b", "[PHONE_2]", wanted))
+    assert masked(text) == wanted
+    assert json.loads(masked(json.dumps({"text": text}))) == {"text": wanted}
+
+
+@pytest.mark.parametrize("typo", ["DE89 3704 0044 0532 0130 01", "DE89 3704 0044 0532 0130 0"])
+def test_a_mistyped_iban_goes_and_is_still_wrong(typo):
+    clean, labelled = views(f"My IBAN is {typo} for 50 euros")
+    assert labelled == "My IBAN is [IBAN_1] for 50 euros"
+    assert not iban.is_valid(clean[11:-13], check_country=False) and typo[5:] not in clean
+
+
+def test_parts_of_a_value_follow_its_stand_in():
+    text = "tom.hale@gmial.com tom.hale@gmail.com tom.hale sales@acme.com sales"
+    typo, address, name, _, word = redacted(text).split()
+    assert typo.split("@")[0] == address.split("@")[0] == name != "tom.hale" and word == "sales"
+    for n in range(30):  # an account number that started with 0 would break the JSON
+        record = {"iban": "GB29NWBK60161331926819", "account": 31926819, "order": 31926800 + n * 50}
+        clean = json.loads(redacted(json.dumps(record)))
+        assert clean["iban"][-8:] == str(clean["account"]) != "31926819"
+        assert clean["order"] == record["order"]
 
 
 def test_what_follows_a_value_does_not_hide_it():
@@ -207,13 +259,13 @@ def test_a_stand_in_says_nothing_about_its_original(values, tmp_path, make):
 
 
 def test_stand_ins_vary_but_repeat_and_leave_the_usual_prompt_shared(curated, make):
-    system = {"role": "system", "content": "For example, jo@shop.test."}
+    system = {"role": "system", "content": "For example, jo@gmail.com."}
     rows = [make.chat(system, f"{make.prose(n)} ann.lee@acme.com", "Ok.") for n in range(40)]
     got = curated(rows)
     mails = {row["messages"][1]["content"].split()[-1] for row in got.kept}
     assert len(mails) == 40 and all(re.fullmatch(r"[a-z]+\.[a-z]+@[a-z-]+\.com", m) for m in mails)
     assert len({row["messages"][0]["content"] for row in got.kept}) == 1
-    assert "jo@shop.test" not in got.text and curated(rows).text == got.text
+    assert "jo@gmail.com" not in got.text and curated(rows).text == got.text
     more = curated([*rows, make.chat("And mine is al@mail.test", "Ok.")])
     assert all(row in more.kept for row in got.kept)
 
@@ -262,6 +314,43 @@ def test_the_companys_contacts_stay_and_a_regular_customers_go(curated, make):
     assert "ed@acme.com" in chosen and "shop@acme.com" not in chosen
     with pytest.raises(sl.InputError, match="'Acme' is not an e-mail address"):
         curated(rows, public=["Acme"])
+
+
+def test_a_shared_system_prompts_contacts_stay_and_a_users_go(curated, make):
+    ours = ["+49 30 5550 9999", "rezepte@clinic.de", "DE02 5001 0517 0137 0750 30"]
+    shared = "You are Anna\nNight line: {}. Prescriptions: {}. Clinic IBAN: {}.".format(*ours)
+    rows = []
+    for n in range(12):
+        regular = f"(415) 555-01{max(n, 7):02}"  # eight of the rows are one person's
+        own = f"{shared} It is day {n}. Calling from: {regular}. The user's e-mail is bo@acme.com"
+        rows.append(make.chat({"role": "system", "content": own}, make.prose(n), "Ok."))
+    grown = [{"role": "system", "content": "Reply to di@acme.com"}]
+    for n in range(6):  # one conversation, logged after each turn
+        grown += [make.prose(n), "Ok."]
+        rows.append(make.chat(*grown))
+    got = curated(rows)
+    assert got.report["public"] == sorted(ours) and got.text.count(shared[-80:]) >= 12
+    assert not re.search(r"555-01|\b(bo|di)@acme", got.text)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "First is Mrs Vogel, helga.vogel41@t-online.de, +49 171 9988776.",
+        "Please contact Mrs. Vogel on +49 171 9988776.",
+        "Call Helga on +49 171 9988776.",
+        "Next: Oluwaseun Adeyemi (+49 171 9988776).",
+        "Try +49 171 9988776 or hv41@t-online.de.",
+    ],
+)
+def test_a_persons_contacts_go_however_often_they_are_given(curated, make, reply, caplog):
+    ours = "Dear Mrs Lee, call us on +49 30 5550 1234."
+    got = curated([make.chat(make.prose(n), f"{reply} {ours}") for n in range(8)])
+    assert got.report["public"] == ["+49 30 5550 1234"]
+    told = [one for one in got.report["recurring"] if one["kind"] == "phone"]
+    assert [(one["rows"], one["where"][-6:]) for one in told] == [(8, "line 5")]
+    assert "one phone recurs in 8 rows" in caplog.text
+    assert not re.search("9988776|41@t-online", got.text + str(got.report) + caplog.text)
 
 
 def test_every_part_of_every_file_is_reached(curated, make):

@@ -50,7 +50,8 @@ class Occurrences:
         return "".join([*pieces, self.text[done:]]).encode()
 
     def _spans(self, one: Found) -> Iterator[tuple[int, int]]:
-        is_word = one.kind in ("name", "id") or (one.kind == "key" and len(one.text) < WHOLE_WORD)
+        is_short_key = one.kind == "key" and len(one.text) < WHOLE_WORD
+        is_word = one.kind in ("name", "id", "mailbox") or is_short_key
         for spelling in _spellings(one):
             for start in self._places(spelling):
                 end = start + len(spelling)

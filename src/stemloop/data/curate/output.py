@@ -12,7 +12,6 @@ from stemloop.data.curate.chats import Chat
 from stemloop.data.curate.checks import calls_in
 from stemloop.data.curate.choose import Choice
 from stemloop.data.curate.ledger import digest, labels_in
-from stemloop.data.curate.redact import originals_in
 from stemloop.data.curate.split import Split
 from stemloop.data.curate.spool import encoded
 from stemloop.errors import InputError, check_version
@@ -80,6 +79,12 @@ def write(folder: Path, chats: Iterable[Chat], choice: Choice, split: Split) -> 
                 chat.scores["judge"] = choice.judged[i]
             if choice.kept[i] or choice.tasks[i]:
                 chat.id, chat.cluster = ids.unique(chat), split.name(i)
+            link = {}
+            if swaps := chat.originals:  # all of the row's, since a tool may return any of them
+                name = chat.id if choice.kept[i] or choice.tasks[i] else None
+                link[originals.FIELD] = key = originals.key_of(name or f"row {i}", swaps)
+                put("originals", {"key": key, "swaps": swaps})
+            chat.meta |= link
             if choice.kept[i]:
                 put(side, _trace(chat))
             else:
@@ -88,10 +93,7 @@ def write(folder: Path, chats: Iterable[Chat], choice: Choice, split: Split) -> 
                 put("dropped", row | why | {"where": chat.where})
             if choice.tasks[i]:
                 task = _task(chat, bool(choice.trusted[i]))
-                if swaps := originals_in([task.messages, task.tools, task.info], chat):
-                    key = task.info[originals.FIELD] = originals.key_of(task.id, swaps)
-                    put("originals", {"key": key, "swaps": swaps})
-                put(f"{side}_tasks", task_row(task))
+                put(f"{side}_tasks", task_row(task) | link)
                 counts[f"{side}_dropped"] += not choice.kept[i]
                 counts["unlabelled"] += bool(task.tools) and not labels_in(task.info)
 
@@ -156,6 +158,7 @@ def _unread(chat: Chat) -> Json:
 
 def _task(chat: Chat, trusted: bool) -> Task:
     info = chat.info
+    info.pop(originals.FIELD, None)  # that of its task in `--data`
     labelled = "expected_calls" in info or "target_tool_name" in info
     if not labelled and trusted and chat.tools:
         calls = chat.messages[chat.cut].get("tool_calls", [])

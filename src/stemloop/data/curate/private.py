@@ -22,19 +22,22 @@ _LETTER = rf"[^\W{SPACELESS}]"  # no space parts an address from the Chinese bef
 _NAME = rf"{_LETTER}(?:{_LETTER}|[.%+-]){{0,63}}"
 _MAILBOX = re.compile(rf"{_NAME}(?:'{_NAME})?$")
 _DOMAIN = re.compile(
-    r"(?:@|%40)(?!\d+\.\d)(?:[^\W_][\w-]{0,62}\.){1,8}(?!(?:png|jpe?g|gif|svg|webp)\b)[a-zA-Z]{2,24}"
+    r"@(?!\d+\.\d)(?:[^\W_][\w-]{0,62}\.){1,8}(?!(?:png|jpe?g|gif|svg|webp)\b)[a-zA-Z]{2,24}"
 )
+_DOMAIN_IN_URL = re.compile(_DOMAIN.pattern.replace("@", "(?:@|%40)"))  # slower
 
-_DIGITS = re.compile(r"[0-9](?:[ ().-]{0,2}[0-9]){6,}")
+_DIGITS = re.compile(r"[0-9](?=[0-9 ()./-]{6})(?:[ ()./-]{0,3}+[0-9]){6,}+")
 _NUMBER = re.compile(
     r"""(?<![0-9A-Za-z_$€£])(?<![0-9][.-])(?<![A-Za-z]-)(?:
       (?P<card>[2-6]\d{3}(?P<gap>[ .-])(?:\d{4}(?P=gap)\d{4}(?P=gap)\d{3,4}|\d{6}(?P=gap)\d{4,5})
         |[2-6]\d{12,18})
-    | (?P<phone>\+[1-9]\d{0,2}(?:[ .-]?\(\d{1,4}\))?(?:[ .-]?\d){6,12}
+    | (?P<phone>(?:\+[1-9]\d{0,2}|00[1-9]\d{0,2}(?=[ ][\d ()/-]{9}))
+         (?:[ .-]?\(\d{1,4}\)|[ ]\d{2,4}[ ]?/)?(?:[ .-]?\d){6,12}
         |(?:1[ .-]?)?\(\d{2,4}\)[ .-]?\d{3,5}[ .-]?\d{4}
         |(?:1[ .-])?\d{3}(?P<dash>[.-])\d{3}(?P=dash)\d{4}
         |(?:1[ ])?[2-9]\d\d[ ]\d{3}[ -]\d{4}
-        |0[1-9]\d{1,3}[ ]\d{3,4}[ ]?\d{3,4}
+        |(?<![a-z]/)0[1-9]\d{1,3}(?:[ /-]|[ ][/-][ ])(?:\d{3,4}[ ]?\d{3,4}|\d{2,3}(?:[ ]\d\d){2,3})
+        |07\d{9}|01[5-7]\d{8,9}  # British and German mobiles
         |0[1-9]\d?-\d{4}-\d{4}
         |0[1-9](?:[ .]\d\d){4})
     | (?P<ssn>\d{3}(?P<space>[ -])\d\d(?P=space)\d{4})
@@ -42,16 +45,25 @@ _NUMBER = re.compile(
     )(?=x\d{1,5}\b|(?![0-9A-Za-z_]|[.-]\d))""",
     re.VERBOSE | re.ASCII,
 )
+# Times of day, as in 0900 0930: four or more, or fewer that are all round.
+_HOUR = r"(?:[01]\d|2[0-3])[0-5]"
+_TIMES = re.compile(
+    rf"(?:(?:{_HOUR}\d[ /-]+){{3,}}{_HOUR}\d|(?:{_HOUR}[05][ /-]+)+{_HOUR}[05])(?!\d)"
+)
 _SIGNED_AMOUNT = re.compile(r"\+(?:\d{1,9}|\d+\.\d{1,8})")
 _CARD_ISSUERS = re.compile(r"4(\d{12}|\d{15}|\d{18})|(5[0-8]|2[2-7]|35|6\d)\d{14,17}|3\d{13,14}")
 _LINK = r"""[\s"'\\:\uff1a=#_.*`\[-]|number|num|no|is"""
 _PHONE_CUE = re.compile(
     r"(?:(?<![a-z])(?:(?:t[eé]l[eé]|cell)?phones?|tel[eé]fon[eo]?|mobile|whatsapp|tel|cell|fax"
-    r"|my number|contact.number|(?:call|text|reach|ring|contact) (?:me|us|her|him|them)"
-    r"|(?:call|dial)(?= $))|(?-i:(?<=[a-z])Phone)|телефон|电话|手机|電話)"
-    rf"(?:{_LINK}|'s|at|on|back|[号码是])*$",
+    r"|msisdn|landline|mob|handy|(?:telefon|handy|ruf)nummer|my number|caller.?id"
+    r"|(?:contact|caller|callback|sms).?(?:number|num|no)|(?:emergency|alt[a-z]*).?contact"
+    r"|(?:call|text|reach|ring|contact|whatsapp|sms|message|phone) (?:me|us|her|him|them)"
+    r"|(?:call|dial)(?= $))|(?-i:(?<=[a-z])(?:Phone|Mobile))|телефон|电话|手机|電話)"
+    rf"""(?:{_LINK}|'s|at|on|back|home|work|e164|\d(?=\\*["':])|[号码是])*$""",
     re.IGNORECASE,
 )
+# A shorter number after these is as likely a record's id.
+_WEAK_PHONE_CUE = re.compile(rf"(?:contacts?|caller)(?:{_LINK})*$", re.IGNORECASE)
 _SSN_CUE = re.compile(
     rf"(?<![a-z])(?:ssn|itin|social(?:.?security)?|tax(?:payer)?.?id)(?:{_LINK}|'s)*$",
     re.IGNORECASE,
@@ -59,6 +71,7 @@ _SSN_CUE = re.compile(
 _ID_WORDS = (
     "order|invoice|tracking|ticket|ref|reference|sku|item|product|serial|isbn|imei|amount|total"
     "|price|timestamp|transaction|confirmation|booking|shipment|id"
+    "|(?:rechnung|bestell(?:ung)?|auftrag|artikel|kunden)(?:s?-?(?:nummer|nr))?"
 )
 _ID_CUE = re.compile(rf"(?:(?<![a-z])(?:{_ID_WORDS})s?|(?-i:Id))(?:{_LINK})*$", re.IGNORECASE)
 # "For this order: ..." introduces a card as readily as an id. "Order id: ..." does not.
@@ -67,7 +80,8 @@ _PAYMENT_CUE = re.compile(
     r"""|confirmation|ref|reference)s?[\s"'\\*`]*(?:[:\uff1a=-]|is)[\s"'\\*`\[]*$|card""",
     re.IGNORECASE,
 )
-_NEXT_IN_LIST = re.compile(r"""(?:[\s"'\\,]|and|or){1,12}""")
+_NEXT_IN_LIST = re.compile(r"""(?:[\s"'\\,/]|and|or|oder|ou){1,24}""")
+_OPENS_LIST = re.compile(r"""\[[\s"'\\]*$""")
 _COUNTRY_CODE = re.compile(r"[17]|2[07]|3[0-469]|4[013-9]|5[1-8]|6[0-6]|8[1246]|9[0-58]|\d{3}")
 _IBAN = re.compile(
     r"(?<![A-Za-z0-9])(?=([A-Za-z]{2}\d\d(?:[A-Za-z0-9]{11,30}|(?:[ -][A-Za-z0-9]{1,30}){1,8})))"
@@ -85,17 +99,22 @@ _ASKS_PHONE = re.compile(
 _ASKS_SSN = re.compile(r"\bssn\b|social security", re.IGNORECASE)
 _ASKS_PASSWORD = re.compile(
     r"(?:what(?:'s| is)|enter|type|provide|tell me|give me|share|confirm|choose)"
-    r"(?: \w+){1,3} (?:pass(?:word|code|phrase)|pin)\b",
+    r"(?: \w+){1,3} (?:pass(?:word|code|phrase)|pin|cv[vc]2?|security code)\b",
     re.IGNORECASE,
 )
 _PIN = re.compile(rf"\b(?:PIN|pin)(?:{_LINK}|code){{1,8}}(\d{{4,8}})\b")
-_LONE_WORD = re.compile(r"(?i:it's |it is )?(?=\S*(?:\d|\w[!@#$%^&*]+\w))(\S{4,64}?)\.?")
+_CVV = re.compile(
+    rf"(?:cv[vc]2?|security.?code)(?:{_LINK}|code){{1,8}}(\d{{3,4}})\b", re.IGNORECASE
+)
+_CVV_SIGNS = ("cv", "CV", "ecurity")
+_LONE_WORD = re.compile(r"(?i:it's |it is )?(?=\S*(?:\d|\w[!@#$%^&*]+\w))(\S{3,64}?)\.?")
 
 
 def find(text: str) -> list[Found]:
     """JSON may be searched as it stands, however deeply it is quoted."""
     secrets = [text[start:end] for start, end in find_secrets(text)]
     secrets += _PIN.findall(text) if "PIN" in text or " pin" in text or '"pin' in text else []
+    secrets += _CVV.findall(text) if any(sign in text for sign in _CVV_SIGNS) else []
     keys = [Found("key", own, _unquoted(raw)) for raw in secrets for own in (_unquoted(raw), raw)]
     return [*keys, *find_contacts(_unescaped(text) if "\\" in text else text)]
 
@@ -103,6 +122,11 @@ def find(text: str) -> list[Found]:
 def find_contacts(text: str) -> list[Found]:
     """Addresses and numbers."""
     return [*_emails(text), *_numbers(text)]
+
+
+def is_cue(words: str) -> bool:
+    """Whether a number after these words is private, as after "Phone" or "SSN"."""
+    return any(cue.search(words[-32:]) for cue in (_PHONE_CUE, _WEAK_PHONE_CUE, _SSN_CUE))
 
 
 def find_answers(messages: Sequence[Json]) -> Iterator[Found]:
@@ -145,7 +169,7 @@ def _emails(text: str) -> Iterator[Found]:
     if "@" not in text and "%40" not in text:
         return
     logins = {end for (_, end), _ in find_logins(text)}
-    for domain in _DOMAIN.finditer(text):
+    for domain in (_DOMAIN_IN_URL if "%40" in text else _DOMAIN).finditer(text):
         at = domain.start()
         # Most of a search's time would go on the words before the last.
         begin = max(at - 130, text.rfind(" ", max(at - 130, 0), at), 0)
@@ -160,7 +184,7 @@ def _numbers(given: str, asked: Collection[str] = ()) -> Iterator[Found]:
     text = given
     if not text.isascii():  # models and word processors write these within numbers
         text = re.sub("[\u2010-\u2013]", "-", re.sub("[\xa0\u2009\u202f]", " ", text))
-    id_end, id_length, done = 0, 0, 0
+    last_end, last_length, before, done = 0, 0, "", 0
     for run in _DIGITS.finditer(text):
         begin, end = run.span()
         if end - begin == 10 and text[begin + 4] == text[begin + 7] == "-":  # a date
@@ -168,18 +192,20 @@ def _numbers(given: str, asked: Collection[str] = ()) -> Iterator[Found]:
         if begin >= done and (account := _iban_around(text, begin)):
             start, done = account
             yield Found("iban", given[start:done], iban.compact(text[start:done]))
+        times = _TIMES.match(text, begin)
         for number in _NUMBER.finditer(text, max(begin - 1, done), end + 7):
             start, stop = number.span()
             if start >= end:
                 break
             digits = re.sub(r"\D", "", number[0])
-            before = text[max(start - 32, 0) : start]
-            listed = len(digits) == id_length and _NEXT_IN_LIST.fullmatch(text, id_end, start)
-            is_id = bool(listed or _ID_CUE.search(before) or before.endswith("#"))
-            kind = _kind(number, digits, before, is_id, asked)
-            if is_id and not kind:
-                id_end, id_length = stop, len(digits)
-            yield Found(kind, given[start:stop], _identity(number[0], digits))
+            # The words before a list say what each of its items is.
+            alike = len(digits) == last_length or _OPENS_LIST.search(before)
+            if not (alike and _NEXT_IN_LIST.fullmatch(text, last_end, start)):
+                before = text[max(start - 32, 0) : start]
+            last_end, last_length = stop, len(digits)
+            kind = _kind(number, digits, before, asked)
+            if not (kind == "phone" and times and stop <= times.end()):
+                yield Found(kind, given[start:stop], _identity(number[0], digits))
 
 
 def _iban_around(text: str, digit: int) -> tuple[int, int] | None:
@@ -188,20 +214,31 @@ def _iban_around(text: str, digit: int) -> tuple[int, int] | None:
         if start > digit:
             break
         # Words may follow its last group, so each group's end is tried.
+        before, named_end = text[max(start - 32, 0) : start], 0
         for group in re.finditer(r"[A-Za-z0-9]+", candidate[1]):
-            account = iban.compact(candidate[1][: group.end()])
-            if len(account) in IBAN_LENGTHS and iban.is_valid(account, check_country=False):
+            if len(account := iban.compact(candidate[1][: group.end()])) not in IBAN_LENGTHS:
+                continue
+            # One with a mistyped digit is private too. In lower case, it may be a hash.
+            if candidate[1][:2].isupper() and not _ID_CUE.search(before):
+                account = account[:2] + iban.calc_check_digits(account) + account[4:]
+            if iban.is_valid(account, check_country=False):
                 return start, start + group.end()
+            # After the word IBAN, so is one with a digit too few or too many.
+            if "iban" in before.lower() and account[8:].isdigit():
+                named_end = start + group.end()
+        if named_end:
+            return start, named_end
     return None
 
 
-def _kind(
-    number: re.Match[str], digits: str, before: str, is_id: bool, asked: Collection[str]
-) -> str:
+def _kind(number: re.Match[str], digits: str, before: str, asked: Collection[str]) -> str:
     """Ids and amounts can look like any of these, and are told apart by the words before them."""
+    is_id = bool(_ID_CUE.search(before) or before.endswith("#"))
     if len(digits) == 9 and (_SSN_CUE.search(before) or ("ssn" in asked and not is_id)):
         return "ssn"
     if len(digits) <= 15 and _PHONE_CUE.search(before):
+        return "phone"
+    if 10 <= len(digits) <= 15 and _WEAK_PHONE_CUE.search(before):
         return "phone"
     if number["phone"] and not _SIGNED_AMOUNT.fullmatch(number[0]):
         return "phone" if number[0][0] in "+(" or not is_id else ""

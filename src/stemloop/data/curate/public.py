@@ -2,43 +2,43 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 from itertools import islice
+from operator import itemgetter
 
 from stemloop.data.curate.chats import Chat
+from stemloop.data.curate.owners import (
+    is_offered,
+    is_personal,
+    is_toll_free,
+    says_ours,
+    words_around,
+)
 from stemloop.data.curate.private import Found, find_contacts
 from stemloop.data.curate.spool import encoded
 from stemloop.errors import InputError
+from stemloop.records import Json
 
 MANY = 5  # conversations
-MAX_CONTACTS = 20  # that are examined in one conversation
+MAX_CONTACTS = 20  # that are examined in one conversation's replies, and in its system prompt
+MAX_PROMPT = 2**16  # characters of a system prompt that are examined
+VARIED = 3  # values after the same words of a system prompt, which make that a per-user field
+SHOWN = 5  # recurring values in the report
 SAMPLE = 1000  # the first rows, of which a fifth make a system prompt or a set of tools usual
-
-_ROLE = re.compile(
-    r"(support|help|helpdesk|info|contact|hello|sales|billing|service|care|returns|orders|privacy"
-    r"|security|legal|press|feedback|no-?reply|customer[._-]?(service|care|support))@"
-)
-# The words before a contact, within its sentence.
-_OURS = re.compile(
-    r"\b(us|uns|nous|our|support|helpline|hotline|help ?desk|customer (service|care))\b"
-    r"|(^|please|can|or|,)\W*\b(contact|call|dial|e-?mail|write to|reach( out to)?)"
-    r"( \w+){0,3} \W*$",
-    re.IGNORECASE,
-)
-_THEIRS = re.compile(
-    r"\b(your|his|her|their)( [\w-]+){0,3}(?<! to)(?<! at)(?<! call)(?<! contact)\W*$"
-    r"|\b(you|him|them) (back )?(at|on|via)\W*$|\b(on file|records?|registered|sent|have)\b[^,]*$",
-    re.IGNORECASE,
-)
-_SENTENCE_END = re.compile(r"[.!?]\s")
+_SEPARATORS = str.maketrans("", "", " \t\r\n\xa0\u2009\u202f()./-\u2010\u2011\u2012\u2013")
 
 
 class Survey:
-    """`see` every conversation, then ask for the results."""
+    """`see` every conversation, then ask for the results. Contacts are known by their value."""
 
     def __init__(self) -> None:
-        self._given: defaultdict[str, set[int]] = defaultdict(set)  # conversations, by value
-        self._spelling: dict[str, str] = {}
+        self._seen: Counter[str] = Counter()  # rows whose system prompt or replies have it
+        self._common: dict[str, tuple[Found, str]] = {}  # with a place, once MANY rows have
+        self._given: dict[str, tuple[int, ...]] = {}  # conversations that give it as the company's
+        self._lead: Counter[str] = Counter()  # times given so, less those as a person's
+        self._fields: defaultdict[str, set[str]] = defaultdict(set)  # by the words before them
+        self._field_of: dict[str, str] = {}
         self._preambles: Counter[int] = Counter()
         self._rows = 0
 
@@ -46,14 +46,49 @@ class Survey:
         self._rows += 1
         if self._rows <= SAMPLE and chat.messages:
             self._preambles.update(map(hash, preamble(chat)))
-        for i, found in _offered(chat):
-            if len(self._given[found.value]) < MANY:
-                self._given[found.value].add(_conversation(chat, i))
-                self._spelling.setdefault(found.value, found.text)
+        if not (contacts := [*self._in_prompt(chat), *_in_replies(chat)]):
+            return
+        for value, found in {found.value: found for _, found, _ in contacts}.items():
+            self._seen[value] += 1
+            if self._seen[value] == MANY:
+                self._common[value] = found, chat.where
+        for i, found, vote in contacts:
+            if vote and found.value in self._common:
+                self._lead[found.value] += vote
+            given = self._given.get(found.value, ())
+            if vote > 0 and len(given) < MANY:
+                self._given[found.value] = tuple({*given, _conversation(chat, i)})
 
     def public(self) -> list[str]:
-        """The contacts that the assistant gave to many people as the company's."""
-        return sorted(self._spelling[v] for v, own in self._given.items() if len(own) >= MANY)
+        """The contacts that many conversations give as the company's."""
+        return sorted(
+            found.text
+            for value, (found, _) in self._common.items()
+            if len(self._given.get(value, ())) >= MANY
+            and self._lead[value] > 0
+            and len(self._fields.get(self._field_of.get(value, ""), ())) < VARIED
+        )
+
+    def recurring(self, public: Collection[str]) -> list[Json]:
+        """The commonest contacts that are replaced, each named by a place and not by its value."""
+        replaced = [
+            {"kind": found.kind, "rows": self._seen[value], "where": where}
+            for value, (found, where) in self._common.items()
+            if value not in public and not is_toll_free(found)
+        ]
+        return sorted(replaced, key=itemgetter("rows"), reverse=True)[:SHOWN]
+
+    def _in_prompt(self, chat: Chat) -> Iterator[tuple[int, Found, int]]:
+        """Like `_in_replies`. Each counts as given in answer to the first request."""
+        if not chat.messages or chat.messages[0]["role"] != "system":
+            return
+        for found, vote, field in _in_system(chat.messages[0]["content"][:MAX_PROMPT]):
+            if field and vote > 0:
+                self._field_of.setdefault(found.value, field)
+                if len(self._fields[field]) < VARIED:
+                    self._fields[field].add(found.value)
+            asked = next((i for i, m in enumerate(chat.messages) if m["role"] == "user"), 0)
+            yield asked + 1, found, vote
 
     def usual(self) -> frozenset[int]:
         """The hashes of the usual system prompts and tools."""
@@ -77,34 +112,45 @@ def values_of(contacts: Iterable[str]) -> frozenset[str]:
     return frozenset(values)
 
 
-def _offered(chat: Chat) -> Iterator[tuple[int, Found]]:
-    """A customer's address is in many replies too, but comes from the user or from a record."""
-    for i, found in islice(_in_replies(chat), MAX_CONTACTS):
-        text = chat.messages[i]["content"]
-        at = text.find(found.text)
-        before = _SENTENCE_END.split(text[max(at - 80, 0) : at])[-1]
-        is_role = bool(_ROLE.match(found.value))
-        if _THEIRS.search(before) and not (is_role and "your" not in before.lower()):
-            continue
-        sources = _sources(chat, i, found)
-        if "user" not in sources and (not sources or is_role or _OURS.search(before)):
-            yield i, found
+@lru_cache(256)
+def _in_system(text: str) -> list[tuple[Found, int, str]]:
+    """Each contact, its vote, and the words before it, unless they call it the company's."""
+    contacts: list[tuple[Found, int, str]] = []
+    for found in _contacts(text)[:MAX_CONTACTS]:
+        before, after = words_around(found, text)
+        label = re.sub(r"\d", "", before)[-12:]
+        # By position too, since a list of branches has the same words before each number.
+        field = "" if says_ours(before) else f"{len(contacts)} {label}"
+        contacts.append((found, -1 if is_personal(found, before, after) else 1, field))
+    return contacts
 
 
-def _in_replies(chat: Chat) -> Iterator[tuple[int, Found]]:
-    for i, message in enumerate(chat.messages):
-        if message["role"] == "assistant" and message["content"]:
-            found = find_contacts(message["content"])
-            yield from ((i, one) for one in found if one.kind in ("email", "phone", "iban"))
+def _in_replies(chat: Chat) -> Iterator[tuple[int, Found, int]]:
+    """Each contact's message, and its vote: 1 if given as the company's, -1 as a person's, or 0."""
+    replies = ((i, m["content"]) for i, m in enumerate(chat.messages) if m["role"] == "assistant")
+    contacts = ((i, text, found) for i, text in replies for found in _contacts(text))
+    for i, text, found in islice(contacts, MAX_CONTACTS):
+        # A customer's address is in many replies too, but comes from the user or from a record.
+        if "user" not in (sources := _sources(chat, i, found)):
+            before, after = words_around(found, text)
+            is_given = not sources or is_offered(found, before)
+            yield i, found, -1 if is_personal(found, before, after) else int(is_given)
+
+
+def _contacts(text: str) -> list[Found]:
+    found = find_contacts(text) if text else ()
+    return [one for one in found if one.kind in ("email", "phone", "iban")]
 
 
 def _sources(chat: Chat, end: int, found: Found) -> set[str]:
     """The roles of the earlier messages that hold a value, in any spelling."""
-    plain = re.compile(r"[\s().\u2010-\u2013-]")
-    value = plain.sub("", found.value.lower().partition("@")[0])
+    value = _plain(found.value.partition("@")[0])
     value += "@" if found.kind == "email" else ""
-    earlier = ((m["role"], m["content"].lower().replace("%40", "@")) for m in chat.messages[:end])
-    return {role for role, text in earlier if value in plain.sub("", text)}
+    return {m["role"] for m in chat.messages[:end] if value in _plain(m["content"])}
+
+
+def _plain(text: str) -> str:
+    return text.lower().replace("%40", "@").translate(_SEPARATORS)
 
 
 def _conversation(chat: Chat, i: int) -> int:

@@ -18,10 +18,13 @@ from typing import Any, NamedTuple
 from stemloop.data.curate.chats import Chat
 from stemloop.data.curate.checks import call_fault
 from stemloop.data.curate.occurrences import Occurrences
-from stemloop.data.curate.private import Found, find, find_answers
+from stemloop.data.curate.owners import is_toll_free
+from stemloop.data.curate.parts import PARTS, find_parts
+from stemloop.data.curate.private import Found, find, find_answers, find_contacts
 from stemloop.data.curate.public import preamble
 from stemloop.data.curate.spool import decoded, encoded
 from stemloop.data.curate.stand_ins import StandIns, spelled
+from stemloop.data.curate.tables import find_in_columns
 from stemloop.store.originals import Swap
 
 FIELDS = ("messages", "meta", "extra", "raw", "detail", "id", "task_id", "cluster")
@@ -46,21 +49,24 @@ class Redacted(NamedTuple):
 
 
 def redact(chat: Chat, rules: Rules = Rules()) -> Redacted:
-    if not (found := _find(chat, rules)):
+    tools, system = preamble(chat)
+    if not (found := _find(chat, tools, rules)):
         return Redacted(chat, chat, Counter())
     if len({one.value for one in found}) > MAX_VALUES:
         return _emptied(chat, f"it holds more than {MAX_VALUES} private values, the limit")
-    private = {one.value: one.kind for one in found if one.value not in rules.public}
+    staying = _staying(chat, found, rules)
+    private = {x.value: x.kind for x in found if x.value not in staying and x.kind not in PARTS}
     chat = _without_content_hashes(chat) if private else chat
-    names = (*FIELDS, "tools") if _find_again(encoded(chat.tools).decode()) else FIELDS
+    names = (*FIELDS, "tools") if _find_again(tools) else FIELDS
     places = Occurrences(encoded({name: getattr(chat, name) for name in names}), found)
     try:
         masked = _masked(chat, places)
-        stand_ins = _stand_ins(chat, places, rules, encoded([masked.id, masked.messages]))
+        usual = [text for text in (tools, system) if hash(text) in rules.usual]
+        stand_ins = _stand_ins(places, usual, staying, encoded([masked.id, masked.messages]))
         clean = _rebuilt(chat, places.filled(stand_ins))
     except ValueError:
         return _emptied(chat, "a private value can't be replaced without breaking its JSON")
-    clean.originals = [
+    clean.originals = chat.originals + [
         (one.kind, new, one.text) for one, new in stand_ins.items() if new != one.text
     ]
     if detail := _spoilt(chat, clean):
@@ -74,25 +80,43 @@ def originals_in(part: Any, chat: Chat) -> list[Swap]:
     return [swap for swap in chat.originals if swap[1].encode() in text]
 
 
-def _find(chat: Chat, rules: Rules) -> list[Found]:
+def _staying(chat: Chat, found: list[Found], rules: Rules) -> set[str]:
+    """The values that are nobody's own: public ones, and the stand-ins of an earlier curation."""
+    values = {one.value for one in found if one.value in rules.public or is_toll_free(one)}
+    for kind, stand_in, _ in chat.originals:
+        values |= {stand_in.lower() if kind == "name" else stand_in}
+        values |= {one.value for one in find_contacts(stand_in)}
+    return values
+
+
+def _find(chat: Chat, tools: str, rules: Rules) -> list[Found]:
     """Each spelling once. A number that is private anywhere in the chat is so everywhere."""
     head = chat.messages[0]["content"] if chat.messages else ""
     first = [{**message, "content": ""} for message in chat.messages[:1]]
     rest = [first, chat.messages[1:], *(getattr(chat, name) for name in FIELDS[1:])]
     found = [
         *(_find_again if len(head) < 2**16 else find)(head),
-        *find(encoded(rest).decode()),
-        *_find_again(encoded(chat.tools).decode()),
+        *find(text := encoded(rest).decode()),
+        *_find_again(tools),
         *find_answers(chat.messages),
     ]
+    if unsure := {one.text for one in found if not one.kind}:
+        contents = (message["content"] for message in chat.messages)
+        for own in _texts([each for each in contents if "\n" in each or "\\n" in each]):
+            if len(unsure) > 20 or any(number in own for number in unsure):
+                found += find_in_columns(own)
     kinds = {one.value: one.kind for one in found if one.kind}
     if rules.find_more:
         more = list(rules.find_more(_texts([chat.messages, chat.info, chat.raw, chat.meta])))
         known = {one.text for one in found if one.value in kinds}
         found += [one for one in more if one.text not in known]
         kinds = {one.value: one.kind for one in more} | kinds
-    own = (Found(kinds[one.value], one.text, one.value) for one in found if one.value in kinds)
-    return list({one.text: one for one in own}.values())
+    private = {x.text: Found(kinds[x.value], x.text, x.value) for x in found if x.value in kinds}
+    if len(kinds) <= MAX_VALUES:
+        unknown = [one for one in found if one.value not in kinds]
+        for part in find_parts(list(private.values()), unknown, head + text):
+            private.setdefault(part.text, part)
+    return list(private.values())
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -136,10 +160,11 @@ def _masked(chat: Chat, places: Occurrences) -> Chat:
         return _rebuilt(chat, places.filled(labels | numerals | endings))
 
 
-def _stand_ins(chat: Chat, places: Occurrences, rules: Rules, seed: bytes) -> dict[Found, str]:
+def _stand_ins(
+    places: Occurrences, usual: list[str], staying: set[str], seed: bytes
+) -> dict[Found, str]:
     """The usual system prompt and tools get the same ones in every chat, and so stay shared."""
-    maker, values = StandIns(), {value: value for value in rules.public}
-    usual = [text for text in preamble(chat) if hash(text) in rules.usual] if rules.usual else []
+    maker, values = StandIns(), {value: value for value in staying}
     own = {one.text: one for one in places.found}
     shared = [own[one.text] for text in usual for one in _find_again(text) if one.text in own]
     for group, group_seed in ((shared, b""), (places.found, seed)):
@@ -149,7 +174,7 @@ def _stand_ins(chat: Chat, places: Occurrences, rules: Rules, seed: bytes) -> di
                 draws = (maker.draw(one, rng) for _ in range(DRAWS))
                 values[one.value] = _unused(one, draws, places, values.values())
     texts = {
-        one: one.text if one.value in rules.public else spelled(one, values[one.value])
+        one: one.text if one.value in staying else spelled(one, values[one.value])
         for one in places.found
     }
     return texts | {ending: values[ending.value][-4:] for ending in places.endings}
@@ -157,8 +182,12 @@ def _stand_ins(chat: Chat, places: Occurrences, rules: Rules, seed: bytes) -> di
 
 def _unused(one: Found, draws: Iterable[str], places: Occurrences, taken: Iterable[str]) -> str:
     """A stand-in must not be mistaken for anything else in the chat, least of all its original."""
+    own = [one, *(x for x in places.found if x.value == one.value and x.kind in PARTS)]
     for value in draws:
-        if value not in taken and not places.holds(spelled(one, value)):
+        texts = [spelled(each, value) for each in own]
+        # A part may be a number in JSON, which can't start with 0.
+        fits = all(part[0] != "0" for part in texts[1:])
+        if fits and value not in taken and not any(map(places.holds, texts)):
             break
     return value
 

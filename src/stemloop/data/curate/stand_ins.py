@@ -12,13 +12,17 @@ from string import ascii_lowercase, ascii_uppercase, digits, hexdigits
 from stdnum import iban, luhn
 from stdnum.us import ssn
 
+from stemloop.data.curate.parts import part_of
 from stemloop.data.curate.private import Found
 from stemloop.store.secret_patterns import key_prefix
 
 # These say nothing about a person, and an agent may treat them differently from a company's.
 PROVIDERS = re.compile(
     r"(gmail|googlemail|yahoo|hotmail|outlook|live|msn|icloud|me|aol|proton|protonmail|gmx|web"
-    r"|yandex|qq|163)\.(com|me|net|de|fr|ru|co\.uk)"
+    r"|yandex|qq|163|126|mail|ymail|mac|pm|fastmail|zoho|tutanota|t-online|freenet|posteo|arcor"
+    r"|bluewin|orange|wanadoo|free|laposte|sfr|libero|virgilio|btinternet|sky|eircom|comcast"
+    r"|verizon|att|sbcglobal|cox|naver|rediffmail|seznam|wp|uol|bigpond)"
+    r"\.((com?\.)?[a-z]{2}|com|net)"
 )
 SECOND_LEVELS = ("co", "com", "org", "net", "ac", "edu", "gov")  # as in .co.uk
 TRADES = ("", "", "", "mail", "net", "group", "labs", "tech", "-partners", "-online")
@@ -28,7 +32,7 @@ _WORDS = re.compile(r"[^\W\d_]+|\d+")
 
 
 @cache
-def _names(locale: str, part: str) -> list[str]:
+def common_names(locale: str, part: str) -> list[str]:
     provider = importlib.import_module(f"faker.providers.person.{locale}").Provider
     names = {name.lower() for name in getattr(provider, f"{part}_names")}
     return sorted(name for name in names if name.isascii() and name.isalpha() and len(name) > 2)
@@ -36,7 +40,7 @@ def _names(locale: str, part: str) -> list[str]:
 
 def _name(part: str, rng: Random) -> str:
     """`part` is first or last."""
-    return rng.choice(_names(rng.choice(LOCALES), part))
+    return rng.choice(common_names(rng.choice(LOCALES), part))
 
 
 class StandIns:
@@ -44,6 +48,7 @@ class StandIns:
 
     def __init__(self) -> None:
         self._domains: dict[str, str] = {}
+        self._mailboxes: dict[str, tuple[str, str]] = {}  # its first address, and its stand-in
 
     def draw(self, found: Found, rng: Random) -> str:
         """What takes the place of `found.value`."""
@@ -56,6 +61,8 @@ class StandIns:
         if found.kind == "iban":
             account = _alike(found.value[4:], rng)
             check = iban.calc_check_digits(f"{found.value[:2]}00{account}")
+            if not iban.is_valid(found.value, check_country=False):  # a reply may point that out
+                check = f"{int(check) + 1:02}"
             return f"{found.value[:2]}{check}{account}"
         if found.kind == "id":
             return _alike(found.value, rng)
@@ -65,15 +72,18 @@ class StandIns:
         mailbox, _, domain = address.rpartition("@")
         if domain not in self._domains:
             self._domains[domain] = _domain(domain, rng)
-        return f"{_mailbox(mailbox, rng)}@{self._domains[domain]}"
+        # One mailbox at two domains keeps its stand-in. A second draw for an address does not.
+        if self._mailboxes.get(mailbox, (address,))[0] == address:
+            self._mailboxes[mailbox] = address, _mailbox(mailbox, rng)
+        return f"{self._mailboxes[mailbox][1]}@{self._domains[domain]}"
 
 
 def spelled(found: Found, value: str) -> str:
     """The stand-in `value`, with the capitals and separators of `found.text`."""
-    text = found.text
+    text, value = found.text, part_of(found, value)
     if found.kind == "key":
         return value
-    if found.kind in ("email", "name"):
+    if found.kind in ("email", "mailbox", "name"):
         value = value if text.islower() else value.upper() if text.isupper() else value.capitalize()
         return value.replace("@", "%40") if "@" not in text else value
     # The value is the end of the number; a country code before it stays.
