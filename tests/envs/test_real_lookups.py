@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -109,6 +110,19 @@ def test_a_teachers_curated_traces_still_find_the_customer(data, hosted, tmp_pat
     sl.curate(tmp_path / "teacher/traces.jsonl", out=tmp_path / "taught", holdout=0)
     again = sl.evaluate(**teacher, data=tmp_path / "taught/train_tasks.jsonl", out=tmp_path / "ev")
     assert (again["n"], again["pass_rate"]) == (2, 1) and leaks(tmp_path / "taught") == []
+
+
+def test_a_teachers_traces_that_were_moved_need_their_originals(data, hosted, tmp_path):
+    env = sl.Env(tools=[find_customer], rewards=[lambda task, trace: " is " in trace.reply])
+    teacher = {"model": hosted.url, "model_name": "t", "env": env}
+    sl.evaluate(**teacher, data=data, out=tmp_path / "teacher")
+    moved = (tmp_path / "teacher/traces.jsonl").rename(tmp_path / "moved.jsonl")
+    with pytest.raises(sl.InputError, match=r"moved\.jsonl\.originals"):
+        sl.curate(moved, out=tmp_path / "taught", holdout=0)
+    shutil.copy(tmp_path / "data.originals", tmp_path / "moved.jsonl.originals")
+    sl.curate(moved, out=tmp_path / "taught", holdout=0)
+    again = sl.evaluate(**teacher, data=tmp_path / "taught/train_tasks.jsonl", out=tmp_path / "ev")
+    assert (again["n"], again["pass_rate"]) == (2, 1)
 
 
 def test_an_agent_sees_real_values_and_its_model_does_not(data, tiny, tmp_path):

@@ -16,7 +16,7 @@ from stemloop.envs.failures import failure_reward, floored
 from stemloop.envs.rewards import Grade, Pair, grades_of, jobs_for
 from stemloop.errors import StemloopError, first_line
 from stemloop.records import Task, Trace
-from stemloop.store.originals import real, redacted
+from stemloop.store.originals import FIELD, real, redacted
 from stemloop.store.secrets import scrub
 
 log = logging.getLogger("stemloop")
@@ -82,6 +82,11 @@ class Scorer:
             for i, (task, trace) in enumerate(ended)
         )
         traces = [next(scored) if _ended(trace) else trace for _, trace in pairs]
+        # So that `curate` knows their stand-ins for what they are.
+        traces = [
+            replace(t, meta=t.meta | {FIELD: task.info[FIELD]}) if FIELD in task.info else t
+            for (task, _), t in zip(pairs, traces, strict=True)
+        ]
         self.floor = min(self.floor, failure_reward(traces))
         return floored(traces, self.floor)
 
