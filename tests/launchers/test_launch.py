@@ -83,6 +83,59 @@ def test_the_bundle_has_the_code_its_imports_and_the_named_files(tmp_path):
     assert {*sent["files"]} == code | {"job.yaml", "train.jsonl", "db.json", "prompts/a.txt", moved}
 
 
+def on_a_node(scratch, **options):
+    """The tasks, as a process that has only the job's files reads them."""
+    spec = prepare("job.yaml", options, False, scratch).spec
+    bundle.copy(spec, scratch / "node")
+    code = (
+        "import sys; from stemloop.config.common import EnvConfig\n"
+        "from stemloop.envs.loading import load_env, read_tasks\n"
+        "from stemloop.store.originals import real\n"
+        "for task in read_tasks(load_env(EnvConfig(env=sys.argv[1])), sys.argv[2]):\n"
+        "    print(real(task.messages, task))"
+    )
+    line = [sys.executable, "-P", "-c", code, spec.config["env"], spec.config["data"]]
+    return set(spec.files), subprocess.check_output(line, cwd=scratch / "node", text=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "packages"),
+    [
+        ("from ..limits import MOST", True),
+        ("from .. import limits", True),
+        ("from shop.limits import MOST", True),
+        ("import shop.limits", False),
+    ],
+)
+def test_a_reward_inside_a_package_finds_its_imports_on_the_node(tmp_path, line, packages):
+    for name in ("shop/__init__.py", "shop/rl/__init__.py") if packages else ():
+        put(name, "")
+    put("shop/limits.py", "from shop.units import CENTS\nMOST = 5 * CENTS")
+    put("shop/units.py", "CENTS = 100")
+    put("shop/unused.py")
+    put("shop/rl/reward.py", f"{line}\ndef noise(task, trace): return 1")
+    files, tasks = on_a_node(tmp_path, env="shop/rl/reward.py:noise")
+    assert "say 7" in tasks and "shop/unused.py" not in files
+
+
+@pytest.mark.parametrize("folder", ["curated", "../elsewhere"])
+def test_real_values_are_shipped_only_when_listed(tmp_path, folder):
+    log = write_jsonl(tmp_path / "log.jsonl", [{"prompt": "I am ann.lee@acme.com. My tier?"}])
+    sl.curate(log, out=folder, holdout=0)
+    tool = 'def find(email: str) -> str:\n    "Look up."\n'
+    put(
+        "crm.py",
+        f"import stemloop\n{tool}env = stemloop.Env(tools=[find], rewards=[lambda a, b: 1])",
+    )
+    options = {"env": "crm.py:env", "data": f"{folder}/train_tasks.jsonl"}
+    with pytest.raises(sl.InputError, match=r"\.originals, which is private.*job\.include"):
+        dry(**options)
+    sent = dry(None, model="some/model", data=options["data"], job={"command": "sft"})
+    assert not any("originals" in name for name in sent["files"])
+    _, tasks = on_a_node(tmp_path, **options, job={"include": [f"{folder}.originals"]})
+    assert "ann.lee@acme.com" in tasks
+
+
 def test_the_archive_depends_on_content_alone_and_unpacks_to_the_copy(tmp_path):
     def packed(scratch):
         (tmp_path / scratch).mkdir()

@@ -22,6 +22,7 @@ from stemloop.launchers import bundle, handles, layout, private
 from stemloop.launchers.packing import STAGES, Packer
 from stemloop.launchers.spec import SERVE_PORT, JobSpec
 from stemloop.records import Json
+from stemloop.store import originals
 from stemloop.store.registry import Registry, is_reference
 from stemloop.store.rows import read_rows
 from stemloop.store.settings import merge, nested, read_yaml, resolve
@@ -204,10 +205,11 @@ def _check_tasks(settings: Section, packer: Packer) -> None:
     ]
     named = str([options.get(key) for key in ("env", "agent", "rewards", "env_args")])
     elsewhere = ".py:" in named or any(root.rstrip("/") in named for root in packer.roots)
-    if isinstance(settings, EnvConfig) and not elsewhere:
-        env = load_env(settings)
-        for source in sources:
-            read_tasks(env, source)
-    else:
-        for source in sources:
-            read_rows(source)
+    env = load_env(settings) if isinstance(settings, EnvConfig) and not elsewhere else None
+    for source in sources:
+        if env:
+            rows, looks_up = [task.info for task in read_tasks(env, source)], env._interactive
+        else:
+            rows, looks_up = [row.fields for row in read_rows(source)], elsewhere
+        if looks_up and any(originals.FIELD in row for row in rows):
+            packer.link_originals(source)

@@ -46,9 +46,14 @@ def _run_file(path: Path) -> ModuleType:
     return module
 
 
+def packages_around(folder: Path) -> list[Path]:
+    """The folder and its parents, for as long as each is a package."""
+    return list(takewhile(lambda p: (p / "__init__.py").is_file(), [folder, *folder.parents]))
+
+
 def _package_of(folder: Path) -> str:
     """The name under which relative imports find this folder."""
-    packages = list(takewhile(lambda p: (p / "__init__.py").is_file(), [folder, *folder.parents]))
+    packages = packages_around(folder)
     top = packages[-1] if packages else folder
     if packages:
         _search(top.parent)

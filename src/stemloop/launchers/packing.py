@@ -13,9 +13,11 @@ from typing import Any
 
 from stemloop.errors import InputError
 from stemloop.launchers.bundle import CONFIG, MAX_BYTES, MAX_FILES
+from stemloop.launchers.imports import imported_files, top_level_imports
 from stemloop.launchers.private import check_code, is_private
 from stemloop.launchers.weights import local_model, model_files
 from stemloop.records import Json
+from stemloop.store import originals
 
 log = logging.getLogger("stemloop")
 
@@ -85,6 +87,18 @@ class Packer:
             self.ship(key, str(path.with_name("report.json")))  # for the model's lineage
         return name
 
+    def link_originals(self, source: str) -> None:
+        """Put the real values of curated tasks where the job finds them, if they may be sent."""
+        if not (real := originals.file_of(_path(source))):
+            return
+        if real not in (path.resolve() for path in self.files.values()):
+            raise InputError(
+                f"{source} holds stand-ins, and your environment gets their real values from "
+                f"{real}, which is private. To send it to the cluster, list it in job.include. "
+                "If your code needs no real values, curate with --no-originals"
+            )
+        self._add(_name(_path(source)) + originals.SUFFIX, real)
+
     def _argument(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self._argument(item) for key, item in value.items()}
@@ -119,7 +133,7 @@ class Packer:
         return _name(path)
 
     def _code(self, spec: str) -> str:
-        """file.py:name, with the modules beside the file and the packages that they import."""
+        """file.py:name, with the modules that it may need."""
         given, _, name = spec.rpartition(":")
         if not given.endswith(".py") or self.on_cluster(given):
             return spec
@@ -131,14 +145,9 @@ class Packer:
             raise InputError(f"{given}, line {getattr(error, 'lineno', 1)}: {error}") from error
         if not re.search(rf"\b{re.escape(name)}\b|import \*", ast.unparse(tree)):
             raise InputError(f"{given} does not define {name!r}")
-        home = file.parent
-        modules = [p for p in sorted(home.glob("*.py")) if p.is_file() and not is_private(p)]
-        seen: set[str] = set()
-        for module in modules:  # it grows
-            self._add(posixpath.join(posixpath.dirname(shipped), _relative(module, home)), module)
-            for package in sorted(_imports(module) - seen):
-                seen.add(package)
-                modules += _below(home / package, ".py")
+        for module in _modules(file):
+            beside = os.path.relpath(module, file.parent)
+            self._add(posixpath.normpath(f"{shipped}/../{beside}"), module)
         return f"{shipped}:{name}"
 
     def _add(self, name: str, path: Path) -> None:
@@ -186,12 +195,17 @@ def _below(folder: Path, suffix: str = "") -> Iterator[Path]:
                 log.warning("%s is not shipped", path)
 
 
-def _imports(module: Path) -> set[str]:
-    """The top-level names that a module imports."""
-    try:
-        nodes = list(ast.walk(ast.parse(module.read_bytes())))
-    except (SyntaxError, ValueError):  # a neighbour that may never be imported
-        return set()
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module and not n.level]
-    return {name.partition(".")[0] for name in names}
+def _modules(file: Path) -> list[Path]:
+    """The files beside one, the folders beside it that they import, and their other imports."""
+    home, here = file.parent, Path.cwd().resolve()
+    # Only below the working folder do files in different folders keep their relative paths.
+    limit = here if _name(file) == os.path.relpath(file, here) else home
+    modules = [p for p in sorted(home.glob("*.py")) if p.is_file() and not is_private(p)]
+    seen: set[str] = set()
+    for module in modules:  # it grows
+        found = [p for p in imported_files(module, home) if p.is_relative_to(limit)]
+        for folder in sorted(top_level_imports(module) - seen):
+            seen.add(folder)
+            found += _below(home / folder, ".py")
+        modules += [p for p in dict.fromkeys(found) if p not in modules and not is_private(p)]
+    return modules

@@ -77,16 +77,20 @@ def with_swaps(task: Task, swaps: Sequence[Swap]) -> Task:
     return _RedactedTask(**fields) if own else task
 
 
-def read(data: Path) -> dict[str, tuple[Swap, ...]]:
-    """The originals of a data file, by key. They lie beside it, or beside its folder."""
+def file_of(data: Path) -> Path | None:
+    """The originals of a data file lie beside it, or beside its folder."""
     data = data.resolve()
-    return _read(file_beside(data)) or (_read(file_beside(data.parent)) if data.parent.name else {})
+    places = (file_beside(path) for path in (data, data.parent) if path.name)
+    return next(filter(Path.exists, places), None)
 
 
-def _read(file: Path) -> dict[str, tuple[Swap, ...]]:
+def read(data: Path) -> dict[str, tuple[Swap, ...]]:
+    """The originals of a data file, by key."""
+    if not (file := file_of(data)):
+        return {}
     check_ours(file)
     found = {}
-    for record in islice(records(str(file)), 1, None) if file.exists() else ():
+    for record in islice(records(str(file)), 1, None):
         try:
             found[record.value["key"]] = tuple((a, b, c) for a, b, c in record.value["swaps"])
         except (KeyError, TypeError, ValueError):

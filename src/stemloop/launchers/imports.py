@@ -1,0 +1,42 @@
+"""The user's Python files that a job's code needs, found without running it."""
+
+import ast
+from collections.abc import Iterator
+from pathlib import Path
+
+from stemloop.envs.user_code import packages_around
+
+
+def imported_files(module: Path, home: Path) -> Iterator[Path]:
+    """The files that a module imports from its own package, or from the working folder.
+
+    `home` is the folder of the file that the config names. The search follows `user_code`.
+    """
+    packages = packages_around(home)
+    root = packages[-1].parent if packages else Path.cwd().resolve()
+    for level, parts in _imports(module):
+        if level:
+            yield from (package / "__init__.py" for package in packages_around(module.parent))
+        path = module.joinpath(*[".."] * level).resolve() if level else root
+        for part in parts:
+            path = path / part
+            yield from filter(Path.is_file, (path.with_suffix(".py"), path / "__init__.py"))
+
+
+def top_level_imports(module: Path) -> set[str]:
+    """The first name of each import, as `lib` in `import lib.deep` and `from .lib import deep`."""
+    return {parts[0] for level, parts in _imports(module) if level <= 1}
+
+
+def _imports(module: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each imported name: its number of leading dots, and its parts."""
+    try:
+        nodes = list(ast.walk(ast.parse(module.read_bytes())))
+    except (SyntaxError, ValueError):  # a neighbour that may never be imported
+        return
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from ((0, alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            start = node.module.split(".") if node.module else []
+            yield from ((node.level, [*start, alias.name]) for alias in node.names)
