@@ -14,7 +14,7 @@ test: $(VENV)/.dev
 # The examples' and benchmarks' code; then the real demo, from a wheel and at staleness 2.
 test-slow: $(VENV)/.dev
 	$(PARALLEL) -m "slow and not learns"
-	$(BIN)/pytest -q -m learns
+	$(PARALLEL) -m learns
 
 # Against real MLflow, Ray and Kubernetes API servers, which the tests start, and Chromium; and
 # the Tinker cookbook's recipes. .ci/run shows how to install Chromium and the Kubernetes server.

@@ -42,8 +42,9 @@ def main() -> None:
     with subprocess.Popen([*command, "--model", args.model], stdout=subprocess.PIPE) as server:
         try:
             url = json.loads(server.stdout.readline())["url"]
-            sessions = {"in process": sl.session(args.model), "over HTTP": sl.connect(url)}
-            print(json.dumps(measure(sessions, args.steps, args.prompts)))
+            with sl.connect(url) as remote:  # the server would save a session left open
+                sessions = {"in process": sl.session(args.model), "over HTTP": remote}
+                print(json.dumps(measure(sessions, args.steps, args.prompts)))
         finally:
             server.terminate()
 
