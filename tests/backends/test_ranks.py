@@ -90,6 +90,7 @@ def assert_same_steps(alone, shared, folder, batches, close=1e-4, adam=PLAIN):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_ranks_make_the_updates_of_one_process(teams, tiny, tmp_path, ranks, family, options):
     alone, shared = pair(teams[ranks], tiny(family), **options)
     # The last batch leaves all ranks but one with nothing to train.
@@ -102,6 +103,7 @@ def test_ranks_make_the_updates_of_one_process(teams, tiny, tmp_path, ranks, fam
 
 
 @pytest.mark.parametrize("rank", [4, 0])
+@pytest.mark.slow
 def test_mixed_precision_on_ranks_is_near_that_of_one_process(teams, tiny, tmp_path, rank):
     alone, shared = pair(teams[2], tiny(), rank, dtype="bfloat16")
     assert_same_steps(alone, shared, tmp_path, [branching_data()], close=0.02)
@@ -109,6 +111,7 @@ def test_mixed_precision_on_ranks_is_near_that_of_one_process(teams, tiny, tmp_p
 
 
 @pytest.mark.parametrize("rank", [1, 0])
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_any_number_of_ranks(teams, tiny, tmp_path, rank):
     adam, model = Adam(lr=1e-2, eps=1e-3, grad_clip=0.5), tiny("qwen3")
     whole, two = pair(teams[2], model, rank)
@@ -127,6 +130,7 @@ def test_a_checkpoint_resumes_on_any_number_of_ranks(teams, tiny, tmp_path, rank
         one.restore(tmp_path / "1")
 
 
+@pytest.mark.slow
 def test_every_rank_samples_as_one_process_would(teams, tiny):
     alone, shared = pair(teams[2], tiny())
     samplers, turns = [local_sampler(alone.policy), TeamSampler(teams[2])], []
@@ -141,6 +145,7 @@ def test_every_rank_samples_as_one_process_would(teams, tiny):
     assert turns[0] == turns[1]
 
 
+@pytest.mark.slow
 def test_an_interrupt_waits_for_the_ranks_so_that_they_can_still_save(teams, tiny, tmp_path):
     alone, shared = pair(teams[2], tiny())
     sampler, late = TeamSampler(teams[2]), teams[2].processes[1]
@@ -154,6 +159,7 @@ def test_an_interrupt_waits_for_the_ranks_so_that_they_can_still_save(teams, tin
     assert_same_steps(alone, shared, tmp_path, [branching_data()])
 
 
+@pytest.mark.slow
 def test_ranks_compute_in_fp32_from_a_gemma_that_is_stored_in_bf16(teams, tiny, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tiny("gemma"), dtype=torch.bfloat16)
     model.save_pretrained(tmp_path)
@@ -164,6 +170,7 @@ def test_ranks_compute_in_fp32_from_a_gemma_that_is_stored_in_bf16(teams, tiny, 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_no_rank_holds_the_whole_model(teams, tmp_path):
     def held():
         status = (open(f"/proc/{p.pid}/status").read() for p in teams[3].processes)  # noqa: SIM115

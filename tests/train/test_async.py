@@ -45,6 +45,7 @@ def rollouts(run):
 
 
 @pytest.mark.parametrize("staleness", [0, 2])
+@pytest.mark.slow
 def test_a_reward_over_several_turns_rises(chatty, staleness):
     options = {"steps": 16, "group_size": 12, "max_staleness": staleness, "max_new_tokens": 10}
     rows = train_rows(sl.grpo(**chatty | options))
@@ -98,6 +99,7 @@ def reward(task, trace):
 """
 
 
+@pytest.mark.slow
 def test_after_a_kill_every_task_is_trained_exactly_once(job, tmp_path):
     (tmp_path / "env.py").write_text(KILLER.format(folder=os.path.dirname(__file__)))
     data = write_jsonl(tmp_path / "many.jsonl", [{"prompt": f"say {i}"} for i in range(200)])

@@ -92,6 +92,7 @@ def test_an_interrupt_saves_the_last_whole_step(job, tmp_path, monkeypatch, numb
     assert_same_run(sl.grpo(**job), whole)
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_loses_nothing(job, tmp_path, monkeypatch):
     job |= {"save_every": 1, "keep_checkpoints": 1}
     writes, fail_at = [], None
@@ -140,6 +141,7 @@ def reward(task, trace):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143)])
+@pytest.mark.slow
 def test_a_second_process_is_refused_and_a_killed_one_resumes(job, tmp_path, number, code):
     (tmp_path / "env.py").write_text(REWARD)
     job |= {"env": f"{tmp_path}/env.py:reward", "steps": 6, "save_every": 2}

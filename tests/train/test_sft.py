@@ -116,6 +116,7 @@ def test_a_reply_that_holds_a_stop_token_is_refused_by_line(lesson, tmp_path):
         sl.sft(**lesson | {"data": write_jsonl(tmp_path / "stop.jsonl", rows)})
 
 
+@pytest.mark.slow
 def test_grpo_goes_on_from_a_warm_start_that_calls_tools(tiny, tmp_path):
     def f():
         """F."""
