@@ -1,20 +1,22 @@
 """The user's Python files that a job's code needs, found without running it."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from stemloop.envs.user_code import packages_around
 
+Import = tuple[int, list[str]]  # a name's number of leading dots, and its parts
 
-def imported_files(module: Path, home: Path) -> Iterator[Path]:
+
+def imported_files(imports: Iterable[Import], module: Path, home: Path) -> Iterator[Path]:
     """The files that a module imports from its own package, or from the working folder.
 
     `home` is the folder of the file that the config names. The search follows `user_code`.
     """
     packages = packages_around(home)
     root = packages[-1].parent if packages else Path.cwd().resolve()
-    for level, parts in _imports(module):
+    for level, parts in imports:
         if level:
             yield from (package / "__init__.py" for package in packages_around(module.parent))
         path = module.joinpath(*[".."] * level).resolve() if level else root
@@ -23,13 +25,12 @@ def imported_files(module: Path, home: Path) -> Iterator[Path]:
             yield from filter(Path.is_file, (path.with_suffix(".py"), path / "__init__.py"))
 
 
-def top_level_imports(module: Path) -> set[str]:
+def top_level_imports(imports: Iterable[Import]) -> set[str]:
     """The first name of each import, as `lib` in `import lib.deep` and `from .lib import deep`."""
-    return {parts[0] for level, parts in _imports(module) if level <= 1}
+    return {parts[0] for level, parts in imports if level <= 1}
 
 
-def _imports(module: Path) -> Iterator[tuple[int, list[str]]]:
-    """Each imported name: its number of leading dots, and its parts."""
+def imports_of(module: Path) -> Iterator[Import]:
     try:
         nodes = list(ast.walk(ast.parse(module.read_bytes())))
     except (SyntaxError, ValueError):  # a neighbour that may never be imported

@@ -13,7 +13,7 @@ from typing import Any
 
 from stemloop.errors import InputError
 from stemloop.launchers.bundle import CONFIG, MAX_BYTES, MAX_FILES
-from stemloop.launchers.imports import imported_files, top_level_imports
+from stemloop.launchers.imports import imported_files, imports_of, top_level_imports
 from stemloop.launchers.private import check_code, is_private
 from stemloop.launchers.weights import local_model, model_files
 from stemloop.records import Json
@@ -203,8 +203,9 @@ def _modules(file: Path) -> list[Path]:
     modules = [p for p in sorted(home.glob("*.py")) if p.is_file() and not is_private(p)]
     seen: set[str] = set()
     for module in modules:  # it grows
-        found = [p for p in imported_files(module, home) if p.is_relative_to(limit)]
-        for folder in sorted(top_level_imports(module) - seen):
+        imports = list(imports_of(module))
+        found = [p for p in imported_files(imports, module, home) if p.is_relative_to(limit)]
+        for folder in sorted(top_level_imports(imports) - seen):
             seen.add(folder)
             found += _below(home / folder, ".py")
         modules += [p for p in dict.fromkeys(found) if p not in modules and not is_private(p)]
