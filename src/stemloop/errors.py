@@ -36,6 +36,14 @@ class InputError(StemloopError):
     exit_code = 2
 
 
+class Unreadable(ValueError):
+    """A record can't be read. `reason` is counted, and the message is for people."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
 class RetryableError(Exception):
     """Raise this in a reward, tool or agent for a failure that the model did not cause.
 

@@ -15,15 +15,16 @@ import orjson
 from stemloop.api.console import reporting
 from stemloop.api.failures import explained
 from stemloop.config.ingestion import IngestConfig
-from stemloop.data.ingest import detection, rows, sources, times
+from stemloop.data.ingest import detection, sources
 from stemloop.data.ingest.from_azure import azure_feeds
 from stemloop.data.ingest.from_mlflow import MlflowFeed
 from stemloop.data.ingest.joining import conversations
-from stemloop.data.ingest.parts import MALFORMED, Unreadable
 from stemloop.data.ingest.pulls import Feed, pulled
-from stemloop.data.ingest.scores import score
 from stemloop.data.ingest.spool import Spool
-from stemloop.errors import InputError, StemloopError
+from stemloop.errors import InputError, StemloopError, Unreadable
+from stemloop.formats import rows, times
+from stemloop.formats.parts import MALFORMED
+from stemloop.formats.scores import score
 from stemloop.records import Json
 from stemloop.store import files, outputs
 from stemloop.store.rows import MAX_DEPTH

@@ -12,8 +12,8 @@ import orjson
 
 from stemloop.chat.messages import clean_messages, clean_tools, decoded
 from stemloop.data.conversations import ANSWERED, ASKED, conversation_of
-from stemloop.data.ingest.scores import as_feedback, is_feedback, number
 from stemloop.envs.base import prompt_of, with_system
+from stemloop.formats.scores import as_feedback, is_feedback, number
 from stemloop.records import Json
 from stemloop.store.originals import Swap
 from stemloop.store.rows import Row, read_rows, unwrapped

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from stemloop.data.ingest.dialects import first, is_cut, is_message, unpacked
-from stemloop.data.ingest.exchanges import parts_of, status_of, usage_of
-from stemloop.data.ingest.parts import CUT_AT, Part, Span, Unreadable, said
-from stemloop.data.ingest.schemas import tools_of
+from stemloop.chat.dialects import first, is_cut, is_message, unpacked
+from stemloop.chat.tool_schemas import tools_of
+from stemloop.data.ingest.spans import CUT_AT, Span
+from stemloop.errors import Unreadable
+from stemloop.formats.parts import Part, said
+from stemloop.formats.providers import parts_of, status_of, usage_of
 from stemloop.records import Json
 
 KIND = ("gen_ai.operation.name", "openinference.span.kind", "mlflow.spanType", "llm.request.type")

@@ -5,12 +5,16 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from stemloop.data.ingest import exports, halves, insights, otlp, rows
+from stemloop.chat.dialects import first, is_message
+from stemloop.data.ingest import halves, insights
 from stemloop.data.ingest.conventions import THREADS
-from stemloop.data.ingest.dialects import first, is_message, unpacked
-from stemloop.data.ingest.parts import MALFORMED, Span, Unreadable
 from stemloop.data.ingest.rebuild import rebuild
+from stemloop.data.ingest.span_formats import spans_of
+from stemloop.data.ingest.spans import Span
 from stemloop.data.ingest.spool import Spool
+from stemloop.errors import Unreadable
+from stemloop.formats import rows
+from stemloop.formats.parts import MALFORMED
 from stemloop.records import Json
 from stemloop.store.stream import Record
 
@@ -58,7 +62,7 @@ def _inside(value: Any) -> Iterable[Any]:
 
 def _record(spool: Spool, row: Json, where: str, source: str) -> bool:
     """Whether the row is of a known format."""
-    if "trace_format" not in row and (spans := _spans(row)) is not None:
+    if "trace_format" not in row and (spans := spans_of(row)) is not None:
         traces = defaultdict(list)
         for span in spans:
             span.where = where
@@ -83,32 +87,6 @@ def _record(spool: Spool, row: Json, where: str, source: str) -> bool:
         part.meta.setdefault("source", where)
         spool.add_part(part, spool.read, source if ours else None, ingested)
     return True
-
-
-def _spans(row: Json) -> Iterable[Span] | None:
-    keys = row.keys()
-    if not keys.isdisjoint(otlp.RESOURCES):
-        return exports.otlp_spans(row)
-    if "traceId" in row and "spanId" in row:
-        return exports.otlp_spans({"resourceSpans": [{"scopeSpans": [{"spans": [row]}]}]})
-    if "info" in row and "data" in row and isinstance(row["info"], dict):
-        return exports.mlflow_spans(row)
-    if isinstance(row.get("trace"), str) and "trace_id" in row:  # mlflow.search_traces' table
-        return _spans(unpacked(row["trace"]))
-    if "observations" in row and ("trace" in row or "id" in row):
-        return exports.langfuse_spans(row)
-    if not keys.isdisjoint(("traceId", "trace_id")):
-        if "type" in row and not keys.isdisjoint(("startTime", "start_time")):
-            return [exports.langfuse_observation(row)]
-        if {"name", "value"} <= keys:
-            return [exports.langfuse_score(row)]
-    if "attributes" in row:
-        context = row.get("context") or row
-        if isinstance(context, dict) and {"trace_id", "span_id"} <= context.keys():
-            return [exports.sdk_span(row)]
-    if not keys.isdisjoint(insights.SIGNS) and keys.isdisjoint(rows.CHATS):
-        return [insights.insights_span(row)]
-    return None
 
 
 def assemble(spool: Spool) -> None:

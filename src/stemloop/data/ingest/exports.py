@@ -4,11 +4,12 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
+from stemloop.chat.dialects import as_text, first, unpacked
 from stemloop.data.ingest import otlp
-from stemloop.data.ingest.dialects import as_text, first, unpacked
-from stemloop.data.ingest.parts import Span, Unreadable
-from stemloop.data.ingest.scores import evaluation
-from stemloop.data.ingest.times import seconds
+from stemloop.data.ingest.spans import Span
+from stemloop.errors import Unreadable
+from stemloop.formats.scores import evaluation
+from stemloop.formats.times import seconds
 from stemloop.records import Json
 
 

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 import orjson
 
 from stemloop.data.ingest.pulls import Page
-from stemloop.data.ingest.times import iso, seconds
 from stemloop.errors import InputError, StemloopError, first_line, require
+from stemloop.formats.times import iso, seconds
 from stemloop.records import Json
 from stemloop.store.azure_identity import sign_in
 

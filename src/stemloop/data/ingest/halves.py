@@ -1,8 +1,9 @@
 """Requests and responses that are logged apart: batch files, and OpenAI's stored completions."""
 
-from stemloop.data.ingest.dialects import first
-from stemloop.data.ingest.parts import Part, Unreadable
-from stemloop.data.ingest.rows import exchange
+from stemloop.chat.dialects import first
+from stemloop.errors import Unreadable
+from stemloop.formats.parts import Part
+from stemloop.formats.rows import exchange
 from stemloop.records import Json
 
 

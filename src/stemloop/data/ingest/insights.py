@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from stemloop.data.ingest.dialects import first, unpacked
+from stemloop.chat.dialects import first, unpacked
 from stemloop.data.ingest.exports import event_span
-from stemloop.data.ingest.parts import CUT_AT, Span, Unreadable
-from stemloop.data.ingest.times import seconds
+from stemloop.data.ingest.spans import CUT_AT, Span
+from stemloop.errors import Unreadable
+from stemloop.formats.times import seconds
 from stemloop.records import Json
 
 SIGNS = {"operation_Id", "OperationId", "operation_id", "operationid"}

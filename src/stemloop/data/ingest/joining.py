@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import orjson
 
-from stemloop.data.ingest.parts import Part, close_turns, complete, extend
-from stemloop.data.ingest.scores import assess
 from stemloop.data.ingest.spool import Spool
+from stemloop.formats.parts import Part, close_turns, complete, extend
+from stemloop.formats.scores import assess
 from stemloop.records import Json
 
 SKEW = 5  # seconds by which clocks may put a request before the one that it follows

@@ -4,20 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from stemloop.chat.dialects import first, unpacked
 from stemloop.data.ingest.conventions import THREADS, calls_of, kind_of
-from stemloop.data.ingest.dialects import first, unpacked
-from stemloop.data.ingest.parts import (
-    MALFORMED,
-    Part,
-    Span,
-    Unreadable,
-    complete,
-    extend,
-    preamble,
-    signature,
-)
-from stemloop.data.ingest.scores import EVALUATION, assess
+from stemloop.data.ingest.spans import Span
 from stemloop.data.ingest.tool_spans import ToolSpans
+from stemloop.errors import Unreadable
+from stemloop.formats.parts import MALFORMED, Part, complete, extend, preamble, signature
+from stemloop.formats.scores import EVALUATION, assess
 from stemloop.records import Json
 
 DETAILS = "gen_ai.client.inference.operation.details"

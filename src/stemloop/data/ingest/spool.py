@@ -9,9 +9,9 @@ from typing import Any
 
 import orjson
 
-from stemloop.data.ingest.parts import Part, Unreadable, preamble, said, signature
-from stemloop.data.ingest.rows import row_of
-from stemloop.errors import first_line
+from stemloop.errors import Unreadable, first_line
+from stemloop.formats.parts import Part, preamble, said, signature
+from stemloop.formats.rows import row_of
 from stemloop.records import Json
 
 SET_ASIDE_FORMAT = 1

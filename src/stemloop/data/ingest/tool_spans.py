@@ -1,8 +1,10 @@
 """Results that no model's span holds, taken from the spans of the tools."""
 
+from stemloop.chat.dialects import call_of, first, result_of, unpacked
 from stemloop.data.ingest.conventions import HIDDEN, INPUTS, OUTPUTS
-from stemloop.data.ingest.dialects import call_of, first, result_of, unpacked
-from stemloop.data.ingest.parts import Part, Span, Unreadable
+from stemloop.data.ingest.spans import Span
+from stemloop.errors import Unreadable
+from stemloop.formats.parts import Part
 from stemloop.records import Json
 
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from stemloop.data.ingest.dialects import (
+from stemloop.chat.dialects import (
     add,
     as_text,
     first,
@@ -13,9 +13,10 @@ from stemloop.data.ingest.dialects import (
     text_of,
     unpacked,
 )
-from stemloop.data.ingest.parts import Part, Unreadable, signature
-from stemloop.data.ingest.schemas import tools_of
-from stemloop.data.ingest.times import seconds
+from stemloop.chat.tool_schemas import tools_of
+from stemloop.errors import Unreadable
+from stemloop.formats.parts import Part, signature
+from stemloop.formats.times import seconds
 from stemloop.records import Json
 
 HISTORY = ("messages", "input", "contents", "prompt", "input_items", "request")

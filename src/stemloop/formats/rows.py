@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from stemloop.data.ingest.dialects import as_text, first, is_message, messages_of, unpacked
-from stemloop.data.ingest.exchanges import parts_of, usage_of
-from stemloop.data.ingest.parts import Part, Unreadable, preamble
-from stemloop.data.ingest.schemas import tools_of
-from stemloop.data.ingest.scores import is_feedback, number, score
-from stemloop.data.ingest.times import EARLIEST, iso, seconds
+from stemloop.chat.dialects import as_text, first, is_message, messages_of, unpacked
+from stemloop.chat.tool_schemas import tools_of
+from stemloop.errors import Unreadable
+from stemloop.formats.parts import Part, preamble
+from stemloop.formats.providers import parts_of, usage_of
+from stemloop.formats.scores import is_feedback, number, score
+from stemloop.formats.times import EARLIEST, iso, seconds
 from stemloop.records import TRACE_FORMAT, Json
 from stemloop.store.traces import format_fault
 

@@ -1,43 +1,14 @@
-"""The records of ingestion: a span, a part of a conversation, and what is said about one."""
+"""A conversation as it is read from a row or a span, and how two such parts are joined."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import orjson
 
+from stemloop.chat.dialects import one_turn
 from stemloop.records import Json
 
 # What code raises when a value has another type than its format gives it.
 MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError, OverflowError)
-# The lengths at which Azure's exporter cuts a property, and GenAI content.
-CUT_AT = (2**13, 2**18)
-
-
-class Unreadable(ValueError):
-    """Why a record is set aside: `reason` is counted, and the message is for people."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
-
-
-@dataclass(slots=True)
-class Span:
-    """A span of any tracing tool, or one piece of it. Pieces with the same id are merged.
-
-    An event is [time, name, attributes]. `lossy` says that the exporter dropped or cut attributes.
-    """
-
-    trace: str
-    id: str
-    parent: str | None = None
-    time: float | None = None
-    attributes: Json = field(default_factory=dict)
-    events: list[list[Any]] = field(default_factory=list)
-    error: str | None = None
-    lossy: bool = False
-    format: str = "otel"
-    where: str = ""
 
 
 @dataclass(slots=True)
@@ -72,16 +43,6 @@ def signature(message: Json) -> bytes:
         spelt = [function["name"], orjson.loads(function["arguments"])]
         said += orjson.dumps(spelt, option=orjson.OPT_SORT_KEYS)
     return said
-
-
-def one_turn(one: Json, other: Json) -> Json:
-    turn = one | other
-    for key in ("content", "reasoning_content"):
-        if key in turn:
-            turn[key] = "\n".join(filter(None, [one.get(key), other.get(key)]))
-    if "tool_calls" in turn:
-        turn["tool_calls"] = one.get("tool_calls", []) + other.get("tool_calls", [])
-    return turn
 
 
 def close_turns(part: Part) -> None:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stemloop.data.ingest.dialects import first, unpacked
-from stemloop.data.ingest.parts import Unreadable
+from stemloop.chat.dialects import first, unpacked
+from stemloop.errors import Unreadable
 from stemloop.records import Json
 
 

@@ -5,8 +5,8 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from stemloop.data.ingest.dialects import as_text
-from stemloop.data.ingest.parts import Part, remark
+from stemloop.chat.dialects import as_text
+from stemloop.formats.parts import Part, remark
 from stemloop.records import Json
 
 EVALUATION = "gen_ai.evaluation.result"

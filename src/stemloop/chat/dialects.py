@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from stemloop.data.ingest.parts import Unreadable, one_turn
+from stemloop.errors import Unreadable
 from stemloop.records import Json
 
 _NAMES = {
@@ -81,6 +81,16 @@ def _is_piece(raw: Json) -> bool:
     return raw.get("type") in ("function_call", "mcp_call", "message") or bool(
         raw.get("function_call")
     )
+
+
+def one_turn(one: Json, other: Json) -> Json:
+    turn = one | other
+    for key in ("content", "reasoning_content"):
+        if key in turn:
+            turn[key] = "\n".join(filter(None, [one.get(key), other.get(key)]))
+    if "tool_calls" in turn:
+        turn["tool_calls"] = one.get("tool_calls", []) + other.get("tool_calls", [])
+    return turn
 
 
 def add(messages: list[Json], message: Json, piece: bool = False) -> None:

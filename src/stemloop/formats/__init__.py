@@ -1,0 +1,1 @@
+"""The one reader of rows: chat data, request logs and feedback, as traces."""
