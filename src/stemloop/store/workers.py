@@ -1,0 +1,178 @@
+"""An ordered map over batches, in worker processes.
+
+    with Workers() as workers:
+        for result in workers.map(partial(parse, options), batches):
+            ...
+
+Each worker is a new Python process that talks over its standard input and output. Unlike those of
+`multiprocessing`, it neither forks (unsafe with threads or torch) nor imports the user's script
+(which would need a `__main__` guard), and it ends when its pipe closes, even if we are killed.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import chain, islice
+from typing import IO, Any, Self, TypeVar, cast
+
+from stemloop.errors import StemloopError
+
+Batch = TypeVar("Batch")
+Result = TypeVar("Result")
+
+FEW_BATCHES = 8  # so little work is done before a worker would have started
+READY = b"stemloop worker ready\n"
+PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+
+
+def usable_cores() -> int:
+    """By CPU affinity, the cgroup's quota and $LOKY_MAX_CPU_COUNT."""
+    from joblib import cpu_count  # slow to import
+
+    return int(cpu_count())
+
+
+class Workers:
+    """Up to `count` processes, by default one for each usable core. They start when needed."""
+
+    def __init__(self, count: int | None = None) -> None:
+        self._count = count
+        self._threads: ThreadPoolExecutor | None = None  # each thread waits on one worker
+        self._own = threading.local()
+        self._started: list[_Worker] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._threads:
+            self._threads.shutdown(wait=False, cancel_futures=True)
+            for worker in self._started:
+                worker.process.kill()  # or its thread would wait for the batch
+            self._threads.shutdown()
+        for worker in self._started:
+            worker.close()
+
+    def map(
+        self, function: Callable[[Batch], Result], batches: Iterable[Batch]
+    ) -> Iterator[Result]:
+        """Like the built-in `map`, errors included, reading two batches ahead for each worker.
+
+        `function` is pickled, once for each worker, so it may hold large settings. It must not
+        log, depend on earlier batches, or return a `hash()`, which differs between processes.
+        A batch should take a tenth of a second or so. Bytes are the cheapest thing to send.
+        """
+        failures: list[Exception] = []
+        rest = _until_failure(batches, failures)
+        first = list(islice(rest, FEW_BATCHES + 1))
+        count = (self._count or usable_cores()) if len(first) > FEW_BATCHES else 1
+        every = chain(iter(first), rest)
+        del first
+        yield from self._spread(function, every, count) if count > 1 else map(function, every)
+        if failures:
+            raise failures[0]
+
+    def _spread(
+        self, function: Callable[[Batch], Result], batches: Iterable[Batch], count: int
+    ) -> Iterator[Result]:
+        self._threads = self._threads or ThreadPoolExecutor(count, "stemloop-worker")
+        pickled = pickle.dumps(function)
+        pending: deque[Future[Result]] = deque()
+        for batch in batches:
+            pending.append(self._threads.submit(self._call, pickled, batch))
+            if len(pending) > 2 * count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def _call(self, function: bytes, batch: Any) -> Any:
+        if not hasattr(self._own, "worker"):
+            self._own.worker = _Worker()
+            self._started.append(self._own.worker)
+        return self._own.worker.call(function, batch)
+
+
+def _until_failure(batches: Iterable[Batch], failures: list[Exception]) -> Iterator[Batch]:
+    """Reading ahead must not raise an error before the results that precede it."""
+    try:
+        yield from batches
+    except Exception as error:
+        failures.append(error)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", PROGRAM, *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            # Ctrl-C goes to the main process alone, which then stops its workers.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        self._requests = cast(IO[bytes], self.process.stdin)
+        self._replies = cast(IO[bytes], self.process.stdout)
+        self._function: bytes | None = None
+        # Python's start-up files may print something first.
+        any(line.endswith(READY) for line in self._replies)
+
+    def call(self, function: bytes, batch: Any) -> Any:
+        new, self._function = None if function is self._function else function, function
+        try:
+            pickle.dump((new, batch), self._requests)
+            self._requests.flush()
+            result, error = pickle.load(self._replies)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.close()
+            raise StemloopError(
+                f"a worker process died (exit code {self.process.returncode}). If memory ran out, "
+                "use fewer workers, as with LOKY_MAX_CPU_COUNT=1"
+            ) from None
+        if error:
+            raise error
+        return result
+
+    def close(self) -> None:
+        for pipe in (self._requests, self._replies):
+            with suppress(OSError):
+                pipe.close()
+        self.process.wait()
+
+
+def serve() -> None:
+    """A worker's main loop."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # so that a library's print can't corrupt a reply
+    function: Any = None
+    with suppress(OSError, EOFError, pickle.UnpicklingError), replies:  # the main process is gone
+        replies.write(READY)
+        replies.flush()
+        while True:
+            new, batch = pickle.load(sys.stdin.buffer)
+            try:
+                function = pickle.loads(new) if new else function
+                reply = pickle.dumps((function(batch), None))
+            except Exception as error:
+                reply = pickle.dumps((None, _portable(error)))
+            replies.write(reply)
+            replies.flush()
+
+
+def _portable(error: Exception) -> Exception:
+    """The error with its traceback as a note, or a stand-in if it can't be pickled."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    if not isinstance(error, StemloopError):
+        error.add_note(f"In a worker process:\n{frames}")
+    return error
