@@ -1,10 +1,13 @@
 import json
+import pickle
 import socket
 
 import pytest
 import spacy
 
 import stemloop as sl
+from stemloop.data.curate.presidio import Presidio
+from stemloop.data.curate.redact import Rules
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +53,10 @@ def test_a_pipeline_that_is_missing_or_knows_no_names_is_refused(curated, make, 
     spacy.blank("en").to_disk(tmp_path / "blank")
     with pytest.raises(sl.InputError, match="does not find people's names"):
         curated([make.chat("Hi", "Ok.")], presidio=str(tmp_path / "blank"))
+
+
+def test_a_worker_is_sent_only_the_pipelines_name_and_loads_it_once(pipeline):
+    sent = pickle.dumps(Rules(find_more=Presidio(pipeline)))
+    first, second = (pickle.loads(sent).find_more for _ in range(2))
+    assert len(sent) < 500 and first is second
+    assert [one.text for one in first(["My name is Maria Johnson."])] == ["Maria", "Johnson"]

@@ -1,7 +1,7 @@
 """Finding people's names and identity numbers with Presidio."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -32,7 +32,7 @@ class Presidio:
             ) from error
         if not {"PERSON", "PER"} & {x for labels in pipeline.pipe_labels.values() for x in labels}:
             raise InputError(f"the spaCy pipeline {model} does not find people's names")
-        self.language = pipeline.lang
+        self.model, self.language = model, pipeline.lang
         # Presidio's own loader would download a missing pipeline, and its e-mail recognizer a list
         # of domains. So it gets a loaded pipeline, and only the recognizers that are used.
         engine = presidio.nlp_engine.SpacyNlpEngine()
@@ -46,6 +46,10 @@ class Presidio:
         self.entities = ["PERSON", *(each.supported_entities[0] for each in own[1:])]
         self.analyzer = presidio.AnalyzerEngine(registry, engine, supported_languages=languages)
         self._find_again = lru_cache(256)(self._find)  # system prompts recur
+
+    def __reduce__(self) -> tuple[Callable[[str], "Presidio"], tuple[str]]:
+        """Only its name is sent to a worker process, which loads the pipeline once."""
+        return _loaded, (self.model,)
 
     def __call__(self, texts: Iterable[str]) -> Iterator[Found]:
         for text in texts:
@@ -66,3 +70,8 @@ class Presidio:
             parts = (part for part in _NAME_PART.findall(span) if part.lower() not in NOT_NAMES)
             found += [Found("name", part, part.lower()) for part in parts]
         return found
+
+
+@lru_cache(1)
+def _loaded(model: str) -> Presidio:
+    return Presidio(model)

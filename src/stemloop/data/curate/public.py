@@ -6,6 +6,9 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
 from operator import itemgetter
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
 
 from stemloop.data.curate.chats import Chat
 from stemloop.data.curate.owners import (
@@ -17,6 +20,7 @@ from stemloop.data.curate.owners import (
 )
 from stemloop.data.curate.private import Found, find_contacts
 from stemloop.data.curate.spool import encoded
+from stemloop.data.curate.wording import text_hash
 from stemloop.errors import InputError
 from stemloop.records import Json
 
@@ -29,8 +33,31 @@ SAMPLE = 1000  # the first rows, of which a fifth make a system prompt or a set 
 _SEPARATORS = str.maketrans("", "", " \t\r\n\xa0\u2009\u202f()./-\u2010\u2011\u2012\u2013")
 
 
+class Mention(NamedTuple):
+    """A contact in a system prompt or a reply."""
+
+    found: Found
+    vote: int  # 1 if given as the company's, -1 as a person's, or 0
+    conversation: int  # a hash, if the vote is 1
+    field: str = ""  # the words before it in a system prompt
+
+
+class Sighting(NamedTuple):
+    """What `Survey` needs to know of one row."""
+
+    where: str
+    preamble: tuple[int, ...]  # the hashes of its tools and its system prompt
+    mentions: list[Mention]
+
+
+def sighting_of(chat: Chat) -> Sighting:
+    """Needs no state, so that any process may do it."""
+    hashes = tuple(map(text_hash, preamble(chat))) if chat.messages else ()
+    return Sighting(chat.where, hashes, [*_in_prompt(chat), *_in_replies(chat)])
+
+
 class Survey:
-    """`see` every conversation, then ask for the results. Contacts are known by their value."""
+    """`add` every row in order, then ask for the results. Contacts are known by their value."""
 
     def __init__(self) -> None:
         self._seen: Counter[str] = Counter()  # rows whose system prompt or replies have it
@@ -43,21 +70,25 @@ class Survey:
         self._rows = 0
 
     def see(self, chat: Chat) -> None:
+        self.add(sighting_of(chat))
+
+    def add(self, row: Sighting) -> None:
         self._rows += 1
-        if self._rows <= SAMPLE and chat.messages:
-            self._preambles.update(map(hash, preamble(chat)))
-        if not (contacts := [*self._in_prompt(chat), *_in_replies(chat)]):
-            return
-        for value, found in {found.value: found for _, found, _ in contacts}.items():
+        if self._rows <= SAMPLE:
+            self._preambles.update(row.preamble)
+        for value, found in {one.found.value: one.found for one in row.mentions}.items():
             self._seen[value] += 1
             if self._seen[value] == MANY:
-                self._common[value] = found, chat.where
-        for i, found, vote in contacts:
-            if vote and found.value in self._common:
-                self._lead[found.value] += vote
-            given = self._given.get(found.value, ())
-            if vote > 0 and len(given) < MANY:
-                self._given[found.value] = tuple({*given, _conversation(chat, i)})
+                self._common[value] = found, row.where
+        for (_, _, value), vote, conversation, field in row.mentions:
+            if vote and value in self._common:
+                self._lead[value] += vote
+            if vote > 0 and len(given := self._given.get(value, ())) < MANY:
+                self._given[value] = tuple({*given, conversation})
+            if vote > 0 and field:
+                self._field_of.setdefault(value, field)
+                if len(self._fields[field]) < VARIED:
+                    self._fields[field].add(value)
 
     def public(self) -> list[str]:
         """The contacts that many conversations give as the company's."""
@@ -77,18 +108,6 @@ class Survey:
             if value not in public and not is_toll_free(found)
         ]
         return sorted(replaced, key=itemgetter("rows"), reverse=True)[:SHOWN]
-
-    def _in_prompt(self, chat: Chat) -> Iterator[tuple[int, Found, int]]:
-        """Like `_in_replies`. Each counts as given in answer to the first request."""
-        if not chat.messages or chat.messages[0]["role"] != "system":
-            return
-        for found, vote, field in _in_system(chat.messages[0]["content"][:MAX_PROMPT]):
-            if field and vote > 0:
-                self._field_of.setdefault(found.value, field)
-                if len(self._fields[field]) < VARIED:
-                    self._fields[field].add(found.value)
-            asked = next((i for i, m in enumerate(chat.messages) if m["role"] == "user"), 0)
-            yield asked + 1, found, vote
 
     def usual(self) -> frozenset[int]:
         """The hashes of the usual system prompts and tools."""
@@ -112,6 +131,16 @@ def values_of(contacts: Iterable[str]) -> frozenset[str]:
     return frozenset(values)
 
 
+def _in_prompt(chat: Chat) -> Iterator[Mention]:
+    """Each counts as given in answer to the first request."""
+    if not chat.messages or chat.messages[0]["role"] != "system":
+        return
+    if contacts := _in_system(chat.messages[0]["content"][:MAX_PROMPT]):
+        asked = next((i for i, m in enumerate(chat.messages) if m["role"] == "user"), 0)
+        conversation = _conversation(chat, asked + 1)
+        yield from (Mention(found, vote, conversation, field) for found, vote, field in contacts)
+
+
 @lru_cache(256)
 def _in_system(text: str) -> list[tuple[Found, int, str]]:
     """Each contact, its vote, and the words before it, unless they call it the company's."""
@@ -125,8 +154,7 @@ def _in_system(text: str) -> list[tuple[Found, int, str]]:
     return contacts
 
 
-def _in_replies(chat: Chat) -> Iterator[tuple[int, Found, int]]:
-    """Each contact's message, and its vote: 1 if given as the company's, -1 as a person's, or 0."""
+def _in_replies(chat: Chat) -> Iterator[Mention]:
     replies = ((i, m["content"]) for i, m in enumerate(chat.messages) if m["role"] == "assistant")
     contacts = ((i, text, found) for i, text in replies for found in _contacts(text))
     for i, text, found in islice(contacts, MAX_CONTACTS):
@@ -134,7 +162,8 @@ def _in_replies(chat: Chat) -> Iterator[tuple[int, Found, int]]:
         if "user" not in (sources := _sources(chat, i, found)):
             before, after = words_around(found, text)
             is_given = not sources or is_offered(found, before)
-            yield i, found, -1 if is_personal(found, before, after) else int(is_given)
+            vote = -1 if is_personal(found, before, after) else int(is_given)
+            yield Mention(found, vote, _conversation(chat, i) if vote > 0 else 0)
 
 
 def _contacts(text: str) -> list[Found]:
@@ -158,6 +187,8 @@ def _conversation(chat: Chat, i: int) -> int:
     fields = chat.extra | chat.meta
     for name in ("user", "user_id", "session", "session_id", "conversation_id"):
         if fields.get(name):
-            return hash(encoded(fields[name]))
-    goes_on = any(message["role"] == "user" for message in chat.messages[i:])
-    return hash(encoded(chat.messages[:i])) if goes_on else hash(chat.id or chat.where)
+            return xxh3_64_intdigest(encoded(fields[name]))
+    if not any(message["role"] == "user" for message in chat.messages[i:]):
+        return text_hash(chat.id or chat.where)
+    said = [(m["role"], m["content"], m.get("tool_calls")) for m in chat.messages[:i]]
+    return xxh3_64_intdigest(encoded(said))

@@ -25,6 +25,7 @@ from stemloop.data.curate.public import preamble
 from stemloop.data.curate.spool import decoded, encoded
 from stemloop.data.curate.stand_ins import StandIns, spelled
 from stemloop.data.curate.tables import find_in_columns
+from stemloop.data.curate.wording import text_hash
 from stemloop.store.originals import Swap
 
 FIELDS = ("messages", "meta", "extra", "raw", "detail", "id", "task_id", "cluster")
@@ -37,6 +38,8 @@ _find_again = lru_cache(256)(find)  # system prompts and tools recur
 
 @dataclass(frozen=True)
 class Rules:
+    """Small enough to send to another process."""
+
     public: frozenset[str] = frozenset()  # values that stay
     usual: frozenset[int] = frozenset()  # hashes of the system prompts and tools that many share
     find_more: Callable[[Iterable[str]], Iterable[Found]] | None = None
@@ -61,7 +64,7 @@ def redact(chat: Chat, rules: Rules = Rules()) -> Redacted:
     places = Occurrences(encoded({name: getattr(chat, name) for name in names}), found)
     try:
         masked = _masked(chat, places)
-        usual = [text for text in (tools, system) if hash(text) in rules.usual]
+        usual = [text for text in (tools, system) if text_hash(text) in rules.usual]
         stand_ins = _stand_ins(places, usual, staying, encoded([masked.id, masked.messages]))
         clean = _rebuilt(chat, places.filled(stand_ins))
     except ValueError:

@@ -4,11 +4,13 @@ import re
 import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from statistics import median_low
+from typing import NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from stemloop.records import Json
 
@@ -39,6 +41,11 @@ _SYMBOL = re.compile(
 _COLON = re.compile(r":\s|\uff1a")
 
 
+def text_hash(text: str, seed: int = 0) -> int:
+    """64 bits that, unlike `hash`, are the same in every process."""
+    return xxh3_64_intdigest(text.encode(errors="surrogatepass"), seed)
+
+
 def words(text: str) -> Words:
     if not text.isascii():
         text = re.sub("[\u2010-\u2027]", " ", text)  # curly quotes and dashes
@@ -64,32 +71,53 @@ def masked(text: Words) -> Words:
 
 def _turns(messages: Sequence[Json]) -> Iterator[tuple[int, int]]:
     """Each user message that follows a reply, with a hash of all before it but system prompts."""
+    last = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
     before, replied = 0, False
-    for i, message in enumerate(messages):
+    for i, message in enumerate(messages[: last + 1]):
         if message["role"] == "user" and replied:
             yield i, before
-        if message["role"] != "system":
+        if message["role"] != "system" and i < last:
             replied = replied or message["role"] == "assistant"
-            before = hash((before, message["content"], len(message.get("tool_calls", ()))))
+            before = text_hash(f"{len(message.get('tool_calls', ()))} {message['content']}", before)
 
 
 def _trigrams(text: Words) -> Iterator[int]:
     """Word i is in the trigrams i to i + 2."""
     padded = [b"", b"", *text, b"", b""]
-    return map(hash, zip(padded, padded[1:], padded[2:], strict=False))
+    return map(xxh3_64_intdigest, map(b" ".join, zip(padded, padded[1:], padded[2:], strict=False)))
 
 
 def _leads(text: str) -> Iterator[tuple[int, int]]:
     """Where each of the first colons ends, with a hash of the text up to there."""
     for colon in islice(_COLON.finditer(text), MAX_COLONS):
-        yield colon.end(), hash(text[: colon.start()])
+        yield colon.end(), text_hash(text[: colon.start()])
+
+
+class Requests(NamedTuple):
+    """What `Boilerplate` needs to know of a batch of conversations."""
+
+    steps: "array[int]"  # pairs of hashes: what came before, and what the user said next
+    texts: list[str]  # the different user messages, in order
+
+
+def requests_in(conversations: Iterable[Sequence[Json]]) -> Requests:
+    """Needs no state, so that any process may do it."""
+    steps, texts = array("Q"), list[str]()
+    for messages in conversations:
+        for i, before in _turns(messages):
+            steps.extend((before, text_hash(messages[i]["content"])))
+        texts += [message["content"] for message in messages if message["role"] == "user"]
+    return Requests(steps, list(dict.fromkeys(texts)))
 
 
 class Boilerplate:
-    """Learns few-shot turns and prompt templates: `see` every conversation, then `settle`."""
+    """Learns few-shot turns and prompt templates: `add` every batch in order, then `settle`.
+
+    Once settled it is small, and may be sent to another process.
+    """
 
     def __init__(self) -> None:
-        self._steps = array("q")  # pairs: what came before, and what the user said next
+        self._steps = array("Q")
         self._sampled: set[int] = set()
         self._passages: Counter[int] = Counter()
         self._room = SAMPLE_WORDS
@@ -99,26 +127,29 @@ class Boilerplate:
         self._template: dict[int, int] = {}  # how many messages hold each common trigram
 
     def see(self, messages: Sequence[Json]) -> None:
-        for i, before in _turns(messages):
-            self._steps.extend((before, hash(messages[i]["content"])))
-        for text in (message["content"] for message in messages if message["role"] == "user"):
-            if len(self._asked) < SAMPLE_REQUESTS and hash(text) not in self._asked:
-                self._asked.add(hash(text))
+        self.add(requests_in([messages]))
+
+    def add(self, batch: Requests) -> None:
+        self._steps += batch.steps
+        for text in batch.texts:
+            if len(self._asked) < SAMPLE_REQUESTS and (key := text_hash(text)) not in self._asked:
+                self._asked.add(key)
                 self._leads.update(lead for _, lead in _leads(text))
-            if self._room > 0 and len(text) > 150 and hash(text) not in self._sampled:
-                self._sampled.add(hash(text))
+            if self._room > 0 and len(text) > 150 and (key := text_hash(text)) not in self._sampled:
+                self._sampled.add(key)
                 self._passages.update(trigrams := set(_trigrams(words(text)[:5000])))
                 self._room -= len(trigrams)
 
     def settle(self) -> None:
-        steps = np.unique(np.array(self._steps, np.int64).reshape(-1, 2), axis=0)
+        steps = np.unique(np.array(self._steps, np.uint64).reshape(-1, 2), axis=0)
         before, counts = np.unique(steps[:, 0], return_counts=True)
         forks = counts > 1
         self._forks = dict(zip(before[forks].tolist(), counts[forks].tolist(), strict=True))
         needed = min(TEMPLATE_USES, max(SHARED_BY, len(self._asked) // 2 + 1))
         self._template = {key: n for key, n in self._passages.items() if n >= needed}
         self._leads = Counter({lead: n for lead, n in self._leads.items() if n >= needed})
-        self._steps, self._passages = array("q"), Counter()
+        self._steps, self._passages = array("Q"), Counter()
+        self._sampled, self._asked = set(), set()
 
     def stems(self, messages: Sequence[Json]) -> tuple[int, int]:
         """How many of the first messages many conversations share, and how many any other does."""

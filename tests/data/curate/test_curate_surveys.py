@@ -1,0 +1,55 @@
+"""What is learned from a whole file must not depend on which process read which row."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+from stemloop.data.curate.chats import Chat
+from stemloop.data.curate.public import Survey, preamble
+from stemloop.data.curate.wording import Boilerplate, requests_in, text_hash, words
+
+WORKER = """
+import pickle, sys
+from stemloop.data.curate.public import sighting_of
+from stemloop.data.curate.wording import requests_in
+batches = [
+    (requests_in(chat.messages for chat in batch), [sighting_of(chat) for chat in batch])
+    for batch in pickle.load(sys.stdin.buffer)
+]
+pickle.dump(batches, sys.stdout.buffer)
+"""
+
+
+def test_batches_that_another_process_read_add_up(make):
+    system = {"role": "system", "content": "Our hotline is (415) 555-0199."}
+    template = f"Translate this: {make.prose('template', 60)}"
+    rows = [
+        make.chat(system, "Example?", "Answer.", f"{template} {make.prose(n, 5)}", "Ok.", id=n)
+        for n in range(30)
+    ]
+    chats = [Chat(f"line {n}", row["messages"], meta={"user": n}) for n, row in enumerate(rows)]
+    sent = pickle.dumps([chats[at : at + 7] for at in range(0, 30, 7)])
+    env = os.environ | {"PYTHONHASHSEED": "12345"}
+    read = subprocess.check_output([sys.executable, "-c", WORKER], input=sent, env=env)
+
+    boilerplate, survey = Boilerplate(), Survey()
+    for requests, sightings in pickle.loads(read):
+        boilerplate.add(requests)
+        for sighting in sightings:
+            survey.add(sighting)
+    boilerplate.settle()
+    assert survey.public() == ["(415) 555-0199"]
+    assert survey.usual() == set(map(text_hash, preamble(chats[0])))
+
+    settled = pickle.dumps(boilerplate)
+    assert len(settled) < 2000
+    boilerplate, messages = pickle.loads(settled), chats[3].messages
+    assert boilerplate.stems(messages) == (3, 3)
+    assert boilerplate.lead(messages[3]["content"]) == "Translate this: "
+    assert boilerplate.requests(messages, 3) == {3: words(make.prose(3, 5))}
+
+
+def test_a_lone_surrogate_can_be_hashed(make):
+    messages = make.chat("Hi \ud83d", "Ok.", "So: \ud83d")["messages"]
+    assert len(requests_in([messages]).steps) == 2
