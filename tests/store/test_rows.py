@@ -9,10 +9,11 @@ import pytest
 from datasets import config as datasets_config
 from support import write_jsonl
 
+from stemloop.data.ingest.sources import batches
 from stemloop.envs.base import Env
 from stemloop.envs.loading import read_tasks
 from stemloop.errors import InputError
-from stemloop.store.rows import read_bytes, read_rows
+from stemloop.store.rows import read_bytes, read_records, read_rows
 
 ROWS = [
     {"prompt": "Héllo, you; there", "answer": "1", "topic": "a"},
@@ -31,6 +32,13 @@ SAVED = {
     "lines.json": JSONL.encode(),
     "list.json": json.dumps(ROWS, indent=1).encode(),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}).encode(),
+    "utf-32.jsonl": JSONL.encode("utf-32"),
+    "no-mark.jsonl": JSONL.encode("utf-16-le"),
+    "mac.jsonl": JSONL.replace("\n", "\r").encode(),
+    "rotated.jsonl.1": JSONL.encode(),
+    "pages.jsonl": "\n".join(json.dumps({"page": 1, "rows": [row]}) for row in ROWS).encode(),
+    "joined.json": "\n".join(json.dumps([row], indent=1) for row in ROWS).encode(),
+    "arrays.jsonl": "\n".join(json.dumps([row]) for row in ROWS).encode(),
     "plain.csv": CSV.encode(),
     "excel.csv": ("\ufeff" + SEMI + ";;\n").replace("\n", "\r\n").encode(),
     "declared.csv": ("sep=;\n" + SEMI).encode(),
@@ -54,6 +62,8 @@ def fields(source):
 def test_files_as_people_save_them(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name])
     assert fields(tmp_path / name) == ROWS
+    assert [record.value for record in read_records(str(tmp_path / name))] == ROWS
+    assert [record.value for batch in batches(str(tmp_path / name)) for record in batch] == ROWS
     assert [row.number for row in read_rows(str(tmp_path / name))] == [0, 1]
 
 
@@ -77,7 +87,10 @@ BAD = {
     "scalar.jsonl": (b'{"prompt": "a"}\n7\n', "line 2: a row must be an object"),
     "latin.jsonl": (b'{"prompt": "a"}\n{"prompt": "\xe9"}', "line 2: not UTF-8"),
     "deep.jsonl": (b'{"a":' * 70 + b"1" + b"}" * 70, "line 1: nested more than 64"),
-    "deeper.jsonl": (b"[" * 10**6, "line 1: a value is too deep"),
+    "deeper.jsonl": (b"[" * 10**6, "item 1: a value is too deep"),
+    "list.json": (b'[\n{"prompt": "a"},\n{"prompt" "b"}]', "item 2: .* line 3, column 11"),
+    "header.csv": (b"prompt,r\xe9ponse\na,b\n", "line 1: not UTF-8"),
+    "latin.csv": (b"prompt,answer\na,b\ncaf\xe9,c\n", "line 3: not UTF-8"),
     "empty.jsonl": (b"\n\n", "has no rows"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "can't read"),
     "wide.csv": (b"prompt,answer\na,1\nb,2\nc, d,3\n", "line 4: 3 cells under 2 headings"),
@@ -101,6 +114,23 @@ def test_a_bad_file_is_named_with_its_line_and_cause(tmp_path, name):
     with pytest.raises(InputError, match=message) as caught:
         read_tasks(Env(), str(tmp_path / name))
     assert name in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"question": "Which is larger?", "data": [{"n": 1}, {"n": 2}]}],
+        [{"ask": "Sum these", "data": [1, 2]}],
+        [{"ask": "Which?", "rows": [{"n": 1}]}, {"ask": "And now?", "rows": [{"n": 2}]}],
+    ],
+)
+def test_a_rows_own_list_is_no_wrapper(tmp_path, rows):
+    assert fields(write_jsonl(tmp_path / "t.jsonl", rows)) == rows
+
+
+def test_a_log_with_tabs_is_no_table(tmp_path):
+    (tmp_path / "log.txt").write_text("09:00\tstarted\n" + JSONL)
+    assert [record.value for record in read_records(str(tmp_path / "log.txt"))] == [None, *ROWS]
 
 
 def test_the_size_limit_holds_after_unpacking(tmp_path):

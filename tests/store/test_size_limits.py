@@ -48,8 +48,7 @@ def test_a_log_that_repeats_its_prompt_is_no_bomb(tmp_path, monkeypatch):
     assert len(rows.read_rows(str(tmp_path / "log.jsonl.gz"))) == 500
 
 
-def test_a_file_past_the_limit_is_never_held_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "IN_MEMORY", 2**20)
+def test_a_file_past_the_limit_is_never_held_whole(tmp_path):
     (tmp_path / "a.gz").write_bytes(gzip.compress(b"a" * 2**24))
     assert peak_of_refusal(lambda: rows.read_bytes(tmp_path / "a.gz", 15 * 2**20), "15 MB") < 2**23
 

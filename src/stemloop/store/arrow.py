@@ -7,22 +7,22 @@ from itertools import accumulate
 from typing import Any
 
 from stemloop.errors import InputError, first_line, require, unknown
+from stemloop.store.stream import Record
 
 ROWS_AT_ONCE = 32
 
 
-def parquet_rows(source: str, content: bytes, limit: int) -> Iterator[tuple[str, Any]]:
+def parquet_rows(source: str, content: bytes, limit: int) -> Iterator[Record]:
     """`limit` is on the bytes of the unpacked table."""
     parquet = require("pyarrow.parquet", "data", "reading Parquet")
     try:
         if _unpacks_past(parquet.ParquetFile(io.BytesIO(content)), limit):
             raise InputError(f"{source} holds more than {limit // 2**20} MB, the limit; split it")
         table = parquet.read_table(io.BytesIO(content))
+        rows = table.to_pylist()
     except (OSError, ValueError) as error:
         raise InputError(f"{source} is not valid Parquet: {first_line(error)}") from error
-    types = {field.name: field.type for field in table.schema}
-    for number, row in enumerate(table.to_pylist(), 1):
-        yield f"row {number}", {key: _unpadded(value, types[key]) for key, value in row.items()}
+    return _records(source, rows, table.schema)
 
 
 def _unpacks_past(file: Any, limit: int) -> bool:
@@ -34,7 +34,7 @@ def _unpacks_past(file: Any, limit: int) -> bool:
     return any(total > limit for total in accumulate(sizes))
 
 
-def hub_rows(source: str) -> Iterator[tuple[str, Any]]:
+def hub_rows(source: str) -> Iterator[Record]:
     """`source` is hf:NAME[,config=C][,split=S][,limit=N]."""
     datasets = require("datasets", "data", "reading hf: data sets")
     name, *pairs = source.removeprefix("hf:").split(",")
@@ -56,9 +56,14 @@ def hub_rows(source: str) -> Iterator[tuple[str, Any]]:
         rows = list(table.take(int(options["limit"])) if "limit" in options else table)
     except Exception as error:  # datasets raises many kinds, with no common base
         raise InputError(f"can't load {source}: {first_line(error)}") from error
-    types = {f.name: f.type for f in table.features.arrow_schema} if table.features else {}
+    return _records(source, rows, table.features.arrow_schema if table.features else ())
+
+
+def _records(source: str, rows: list[Any], schema: Any) -> Iterator[Record]:
+    types = {field.name: field.type for field in schema}
     for number, row in enumerate(rows, 1):
-        yield f"row {number}", {key: _unpadded(value, types.get(key)) for key, value in row.items()}
+        fields = {key: _unpadded(value, types.get(key)) for key, value in row.items()}
+        yield Record(f"{source}, row {number}", fields)
 
 
 def _unpadded(value: Any, kind: Any) -> Any:

@@ -10,12 +10,12 @@ from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 
-import orjson
 from filelock import FileLock, Timeout
 
 from stemloop.errors import InputError
 from stemloop.records import Json
 from stemloop.store import files
+from stemloop.store.json_text import loads
 
 Inputs = Iterable[str | Path | None]  # those that are not files or folders are passed over
 IsOurs = Callable[[Path], bool]
@@ -130,7 +130,7 @@ def every_row(test: Callable[[Json], object]) -> IsOurs:
 
     def is_ours(path: Path) -> bool:
         with suppress(ValueError, TypeError, LookupError), path.open("rb") as file:
-            return all(test(dict(orjson.loads(line))) for line in file)
+            return all(test(dict(loads(line))) for line in file)
         return False
 
     return is_ours

@@ -1,25 +1,29 @@
 """Reading users' data files into rows that remember where they came from."""
 
-import json
+import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from tempfile import SpooledTemporaryFile
 from typing import Any
 
 from stemloop.chat.calls import depth
 from stemloop.errors import InputError
 from stemloop.records import Json
-from stemloop.store import arrow
-from stemloop.store.stream import finite, opened, reading
+from stemloop.store import arrow, stream
+from stemloop.store.stream import Batch, Record, in_batches, name_of, opened, reading, text_of
 from stemloop.store.tables import Table, plain_name
+from stemloop.store.wrappers import rows_in
 
 MAX_FILE_BYTES = 2**30
-IN_MEMORY = 2**26
 MAX_DEPTH = 64
 TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+UNSUPPORTED = {".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".npy", ".arrow", ".feather"}
+UNSUPPORTED |= {".zip", ".tar", ".tgz", ".zst", ".bz2", ".xz", ".sqlite", ".db"}
+
+Parser = Callable[[io.BufferedReader, str, int | None], Iterator[Batch]]
 
 
 @dataclass(frozen=True)
@@ -50,109 +54,94 @@ class Row:
 
 
 def read_rows(source: str) -> list[Row]:
+    """All the rows of a source, which is refused if any record is broken."""
+    if source == "-":
+        raise InputError("this command can't read standard input; name a file")
     rows: list[Row] = []
-    records = _records(source)
-    delimiter = records.delimiter if isinstance(records, Table) else None
-    for place, fields in records:
-        where = f"{source}, {place}"
+    for record in chain.from_iterable(read_batches(source, limit=MAX_FILE_BYTES)):
+        where, fields = record.where, record.value
+        if record.error:
+            raise InputError(f"{where}: {record.error}")
         if not isinstance(fields, dict):
             raise InputError(f"{where}: a row must be an object, not {type(fields).__name__}")
         if depth(fields) > MAX_DEPTH:
             raise InputError(f"{where}: nested more than {MAX_DEPTH} levels deep")
         # {"reply": ""} is an empty reply, but a row of empty cells is a blank row.
         if list(fields.values()) == [""] or any(v not in (None, "") for v in fields.values()):
-            rows.append(Row(len(rows), where, fields, delimiter))
+            rows.append(Row(len(rows), where, fields, record.delimiter))
     if not rows:
         raise InputError(f"{source} has no rows")
     return rows
 
 
-def _records(source: str) -> Iterable[tuple[str, Any]]:
-    if source.startswith("hf:"):
-        return arrow.hub_rows(source)
-    path = Path(source).expanduser()
+def read_records(source: str) -> Iterator[Record]:
+    """The records of a file, an hf: data set or "-". A broken one comes with its error."""
+    return chain.from_iterable(read_batches(source))
+
+
+def read_batches(
+    source: str, *, limit: int | None = None, parse: Parser = stream.json_batches
+) -> Iterator[Batch]:
+    """The same records in batches, for other processes to iterate, which is what parses JSONL.
+
+    `parse` reads whatever is not a table. `limit` is on such a file's bytes, and replaces the
+    limit on one record.
+    """
+    path, name = Path(source).expanduser(), name_of(source)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if path.is_dir():
-        raise InputError(f"{source} is a folder; name a file, or hf:{source} for a data set")
-    if suffix == ".parquet":
-        return arrow.parquet_rows(source, read_bytes(path), MAX_FILE_BYTES)
-    text = read_text(path) if suffix in TEXT_FORMATS or suffix in ("", ".txt") else None
-    if text is None:
-        raise InputError(f"{source}: can't read {suffix} files; use JSONL, JSON, CSV or Parquet")
-    is_unicode_text = suffix == ".txt" and re.match(r"[^\s{\[][^\n]*\t|\t\w", text)  # Excel's
-    is_table = suffix in (".csv", ".tsv") or is_unicode_text
-    return Table(source, text) if is_table else _json(source, text)
+    if source.startswith("hf:"):
+        yield from in_batches(arrow.hub_rows(source))
+    elif path.is_dir():
+        raise InputError(f"{name} is a folder; name a file, or hf:{name} for a data set")
+    elif suffix in UNSUPPORTED:
+        raise InputError(f"{name}: can't read {suffix} files; use JSONL, JSON, CSV or Parquet")
+    elif suffix == ".parquet":
+        yield from in_batches(arrow.parquet_rows(name, read_bytes(path), MAX_FILE_BYTES))
+    elif suffix in (".csv", ".tsv") or (suffix == ".txt" and _is_tab_separated(path)):
+        yield from in_batches(Table(name, _text(path, MAX_FILE_BYTES)))
+    else:
+        with _measured(path, limit) if limit else opened(source) as file:
+            yield from parse(file, name, limit)
+
+
+def _is_tab_separated(path: Path) -> bool:
+    """Excel saves "Unicode text" as .txt, which is also a name for JSONL and logs."""
+    if not path.is_file():
+        return False
+    with reading(str(path)), opened(str(path)) as file, text_of(file) as text:
+        head = text.read(2**16)
+    return bool(re.match(r"[^\s{\[][^\n]*\t|\t\w", head)) and not re.search(r'\n\{"\w.*\}\n', head)
+
+
+@contextmanager
+def _measured(path: Path, limit: int) -> Iterator[io.BufferedReader]:
+    """Refuses a file past the limit before any of it is held. A pipe can be read only once."""
+    with reading(str(path)):
+        if path.is_file():
+            with opened(str(path), limit) as file:
+                while file.read(2**20):
+                    pass
+        with opened(str(path), limit) as file:
+            yield file
 
 
 def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
-    """Unzipped if need be. The bytes wait on disk until it is known that they are few enough."""
-    too_big = InputError(f"{path} holds more than {limit // 2**20} MB, the limit; split it")
-    with reading(str(path)):
-        if path.stat().st_size > limit:
-            raise too_big
-        with opened(str(path.absolute())) as stream, SpooledTemporaryFile(IN_MEMORY) as content:
-            while chunk := stream.read(2**20):
-                if content.write(chunk) and content.tell() > limit:
-                    raise too_big
-            content.seek(0)
-            return content.read()
+    with _measured(path, limit) as file:
+        return file.read()
+
+
+def _text(path: Path, limit: int) -> str:
+    with _measured(path, limit) as file, text_of(file) as text:
+        return text.read()
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
-    content = read_bytes(path, limit)
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _json(source: str, text: str) -> Iterator[tuple[str, Any]]:
-    """Objects one after another, a list of them, or one object that wraps such a list."""
-    values = list(_json_values(source, text))
-    if len(values) == 1:
-        whole = unwrapped(values[0][1])
-        if isinstance(whole, list):
-            values = [(f"item {i}", item) for i, item in enumerate(whole, 1)]
-    return iter(values)
+    if bad := stream.BAD_BYTE.search(text := _text(path, limit)):
+        line = text.count("\n", 0, bad.start()) + 1
+        raise InputError(f"{path}, line {line}: {stream.NOT_UTF8}")
+    return text
 
 
 def unwrapped(value: Any) -> Any:
-    """The rows of an object that only wraps a list of them, or else the value itself."""
-    if isinstance(value, dict) and (rows := _frame(value)):
-        return rows
-    if not isinstance(value, dict) or {"prompt", "messages"} & set(value):
-        return value
-    inner = next((value[key] for key in ("data", "rows", "tasks") if key in value), None)
-    return inner if isinstance(inner, list) else value
-
-
-def _frame(columns: Json) -> list[Json]:
-    """The rows of what pandas' `to_json` writes by default: each column's cells by row number."""
-    index = next(iter(columns.values()), None)
-    if not isinstance(index, dict) or not all(map(str.isdigit, index)):
-        return []
-    if not all(isinstance(own, dict) and own.keys() == index.keys() for own in columns.values()):
-        return []
-    return [{name: own[number] for name, own in columns.items()} for number in index]
-
-
-def _json_values(source: str, text: str) -> Iterator[tuple[str, Any]]:
-    # NaN is how pandas writes a missing value.
-    decoder = json.JSONDecoder(parse_constant=lambda _: None, parse_float=finite)
-    content = re.compile(r"[^\s\ufeff\x1a]")
-    line, counted, end = 1, 0, 0
-    while found := content.search(text, end):
-        line += text.count("\n", counted, found.start())
-        counted = found.start()
-        try:
-            value, end = decoder.raw_decode(text, counted)
-        except json.JSONDecodeError as error:
-            # A line that is cut short fails only where the next one starts.
-            cut = error.colno == 1 and error.lineno == line + 1
-            at = f"line {line}" if cut else f"line {error.lineno}, column {error.colno}"
-            raise InputError(f"{source}, {at}: not valid JSON: {error.msg}") from error
-        except (RecursionError, ValueError) as error:
-            raise InputError(f"{source}, line {line}: a value is too deep or too long") from error
-        yield f"line {line}", value
+    """The readers unwrap rows themselves. This goes once curate stops calling it."""
+    return rows_in(value, whole_file=False) or value

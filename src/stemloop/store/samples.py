@@ -1,13 +1,11 @@
 """Reading a run's rollouts, and picking a few to show."""
 
-import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import orjson
-
 from stemloop.errors import check_version
 from stemloop.records import TRACE_FORMAT, Json
+from stemloop.store.json_text import loads
 
 PHASES = ("train", "eval")
 SHAPE = {"messages": list, "turns": list, "start": int, "scores": dict, "meta": dict}
@@ -35,12 +33,9 @@ def rollouts(file: Path, note: Callable[[str], object] = lambda _: None) -> Iter
 
 def _trace(line: bytes) -> Json | None:
     try:
-        row = orjson.loads(line)
-    except orjson.JSONDecodeError:
-        try:
-            row = json.loads(line)  # orjson refuses the lone surrogates that a reply may hold
-        except (ValueError, RecursionError):
-            return None
+        row = loads(line)
+    except ValueError:
+        return None
     whole = isinstance(row, dict) and all(isinstance(row.get(k), t) for k, t in SHAPE.items())
     return row if whole else None
 

@@ -1,12 +1,14 @@
 import gzip
 import io
 import json
+import pickle
 import random
 
 import pytest
 
 from stemloop.errors import InputError
 from stemloop.store import stream
+from stemloop.store.rows import read_batches
 
 ROWS = [{"n": i, "text": 'é😀 "q" \\ ],{' * i, "list": [{"a": 1.5}, None]} for i in range(5)]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -78,7 +80,7 @@ def test_a_broken_item_costs_only_itself(read):
 def test_what_loggers_write_beyond_json_is_read(read):
     deepest = '{"a":' * 128 + "1" + "}" * 128
     found = read('{"a": NaN, "b": "\\ud83d"}\n' + deepest)
-    assert read('{"id": 123456789012345678901}')[0].value == {"id": "123456789012345678901"}
+    assert read('{"id": 123456789012345678901}')[0].value == {"id": 123456789012345678901}
     assert [record.value for record in found] == [{"a": None, "b": "\ufffd"}, json.loads(deepest)]
     assert [record.value for record in read("[1]\n[2]\n")] == [[1], [2]]
 
@@ -88,3 +90,42 @@ def test_an_unreadable_file_is_named(read, tmp_path):
         list(stream.records(str(tmp_path / "absent")))
     with pytest.raises(InputError, match="can't read"):
         read(FORMS["gzip"][:-20])
+
+
+def test_a_gzip_file_that_breaks_off_gives_what_it_has(tmp_path):
+    packed = gzip.compress(LINES.encode(), compresslevel=0)
+    (tmp_path / "f").write_bytes(packed[:-20])
+    found = []
+    with pytest.raises(InputError, match="can't read"):
+        found.extend(record.value for record in stream.records(str(tmp_path / "f")))
+    assert found == [*ROWS[:-1], None]
+
+
+def batches_of(content):
+    return list(stream.json_batches(io.BufferedReader(io.BytesIO(content)), "f"))
+
+
+def test_batches_agree_with_one_pass_over_the_whole_text(monkeypatch):
+    pieces = [*LINES.splitlines(), "", "INFO {started}", '{"a": "cut}', '{"a": {"b": 1}', '{"a": [']
+    pieces += [json.dumps(ROWS[1], indent=2), json.dumps(ROWS, indent=0), "{", "}", '{"a": 1},']
+    pieces += ['{"a": 1} {"b" 2}', '{"a": "\udce9"}', '{"data": [{"prompt": "a"}]}', ', "c": 2}']
+    rng = random.Random(0)
+    for _ in range(200):
+        text = LINES + "\n".join(rng.choices(pieces, k=20))
+        whole = list(stream._Block("f", 10**6, 1, text))
+        monkeypatch.setattr(stream, "CHUNK", rng.randrange(1, 400))
+        sent = pickle.loads(pickle.dumps(batches_of(text.encode(errors="surrogateescape"))))
+        assert [record for batch in sent for record in batch] == whole
+
+
+@pytest.mark.parametrize("form", ["lines", "windows", "utf-16", "gzip", "pretty documents"])
+def test_the_parsing_is_left_to_whoever_iterates_a_batch(form, tmp_path, monkeypatch):
+    pack = {"gzip": gzip.compress, "utf-16": lambda content: content.decode().encode("utf-16")}
+    content = pack[form](LINES.encode() * 200) if form in pack else (FORMS[form] + b"\n") * 200
+    (tmp_path / "f").write_bytes(content)
+    parsed = []
+    monkeypatch.setattr(stream, "CHUNK", 2**13)
+    monkeypatch.setattr(stream, "loads", lambda text: parsed.append(text) or json.loads(text))
+    batches = list(read_batches(str(tmp_path / "f")))
+    assert len(parsed) < 5 < len(batches)
+    assert [record.value for batch in batches for record in batch] == ROWS * 200

@@ -1,21 +1,26 @@
 """The files that sources name, and the records in each."""
 
+import io
+import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
+
+import orjson
 
 from stemloop.data.ingest import otlp
 from stemloop.errors import InputError
 from stemloop.store import stream
-from stemloop.store.rows import read_rows
-from stemloop.store.stream import Record
+from stemloop.store.json_text import dumps
+from stemloop.store.rows import read_batches
+from stemloop.store.stream import Batch, Record
 
 log = logging.getLogger("stemloop")
 
-TABLES = {".csv", ".tsv", ".parquet"}
-SUFFIXES = TABLES | {".json", ".jsonl", ".ndjson", ".log", ".pb", ".binpb", ".bin", ".otlp"}
-SUFFIXES |= {".protobuf", ".proto"}
+SUFFIXES = {".json", ".jsonl", ".ndjson", ".log", ".csv", ".tsv", ".parquet"}
+SUFFIXES |= {".pb", ".binpb", ".bin", ".otlp", ".protobuf", ".proto"}
 SET_ASIDE = ".set-aside.jsonl"
 
 
@@ -60,20 +65,33 @@ def _below(folder: Path, out: Path) -> list[Path]:
 
 
 def read(source: str) -> Iterator[Record]:
+    """`batches`, with long integers as text. This goes once ingest stops using orjson."""
+    for record in chain.from_iterable(batches(source)):
+        try:
+            orjson.dumps(record.value, default=str)
+            yield record
+        except orjson.JSONEncodeError:
+            yield Record(record.where, json.loads(dumps(record.value), parse_int=_whole))
+
+
+def _whole(text: str) -> int | str:
+    return number if -(2**63) <= (number := int(text)) < 2**64 else text
+
+
+def batches(source: str) -> Iterator[Batch]:
     """A file that breaks off gives what it has, and then a record of the break."""
-    name = stream.name_of(source)
     try:
-        if Path(source.lower().removesuffix(".gz")).suffix in TABLES:
-            yield from (Record(row.where, row.fields) for row in read_rows(source))
-            return
-        with stream.opened(source) as file:
-            if otlp.is_protobuf(file.peek(1024)):
-                with stream.reading(name):
-                    yield from otlp.protobuf_records(file, name)
-            else:
-                yield from stream.records_in(file, name)
+        yield from read_batches(source, parse=_protobuf_or_json)
     except InputError as error:
         if isinstance(error.__cause__, ImportError):
             raise
         log.warning("set aside, from where it breaks off: %s", error)
-        yield Record(name, error=str(error))
+        yield [Record(stream.name_of(source), error=str(error))]
+
+
+def _protobuf_or_json(file: io.BufferedReader, name: str, limit: int | None) -> Iterator[Batch]:
+    with stream.reading(name):
+        if otlp.is_protobuf(file.peek(1024)):
+            yield from ([export] for export in otlp.protobuf_records(file, name))
+        else:
+            yield from stream.json_batches(file, name, limit)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-import orjson
-
 from stemloop.errors import InputError
 from stemloop.records import Json
 from stemloop.store import stream
+from stemloop.store.json_text import dumps, is_deeper, loads
+from stemloop.store.rows import read_text
 from stemloop.store.runs import KINDS
 from stemloop.store.secrets import redact, scrub
 
@@ -52,10 +52,7 @@ def cached(
 
 def without_secrets(value: Any) -> Any:
     """One look at the whole is much quicker than one at each string."""
-    try:
-        text = orjson.dumps(value).decode()
-    except orjson.JSONEncodeError:
-        return redact(value)
+    text = dumps(value).decode()
     return value if scrub(text) == text else redact(value)
 
 
@@ -63,10 +60,11 @@ def without_secrets(value: Any) -> Any:
 def read_object(path: Path) -> Json:
     """Empty if the file is missing or holds no object."""
     try:
-        first = next(stream.records(str(path)), None) if path.is_file() else None
-    except InputError:
+        value = loads(read_text(path, stream.MAX_RECORD_CHARS)) if path.is_file() else None
+    except (InputError, ValueError):
         return {}
-    return redact(first.value) if first and isinstance(first.value, dict) else {}
+    is_sound = isinstance(value, dict) and not is_deeper(value, stream.MAX_DEPTH)
+    return redact(value) if is_sound else {}
 
 
 @dataclass

@@ -8,13 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import orjson
 import psutil
 
 from stemloop.errors import InputError, version_fault
 from stemloop.evals.health import Finding, check
 from stemloop.records import Json
 from stemloop.store.files import to_json
+from stemloop.store.json_text import loads
 from stemloop.store.runs import KINDS, RUN_FORMAT
 from stemloop.store.samples import PHASES
 from stemloop.store.secrets import redact
@@ -147,8 +147,8 @@ def _metrics(file: Path) -> tuple[list[Json], list[str], bool]:
     rows, damaged = [], []
     for number, line in enumerate(lines, 1):
         row: Any = None
-        with suppress(orjson.JSONDecodeError):
-            row = orjson.loads(line)
+        with suppress(ValueError):
+            row = loads(line)
         if _is_sound(row):
             rows.append(row)
         elif line.strip():
