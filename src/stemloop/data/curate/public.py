@@ -155,8 +155,7 @@ def _in_system(text: str) -> list[tuple[Found, int, str]]:
 
 
 def _in_replies(chat: Chat) -> Iterator[Mention]:
-    replies = ((i, m["content"]) for i, m in enumerate(chat.messages) if m["role"] == "assistant")
-    contacts = ((i, text, found) for i, text in replies for found in _contacts(text))
+    contacts = ((i, text, found) for i, text in _replies(chat) for found in _contacts(text))
     for i, text, found in islice(contacts, MAX_CONTACTS):
         # A customer's address is in many replies too, but comes from the user or from a record.
         if "user" not in (sources := _sources(chat, i, found)):
@@ -164,6 +163,15 @@ def _in_replies(chat: Chat) -> Iterator[Mention]:
             is_given = not sources or is_offered(found, before)
             vote = -1 if is_personal(found, before, after) else int(is_given)
             yield Mention(found, vote, _conversation(chat, i) if vote > 0 else 0)
+
+
+def _replies(chat: Chat) -> Iterator[tuple[int, str]]:
+    """Corrections too: the company's right number may be just what a reply got wrong."""
+    for i, message in enumerate(chat.messages):
+        if message["role"] == "assistant":
+            yield i, message["content"]
+            if correction := message.get("meta", {}).get("correction"):
+                yield i, correction["content"]
 
 
 def _contacts(text: str) -> list[Found]:

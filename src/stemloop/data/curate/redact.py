@@ -15,8 +15,10 @@ from functools import lru_cache
 from random import Random
 from typing import Any, NamedTuple
 
+from stemloop.chat.messages import call_message
 from stemloop.data.curate.chats import Chat
 from stemloop.data.curate.checks import call_fault
+from stemloop.data.curate.message_meta import MessageMeta
 from stemloop.data.curate.occurrences import Occurrences
 from stemloop.data.curate.owners import is_toll_free
 from stemloop.data.curate.parts import PARTS, find_parts
@@ -26,12 +28,14 @@ from stemloop.data.curate.spool import decoded, encoded
 from stemloop.data.curate.stand_ins import StandIns, spelled
 from stemloop.data.curate.tables import find_in_columns
 from stemloop.data.curate.wording import text_hash
+from stemloop.records import Json
 from stemloop.store.originals import Swap
 
 FIELDS = ("messages", "meta", "extra", "raw", "detail", "id", "task_id", "cluster")
 MAX_VALUES = 2000  # each is looked for in all of its row
 DRAWS = 20
-_CONTENT_HASH = re.compile(r"[0-9a-f]{24}(~\d+)?")
+UNMISTAKABLE = 9  # characters, from which a value is in no id or model's name by chance
+_CONTENT_HASH = re.compile(r"[0-9a-f]{24}(~\d+)?((:\d+)?/corrected)?")
 
 _find_again = lru_cache(256)(find)  # system prompts and tools recur
 
@@ -47,28 +51,33 @@ class Rules:
 
 class Redacted(NamedTuple):
     chat: Chat  # with stand-ins
-    masked: Chat  # with [EMAIL_1] and the like, for comparing chats
+    masked: Chat  # for comparing chats: with [EMAIL_1], and without a turn's id, usage and latency
     counts: Counter[str]  # of values, by kind
 
 
 def redact(chat: Chat, rules: Rules = Rules()) -> Redacted:
     tools, system = preamble(chat)
-    if not (found := _find(chat, tools, rules)):
-        return Redacted(chat, chat, Counter())
+    metas = MessageMeta(chat.messages)
+    if not (found := _find(chat, metas, tools, rules)):
+        view = replace(chat, messages=metas.comparable(metas.messages, metas.notes))
+        return Redacted(chat, view if metas.notes else chat, Counter())
     if len({one.value for one in found}) > MAX_VALUES:
         return _emptied(chat, f"it holds more than {MAX_VALUES} private values, the limit")
     staying = _staying(chat, found, rules)
     private = {x.value: x.kind for x in found if x.value not in staying and x.kind not in PARTS}
     chat = _without_content_hashes(chat) if private else chat
     names = (*FIELDS, "tools") if _find_again(tools) else FIELDS
-    places = Occurrences(encoded({name: getattr(chat, name) for name in names}), found)
+    fields = {name: getattr(chat, name) for name in names} | {"messages": metas.messages}
+    places = Occurrences(encoded([fields, metas.notes]), found)
     try:
-        masked = _masked(chat, places)
+        masked, masked_notes = _masked(chat, places)
         usual = [text for text in (tools, system) if text_hash(text) in rules.usual]
         stand_ins = _stand_ins(places, usual, staying, encoded([masked.id, masked.messages]))
-        clean = _rebuilt(chat, places.filled(stand_ins))
+        clean, notes = _rebuilt(chat, places.filled(stand_ins))
     except ValueError:
         return _emptied(chat, "a private value can't be replaced without breaking its JSON")
+    masked.messages = metas.comparable(masked.messages, masked_notes)
+    clean.messages = metas.restored(clean.messages, notes, _renamed(metas.names(), stand_ins))
     clean.originals = chat.originals + [
         (one.kind, new, one.text) for one, new in stand_ins.items() if new != one.text
     ]
@@ -92,34 +101,64 @@ def _staying(chat: Chat, found: list[Found], rules: Rules) -> set[str]:
     return values
 
 
-def _find(chat: Chat, tools: str, rules: Rules) -> list[Found]:
-    """Each spelling once. A number that is private anywhere in the chat is so everywhere."""
-    head = chat.messages[0]["content"] if chat.messages else ""
-    first = [{**message, "content": ""} for message in chat.messages[:1]]
-    rest = [first, chat.messages[1:], *(getattr(chat, name) for name in FIELDS[1:])]
+def _find(chat: Chat, metas: MessageMeta, tools: str, rules: Rules) -> list[Found]:
+    """Each spelling once. A number that is private anywhere in the chat is so everywhere.
+
+    What only a message's meta holds comes last, so that it changes no other value's stand-in.
+    """
+    messages, notes = metas.messages, [own for own in metas.notes if own]
+    head = messages[0]["content"] if messages else ""
+    first = [{**message, "content": ""} for message in messages[:1]]
+    rest = [first, messages[1:], *(getattr(chat, name) for name in FIELDS[1:])]
+    noted = encoded(notes).decode() if notes else ""
     found = [
         *(_find_again if len(head) < 2**16 else find)(head),
         *find(text := encoded(rest).decode()),
         *_find_again(tools),
-        *find_answers(chat.messages),
+        *find_answers(messages),
     ]
-    if unsure := {one.text for one in found if not one.kind}:
-        contents = (message["content"] for message in chat.messages)
-        for own in _texts([each for each in contents if "\n" in each or "\\n" in each]):
-            if len(unsure) > 20 or any(number in own for number in unsure):
-                found += find_in_columns(own)
-    kinds = {one.value: one.kind for one in found if one.kind}
+    late = find(noted) if noted else []
+    if unsure := {one.text for one in found + late if not one.kind}:
+        contents = (message["content"] for message in messages)
+        found += _in_tables([each for each in contents if "\n" in each or "\\n" in each], unsure)
+        late += _in_tables(notes, unsure) if "\\n" in noted else []
+    late += _in_names(metas.names())
+    kinds = {one.value: one.kind for one in late + found if one.kind}
     if rules.find_more:
-        more = list(rules.find_more(_texts([chat.messages, chat.info, chat.raw, chat.meta])))
-        known = {one.text for one in found if one.value in kinds}
-        found += [one for one in more if one.text not in known]
-        kinds = {one.value: one.kind for one in more} | kinds
+        known = {one.text for one in found + late if one.value in kinds}
+        for own, texts in ((found, [messages, chat.info, chat.raw, chat.meta]), (late, notes)):
+            more = list(rules.find_more(_texts(texts)))
+            own += [one for one in more if one.text not in known]
+            kinds = {one.value: one.kind for one in more} | kinds
+    found += late
     private = {x.text: Found(kinds[x.value], x.text, x.value) for x in found if x.value in kinds}
     if len(kinds) <= MAX_VALUES:
         unknown = [one for one in found if one.value not in kinds]
-        for part in find_parts(list(private.values()), unknown, head + text):
+        for part in find_parts(list(private.values()), unknown, head + text + noted):
             private.setdefault(part.text, part)
     return list(private.values())
+
+
+def _in_tables(values: list[Any], numbers: set[str]) -> Iterator[Found]:
+    for text in _texts(values):
+        if len(numbers) > 20 or any(number in text for number in numbers):
+            yield from find_in_columns(text)
+
+
+def _in_names(names: list[str]) -> list[Found]:
+    """An id may have the layout of any number, so only a + marks one as a phone's."""
+    found = find("\n".join(names)) if names else ()
+    return [one for one in found if one.kind in ("email", "key") or one.text[0] == "+"]
+
+
+def _renamed(names: list[str], stand_ins: dict[Found, str]) -> dict[str, str]:
+    """The ids and models' names that hold a private value, each with that replaced."""
+    renamed: dict[str, str] = {}
+    for one in sorted(stand_ins, key=lambda one: -len(one.text)) if names else ():
+        if one.kind == "email" or (one.kind != "name" and len(one.text) >= UNMISTAKABLE):
+            for name in (name for name in set(names) if one.text in name):
+                renamed[name] = renamed.get(name, name).replace(one.text, stand_ins[one])
+    return renamed
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -127,7 +166,8 @@ def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, dict):
         structure = ("role", "id", "type", "tool_call_id", "source", "format", "model")
         own = {key: item for key, item in value.items() if key not in structure}
-        yield from _texts(own["arguments"] if "arguments" in own else list(own.values()))
+        is_call = own.keys() == {"name", "arguments"}
+        yield from _texts(own["arguments"] if is_call else list(own.values()))
     elif isinstance(value, list):
         yield from (text for item in value for text in _texts(item))
     elif isinstance(value, str):
@@ -144,10 +184,12 @@ def _without_content_hashes(chat: Chat) -> Chat:
     meta = dict(chat.meta)
     if isinstance(joined := meta.get("joined"), list):
         meta["joined"] = [name for name in joined if not _CONTENT_HASH.fullmatch(str(name))]
+    if _CONTENT_HASH.fullmatch(str(meta.get("corrects"))):
+        del meta["corrects"]
     return replace(chat, meta=meta, id=None if _CONTENT_HASH.fullmatch(chat.id or "") else chat.id)
 
 
-def _masked(chat: Chat, places: Occurrences) -> Chat:
+def _masked(chat: Chat, places: Occurrences) -> tuple[Chat, list[Json]]:
     numbers: dict[str, dict[str, int]] = {}
     labels, numerals = {}, {}
     for one in places.found:
@@ -195,8 +237,10 @@ def _unused(one: Found, draws: Iterable[str], places: Occurrences, taken: Iterab
     return value
 
 
-def _rebuilt(chat: Chat, text: bytes) -> Chat:
-    return Chat(**vars(chat) | decoded(text))
+def _rebuilt(chat: Chat, text: bytes) -> tuple[Chat, list[Json]]:
+    """The chat, and the notes of its messages."""
+    fields, notes = decoded(text)
+    return Chat(**vars(chat) | fields), notes
 
 
 def _emptied(chat: Chat, why: str) -> Redacted:
@@ -205,10 +249,27 @@ def _emptied(chat: Chat, why: str) -> Redacted:
 
 
 def _spoilt(chat: Chat, clean: Chat) -> str | None:
-    """What is wrong with a call that matched its schema before."""
+    """What is wrong with a reply or a correction that matched its schema before."""
     for old, new in zip(chat.messages, clean.messages, strict=True):
-        changed = old.get("tool_calls") != new.get("tool_calls")
-        fault = changed and call_fault([new], clean.tools)
-        if fault and not call_fault([old], chat.tools):
-            return fault[1]
+        if old == new or old["role"] != "assistant":
+            continue
+        was, now = old.get("meta", {}), new.get("meta", {})
+        for before, after in ((old, new), (was.get("correction"), now.get("correction"))):
+            if before != after:
+                fault = _schema_fault(after, clean.tools, now.get("response_format"))
+                if fault and not _schema_fault(before, chat.tools, was.get("response_format")):
+                    return fault
     return None
+
+
+def _schema_fault(reply: Json, tools: list[Json], response_format: Json | None) -> str | None:
+    if response_format and not reply.get("tool_calls"):
+        # A structured reply is checked as the arguments of a tool with that schema would be.
+        try:
+            schema, value = response_format["json_schema"]["schema"], json.loads(reply["content"])
+        except (KeyError, TypeError, ValueError, RecursionError):
+            return None
+        tools = [{"function": {"name": "response_format", "parameters": schema}}]
+        reply = call_message("", [{"name": "response_format", "arguments": value}])
+    fault = call_fault([reply], tools)
+    return fault[1] if fault else None

@@ -1,0 +1,58 @@
+"""The `meta` of messages, taken off them for redaction and then put back.
+
+Corrections, comments and labels are redacted like the messages. Token counts, latencies and scores
+are not: one of them may equal a PIN by chance.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stemloop.records import Json
+
+NAMES = ("id", "model")
+MEASURES = ("usage", "seconds", "scores", "highest")
+VOLATILE = ("id", "usage", "seconds")  # these differ between two logs of the same turn
+
+
+class MessageMeta:
+    def __init__(self, messages: Sequence[Json]) -> None:
+        self.messages = list(messages)  # without their meta
+        self.notes: list[Json] = []  # of each meta, the fields that may hold any text
+        self._facts: dict[int, Json] = {}  # and its other fields, by the message's index
+        for i, message in enumerate(messages):
+            if isinstance(meta := message.get("meta"), dict):
+                self.messages[i] = {key: item for key, item in message.items() if key != "meta"}
+                facts = self._facts[i] = {k: v for k, v in meta.items() if _is_fact(k, v)}
+                self.notes.append({key: item for key, item in meta.items() if key not in facts})
+
+    def names(self) -> list[str]:
+        """The ids of the responses, and the names of their models."""
+        return [facts[key] for facts in self._facts.values() for key in NAMES if key in facts]
+
+    def restored(
+        self, messages: list[Json], notes: list[Json], renamed: Mapping[str, str]
+    ) -> list[Json]:
+        """`messages` and `notes` are redacted copies of ours. `renamed` maps some of `names`."""
+        messages = list(messages)
+        for (i, facts), own in zip(self._facts.items(), notes, strict=True):
+            names = {key: renamed[facts[key]] for key in NAMES if facts.get(key) in renamed}
+            messages[i] = messages[i] | {"meta": facts | names | own}
+        return messages
+
+    def comparable(self, messages: list[Json], notes: list[Json]) -> list[Json]:
+        """Like `restored`, but without what differs between two logs of the same conversation."""
+        messages = list(messages)
+        for (i, facts), own in zip(self._facts.items(), notes, strict=True):
+            if meta := {key: item for key, item in (facts | own).items() if key not in VOLATILE}:
+                messages[i] = messages[i] | {"meta": meta}
+        return messages
+
+
+def _is_fact(key: str, value: Any) -> bool:
+    return isinstance(value, str) if key in NAMES else key in MEASURES and _only_numbers(value)
+
+
+def _only_numbers(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_only_numbers, value.values()))
+    return not isinstance(value, str | list)
