@@ -110,8 +110,9 @@ def test_traces_that_did_not_pass_are_not_imitated(tmp_path):
     failed = ungraded | {"reward": 0.0, "scores": {"right": 0.0}}
     passed = ungraded | {"reward": 1.0, "scores": {"right": 1.0}, "passed": True}
     plain = {"messages": [ASK, SAY], "passed": False}
+    ungraded |= {"messages": [SYSTEM, ASK, SAY]}
     assert [task.id for task in read(tmp_path, failed, passed, ungraded, plain)] == ["1", "2"]
-    with pytest.raises(sl.InputError, match="no trace passed"):
+    with pytest.raises(sl.InputError, match="none of its replies can be imitated: 1 did not pass"):
         read(tmp_path, failed)
 
 
@@ -121,7 +122,7 @@ def test_traces_that_did_not_pass_are_not_imitated(tmp_path):
         ({"text": "hello"}, "a row needs messages.*this one has text"),
         ({"messages": [ASK]}, "nothing to learn"),
         ({"messages": [ASK, SAY | {"content": " "}]}, "nothing to learn"),
-        ({"messages": [{"role": "user", "text": "a"}, SAY]}, "the user's message is empty"),
+        ({"messages": [{"role": "user", "contnet": "a"}, SAY]}, "the user's message is empty"),
         ({"question": "a", "choices": ["b", "c"], "answer": "A"}, ".*not see these choices"),
         ({"messages": "[{"}, "messages is not valid JSON"),
         ({"conversations": [{"from": "humann", "value": "a"}]}, "unknown role"),

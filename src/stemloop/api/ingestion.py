@@ -7,34 +7,36 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import Any
-
-import orjson
+from typing import Any, TypeVar
 
 from stemloop.api.console import reporting
 from stemloop.api.failures import explained
 from stemloop.config.ingestion import IngestConfig
 from stemloop.data.ingest import detection, sources
+from stemloop.data.ingest.finishing import Wanted, finish
 from stemloop.data.ingest.from_azure import azure_feeds
 from stemloop.data.ingest.from_mlflow import MlflowFeed
 from stemloop.data.ingest.joining import conversations
+from stemloop.data.ingest.overview import Overview
 from stemloop.data.ingest.pulls import Feed, pulled
 from stemloop.data.ingest.spool import Spool
-from stemloop.errors import InputError, StemloopError, Unreadable
-from stemloop.formats import rows, times
-from stemloop.formats.parts import MALFORMED
-from stemloop.formats.scores import score
+from stemloop.errors import InputError, StemloopError
+from stemloop.formats import times
 from stemloop.records import Json
 from stemloop.store import files, outputs
-from stemloop.store.rows import MAX_DEPTH
+from stemloop.store.json_text import dumps, loads
 from stemloop.store.settings import resolve
-from stemloop.store.stream import Depth
-from stemloop.store.tables import plain_name
+from stemloop.store.stream import Batch, in_batches
+from stemloop.store.workers import Workers
 
 log = logging.getLogger("stemloop")
 
 Source = str | Path
+Item = TypeVar("Item")
+
+BATCH_BYTES = 2**20
 SERVERS = ("mlflow:", "appinsights:")
 CAPTURE = (
     "Turn capture on in the application: OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=true "
@@ -60,8 +62,9 @@ def ingest(
         signer = options.pop("credential") if is_object else None
         settings = resolve(IngestConfig, config, options | ({"sources": named} if named else {}))
         try:
-            with closing(Spool()) as spool:
-                return _Ingestion(settings, spool).run(signer or settings.credential, status)
+            with closing(Spool()) as spool, Workers() as workers:
+                ingestion = _Ingestion(settings, spool, workers)
+                return ingestion.run(signer or settings.credential, status)
         except sqlite3.OperationalError as error:
             raise StemloopError(
                 f"can't keep the records on disk ({error}); free some space, "
@@ -75,17 +78,15 @@ def _is_ingested(row: Json) -> bool:
 
 
 class _Ingestion:
-    def __init__(self, settings: IngestConfig, spool: Spool) -> None:
-        self.settings, self.spool, self.now = settings, spool, time.time()
+    def __init__(self, settings: IngestConfig, spool: Spool, workers: Workers) -> None:
+        self.settings, self.spool, self.workers, self.now = settings, spool, workers, time.time()
         if not settings.sources:
             raise InputError("name a source: a file, a folder, - or a server (see --help)")
         self.out = files.jsonl_target(settings.out)
         self.since, self.until = self._moment("since", 0), self._moment("until", math.inf)
         if self.since >= min(self.until, self.now) and settings.since:
             raise InputError("since must be in the past, and earlier than until")
-        self.formats: Counter[str] = Counter()
-        self.counts = {"with_feedback": 0, "outside_range": 0}
-        self.named = 0
+        self.overview = Overview()
 
     def _moment(self, name: str, default: float) -> float:
         if (text := getattr(self.settings, name)) is None:
@@ -110,12 +111,12 @@ class _Ingestion:
         spool = self.spool
         servers = list(dict.fromkeys(s for s in self.settings.sources if s.startswith(SERVERS)))
         new = self._pull(servers, credential, status) if servers else None
-        for path in paths:
-            for record in sources.read(path):
-                detection.take(spool, record, path)
-                if spool.read % 100_000 == 0 and spool.read:
-                    status(f"read {spool.read:,} records")
-        detection.assemble(spool)
+        self._stage(((path, batch) for path in paths for batch in sources.batches(path)), status)
+        status("rebuilding the conversations")
+        groups = _batched(spool.groups(), lambda group: sum(map(len, group[3])))
+        for staged in self.workers.map(detection.assemble, groups):
+            spool.add(staged)
+        spool.drop_earlier_output()
         files.write_text(self.out, self._lines(), access)
         aside = self.out.with_suffix(sources.SET_ASIDE)
         if spool.reasons:
@@ -124,17 +125,32 @@ class _Ingestion:
             aside.unlink(missing_ok=True)
         if spool.reasons["no_content"]:
             log.warning("%d calls have no captured text. %s", spool.reasons["no_content"], CAPTURE)
+        overview = self.overview
+        if unread := overview.counts["unread_ratings"]:
+            note = "%d replies are not to be learned, since their ratings can't be read. %s"
+            log.warning(note, unread, overview.unread)
         return {
             "out": str(self.out),
             "read": spool.read,
-            "conversations": self.formats.total(),
-            "formats": dict(self.formats.most_common()),
-            **self.counts,
+            "conversations": overview.formats.total(),
+            "formats": dict(overview.formats.most_common()),
+            "with_feedback": overview.counts["with_feedback"],
+            "outside_range": overview.counts["outside_range"],
             "set_aside": spool.reasons.total(),
             "reasons": dict(spool.reasons.most_common()),
             "set_aside_file": str(aside) if spool.reasons else None,
             "pulled": new,
+            "found": overview.found(),
+            "example": overview.shown(),
         }
+
+    def _stage(self, batches: Iterable[tuple[str, Batch]], status: Callable[[str], None]) -> None:
+        spool = self.spool
+        for staged in self.workers.map(partial(detection.stage, self.settings.feedback), batches):
+            before = spool.read
+            spool.add(staged)
+            if spool.read // 100_000 > before // 100_000:
+                status(f"read {spool.read:,} records")
 
     def _pull(self, servers: list[str], credential: Any, status: Callable[[str], None]) -> int:
         settings = self.settings
@@ -151,54 +167,27 @@ class _Ingestion:
             for feed in feeds:
                 status(f"pulling {feed.name}")
                 new += kept.pull(feed, self.since, min(self.until, self.now), overlap)
-                for record in kept.records(feed):
-                    detection.take(self.spool, record, feed.name)
+                self._stage(((feed.name, own) for own in in_batches(kept.records(feed))), status)
         return new
 
     def _lines(self) -> Iterable[str]:
         """Fails at the end if there were none, which leaves an earlier output as it is."""
-        yield from (orjson.dumps(row).decode() + "\n" for row in self._rows())
-        for response, note in self.spool.notes_left():
-            error = Unreadable("unpaired", "it scores a response that is in no source")
-            self.spool.set_aside(f"response {response}", error, note)
-        if not self.formats:
+        settings, used = self.settings, Counter[int]()
+        span = (self.since, self.until) if settings.since or settings.until else None
+        work = partial(finish, Wanted(span, settings.feedback))
+        steps = _batched(conversations(self.spool), lambda own: sum(len(s.body) for s in own))
+        for done in self.workers.map(work, steps):
+            self.spool.set_aside(done.aside)
+            self.overview.add(done.overview)
+            yield b"".join(_with_unique_id(*line, used) + b"\n" for line in done.lines).decode()
+        self.spool.set_aside_unused_notes()
+        if not self.overview.formats:
             raise InputError(self._why_none())
-        if self.settings.feedback and not self.named:
-            raise InputError(f"no conversation has a score named {self.settings.feedback!r}")
-
-    def _rows(self) -> Iterator[Json]:
-        depth, used = Depth(MAX_DEPTH), Counter[int]()
-        for part, last in conversations(self.spool):
-            began = part.time if part.time and part.time >= times.EARLIEST else None
-            if began and not (self.since <= (last or began) and began < self.until):
-                self.counts["outside_range"] += 1
-                continue
-            row = rows.row_of(part)
-            try:
-                rows.check(part)
-                if not began and (self.settings.since or self.settings.until):
-                    cause = "a range needs its time; write times as 2026-01-31T09:00Z"
-                    raise Unreadable("bad_time", cause)
-                if not depth.written(row):
-                    raise Unreadable("unreadable", f"nested more than {MAX_DEPTH} levels deep")
-            except MALFORMED as error:
-                self.spool.set_aside(str(part.meta["source"]), error, row)
-                continue
-            while count := used[hash(row["id"])]:
-                used[hash(row["id"])] += 1
-                row["id"] += f"~{count + 1}"
-            used[hash(row["id"])] = 1
-            if (name := self.settings.feedback) and name not in part.scores:
-                score(part, name, part.fields.get(name, part.fields.get(plain_name(name))))
-            if name in part.scores:
-                self.named += 1
-                part.scores["feedback"] = part.scores[name]
-            self.counts["with_feedback"] += part.scores.get("feedback") is not None
-            self.formats[str(part.meta["format"])] += 1
-            yield row
+        if settings.feedback and not self.overview.counts["named"]:
+            raise InputError(f"no conversation has a score named {settings.feedback!r}")
 
     def _why_none(self) -> str:
-        spool, outside = self.spool, self.counts["outside_range"]
+        spool, outside = self.spool, self.overview.counts["outside_range"]
         start = f"no conversation in {', '.join(self.settings.sources)[:200]}"
         if outside:
             return f"{start} lies in the range of time; {outside} lie outside it"
@@ -209,3 +198,23 @@ class _Ingestion:
         reason, count = spool.reasons.most_common(1)[0]
         more = f" (and {count - 1} more like it)" if count > 1 else ""
         return f"{start}: {spool.examples[reason]}{more}"
+
+
+def _batched(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
+    batch, total = [], 0
+    for item in items:
+        batch.append(item)
+        if (total := total + size(item)) >= BATCH_BYTES:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
+def _with_unique_id(given: str, line: bytes, used: Counter[int]) -> bytes:
+    name = given
+    while count := used[hash(name)]:
+        used[hash(name)] += 1
+        name += f"~{count + 1}"
+    used[hash(name)] = 1
+    return line if name == given else dumps(loads(line) | {"id": name})

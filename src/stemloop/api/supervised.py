@@ -15,11 +15,10 @@ from stemloop.api.job import Job
 from stemloop.api.scaling import launched, restarting
 from stemloop.api.setup import chat_format, curation_of, label_of
 from stemloop.api.splitting import keeps_first_rules, separate
-from stemloop.chat.messages import clean_tools, one_call_a_turn
+from stemloop.chat.messages import clean_tools, one_call_a_turn, with_system
 from stemloop.config.common import EnvConfig
 from stemloop.config.training import SftConfig
 from stemloop.data.conversations import read_conversations
-from stemloop.envs.base import with_system
 from stemloop.envs.loading import load_env
 from stemloop.errors import InputError
 from stemloop.model.stop_tokens import listed_stops
@@ -88,9 +87,12 @@ def _defaults(config: SftConfig, given: Any) -> tuple[list[Json], str | None]:
 def _read(
     source: str, config: SftConfig, tools: list[Json], system: str | None
 ) -> tuple[list[Task], Lines]:
-    # `curate` has dropped what failed, and writes `passed: false` where there was no verdict.
-    unpassed = bool(curation_of(source)) or keeps_first_rules(config)
-    found, lines = read_conversations(source, config.turns == "last", unpassed)
+    # `curate` has chosen the replies, by floors of its own.
+    by_ratings = not (curation_of(source) or keeps_first_rules(config))
+    floors = config.min_scores
+    if config.min_feedback is not None:
+        floors = {"feedback": config.min_feedback} | floors
+    found, lines = read_conversations(source, config.turns == "last", floors, by_ratings)
     tasks = []
     for task in found:
         messages = with_system(task.messages, system)

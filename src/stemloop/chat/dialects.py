@@ -1,19 +1,26 @@
 """Messages in each provider's and framework's dialect, brought to OpenAI's chat form."""
 
+import ast
+import json
 import re
+from collections.abc import Callable
 from typing import Any
 
-import orjson
+import msgspec
 
-from stemloop.errors import Unreadable
+from stemloop.errors import Unreadable, unknown
 from stemloop.records import Json
 
 _NAMES = {
     "system": "system developer systemmessage",
     "user": "user human humanmessage",
-    "assistant": "assistant ai gpt model bot agent aimessage aimessagechunk function_call",
+    "assistant": "assistant ai gpt model bot agent aimessage aimessagechunk "
+    "function_call tool_call",
     "tool": "tool function observation tool_response function_response toolmessage ipython",
 }
+# The content of a message with one of these roles is a call.
+CALLERS = ("function_call", "tool_call")
+LONGEST_LITERAL = 2**20
 ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
 TEXTS = {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"}
 THOUGHTS = {"reasoning", "thinking", "redacted_thinking"}
@@ -37,10 +44,20 @@ def unpacked(value: Any) -> Any:
     """What a text spells, if it is JSON."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{", '"'):
         try:
-            return orjson.loads(value)
-        except orjson.JSONDecodeError:
+            return msgspec.json.decode(value)
+        except (ValueError, RecursionError):
             pass
     return value
+
+
+def decoded(value: Any, what: str) -> Any:
+    """The value itself, or what it spells if it is JSON text, as in a CSV cell."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{what} is not valid JSON ({error})") from error
 
 
 def is_cut(value: Any) -> bool:
@@ -49,7 +66,7 @@ def is_cut(value: Any) -> bool:
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else orjson.dumps(value).decode()
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def is_message(value: Any) -> bool:
@@ -62,29 +79,35 @@ def is_message(value: Any) -> bool:
     return (kind in ROLES and has_body) or "call_id" in value or kind == "reasoning"
 
 
-def messages_of(raws: list[Any], role: str = "user") -> list[Json]:
-    """`role` is for those that name none."""
+def messages_of(
+    raws: list[Any], role: str | None = "user", keep: Callable[[Json], Json] | None = None
+) -> list[Json]:
+    """`role` is for those that name none. `keep` picks further fields from a raw message."""
     messages: list[Json] = []
     for raw in raws:
         if not isinstance(raw, dict):
             raise Unreadable("bad_message", f"a message must be an object, not {raw!r:.60}")
         if len(raw) == 2 and str(raw.get("role")) in _NAMES and type(raw.get("content")) is str:
-            add(messages, raw)
+            add(messages, {"role": raw["role"], "content": raw["content"]})
         else:
             for message in _messages(raw, role):
-                add(messages, message, piece=_is_piece(raw))
+                add(messages, keep(raw) | message if keep else message, piece=_is_piece(raw))
     return messages
 
 
 def _is_piece(raw: Json) -> bool:
-    """The Responses API and the legacy chat form spread one turn over several items."""
-    return raw.get("type") in ("function_call", "mcp_call", "message") or bool(
-        raw.get("function_call")
+    """The Responses API, the legacy chat form and Toucan spread one turn over several items."""
+    return (
+        raw.get("type") in ("function_call", "mcp_call", "message")
+        or raw.get("role") == "tool_call"
+        or bool(raw.get("function_call"))
     )
 
 
 def one_turn(one: Json, other: Json) -> Json:
     turn = one | other
+    if "meta" in one and "meta" in other:
+        turn["meta"] = one["meta"] | other["meta"]
     for key in ("content", "reasoning_content"):
         if key in turn:
             turn[key] = "\n".join(filter(None, [one.get(key), other.get(key)]))
@@ -104,7 +127,7 @@ def add(messages: list[Json], message: Json, piece: bool = False) -> None:
         messages.append(message)
 
 
-def _messages(raw: Json, default: str) -> list[Json]:
+def _messages(raw: Json, default: str | None) -> list[Json]:
     """Results come first: Anthropic and OpenTelemetry put them inside another's message."""
     if "lc" in raw and "kwargs" in raw:  # as LangChain serialises its classes
         raw = {"type": raw["id"][-1], **raw["kwargs"]}
@@ -121,10 +144,10 @@ def _messages(raw: Json, default: str) -> list[Json]:
         raw, named = {"content": [raw]}, "assistant"  # an item of the Responses API
     speaker = str(named or (kind if kind in ROLES else default)).strip().lower()
     if not (role := ROLES.get(speaker)):
-        raise Unreadable("bad_message", f"unknown role {speaker!r:.40}")
+        raise Unreadable("bad_message", unknown("role", str(named)[:40], _NAMES))
     content = first(raw, "content", "parts", "contents", "value", "text", "refusal")
-    if speaker == "function_call":  # ShareGPT
-        raw, content = {"tool_calls": content}, None
+    if speaker in CALLERS:
+        raw, content = {"tool_calls": _printed(content)}, None
     if role == "tool" and not _has_results(content):
         return [result_of(content, first(raw, *IDS), raw.get("name"))]
     message: Json = {"role": role, "content": ""}
@@ -139,7 +162,8 @@ def _messages(raw: Json, default: str) -> list[Json]:
     if listed := listed or raw.get("function_call") or extra.get("function_call"):
         listed = unpacked(listed)
         message["tool_calls"] = [call_of(c) for c in (listed if type(listed) is list else [listed])]
-    thought = first(raw, "reasoning_content", "reasoning") or extra.get("reasoning_content")
+    thought = first(raw, "reasoning_content", "reasoning", "thinking")
+    thought = thought or extra.get("reasoning_content")
     if isinstance(thought, str):
         message["reasoning_content"] = thought
     if raw.get("name"):
@@ -147,6 +171,19 @@ def _messages(raw: Json, default: str) -> list[Json]:
     if results and not message["content"] and "tool_calls" not in message:
         return results
     return [message, *results] if "tool_calls" in message else [*results, message]
+
+
+def _printed(call: Any) -> Any:
+    """A call as JSON or, as in Toucan, as Python prints a dict."""
+    found = unpacked(call)
+    if isinstance(found, str) and len(found) <= LONGEST_LITERAL:
+        try:
+            return json.loads(json.dumps(ast.literal_eval(found)))
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            pass
+    if not found or isinstance(found, str):
+        raise Unreadable("bad_call", "a tool call is neither JSON nor a Python dict")
+    return found
 
 
 def _has_results(content: Any) -> bool:
@@ -161,17 +198,19 @@ def _block(block: Any, message: Json, results: list[Json]) -> None:
         _write(message, block)
         return
     kind = block.get("type")
-    if kind is None:
+    if kind in CALLS and "value" in block:  # LLaMA-Factory
+        block = _printed(block["value"])
+    elif kind is None:
         key = next((key for key in KEYED if block.get(key)), None)
         if key:
             kind, block = KEYED[key], block[key]
         elif block.get("text") is not None:
             kind = "reasoning" if block.get("thought") else "text"
     if kind in TEXTS:
-        text = first(block, "text", "content", "refusal") or ""
+        text = first(block, "text", "content", "refusal", "value") or ""
         _write(message, as_text(text.get("value", text) if type(text) is dict else text))
     elif kind in THOUGHTS:
-        text = block.get("content") or first(block, "thinking", "text", "summary")
+        text = block.get("content") or first(block, "thinking", "text", "summary", "value")
         if text := text_of(text or ""):
             message["reasoning_content"] = message.get("reasoning_content", "") + text
     elif kind in CALLS:
@@ -181,7 +220,8 @@ def _block(block: Any, message: Json, results: list[Json]) -> None:
         results.append(result_of(value, first(block, *IDS), block.get("name")))
     else:
         what = kind or next((key for key, value in block.items() if value), "empty")
-        raise Unreadable("not_text", f"it holds a part of type {what!r:.40}, which is not text")
+        cause = f"content must be text, but holds a part of type {what!r:.40}"
+        raise Unreadable("not_text", f"{cause}; images and audio are not supported")
 
 
 def _write(message: Json, text: str) -> None:
@@ -204,15 +244,20 @@ def text_of(content: Any) -> str:
     return message["content"]
 
 
-def call_of(raw: Json) -> Json:
-    function = raw["function"] if isinstance(raw.get("function"), dict) else raw
+def call_of(raw: Any) -> Json:
+    function = raw if isinstance(raw, dict) else {}
+    function = function["function"] if isinstance(function.get("function"), dict) else function
     name = first(function, "name", "toolName", "tool.name")
-    if not isinstance(name, str) or not name:
+    if not isinstance(name, str):
         raise Unreadable("bad_call", "a tool call has no name")
-    given = first(function, "arguments", "args", "input", "parameters", "tool.args") or {}
-    if not isinstance(unpacked(given), dict):
-        raise Unreadable("bad_call", f"the arguments of {name} are not a JSON object")
-    call = {"type": "function", "function": {"name": name, "arguments": as_text(given)}}
+    given = (function.get(key) for key in ("arguments", "args", "input", "parameters", "tool.args"))
+    try:
+        arguments = decoded(next(filter(None, given), {}), f"the arguments of {name}")
+    except ValueError as error:
+        raise Unreadable("bad_call", str(error)) from error
+    if not isinstance(arguments, dict):
+        raise Unreadable("bad_call", f"the arguments of {name} must be an object")
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {"id": call_id, **call} if (call_id := first(raw, *IDS)) else call
 
 
@@ -222,7 +267,10 @@ def result_of(value: Any, call_id: Any = None, name: Any = None) -> Json:
         value = inner.get("result") if isinstance(inner := unpacked(value), dict) else value
     if isinstance(value, list) and value and all(isinstance(block, dict) for block in value):
         kinds = {str(block.get("type")) for block in value}
-        if kinds <= TEXTS | {"image", "input_image", "image_url"}:
+        bare = all(block.keys() == {"text"} for block in value)  # Bedrock's
+        if len(value) == 1 and value[0].keys() == {"json"}:
+            value = value[0]["json"]
+        elif bare or kinds <= TEXTS | {"image", "input_image", "image_url"}:
             value = text_of(value)
     message = {"role": "tool", "content": "" if value is None else as_text(value)}
     return message | {k: v for k, v in (("tool_call_id", call_id), ("name", name)) if v}

@@ -7,94 +7,55 @@ import json
 from itertools import takewhile
 from typing import Any
 
-from stemloop.errors import unknown
+from stemloop.chat.dialects import decoded, messages_of
+from stemloop.chat.tool_schemas import tools_of
+from stemloop.errors import Unreadable
 from stemloop.records import Json
 
-ROLES = {"system", "user", "assistant", "tool"}
-OTHER_ROLES = {"developer": "system", "function": "tool", "tool_response": "tool"}
-
-
-def decoded(value: Any, what: str) -> Any:
-    """The value itself, or what it spells if it is JSON text, as in a CSV cell."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{what} is not valid JSON ({error})") from error
+# What a model is shown of a message. Runs store hashes that depend on this order.
+SHOWN = ("role", "content", "name", "tool_call_id", "reasoning_content", "tool_calls")
 
 
 def clean_messages(raw: Any) -> list[Json]:
+    """Raises ValueError for what is no conversation."""
+    try:
+        return [shown(message) for message in messages_of(listed(raw), role=None)]
+    except (TypeError, AttributeError, LookupError) as error:
+        raise ValueError(f"a message is not as its format says ({error})") from error
+
+
+def listed(raw: Any) -> list[Json]:
+    """Raw messages, which a table holds as JSON text."""
     raw = decoded(raw, "messages")
     if not isinstance(raw, list) or not raw or not all(isinstance(m, dict) for m in raw):
-        raise ValueError('messages must be a list of {"role", "content"} objects')
-    messages: list[Json] = []
-    for entry in raw:
-        message = _message(entry)
-        last = messages[-1] if messages else {}
-        # The legacy form holds one call a message, so a run of them is a single turn.
-        if entry.get("function_call") and last.get("role") == "assistant":
-            last["content"] = "\n".join(filter(None, [last["content"], message["content"]]))
-            last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
-        else:
-            messages.append(message)
+        cause = 'messages must be a list of {"role", "content"} objects'
+        raise Unreadable("bad_message", cause)
+    return raw
+
+
+def shown(message: Json) -> Json:
+    """Without its weight, ratings and other notes."""
+    return {key: message[key] for key in SHOWN if key == "content" or message.get(key)}
+
+
+def with_system(messages: list[Json], system: Any) -> list[Json]:
+    if system and messages[0]["role"] != "system":
+        return [*clean_messages([{"role": "system", "content": system}]), *messages]
     return messages
 
 
-def _message(raw: Json) -> Json:
-    role = str(raw.get("role")).strip().lower()
-    role = OTHER_ROLES.get(role, role)
-    if role not in ROLES:
-        raise ValueError(unknown("role", str(raw.get("role")), ROLES))
-    message: Json = {"role": role, "content": _text(raw.get("content"), role)}
-    for key in ("name", "tool_call_id", "reasoning_content"):
-        if raw.get(key):
-            message[key] = raw[key]
-    for key in ("reasoning", "thinking"):
-        if raw.get(key) and isinstance(raw[key], str):
-            message.setdefault("reasoning_content", raw[key])
-    calls = [raw["function_call"]] if raw.get("function_call") else raw.get("tool_calls")
-    if calls:
-        calls = decoded(calls, "tool_calls")
-        if not isinstance(calls, list):
-            raise ValueError("tool_calls must be a list")
-        message["tool_calls"] = [clean_call(call) for call in calls]
-    return message
-
-
-def _text(content: Any, role: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
-        return "".join(str(part["text"]) for part in content)
-    if role == "tool" or isinstance(content, int | float):
-        return json.dumps(content, ensure_ascii=False)
-    raise ValueError("content must be text; images and audio are not supported")
-
-
-def clean_call(raw: Any) -> Json:
-    function = raw.get("function", raw) if isinstance(raw, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise ValueError("a tool call has no name")
-    what = f"the arguments of {function['name']}"
-    given = (function.get(key) for key in ("arguments", "parameters", "args", "input"))
-    arguments = decoded(next(filter(None, given), {}), what)
-    if not isinstance(arguments, dict):
-        raise ValueError(f"{what} must be an object")
-    call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    return {"id": raw["id"], **call} if raw.get("id") else call
-
-
 def clean_tools(raw: Any) -> list[Json]:
+    """Unlike a log, a task or a request may hold only tools that a model can be shown."""
     raw = decoded(raw or [], "tools") or []
     if not isinstance(raw, list):
         raise ValueError("tools must be a list of function schemas")
-    functions = [tool.get("function", tool) if isinstance(tool, dict) else None for tool in raw]
-    if not all(
-        isinstance(f, dict) and isinstance(f.get("name"), str) and f["name"] for f in functions
-    ):
+    try:
+        each = [tools_of([tool]) if isinstance(tool, dict) else [] for tool in raw]
+    except (TypeError, AttributeError) as error:
+        raise ValueError("a tool has no name") from error
+    if not all(each):
         raise ValueError("a tool has no name")
-    return [{"type": "function", "function": function} for function in functions]
+    return [tool for tools in each for tool in tools]
 
 
 def call_message(content: str, calls: list[Json]) -> Json:
@@ -134,6 +95,9 @@ def one_call_a_turn(messages: list[Json]) -> list[tuple[int, Json]]:
 
 def for_openai(message: Json) -> Json:
     """OpenAI's rows hold a call's arguments as JSON text."""
+    for key in ("correction", "rejected") if "meta" in message else ():
+        if other := message["meta"].get(key):
+            message = message | {"meta": message["meta"] | {key: for_openai(other)}}
     calls = []
     for call in message.get("tool_calls") or []:
         function = call["function"]

@@ -6,6 +6,14 @@ from stemloop.chat.dialects import first, unpacked
 from stemloop.errors import Unreadable
 from stemloop.records import Json
 
+SCHEMAS = (
+    "parameters",
+    "input_schema",
+    "inputSchema",
+    "parameters_json_schema",
+    "parametersJsonSchema",
+)
+
 
 def tools_of(raws: Any) -> list[Json]:
     """Schemas of functions. A provider's own tools, such as web search, have none."""
@@ -18,40 +26,47 @@ def tools_of(raws: Any) -> list[Json]:
     for raw in map(unpacked, raws if isinstance(raws, list) else [raws]):
         if isinstance(raw, str):
             raise Unreadable("cut_off", "a tool's schema is not valid JSON; was it cut off?")
-        if (
-            type(own := raw.get("function")) is dict
-            and type(own.get("parameters")) is dict
-            and own.get("name")
-        ):
+        if type(own := raw.get("function")) is dict and own.get("name") and _is_plain(own):
             tools.append({"type": "function", "function": own})
+        elif spec := raw.get("toolSpec"):  # Bedrock
+            schema = spec.get("inputSchema") or {}
+            tools += tools_of(spec | {"input_schema": schema.get("json", schema)})
         elif declared := first(raw, "function_declarations", "functionDeclarations"):
-            tools += tools_of(_lowered(declared))
+            tools += tools_of(lowered(declared))
         elif raw.get("type") == "namespace":
             tools += tools_of(raw.get("tools"))
         elif str(raw.get("type"))[-8:].isdigit():  # Anthropic dates its own: web_search_20250305
             continue
         elif (function := raw.get("function") or raw).get("name"):
-            schema = first(function, "parameters", "input_schema", "parameters_json_schema")
-            kept = {k: function[k] for k in ("name", "description") if function.get(k) is not None}
-            if schema is not None:
-                kept["parameters"] = unpacked(schema)
-                if not isinstance(kept["parameters"], dict):
-                    raise Unreadable("cut_off", f"the schema of {kept['name']} is not valid JSON")
-            if function.get("strict") is not None:
-                kept["strict"] = function["strict"]
-            tools.append({"type": "function", "function": kept})
+            tools.append({"type": "function", "function": _function(function)})
     if not all(isinstance(tool["function"]["name"], str) for tool in tools):
         raise ValueError("a tool's name must be text")
     return tools
 
 
-def _lowered(schema: Any) -> Any:
+def _is_plain(function: Json) -> bool:
+    is_object = type(function.get("parameters", {})) is dict
+    return is_object and function.keys().isdisjoint(("type", *SCHEMAS[1:]))
+
+
+def _function(raw: Json) -> Json:
+    if _is_plain(raw):
+        return raw
+    kept = {key: raw[key] for key in ("name", "description") if raw.get(key) is not None}
+    if (schema := first(raw, *SCHEMAS)) is not None:
+        kept["parameters"] = unpacked(schema)
+        if not isinstance(kept["parameters"], dict):
+            raise Unreadable("cut_off", f"the schema of {kept['name']} is not valid JSON")
+    return kept if raw.get("strict") is None else kept | {"strict": raw["strict"]}
+
+
+def lowered(schema: Any) -> Any:
     """Gemini writes types in capitals."""
     if isinstance(schema, list):
-        return [_lowered(item) for item in schema]
+        return [lowered(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
     return {
-        key: value.lower() if key == "type" and isinstance(value, str) else _lowered(value)
+        key: value.lower() if key == "type" and isinstance(value, str) else lowered(value)
         for key, value in schema.items()
     }

@@ -42,22 +42,57 @@ def ingest(
 
 
 def _text(summary: Json) -> str:
-    def listed(counts: Json) -> str:
-        return ", ".join(f"{name} {count:,}" for name, count in counts.items())
-
-    lines = (
-        [] if summary["pulled"] is None else [f"pulled     {summary['pulled']:,} new or changed"]
-    )
+    lines = _example(summary["example"])
+    if summary["pulled"] is not None:
+        lines.append(f"pulled     {summary['pulled']:,} new or changed")
     lines.append(f"records    {summary['read']:,}")
-    formats = listed(summary["formats"])
+    formats = _listed(summary["formats"])
     lines.append(f"wrote      {summary['conversations']:,} to {summary['out']} ({formats})")
-    lines.append(f"feedback   on {summary['with_feedback']:,}")
+    lines += _found(summary["found"])
     if summary["outside_range"]:
         lines.append(f"left out   {summary['outside_range']:,} outside the range of time")
     if summary["set_aside"]:
-        place, reasons = summary["set_aside_file"], listed(summary["reasons"])
+        place, reasons = summary["set_aside_file"], _listed(summary["reasons"], 99)
         lines.append(f"set aside  {summary['set_aside']:,} in {place} ({reasons})")
-    return "\n".join(lines)
+    # Users' text must not steer the terminal.
+    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+
+
+def _example(example: Json) -> list[str]:
+    lines = [f"One conversation as it was read, from {example['source']}:"]
+    if example["tools"]:
+        lines.append(f"  tools      {', '.join(example['tools'])[:160]}")
+    if example["earlier"]:
+        lines.append(f"  ({example['earlier']:,} earlier messages)")
+    for message in example["messages"]:
+        verdict = f"  [{message['verdict']}]" if "verdict" in message else ""
+        lines.append(f"  {message['role']:<10} {message['text']}{verdict}")
+        if "correction" in message:
+            lines.append(f"  corrected  {message['correction']}")
+    return [*lines, ""]
+
+
+def _found(found: Json) -> list[str]:
+    ratings = {kind: found[kind] for kind in ("approved", "bad", "unrated")}
+    if found["off_scale"]:  # which of them are good is not known yet
+        ratings = {"rated": found["approved"] + found["bad"], "unrated": found["unrated"]}
+    if found["masked"]:
+        ratings["not to be learned"] = found["masked"]
+    stars = "; some are above 1, so curate needs --min-feedback" if found["off_scale"] else ""
+    tools = "on offer: " + ", ".join(found["tools"])[:160] if found["tools"] else "none on offer"
+    return [
+        f"replies    {found['replies']:,}, with {found['follow_ups']:,} follow-up questions",
+        *([f"models     {_listed(found['models'])}"] if found["models"] else []),
+        f"tools      {found['tool_calls']:,} calls; {tools}",
+        f"feedback   {_listed(ratings)}{stars}",
+        f"corrected  {found['corrections']:,}",
+        f"schemas    {found['schemas']:,} replies had a response_format",
+    ]
+
+
+def _listed(counts: Json, most: int = 8) -> str:
+    named = [f"{name} {count:,}" for name, count in counts.items()]
+    return ", ".join(named[:most] + ["..."] * (len(named) > most))
 
 
 COMMANDS: dict[str, Callable[..., None]] = {"ingest": ingest}

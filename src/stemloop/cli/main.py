@@ -122,6 +122,7 @@ def sft(
     epochs: Annotated[float | None, option("Passes over the data. Default 1.")] = None,
     batch_size: Annotated[Count, option("Conversations in a batch. Default 8.")] = None,
     lr: Annotated[float | None, option("Peak learning rate. Default 3e-4 with LoRA.")] = None,
+    min_feedback: Annotated[float | None, option("The lowest good rating. Default 0.5.")] = None,
     env: Annotated[Text, option("Gives its tools to rows that have none.", metavar="NAME")] = None,
     eval_every: Annotated[Count, option("Steps between evaluations. Default 15.")] = None,
     save_every: Annotated[Count, option("Steps between checkpoints. Default 5.")] = None,

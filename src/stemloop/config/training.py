@@ -161,6 +161,10 @@ class SftConfig(TrainConfig):
     """Conversations in a batch."""
     turns: Literal["all", "last"] = "all"
     """Which of a row's assistant messages to learn."""
+    min_feedback: Float | None = None
+    """The lowest rating that is good: 0.5, unless a rating is above 1. Then it must be given."""
+    min_scores: dict[str, Float] = {}
+    """The lowest good value of other scores, by name."""
     max_episode_tokens: Int | None = Field(default=None, ge=2)
     """Longer conversations are dropped and counted. Default: the model's context."""
     tools: Place | None = None

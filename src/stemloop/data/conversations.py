@@ -2,175 +2,146 @@
 
 import hashlib
 import logging
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 
-from stemloop.chat.messages import clean_messages, clean_tools, decoded
+from stemloop.chat.messages import shown
 from stemloop.errors import InputError
-from stemloop.records import Json, Task
-from stemloop.store.files import to_json
+from stemloop.formats.fields import ANSWERED, Fields
+from stemloop.formats.parts import Part, signature
+from stemloop.formats.rows import check_history, read_row
+from stemloop.formats.turns import Floors, Verdict, check_ratings, corrections, verdicts
+from stemloop.records import Task
 from stemloop.store.rows import Row, read_rows
-from stemloop.store.traces import check_format
 
 log = logging.getLogger("stemloop")
 
-SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
-ASKED = ("prompt", "instruction", "question", "problem", "input")
-ANSWERED = ("completion", "target", "output", "response", "reply", "solution", "answer")
+RATED_BAD = ("feedback", "score", "grader", "corrected")
+LEFT_OUT = {
+    "error": "were cut off or failed",
+    "truncated": "were cut off or failed",
+    "grader": "did not pass",
+    "feedback": "were rated bad",
+    "score": "were scored as wrong",
+    "corrected": "were corrected (each correction is learned)",
+    "unread_rating": "have a rating that can't be read",
+    "weight": "are marked as not to be learned",
+}
 
 
 def read_conversations(
-    source: str, last_only: bool, unpassed: bool = False
+    source: str, last_only: bool, floors: Floors | None = None, by_ratings: bool = True
 ) -> tuple[list[Task], dict[str, str]]:
-    """The conversations, and the file and line of each by id."""
-    rows = read_rows(source)
-    whole = [row for row in rows if not _unfinished(row)]
-    if not whole:
-        raise InputError(f"{source}: every trace was cut off or failed, so none can be imitated")
-    if len(whole) < len(rows):
-        note = "%s: left out %d of %d traces that were cut off or failed"
-        log.warning(note, source, len(rows) - len(whole), len(rows))
-    good = [row for row in whole if unpassed or not _did_not_pass(row)]
-    if not good:
-        raise InputError(
-            f"{source}: no trace passed, so none can be imitated. To learn from them all the same, "
-            "remove that field: jq -c 'del(.passed)'"
-        )
-    if len(good) < len(whole):
-        note = "%s: left out %d of %d traces that did not pass"
-        log.warning(note, source, len(whole) - len(good), len(whole))
-    found = []
-    for row in good:
+    """The conversations, and the file and line of each by id.
+
+    Without `by_ratings`, as for curated data, only weights and statuses keep a reply out.
+    """
+    read = []
+    for row, part in _parts(source):
         with row.blamed():
-            found.append(_checked(row, conversation_of(row, last_only)))
-    return _joined(found), {str(row.number): row.where for row in good}
+            read.append((row, part, _verdicts(row, part, floors or {}, by_ratings)))
+    _mark_copies(read)
+    found: list[Task] = []
+    lines: dict[str, str] = {}
+    left_out: Counter[str] = Counter()
+    for row, part, own in read:
+        if last_only:
+            own = {max(own): own[max(own)]}
+        left_out.update(LEFT_OUT[v.reason] for v in own.values() if not v.learnable)
+        taught = [(part, [i for i, verdict in own.items() if verdict.learnable])]
+        if by_ratings and not part.meta.get("curated"):
+            taught += [(fixed, [fixed.start]) for fixed in corrections(part) if fixed.start in own]
+        for each, trained in taught:
+            if trained:
+                name = str(row.number)
+                name = f"{name}.{len(found)}" if name in lines else name
+                found.append(_task(name, each, trained))
+                lines[name] = row.where
+    total = sum(len(own) for _, _, own in read)
+    if not found:
+        causes = "; ".join(f"{count} {why}" for why, count in left_out.items())
+        raise InputError(f"{source}: none of its replies can be imitated: {causes}")
+    for why, count in left_out.items():
+        log.warning("%s: left out %d of %d replies that %s", source, count, total, why)
+    return _joined(found), lines
 
 
-def _checked(row: Row, task: Task) -> Task:
+def _parts(source: str) -> list[tuple[Row, Part]]:
+    """`serve --record` writes a trace again with each feedback, and the last copy counts."""
+    found: dict[object, tuple[Row, Part]] = {}
+    for row in read_rows(source):
+        with row.blamed():
+            for choice, part in enumerate(read_row(row.fields)):
+                check_history(part)
+                recorded = part.id and "route" in part.meta
+                found[part.id if recorded else (row.number, choice)] = row, part
+    return list(found.values())
+
+
+def _verdicts(row: Row, part: Part, floors: Floors, by_ratings: bool) -> dict[int, Verdict]:
+    """Of the replies that answer a user and say something."""
+    messages = part.messages
+    asked = next((i for i, m in enumerate(messages) if m["role"] == "user"), len(messages))
+    start = max(asked, part.start)
+    if by_ratings and not part.meta.get("curated"):
+        check_ratings(part, floors)
+        found = verdicts(messages, start, part.scores, floors, part.passed, part.status)
+    else:
+        bare = [{"role": m["role"], "weight": m.get("weight")} for m in messages]
+        found = verdicts(bare, start, {}, {}, status=part.status)
+    found = {i: verdict for i, verdict in found.items() if not verdict.learnable or _says(part, i)}
+    if not found and part.status == "ok":
+        raise ValueError(_why_nothing(row))
     # In a trace of ours, an empty message is what was logged, and no misspelt key.
-    asked = any(m["role"] == "user" and m["content"].strip() for m in task.messages)
-    if not asked and not row.has("trace_format"):
+    has_text = any(m["role"] == "user" and m["content"].strip() for m in messages)
+    if found and not has_text and not row.has("trace_format"):
         raise ValueError("the user's message is empty; its text belongs in content")
+    return found or {len(messages): Verdict("bad", "error")}
+
+
+def _says(part: Part, index: int) -> bool:
+    return bool(part.messages[index]["content"].strip() or part.messages[index].get("tool_calls"))
+
+
+def _why_nothing(row: Row) -> str:
     if row.has("question") and row.get("choices", "options") is not None:
-        raise ValueError(
+        return (
             "the model would not see these choices; first run: "
             "stemloop tasks --env mcq --data FILE --traces answers.jsonl"
         )
-    return task
+    if blank := [name for name in ANSWERED if row.has(name) and row.get(name) is None]:
+        return f"nothing to learn: its {blank[0]} is empty"
+    have = ", ".join(key for key, value in row.fields.items() if value not in (None, ""))
+    return f"nothing to learn: no assistant's reply follows a user's message; it has {have[:200]}"
 
 
-def _unfinished(row: Row) -> bool:
-    return row.has("trace_format") and row.get("status") in ("truncated", "failed", "error")
+def _mark_copies(read: list[tuple[Row, Part, dict[int, Verdict]]]) -> None:
+    """A reply that was rated bad takes its unrated copies with it, as in `curate`."""
+    bad = {
+        key
+        for _, part, own in read
+        if any(verdict.reason in RATED_BAD for verdict in own.values())
+        for i, key in enumerate(_prefixes(part))
+        if i in own and own[i].reason in RATED_BAD
+    }
+    for _, part, own in read if bad else ():
+        for i, key in enumerate(_prefixes(part)):
+            if key in bad and i in own and own[i].kind == "unrated":
+                own[i] = Verdict("bad", "feedback")
 
 
-def _did_not_pass(row: Row) -> bool:
-    """A trace of ours that was never graded also says `passed: false`."""
-    graded = row.get("reward") is not None and bool(row.get("scores"))
-    return row.get("passed") is False and (graded or not row.has("trace_format"))
+def _prefixes(part: Part) -> Iterator[bytes]:
+    digest = hashlib.sha256(ascii(part.tools).encode())
+    for message in part.messages:
+        digest.update(signature(message))
+        yield digest.digest()
 
 
-def conversation_of(row: Row, last_only: bool) -> Task:
-    check_format(row)
-    outer = row
-    if isinstance(inner := _structured(row.get("input")), dict) and "messages" in inner:
-        row = replace(row, fields={**row.fields, "input": None, **inner})
-    prompt, reply = _sides(row)
-    if isinstance(start := outer.get("start"), int) and outer.has("trace_format") and not prompt:
-        prompt, reply = reply[:start], reply[start:]
-    messages = clean_messages(prompt) if prompt else []
-    if (system := row.get("system_prompt", "system")) and _role([*prompt, *reply][0]) != "system":
-        messages.insert(0, {"role": "system", "content": str(system)})
-    first = len(messages)
-    # OpenAI's fine-tuning rows mark a message that is not to be learned with a weight of 0.
-    skipped = [m for raw in reply if raw.get("weight") == 0 for m in clean_messages([raw])]
-    messages += clean_messages(reply)
-    asked = next((i for i, m in enumerate(messages) if m["role"] == "user"), len(messages))
-    trained = [
-        i
-        for i, m in enumerate(messages)
-        if i >= max(first, asked) and m["role"] == "assistant"
-        if m["content"].strip() or m.get("tool_calls")
-    ]
-    if skipped and len(messages) - first == len(reply):
-        trained = [i for i in trained if reply[i - first].get("weight") != 0]
-    elif skipped:
-        trained = [i for i in trained if messages[i] not in skipped]
-    if not trained:
-        raise ValueError("nothing to learn: no assistant's reply follows a user's message")
-    tools = clean_tools(row.get("tools", "available_tools", "functions"))
-    info = {"trained": trained[-1:] if last_only else trained}
-    cluster = None if row.get("cluster") is None else str(row.get("cluster"))
-    return Task(str(row.number), messages[: trained[-1] + 1], tools, info, cluster)
-
-
-def _sides(row: Row) -> tuple[list[Json], list[Json]]:
-    """The messages that are only context, and those that may be learned."""
-    answer = row.get(*ANSWERED)
-    if (chat := row.get("messages", "conversations", "conversation")) is not None:
-        messages = _chat(decoded(chat, "messages"))
-        if answer is None or (_role(messages[-1]) == "assistant" and row.get("target") is None):
-            return [], messages
-        return messages, _turn(answer, "assistant")
-    if answer is None and (blank := [name for name in ANSWERED if row.has(name)]):
-        raise ValueError(f"nothing to learn: its {blank[0]} is empty")
-    if (question := row.get(*ASKED)) is None or answer is None:
-        have = ", ".join(key for key, value in row.fields.items() if value not in (None, ""))
-        raise ValueError(
-            "a row needs messages, conversations, prompt and completion, instruction and output, "
-            f"or input and target; this one has {have[:200]}"
-        )
-    if isinstance(_structured(question), str):
-        for name in ("input", "context"):  # as in Alpaca and Dolly
-            if (more := row.get(name)) not in (None, row.get(*ASKED)):
-                question = f"{question}\n\n{more if isinstance(more, str) else to_json(more)}"
-    history = decoded(row.get("history") or [], "history")
-    if not isinstance(history, list) or any(
-        not isinstance(p, list) or len(p) != 2 for p in history
-    ):
-        raise ValueError("history must be a list of [question, answer] pairs")
-    earlier = [
-        m for asked, said in history for m in _turn(asked, "user") + _turn(said, "assistant")
-    ]
-    return earlier + _turn(question, "user"), _turn(answer, "assistant")
-
-
-def _structured(value: Any) -> Any:
-    """A CSV cell may spell messages in JSON; any other text is itself."""
-    try:
-        spelt = decoded(value, "it")
-    except ValueError:
-        return value
-    head = spelt[0] if isinstance(spelt, list) and spelt else spelt
-    keys = head.keys() if isinstance(head, dict) else set()
-    is_chat = "messages" in keys or ("role" in keys and {"content", "tool_calls"} & keys)
-    return spelt if is_chat else value
-
-
-def _turn(value: Any, role: str) -> list[Json]:
-    value = _structured(value)
-    if isinstance(value, list | dict):
-        return _chat(value if isinstance(value, list) else [value])
-    return [{"role": role, "content": value}]
-
-
-def _chat(raw: Any) -> list[Json]:
-    if not isinstance(raw, list) or not raw or not all(isinstance(m, dict) for m in raw):
-        raise ValueError('messages must be a list of {"role", "content"} objects')
-    return [_from_sharegpt(m) if "from" in m else m for m in raw]
-
-
-def _from_sharegpt(raw: Json) -> Json:
-    speaker, value = str(raw["from"]).strip().lower(), raw.get("value")
-    if speaker != "function_call":
-        return {**raw, "role": SPEAKERS.get(speaker, speaker), "content": value}
-    calls = decoded(value, "a function_call")
-    return {**raw, "role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}
-
-
-def _role(message: Json) -> str:
-    return str(message.get("role")).strip().lower()
+def _task(name: str, part: Part, trained: list[int]) -> Task:
+    messages = [shown(message) for message in part.messages[: trained[-1] + 1]]
+    given = Fields(part.fields).get("cluster")
+    cluster = None if given is None else str(given)
+    return Task(name, messages, part.tools, {"trained": trained}, cluster)
 
 
 def _joined(rows: Sequence[Task]) -> list[Task]:
@@ -192,4 +163,4 @@ def _joined(rows: Sequence[Task]) -> list[Task]:
         for i, message in enumerate(row.messages):
             if message["role"] == "assistant" and i not in own:
                 hosts[prefixes[i]].append(row)
-    return sorted(kept, key=lambda row: int(row.id))
+    return sorted(kept, key=lambda row: [int(n) for n in row.id.split(".")])

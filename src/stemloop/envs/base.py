@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from stemloop.chat.messages import clean_messages, clean_tools, decoded
+from stemloop.chat.messages import clean_tools, shown, with_system
 from stemloop.envs.tools import Tool, tool_of
 from stemloop.errors import InputError, unknown
+from stemloop.formats.rows import holds_conversation, prompt_messages
 from stemloop.records import Json, Task, Trace
 from stemloop.store.rows import Row
 from stemloop.store.tables import plain_name
@@ -173,35 +174,19 @@ def prompt_of(row: Row, system: str | None = None, whole_turn: bool = False) -> 
 
     With `whole_turn`, the calls that led to a logged reply are left off with it.
     """
-    prompt = row.get(*PROMPT_FIELDS)
-    if prompt is None:
+    if not holds_conversation(row.fields):
         raise ValueError(
             f"no prompt: a row needs one of {', '.join(PROMPT_FIELDS)}; "
             f"this one has {', '.join(k for k, v in row.fields.items() if v is not None)[:200]}"
         )
-    if row.get("messages") is None and not isinstance(prompt, list) and not _spells_chat(prompt):
-        prompt = [{"role": "user", "content": prompt}]
-    messages = clean_messages(prompt)
+    messages = [shown(message) for message in prompt_messages(row.fields)[0]]
     # A logged conversation ends with the old reply, which the model must not see.
-    old = {"assistant", "tool"} if whole_turn and messages[-1]["role"] != "tool" else {"assistant"}
-    while messages and messages[-1]["role"] in old:
+    answered = whole_turn and messages and messages[-1]["role"] != "tool"
+    while messages and messages[-1]["role"] in ("assistant", "tool" if answered else ""):
         messages.pop()
     if not any(m["content"].strip() for m in messages if m["role"] != "system"):
         raise ValueError("the prompt is empty")
-    return with_system(messages, row.get("system_prompt", "system") or system)
-
-
-def with_system(messages: list[Json], system: Any) -> list[Json]:
-    if system and messages[0]["role"] != "system":
-        return [{"role": "system", "content": str(system)}, *messages]
-    return messages
-
-
-def _spells_chat(text: Any) -> bool:
-    try:
-        return all("role" in message for message in decoded(text, "prompt") or [""])
-    except (ValueError, TypeError):
-        return False
+    return with_system(messages, system)
 
 
 def row_id(row: Row) -> str:

@@ -6,7 +6,7 @@ from itertools import takewhile
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from stemloop.chat.messages import decoded
+from stemloop.chat.dialects import decoded
 from stemloop.envs.answer_fields import answer_of, single
 from stemloop.envs.letters import chosen, named
 from stemloop.errors import InputError

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from stemloop.chat.calls import Parsed, any_dialect, parse_reply
-from stemloop.chat.messages import clean_call
+from stemloop.chat.dialects import call_of
 from stemloop.config.common import EnvConfig
 from stemloop.envs.base import Env, Script
 from stemloop.envs.deadline import EventLoop
@@ -71,4 +71,4 @@ def _parsed(move: Any, tools: list[Json]) -> Parsed:
         text, calls = move.get("content") or "", move.get("tool_calls")
         return Parsed(text, _parsed(calls, tools).calls) if calls else _parsed(text, tools)
     calls = move if isinstance(move, list) else [move]
-    return Parsed("", [clean_call(call)["function"] for call in calls])
+    return Parsed("", [call_of(call)["function"] for call in calls])

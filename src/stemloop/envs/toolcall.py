@@ -7,22 +7,19 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stemloop.chat.messages import (
-    call_message,
-    clean_call,
-    clean_messages,
-    decoded,
-    split_reasoning,
-)
-from stemloop.envs.base import Env, make_task, prompt_of, row_id, with_system
+from stemloop.chat.dialects import call_of, decoded
+from stemloop.chat.messages import call_message, shown, split_reasoning
+from stemloop.envs.base import Env, make_task, prompt_of, row_id
 from stemloop.envs.matching import accepts, pair_up, resolve, same
+from stemloop.formats.datasets import CHOSEN
+from stemloop.formats.fields import CHATS, REPLIES, Fields
+from stemloop.formats.rows import BrokenCall, read_row
+from stemloop.formats.turns import verdicts
 from stemloop.records import Json, Task, Trace
 from stemloop.store.rows import Row
 
 log = logging.getLogger("stemloop")
 
-# How Toucan's system messages open when they hold another model's rendering of the tools.
-TOOL_LISTINGS = ("<|im_system|>tool_declare", "# Tools\n", "<|start|>")
 DECLINE = "I can't help with that."
 
 
@@ -114,10 +111,11 @@ class ToolCall(Env):
         if row.get("unlabelled") is True:  # by curate: the calls in its prompt are no labels
             return []
         labelled = row.get("expected_calls", "target_tool_name") is not None
-        tasks = [] if labelled or row.get("messages") is None else _calling_turns(row)
+        answered = Fields(row.fields).name(*CHATS, *REPLIES, "answers", *CHOSEN) is not None
+        tasks = _calling_turns(row) if answered and not labelled else []
         if not tasks and (labelled or row.has("target_tool_name")):
             tasks = [make_task(row, prompt_of(row), expected_calls=_labels(row))]
-        elif row.get("messages") is None:
+        elif not answered:
             raise ValueError("a row needs target_tool_name, expected_calls, or messages with calls")
         if tasks and not tasks[0].tools:
             raise ValueError("no tools: a row needs `tools`, a list of function schemas")
@@ -150,7 +148,7 @@ def _labels(row: Row) -> list[Json]:
 
 
 def _label(call: Json) -> Json:
-    label: Json = clean_call(call)["function"]
+    label: Json = call_of(call)["function"]
     accepted = decoded(call.get("accepted"), "the accepted arguments")
     if accepted is None:
         return label
@@ -162,32 +160,28 @@ def _label(call: Json) -> Json:
 
 
 def _calling_turns(row: Row) -> list[Task]:
-    """A task for each turn that makes calls. They share a cluster, so no split parts them."""
-    is_toucan = row.has("available_tools")
+    """A task for each turn that makes calls. They share a cluster, so no split parts them.
+
+    A call that is known to be bad is no label, and its correction is.
+    """
     try:
-        messages = clean_messages(row.get("messages"))
-    except ValueError:
-        if is_toucan:  # a public set of model output: one bad row can't be mended, so it is counted
+        part = read_row(row.fields)[0]
+    except ValueError as error:
+        # Toucan is a public set of model output: a bad row can't be mended, so it is counted.
+        in_sft_config = isinstance(error, BrokenCall) and '"tool_call"' in str(row.get("messages"))
+        if row.has("available_tools") or in_sft_config:
             return []
         raise
-    first = messages[0]
-    if (
-        is_toucan
-        and first["role"] == "system"
-        and first["content"].lstrip().startswith(TOOL_LISTINGS)
-    ):
-        messages = messages[1:]
-    if not any(message.get("tool_calls") for message in messages[1:]):
-        return []
-    whole = make_task(row, with_system(messages, row.get("system_prompt", "system")))
-    return [
-        replace(
-            whole,
-            id=f"{row_id(row)}:{i}",
-            messages=whole.messages[:i],
-            info={**whole.info, "expected_calls": [call["function"] for call in m["tool_calls"]]},
-            cluster=whole.cluster or row_id(row),
-        )
-        for i, m in enumerate(whole.messages)
-        if i and m.get("tool_calls")
-    ]
+    found = verdicts(part.messages, part.start, part.scores, {}, part.passed, part.status)
+    messages = [shown(message) for message in part.messages]
+    whole, tasks = replace(make_task(row, messages), tools=part.tools), []
+    for i, message in enumerate(part.messages):
+        fixed = message.get("meta", {}).get("correction")
+        calls = (fixed or message).get("tool_calls", [])
+        if not i or (i in found and not found[i].learnable and not fixed):
+            continue
+        if calls or (fixed and part.tools) or (i in found and row.has("answers")):
+            info = {**whole.info, "expected_calls": [call["function"] for call in calls]}
+            name, cluster = f"{row_id(row)}:{i}", whole.cluster or row_id(row)
+            tasks.append(replace(whole, id=name, messages=messages[:i], info=info, cluster=cluster))
+    return tasks

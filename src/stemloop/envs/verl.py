@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from stemloop.chat.messages import decoded
+from stemloop.chat.dialects import decoded
 from stemloop.errors import InputError
 from stemloop.records import Json, Task, Trace
 from stemloop.store.files import to_json

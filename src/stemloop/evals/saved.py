@@ -3,10 +3,14 @@
 from dataclasses import replace
 
 from stemloop.chat.calls import any_dialect, parse_reply
-from stemloop.chat.messages import call_message, clean_call, clean_messages, decoded
+from stemloop.chat.dialects import call_of, decoded
+from stemloop.chat.messages import call_message, clean_messages, shown
+from stemloop.formats.fields import LABELS
+from stemloop.formats.rows import holds_conversation, read_row
 from stemloop.records import Json, Task, Trace, Turn
 from stemloop.rollout.wire import withheld
 from stemloop.store.rows import Row
+from stemloop.store.tables import plain_name
 from stemloop.store.traces import check_format
 
 REPLY_FIELDS = ("reply", "completion", "response", "final_text", "final_response")
@@ -16,13 +20,12 @@ CALL_FIELDS = ("tool_calls", "output_tools")
 def trace_of(row: Row, task: Task, interactive: bool) -> Trace:
     """Raises ValueError if the row is no good."""
     check_format(row)
-    if any(map(row.has, REPLY_FIELDS)):
-        messages, start = [*task.messages, *_reply(row, interactive)], len(task.messages)
-    elif row.get("messages") is None:
-        raise ValueError(f"no reply: a row needs messages, or one of {', '.join(REPLY_FIELDS)}")
-    else:
-        messages = clean_messages(row.get("messages"))
+    if (messages := _conversation(row)) is not None:
         start = reply_start(messages, task) if interactive else len(messages) - 1
+    elif any(map(row.has, REPLY_FIELDS)):
+        messages, start = [*task.messages, *_reply(row, interactive)], len(task.messages)
+    else:
+        raise ValueError(f"no reply: a row needs messages, or one of {', '.join(REPLY_FIELDS)}")
     trace = Trace(messages, task.tools, task.id, cluster=task.cluster, start=start)
     if row.has("trace_format"):  # ours: its calls were parsed in the model's own format
         return _restored(row, trace)
@@ -31,6 +34,21 @@ def trace_of(row: Row, task: Task, interactive: bool) -> Trace:
     if start == len(messages) or (not interactive and messages[-1]["role"] != "assistant"):
         raise ValueError("the last message must be the assistant's reply")
     return _parsed(trace, task)
+
+
+def _conversation(row: Row) -> list[Json] | None:
+    """None for a bare reply, which answers the task's own prompt."""
+    is_logged = row.has("request") or isinstance(row.get("response"), dict)
+    if any(map(row.has, REPLY_FIELDS)) and not is_logged:
+        return None
+    if row.has("trace_format"):
+        return clean_messages(row.get("messages"))
+    # An answer is the task's label, and never the reply to grade.
+    fields = {k: v for k, v in row.fields.items() if plain_name(k) not in (*LABELS, "target")}
+    if not holds_conversation(fields):
+        return None
+    part = read_row(fields)[0]
+    return [shown(message) for message in part.messages] if part.whole or part.replies else None
 
 
 def lacks_results(row: Row) -> bool:
@@ -46,7 +64,7 @@ def _reply(row: Row, interactive: bool) -> list[Json]:
     listed = decoded(row.get(*CALL_FIELDS) or [], "tool_calls")
     if not isinstance(listed, list):
         raise ValueError("tool_calls must be a list")
-    calls = [clean_call(call)["function"] for call in listed]
+    calls = [call_of(call)["function"] for call in listed]
     if interactive:
         return [*(call_message("", [call]) for call in calls), last]
     return [call_message(last["content"], calls)]

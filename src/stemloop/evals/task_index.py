@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from stemloop.chat.messages import clean_messages
-from stemloop.envs.base import PROMPT_FIELDS, prompt_of
+from stemloop.chat.messages import shown
+from stemloop.envs.base import PROMPT_FIELDS
 from stemloop.evals.saved import REPLY_FIELDS, reply_start
+from stemloop.formats.rows import holds_conversation, prompt_messages
 from stemloop.records import Json, Task
 from stemloop.store.rows import Row
 from stemloop.store.tables import plain_name
@@ -136,9 +137,9 @@ def _asked(row: Row) -> list[Json]:
     meta, start = row.get("meta"), row.get("start")
     if row.has("trace_format") and isinstance(meta, dict) and "calls" in meta:
         return []  # a user's agent played it, and writes its own prompts
-    if row.get("messages") is None:
-        return prompt_of(row) if row.get(*PROMPT_FIELDS) is not None else []
-    messages = clean_messages(row.get("messages"))
+    if not holds_conversation(row.fields):
+        return []
+    messages = [shown(message) for message in prompt_messages(row.fields)[0]]
     if row.has("trace_format") and isinstance(start, int):
         messages = messages[:start]
     return messages if _text(messages) else []

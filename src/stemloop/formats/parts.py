@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 
-import orjson
-
 from stemloop.chat.dialects import one_turn
 from stemloop.records import Json
+from stemloop.store.json_text import dumps
 
+# Fields of a row that name the conversation's place in a data set, whichever turn brought them.
+PLACE = ("task_id", "group_id", "cluster", "reward", "passed", "turns")
 # What code raises when a value has another type than its format gives it.
 MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError, OverflowError)
 
@@ -17,6 +18,9 @@ class Part:
 
     `previous` (a response's id) and `thread` name a history that the provider kept, and so is not
     in `messages`. `fields` is the rest of the row. A part that is `whole` is joined to nothing.
+
+    `scores`, `fields` and the `info` in `meta` are about all of its replies. What is known of one
+    reply is in that message's own `meta`. `passed` is a grader's verdict, if there was one.
     """
 
     messages: list[Json]
@@ -33,15 +37,19 @@ class Part:
     thread: str | None = None
     whole: bool = False
     user: str | None = None
+    passed: bool | None = None
+
+    @property
+    def replies(self) -> list[Json]:
+        """The messages that the logged model wrote."""
+        return [m for m in self.messages[self.start :] if m["role"] == "assistant"]
 
 
 def signature(message: Json) -> bytes:
     """What stays of a message when a client sends it back as history."""
     said = f"\0{message['role']}\0{message['content'].strip()}".encode()
     for call in message.get("tool_calls", ()):
-        function = call["function"]
-        spelt = [function["name"], orjson.loads(function["arguments"])]
-        said += orjson.dumps(spelt, option=orjson.OPT_SORT_KEYS)
+        said += dumps(call["function"], sort_keys=True)
     return said
 
 
@@ -82,12 +90,47 @@ def complete(part: Part, history: list[Json]) -> None:
     part.messages = messages
 
 
+def notes(message: Json) -> Json:
+    """What is known of one reply, to be changed in place."""
+    found: Json = message.setdefault("meta", {})
+    return found
+
+
+def spread_scores(part: Part) -> None:
+    """Give each reply the scores of the whole part, unless it has its own."""
+    if part.scores and (replies := part.replies):
+        for reply in replies:
+            notes(reply)["scores"] = part.scores | notes(reply).get("scores", {})
+        part.scores = {}
+
+
+def _narrow(part: Part) -> None:
+    """Before a join, so that what was said of this part is not taken for all of the result."""
+    if not (replies := part.replies):
+        return
+    if part.passed is not None:
+        part.scores["passed"] = float(part.passed)
+    spread_scores(part)
+    labels = {key: value for key, value in part.fields.items() if key not in PLACE}
+    if isinstance(part.meta.get("info"), dict):
+        labels |= part.meta.pop("info")
+    held = {name for reply in replies for name in reply.get("meta", {}).get("info", ())}
+    if new := {key: value for key, value in labels.items() if key not in held}:
+        notes(replies[-1]).setdefault("info", {}).update(new)
+    if part.status == "truncated" and not any("status" in r.get("meta", ()) for r in replies):
+        notes(replies[-1])["status"] = "truncated"
+
+
 def extend(first: Part, then: Part) -> None:
     """Make `first` the conversation that `then`, which holds all of its history, carries on."""
+    _narrow(first)
+    _narrow(then)
     shift = preamble(then.messages) - preamble(first.messages)
     for index, old in enumerate(first.messages[first.start :], first.start + shift):
-        if "reasoning_content" in old and index < then.start:  # clients leave it out
-            then.messages[index] = old | then.messages[index]
+        # A client sends a reply back without its reasoning, and without what is known of it.
+        kept = {key: old[key] for key in ("reasoning_content", "weight", "meta") if key in old}
+        if kept and index < then.start:
+            then.messages[index] = then.messages[index] | kept
     replied = first.start < len(first.messages)
     # A reply that was cut off is still there. A call that failed and was repeated is not.
     if then.status != "ok" or first.status != "truncated":
@@ -100,19 +143,11 @@ def extend(first: Part, then: Part) -> None:
         first.tools = list(by_name.values())
     first.responses += then.responses
     first.fields |= {key: value for key, value in then.fields.items() if value is not None}
-    remark(first, then.scores, then.meta)
+    first.passed = None
+    _merge_meta(first.meta, then.meta)
 
 
-def remark(part: Part, scores: Json, meta: Json) -> None:
-    """Add to what is known of a part. Of two scores with one name, the lower counts."""
-    own = part.meta
-    for name, value in [*scores.items(), *meta.get("highest", {}).items()]:
-        if (old := part.scores.get(name)) is None:
-            part.scores[name] = value
-        elif value is not None and value != old:
-            part.scores[name] = min(old, value)
-            highest = own.setdefault("highest", {})
-            highest[name] = max(old, value, highest.get(name, value))
+def _merge_meta(own: Json, meta: Json) -> None:
     for key, value in meta.items():
         old = own.get(key)
         if key == "usage" and isinstance(old, dict) and isinstance(value, dict):
@@ -122,7 +157,5 @@ def remark(part: Part, scores: Json, meta: Json) -> None:
             }
         elif key == "comments" and isinstance(old, list) and isinstance(value, list):
             own[key] = old + [comment for comment in value if comment not in old]
-        elif key == "info" and isinstance(old, dict) and isinstance(value, dict):
-            own[key] = old | value
-        elif key != "highest" and (old is None or (key == "model" and value)):
+        elif old is None or (key == "model" and value):
             own[key] = value

@@ -15,16 +15,26 @@ from stemloop.chat.dialects import (
 )
 from stemloop.chat.tool_schemas import tools_of
 from stemloop.errors import Unreadable
-from stemloop.formats.parts import Part, signature
+from stemloop.formats.feedback import feedback_in
+from stemloop.formats.parts import Part, notes, signature
+from stemloop.formats.request_shape import settings_of, shape_of
+from stemloop.formats.scores import number
 from stemloop.formats.times import seconds
 from stemloop.records import Json
 
 HISTORY = ("messages", "input", "contents", "prompt", "input_items", "request")
 SYSTEM = ("system", "instructions", "system_instruction", "systemInstruction", "system_prompt")
 CUT = {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
-FAILED = {"error", "failed", "cancelled", "content_filter"}
-ENDS = ("finish_reason", "stop_reason", "finishReason", "done_reason")
+FAILED = {"error", "failed", "cancelled", "content_filter", "content_filtered"}
+FAILED |= {"guardrail_intervened", "safety", "recitation", "prohibited_content", "blocklist"}
+FAILED |= {"malformed_function_call"}
+ENDS = ("finish_reason", "stop_reason", "finishReason", "stopReason", "done_reason")
 STREAMS = ("chat.completion.chunk", "message_start", "response.created")
+# Token counts as Gemini and Bedrock name them.
+USAGE = {
+    "prompt": ("promptTokenCount", "prompt_token_count", "inputTokens"),
+    "completion": ("candidatesTokenCount", "candidates_token_count", "outputTokens"),
+}
 
 Choice = tuple[list[Any], Any]  # a reply's messages, and why it ended
 
@@ -38,6 +48,7 @@ def parts_of(request: Any, response: Any) -> list[Part]:
     choices = _choices(answer)
     if choices is None:  # the model itself wrote JSON
         choices, echo = [([{"content": as_text(response)}], None)], {}
+    body = settings_of(body)
     prompt, tools = _prompt(body, echo)
     parts = []
     for raws, end in choices or [([], None)]:
@@ -77,7 +88,7 @@ def _check_is_reply(answer: Any) -> None:
 def _prompt(body: Json, echo: Json) -> tuple[list[Json], list[Json]]:
     given = first(body, *HISTORY)
     if isinstance(given, dict) and not is_message(given):
-        return _prompt(given, echo)
+        return _prompt(settings_of(given), echo)
     if given is None and body and not body.keys() & {*HISTORY, "model"}:
         raise Unreadable("bad_message", f"no messages among the fields {', '.join(body)[:100]}")
     if isinstance(given, list) and len(given) == 1 and isinstance(given[0], list | str):
@@ -85,15 +96,13 @@ def _prompt(body: Json, echo: Json) -> tuple[list[Json], list[Json]]:
     if isinstance(given, str):
         given = [{"role": "user", "content": given}]
     raws = given if isinstance(given, list) else [given] if given else []
-    config = first(body, "config", "invocation_params") or {}
-    listed = first(body, "tools", "functions") or config.get("tools") or echo.get("tools")
+    listed = first(body, "tools", "functions") or echo.get("tools")
     # Langfuse's LangChain handler lists each schema as a message of a tool.
     if schemas := [raw for raw in raws if _is_schema(raw)]:
         listed = listed or [raw["content"] for raw in schemas]
         raws = [raw for raw in raws if not _is_schema(raw)]
     messages = messages_of(raws)
-    system = first(body, *SYSTEM)
-    if system := system or config.get("system_instruction") or echo.get("instructions"):
+    if system := first(body, *SYSTEM) or echo.get("instructions"):
         text = text_of(system)
         if not any(m["role"] == "system" and m["content"] == text for m in messages):
             messages.insert(0, {"role": "system", "content": text})
@@ -132,11 +141,14 @@ def _choices(answer: Any) -> list[Choice] | None:
     if isinstance(answer.get("output"), list) and all(map(_is_item, answer["output"])):
         end = (answer.get("incomplete_details") or {}).get("reason") or answer.get("status")
         return [(answer["output"], end)]
+    if "stopReason" in answer and isinstance(answer.get("output"), dict):  # Bedrock's Converse
+        return _choices(answer["output"] | {"stopReason": answer["stopReason"]})
     if is_message(answer.get("message")) or is_message(answer.get("content")):
         return [_choice(answer)]
     if isinstance(answer.get("messages"), list) and all(map(is_message, answer["messages"])):
         return _choices(answer["messages"])
-    return [] if isinstance(answer.get("error"), dict) else None
+    refused = isinstance(first(answer, "error", "promptFeedback", "prompt_feedback"), dict)
+    return [] if refused else None
 
 
 def _is_item(item: Any) -> bool:
@@ -158,7 +170,7 @@ def _end(holder: Json) -> Any:
 
 
 def _reply(raws: list[Any], prompt: list[Json]) -> list[Json]:
-    reply = messages_of(raws, "assistant")
+    reply = messages_of(raws, "assistant", _weight)
     if reply and reply[0]["role"] in ("system", "user"):  # a graph returns its whole state
         own = [signature(m) for m in prompt if m["role"] != "system"]
         rest = [m for m in reply if m["role"] != "system"]
@@ -172,16 +184,26 @@ def _reply(raws: list[Any], prompt: list[Json]) -> list[Json]:
     return reply
 
 
+def _weight(raw: Json) -> Json:
+    return {"weight": 0} if len(raw) > 2 and feedback_in(raw).masked else {}
+
+
 def _describe(part: Part, body: Json, echo: Json) -> None:
-    if model := first(echo, "model", "modelVersion") or body.get("model"):
+    if model := first(echo, "model", "modelVersion", "model_version") or body.get("model"):
         part.meta["model"] = model
     if usage := usage_of(first(echo, "usage", "usage_metadata", "usageMetadata")):
         part.meta["usage"] = usage
     if error := echo.get("error"):
         part.status = "error"
         part.meta["error"] = error.get("message", error) if isinstance(error, dict) else error
-    if isinstance(echo.get("id"), str):
-        part.responses = [echo["id"]]
+    if isinstance(name := first(echo, "id", "responseId", "response_id"), str):
+        part.responses = [name]
+    if part.replies:
+        metrics = echo["metrics"] if isinstance(echo.get("metrics"), dict) else {}
+        own = {"id": next(iter(part.responses), None), "model": model, "usage": usage}
+        own["seconds"] = (number(metrics.get("latencyMs")) or 0) / 1000
+        if own := {key: value for key, value in own.items() if value} | shape_of(body):
+            notes(part.replies[-1]).update(own)
     part.time = seconds(first(echo, "created", "created_at")) if echo else None
     part.previous = body.get("previous_response_id") or echo.get("previous_response_id")
     part.user = first(body, "user", "user_id", "safety_identifier")
@@ -195,7 +217,7 @@ def usage_of(raw: Any, prefix: str = "") -> Json:
     if isinstance(raw, dict):
         for ours, theirs in (("prompt", "input"), ("completion", "output")):
             names = (f"{prefix}{name}{end}" for end in ("_tokens", "") for name in (theirs, ours))
-            if (count := first(raw, *names)) is not None:
+            if (count := first(raw, *names, *USAGE[ours])) is not None:
                 with suppress(ValueError, TypeError):
                     usage[f"{ours}_tokens"] = int(count)
     return usage

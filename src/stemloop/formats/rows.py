@@ -1,208 +1,322 @@
-"""Records that hold a whole request or conversation, and the row that a part becomes."""
+"""The one reader of a row: a conversation, a prompt and its reply, or a logged call."""
 
 from typing import Any
 
-from stemloop.chat.dialects import as_text, first, is_message, messages_of, unpacked
+from stemloop.chat.dialects import first, messages_of, unpacked
+from stemloop.chat.messages import SHOWN, listed, with_system
 from stemloop.chat.tool_schemas import tools_of
 from stemloop.errors import Unreadable
-from stemloop.formats.parts import Part, preamble
-from stemloop.formats.providers import parts_of, usage_of
-from stemloop.formats.scores import is_feedback, number, score
-from stemloop.formats.times import EARLIEST, iso, seconds
-from stemloop.records import TRACE_FORMAT, Json
-from stemloop.store.traces import format_fault
+from stemloop.formats import datasets, stored
+from stemloop.formats.calls import is_call, read_call, read_prompt, unwrap
+from stemloop.formats.feedback import (
+    CORRECTIONS,
+    RESPONSE_IDS,
+    Feedback,
+    attach,
+    feedback_in,
+    note,
+    record_feedback,
+)
+from stemloop.formats.fields import ANSWERED, ASKED, CHATS, REPLIES, SYSTEM, TOOLS, Fields
+from stemloop.formats.parts import MALFORMED, Part, notes, preamble, spread_scores
+from stemloop.formats.providers import status_of, usage_of
+from stemloop.formats.scores import number, squeezed
+from stemloop.formats.times import seconds
+from stemloop.records import Json
+from stemloop.store.tables import plain_name
 
-CHATS = ("messages", "conversations", "conversation")
-ASKED = ("request", "request_body", "input", "inputs", "prompt", "instruction", "question")
-ANSWERED = ("response", "response_body", "output", "outputs", "completion", "reply")
-TIMES = ("timestamp", "time", "created", "created_at", "start_time")
-# The fields that a row's own form is made from; any other is passed on.
-TAKEN = {*CHATS, "id", "tools", "functions", "start", "status", "scores", "meta", "trace_format"}
-SPELT = {"role", "from", "value", "content", "parts", "type", "data", "kwargs", "lc"}
-SPELT |= {"tool_calls", "function_call", "additional_kwargs", "reasoning"}
-EMPTY: Json = dict.fromkeys(("task_id", "group_id", "cluster", "reward")) | {"passed": False}
-
-
-def is_exchange(row: Json) -> bool:
-    if "trace_format" in row:
-        return False
-    if chat := first(row, *CHATS):  # beside a finished conversation, an output is a label
-        last = chat[-1] if isinstance(chat, list) and isinstance(chat[-1], dict) else {}
-        if "choices" not in row and (last.get("role") == "assistant" or "from" in last):
-            return False
-    elif first(row, *ASKED) is None:
-        return False
-    return (
-        not row.keys().isdisjoint((*ANSWERED, "choices", "error")) or row.get("type") == "message"
-    )
+STATUSES = ("ok", "truncated", "failed", "error")
+TIMES = ("timestamp", "time", "created", "created_at", "start_time", "starttime")
+SESSIONS = ("session", "session_id", "conversation_id", "thread_id")
+# The fields that a message's own form is made from.
+SPELT = {*SHOWN, "from", "value", "parts", "type", "data", "kwargs", "lc", "function_call"}
+SPELT |= {"additional_kwargs", "reasoning"}
 
 
-def exchange(row: Json) -> list[Part]:
-    """A logged request and response: side by side, each in a field, or mixed in one object."""
-    mixed = "choices" in row or row.get("object") == "response" or row.get("type") == "message"
-    response, error = (row, row.get("error")) if mixed else _response(row)
-    parts = parts_of(_request(row), response)
-    used = {*TAKEN, *ASKED, *ANSWERED, "choices", "usage", "system", "instructions", "error"}
-    for index, part in enumerate(parts):
-        if error:
-            part.status = "error"
-            part.meta["error"] = error.get("message", error) if isinstance(error, dict) else error
-        part.id = first(row, "id") or next(iter(part.responses), None)
-        if index:
-            part.id, part.responses = part.id and f"{part.id}/{index}", []
-        part.meta["format"] = _api(response)
-        part.user = part.user or first(row, "user", "user_id")
-        _labels(part, row, row.keys() - set(EMPTY) - {"metadata"} if mixed else used)
+class BrokenCall(Unreadable):
+    """`before` is the conversation up to the call that can't be read, which is still a prompt."""
+
+    before: Part | None = None
+
+
+def read_row(raw: Any, keep_unknown: bool = False) -> list[Part]:
+    """What a row holds: one conversation, or one for each choice of a logged call.
+
+    A row with only a prompt gives a part with no replies. Raises ValueError, which is `Unreadable`
+    if it has a `reason`. With `keep_unknown`, messages keep the fields that mean nothing to us.
+    """
+    if not isinstance(raw, dict):
+        raise ValueError(f"a row must be an object, not {type(raw).__name__}")
+    try:
+        return _read(Fields(raw), keep_unknown)
+    except ValueError:
+        raise
+    except MALFORMED as error:
+        raise Unreadable("malformed", f"it is not as its format says ({error})") from error
+
+
+def prompt_messages(raw: Json) -> tuple[list[Json], list[Json]]:
+    """A task's row as messages, with its reply if it is a whole conversation; and its tools.
+
+    Only the prompt has to be readable: the other fields are labels, for rewards to read.
+    """
+    row = Fields(raw)
+    try:
+        unwrap(row)
+        datasets.read_xlam(row)
+        if row.name(*CHATS, *ASKED) is None:
+            datasets.read_preference(row)
+        tools = tools_of(row.get(*TOOLS))
+        if row.name(*CHATS):
+            messages = _without_tags(row, messages_of(listed(row.get(*CHATS)), None), tools)
+            messages = with_system(messages, row.get(*SYSTEM))
+        else:
+            # Beside a label, `input` and `context` may be meant for the rewards alone.
+            whole = row.name(*REPLIES) is not None or row.name(*ASKED) == "instruction"
+            messages, tools = read_prompt(row, whole)
+    except (TypeError, AttributeError, LookupError) as error:
+        raise ValueError(f"it is not as its format says ({error})") from error
+    datasets.refuse_media(row, messages, answered=False)
+    return messages, tools
+
+
+def holds_conversation(raw: Json) -> bool:
+    return Fields(raw).name(*CHATS, *ASKED, *datasets.CHOSEN) is not None
+
+
+def feedback_record(row: Fields, rating: str | None = None) -> tuple[str, Feedback] | None:
+    """For a row that only says something about a response: that response's id, and what it says.
+
+    `rating` names a further field that holds a score.
+    """
+    if row.name(*CHATS, *datasets.CHOSEN) or (name := row.get(*RESPONSE_IDS)) is None:
+        return None
+    if row.name(*ASKED) and row.name(*ANSWERED, "choices", "answers"):
+        return None
+    found = record_feedback(row.given)
+    if rating and (value := row.get(plain_name(rating))) is not None:
+        found.rate(rating, value)
+        if rating not in found.scores:
+            found.rate("feedback", value)  # so that it counts as unread
+    return (str(name).strip(), found) if found else None
+
+
+def _read(row: Fields, keep_unknown: bool) -> list[Part]:
+    if (version := row.take("trace_format")) is not None:
+        stored.check_version(version)
+        return [_conversation(row, keep_unknown, ours=True)]
+    unwrap(row)
+    datasets.read_xlam(row)
+    rejected = datasets.read_preference(row)
+    if is_call(row):
+        parts = read_call(row)
+        for index, part in enumerate(parts):
+            _describe(part, row)
+            if not index:  # the choice that the user saw
+                _rate_call(part, row)
+    elif row.name(*CHATS):
+        parts = [_conversation(row, keep_unknown, ours=False)]
+    elif feedback_record(row):
+        cause = "it is feedback on a response; join the two first: stemloop ingest LOG FEEDBACK"
+        raise Unreadable("unpaired", cause)
+    else:
+        raise Unreadable(
+            "unknown_format",
+            "a row needs messages, conversations, prompt and completion, instruction and output, "
+            f"or input and target; this one has {', '.join(row.given)[:200]}",
+        )
+    part = parts[0]
+    datasets.refuse_media(row, part.messages, answered=bool(part.replies))
+    if rejected and part.replies:
+        if part.whole:
+            _only_last(part)
+        attach(part, part.replies, Feedback({"feedback": 1.0}))
+        notes(part.replies[0])["rejected"] = rejected
     return parts
 
 
-def _request(row: Json) -> Any:
-    given = first(row, *ASKED)
-    request = unpacked(given)
-    if isinstance(request, dict) and not row.keys() & set(CHATS):
-        return request.get("body", request)
-    if chat := unpacked(first(row, *CHATS)):
-        return row | {"messages": chat}
-    if not isinstance(given, str) or (isinstance(request, list) and any(map(is_message, request))):
-        return row | {"messages": request}
-    text = [as_text(row[key]) for key in ("instruction", "question", "input") if row.get(key)]
-    earlier = [  # Alpaca's pairs
-        {"role": role, "content": content}
-        for pair in row.get("history") or ()
-        if isinstance(pair, list)
-        for role, content in zip(("user", "assistant"), pair, strict=True)
-    ]
-    return row | {"messages": [*earlier, {"role": "user", "content": "\n\n".join(text) or given}]}
-
-
-def _response(row: Json) -> tuple[Any, Any]:
-    """With the error, if the call failed."""
-    response, error = first(row, *ANSWERED), row.get("error")
-    outer = response if isinstance(response, dict) else {}
-    code = str(first(outer, "status_code", "status") or first(row, "status_code", "status"))
-    response = outer.get("body", response)
-    found = unpacked(response)
-    told = found.get("error") if isinstance(found, dict) else None
-    if len(code) == 3 and code.isdigit() and code >= "400":
-        return None, error or told or f"HTTP {code}"
-    if told and isinstance(response, dict) and len(response) == 1:
-        return None, error or told
-    plain = isinstance(response, str) and isinstance(unpacked(first(row, *ASKED)), str)
-    head = found[0] if isinstance(found, list) and found else found
-    head = head if isinstance(head, dict) else {}
-    is_reply = (
-        head.get("role") == "assistant" or head.keys() >= {"object", "id"} or "choices" in head
-    )
-    if plain and not is_reply:  # an answer to a text is a text, even if it spells JSON
-        return {"role": "assistant", "content": response}, error
-    return response, error
-
-
-def _api(response: Any) -> str:
-    keys = response.keys() if isinstance(response, dict) else set()
-    if "stop_reason" in keys:
-        return "anthropic"
-    return (
-        "openai-responses" if "output" in keys else "openai-chat" if "choices" in keys else "chat"
-    )
-
-
-def conversation(row: Json) -> Part:
+def _conversation(row: Fields, keep_unknown: bool, ours: bool) -> Part:
     """A trace of ours, a chat row, or ShareGPT."""
-    ours = row.get("trace_format") is not None
-    if fault := format_fault(row.get("trace_format")):
-        is_newer = (number(row["trace_format"]) or 0) > TRACE_FORMAT
-        raise Unreadable("newer_format" if is_newer else "malformed", fault)
-    raws = unpacked(first(row, *CHATS))
-    if not isinstance(raws, list) or not raws:
-        raise Unreadable("bad_message", "messages must be a list of objects")
-    start = row.get("start") if ours else None
-    cut = start if isinstance(start, int) else 0
-    prompt = _kept(raws[:cut])
-    messages = prompt + _kept(raws[cut:])
-    if (system := row.get("system") or row.get("system_prompt")) and not preamble(messages):
-        messages[:0] = messages_of([{"role": "system", "content": system}])
-    replies = (i for i, message in enumerate(messages) if message["role"] == "assistant")
-    part = Part(messages, len(prompt) if start is not None else next(replies, len(messages)))
-    part.tools = tools_of(first(row, "tools", "functions", "available_tools"))
-    part.id, part.whole = first(row, "id"), not ours or row.get("task_id") is not None
-    part.meta["format"] = "stemloop" if ours else "sharegpt" if "from" in raws[0] else "chat"
-    known = row.get("status") in ("ok", "truncated", "failed", "error")
-    part.status = row["status"] if known else "ok"
-    _labels(part, row, TAKEN if known else TAKEN - {"status"})
-    return part
+    raws = listed(row.take(*CHATS))
+    start = number(row.take("start") or 0) if ours else 0
+    if start is None or start not in range(len(raws) + 1):
+        raise ValueError(f"start must be a position in messages, not {row.get('start')!r:.40}")
+    tools = tools_of(row.take(*TOOLS))
+
+    def build(raws: list[Json]) -> Part:
+        prompt, own = (_messages(own, keep_unknown, ours) for own in (raws[:cut], raws[cut:]))
+        messages = prompt + own if ours else _without_tags(row, own, tools)
+        whole = with_system(messages, row.take(*SYSTEM)) if messages else []
+        replies = (i for i, message in enumerate(whole) if message["role"] == "assistant")
+        begins = len(prompt) + len(whole) - len(messages) if cut else next(replies, len(whole))
+        part = Part(whole, begins, tools, whole=not ours or row.get("task_id") is not None)
+        _describe(part, row)
+        (_rate_trace if ours else _rate_conversation)(part, row)
+        part.meta.setdefault("format", "stemloop" if ours else _dialect(raws))
+        return part
+
+    cut = int(start)
+    try:
+        return build(raws)
+    except Unreadable as error:
+        if error.reason != "bad_call":
+            raise
+        broken = BrokenCall(error.reason, str(error))
+        broken.before = build(raws[: next(i for i, m in enumerate(raws) if _is_broken(m))])
+        raise broken from error
 
 
-def _kept(raws: list[Any]) -> list[Json]:
-    """Messages with the fields that we don't know, such as `weight`."""
-    messages = messages_of(raws)
-    if len(messages) != len(raws):
-        return messages
-    for index, raw in enumerate(raws):
-        if not raw.keys() <= SPELT:
-            more = {k: v for k, v in raw.items() if k not in SPELT and v is not None}
-            messages[index] = messages[index] | {
-                k: v for k, v in more.items() if k not in messages[index]
-            }
+def _dialect(raws: list[Json]) -> str:
+    return "sharegpt" if raws and "from" in raws[0] else "chat"
+
+
+def _is_broken(raw: Json) -> bool:
+    try:
+        return not _messages([raw], False, False)
+    except Unreadable:
+        return True
+
+
+def _messages(raws: list[Json], keep_unknown: bool, ours: bool) -> list[Json]:
+    def keep(raw: Json) -> Json:
+        if raw.keys() <= SPELT:
+            return {}
+        return {"more": {k: v for k, v in raw.items() if k not in SPELT and v is not None}}
+
+    messages = messages_of(raws, None, keep)
+    for message in messages:
+        if not (more := message.pop("more", None)):
+            continue
+        if message["role"] == "assistant":
+            given = more.pop("meta", None)
+            if ours and given:
+                message["meta"] = stored.turn_notes(given)
+            elif isinstance(given, dict):
+                more = given | more
+            if (name := first(more, *RESPONSE_IDS)) is not None:
+                notes(message).setdefault("id", str(name))
+            note(message, feedback_in(more))
+        if keep_unknown:
+            message |= {k: v for k, v in more.items() if k not in message and k != "meta"}
     return messages
 
 
-def _labels(part: Part, row: Json, used: Any) -> None:
-    """What a row says about its conversation."""
-    part.id = None if part.id is None else str(part.id)
-    part.fields = {key: value for key, value in row.items() if key not in used}
-    meta, scores = unpacked(row.get("meta")), unpacked(row.get("scores"))
-    if isinstance(meta, dict):
-        part.meta |= meta
-    elif meta is not None:
-        part.meta["meta"] = meta
-    if not isinstance(part.meta.get("joined", []), list) or not all(
-        isinstance(value, int | float) for value in part.meta.get("highest", {}).values()
-    ):
-        raise ValueError("meta.joined must be a list, and meta.highest must hold numbers")
-    if "status" in part.fields:
-        part.meta["status"] = part.fields.pop("status")
-    part.time = part.time or seconds(part.meta.get("time") or first(row, *TIMES))
-    if row.get("trace_format") is not None:
-        part.scores = scores or {}
-        if not all(isinstance(value, int | float | None) for value in part.scores.values()):
-            raise ValueError("scores must be numbers")
+def _without_tags(row: Fields, messages: list[Json], tools: list[Json]) -> list[Json]:
+    return datasets.untagged(datasets.without_tool_listing(row, messages, tools), tools)
+
+
+def _describe(part: Part, row: Fields) -> None:
+    """What a row says about its conversation, other than how good it is."""
+    if part.id is None and (name := row.take("id")) is not None:
+        part.id = str(name).strip() or None
+    meta = unpacked(row.take("meta"))
+    part.meta |= meta if isinstance(meta, dict) else {} if meta is None else {"meta": meta}
+    if not all(isinstance(part.meta.get(key, []), list) for key in ("joined", "comments")):
+        raise ValueError("meta.joined and meta.comments must be lists")
+    if not all(isinstance(value, int | float) for value in part.meta.get("highest", {}).values()):
+        raise ValueError("meta.highest must hold numbers")
+    if (status := row.take("status")) not in STATUSES and status is not None:
+        part.meta["status"] = status
+    if part.status == "ok":
+        turns = row.get("turns") if type(row.get("turns")) is list else ()
+        ends = [row.get("finish_reason"), part.meta.get("finish_reason")]
+        ends += [turn.get("finish") for turn in turns if isinstance(turn, dict)]
+        found = [status if status in STATUSES else "ok", *map(status_of, filter(None, ends))]
+        part.status = next((one for one in found if one != "ok"), "ok")
+    part.time = part.time or seconds(part.meta.get("time") or row.get(*TIMES))
+    row.used |= {"id", "scores", "start", "status", "meta", *CHATS, *TOOLS}
+    part.fields = {k: v for k, v in row.rest().items() if squeezed(k) not in CORRECTIONS}
+    if "trace_format" in row.used:
         return
-    if isinstance(scores, list):
-        scores = {s["name"]: s.get("value") for s in scores if isinstance(s, dict) and "name" in s}
-    if row.get("scores") and not (scores and isinstance(scores, dict)):
-        part.meta["scores"], scores = row["scores"], {}
-    for name, value in [*(scores or {}).items(), *((k, row[k]) for k in row if is_feedback(k))]:
-        score(part, name, unpacked(value))
-    extra = row["metadata"] if isinstance(row.get("metadata"), dict) else {}
-    found = {
-        "session": first(row | extra, "session", "session_id", "conversation_id", "thread_id"),
+    extra = row.get("metadata") if isinstance(row.get("metadata"), dict) else {}
+    found_meta = {
+        "session": first(row.given | extra, *SESSIONS),
         "model": row.get("model"),
         "usage": usage_of(row.get("usage")),
-        "info": row.get("info") if isinstance(row.get("info"), dict) else None,
     }
-    part.meta = {key: value for key, value in found.items() if value} | part.meta
+    part.meta = {key: value for key, value in found_meta.items() if value} | part.meta
+
+
+def _feedback(part: Part, row: Fields) -> Feedback:
+    given = {k: v for k, v in row.given.items() if k not in row.used or k == "scores"}
+    reply = part.replies[-1]["content"] if part.replies else ""
+    if "label" in given and len(reply) < 8 and number(reply) == number(given["label"]):
+        del given["label"]  # a classifier's answer, and no verdict on the reply
+    if given.get("scores") and not feedback_in({"scores": given["scores"]}):
+        part.meta["scores"] = given["scores"]  # they have no names
+    return feedback_in(given)
+
+
+def _rate_call(part: Part, row: Fields) -> None:
+    attach(part, part.replies, found := _feedback(part, row))
+    if not part.replies:
+        _rate_whole(part, found)
+
+
+def _rate_conversation(part: Part, row: Fields) -> None:
+    found = _feedback(part, row)
+    if ("correct" in found.scores and row.name("label")) or "kto_tag" in found.scores:
+        _only_last(part)
+    _rate_whole(part, found)
+
+
+def _only_last(part: Part) -> None:
+    """In KTO and preference data, earlier replies are part of the prompt."""
+    replies = [i for i, message in enumerate(part.messages) if message["role"] == "assistant"]
+    part.start = replies[-1] if replies else part.start
+
+
+def _rate_whole(part: Part, found: Feedback) -> None:
+    part.scores = found.scores | part.scores
+    if found.comments:
+        old = part.meta.get("comments", [])
+        part.meta["comments"] = old + [text for text in found.comments if text not in old]
+    if found.info:
+        part.meta.setdefault("info", found.info)
+    own = Feedback(unread=found.unread, correction=found.correction, masked=found.masked)
+    attach(part, part.replies, own)
+    if any("scores" in reply.get("meta", ()) for reply in part.replies):
+        spread_scores(part)
+
+
+def _rate_trace(part: Part, row: Fields) -> None:
+    """Its scores are numbers already. A user may have added a rating as a field."""
+    stored.restore(part, row.get("scores"))
+    known = {"reward", "passed", "scores", "info", *stored.summary(part)[0]}
+    added = {k: v for k, v in row.given.items() if k not in row.used and k not in known}
+    info = part.meta.get("info")
+    one_request = not any(m["role"] == "user" for m in part.messages[part.start :])
+    if one_request and isinstance(info, dict) and "correction" in info:  # Langfuse's, by 0.1.0
+        added.setdefault("correction", info["correction"])
+    if found := feedback_in(added):
+        found.scores = {k: v for k, v in found.scores.items() if k not in known}
+        if "feedback" in known:
+            found.unread = []
+        _rate_whole(part, found)
 
 
 def check(part: Part) -> None:
-    """Refuse what `sft` would refuse, so that one row can't spoil the file."""
-    messages = part.messages
-    head = preamble(messages)
-    if part.previous or (head < len(messages) and messages[head]["role"] == "tool"):
-        raise Unreadable("no_history", "it carries on a conversation whose start was not logged")
+    """Refuse what no command could learn from, so that one row can't spoil a file of traces."""
+    check_history(part)
     if part.status == "error":
         return
+    messages = part.messages
     asked = next((i for i, message in enumerate(messages) if message["role"] == "user"), None)
     if asked is None:
         raise Unreadable("no_prompt", "it has no message from a user")
     replies = (m for m in messages[max(asked, part.start) :] if m["role"] == "assistant")
-    if part.status == "ok" and not any(m["content"].strip() or "tool_calls" in m for m in replies):
+    if part.status == "ok" and not any(map(_says_something, replies)):
         raise Unreadable("no_reply", "it has no reply from the model, or only an empty one")
 
 
-def row_of(part: Part) -> Json:
-    if part.time and part.time >= EARLIEST and "time" not in part.meta:
-        part.meta["time"] = iso(part.time)
-    row = {"trace_format": TRACE_FORMAT, "id": part.id, "messages": part.messages}
-    own = {"scores": part.scores, "status": part.status, "meta": part.meta, "start": part.start}
-    return row | {"tools": part.tools, **EMPTY, "turns": []} | part.fields | own
+def check_history(part: Part) -> None:
+    """For a part that nothing more will be joined to."""
+    messages, head = part.messages, preamble(part.messages)
+    if part.previous or (head < len(messages) and messages[head]["role"] == "tool"):
+        raise Unreadable("no_history", "it carries on a conversation whose start was not logged")
+
+
+def _says_something(reply: Json) -> bool:
+    return bool(
+        reply["content"].strip() or "tool_calls" in reply or "correction" in reply.get("meta", ())
+    )

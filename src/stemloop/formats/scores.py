@@ -1,85 +1,74 @@
-"""Feedback and evaluations as numbers."""
+"""Ratings as people write them, as numbers, and which names of scores mean good or bad."""
 
 import math
 import re
 from functools import lru_cache
 from typing import Any
 
-from stemloop.chat.dialects import as_text
-from stemloop.formats.parts import Part, remark
-from stemloop.records import Json
-
-EVALUATION = "gen_ai.evaluation.result"
-WORDS = dict.fromkeys(("true", "yes", "pass", "up", "thumbsup", "good", "positive", "like"), 1.0)
-WORDS |= dict.fromkeys(("false", "no", "fail", "down", "thumbsdown", "bad", "negative"), 0.0)
-WORDS |= {"dislike": 0.0, "\N{THUMBS UP SIGN}": 1.0, "\N{THUMBS DOWN SIGN}": 0.0}
+_GOOD = (
+    "true yes y pass passed up thumbsup thumbup upvote upvoted good great positive like liked "
+    "helpful correct right accept accepted approve approved satisfied \N{THUMBS UP SIGN} :+1:"
+)
+_BAD = (
+    "false no n fail failed down thumbsdown thumbdown downvote downvoted bad poor negative dislike "
+    "disliked unhelpful nothelpful incorrect wrong reject rejected unsatisfied dissatisfied "
+    "\N{THUMBS DOWN SIGN} :1:"
+)
+WORDS = dict.fromkeys(_GOOD.split(), 1.0) | dict.fromkeys(_BAD.split(), 0.0)
+NO_RATING = {"", "none", "null", "nan", "n/a", "na", "unrated", "notrated", "neutral", "skipped"}
+# A grader's word on whether a reply is right, from 0 to 1.
+VERDICTS = {"correct", "iscorrect", "correctness", "accuracy", "exactmatch", "resolved", "ktotag"}
 _FEEDBACK = re.compile(
-    r"(end)?(user|customer|human)?(feedback|thumbs?(up|down|updown)?|rating|liked?|vote|csat)"
+    r"(end)?(user|customer|human)?"
+    r"(feedback|thumbs?(up|down|updown)?|rating|liked?|vote|csat|(was|is)?helpful)"
+    r"(score|value|rating)?"
     r"|(end)?(user|customer)(satisfaction|satisfied|score)"
 )
+_OUT_OF = re.compile(r"(\d+(?:\.\d+)?)(?:(?:/|outof|of)(\d+))?(stars?|%)?")
+_STARS = re.compile("[\N{BLACK STAR}\N{WHITE MEDIUM STAR}]{1,5}\N{WHITE STAR}{0,4}")
+_DECORATION = re.compile(r"[\s_!\-\ufe0f\U0001f3fb-\U0001f3ff]")  # with an emoji's skin tone
 
 
-def _squeezed(name: str) -> str:
+@lru_cache(4096)
+def squeezed(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
 @lru_cache(4096)
 def is_feedback(name: str) -> bool:
-    return bool(_FEEDBACK.fullmatch(_squeezed(name)))
+    """Whether a score of this name is a user's rating."""
+    return bool(_FEEDBACK.fullmatch(squeezed(name)))
 
 
-def as_feedback(name: str, value: float) -> float:
-    """A true thumbs_down is a bad mark."""
-    against = re.search(r"(?<!up)down$", _squeezed(name))
-    return float(not value) if against else max(value, 0.0)
+def as_feedback(name: str, value: float) -> float | None:
+    """A true thumbs_down is a bad mark, and a false one is no mark at all."""
+    if re.search(r"(?<!up)down$", squeezed(name)):
+        return 0.0 if value else None
+    return max(value, 0.0)
 
 
-def evaluation(name: Any, value: Any, comment: Any = None, **more: Any) -> list[Any]:
-    """A score as an event of a span, in the words of OpenTelemetry."""
-    named = {"name": name, "score.value": value, "explanation": comment}
-    return [0, EVALUATION, {f"gen_ai.evaluation.{k}": v for k, v in named.items()} | more]
-
-
-def assess(part: Part, attributes: Json) -> None:
-    """Apply such an event."""
-    name, value, label, comment = (
-        attributes.get(f"gen_ai.evaluation.{key}")
-        for key in ("name", "score.value", "score.label", "explanation")
-    )
-    value = attributes.get("gen_ai.evaluation.score", label) if value is None else value
-    if attributes.get("expected"):
-        remark(part, {}, {"info": {name: value}})
-    else:
-        score(part, str(name or "score"), value, comment)
-
-
-def score(part: Part, name: str, value: Any, comment: Any = None) -> None:
-    """A value that is no number becomes a comment."""
-    from_user = is_feedback(name)
-    if isinstance(value, dict):
-        for key, item in value.items():
-            if key in ("comment", "text", "reason"):
-                comment = comment or item
-            else:
-                own = key in ("score", "value") or (from_user and _FEEDBACK.fullmatch(key))
-                score(part, name if own else f"{name}.{key}", item)
-        value = None
-    scores, comments = {}, []
-    if (found := number(value)) is not None:
-        scores[name] = found
-        if from_user:
-            scores["feedback"] = as_feedback(name, found)
-    elif value is not None:
-        comments.append(f"{name}: {as_text(value)}")
-    if comment:
-        comments.append(as_text(comment) if from_user else f"{name}: {as_text(comment)}")
-    remark(part, scores, {"comments": comments} if comments else {})
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and _bare(value) in NO_RATING)
 
 
 def number(value: Any) -> float | None:
+    """A rating that names its scale, as "2/5" or "4 stars" does, becomes a share of it."""
     if isinstance(value, str) and re.fullmatch(r"-?\d+,\d\d?", value):  # a decimal comma
         value = value.replace(",", ".")
     try:
         return found if math.isfinite(found := float(value)) else None
-    except (ValueError, TypeError):
-        return WORDS.get(re.sub(r"[\s_-]", "", value.lower())) if isinstance(value, str) else None
+    except (ValueError, TypeError, OverflowError):
+        return _spelt(_bare(value)) if isinstance(value, str) and len(value) < 40 else None
+
+
+def _bare(text: str) -> str:
+    return _DECORATION.sub("", text.lower()).removesuffix(".")
+
+
+def _spelt(text: str) -> float | None:
+    if _STARS.fullmatch(text):
+        return len(text.rstrip("\N{WHITE STAR}")) / 5
+    if (found := _OUT_OF.fullmatch(text)) and (found[2] or found[3]):
+        scale = int(found[2] or (100 if found[3] == "%" else 5))
+        return float(found[1]) / scale if float(found[1]) <= scale > 0 else None
+    return WORDS.get(text)

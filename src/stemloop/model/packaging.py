@@ -16,7 +16,7 @@ from stemloop.errors import require
 from stemloop.records import Json
 
 PACKAGE = Path(__file__).parent.parent
-NEEDED = ("mlflow", "torch", "transformers", "jinja2")
+NEEDED = ("mlflow", "torch", "transformers", "jinja2", "msgspec")
 
 
 def pyfunc() -> ModuleType:

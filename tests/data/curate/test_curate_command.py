@@ -84,7 +84,7 @@ def test_files_as_people_save_them(curated, make, tmp_path):
 
 def test_an_unreadable_row_costs_only_itself(curated, make):
     good = make.chat("Why?", "So.", id="same")
-    bad = ['{"messages": [', {"a": 1}, good | {"scores": [1]}, good | {"trace_format": 2}, "[1]"]
+    bad = ['{"messages": [', {"a": 1}, good | {"tools": 3}, good | {"trace_format": 2}, "[1]"]
     got = curated([good, *bad, make.chat("How?", "Thus.", id="same")], holdout=0)
     assert [row["id"] for row in got.kept] == ["same", "same-2"]
     assert [(row["reason"], row["where"][-6:]) for row in got.dropped] == [

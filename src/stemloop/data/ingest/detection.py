@@ -1,4 +1,4 @@
-"""Telling each record's format by its fields, and putting what it holds in the spool."""
+"""Telling each record's format by its fields, and staging what it holds. Workers run this."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,36 +11,47 @@ from stemloop.data.ingest.conventions import THREADS
 from stemloop.data.ingest.rebuild import rebuild
 from stemloop.data.ingest.span_formats import spans_of
 from stemloop.data.ingest.spans import Span
-from stemloop.data.ingest.spool import Spool
+from stemloop.data.ingest.spool import Group
+from stemloop.data.ingest.staging import Note, Staged
 from stemloop.errors import Unreadable
 from stemloop.formats import rows
+from stemloop.formats.feedback import event_feedback
+from stemloop.formats.fields import ANSWERED, CHATS, Fields
 from stemloop.formats.parts import MALFORMED
+from stemloop.formats.times import seconds
 from stemloop.records import Json
-from stemloop.store.stream import Record
+from stemloop.store.json_text import loads
+from stemloop.store.stream import Batch
 
 LISTS = ("data", "traces", "spans", "records", "rows", "value", "results", "observations")
 
 
-def take(spool: Spool, record: Record, source: str) -> None:
-    if record.error:
-        spool.read += 1
-        spool.set_aside(record.where, Unreadable("unreadable", record.error), record.text)
-    else:
-        _take(spool, record.value, record.where, source)
+def stage(feedback: str | None, given: tuple[str, Batch]) -> Staged:
+    """A source's batch. `feedback` is the field that the user named as holding ratings."""
+    (source, batch), staged = given, Staged()
+    for record in batch:
+        if record.error:
+            staged.read += 1
+            staged.set_aside(record.where, Unreadable("unreadable", record.error), record.text)
+        else:
+            _take(staged, record.value, record.where, source, feedback)
+    return staged
 
 
-def _take(spool: Spool, value: Any, where: str, source: str) -> None:
+def _take(staged: Staged, value: Any, where: str, source: str, feedback: str | None) -> None:
     try:
         if isinstance(value, list) and value and is_message(value[0]):
             value = {"messages": value}
-        if isinstance(value, dict) and _record(spool, value, where, source):
-            spool.read += 1
+        if isinstance(value, dict) and (
+            _spans(staged, value, where) or _row(staged, value, where, source, feedback)
+        ):
+            staged.read += 1
             return
         for number, item in enumerate(_inside(value), 1):
-            _take(spool, item, f"{where}, item {number}", source)
+            _take(staged, item, f"{where}, item {number}", source, feedback)
     except MALFORMED as error:
-        spool.read += 1
-        spool.set_aside(where, error, value)
+        staged.read += 1
+        staged.set_aside(where, error, value)
 
 
 def _inside(value: Any) -> Iterable[Any]:
@@ -60,38 +71,49 @@ def _inside(value: Any) -> Iterable[Any]:
     raise Unreadable("unknown_format", f"not a known trace format; its fields are {fields}")
 
 
-def _record(spool: Spool, row: Json, where: str, source: str) -> bool:
-    """Whether the row is of a known format."""
-    if "trace_format" not in row and (spans := spans_of(row)) is not None:
-        traces = defaultdict(list)
-        for span in spans:
-            span.where = where
-            traces[span.trace].append(span)
-        if not traces:
-            raise Unreadable("no_spans", "it holds no spans and no GenAI events")
-        for name, found in traces.items():
-            spool.add_pieces("trace", name, found)
-        return True
-    exchange = rows.is_exchange(row)
-    chat = any(row.get(key) for key in rows.CHATS)
-    if not (exchange or chat) and (half := halves.half_of(row)):
-        spool.add_pieces("half", half[0], [half[1] | {"where": where}])
-        return True
-    if not exchange and not chat:
-        if "choices" in row or row.get("object") == "response" or "stop_reason" in row:
-            raise Unreadable("no_prompt", "a response with no request; log the two together")
+def _spans(staged: Staged, row: Json, where: str) -> bool:
+    """Whether a tracing tool wrote the record."""
+    if "trace_format" in row or (spans := spans_of(row)) is None:
         return False
-    for part in rows.exchange(row) if exchange else [rows.conversation(row)]:
-        ours = "trace_format" in row
-        ingested = ours and "source" in part.meta
-        part.meta.setdefault("source", where)
-        spool.add_part(part, spool.read, source if ours else None, ingested)
+    traces = defaultdict(list)
+    for span in spans:
+        span.where = where
+        traces[span.trace].append(span)
+    if not traces:
+        raise Unreadable("no_spans", "it holds no spans and no GenAI events")
+    for name, found in traces.items():
+        staged.add_pieces("trace", name, found)
     return True
 
 
-def assemble(spool: Spool) -> None:
+def _row(staged: Staged, row: Json, where: str, source: str, feedback: str | None) -> bool:
+    """Whether it is a conversation, a logged call or half of one, or feedback."""
+    fields = Fields(row)
+    answered = fields.name(*ANSWERED, "choices", "error")
+    holds = rows.holds_conversation(row)
+    if not (fields.name(*CHATS) or (holds and answered)) and (half := halves.half_of(row)):
+        staged.add_pieces("half", half[0], [half[1] | {"where": where}])
+    elif found := rows.feedback_record(fields, feedback):
+        time = seconds(fields.get(*rows.TIMES)) or 0
+        staged.notes.append(Note(*found, where, replaces=True, time=time))
+    elif holds:
+        ours = "trace_format" in row
+        for part in rows.read_row(row, keep_unknown=True):
+            ingested = ours and "source" in part.meta
+            part.meta.setdefault("source", where)
+            staged.add_part(part, staged.read, source if ours else None, ingested)
+    elif fields.name("choices", "candidates", "stop_reason") or row.get("object") == "response":
+        raise Unreadable("no_prompt", "a response with no request; log the two together")
+    else:
+        return False
+    return True
+
+
+def assemble(groups: list[Group]) -> Staged:
     """Once all is read, make parts of the pieces."""
-    for kind, name, place, pieces in spool.groups():
+    staged = Staged()
+    for kind, name, place, bodies in groups:
+        pieces = [piece for body in bodies for piece in loads(body)]
         where = pieces[0]["where"]
         try:
             if kind == "half":
@@ -100,14 +122,14 @@ def assemble(spool: Spool) -> None:
                 rebuilt = rebuild([Span(**piece) for piece in pieces])
                 parts = rebuilt.parts
                 for span, error in rebuilt.refused:
-                    spool.set_aside(span.where, error, asdict(span))
+                    staged.set_aside(span.where, error, asdict(span))
                     if (thread := first(span.attributes, *THREADS)) and not span.error:
-                        spool.add_gap(str(thread), span.time)
-                for response, note in rebuilt.notes:
-                    spool.add_note(response, note)
+                        staged.gaps.append((str(thread), span.time))
+                for response, event in rebuilt.notes:
+                    staged.notes.append(Note(str(response), event_feedback(event), where, False))
             for part in parts:
                 part.meta.setdefault("source", where)
-                spool.add_part(part, place)
+                staged.add_part(part, place)
         except MALFORMED as error:
-            spool.set_aside(where, error, pieces)
-    spool.drop_earlier_output()
+            staged.set_aside(where, error, pieces)
+    return staged

@@ -8,7 +8,7 @@ from stemloop.chat.dialects import as_text, first, unpacked
 from stemloop.data.ingest import otlp
 from stemloop.data.ingest.spans import Span
 from stemloop.errors import Unreadable
-from stemloop.formats.scores import evaluation
+from stemloop.formats.feedback import evaluation
 from stemloop.formats.times import seconds
 from stemloop.records import Json
 

@@ -3,7 +3,7 @@
 from stemloop.chat.dialects import first
 from stemloop.errors import Unreadable
 from stemloop.formats.parts import Part
-from stemloop.formats.rows import exchange
+from stemloop.formats.rows import read_row
 from stemloop.records import Json
 
 
@@ -44,7 +44,7 @@ def paired(name: str, sides: list[Json]) -> list[Part]:
         lack = "response" if asked else "request"
         raise Unreadable("unpaired", f"{name!r:.60} has no {lack}; ingest the file that has it too")
     row = {"id": name, "request": asked["request"], "response": answered["response"]}
-    parts = exchange(row | {"error": answered.get("error")})
+    parts = read_row(row | {"error": answered.get("error")})
     for part in parts:
         if answered.get("batch"):
             part.meta["format"] = (

@@ -6,13 +6,12 @@ that the provider kept. A part is absorbed by one successor at most, so each rep
 
 from array import array
 from collections.abc import Iterator
-
-import orjson
+from typing import NamedTuple
 
 from stemloop.data.ingest.spool import Spool
 from stemloop.formats.parts import Part, close_turns, complete, extend
-from stemloop.formats.scores import assess
 from stemloop.records import Json
+from stemloop.store.json_text import loads
 
 SKEW = 5  # seconds by which clocks may put a request before the one that it follows
 # Users do edit a message now and then. A prefix with more continuations than this for each time
@@ -38,8 +37,18 @@ order by time, place, n limit 1
 """
 
 
-def conversations(spool: Spool) -> Iterator[tuple[Part, float | None]]:
-    """Each conversation with the time of its last request, in the order of the input."""
+class Step(NamedTuple):
+    """A part and its feedback, as JSON, and how it follows the step before it."""
+
+    body: bytes
+    notes: list[bytes]
+    appended: bool  # it holds only the newest messages
+    carries_on: bool  # or else it is a branch, with what came before as its context
+    follows_gap: bool  # a call of its thread was lost before it
+
+
+def conversations(spool: Spool) -> Iterator[list[Step]]:
+    """The steps of each conversation, in the order of the input."""
     links = _Links(spool)
     for (number,) in spool.db.execute("select n from heads order by place, n"):
         if links.absorber[number]:
@@ -49,28 +58,33 @@ def conversations(spool: Spool) -> Iterator[tuple[Part, float | None]]:
             if links.absorber[parent] != path[-1] and not links.appended[path[-1]]:
                 break
             path.append(parent)
-        root = path.pop()
-        whole = last = spool.part(root)
-        if root in links.cut_off:
-            whole.previous = "lost"
-        for step in reversed(path):
-            last = spool.part(step)
-            if links.appended[step]:
-                complete(last, whole.messages)
-                last.tools = last.tools or whole.tools
-            if links.absorber[links.parent[step]] == step:
-                joined = [
-                    *whole.meta.get("joined", [whole.id]),
-                    *last.meta.get("joined", [last.id]),
-                ]
-                extend(whole, last)
-                whole.meta["joined"] = joined
-            else:
-                last.previous, whole = whole.previous, last
-        for note in spool.take_notes(whole.responses):
-            assess(whole, note)
-        close_turns(whole)
-        yield whole, last.time
+        yield [
+            Step(
+                *spool.part(n),
+                bool(links.appended[n]),
+                links.absorber[links.parent[n]] == n,
+                n in links.cut_off,
+            )
+            for n in reversed(path)
+        ]
+
+
+def joined(steps: list[Step], parts: list[Part]) -> Part:
+    whole = parts[0]
+    if steps[0].follows_gap:
+        whole.previous = "lost"
+    for step, part in zip(steps[1:], parts[1:], strict=True):
+        if step.appended:
+            complete(part, whole.messages)
+            part.tools = part.tools or whole.tools
+        if step.carries_on:
+            ids = [*whole.meta.get("joined", [whole.id]), *part.meta.get("joined", [part.id])]
+            extend(whole, part)
+            whole.meta["joined"] = ids
+        else:
+            part.previous, whole = whole.previous, part
+    close_turns(whole)
+    return whole
 
 
 class _Links:
@@ -94,7 +108,7 @@ class _Links:
         shared = {handle for (handle,) in db.execute(SHARED)}
         query = "select time, place, n, links, handle from heads left join chosen using (n)"
         for *order, spelt, handle in db.execute(f"{query} order by time, place, n"):
-            links = orjson.loads(spelt)
+            links = loads(spelt)
             if handle and handle not in shared and not links["failed"]:
                 self._extend(handle, order)
             elif "after" in links and not handle:
@@ -102,7 +116,7 @@ class _Links:
 
     def _heads(self) -> Iterator[tuple[list[float], Json]]:
         for *order, spelt in self.db.execute("select time, place, n, links from heads"):
-            if links := orjson.loads(spelt):
+            if links := loads(spelt):
                 yield order, links
 
     def _extend(self, handle: str, order: list[int]) -> None:
@@ -125,7 +139,7 @@ class _Links:
             return
         if in_thread and not self.parent[found[2]]:
             (spelt,) = self.db.execute("select links from heads where n = ?", found[2:]).fetchone()
-            if orjson.loads(spelt).get("asked") == links.get("asked"):  # the opening, asked again
+            if loads(spelt).get("asked") == links.get("asked"):  # the opening, asked again
                 return
         if self._link(order, found):
             self.appended[order[2]] = True

@@ -9,8 +9,8 @@ from stemloop.data.ingest.conventions import THREADS, calls_of, kind_of
 from stemloop.data.ingest.spans import Span
 from stemloop.data.ingest.tool_spans import ToolSpans
 from stemloop.errors import Unreadable
+from stemloop.formats.feedback import EVALUATION, attach, event_feedback
 from stemloop.formats.parts import MALFORMED, Part, complete, extend, preamble, signature
-from stemloop.formats.scores import EVALUATION, assess
 from stemloop.records import Json
 
 DETAILS = "gen_ai.client.inference.operation.details"
@@ -257,4 +257,4 @@ class _Trace:
                 for chain in (
                     chains or [c for c in self.chains if span.id in c.spans] or self.chains
                 ):
-                    assess(chain.part, note)
+                    attach(chain.part, chain.part.replies, event_feedback(note))

@@ -1,19 +1,14 @@
 """The files that sources name, and the records in each."""
 
 import io
-import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
-
-import orjson
 
 from stemloop.data.ingest import otlp
 from stemloop.errors import InputError
 from stemloop.store import stream
-from stemloop.store.json_text import dumps
 from stemloop.store.rows import read_batches
 from stemloop.store.stream import Batch, Record
 
@@ -62,20 +57,6 @@ def _below(folder: Path, out: Path) -> list[Path]:
             "%s: passed over %d other files, such as %s", folder, len(others), others[0].name
         )
     return known
-
-
-def read(source: str) -> Iterator[Record]:
-    """`batches`, with long integers as text. This goes once ingest stops using orjson."""
-    for record in chain.from_iterable(batches(source)):
-        try:
-            orjson.dumps(record.value, default=str)
-            yield record
-        except orjson.JSONEncodeError:
-            yield Record(record.where, json.loads(dumps(record.value), parse_int=_whole))
-
-
-def _whole(text: str) -> int | str:
-    return number if -(2**63) <= (number := int(text)) < 2**64 else text
 
 
 def batches(source: str) -> Iterator[Batch]:

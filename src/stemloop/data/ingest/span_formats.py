@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from stemloop.chat.dialects import unpacked
 from stemloop.data.ingest import exports, insights, otlp
 from stemloop.data.ingest.spans import Span
-from stemloop.formats import rows
+from stemloop.formats.fields import CHATS
 from stemloop.records import Json
 
 
@@ -31,6 +31,6 @@ def spans_of(row: Json) -> Iterable[Span] | None:
         context = row.get("context") or row
         if isinstance(context, dict) and {"trace_id", "span_id"} <= context.keys():
             return [exports.sdk_span(row)]
-    if not keys.isdisjoint(insights.SIGNS) and keys.isdisjoint(rows.CHATS):
+    if not keys.isdisjoint(insights.SIGNS) and keys.isdisjoint(CHATS):
         return [insights.insights_span(row)]
     return None

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stemloop.chat.messages import decoded
+from stemloop.chat.dialects import decoded
 from stemloop.envs.base import Env, make_task, prompt_of
 from stemloop.envs.retail import published, strict
 from stemloop.envs.retail.blunders import blunderer

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from stemloop.chat.messages import decoded
+from stemloop.chat.dialects import decoded
 from stemloop.envs.retail.labels import Expected, Labels, money
 from stemloop.envs.retail.policy import LATE_CREDIT, Purchase
 from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STOCK, SUBMIT, TOOLS

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from stemloop.chat.messages import decoded
+from stemloop.chat.dialects import decoded
 from stemloop.envs.retail.checks import checked_tables
 from stemloop.envs.retail.policy import TODAY, Purchase
 from stemloop.envs.retail.prompt import TOOLS

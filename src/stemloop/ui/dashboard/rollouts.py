@@ -15,9 +15,12 @@ from stemloop.chat.messages import clean_messages
 from stemloop.errors import InputError
 from stemloop.evals.results import MAX_REWARD
 from stemloop.evals.summary import mean
+from stemloop.formats.rows import read_row
+from stemloop.formats.stored import trace_of
 from stemloop.records import TRACE_FORMAT, Json, Trace
 from stemloop.store import stream
 from stemloop.store.files import to_json
+from stemloop.store.traces import trace_row
 from stemloop.ui.dashboard.folders import TRACE_ENDINGS, cached, without_secrets
 
 PART = 5000  # rows of a file that are held at once
@@ -130,6 +133,8 @@ def read(file: Path, part: int = 0) -> Part:
         row = record.value if isinstance(record.value, dict) else {}
         if row.get("messages") and (_number(row.get("trace_format")) or 0) > TRACE_FORMAT:
             raise InputError("These traces were written by a newer Stemloop; upgrade to read them.")
+        if "trace_format" not in row:
+            row = _as_trace(row)
         slim.append({key: row.get(key) for key in (*FIELDS, "start")} | {"n": _tokens(row)})
         no_scores = row.get("scores") == {} and row.get("status") != "failed"
         if slim[-1]["n"] and no_scores and row.get("reward") == 0:
@@ -141,6 +146,14 @@ def read(file: Path, part: int = 0) -> Part:
         else:
             skipped.append(number)
     return Part(grouped(found), skipped, len(slim) > PART)
+
+
+def _as_trace(row: Json) -> Json:
+    """As every command reads it or, if they can't, as it stands."""
+    with suppress(ValueError):
+        if (part := read_row(row)[0]).whole or part.replies:
+            return trace_row(trace_of(part))
+    return row
 
 
 def _tokens(row: Json) -> int | None:

@@ -1,0 +1,85 @@
+"""From the parts of each conversation and their feedback to its row. Workers run this."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stemloop.data.ingest.joining import Step, joined
+from stemloop.data.ingest.overview import Overview
+from stemloop.data.ingest.staging import SetAside, names_of
+from stemloop.errors import Unreadable
+from stemloop.formats import rows, times
+from stemloop.formats.feedback import Feedback, attach
+from stemloop.formats.fields import Fields
+from stemloop.formats.parts import MALFORMED, Part
+from stemloop.formats.stored import row_of
+from stemloop.store.json_text import dumps, is_deeper, loads
+from stemloop.store.rows import MAX_DEPTH
+from stemloop.store.tables import plain_name
+
+
+class Wanted(NamedTuple):
+    """The range of time, if one was given, and the score that is users' feedback."""
+
+    span: tuple[float, float] | None
+    feedback: str | None
+
+
+@dataclass
+class Finished:
+    lines: list[tuple[str, bytes]] = field(default_factory=list)  # each with its id
+    aside: list[SetAside] = field(default_factory=list)
+    overview: Overview = field(default_factory=Overview)
+
+
+def finish(wanted: Wanted, conversations: list[list[Step]]) -> Finished:
+    done = Finished()
+    for steps in conversations:
+        parts = [_with_feedback(step, wanted.feedback) for step in steps]
+        last_time = parts[-1].time
+        part = joined(steps, parts)
+        began = part.time if part.time and part.time >= times.EARLIEST else None
+        if wanted.span and began:
+            since, until = wanted.span
+            if not (since <= (last_time or began) and began < until):
+                done.overview.counts["outside_range"] += 1
+                continue
+        row = None
+        try:
+            row = row_of(part)
+            rows.check(part)
+            if wanted.span and not began:
+                cause = "a range needs its time; write times as 2026-01-31T09:00Z"
+                raise Unreadable("bad_time", cause)
+            if is_deeper(row, MAX_DEPTH):
+                raise Unreadable("unreadable", f"nested more than {MAX_DEPTH} levels deep")
+            done.overview.see(part, row, wanted.feedback)
+        except MALFORMED as error:
+            done.aside.append(SetAside.of(str(part.meta["source"]), error, row or part))
+            continue
+        done.lines.append((row["id"], dumps(row)))
+    return done
+
+
+def _with_feedback(step: Step, name: str | None) -> Part:
+    """Before the join, while the part's own id still tells which reply is meant."""
+    part = Part(**loads(step.body))
+    for note in map(loads, step.notes):
+        replies = part.replies
+        named = [reply for reply in replies if note["response"] in names_of(reply)]
+        attach(part, (named or replies)[-1:], Feedback(**note["feedback"]), note["replaces"])
+    if name:
+        _name_feedback(part, name)
+    return part
+
+
+def _name_feedback(part: Part, name: str) -> None:
+    """Make the score or field of that name the users' feedback."""
+    given = part.scores.get(name, Fields(part.fields).get(plain_name(name)))
+    if given is not None:
+        (found := Feedback()).rate("feedback", given)
+        if "feedback" in found.scores:
+            part.scores |= dict.fromkeys((name, "feedback"), found.scores["feedback"])
+        attach(part, part.replies, Feedback(unread=found.unread))
+    for own in (reply["meta"] for reply in part.replies if "meta" in reply):
+        if (value := own.get("scores", {}).get(name)) is not None:
+            own["scores"]["feedback"] = value

@@ -1,0 +1,110 @@
+"""What ingest found, and one conversation as it was understood, so that a misreading shows."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from stemloop.chat.dialects import as_text
+from stemloop.formats.parts import Part
+from stemloop.formats.turns import Verdict, verdicts
+from stemloop.records import Json
+from stemloop.store import secrets
+
+COUNTED = ("follow_ups", "tool_calls", "corrections", "schemas", "unread_ratings", "off_scale")
+NAMES = 100  # of tools and of models that are counted
+SHOWN_MESSAGES, SHOWN_CHARS = 12, 160
+
+
+@dataclass
+class Overview:
+    """Each worker fills one for its batch, and they are added up in order."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    formats: Counter[str] = field(default_factory=Counter)
+    tools: Counter[str] = field(default_factory=Counter)
+    models: Counter[str] = field(default_factory=Counter)
+    unread: str | None = None  # the first rating that can't be read
+    example: Part | None = None
+    interest: int = -1
+
+    def see(self, part: Part, row: Json, feedback: str | None) -> None:
+        found = _verdicts(part)
+        own: Counter[str] = Counter(verdict.kind for verdict in found.values())
+        for index, verdict in found.items():
+            reply = part.messages[index]
+            known = reply.get("meta", {})
+            own["tool_calls"] += len(reply.get("tool_calls", ()))
+            own["corrections"] += "correction" in known
+            own["schemas"] += "response_format" in known or "response_format" in part.fields
+            own["off_scale"] += ((part.scores | known.get("scores", {})).get("feedback") or 0) > 1
+            if verdict.reason == "unread_rating":
+                own["unread_ratings"] += 1
+                self.unread = self.unread or f"{part.meta['source']}: {verdict.detail}"
+            if model := known.get("model") or part.meta.get("model"):
+                self.models[str(model)] += 1
+        requests = sum(message["role"] == "user" for message in part.messages[part.start :])
+        own["follow_ups"] = requests
+        own["with_feedback"] = row["scores"].get("feedback") is not None
+        own["named"] = feedback in row["scores"]
+        self.counts.update(own)
+        self.formats[str(part.meta["format"])] += 1
+        self.tools.update(tool["function"]["name"] for tool in part.tools)
+        # The conversation that shows the most kinds of thing, and fits on the screen.
+        fits = part.status == "ok" and len(part.messages) <= SHOWN_MESSAGES
+        if (interest := len(+own) + 3 * fits) > self.interest:
+            self.example, self.interest = part, interest
+
+    def add(self, other: "Overview") -> None:
+        self.counts.update(other.counts)
+        self.formats.update(other.formats)
+        for own, more in ((self.tools, other.tools), (self.models, other.models)):
+            for name, count in more.items():
+                if name in own or len(own) < NAMES:
+                    own[name] += count
+        self.unread = self.unread or other.unread
+        if other.interest > self.interest:
+            self.example, self.interest = other.example, other.interest
+
+    def found(self) -> Json:
+        kinds = ("approved", "bad", "masked", "unrated")
+        return {
+            "replies": sum(self.counts[kind] for kind in kinds),
+            **{name: self.counts[name] for name in (*kinds, *COUNTED)},
+            "tools": dict(self.tools.most_common()),
+            "models": dict(self.models.most_common()),
+        }
+
+    def shown(self) -> Json | None:
+        """The example's last messages, each shortened to a line and without secrets."""
+        if (part := self.example) is None:
+            return None
+        found, lines = _verdicts(part), []
+        for index, message in enumerate(part.messages):
+            lines.append(line := {"role": message["role"], "text": _brief(message)})
+            if verdict := found.get(index):
+                line["verdict"] = verdict.kind + (f": {verdict.detail}" if verdict.detail else "")
+            elif message["role"] == "assistant":
+                line["verdict"] = "context"
+            if correction := message.get("meta", {}).get("correction"):
+                line["correction"] = _brief(correction)
+        shown: Json = secrets.redact(
+            {
+                "source": part.meta["source"],
+                "tools": [tool["function"]["name"] for tool in part.tools],
+                "earlier": max(len(lines) - SHOWN_MESSAGES, 0),
+                "messages": lines[-SHOWN_MESSAGES:],
+            }
+        )
+        for line in shown["messages"]:
+            for key, text in line.items():  # only now: half a key would not be known as one
+                line[key] = text if len(text) <= SHOWN_CHARS else text[: SHOWN_CHARS - 3] + "..."
+        return shown
+
+
+def _verdicts(part: Part) -> dict[int, Verdict]:
+    return verdicts(part.messages, part.start, part.scores, {}, part.passed, part.status)
+
+
+def _brief(message: Json) -> str:
+    calls = (call["function"] for call in message.get("tool_calls", ()))
+    said = [message["content"], *(f"-> {f['name']}({as_text(f['arguments'])})" for f in calls)]
+    return " ".join(" ".join(text[:2000] for text in said).split())

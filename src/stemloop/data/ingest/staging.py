@@ -1,0 +1,137 @@
+"""What a worker has found in a batch of records, in the form that the spool keeps."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from stemloop.errors import Unreadable, first_line
+from stemloop.formats.feedback import Feedback
+from stemloop.formats.parts import Part, preamble, said, signature
+from stemloop.records import Json
+from stemloop.store.json_text import dumps
+
+SET_ASIDE_FORMAT = 1
+
+
+class StagedPart(NamedTuple):
+    """A part as JSON, with what tells its copies and finds its neighbours."""
+
+    place: int  # of its first record
+    id: str | None
+    source: str | None
+    content: bytes
+    time: float
+    links: bytes
+    opening: bytes
+    ingested: bool
+    names: bytes  # the ids by which feedback may name its replies
+    rated: bool
+    body: bytes
+
+
+class SetAside(NamedTuple):
+    reason: str
+    example: str
+    line: bytes
+
+    @classmethod
+    def of(cls, where: str, error: Exception, record: Any) -> "SetAside":
+        reason, cause = "malformed", f"it is not as its format says ({first_line(error)})"
+        if isinstance(error, Unreadable):
+            reason, cause = error.reason, str(error)
+        row = {"set_aside_format": SET_ASIDE_FORMAT, "where": where, "reason": reason}
+        return cls(reason, f"{where}: {cause}", dumps(row | {"cause": cause, "record": record}))
+
+
+@dataclass
+class Note:
+    """Feedback that names its response by id. A newer rating by a user replaces an older one."""
+
+    response: str
+    feedback: Feedback
+    where: str
+    replaces: bool
+    time: float = 0
+
+
+@dataclass
+class Staged:
+    """Places count the records from the start of the batch."""
+
+    read: int = 0
+    parts: list[StagedPart] = field(default_factory=list)
+    pieces: list[tuple[str, str, int, bytes]] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    gaps: list[tuple[str, float | None]] = field(default_factory=list)  # lost calls, by thread
+    aside: list[SetAside] = field(default_factory=list)
+
+    def add_pieces(self, kind: str, name: str, pieces: list[Any]) -> None:
+        """Keep what makes sense only with the rest of its trace, or of its batch request."""
+        self.pieces.append((kind, str(name), self.read, dumps(pieces)))
+
+    def add_part(
+        self, part: Part, place: int, source: str | None = None, ingested: bool = False
+    ) -> None:
+        """With `source`, the part replaces any other of its id from there."""
+        content, links = _links(part)
+        given = None if part.id is None else str(part.id)
+        names = [*filter(None, [given]), *part.responses]
+        part.id = given or content.hex()
+        if part.whole:  # a file's own ids may repeat, and its rows are all kept
+            given = None
+        if ingested:  # so that it never replaces the record that it came from
+            given = given and f"ingested {given}"
+        first = map(signature, part.messages[part.start : part.start + 1])
+        opening = hashlib.sha256(b"".join([part.id.encode(), *first])).digest()[:8]
+        replies = part.replies
+        names += [name for reply in replies for name in names_of(reply)]
+        rated = bool(part.scores) or any("scores" in reply.get("meta", ()) for reply in replies)
+        head = given, source, content, part.time or 0, dumps(links), opening, ingested
+        self.parts.append(StagedPart(place, *head, dumps(names), rated, dumps(part)))
+
+    def set_aside(self, where: str, error: Exception, record: Any) -> None:
+        self.aside.append(SetAside.of(where, error, record))
+
+
+def names_of(reply: Json) -> list[str]:
+    own = reply.get("meta", {})
+    return [own["id"], *own.get("other_ids", ())] if "id" in own else []
+
+
+def _links(part: Part) -> tuple[bytes, Json]:
+    """A digest of the part, the handles that it offers, and those that it looks for.
+
+    A prefix's handle covers the session, the user and the calls' ids, which tell like ones apart.
+    """
+    digest = hashlib.sha256(str(part.meta.get("session")).encode())
+    digest.update(str(part.user or "").encode())
+    marks = []
+    for message in part.messages:
+        digest.update(signature(message))
+        for call in message.get("tool_calls", ()):
+            digest.update(str(call.get("id")).encode())
+        marks.append(digest.digest()[:12])
+    content = digest.digest()[:12]
+    if part.whole:
+        return content, {}
+    messages, head, end = part.messages, preamble(part.messages), len(said(part.messages))
+    earlier = [i for i in range(part.start) if messages[i]["role"] == "assistant"]
+    system = marks[head - 1].hex() if head else ""
+    links: Json = {"failed": part.status == "error", "offers": []}
+    if part.start < end:
+        links["offers"] = [marks[end - 1].hex(), *(f"response {r}" for r in part.responses[-1:])]
+        calls = messages[end - 1].get("tool_calls", ())
+        links["offers"] += [f"call {call['id']}" for call in calls if "id" in call]
+        if part.thread:
+            links["offers"] += {f"thread {part.thread} {system}", f"thread {part.thread} "}
+    following = [*marks[1:], b""]
+    links["prefixes"] = [[marks[i].hex(), following[i].hex()] for i in reversed(earlier)]
+    if part.previous:
+        links["after"] = f"response {part.previous}"
+    elif head < len(messages) and messages[head]["role"] == "tool":
+        links["after"] = f"call {messages[head].get('tool_call_id')}"
+    elif part.thread and not earlier:
+        links["after"], links["thread"] = f"thread {part.thread} {system}", str(part.thread)
+    if part.thread and 0 < part.start <= len(marks):
+        links["asked"] = marks[part.start - 1].hex()
+    return content, links

@@ -1,0 +1,222 @@
+"""Ratings, labels, corrections and "do not learn" flags, wherever they were logged.
+
+`Feedback` is read from a row, a message, a record of its own or a span's event. `attach` gives it
+to replies, so every source has the same result.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stemloop.chat.dialects import as_text, first, unpacked
+from stemloop.chat.messages import clean_messages
+from stemloop.errors import Unreadable
+from stemloop.formats.parts import Part, notes, signature, spread_scores
+from stemloop.formats.scores import (
+    VERDICTS,
+    as_feedback,
+    is_blank,
+    is_feedback,
+    number,
+    squeezed,
+)
+from stemloop.records import Json
+
+EVALUATION = "gen_ai.evaluation.result"
+# The names below are without case and punctuation.
+CORRECTIONS = {"correction", "corrected", "usercorrection", "humancorrection"}
+CORRECTIONS |= {
+    f"{how}{what}"
+    for how in ("corrected", "edited")
+    for what in ("response", "reply", "output", "answer", "completion", "text")
+}
+COMMENTS = {"comment", "feedbackcomment", "feedbacktext", "usercomment"}
+# A flag that says "do not learn" when it is off, and one that says so when it is on.
+LEARN_FLAGS = {"weight", "lossweight", "lossmask", "steplossmask", "lossscale"}
+LEARN_SWITCHES = {"loss", "train", "training", "trainable", "learn"}
+SKIP_FLAGS = {"masked", "donotlearn", "donottrain", "notrain", "excludefromtraining"}
+# As a row's field these may hold the answer, such as an option's number. Only a boolean grades.
+BOOLEANS = {"label", "correct", "resolved"}
+RESPONSE_IDS = ("response_id", "completion_id", "message_id", "request_id", "call_id", "id")
+
+
+@dataclass(slots=True)
+class Feedback:
+    """`unread` holds ratings that are no number or known word. They never count as no rating."""
+
+    scores: dict[str, float | None] = field(default_factory=dict)
+    comments: list[str] = field(default_factory=list)
+    info: Json = field(default_factory=dict)
+    unread: list[str] = field(default_factory=list)
+    correction: Json | None = None
+    masked: bool = False
+
+    def __bool__(self) -> bool:
+        said = self.scores or self.comments or self.info or self.unread
+        return bool(said or self.correction or self.masked)
+
+    def rate(self, name: str, value: Any, comment: Any = None) -> None:
+        """Add a score. A value that is no number becomes a comment."""
+        from_user = is_feedback(name)
+        if isinstance(value, list) and from_user:
+            for item in value:
+                self.rate(name, item)
+        elif isinstance(value, dict):
+            for key, item in value.items():
+                if key in ("comment", "text", "reason"):
+                    comment = comment or item
+                elif from_user and squeezed(key) in CORRECTIONS:
+                    self.correct(item)
+                elif from_user and is_feedback(key):
+                    self.rate(key if squeezed(key).endswith("down") else name, item)
+                elif from_user and key in ("type", "sentiment") and number(item) is not None:
+                    self.rate(name, item)
+                else:
+                    self.rate(name if key in ("score", "value") else f"{name}.{key}", item)
+        elif (found := number(value)) is not None:
+            if name != "feedback":
+                self._lower(name, found)
+            if from_user and (mark := as_feedback(name, found)) is not None:
+                self._lower("feedback", mark)
+        elif not is_blank(value):
+            self.comments.append(f"{name}: {as_text(value)}")
+            if from_user or squeezed(name) in VERDICTS:
+                self.unread.append(f"{name}: {as_text(value)}")
+        if comment:
+            self.comments.append(as_text(comment) if from_user else f"{name}: {as_text(comment)}")
+
+    def correct(self, given: Any) -> None:
+        """`given` is the right reply: as text, as a message, or as the JSON that was asked for."""
+        if given is None or isinstance(given, bool) or not as_text(given).strip():
+            return
+        spelt = unpacked(given)
+        spelt = spelt[0] if isinstance(spelt, list) and len(spelt) == 1 else spelt
+        keys = spelt.keys() if isinstance(spelt, dict) else {""}
+        is_reply = keys & {"role", "tool_calls"} or keys <= {"content"}
+        raw = spelt if is_reply else {"content": as_text(given)}
+        (message,) = clean_messages([raw | {"role": "assistant"}])
+        if not (message["content"].strip() or message.get("tool_calls")):
+            raise Unreadable("bad_message", "a correction needs content or tool_calls")
+        self.correction = message
+
+    def _lower(self, name: str, value: float) -> None:
+        old = self.scores.get(name)
+        self.scores[name] = value if old is None else min(old, value)
+
+
+def feedback_in(fields: Json) -> Feedback:
+    """From among the other fields of a row or a message."""
+    found = Feedback()
+    scores = unpacked(fields.get("scores"))
+    if isinstance(scores, list):
+        scores = {s["name"]: s.get("value") for s in scores if isinstance(s, dict) and "name" in s}
+    for name, value in scores.items() if isinstance(scores, dict) else ():
+        found.rate(name, unpacked(value))
+    for key, value in fields.items():
+        if value is not None and value != "":
+            _take(found, key, value)
+    return found
+
+
+def _take(found: Feedback, key: str, value: Any) -> None:
+    name = squeezed(key)
+    if is_feedback(key):
+        found.rate(key, unpacked(value))
+    elif name in BOOLEANS:
+        if _is_boolean(value):
+            found.rate("correct", value)
+    elif name in VERDICTS:
+        found.rate(key, value)
+    elif name in ("reward", "passed"):
+        found.rate(name, value)
+    elif name in CORRECTIONS:
+        found.correct(value)
+    elif name in COMMENTS:
+        found.comments.append(as_text(value))
+    elif name in LEARN_FLAGS or (name in LEARN_SWITCHES and _is_boolean(value)):
+        found.masked |= number(value) == 0
+    elif name in SKIP_FLAGS:
+        found.masked |= number(value) == 1
+    elif name == "info" and isinstance(info := unpacked(value), dict):
+        found.info |= info
+
+
+def _is_boolean(value: Any) -> bool:
+    return isinstance(value, bool | str) and str(value).lower() in ("true", "false")
+
+
+def record_feedback(record: Json) -> Feedback:
+    """From a record that holds nothing else, such as the body of `/v1/feedback`.
+
+    Its `score` is a user's rating, unless `name` says otherwise.
+    """
+    found = feedback_in(record)
+    if (value := first(record, "score", "value")) is not None:
+        found.rate(str(first(record, "name", "key") or "feedback"), unpacked(value))
+    return found
+
+
+def evaluation(name: Any, value: Any, comment: Any = None, **more: Any) -> list[Any]:
+    """A score as an event of a span, in the words of OpenTelemetry."""
+    named = {"name": name, "score.value": value, "explanation": comment}
+    return [0, EVALUATION, {f"gen_ai.evaluation.{k}": v for k, v in named.items()} | more]
+
+
+def event_feedback(attributes: Json) -> Feedback:
+    """From such an event. With `expected`, its value is a label or a correction."""
+    name, value, label, comment = (
+        attributes.get(f"gen_ai.evaluation.{key}")
+        for key in ("name", "score.value", "score.label", "explanation")
+    )
+    value = attributes.get("gen_ai.evaluation.score", label) if value is None else value
+    found, name = Feedback(), str(name or "score")
+    if squeezed(name) in (*CORRECTIONS, "expectedresponse"):
+        found.correct(value)
+    if attributes.get("expected"):
+        found.info[name] = value
+    elif not found.correction:
+        found.rate(name, value, comment)
+        found.masked = squeezed(name) in SKIP_FLAGS and number(value) == 1
+    return found
+
+
+def attach(part: Part, replies: Sequence[Json], found: Feedback, replace: bool = False) -> None:
+    """Give feedback to some of a part's replies. Labels and a correction go to the last of them.
+
+    Of two scores with one name the lower counts or, with `replace`, the newer.
+    """
+    if not replies or not found:
+        return
+    spread_scores(part)
+    for reply in replies:
+        note(reply, found, replace, last=reply is replies[-1])
+
+
+def note(reply: Json, found: Feedback, replace: bool = False, last: bool = True) -> None:
+    """Write feedback on one message."""
+    own, scores = reply.get("meta", {}), dict(found.scores)
+    if found.masked:
+        reply["weight"] = 0
+    if last and found.correction:
+        # A "correction" that changes nothing says that the reply was right.
+        if differs := signature(found.correction) != signature(reply):
+            own["correction"] = found.correction
+        if replace or "feedback" not in own.get("scores", ()):
+            scores.setdefault("feedback", float(not differs))
+    elif replace and scores.get("feedback") == 1:
+        own.pop("correction", None)  # the rating was changed afterwards
+    for name, value in scores.items():
+        old = own.setdefault("scores", {}).get(name)
+        if old is None or (value is not None and (replace or value < old)):
+            own["scores"][name] = value
+        if not replace and old is not None and value is not None and old != value:
+            highest = own.setdefault("highest", {})
+            highest[name] = max(old, value, highest.get(name, value))
+    said = {"unread": found.unread, "comments": found.comments if last else []}
+    for key, texts in said.items():
+        if new := [text for text in texts if text not in own.get(key, ())]:
+            own[key] = own.get(key, []) + new
+    if last and found.info:
+        own["info"] = own.get("info", {}) | found.info
+    if own:
+        notes(reply).update(own)

@@ -1,0 +1,53 @@
+"""The names under which rows hold their prompt, reply and tools."""
+
+from functools import lru_cache
+from typing import Any
+
+from stemloop.records import Json
+from stemloop.store.tables import plain_name
+
+CHATS = ("messages", "conversations", "conversation", "traj", "contents")
+REQUESTS = ("request", "request_body")
+ASKED = (*REQUESTS, "prompt", "question", "problem", "instruction", "query", "input", "inputs")
+# A data set's answer is the reply to learn, and also the label of its task.
+LABELS = ("solution", "answer")
+REPLIES = ("completion", "target", "output", "outputs", "response", "response_body", "reply")
+ANSWERED = (*REPLIES, *LABELS)
+TOOLS = ("tools", "available_tools", "functions")
+SYSTEM = ("system_prompt", "system")
+
+_plain = lru_cache(4096)(plain_name)
+
+
+class Fields:
+    """A row, whatever the case of its names. It remembers which fields were used up."""
+
+    def __init__(self, raw: Json) -> None:
+        self.raw = raw
+        self.given = {_plain(k): v for k, v in raw.items() if v is not None and v != ""}
+        self.used: set[str] = set()
+        self.reply: list[Json] | None = None  # where a data set spells it in a way of its own
+
+    def name(self, *names: str) -> str | None:
+        """The first of these fields that has a value."""
+        for name in names:
+            if name in self.given:
+                return name
+        return None
+
+    def get(self, *names: str) -> Any:
+        return self.given.get(self.name(*names) or "")
+
+    def take(self, *names: str) -> Any:
+        if (name := self.name(*names)) is None:
+            return None
+        self.used.add(name)
+        return self.given[name]
+
+    def blank(self, *names: str) -> str | None:
+        """The first of these fields that is there, but empty."""
+        present = set(map(_plain, self.raw)) - self.given.keys()
+        return next((name for name in names if name in present), None)
+
+    def rest(self) -> Json:
+        return {key: value for key, value in self.raw.items() if _plain(key) not in self.used}

@@ -1,0 +1,167 @@
+"""Which replies of a conversation may be learned, and the conversations that corrections make."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from stemloop.chat.messages import shown
+from stemloop.formats.feedback import feedback_in
+from stemloop.formats.parts import PLACE, Part
+from stemloop.formats.scores import VERDICTS, squeezed
+from stemloop.records import Json
+
+Scores = Mapping[str, float | None]
+Floors = Mapping[str, float]  # the lowest good value of a score, where the user gave one
+
+GOOD = 0.5  # the floor of feedback and of verdicts on a scale of 0 to 1
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """A masked reply is not to be learned, though nothing says that it is wrong.
+
+    `reason` is one of error, truncated, corrected, feedback, score and grader for a bad reply,
+    and weight or unread_rating for a masked one. `detail` is for people.
+    """
+
+    kind: Literal["approved", "unrated", "bad", "masked"]
+    reason: str = ""
+    detail: str = ""
+
+    @property
+    def learnable(self) -> bool:
+        return self.kind in ("approved", "unrated")
+
+
+def verdicts(
+    messages: Sequence[Json],
+    start: int,
+    scores: Scores,
+    floors: Floors,
+    passed: bool | None = None,
+    status: str = "ok",
+) -> dict[int, Verdict]:
+    """For each assistant message from `start` on, by its index.
+
+    `scores`, `passed` and `status` are the whole conversation's, as a `Part` has them. A user rates
+    the answer that they see, so the steps that led to it share its scores unless they have their
+    own. A grader's `passed` takes the place of scores such as `reward`, but not of feedback.
+    """
+    if status == "truncated" and any("status" in m.get("meta", ()) for m in messages[start:]):
+        status = "ok"  # it is known which reply was cut off
+    found: dict[int, Verdict] = {}
+    answer: Json | None = None
+    for index in range(len(messages) - 1, start - 1, -1):
+        message = messages[index]
+        if message["role"] == "user":
+            answer = None
+        elif message["role"] == "assistant":
+            own = message.get("meta", {})
+            answer = own if answer is None else answer
+            known = {**scores, **answer.get("scores", {}), **own.get("scores", {})}
+            verdict = _spoiled(own, status) or _rated(known, floors, passed)
+            if verdict.kind == "unrated" and (unread := own.get("unread") or answer.get("unread")):
+                detail = f"can't read the rating {unread[0]!r:.80}"
+                verdict = Verdict("masked", "unread_rating", detail)
+            elif verdict.learnable and message.get("weight") == 0:
+                verdict = Verdict("masked", "weight", "it is marked as not to be learned")
+            found[index] = verdict
+    return dict(reversed(found.items()))
+
+
+def _spoiled(own: Json, status: str) -> Verdict | None:
+    if status in ("failed", "error"):
+        return Verdict("bad", "error", "the episode failed")
+    if "truncated" in (status, own.get("status")):
+        return Verdict("bad", "truncated", "the reply was cut off")
+    return Verdict("bad", "corrected", "a person corrected it") if "correction" in own else None
+
+
+def _rated(scores: Scores, floors: Floors, passed: bool | None) -> Verdict:
+    if passed is None and scores.get("passed") is not None:
+        passed = bool(scores["passed"])
+    approved = bool(passed)
+    for name, value in scores.items():
+        if value is None:
+            continue
+        if name in floors or name == "feedback":
+            floor, reason = floors.get(name, GOOD), "feedback" if name == "feedback" else "score"
+        elif passed is None and squeezed(name) in VERDICTS:
+            floor, reason = GOOD, "score"
+        elif passed is None and name == "reward" and not 0 < value < 1:  # part marks say neither
+            floor, reason = 1, "score"
+        else:
+            continue
+        if value < floor:
+            return Verdict("bad", reason, f"{name} is {value:g}, below {floor:g}")
+        approved = True
+    if passed is False:
+        return Verdict("bad", "grader", "it did not pass")
+    return Verdict("approved" if approved else "unrated")
+
+
+def check_ratings(part: Part, floors: Floors) -> None:
+    """Raises ValueError for a rating whose meaning only the user can give."""
+    turns = [reply["meta"] for reply in part.replies if "meta" in reply]
+    for scores in (part.scores, *(turn.get("scores", {}) for turn in turns)):
+        for name, value in scores.items():
+            if value is None or value <= 1 or name in floors:
+                continue
+            if name == "feedback":
+                raise ValueError(
+                    f"a feedback of {value:g} is not on a scale of 0 to 1; give the lowest that is "
+                    "good as min_feedback (--min-feedback 4, for five stars)"
+                )
+            if squeezed(name) in VERDICTS and part.passed is None:
+                raise ValueError(
+                    f"a {name} of {value:g} is not on a scale of 0 to 1; give the lowest that is "
+                    f"good: --set min_scores.{name}=N"
+                )
+    # In a log that ingest has read, such a reply is masked and counted, since nobody can edit it.
+    if "source" in part.meta or not any("unread" in turn for turn in turns):
+        return
+    found = verdicts(part.messages, part.start, part.scores, floors, part.passed)
+    for verdict in found.values():
+        if verdict.reason == "unread_rating":
+            raise ValueError(
+                f"{verdict.detail}; write a number, up or down, or 2/5. "
+                "If that field is no rating, rename it"
+            )
+
+
+def corrections(part: Part) -> Iterator[Part]:
+    """For each corrected reply, its history and then the right reply, which alone is learned.
+
+    That reply has `meta.origin` "correction", and the wrong one as its `meta.rejected`. The
+    conversation has `passed`, its id is the response's with "/corrected", and its `meta.corrects`
+    is the part's id.
+    """
+    for index in range(part.start, len(part.messages)):
+        wrong = part.messages[index]
+        if "correction" not in (known := wrong.get("meta", {})):
+            continue
+        own = {key: known[key] for key in ("response_format", "tool_choice") if key in known}
+        if labels := _labels(known.get("info", {})):
+            own["info"] = labels
+        own |= {"origin": "correction", "rejected": shown(wrong)}
+        name = known.get("id") or (part.id and f"{part.id}:{index}")
+        kept = {k: v for k, v in part.meta.items() if k not in ("usage", "comments", "highest")}
+        is_last = wrong is part.replies[-1]  # the row's own labels are about its last request
+        if not is_last:
+            kept.pop("info", None)
+        yield replace(
+            part,
+            messages=[*map(shown, part.messages[:index]), known["correction"] | {"meta": own}],
+            start=index,
+            id=name and f"{name}/corrected",
+            status="ok",
+            scores={},
+            passed=True,
+            meta=kept | {"corrects": part.id},
+            fields=_labels({k: v for k, v in part.fields.items() if is_last or k in PLACE}),
+        )
+
+
+def _labels(fields: Json) -> Json:
+    """Without what was said of the wrong reply."""
+    return {k: v for k, v in fields.items() if k != "turns" and not feedback_in({k: v}).scores}
