@@ -98,9 +98,15 @@ class ChatFormat:
 
     def text(self, messages: list[Json], tools: list[Json], open_turn: bool = True) -> str:
         """Raises ValueError if the template refuses the conversation."""
+        return self.excerpt(messages, tools, 0, open_turn)
+
+    def excerpt(
+        self, messages: list[Json], tools: list[Json], calls_before: int, open_turn: bool = True
+    ) -> str:
+        """The text of part of a conversation, whose tool calls keep their numbers."""
         if not self.parallel_calls:
             messages = [message for _, message in one_call_a_turn(messages)]
-        numbered = [self._defused(message) for message in _with_call_ids(messages)]
+        numbered = [self._shown(message) for message in _with_call_ids(messages, calls_before)]
         try:
             return self._render(numbered, tools, open_turn)
         except ValueError:
@@ -108,10 +114,13 @@ class ChatFormat:
                 raise
         return self._render(mended, tools, open_turn)
 
-    def _defused(self, message: Json) -> Json:
-        """A zero-width space keeps a user's or a tool's text from spelling a control token."""
+    def _shown(self, message: Json) -> Json:
+        """The message as the template gets it, without our own notes on it."""
+        if "meta" in message or "weight" in message:
+            message = {key: v for key, v in message.items() if key not in ("meta", "weight")}
         if message["role"] not in ("user", "tool"):
             return message
+        # A zero-width space keeps a user's or a tool's text from spelling a control token.
         text = self._controls.sub(lambda m: f"{m[0][0]}\u200b{m[0][1:]}", message["content"])
         return {**message, "content": text}
 
@@ -249,11 +258,10 @@ def _end_of_turn(tokenizer: Any) -> int | None:
     return after[0] if after and after[0] in added and added[after[0]].special else None
 
 
-def _with_call_ids(messages: list[Json]) -> list[Json]:
+def _with_call_ids(messages: list[Json], count: int) -> list[Json]:
     """Number calls and their results with nine characters, as Mistral's template demands."""
     numbered: list[Json] = []
     waiting: list[tuple[Any, str]] = []
-    count = 0
     for message in messages:
         if calls := message.get("tool_calls"):
             waiting = [(call.get("id"), f"call{count + i:05}") for i, call in enumerate(calls)]

@@ -4,11 +4,13 @@ import logging
 import math
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from stemloop.algo.losses import CrossEntropy
 from stemloop.chat.conversation import Conversation
 from stemloop.chat.template import ChatFormat
+from stemloop.chat.token_rows import token_rows
 from stemloop.config.training import SftConfig
 from stemloop.protocols import Learner
 from stemloop.records import Adam, Datum, Json, Task, Turn
@@ -20,6 +22,7 @@ from stemloop.train.update import finite
 log = logging.getLogger("stemloop")
 
 CHUNK = 64  # conversations between progress reports
+SHORT = 24  # learned turns up to which the plain way is no slower
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,15 @@ class Lesson:
 
     @classmethod
     def of(cls, task: Task, chat: ChatFormat) -> "Lesson":
-        """Turn by turn, as an episode would have seen and written it."""
+        """The same as `turn_by_turn`, and for a long conversation in linear time."""
+        if len(trained := task.info["trained"]) > SHORT:
+            with suppress(ValueError):  # if the conversation is at fault, the plain way says how
+                return cls(token_rows(chat, task.messages, task.tools, trained))
+        return cls.turn_by_turn(task, chat)
+
+    @classmethod
+    def turn_by_turn(cls, task: Task, chat: ChatFormat) -> "Lesson":
+        """The plain reference: each turn as an episode would have seen and written it."""
         conversation, turns = Conversation(chat, task.tools), []
         for i in task.info["trained"]:
             prompt = conversation.prompt(task.messages[:i])
