@@ -14,7 +14,7 @@ from stemloop.api.failures import explained
 from stemloop.api.regrading import remember
 from stemloop.api.setup import configure, described, sampling, tasks_from
 from stemloop.config.evaluation import EvalConfig
-from stemloop.envs.base import Env
+from stemloop.envs.base import Env, row_id
 from stemloop.envs.scorer import PATIENCE, Scorer
 from stemloop.envs.source_hash import code_of
 from stemloop.errors import InputError, StemloopError
@@ -28,8 +28,10 @@ from stemloop.model.sources import Source, locate
 from stemloop.records import Json, Task, Trace
 from stemloop.rollout.endpoint import Remote, connect, is_endpoint, only_model
 from stemloop.rollout.local import Local
+from stemloop.rollout.request_fields import request_fields, was_asked_with
 from stemloop.store import outputs
 from stemloop.store.provenance import REPLIES, Part, of_evaluation
+from stemloop.store.rows import read_rows
 from stemloop.store.secrets import redact
 
 log = logging.getLogger("stemloop")
@@ -47,6 +49,7 @@ def evaluate(*, config: str | Path | None = None, **options: Any) -> Json:
         settings, env = configure(EvalConfig, config, options)
         _check_options(settings)
         tasks = tasks_from(env, settings.data, "test", 0)[: settings.limit]
+        fields = _request_fields(settings, tasks)
         slices, out = slices_of(tasks, settings.slices), Path(settings.out).expanduser()
         check_folder(out, [settings.data])
         stack.enter_context(outputs.locked(out))
@@ -57,6 +60,7 @@ def evaluate(*, config: str | Path | None = None, **options: Any) -> Json:
         if not settings.fresh:
             journal.reuse(env, tasks, settings.samples)
         _check_version(journal, model)
+        _drop_asked_differently(journal, fields)
         _drop_outdated(journal, scorer, tasks)
         stored = list(journal.traces)
 
@@ -68,11 +72,14 @@ def evaluate(*, config: str | Path | None = None, **options: Any) -> Json:
             if isinstance(model, Remote):
                 player: Player = model
                 model.worked = bool(stored)
+                model.accepted = {name for task_id, _ in stored for name in fields[task_id]}
             else:
                 progress(f"loading {settings.model}")
                 episodes, kept = stack.enter_context(sampling(model, settings, env, tasks))
                 player, scorer = Local(episodes, settings.temperature), episodes.scorer
             _play_missing(journal, player, kept, settings.samples, progress)
+            if isinstance(model, Remote):
+                model.check_fields()
 
         progress("grading")
         played = [(t, journal.traces[t.id, i]) for t in kept for i in range(settings.samples)]
@@ -97,6 +104,24 @@ def evaluate(*, config: str | Path | None = None, **options: Any) -> Json:
         journal.finish(traces, summary)
         remember(out, summary, env, settings)
     return summary
+
+
+def _request_fields(settings: EvalConfig, tasks: list[Task]) -> dict[str, Json]:
+    """What each task adds to its requests. A local model takes none."""
+    found, hosted = {}, is_endpoint(settings.model)
+    for task in tasks:
+        try:
+            found[task.id] = request_fields(task, settings.request) if hosted else {}
+        except ValueError as error:
+            raise InputError(f"{_place(task, settings.data)}: {error}") from error
+    return found
+
+
+def _place(task: Task, source: str | None) -> str:
+    """Its file and line. Where a row gives several tasks, their ids start with the row's."""
+    rows = read_rows(source) if source else []
+    own = [row for row in rows if task.id.startswith(row_id(row))]
+    return max(own, key=lambda row: len(row_id(row))).where if own else f"task {task.id}"
 
 
 def _find_model(stack: ExitStack, settings: EvalConfig, scorer: Scorer) -> Remote | Source:
@@ -133,6 +158,15 @@ def _check_version(journal: Journal, model: Remote | Source) -> None:
     now = model.version() if isinstance(model, Remote) and journal.traces else None
     if now and (stale := [k for k, t in journal.traces.items() if t.meta.get("model") != now]):
         journal.forget(stale)
+
+
+def _drop_asked_differently(journal: Journal, fields: dict[str, Json]) -> None:
+    if other := [
+        k for k, trace in journal.traces.items() if not was_asked_with(trace, fields[k[0]])
+    ]:
+        note = "%d episodes had another response_format or tool_choice, and are played again"
+        log.warning(note, len(other))
+        journal.forget(other)
 
 
 def _drop_outdated(journal: Journal, scorer: Scorer, tasks: list[Task]) -> None:

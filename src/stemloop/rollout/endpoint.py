@@ -4,9 +4,11 @@ import logging
 import os
 import re
 import time
+from collections import Counter
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 from urllib.parse import parse_qsl, urlsplit
 
 from stemloop.config.evaluation import EvalConfig
@@ -18,6 +20,7 @@ from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError, StemloopError
 from stemloop.records import Json, Task, Trace, Turn
 from stemloop.rollout.episodes import seed_of
+from stemloop.rollout.request_fields import for_later_turns, how_to_leave_out, request_fields
 from stemloop.rollout.wire import incoming, outgoing, withheld
 
 log = logging.getLogger("stemloop")
@@ -68,6 +71,15 @@ def only_model(api: Api, seconds: float) -> str:
     return names[0]
 
 
+class FieldsRefused(Failed):
+    """The endpoint refuses a request that it answers without these fields of the task."""
+
+    def __init__(self, names: tuple[str, ...], task: Task, error: Failed) -> None:
+        what = " and ".join(names)
+        super().__init__(f"the {what} of task {task.id} was refused by {error}")
+        self.names = names
+
+
 class Remote:
     """An episode makes one request at a time, so the driver's room bounds the requests."""
 
@@ -79,6 +91,8 @@ class Remote:
         self._loop = EventLoop()  # its own, which a user's async code can't hold up
         self._limit_field = "max_tokens"
         self._given_up = 0
+        self.accepted: set[str] = set()  # the tasks' fields that it has answered with
+        self._refusals: list[FieldsRefused] = []
 
     def start(self, task: Task, sample: int) -> Future[Trace]:
         return self.driver.start(self._play(task, sample))
@@ -91,24 +105,41 @@ class Remote:
                     return str(card["root"])[:200]
         return None
 
+    def check_fields(self, patience: int = 1) -> None:
+        """Stop if a field has been refused that often, and never accepted.
+
+        Leaving it out unasked would weaken a baseline, and so flatter the model compared with it.
+        """
+        for names, count in Counter(refusal.names for refusal in self._refusals).items():
+            if count >= patience and not self.accepted.issuperset(names):
+                first = next(refusal for refusal in self._refusals if refusal.names == names)
+                raise InputError(f"{first}; {how_to_leave_out(*names)}")
+
     def close(self) -> None:
         self.driver.close()
         self._loop.close()
 
     def _play(self, task: Task, sample: int) -> Steps[Trace]:
         answers: list[tuple[Json, float]] = []
+        fields = request_fields(task, self.config.request)
 
         def agent(trace: Trace) -> Steps[Said | str]:
             seed = seed_of(self.config.seed, task.id, sample, len(answers)) % 2**31
-            yield (asked := self._loop.submit(self._ask(outgoing(trace.messages), task, seed)))
+            own = for_later_turns(fields) if answers else fields
+            yield (asked := self._loop.submit(self._ask(outgoing(trace.messages), task, seed, own)))
             try:
                 answers.append(asked.result())
+            except FieldsRefused as error:
+                self._refusals.append(error)
+                self.check_fields(PATIENCE)
+                raise Crash(str(error)) from error
             except Failed as error:
                 if answers and error.status and TOO_LONG.search(str(error)):
                     return "tokens"  # the model's own doing, so it is scored, not masked
                 self._check(error)
                 raise Crash(str(error)) from error
             self.worked, self._given_up = True, 0
+            self.accepted |= own.keys()
             choice = choice_of(answers[-1][0])
             if why := withheld(choice.get("finish_reason")):
                 raise Crash(why)
@@ -117,9 +148,30 @@ class Remote:
 
         episode = Episode(self.scorer.env, task, self.config, self.scorer.loop)
         trace = yield from episode.play(agent)
-        return replace(trace, turns=[], meta=trace.meta | _costs(answers))  # it gives no token ids
+        meta = trace.meta | _costs(answers) | ({"request": fields} if fields else {})
+        return replace(trace, turns=[], meta=meta)  # it gives no token ids
 
-    async def _ask(self, messages: list[Json], task: Task, seed: int) -> tuple[Json, float]:
+    async def _ask(
+        self, messages: list[Json], task: Task, seed: int, fields: Json
+    ) -> tuple[Json, float]:
+        """Servers word a refusal in many ways, so its cause is found by asking without a field."""
+        try:
+            return await self._send(messages, task, seed, fields)
+        except Failed as error:
+            if error.status not in (400, 422) or TOO_LONG.search(str(error)):
+                raise
+            for names in (c for n in range(len(fields)) for c in combinations(fields, n + 1)):
+                rest = {name: value for name, value in fields.items() if name not in names}
+                try:
+                    await self._send(messages, task, seed, rest)
+                except Failed:
+                    continue
+                raise FieldsRefused(names, task, error) from error
+            raise
+
+    async def _send(
+        self, messages: list[Json], task: Task, seed: int, fields: Json
+    ) -> tuple[Json, float]:
         """The answer, and the seconds that the successful try took."""
         config, field = self.config, self._limit_field
         body = {
@@ -130,6 +182,7 @@ class Remote:
             field: self.max_new_tokens,
             "seed": seed if config.temperature else None,
             "chat_template_kwargs": config.template_args or None,
+            **fields,
         }
         body = {key: value for key, value in (body | config.request).items() if value is not None}
 
@@ -145,7 +198,7 @@ class Remote:
             if field != "max_tokens" or not re.search("(?i)use .?max_completion_tok", str(error)):
                 raise
         self._limit_field = "max_completion_tokens"
-        return await self._ask(messages, task, seed)
+        return await self._send(messages, task, seed, fields)
 
     def _check(self, error: Failed) -> None:
         """One task's failure is masked. A failure that every task would meet stops the job."""

@@ -1,0 +1,104 @@
+"""A task's own `response_format` and `tool_choice`, which go to an endpoint with its prompt."""
+
+from collections.abc import Callable
+from typing import Any
+
+from stemloop.chat.messages import decoded
+from stemloop.errors import unknown
+from stemloop.records import Json, Task, Trace
+from stemloop.store.files import to_json
+from stemloop.store.rows import Row
+
+MODES = ("auto", "none", "required")
+
+
+def request_fields(task: Task, overrides: Json) -> Json:
+    """The fields for the first request, less those that the option `request` sets or removes.
+
+    Raises ValueError if one is malformed.
+    """
+    info, fields = Row(0, "", task.info), {}
+    for name, read in READERS.items():
+        given = None if name in overrides else info.get(name)
+        try:
+            if given is not None and (value := read(given, task)):
+                fields[name] = value
+        except ValueError as error:
+            raise ValueError(f"{error}; {how_to_leave_out(name)}") from error
+    return fields
+
+
+def for_later_turns(fields: Json) -> Json:
+    """A call is required of the first reply only, or the model could never give its answer."""
+    later, choice = dict(fields), fields.get("tool_choice")
+    if isinstance(choice, dict) and choice["type"] == "allowed_tools":
+        later["tool_choice"] = choice | {
+            "allowed_tools": choice["allowed_tools"] | {"mode": "auto"}
+        }
+    elif isinstance(choice, dict) or choice == "required":
+        del later["tool_choice"]
+    return later
+
+
+def was_asked_with(trace: Trace, fields: Json) -> bool:
+    """Compared as text, since the order of a schema's properties steers a reply."""
+    return to_json(trace.meta.get("request", {})) == to_json(fields)
+
+
+def how_to_leave_out(*names: str) -> str:
+    return "to evaluate without it, pass " + " ".join(f"--set request.{n}=null" for n in names)
+
+
+def _response_format(given: Any, task: Task) -> Json | None:
+    value = _structured(given, "response_format")
+    if value in (None, {}, {"type": "text"}):  # the default
+        return None
+    if not isinstance(value, dict) or value.get("type") not in ("json_object", "json_schema"):
+        raise ValueError(
+            "response_format must be an object whose type is json_object or json_schema"
+        )
+    if value["type"] == "json_schema":
+        own = value["json_schema"] = _structured(value.get("json_schema"), "json_schema")
+        if not (isinstance(own, dict) and own.get("name") and isinstance(own.get("schema"), dict)):
+            raise ValueError('response_format needs "json_schema": {"name": ..., "schema": {...}}')
+    return value
+
+
+def _tool_choice(given: Any, task: Task) -> Json | str | None:
+    is_word = isinstance(given, str) and given.strip().isidentifier() and given != "null"
+    value: Json | str | None = given.strip() if is_word else _structured(given, "tool_choice")
+    offered = [tool["function"]["name"] for tool in task.tools]
+    if value is None or (value in ("auto", "none") and not offered):  # OpenAI refuses it then
+        return None
+    chosen = [] if value in MODES else _chosen_tools(value)
+    if not offered:
+        raise ValueError("tool_choice asks for a call, but the task has no tools")
+    for name in chosen:
+        if name not in offered:
+            raise ValueError(f"tool_choice: {unknown('tool', name[:100], offered)}")
+    return value
+
+
+def _chosen_tools(choice: Any) -> list[str]:
+    match choice:
+        case {"type": "function", "function": {"name": str(name)}}:
+            return [name]
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required", "tools": [_, *_] as tools},
+        }:
+            return [name for tool in tools for name in _chosen_tools(tool)]
+    named = '{"type": "function", "function": {"name": ...}}'
+    raise ValueError(f"tool_choice must be auto, none, required or {named}")
+
+
+def _structured(given: Any, name: str) -> Any:
+    """A CSV cell holds JSON text, and Parquet puts null under the keys of other rows."""
+    value = decoded(given, name)
+    return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
+
+
+READERS: dict[str, Callable[[Any, Task], Any]] = {
+    "response_format": _response_format,
+    "tool_choice": _tool_choice,
+}

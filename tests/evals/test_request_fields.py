@@ -1,0 +1,164 @@
+"""A task's response_format and tool_choice go to an endpoint."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+from mock_endpoint import asked, call, reply
+from support import read_jsonl, write_jsonl
+from typer.testing import CliRunner
+
+import stemloop as sl
+from stemloop.api.serving import serving
+from stemloop.cli.main import app
+from stemloop.config.serving import ServeConfig
+
+SCHEMA = {"type": "object", "properties": {"why": {"type": "string"}, "n": {"const": None}}}
+FORMAT = {"type": "json_schema", "json_schema": {"name": "order", "schema": SCHEMA, "strict": True}}
+NAMED = {"type": "function", "function": {"name": "double"}}
+TOOLS = [{"name": "double"}]
+REFUSAL = 400, {}, "bad request"
+
+
+def double(number: int) -> int:
+    """Twice the number."""
+    return 2 * number
+
+
+def allowed(mode):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [NAMED]}}
+
+
+def write_tasks(*extras):
+    rows = [{"prompt": str(i), "answer": "{}", **extra} for i, extra in enumerate(extras)]
+    write_jsonl("t.jsonl", rows)
+
+
+def sent(server, name):
+    return [body.get(name) for body in sorted(server.seen, key=asked)]
+
+
+@pytest.fixture
+def hosted(server):
+    """It answers in JSON only if it gets a schema."""
+    server.answer = lambda body: reply("{}" if "response_format" in body else "Sure! {}")
+    return server
+
+
+def test_each_task_sends_its_own_schema(hosted):
+    write_tasks({"response_format": FORMAT}, {}, {"response_format": {"type": "json_object"}})
+    assert hosted.evaluate()["reward"] == 2 / 3
+    assert sent(hosted, "response_format") == [FORMAT, None, {"type": "json_object"}]
+    assert "response_format" not in next(body for body in hosted.seen if asked(body) == "1")
+
+
+def test_a_csv_cell_holds_json_text(hosted):
+    rows = [
+        ["prompt", "answer", "tools", "Response Format", "tool_choice"],
+        [0, "{}", json.dumps(TOOLS), json.dumps(FORMAT), json.dumps(NAMED)],
+        [1, "{}", json.dumps(TOOLS), "", "required"],
+        [2, "{}", "", '{"type": "text"}', "auto"],  # both ask for nothing
+    ]
+    with Path("t.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    hosted.evaluate(data="t.csv")
+    assert sent(hosted, "response_format") == [FORMAT, None, None]
+    assert sent(hosted, "tool_choice") == [NAMED, "required", None]
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [("required", None), (NAMED, None), (allowed("required"), allowed("auto")), ("auto", "auto")],
+)
+def test_a_call_is_required_of_the_first_reply_only(server, first, later):
+    calling = reply(tool_calls=[call("double", '{"number": 21}')])
+    server.script, server.answer = [calling], reply("42")
+    write_tasks({"tool_choice": first, "response_format": FORMAT})
+    server.evaluate(env=sl.Env(tools=[double], rewards=[lambda task, trace: 1.0]))
+    assert [body.get("tool_choice") for body in server.seen] == [first, later]
+    assert [body["response_format"] for body in server.seen] == [FORMAT, FORMAT]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"response_format": "json"}, "response_format is not valid JSON"),
+        ({"response_format": SCHEMA}, "whose type is json_object or json_schema"),
+        ({"response_format": {"type": "json_schema", "schema": SCHEMA}}, 'needs "json_schema"'),
+        ({"tool_choice": "any", "tools": TOOLS}, "must be auto, none, required or"),
+        ({"tool_choice": ["double"], "tools": TOOLS}, "must be auto, none, required or"),
+        ({"tool_choice": "required"}, "the task has no tools"),
+        ({"tool_choice": NAMED, "tools": [{"name": "doubled"}]}, "tool 'double'"),
+    ],
+)
+def test_a_malformed_value_is_refused_by_its_line_before_any_request(server, fields, cause):
+    write_tasks({}, {}, fields, {})
+    with pytest.raises(sl.InputError, match=f"t.jsonl, line 3: .*{cause}"):
+        server.evaluate()
+    assert not server.seen and not Path("e").exists()
+    assert server.evaluate(request=dict.fromkeys(fields.keys() - {"tools"}))["n"] == 4
+
+
+@pytest.mark.parametrize("count", [2, 100])
+@pytest.mark.parametrize(
+    "unknown", [["response_format"], ["tool_choice"], ["response_format", "tool_choice"]]
+)
+def test_an_endpoint_that_refuses_a_field_stops_the_job_and_says_how_to_go_on(
+    server, unknown, count
+):
+    server.answer = lambda body: REFUSAL if body.keys() & unknown else reply("{}")
+    own = {"response_format": FORMAT, "tool_choice": "none", "tools": TOOLS}
+    write_tasks({}, *[own] * count)
+    with pytest.raises(sl.InputError, match=f"the {' and '.join(unknown)} of task") as caught:
+        server.evaluate()
+    assert len(server.seen) < 100 and not Path("e/summary.json").exists()
+    advice = str(caught.value).rpartition("pass ")[2].split()
+    assert CliRunner().invoke(app, server.line + advice).exit_code == 0
+    assert json.loads(Path("e/summary.json").read_text())["reward"] == 1
+
+
+def test_one_refused_schema_among_accepted_ones_is_an_error_and_no_score(server, caplog):
+    bad = {"type": "json_object"}
+    server.answer = lambda body: REFUSAL if body.get("response_format") == bad else reply("{}")
+    write_tasks({"response_format": bad}, {"response_format": FORMAT})
+    for _ in range(2):  # the second time, only the refused one is asked
+        summary = server.evaluate(concurrency=1)
+        assert (summary["reward"], summary["errors"]) == (1, 0.5)
+    assert "the response_format of task 0 was refused" in caplog.text
+
+
+def test_a_refusal_for_another_reason_is_not_blamed_on_the_schema(server):
+    server.answer = lambda body: REFUSAL if asked(body) == "0" else reply("{}")
+    write_tasks({"response_format": FORMAT}, {})
+    assert server.evaluate()["errors"] == 0.5
+    assert "response_format" not in read_jsonl("e/traces.jsonl")[0]["meta"]["error"]
+
+
+def test_our_own_server_can_be_evaluated_on_tasks_with_a_schema(server, tiny):
+    write_tasks({"response_format": FORMAT})
+    with serving(ServeConfig(model=tiny(), port=0, backend={"device": "cpu"})) as ours:
+        job = {"model": f"{ours['url']}/v1", "max_new_tokens": 4}
+        with pytest.raises(sl.InputError, match=r"not supported.*request\.response_format=null"):
+            server.evaluate(**job)
+        summary = server.evaluate(**job, request={"response_format": None})
+    assert (summary["n"], summary["errors"]) == (1, 0)
+
+
+def test_a_stored_reply_is_reused_only_with_the_fields_that_it_was_asked_with(hosted):
+    def asked_again(**options):
+        hosted.seen.clear()
+        return hosted.evaluate(**options)["reward"], sorted(map(asked, hosted.seen))
+
+    write_tasks({"response_format": FORMAT}, {})
+    assert asked_again(request={"response_format": None}) == (0, ["0", "1"])
+    assert asked_again() == (0.5, ["0"])
+    assert asked_again() == (0.5, [])
+    write_tasks({"response_format": {"type": "json_object"}}, {})
+    assert asked_again() == (0.5, ["0"])
+    # Earlier versions sent neither field, and so stored none.
+    rows = read_jsonl("e/traces.jsonl")
+    del rows[0]["meta"]["request"]
+    write_jsonl("e/traces.jsonl", rows)
+    assert asked_again() == (0.5, ["0"])
+    assert len(list(Path("e/earlier").iterdir())) == 3
