@@ -1,20 +1,25 @@
 """Seconds and peak memory of `ingest` and `curate` on generated support traces.
 
 python benchmarks/traces.py --counts 10000 100000 1000000 --format otlp
+
+A trace is a row (chat), a span for each call (otlp), or a conversation of several questions, logged
+request by request with its feedback in another file (requests). Memory is summed over all processes.
 """
 
 import argparse
 import json
-import os
 import random
+import resource
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import orjson
+import psutil
 
 SYSTEM = " ".join(
     f"Rule {n}: before you {act} an order, look it up, confirm who is asking, and say what you did."
@@ -142,29 +147,87 @@ def otlp(row: dict) -> dict:
     return {"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]}
 
 
+def requests(count: int, seed: int = 0) -> Iterator[tuple[dict, dict | None]]:
+    """Each logged call, and any feedback on it. One reply in five is rated, and some corrected."""
+    rng = random.Random(seed)
+    for n in range(count):
+        order = f"ORD-{rng.randrange(10**6)}"
+        messages = [{"role": "system", "content": SYSTEM}]
+        for turn in range(rng.randint(1, 5)):
+            aside = f" Write to {prose(rng, 1, 1)}{n % 99}@mail.test." * (rng.random() < 0.1)
+            asked = f"About the {rng.choice(ITEMS)} in {order}: {prose(rng, 4, 30)}?{aside}"
+            messages.append({"role": "user", "content": asked})
+            reply = {"role": "assistant", "content": f"{prose(rng, 10, 60)}."}
+            choice = {"index": 0, "message": reply, "finish_reason": "stop"}
+            response = {"id": f"chatcmpl-{n}-{turn}", "object": "chat.completion"}
+            response["choices"] = [choice]
+            response["usage"] = {"prompt_tokens": 250 + 80 * turn, "completion_tokens": 50}
+            call = {"request": {"model": "support", "messages": messages}, "response": response}
+            chance, feedback = rng.random(), {"id": response["id"], "score": 1}
+            if chance < 0.06:
+                feedback["score"] = 0
+            if chance < 0.03:
+                feedback["correction"] = f"{prose(rng, 10, 60)}."
+            yield (
+                call | {"latency_ms": rng.randrange(200, 3000)},
+                feedback if chance < 0.2 else None,
+            )
+            messages = [*messages, reply]
+
+
+def write_logs(count: int, form: str, folder: Path) -> list[Path]:
+    log, ratings = folder / "log.jsonl", folder / "feedback.jsonl"
+    if form != "requests":
+        with log.open("wb") as file:
+            for row in conversations(count):
+                file.write(orjson.dumps(otlp(row) if form == "otlp" else row) + b"\n")
+        return [log]
+    with log.open("wb") as file, ratings.open("wb") as other:
+        for call, feedback in requests(count):
+            file.write(orjson.dumps(call) + b"\n")
+            if feedback:
+                other.write(orjson.dumps(feedback) + b"\n")
+    return [log, ratings]
+
+
+def memory(root: psutil.Process) -> int:
+    """The resident bytes of a process and all its descendants. Shared pages count for each."""
+    total = 0
+    with suppress(psutil.Error):  # one has just ended
+        for process in (root, *root.children(recursive=True)):
+            total += process.memory_info().rss
+    return total
+
+
+def cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def measured(*arguments: object) -> dict:
     command = [sys.executable, "-m", "stemloop", *map(str, arguments), "--json"]
-    began = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        result = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{arguments[0]} failed")
-    return {
-        "seconds": time.perf_counter() - began,
-        "cpu_seconds": usage.ru_utime + usage.ru_stime,
-        "peak_gb": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9,
-        "result": json.loads(result),
-    }
+    began, used, peak = time.perf_counter(), cpu_seconds(), 0
+    with tempfile.TemporaryFile() as result, psutil.Popen(command, stdout=result) as process:
+        while process.poll() is None:
+            peak = max(peak, memory(process))
+            time.sleep(0.1)
+        if process.returncode:
+            sys.exit(f"{arguments[0]} failed")
+        result.seek(0)
+        return {
+            "seconds": time.perf_counter() - began,
+            "cpu_seconds": cpu_seconds() - used,
+            "peak_gb": peak / 1e9,
+            "result": json.load(result),
+        }
 
 
 def run(count: int, form: str, folder: Path) -> dict:
-    log, traces = folder / "log.jsonl", folder / "traces.jsonl"
-    with log.open("wb") as file:
-        for row in conversations(count):
-            file.write(orjson.dumps(otlp(row) if form == "otlp" else row) + b"\n")
-    size, ingest = log.stat().st_size / 1e9, measured("ingest", log, "--out", traces)
-    log.unlink()
+    logs, traces = write_logs(count, form, folder), folder / "traces.jsonl"
+    size = sum(log.stat().st_size for log in logs) / 1e9
+    ingest = measured("ingest", *logs, "--out", traces)
+    for log in logs:
+        log.unlink()
     curate = measured("curate", traces, "--out", folder / "curated")
     return {"count": count, "format": form, "input_gb": size, "ingest": ingest, "curate": curate}
 
@@ -172,17 +235,20 @@ def run(count: int, form: str, folder: Path) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--counts", type=int, nargs="+", default=[10_000, 100_000])
-    parser.add_argument("--format", choices=["chat", "otlp"], default="chat")
-    parser.add_argument("--scratch", help="a folder with 20 KB of room for each trace")
+    parser.add_argument("--format", choices=["chat", "otlp", "requests"], default="chat")
+    parser.add_argument("--scratch", help="a folder with 30 KB of room for each trace")
     parser.add_argument("--json", type=Path, help="a file for the results")
     options, results = parser.parse_args(), []
-    print("| traces | input GB | ingest s | ingest GB | curate s | curate GB | total s | kept |")
-    print("|---" * 8 + "|")
+    columns = (f"{stage} {unit}" for stage in ("ingest", "curate") for unit in ("s", "CPU s", "GB"))
+    print(f"| traces | input GB | {' | '.join(columns)} | total s | kept |")
+    print("|---" * 10 + "|")
     for count in options.counts:
         with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
             results.append(result := run(count, options.format, Path(folder)))
         stages = result["ingest"], result["curate"]
-        cells = " | ".join(f"{stage['seconds']:.1f} | {stage['peak_gb']:.2f}" for stage in stages)
+        cells = " | ".join(
+            "{seconds:.1f} | {cpu_seconds:.1f} | {peak_gb:.2f}".format(**s) for s in stages
+        )
         total, kept = sum(stage["seconds"] for stage in stages), stages[1]["result"]["kept"]
         print(f"| {count:,} | {result['input_gb']:.2f} | {cells} | {total:.1f} | {kept:,} |")
     if options.json:

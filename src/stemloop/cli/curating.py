@@ -37,7 +37,11 @@ def curate(
         float | None, option("The lowest feedback that is good. Default 0.5.", metavar="SCORE")
     ] = None,
     unrated: Annotated[
-        Text, option("Traces with no feedback or grade: keep (the default), drop or trust.")
+        Text, option("Replies with no feedback or grade: keep (the default), drop or trust.")
+    ] = None,
+    follow_ups: Annotated[
+        bool | None,
+        option("Make a task of every reply. By default, unless a conversation has one label."),
     ] = None,
     limit: Annotated[Count, option("Keep at most N conversations, the least alike.")] = None,
     redact: Annotated[
@@ -76,14 +80,23 @@ def _counts(counts: dict[str, int]) -> str:
 
 
 def _text(report: Json) -> str:
-    tasks = report["tasks"]
+    tasks, turns, corrections = report["tasks"], report["turns"], report["corrections"]
+    added, pairs = corrections["added"], report["preferences"]
     lines = {
-        "read": f"{report['read']:,}",
+        "read": f"{report['read'] - added:,}" + (f", and {added:,} corrections" if added else ""),
         "dropped": _counts(report["reasons"]),
         "kept": f"{report['train']:,} train, {report['test']:,} test, "
-        f"in {report['clusters']['count']:,} clusters; {report['unrated']:,} are unrated",
+        f"in {report['clusters']['count']:,} clusters",
+        "learned": f"{sum(turns['learned'].values()):,} replies: {_counts(turns['learned'])}",
+        "masked": _counts(turns["masked"]),
+        "corrected": f"{corrections['learned']:,} of {corrections['found']:,} are learned"
+        if corrections["found"]
+        else "",
+        "pairs": f"{pairs['train']:,} train, {pairs['test']:,} test" if any(pairs.values()) else "",
         "tasks": f"{tasks['train']:,} train, {tasks['test']:,} test; "
-        f"{sum(tasks['from_dropped'].values()):,} are the prompts of dropped replies",
+        f"{tasks['follow_ups']:,} are follow-ups",
+        "labels": _counts(tasks["label_origins"]),
+        "no task": _counts(tasks["left_out"]) if tasks["left_out"] else "",
         "redacted": _counts(report["redactions"]),
         "public": ", ".join(report["public"]),
         "originals": f"those of {count:,} rows are beside the folder; keep that file private"

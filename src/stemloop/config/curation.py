@@ -42,7 +42,9 @@ class CurateConfig(EnvConfig):
     min_scores: dict[str, Float] = {}
     """The lowest value to keep of other scores, by name."""
     unrated: Literal["keep", "drop", "trust"] = "keep"
-    """Traces with no feedback or grade. trust also makes their calls the labels of tasks."""
+    """Replies with no feedback or grade. trust also makes their calls the labels of tasks."""
+    follow_ups: bool | None = None
+    """Make a task of every reply. Default: yes, unless the whole conversation has one label."""
     duplicate_similarity: Float = Field(default=0.8, ge=0.5, le=1)
     """How alike both requests and replies must be for a near duplicate. 1 keeps them all."""
     paraphrase_similarity: Float = Field(default=0.6, ge=0.4, le=1)

@@ -7,6 +7,7 @@ import pytest
 import stemloop as sl
 
 FILES = ("train", "test", "train_tasks", "test_tasks", "dropped")
+FILES += ("train_preferences", "test_preferences")
 SCHEMA = {
     "type": "object",
     "properties": {"order": {"type": "string"}, "amount": {"type": "number"}},
@@ -66,6 +67,13 @@ def curated(tmp_path):
         got = SimpleNamespace(**{k: list(map(json.loads, v.splitlines())) for k, v in raw.items()})
         got.report, got.out, got.text = report, out, b"".join(raw.values()).decode()
         got.kept, got.tasks = got.train + got.test, got.train_tasks + got.test_tasks
+        got.pairs = got.train_preferences + got.test_preferences
+        got.learned = [
+            message["content"] or message["tool_calls"][0]["function"]["name"]
+            for row in got.kept
+            for message in row["messages"]
+            if message["role"] == "assistant" and message.get("weight") != 0
+        ]
         got.why = {row.get("id"): row["reason"] for row in got.dropped}
         got.side = {r["id"]: s for s in FILES[:2] for r in vars(got)[s] + vars(got)[f"{s}_tasks"]}
 
@@ -78,8 +86,12 @@ def curated(tmp_path):
         assert sum(step["dropped"] for step in report["funnel"]) == report["dropped"]
         assert report["tasks"]["train"] + report["tasks"]["test"] == len(got.tasks)
         assert len({task["id"] for task in got.tasks}) == len(got.tasks)
-        held = {row["cluster"] for row in got.test + got.test_tasks}
-        assert held.isdisjoint(row["cluster"] for row in got.train + got.train_tasks)
+        assert sum(report["turns"]["learned"].values()) == len(got.learned)
+        assert sum(report["tasks"]["label_origins"].values()) == len(got.tasks)
+        assert sum(report["preferences"].values()) == len(got.pairs)
+        held = {row["cluster"] for row in got.test + got.test_tasks + got.test_preferences}
+        trained = got.train + got.train_tasks + got.train_preferences
+        assert held.isdisjoint(row["cluster"] for row in trained)
         return got
 
     return run

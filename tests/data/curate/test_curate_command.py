@@ -8,7 +8,7 @@ import pytest
 
 import stemloop as sl
 from stemloop.data.conversations import read_conversations
-from stemloop.data.curate import output
+from stemloop.data.curate import lines, output
 
 
 def test_the_command_needs_no_torch_and_repeats_its_bytes(curated, tmp_path):
@@ -64,7 +64,7 @@ def test_sft_learns_the_same_from_any_shape_after_curation(curated, make, tmp_pa
         for path in (tmp_path / "traces.jsonl", got.out / "train.jsonl")
     )
     assert before == after and len(after) == 6
-    assert "Uno." not in json.dumps(got.tasks)
+    assert got.tasks[0]["reference"]["content"] == "Uno." and "completion" not in got.tasks[0]
 
 
 def test_files_as_people_save_them(curated, make, tmp_path):
@@ -116,7 +116,7 @@ def test_only_an_earlier_curation_is_replaced_and_only_whole(curated, make, monk
     with pytest.raises(sl.InputError, match="an input"):
         curated(out / "train.jsonl")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(output, "task_row", lambda task: 1 / 0)
+        patch.setattr(lines, "task_row", lambda task: 1 / 0)
         curated([make.chat("How?", "Thus.")])
     assert {path.name: path.read_bytes() for path in out.iterdir()} == before
     (out / "report.json").rename(out / "notes.txt")

@@ -20,7 +20,7 @@ def test_each_fault_has_its_reason_and_leaves_a_task(curated, make):
         "bad_call": [make.call({"order": 5})],
         "bad_call missing": [make.call({"amount": 5})],
         "bad_call json": [make.call('{"order": "A')],
-        "no_reply": [good, make.result()],
+        "no_reply": [],
         "empty_reply": [" \n"],
         "empty_reply thought": ["<think>hm</think>"],
         "refusal": ["I\u2019m sorry, but I can\u2019t assist with that request."],
@@ -36,7 +36,8 @@ def test_each_fault_has_its_reason_and_leaves_a_task(curated, make):
     got = curated(rows)
     assert {row["id"] for row in got.kept} == {"fine", "ends in a call", "explains"}
     assert got.why == {row["id"]: row["id"].split()[0] for row in rows[3:]}
-    assert {t["id"]: t["messages"] for t in got.tasks} == {r["id"]: r["messages"][:1] for r in rows}
+    prompts = {task["id"]: task["messages"] for task in got.tasks if "follow_up" not in task}
+    assert prompts == {row["id"]: row["messages"][:1] for row in rows}
     assert sum(got.report["tasks"]["from_dropped"].values()) == len(rows) - 3
 
 
@@ -180,10 +181,10 @@ def test_a_tables_feedback_counts_with_or_without_ingest(curated, tmp_path, colu
     assert curated(table).why == curated(traces).why == {"a": "feedback"}
 
 
-def test_feedback_in_words_survives_ingest(curated, make, tmp_path):
-    (tmp_path / "log.csv").write_text("prompt,completion,feedback\nWhen?,Now.,very helpful")
+def test_a_rating_that_ingest_could_not_read_is_never_taken_for_none(curated, make, tmp_path):
+    (tmp_path / "log.csv").write_text("prompt,completion,feedback\nWhen?,Now.,so-so")
     sl.ingest(tmp_path / "log.csv", out=tmp_path / "ingested.jsonl")
-    assert len(curated(tmp_path / "ingested.jsonl").kept) == 1
+    assert curated(tmp_path / "ingested.jsonl").report["reasons"] == {"unread_rating": 1}
 
 
 def test_a_feedback_score_goes_before_feedback_in_words(curated, make):

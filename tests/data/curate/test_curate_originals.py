@@ -77,7 +77,7 @@ def test_curating_curated_rows_keeps_the_link_or_is_refused(got, tmp_path, name)
 def test_a_task_without_its_originals_is_refused_if_it_has_tools(got, tmp_path):
     (tmp_path / "fixed").mkdir()
     copy = shutil.copy(got.out / "train_tasks.jsonl", tmp_path / "fixed/tasks.jsonl")
-    assert len(tasks_in(copy, required=False)) == 3
+    assert len(tasks_in(copy, required=False)) == 4
     with pytest.raises(sl.InputError, match=r"Copy the .originals file .*tasks.jsonl.originals"):
         tasks_in(copy)
     shutil.copy(tmp_path / "out.originals", tmp_path / "fixed/tasks.jsonl.originals")

@@ -1,38 +1,35 @@
-"""Rows of any shape, as the one record that curation works on."""
+"""The record that curation works on, from a row and back."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
-from stemloop.formats.parts import Part
-from stemloop.formats.rows import BrokenCall, read_row
+from stemloop.errors import InputError
+from stemloop.formats import stored, turns
+from stemloop.formats.feedback import feedback_in
+from stemloop.formats.fields import CHATS, SYSTEM, TOOLS, Fields
+from stemloop.formats.parts import PLACE, Part, notes
+from stemloop.formats.rows import BrokenCall, check_history, feedback_record, read_row
 from stemloop.formats.scores import number
-from stemloop.formats.stored import summary
 from stemloop.records import Json
 from stemloop.store.originals import Swap
-from stemloop.store.rows import read_rows, unwrapped
-from stemloop.store.stream import Record, records
-from stemloop.store.tables import plain_name
+from stemloop.store.stream import Record
+from stemloop.store.traces import trace_row
 
-CHAT = ("messages", "conversations", "conversation")
-TOOLS = ("tools", "available_tools", "functions")
-SYSTEM = ("system_prompt", "system")
+Fault = tuple[str, str]  # a reason and its detail
+
+BAD = ("feedback", "score", "corrected", "grader")  # the reasons that say a reply is wrong
 # Any other field is the row's own, and goes to its task.
-KNOWN = {*CHAT, *TOOLS, *SYSTEM, "id", "task_id", "group_id", "cluster", "start", "turns", "meta"}
-KNOWN |= {"trace_format", "scores", "reward", "passed", "status", "feedback", "finish_reason"}
+KNOWN = {*PLACE, *SYSTEM, "trace_format", "feedback", "finish_reason"}
+NO_LABELS = {"id", "cluster", *CHATS, *TOOLS}
 SPANS = {"resourceSpans", "resource_spans", "resourceLogs", "batches", "spans", "observations"}
 SPANS |= {"spanId", "span_id", "SpanId", "customDimensions", "request", "choices", "tables"}
-CUT_OFF = ("length", "max_tokens", "content_filter")
-
-_plain = lru_cache(4096)(plain_name)
 
 
 @dataclass
 class Chat:
-    """A row under curation. `reason` is set once it is of no use for SFT."""
+    """A row under curation. `reason` is set once it has nothing left to learn."""
 
     where: str
     messages: list[Json] = field(default_factory=list)
@@ -41,25 +38,43 @@ class Chat:
     task_id: str | None = None
     cluster: str | None = None
     start: int | None = None  # as the row gave it
-    cut: int = 0  # the task's prompt is messages[:cut]
-    scores: dict[str, float | None] = field(default_factory=dict)
+    scores: dict[str, float | None] = field(default_factory=dict)  # of the whole conversation
     reward: float | None = None
     passed: bool | None = None  # None until graded
     status: str = "ok"
     meta: Json = field(default_factory=dict)
     extra: Json = field(default_factory=dict)
     raw: Any = None  # what stood in the file, if no messages could be read from it
+    broken: bool = False  # whether it went on with a call that can't be read
     reason: str = ""
     detail: str = ""
     originals: list[Swap] = field(default_factory=list)  # what redaction replaced
+    host: int = 0  # for a correction that curate made, how many rows back its conversation is
+
+    # Places among the messages, which `check_structure` finds.
+    stem: int = 0  # many conversations share the messages before it
+    fork: int = 0  # some other conversation does
+    own: int = 0  # the first reply that is no few-shot example
+    cut: int = 0  # the main task's prompt is messages[:cut]
+    intact: int = 0  # before it, calls and results pair up
+    replies: list[int] = field(default_factory=list)  # those that might be learned
+    masks: list[str] = field(default_factory=list)  # for each message, why it is not learned
+    approved: list[int] = field(default_factory=list)
+    graded_whole: bool = False  # as one episode, by --env
 
     @property
     def info(self) -> Json:
-        """What the rewards of its task get to see."""
-        given = self.meta.get("info")
-        labels = given.items() if isinstance(given, dict) else ()
-        own = {key: value for key, value in labels if key not in ("id", "cluster", *CHAT, *TOOLS)}
-        return self.extra | own
+        """The labels and fields of the whole conversation."""
+        return self.extra | _labels(self.meta)
+
+    def notes(self, at: int) -> Json:
+        """What is known of one reply."""
+        found: Json = self.messages[at].get("meta", {}) if at < len(self.messages) else {}
+        return found
+
+    def labels(self, at: int) -> Json:
+        """The labels and fields of one reply."""
+        return _labels(self.notes(at))
 
     @property
     def first_reply(self) -> int:
@@ -72,33 +87,142 @@ class Chat:
         replies = [message for message in self.messages if message["role"] == "assistant"]
         return bool(self.tools) or not replies or any(m.get("tool_calls") for m in replies)
 
+    @property
+    def is_correction(self) -> bool:
+        """Whether its one reply is what a person said that another should have been."""
+        if self.start != (last := len(self.messages) - 1):
+            return False
+        return "corrects" in self.meta or self.notes(last).get("origin") == "correction"
+
+    @property
+    def is_rated(self) -> bool:
+        rated = any("scores" in message.get("meta", ()) for message in self.messages)
+        return rated or bool(self.scores) or self.passed is not None
+
+    def is_stock(self, at: int) -> bool:
+        """A few-shot example or a stock opening, which is learned only beside a real reply."""
+        return at < self.own and not self.notes(at)
+
+    @property
+    def learnable(self) -> list[int]:
+        return [at for at in self.replies if not (self.masks[at] or self.is_stock(at))]
+
+    def mask(self, faults: Mapping[int, Fault]) -> None:
+        """A reply keeps its first fault. If none is left to learn, the last is the row's."""
+        new = {at: fault for at, fault in faults.items() if not self.masks[at]}
+        for at, (reason, _) in new.items():
+            self.masks[at] = reason
+        if new and not self.learnable:
+            self.fail(*new[max(new, key=lambda at: (new[at][0] != "weight", at))])
+
     def fail(self, reason: str, detail: str) -> None:
         """The first fault is the one reported."""
         if not self.reason:
             self.reason, self.detail = reason, detail
 
 
-def read_chats(source: str) -> Iterator[Chat]:
-    suffix = Path(source.lower().removesuffix(".gz")).suffix
-    if source.startswith("hf:") or suffix in (".csv", ".tsv", ".parquet"):
-        return (chat_of(Record(row.where, row.fields)) for row in read_rows(source))
-    return (chat for record in records(source) for chat in _chats_in(record))
+def _labels(meta: Json) -> Json:
+    if not isinstance(given := meta.get("info"), dict):
+        return {}
+    return {key: value for key, value in given.items() if key not in NO_LABELS}
 
 
-def _chats_in(record: Record) -> list[Chat]:
-    chat = chat_of(record)
-    if chat.messages or (rows := unwrapped(record.value)) is record.value or not rows:
-        return [chat]
-    return [chat_of(Record(f"{record.where}, item {i}", row)) for i, row in enumerate(rows, 1)]
-
-
-def chat_of(record: Record) -> Chat:
+def chats_of(record: Record, floors: turns.Floors | None = None) -> list[Chat]:
+    """One, unless a logged call has several choices. With `floors`, its ratings must be clear."""
+    where, row = record.where, record.value
     if record.error:
-        return Chat(record.where, raw=record.text, reason="unreadable", detail=record.error)
+        return [Chat(where, raw=record.text, reason="unreadable", detail=record.error)]
     try:
-        return _read(record.where, record.value)
+        parts, broken = _parts(row)
     except ValueError as error:
-        return Chat(record.where, raw=record.value, reason="unreadable", detail=str(error))
+        if floors is not None and _is_feedback(row):
+            raise InputError(
+                f"{where} is feedback on another row; first join them with stemloop ingest"
+            ) from None
+        return [Chat(where, raw=row, reason="unreadable", detail=str(error))]
+    chats = []
+    for part in parts:
+        try:
+            if floors is not None:
+                turns.check_ratings(part, floors)
+        except ValueError as error:
+            raise InputError(f"{where}: {error}") from None
+        _place_cut_off(part, bool(broken))
+        chats.append(chat := _chat(where, part))
+        chat.broken, chat.detail = bool(broken), broken
+        # Unless the row says where the prompt ends, its main task is its last request.
+        if not ("trace_format" in row and number(row.get("start"))):
+            given = any(m["role"] == "assistant" for m in part.messages[: part.start])
+            chat.start = part.start if given else None
+        if not row.keys().isdisjoint(("follow_up", "label_origin")) and "trace_format" not in row:
+            chat.start = len(part.messages)  # one of our tasks, whose history may hold bad replies
+    return chats
+
+
+def _parts(row: Any) -> tuple[list[Part], str]:
+    """With what is wrong, if they stop before a call that can't be read."""
+    try:
+        parts = read_row(row)
+    except BrokenCall as error:
+        if not (part := error.before) or not part.messages:
+            raise
+        if part.replies and feedback_in(row).correction:  # it is that of the broken reply
+            notes(part.replies[-1]).pop("correction", None)
+        return [part], str(error)
+    for part in parts:
+        check_history(part)
+    return parts, ""
+
+
+def _is_feedback(row: Any) -> bool:
+    try:
+        return (
+            isinstance(row, dict) and SPANS.isdisjoint(row) and bool(feedback_record(Fields(row)))
+        )
+    except ValueError:
+        return False
+
+
+def _place_cut_off(part: Part, broken: bool) -> None:
+    """It is the last reply that was cut off, unless ingest joined calls without saying which."""
+    if part.status != "truncated" or broken or len(replies := part.replies) < 2:
+        return
+    joined = "source" in part.meta and part.meta.get("format") not in ("chat", "sharegpt")
+    if not joined and not any("status" in reply.get("meta", ()) for reply in replies):
+        notes(replies[-1])["status"] = "truncated"
+
+
+def _chat(where: str, part: Part) -> Chat:
+    fields = part.fields
+    chat = Chat(where, part.messages, part.tools, part.id, _name(fields.get("task_id")))
+    chat.start, chat.status, chat.meta = part.start, part.status, part.meta
+    chat.scores, chat.reward, chat.passed = part.scores, number(fields.get("reward")), part.passed
+    chat.extra = {key: value for key, value in fields.items() if key not in KNOWN}
+    chat.cluster = _name(fields.get("cluster")) or _scenario(chat)
+    return chat
+
+
+def _part(chat: Chat) -> Part:
+    place = {"task_id": chat.task_id, "cluster": chat.cluster, "reward": chat.reward}
+    part = Part(chat.messages, chat.first_reply, chat.tools, chat.id, chat.status)
+    part.scores, part.passed = chat.scores, chat.passed
+    part.meta, part.fields = chat.meta, chat.extra | place
+    return part
+
+
+def corrections_of(chat: Chat) -> list[Chat]:
+    """A row for each of its corrected replies, to stand right after it."""
+    if not any("correction" in message.get("meta", ()) for message in chat.messages):
+        return []
+    found = [_chat(chat.where, part) for part in turns.corrections(_part(chat))]
+    for back, correction in enumerate(found, 1):
+        correction.host, correction.originals = back, chat.originals
+    return found
+
+
+def row_of(chat: Chat) -> Json:
+    """Without `turns`: token ids would spell out what was redacted."""
+    return {"id": chat.id} | trace_row(stored.trace_of(_part(chat))) | chat.extra
 
 
 def holds_spans(chat: Chat) -> bool:
@@ -109,35 +233,13 @@ def holds_spans(chat: Chat) -> bool:
     return not SPANS.isdisjoint([*chat.raw, *(inner if isinstance(inner, dict) else ())])
 
 
-def _read(where: str, value: Any) -> Chat:
-    chat = Chat(where)
-    try:
-        part = read_row(value)[0]
-    except BrokenCall as error:
-        part = error.before or Part([], 0)
-        chat.fail("bad_call", str(error))
-    chat.messages, chat.tools, chat.id, chat.status = (
-        part.messages,
-        part.tools,
-        part.id,
-        part.status,
-    )
-    chat.start = part.start if not part.whole or "start" in value else None
-    chat.scores, chat.meta = summary(part)
-    chat.extra = {key: item for key, item in part.fields.items() if _plain(key) not in KNOWN}
-    chat.task_id = _name(part.fields.get("task_id"))
-    chat.cluster = _name(part.fields.get("cluster")) or _scenario(chat.info)
-    chat.reward, passed = number(part.fields.get("reward")), chat.scores.get("passed", part.passed)
-    chat.passed = None if passed is None else bool(passed)
-    return chat
-
-
 def _name(value: Any) -> str | None:
     return None if value is None else str(value).strip() or None
 
 
-def _scenario(info: Json) -> str | None:
+def _scenario(chat: Chat) -> str | None:
     """Retail's public rows name a scenario's paraphrases S, S_v1, S_v2 and so on."""
+    info = chat.info | chat.labels(len(chat.messages) - 1)
     inner = info.get("metadata")
     scenario = (inner | info if isinstance(inner, dict) else info).get("scenario_id")
     return re.sub(r"_v\d+$", "", str(scenario)) if scenario else None

@@ -1,11 +1,10 @@
-"""What makes one conversation unfit to imitate."""
+"""What makes a reply unfit to imitate. A fault costs only the replies that it spoils."""
 
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-import orjson
 from jsonschema import Draft202012Validator
 from jsonschema.exceptions import SchemaError
 from jsonschema.validators import validator_for
@@ -14,11 +13,10 @@ from referencing.exceptions import Unresolvable
 
 from stemloop.chat.messages import split_reasoning
 from stemloop.config.curation import CurateConfig
-from stemloop.data.curate.chats import Chat
-from stemloop.data.curate.spool import encoded
+from stemloop.data.curate.chats import Chat, Fault
+from stemloop.formats.turns import Floors, Verdict, verdicts
 from stemloop.records import Json
-
-Fault = tuple[str, str]  # a reason and its detail
+from stemloop.store.json_text import dumps, loads
 
 # All of the reply: one that gives a reason or an alternative is an answer.
 REFUSAL = re.compile(
@@ -31,56 +29,94 @@ REFUSAL = re.compile(
 )
 
 
-def check_structure(chat: Chat, own: int) -> None:
-    """Messages before `own` were given to the model, and are not its fault."""
-    if _pairing(chat.messages[chat.first_reply : own]):
-        chat.start = own  # few-shot calls, which have no results, are not to be learned
-    if chat.status in ("failed", "error"):
-        chat.fail("error", str(chat.meta.get("error") or "the episode failed"))
-    elif chat.status == "truncated":
-        chat.reason = ""  # being cut off explains a broken call
-        chat.fail("truncated", "the reply was cut off")
-    elif not chat.reason:
-        messages = chat.messages[own:]
-        fault = _ending(chat, own) or _pairing(messages) or call_fault(messages, chat.tools)
-        if fault:
-            chat.fail(*fault)
+def check_structure(chat: Chat, stems: tuple[int, int]) -> None:
+    """Find where the model's own replies start and the main task ends, and mask the broken ones."""
+    messages, (chat.stem, chat.fork) = chat.messages, stems
+    asked = [i for i in range(chat.stem, len(messages)) if messages[i]["role"] == "user"]
+    if not any(messages[i]["content"].strip() for i in asked):
+        return chat.fail("no_prompt", "no user asks anything")
+    ends = [i for i, m in enumerate(messages) if m["role"] == "assistant"] + [len(messages)]
+    chat.own = next(i for i in ends if i > asked[0] and i >= (chat.start or 0))
+    if chat.own < len(messages) and not chat.broken and chat.is_rated:
+        asked = [i for i in asked if i < ends[-2]]  # a last "Thanks!" is no request
+    chat.cut = chat.own if chat.start else next(i for i in ends if i > asked[-1])
+    if _unpaired(messages, chat.first_reply, chat.own):
+        chat.start = chat.own  # few-shot calls, which have no results, are not to be learned
+    first = max(chat.first_reply, next(i for i, m in enumerate(messages) if m["role"] == "user"))
+    chat.replies, chat.masks = [i for i in ends[:-1] if i >= first], [""] * len(messages)
+
+    chat.intact, unpaired = _unpaired(messages, chat.own, len(messages)) or (len(messages), None)
+    found = _verdicts(chat, {})
+    faults = {
+        i: _unfinished(chat, found[i])
+        or _reply_fault(chat, i)
+        or (unpaired if i >= chat.intact else None)
+        or call_fault([messages[i]], chat.tools)
+        for i in chat.replies
+    }
+    chat.mask({i: fault for i, fault in faults.items() if fault})
+    if chat.learnable:
+        return
+    if chat.status != "ok":
+        chat.fail(*_ending(chat, chat.status))
+    chat.fail(*(("bad_call", chat.detail) if chat.broken else ("no_reply", "it has no reply")))
 
 
-def _ending(chat: Chat, own: int) -> Fault | None:
-    last = chat.messages[-1]
-    if last["role"] != "assistant" or own >= len(chat.messages) or last.get("weight") == 0:
-        return "no_reply", "it does not end with a reply to learn"
-    if chat.meta.get("broken_calls"):
+def _verdicts(chat: Chat, floors: Floors) -> dict[int, Verdict]:
+    status = chat.status
+    # In a log, a last call that failed or can't be read spoils no reply before it.
+    if not chat.task_id and (chat.broken or chat.messages[-1]["role"] != "assistant"):
+        status = "ok" if status == "error" or (chat.broken and status == "truncated") else status
+    return verdicts(chat.messages, chat.first_reply, chat.scores, floors, chat.passed, status)
+
+
+def _unfinished(chat: Chat, verdict: Verdict) -> Fault | None:
+    return _ending(chat, verdict.reason) if verdict.reason in ("error", "truncated") else None
+
+
+def _ending(chat: Chat, status: str) -> Fault:
+    if status == "truncated":
+        return "truncated", "the reply was cut off"
+    return "error", str(chat.meta.get("error") or "the episode failed")
+
+
+def _reply_fault(chat: Chat, at: int) -> Fault | None:
+    message = chat.messages[at]
+    if chat.meta.get("broken_calls"):  # it does not say in which reply
         return "bad_call", "a call could not be parsed"
-    if last.get("tool_calls"):
+    if message.get("tool_calls"):
         return None
-    reasoning, answer = split_reasoning(last["content"])
+    reasoning, answer = split_reasoning(message["content"])
     if reasoning and "</think>" not in reasoning:
         return "truncated", "its reasoning never ends"
     if not (answer := answer.strip()):
-        return "empty_reply", "the last reply is empty"
+        return "empty_reply", "the reply is empty"
     if answer.rfind("<tool_call>") > answer.rfind("</tool_call>"):
         return "truncated", "a <tool_call> never ends"
-    refuses = len(answer) < 200 and REFUSAL.fullmatch(answer.lower().replace("\u2019", "'"))
-    if refuses and chat.info.get("expected_calls") != []:
-        return "refusal", "the last reply is a bare refusal"
+    if len(answer) < 200 and REFUSAL.fullmatch(answer.lower().replace("\u2019", "'")):
+        chosen = chat.is_correction or "rejected" in chat.notes(at)
+        labels = chat.info | chat.labels(at)
+        if not chosen and labels.get("expected_calls") != []:
+            return "refusal", "the reply is a bare refusal"
     return None
 
 
-def _pairing(messages: Sequence[Json]) -> Fault | None:
-    """Calls in the last message are the answer itself, and need no result."""
-    waiting: list[Json] = []
-    for message in messages:
-        if message["role"] != "tool":
+def _unpaired(messages: Sequence[Json], start: int, end: int) -> tuple[int, Fault] | None:
+    """The first message whose call has no result, or result no call. It spoils all that follows.
+
+    Calls in the last reply are the answer itself, and need no result.
+    """
+    caller, waiting = start, list[Json]()
+    for i in range(start, end):
+        if (message := messages[i])["role"] != "tool":
             if waiting:
-                return "dangling_call", f"nothing answers the call of {_name(waiting[0])}"
-            waiting = list(message.get("tool_calls", ()))
+                return caller, ("dangling_call", f"nothing answers the call of {_name(waiting[0])}")
+            caller, waiting = i, list(message.get("tool_calls", ()))
             continue
         key = message.get("tool_call_id")
         match = next((c for c in waiting if key is None or c.get("id", key) == key), None)
         if match is None:
-            return "orphan_result", "a tool's result answers no call"
+            return caller if waiting else i, ("orphan_result", "a tool's result answers no call")
         waiting.remove(match)
     return None
 
@@ -96,7 +132,7 @@ def call_fault(messages: Sequence[Json], tools: list[Json]) -> Fault | None:
         name = call["name"]
         if name not in schemas:
             return "unknown_tool", f"{name} is not on offer"
-        if problem := _mismatch(encoded(schemas[name]), call["arguments"]):
+        if problem := _mismatch(dumps(schemas[name]), call["arguments"]):
             return "bad_call", f"{name}: {problem}"
     return None
 
@@ -117,7 +153,7 @@ def _mismatch(schema: bytes, arguments: Json) -> str | None:
 @lru_cache(4096)
 def _validator(text: bytes) -> Any:
     """None for what is not JSON Schema. The empty registry keeps a $ref from being fetched."""
-    schema = orjson.loads(text)
+    schema = loads(text)
     if not isinstance(schema, dict) or not isinstance(schema.get("$schema", ""), str):
         return None
     kind = validator_for(schema, Draft202012Validator)
@@ -128,21 +164,17 @@ def _validator(text: bytes) -> Any:
     return kind(schema, registry=Registry())
 
 
-def check_ratings(chat: Chat, config: CurateConfig) -> None:
-    for name, floor in floors(config).items():
-        if (value := chat.scores.get(name)) is not None and value < floor:
-            reason = "feedback" if name == "feedback" else "score"
-            chat.fail(reason, f"{name} is {value:g}, below {floor:g}")
-    if chat.passed is False:
-        reward = "" if chat.reward is None else f", with a reward of {chat.reward:.3g}"
-        chat.fail("grader", f"it did not pass{reward}")
+def check_ratings(chat: Chat, floors: Floors) -> None:
+    """Mask the replies that are known to be bad, and note those that are approved."""
+    if not chat.cut:
+        return
+    found = _verdicts(chat, floors)
+    good = ("approved", "unrated") if chat.is_correction else ("approved",)
+    chat.approved = [i for i in chat.replies if found[i].kind in good]
+    chat.mask({i: (v.reason, v.detail) for i in chat.replies if not (v := found[i]).learnable})
 
 
-def floors(config: CurateConfig) -> dict[str, float]:
-    return {"feedback": config.min_feedback} | config.min_scores
-
-
-def verdicts(chat: Chat, config: CurateConfig) -> int:
-    """How many of the filters had something to go by."""
-    rated = sum(chat.scores.get(name) is not None for name in floors(config))
-    return rated + (chat.passed is not None)
+def floors_of(config: CurateConfig) -> dict[str, float]:
+    """Those that the user gave. Feedback has a default, but only on a scale of 0 to 1."""
+    given = "min_feedback" in config.model_fields_set
+    return ({"feedback": config.min_feedback} if given else {}) | config.min_scores

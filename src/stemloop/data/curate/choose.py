@@ -1,152 +1,186 @@
-"""Which rows are kept, as conversations and as tasks. Each step sees what the last one left."""
+"""Which rows and turns are learned. Each step sees what the last one left."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from stemloop.data.curate.ledger import Ledger
-from stemloop.data.curate.minhash import Ints, Mask, Signatures, alike, candidates, runs
+from stemloop.config.curation import CurateConfig
+from stemloop.data.curate.chats import BAD
+from stemloop.data.curate.copies import among, equal, is_in, near
+from stemloop.data.curate.ledger import (
+    BROKEN,
+    BROKEN_CALLS,
+    CODES,
+    COPIES,
+    GRADED,
+    RATED,
+    REASONS,
+    UNREADABLE,
+    Ledger,
+    has,
+)
+from stemloop.data.curate.minhash import Ints, Mask, runs
 from stemloop.records import Json
 
 # The verdict on each of some rows, from 0 to 1, or why there is none.
 Judge = Callable[[Mask], Iterator[tuple[int, float | str]]]
 
-BROKEN = ("error", "truncated", "no_prompt", "no_reply", "empty_reply", "refusal", "redaction")
-BROKEN_CALLS = ("bad_call", "unknown_tool", "dangling_call", "orphan_result")
-NO_TASK = ("duplicate", "near_duplicate", "diversity", "no_label", "redaction")
-ROUNDS = 6
+STOCK_PHRASE = 5  # different openings that lead to one follow-up, such as "Yes, please go ahead"
+DETAILS = {
+    "bad_copy": "the same reply to the same history was rated bad elsewhere",
+    "unrated": "no feedback or grade",
+    "diversity": "not among those that are least alike",
+}
 
 
 class Choice:
-    def __init__(self, ledger: Ledger, judge: Judge | None) -> None:
-        self.ledger, self.config = ledger, ledger.config
-        self.kept = np.ones(len(ledger.rows), bool)
-        self.reasons = [""] * len(ledger.rows)
-        self.details: dict[int, str] = {}
+    """A row is dropped when it has no turn left to learn, or when another stands for it."""
+
+    def __init__(self, ledger: Ledger, config: CurateConfig, judge: Judge | None) -> None:
+        self.ledger, self.config = ledger, config
+        self.rows, self.turns = ledger.rows, ledger.turns  # the turns' masks are updated in place
+        self.kept = np.ones(len(self.rows), bool)
+        self.replaced = np.zeros(len(self.rows), bool)  # by a later row with the same id
+        self.excluded = np.zeros(len(self.rows), bool)
+        self.reasons = np.zeros(len(self.rows), np.uint8)
         self.judged: dict[int, float] = {}
         self.funnel: list[Json] = []
-        self.rated = ledger.rows["verdicts"] > 0
+        self._twins = np.zeros(len(self.rows), np.int32)
+        self._details: dict[int, str] = {}
 
-        self._step("readable", self._faulty("unreadable", "too_large"))
-        self._step("structure", self._faulty(*BROKEN, *BROKEN_CALLS))
-        # Before the ratings: a copy that was rated bad takes its unrated copies with it.
-        self._step("duplicates", self._duplicates())
-        self._step("feedback", self._faulty("feedback", "score"))
-        self._step("grader", self._faulty("grader", "no_label", "ungraded"))
-        if ledger.exclusion:
-            near = ledger.excluded.items()
-            self._step("evaluation set", ((i, "near_eval", f"like {where}") for i, where in near))
+        self._step("readable", self._faulty, *UNREADABLE)
+        self._step("structure", self._faulty, *BROKEN, *BROKEN_CALLS)
+        self._step("duplicates", self._duplicates)
+        self._step("feedback", self._feedback)
+        self._step("grader", self._faulty, *GRADED)
+        if config.exclude:
+            self._step("evaluation set", self._near_eval)
         if judge:
-            self._step("judge", self._judge(judge))
-        if self.config.unrated == "drop":
-            unrated = np.flatnonzero(~self.rated).tolist()
-            self._step("unrated", ((i, "unrated", "no feedback or grade") for i in unrated))
-        self._step("near duplicates", self._near_duplicates())
-        if self.config.limit:
-            self._step("diversity", self._surplus(self.config.limit))
-        self.trusted = self.kept & (self.rated | (self.config.unrated == "trust"))
-        self.tasks, self.tasks_dropped = self._tasks()
+            self._step("judge", self._judge, judge)
+        if config.unrated == "drop":
+            self._step("unrated", self._mask_unrated, np.ones(len(self.turns), bool), "unrated")
+        self._step("near duplicates", self._near_duplicates)
+        if config.limit:
+            self._step("diversity", self._surplus, config.limit)
 
-    def _step(self, name: str, drops: Iterator[tuple[int, str, str]]) -> None:
+    @property
+    def learned(self) -> Mask:
+        """By turn."""
+        return self.kept[self.turns["row"]] & (self.turns["mask"] == 0)  # type: ignore[no-any-return]
+
+    @property
+    def usable(self) -> Mask:
+        """The rows whose good turns may be references and pairs, though a copy is learned."""
+        sound = self.rows["fault"] == 0
+        return sound & has(self.reasons, "", *COPIES) & ~self.replaced & ~self.excluded  # type: ignore[no-any-return]
+
+    @property
+    def prompts(self) -> Mask:
+        """The rows that may give a task. A bad reply still leaves a good prompt."""
+        void = has(self.reasons, "diversity") | has(self.rows["fault"], "no_label", "redaction")
+        return self.rows["asks"] & ~void & ~self.replaced  # type: ignore[no-any-return]
+
+    def detail(self, row: int) -> str | None:
+        """Why a row was dropped, unless it says so itself."""
+        if (reason := REASONS[self.reasons[row]]) not in COPIES:
+            return self._details.get(row) or DETAILS.get(reason)
+        how = "the same as" if reason == "duplicate" else "nearly the same as"
+        place = self.ledger.names(self._twins[row]).place
+        return f"{'replaced by' if self.replaced[row] else how} {place}"
+
+    def best_first(self, wanted: Mask) -> Ints:
+        """Corrections first, then the most evidence, then the best, then the earliest."""
+        rows = self.rows
+        keys = [rows["correction"], rows["verdicts"], rows["fault"] == 0, rows["quality"]]
+        keys += [rows["labelled"], rows["fields"]]
+        order = np.lexsort([-key.astype(np.float32) for key in reversed(keys)])
+        return order[wanted[order]]
+
+    def _step(self, name: str, work: Callable[..., None], *arguments: object) -> None:
         before = int(self.kept.sum())
-        for i, reason, detail in drops:
-            if self.kept[i]:
-                self.kept[i], self.reasons[i] = False, reason
-                if detail:
-                    self.details[i] = detail
+        work(*arguments)
         left = int(self.kept.sum())
         self.funnel.append({"step": name, "dropped": before - left, "left": left})
 
-    def _faulty(self, *reasons: str) -> Iterator[tuple[int, str, str]]:
-        return ((i, fault, "") for i, fault in enumerate(self.ledger.faults) if fault in reasons)
+    def _drop(self, rows: Ints, reason: str, twins: Ints | None = None) -> None:
+        if twins is not None:
+            self._twins[rows] = twins
+        self.reasons[rows[self.kept[rows]]] = CODES[reason]
+        self.kept[rows] = False
 
-    def _best_first(self, among: Mask, *first: Mask) -> Ints:
-        """Most evidence first, then the best, then the earliest."""
-        rows, sound = self.ledger.rows, np.array([not fault for fault in self.ledger.faults])
-        keys = [*first, rows["verdicts"], sound, rows["quality"], rows["labelled"], rows["fields"]]
-        order = np.lexsort([-key.astype(np.float32) for key in reversed(keys)])
-        return order[among[order]]
+    def _faulty(self, *reasons: str) -> None:
+        faulty = self.kept & has(self.rows["fault"], *reasons)
+        self.reasons[faulty], self.kept[faulty] = self.rows["fault"][faulty], False
 
-    def _duplicates(self) -> Iterator[tuple[int, str, str]]:
-        rows = self.ledger.rows
+    def _duplicates(self) -> None:
+        rows, turns = self.rows, self.turns
         # A row that is written again under its id is an update: a changed rating replaces the old.
-        named = np.flatnonzero(self.kept & (rows["id"] != 0))[::-1]
+        named = np.flatnonzero(rows["id"] != 0)[::-1]
         named = named[np.lexsort([-rows["fields"][named], -rows["verdicts"][named]])]
-        for i, twin in zip(*_equal(named, rows["content"] ^ rows["id"]), strict=True):
-            yield i, "duplicate", f"replaced by {self.ledger.places[twin]}"
-        copies = _equal(self._best_first(self.kept), rows["content"])
-        for i, twin in zip(*copies, strict=True):
-            yield i, "duplicate", f"the same as {self.ledger.places[twin]}"
+        old, new = equal(named, rows["content"] ^ rows["id"])
+        self.replaced[old] = True
+        self._drop(old, "duplicate", new)
+        hosts = np.arange(len(rows)) - rows["host"]
+        void = np.flatnonzero(self.replaced[hosts] & ~self.replaced)  # its corrections go with it
+        self.replaced[void] = True
+        self._drop(void, "duplicate", self._twins[hosts[void]])
 
-    def _near_duplicates(self) -> Iterator[tuple[int, str, str]]:
-        ledger, threshold = self.ledger, self.config.duplicate_similarity
-        sides = [ledger.requests, ledger.replies]
-        for i, twin in _near(self._best_first(self.kept), ledger.rows["facts"], sides, threshold):
-            yield i, "near_duplicate", f"nearly the same as {ledger.places[twin]}"
+        copies, twins = equal(self.best_first(self.kept), rows["content"])
+        self._drop(copies, "duplicate", twins)
+        # The copy that stays takes over the approvals of the others.
+        own = np.flatnonzero(among(len(rows), copies, twins)[turns["row"]])
+        keys = turns["content"][own] ^ rows["content"][turns["row"][own]]
+        is_bad = has(turns["mask"][own], *BAD)
+        good = np.isin(keys, keys[turns["approved"][own]]) & ~np.isin(keys, keys[is_bad])
+        turns["approved"][own[good]] = True
 
-    def _judge(self, judge: Judge) -> Iterator[tuple[int, str, str]]:
-        floor = self.config.judge.min_score
+    def _feedback(self) -> None:
+        self._faulty(*RATED)
+        turns = self.turns
+        bad = has(turns["mask"], *BAD) & ~self.replaced[turns["row"]]
+        known = np.unique(turns["content"][bad])
+        self._mask_unrated(is_in(turns["content"], known), "bad_copy")
+
+    def _mask_unrated(self, which: Mask, reason: str) -> None:
+        turns = self.turns
+        turns["mask"][which & (turns["mask"] == 0) & ~turns["approved"]] = CODES[reason]
+        worthwhile = turns["row"][(turns["mask"] == 0) & ~turns["stock"]]
+        emptied = ~among(len(self.rows), worthwhile) & (self.rows["fault"] == 0)
+        self._drop(np.flatnonzero(emptied), reason)
+
+    def _near_eval(self) -> None:
+        again, tickets = self.ledger.asks_again, self.rows["ticket"]
+        openings = Counter(where for where, _ in {(w, tickets[i]) for i, w in again.items()})
+        near = {i: where for i, where in again.items() if openings[where] < STOCK_PHRASE}
+        near |= self.ledger.near_eval
+        self.excluded[list(near)] = True
+        self._details |= {i: f"like {where}" for i, where in near.items() if self.kept[i]}
+        self._drop(np.flatnonzero(self.excluded), "near_eval")
+
+    def _judge(self, judge: Judge) -> None:
+        floor, passed = self.config.judge.min_score, np.zeros(len(self.rows), bool)
         for i, verdict in judge(self.kept.copy()):
             if isinstance(verdict, str):
-                yield i, "ungraded", verdict
+                self._details[i] = verdict
+                self._drop(np.array([i]), "ungraded")
                 continue
-            self.judged[i], self.rated[i] = verdict, True
+            self.judged[i], passed[i] = verdict, verdict >= floor
             if verdict < floor:
-                yield i, "judge", f"the verdict is {verdict:g}, below {floor:g}"
+                self._details[i] = f"the verdict is {verdict:g}, below {floor:g}"
+                self._drop(np.array([i]), "judge")
+        self.turns["approved"] |= passed[self.turns["row"]] & (self.turns["mask"] == 0)
 
-    def _surplus(self, limit: int) -> Iterator[tuple[int, str, str]]:
+    def _near_duplicates(self) -> None:
+        sides, order = [self.ledger.requests.of, self.ledger.replies.of], self.best_first(self.kept)
+        rows, twins = near(order, self.rows["facts"], sides, self.config.duplicate_similarity)
+        self._drop(rows, "near_duplicate", twins)
+
+    def _surplus(self, limit: int) -> None:
         """Keep the rows that the fewest better ones resemble, so every topic gets its turn."""
-        rows = self._best_first(self.kept)
+        rows = self.best_first(self.kept)
         crowding = np.zeros(len(rows), np.int64)
-        for band in self.ledger.openings[rows].view(np.uint16).T:
+        for band in self.ledger.openings.of(rows).view(np.uint16).T:
             order, first = runs(band)
             crowding[order] += np.arange(len(rows)) - first
-        for i in rows[np.argsort(crowding, kind="stable")[limit:]]:
-            yield i, "diversity", f"not among the {limit} that are least alike"
-
-    def _tasks(self) -> tuple[Mask, Counter[str]]:
-        """A bad reply still leaves a good prompt."""
-        ledger, rows = self.ledger, self.ledger.rows
-        pairs = zip(self.reasons, ledger.faults, strict=True)
-        tasks = rows["asks"] & np.array([a not in NO_TASK and b not in NO_TASK for a, b in pairs])
-        dropped = Counter(near_eval=int(tasks[list(ledger.excluded)].sum()))
-        tasks[list(ledger.excluded)] = False
-        order = self._best_first(tasks, rows["labelled"], self.trusted, self.kept)
-        copies, _ = _equal(order, rows["prompt"])
-        tasks[copies] = False
-        threshold = self.config.duplicate_similarity
-        near = _near(order[tasks[order]], rows["prompt_facts"], [ledger.openings], threshold)
-        tasks[[i for i, _ in near]] = False
-        dropped.update(duplicate=len(copies), near_duplicate=len(near))
-        return tasks, +dropped
-
-
-def _equal(rows: Ints, keys: Ints) -> tuple[Ints, Ints]:
-    """Those of `rows` that have the key of an earlier one, and the first that had it."""
-    order, first = runs(keys[rows])
-    later = first < np.arange(len(rows))
-    return rows[order[later]], rows[order[first[later]]]
-
-
-def _near(
-    rows: Ints, keys: Ints, sides: Sequence[Signatures], threshold: float
-) -> list[tuple[int, int]]:
-    """Those of `rows` that are like an earlier one on every side, each with its twin."""
-    found: list[tuple[int, int]] = []
-    for _ in range(ROUNDS if threshold < 1 else 0):
-        rows = rows[np.isin(rows, np.concatenate(_equal(rows, keys)))]  # most keys are unique
-        earliest = np.arange(len(rows))
-        for later, earlier in candidates(sides[0][rows], keys[rows]):
-            hits = earlier < earliest[later]
-            for side in sides:
-                hits[hits] = alike(side, rows[later[hits]], side, rows[earlier[hits]], threshold)
-            earliest[later[hits]] = earlier[hits]
-        stays = earliest == np.arange(len(rows))
-        # A row that is like one that goes waits for the next round, so that no chain is lost whole.
-        goes = ~stays & stays[earliest]
-        found += zip(rows[goes].tolist(), rows[earliest[goes]].tolist(), strict=True)
-        if (stays | goes).all():
-            break
-        rows = rows[~goes]
-    return found
+        self._drop(rows[np.argsort(crowding, kind="stable")[limit:]], "diversity")

@@ -1,225 +1,164 @@
-"""Examining chats a batch at a time, and the few numbers that memory keeps of each."""
+"""The few numbers that memory keeps of each row and each turn. The rest waits on disk."""
 
-import hashlib
-import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
-from itertools import filterfalse
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-import orjson
+from numpy.typing import NDArray
 
-from stemloop.config.curation import CurateConfig
 from stemloop.data.curate.chats import Chat
-from stemloop.data.curate.checks import calls_in, check_ratings, check_structure, verdicts
-from stemloop.data.curate.exclusion import Exclusion
-from stemloop.data.curate.minhash import HASHES, sign
-from stemloop.data.curate.redact import Redacted, Rules, originals_in, redact
-from stemloop.data.curate.spool import encoded
-from stemloop.data.curate.wording import (
-    Boilerplate,
-    Words,
-    is_figure,
-    masked,
-    opening,
-    symbols,
-    words,
-)
-from stemloop.records import Json
+from stemloop.data.curate.minhash import HASHES, Ints, Signatures
+from stemloop.data.curate.spool import Spool, unpacked
+from stemloop.store.json_text import loads
 
-Grader = Callable[[Sequence[Chat]], None]
+Table = NDArray[Any]
 
-SHORT = 80  # words, up to which every figure, symbol and negation in a request matters
-TERSE = 8  # words, up to which all of a reply matters
-NEGATIONS = frozenset(b"no not never cannot t".split())  # t is the end of "can't"
-LABELS = ("expected_", "target_tool_name", "answer", "solution")
+UNREADABLE = ("unreadable", "too_large")
+BROKEN = ("error", "truncated", "no_prompt", "no_reply", "empty_reply", "refusal", "redaction")
+BROKEN_CALLS = ("bad_call", "unknown_tool", "dangling_call", "orphan_result")
+RATED = ("feedback", "score", "corrected", "weight", "unread_rating")
+GRADED = ("grader", "no_label", "ungraded")
+COPIES = ("duplicate", "near_duplicate")
+OTHERS = ("bad_copy", "near_eval", "judge", "unrated", "diversity")
+NO_TASK = ("follow_up", "broken_history", "episode", "too_long", "stock", "elsewhere")
+# Tables hold a reason as its place in here, and 0 for none.
+REASONS = ("", *UNREADABLE, *BROKEN, *BROKEN_CALLS, *RATED, *GRADED, *COPIES, *OTHERS, *NO_TASK)
+CODES = {reason: code for code, reason in enumerate(REASONS)}
+
 ROW = np.dtype(
     [
+        ("fault", "u1"),  # why, by itself, it has nothing to learn
+        ("host", "i4"),  # for a correction, how many rows back its conversation is, or 0
+        ("name", "i8"),  # what its id is made from
         ("content", "i8"),  # equal for exact duplicates
         ("facts", "i8"),  # what near duplicates must agree in: turns, calls and figures
-        ("prompt", "i8"),  # the same two, for the task
-        ("prompt_facts", "i8"),
         ("id", "i8"),  # or 0
         ("family", "i8"),  # its cluster, or 0
         ("task", "i8"),  # its task_id, or 0
         ("session", "i8"),  # its meta.session, or 0
         ("ticket", "u8"),  # decides the side of a cluster that it founds
-        ("verdicts", "i2"),
+        ("verdicts", "i4"),
         ("quality", "f4"),
         ("fields", "i4"),  # how many scores and labels of any name it has
         ("labelled", "?"),
+        ("correction", "?"),
+        ("named", "?"),  # whether its cluster's name may be written
         ("asks", "?"),  # whether it has a request at all
+    ]
+)
+# A reply, or the place of one after a last request. In the order of rows, then of messages.
+TURN = np.dtype(
+    [
+        ("row", "i4"),
+        ("at", "i4"),  # its place among the messages
+        ("content", "i8"),  # equal for the same reply to the same history
+        ("prompt", "i8"),  # equal for the same task
+        ("facts", "i8"),  # what nearly equal tasks must agree in
+        ("rejected", "u4"),  # a hash of the worse reply that it is paired with, or 0
+        ("mask", "u1"),  # why it is not learned
+        ("no_task", "u1"),  # why it is no task
+        ("approved", "?"),
+        ("stock", "?"),  # few-shot, or a stock opening: alone it is not worth a row
+        ("main", "?"),  # its task has the conversation's id
+        ("labelled", "?"),
+        ("own_label", "?"),  # it has a label or a correction, not through its conversation
+        ("corrected", "?"),
     ]
 )
 
 
-def digest(value: Any) -> bytes:
-    return hashlib.blake2b(encoded(value), digest_size=8).digest()
+def has(codes: Table, *reasons: str) -> NDArray[np.bool_]:
+    wanted = np.zeros(len(REASONS), bool)
+    wanted[[CODES[reason] for reason in reasons]] = True
+    return wanted[codes]  # type: ignore[no-any-return]
 
 
-def labels_in(info: Json) -> Json:
-    """The fields that hold a right answer, by the names that the built-in environments use."""
-    inner = info.get("metadata")
-    fields = inner | info if isinstance(inner, dict) else info
-    return {key: value for key, value in fields.items() if key.startswith(LABELS)}
+def counted(codes: Table) -> dict[str, int]:
+    """By reason, the commonest first."""
+    counts = dict(zip(REASONS[1:], np.bincount(codes).tolist()[1:], strict=False))
+    return dict((+Counter(counts)).most_common())
 
 
-def _key(value: Any) -> int:
-    """For equality within this process, whatever the order of an object's keys."""
-    try:
-        return hash(orjson.dumps(value, option=orjson.OPT_SORT_KEYS))
-    except orjson.JSONEncodeError:
-        return hash(encoded(value))
+class Examined(NamedTuple):
+    """What a worker found in one batch. Its rows count from 0."""
+
+    chats: bytes  # redacted
+    rows: Table
+    turns: Table
+    openings: Signatures
+    requests: Signatures
+    replies: Signatures
+    names: list[bytes]  # for each row, the JSON of `Names`
+    near_eval: dict[int, str]
+    asks_again: dict[int, str]  # rows with a follow-up like one of an evaluation set
+    turn_names: list[str]  # ids that a follow-up task might be given too
+    redactions: Counter[str]
 
 
-def _said(messages: Sequence[Json]) -> list[Any]:
-    """Without the ids of calls, which differ each time."""
-    return [
-        (m["role"], m["content"].strip(), [call["function"] for call in m.get("tool_calls", ())])
-        for m in messages
-    ]
+class Names(NamedTuple):
+    place: str
+    id: str
+    cluster: str | None
 
 
-def _figures(text: Words) -> tuple[bytes, ...]:
-    return tuple(filter(is_figure, filterfalse(bytes.isalpha, text)))
+class SignatureFile:
+    """128 bytes for each row are too many to hold, and most are never compared."""
 
+    def __init__(self, spool: Spool, starts: list[int]) -> None:
+        self.spool, self._starts = spool, starts
 
-def _details(own: Words, text: str) -> tuple[Any, ...]:
-    """What changes a short text's meaning, but hardly its wording."""
-    if len(own) > SHORT:
-        return ()
-    return _figures(own), symbols(text), sum(map(NEGATIONS.__contains__, own))
-
-
-def _context(said: Sequence[Any]) -> tuple[bytes, ...]:
-    """A system prompt may hold the document that is asked about. Its clock doesn't count."""
-    texts = (text.encode(errors="replace") for role, text, _ in said if role == "system")
-    return tuple(text.translate(None, b"0123456789") for text in texts)
+    def of(self, rows: Ints) -> Signatures:
+        found, order = np.empty((len(rows), HASHES), np.uint8), np.argsort(rows)
+        edges = np.searchsorted(rows[order], self._starts)
+        for batch in np.flatnonzero(np.diff(edges)).tolist():
+            own = order[edges[batch] : edges[batch + 1]]
+            stored = np.frombuffer(self.spool[batch], np.uint8).reshape(-1, HASHES)
+            found[own] = stored[rows[own] - self._starts[batch]]
+        return found
 
 
 class Ledger:
-    def __init__(
-        self,
-        count: int,
-        config: CurateConfig,
-        boilerplate: Boilerplate,
-        exclusion: Exclusion | None,
-        grader: Grader | None,
-        rules: Rules | None,
-    ) -> None:
-        """`rules` are those of redaction, if it is on."""
-        self.config, self.boilerplate, self.rules = config, boilerplate, rules
-        self.exclusion, self.grader = exclusion, grader
-        self.rows = np.zeros(count, ROW)
-        self.openings, self.requests, self.replies = np.zeros((3, count, HASHES), np.uint8)
-        self.faults: list[str] = []
-        self.places: list[str] = []
-        self.names: list[str | None] = []  # of clusters
-        self.excluded: dict[int, str] = {}
+    """`add` every batch in order, and only then look at `rows` and `turns`."""
+
+    def __init__(self, new_spool: Callable[[], Spool]) -> None:
+        self.starts = [0]  # the first row of each batch, and then the number of rows
+        self.batches, self._names = new_spool(), new_spool()
+        self.openings, self.requests, self.replies = (
+            SignatureFile(new_spool(), self.starts) for _ in range(3)
+        )
+        self._rows, self._turns = bytearray(), bytearray()  # which grow without a copy
+        self.near_eval: dict[int, str] = {}
+        self.asks_again: dict[int, str] = {}
+        self.turn_names: set[str] = set()
         self.redactions: Counter[str] = Counter()
 
-    def add(self, chats: list[Chat]) -> list[Chat]:
-        """Check, grade and redact the next chats."""
-        at = slice(len(self.faults), len(self.faults) + len(chats))
-        stems = [self._check(chat) for chat in chats]
-        if self.grader:
-            self.grader(chats)
-        given, results = chats, [self._rated(chat) for chat in chats]
-        chats, views = [own.chat for own in results], [own.masked for own in results]
-        starts, forks = zip(*stems, strict=True)
-        requests = list(map(self._requests, views, starts))
-        measured = map(self._measure, given, results, forks, requests)
-        rows, *texts = zip(*measured, strict=True)
-        self.rows[at] = list(rows)
-        self.openings[at], self.requests[at], self.replies[at] = map(sign, texts)
-        if self.exclusion:
-            near = self.exclusion.near(views, requests)
-            if (
-                self.rules
-            ):  # an evaluation set may hold a value that only its trace shows as private
-                as_given = self.exclusion.near(given, list(map(self._requests, given, starts)))
-                near = [one or other for one, other in zip(near, as_given, strict=True)]
-            self.excluded |= {i: where for i, where in enumerate(near, at.start) if where}
-        self.faults += [sys.intern(chat.reason) for chat in chats]
-        self.places += [chat.where.rpartition(", ")[2] for chat in chats]
-        # A name that was redacted would be that of many clusters.
-        self.names += [
-            old.cluster if old.cluster == new.cluster else None
-            for old, new in zip(given, chats, strict=True)
-        ]
-        return chats
+    def add(self, batch: Examined) -> None:
+        start = self.starts[-1]
+        self.starts.append(start + len(batch.rows))
+        batch.turns["row"] += start
+        self._rows += batch.rows.tobytes()
+        self._turns += batch.turns.tobytes()
+        self.batches.append(batch.chats)
+        self._names.extend(batch.names)
+        self.openings.spool.append(batch.openings.tobytes())
+        self.requests.spool.append(batch.requests.tobytes())
+        self.replies.spool.append(batch.replies.tobytes())
+        self.near_eval |= {start + i: where for i, where in batch.near_eval.items()}
+        self.asks_again |= {start + i: where for i, where in batch.asks_again.items()}
+        self.turn_names.update(batch.turn_names)
+        self.redactions.update(batch.redactions)
 
-    def _check(self, chat: Chat) -> tuple[int, int]:
-        """Find where the model's own messages start, and where the task's prompt ends."""
-        messages = chat.messages
-        stem, fork = self.boilerplate.stems(messages)
-        asked = [i for i in range(stem, len(messages)) if messages[i]["role"] == "user"]
-        if not any(messages[i]["content"].strip() for i in asked):
-            chat.fail("no_prompt", "no user asks anything")
-            return 0, 0
-        replies = [i for i, m in enumerate(messages) if m["role"] == "assistant"] + [len(messages)]
-        own = next(i for i in replies if i > asked[0] and i >= (chat.start or 0))
-        chat.cut = own if chat.start else next(i for i in replies if i > asked[-1])
-        check_structure(chat, own)
-        return stem, fork
+    @property
+    def rows(self) -> Table:
+        return np.frombuffer(self._rows, ROW)
 
-    def _requests(self, chat: Chat, stem: int) -> dict[int, Words]:
-        return self.boilerplate.requests(chat.messages, stem) if chat.cut else {}
+    @property
+    def turns(self) -> Table:
+        return np.frombuffer(self._turns, TURN)
 
-    def _rated(self, chat: Chat) -> Redacted:
-        result = redact(chat, self.rules) if self.rules else Redacted(chat, chat, Counter())
-        self.redactions.update(result.counts)
-        if not (self.config.originals and chat.may_use_tools):
-            result.chat.originals = []
-        check_ratings(result.chat, self.config)
-        return result
+    def names(self, row: int) -> Names:
+        return Names(*loads(self._names[row]))
 
-    def _measure(
-        self, given: Chat, redacted: Redacted, fork: int, requests: dict[int, Words]
-    ) -> tuple[tuple[Any, ...], Words, Words, Words]:
-        """Its row, and the words of its opening, its requests and its replies."""
-        if not requests:
-            return (0,) * len(ROW.descr), [], [], []
-        clean, chat, _ = redacted
-        said, tools = _said(chat.messages), _key(chat.tools)
-        first = opening(requests)
-        topic = masked(requests[first])
-        asked = [word for i, text in requests.items() if i >= fork for word in text]
-        ask, reply = (
-            " ".join(text for role, text, _ in said[fork:] if role == side)
-            for side in ("user", "assistant")
-        )
-        replied = words(reply)
-        gist = (*replied, symbols(reply)) if len(replied) <= TERSE else _figures(replied)
-        steps = [(role, calls) for role, _, calls in said[fork:]]
-        facts = _key([[turn for turn in said[:fork] if turn[0] != "system"], steps, chat.start])
-
-        labels = labels_in(chat.info)
-        context = [turn for i, turn in enumerate(said[: chat.cut]) if i != first]
-        # To a tool that looks them up, two customers who ask the same are two tasks.
-        people = {old.lower() for _, _, old in originals_in(clean.messages[: chat.cut], clean)}
-        around = hash((_key(context), tools, frozenset(people)))
-        request = said[first][1] if first < chat.cut else ""
-        lead = self.boilerplate.lead(said[first][1])  # the same text may be put to two uses
-        details = lead, _details(requests[first], request) or _figures(requests[first])
-        answer = [] if clean.reason else list(calls_in(chat.messages[chat.cut : chat.cut + 1]))
-        grades = [x for x in (chat.scores.get("feedback"), chat.reward) if x is not None]
-        name = given.cluster if given.cluster == clean.cluster else None  # a hash would betray it
-        row = (
-            hash((_key(said), tools, chat.start)),
-            hash((facts, _context(said), lead, _details(asked, ask), gist)),
-            hash((around, " ".join(request.casefold().split()))),
-            hash((around, details, _key(labels or answer), bool(request))),
-            hash(given.id) if given.id else 0,
-            hash(given.cluster) if given.cluster else 0,
-            hash(given.task_id) if given.task_id else 0,
-            _key(session) if (session := given.meta.get("session")) else 0,
-            int.from_bytes(digest(name or b" ".join(topic).decode())),
-            verdicts(chat, self.config),
-            max(min(sum(grades), 1e30), -1e30),
-            len(chat.scores) + len(chat.info),
-            bool(labels),
-            True,
-        )
-        return row, topic, asked, replied
+    def chats(self) -> Iterator[Chat]:
+        return (chat for batch in self.batches for chat in unpacked(batch))

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from stemloop.config.curation import CurateConfig
 from stemloop.data.curate.ledger import Ledger
 from stemloop.data.curate.minhash import Ints, Mask, alike, candidates, runs
 
@@ -15,7 +16,7 @@ class Split:
     what a model has learned from must never turn up in a test.
     """
 
-    def __init__(self, ledger: Ledger, wanted: Mask) -> None:
+    def __init__(self, ledger: Ledger, config: CurateConfig, wanted: Mask) -> None:
         self.ledger, rows = ledger, ledger.rows
         self.clusters = np.arange(len(rows))
         self._founds = np.ones(len(rows), bool)
@@ -23,28 +24,35 @@ class Split:
             order, first = runs(keys)
             later = (first < np.arange(len(rows))) & (keys[order] != 0)
             self._join(order[later], order[first[later]])
-        self._join_paraphrases(np.flatnonzero(rows["asks"]))
+        corrections = np.flatnonzero(rows["host"])
+        self._join(corrections, corrections - rows["host"][corrections])
+        self._join_paraphrases(np.flatnonzero(rows["asks"]), config.paraphrase_similarity)
 
         tickets = np.zeros(len(rows))
         np.maximum.at(tickets, self.clusters[self._founds], rows["ticket"][self._founds] / 2**64)
-        self.test = _held_out(tickets[self.clusters], wanted, ledger.config.holdout)
-        self._elders = np.unique(self.clusters, return_index=True)[1]
-        given = zip(self.clusters.tolist()[::-1], ledger.names[::-1], strict=True)
-        self._names = {cluster: name for cluster, name in given if name}
+        self.test = _held_out(tickets[self.clusters], wanted, config.holdout)
+        elders = np.unique(self.clusters, return_index=True)[1]
+        self._tickets = rows["ticket"][elders]
+        self._namers = np.full(len(elders), -1, np.int32)  # the first row that names each
+        named = np.flatnonzero(rows["named"])
+        clusters, first = np.unique(self.clusters[named], return_index=True)
+        self._namers[clusters] = named[first]
 
-    def name(self, row: int) -> str:
-        """The first name that the input gave to the cluster, or else one from its first row."""
-        cluster = self.clusters[row]
-        return (
-            self._names.get(cluster) or f"{self.ledger.rows['ticket'][self._elders[cluster]]:016x}"
-        )
+    def names(self, rows: slice) -> list[str]:
+        """The first name that the input gave to each cluster, or else one from its first row."""
+        own = self.clusters[rows]
+        pairs = zip(self._namers[own].tolist(), self._tickets[own].tolist(), strict=True)
+        return [
+            f"{ticket:016x}" if namer < 0 else str(self.ledger.names(namer).cluster)
+            for namer, ticket in pairs
+        ]
 
-    def _join_paraphrases(self, rows: Ints) -> None:
-        openings, threshold = self.ledger.openings, self.ledger.config.paraphrase_similarity
-        for pair in candidates(openings[rows], np.zeros(len(rows), np.int64)):
-            later, earlier = rows[pair[0]], rows[pair[1]]
+    def _join_paraphrases(self, rows: Ints, threshold: float) -> None:
+        openings = self.ledger.openings.of(rows)
+        for one, other in candidates(openings, np.zeros(len(rows), np.int64)):
+            later, earlier = rows[one], rows[other]
             hits = (self.clusters[later] != self.clusters[earlier]) | self._founds[later]
-            hits[hits] = alike(openings, later[hits], openings, earlier[hits], threshold)
+            hits[hits] = alike(openings, one[hits], openings, other[hits], threshold)
             self._join(later[hits], earlier[hits])
 
     def _join(self, later: Ints, earlier: Ints) -> None:

@@ -1,64 +1,57 @@
-"""Chats on disk between passes, so that memory holds only a few numbers for each."""
+"""Records on disk between passes, so that memory holds only a few numbers for each row."""
 
-import hashlib
-import json
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, islice
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any
-
-import orjson
+from typing import IO
 
 from stemloop.data.curate.chats import Chat
-from stemloop.store.files import to_json
+from stemloop.store.json_text import dumps, loads
 
 MAX_ROW_BYTES = 2**23  # about two million tokens; comparing a text takes 30 times its size
 
-
-def encoded(value: Any) -> bytes:
-    """JSON. It starts with a space if orjson can't hold it, as with a 30-digit integer."""
-    try:
-        return orjson.dumps(value)
-    except orjson.JSONEncodeError:
-        return b" " + to_json(value).encode(errors="replace")
+encoded, decoded = dumps, loads
 
 
-def decoded(text: bytes) -> Any:
-    return (json.loads if text.startswith(b" ") else orjson.loads)(text)
+def packed(chats: Iterable[Chat]) -> bytes:
+    """A batch as JSON lines, which is cheap both to store and to send to a worker."""
+    return b"".join([dumps(vars(chat)) + b"\n" for chat in chats])
+
+
+def unpacked(batch: bytes) -> list[Chat]:
+    return [Chat(**loads(line)) for line in batch.split(b"\n")[:-1]]
 
 
 class Spool:
+    """A list of byte strings."""
+
     def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
+        self._file, self._starts = file, array("q", [0])
 
-    def add(self, chat: Chat) -> None:
-        self.file.write(encoded(vars(chat)) + b"\n")
+    def append(self, record: bytes) -> None:
+        self.extend([record])
 
-    def add_if_small(self, chat: Chat) -> Chat:
-        """Returns the chat or, in place of one that is too large, a record of that."""
-        if len(line := encoded(vars(chat))) <= MAX_ROW_BYTES:
-            self.file.write(line + b"\n")
-            return chat
-        why = f"it holds more than {MAX_ROW_BYTES // 2**20} MB, the limit for one conversation"
-        self.add(empty := Chat(chat.where, reason="too_large", detail=why))
-        return empty
+    def extend(self, records: Sequence[bytes]) -> None:
+        self._file.seek(end := self._starts[-1])
+        self._file.writelines(records)
+        self._starts.extend(islice(accumulate(map(len, records), initial=end), 1, None))
 
-    def sha256(self) -> str:
-        self.file.seek(0)
-        digest = hashlib.sha256()
-        for line in self.file:
-            digest.update(line)
-        return digest.hexdigest()
+    def __len__(self) -> int:
+        return len(self._starts) - 1
 
-    def __iter__(self) -> Iterator[Chat]:
-        self.file.seek(0)
-        for line in self.file:
-            yield Chat(**decoded(line))
+    def __getitem__(self, index: int) -> bytes:
+        self._file.seek(start := self._starts[index])
+        return self._file.read(self._starts[index + 1] - start)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(self.__getitem__, range(len(self)))
 
 
 @contextmanager
 def spool_in(folder: Path) -> Iterator[Spool]:
     """The file has no name, so even a kill leaves no unredacted copy behind."""
-    with TemporaryFile(dir=folder, buffering=2**20) as file:
+    with TemporaryFile(dir=folder) as file:
         yield Spool(file)

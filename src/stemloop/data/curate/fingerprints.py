@@ -1,0 +1,129 @@
+"""The hashes and words by which conversations and their turns are compared."""
+
+import hashlib
+from collections.abc import Sequence
+from itertools import filterfalse
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from stemloop.data.curate.chats import Chat
+from stemloop.data.curate.redact import Redacted, originals_in
+from stemloop.data.curate.wording import (
+    Boilerplate,
+    Words,
+    is_figure,
+    masked,
+    opening,
+    symbols,
+    words,
+)
+from stemloop.records import Json
+from stemloop.store.json_text import dumps
+
+Said = tuple[str, str, list[Json]]
+
+SHORT = 80  # words, up to which every figure, symbol and negation in a request matters
+TERSE = 8  # words, up to which all of a reply matters
+NEGATIONS = frozenset(b"no not never cannot t".split())  # t is the end of "can't"
+
+
+def digest(value: Any) -> bytes:
+    """For ids and for the split, so it must never change."""
+    return hashlib.blake2b(dumps(value), digest_size=8).digest()
+
+
+def key_of(value: Any) -> int:
+    """For equality, whatever the order of an object's keys. It fits a signed 64-bit integer."""
+    return xxh3_64_intdigest(dumps(value, sort_keys=True)) >> 1
+
+
+def said(message: Json) -> Said:
+    """Without the ids of calls, which differ each time."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return message["role"], message["content"].strip(), calls
+
+
+class Fingerprints:
+    """Of one conversation, with its private values masked. Takes time linear in its length."""
+
+    def __init__(
+        self, redacted: Redacted, requests: dict[int, Words], boilerplate: Boilerplate
+    ) -> None:
+        self.clean, self.chat, self.requests = redacted.chat, redacted.masked, requests
+        self.said = list(map(said, self.chat.messages))
+        self.first = opening(requests)
+        self.topic = masked(requests[self.first])
+        request = self.said[self.first][1]
+        self.lead = boilerplate.lead(request)  # the same text may be put to two uses
+        self.request = key_of(" ".join(request.casefold().split()))
+        own = requests[self.first]
+        self.details = key_of([self.lead, _details(own, request) or _figures(own)])
+
+        # By the length of a prefix: its hash, that without the opening request, and its bytes.
+        self.prefixes = [key_of(self.chat.tools)]
+        self.contexts, self.sizes = self.prefixes.copy(), [0]
+        for i, turn in enumerate(self.said):
+            text, context = dumps(turn, sort_keys=True), self.contexts[-1]
+            self.prefixes.append(xxh3_64_intdigest(text, self.prefixes[-1]) >> 1)
+            self.contexts.append(context if i == self.first else xxh3_64_intdigest(text, context))
+            self.sizes.append(self.sizes[-1] + len(text))
+        self._people, self._searched = set[str](), 0
+
+    def conversation(self) -> tuple[int, int, Words, Words]:
+        """The keys of its duplicates and near duplicates, and its words: asked, and replied.
+
+        What follows the last reply is not learned, and so does not count.
+        """
+        chat, fork = self.chat, self.chat.fork
+        end = chat.replies[-1] + 1 if chat.replies else len(self.said)
+        own = self.said[fork:end]
+        asked = [word for i, text in self.requests.items() if fork <= i < end for word in text]
+        ask, reply = (
+            " ".join(text for role, text, _ in own if role == side)
+            for side in ("user", "assistant")
+        )
+        replied = words(reply)
+        gist = (*replied, symbols(reply)) if len(replied) <= TERSE else _figures(replied)
+        # Copies that each teach another turn are no duplicates.
+        taught = chat.start, [i for i in chat.replies if chat.messages[i].get("weight") == 0]
+        shared = [turn for turn in self.said[:fork] if turn[0] != "system"]
+        steps = [(role, calls) for role, _, calls in own]
+        facts = [shared, steps, taught, _system(self.said), self.lead, _details(asked, ask), gist]
+        return key_of([self.prefixes[end], taught]), key_of(facts), asked, replied
+
+    def task(self, at: int, answer: Any) -> tuple[int, int]:
+        """The same two keys for the task whose prompt has `at` messages. `at` must not fall."""
+        # To a tool that looks them up, two customers who ask the same are two tasks.
+        if len(self._people) < len(self.clean.originals):
+            new = [said(message) for message in self.clean.messages[self._searched : at]]
+            self._people |= {old.lower() for _, _, old in originals_in(new, self.clean)}
+        self._searched, asks = at, self.first < at
+        around = key_of([self.contexts[at], sorted(self._people)])
+        return key_of([around, asks and self.request]), key_of([around, asks, self.details, answer])
+
+
+def _figures(text: Words) -> tuple[bytes, ...]:
+    return tuple(filter(is_figure, filterfalse(bytes.isalpha, text)))
+
+
+def _details(own: Words, text: str) -> tuple[Any, ...]:
+    """What changes a short text's meaning, but hardly its wording."""
+    if len(own) > SHORT:
+        return ()
+    return _figures(own), symbols(text), sum(map(NEGATIONS.__contains__, own))
+
+
+def _system(turns: Sequence[Said]) -> list[int]:
+    """A system prompt may hold the document that is asked about. Its clock doesn't count."""
+    texts = (text.encode(errors="replace") for role, text, _ in turns if role == "system")
+    return [xxh3_64_intdigest(text.translate(None, b"0123456789")) for text in texts]
+
+
+def name_of(chat: Chat) -> str:
+    """What its id is made from."""
+    return chat.id or chat.task_id or digest([_without_notes(m) for m in chat.messages]).hex()
+
+
+def _without_notes(message: Json) -> Json:
+    return {key: value for key, value in message.items() if key != "meta"}

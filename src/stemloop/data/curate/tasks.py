@@ -1,0 +1,150 @@
+"""Which turns of a conversation become tasks, and what each task knows."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from stemloop.chat.messages import shown
+from stemloop.data.curate.chats import Chat
+from stemloop.formats.scores import is_feedback, squeezed
+from stemloop.records import Json
+from stemloop.store import originals
+
+LABELS = ("expected_", "target_tool_name", "answer", "solution", "reference", "ground_truth")
+CALL_LABELS = ("expected_calls", "target_tool_name", "target_arguments", "accepted_arguments")
+# Fields that hold no right answer. Any other may, since a user's reward can read any field.
+BOOKKEEPING = re.compile(
+    r"(user|session|conversation|thread|trace|request|response)id|user|session|model|usage"
+    r"|(start|end)?time|timestamp|created(at)?|latency(ms)?|source|channel|locale|comment"
+    r"|originalskey"
+)
+# Where a task's reference comes from, worst first.
+ORIGINS = ("none", "unrated", "approval", "correction")
+
+
+def labels_in(info: Json) -> Json:
+    """The fields that hold a right answer, by the names that the built-in environments use."""
+    inner = info.get("metadata")
+    fields = inner | info if isinstance(inner, dict) else info
+    return {key: value for key, value in fields.items() if key.startswith(LABELS)}
+
+
+def runs(chat: Chat) -> Iterator[list[int]]:
+    """The replies to each request: any steps that call tools, and then the answer."""
+    run: list[int] = []
+    for at in chat.replies:
+        if run and any(m["role"] == "user" for m in chat.messages[run[-1] : at]):
+            yield run
+            run = []
+        run.append(at)
+    if run:
+        yield run
+
+
+def turn_infos(chat: Chat) -> dict[int, Json]:
+    """Each reply's own labels and fields. An answer's also go to the step that opens its run."""
+    infos = {at: chat.labels(at) for at in chat.replies}
+    for run in runs(chat) if any(infos.values()) else ():
+        shared = {key: value for key, value in infos[run[-1]].items() if key not in CALL_LABELS}
+        infos[run[0]] = shared | infos[run[0]]
+    return infos
+
+
+def is_episode(chat: Chat) -> bool:
+    """Whether it is one attempt at a labelled task, so that a later turn alone has no label."""
+    info = chat.info
+    if chat.task_id or chat.graded_whole or chat.meta.get("info") or labels_in(info):
+        return True
+    if all(map(_is_bookkeeping, info)):
+        return False
+    # Another field may be a label too, unless the row is plainly rated turn by turn.
+    scores = [chat.notes(at).get("scores") for at in chat.replies]
+    return all(own == scores[0] for own in scores)
+
+
+def _is_bookkeeping(name: str) -> bool:
+    return bool(BOOKKEEPING.fullmatch(squeezed(name))) or is_feedback(name)
+
+
+class Tasks:
+    """The tasks of one conversation. Each is known by how many messages its prompt has.
+
+    The main one, at `chat.cut`, has the conversation's id, labels and fields.
+    """
+
+    def __init__(self, chat: Chat, follow_ups: bool | None) -> None:
+        self.chat, self.follow_ups = chat, follow_ups
+        self.infos, self.whole = turn_infos(chat), chat.info
+        self.is_episode = is_episode(chat)
+        self.has_labels = any(map(labels_in, self.infos.values()))
+        calls = (i for i, message in enumerate(chat.messages) if message.get("tool_calls"))
+        self.first_call = next(calls, len(chat.messages))
+
+    def why_not(self, at: int) -> str:
+        """Why a turn is no task, or else nothing."""
+        chat = self.chat
+        if at == chat.cut:
+            return ""
+        if self.follow_ups is False:
+            return "follow_up"
+        if at > chat.intact:
+            return "broken_history"
+        if self.is_episode and not self.follow_ups and not self.has_own_label(at):
+            return "episode"
+        return ""
+
+    def has_own_label(self, at: int) -> bool:
+        return "correction" in self.chat.notes(at) or bool(labels_in(self.infos.get(at, {})))
+
+    def given(self, at: int) -> Json:
+        """The fields that came with the input."""
+        whole = self.whole
+        if at != self.chat.cut and whole:
+            # With follow_ups on, the user says that the other fields hold for every turn.
+            plain = (key for key in whole if not labels_in({key: whole[key]}))
+            shared = (key for key in plain if key not in CALL_LABELS)
+            whole = {key: whole[key] for key in shared if self.follow_ups or _is_bookkeeping(key)}
+        info = whole | self.infos.get(at, {})
+        info.pop(originals.FIELD, None)  # that of its task in `--data`
+        return info
+
+    def info(self, at: int, origin: str, trusted: bool) -> Json:
+        """All of a task's fields. `trusted` makes the calls of its reference its label."""
+        chat, info = self.chat, self.given(at)
+        ours = self._request(at)
+        reference = None
+        if origin != "none":
+            reference = shown(chat.notes(at).get("correction") or chat.messages[at])
+            if "reference" not in info:
+                ours |= {"reference": reference, "label_origin": origin}
+        if "expected_calls" not in info and "target_tool_name" not in info:
+            if reference and trusted and chat.tools:
+                calls = reference.get("tool_calls", ())
+                ours["expected_calls"] = [call["function"] for call in calls]
+            elif self.first_call < at or (self.has_labels and not labels_in(info)):
+                ours["unlabelled"] = True  # and the calls within its prompt are no labels
+        if self._is_follow_up(at):
+            ours["follow_up"] = True
+        return info | {key: value for key, value in ours.items() if info.get(key) in (None, "")}
+
+    def _is_follow_up(self, at: int) -> bool:
+        """Whether its history holds replies of the same episode."""
+        chat = self.chat
+        if at == chat.cut and (self.is_episode or self.follow_ups is False):  # it stands for all
+            return False
+        since = chat.stem if chat.is_correction else chat.own if at >= chat.own else 0
+        return any(chat.messages[i]["role"] == "assistant" for i in range(since, at))
+
+    def _request(self, at: int) -> Json:
+        """What shaped the logged call, and what it cost."""
+        chat, own = self.chat, self.chat.notes(at)
+        # A conversation's usage and time are sums over its calls.
+        alone = chat.replies == [at]
+        whole: dict[str, Any] = chat.meta if alone else {"model": chat.meta.get("model")}
+        logged = {key: own.get(key, whole.get(key)) for key in ("model", "usage", "seconds")}
+        fields = {key: own.get(key, whole.get(key)) for key in ("response_format", "tool_choice")}
+        return _known(fields | {"logged": _known(logged) or None})
+
+
+def _known(fields: Json) -> Json:
+    return {key: value for key, value in fields.items() if value is not None}
