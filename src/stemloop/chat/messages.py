@@ -7,7 +7,7 @@ import json
 from itertools import takewhile
 from typing import Any
 
-from stemloop.chat.dialects import decoded, messages_of
+from stemloop.chat.dialects import decoded, messages_of, text_of
 from stemloop.chat.tool_schemas import tools_of
 from stemloop.errors import Unreadable
 from stemloop.records import Json
@@ -40,7 +40,8 @@ def shown(message: Json) -> Json:
 
 def with_system(messages: list[Json], system: Any) -> list[Json]:
     if system and messages[0]["role"] != "system":
-        return [*clean_messages([{"role": "system", "content": system}]), *messages]
+        text = text_of(system) if isinstance(system, list | dict) else str(system)
+        return [{"role": "system", "content": text}, *messages]
     return messages
 
 

@@ -100,7 +100,7 @@ def _request(row: Fields, whole: bool) -> Json:
     """As a provider's request, with the settings that the row has beside it."""
     settings = row.raw | {"system": row.get(*SYSTEM), "tools": row.get(*TOOLS)}
     if (chat := row.take(*CHATS)) is not None:
-        return settings | {"messages": chat if row.name("contents") else decoded(chat, "messages")}
+        return settings | {"messages": decoded(chat, "messages")}
     name = row.name(*ASKED) or ""
     given = row.take(name)
     spelt = unpacked(given)

@@ -6,7 +6,7 @@ from typing import Any
 from stemloop.records import Json
 from stemloop.store.tables import plain_name
 
-CHATS = ("messages", "conversations", "conversation", "traj", "contents")
+CHATS = ("messages", "conversations", "conversation", "traj")
 REQUESTS = ("request", "request_body")
 ASKED = (*REQUESTS, "prompt", "question", "problem", "instruction", "query", "input", "inputs")
 # A data set's answer is the reply to learn, and also the label of its task.
@@ -14,7 +14,7 @@ LABELS = ("solution", "answer")
 REPLIES = ("completion", "target", "output", "outputs", "response", "response_body", "reply")
 ANSWERED = (*REPLIES, *LABELS)
 TOOLS = ("tools", "available_tools", "functions")
-SYSTEM = ("system_prompt", "system")
+SYSTEM = ("system_prompt", "system", "system_instruction", "systeminstruction")
 
 _plain = lru_cache(4096)(plain_name)
 
@@ -27,6 +27,12 @@ class Fields:
         self.given = {_plain(k): v for k, v in raw.items() if v is not None and v != ""}
         self.used: set[str] = set()
         self.reply: list[Json] | None = None  # where a data set spells it in a way of its own
+        if "contents" in self.given and self.name(*CHATS, *ASKED) is None:  # Gemini's messages
+            contents = self.take("contents")
+            is_text = isinstance(contents, str) and not contents.startswith("[{")
+            self.given["messages"] = (
+                [{"role": "user", "content": contents}] if is_text else contents
+            )
 
     def name(self, *names: str) -> str | None:
         """The first of these fields that has a value."""

@@ -282,8 +282,9 @@ def _rate_whole(part: Part, found: Feedback) -> None:
 def _rate_trace(part: Part, row: Fields) -> None:
     """Its scores are numbers already. A user may have added a rating as a field."""
     stored.restore(part, row.get("scores"))
-    known = {"reward", "passed", "scores", "info", *stored.summary(part)[0]}
-    added = {k: v for k, v in row.given.items() if k not in row.used and k not in known}
+    known = {"reward", "passed", "info", "comment", *map(plain_name, stored.summary(part)[0])}
+    added = {k: v for k, v in Fields(part.fields).given.items() if k not in known}
+    added |= {k: v for k, v in row.given.items() if squeezed(k) in CORRECTIONS}
     info = part.meta.get("info")
     one_request = not any(m["role"] == "user" for m in part.messages[part.start :])
     if one_request and isinstance(info, dict) and "correction" in info:  # Langfuse's, by 0.1.0

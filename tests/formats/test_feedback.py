@@ -1,0 +1,246 @@
+"""Feedback belongs to one reply, from the source's row to what SFT learns."""
+
+import random
+
+import pytest
+from support import read_jsonl, write_jsonl
+
+import stemloop as sl
+from stemloop.data.conversations import read_conversations
+from stemloop.formats.scores import number
+
+CALL = {"id": "c", "type": "function", "function": {"name": "find", "arguments": "{}"}}
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
+
+
+def call(name, messages, **fields):
+    response = {"id": name, "object": "chat.completion", "choices": [{"message": messages[-1]}]}
+    return {"request": {"model": "m", "messages": messages[:-1]}, "response": response, **fields}
+
+
+def learned(path, **options):
+    tasks = read_conversations(str(path), False, **options)[0]
+    taught = (task.messages[i] for task in tasks for i in task.info["trained"])
+    return sorted(message["content"] or "a call" for message in taught)
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return lambda *given, name="rows": write_jsonl(tmp_path / f"{name}.jsonl", given)
+
+
+@pytest.fixture
+def ingest(tmp_path):
+    return lambda *files, **options: sl.ingest(*files, out=tmp_path / "traces.jsonl", **options)
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        {"feedback": 0},
+        {"Rating": "1/5"},
+        {"rating": "Not helpful"},
+        {"rating": "2 stars"},
+        {"thumbs": "\N{THUMBS DOWN SIGN}\N{EMOJI MODIFIER FITZPATRICK TYPE-4}"},
+        {"feedback": {"thumbs_down": True}},
+        {"user_feedback": {"type": "negative", "text": "slow"}},
+        {"correctness": 0},
+        {"scores": {"correctness": 0.2}},
+        {"reward": 0},
+        {"passed": "false"},
+        {"label": False},
+        {"kto_tag": False},
+        {"do_not_train": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("logged", [False, True])
+def test_a_bad_reply_is_never_learned(rows, ingest, tmp_path, said, logged):
+    good, bad = chat("Open?", "At nine."), chat("Parcel?", "Go away.")
+    given = [call("a", good), call("b", bad)] if logged else [{"messages": good}, {"messages": bad}]
+    file = rows(given[0], given[1] | said)
+    assert learned(file) == learned(ingest(file)["out"]) == ["At nine."]
+    for n, source in enumerate([file, tmp_path / "traces.jsonl"]):
+        sl.curate(source, out=tmp_path / f"set{n}", holdout=0)
+        assert learned(tmp_path / f"set{n}" / "train.jsonl") == ["At nine."]
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        {"label": 0},
+        {"correct": 0},
+        {"thumbs_down": False},
+        {"rating": "n/a"},
+        {"reward": 0.3},
+        {"loss": 0.0},
+        {"feedback": "So quick", "thumbs": "up"},
+    ],
+    ids=str,
+)
+def test_what_says_nothing_against_a_reply_keeps_it(rows, said):
+    assert learned(rows({"messages": chat("Open?", "At nine."), **said})) == ["At nine."]
+
+
+def test_a_classifiers_label_is_its_answer(rows):
+    assert learned(rows({"prompt": "Spam?", "completion": "No", "label": False})) == ["No"]
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        {"weight": 0},
+        {"loss": False},
+        {"train": False},
+        {"masked": True},
+        {"loss_weight": 0.0},
+        {"step_loss_mask": 0},
+        {"feedback": "down"},
+        {"meta": {"scores": {"feedback": 0}}},
+    ],
+    ids=str,
+)
+def test_a_flag_on_a_message_keeps_it_as_context(rows, ingest, flag):
+    messages = chat("Ferry?", "No idea.", "Please.", "Noon.")
+    messages[1] |= flag
+    file = rows({"messages": messages})
+    for source in (file, ingest(file)["out"]):
+        (task,) = read_conversations(source, False)[0]
+        assert task.messages == chat("Ferry?", "No idea.", "Please.", "Noon.")
+        assert task.info["trained"] == [3]
+
+
+def test_a_rating_of_the_whole_reaches_the_turns_that_have_none(rows, ingest):
+    messages = chat("a", "bad", "c", "good")
+    messages[3]["rating"] = 1
+    file = rows({"messages": messages, "rating": 0})
+    assert learned(file) == learned(ingest(file)["out"]) == ["good"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_way_of_logging_feedback_gives_the_same_turns(rows, ingest, seed):
+    rng, calls, notes, expected = random.Random(seed), [], [], []
+    for n in range(12):
+        texts = []
+        for turn in range(rng.randint(1, 4)):
+            name = f"{n}-{turn}"
+            texts += [f"ask {name}", f"say {name}"]
+            said, taught = rng.choice(
+                [
+                    ({}, [texts[-1]]),
+                    ({"feedback": 1}, [texts[-1]]),
+                    ({"feedback": 0, "comment": "no"}, []),
+                    ({"correction": f"fix {name}"}, [f"fix {name}"]),
+                    ({"correction": texts[-1]}, [texts[-1]]),
+                    ({"do_not_learn": True}, []),
+                    ({"info": {"answer": name}}, [texts[-1]]),
+                ]
+            )
+            calls.append(call(name, chat(*texts)))
+            notes.append(said)
+            expected += taught
+
+    def turns(*files):
+        summary = ingest(*files)
+        assert (summary["conversations"], summary["set_aside"]) == (12, 0)
+        assert learned(summary["out"]) == sorted(expected)
+        found = [m for row in read_jsonl(summary["out"]) for m in row["messages"]]
+        for own in (message.get("meta", {}) for message in found):
+            # A logged call's own fields are labels too.
+            own["answer"] = own.pop("info", {}).get("answer")
+        return found
+
+    on_call = rows(*(c | said for c, said in zip(calls, notes, strict=True)), name="on_call")
+    apart = [
+        {"response_id": c["response"]["id"]} | n for c, n in zip(calls, notes, strict=True) if n
+    ]
+    rng.shuffle(apart)
+    assert turns(on_call) == turns(rows(*apart, name="feedback"), rows(*calls))
+    assert learned(on_call) == sorted(expected)
+
+
+def test_the_output_reads_back_unchanged(rows, ingest, tmp_path):
+    log = rows(
+        call("a", chat("a", "b"), thumbs="up", answer="b", comment="good"),
+        call("b", chat("a", "b", "c", "d"), thumbs="down", correction={"tool_calls": [CALL]}),
+        call("c", chat("a", "b", "c", "d", "e", "f")),
+    )
+    (row,) = read_jsonl(ingest(log)["out"])
+    assert row["scores"] == {"thumbs": 0, "feedback": 0} and row["meta"]["comments"] == ["good"]
+    assert learned(tmp_path / "traces.jsonl") == ["a call", "b", "f"]
+    sl.ingest(tmp_path / "traces.jsonl", out=tmp_path / "again.jsonl")
+    (again,) = read_jsonl(tmp_path / "again.jsonl")
+    assert (again["messages"], again["scores"]) == (row["messages"], row["scores"])
+
+
+def test_the_steps_share_the_rating_of_their_answer(rows, ingest):
+    steps = [*chat("a", "b", "c"), {"role": "assistant", "content": "", "tool_calls": [CALL]}]
+    steps += [{"role": "tool", "tool_call_id": "c", "content": "x"}, chat("", "d")[1]]
+    log = rows(*(call(f"r{n}", steps[:n]) for n in (2, 4, 6)))
+    assert learned(ingest(log, rows({"id": "r6", "score": 0}, name="f"))["out"]) == ["b"]
+    assert learned(ingest(log, rows({"id": "r2", "score": 0}, name="f"))["out"]) == ["a call", "d"]
+
+
+def test_a_later_rating_replaces_an_earlier_one(rows, ingest):
+    log = rows(call("a", chat("a", "b"), request_id="q"), call("z", chat("y", "z")))
+    down, up = ({"request_id": "q", "score": n, "time": f"2026-01-0{n + 1}"} for n in (0, 1))
+    assert learned(ingest(log, rows(up, down, name="f"))["out"]) == ["b", "z"]
+    assert learned(ingest(log, rows(down, name="f"))["out"]) == ["z"]
+
+
+def test_a_feedback_table_joins_by_a_named_column(rows, ingest, tmp_path):
+    (tmp_path / "f.csv").write_text("Response ID;Solved\na;no\nlost;yes\n")
+    log = rows(call("a", chat("a", "b")), call("c", chat("a", "b", "c", "d")))
+    summary = ingest(log, tmp_path / "f.csv", feedback="Solved")
+    assert learned(summary["out"]) == ["d"] and summary["reasons"] == {"unpaired": 1}
+    assert read_jsonl(summary["set_aside_file"])[0]["where"].endswith("f.csv, line 3")
+
+
+def test_a_reply_that_was_cut_off_costs_only_itself(rows, ingest):
+    first = call("a", chat("a", "b"))
+    first["response"]["choices"][0]["finish_reason"] = "length"
+    assert learned(ingest(rows(first, call("c", chat("a", "b", "c", "d"))))["out"]) == ["d"]
+
+
+def test_a_rating_that_cannot_be_read_never_counts_as_none(rows, ingest):
+    file = rows(call("a", chat("a", "b")), call("c", chat("c", "d"), rating="meh"))
+    with pytest.raises(sl.InputError, match="line 2: can't read the rating 'rating: meh'"):
+        learned(file)
+    summary = ingest(file)
+    assert learned(summary["out"]) == ["b"] and summary["found"]["unread_ratings"] == 1
+
+
+def test_stars_need_a_floor(rows):
+    file = rows(*({"prompt": f"q{n}", "completion": f"{n}", "rating": n} for n in (1, 3, 5)))
+    with pytest.raises(sl.InputError, match=r"line 2: a feedback of 3 .*--min-feedback"):
+        learned(file)
+    assert learned(file, floors={"feedback": 4}) == ["5"]
+
+
+def test_a_released_trace_is_rated_as_a_whole(rows):
+    trace = {"trace_format": 1, "messages": chat("a", "b", "c", "d"), "start": 1}
+    other = trace | {"messages": chat("x", "y"), "meta": {"info": {"correction": "z"}}}
+    assert learned(rows(trace | {"scores": {"feedback": 0}}, other)) == ["z"]
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("4/5", 0.8),
+        ("1 Star", 0.2),
+        ("7 out of 10", 0.7),
+        ("80%", 0.8),
+        ("★★☆☆☆", 0.4),
+        ("-1", -1),
+        ("Thumbs-Up!", 1),
+        ("6/5", None),
+        ("1/0", None),
+        ("1/2/2026", None),
+        ("9 stars", None),
+    ],
+)
+def test_ratings_in_words(text, value):
+    assert number(text) == value
