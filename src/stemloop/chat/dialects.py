@@ -11,11 +11,12 @@ import msgspec
 from stemloop.errors import Unreadable, unknown
 from stemloop.records import Json
 
+# smolagents sends its tool-call and tool-response messages as the assistant's and the user's text.
 _NAMES = {
     "system": "system developer systemmessage",
-    "user": "user human humanmessage",
+    "user": "user human humanmessage tool-response",
     "assistant": "assistant ai gpt model bot agent aimessage aimessagechunk "
-    "function_call tool_call",
+    "function_call tool_call tool-call",
     "tool": "tool function observation tool_response function_response toolmessage ipython",
 }
 # The content of a message with one of these roles is a call.
@@ -24,6 +25,7 @@ LONGEST_LITERAL = 2**20
 ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
 TEXTS = {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"}
 THOUGHTS = {"reasoning", "thinking", "redacted_thinking"}
+THOUGHTS |= {"Microsoft.Extensions.AI.TextReasoningContent"}
 CALLS = {"tool_call", "tool_use", "function_call", "tool-call"}
 RESULTS = {"tool_call_response", "tool_result", "function_call_output", "tool-result"}
 # Gemini and Bedrock name a block by its only key.
@@ -89,10 +91,27 @@ def messages_of(
             raise Unreadable("bad_message", f"a message must be an object, not {raw!r:.60}")
         if len(raw) == 2 and str(raw.get("role")) in _NAMES and type(raw.get("content")) is str:
             add(messages, {"role": raw["role"], "content": raw["content"]})
+        elif result := _named_result(raw, messages):
+            messages.append(result)
         else:
             for message in _messages(raw, role):
                 add(messages, keep(raw) | message if keep else message, piece=_is_piece(raw))
     return messages
+
+
+def _named_result(raw: Json, earlier: list[Json]) -> Json | None:
+    """Langfuse's handler for LangChain JS logs a result with the tool's name as its role."""
+    name = raw.get("role")
+    if not isinstance(name, str) or name in ROLES:
+        return None
+    answered = []
+    for message in reversed(earlier):
+        if message["role"] != "tool":
+            calls = [c for c in message.get("tool_calls", ()) if c["function"]["name"] == name]
+            waiting = calls[answered.count(name) :]
+            return result_of(raw.get("content"), waiting[0].get("id"), name) if waiting else None
+        answered.append(message.get("name"))
+    return None
 
 
 def _is_piece(raw: Json) -> bool:
@@ -217,7 +236,10 @@ def _block(block: Any, message: Json, results: list[Json]) -> None:
         message.setdefault("tool_calls", []).append(call_of(block))
     elif kind in RESULTS:
         value = first(block, "response", "result", "output", "content")
-        results.append(result_of(value, first(block, *IDS), block.get("name")))
+        if kind == "tool-result" and isinstance(value, dict) and value.keys() >= {"type", "value"}:
+            # The Vercel AI SDK's wrapper, which the model never saw.
+            value = text_of(value["value"]) if value["type"] == "content" else value["value"]
+        results.append(result_of(value, first(block, *IDS), first(block, "name", "toolName")))
     else:
         what = kind or next((key for key, value in block.items() if value), "empty")
         cause = f"content must be text, but holds a part of type {what!r:.40}"

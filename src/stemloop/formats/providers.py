@@ -19,21 +19,27 @@ from stemloop.formats.feedback import feedback_in
 from stemloop.formats.parts import Part, notes, signature
 from stemloop.formats.request_shape import settings_of, shape_of
 from stemloop.formats.scores import number
+from stemloop.formats.streams import STREAMS as STREAMS
+from stemloop.formats.streams import gathered
 from stemloop.formats.times import seconds
 from stemloop.records import Json
 
 HISTORY = ("messages", "input", "contents", "prompt", "input_items", "request")
 SYSTEM = ("system", "instructions", "system_instruction", "systemInstruction", "system_prompt")
 CUT = {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
-FAILED = {"error", "failed", "cancelled", "content_filter", "content_filtered"}
+FAILED = {"error", "failed", "cancelled", "content_filter", "content_filtered", "content-filter"}
 FAILED |= {"guardrail_intervened", "safety", "recitation", "prohibited_content", "blocklist"}
 FAILED |= {"malformed_function_call"}
 ENDS = ("finish_reason", "stop_reason", "finishReason", "stopReason", "done_reason")
-STREAMS = ("chat.completion.chunk", "message_start", "response.created")
 # Token counts as Gemini and Bedrock name them.
 USAGE = {
-    "prompt": ("promptTokenCount", "prompt_token_count", "inputTokens"),
-    "completion": ("candidatesTokenCount", "candidates_token_count", "outputTokens"),
+    "prompt": ("promptTokenCount", "prompt_token_count", "inputTokens", "promptTokens"),
+    "completion": (
+        "candidatesTokenCount",
+        "candidates_token_count",
+        "outputTokens",
+        "completionTokens",
+    ),
 }
 
 Choice = tuple[list[Any], Any]  # a reply's messages, and why it ended
@@ -41,10 +47,11 @@ Choice = tuple[list[Any], Any]  # a reply's messages, and why it ended
 
 def parts_of(request: Any, response: Any) -> list[Part]:
     """One part for each choice."""
-    asked, answer = _payload(request, "input"), _payload(response, "output")
+    asked, answer = _payload(request, "input"), gathered(_payload(response, "output"))
     body: Json = asked if isinstance(asked, dict) and not is_message(asked) else {"input": asked}
     echo: Json = answer if isinstance(answer, dict) else {}
-    _check_is_reply(answer)
+    if echo.get("object") == "list" and "data" in echo:
+        raise Unreadable("no_model_call", "the response is a list, such as of embeddings")
     choices = _choices(answer)
     if choices is None:  # the model itself wrote JSON
         choices, echo = [([{"content": as_text(response)}], None)], {}
@@ -69,20 +76,6 @@ def _payload(value: Any, side: str) -> Any:
     if is_cut(value):
         raise Unreadable("cut_off", f"the {side} is not valid JSON; the exporter may have cut it")
     return value
-
-
-def _check_is_reply(answer: Any) -> None:
-    """What else an API sends would pass for JSON that the model wrote."""
-    head = answer[0] if isinstance(answer, list) and answer else answer
-    kind = first(head, "object", "type") if isinstance(head, dict) else None
-    events = isinstance(head, str) and head.startswith(
-        ('data: {"', *(f"event: {s}" for s in STREAMS))
-    )
-    # A logger may gather a stream into a whole reply, and leave it the name of a chunk.
-    if events or (kind in STREAMS and (head is not answer or "'delta':" in str(head))):
-        raise Unreadable("streamed", "the response is a stream of events; log the whole reply")
-    if kind == "list" and "data" in head:
-        raise Unreadable("no_model_call", "the response is a list, such as of embeddings")
 
 
 def _prompt(body: Json, echo: Json) -> tuple[list[Json], list[Json]]:
@@ -143,6 +136,8 @@ def _choices(answer: Any) -> list[Choice] | None:
         return [(answer["output"], end)]
     if "stopReason" in answer and isinstance(answer.get("output"), dict):  # Bedrock's Converse
         return _choices(answer["output"] | {"stopReason": answer["stopReason"]})
+    if "generation" in answer and "generation_token_count" in answer:  # Llama on Bedrock
+        return [([{"content": answer["generation"]}], _end(answer))]
     if is_message(answer.get("message")) or is_message(answer.get("content")):
         return [_choice(answer)]
     if isinstance(answer.get("messages"), list) and all(map(is_message, answer["messages"])):
@@ -166,7 +161,8 @@ def _choice(choice: Json) -> Choice:
 
 def _end(holder: Json) -> Any:
     inner = first(holder, "response_metadata", "generation_info")
-    return first(holder, *ENDS) or (first(inner, *ENDS) if inner else None)
+    end = first(holder, *ENDS) or (first(inner, *ENDS) if inner else None)
+    return _end(end) if isinstance(end, dict) else end  # LangSmith's JS SDK keeps the last chunk
 
 
 def _reply(raws: list[Any], prompt: list[Json]) -> list[Json]:
@@ -188,10 +184,19 @@ def _weight(raw: Json) -> Json:
     return {"weight": 0} if len(raw) > 2 and feedback_in(raw).masked else {}
 
 
+def _reported(echo: Json) -> Json:
+    """LangChain keeps the provider's id, model and usage apart from its generations."""
+    found = first(echo, "llm_output", "llmOutput")
+    return found if isinstance(found, dict) else {}
+
+
 def _describe(part: Part, body: Json, echo: Json) -> None:
-    if model := first(echo, "model", "modelVersion", "model_version") or body.get("model"):
+    echo = _reported(echo) | echo
+    if model := first(echo, "model", "modelVersion", "model_version", "model_name") or body.get(
+        "model"
+    ):
         part.meta["model"] = model
-    if usage := usage_of(first(echo, "usage", "usage_metadata", "usageMetadata")):
+    if usage := usage_of(first(echo, "usage", "usage_metadata", "usageMetadata", "token_usage")):
         part.meta["usage"] = usage
     if error := echo.get("error"):
         part.status = "error"

@@ -54,6 +54,8 @@ class Logs(BaseHTTPRequestHandler):
             return self.answer(403, {"error": {"code": "Forbidden", "message": "no access"}})
         if len(mock.asked) % 3 == 1:
             return self.answer(429, {"error": {"code": "ThrottledError", "message": "slow down"}})
+        if table in mock.forbidden:
+            return self.answer(403, {"error": {"code": "Forbidden", "message": "no access"}})
         if table not in mock.tables:
             inner = {
                 "code": "SEM0100",
@@ -64,17 +66,11 @@ class Logs(BaseHTTPRequestHandler):
                 {"error": {"code": "BadArgumentError", "message": "invalid", "innererror": inner}},
             )
         low, high = map(datetime.fromisoformat, re.findall(r"datetime\((.*?)\)", query))
-        rows = [
-            r
-            for r in mock.tables[table]
-            if low <= datetime.fromisoformat(r["TimeGenerated"]) <= high
-        ]
-        rows = sorted(rows, key=lambda r: r["TimeGenerated"])[
-            : int(re.search(r"top (\d+)", query)[1])
-        ]
+        time = query.split()[3]
+        rows = [r for r in mock.tables[table] if low <= datetime.fromisoformat(r[time]) <= high]
+        rows = sorted(rows, key=lambda r: r[time])[: int(re.search(r"top (\d+)", query)[1])]
         columns = [
-            {"name": k, "type": "datetime" if k == "TimeGenerated" else "string"}
-            for k in (rows or [{}])[0]
+            {"name": k, "type": "datetime" if k == time else "string"} for k in (rows or [{}])[0]
         ]
         sent = [list(row.values()) for row in rows[-mock.most :]]
         body = {"tables": [{"name": "PrimaryResult", "columns": columns, "rows": sent}]}
@@ -99,11 +95,11 @@ def azure(ingest, monkeypatch):
     monkeypatch.setattr(from_azure, "PAGE", 8)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Logs) as mock:
-        mock.asked, mock.quota, mock.most = [], 10_000, 5
+        mock.asked, mock.quota, mock.most, mock.forbidden = [], 10_000, 5, ()
         # Three rows to each second, so that pages end within a tie.
         mock.tables = {"AppDependencies": [dependency(n, 9000 - n // 3) for n in range(20)]}
         options = {"credential": Signer(), "azure_endpoint": f"http://127.0.0.1:{mock.server_port}"}
-        mock.pull = lambda **more: ingest(WORKSPACE, **options | more)
+        mock.pull = lambda source=WORKSPACE, **more: ingest(source, **options | more)
         threading.Thread(target=mock.serve_forever, args=(0.01,)).start()
         yield mock
         mock.shutdown()
@@ -133,9 +129,69 @@ def test_a_repeat_adds_late_content_and_feedback_and_asks_only_for_the_overlap(a
     assert found.summary["pulled"] == 2 and len(found.rows) == 21 and not found.aside
     assert found.said[-1] == ["system: Help.", "user: a", "assistant: b"]
     assert found.rows[3]["scores"]["feedback"] == 0
-    assert min(re.search(r"datetime\((.*?)\)", query)[1] for query in azure.asked) > stamp(3700)
+    asked = [query for query in azure.asked if "GenAIContent" not in query]
+    assert min(re.search(r"datetime\((.*?)\)", query)[1] for query in asked) > stamp(3700)
     again = azure.pull()
     assert again.summary["pulled"] == 0 and again.rows == found.rows
+
+
+def routed(pointer, **more):
+    """A span and its content on a resource, with content routing on."""
+    keys = ("input.messages", "output.messages", "system_instructions", "tool.definitions")
+    found = {f"gen_ai.{key}": pointer for key in keys} | {"gen_ai.operation.name": "chat"} | more
+    ids = {"timestamp": stamp(9000), "operation_Id": "t"}
+    span = ids | {"id": "s", "success": "True", "duration": "1500"}
+    content = {"inputMessages": parts("user", "a"), "outputMessages": parts("assistant", "b")}
+    content |= {"systemInstructions": "Help.", "toolDefinitions": "[]"}
+    return span | {"customDimensions": json.dumps(found)}, ids | content
+
+
+@pytest.mark.parametrize(
+    ("pointer", "named", "ids"),
+    [
+        ("[see AppGenAIContent]", {}, {"id": "s"}),
+        ('{"table": "AppGenAIContent"}', {}, {"id": "k", "spanId": "s"}),
+        ("moved", {"_MS.GenAIContentId": "k"}, {"id": "k"}),
+    ],
+)
+def test_a_pointer_is_replaced_by_its_content_and_is_never_text(ingest, pointer, named, ids):
+    span, content = routed(pointer, **named)
+    for rows in ((span, content | ids), (content | ids, span)):
+        found = ingest(*rows)
+        assert found.said == [["system: Help.", "user: a", "assistant: b"]] and not found.aside
+        assert found.rows[0]["messages"][2]["meta"]["seconds"] == 1.5
+    with pytest.raises(InputError, match="Privileged Monitoring Data Reader"):
+        ingest(span)
+
+
+def test_text_beside_a_copy_in_the_content_table_is_no_pointer(ingest):
+    row = dependency("AppGenAIContent", 0)
+    row["Properties"] = json.loads(row["Properties"]) | {"_MS.GenAIContentId": "k"}
+    row["Properties"]["gen_ai.system_instructions"] = "Help."
+    assert ingest(row).said[0][:2] == ["system: Help.", "user: ask AppGenAIContent"]
+
+
+def test_an_evaluation_gets_its_own_explanation(ingest):
+    rows = [dependency(1, 60)]
+    for name in ("tone", "facts"):
+        note = {"evaluation.name": name, "evaluation.score.value": 1}
+        note = {f"gen_ai.{k}": v for k, v in (note | {"evaluation.explanation": "moved"}).items()}
+        event = {"Name": "gen_ai.evaluation.result", "OperationId": "t1", "ParentId": "s1"}
+        rows.append(event | {"Properties": note | {"_MS.GenAIContentId": name}})
+    rows.append({"Id": "tone", "TraceId": "t1", "SpanId": "s1", "EvaluationExplanation": "Kind."})
+    known = ingest(*rows).rows[0]["messages"][1]["meta"]
+    assert (known["scores"], known["comments"]) == ({"tone": 1, "facts": 1}, ["tone: Kind."])
+
+
+@pytest.mark.parametrize("forbidden", [(), ("genAIContent",)])
+def test_a_resources_content_is_pulled_once_the_role_is_granted(azure, forbidden):
+    span, content = routed("AppGenAIContent")
+    azure.tables, azure.forbidden = {"dependencies": [span], "genAIContent": []}, forbidden
+    resource = "appinsights:/subscriptions/s/resourceGroups/g/providers/p/components/app"
+    with pytest.raises(InputError, match="Privileged Monitoring Data Reader"):
+        azure.pull(resource, overlap="0s")
+    azure.tables["genAIContent"], azure.forbidden = [content | {"id": "s"}], ()
+    assert azure.pull(resource, overlap="0s").said == [["system: Help.", "user: a", "assistant: b"]]
 
 
 def test_an_interrupted_pull_goes_on_and_a_range_can_be_widened(azure, tmp_path):

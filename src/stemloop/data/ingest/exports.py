@@ -1,4 +1,4 @@
-"""The spans in the exports of OpenTelemetry, MLflow and Langfuse."""
+"""The spans in the exports of OpenTelemetry, Jaeger, Phoenix and MLflow."""
 
 import hashlib
 from collections.abc import Iterator
@@ -32,6 +32,7 @@ def otlp_spans(export: Json) -> Iterator[Span]:
             events,
             _error(item.get("status")),
             bool(item.get("droppedAttributesCount") or item.get("droppedEventsCount")),
+            end=seconds(item.get("endTimeUnixNano")),
         )
 
 
@@ -41,7 +42,7 @@ def _logged(item: Json, attributes: Json) -> Iterator[Span]:
         body = unpacked(_value(item.get("body") or {}))
         time = seconds(first(item, "timeUnixNano", "observedTimeUnixNano"))
         ids = [_id(item[key]) if item.get(key) else None for key in ("traceId", "spanId")]
-        yield event_span(ids[0], ids[1], [time, name, attributes | _object(body)])
+        yield event_span(ids[0], ids[1], [time, name, attributes | object_of(body)])
 
 
 def event_span(trace: str | None, span: str | None, event: list[Any]) -> Span:
@@ -66,7 +67,7 @@ def _value(wrapped: Json) -> Any:
     return None
 
 
-def _object(value: Any) -> Json:
+def object_of(value: Any) -> Json:
     value = unpacked(unpacked(value))
     return value if isinstance(value, dict) else {}
 
@@ -94,10 +95,16 @@ def sdk_span(raw: Json) -> Span:
     context = raw.get("context") or raw
     parent = first(raw, "parent_span_id", "parent_id") or (raw.get("parent") or {}).get("span_id")
     events = [
-        [seconds(first(e, "timestamp", "time_unix_nano")), e["name"], _object(e.get("attributes"))]
-        for e in raw.get("events") or ()
+        [
+            seconds(first(event, "timestamp", "time_unix_nano")),
+            first(event, "name", "event_name"),
+            object_of(event.get("attributes")),
+        ]
+        for event in first(raw, "events", "span_events") or ()
     ]
-    attributes = _object(raw.get("attributes"))
+    attributes = object_of(raw.get("attributes"))
+    if isinstance(attributes.get("llm"), dict):  # Phoenix nests them
+        attributes = dict(_flattened(attributes))
     if raw.get("span_kind"):
         attributes.setdefault("openinference.span.kind", raw["span_kind"])
     return Span(
@@ -108,6 +115,66 @@ def sdk_span(raw: Json) -> Span:
         {"span.name": raw.get("name")} | attributes,
         events,
         _error(raw.get("status") or raw.get("status_code")),
+        end=seconds(first(raw, "end_time_unix_nano", "end_time")),
+    )
+
+
+def phoenix_span(row: Json) -> Span:
+    """A row of Phoenix's table of spans, which has a column for each attribute."""
+    columns = {k.removeprefix("attributes."): v for k, v in row.items() if "attributes." in k}
+    context = {key: row[f"context.{key}"] for key in ("trace_id", "span_id")}
+    return sdk_span(row | {"context": context, "attributes": dict(_flattened(columns))})
+
+
+def _flattened(holder: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested attributes under the dotted names that they were sent with."""
+    for key, value in holder.items():
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+            value = {str(index): item for index, item in enumerate(value)}
+        if isinstance(value, dict) and not key.endswith(("json_schema", "arguments", "value")):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + key, value
+
+
+def javascript_span(raw: Json) -> Span:
+    """As the JavaScript SDK holds a span. Its times are [seconds, nanoseconds]."""
+    context = first(raw, "spanContext", "_spanContext")
+    parent = raw.get("parentSpanId") or (raw.get("parentSpanContext") or {}).get("spanId")
+
+    def time(pair: Any) -> float | None:
+        return seconds(pair[0] + pair[1] / 1e9) if pair else None
+
+    return Span(
+        _id(context["traceId"]),
+        _id(context["spanId"]),
+        _id(parent) if parent else None,
+        time(raw.get("startTime")),
+        object_of(raw.get("attributes")),
+        [[time(e["time"]), e["name"], e.get("attributes") or {}] for e in raw.get("events") or ()],
+        _error(raw.get("status")),
+        end=time(raw.get("endTime")),
+    )
+
+
+def jaeger_span(raw: Json) -> Span:
+    """As Jaeger's API gives a span. Its times are in microseconds."""
+    attributes = {tag["key"]: tag["value"] for tag in raw.get("tags") or ()}
+    events = []
+    for log in raw.get("logs") or ():
+        fields = {field["key"]: field["value"] for field in log["fields"]}
+        events.append([seconds(log["timestamp"]), fields.pop("event", None), fields])
+    parents = (ref["spanID"] for ref in raw.get("references") or () if ref["refType"] == "CHILD_OF")
+    status = {key: attributes.get(f"otel.status_{key}") for key in ("code", "description")}
+    return Span(
+        raw["traceID"].zfill(32),
+        raw["spanID"],
+        next(parents, None),
+        seconds(raw["startTime"]),
+        attributes,
+        events,
+        _error(status),
+        end=seconds(raw["startTime"] + raw.get("duration", 0)),
     )
 
 
@@ -129,61 +196,8 @@ def mlflow_spans(trace: Json) -> Iterator[Span]:
             spelt = expected.get("serialized_value")
             value = unpacked(spelt["value"]) if spelt else expected.get("value")
             event = evaluation(label, value, expected=True)
+        elif (found.get("feedback") or {}).get("value") is None:  # such as from a judge that failed
+            continue
         else:
-            value = (found.get("feedback") or {}).get("value")
-            event = evaluation(label, value, found.get("rationale"))
+            event = evaluation(label, found["feedback"]["value"], found.get("rationale"))
         yield Span(name, found.get("span_id") or "", events=[event], format="mlflow")
-
-
-def langfuse_spans(record: Json) -> Iterator[Span]:
-    """Of a trace, with its observations and scores inside it or beside it."""
-    trace = record.get("trace") or record
-    name = trace["id"]
-    seen = record.get("observations") or trace.get("observations") or ()
-    for observation in seen:
-        if isinstance(observation, dict):  # a list of traces gives only their ids
-            yield langfuse_observation({"traceId": name} | observation)
-    session = first(trace, "sessionId", "session_id")
-    yield Span(name, "", attributes={"session.id": session}, format="langfuse")
-    scores = record.get("scores") or trace.get("scores") or []
-    for found in [*scores, *(trace.get("corrections") or ())]:
-        if isinstance(found, dict):
-            yield langfuse_score({"traceId": name} | found)
-
-
-def langfuse_observation(raw: Json) -> Span:
-    kind = raw.get("type")
-    metadata = _object(raw.get("metadata"))
-    parameters = _object(first(raw, "modelParameters", "model_parameters"))
-    attributes = _object(metadata.get("attributes")) | {
-        "langfuse.observation.model.parameters": {"tools": metadata.get("tools")} | parameters,
-        "langfuse.observation.type": kind,
-        "langfuse.observation.input": raw.get("input"),
-        "langfuse.observation.output": raw.get("output"),
-        "langfuse.observation.model.name": first(raw, "model", "provided_model_name"),
-        "langfuse.observation.usage_details": first(raw, "usageDetails", "usage_details", "usage"),
-        "span.name": raw.get("name"),
-    }
-    failed = raw.get("level") == "ERROR"
-    return Span(
-        first(raw, "traceId", "trace_id"),
-        raw["id"],
-        first(raw, "parentObservationId", "parent_observation_id"),
-        seconds(first(raw, "startTime", "start_time")),
-        attributes,
-        error=str(first(raw, "statusMessage", "status_message") or "failed") if failed else None,
-        format="langfuse",
-    )
-
-
-def langfuse_score(raw: Json) -> Span:
-    if not first(raw, "traceId", "trace_id"):
-        raise Unreadable("unpaired", "it scores a session or a run, not a trace")
-    kind, text = first(raw, "dataType", "data_type"), first(raw, "stringValue", "string_value")
-    if kind == "CORRECTION":
-        event = evaluation("correction", first(raw, "longStringValue") or text, expected=True)
-    else:
-        value = text if kind in ("CATEGORICAL", "TEXT") and text else raw.get("value")
-        event = evaluation(raw["name"], value, raw.get("comment"))
-    span = first(raw, "observationId", "observation_id") or ""
-    return Span(first(raw, "traceId", "trace_id"), span, events=[event], format="langfuse")

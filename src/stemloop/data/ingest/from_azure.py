@@ -34,9 +34,9 @@ RESOURCE = {
     **dict.fromkeys(
         ("dependencies", "requests", "traces", "customEvents"), ("timestamp", "customDimensions")
     ),
-    "AppGenAIContent": ("TimeGenerated", None),
+    "genAIContent": ("timestamp", None),
 }
-MARKS = ("gen_ai.", "openinference.", "llm.request.")
+MARKS = ("gen_ai.", "openinference.", "llm.request.", "ai.operationId")
 
 
 def azure_feeds(target: str, credential: Any, endpoint: str) -> list["AzureFeed"]:
@@ -77,6 +77,7 @@ class AzureFeed:
         self.ask, self.target, self.options = ask, target, options
         self.table, self.time, self.properties = table, time, properties
         self.name = f"appinsights:{target} {table}"
+        self.is_content = properties is None
 
     def pages(self, start: float, end: float) -> Iterator[Page]:
         size, too_many = PAGE, MAX_PAGE + 1
@@ -87,6 +88,8 @@ class AzureFeed:
                     raise StemloopError(f"{self.name}: only partial answers came: {rows}")
                 size, too_many = size // 2, size
                 continue
+            if not rows and self.is_content:
+                return  # a protected table looks empty, so ask for this range again next time
             reached = end if len(rows) < size else seconds(rows[-1][self.time]) or start
             yield Page({_digest(row): row for row in rows}, reached)
             if len(rows) < size:
@@ -118,6 +121,8 @@ class AzureFeed:
             if response and re.search("(?i)failed to resolve table", response.text()):
                 log.warning("%s has no table %s", self.target, self.table)
                 return []
+            if response and response.status_code == 403 and self.is_content:
+                return []  # the spans that need it are set aside, with the role to ask for
             raise StemloopError(f"can't pull {self.name}: {first_line(error)}") from error
         if hasattr(answer, "partial_error"):
             return str(answer.partial_error.message)

@@ -52,6 +52,7 @@ class MlflowFeed:
                 if infos:
                     yield Page({i.trace_id: t for i, t in traces}, infos[-1].request_time / 1000)
                 if not (token := found.token):
+                    yield Page({}, end)
                     return
 
     def _fetch(self, info: Any) -> Json:

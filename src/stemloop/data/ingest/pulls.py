@@ -39,7 +39,10 @@ class Page:
 
 
 class Feed(Protocol):
-    """One thing to pull. `name` identifies it, and holds no secret."""
+    """One thing to pull. `name` identifies it, and holds no secret.
+
+    A range is covered as far as its pages reach. With no page at all, it is asked for again.
+    """
 
     name: str
 
@@ -58,14 +61,16 @@ class Pulled:
             low = high = since
         new = 0
         if since < low:
+            covered = False
             for page in feed.pages(since, low):
                 new += self._keep(feed, page, low, high)
-            low = since
-            self._keep(feed, Page({}, low), low, high)
+                covered = page.reached >= low
+            if covered:
+                low = since
+                self._keep(feed, Page({}, low), low, high)
         if (start := max(since, high - overlap)) < until:
             for page in feed.pages(start, until):
                 new += self._keep(feed, page, low, max(high, page.reached))
-            self._keep(feed, Page({}, until), low, max(high, until))
         return new
 
     def _keep(self, feed: Feed, page: Page, low: float, high: float) -> int:

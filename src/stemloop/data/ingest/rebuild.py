@@ -1,20 +1,22 @@
 """The conversations of one trace, from its spans in any order."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from stemloop.chat.dialects import first, unpacked
-from stemloop.data.ingest.conventions import THREADS, calls_of, kind_of
+from stemloop.data.ingest.conventions import THREADS, calls_of, parameters_of
+from stemloop.data.ingest.span_calls import read_calls
+from stemloop.data.ingest.span_feedback import Reply, TraceFeedback, evaluations, is_output
+from stemloop.data.ingest.span_tree import SpanTree
 from stemloop.data.ingest.spans import Span
 from stemloop.data.ingest.tool_spans import ToolSpans
 from stemloop.errors import Unreadable
-from stemloop.formats.feedback import EVALUATION, attach, event_feedback
-from stemloop.formats.parts import MALFORMED, Part, complete, extend, preamble, signature
+from stemloop.formats.feedback import EVALUATION
+from stemloop.formats.parts import MALFORMED, Part, complete, extend, notes, preamble, signature
 from stemloop.records import Json
 
-DETAILS = "gen_ai.client.inference.operation.details"
 MAX_OPEN = 200  # the conversations of one trace that a call is compared with
+UNFINISHED = "the call that came next in its trace could not be read"
 
 
 @dataclass
@@ -23,6 +25,9 @@ class _Chain:
     spans: set[str]
     said: list[bytes]
     owners: tuple[Any, Any]  # its thread and its session, where they are known
+    last: Span  # of its latest call
+    # The spans that logged each reply, by the reply's place after the system messages.
+    makers: dict[int, list[Span]] = field(default_factory=dict)
     gap: bool = False  # a call that came after it was lost
     piecemeal: bool = False  # its calls were logged with only the newest messages
 
@@ -39,115 +44,98 @@ def rebuild(pieces: list[Span]) -> Rebuilt:
     return _Trace(pieces).rebuild()
 
 
-def _merged(pieces: list[Span]) -> dict[str, Span]:
-    spans: dict[str, Span] = {}
-    for piece in pieces:
-        if (span := spans.setdefault(piece.id, piece)) is not piece:
-            for key, value in piece.attributes.items():
-                old = span.attributes.get(key)
-                cut = isinstance(old, str) and isinstance(value, str) and old.startswith(value)
-                if value is not None and not cut:
-                    span.attributes[key] = value
-            span.events += [event for event in piece.events if event not in span.events]
-            span.parent, span.error = span.parent or piece.parent, span.error or piece.error
-            span.time = min(filter(None, (span.time, piece.time)), default=None)
-            span.lossy |= piece.lossy
-    for span in spans.values():
-        if span.events:
-            span.events.sort(key=lambda event: event[0] or 0)
-            span.time = span.time or span.events[0][0] or None
-            for _, name, attributes in span.events:
-                if name == DETAILS:
-                    span.attributes |= attributes
-    return spans
+def _inherited(spans: list[Span], name: str) -> Any:
+    return unpacked(next(filter(None, (span.attributes.get(name) for span in spans)), None))
 
 
-def _session(spans: list[Span]) -> Any:
-    return unpacked(next(filter(None, (s.attributes.get("session.id") for s in spans)), None))
+def _note_maker(chain: _Chain, call: Part, span: Span) -> None:
+    head, known = preamble(call.messages), chain.part.messages[preamble(chain.part.messages) :]
+    for place in range(call.start - head, min(len(call.messages) - head, len(known))):
+        if known[place]["role"] == "assistant":
+            chain.makers.setdefault(place, []).append(span)
 
 
 class _Trace:
     def __init__(self, pieces: list[Span]) -> None:
-        self.spans = _merged(pieces)
-        self.ordered = sorted(self.spans.values(), key=lambda span: span.time or 0)
-        self.kinds = {span.id: kind_of(span) for span in self.ordered}
-        self.tools = ToolSpans([span for span in self.ordered if self.kinds[span.id] == "tool"])
+        self.tree = SpanTree(pieces)
+        self.tools = ToolSpans(self.tree.of_kind("tool"))
         self.chains: list[_Chain] = []
+        self.lost: list[Span] = []
         self.result = Rebuilt()
 
     def rebuild(self) -> Rebuilt:
-        for span, calls in self._calls():
-            for index, part in enumerate(calls):
-                self._add(span, part, alone=index > 0)
-            if not calls and self.chains:  # what follows can't be taken to follow the last
-                self.chains[-1].gap = True
+        for span, calls in read_calls(self.tree, self.tools):
+            if isinstance(calls, Exception):
+                self._lose(span, calls)
+                if self.chains and not span.error:  # what follows can't be taken to follow it
+                    self.chains[-1].gap = True
+            else:
+                for index, part in enumerate(calls):
+                    self._add(span, part, alone=index > 0)
+        self._mark_unfinished()
+        session, user = (_inherited(self.tree.ordered, key) for key in ("session.id", "user.id"))
         for chain in self.chains:
-            chain.part.messages += self.tools.results(chain.part.messages)
-        self._label()
+            part = chain.part
+            part.messages += self.tools.results(part.messages)
+            part.user = part.user or user
+            if chain.owners[1] or session:
+                part.meta["session"] = chain.owners[1] or session
+            self.result.parts.append(part)
+        self._give_feedback()
         if not (self.chains or self.result.refused or self.result.notes):
-            error = Unreadable("no_model_call", f"no span of {self.ordered[0].trace} calls a model")
-            self.result.refused.append((self.ordered[0], error))
+            span = self.tree.ordered[0]
+            error = Unreadable("no_model_call", f"no span of {span.trace} calls a model")
+            self.result.refused.append((span, error))
         return self.result
 
-    def _above(self, span: Span, past_tools: bool = False) -> Iterator[Span]:
-        """A model that a tool calls is in another conversation than those above the tool."""
-        for _ in self.spans:  # ids may form a ring
-            if not span.parent or span.parent not in self.spans:
-                return
-            span = self.spans[span.parent]
-            if self.kinds[span.id] == "tool" and not past_tools:
-                return
-            yield span
+    def _lose(self, span: Span, error: Exception) -> None:
+        self.result.refused.append((span, error))
+        self.lost.append(span)
 
-    def _calls(self) -> Iterator[tuple[Span, list[Part]]]:
-        """Each call once, from the innermost span that holds it. None stand for a lost one."""
-        models = [span for span in self.ordered if self.kinds[span.id] == "model"]
-        read: dict[str, list[Part]] = {}
-        failed: dict[str, Exception] = {}
-        for span in models:
-            try:
-                if calls := calls_of(span, "model"):
-                    read[span.id] = calls
-            except MALFORMED as error:
-                failed[span.id] = error
-        if not read and not failed and (agents := list(self._agents())):
-            yield from agents
+    def _mark_unfinished(self) -> None:
+        """An opening such as "Let me look that up" must not pass for a finished conversation."""
+        tree = self.tree
+        order = {span.id: index for index, span in enumerate(tree.ordered)} if self.lost else {}
+        for span in self.lost:
+            peers = [c for c in self.chains if tree.caller(c.last) == tree.caller(span)]
+            if not peers:
+                continue
+            chain = max(peers, key=lambda chain: order[chain.last.id])
+            if order[chain.last.id] < order[span.id] and not is_output(
+                tree, chain.part.messages[-1]
+            ):
+                chain.part.status = "error"
+                chain.part.meta.setdefault("error", UNFINISHED)
+
+    def _give_feedback(self) -> None:
+        if not (found := list(evaluations(self.tree))):
             return
-        wrappers = {outer.id for s in models if s.id in read for outer in self._above(s)}
-        innermost = read.keys() - wrappers
-        for span in models:
-            if span.id in wrappers:
-                continue
-            if span.id in read:
-                yield span, read[span.id]
-            elif not any(outer.id in innermost for outer in self._above(span)):
-                silent = Unreadable("no_content", "a model was called, but no text was captured")
-                self.result.refused.append((span, failed.get(span.id, silent)))
-                if not span.error:
-                    yield span, []
-
-    def _agents(self) -> Iterator[tuple[Span, list[Part]]]:
-        """Where no model's span has text, an agent's own input and output are all there is."""
-        taken: set[str] = set()
-        for span in self.ordered:
-            kind = self.kinds[span.id]
-            if kind not in ("agent", "step") or any(s.id in taken for s in self._above(span, True)):
-                continue
+        replies = [
+            Reply(chain.part, preamble(chain.part.messages) + place, spans)
+            for chain in self.chains
+            for place, spans in chain.makers.items()
+        ]
+        replies.sort(key=lambda reply: reply.spans[0].time or 0)
+        found.sort(key=lambda pair: "expected" in pair[1])  # a correction defers to a rating
+        feedback = TraceFeedback(self.tree, replies, self.lost)
+        for span, note in found:
             try:
-                if calls := calls_of(span, kind):
-                    taken.add(span.id)
-                    own = [tool for tool in self.tools.unused if span in self._above(tool)]
-                    self.tools.insert(own, calls[0])
-                    yield span, calls
+                if not feedback.give(span, note):
+                    self.result.notes.append((note["gen_ai.response.id"], note))
             except MALFORMED as error:
-                self.result.refused.append((span, error))
+                # Only the evaluation is set aside, so the span's thread has no gap.
+                events = [[0, EVALUATION, note]]
+                alone = Span(
+                    span.trace, span.id, events=events, format=span.format, where=span.where
+                )
+                self.result.refused.append((alone, error))
 
     def _add(self, span: Span, part: Part, alone: bool) -> None:
-        above = list(self._above(span))
-        family = {span.id, *(outer.id for outer in self._above(span, past_tools=True))}
+        above = list(self.tree.above(span))
+        family = {span.id, *(outer.id for outer in self.tree.above(span, past_tools=True))}
         self._inherit(part, above)
         own = [signature(message) for message in part.messages]
-        owners = part.thread, _session([span, *above])
+        owners = part.thread, _inherited([span, *above], "session.id")
         if alone:
             part.responses = []
         for chain in () if alone else self.chains[: -MAX_OPEN - 1 : -1]:
@@ -157,6 +145,7 @@ class _Trace:
             if self._repeats(chain, part, own):
                 chain.spans |= family
                 chain.part.tools = chain.part.tools or part.tools
+                _note_maker(chain, part, span)
                 return
             if len(chain.said) <= part.start and own[: len(chain.said)] == chain.said:
                 if chain.part.start < len(chain.said):  # so its client keeps the history
@@ -173,23 +162,29 @@ class _Trace:
             else:
                 continue
             extend(chain.part, part)
+            _note_maker(chain, part, span)
             chain.spans |= family
-            chain.gap = False
+            chain.last, chain.gap = span, False
             return
         if part.start == preamble(part.messages) and not part.previous:
-            error = Unreadable("no_prompt", "a reply was captured, but not what it answers")
-            self.result.refused.append((span, error))
+            self._lose(
+                span, Unreadable("no_prompt", "a reply was captured, but not what it answers")
+            )
             return
         part.id = f"{span.trace}/{span.id}" if self.chains else span.trace
-        self.chains.append(_Chain(part, family, own, owners))
+        self.chains.append(_Chain(part, family, own, owners, span))
+        _note_maker(self.chains[-1], part, span)
 
     def _inherit(self, part: Part, above: list[Span]) -> None:
         """An agent's span may hold the instructions and tools that its model's span leaves out."""
         for outer in above:
             if not str(thread := first(outer.attributes, *THREADS)).startswith("resp_"):
                 part.thread = part.thread or thread
+            if "ai.schema" in outer.attributes and part.replies:
+                demanded = parameters_of(outer.attributes).get("response_format")
+                notes(part.replies[-1]).setdefault("response_format", demanded)
             lacks = not preamble(part.messages) or not part.tools
-            if lacks and self.kinds[outer.id] in ("agent", "model"):
+            if lacks and self.tree.kinds[outer.id] in ("agent", "model"):
                 try:
                     calls = calls_of(outer, "agent")
                 except MALFORMED:
@@ -235,26 +230,3 @@ class _Trace:
         if newest and newest[0]["role"] == "tool":
             return None in ids or "tool_call_id" not in newest[0]
         return not newest or signature(newest[0]) == chain.said[-1]
-
-    def _label(self) -> None:
-        common = _session(self.ordered)
-        for chain in self.chains:
-            if session := chain.owners[1] or common:
-                chain.part.meta["session"] = session
-            self.result.parts.append(chain.part)
-        for span in self.ordered:
-            notes = [attributes for _, name, attributes in span.events if name == EVALUATION]
-            if "gen_ai.evaluation.name" in span.attributes:
-                notes.append(span.attributes)
-            for note in notes:
-                if response := note.get("gen_ai.response.id"):
-                    chains = [c for c in self.chains if response in c.part.responses]
-                    if not chains and not any(span.id in c.spans for c in self.chains):
-                        self.result.notes.append((response, note))
-                        continue
-                else:
-                    chains = []
-                for chain in (
-                    chains or [c for c in self.chains if span.id in c.spans] or self.chains
-                ):
-                    attach(chain.part, chain.part.replies, event_feedback(note))

@@ -14,6 +14,7 @@ class Span:
     """A span of any tracing tool, or one piece of it. Pieces with the same id are merged.
 
     An event is [time, name, attributes]. `lossy` says that the exporter dropped or cut attributes.
+    The span whose id is "" stands for the trace itself.
     """
 
     trace: str
@@ -26,3 +27,4 @@ class Span:
     lossy: bool = False
     format: str = "otel"
     where: str = ""
+    end: float | None = None

@@ -1,11 +1,24 @@
 """Results that no model's span holds, taken from the spans of the tools."""
 
+from contextlib import suppress
+
 from stemloop.chat.dialects import call_of, first, result_of, unpacked
-from stemloop.data.ingest.conventions import HIDDEN, INPUTS, OUTPUTS
+from stemloop.data.ingest.insights import ROUTED
+from stemloop.data.ingest.span_content import HIDDEN, INPUTS, OUTPUTS
 from stemloop.data.ingest.spans import Span
 from stemloop.errors import Unreadable
 from stemloop.formats.parts import Part
 from stemloop.records import Json
+
+IDS = ("gen_ai.tool.call.id", "ai.toolCall.id", "tool.id")
+ARGUMENTS = (
+    "gen_ai.tool.call.arguments",
+    "gen_ai.tool.args",
+    "ai.toolCall.args",
+    "input.value",
+    *INPUTS,
+)
+RESULTS = ("gcp.vertex.agent.tool_response", "ai.toolCall.result")
 
 
 class ToolSpans:
@@ -23,6 +36,9 @@ class ToolSpans:
                 span, made, result = max(fitting, key=lambda use: _fit(call, use[1]))
                 self.unused.remove(span)
                 name = call.get("id") or made.get("id") or f"call_{span.id}"
+                if not call["function"]["arguments"] and "gen_ai.tool.args" in span.attributes:
+                    # any-agent may log a call's arguments only here.
+                    call = call | {"function": call["function"] | made["function"]}
                 messages[-1]["tool_calls"][index] = {"id": name} | call
                 results.append(result | {"tool_call_id": name})
         return results
@@ -52,19 +68,23 @@ class ToolSpans:
 def _use(span: Span) -> tuple[Json, Json] | None:
     """The call that a tool's span answers, and its result."""
     found = span.attributes
-    name = unpacked(first(found, "gen_ai.tool.name", "tool.name", "span.name"))
+    name = unpacked(first(found, "gen_ai.tool.name", "tool.name", "ai.toolCall.name", "span.name"))
     result = first(found, "gen_ai.tool.call.result", "gen_ai.output", "output.value")
     if result is None:
-        result = first(found, "gcp.vertex.agent.tool_response", *OUTPUTS[:2])
+        result = first(found, *RESULTS, *OUTPUTS[:2])
         result = spelt if isinstance(spelt := unpacked(result), str) else result
-    if span.lossy or result == HIDDEN or (result is None and span.error is None):
+    if span.lossy or result == HIDDEN or (result is None and (ROUTED in found or not span.error)):
         return None
-    given = first(found, "gen_ai.tool.call.arguments", "gen_ai.tool.args", "input.value", *INPUTS)
-    call = {"id": found.get("gen_ai.tool.call.id"), "name": name, "arguments": given}
-    try:
-        made = call_of(call)
-    except Unreadable:  # the result can still answer a call that is known from elsewhere
-        made = {"id": call["id"], "function": {"name": name}}
+    call = {"id": first(found, *IDS), "name": name, "arguments": first(found, *ARGUMENTS)}
+    if isinstance(message := unpacked(result), dict):  # LangChain's tools return a message
+        message = first(message, "kwargs", "data") or message
+        if isinstance(message, dict) and message.keys() >= {"tool_call_id", "content"}:
+            call["id"], result = message["tool_call_id"], message["content"]
+    # Without its arguments, the result can still answer a call that is known from elsewhere.
+    made = {"id": call["id"], "function": {"name": name}}
+    if call["arguments"] is not None:
+        with suppress(Unreadable):
+            made = call_of(call)
     return made, result_of(span.error if result is None else result)
 
 
@@ -75,4 +95,4 @@ def _fit(call: Json, made: Json) -> int:
     ours, theirs = call["function"], made["function"]
     if ours["name"] != theirs["name"]:
         return 0
-    return 2 if unpacked(ours["arguments"]) == unpacked(theirs.get("arguments")) else 1
+    return 2 if ours["arguments"] == theirs.get("arguments") else 1

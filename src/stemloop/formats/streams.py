@@ -1,0 +1,63 @@
+"""A response that was logged as the events of its stream, put together again."""
+
+from typing import Any
+
+from stemloop.chat.dialects import first
+from stemloop.errors import Unreadable
+from stemloop.records import Json
+
+STREAMS = ("chat.completion.chunk", "message_start", "response.created")
+_DELTAS = {"text": "text", "thinking": "thinking", "partial_json": "input"}
+
+
+def gathered(answer: Any) -> Any:
+    """The whole response. Bedrock logs Anthropic's events, and Gemini's SDK gives its chunks.
+
+    Raises Unreadable for any other stream, which would pass for JSON that the model wrote.
+    """
+    head = answer[0] if isinstance(answer, list) and answer else answer
+    kind = first(head, "object", "type") if isinstance(head, dict) else None
+    if head is not answer and isinstance(head, dict):
+        if kind == "message_start" and answer[-1].get("type") == "message_stop":
+            return _anthropic(answer)
+        if "candidates" in head:
+            return _gemini(answer)
+        if "messageStart" in head:  # Bedrock's ConverseStream
+            kind = "message_start"
+    starts = ('data: {"', *(f"event: {name}" for name in STREAMS))
+    is_text = isinstance(head, str) and head.startswith(starts)
+    # A logger may gather a stream into a whole reply, and leave it the name of a chunk.
+    is_whole = head is answer and kind == STREAMS[0] and "message" in (head["choices"] or [{}])[0]
+    if is_text or (kind in STREAMS and not is_whole):
+        raise Unreadable("streamed", "the response is a stream of events; log the whole reply")
+    return answer
+
+
+def _anthropic(events: list[Json]) -> Json:
+    message: Json = dict(events[0]["message"])
+    blocks: dict[int, Json] = {}
+    for event in events:
+        if event["type"] == "content_block_start":
+            blocks[event["index"]] = dict(event["content_block"])
+        elif event["type"] == "content_block_delta":
+            block = blocks[event["index"]]
+            for theirs, ours in _DELTAS.items():
+                if piece := event["delta"].get(theirs):
+                    block[ours] = (block.get(ours) or "") + piece
+        elif event["type"] == "message_delta":
+            message |= event["delta"]
+            message["usage"] = (message.get("usage") or {}) | (event.get("usage") or {})
+    return message | {"content": list(blocks.values())}
+
+
+def _gemini(chunks: list[Json]) -> Json:
+    candidates: dict[int, Json] = {}
+    for chunk in chunks:
+        for piece in chunk.get("candidates") or ():
+            whole = candidates.setdefault(piece.get("index") or 0, {"content": {"parts": []}})
+            whole["content"]["parts"] += (piece.get("content") or {}).get("parts") or []
+            if end := first(piece, "finishReason", "finish_reason"):
+                whole["finishReason"] = end
+    if not all("finishReason" in candidate for candidate in candidates.values()):
+        raise Unreadable("streamed", "the response's stream breaks off before its end")
+    return chunks[-1] | {"candidates": list(candidates.values())}
