@@ -18,6 +18,8 @@ BAD_ROWS = {
     "bad JSON cell": (b'"[{"role":"user","content":"hi"}]",a,t', "not valid CSV"),
     "stray quote on a later line": (b'"one\nsay "hi" now\nthree",a,t', "takes up 3 lines"),
     "stray quote at a line's end": (b'"say "hi"\nagain",a,t', "takes up 2 lines"),
+    "unopened first cell": (b'one\ntwo",a,t', "takes up 2 lines"),
+    "unopened last cell": (b'q,a,one\ntwo"', "takes up 2 lines"),
     "unclosed over lines": (b'q,a,"one\ntwo\n\nthree, four', "takes up 4 lines"),
 }
 
@@ -49,16 +51,25 @@ def test_a_bad_row_costs_only_itself(read, name, rows):
 
 
 def test_several_bad_rows_cost_only_themselves(read):
-    lines = [line for line, _ in BAD_ROWS.values()]
+    # An unclosed quote and a later unopened one would make one valid cell.
+    lines = [line for name, (line, _) in BAD_ROWS.items() if "unopened" not in name]
     for seed in range(30):
         random.Random(seed).shuffle(lines)
         kept, bad = read(b"".join(line + b"\n" + written(GOOD) for line in lines))
         assert kept == GOOD * len(lines) and len(bad) == len(lines)
 
 
+def test_an_inch_mark_in_a_plain_cell_is_text(read):
+    kept, bad = read(b'q,a,t\na pipe of 5",a 2" nail,t\n')
+    assert not bad and list(kept[1].values()) == ['a pipe of 5"', 'a 2" nail', "t"]
+    kept, bad = read(b'q,a\nlength?,5"\nq,a\n')
+    assert not bad and [row["answer"] for row in kept] == ["a", '5"', "a"]
+
+
 def test_lines_that_may_or_may_not_be_rows_are_each_counted(read):
     kept, bad = read(b'"say "hi" and\nb,c,d\ne,f,g\nbye",a,t\n' + written(GOOD))
     assert kept == GOOD and [record.where[-6:] for record in bad] == ["line 2", "line 3", "line 4"]
     assert "may be part of line 2" in bad[1].error
-    kept, bad = read(b'"one\ntwo,a,t\n' + written(GOOD))
-    assert kept == GOOD and len(bad) == 2
+    for tail in (b"two,a,t\n", b'two,"a, b",t\n'):
+        kept, bad = read(b'"one\n' + tail + written(GOOD))
+        assert kept == GOOD and len(bad) == 2

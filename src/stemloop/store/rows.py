@@ -15,7 +15,6 @@ from stemloop.records import Json
 from stemloop.store import arrow, stream
 from stemloop.store.stream import Batch, Record, in_batches, name_of, opened, reading, text_of
 from stemloop.store.tables import Table, plain_name
-from stemloop.store.wrappers import rows_in
 
 MAX_FILE_BYTES = 2**30
 MAX_DEPTH = 64
@@ -140,8 +139,3 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
         line = text.count("\n", 0, bad.start()) + 1
         raise InputError(f"{path}, line {line}: {stream.NOT_UTF8}")
     return text
-
-
-def unwrapped(value: Any) -> Any:
-    """The readers unwrap rows themselves. This goes once curate stops calling it."""
-    return rows_in(value, whole_file=False) or value

@@ -15,8 +15,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-import orjson
-
 from stemloop.errors import InputError, first_line
 from stemloop.store.json_text import is_deeper, loads
 from stemloop.store.wrappers import rows_in
@@ -29,6 +27,7 @@ BATCH_RECORDS = 256
 MAX_PACKING = 300
 ALWAYS_UNPACKED = 2**24  # bytes, however well they were packed
 KEPT_CHARS = 2**16  # of a record that is too large
+GZIP_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile)
 NOT_UTF8 = "not UTF-8 text; save the file as UTF-8"
 BAD_BYTE = re.compile(r"[\udc80-\udcff]")  # as `text_of` gives it
 
@@ -126,7 +125,7 @@ class _Counted(io.RawIOBase):
         size = 0
         try:
             size = 0 if self.damage else self.file.readinto1(buffer)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        except GZIP_DAMAGE as error:
             self.damage = error
         self.count += size
         if self.limit and self.count > self.limit:
@@ -154,7 +153,7 @@ class _Unzipped(_Counted):
 def reading(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+    except (OSError, UnicodeError, *GZIP_DAMAGE) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise InputError(f"can't read {name}: {cause}") from error
 
@@ -306,10 +305,11 @@ class _Reader:
 
     def _explained(self, error: json.JSONDecodeError) -> str:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        line = self.line + self.buffer.count("\n", self.at, error.pos)
-        column = self._column(error.pos)
-        # A line that is cut short fails only where a later one starts.
-        return cause if column == 1 else f"{cause} at line {line}, column {column}"
+        before, column = self.buffer[self.at : error.pos], self._column(error.pos)
+        if column == 1 and "\n" not in before.rstrip():
+            return cause  # a line that is cut short fails only where the next one starts
+        line = self.line + before.count("\n")
+        return f"{cause} at line {line}, column {column}"
 
     def _column(self, position: int) -> int:
         newline = self.buffer.rfind("\n", 0, position)
@@ -360,21 +360,3 @@ def _unwrapped(record: Record, file_name: str | None = None) -> Iterable[Record]
     if (rows := rows_in(record.value, whole_file=bool(file_name))) is None:
         return (record,)
     return (Record(f"{file_name or record.where}, item {i}", row) for i, row in enumerate(rows, 1))
-
-
-class Depth:
-    """Measures nesting at orjson's speed: it refuses to write more than 254 levels."""
-
-    def __init__(self, limit: int) -> None:
-        self._slot: list[Any] = [None]
-        self._nest = self._slot
-        for _ in range(253 - limit):
-            self._nest = [self._nest]
-
-    def written(self, value: Any) -> bytes | None:
-        """The value as JSON among brackets, or None if it is too deep."""
-        self._slot[0] = value
-        try:
-            return orjson.dumps(self._nest)
-        except orjson.JSONEncodeError:
-            return None

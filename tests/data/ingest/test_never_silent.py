@@ -241,10 +241,3 @@ def test_feedback_is_picked_by_its_heading_and_a_wrong_name_is_refused(ingest, t
     assert ingest(table, feedback="QA Mark").rows[0]["scores"]["feedback"] == 0.25
     with pytest.raises(InputError, match="no conversation has a score named 'mark'"):
         ingest(table, feedback="mark")
-
-
-def test_a_file_that_is_set_aside_whole_is_named(ingest, tmp_path, caplog):
-    for name, encoding in {"good.csv": "utf-8", "old.csv": "cp1252"}.items():
-        (tmp_path / name).write_text("prompt,completion,caf\u00e9\nTea?,Yes.,", encoding)
-    assert len(ingest(tmp_path / "good.csv", tmp_path / "old.csv").rows) == 1
-    assert "old.csv, line 1: not UTF-8" in caplog.text

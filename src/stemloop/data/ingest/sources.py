@@ -60,11 +60,14 @@ def _below(folder: Path, out: Path) -> list[Path]:
 
 
 def batches(source: str) -> Iterator[Batch]:
-    """A file that breaks off gives what it has, and then a record of the break."""
+    """A gzip file that breaks off gives what it has, and then a record of the break."""
+    has_records = False
     try:
-        yield from read_batches(source, parse=_protobuf_or_json)
+        for batch in read_batches(source, parse=_protobuf_or_json):
+            has_records = True
+            yield batch
     except InputError as error:
-        if isinstance(error.__cause__, ImportError):
+        if not (has_records and isinstance(error.__cause__, stream.GZIP_DAMAGE)):
             raise
         log.warning("set aside, from where it breaks off: %s", error)
         yield [Record(stream.name_of(source), error=str(error))]
