@@ -13,15 +13,18 @@ import httpx2
 import openai
 import pytest
 import torch
-from support import EOS, datum_of, plain_logprobs, read_jsonl
+from support import EOS, datum_of, plain_logprobs, read_jsonl, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stemloop as sl
 from stemloop.backends import draws
 from stemloop.backends.sampler import TreeSampler
+from stemloop.formats.rows import read_row
+from stemloop.formats.turns import verdicts
 from stemloop.records import Turn
 from stemloop.server import engine, models
 from stemloop.store.registry import Registry
+from stemloop.store.traces import trace_row
 
 HELLO = [{"role": "user", "content": "hello"}]
 ASK = {"model": "m", "messages": HELLO, "max_tokens": 12}
@@ -373,6 +376,94 @@ def test_a_correction_is_what_gets_learned(start, tmp_path):
         read_jsonl(tmp_path / f"data/{n}.jsonl") for n in ("train", "train_tasks")
     )
     assert lesson["id"] == f"{answer.id}/corrected" and task["expected_calls"] == [call]
+
+
+def ingested_replies(tmp_path, *sources):
+    """Those of the only conversation, with the verdict on each."""
+    sl.ingest(*sources, out=(out := tmp_path / f"{sources[-1].stem}-traces.jsonl"))
+    ((part,),) = map(read_row, read_jsonl(out))
+    found = verdicts(part.messages, part.start, part.scores, {})
+    for reply in part.replies:  # a logged call's other fields are there too
+        reply["meta"]["info"] = reply["meta"].get("info", {}).get("answer")
+    return part.replies, [verdict.kind for verdict in found.values()]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "kinds"),
+    [
+        ({"score": True}, {"correction": "On Monday."}, ["approved", "bad"]),
+        ({"correction": "Which one?", "comment": "Ask first."}, {}, ["bad", "unrated"]),
+        ({"weight": 0}, {"score": "up", "info": {"answer": "Friday"}}, ["masked", "approved"]),
+        ({"score": "1/5"}, {"correction": "On Friday."}, ["bad", "approved"]),  # changes nothing
+    ],
+)
+def test_feedback_is_the_same_as_in_a_log_or_a_file(start, script, tmp_path, first, second, kinds):
+    client = start(record=(record := tmp_path / "record.jsonl"))
+    messages, calls, notes = [], [], []
+    for question, said in (("My order?", "It is sent."), ("When?", "On Friday.")):
+        script(said)
+        messages.append({"role": "user", "content": question})
+        request = {"model": "m", "messages": list(messages), "tools": TOOLS, "tool_choice": "auto"}
+        answer = client.chat.completions.create(**request)
+        messages.append(answer.choices[0].message.model_dump(exclude_none=True))
+        seconds = read_jsonl(record)[-1]["meta"]["seconds"]
+        calls.append({"request": request, "response": answer.model_dump(), "seconds": seconds})
+    for call, given in zip(calls, (first, second), strict=True):
+        if given:
+            notes.append({"id": call["response"]["id"], **given})
+            client.post("/feedback", body=notes[-1], cast_to=object)
+    served = ingested_replies(tmp_path, record)
+    assert served[1] == kinds and served[0][1]["meta"]["tool_choice"] == "auto"
+    assert served[0][1]["meta"]["info"] == second.get("info", {}).get("answer")
+    for name, rows in {"log": calls, "notes": notes}.items():
+        write_jsonl(tmp_path / f"{name}.jsonl", rows)
+    assert served == ingested_replies(tmp_path, tmp_path / "log.jsonl", tmp_path / "notes.jsonl")
+    for call, given in zip(calls, (first, second), strict=True):
+        call |= {"feedback" if key == "score" else key: value for key, value in given.items()}
+    write_jsonl(rated := tmp_path / "rated.jsonl", calls)
+    assert served == ingested_replies(tmp_path, rated)
+
+
+def test_a_reply_keeps_its_request_and_its_latest_feedback(start, script, tmp_path):
+    client = start(record=(record := tmp_path / "record.jsonl"))
+    named = {"type": "function", "function": {"name": "b"}}
+    script('{"order": 7}}</tool_call>')
+    answer = client.chat.completions.create(
+        model="m", messages=HELLO, tools=TOOLS, tool_choice=named
+    )
+
+    def after(**body):
+        client.post("/feedback", body={"id": answer.id, **body}, cast_to=object)
+        (reply,), (kind,) = ingested_replies(tmp_path, record)
+        return reply["meta"], kind
+
+    meta, kind = after(score=1)
+    usage = answer.usage.model_dump(include={"prompt_tokens", "completion_tokens"})
+    wanted = {"id": answer.id, "model": answer.model, "usage": usage, "tool_choice": named}
+    assert kind == "approved" and meta.items() >= wanted.items() and "seconds" in meta
+    assert after(score=0)[1] == "bad"
+    assert [after(correction=text)[0]["correction"]["content"] for text in "ab"] == ["a", "b"]
+    meta, kind = after(score=1)
+    assert kind == "approved" and "correction" not in meta
+    size = record.stat().st_size
+    for body in ({}, {"correction": " "}, {"weight": 1}, {"score": "so-so"}):
+        with pytest.raises(openai.BadRequestError):
+            after(**body)
+    assert record.stat().st_size == size
+
+
+def test_a_new_correction_overrules_one_that_an_older_file_holds_as_a_trace(start, tmp_path):
+    def row(key, said, score):
+        trace = sl.Trace([*HELLO, {"role": "assistant", "content": said}], start=1)
+        return {"id": key, **trace_row(trace), "scores": {"feedback": score}}
+
+    old = [row("r", "Go away.", 0), row("r/corrected", "Hi.", 1)]
+    client = start(record=write_jsonl(record := tmp_path / "record.jsonl", old))
+    client.post("/feedback", body={"id": "r", "correction": "Hello!"}, cast_to=object)
+    sl.ingest(record, out=tmp_path / "traces.jsonl")
+    sl.curate(tmp_path / "traces.jsonl", out=tmp_path / "data", holdout=0)
+    learned = [row["messages"][-1]["content"] for row in read_jsonl(tmp_path / "data/train.jsonl")]
+    assert learned == ["Hello!"]
 
 
 def test_spans_from_the_real_exporter_become_a_conversation(start, tmp_path):

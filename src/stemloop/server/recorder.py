@@ -5,11 +5,16 @@ import os
 import re
 import stat
 import threading
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from stemloop.chat.messages import clean_messages, for_openai
 from stemloop.errors import InputError
+from stemloop.formats import feedback
+from stemloop.formats.providers import usage_of
+from stemloop.formats.request_shape import shape_of
+from stemloop.formats.rows import read_row
+from stemloop.formats.stored import row_of
 from stemloop.records import Json, Trace
 from stemloop.server.answers import Answers
 from stemloop.server.problems import Problem, as_bytes
@@ -59,32 +64,36 @@ class Recorder:
             "temperature": asked.temperature,
             **asked.model_dump(include={"user", "metadata"}, exclude_defaults=True),
         }
+        of_reply = {"model": answers.model, "usage": usage_of(answers.usage)}
+        of_reply["seconds"] = meta["seconds"]
+        of_reply |= shape_of(asked.model_dump(exclude={"messages", "tools"}, exclude_unset=True))
         for choice in answers.choices:
+            key = f"{answers.id}/{choice.index}" if choice.index else answers.id
             trace = Trace(
-                [*choice.prompt.messages, choice.message],
+                [*choice.prompt.messages, choice.message | {"meta": {"id": key} | of_reply}],
                 choice.prompt.tools,
                 status="truncated" if choice.finish == "length" else "ok",
                 meta=meta,
                 start=len(choice.prompt.messages),
             )
-            key = f"{answers.id}/{choice.index}" if choice.index else answers.id
             self.append({"id": key, **trace_row(trace)})
 
-    def attach(self, feedback: Feedback) -> Json:
-        """The trace is written again with its scores, so that every such line stands alone."""
+    def attach(self, given: Feedback) -> Json:
+        """The trace is written again with its feedback, so that every such line stands alone.
+
+        The body is read as `ingest` reads a line of a feedback file.
+        """
+        key = given.id.removesuffix("/0")
+        if not (found := feedback.record_feedback(given.model_dump(exclude_none=True))):
+            raise ValueError("give a score, a comment, info, a correction or weight: 0")
         with self._lock:
-            row = self._read(feedback.id.removesuffix("/0"))
-            if feedback.correction:
-                row["scores"]["feedback"] = 0.0
-            if feedback.score is not None:
-                row["scores"][feedback.name] = feedback.score
-            if feedback.comment:
-                row["meta"].setdefault("comments", []).append(feedback.comment)
-            if feedback.info:
-                row["meta"].setdefault("info", {}).update(feedback.info)
-            for each in [row, _corrected(row, feedback)] if feedback.correction else [row]:
-                self._write(each)
-        return {"id": row["id"], "scores": row["scores"]}
+            rows = [_with_feedback(self._read(key), found)]
+            # An older file holds a correction as a trace of its own, which a new one overrules.
+            if found.correction and (old := f"{key}/corrected") in self._offsets:
+                rows.append(_with_feedback(self._read(old), replace(found, scores={})))
+            for row in rows:
+                self._write(row)
+        return {"id": key, "scores": rows[0]["scores"]}
 
     def append(self, row: Json) -> None:
         with self._lock:
@@ -123,21 +132,7 @@ def _make_private(path: Path) -> None:
         path.chmod(mode & 0o700)
 
 
-def _corrected(row: Json, feedback: Feedback) -> Json:
-    """A trace of its own, with the reply that should have been given."""
-    given = feedback.correction
-    reply = {"content": given} if isinstance(given, str) else given or {}
-    (message,) = clean_messages([reply | {"role": "assistant"}])
-    if not (message["content"].strip() or message.get("tool_calls")):
-        raise ValueError("a correction needs content or tool_calls")
-    as_bytes(message := for_openai(message))  # so that a NaN fails before anything is written
-    kept = {
-        key: row["meta"][key] for key in ("time", "user", "metadata", "info") if key in row["meta"]
-    }
-    return row | {
-        "id": f"{row['id']}/corrected",
-        "messages": [*row["messages"][:-1], message],
-        "scores": {"feedback": 1.0},
-        "status": "ok",
-        "meta": kept | {"corrects": row["id"]},
-    }
+def _with_feedback(row: Json, found: feedback.Feedback) -> Json:
+    (part,) = read_row(row)
+    feedback.attach(part, part.replies, found, replace=True)
+    return {"id": row["id"]} | row_of(part)  # the id comes first, for the index

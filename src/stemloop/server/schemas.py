@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from stemloop.backends.sessions.wire import Many, few_fields
 from stemloop.chat.calls import depth
+from stemloop.formats.scores import number
 from stemloop.records import Json
 from stemloop.store.rows import MAX_DEPTH
 
@@ -30,6 +31,12 @@ Token = Annotated[int, Field(strict=True, ge=0)]
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _rating(value: Any) -> Any:
+    """A word such as "down", or "4/5", means what it does in a feedback file."""
+    found = number(value) if isinstance(value, str) else None
+    return value if found is None else found
 
 
 class Body(BaseModel):
@@ -102,14 +109,9 @@ class CompletionRequest(Asked):
 
 class Feedback(Body):
     id: str
-    score: float | None = None
+    score: Annotated[float | None, BeforeValidator(_rating)] = None
     name: str = Field(default="feedback", min_length=1, max_length=100)
     comment: str | None = None
     info: Json = {}
     correction: str | Json | None = None
-
-    @model_validator(mode="after")
-    def _says_something(self) -> Self:
-        if self.score is None and not (self.comment or self.info or self.correction):
-            raise ValueError("give a score, a comment, info or a correction")
-        return self
+    weight: Literal[0, 1] | None = None
