@@ -112,7 +112,6 @@ class _Ingestion:
         servers = list(dict.fromkeys(s for s in self.settings.sources if s.startswith(SERVERS)))
         new = self._pull(servers, credential, status) if servers else None
         self._stage(((path, batch) for path in paths for batch in sources.batches(path)), status)
-        status("rebuilding the conversations")
         groups = _batched(spool.groups(), lambda group: sum(map(len, group[3])))
         for staged in self.workers.map(detection.assemble, groups):
             spool.add(staged)

@@ -11,8 +11,7 @@ from stemloop.chat.dialects import call_of, decoded
 from stemloop.chat.messages import call_message, shown, split_reasoning
 from stemloop.envs.base import Env, make_task, prompt_of, row_id
 from stemloop.envs.matching import accepts, pair_up, resolve, same
-from stemloop.formats.datasets import CHOSEN
-from stemloop.formats.fields import CHATS, REPLIES, Fields
+from stemloop.formats.fields import CHATS, CHOSEN, REPLIES, Fields
 from stemloop.formats.rows import BrokenCall, read_row
 from stemloop.formats.turns import verdicts
 from stemloop.records import Json, Task, Trace

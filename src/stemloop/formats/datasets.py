@@ -7,10 +7,9 @@ from stemloop.chat.calls import hermes
 from stemloop.chat.dialects import as_text, decoded, is_message, unpacked
 from stemloop.chat.messages import call_message, clean_messages
 from stemloop.errors import Unreadable
-from stemloop.formats.fields import ASKED, CHATS, Fields
+from stemloop.formats.fields import ASKED, CHATS, CHOSEN, Fields
 from stemloop.records import Json
 
-CHOSEN = ("chosen", "preferred_output", "chosen_response", "chosen_messages")
 REJECTED = ("rejected", "non_preferred_output", "rejected_response", "rejected_messages")
 MEDIA = ("images", "image", "image_url", "audios", "audio", "videos", "video")
 PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}

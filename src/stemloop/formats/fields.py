@@ -13,6 +13,7 @@ ASKED = (*REQUESTS, "prompt", "question", "problem", "instruction", "query", "in
 LABELS = ("solution", "answer")
 REPLIES = ("completion", "target", "output", "outputs", "response", "response_body", "reply")
 ANSWERED = (*REPLIES, *LABELS)
+CHOSEN = ("chosen", "preferred_output", "chosen_response", "chosen_messages")
 TOOLS = ("tools", "available_tools", "functions")
 SYSTEM = ("system_prompt", "system", "system_instruction", "systeminstruction")
 
@@ -34,6 +35,10 @@ class Fields:
                 [{"role": "user", "content": contents}] if is_text else contents
             )
 
+    @property
+    def holds_conversation(self) -> bool:
+        return self.name(*CHATS, *ASKED, *CHOSEN) is not None
+
     def name(self, *names: str) -> str | None:
         """The first of these fields that has a value."""
         for name in names:
@@ -42,7 +47,10 @@ class Fields:
         return None
 
     def get(self, *names: str) -> Any:
-        return self.given.get(self.name(*names) or "")
+        for name in names:
+            if name in self.given:
+                return self.given[name]
+        return None
 
     def take(self, *names: str) -> Any:
         if (name := self.name(*names)) is None:

@@ -49,7 +49,8 @@ def signature(message: Json) -> bytes:
     """What stays of a message when a client sends it back as history."""
     said = f"\0{message['role']}\0{message['content'].strip()}".encode()
     for call in message.get("tool_calls", ()):
-        said += dumps(call["function"], sort_keys=True)
+        function = call["function"]
+        said += dumps([function["name"], function["arguments"]], sort_keys=True)
     return said
 
 

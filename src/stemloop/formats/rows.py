@@ -17,7 +17,7 @@ from stemloop.formats.feedback import (
     note,
     record_feedback,
 )
-from stemloop.formats.fields import ANSWERED, ASKED, CHATS, REPLIES, SYSTEM, TOOLS, Fields
+from stemloop.formats.fields import ANSWERED, ASKED, CHATS, CHOSEN, REPLIES, SYSTEM, TOOLS, Fields
 from stemloop.formats.parts import MALFORMED, Part, notes, preamble, spread_scores
 from stemloop.formats.providers import status_of, usage_of
 from stemloop.formats.scores import number, squeezed
@@ -45,10 +45,10 @@ def read_row(raw: Any, keep_unknown: bool = False) -> list[Part]:
     A row with only a prompt gives a part with no replies. Raises ValueError, which is `Unreadable`
     if it has a `reason`. With `keep_unknown`, messages keep the fields that mean nothing to us.
     """
-    if not isinstance(raw, dict):
+    if not isinstance(raw, dict | Fields):
         raise ValueError(f"a row must be an object, not {type(raw).__name__}")
     try:
-        return _read(Fields(raw), keep_unknown)
+        return _read(raw if isinstance(raw, Fields) else Fields(raw), keep_unknown)
     except ValueError:
         raise
     except MALFORMED as error:
@@ -81,7 +81,7 @@ def prompt_messages(raw: Json) -> tuple[list[Json], list[Json]]:
 
 
 def holds_conversation(raw: Json) -> bool:
-    return Fields(raw).name(*CHATS, *ASKED, *datasets.CHOSEN) is not None
+    return Fields(raw).holds_conversation
 
 
 def feedback_record(row: Fields, rating: str | None = None) -> tuple[str, Feedback] | None:
@@ -89,7 +89,7 @@ def feedback_record(row: Fields, rating: str | None = None) -> tuple[str, Feedba
 
     `rating` names a further field that holds a score.
     """
-    if row.name(*CHATS, *datasets.CHOSEN) or (name := row.get(*RESPONSE_IDS)) is None:
+    if row.name(*CHATS, *CHOSEN) or (name := row.get(*RESPONSE_IDS)) is None:
         return None
     if row.name(*ASKED) and row.name(*ANSWERED, "choices", "answers"):
         return None
@@ -144,7 +144,8 @@ def _conversation(row: Fields, keep_unknown: bool, ours: bool) -> Part:
     tools = tools_of(row.take(*TOOLS))
 
     def build(raws: list[Json]) -> Part:
-        prompt, own = (_messages(own, keep_unknown, ours) for own in (raws[:cut], raws[cut:]))
+        prompt = _messages(raws[:cut], keep_unknown, ours) if cut else []
+        own = _messages(raws[cut:], keep_unknown, ours)
         messages = prompt + own if ours else _without_tags(row, own, tools)
         whole = with_system(messages, row.take(*SYSTEM)) if messages else []
         replies = (i for i, message in enumerate(whole) if message["role"] == "assistant")
@@ -228,9 +229,9 @@ def _describe(part: Part, row: Fields) -> None:
     part.fields = {k: v for k, v in row.rest().items() if squeezed(k) not in CORRECTIONS}
     if "trace_format" in row.used:
         return
-    extra = row.get("metadata") if isinstance(row.get("metadata"), dict) else {}
+    extra = row.get("metadata")
     found_meta = {
-        "session": first(row.given | extra, *SESSIONS),
+        "session": (isinstance(extra, dict) and first(extra, *SESSIONS)) or row.get(*SESSIONS),
         "model": row.get("model"),
         "usage": usage_of(row.get("usage")),
     }
@@ -239,10 +240,11 @@ def _describe(part: Part, row: Fields) -> None:
 
 def _feedback(part: Part, row: Fields) -> Feedback:
     given = {k: v for k, v in row.given.items() if k not in row.used or k == "scores"}
-    reply = part.replies[-1]["content"] if part.replies else ""
-    if "label" in given and len(reply) < 8 and number(reply) == number(given["label"]):
+    if "label" in given and number(part.messages[-1]["content"]) == number(given["label"]):
         del given["label"]  # a classifier's answer, and no verdict on the reply
-    if given.get("scores") and not feedback_in({"scores": given["scores"]}):
+    if not isinstance(given.get("scores", {}), dict) and not feedback_in(
+        {"scores": given["scores"]}
+    ):
         part.meta["scores"] = given["scores"]  # they have no names
     return feedback_in(given)
 
@@ -273,9 +275,10 @@ def _rate_whole(part: Part, found: Feedback) -> None:
         part.meta["comments"] = old + [text for text in found.comments if text not in old]
     if found.info:
         part.meta.setdefault("info", found.info)
+    replies = part.replies
     own = Feedback(unread=found.unread, correction=found.correction, masked=found.masked)
-    attach(part, part.replies, own)
-    if any("scores" in reply.get("meta", ()) for reply in part.replies):
+    attach(part, replies, own)
+    if part.scores and any("scores" in reply.get("meta", ()) for reply in replies):
         spread_scores(part)
 
 

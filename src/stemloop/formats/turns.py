@@ -33,6 +33,9 @@ class Verdict:
         return self.kind in ("approved", "unrated")
 
 
+APPROVED, UNRATED = Verdict("approved"), Verdict("unrated")
+
+
 def verdicts(
     messages: Sequence[Json],
     start: int,
@@ -97,7 +100,7 @@ def _rated(scores: Scores, floors: Floors, passed: bool | None) -> Verdict:
         approved = True
     if passed is False:
         return Verdict("bad", "grader", "it did not pass")
-    return Verdict("approved" if approved else "unrated")
+    return APPROVED if approved else UNRATED
 
 
 def check_ratings(part: Part, floors: Floors) -> None:

@@ -90,7 +90,7 @@ def _row(staged: Staged, row: Json, where: str, source: str, feedback: str | Non
     """Whether it is a conversation, a logged call or half of one, or feedback."""
     fields = Fields(row)
     answered = fields.name(*ANSWERED, "choices", "error")
-    holds = rows.holds_conversation(row)
+    holds = fields.holds_conversation
     if not (fields.name(*CHATS) or (holds and answered)) and (half := halves.half_of(row)):
         staged.add_pieces("half", half[0], [half[1] | {"where": where}])
     elif found := rows.feedback_record(fields, feedback):
@@ -98,7 +98,7 @@ def _row(staged: Staged, row: Json, where: str, source: str, feedback: str | Non
         staged.notes.append(Note(*found, where, replaces=True, time=time))
     elif holds:
         ours = "trace_format" in row
-        for part in rows.read_row(row, keep_unknown=True):
+        for part in rows.read_row(fields, keep_unknown=True):
             ingested = ours and "source" in part.meta
             part.meta.setdefault("source", where)
             staged.add_part(part, staged.read, source if ours else None, ingested)

@@ -27,30 +27,32 @@ class Overview:
     interest: int = -1
 
     def see(self, part: Part, row: Json, feedback: str | None) -> None:
-        found = _verdicts(part)
-        own: Counter[str] = Counter(verdict.kind for verdict in found.values())
-        for index, verdict in found.items():
+        seen = ["follow_ups" for m in part.messages[part.start :] if m["role"] == "user"]
+        for index, verdict in _verdicts(part).items():
             reply = part.messages[index]
             known = reply.get("meta", {})
-            own["tool_calls"] += len(reply.get("tool_calls", ()))
-            own["corrections"] += "correction" in known
-            own["schemas"] += "response_format" in known or "response_format" in part.fields
-            own["off_scale"] += ((part.scores | known.get("scores", {})).get("feedback") or 0) > 1
+            seen += [verdict.kind, *["tool_calls"] * len(reply.get("tool_calls", ()))]
+            if "correction" in known:
+                seen.append("corrections")
+            if "response_format" in known or "response_format" in part.fields:
+                seen.append("schemas")
+            if (known.get("scores", part.scores).get("feedback") or 0) > 1:
+                seen.append("off_scale")
             if verdict.reason == "unread_rating":
-                own["unread_ratings"] += 1
+                seen.append("unread_ratings")
                 self.unread = self.unread or f"{part.meta['source']}: {verdict.detail}"
             if model := known.get("model") or part.meta.get("model"):
                 self.models[str(model)] += 1
-        requests = sum(message["role"] == "user" for message in part.messages[part.start :])
-        own["follow_ups"] = requests
-        own["with_feedback"] = row["scores"].get("feedback") is not None
-        own["named"] = feedback in row["scores"]
-        self.counts.update(own)
+        if row["scores"].get("feedback") is not None:
+            seen.append("with_feedback")
+        if feedback in row["scores"]:
+            seen.append("named")
+        self.counts.update(seen)
         self.formats[str(part.meta["format"])] += 1
-        self.tools.update(tool["function"]["name"] for tool in part.tools)
+        self.tools.update([tool["function"]["name"] for tool in part.tools])
         # The conversation that shows the most kinds of thing, and fits on the screen.
         fits = part.status == "ok" and len(part.messages) <= SHOWN_MESSAGES
-        if (interest := len(+own) + 3 * fits) > self.interest:
+        if (interest := len(set(seen)) + 3 * fits) > self.interest:
             self.example, self.interest = part, interest
 
     def add(self, other: "Overview") -> None:

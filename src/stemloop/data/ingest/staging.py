@@ -73,7 +73,7 @@ class Staged:
         self, part: Part, place: int, source: str | None = None, ingested: bool = False
     ) -> None:
         """With `source`, the part replaces any other of its id from there."""
-        content, links = _links(part)
+        content, links = (b"", {}) if part.whole and part.id else _links(part)
         given = None if part.id is None else str(part.id)
         names = [*filter(None, [given]), *part.responses]
         part.id = given or content.hex()
