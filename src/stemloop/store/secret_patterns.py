@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Literal
 
+from stemloop.store.signs import Signs, in_ascii
+
 Span = tuple[int, int]
 # password and key: any value is a secret. maybe: only a value that looks like one.
 Kind = Literal["password", "key", "maybe"]
@@ -42,11 +44,11 @@ _FORMATS = {
     "aiza": r"(AIza)[\w-]{30,}",
     "eyj": r"(eyJ)[\w-]{8,2000}+\.[\w-]{8,}\.[\w-]{8,}",
 }
-_FORMAT_PATTERNS = [
-    (sign, re.compile(rf"(?<![A-Za-z0-9]){pattern}", re.ASCII))
+_FORMAT_PATTERNS = {
+    sign: re.compile(rf"(?<![A-Za-z0-9]){pattern}", re.ASCII)
     for signs, pattern in _FORMATS.items()
     for sign in signs.split()
-]
+}
 _PEM = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----(.{0,8000}?)(?:-----|\"|$)", re.DOTALL)
 _PEM_LINE = re.compile(r"[A-Za-z0-9+/=]{16,}")
 _BASIC = re.compile(r"""authorization[\s"'\\:=]{1,8}basic ([A-Za-z0-9+/]{8,}=*)""", re.IGNORECASE)
@@ -97,6 +99,12 @@ _PLACEHOLDER = re.compile(
 _VARIABLE = re.compile(r"[A-Za-z]*+(?:[_.]++[A-Za-z]++\d?)+")
 _RANDOM = re.compile(r"(?=\D*\d)[\w+/~-][\w+/.~-]{14,}[\w+/~-]=*", re.ASCII)
 
+_VALUE_PATTERNS = {"bearer": _BEARER, "curl": _CURL, "basic": _BASIC, "hook": _WEBHOOK}
+_ESCAPES = {"\\n": "\n\n", "\\t": "  ", "\\r": "\n\n"}  # of the same length, so positions hold
+_SIGNS = Signs(
+    [*_FORMAT_PATTERNS, *_NAME_SIGNS, *_VALUE_PATTERNS, *_ESCAPES, "cookie", "private key-", "@"]
+)
+
 
 @lru_cache(4096)
 def name_kind(name: str) -> Kind | None:
@@ -115,34 +123,35 @@ def looks_random(value: str) -> bool:
 
 def key_prefix(key: str) -> str:
     """The start that says who issued a key, such as sk-proj-, or nothing."""
-    return next((m[1] for _, pattern in _FORMAT_PATTERNS if (m := pattern.match(key))), "")
+    return next((m[1] for pattern in _FORMAT_PATTERNS.values() if (m := pattern.match(key))), "")
 
 
 def find_secrets(text: str) -> list[Span]:
     """Where the secrets are. They may overlap. JSON is searched as it is, however it is quoted."""
-    text = _without_escapes(text)
-    lower = text.lower() if text.isascii() else text.encode("ascii", "replace").decode().lower()
-    spans = [*_known_keys(text, lower), *_named(text, lower)]
-    if "bearer" in lower:
-        spans += [match.span(1) for match in _BEARER.finditer(text)]
-    if "curl " in lower:
-        spans += [match.span(1) for match in _CURL.finditer(text)]
-    if "basic " in lower:
-        spans += [match.span(1) for match in _BASIC.finditer(text)]
-    if "hook" in lower:
-        spans += [match.span(1) for match in _WEBHOOK.finditer(text)]
-    if "cookie" in lower:
+    signs = _SIGNS.within(in_ascii(text).lower())
+    if signs <= _ESCAPES.keys():
+        return []
+    for escape in filter(signs.__contains__, _ESCAPES):
+        text = text.replace(escape, _ESCAPES[escape])
+    spans = _known_keys(text, signs) if not signs.isdisjoint(_FORMAT_PATTERNS) else []
+    spans += _named(text, signs) if not signs.isdisjoint(_NAME_SIGNS) else ()
+    for sign, pattern in _VALUE_PATTERNS.items():
+        if sign in signs:
+            spans += [match.span(1) for match in pattern.finditer(text)]
+    if "cookie" in signs:
         for header in _COOKIES.finditer(text):
             spans += [value.span(1) for value in COOKIE_VALUE.finditer(text, *header.span(1))]
-    if "private key-" in lower:
+    if "private key-" in signs:
         for body in _PEM.finditer(text):
             spans += [line.span() for line in _PEM_LINE.finditer(text, *body.span(1))]
-    return spans + [secret for _, secret in find_logins(text)]
+    if "@" in signs:
+        spans += [secret for _, secret in find_logins(text)]
+    return spans
 
 
 def find_logins(text: str) -> Iterator[tuple[Span, Span]]:
     """Each `user:password` in a URL or before a server, and the password within it."""
-    for login in _LOGIN.finditer(text) if "://" in text else ():
+    for login in _LOGIN.finditer(text):
         group = "password" if login["password"] else "token"
         on_web = text.endswith(("http", "https"), 0, login.start())
         is_port = on_web and _PORT_AND_PATH.match(login[group])  # http://host:80/@name
@@ -158,24 +167,18 @@ def find_logins(text: str) -> Iterator[tuple[Span, Span]]:
 
 def has_known_key(text: str) -> bool:
     """Whether it holds a key that is known by its format alone."""
-    return any(_known_keys(text, text.lower())) or bool(_PEM.search(text))
+    return bool(_known_keys(text, _SIGNS.within(text.lower())) or _PEM.search(text))
 
 
-def _without_escapes(text: str) -> str:
-    """Of the same length, so that positions hold."""
-    if "\\" not in text:
-        return text
-    return text.replace("\\n", "\n\n").replace("\\t", "  ").replace("\\r", "\n\n")
+def _known_keys(text: str, signs: set[str]) -> list[Span]:
+    patterns = (pattern for sign, pattern in _FORMAT_PATTERNS.items() if sign in signs)
+    return [match.span() for pattern in patterns for match in pattern.finditer(text)]
 
 
-def _known_keys(text: str, lower: str) -> Iterator[Span]:
-    for pattern in [pattern for sign, pattern in _FORMAT_PATTERNS if sign in lower]:
-        yield from (match.span() for match in pattern.finditer(text))
-
-
-def _named(text: str, lower: str) -> Iterator[Span]:
+def _named(text: str, signs: set[str]) -> Iterator[Span]:
     """Values after a name, as in DB_PASS=..., "password": "..." or ?api_key=..."""
-    for sign in _NAME_SIGNS:
+    lower = in_ascii(text).lower()
+    for sign in filter(signs.__contains__, _NAME_SIGNS):
         at = lower.find(sign)
         while at >= 0:
             end = at + len(sign)
@@ -186,6 +189,8 @@ def _named(text: str, lower: str) -> Iterator[Span]:
 
 
 def _value(text: str, found: re.Match[str]) -> Span | None:
+    if not _may_end_name(found["name"]):
+        return None
     start = _NAME_START.search(text, max(found.start() - 40, 0), found.start())
     assert start is not None
     name = start[0] + found["name"]
@@ -199,6 +204,11 @@ def _value(text: str, found: re.Match[str]) -> Span | None:
     place = _place(text, start.start(), name, found)
     is_secret = _is_secret(kind, place, value, name)
     return (found.start(group), found.start(group) + len(value)) if is_secret else None
+
+
+def _may_end_name(end: str) -> bool:
+    """Finding where a name starts is slow, and no start makes a secret's name of "keyboard"."""
+    return name_kind(f"auth_{end}") is not None
 
 
 def _place(text: str, start: int, name: str, found: re.Match[str]) -> Place:

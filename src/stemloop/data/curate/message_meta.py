@@ -20,10 +20,18 @@ class MessageMeta:
         self.notes: list[Json] = []  # of each meta, the fields that may hold any text
         self._facts: dict[int, Json] = {}  # and its other fields, by the message's index
         for i, message in enumerate(messages):
-            if isinstance(meta := message.get("meta"), dict):
-                self.messages[i] = {key: item for key, item in message.items() if key != "meta"}
-                facts = self._facts[i] = {k: v for k, v in meta.items() if _is_fact(k, v)}
-                self.notes.append({key: item for key, item in meta.items() if key not in facts})
+            if "meta" in message:
+                self.messages[i] = own = dict(message)
+                notes, facts = dict(own.pop("meta")), {}
+                for key, value in message["meta"].items():
+                    if (
+                        isinstance(value, str)
+                        if key in NAMES
+                        else key in MEASURES and _counts(value)
+                    ):
+                        facts[key] = notes.pop(key)
+                self._facts[i] = facts
+                self.notes.append(notes)
 
     def names(self) -> list[str]:
         """The ids of the responses, and the names of their models."""
@@ -35,8 +43,10 @@ class MessageMeta:
         """`messages` and `notes` are redacted copies of ours. `renamed` maps some of `names`."""
         messages = list(messages)
         for (i, facts), own in zip(self._facts.items(), notes, strict=True):
-            names = {key: renamed[facts[key]] for key in NAMES if facts.get(key) in renamed}
-            messages[i] = messages[i] | {"meta": facts | names | own}
+            meta = facts | own
+            if renamed:
+                meta |= {key: renamed[facts[key]] for key in NAMES if facts.get(key) in renamed}
+            messages[i] = messages[i] | {"meta": meta}
         return messages
 
     def comparable(self, messages: list[Json], notes: list[Json]) -> list[Json]:
@@ -48,11 +58,8 @@ class MessageMeta:
         return messages
 
 
-def _is_fact(key: str, value: Any) -> bool:
-    return isinstance(value, str) if key in NAMES else key in MEASURES and _only_numbers(value)
-
-
-def _only_numbers(value: Any) -> bool:
+def _counts(value: Any) -> bool:
+    """Whether it holds nothing but numbers."""
     if isinstance(value, dict):
-        return all(map(_only_numbers, value.values()))
+        return all(map(_counts, value.values()))
     return not isinstance(value, str | list)

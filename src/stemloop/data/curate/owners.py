@@ -39,13 +39,13 @@ _DOMAIN = re.compile(r"@([\w.-]+\w)")
 _TOLL_FREE = re.compile(
     r"(\+1\D*|1\D+|(?=.{3,4}\D))\(?8(00|33|44|55|66|77|88)\D*\d{3}\D?\d{4}"
     r"|(0|(\+|00)(3[1239]|4[1349]) ?(\(0\))? ?)800\D.*|\+(4[49]800|44 ?808|800)\D?\d.*"
+    r"|\+\d{2,3} ?116 ?\d{3}"
 )
 
 
 def is_toll_free(found: Found) -> bool:
     """Or one of Europe's 116 helplines. Other emergency numbers are too short to be found."""
-    is_helpline = re.fullmatch(r"\+\d{2,3} ?116 ?\d{3}", found.text)
-    return found.kind == "phone" and bool(is_helpline or _TOLL_FREE.fullmatch(found.text))
+    return found.kind == "phone" and bool(_TOLL_FREE.fullmatch(found.text))
 
 
 def words_around(found: Found, text: str) -> tuple[str, str]:

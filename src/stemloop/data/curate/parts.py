@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from stemloop.data.curate.private import Found
+from stemloop.data.curate.private import Found, only_digits
 
 PARTS = ("mailbox", "account")  # each has the `value` of the whole, and part of its stand-in
 SHORTEST = 5  # characters of a mailbox
@@ -16,14 +16,14 @@ def find_parts(private: Sequence[Found], unknown: Sequence[Found], text: str) ->
         if whole.kind == "email":
             yield from _mailboxes(whole, text)
         elif whole.kind == "iban":
-            own = (one for one in unknown if _digits(one.text) in whole.value[4:])
+            own = (one for one in unknown if only_digits(one.text) in whole.value[4:])
             yield from (Found("account", one.text, whole.value) for one in own)
 
 
 def part_of(found: Found, stand_in: str) -> str:
     """What stands in for a part, given the stand-in of its whole. Of anything else, all of it."""
     if found.kind == "account":
-        start = found.value.rindex(digits := _digits(found.text))
+        start = found.value.rindex(digits := only_digits(found.text))
         return stand_in[start : start + len(digits)]
     return stand_in.rpartition("@")[0] if found.kind == "mailbox" else stand_in
 
@@ -31,12 +31,8 @@ def part_of(found: Found, stand_in: str) -> str:
 def _mailboxes(address: Found, text: str) -> Iterator[Found]:
     written = address.text.replace("%40", "@").rpartition("@")[0]
     for name in dict.fromkeys((written, written.lower())) if len(written) >= SHORTEST else ():
-        if name not in text or text.count(name) == text.count(f"{name}@"):
+        if text.count(name) == text.count(f"{name}@"):
             continue
         # A plain word, such as "sales", has other uses.
         if not name.isalpha() or re.search(_USERNAME + name, text):
             yield Found("mailbox", name, address.value)
-
-
-def _digits(text: str) -> str:
-    return re.sub(r"\D", "", text)

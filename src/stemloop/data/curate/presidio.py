@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from stemloop.data.curate.private import Found
+from stemloop.data.curate.text_cache import TextCache
 from stemloop.errors import InputError, first_line, require
 
 ID_RECOGNIZERS = ("UsPassportRecognizer", "UsLicenseRecognizer", "UsBankRecognizer")
@@ -45,7 +46,7 @@ class Presidio:
         registry = presidio.RecognizerRegistry(own, supported_languages=languages)
         self.entities = ["PERSON", *(each.supported_entities[0] for each in own[1:])]
         self.analyzer = presidio.AnalyzerEngine(registry, engine, supported_languages=languages)
-        self._find_again = lru_cache(256)(self._find)  # system prompts recur
+        self._find_again = TextCache(self._find)  # system prompts recur
 
     def __reduce__(self) -> tuple[Callable[[str], "Presidio"], tuple[str]]:
         """Only its name is sent to a worker process, which loads the pipeline once."""

@@ -9,7 +9,8 @@ from stdnum.us import ssn
 
 from stemloop.data.curate.wording import SPACELESS
 from stemloop.records import Json
-from stemloop.store.secret_patterns import find_logins, find_secrets
+from stemloop.store.secret_patterns import Span, find_logins, find_secrets
+from stemloop.store.signs import Signs
 
 
 class Found(NamedTuple):
@@ -26,7 +27,13 @@ _DOMAIN = re.compile(
 )
 _DOMAIN_IN_URL = re.compile(_DOMAIN.pattern.replace("@", "(?:@|%40)"))  # slower
 
-_DIGITS = re.compile(r"[0-9](?=[0-9 ()./-]{6})(?:[ ()./-]{0,3}+[0-9]){6,}+")
+# For a text whose digits were all made 0, since `re` finds one character much faster than a class.
+_DIGIT_RUN = re.compile(rb"0(?=[0 ]{6})(?: {0,3}+0){6,}+")
+_SHAPES = bytes.maketrans(b"123456789()./-", b"000000000     ")
+# Models and word processors write these within numbers.
+_SEPARATORS = dict.fromkeys("\u2010\u2011\u2012\u2013", "-") | dict.fromkeys(
+    "\xa0\u2009\u202f", " "
+)
 _NUMBER = re.compile(
     r"""(?<![0-9A-Za-z_$€£])(?<![0-9][.-])(?<![A-Za-z]-)(?:
       (?P<card>[2-6]\d{3}(?P<gap>[ .-])(?:\d{4}(?P=gap)\d{4}(?P=gap)\d{3,4}|\d{6}(?P=gap)\d{4,5})
@@ -50,6 +57,7 @@ _HOUR = r"(?:[01]\d|2[0-3])[0-5]"
 _TIMES = re.compile(
     rf"(?:(?:{_HOUR}\d[ /-]+){{3,}}{_HOUR}\d|(?:{_HOUR}[05][ /-]+)+{_HOUR}[05])(?!\d)"
 )
+_NO_DIGIT = re.compile(r"\D")
 _SIGNED_AMOUNT = re.compile(r"\+(?:\d{1,9}|\d+\.\d{1,8})")
 _CARD_ISSUERS = re.compile(r"4(\d{12}|\d{15}|\d{18})|(5[0-8]|2[2-7]|35|6\d)\d{14,17}|3\d{13,14}")
 _LINK = r"""[\s"'\\:\uff1a=#_.*`\[-]|number|num|no|is"""
@@ -68,6 +76,12 @@ _SSN_CUE = re.compile(
     rf"(?<![a-z])(?:ssn|itin|social(?:.?security)?|tax(?:payer)?.?id)(?:{_LINK}|'s)*$",
     re.IGNORECASE,
 )
+# Each of those three cues holds one of these, if it is in ASCII.
+_CUE_WORDS = (
+    "phone tel mob whatsapp cell fax msisdn landline handy nummer number call contact sms text "
+    "reach ring message dial ssn itin social tax"
+)
+_CUE_SIGNS = Signs(_CUE_WORDS.split())
 _ID_WORDS = (
     "order|invoice|tracking|ticket|ref|reference|sku|item|product|serial|isbn|imei|amount|total"
     "|price|timestamp|transaction|confirmation|booking|shipment|id"
@@ -86,6 +100,7 @@ _COUNTRY_CODE = re.compile(r"[17]|2[07]|3[0-469]|4[013-9]|5[1-8]|6[0-6]|8[1246]|
 _IBAN = re.compile(
     r"(?<![A-Za-z0-9])(?=([A-Za-z]{2}\d\d(?:[A-Za-z0-9]{11,30}|(?:[ -][A-Za-z0-9]{1,30}){1,8})))"
 )
+_IBAN_START = re.compile(r"[A-Za-z][A-Za-z]\d\d")
 IBAN_LENGTHS = range(15, 35)
 
 # What an assistant asks for, which tells what a bare value in the answer is.
@@ -106,17 +121,23 @@ _PIN = re.compile(rf"\b(?:PIN|pin)(?:{_LINK}|code){{1,8}}(\d{{4,8}})\b")
 _CVV = re.compile(
     rf"(?:cv[vc]2?|security.?code)(?:{_LINK}|code){{1,8}}(\d{{3,4}})\b", re.IGNORECASE
 )
+_PIN_SIGNS = ("PIN", " pin", '"pin')
 _CVV_SIGNS = ("cv", "CV", "ecurity")
+_ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r"}
+_UNICODE_ESCAPE = re.compile(r"\\\\?u([0-9a-fA-F]{4})")
+_SIGNS = Signs([*_PIN_SIGNS, *_CVV_SIGNS, *_ESCAPES, "\\u"])
 _LONE_WORD = re.compile(r"(?i:it's |it is )?(?=\S*(?:\d|\w[!@#$%^&*]+\w))(\S{3,64}?)\.?")
 
 
 def find(text: str) -> list[Found]:
     """JSON may be searched as it stands, however deeply it is quoted."""
     secrets = [text[start:end] for start, end in find_secrets(text)]
-    secrets += _PIN.findall(text) if "PIN" in text or " pin" in text or '"pin' in text else []
-    secrets += _CVV.findall(text) if any(sign in text for sign in _CVV_SIGNS) else []
+    if signs := _SIGNS.within(text):
+        secrets += _PIN.findall(text) if not signs.isdisjoint(_PIN_SIGNS) else []
+        secrets += _CVV.findall(text) if not signs.isdisjoint(_CVV_SIGNS) else []
+        text = _unescaped(text, signs)
     keys = [Found("key", own, _unquoted(raw)) for raw in secrets for own in (_unquoted(raw), raw)]
-    return [*keys, *find_contacts(_unescaped(text) if "\\" in text else text)]
+    return keys + find_contacts(text)
 
 
 def find_contacts(text: str) -> list[Found]:
@@ -126,7 +147,17 @@ def find_contacts(text: str) -> list[Found]:
 
 def is_cue(words: str) -> bool:
     """Whether a number after these words is private, as after "Phone" or "SSN"."""
-    return any(cue.search(words[-32:]) for cue in (_PHONE_CUE, _WEAK_PHONE_CUE, _SSN_CUE))
+    cues, words = (_PHONE_CUE, _WEAK_PHONE_CUE, _SSN_CUE), words[-32:]
+    return may_hold_cue(words) and any(cue.search(words) for cue in cues)
+
+
+def may_hold_cue(text: str) -> bool:
+    """A quick test that rules most texts out."""
+    return not text.isascii() or bool(_CUE_SIGNS.within(text.lower()))
+
+
+def only_digits(text: str) -> str:
+    return text if text.isdecimal() else _NO_DIGIT.sub("", text)
 
 
 def find_answers(messages: Sequence[Json]) -> Iterator[Found]:
@@ -140,7 +171,7 @@ def find_answers(messages: Sequence[Json]) -> Iterator[Found]:
 
 
 def _answers(question: str, answer: str) -> Iterator[Found]:
-    if _DIGITS.search(answer):
+    if _digit_runs(answer):
         asked = "ssn" if _ASKS_SSN.search(question) else ""
         phone = "phone" if _ASKS_PHONE.search(question) else ""
         yield from _numbers(answer, {asked, phone}) if asked or phone else ()
@@ -148,11 +179,10 @@ def _answers(question: str, answer: str) -> Iterator[Found]:
         yield Found("key", word[1], word[1])
 
 
-def _unescaped(text: str) -> str:
-    text = text.replace("\\n", "\n").replace("\\t", "\t").replace("\\r", "\r")
-    if "\\u" in text:
-        return re.sub(r"\\\\?u([0-9a-fA-F]{4})", lambda m: chr(int(m[1], 16)), text)
-    return text
+def _unescaped(text: str, signs: set[str]) -> str:
+    for escape in filter(signs.__contains__, _ESCAPES):
+        text = text.replace(escape, _ESCAPES[escape])
+    return _UNICODE_ESCAPE.sub(lambda m: chr(int(m[1], 16)), text) if "\\u" in signs else text
 
 
 def _unquoted(secret: str) -> str:
@@ -166,49 +196,59 @@ def _unquoted(secret: str) -> str:
 
 
 def _emails(text: str) -> Iterator[Found]:
-    if "@" not in text and "%40" not in text:
+    in_url = "%" in text and "%40" in text  # one character is found many times faster
+    if "@" not in text and not in_url:
         return
     logins = {end for (_, end), _ in find_logins(text)}
-    for domain in (_DOMAIN_IN_URL if "%40" in text else _DOMAIN).finditer(text):
+    for domain in (_DOMAIN_IN_URL if in_url else _DOMAIN).finditer(text):
         at = domain.start()
         # Most of a search's time would go on the words before the last.
-        begin = max(at - 130, text.rfind(" ", max(at - 130, 0), at), 0)
+        begin = max(at - 130, 0)
+        begin = max(begin, text.rfind(" ", begin, at), text.rfind('"', begin, at))
         mailbox = _MAILBOX.search(text, begin, at)
         if mailbox and mailbox[0] != "git" and at not in logins:
             address = text[mailbox.start() : domain.end()]
             yield Found("email", address, address.lower().replace("%40", "@"))
 
 
+def _digit_runs(text: str) -> list[Span]:
+    """Where seven digits or more stand, with up to three separators between any two."""
+    shapes = text.encode("ascii", "replace").translate(_SHAPES)  # a byte for each character
+    return [run.span() for run in _DIGIT_RUN.finditer(shapes)]
+
+
 def _numbers(given: str, asked: Collection[str] = ()) -> Iterator[Found]:
     """`asked` has the kinds that the text answers a question for."""
     text = given
-    if not text.isascii():  # models and word processors write these within numbers
-        text = re.sub("[\u2010-\u2013]", "-", re.sub("[\xa0\u2009\u202f]", " ", text))
+    if not text.isascii():
+        for odd, plain in _SEPARATORS.items():
+            text = text.replace(odd, plain)
     last_end, last_length, before, done = 0, 0, "", 0
-    for run in _DIGITS.finditer(text):
-        begin, end = run.span()
+    for begin, end in _digit_runs(text):
         if end - begin == 10 and text[begin + 4] == text[begin + 7] == "-":  # a date
             continue
         if begin >= done and (account := _iban_around(text, begin)):
             start, done = account
             yield Found("iban", given[start:done], iban.compact(text[start:done]))
-        times = _TIMES.match(text, begin)
         for number in _NUMBER.finditer(text, max(begin - 1, done), end + 7):
             start, stop = number.span()
             if start >= end:
                 break
-            digits = re.sub(r"\D", "", number[0])
+            digits = only_digits(number[0])
             # The words before a list say what each of its items is.
             alike = len(digits) == last_length or _OPENS_LIST.search(before)
             if not (alike and _NEXT_IN_LIST.fullmatch(text, last_end, start)):
                 before = text[max(start - 32, 0) : start]
             last_end, last_length = stop, len(digits)
             kind = _kind(number, digits, before, asked)
-            if not (kind == "phone" and times and stop <= times.end()):
+            times = kind == "phone" and _TIMES.match(text, begin)
+            if not (times and stop <= times.end()):
                 yield Found(kind, given[start:stop], _identity(number[0], digits))
 
 
 def _iban_around(text: str, digit: int) -> tuple[int, int] | None:
+    if not _IBAN_START.search(text, max(digit - 24, 0), digit + 4):
+        return None
     for candidate in _IBAN.finditer(text, max(digit - 24, 0), digit + 44):
         start = candidate.start()
         if start > digit:
@@ -233,12 +273,15 @@ def _iban_around(text: str, digit: int) -> tuple[int, int] | None:
 
 def _kind(number: re.Match[str], digits: str, before: str, asked: Collection[str]) -> str:
     """Ids and amounts can look like any of these, and are told apart by the words before them."""
+    has_cue = may_hold_cue(before)
+    if not (has_cue or asked or number.lastgroup):  # nothing marks it, not even its layout
+        return ""
     is_id = bool(_ID_CUE.search(before) or before.endswith("#"))
     if len(digits) == 9 and (_SSN_CUE.search(before) or ("ssn" in asked and not is_id)):
         return "ssn"
-    if len(digits) <= 15 and _PHONE_CUE.search(before):
+    if has_cue and len(digits) <= 15 and _PHONE_CUE.search(before):
         return "phone"
-    if 10 <= len(digits) <= 15 and _WEAK_PHONE_CUE.search(before):
+    if has_cue and 10 <= len(digits) <= 15 and _WEAK_PHONE_CUE.search(before):
         return "phone"
     if number["phone"] and not _SIGNED_AMOUNT.fullmatch(number[0]):
         return "phone" if number[0][0] in "+(" or not is_id else ""

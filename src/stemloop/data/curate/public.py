@@ -3,8 +3,6 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from functools import lru_cache
-from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -20,6 +18,7 @@ from stemloop.data.curate.owners import (
 )
 from stemloop.data.curate.private import Found, find_contacts
 from stemloop.data.curate.spool import encoded
+from stemloop.data.curate.text_cache import TextCache
 from stemloop.data.curate.wording import text_hash
 from stemloop.errors import InputError
 from stemloop.records import Json
@@ -141,7 +140,7 @@ def _in_prompt(chat: Chat) -> Iterator[Mention]:
         yield from (Mention(found, vote, conversation, field) for found, vote, field in contacts)
 
 
-@lru_cache(256)
+@TextCache
 def _in_system(text: str) -> list[tuple[Found, int, str]]:
     """Each contact, its vote, and the words before it, unless they call it the company's."""
     contacts: list[tuple[Found, int, str]] = []
@@ -155,35 +154,45 @@ def _in_system(text: str) -> list[tuple[Found, int, str]]:
 
 
 def _in_replies(chat: Chat) -> Iterator[Mention]:
-    contacts = ((i, text, found) for i, text in _replies(chat) for found in _contacts(text))
-    for i, text, found in islice(contacts, MAX_CONTACTS):
+    contacts = [(i, text, found) for i, text in _replies(chat) for found in _contacts(text)]
+    plain: dict[int, str] = {}
+
+    def is_given_by(is_user: bool, end: int, value: str) -> bool:
+        """Whether an earlier message of the user, or of anyone else, holds it in any spelling."""
+        for i in reversed(range(end)):
+            if (chat.messages[i]["role"] == "user") == is_user:
+                if i not in plain:
+                    plain[i] = _plain(chat.messages[i]["content"])
+                if value in plain[i]:
+                    return True
+        return False
+
+    for i, text, found in contacts[:MAX_CONTACTS]:
+        value = _plain(found.value.partition("@")[0]) + ("@" if found.kind == "email" else "")
         # A customer's address is in many replies too, but comes from the user or from a record.
-        if "user" not in (sources := _sources(chat, i, found)):
-            before, after = words_around(found, text)
-            is_given = not sources or is_offered(found, before)
-            vote = -1 if is_personal(found, before, after) else int(is_given)
-            yield Mention(found, vote, _conversation(chat, i) if vote > 0 else 0)
+        if is_given_by(True, i, value):
+            continue
+        before, after = words_around(found, text)
+        if is_personal(found, before, after):
+            yield Mention(found, -1, 0)
+        elif is_offered(found, before) or not is_given_by(False, i, value):
+            yield Mention(found, 1, _conversation(chat, i))
+        else:
+            yield Mention(found, 0, 0)
 
 
 def _replies(chat: Chat) -> Iterator[tuple[int, str]]:
     """Corrections too: the company's right number may be just what a reply got wrong."""
     for i, message in enumerate(chat.messages):
         if message["role"] == "assistant":
-            yield i, message["content"]
-            if correction := message.get("meta", {}).get("correction"):
+            if message["content"]:
+                yield i, message["content"]
+            if "meta" in message and (correction := message["meta"].get("correction")):
                 yield i, correction["content"]
 
 
 def _contacts(text: str) -> list[Found]:
-    found = find_contacts(text) if text else ()
-    return [one for one in found if one.kind in ("email", "phone", "iban")]
-
-
-def _sources(chat: Chat, end: int, found: Found) -> set[str]:
-    """The roles of the earlier messages that hold a value, in any spelling."""
-    value = _plain(found.value.partition("@")[0])
-    value += "@" if found.kind == "email" else ""
-    return {m["role"] for m in chat.messages[:end] if value in _plain(m["content"])}
+    return [one for one in find_contacts(text) if one.kind in ("email", "phone", "iban")]
 
 
 def _plain(text: str) -> str:

@@ -10,8 +10,8 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass
+from operator import attrgetter
 from random import Random
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from stemloop.data.curate.public import preamble
 from stemloop.data.curate.spool import decoded, encoded
 from stemloop.data.curate.stand_ins import StandIns, spelled
 from stemloop.data.curate.tables import find_in_columns
+from stemloop.data.curate.text_cache import TextCache
 from stemloop.data.curate.wording import text_hash
 from stemloop.records import Json
 from stemloop.store.originals import Swap
@@ -37,7 +38,8 @@ DRAWS = 20
 UNMISTAKABLE = 9  # characters, from which a value is in no id or model's name by chance
 _CONTENT_HASH = re.compile(r"[0-9a-f]{24}(~\d+)?((:\d+)?/corrected)?")
 
-_find_again = lru_cache(256)(find)  # system prompts and tools recur
+_other_fields = attrgetter(*FIELDS[1:])
+_find_again = TextCache(find)  # system prompts and tools recur
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,11 @@ def redact(chat: Chat, rules: Rules = Rules()) -> Redacted:
     tools, system = preamble(chat)
     metas = MessageMeta(chat.messages)
     if not (found := _find(chat, metas, tools, rules)):
-        view = replace(chat, messages=metas.comparable(metas.messages, metas.notes))
-        return Redacted(chat, view if metas.notes else chat, Counter())
-    if len({one.value for one in found}) > MAX_VALUES:
+        if not metas.notes:
+            return Redacted(chat, chat, Counter())
+        messages = metas.comparable(metas.messages, metas.notes)
+        return Redacted(chat, _with(chat, {"messages": messages}), Counter())
+    if len(found) > MAX_VALUES and len({one.value for one in found}) > MAX_VALUES:
         return _emptied(chat, f"it holds more than {MAX_VALUES} private values, the limit")
     staying = _staying(chat, found, rules)
     private = {x.value: x.kind for x in found if x.value not in staying and x.kind not in PARTS}
@@ -109,10 +113,10 @@ def _find(chat: Chat, metas: MessageMeta, tools: str, rules: Rules) -> list[Foun
     messages, notes = metas.messages, [own for own in metas.notes if own]
     head = messages[0]["content"] if messages else ""
     first = [{**message, "content": ""} for message in messages[:1]]
-    rest = [first, messages[1:], *(getattr(chat, name) for name in FIELDS[1:])]
+    rest = [first, messages[1:], *_other_fields(chat)]
     noted = encoded(notes).decode() if notes else ""
     found = [
-        *(_find_again if len(head) < 2**16 else find)(head),
+        *_find_again(head),
         *find(text := encoded(rest).decode()),
         *_find_again(tools),
         *find_answers(messages),
@@ -120,8 +124,8 @@ def _find(chat: Chat, metas: MessageMeta, tools: str, rules: Rules) -> list[Foun
     late = find(noted) if noted else []
     if unsure := {one.text for one in found + late if not one.kind}:
         contents = (message["content"] for message in messages)
-        found += _in_tables([each for each in contents if "\n" in each or "\\n" in each], unsure)
-        late += _in_tables(notes, unsure) if "\\n" in noted else []
+        found += _in_tables([each for each in contents if _has_lines(each)], unsure)
+        late += _in_tables(notes, unsure) if _has_lines(noted) else []
     late += _in_names(metas.names())
     kinds = {one.value: one.kind for one in late + found if one.kind}
     if rules.find_more:
@@ -139,6 +143,10 @@ def _find(chat: Chat, metas: MessageMeta, tools: str, rules: Rules) -> list[Foun
     return list(private.values())
 
 
+def _has_lines(text: str) -> bool:
+    return "\n" in text or ("\\" in text and "\\n" in text)
+
+
 def _in_tables(values: list[Any], numbers: set[str]) -> Iterator[Found]:
     for text in _texts(values):
         if len(numbers) > 20 or any(number in text for number in numbers):
@@ -154,7 +162,9 @@ def _in_names(names: list[str]) -> list[Found]:
 def _renamed(names: list[str], stand_ins: dict[Found, str]) -> dict[str, str]:
     """The ids and models' names that hold a private value, each with that replaced."""
     renamed: dict[str, str] = {}
-    for one in sorted(stand_ins, key=lambda one: -len(one.text)) if names else ():
+    every = "\n".join(names)
+    held = [one for one in stand_ins if one.text in every]
+    for one in sorted(held, key=lambda one: -len(one.text)):
         if one.kind == "email" or (one.kind != "name" and len(one.text) >= UNMISTAKABLE):
             for name in (name for name in set(names) if one.text in name):
                 renamed[name] = renamed.get(name, name).replace(one.text, stand_ins[one])
@@ -186,7 +196,8 @@ def _without_content_hashes(chat: Chat) -> Chat:
         meta["joined"] = [name for name in joined if not _CONTENT_HASH.fullmatch(str(name))]
     if _CONTENT_HASH.fullmatch(str(meta.get("corrects"))):
         del meta["corrects"]
-    return replace(chat, meta=meta, id=None if _CONTENT_HASH.fullmatch(chat.id or "") else chat.id)
+    name = None if _CONTENT_HASH.fullmatch(chat.id or "") else chat.id
+    return _with(chat, {"meta": meta, "id": name})
 
 
 def _masked(chat: Chat, places: Occurrences) -> tuple[Chat, list[Json]]:
@@ -213,9 +224,11 @@ def _stand_ins(
     own = {one.text: one for one in places.found}
     shared = [own[one.text] for text in usual for one in _find_again(text) if one.text in own]
     for group, group_seed in ((shared, b""), (places.found, seed)):
-        rng = Random(hashlib.sha256(group_seed).digest()) if group else None
+        if all(one.value in values for one in group):
+            continue  # seeding takes as long as a draw
+        rng = Random(hashlib.sha256(group_seed).digest())
         for one in group:
-            if rng and one.value not in values:
+            if one.value not in values:
                 draws = (maker.draw(one, rng) for _ in range(DRAWS))
                 values[one.value] = _unused(one, draws, places, values.values())
     texts = {
@@ -240,7 +253,12 @@ def _unused(one: Found, draws: Iterable[str], places: Occurrences, taken: Iterab
 def _rebuilt(chat: Chat, text: bytes) -> tuple[Chat, list[Json]]:
     """The chat, and the notes of its messages."""
     fields, notes = decoded(text)
-    return Chat(**vars(chat) | fields), notes
+    return _with(chat, fields), notes
+
+
+def _with(chat: Chat, fields: Json) -> Chat:
+    """Like `dataclasses.replace`, in a third of its time."""
+    return Chat(**vars(chat) | fields)
 
 
 def _emptied(chat: Chat, why: str) -> Redacted:
@@ -251,7 +269,7 @@ def _emptied(chat: Chat, why: str) -> Redacted:
 def _spoilt(chat: Chat, clean: Chat) -> str | None:
     """What is wrong with a reply or a correction that matched its schema before."""
     for old, new in zip(chat.messages, clean.messages, strict=True):
-        if old == new or old["role"] != "assistant":
+        if old["role"] != "assistant" or old == new:
             continue
         was, now = old.get("meta", {}), new.get("meta", {})
         for before, after in ((old, new), (was.get("correction"), now.get("correction"))):

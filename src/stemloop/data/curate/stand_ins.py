@@ -13,7 +13,7 @@ from stdnum import iban, luhn
 from stdnum.us import ssn
 
 from stemloop.data.curate.parts import part_of
-from stemloop.data.curate.private import Found
+from stemloop.data.curate.private import Found, only_digits
 from stemloop.store.secret_patterns import key_prefix
 
 # These say nothing about a person, and an agent may treat them differently from a company's.
@@ -28,6 +28,7 @@ SECOND_LEVELS = ("co", "com", "org", "net", "ac", "edu", "gov")  # as in .co.uk
 TRADES = ("", "", "", "mail", "net", "group", "labs", "tech", "-partners", "-online")
 LOCALES = ("en_US",) * 7 + ("en_IN", "es_ES", "de_DE")  # mostly common names, as in real mail
 SYMBOLS = "!*$"  # these need no escape in JSON or in a URL
+_LETTERS = re.compile(r"[^\W\d_]+")
 _WORDS = re.compile(r"[^\W\d_]+|\d+")
 
 
@@ -93,7 +94,7 @@ def spelled(found: Found, value: str) -> str:
 
 def _mailbox(mailbox: str, rng: Random) -> str:
     first, last = _name("first", rng), _name("last", rng)
-    if len(re.findall(r"[^\W\d_]+", mailbox)) == 1:
+    if len(_LETTERS.findall(mailbox)) == 1:
         names = [rng.choice((first, last, first + last, first[0] + last, first + last[0]))]
     else:
         names = [last, first]
@@ -118,7 +119,7 @@ def _domain(domain: str, rng: Random) -> str:
 
 def _number(found: Found, rng: Random) -> str:
     """A card keeps its issuer. A phone number keeps what precedes its last nine digits."""
-    whole, count = re.sub(r"\D", "", found.text), len(found.value)
+    whole, count = only_digits(found.text), len(found.value)
     while True:
         drawn = rng.choices(digits, k=count)
         # No part starts with 0, which JSON forbids in a number, or 1, which phone plans do.

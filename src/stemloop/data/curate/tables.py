@@ -4,12 +4,18 @@ import csv
 from collections.abc import Iterator
 from contextlib import suppress
 
-from stemloop.data.curate.private import Found, find_contacts, is_cue
+from stemloop.data.curate.private import Found, find_contacts, is_cue, may_hold_cue
+from stemloop.data.curate.text_cache import TextCache
 
 DELIMITERS = ",;\t|"
 
 
-def find_in_columns(text: str) -> Iterator[Found]:
+@TextCache  # system prompts recur
+def find_in_columns(text: str) -> list[Found]:
+    return list(_in_columns(text))
+
+
+def _in_columns(text: str) -> Iterator[Found]:
     """Columns count from the right, since a sentence may come before the first heading."""
     delimiter, width, headings = "", 0, dict[int, str]()
     for line in text.splitlines():
@@ -19,7 +25,7 @@ def find_in_columns(text: str) -> Iterator[Found]:
                 yield from find_contacts(f"{heading}: {cells[i]}") if i < len(cells) else ()
             if len(cells) == width:
                 continue
-        if (own := max(DELIMITERS, key=line.count)) in line:
+        if may_hold_cue(line.replace('"', "")) and (own := max(DELIMITERS, key=line.count)) in line:
             cells = _cells(line, own)
             if marked := {i: cell for i, cell in enumerate(cells) if is_cue(cell)}:
                 delimiter, width, headings = own, len(cells), marked

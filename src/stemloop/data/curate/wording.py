@@ -5,7 +5,7 @@ import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, repeat
 from statistics import median_low
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ SMALL_TALK = frozenset(
     b"have a question".split()
 )
 
-_BLANK = bytes(c if chr(c).isalnum() else 32 for c in range(128)) + bytes(128)
+_BLANK = bytes(c if chr(c).isalnum() else 32 for c in range(128)).lower() + bytes(128)
 # Chinese, Japanese and Thai have no spaces, so each of their characters is a word.
 SPACELESS = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{SPACELESS}]|(?:[^\W_{SPACELESS}]|[\u0300-\u036f\u0900-\u0dff])+")
@@ -38,6 +38,8 @@ _SYMBOL = re.compile(
     "[-+*/^<>=%&|#$\xa3\xd7\xf7\u20a0-\u2bff\U0001f000-\U0001faff"
     "\u0660-\u0669\u06f0-\u06f9\u0966-\u096f\uff10-\uff19]"
 )
+_NO_SYMBOLS = bytes(c for c in range(128) if not _SYMBOL.match(chr(c)))
+_PUNCTUATION = re.compile("[\u2010-\u2027]")  # curly quotes and dashes
 _COLON = re.compile(r":\s|\uff1a")
 
 
@@ -48,10 +50,10 @@ def text_hash(text: str, seed: int = 0) -> int:
 
 def words(text: str) -> Words:
     if not text.isascii():
-        text = re.sub("[\u2010-\u2027]", " ", text)  # curly quotes and dashes
+        text = _PUNCTUATION.sub(" ", text)
         text = unicodedata.normalize("NFKC", text)  # an accent has two spellings
     if text.isascii():
-        return text.lower().encode().translate(_BLANK).split()
+        return text.encode().translate(_BLANK).split()
     return " ".join(_WORD.findall(text.casefold())).encode().split()
 
 
@@ -62,6 +64,8 @@ def is_figure(word: bytes) -> bool:
 
 def symbols(text: str) -> str:
     """What `words` leaves out, though 2 + 2 is not 2 * 2."""
+    if text.isascii():
+        return text.encode().translate(None, _NO_SYMBOLS).decode()
     return "".join(_SYMBOL.findall(text))
 
 
@@ -71,13 +75,14 @@ def masked(text: Words) -> Words:
 
 def _turns(messages: Sequence[Json]) -> Iterator[tuple[int, int]]:
     """Each user message that follows a reply, with a hash of all before it but system prompts."""
-    last = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
-    before, replied = 0, False
-    for i, message in enumerate(messages[: last + 1]):
-        if message["role"] == "user" and replied:
+    roles = [message["role"] for message in messages]
+    if "assistant" not in roles or "user" not in roles[(reply := roles.index("assistant")) :]:
+        return
+    before = 0
+    for i, message in enumerate(messages):
+        if roles[i] == "user" and i > reply:
             yield i, before
-        if message["role"] != "system" and i < last:
-            replied = replied or message["role"] == "assistant"
+        if roles[i] != "system":
             before = text_hash(f"{len(message.get('tool_calls', ()))} {message['content']}", before)
 
 
@@ -89,6 +94,8 @@ def _trigrams(text: Words) -> Iterator[int]:
 
 def _leads(text: str) -> Iterator[tuple[int, int]]:
     """Where each of the first colons ends, with a hash of the text up to there."""
+    if ":" not in text and "\uff1a" not in text:
+        return
     for colon in islice(_COLON.finditer(text), MAX_COLONS):
         yield colon.end(), text_hash(text[: colon.start()])
 
@@ -164,7 +171,7 @@ class Boilerplate:
         whole = words(text.removeprefix(self.lead(text)))
         if len(whole) <= TEMPLATE_WORDS or not self._template:
             return whole
-        uses = [self._template.get(trigram, 0) for trigram in _trigrams(whole)]
+        uses = list(map(self._template.get, _trigrams(whole), repeat(0)))
         if not (usual := median_low(uses)):
             return whole
         # What fills a template may be common too, but is far less so than the template.

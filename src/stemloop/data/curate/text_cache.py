@@ -1,0 +1,30 @@
+"""Remembering what was found in a text that recurs, such as a system prompt."""
+
+import sys
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+MAX_BYTES = 2**24
+ITEM_BYTES = 400  # an allowance for each entry, and for each item of its result
+
+
+class TextCache(Generic[T]):
+    """Unlike `lru_cache`, it is bounded in bytes. When it is full it starts again."""
+
+    def __init__(self, function: Callable[[str], list[T]], max_bytes: int = MAX_BYTES) -> None:
+        self._function, self._max_bytes = function, max_bytes
+        self._results: dict[str, list[T]] = {}
+        self._bytes = 0
+
+    def __call__(self, text: str) -> list[T]:
+        if (result := self._results.get(text)) is None:
+            result = self._function(text)
+            size = sys.getsizeof(text) + ITEM_BYTES * (1 + len(result))
+            if size <= self._max_bytes:
+                if self._bytes + size > self._max_bytes:
+                    self._results, self._bytes = {}, 0
+                self._results[text] = result
+                self._bytes += size
+        return result
