@@ -117,15 +117,17 @@ _ASKS_PASSWORD = re.compile(
     r"(?: \w+){1,3} (?:pass(?:word|code|phrase)|pin|cv[vc]2?|security code)\b",
     re.IGNORECASE,
 )
-_PIN = re.compile(rf"\b(?:PIN|pin)(?:{_LINK}|code){{1,8}}(\d{{4,8}})\b")
+_PINS = {
+    word: re.compile(rf"{word}(?<!\w...)(?:{_LINK}|code){{1,8}}(\d{{4,8}})\b")
+    for word in ("PIN", "pin")
+}
 _CVV = re.compile(
     rf"(?:cv[vc]2?|security.?code)(?:{_LINK}|code){{1,8}}(\d{{3,4}})\b", re.IGNORECASE
 )
-_PIN_SIGNS = ("PIN", " pin", '"pin')
-_CVV_SIGNS = ("cv", "CV", "ecurity")
+_CVV_SIGNS = ("cv", "Cv", "CV", "ecurity", "ECURITY")
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r"}
 _UNICODE_ESCAPE = re.compile(r"\\\\?u([0-9a-fA-F]{4})")
-_SIGNS = Signs([*_PIN_SIGNS, *_CVV_SIGNS, *_ESCAPES, "\\u"])
+_SIGNS = Signs([*_PINS, *_CVV_SIGNS, *_ESCAPES, "\\u"])
 _LONE_WORD = re.compile(r"(?i:it's |it is )?(?=\S*(?:\d|\w[!@#$%^&*]+\w))(\S{3,64}?)\.?")
 
 
@@ -133,9 +135,12 @@ def find(text: str) -> list[Found]:
     """JSON may be searched as it stands, however deeply it is quoted."""
     secrets = [text[start:end] for start, end in find_secrets(text)]
     if signs := _SIGNS.within(text):
-        secrets += _PIN.findall(text) if not signs.isdisjoint(_PIN_SIGNS) else []
+        for escape in filter(signs.__contains__, _ESCAPES):
+            text = text.replace(escape, _ESCAPES[escape])
+        secrets += [pin for word in _PINS if word in signs for pin in _PINS[word].findall(text)]
         secrets += _CVV.findall(text) if not signs.isdisjoint(_CVV_SIGNS) else []
-        text = _unescaped(text, signs)
+        if "\\u" in signs:
+            text = _UNICODE_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), text)
     keys = [Found("key", own, _unquoted(raw)) for raw in secrets for own in (_unquoted(raw), raw)]
     return keys + find_contacts(text)
 
@@ -177,12 +182,6 @@ def _answers(question: str, answer: str) -> Iterator[Found]:
         yield from _numbers(answer, {asked, phone}) if asked or phone else ()
     if (word := _LONE_WORD.fullmatch(answer.strip())) and _ASKS_PASSWORD.search(question):
         yield Found("key", word[1], word[1])
-
-
-def _unescaped(text: str, signs: set[str]) -> str:
-    for escape in filter(signs.__contains__, _ESCAPES):
-        text = text.replace(escape, _ESCAPES[escape])
-    return _UNICODE_ESCAPE.sub(lambda m: chr(int(m[1], 16)), text) if "\\u" in signs else text
 
 
 def _unquoted(secret: str) -> str:
