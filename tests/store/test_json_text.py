@@ -24,6 +24,7 @@ def test_only_lone_surrogates_are_replaced():
     texts = ["\ud83d", "a\ude00", "\ud83d😀", "😀\ude00", r"\ud83d", "\\\ud83d"]
     expected = ["\ufffd", "a\ufffd", "\ufffd😀", "😀\ufffd", r"\ud83d", "\\\ufffd"]
     assert loads(json.dumps(texts)) == expected
+    assert json.loads(dumps({"texts": texts})) == {"texts": expected}
 
 
 @pytest.mark.parametrize("text", ["", "{", "[1] 2", "nan", b'"\xe9"', "[" * 10**5], ids=range(6))

@@ -1,6 +1,7 @@
 """Fast JSON text in which integers stay exact, up to Python's own limit of 4,300 digits."""
 
 import gc
+import json
 import math
 import re
 from typing import Any
@@ -48,7 +49,11 @@ def _standard(text: bytes) -> bytes:
 
 def dumps(value: Any, *, sort_keys: bool = False) -> bytes:
     """Compact UTF-8. Dataclasses become objects, NaN becomes null and unknown types their `str`."""
-    return _encode_sorted(value) if sort_keys else _encode(value)
+    encode = _encode_sorted if sort_keys else _encode
+    try:
+        return encode(value)
+    except UnicodeEncodeError:  # a lone surrogate, in text that did not come through `loads`
+        return encode(loads(json.dumps(msgspec.to_builtins(value, enc_hook=_plain))))
 
 
 def is_deeper(value: Any, limit: int) -> bool:

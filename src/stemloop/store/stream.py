@@ -92,7 +92,7 @@ def opened(source: str, limit: int | None = None) -> Iterator[io.BufferedReader]
             file: Any = sys.stdin.buffer
             if source != "-":
                 file = stack.enter_context(Path(source).expanduser().open("rb"))
-            stream = io.BufferedReader(raw := _Counted(file, limit))
+            stream: io.BufferedReader = io.BufferedReader(raw := _Counted(file, limit))
             if stream.peek(2)[:2] == b"\x1f\x8b":
                 stream = io.BufferedReader(raw := _Unzipped(stream, limit))
                 stream.peek(1)
