@@ -91,6 +91,8 @@ def messages_of(
             raise Unreadable("bad_message", f"a message must be an object, not {raw!r:.60}")
         if len(raw) == 2 and str(raw.get("role")) in _NAMES and type(raw.get("content")) is str:
             add(messages, {"role": raw["role"], "content": raw["content"]})
+        elif plain := _plain_parts(raw):
+            add(messages, plain)
         elif result := _named_result(raw, messages):
             messages.append(result)
         else:
@@ -99,12 +101,34 @@ def messages_of(
     return messages
 
 
+def _plain_parts(raw: Json) -> Json | None:
+    """A shortcut for OpenTelemetry's usual messages, which every later span repeats."""
+    parts, role = raw.get("parts"), raw.get("role")
+    if type(parts) is not list or len(parts) != 1 or len(raw) != 2 + ("finish_reason" in raw):
+        return None
+    if type(part := parts[0]) is not dict:
+        return None
+    kind = part.get("type")
+    if kind == "text" and role in ("system", "user", "assistant") and len(part) == 2:
+        text = part.get("content")
+        return {"role": role, "content": text} if type(text) is str else None
+    if kind == "tool_call" and role == "assistant" and "value" not in part:
+        return {"role": role, "content": "", "tool_calls": [call_of(part)]}
+    if (
+        kind == "tool_call_response"
+        and role == "tool"
+        and part.keys() == {"type", "id", "response"}
+    ):
+        return result_of(part["response"], part["id"])
+    return None
+
+
 def _named_result(raw: Json, earlier: list[Json]) -> Json | None:
     """Langfuse's handler for LangChain JS logs a result with the tool's name as its role."""
     name = raw.get("role")
     if not isinstance(name, str) or name in ROLES:
         return None
-    answered = []
+    answered: list[str | None] = []
     for message in reversed(earlier):
         if message["role"] != "tool":
             calls = [c for c in message.get("tool_calls", ()) if c["function"]["name"] == name]
@@ -272,7 +296,7 @@ def call_of(raw: Any) -> Json:
     name = first(function, "name", "toolName", "tool.name")
     if not isinstance(name, str):
         raise Unreadable("bad_call", "a tool call has no name")
-    given = (function.get(key) for key in ("arguments", "args", "input", "parameters", "tool.args"))
+    given = map(function.get, ("arguments", "args", "input", "parameters", "tool.args"))
     try:
         arguments = decoded(next(filter(None, given), {}), f"the arguments of {name}")
     except ValueError as error:

@@ -99,7 +99,7 @@ def _prompt(body: Json, echo: Json) -> tuple[list[Json], list[Json]]:
         text = text_of(system)
         if not any(m["role"] == "system" and m["content"] == text for m in messages):
             messages.insert(0, {"role": "system", "content": text})
-    return messages, tools_of(listed)
+    return messages, tools_of(listed) if listed else []
 
 
 def _is_schema(raw: Any) -> bool:
@@ -191,6 +191,8 @@ def _reported(echo: Json) -> Json:
 
 
 def _describe(part: Part, body: Json, echo: Json) -> None:
+    if not echo and len(body) == 1:  # only messages, as in most spans
+        return
     echo = _reported(echo) | echo
     if model := first(echo, "model", "modelVersion", "model_version", "model_name") or body.get(
         "model"

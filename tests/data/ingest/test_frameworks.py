@@ -90,6 +90,35 @@ def test_the_vercel_ai_sdks_own_attributes(ingest):
     assert known["seconds"] == 0.5
 
 
+def test_calls_that_langfuse_leaves_out_of_its_output_are_found(ingest):
+    own = {"operationId": "ai.streamText.doStream", "response.text": "Let me look."}
+    own["response.toolCalls"] = json.dumps([VERCEL_CALL])
+    seen = observation(1, [ASK], "Let me look.", **{f"ai.{key}": v for key, v in own.items()})
+    assert ingest(langfuse(seen)).said == [[STORY[0], "assistant: Let me look.check({'bike': 12})"]]
+
+
+def test_an_input_message_is_not_taken_for_a_missing_reply(ingest):
+    listed = {
+        f"llm.input_messages.{index}.message.{key}": value
+        for index, message in enumerate((ASK, ANSWER))
+        for key, value in message.items()
+    }
+    found = ingest(GOOD, span(1, listed | {"openinference.span.kind": "LLM"}))
+    assert len(found.rows) == 1 and found.summary["reasons"] == {"no_reply": 1}
+
+
+def test_calls_with_no_prompts_follow_each_other_under_an_absent_parent(ingest):
+    model = {"gen_ai.operation.name": "call_llm"}
+    calls = [{"tool.name": "check", "tool.args": "{}"}]
+    tool = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "check"}
+    found = ingest(
+        span(1, model | {"gen_ai.input.messages": [ASK], "gen_ai.output": calls}, 9),
+        span(2, tool | {"gen_ai.tool.args": {"bike": 12}, "gen_ai.output": "free"}, 8),
+        span(3, model | {"gen_ai.output": "It is."}, 9),
+    )
+    assert found.said == [STORY]
+
+
 def test_an_image_in_a_tools_result_is_not_text(ingest):
     found = ingest(*vercel({"type": "content", "value": [{"type": "media", "data": "AAAA"}]}))
     assert found.summary["reasons"] == {"not_text": 1} and found.rows[0]["status"] == "error"
@@ -323,6 +352,19 @@ def test_a_patch_may_name_its_run_only_in_its_dotted_order(ingest):
     post = {"id": name, "run_type": "llm", "inputs": {"messages": [ASK]}}
     patch = {"dotted_order": f"20260301T100000000000Z{name}", "outputs": ANSWER}
     assert ingest({"post": [post], "patch": [patch]}).said == [[STORY[0], STORY[3]]]
+
+
+def test_a_root_run_alone_is_read_unless_it_has_more_input(ingest):
+    asked = {"input": ASK["content"]}
+    plain = run(1, "chain", asked, asked | {"output": "It is."})
+    more = plain | {"id": "r9", "trace_id": "r9", "inputs": asked | {"chat_history": [ASK, ANSWER]}}
+    found = ingest(plain, more)
+    assert found.said == [[STORY[0], STORY[3]]] and len(found.aside) == 1
+
+
+def test_a_log_with_fields_of_the_same_names_is_no_run(ingest):
+    fields = {"id": "1", "run_id": "2", "key": "k", "score": 1, "run_type": "eval", "trace_id": "t"}
+    assert ingest({"prompt": "q", "completion": "a"} | fields).said == [["user: q", "assistant: a"]]
 
 
 def test_a_run_of_a_tool_is_a_result_and_no_conversation(ingest):

@@ -1,5 +1,6 @@
 """What a span says, in whichever convention: GenAI old and new, OpenInference, MLflow, Langfuse."""
 
+from functools import lru_cache
 from typing import Any
 
 from stemloop.chat.dialects import first, is_cut, is_message, unpacked
@@ -40,12 +41,16 @@ MODELS = (
     "mlflow.llm.model",
     "ai.model.id",
 )
+COUNTS = ("gen_ai.usage.", "llm.token_count.", "ai.usage.")
 ENDS = ("gen_ai.response.finish_reasons", "llm.finish_reason", "ai.response.finishReason")
 THREADS = ("gen_ai.conversation.id", "gen_ai.thread.id")
 SIGNS = {"gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.request.model"}
 SIGNS |= {"gen_ai.prompt.0.role", "gen_ai.prompt.0.content", "gen_ai.prompt"}
 # Where a span may hold a request's parameters, apart from its messages.
 PARAMETERS = ("llm.invocation_parameters", "langfuse.observation.model.parameters", "input.value")
+SCHEMAS = ("ai.schema", "gen_ai.request.structured_output_schema")
+CHOICES = ("ai.prompt.toolChoice", "gen_ai.request.tool_choice")
+SHAPING = (*PARAMETERS, *SCHEMAS, *CHOICES, "model_request_parameters")
 
 
 def kind_of(span: Span) -> str:
@@ -91,19 +96,30 @@ def calls_of(span: Span, kind: str, split: bool = False) -> list[Part]:
     if request is not None and not any(message["content"] for message in parts[0].messages):
         return []
     for choice, part in enumerate(parts):
-        if response is None and not span.error:  # the reply is listed with the prompt
+        if response is None and not span.error and "llm.input_messages.0.message.role" not in found:
+            # The reply is listed with the prompt.
             messages = said(part.messages)
             part.start -= bool(messages) and messages[-1]["role"] == "assistant"
         span_text.restore_calls(part)
         span_text.check_not_printed(part)
-        part.tools = part.tools or tools_of(listed or beside)
+        part.tools = part.tools or _tools(listed or beside)
         _describe(part, span, choice)
     return parts
+
+
+def _tools(listed: Any) -> list[Json]:
+    """Most spans repeat the same text of schemas, which nothing changes once it is read."""
+    return list(_spelt_tools(listed)) if isinstance(listed, str) else tools_of(listed)
+
+
+_spelt_tools = lru_cache(32)(tools_of)
 
 
 def parameters_of(found: Json) -> Json:
     """The tools, `tool_choice` and `response_format` that are logged apart from the messages."""
     known: Json = {}
+    if found.keys().isdisjoint(SHAPING):
+        return known
     for key in PARAMETERS:
         if key in found and isinstance(holder := unpacked(found[key]), dict):
             holder = settings_of(holder)
@@ -111,7 +127,7 @@ def parameters_of(found: Json) -> Json:
             if tools and isinstance(tools, list) and all(isinstance(t, dict) for t in tools):
                 known.setdefault("tools", tools)
             known = shape_of(holder) | known
-    schema = first(found, "ai.schema", "gen_ai.request.structured_output_schema")
+    schema = first(found, *SCHEMAS)
     if isinstance(pydantic_ai := unpacked(found.get("model_request_parameters")), dict):
         known["tools"] = pydantic_ai.get("function_tools", []) + pydantic_ai.get("output_tools", [])
         if pydantic_ai.get("output_mode") == "native":
@@ -119,7 +135,7 @@ def parameters_of(found: Json) -> Json:
     if isinstance(schema := unpacked(schema), dict):
         spec = schema if "schema" in schema else {"schema": schema}
         known |= shape_of({"response_format": spec | {"type": "json_schema"}})
-    if choice := first(found, "ai.prompt.toolChoice", "gen_ai.request.tool_choice"):
+    if choice := first(found, *CHOICES):
         known |= shape_of({"tool_choice": choice})
     return known
 
@@ -170,7 +186,7 @@ def _describe(part: Part, span: Span, choice: int) -> None:
     else:
         part.thread = part.thread or thread
     if replies := part.replies:
-        own = {key: meta[key] for key in ("model", "usage") if key in meta}
+        own: Json = {key: meta[key] for key in ("model", "usage") if key in meta}
         if part.responses:
             own["id"] = f"{part.responses[0]}/{choice}" if choice else part.responses[0]
         if span.time and span.end and span.end > span.time:
@@ -180,8 +196,8 @@ def _describe(part: Part, span: Span, choice: int) -> None:
 
 
 def _usage(found: Json) -> Json:
-    for prefix in ("gen_ai.usage.", "llm.token_count.", "ai.usage."):
-        if counts := {k.removeprefix(prefix): v for k, v in found.items() if k.startswith(prefix)}:
-            return usage_of(counts)
-    counts = first(found, "langfuse.observation.usage_details", "mlflow.chat.tokenUsage")
-    return usage_of(unpacked(counts))
+    counts = {key.split(".", 2)[2]: n for key, n in found.items() if key.startswith(COUNTS)}
+    if counts and (usage := usage_of(counts)):
+        return usage
+    whole = first(found, "langfuse.observation.usage_details", "mlflow.chat.tokenUsage")
+    return usage_of(unpacked(whole))

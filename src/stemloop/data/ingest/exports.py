@@ -27,13 +27,19 @@ def otlp_spans(export: Json) -> Iterator[Span]:
             _id(item["traceId"]),
             _id(item["spanId"]),
             _id(item["parentSpanId"]) if item.get("parentSpanId") else None,
-            seconds(item.get("startTimeUnixNano")),
+            _nanoseconds(item.get("startTimeUnixNano")),
             attributes,
             events,
             _error(item.get("status")),
             bool(item.get("droppedAttributesCount") or item.get("droppedEventsCount")),
-            end=seconds(item.get("endTimeUnixNano")),
+            end=_nanoseconds(item.get("endTimeUnixNano")),
         )
+
+
+def _nanoseconds(value: Any) -> float | None:
+    if isinstance(value, str) and len(value) == 19 and value.isdigit():  # the usual, read faster
+        return round(int(value) / 10**9, 6)
+    return seconds(value) if value else None
 
 
 def _logged(item: Json, attributes: Json) -> Iterator[Span]:

@@ -83,7 +83,7 @@ def _without_pointers(attributes: Json) -> Json:
     and each either names the content's table or row, or is plain text where a row is named.
     """
     values = {name: as_text(attributes[name]) for name in CONTENT.values() if attributes.get(name)}
-    row = attributes.get(CONTENT_ID)
+    row = str(attributes.get(CONTENT_ID) or "")
 
     def is_pointer(text: str) -> bool:
         if len(text) > MAX_POINTER_CHARS or '"role"' in text:

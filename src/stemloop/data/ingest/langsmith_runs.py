@@ -21,7 +21,13 @@ UUID_CHARS = 36
 
 def is_run(row: Json) -> bool:
     named = "run_type" in row or row.get("operation") in ("post", "patch")
-    return "dotted_order" in row or (named and first(row, "id", "run_id") is not None)
+    is_shaped = not row.keys().isdisjoint(("inputs", "outputs", "trace_id", "parent_run_id"))
+    return "dotted_order" in row or (named and is_shaped and bool(first(row, "id", "run_id")))
+
+
+def is_feedback(row: Json) -> bool:
+    said = not row.keys().isdisjoint(("score", "value", "comment", "correction"))
+    return said and "run_id" in row and "key" in row
 
 
 def runs_in(row: Json) -> list[Json]:
@@ -39,7 +45,7 @@ def run_spans(run: Json, within: str | None = None) -> Iterator[Span]:
     extra, inputs = object_of(run.get("extra")), object_of(run.get("inputs"))
     metadata = object_of(extra.get("metadata") or run.get("metadata"))
     kind = run.get("run_type")
-    if kind == "chain" and not parent and isinstance(inputs.get("input"), str):
+    if kind == "chain" and not parent and inputs.keys() == {"input"}:
         kind = "agent"
     attributes = {
         "langsmith.span.kind": kind,
@@ -72,7 +78,8 @@ def run_spans(run: Json, within: str | None = None) -> Iterator[Span]:
 
 def _returned(outputs: Json) -> Any:
     """The SDK wraps whatever a function returns, unless it is a dict."""
-    return outputs["output"] if outputs.keys() == {"output"} else outputs or None
+    is_wrapped = outputs.keys() in ({"output"}, {"input", "output"})
+    return outputs["output"] if is_wrapped else outputs or None
 
 
 def feedback_span(raw: Json) -> Span:

@@ -49,10 +49,11 @@ def _inherited(spans: list[Span], name: str) -> Any:
 
 
 def _note_maker(chain: _Chain, call: Part, span: Span) -> None:
-    head, known = preamble(call.messages), chain.part.messages[preamble(chain.part.messages) :]
-    for place in range(call.start - head, min(len(call.messages) - head, len(known))):
-        if known[place]["role"] == "assistant":
-            chain.makers.setdefault(place, []).append(span)
+    known, head = chain.part.messages, preamble(call.messages)
+    shift = 0 if known is call.messages else preamble(known) - head
+    for index in range(call.start, min(len(call.messages), len(known) - shift)):
+        if known[index + shift]["role"] == "assistant":
+            chain.makers.setdefault(index - head, []).append(span)
 
 
 class _Trace:
@@ -133,6 +134,7 @@ class _Trace:
     def _add(self, span: Span, part: Part, alone: bool) -> None:
         above = list(self.tree.above(span))
         family = {span.id, *(outer.id for outer in self.tree.above(span, past_tools=True))}
+        family.add(span.parent or span.id)  # which may not have been exported
         self._inherit(part, above)
         own = [signature(message) for message in part.messages]
         owners = part.thread, _inherited([span, *above], "session.id")
@@ -199,7 +201,7 @@ class _Trace:
         if part.thread:
             part.meta["session"] = part.thread
         # Later calls of that conversation lack them too.
-        if self.chains and not preamble(part.messages) and part.start:
+        if self.chains and part.start and part.messages[0]["role"] != "system":
             known = self.chains[0].part.messages
             head = preamble(known)
             if head and part.messages[0] == known[head] and part.start > 1:

@@ -27,7 +27,9 @@ def content_of(span: Span, is_model: bool) -> tuple[Any, Any, Any]:
     request = first(found, INPUTS[0], "gen_ai.input.messages", "ai.prompt.messages")
     if INPUTS[0] in found and "openinference.span.kind" in found and _is_opaque(request):
         request = None
-    response = first(found, OUTPUTS[0])
+    # Of a reply with text and calls, Langfuse's own output may have only the text.
+    response = _vercel_reply(found) if "ai.response.toolCalls" in found else None
+    response = response or first(found, OUTPUTS[0])
     if response is None:
         response = _outputs(found.get("gen_ai.output.messages"), found, is_model)
     if response is None:

@@ -46,9 +46,11 @@ def _mlflow(row: Json) -> Iterable[Span] | None:
 
 
 def _langsmith(row: Json) -> Iterable[Span] | None:
+    if not row.keys().isdisjoint((*CHATS, "prompt", "request")):  # a log that also names its run
+        return None
     if langsmith_runs.is_run(row):
         return langsmith_runs.run_spans(row)
-    if "run_id" in row and "key" in row and row.keys().isdisjoint(CHATS):
+    if langsmith_runs.is_feedback(row):
         return [langsmith_runs.feedback_span(row)]
     if runs := langsmith_runs.runs_in(row):
         return (span for run in runs for span in langsmith_runs.run_spans(run))

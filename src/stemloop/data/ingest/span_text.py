@@ -35,7 +35,7 @@ def split_transcript(request: str, response: Any) -> list[Json]:
 
 def restore_calls(part: Part) -> None:
     """Koog and the Vercel AI SDK log a reply's tool calls as its text, in JSON."""
-    if not any(message["content"].startswith("[") for message in part.messages):
+    if "[" not in [message["content"][:1] for message in part.messages]:
         return
     messages: list[Json] = []
     start = None
