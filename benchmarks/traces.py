@@ -3,14 +3,13 @@
 python benchmarks/traces.py --counts 10000 100000 1000000 --format otlp
 
 A trace is a row (chat), a span for each call (otlp), or a conversation of several questions, logged
-request by request with its feedback in another file (requests). Memory is summed over all processes.
+request by request with its feedback in another file (requests). Memory is that of all processes.
 """
 
 import argparse
 import json
 import random
 import resource
-import subprocess
 import sys
 import tempfile
 import time

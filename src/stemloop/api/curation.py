@@ -34,7 +34,6 @@ from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError
 from stemloop.records import Json
 from stemloop.store import files, originals, outputs, secrets
-from stemloop.store.rows import MAX_FILE_BYTES
 from stemloop.store.settings import resolve
 from stemloop.store.stream import name_of
 from stemloop.store.workers import Workers, usable_cores
@@ -109,7 +108,7 @@ def curate(traces: str | Path, *, config: str | Path | None = None, **options: A
             report |= {"public": public, "recurring": recurring, "input": described}
             report["config"] = secrets.redact(settings.model_dump(exclude={"out"}))
             files.write_json(folder / "report.json", report)
-        _advise(report, settings, out)
+        _advise(report, settings)
     return report
 
 
@@ -135,7 +134,7 @@ def _examine(
     progress("checking")
     batches: Iterable[bytes] = raw
     if grader:  # the user's code stays in this process
-        batches = (packed(grader(examiner.checked(batch))) for batch in raw)
+        batches = (b"".join(map(packed, grader(examiner.checked(batch)))) for batch in raw)
     for done, examined in enumerate(workers.map(examiner, batches), 1):
         ledger.add(examined)
         progress(f"step 2 of 3: checked {ledger.starts[-1]:,} traces, {done / len(raw):.0%}")
@@ -143,7 +142,7 @@ def _examine(
         grader.check()
 
 
-def _advise(report: Json, config: CurateConfig, out: Path) -> None:
+def _advise(report: Json, config: CurateConfig) -> None:
     if not (kept := report["kept"]):
         log.warning("no conversation is fit for SFT; dropped.jsonl says why")
     elif config.holdout and report["clusters"]["largest"] > kept / 2:
@@ -156,6 +155,3 @@ def _advise(report: Json, config: CurateConfig, out: Path) -> None:
         can_trust = report["tasks"]["label_origins"].get("unrated") and config.unrated == "keep"
         hint = "; --unrated trust takes them from unrated replies too" if can_trust else ""
         log.warning("%d tasks offer tools but have no expected_calls%s", unlabelled, hint)
-    if (out / "train_tasks.jsonl").stat().st_size > MAX_FILE_BYTES:
-        note = "train_tasks.jsonl is over the %d GB that grpo reads; use --limit or --no-follow-ups"
-        log.warning(note, MAX_FILE_BYTES // 2**30)

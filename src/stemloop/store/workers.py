@@ -9,6 +9,7 @@ Each worker is a new Python process that talks over its standard input and outpu
 (which would need a `__main__` guard), and it ends when its pipe closes, even if we are killed.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -152,6 +153,7 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that a library's print can't corrupt a reply
     function: Any = None
+    gc.set_threshold(50_000)  # batches make many objects and few cycles
     with suppress(OSError, EOFError, pickle.UnpicklingError), replies:  # the main process is gone
         replies.write(READY)
         replies.flush()

@@ -116,7 +116,7 @@ def test_only_an_earlier_curation_is_replaced_and_only_whole(curated, make, monk
     with pytest.raises(sl.InputError, match="an input"):
         curated(out / "train.jsonl")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(lines, "task_row", lambda task: 1 / 0)
+        patch.setattr(lines, "row_of", lambda chat: 1 / 0)
         curated([make.chat("How?", "Thus.")])
     assert {path.name: path.read_bytes() for path in out.iterdir()} == before
     (out / "report.json").rename(out / "notes.txt")

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import stemloop as sl
 from stemloop.cli.main import app
-from stemloop.data.curate import examine
+from stemloop.data.curate import choose_tasks, examine
 
 
 def said(content, **fields):
@@ -317,6 +317,19 @@ def test_a_long_conversations_tasks_are_limited_and_labelled_ones_come_first(log
     got = logged(calls("a", *FERRY), FEEDBACK)
     assert list(by_request(got)) == ["Monday?", "Pier?"]
     assert got.report["tasks"]["left_out"] == {"too_long": 2}
+
+
+def test_follow_ups_never_make_a_file_too_large_to_read(curated, make, monkeypatch):
+    monkeypatch.setattr(choose_tasks, "MAX_TASK_BYTES", 40_000)
+    rows = [
+        make.chat(make.prose(i, 50), said("A.", feedback=1 if i < 5 else None), "And?", "B.", id=i)
+        for i in range(30)
+    ]
+    got = curated(rows, holdout=0)
+    assert (got.out / "train_tasks.jsonl").stat().st_size < 40_000 and len(got.tasks) < 60
+    wanted = {str(i) for i in range(30)} | {f"{i}/turn-1" for i in range(5)}
+    assert wanted <= {task["id"] for task in got.tasks}
+    assert len(curated(rows, follow_ups=True).tasks) == 60
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ Fault = tuple[str, str]  # a reason and its detail
 
 BAD = ("feedback", "score", "corrected", "grader")  # the reasons that say a reply is wrong
 # Any other field is the row's own, and goes to its task.
-KNOWN = {*PLACE, *SYSTEM, "trace_format", "feedback", "finish_reason"}
 NO_LABELS = {"id", "cluster", *CHATS, *TOOLS}
+KNOWN = {*NO_LABELS, *PLACE, *SYSTEM, "trace_format", "feedback", "finish_reason"}
 SPANS = {"resourceSpans", "resource_spans", "resourceLogs", "batches", "spans", "observations"}
 SPANS |= {"spanId", "span_id", "SpanId", "customDimensions", "request", "choices", "tables"}
 
@@ -72,20 +72,28 @@ class Chat:
         found: Json = self.messages[at].get("meta", {}) if at < len(self.messages) else {}
         return found
 
+    @property
+    def turn_notes(self) -> list[Json]:
+        return [message["meta"] for message in self.messages if "meta" in message]
+
     def labels(self, at: int) -> Json:
         """The labels and fields of one reply."""
         return _labels(self.notes(at))
 
     @property
     def first_reply(self) -> int:
+        if self.start:
+            return self.start
         replies = (i for i, message in enumerate(self.messages) if message["role"] == "assistant")
-        return self.start or next(replies, len(self.messages))
+        return next(replies, len(self.messages))
 
     @property
     def may_use_tools(self) -> bool:
         """False only if it was answered with no tool on offer."""
+        if self.tools:
+            return True
         replies = [message for message in self.messages if message["role"] == "assistant"]
-        return bool(self.tools) or not replies or any(m.get("tool_calls") for m in replies)
+        return not replies or any(m.get("tool_calls") for m in replies)
 
     @property
     def is_correction(self) -> bool:
@@ -96,7 +104,7 @@ class Chat:
 
     @property
     def is_rated(self) -> bool:
-        rated = any("scores" in message.get("meta", ()) for message in self.messages)
+        rated = any("scores" in own for own in self.turn_notes)
         return rated or bool(self.scores) or self.passed is not None
 
     def is_stock(self, at: int) -> bool:
@@ -109,6 +117,8 @@ class Chat:
 
     def mask(self, faults: Mapping[int, Fault]) -> None:
         """A reply keeps its first fault. If none is left to learn, the last is the row's."""
+        if not faults:
+            return
         new = {at: fault for at, fault in faults.items() if not self.masks[at]}
         for at, (reason, _) in new.items():
             self.masks[at] = reason
@@ -212,7 +222,7 @@ def _part(chat: Chat) -> Part:
 
 def corrections_of(chat: Chat) -> list[Chat]:
     """A row for each of its corrected replies, to stand right after it."""
-    if not any("correction" in message.get("meta", ()) for message in chat.messages):
+    if not any("correction" in own for own in chat.turn_notes):
         return []
     found = [_chat(chat.where, part) for part in turns.corrections(_part(chat))]
     for back, correction in enumerate(found, 1):

@@ -1,15 +1,11 @@
 """What makes a reply unfit to imitate. A fault costs only the replies that it spoils."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import NoReturn
 
-from jsonschema import Draft202012Validator
-from jsonschema.exceptions import SchemaError
-from jsonschema.validators import validator_for
-from referencing import Registry
-from referencing.exceptions import Unresolvable
+import jsonschema_rs
 
 from stemloop.chat.messages import split_reasoning
 from stemloop.config.curation import CurateConfig
@@ -46,9 +42,9 @@ def check_structure(chat: Chat, stems: tuple[int, int]) -> None:
     chat.replies, chat.masks = [i for i in ends[:-1] if i >= first], [""] * len(messages)
 
     chat.intact, unpaired = _unpaired(messages, chat.own, len(messages)) or (len(messages), None)
-    found = _verdicts(chat, {})
+    unfinished = _unfinished(chat)
     faults = {
-        i: _unfinished(chat, found[i])
+        i: unfinished.get(i)
         or _reply_fault(chat, i)
         or (unpaired if i >= chat.intact else None)
         or call_fault([messages[i]], chat.tools)
@@ -70,8 +66,11 @@ def _verdicts(chat: Chat, floors: Floors) -> dict[int, Verdict]:
     return verdicts(chat.messages, chat.first_reply, chat.scores, floors, chat.passed, status)
 
 
-def _unfinished(chat: Chat, verdict: Verdict) -> Fault | None:
-    return _ending(chat, verdict.reason) if verdict.reason in ("error", "truncated") else None
+def _unfinished(chat: Chat) -> dict[int, Fault]:
+    if chat.status == "ok" and not any("status" in own for own in chat.turn_notes):
+        return {}
+    reasons = ((i, verdict.reason) for i, verdict in _verdicts(chat, {}).items())
+    return {i: _ending(chat, reason) for i, reason in reasons if reason in ("error", "truncated")}
 
 
 def _ending(chat: Chat, status: str) -> Fault:
@@ -127,46 +126,44 @@ def _name(call: Json) -> str:
 
 def call_fault(messages: Sequence[Json], tools: list[Json]) -> Fault | None:
     """A log without schemas can't be checked."""
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
     for call in calls_in(messages) if tools else ():
         name = call["name"]
-        if name not in schemas:
+        offered = [tool["function"] for tool in tools if tool["function"]["name"] == name]
+        if not offered:
             return "unknown_tool", f"{name} is not on offer"
-        if problem := _mismatch(dumps(schemas[name]), call["arguments"]):
-            return "bad_call", f"{name}: {problem}"
+        validator = _validator(dumps(offered[-1].get("parameters")))
+        if validator and not validator.is_valid(call["arguments"]):
+            error = next(validator.iter_errors(call["arguments"]))
+            path = ".".join(["$", *map(str, error.instance_path)])
+            return "bad_call", f"{name}: {path}: {error.message}"
     return None
 
 
-def calls_in(messages: Sequence[Json]) -> Iterator[Json]:
-    return (call["function"] for m in messages for call in m.get("tool_calls", ()))
-
-
-def _mismatch(schema: bytes, arguments: Json) -> str | None:
-    validator = _validator(schema)
-    try:
-        error = next(validator.iter_errors(arguments), None) if validator else None
-    except (Unresolvable, RecursionError):
-        return None
-    return error and f"{error.json_path}: {error.message}"
+def calls_in(messages: Sequence[Json]) -> list[Json]:
+    return [call["function"] for m in messages for call in m.get("tool_calls", ())]
 
 
 @lru_cache(4096)
-def _validator(text: bytes) -> Any:
-    """None for what is not JSON Schema. The empty registry keeps a $ref from being fetched."""
-    schema = loads(text)
-    if not isinstance(schema, dict) or not isinstance(schema.get("$schema", ""), str):
+def _validator(text: bytes) -> jsonschema_rs.Validator | None:
+    """None for what is not JSON Schema, or points to a schema elsewhere."""
+    if not isinstance(schema := loads(text), dict):
         return None
-    kind = validator_for(schema, Draft202012Validator)
+    if "json-schema.org/draft" not in str(schema.get("$schema")):
+        schema.pop("$schema", None)
     try:
-        kind.check_schema(schema)
-    except (SchemaError, RecursionError):
+        return jsonschema_rs.validator_for(schema, validate_formats=False, retriever=_never_fetch)
+    except (ValueError, jsonschema_rs.ReferencingError):
         return None
-    return kind(schema, registry=Registry())
+
+
+def _never_fetch(uri: str) -> NoReturn:
+    raise ValueError(f"{uri} is not fetched")
 
 
 def check_ratings(chat: Chat, floors: Floors) -> None:
     """Mask the replies that are known to be bad, and note those that are approved."""
-    if not chat.cut:
+    marked = any("weight" in message for message in chat.messages) or "corrects" in chat.meta
+    if not chat.cut or not (marked or chat.turn_notes or chat.scores or chat.passed is not None):
         return
     found = _verdicts(chat, floors)
     good = ("approved", "unrated") if chat.is_correction else ("approved",)

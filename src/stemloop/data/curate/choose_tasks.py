@@ -9,8 +9,10 @@ from stemloop.data.curate.copies import among, equal, is_in, near
 from stemloop.data.curate.ledger import COPIES, counted, has
 from stemloop.data.curate.minhash import Ints, Mask
 from stemloop.data.curate.tasks import ORIGINS
+from stemloop.store.rows import MAX_FILE_BYTES
 
 NONE, UNRATED, APPROVAL, CORRECTION = range(len(ORIGINS))
+MAX_TASK_BYTES = int(0.9 * MAX_FILE_BYTES)  # sizes are estimates
 
 
 class TaskChoice:
@@ -27,6 +29,8 @@ class TaskChoice:
         self._leave_out("near_eval", choice.excluded[self.row])
         self._leave_out("duplicate", self._also_trained_on(test[self.row]))
         self._remove_copies()
+        if not choice.config.follow_ups:
+            self._leave_out("file_limit", self._past_limit())
         self.pairs = self._pairs()
 
     def _origins(self) -> np.ndarray:
@@ -81,6 +85,18 @@ class TaskChoice:
         copies, _ = near(order, turns["facts"], sides, choice.config.duplicate_similarity)
         self._leave_out("near_duplicate", among(len(turns), copies))
 
+    def _past_limit(self) -> Mask:
+        """Follow-ups must not make a file that `grpo` refuses. Approved ones are the last to go."""
+        turns = self.turns
+        optional = self.tasks & ~turns["main"] & ~turns["own_label"]
+        optional[list(self.named_after)] = False
+        room = MAX_TASK_BYTES - int(turns["size"][self.tasks & ~optional].sum())
+        own = np.flatnonzero(optional)
+        if turns["size"][own].sum() <= room:
+            return among(len(turns))
+        own = own[np.lexsort([turns["prompt"][own], self.origins[own] != APPROVAL])]
+        return among(len(turns), own[np.cumsum(turns["size"][own], dtype=np.int64) > room])
+
     def _best_first(self, wanted: Mask) -> Ints:
         """A label first, then the better reference, then a main task, then by row."""
         choice, turns = self.choice, self.turns
@@ -88,8 +104,8 @@ class TaskChoice:
         ranks[choice.best_first(np.ones(len(ranks), bool))] = np.arange(len(ranks))
         merit = turns["labelled"] * np.int8(len(ORIGINS)) + self.origins
         merit = merit * np.int8(2) + turns["main"]
-        own = np.flatnonzero(wanted).astype(np.int32)
-        return own[np.lexsort([ranks[self.row[own]], -merit[own]])]  # type: ignore[no-any-return]
+        own = np.flatnonzero(wanted)
+        return own[np.lexsort([ranks[self.row[own]], -merit[own]])]
 
     def _pairs(self) -> Mask:
         own = np.flatnonzero(self.good & (self.turns["rejected"] != 0))

@@ -11,11 +11,11 @@ import numpy as np
 
 from stemloop.config.curation import CurateConfig
 from stemloop.data.curate.chats import BAD, Chat, corrections_of
-from stemloop.data.curate.checks import calls_in, check_ratings, check_structure, floors_of
+from stemloop.data.curate.checks import check_ratings, check_structure, floors_of
 from stemloop.data.curate.exclusion import Exclusion
 from stemloop.data.curate.fingerprints import Fingerprints, digest, key_of, name_of, said
 from stemloop.data.curate.ledger import CODES, ROW, TURN, Examined, Names
-from stemloop.data.curate.minhash import sign
+from stemloop.data.curate.minhash import HASHES, sign
 from stemloop.data.curate.reading import Corrected, corrected_by
 from stemloop.data.curate.redact import Redacted, Rules, redact
 from stemloop.data.curate.spool import packed, unpacked
@@ -57,51 +57,55 @@ class Examiner:
         return chats
 
     def __call__(self, batch: bytes) -> Examined:
-        views = [pair for chat in self.checked(batch) for pair in self._redacted(chat)]
-        given, results = [chat for chat, _ in views], [result for _, result in views]
+        """Each step takes the whole batch, which is faster than taking each chat through all."""
+        given = self.checked(batch)
+        results = [self._redacted(chat) for chat in given]
+        every = [own for pair in zip(given, results, strict=True) for own in self._rated(*pair)]
+        given, results = [chat for chat, _ in every], [result for _, result in every]
+        chats = [result.chat for result in results]
+        names = list(map(_names, given, chats))
         requests = [self._requests(result.masked) for result in results]
-        rows, turns, names = [], [], []
-        texts: list[tuple[Words, Words, Words]] = []
-        for i, (old, result, asked) in enumerate(zip(given, results, requests, strict=True)):
-            chat = result.chat
-            # A name that was redacted would be that of many clusters, and a hash would betray it.
-            cluster = old.cluster if old.cluster == chat.cluster else None
-            names.append(Names(chat.where.rpartition(", ")[2], name_of(chat), cluster))
-            head = CODES[chat.reason], old.host, key_of(names[-1].id)
-            if not asked:
-                rows.append((*head, *[0] * (len(ROW.descr) - len(head))))
-                texts.append(([], [], []))
-                continue
-            prints = Fingerprints(result, asked, self.boilerplate)
-            content, facts, *words = prints.conversation()
-            ticket = int.from_bytes(digest(cluster or b" ".join(prints.topic).decode()))
-            keys = content, facts, *_kin(old), ticket
-            rows.append((*head, *keys, *self._evidence(chat), bool(cluster), True))
-            texts.append((prints.topic, words[0], words[1]))
-            turns += self._turns(i, chat, prints)
-        openings, asking, replying = (sign(side) for side in zip(*texts, strict=True))
+        asking = [i for i, own in enumerate(requests) if own]
+
+        prints = [Fingerprints(results[i], requests[i], self.boilerplate) for i in asking]
+        compared = [own.conversation() for own in prints]
+        rows = np.zeros(len(chats), ROW)
+        rows[asking] = [
+            (0, 0, 0, *keys[:2], *_kin(given[i], names[i], own), *self._evidence(chats[i]), True)
+            for i, own, keys in zip(asking, prints, compared, strict=True)
+        ]
+        rows["fault"] = [CODES[chat.reason] for chat in chats]
+        rows["host"] = [chat.host for chat in given]
+        rows["name"] = [key_of(own.id) for own in names]
+        signatures = np.zeros((3, len(chats), HASHES), np.uint8)
+        signatures[0, asking] = sign([own.topic for own in prints])
+        signatures[1, asking] = sign([own.asked for own in compared])
+        signatures[2, asking] = sign([own.replied for own in compared])
+        lines, pairs = list(map(packed, chats)), zip(asking, prints, strict=True)
+        turns = [turn for i, own in pairs for turn in self._turns(i, own, len(lines[i]))]
         return Examined(
-            packed(result.chat for result in results),
-            np.array(rows, ROW),
+            b"".join(lines),
+            rows,
             np.array(turns, TURN),
-            openings,
-            asking,
-            replying,
+            signatures,
             list(map(dumps, names)),
             *self._excluded(given, results, requests),
             [own.id for own in names if _TURN_NAME.search(own.id)],
             Counter(kind for result in results for kind in result.counts.elements()),
         )
 
-    def _redacted(self, chat: Chat) -> Iterator[tuple[Chat, Redacted]]:
+    def _redacted(self, chat: Chat) -> Redacted:
+        result = redact(chat, self.rules) if self.rules else Redacted(chat, chat, Counter())
+        if not (self.config.originals and chat.may_use_tools):
+            result.chat.originals = []
+        return result
+
+    def _rated(self, chat: Chat, result: Redacted) -> Iterator[tuple[Chat, Redacted]]:
         """The chat and then each of its corrections, as given and redacted.
 
         Those are made from the redacted chat, since a later turn may be all that shows a value in
         their history to be private.
         """
-        result = redact(chat, self.rules) if self.rules else Redacted(chat, chat, Counter())
-        if not (self.config.originals and chat.may_use_tools):
-            result.chat.originals = []
         check_ratings(result.chat, self.floors)
         yield chat, result
         if not (corrections := corrections_of(result.chat)):
@@ -115,57 +119,65 @@ class Examiner:
             places = {name: getattr(clean, name) for name in ("stem", "fork", "cut", "replies")}
             yield replace(given, **places), Redacted(clean, replace(masked, **places), Counter())
 
-    def _requests(self, chat: Chat) -> dict[int, Words]:
-        return self.boilerplate.requests(chat.messages, chat.stem) if chat.cut else {}
-
     def _excluded(
         self, given: list[Chat], results: list[Redacted], requests: list[dict[int, Words]]
     ) -> tuple[dict[int, str], dict[int, str]]:
         if not self.exclusion:
             return {}, {}
-        near, later = self.exclusion.near([result.masked for result in results], requests)
+        views = [(i, result.masked, requests[i]) for i, result in enumerate(results)]
         if self.rules:  # an evaluation set may hold a value that only its trace shows as private
-            as_given = self.exclusion.near(given, list(map(self._requests, given)))
-            near, later = as_given[0] | near, as_given[1] | later
-        return near, later
+            views += [(i, chat, self._requests(chat)) for i, chat in enumerate(given)]
+        return self.exclusion.near(views)
+
+    def _requests(self, chat: Chat) -> dict[int, Words]:
+        return self.boilerplate.requests(chat.messages, chat.stem) if chat.cut else {}
 
     def _evidence(self, chat: Chat) -> Record:
         """What decides which of several copies stands for all."""
-        known = [chat.notes(at) for at in chat.replies]
-        scores = [chat.scores, *(own["scores"] for own in known if own.get("scores"))]
+        scores, infos = [chat.scores], [chat.info]
+        for own in chat.turn_notes:
+            scores.append(own.get("scores", {}))
+            infos.append(own.get("info", {}))
         names = {name for own in scores for name, value in own.items() if value is not None}
         filters = len(names & {"feedback", *self.floors}) + (chat.passed is not None)
-        rated = len(chat.approved) + sum(reason in BAD for reason in chat.masks)
-        grades = [chat.reward, *(own.get("feedback") for own in scores)]
+        rated = len(chat.approved) + sum(map(chat.masks.count, BAD))
+        grades = [chat.reward, *[own.get("feedback") for own in scores]]
         quality = max(min(sum(filter(None, grades)), 1e30), -1e30)
-        infos = [chat.info, *(chat.labels(at) for at in chat.replies)]
-        fields = sum(map(len, scores + infos))
-        return filters + rated, quality, fields, any(map(labels_in, infos)), chat.is_correction
+        fields, labelled = sum(map(len, scores + infos)), any(map(labels_in, infos))
+        return filters + rated, quality, fields, labelled, chat.is_correction
 
-    def _turns(self, row: int, chat: Chat, prints: Fingerprints) -> list[Record]:
+    def _turns(self, row: int, prints: Fingerprints, size: int) -> list[Record]:
+        chat, end = prints.clean, len(prints.said)
         tasks, approved = Tasks(prints.chat, self.config.follow_ups), set(chat.approved)
-        places = chat.replies + [chat.cut] * (chat.cut == len(chat.messages))
+        places = chat.replies + [chat.cut] * (chat.cut == end)
         no_task = _not_tasks(chat, tasks, places, prints.sizes)
         turns = []
         for at in places:
-            replied, own = at < len(chat.messages), prints.chat.notes(at)
-            mask = chat.masks[at] if replied else "no_reply"
-            labels = labels_in(tasks.given(at))
-            answer = labels or ([] if mask else list(calls_in(prints.chat.messages[at : at + 1])))
-            rejected = own.get("rejected") and said(own["rejected"])
-            paired = rejected and rejected != prints.said[at]
-            keys = prints.prefixes[at + 1] if replied else 0, *prints.task(at, answer)
-            state = key_of(rejected) % 2**32 | 1 if paired else 0, CODES[mask], CODES[no_task[at]]
-            kind = at in approved, chat.is_stock(at), at == chat.cut
+            own, labels = prints.chat.notes(at), tasks.labels(at)
+            mask = chat.masks[at] if at < end else "no_reply"
+            content = prints.prefixes[at + 1] if at < end else 0
+            keys = content, *prints.task(at, labels or ([] if mask else prints.said[at][2]))
+            rejected = "rejected" in own and said(own["rejected"])
+            pair = key_of(rejected) % 2**32 | 1 if rejected and rejected != prints.said[at] else 0
+            later = prints.sizes[-1] - prints.sizes[min(at + 1, end)]
+            state = pair, max(size - later, 0), CODES[mask], CODES[no_task[at]]
+            kind = at in approved, no_task[at] == "stock", at == chat.cut
             known = bool(labels), tasks.has_own_label(at), "correction" in own
             turns.append((row, at, *keys, *state, *kind, *known))
         return turns
 
 
-def _kin(chat: Chat) -> Record:
-    """A correction that was made from its conversation is replaced only along with that."""
-    names = (not chat.host and chat.id, chat.cluster, chat.task_id, chat.meta.get("session"))
-    return tuple(key_of(name) if name else 0 for name in names)
+def _names(given: Chat, chat: Chat) -> Names:
+    # A name that was redacted would be that of many clusters, and a hash would betray it.
+    cluster = given.cluster if given.cluster == chat.cluster else None
+    return Names(chat.where.rpartition(", ")[2], name_of(chat), cluster)
+
+
+def _kin(chat: Chat, names: Names, prints: Fingerprints) -> Record:
+    """A correction that curate made has no id here: it is replaced along with its conversation."""
+    kin = (not chat.host and chat.id, chat.cluster, chat.task_id, chat.meta.get("session"))
+    ticket = int.from_bytes(digest(names.cluster or b" ".join(prints.topic).decode()))
+    return *[key_of(name) if name else 0 for name in kin], ticket, bool(names.cluster)
 
 
 def _not_tasks(chat: Chat, tasks: Tasks, places: list[int], sizes: list[int]) -> dict[int, str]:
@@ -173,7 +185,7 @@ def _not_tasks(chat: Chat, tasks: Tasks, places: list[int], sizes: list[int]) ->
     if chat.host:  # the task is that of the reply which it corrects
         return dict.fromkeys(places, "elsewhere")
     found = {at: "stock" if chat.is_stock(at) else tasks.why_not(at) for at in places}
-    if sum(sizes[at] for at in places) > (room := MAX_FOLLOW_UP_BYTES):
+    if sizes[-1] * len(places) > (room := MAX_FOLLOW_UP_BYTES):
         approved = set(chat.approved)
         for at in sorted(places, key=lambda at: (not tasks.has_own_label(at), at not in approved)):
             if not found[at] and at != chat.cut and (room := room - sizes[at]) < 0:

@@ -15,6 +15,8 @@ from stemloop.store.json_text import dumps
 from stemloop.store.rows import read_rows
 from stemloop.store.stream import Record
 
+View = tuple[int, Chat, dict[int, Words]]  # a row's number, its chat, and its requests
+
 LONG = 6  # words, from which a request means something outside its own conversation
 
 
@@ -65,20 +67,18 @@ class Exclusion:
         self.openings = _Prompts(openings, threshold)
         self.follow_ups = _Prompts(follow_ups, threshold)
 
-    def near(
-        self, chats: Sequence[Chat], requests: Sequence[dict[int, Words]]
-    ) -> tuple[dict[int, str], dict[int, str]]:
-        """By chat, where an evaluation set has something like one of its requests.
+    def near(self, views: Sequence[View]) -> tuple[dict[int, str], dict[int, str]]:
+        """By row, where an evaluation set has something like one of its requests.
 
-        The second result has the chats in which only a follow-up is like a follow-up, since that
+        The second result has the rows in which only a follow-up is like a follow-up, since that
         may be a stock phrase.
         """
         near, later = dict[int, str](), dict[int, str]()
         owners, texts = [], []
-        for n, (chat, own) in enumerate(zip(chats, requests, strict=True)):
+        for n, chat, own in views:
             where = self.clusters.get(chat.cluster or "")
             if where := where or self._in_stem(chat, min(own, default=0)):
-                near[n] = where
+                near.setdefault(n, where)
             first = opening(own) if own else 0
             for i, text in own.items():
                 if len(text) >= LONG or i == first:

@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Sequence
-from itertools import filterfalse
-from typing import Any
+from itertools import accumulate, filterfalse
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
@@ -16,6 +16,7 @@ from stemloop.data.curate.wording import (
     masked,
     opening,
     symbols,
+    text_hash,
     words,
 )
 from stemloop.records import Json
@@ -40,8 +41,15 @@ def key_of(value: Any) -> int:
 
 def said(message: Json) -> Said:
     """Without the ids of calls, which differ each time."""
-    calls = [call["function"] for call in message.get("tool_calls", ())]
+    calls = [call["function"] for call in message["tool_calls"]] if "tool_calls" in message else []
     return message["role"], message["content"].strip(), calls
+
+
+class Compared(NamedTuple):
+    content: int  # the key of its duplicates
+    facts: int  # what its near duplicates must agree in
+    asked: Words
+    replied: Words
 
 
 class Fingerprints:
@@ -56,25 +64,22 @@ class Fingerprints:
         self.topic = masked(requests[self.first])
         request = self.said[self.first][1]
         self.lead = boilerplate.lead(request)  # the same text may be put to two uses
-        self.request = key_of(" ".join(request.casefold().split()))
+        self.request = text_hash(" ".join(request.casefold().split()))
         own = requests[self.first]
         self.details = key_of([self.lead, _details(own, request) or _figures(own)])
 
         # By the length of a prefix: its hash, that without the opening request, and its bytes.
-        self.prefixes = [key_of(self.chat.tools)]
-        self.contexts, self.sizes = self.prefixes.copy(), [0]
-        for i, turn in enumerate(self.said):
-            text, context = dumps(turn, sort_keys=True), self.contexts[-1]
-            self.prefixes.append(xxh3_64_intdigest(text, self.prefixes[-1]) >> 1)
-            self.contexts.append(context if i == self.first else xxh3_64_intdigest(text, context))
-            self.sizes.append(self.sizes[-1] + len(text))
-        self._people, self._searched = set[str](), 0
+        # Unlike that of a text, the `hash` of integers is the same in every process.
+        texts = [dumps(turn, sort_keys=True) for turn in self.said]
+        keys = [key_of(self.chat.tools), *map(xxh3_64_intdigest, texts)]
+        self.prefixes = list(accumulate(keys, _chained))
+        keys[self.first + 1] = 0
+        self.contexts = list(accumulate(keys, _chained))
+        self.sizes = list(accumulate(map(len, texts), initial=0))
+        self._people, self._searched = set[int](), 0
 
-    def conversation(self) -> tuple[int, int, Words, Words]:
-        """The keys of its duplicates and near duplicates, and its words: asked, and replied.
-
-        What follows the last reply is not learned, and so does not count.
-        """
+    def conversation(self) -> Compared:
+        """What follows the last reply is not learned, and so does not count."""
         chat, fork = self.chat, self.chat.fork
         end = chat.replies[-1] + 1 if chat.replies else len(self.said)
         own = self.said[fork:end]
@@ -90,17 +95,22 @@ class Fingerprints:
         shared = [turn for turn in self.said[:fork] if turn[0] != "system"]
         steps = [(role, calls) for role, _, calls in own]
         facts = [shared, steps, taught, _system(self.said), self.lead, _details(asked, ask), gist]
-        return key_of([self.prefixes[end], taught]), key_of(facts), asked, replied
+        return Compared(key_of([self.prefixes[end], taught]), key_of(facts), asked, replied)
 
     def task(self, at: int, answer: Any) -> tuple[int, int]:
         """The same two keys for the task whose prompt has `at` messages. `at` must not fall."""
         # To a tool that looks them up, two customers who ask the same are two tasks.
         if len(self._people) < len(self.clean.originals):
-            new = [said(message) for message in self.clean.messages[self._searched : at]]
-            self._people |= {old.lower() for _, _, old in originals_in(new, self.clean)}
+            new = list(map(said, self.clean.messages[self._searched : at]))
+            self._people |= {text_hash(old.lower()) for _, _, old in originals_in(new, self.clean)}
         self._searched, asks = at, self.first < at
-        around = key_of([self.contexts[at], sorted(self._people)])
-        return key_of([around, asks and self.request]), key_of([around, asks, self.details, answer])
+        around = hash((self.contexts[at], frozenset(self._people), asks))
+        facts = hash((around, self.details, key_of(answer) if answer else 0))
+        return hash((around, asks and self.request)), facts
+
+
+def _chained(before: int, key: int) -> int:
+    return hash((before, key))
 
 
 def _figures(text: Words) -> tuple[bytes, ...]:

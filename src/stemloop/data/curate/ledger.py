@@ -38,12 +38,12 @@ ROW = np.dtype(
         ("task", "i8"),  # its task_id, or 0
         ("session", "i8"),  # its meta.session, or 0
         ("ticket", "u8"),  # decides the side of a cluster that it founds
+        ("named", "?"),  # whether its cluster's name may be written
         ("verdicts", "i4"),
         ("quality", "f4"),
         ("fields", "i4"),  # how many scores and labels of any name it has
         ("labelled", "?"),
         ("correction", "?"),
-        ("named", "?"),  # whether its cluster's name may be written
         ("asks", "?"),  # whether it has a request at all
     ]
 )
@@ -56,6 +56,7 @@ TURN = np.dtype(
         ("prompt", "i8"),  # equal for the same task
         ("facts", "i8"),  # what nearly equal tasks must agree in
         ("rejected", "u4"),  # a hash of the worse reply that it is paired with, or 0
+        ("size", "u4"),  # roughly, and rather too many: the bytes of its task
         ("mask", "u1"),  # why it is not learned
         ("no_task", "u1"),  # why it is no task
         ("approved", "?"),
@@ -71,7 +72,7 @@ TURN = np.dtype(
 def has(codes: Table, *reasons: str) -> NDArray[np.bool_]:
     wanted = np.zeros(len(REASONS), bool)
     wanted[[CODES[reason] for reason in reasons]] = True
-    return wanted[codes]  # type: ignore[no-any-return]
+    return wanted[codes]
 
 
 def counted(codes: Table) -> dict[str, int]:
@@ -86,9 +87,7 @@ class Examined(NamedTuple):
     chats: bytes  # redacted
     rows: Table
     turns: Table
-    openings: Signatures
-    requests: Signatures
-    replies: Signatures
+    signatures: Signatures  # (3, rows, HASHES): of openings, requests and replies
     names: list[bytes]  # for each row, the JSON of `Names`
     near_eval: dict[int, str]
     asks_again: dict[int, str]  # rows with a follow-up like one of an evaluation set
@@ -141,9 +140,9 @@ class Ledger:
         self._turns += batch.turns.tobytes()
         self.batches.append(batch.chats)
         self._names.extend(batch.names)
-        self.openings.spool.append(batch.openings.tobytes())
-        self.requests.spool.append(batch.requests.tobytes())
-        self.replies.spool.append(batch.replies.tobytes())
+        files = self.openings, self.requests, self.replies
+        for file, signatures in zip(files, batch.signatures, strict=True):
+            file.spool.append(signatures.tobytes())
         self.near_eval |= {start + i: where for i, where in batch.near_eval.items()}
         self.asks_again |= {start + i: where for i, where in batch.asks_again.items()}
         self.turn_names.update(batch.turn_names)

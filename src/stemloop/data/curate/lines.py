@@ -2,8 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,11 +12,10 @@ from stemloop.data.curate.fingerprints import name_of
 from stemloop.data.curate.ledger import Table
 from stemloop.data.curate.minhash import Mask
 from stemloop.data.curate.spool import unpacked
-from stemloop.data.curate.tasks import ORIGINS, Tasks, labels_in
-from stemloop.records import Json, Task
+from stemloop.data.curate.tasks import ORIGINS, Tasks
+from stemloop.records import Json
 from stemloop.store import originals
 from stemloop.store.json_text import dumps
-from stemloop.store.traces import task_row
 
 # The start of a text. A conversation's tasks share one text of its messages, so that a batch's
 # result is no larger than the batch, however often they repeat its history.
@@ -57,13 +55,12 @@ class Written:
     pieces: dict[str, list[Piece]] = field(default_factory=dict)  # by file
     counts: Counter[str] = field(default_factory=Counter)
 
-    def add(self, name: str, *pieces: Piece) -> None:
-        """One line."""
-        self.pieces.setdefault(name, []).extend(pieces)
+    def add(self, name: str, line: list[Piece]) -> None:
+        self.pieces.setdefault(name, []).extend(line)
         self.counts[name] += 1
 
     def add_row(self, name: str, row: Json) -> None:
-        self.add(name, _whole(dumps(row) + b"\n"))
+        self.add(name, [(text := dumps(row) + b"\n", len(text))])
 
 
 @dataclass(frozen=True)
@@ -78,44 +75,39 @@ class Writer:
         columns += [plan.origins, plan.tasks, plan.pairs]
         for i, (row, *own) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
             turns[row].append(_Turn._make([*own, plan.task_ids.get(i)]))
-        for i, chat in enumerate(unpacked(plan.chats)):
-            row, side = plan.start + i, "test" if plan.test[i] else "train"
-            if row in plan.judged:
-                chat.scores["judge"] = plan.judged[row]
-            if plan.written[i]:
-                chat.id, chat.cluster = plan.ids.get(row) or name_of(chat), plan.clusters[i]
-            link = {}
-            if swaps := chat.originals:  # all of the row's, since a tool may return any of them
-                key = originals.key_of(str(chat.id) if plan.written[i] else f"row {row}", swaps)
-                link[originals.FIELD] = key
-                out.add_row("originals", {"key": key, "swaps": swaps})
-            self._tasks_and_pairs(out, side, chat, turns[row], link)
+        chats, rows = unpacked(plan.chats), range(plan.start, plan.start + len(plan.test))
+        sides = ["test" if held_out else "train" for held_out in plan.test.tolist()]
+        links = [_name(out, plan, row, chat) for row, chat in zip(rows, chats, strict=True)]
+        for row, chat, side, link in zip(rows, chats, sides, links, strict=True):
+            if any(turn.is_task or turn.is_pair for turn in turns[row]):
+                self._tasks_and_pairs(out, side, chat, turns[row], link)
+        for row, chat, side, link in zip(rows, chats, sides, links, strict=True):
             chat.meta |= link
             if row in plan.dropped:
                 out.add_row("dropped", _dropped(chat, *plan.dropped[row]))
             else:
-                out.add_row(side, _for_sft(chat, {t.at for t in turns[row] if not t.masked}))
+                _keep_for_sft(chat, {turn.at for turn in turns[row] if not turn.masked})
+                out.add_row(side, row_of(chat))
         return out
 
     def _tasks_and_pairs(
         self, out: Written, side: str, chat: Chat, turns: list[_Turn], link: Json
     ) -> None:
-        history, tasks = _History(chat), Tasks(chat, self.follow_ups)
+        history, tasks = _History(chat, turns[-1].at), Tasks(chat, self.follow_ups)
         for number, turn in enumerate(turns, 1):
             name = str(chat.id) if turn.at == chat.cut else self._turn_id(chat, number)
             if turn.is_task:
                 origin = ORIGINS[turn.origin]
                 info = tasks.info(turn.at, origin, origin != "unrated" or self.unrated == "trust")
-                row = task_row(Task(turn.task_id or name, [], [], info, chat.cluster)) | link
-                out.add(f"{side}_tasks", *history.line(row, "messages", turn.at))
-                labelled = "expected_calls" in info or labels_in(tasks.given(turn.at))
-                out.counts["unlabelled"] += bool(chat.tools) and not labelled
+                line = history.line(turn.task_id or name, "messages", turn.at, info | link)
+                out.add(f"{side}_tasks", line)
+                if chat.tools and "expected_calls" not in info and not tasks.labels(turn.at):
+                    out.counts["unlabelled"] += 1
                 out.counts["follow_ups"] += info.get("follow_up") is True
             if turn.is_pair:
-                replies = chat.messages[turn.at], chat.notes(turn.at)["rejected"]
-                chosen, rejected = ([shown(reply)] for reply in replies)
-                row = {"id": name, "chosen": chosen, "rejected": rejected, "cluster": chat.cluster}
-                out.add(f"{side}_preferences", *history.line(row, "prompt", turn.at))
+                good, bad = chat.messages[turn.at], chat.notes(turn.at)["rejected"]
+                pair = {"chosen": [shown(good)], "rejected": [shown(bad)]}
+                out.add(f"{side}_preferences", history.line(name, "prompt", turn.at, pair))
 
     def _turn_id(self, chat: Chat, number: int) -> str:
         name = f"{chat.id}/turn-{number}"
@@ -124,40 +116,46 @@ class Writer:
         return name
 
 
+def _name(out: Written, plan: Plan, row: int, chat: Chat) -> Json:
+    """Give a row its id and cluster. Returns the field that links it to its real values."""
+    if row in plan.judged:
+        chat.scores["judge"] = plan.judged[row]
+    if is_written := plan.written[row - plan.start]:
+        chat.id, chat.cluster = plan.ids.get(row) or name_of(chat), plan.clusters[row - plan.start]
+    if not (swaps := chat.originals):  # all of the row's, since a tool may return any of them
+        return {}
+    key = originals.key_of(str(chat.id) if is_written else f"row {row}", swaps)
+    out.add_row("originals", {"key": key, "swaps": swaps})
+    return {originals.FIELD: key}
+
+
 class _History:
-    def __init__(self, chat: Chat) -> None:
-        self.chat = chat
+    """The first messages of a chat, as the prompt of several rows."""
 
-    @cached_property
-    def _texts(self) -> tuple[bytes, list[int], bytes]:
-        """Its messages, where each ends, and what follows them in a row."""
-        each = [dumps(shown(message)) for message in self.chat.messages]
-        ends = list(accumulate((len(text) + 1 for text in each), initial=-1))
-        tools = b',"tools":' + dumps(self.chat.tools) if self.chat.tools else b""
-        return b",".join(each), ends, b"]" + tools
+    def __init__(self, chat: Chat, longest: int) -> None:
+        each = [dumps(shown(message)) for message in chat.messages[:longest]]
+        self.messages = b",".join(each)
+        self.ends = list(accumulate([len(text) + 1 for text in each], initial=-1))
+        tools = b',"tools":' + dumps(chat.tools) if chat.tools else b""
+        self.shared = b']%b,"cluster":%b' % (tools, dumps(chat.cluster))
 
-    def line(self, row: Json, name: str, count: int) -> list[Piece]:
-        """The row, with the first `count` messages as its field `name`, and the tools."""
-        messages, ends, tools = self._texts
-        head = b'{"id":%b,"%b":[' % (dumps(row.pop("id")), name.encode())
-        rest = b"," + dumps(row)[1:] + b"\n"  # it has at least a cluster
-        return [_whole(head), (messages, ends[count]), _whole(tools), _whole(rest)]
+    def line(self, name: str, key: str, count: int, fields: Json) -> list[Piece]:
+        """The first `count` messages are the row's field `key`."""
+        head = b'{"id":%b,"%b":[' % (dumps(name), key.encode())
+        tail = b",%b\n" % dumps(fields)[1:] if fields else b"}\n"
+        shared = self.shared, len(self.shared)
+        return [(head, len(head)), (self.messages, self.ends[count]), shared, (tail, len(tail))]
 
 
-def _whole(text: bytes) -> Piece:
-    return text, len(text)
-
-
-def _for_sft(chat: Chat, learned: set[int]) -> Json:
+def _keep_for_sft(chat: Chat, learned: set[int]) -> None:
     """It ends with the last reply to learn. Every other reply before that has a weight of 0."""
-    messages = chat.messages[: max(learned) + 1]
-    for i, message in enumerate(messages):
+    del chat.messages[max(learned) + 1 :]
+    for i, message in enumerate(chat.messages):
         if message["role"] == "assistant" and i not in learned:
-            messages[i] = message = message | {"weight": 0}
-            if "correction" in chat.notes(i):  # it has a row of its own
-                message["meta"] = {k: v for k, v in message["meta"].items() if k != "correction"}
-    meta = {key: value for key, value in chat.meta.items() if key != "error"} | {"curated": True}
-    return row_of(replace(chat, messages=messages, status="ok", meta=meta))
+            message["weight"] = 0
+            chat.notes(i).pop("correction", None)  # it has a row of its own
+    chat.meta.pop("error", None)
+    chat.status, chat.meta["curated"] = "ok", True
 
 
 def _dropped(chat: Chat, reason: str, detail: str | None) -> Json:

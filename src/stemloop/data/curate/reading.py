@@ -41,15 +41,11 @@ class Reader:
     surveys: bool
 
     def __call__(self, batch: Batch) -> _Read:
-        chats, lines = [], []
-        for record in batch:
-            for chat in chats_of(record, self.floors):
-                line = packed([self.earlier.link(chat)])
-                if len(line) > MAX_ROW_BYTES:
-                    chat = Chat(chat.where, reason="too_large", detail=TOO_LARGE)
-                    line = packed([chat])
-                chats.append(chat)
-                lines.append(line)
+        chats = [chat for record in list(batch) for chat in chats_of(record, self.floors)]
+        lines = [packed(self.earlier.link(chat)) for chat in chats]
+        for i in (i for i, line in enumerate(lines) if len(line) > MAX_ROW_BYTES):
+            chats[i] = Chat(chats[i].where, reason="too_large", detail=TOO_LARGE)
+            lines[i] = packed(chats[i])
         return _Read(
             b"".join(lines),
             any(chat.messages for chat in chats),

@@ -1,14 +1,16 @@
 """Records on disk between passes, so that memory holds only a few numbers for each row."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import accumulate, islice
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
 from stemloop.data.curate.chats import Chat
+from stemloop.records import Json
 from stemloop.store.json_text import dumps, loads
 
 MAX_ROW_BYTES = 2**23  # about two million tokens; comparing a text takes 30 times its size
@@ -16,13 +18,21 @@ MAX_ROW_BYTES = 2**23  # about two million tokens; comparing a text takes 30 tim
 encoded, decoded = dumps, loads
 
 
-def packed(chats: Iterable[Chat]) -> bytes:
-    """A batch as JSON lines, which is cheap both to store and to send to a worker."""
-    return b"".join([dumps(vars(chat)) + b"\n" for chat in chats])
+def packed(chat: Chat) -> bytes:
+    """One line. A batch is such lines, which are cheap both to store and to send to a worker."""
+    fields = vars(chat).copy()
+    return b"%b\t%b\n" % (dumps(fields.pop("tools")), dumps(fields))
 
 
 def unpacked(batch: bytes) -> list[Chat]:
-    return [Chat(**loads(line)) for line in batch.split(b"\n")[:-1]]
+    lines = (line.partition(b"\t") for line in batch.split(b"\n")[:-1])
+    return [Chat(tools=_tools(tools), **loads(rest)) for tools, _, rest in lines]
+
+
+@lru_cache(16)
+def _tools(text: bytes) -> list[Json]:
+    """Most rows offer the same tools, which nothing changes in place."""
+    return list(loads(text))
 
 
 class Spool:

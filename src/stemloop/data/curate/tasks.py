@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from itertools import islice
 
 from stemloop.chat.messages import shown
 from stemloop.data.curate.chats import Chat
@@ -24,6 +24,8 @@ ORIGINS = ("none", "unrated", "approval", "correction")
 
 def labels_in(info: Json) -> Json:
     """The fields that hold a right answer, by the names that the built-in environments use."""
+    if not info:
+        return {}
     inner = info.get("metadata")
     fields = inner | info if isinstance(inner, dict) else info
     return {key: value for key, value in fields.items() if key.startswith(LABELS)}
@@ -43,8 +45,10 @@ def runs(chat: Chat) -> Iterator[list[int]]:
 
 def turn_infos(chat: Chat) -> dict[int, Json]:
     """Each reply's own labels and fields. An answer's also go to the step that opens its run."""
+    if not any("info" in own for own in chat.turn_notes):
+        return {}
     infos = {at: chat.labels(at) for at in chat.replies}
-    for run in runs(chat) if any(infos.values()) else ():
+    for run in runs(chat):
         shared = {key: value for key, value in infos[run[-1]].items() if key not in CALL_LABELS}
         infos[run[0]] = shared | infos[run[0]]
     return infos
@@ -77,8 +81,7 @@ class Tasks:
         self.infos, self.whole = turn_infos(chat), chat.info
         self.is_episode = is_episode(chat)
         self.has_labels = any(map(labels_in, self.infos.values()))
-        calls = (i for i, message in enumerate(chat.messages) if message.get("tool_calls"))
-        self.first_call = next(calls, len(chat.messages))
+        self.whole_labels = labels_in(self.whole)
 
     def why_not(self, at: int) -> str:
         """Why a turn is no task, or else nothing."""
@@ -95,6 +98,9 @@ class Tasks:
 
     def has_own_label(self, at: int) -> bool:
         return "correction" in self.chat.notes(at) or bool(labels_in(self.infos.get(at, {})))
+
+    def labels(self, at: int) -> Json:
+        return labels_in(self.given(at)) if self.whole_labels or self.has_labels else {}
 
     def given(self, at: int) -> Json:
         """The fields that came with the input."""
@@ -121,11 +127,14 @@ class Tasks:
             if reference and trusted and chat.tools:
                 calls = reference.get("tool_calls", ())
                 ours["expected_calls"] = [call["function"] for call in calls]
-            elif self.first_call < at or (self.has_labels and not labels_in(info)):
+            elif self._has_calls(at) or (self.has_labels and not labels_in(info)):
                 ours["unlabelled"] = True  # and the calls within its prompt are no labels
         if self._is_follow_up(at):
             ours["follow_up"] = True
         return info | {key: value for key, value in ours.items() if info.get(key) in (None, "")}
+
+    def _has_calls(self, end: int) -> bool:
+        return any("tool_calls" in message for message in islice(self.chat.messages, end))
 
     def _is_follow_up(self, at: int) -> bool:
         """Whether its history holds replies of the same episode."""
@@ -137,14 +146,14 @@ class Tasks:
 
     def _request(self, at: int) -> Json:
         """What shaped the logged call, and what it cost."""
-        chat, own = self.chat, self.chat.notes(at)
+        chat = self.chat
         # A conversation's usage and time are sums over its calls.
-        alone = chat.replies == [at]
-        whole: dict[str, Any] = chat.meta if alone else {"model": chat.meta.get("model")}
-        logged = {key: own.get(key, whole.get(key)) for key in ("model", "usage", "seconds")}
-        fields = {key: own.get(key, whole.get(key)) for key in ("response_format", "tool_choice")}
-        return _known(fields | {"logged": _known(logged) or None})
-
-
-def _known(fields: Json) -> Json:
-    return {key: value for key, value in fields.items() if value is not None}
+        whole = chat.meta if chat.replies == [at] else {"model": chat.meta.get("model")}
+        known = {key: value for key, value in (whole | chat.notes(at)).items() if value is not None}
+        if not known:
+            return {}
+        logged = {key: known[key] for key in ("model", "usage", "seconds") if key in known}
+        shape: Json = {
+            key: known[key] for key in ("response_format", "tool_choice") if key in known
+        }
+        return shape | {"logged": logged} if logged else shape
