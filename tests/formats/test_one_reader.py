@@ -6,6 +6,7 @@ import pytest
 from support import read_jsonl, write_jsonl
 
 import stemloop as sl
+from stemloop.chat import dialects
 from stemloop.data.conversations import read_conversations
 from stemloop.envs.base import prompt_of
 from stemloop.formats.rows import read_row
@@ -275,6 +276,23 @@ def test_a_task_hides_a_context_that_stands_beside_a_label():
 def test_what_would_be_learned_wrongly_is_refused(tmp_path, row, cause):
     with pytest.raises(sl.InputError, match=f"rows.jsonl, line 1: .*{cause}"):
         learned(write_jsonl(tmp_path / "rows.jsonl", [row]))
+
+
+def test_a_line_may_be_a_bare_list_of_messages(tmp_path):
+    assert learned(write_jsonl(tmp_path / "rows.jsonl", [PAIR, PAIR * 2]))[1][0] == PAIR * 2
+
+
+def test_the_shortcut_for_openais_steps_changes_nothing(monkeypatch):
+    call = {"id": "c", "function": {"name": "timer", "arguments": '{"minutes": 4}'}}
+    steps = [
+        {"role": "assistant", "content": None, "tool_calls": [call, call | {"id": ""}]},
+        {"role": "tool", "content": "set", "tool_call_id": "c"},
+        {"role": "tool", "content": "", "tool_call_id": None},
+    ]
+    assert all(map(dialects._plain_step, steps))
+    fast = dialects.messages_of(steps)
+    monkeypatch.setattr(dialects, "_plain_step", lambda raw: None)
+    assert dialects.messages_of(steps) == fast
 
 
 def test_a_container_image_is_no_picture():

@@ -124,6 +124,8 @@ class _Ingestion:
             aside.unlink(missing_ok=True)
         if spool.reasons["no_content"]:
             log.warning("%d calls have no captured text. %s", spool.reasons["no_content"], CAPTURE)
+        if count := spool.reasons["no_access"]:
+            log.warning("%d spans were set aside. %s", count, spool.examples["no_access"])
         overview = self.overview
         if unread := overview.counts["unread_ratings"]:
             note = "%d replies are not to be learned, since their ratings can't be read. %s"

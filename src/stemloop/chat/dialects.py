@@ -91,7 +91,7 @@ def messages_of(
             raise Unreadable("bad_message", f"a message must be an object, not {raw!r:.60}")
         if len(raw) == 2 and str(raw.get("role")) in _NAMES and type(raw.get("content")) is str:
             add(messages, {"role": raw["role"], "content": raw["content"]})
-        elif plain := _plain_parts(raw):
+        elif plain := _plain_step(raw) or _plain_parts(raw):
             add(messages, plain)
         elif result := _named_result(raw, messages):
             messages.append(result)
@@ -99,6 +99,18 @@ def messages_of(
             for message in _messages(raw, role):
                 add(messages, keep(raw) | message if keep else message, piece=_is_piece(raw))
     return messages
+
+
+def _plain_step(raw: Json) -> Json | None:
+    """A shortcut for a call or a result in OpenAI's chat form, which most logs are full of."""
+    role, content, keys = raw.get("role"), raw.get("content"), raw.keys()
+    if role == "tool" and type(content) is str and keys == {"role", "content", "tool_call_id"}:
+        return result_of(content, raw["tool_call_id"])
+    calls = raw.get("tool_calls")
+    is_call = role == "assistant" and keys == {"role", "content", "tool_calls"}
+    if is_call and type(calls) is list and calls and content in (None, ""):
+        return {"role": role, "content": "", "tool_calls": [call_of(call) for call in calls]}
+    return None
 
 
 def _plain_parts(raw: Json) -> Json | None:
@@ -187,7 +199,9 @@ def _messages(raw: Json, default: str | None) -> list[Json]:
         raw, named = {"content": [raw]}, "assistant"  # an item of the Responses API
     speaker = str(named or (kind if kind in ROLES else default)).strip().lower()
     if not (role := ROLES.get(speaker)):
-        raise Unreadable("bad_message", unknown("role", str(named)[:40], _NAMES))
+        absent = f"a message has no role; its fields are {', '.join(raw)[:100]}"
+        cause = unknown("role", str(named)[:40], _NAMES) if named else absent
+        raise Unreadable("bad_message", cause)
     content = first(raw, "content", "parts", "contents", "value", "text", "refusal")
     if speaker in CALLERS:
         raw, content = {"tool_calls": _printed(content)}, None

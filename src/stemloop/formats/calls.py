@@ -15,8 +15,9 @@ from stemloop.formats.fields import (
     Fields,
 )
 from stemloop.formats.parts import Part
-from stemloop.formats.providers import STREAMS, parts_of
+from stemloop.formats.providers import parts_of
 from stemloop.formats.scores import is_feedback, number
+from stemloop.formats.streams import STREAMS
 from stemloop.formats.times import seconds
 from stemloop.records import Json
 
@@ -201,9 +202,9 @@ def _describe(reply: Json, row: Fields, choice: int) -> None:
 
 def _seconds(row: Fields) -> float | None:
     """A field such as `latency` does not say its unit, so it stays as it is."""
-    if (took := number(row.get(*MILLISECONDS))) is not None:
+    if (took := number(row.take(*MILLISECONDS))) is not None:
         return took / 1000
-    if (took := number(row.get(*SECONDS))) is not None:
+    if (took := number(row.take(*SECONDS))) is not None:
         return took
     began, ended = (seconds(row.get(f"{n}_time", f"{n}time")) for n in ("start", "end"))
     return ended - began if began and ended else None

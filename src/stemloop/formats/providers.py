@@ -19,7 +19,6 @@ from stemloop.formats.feedback import feedback_in
 from stemloop.formats.parts import Part, notes, signature
 from stemloop.formats.request_shape import settings_of, shape_of
 from stemloop.formats.scores import number
-from stemloop.formats.streams import STREAMS as STREAMS
 from stemloop.formats.streams import gathered
 from stemloop.formats.times import seconds
 from stemloop.records import Json

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from functools import lru_cache
 from typing import Any
 
@@ -48,7 +49,7 @@ def as_feedback(name: str, value: float) -> float | None:
 
 
 def is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and _bare(value) in NO_RATING)
+    return value is None or (isinstance(value, str) and _bare(value[:100]) in NO_RATING)
 
 
 def number(value: Any) -> float | None:
@@ -62,7 +63,7 @@ def number(value: Any) -> float | None:
 
 
 def _bare(text: str) -> str:
-    return _DECORATION.sub("", text.lower()).removesuffix(".")
+    return _DECORATION.sub("", unicodedata.normalize("NFKC", text).lower()).removesuffix(".")
 
 
 def _spelt(text: str) -> float | None:

@@ -15,6 +15,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+from stemloop.chat.dialects import is_message
 from stemloop.errors import InputError, first_line
 from stemloop.store.json_text import is_deeper, loads
 from stemloop.store.wrappers import rows_in
@@ -357,6 +358,8 @@ class _Reader:
 
 def _unwrapped(record: Record, file_name: str | None = None) -> Iterable[Record]:
     """`file_name` is given if the record is all that its file holds."""
+    if isinstance(record.value, list) and record.value and is_message(record.value[0]):
+        return (replace(record, value={"messages": record.value}),)  # one conversation
     if (rows := rows_in(record.value, whole_file=bool(file_name))) is None:
         return (record,)
     return (Record(f"{file_name or record.where}, item {i}", row) for i, row in enumerate(rows, 1))

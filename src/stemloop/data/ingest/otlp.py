@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import orjson
-
 from stemloop.errors import first_line, require
 from stemloop.records import Json
+from stemloop.store.json_text import loads
 from stemloop.store.stream import MAX_RECORD_CHARS, Record
 
 # Where resources, scopes and their items lie: in OTLP today, before 1.0, and in Tempo's exports.
@@ -27,8 +26,8 @@ def export_of(body: bytes, content_type: str) -> Json:
         export = from_protobuf(body)
     elif kind == "application/json":
         try:
-            export = orjson.loads(body)
-        except orjson.JSONDecodeError as error:
+            export = loads(body)
+        except ValueError as error:
             raise ValueError(f"not valid JSON: {first_line(error)}") from None
     else:
         raise ValueError("the content type must be application/x-protobuf or application/json")

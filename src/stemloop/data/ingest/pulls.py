@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-import orjson
-
 from stemloop.errors import InputError, check_version
 from stemloop.records import Json
+from stemloop.store.json_text import dumps, loads
 from stemloop.store.stream import Record
 
 PULLED_FORMAT = 1
@@ -74,10 +73,7 @@ class Pulled:
         return new
 
     def _keep(self, feed: Feed, page: Page, low: float, high: float) -> int:
-        rows = [
-            (feed.name, name, orjson.dumps(record, default=str))
-            for name, record in page.records.items()
-        ]
+        rows = [(feed.name, name, dumps(record)) for name, record in page.records.items()]
         with self.db:
             new = self.db.executemany(UPSERT, rows).rowcount
             self.db.execute("replace into cursors values (?, ?, ?)", (feed.name, low, high))
@@ -86,7 +82,7 @@ class Pulled:
     def records(self, feed: Feed) -> Iterator[Record]:
         query = "select id, body from records where feed = ? order by rowid"
         for name, body in self.db.execute(query, (feed.name,)):
-            yield Record(f"{feed.name}, {name}", orjson.loads(body))
+            yield Record(f"{feed.name}, {name}", loads(body))
 
 
 @contextmanager
