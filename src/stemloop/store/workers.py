@@ -153,17 +153,18 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that a library's print can't corrupt a reply
     function: Any = None
-    gc.set_threshold(50_000)  # batches make many objects and few cycles
     with suppress(OSError, EOFError, pickle.UnpicklingError), replies:  # the main process is gone
         replies.write(READY)
         replies.flush()
         while True:
             new, batch = pickle.load(sys.stdin.buffer)
+            gc.disable()  # a batch makes many objects, which are gone when it ends
             try:
                 function = pickle.loads(new) if new else function
                 reply = pickle.dumps((function(batch), None))
             except Exception as error:
                 reply = pickle.dumps((None, _portable(error)))
+            gc.enable()
             replies.write(reply)
             replies.flush()
 

@@ -205,6 +205,11 @@ def test_a_task_has_what_shaped_its_request(logged):
         assert sum(task["logged"]["usage"].values()) == 11 * n
 
 
+def test_a_labelled_prompts_history_is_not_learned(curated, make):
+    got = curated([make.chat("Refund?", "Never.", "Why not?", id="a", expected_calls=[])])
+    assert got.why == {"a": "no_reply"} and list(by_request(got)) == ["Why not?"]
+
+
 def test_a_users_own_reference_stays(curated, make):
     (task,) = curated([make.chat("Why?", "So.", feedback=1, reference="Because.")]).tasks
     assert task["reference"] == "Because." and "label_origin" not in task
@@ -303,6 +308,12 @@ def test_an_evaluation_sets_follow_ups_are_excluded_but_not_its_stock_phrases(
     ]
     got = curated(rows, exclude=tmp_path / "eval.jsonl")
     assert got.why == {"opens": "near_eval", "later": "near_eval"} and len(got.tasks) == 12
+
+
+def test_a_row_without_an_id_gets_the_one_that_it_always_got(curated, make):
+    result = make.result("al@mail.test") | {"name": "refund"}
+    got = curated([make.chat("Refund al@mail.test", make.call({"order": "A"}), result, "Done.")])
+    assert got.kept[0]["id"] == got.tasks[0]["id"] == "0bcbdc9ba09e2138"
 
 
 def test_a_follow_ups_id_takes_no_rows_id(curated, make):

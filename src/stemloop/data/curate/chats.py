@@ -23,6 +23,7 @@ BAD = ("feedback", "score", "corrected", "grader")  # the reasons that say a rep
 # Any other field is the row's own, and goes to its task.
 NO_LABELS = {"id", "cluster", *CHATS, *TOOLS}
 KNOWN = {*NO_LABELS, *PLACE, *SYSTEM, "trace_format", "feedback", "finish_reason"}
+TASK_MARKS = ("follow_up", "label_origin", "unlabelled")
 SPANS = {"resourceSpans", "resource_spans", "resourceLogs", "batches", "spans", "observations"}
 SPANS |= {"spanId", "span_id", "SpanId", "customDimensions", "request", "choices", "tables"}
 
@@ -49,6 +50,7 @@ class Chat:
     reason: str = ""
     detail: str = ""
     originals: list[Swap] = field(default_factory=list)  # what redaction replaced
+    name: str = ""  # its id or, if it has none, what stands for one
     host: int = 0  # for a correction that curate made, how many rows back its conversation is
 
     # Places among the messages, which `check_structure` finds.
@@ -164,7 +166,7 @@ def chats_of(record: Record, floors: turns.Floors | None = None) -> list[Chat]:
         if not ("trace_format" in row and number(row.get("start"))):
             given = any(m["role"] == "assistant" for m in part.messages[: part.start])
             chat.start = part.start if given else None
-        if not row.keys().isdisjoint(("follow_up", "label_origin")) and "trace_format" not in row:
+        if not row.keys().isdisjoint(TASK_MARKS) and part.messages[-1]["role"] != "assistant":
             chat.start = len(part.messages)  # one of our tasks, whose history may hold bad replies
     return chats
 

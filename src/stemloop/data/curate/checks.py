@@ -10,6 +10,7 @@ import jsonschema_rs
 from stemloop.chat.messages import split_reasoning
 from stemloop.config.curation import CurateConfig
 from stemloop.data.curate.chats import Chat, Fault
+from stemloop.data.curate.tasks import labels_in
 from stemloop.formats.turns import Floors, Verdict, verdicts
 from stemloop.records import Json
 from stemloop.store.json_text import dumps, loads
@@ -36,6 +37,8 @@ def check_structure(chat: Chat, stems: tuple[int, int]) -> None:
     if chat.own < len(messages) and not chat.broken and chat.is_rated:
         asked = [i for i in asked if i < ends[-2]]  # a last "Thanks!" is no request
     chat.cut = chat.own if chat.start else next(i for i in ends if i > asked[-1])
+    if chat.cut == len(messages) and not chat.broken and labels_in(chat.info):
+        chat.start = chat.own = chat.cut  # a labelled prompt, whose history may hold bad replies
     if _unpaired(messages, chat.first_reply, chat.own):
         chat.start = chat.own  # few-shot calls, which have no results, are not to be learned
     first = max(chat.first_reply, next(i for i, m in enumerate(messages) if m["role"] == "user"))

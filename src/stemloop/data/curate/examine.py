@@ -63,6 +63,8 @@ class Examiner:
         every = [own for pair in zip(given, results, strict=True) for own in self._rated(*pair)]
         given, results = [chat for chat, _ in every], [result for _, result in every]
         chats = [result.chat for result in results]
+        for result in results:
+            result.chat.name = name_of(result)
         names = list(map(_names, given, chats))
         requests = [self._requests(result.masked) for result in results]
         asking = [i for i, own in enumerate(requests) if own]
@@ -170,7 +172,7 @@ class Examiner:
 def _names(given: Chat, chat: Chat) -> Names:
     # A name that was redacted would be that of many clusters, and a hash would betray it.
     cluster = given.cluster if given.cluster == chat.cluster else None
-    return Names(chat.where.rpartition(", ")[2], name_of(chat), cluster)
+    return Names(chat.where.rpartition(", ")[2], chat.name, cluster)
 
 
 def _kin(chat: Chat, names: Names, prints: Fingerprints) -> Record:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from stemloop.data.curate.chats import Chat
+from stemloop.chat.messages import shown
 from stemloop.data.curate.redact import Redacted, originals_in
 from stemloop.data.curate.wording import (
     Boilerplate,
@@ -130,10 +130,11 @@ def _system(turns: Sequence[Said]) -> list[int]:
     return [xxh3_64_intdigest(text.translate(None, b"0123456789")) for text in texts]
 
 
-def name_of(chat: Chat) -> str:
-    """What its id is made from."""
-    return chat.id or chat.task_id or digest([_without_notes(m) for m in chat.messages]).hex()
-
-
-def _without_notes(message: Json) -> Json:
-    return {key: value for key, value in message.items() if key != "meta"}
+def name_of(redacted: Redacted) -> str:
+    """What its id is made from. A hash is of the masked messages, so no stand-in changes it."""
+    if name := redacted.chat.id or redacted.chat.task_id:
+        return name
+    messages = redacted.masked.messages
+    return digest(
+        [shown(m) | ({"weight": 0} if m.get("weight") == 0 else {}) for m in messages]
+    ).hex()

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from stemloop.chat.messages import shown
 from stemloop.data.curate.chats import Chat, row_of
-from stemloop.data.curate.fingerprints import name_of
 from stemloop.data.curate.ledger import Table
 from stemloop.data.curate.minhash import Mask
 from stemloop.data.curate.spool import unpacked
@@ -121,7 +120,7 @@ def _name(out: Written, plan: Plan, row: int, chat: Chat) -> Json:
     if row in plan.judged:
         chat.scores["judge"] = plan.judged[row]
     if is_written := plan.written[row - plan.start]:
-        chat.id, chat.cluster = plan.ids.get(row) or name_of(chat), plan.clusters[row - plan.start]
+        chat.id, chat.cluster = plan.ids.get(row) or chat.name, plan.clusters[row - plan.start]
     if not (swaps := chat.originals):  # all of the row's, since a tool may return any of them
         return {}
     key = originals.key_of(str(chat.id) if is_written else f"row {row}", swaps)
