@@ -139,6 +139,18 @@ def test_a_folder_that_the_user_changed_is_not_replaced(curated, make, name):
     assert curated(rows).report["kept"] == 1
 
 
+def test_a_folder_from_before_there_were_pairs_is_replaced_unless_it_has_the_users(curated, make):
+    rows = [make.chat("Why?", "So.")]
+    got = curated(rows)
+    del got.report["preferences_sha256"]
+    (got.out / "report.json").write_text(json.dumps(got.report))
+    (got.out / "test_preferences.jsonl").unlink()
+    with pytest.raises(sl.InputError, match=r"holds train_preferences\.jsonl"):
+        curated(rows)
+    (got.out / "train_preferences.jsonl").unlink()
+    assert curated(rows).report["kept"] == 1
+
+
 @pytest.mark.slow
 def test_the_benchmark_curates_the_same_from_both_formats(tmp_path):
     script, reasons = Path(__file__).parents[3] / "benchmarks/traces.py", []
