@@ -3,8 +3,10 @@
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from functools import lru_cache
 from itertools import accumulate, islice
+from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
@@ -16,17 +18,22 @@ from stemloop.store.json_text import dumps, loads
 MAX_ROW_BYTES = 2**23  # about two million tokens; comparing a text takes 30 times its size
 
 encoded, decoded = dumps, loads
+# By position, which is several times faster to read back than by name.
+_others = attrgetter(*(field.name for field in fields(Chat) if field.name != "tools"))
 
 
 def packed(chat: Chat) -> bytes:
     """One line. A batch is such lines, which are cheap both to store and to send to a worker."""
-    fields = vars(chat).copy()
-    return b"%b\t%b\n" % (dumps(fields.pop("tools")), dumps(fields))
+    return b"%b\t%b\n" % (dumps(chat.tools), dumps(_others(chat)))
 
 
 def unpacked(batch: bytes) -> list[Chat]:
-    lines = (line.partition(b"\t") for line in batch.split(b"\n")[:-1])
-    return [Chat(tools=_tools(tools), **loads(rest)) for tools, _, rest in lines]
+    chats = []
+    for line in batch.split(b"\n")[:-1]:
+        tools, _, others = line.partition(b"\t")
+        where, messages, *rest = loads(others)
+        chats.append(Chat(where, messages, _tools(tools), *rest))
+    return chats
 
 
 @lru_cache(16)

@@ -141,7 +141,9 @@ class Tasks:
         chat = self.chat
         if at == chat.cut and (self.is_episode or self.follow_ups is False):  # it stands for all
             return False
-        since = chat.stem if chat.is_correction else chat.own if at >= chat.own else 0
+        if at > chat.own:
+            return True
+        since = chat.stem if chat.is_correction else 0 if at < chat.own else at
         return any(chat.messages[i]["role"] == "assistant" for i in range(since, at))
 
     def _request(self, at: int) -> Json:
