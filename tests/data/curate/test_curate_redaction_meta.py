@@ -80,7 +80,10 @@ def test_ids_counts_and_scores_stay():
         "seconds": 4821.5,
         "scores": {"pass": 0.75, "password": 4821, "judge": None},
     }
-    clean, _, counts = redact(chat("My PIN is 4821, I am 0.75 sure", **facts))
+    given = chat("My PIN is 4821, I am 0.75 sure", **facts)
+    given.meta = {"usage": facts["usage"], "highest": facts["scores"]}
+    clean, _, counts = redact(given)
+    assert clean.meta == given.meta
     assert clean.messages[1]["meta"] == facts and counts == {"key": 1}
     assert "4821" not in clean.messages[0]["content"]
 
@@ -99,6 +102,13 @@ def test_two_logs_of_one_conversation_look_the_same(ask):
     for n in range(2):
         logged = redact(chat(ask, id=f"resp_{n}", usage={"input_tokens": n}, seconds=n / 2))
         assert logged.masked == plain.masked and logged.chat.originals == plain.chat.originals
+
+
+def test_a_row_that_is_named_after_its_response_gets_the_same_stand_ins():
+    given = chat(MAIL, id="resp_1")
+    given.id = "resp_1"
+    clean = redact(given).chat
+    assert clean.id == "resp_1" and clean.originals == redact(chat(MAIL)).chat.originals
 
 
 def test_feedback_changes_no_other_stand_in_or_label():
@@ -135,3 +145,13 @@ def test_a_contact_that_only_corrections_give_can_be_the_companys():
         given = chat(f"Question {n}", correction=reply("Please write to shop@acme.com."))
         survey.add(sighting_of(given))
     assert survey.public() == ["shop@acme.com"]
+
+
+def test_no_file_holds_what_feedback_shows_to_be_private(curated):
+    said = {"comment": f"Her phone is {PHONE}, copy {MAIL}", "correction": f"Use {KEY}"}
+    got = curated(
+        [{"messages": [{"role": "user", "content": f"Try {PHONE}"}, reply("No.") | said]}]
+    )
+    written = "".join(file.read_text() for file in got.out.iterdir())
+    assert got.kept[0]["messages"][-1]["content"].startswith("Use sk-proj-")
+    assert not any(value in written for value in (PHONE, MAIL, KEY))

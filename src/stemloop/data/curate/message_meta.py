@@ -58,6 +58,11 @@ class MessageMeta:
         return messages
 
 
+def measures_in(meta: Json) -> Json:
+    """A row's own meta sums up those of its turns."""
+    return {key: meta[key] for key in MEASURES if key in meta and _counts(meta[key])}
+
+
 def _counts(value: Any) -> bool:
     """Whether it holds nothing but numbers."""
     if isinstance(value, dict):

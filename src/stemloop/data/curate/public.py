@@ -68,9 +68,6 @@ class Survey:
         self._preambles: Counter[int] = Counter()
         self._rows = 0
 
-    def see(self, chat: Chat) -> None:
-        self.add(sighting_of(chat))
-
     def add(self, row: Sighting) -> None:
         self._rows += 1
         if self._rows <= SAMPLE:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from stemloop.chat.messages import call_message
 from stemloop.data.curate.chats import Chat
 from stemloop.data.curate.checks import call_fault
-from stemloop.data.curate.message_meta import MessageMeta
+from stemloop.data.curate.message_meta import MessageMeta, measures_in
 from stemloop.data.curate.occurrences import Occurrences
 from stemloop.data.curate.owners import is_toll_free
 from stemloop.data.curate.parts import PARTS, find_parts
@@ -38,7 +38,7 @@ DRAWS = 20
 UNMISTAKABLE = 9  # characters, from which a value is in no id or model's name by chance
 _CONTENT_HASH = re.compile(r"[0-9a-f]{24}(~\d+)?((:\d+)?/corrected)?")
 
-_other_fields = attrgetter(*FIELDS[1:])
+_fields_of = attrgetter(*FIELDS)
 _find_again = TextCache(find)  # system prompts and tools recur
 
 
@@ -60,7 +60,10 @@ class Redacted(NamedTuple):
 def redact(chat: Chat, rules: Rules = Rules()) -> Redacted:
     tools, system = preamble(chat)
     metas = MessageMeta(chat.messages)
-    if not (found := _find(chat, metas, tools, rules)):
+    fields = dict(zip(FIELDS, _fields_of(chat), strict=True), messages=metas.messages)
+    if measures := measures_in(chat.meta):
+        fields["meta"] = chat.meta | dict.fromkeys(measures)
+    if not (found := _find(chat, fields, metas, tools, rules)):
         if not metas.notes:
             return Redacted(chat, chat, Counter())
         messages = metas.comparable(metas.messages, metas.notes)
@@ -69,19 +72,23 @@ def redact(chat: Chat, rules: Rules = Rules()) -> Redacted:
         return _emptied(chat, f"it holds more than {MAX_VALUES} private values, the limit")
     staying = _staying(chat, found, rules)
     private = {x.value: x.kind for x in found if x.value not in staying and x.kind not in PARTS}
-    chat = _without_content_hashes(chat) if private else chat
-    names = (*FIELDS, "tools") if _find_again(tools) else FIELDS
-    fields = {name: getattr(chat, name) for name in names} | {"messages": metas.messages}
-    places = Occurrences(encoded([fields, metas.notes]), found)
+    if private and "source" in chat.meta:
+        fields |= _without_content_hashes(fields)
+    if _find_again(tools):
+        fields["tools"] = chat.tools
+    places, names = Occurrences(encoded([fields, metas.notes]), found), metas.names()
     try:
         masked, masked_notes = _masked(chat, places)
         usual = [text for text in (tools, system) if text_hash(text) in rules.usual]
-        stand_ins = _stand_ins(places, usual, staying, encoded([masked.id, masked.messages]))
+        name = None if chat.id in names else masked.id  # a row may be named after a response
+        stand_ins = _stand_ins(places, usual, staying, encoded([name, masked.messages]))
         clean, notes = _rebuilt(chat, places.filled(stand_ins))
     except ValueError:
         return _emptied(chat, "a private value can't be replaced without breaking its JSON")
     masked.messages = metas.comparable(masked.messages, masked_notes)
-    clean.messages = metas.restored(clean.messages, notes, _renamed(metas.names(), stand_ins))
+    clean.messages = metas.restored(clean.messages, notes, _renamed(names, stand_ins))
+    clean.meta |= measures
+    masked.meta |= measures
     clean.originals = chat.originals + [
         (one.kind, new, one.text) for one, new in stand_ins.items() if new != one.text
     ]
@@ -105,7 +112,7 @@ def _staying(chat: Chat, found: list[Found], rules: Rules) -> set[str]:
     return values
 
 
-def _find(chat: Chat, metas: MessageMeta, tools: str, rules: Rules) -> list[Found]:
+def _find(chat: Chat, fields: Json, metas: MessageMeta, tools: str, rules: Rules) -> list[Found]:
     """Each spelling once. A number that is private anywhere in the chat is so everywhere.
 
     What only a message's meta holds comes last, so that it changes no other value's stand-in.
@@ -113,7 +120,7 @@ def _find(chat: Chat, metas: MessageMeta, tools: str, rules: Rules) -> list[Foun
     messages, notes = metas.messages, [own for own in metas.notes if own]
     head = messages[0]["content"] if messages else ""
     first = [{**message, "content": ""} for message in messages[:1]]
-    rest = [first, messages[1:], *_other_fields(chat)]
+    rest = [first, messages[1:], *list(fields.values())[1:]]
     noted = encoded(notes).decode() if notes else ""
     found = [
         *_find_again(head),
@@ -187,17 +194,14 @@ def _texts(value: Any) -> Iterator[str]:
             yield value
 
 
-def _without_content_hashes(chat: Chat) -> Chat:
+def _without_content_hashes(fields: Json) -> Json:
     """`ingest` names a row without an id by a hash of its text, which would confirm a guess."""
-    if "source" not in chat.meta:
-        return chat
-    meta = dict(chat.meta)
+    meta, own = dict(fields["meta"]), fields["id"]
     if isinstance(joined := meta.get("joined"), list):
         meta["joined"] = [name for name in joined if not _CONTENT_HASH.fullmatch(str(name))]
     if _CONTENT_HASH.fullmatch(str(meta.get("corrects"))):
         del meta["corrects"]
-    name = None if _CONTENT_HASH.fullmatch(chat.id or "") else chat.id
-    return _with(chat, {"meta": meta, "id": name})
+    return {"meta": meta, "id": None if _CONTENT_HASH.fullmatch(own or "") else own}
 
 
 def _masked(chat: Chat, places: Occurrences) -> tuple[Chat, list[Json]]:
@@ -257,7 +261,7 @@ def _rebuilt(chat: Chat, text: bytes) -> tuple[Chat, list[Json]]:
 
 
 def _with(chat: Chat, fields: Json) -> Chat:
-    """Like `dataclasses.replace`, in a third of its time."""
+    """Like `dataclasses.replace`, but faster."""
     return Chat(**vars(chat) | fields)
 
 
