@@ -78,6 +78,21 @@ def test_a_call_is_required_of_the_first_reply_only(server, first, later):
     server.evaluate(env=sl.Env(tools=[double], rewards=[lambda task, trace: 1.0]))
     assert [body.get("tool_choice") for body in server.seen] == [first, later]
     assert [body["response_format"] for body in server.seen] == [FORMAT, FORMAT]
+    notes = [m["meta"] for m in read_jsonl("e/traces.jsonl")[0]["messages"] if "meta" in m]
+    assert [note.get("tool_choice") for note in notes] == [first, later]
+
+
+def test_a_logged_schema_reaches_the_endpoint_and_stays_with_a_teachers_traces(hosted):
+    request = {"messages": [{"role": "user", "content": "My order?"}], "response_format": FORMAT}
+    write_jsonl("log.jsonl", [{"request": request, "response": json.loads(reply("{}")[2])}])
+    sl.ingest("log.jsonl", out="traces.jsonl")
+    sl.curate("traces.jsonl", out="data", holdout=0)
+    env = sl.Env(rewards=[lambda task, trace: float(trace.reply == "{}")])
+    for _ in range(2):  # the second time, from the stored reply
+        assert hosted.evaluate(data="data/train_tasks.jsonl", env=env)["reward"] == 1
+    sl.curate("e/traces.jsonl", out="taught", holdout=0)
+    assert [task["response_format"] for task in read_jsonl("taught/train_tasks.jsonl")] == [FORMAT]
+    assert len(hosted.seen) == 1
 
 
 @pytest.mark.parametrize(

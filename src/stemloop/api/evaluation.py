@@ -28,7 +28,7 @@ from stemloop.model.sources import Source, locate
 from stemloop.records import Json, Task, Trace
 from stemloop.rollout.endpoint import Remote, connect, is_endpoint, only_model
 from stemloop.rollout.local import Local
-from stemloop.rollout.request_fields import request_fields, was_asked_with
+from stemloop.rollout.request_fields import noted_on_replies, request_fields, was_asked_with
 from stemloop.store import outputs
 from stemloop.store.provenance import REPLIES, Part, of_evaluation
 from stemloop.store.rows import read_rows
@@ -85,7 +85,7 @@ def evaluate(*, config: str | Path | None = None, **options: Any) -> Json:
         played = [(t, journal.traces[t.id, i]) for t in kept for i in range(settings.samples)]
         traces = [
             replace(trace, meta=trace.meta | {"slices": slices[str(trace.task_id)]})
-            for trace in _grade(scorer, played)
+            for trace in map(noted_on_replies, _grade(scorer, played))
         ]
         if len(served := Counter(_served(journal))) > 1:
             if isinstance(model, Remote) and model.version():

@@ -1,6 +1,7 @@
 """A task's own `response_format` and `tool_choice`, which go to an endpoint with its prompt."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from stemloop.chat.messages import decoded
@@ -43,6 +44,15 @@ def for_later_turns(fields: Json) -> Json:
 def was_asked_with(trace: Trace, fields: Json) -> bool:
     """Compared as text, since the order of a schema's properties steers a reply."""
     return to_json(trace.meta.get("request", {})) == to_json(fields)
+
+
+def noted_on_replies(trace: Trace) -> Trace:
+    """With each reply's fields in its `meta`, where `curate` finds them as in a log."""
+    messages, fields = list(trace.messages), trace.meta.get("request")
+    for index, message in enumerate(messages):
+        if fields and index >= trace.start and message["role"] == "assistant":
+            messages[index], fields = message | {"meta": fields}, for_later_turns(fields)
+    return replace(trace, messages=messages)
 
 
 def how_to_leave_out(*names: str) -> str:
