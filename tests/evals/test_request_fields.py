@@ -167,7 +167,7 @@ def test_a_stored_reply_is_reused_only_with_the_fields_that_it_was_asked_with(ho
 
     write_tasks({"response_format": FORMAT}, {})
     assert asked_again(request={"response_format": None}) == (0, ["0", "1"])
-    assert asked_again() == (0.5, ["0"])
+    assert asked_again() == (0.5, ["0", "1"])
     assert asked_again() == (0.5, [])
     write_tasks({"response_format": {"type": "json_object"}}, {})
     assert asked_again() == (0.5, ["0"])
@@ -177,3 +177,12 @@ def test_a_stored_reply_is_reused_only_with_the_fields_that_it_was_asked_with(ho
     write_jsonl("e/traces.jsonl", rows)
     assert asked_again() == (0.5, ["0"])
     assert len(list(Path("e/earlier").iterdir())) == 3
+
+
+def test_removing_a_field_from_the_requests_counts_as_another_setting(server):
+    server.evaluate(out="candidate", limit=2)
+    server.evaluate(limit=2)
+    server.evaluate(limit=2, request={"temperature": None})
+    assert ["temperature" in body for body in server.seen] == [True] * 4 + [False] * 2
+    notes = sl.gate(candidate="candidate", baseline="e")["notes"]
+    assert any("request.temperature" in note and "removed" in note for note in notes)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from stemloop.chat.messages import decoded
+from stemloop.chat.dialects import decoded
 from stemloop.errors import unknown
 from stemloop.records import Json, Task, Trace
 from stemloop.store.files import to_json

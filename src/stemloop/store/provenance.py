@@ -92,12 +92,17 @@ class Provenance:
         """
         found = []
         for key in sorted(self.values.keys() | earlier.values.keys()):
-            was, now = earlier.values.get(key), self.values.get(key)
+            was, now = earlier._value(key), self._value(key)
             known = key in self.values and key in earlier.values
             known = (known or key.startswith(OPEN_ENDED)) and not (was == HIDDEN and now)
             if part_of(key) in parts and was != now and known:
                 found.append(Difference(key, earlier.names.get(key, was), self.names.get(key, now)))
         return found
+
+    def _value(self, key: str) -> Any:
+        """In `request`, a null removes a field, which is not the same as leaving it unset."""
+        removed = key.startswith("request.") and self.values.get(key, "") is None
+        return "removed" if removed else self.values.get(key)
 
     def of_parts(self, parts: Part) -> Json:
         return {key: value for key, value in self.values.items() if part_of(key) in parts}
