@@ -227,7 +227,7 @@ def test_every_command_reads_the_same_conversation(tmp_path, name):
 def test_a_pair_keeps_its_rejected_reply(name):
     (part,) = read_row(ROWS[name][0])
     (chosen,) = part.replies
-    assert chosen["meta"]["rejected"] == RUDE and chosen["meta"]["scores"] == {"feedback": 1}
+    assert chosen["meta"]["rejected"] == RUDE and chosen["meta"]["scores"] == {"correct": 1}
 
 
 @pytest.mark.parametrize("name", ["xLAM", "Hermes", "Toucan's SFT config", "LiteLLM", "Gemini"])

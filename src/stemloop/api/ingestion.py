@@ -19,6 +19,7 @@ from stemloop.data.ingest.finishing import Wanted, finish
 from stemloop.data.ingest.from_azure import azure_feeds
 from stemloop.data.ingest.from_mlflow import MlflowFeed
 from stemloop.data.ingest.joining import conversations
+from stemloop.data.ingest.matching import match_feedback
 from stemloop.data.ingest.overview import Overview
 from stemloop.data.ingest.pulls import Feed, pulled
 from stemloop.data.ingest.spool import Spool
@@ -116,6 +117,7 @@ class _Ingestion:
         for staged in self.workers.map(detection.assemble, groups):
             spool.add(staged)
         spool.drop_earlier_output()
+        match_feedback(spool)
         files.write_text(self.out, self._lines(), access)
         aside = self.out.with_suffix(sources.SET_ASIDE)
         if spool.reasons:
@@ -181,7 +183,6 @@ class _Ingestion:
             self.spool.set_aside(done.aside)
             self.overview.add(done.overview)
             yield b"".join(_with_unique_id(*line, used) + b"\n" for line in done.lines).decode()
-        self.spool.set_aside_unused_notes()
         if not self.overview.formats:
             raise InputError(self._why_none())
         if settings.feedback and not self.overview.counts["named"]:

@@ -81,6 +81,12 @@ def is_message(value: Any) -> bool:
     return (kind in ROLES and has_body) or "call_id" in value or kind == "reasoning"
 
 
+def spells_message(value: Any) -> bool:
+    """A stricter test, for JSON within a text, which may well be what someone said."""
+    has_role = isinstance(value, dict) and str(value.get("role")).lower() in ROLES
+    return has_role and not value.keys().isdisjoint(("content", "parts", "tool_calls"))
+
+
 def messages_of(
     raws: list[Any], role: str | None = "user", keep: Callable[[Json], Json] | None = None
 ) -> list[Json]:

@@ -79,12 +79,17 @@ def _found(found: Json) -> list[str]:
     if found["masked"]:
         ratings["not to be learned"] = found["masked"]
     stars = "; some are above 1, so curate needs --min-feedback" if found["off_scale"] else ""
+    others = _listed(found["other_scores"])
     tools = "on offer: " + ", ".join(found["tools"])[:160] if found["tools"] else "none on offer"
     return [
         f"replies    {found['replies']:,}, with {found['follow_ups']:,} follow-up questions",
         *([f"models     {_listed(found['models'])}"] if found["models"] else []),
         f"tools      {found['tool_calls']:,} calls; {tools}",
         f"feedback   {_listed(ratings)}{stars}",
+        *(
+            [f"scores     {others}; these decide nothing, unless --feedback names one"]
+            * bool(others)
+        ),
         f"corrected  {found['corrections']:,}",
         f"schemas    {found['schemas']:,} replies had a response_format",
     ]

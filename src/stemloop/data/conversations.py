@@ -51,11 +51,14 @@ def read_conversations(
         taught = [(part, [i for i, verdict in own.items() if verdict.learnable])]
         if by_ratings and not part.meta.get("curated"):
             taught += [(fixed, [fixed.start]) for fixed in corrections(part) if fixed.start in own]
+        cluster = Fields(part.fields).get("cluster")
+        if cluster is None and len(taught) > 1:  # so that no holdout parts it from its corrections
+            cluster = f"row {row.number}"
         for each, trained in taught:
             if trained:
                 name = str(row.number)
                 name = f"{name}.{len(found)}" if name in lines else name
-                found.append(_task(name, each, trained))
+                found.append(_task(name, each, trained, cluster))
                 lines[name] = row.where
     total = sum(len(own) for _, _, own in read)
     if not found:
@@ -67,15 +70,30 @@ def read_conversations(
 
 
 def _parts(source: str) -> list[tuple[Row, Part]]:
-    """`serve --record` writes a trace again with each feedback, and the last copy counts."""
+    """A call may be logged again with its feedback, as `serve` does. The last copy counts."""
     found: dict[object, tuple[Row, Part]] = {}
     for row in read_rows(source):
         with row.blamed():
             for choice, part in enumerate(read_row(row.fields)):
                 check_history(part)
-                recorded = part.id and "route" in part.meta
-                found[part.id if recorded else (row.number, choice)] = row, part
+                key: object = row.number, choice
+                if (
+                    part.id
+                    and (part.meta.keys() & {"route", "corrects"})
+                    and "source" not in part.meta
+                ):
+                    key = part.id
+                elif part.responses:
+                    key = part.responses[-1], *_prefixes(part)
+                if key not in found or _is_rated(part) or not _is_rated(found[key][1]):
+                    found[key] = row, part
     return list(found.values())
+
+
+def _is_rated(part: Part) -> bool:
+    return bool(part.scores) or any(
+        "weight" in r or "scores" in r.get("meta", ()) for r in part.replies
+    )
 
 
 def _verdicts(row: Row, part: Part, floors: Floors, by_ratings: bool) -> dict[int, Verdict]:
@@ -126,7 +144,12 @@ def _mark_copies(read: list[tuple[Row, Part, dict[int, Verdict]]]) -> None:
     }
     for _, part, own in read if bad else ():
         for i, key in enumerate(_prefixes(part)):
-            if key in bad and i in own and own[i].kind == "unrated":
+            if key not in bad or i not in own or not own[i].learnable:
+                continue
+            # A later turn's approval of the whole row does not outweigh this turn's own rating.
+            earlier = i < max(own) and part.messages[i + 1]["role"] == "user"
+            shared = earlier and "scores" not in part.messages[i].get("meta", ())
+            if own[i].kind == "unrated" or shared:
                 own[i] = Verdict("bad", "feedback")
 
 
@@ -137,11 +160,10 @@ def _prefixes(part: Part) -> Iterator[bytes]:
         yield digest.digest()
 
 
-def _task(name: str, part: Part, trained: list[int]) -> Task:
+def _task(name: str, part: Part, trained: list[int], cluster: object) -> Task:
     messages = [shown(message) for message in part.messages[: trained[-1] + 1]]
-    given = Fields(part.fields).get("cluster")
-    cluster = None if given is None else str(given)
-    return Task(name, messages, part.tools, {"trained": trained}, cluster)
+    named = None if cluster is None else str(cluster)
+    return Task(name, messages, part.tools, {"trained": trained}, named)
 
 
 def _joined(rows: Sequence[Task]) -> list[Task]:

@@ -13,7 +13,7 @@ from stemloop.envs.base import Env, make_task, prompt_of, row_id
 from stemloop.envs.matching import accepts, pair_up, resolve, same
 from stemloop.formats.fields import CHATS, CHOSEN, REPLIES, Fields
 from stemloop.formats.rows import BrokenCall, read_row
-from stemloop.formats.turns import verdicts
+from stemloop.formats.turns import check_ratings, verdicts
 from stemloop.records import Json, Task, Trace
 from stemloop.store.rows import Row
 
@@ -171,15 +171,20 @@ def _calling_turns(row: Row) -> list[Task]:
         if row.has("available_tools") or in_sft_config:
             return []
         raise
+    if not part.meta.get("curated"):
+        try:
+            check_ratings(part, {})
+        except ValueError as error:
+            raise ValueError(f"first run stemloop curate, since {error}") from error
     found = verdicts(part.messages, part.start, part.scores, {}, part.passed, part.status)
     messages = [shown(message) for message in part.messages]
     whole, tasks = replace(make_task(row, messages), tools=part.tools), []
     for i, message in enumerate(part.messages):
         fixed = message.get("meta", {}).get("correction")
         calls = (fixed or message).get("tool_calls", [])
-        if not i or (i in found and not found[i].learnable and not fixed):
+        if not i or i not in found or not (found[i].learnable or fixed):
             continue
-        if calls or (fixed and part.tools) or (i in found and row.has("answers")):
+        if calls or (fixed and part.tools) or row.has("answers"):
             info = {**whole.info, "expected_calls": [call["function"] for call in calls]}
             name, cluster = f"{row_id(row)}:{i}", whole.cluster or row_id(row)
             tasks.append(replace(whole, id=name, messages=messages[:i], info=info, cluster=cluster))

@@ -5,8 +5,9 @@ from dataclasses import replace
 from stemloop.chat.calls import any_dialect, parse_reply
 from stemloop.chat.dialects import call_of, decoded
 from stemloop.chat.messages import call_message, clean_messages, shown
-from stemloop.formats.fields import LABELS
-from stemloop.formats.rows import holds_conversation, read_row
+from stemloop.formats.calls import is_logged
+from stemloop.formats.fields import LABELS, Fields
+from stemloop.formats.rows import holds_conversation, prompt_messages, read_row
 from stemloop.records import Json, Task, Trace, Turn
 from stemloop.rollout.wire import withheld
 from stemloop.store.rows import Row
@@ -38,11 +39,13 @@ def trace_of(row: Row, task: Task, interactive: bool) -> Trace:
 
 def _conversation(row: Row) -> list[Json] | None:
     """None for a bare reply, which answers the task's own prompt."""
-    is_logged = row.has("request") or isinstance(row.get("response"), dict)
-    if any(map(row.has, REPLY_FIELDS)) and not is_logged:
+    logged = is_logged(Fields(row.fields))
+    if any(map(row.has, REPLY_FIELDS)) and not logged:
         return None
     if row.has("trace_format"):
         return clean_messages(row.get("messages"))
+    if row.has("messages") and not logged:
+        return [shown(message) for message in prompt_messages(row.fields)[0]]
     # An answer is the task's label, and never the reply to grade.
     fields = {k: v for k, v in row.fields.items() if plain_name(k) not in (*LABELS, "target")}
     if not holds_conversation(fields):

@@ -7,7 +7,9 @@ from typing import Any
 from stemloop.chat.messages import shown
 from stemloop.envs.base import PROMPT_FIELDS
 from stemloop.evals.saved import REPLY_FIELDS, reply_start
-from stemloop.formats.rows import holds_conversation, prompt_messages
+from stemloop.formats.calls import is_logged
+from stemloop.formats.fields import PROMPTS, Fields
+from stemloop.formats.rows import prompt_messages
 from stemloop.records import Json, Task
 from stemloop.store.rows import Row
 from stemloop.store.tables import plain_name
@@ -137,7 +139,9 @@ def _asked(row: Row) -> list[Json]:
     meta, start = row.get("meta"), row.get("start")
     if row.has("trace_format") and isinstance(meta, dict) and "calls" in meta:
         return []  # a user's agent played it, and writes its own prompts
-    if not holds_conversation(row.fields):
+    # Beside a bare reply, a column such as `input` need not be the prompt.
+    fields = Fields(row.fields)
+    if not (fields.name("messages", *PROMPTS) or (is_logged(fields) and fields.holds_conversation)):
         return []
     messages = [shown(message) for message in prompt_messages(row.fields)[0]]
     if row.has("trace_format") and isinstance(start, int):

@@ -2,8 +2,18 @@
 
 from typing import Any
 
-from stemloop.chat.dialects import ROLES, as_text, decoded, first, is_cut, is_message, unpacked
+from stemloop.chat.dialects import (
+    ROLES,
+    as_text,
+    decoded,
+    first,
+    is_cut,
+    is_message,
+    spells_message,
+    unpacked,
+)
 from stemloop.errors import Unreadable
+from stemloop.formats.feedback import RESPONSE_IDS
 from stemloop.formats.fields import (
     ANSWERED,
     ASKED,
@@ -27,7 +37,8 @@ SECONDS = ("seconds", "latency_s", "latency_seconds", "duration_s", "duration_se
 RESPONSE = {"choices", "candidates", "output", "content", "role", "type", "object", "created"}
 RESPONSE |= {"stop_reason", "stop_sequence", "system_fingerprint", "service_tier", "model"}
 # Fields of a request that the conversation and its reply's notes now hold.
-REQUEST = {"instructions", "response_format", "tool_choice", "usage", "error", *SYSTEM}
+REQUEST = {"response_format", "tool_choice", "usage", "error", *SYSTEM}
+SHAPE = {"model", "response_format", "tool_choice", "previous_response_id", "user"}
 _CHOICE = {"message", "delta", "index", "finish_reason", "finishReason"}
 _SIGNS = ('"choices"', '"object"', '"role"', '"candidates"')
 
@@ -67,8 +78,8 @@ def read_call(row: Fields) -> list[Part]:
     else:
         response, error = _response(row)
     parts = parts_of(request, response)
-    row.used |= REQUEST | (RESPONSE if mixed else set())
-    given = row.get("id", "request_id")
+    row.used |= REQUEST | ({*RESPONSE, "instructions"} if mixed else set())
+    given = row.get("response_id", "completion_id", "request_id")
     for index, part in enumerate(parts):
         if error:
             part.status = "error"
@@ -94,18 +105,29 @@ def _is_mixed(row: Fields) -> bool:
     listed = row.get("choices", "candidates")
     head = listed[0] if isinstance(listed, list) and listed else None
     is_choice = isinstance(head, dict) and head.keys() & _CHOICE
-    return bool(is_choice) or row.get("object") == "response" or row.get("type") == "message"
+    is_anthropic = row.get("type") == "message" and row.get("role") == "assistant"
+    return bool(is_choice) or is_anthropic or row.get("object") == "response"
+
+
+def is_logged(row: Fields) -> bool:
+    """Whether it holds a provider's request or response, and not just texts."""
+    bodies = (unpacked(row.get(*names)) for names in (REQUESTS, ("response", "response_body")))
+    return _is_mixed(row) or any(isinstance(body, dict) for body in bodies)
 
 
 def _request(row: Fields, whole: bool) -> Json:
     """As a provider's request, with the settings that the row has beside it."""
-    settings = row.raw | {"system": row.get(*SYSTEM), "tools": row.get(*TOOLS)}
+    # In a data set, a column such as `config` or `instructions` is not for the model.
+    named = {*SHAPE, "instructions"} if row.name(*ASKED) == "input" else SHAPE
+    settings = row.raw if is_logged(row) else {k: row.given[k] for k in named if k in row.given}
+    settings = settings | {"system": row.get(*SYSTEM), "tools": row.get(*TOOLS)}
     if (chat := row.take(*CHATS)) is not None:
         return settings | {"messages": decoded(chat, "messages")}
     name = row.name(*ASKED) or ""
     given = row.take(name)
     spelt = unpacked(given)
-    if (isinstance(spelt, list) and any(map(is_message, spelt))) or is_message(spelt):
+    head = spelt[0] if isinstance(spelt, list) and spelt else spelt
+    if is_message(head) if spelt is given else spells_message(head):
         return settings | {"messages": spelt}
     if isinstance(spelt, dict) and (
         spelt is given or name in REQUESTS or not spelt.keys().isdisjoint(CHATS)
@@ -127,6 +149,9 @@ def _request(row: Fields, whole: bool) -> Json:
 
 
 def _history(row: Fields) -> list[Json]:
+    given = row.get("history")
+    if isinstance(given, str) and not given.lstrip().startswith("["):
+        return []  # a column of text, such as a patient's
     history = decoded(row.take("history") or [], "history")
     if isinstance(history, list) and all(map(is_message, history)):
         return history
@@ -188,8 +213,8 @@ def _is_reply(found: Any) -> bool:
 
 def _describe(reply: Json, row: Fields, choice: int) -> None:
     own = reply.get("meta", {})
-    names = [own.pop("id", None), row.get("response_id", "completion_id"), row.get("request_id")]
-    names = [str(name).strip() for name in (*names, row.get("id")) if name is not None]
+    names = [own.pop("id", None), *map(row.get, RESPONSE_IDS)]
+    names = [str(name).strip() for name in names if name is not None]
     if ids := [f"{name}/{choice}" if choice else name for name in dict.fromkeys(names)]:
         own = {"id": ids[0]} | own | ({"other_ids": ids[1:]} if ids[1:] else {})
     if model := row.get("model"):

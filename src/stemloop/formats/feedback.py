@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stemloop.chat.dialects import as_text, first, unpacked
+from stemloop.chat.dialects import as_text, first, spells_message, unpacked
 from stemloop.chat.messages import clean_messages
 from stemloop.errors import Unreadable
 from stemloop.formats.parts import Part, notes, signature, spread_scores
@@ -29,6 +29,22 @@ CORRECTIONS |= {
     f"{how}{what}"
     for how in ("corrected", "edited")
     for what in ("response", "reply", "output", "answer", "completion", "text")
+}
+# How databases and spreadsheets write an empty cell. "none" in lower case may be a class.
+PLACEHOLDERS = {
+    "",
+    "-",
+    "[]",
+    "{}",
+    "\\N",
+    "N/A",
+    "n/a",
+    "#N/A",
+    "None",
+    "NULL",
+    "null",
+    "NaN",
+    "nan",
 }
 COMMENTS = {"comment", "feedbackcomment", "feedbacktext", "usercomment"}
 # A flag that says "do not learn" when it is off, and one that says so when it is on.
@@ -87,12 +103,13 @@ class Feedback:
 
     def correct(self, given: Any) -> None:
         """`given` is the right reply: as text, as a message, or as the JSON that was asked for."""
-        if given is None or isinstance(given, bool) or not as_text(given).strip():
+        if given is None or isinstance(given, bool) or as_text(given).strip() in PLACEHOLDERS:
             return
         spelt = unpacked(given)
         spelt = spelt[0] if isinstance(spelt, list) and len(spelt) == 1 else spelt
         keys = spelt.keys() if isinstance(spelt, dict) else {""}
-        is_reply = keys & {"role", "tool_calls"} or keys <= {"content"}
+        is_reply = "tool_calls" in keys or spells_message(spelt)
+        is_reply |= isinstance(given, dict) and keys == {"content"}
         raw = spelt if is_reply else {"content": as_text(given)}
         (message,) = clean_messages([raw | {"role": "assistant"}])
         if not (message["content"].strip() or message.get("tool_calls")):
@@ -129,6 +146,9 @@ def _take(found: Feedback, key: str, value: Any) -> None:
         found.rate(key, value)
     elif name in ("reward", "passed"):
         found.rate(name, value)
+    elif name == "corrected" and _is_flag(value):
+        if number(value):
+            found.rate("correct", 0)
     elif name in CORRECTIONS:
         found.correct(value)
     elif name in COMMENTS:
@@ -145,12 +165,18 @@ def _is_boolean(value: Any) -> bool:
     return isinstance(value, bool | str) and str(value).lower() in ("true", "false")
 
 
+def _is_flag(value: Any) -> bool:
+    return str(value).strip().lower() in ("true", "false", "yes", "no", "y", "n", "0", "1")
+
+
 def record_feedback(record: Json) -> Feedback:
     """From a record that holds nothing else, such as the body of `/v1/feedback`.
 
     Its `score` is a user's rating, unless `name` says otherwise.
     """
     found = feedback_in(record)
+    if _is_flag(record.get("correct")):
+        found.rate("correct", record["correct"])
     if (value := first(record, "score", "value")) is not None:
         found.rate(str(first(record, "name", "key") or "feedback"), unpacked(value))
     return found
@@ -198,13 +224,16 @@ def note(reply: Json, found: Feedback, replace: bool = False, last: bool = True)
     if found.masked:
         reply["weight"] = 0
     if last and found.correction:
-        # A "correction" that changes nothing says that the reply was right.
-        if differs := signature(found.correction) != signature(reply):
+        if signature(found.correction) != signature(reply):
             own["correction"] = found.correction
-        if replace or "feedback" not in own.get("scores", ()):
-            scores.setdefault("feedback", float(not differs))
-    elif replace and scores.get("feedback") == 1:
-        own.pop("correction", None)  # the rating was changed afterwards
+            if replace or "feedback" not in own.get("scores", ()):
+                scores.setdefault("feedback", 0.0)
+        else:  # one that changes nothing says that the reply was right, on no scale
+            scores["correct"] = 1.0
+            if own.pop("correction", None):
+                own.get("scores", {}).pop("feedback", None)
+    if replace and found.unread and not scores and own.get("scores", {}).get("feedback"):
+        del own["scores"]["feedback"]  # the rating was changed, and we can't tell to what
     for name, value in scores.items():
         old = own.setdefault("scores", {}).get(name)
         if old is None or (value is not None and (replace or value < old)):

@@ -3,12 +3,14 @@
 from functools import lru_cache
 from typing import Any
 
+from stemloop.chat.dialects import is_cut
 from stemloop.records import Json
 from stemloop.store.tables import plain_name
 
 CHATS = ("messages", "conversations", "conversation", "traj")
 REQUESTS = ("request", "request_body")
-ASKED = (*REQUESTS, "prompt", "question", "problem", "instruction", "query", "input", "inputs")
+PROMPTS = ("prompt", "question", "problem")
+ASKED = (*REQUESTS, *PROMPTS, "instruction", "query", "input", "inputs")
 # A data set's answer is the reply to learn, and also the label of its task.
 LABELS = ("solution", "answer")
 REPLIES = ("completion", "target", "output", "outputs", "response", "response_body", "reply")
@@ -16,6 +18,7 @@ ANSWERED = (*REPLIES, *LABELS)
 CHOSEN = ("chosen", "preferred_output", "chosen_response", "chosen_messages")
 TOOLS = ("tools", "available_tools", "functions")
 SYSTEM = ("system_prompt", "system", "system_instruction", "systeminstruction")
+AMBIGUOUS = {*CHATS[1:], *REQUESTS, "functions"}
 
 _plain = lru_cache(4096)(plain_name)
 
@@ -28,6 +31,11 @@ class Fields:
         self.given = {_plain(k): v for k, v in raw.items() if v is not None and v != ""}
         self.used: set[str] = set()
         self.reply: list[Json] | None = None  # where a data set spells it in a way of its own
+        # Beside a prompt, these may be plain columns, such as the id of a conversation.
+        for name in self.given.keys() & AMBIGUOUS:
+            others = self.given.keys() & {*CHATS, *ASKED} - AMBIGUOUS
+            if others and not _is_structured(self.given[name]):
+                del self.given[name]
         if "contents" in self.given and self.name(*CHATS, *ASKED) is None:  # Gemini's messages
             contents = self.take("contents")
             is_text = isinstance(contents, str) and not contents.startswith("[{")
@@ -60,8 +68,15 @@ class Fields:
 
     def blank(self, *names: str) -> str | None:
         """The first of these fields that is there, but empty."""
-        present = set(map(_plain, self.raw)) - self.given.keys()
+        present = {_plain(key) for key, value in self.raw.items() if value in (None, "")}
         return next((name for name in names if name in present), None)
 
     def rest(self) -> Json:
         return {key: value for key, value in self.raw.items() if _plain(key) not in self.used}
+
+
+def _is_structured(value: Any) -> bool:
+    """An object or a list of objects, or text that begins like one."""
+    if isinstance(value, list):
+        return all(isinstance(item, dict) for item in value)
+    return isinstance(value, dict) or is_cut(value)

@@ -7,7 +7,7 @@ from stemloop.chat.messages import SHOWN, listed, with_system
 from stemloop.chat.tool_schemas import tools_of
 from stemloop.errors import Unreadable
 from stemloop.formats import datasets, stored
-from stemloop.formats.calls import is_call, read_call, read_prompt, unwrap
+from stemloop.formats.calls import is_call, is_logged, read_call, read_prompt, unwrap
 from stemloop.formats.feedback import (
     CORRECTIONS,
     RESPONSE_IDS,
@@ -17,14 +17,27 @@ from stemloop.formats.feedback import (
     note,
     record_feedback,
 )
-from stemloop.formats.fields import ANSWERED, ASKED, CHATS, CHOSEN, REPLIES, SYSTEM, TOOLS, Fields
+from stemloop.formats.fields import (
+    AMBIGUOUS,
+    ANSWERED,
+    ASKED,
+    CHATS,
+    CHOSEN,
+    PROMPTS,
+    REPLIES,
+    SYSTEM,
+    TOOLS,
+    Fields,
+)
 from stemloop.formats.parts import MALFORMED, Part, notes, preamble, spread_scores
 from stemloop.formats.providers import status_of, usage_of
-from stemloop.formats.scores import number, squeezed
+from stemloop.formats.scores import is_feedback, number, squeezed
 from stemloop.formats.times import seconds
 from stemloop.records import Json
 from stemloop.store.tables import plain_name
 
+# Where a task has a plain prompt, these are further columns.
+NO_PROMPTS = {*AMBIGUOUS, "system_instruction"}
 STATUSES = ("ok", "truncated", "failed", "error")
 TIMES = ("timestamp", "time", "created", "created_at", "start_time", "starttime")
 SESSIONS = ("session", "session_id", "conversation_id", "thread_id")
@@ -61,6 +74,8 @@ def prompt_messages(raw: Json) -> tuple[list[Json], list[Json]]:
     Only the prompt has to be readable: the other fields are labels, for rewards to read.
     """
     row = Fields(raw)
+    if row.name("messages", *PROMPTS) and not is_logged(row):
+        row.given = {k: v for k, v in row.given.items() if k not in NO_PROMPTS}
     try:
         unwrap(row)
         datasets.read_xlam(row)
@@ -72,7 +87,7 @@ def prompt_messages(raw: Json) -> tuple[list[Json], list[Json]]:
             messages = with_system(messages, row.get(*SYSTEM))
         else:
             # Beside a label, `input` and `context` may be meant for the rewards alone.
-            whole = row.name(*REPLIES) is not None or row.name(*ASKED) == "instruction"
+            whole = row.name(*REPLIES) not in (None, "target") or row.name(*ASKED) == "instruction"
             messages, tools = read_prompt(row, whole)
     except (TypeError, AttributeError, LookupError) as error:
         raise ValueError(f"it is not as its format says ({error})") from error
@@ -113,7 +128,7 @@ def _read(row: Fields, keep_unknown: bool) -> list[Part]:
         for index, part in enumerate(parts):
             _describe(part, row)
             if not index:  # the choice that the user saw
-                _rate_call(part, row)
+                _rate_call(part, row, is_logged(row) or bool(row.name(*RESPONSE_IDS[:-1])))
     elif row.name(*CHATS):
         parts = [_conversation(row, keep_unknown, ours=False)]
     elif feedback_record(row):
@@ -130,7 +145,7 @@ def _read(row: Fields, keep_unknown: bool) -> list[Part]:
     if rejected and part.replies:
         if part.whole:
             _only_last(part)
-        attach(part, part.replies, Feedback({"feedback": 1.0}))
+        attach(part, part.replies, Feedback({"correct": 1.0}))
         notes(part.replies[0])["rejected"] = rejected
     return parts
 
@@ -238,25 +253,32 @@ def _describe(part: Part, row: Fields) -> None:
     part.meta = {key: value for key, value in found_meta.items() if value} | part.meta
 
 
-def _feedback(part: Part, row: Fields) -> Feedback:
+def _said_of(part: Part, row: Fields) -> Json:
     given = {k: v for k, v in row.given.items() if k not in row.used or k == "scores"}
     if "label" in given and number(part.messages[-1]["content"]) == number(given["label"]):
         del given["label"]  # a classifier's answer, and no verdict on the reply
-    if not isinstance(given.get("scores", {}), dict) and not feedback_in(
-        {"scores": given["scores"]}
-    ):
-        part.meta["scores"] = given["scores"]  # they have no names
-    return feedback_in(given)
+    listed = given.get("scores", {})
+    if not isinstance(listed, dict) and not feedback_in({"scores": listed}):
+        part.meta["scores"] = listed  # they have no names
+    return given
 
 
-def _rate_call(part: Part, row: Fields) -> None:
-    attach(part, part.replies, found := _feedback(part, row))
+def _rate_call(part: Part, row: Fields, logged: bool) -> None:
+    """In a log, `score` is a rating, as in a feedback file. In a data set it may be anything."""
+    given = _said_of(part, row)
+    if logged:
+        found = record_feedback(
+            {k: v for k, v in given.items() if k not in ("name", "key", "value")}
+        )
+    else:
+        found = feedback_in(given)
+    attach(part, part.replies, found)
     if not part.replies:
         _rate_whole(part, found)
 
 
 def _rate_conversation(part: Part, row: Fields) -> None:
-    found = _feedback(part, row)
+    found = feedback_in(_said_of(part, row))
     if ("correct" in found.scores and row.name("label")) or "kto_tag" in found.scores:
         _only_last(part)
     _rate_whole(part, found)
@@ -293,7 +315,12 @@ def _rate_trace(part: Part, row: Fields) -> None:
     if one_request and isinstance(info, dict) and "correction" in info:  # Langfuse's, by 0.1.0
         added.setdefault("correction", info["correction"])
     if found := feedback_in(added):
-        found.scores = {k: v for k, v in found.scores.items() if k not in known}
+        # A grade on a scale of its own is only a field that the trace has kept.
+        found.scores = {
+            name: value
+            for name, value in found.scores.items()
+            if name not in known and (is_feedback(name) or (value or 0) <= 1)
+        }
         if "feedback" in known:
             found.unread = []
         _rate_whole(part, found)

@@ -41,6 +41,11 @@ def is_feedback(name: str) -> bool:
     return bool(_FEEDBACK.fullmatch(squeezed(name)))
 
 
+def decides(name: str) -> bool:
+    """Whether a score of this name says, with no floor given, if a reply is good."""
+    return is_feedback(name) or squeezed(name) in {*VERDICTS, "reward", "passed"}
+
+
 def as_feedback(name: str, value: float) -> float | None:
     """A true thumbs_down is a bad mark, and a false one is no mark at all."""
     if re.search(r"(?<!up)down$", squeezed(name)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from stemloop.chat.messages import shown
-from stemloop.formats.feedback import feedback_in
+from stemloop.formats.feedback import Feedback, feedback_in
 from stemloop.formats.parts import PLACE, Part
 from stemloop.formats.scores import VERDICTS, squeezed
 from stemloop.records import Json
@@ -101,6 +101,16 @@ def _rated(scores: Scores, floors: Floors, passed: bool | None) -> Verdict:
     if passed is False:
         return Verdict("bad", "grader", "it did not pass")
     return APPROVED if approved else UNRATED
+
+
+def is_approval(found: Feedback) -> bool:
+    """Whether some feedback says nothing against its reply, whatever the scale of ratings."""
+    against = found.correction or found.masked or found.unread
+    return (
+        not against
+        and _rated(found.scores, {}, None).learnable
+        and ((found.scores.get("feedback") or 0) <= 1)
+    )
 
 
 def check_ratings(part: Part, floors: Floors) -> None:

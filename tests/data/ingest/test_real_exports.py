@@ -63,7 +63,7 @@ EXPORTS = {
             "assistant: Langfuse is a tool designed",
         ],
         [],
-        {"feedback": 1.0},  # its correction changes nothing
+        {"correct": 1.0},  # its correction changes nothing
     ),
     "otlp-tempo_export_with_batches.json": (
         [

@@ -12,12 +12,12 @@ from stemloop.data.ingest.rebuild import rebuild
 from stemloop.data.ingest.span_formats import spans_of
 from stemloop.data.ingest.spans import Span
 from stemloop.data.ingest.spool import Group
-from stemloop.data.ingest.staging import Note, Staged
+from stemloop.data.ingest.staging import Note, Staged, key_of
 from stemloop.errors import Unreadable
 from stemloop.formats import rows
-from stemloop.formats.feedback import event_feedback
-from stemloop.formats.fields import ANSWERED, CHATS, Fields
-from stemloop.formats.parts import MALFORMED
+from stemloop.formats.feedback import RESPONSE_IDS, Feedback, event_feedback
+from stemloop.formats.fields import ANSWERED, CHATS, REQUESTS, Fields
+from stemloop.formats.parts import MALFORMED, Part
 from stemloop.formats.times import seconds
 from stemloop.records import Json
 from stemloop.store.json_text import loads
@@ -101,12 +101,28 @@ def _row(staged: Staged, row: Json, where: str, source: str, feedback: str | Non
         for part in rows.read_row(fields, keep_unknown=True):
             ingested = ours and "source" in part.meta
             part.meta.setdefault("source", where)
-            staged.add_part(part, staged.read, source if ours else None, ingested)
+            note = None if ours or part.whole else _note(part, fields, where)
+            staged.notes += [note] if note else []
+            sheet = bool(note and note.sheet)
+            staged.add_part(part, staged.read, source if ours else None, ingested, sheet)
     elif fields.name("choices", "candidates", "stop_reason") or row.get("object") == "response":
         raise Unreadable("no_prompt", "a response with no request; log the two together")
     else:
         return False
     return True
+
+
+def _note(part: Part, row: Fields, where: str) -> Note | None:
+    """The feedback on a call that has an id."""
+    reply = part.messages[-1]
+    own = reply.get("meta", {})
+    if "id" not in own or not ("weight" in reply or own.keys() & {"scores", "unread"}):
+        return None
+    said = {key: own[key] for key in ("scores", "comments", "unread", "correction") if key in own}
+    found = Feedback(**said, masked="weight" in reply)
+    sheet = part.meta["format"] == "chat" and row.name(*CHATS, *REQUESTS) is None
+    key, certain = key_of(part.messages, len(part.messages) - 1), row.name(*RESPONSE_IDS[:-1])
+    return Note(own["id"], found, where, True, -1, key, sheet, certain is not None)
 
 
 def assemble(groups: list[Group]) -> Staged:

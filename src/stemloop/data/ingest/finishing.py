@@ -66,7 +66,8 @@ def _with_feedback(step: Step, name: str | None) -> Part:
     for note in map(loads, step.notes):
         replies = part.replies
         named = [reply for reply in replies if note["response"] in names_of(reply)]
-        attach(part, (named or replies)[-1:], Feedback(**note["feedback"]), note["replaces"])
+        meant = named[-1:] or (replies if part.whole else replies[-1:])
+        attach(part, meant, Feedback(**note["feedback"]), note["replaces"])
     if name:
         _name_feedback(part, name)
     return part
@@ -74,12 +75,16 @@ def _with_feedback(step: Step, name: str | None) -> Part:
 
 def _name_feedback(part: Part, name: str) -> None:
     """Make the score or field of that name the users' feedback."""
-    given = part.scores.get(name, Fields(part.fields).get(plain_name(name)))
-    if given is not None:
-        (found := Feedback()).rate("feedback", given)
-        if "feedback" in found.scores:
-            part.scores |= dict.fromkeys((name, "feedback"), found.scores["feedback"])
-        attach(part, part.replies, Feedback(unread=found.unread))
-    for own in (reply["meta"] for reply in part.replies if "meta" in reply):
-        if (value := own.get("scores", {}).get(name)) is not None:
-            own["scores"]["feedback"] = value
+    found = _as_rating(name, part.scores.get(name, Fields(part.fields).get(plain_name(name))))
+    part.scores |= found.scores
+    attach(part, part.replies, Feedback(unread=found.unread))
+    for reply in part.replies:
+        given = reply.get("meta", {}).get("scores", {}).get(name, reply.get(name))
+        attach(part, [reply], _as_rating(name, given), replace=True)
+
+
+def _as_rating(name: str, value: object) -> Feedback:
+    (found := Feedback()).rate("feedback", value)
+    if "feedback" in found.scores:
+        found.scores[name] = found.scores["feedback"]
+    return found

@@ -71,7 +71,10 @@ def score_span(raw: Json, within: str | None = None) -> Span:
     text = first(raw, "longStringValue", "long_string_value", "stringValue", "string_value")
     value = text if text and kind in ("CATEGORICAL", "TEXT", "CORRECTION") else raw.get("value")
     if kind == "CORRECTION":
-        event = evaluation("correction", value or None, raw.get("comment"), expected=True)
+        time = seconds(first(raw, "updatedAt", "updated_at", "timestamp"))
+        event = evaluation(
+            "correction", value or None, raw.get("comment"), expected=True, time=time
+        )
     else:
         event = evaluation(raw["name"], value, raw.get("comment"))
     return Span(trace, span, events=[event], format="langfuse")

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 from stemloop.chat.dialects import as_text
 from stemloop.formats.parts import Part
+from stemloop.formats.scores import decides
 from stemloop.formats.turns import Verdict, verdicts
 from stemloop.records import Json
 from stemloop.store import secrets
 
 COUNTED = ("follow_ups", "tool_calls", "corrections", "schemas", "unread_ratings", "off_scale")
-NAMES = 100  # of tools and of models that are counted
+NAMES = 100  # of tools, models and scores that are counted
 SHOWN_MESSAGES, SHOWN_CHARS = 12, 160
 
 
@@ -22,6 +23,7 @@ class Overview:
     formats: Counter[str] = field(default_factory=Counter)
     tools: Counter[str] = field(default_factory=Counter)
     models: Counter[str] = field(default_factory=Counter)
+    scores: Counter[str] = field(default_factory=Counter)
     unread: str | None = None  # the first rating that can't be read
     example: Part | None = None
     interest: int = -1
@@ -48,6 +50,9 @@ class Overview:
         if feedback in row["scores"]:
             seen.append("named")
         self.counts.update(seen)
+        self.scores.update(
+            [name for name in row["scores"] if not decides(name) and name != feedback]
+        )
         self.formats[str(part.meta["format"])] += 1
         self.tools.update([tool["function"]["name"] for tool in part.tools])
         # The conversation that shows the most kinds of thing, and fits on the screen.
@@ -58,7 +63,8 @@ class Overview:
     def add(self, other: "Overview") -> None:
         self.counts.update(other.counts)
         self.formats.update(other.formats)
-        for own, more in ((self.tools, other.tools), (self.models, other.models)):
+        pairs = (self.tools, other.tools), (self.models, other.models), (self.scores, other.scores)
+        for own, more in pairs:
             for name, count in more.items():
                 if name in own or len(own) < NAMES:
                     own[name] += count
@@ -72,6 +78,7 @@ class Overview:
             "replies": sum(self.counts[kind] for kind in kinds),
             **{name: self.counts[name] for name in (*kinds, *COUNTED)},
             "tools": dict(self.tools.most_common()),
+            "other_scores": dict(self.scores.most_common()),
             "models": dict(self.models.most_common()),
         }
 

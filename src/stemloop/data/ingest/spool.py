@@ -17,9 +17,11 @@ create table pieces (kind text, name text, place integer, body blob);
 create table heads (n integer primary key, place integer, id text, source text, content blob,
     time real, links blob, opening blob, ingested integer,
     unique (id, content), unique (id, source));
-create table bodies (n integer primary key, content blob, names blob, rated integer, body blob);
-create table notes (response text, time real, used integer, body blob);
-create index by_response on notes (response);
+create table bodies (n integer primary key, content blob, names blob, rated integer,
+    sheet integer, body blob);
+create table notes (body blob);
+create table matches (n integer, time real, note integer, body blob, primary key (n, time, note))
+    without rowid;
 create table gaps (thread text, time real, primary key (thread, time));
 create table aside (body blob);
 """
@@ -33,8 +35,9 @@ returning n
 """
 # Unless the later row is a copy from before the feedback came.
 ADD_BODY = """
-insert into bodies values (?, ?, ?, ?, ?) on conflict (n) do update
-set content = excluded.content, names = excluded.names, rated = excluded.rated, body = excluded.body
+insert into bodies values (?, ?, ?, ?, ?, ?) on conflict (n) do update
+set content = excluded.content, names = excluded.names, rated = excluded.rated,
+    sheet = sheet and excluded.sheet, body = excluded.body
 where excluded.rated or not rated or excluded.content != content
 """
 REPEATED = """
@@ -67,15 +70,14 @@ class Spool:
         self.db.executemany("insert into pieces values (?, ?, ?, ?)", pieces)
         for part in staged.parts:
             self._add_part(part, offset)
-        notes = ((note.response, note.time, dumps(note)) for note in staged.notes)
-        self.db.executemany("insert into notes values (?, ?, 0, ?)", notes)
+        self.db.executemany("insert into notes values (?)", ((dumps(n),) for n in staged.notes))
         self.has_notes |= bool(staged.notes)
         self.db.executemany("insert or ignore into gaps values (?, ?)", staged.gaps)
         self.set_aside(staged.aside)
 
     def _add_part(self, part: StagedPart, offset: int) -> None:
         (number,) = self.db.execute(ADD_HEAD, (offset + part.place, *part[1:8])).fetchone()
-        self.db.execute(ADD_BODY, (number, part.content, part.names, part.rated, part.body))
+        self.db.execute(ADD_BODY, (number, part.content, *part[8:]))
         self.has_ingested |= part.ingested
 
     def groups(self) -> Iterator[Group]:
@@ -94,23 +96,11 @@ class Spool:
             self.set_aside([SetAside.of(f"the row {part.id}", error, row_of(part))])
 
     def part(self, number: int) -> tuple[bytes, list[bytes]]:
-        """A part, and the notes that name it or its replies, oldest first. All are JSON."""
-        query = "select names, body from bodies where n = ?"
-        names, body = self.db.execute(query, (number,)).fetchone()
-        query = "update notes set used = 1 where response = ? returning time, rowid, body"
-        notes = [
-            row
-            for name in (set(map(str, loads(names))) if self.has_notes else ())
-            for row in self.db.execute(query, (name,)).fetchall()
-        ]
-        return body, [row[2] for row in sorted(notes)]
-
-    def set_aside_unused_notes(self) -> None:
-        error = Unreadable("unpaired", "it is feedback on a response that is in no source")
-        for (body,) in self.db.execute("select body from notes where not used"):
-            note = loads(body)
-            said = {key: value for key, value in note["feedback"].items() if value}
-            self.set_aside([SetAside.of(note["where"], error, {"id": note["response"]} | said)])
+        """A part, and the notes that were matched to it, oldest first. All are JSON."""
+        (body,) = self.db.execute("select body from bodies where n = ?", (number,)).fetchone()
+        query = "select body from matches where n = ? order by time, note"
+        notes = self.db.execute(query, (number,)) if self.has_notes else ()
+        return body, [note for (note,) in notes]
 
     def set_aside(self, found: Iterable[SetAside]) -> None:
         for reason, example, line in found:

@@ -4,6 +4,8 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from xxhash import xxh3_64_hexdigest
+
 from stemloop.errors import Unreadable, first_line
 from stemloop.formats.feedback import Feedback
 from stemloop.formats.parts import Part, preamble, said, signature
@@ -24,8 +26,9 @@ class StagedPart(NamedTuple):
     links: bytes
     opening: bytes
     ingested: bool
-    names: bytes  # the ids by which feedback may name its replies
+    names: bytes  # the ids by which feedback may name its replies, each with that reply's key
     rated: bool
+    sheet: bool  # it may be a row of a feedback sheet, which repeats a logged question and reply
     body: bytes
 
 
@@ -45,13 +48,20 @@ class SetAside(NamedTuple):
 
 @dataclass
 class Note:
-    """Feedback that names its response by id. A newer rating by a user replaces an older one."""
+    """Feedback that names its response by id. A newer rating by a user replaces an older one.
+
+    A rated call gives a note too, since the same call may be in the sources again. It has the `key`
+    of its reply. If it is `certain`, its id was called a response's and is no row's number.
+    """
 
     response: str
     feedback: Feedback
     where: str
     replaces: bool
     time: float = 0
+    key: str | None = None
+    sheet: bool = False
+    certain: bool = False
 
 
 @dataclass
@@ -70,12 +80,17 @@ class Staged:
         self.pieces.append((kind, str(name), self.read, dumps(pieces)))
 
     def add_part(
-        self, part: Part, place: int, source: str | None = None, ingested: bool = False
+        self,
+        part: Part,
+        place: int,
+        source: str | None = None,
+        ingested: bool = False,
+        sheet: bool = False,
     ) -> None:
         """With `source`, the part replaces any other of its id from there."""
         content, links = (b"", {}) if part.whole and part.id else _links(part)
         given = None if part.id is None else str(part.id)
-        names = [*filter(None, [given]), *part.responses]
+        names = _names(part)
         part.id = given or content.hex()
         if part.whole:  # a file's own ids may repeat, and its rows are all kept
             given = None
@@ -83,14 +98,31 @@ class Staged:
             given = given and f"ingested {given}"
         first = map(signature, part.messages[part.start : part.start + 1])
         opening = hashlib.sha256(b"".join([part.id.encode(), *first])).digest()[:8]
-        replies = part.replies
-        names += [name for reply in replies for name in names_of(reply)]
-        rated = bool(part.scores) or any("scores" in reply.get("meta", ()) for reply in replies)
+        rated = bool(part.scores) or any("scores" in r.get("meta", ()) for r in part.replies)
         head = given, source, content, part.time or 0, dumps(links), opening, ingested
-        self.parts.append(StagedPart(place, *head, dumps(names), rated, dumps(part)))
+        self.parts.append(StagedPart(place, *head, dumps(names), rated, sheet, dumps(part)))
 
     def set_aside(self, where: str, error: Exception, record: Any) -> None:
         self.aside.append(SetAside.of(where, error, record))
+
+
+def key_of(messages: list[Json], index: int) -> str:
+    """Tells a reply from others of its id, by what it says and what it was asked."""
+    asked = next((m for m in reversed(messages[:index]) if m["role"] == "user"), messages[index])
+    return xxh3_64_hexdigest(signature(asked) + signature(messages[index]))
+
+
+def _names(part: Part) -> dict[str, str]:
+    """An id of the part itself names its last reply."""
+    messages, names = part.messages, {}
+    own = [i for i in range(part.start, len(messages)) if messages[i]["role"] == "assistant"]
+    for index in reversed(own):
+        ids = names_of(messages[index])
+        if index == own[-1]:
+            ids += [str(name) for name in (part.id, *part.responses) if name is not None]
+        if ids:
+            names |= dict.fromkeys(ids, key_of(messages, index))
+    return names
 
 
 def names_of(reply: Json) -> list[str]:
