@@ -22,7 +22,7 @@ from stemloop.envs.user_code import load_name, users_fault
 from stemloop.errors import InputError, unknown
 from stemloop.records import Json, Task, Trace
 from stemloop.store.originals import with_originals
-from stemloop.store.rows import read_rows
+from stemloop.store.rows import Row, read_rows
 
 log = logging.getLogger("stemloop")
 
@@ -131,10 +131,32 @@ def read_tasks(env: Env, source: str) -> list[Task]:
     for row in rows:
         if (earlier := first.setdefault(row_id(row), row.where)) != row.where:
             raise InputError(f"{row.where}: the id {row_id(row)!r} is also used at {earlier}")
-    tasks = env._tasks(rows)
+    playable = [row for row in rows if _can_play(env, row)]
+    if not playable:
+        raise InputError(
+            f"{source}: every task is a follow-up or lacks the label that this environment needs"
+        )
+    if left_out := len(rows) - len(playable):
+        note = "%s: left out %d of %d tasks that start mid-conversation or have no label"
+        log.info(note, source, left_out, len(rows))
+    tasks = env._tasks(playable)
     if not tasks:
         raise InputError(f"{source}: no row gives a task; no conversation has a readable tool call")
     return with_originals(tasks, source, required=env._interactive or env._agent is not None)
+
+
+def _can_play(env: Env, row: Row) -> bool:
+    """`curate` makes a task of every turn, and marks those that may not stand alone."""
+    is_follow_up = row.fields.get("follow_up") is True
+    if is_follow_up and (env._interactive or env._agent):
+        return False  # its tools would lack the state that the earlier turns left
+    may_lack_label = is_follow_up or row.fields.get("unlabelled") is True
+    if may_lack_label and isinstance(env, Maths | Mcq | Triage):
+        try:
+            env._tasks([row])
+        except InputError:
+            return False
+    return True
 
 
 def split_off(

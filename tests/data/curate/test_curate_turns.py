@@ -8,6 +8,9 @@ from typer.testing import CliRunner
 import stemloop as sl
 from stemloop.cli.main import app
 from stemloop.data.curate import choose_tasks, examine
+from stemloop.envs.loading import read_tasks
+from stemloop.envs.maths import Maths
+from stemloop.envs.toolcall import ToolCall
 
 
 def said(content, **fields):
@@ -225,6 +228,24 @@ def test_an_episode_of_a_labelled_task_is_one_task(curated, make, fields, count)
     assert len(got.tasks) == count and got.tasks[0]["id"] == "a"
     forced = curated([row], follow_ups=True).tasks
     assert len(forced) == 2 and "answer" not in forced[1] and forced[1]["follow_up"] is True
+
+
+def test_an_environment_plays_only_the_tasks_that_it_can(logged, make):
+    def refund(order: str) -> str:
+        """Refund an order."""
+
+    steps = [("Refund A?", make.call({"order": "A"})), (make.result(), "Done.", {"thumbs": "up"})]
+    log = calls("a", *steps, ("Sure?", "Yes."), tools=list(make.tools))
+    file = str(logged(log).out / "train_tasks.jsonl")
+
+    def played(env):
+        return [task.id for task in read_tasks(env, file)]
+
+    assert played(sl.Env()) == ["a1", "a1/turn-2", "a1/turn-3"]
+    assert played(sl.Env(tools=[refund])) == ["a1"]
+    assert played(ToolCall()) == ["a1", "a1/turn-2"]
+    logged(calls("a", ("Hi!", "Hello."), ("2 + 2?", "4", {"answer": "4"}), ("Sure?", "Yes.")))
+    assert played(Maths()) == ["a1/turn-2"]
 
 
 def test_a_grader_grades_each_turn_by_its_own_label(logged):
