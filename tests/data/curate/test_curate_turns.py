@@ -375,3 +375,81 @@ def test_follow_ups_never_make_a_file_too_large_to_read(curated, make, monkeypat
 def test_a_rating_that_would_be_lost_stops_the_command(curated, make, row, message):
     with pytest.raises(sl.InputError, match=f"traces.jsonl, line 2.*{message}"):
         curated([make.chat("How?", "Thus.", id="a"), row])
+
+
+INVOICE = {"type": "object", "required": ["vendor", "total"]}
+STRICT = {"type": "json_schema", "json_schema": {"name": "i", "strict": True, "schema": INVOICE}}
+WHOLE = '{"vendor":"Zed","total":3}'
+
+
+@pytest.fixture(params=["raw", "ingested"])
+def either(request, curated, logged):
+    return logged if request.param == "ingested" else lambda log: curated(list(log), holdout=0)
+
+
+def test_replies_and_corrections_must_fit_the_response_format(either, make):
+    turns = [
+        ('{"vendor":"A","total":1}', {"correction": '{"total":5}'}),
+        ('{"vendor":"B","total":2}', {"correction": "total should be 3"}),
+        ('{"vendor":"Zed"', {"feedback": 1}),
+        ('{"vendor":"C","total":NaN}', {}),
+        ('{"total":3}', {"correction": WHOLE}),
+    ]
+    log = [
+        call
+        for n, turn in enumerate(turns)
+        for call in calls(f"r{n}", (make.prose(n), *turn), response_format=STRICT)
+    ]
+    got = either(log)
+    assert got.learned == [WHOLE]
+    assert got.report["turns"]["masked"] == {"bad_format": 5, "corrected": 2}
+    assert [t["reference"]["content"] for t in got.tasks if "reference" in t] == [WHOLE]
+    assert [pair["chosen"][0]["content"] for pair in got.pairs] == [WHOLE]
+
+
+def test_json_mode_binds_only_the_answers_that_it_was_set_for(either, make):
+    mode, thought = {"response_format": {"type": "json_object"}}, '<think>Hm</think>\n{"a":1}'
+    log = [
+        *calls("a", ("Refund it", make.call({"order": "1"})), **mode),
+        *calls("b", ("Think first", thought), **mode),
+        *calls("c", ("Name a colour", "Red"), **mode),
+        *calls("d", ("Say anything", "Fine"), response_format={"type": "text"}),
+        make.chat("Who are you?", "A bot.", "Now as JSON", "I am a bot.", **mode),
+    ]
+    got = either(log)
+    assert sorted(got.learned) == [thought, "A bot.", "Fine", "refund"]
+    assert got.report["turns"]["masked"] == {"bad_format": 2}
+
+
+def test_a_turns_own_bad_rating_beats_the_approval_of_a_whole_row(either, make):
+    first = "Monday?", make.call({"order": "1"}), make.result(), "Wrong"
+    got = either([make.chat(*first, feedback=0), make.chat(*first, "Sunday?", "3", feedback=1)])
+    assert got.learned == ["3"]
+    assert [t["reference"]["content"] for t in got.tasks if "reference" in t] == ["3"]
+
+
+def test_a_bad_ending_does_not_spoil_the_opening_of_a_good_conversation(curated, make):
+    ends = ("Never", 0), ("3", 1)
+    got = curated([make.chat("Monday?", "9", "Sunday?", end, feedback=n) for end, n in ends])
+    assert got.learned == ["9", "3"]
+
+
+@pytest.mark.parametrize("then", [{}, {"feedback": 0}, {"feedback": 1, "correct": 1, "tag": "x"}])
+@pytest.mark.parametrize("first", [{"do_not_train": True}, {"correction": "Noon"}])
+def test_a_call_logged_again_keeps_its_mask_or_correction(curated, first, then):
+    log = [call for fields in (first, then) for call in calls("a", ("Sunday?", "3", fields))]
+    log = [call | {"id": f"line {n}"} for n, call in enumerate(log)]
+    got, right = curated(log), list(filter(None, [first.get("correction")]))
+    assert got.learned == right
+    assert [t["reference"]["content"] for t in got.tasks if "reference" in t] == right
+
+
+def test_only_the_later_of_two_recorded_corrections_is_learned(curated, make):
+    stored = {"trace_format": 1, "start": 1}
+    wrong = make.chat("Sunday?", "3", feedback=0, id="b", meta={"route": "chat"}, **stored)
+    stored |= {"id": "b/corrected", "meta": {"corrects": "b"}, "feedback": 1}
+    first, second = (make.chat("Sunday?", text, **stored) for text in ("Ten", "Noon"))
+    got = curated([wrong, first, wrong, second])
+    assert got.learned == ["Noon"]
+    assert [pair["chosen"][0]["content"] for pair in got.pairs] == ["Noon"]
+    assert references(got) == {"Sunday?": ("Noon", "correction")}

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jsonschema_rs
+import msgspec
 
 from stemloop.chat.messages import split_reasoning
 from stemloop.config.curation import CurateConfig
 from stemloop.data.curate.chats import Chat, Fault
 from stemloop.data.curate.tasks import labels_in
+from stemloop.formats.request_shape import shape_of
 from stemloop.formats.turns import Floors, Verdict, verdicts
 from stemloop.records import Json
 from stemloop.store.json_text import dumps, loads
@@ -51,6 +53,7 @@ def check_structure(chat: Chat, stems: tuple[int, int]) -> None:
         or _reply_fault(chat, i)
         or (unpaired if i >= chat.intact else None)
         or call_fault([messages[i]], chat.tools)
+        or format_fault(messages[i], _response_format(chat, i))
         for i in chat.replies
     }
     chat.mask({i: fault for i, fault in faults.items() if fault})
@@ -134,12 +137,41 @@ def call_fault(messages: Sequence[Json], tools: list[Json]) -> Fault | None:
         offered = [tool["function"] for tool in tools if tool["function"]["name"] == name]
         if not offered:
             return "unknown_tool", f"{name} is not on offer"
-        validator = _validator(dumps(offered[-1].get("parameters")))
-        if validator and not validator.is_valid(call["arguments"]):
-            error = next(validator.iter_errors(call["arguments"]))
-            path = ".".join(["$", *map(str, error.instance_path)])
-            return "bad_call", f"{name}: {path}: {error.message}"
+        if mismatch := _mismatch(call["arguments"], offered[-1].get("parameters")):
+            return "bad_call", f"{name}: {mismatch}"
     return None
+
+
+def _response_format(chat: Chat, at: int) -> Any:
+    """The reply's own or, for the last one, the row's."""
+    own = chat.notes(at).get("response_format")
+    if own or at != chat.replies[-1]:
+        return own
+    return chat.extra.get("response_format") or chat.meta.get("response_format")
+
+
+def format_fault(reply: Json, response_format: Any) -> Fault | None:
+    """A `response_format` binds only an answer, and not a step that calls tools."""
+    if not response_format or reply.get("tool_calls"):
+        return None
+    if not (wanted := shape_of({"response_format": response_format}).get("response_format")):
+        return None
+    try:  # not `loads`, which would let NaN pass
+        value = msgspec.json.decode(split_reasoning(reply["content"])[1])
+    except (ValueError, RecursionError):
+        return "bad_format", "the request asks for JSON, and the reply is not valid JSON"
+    spec = wanted.get("json_schema")
+    if isinstance(spec, dict) and (mismatch := _mismatch(value, spec.get("schema"))):
+        return "bad_format", f"response_format: {mismatch}"
+    return None
+
+
+def _mismatch(value: Any, schema: Any) -> str | None:
+    validator = _validator(dumps(schema))
+    if not validator or validator.is_valid(value):
+        return None
+    error = next(validator.iter_errors(value))
+    return ".".join(["$", *map(str, error.instance_path)]) + f": {error.message}"
 
 
 def calls_in(messages: Sequence[Json]) -> list[Json]:

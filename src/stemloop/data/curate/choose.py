@@ -10,10 +10,10 @@ from stemloop.data.curate.chats import BAD
 from stemloop.data.curate.copies import among, equal, is_in, near
 from stemloop.data.curate.ledger import (
     BROKEN,
-    BROKEN_CALLS,
     CODES,
     COPIES,
     GRADED,
+    MISFITS,
     RATED,
     REASONS,
     UNREADABLE,
@@ -29,6 +29,7 @@ Judge = Callable[[Mask], Iterator[tuple[int, float | str]]]
 STOCK_PHRASE = 5  # different openings that lead to one follow-up, such as "Yes, please go ahead"
 DETAILS = {
     "bad_copy": "the same reply to the same history was rated bad elsewhere",
+    "weight": "another log of this response is marked as not to be learned",
     "unrated": "no feedback or grade",
     "diversity": "not among those that are least alike",
 }
@@ -50,7 +51,7 @@ class Choice:
         self._details: dict[int, str] = {}
 
         self._step("readable", self._faulty, *UNREADABLE)
-        self._step("structure", self._faulty, *BROKEN, *BROKEN_CALLS)
+        self._step("structure", self._faulty, *BROKEN, *MISFITS)
         self._step("duplicates", self._duplicates)
         self._step("feedback", self._feedback)
         self._step("grader", self._faulty, *GRADED)
@@ -84,7 +85,8 @@ class Choice:
     def detail(self, row: int) -> str | None:
         """Why a row was dropped, unless it says so itself."""
         if (reason := REASONS[self.reasons[row]]) not in COPIES:
-            return self._details.get(row) or DETAILS.get(reason)
+            is_own = self.reasons[row] == self.rows["fault"][row]
+            return self._details.get(row) or (None if is_own else DETAILS.get(reason))
         how = "the same as" if reason == "duplicate" else "nearly the same as"
         place = self.ledger.names(self._twins[row]).place
         return f"{'replaced by' if self.replaced[row] else how} {place}"
@@ -117,8 +119,10 @@ class Choice:
         rows, turns = self.rows, self.turns
         # A row that is written again under its id is an update: a changed rating replaces the old.
         named = np.flatnonzero(rows["id"] != 0)[::-1]
-        named = named[np.lexsort([-rows["fields"][named], -rows["verdicts"][named]])]
-        old, new = equal(named, rows["content"] ^ rows["id"])
+        # The last correction stands, whatever follows it. Otherwise the most evidence does.
+        others = ~rows["overrules"][named]
+        evidence = [-rows[name][named] * others for name in ("fields", "verdicts")]
+        old, new = equal(named[np.lexsort([*evidence, others])], rows["id"])
         self.replaced[old] = True
         self._drop(old, "duplicate", new)
         hosts = np.arange(len(rows)) - rows["host"]
@@ -139,12 +143,27 @@ class Choice:
         self._faulty(*RATED)
         turns = self.turns
         bad = has(turns["mask"], *BAD) & ~self.replaced[turns["row"]]
+        # A turn's own bad rating beats an approval that its copy only shares with a whole row.
+        own = np.unique(turns["content"][bad & ~turns["shared"]])
+        turns["approved"] &= ~(turns["shared"] & is_in(turns["content"], own))
+        self._mask_withheld()
         known = np.unique(turns["content"][bad])
         self._mask_unrated(is_in(turns["content"], known), "bad_copy")
 
-    def _mask_unrated(self, which: Mask, reason: str) -> None:
+    def _mask_withheld(self) -> None:
+        """A "do not learn" flag holds for every log of that response."""
         turns = self.turns
-        turns["mask"][which & (turns["mask"] == 0) & ~turns["approved"]] = CODES[reason]
+        if turns["withheld"].any():
+            calls = self.rows["call"][turns["row"]]
+            keys = calls ^ turns["content"]
+            self._mask(is_in(keys, np.unique(keys[turns["withheld"] & (calls != 0)])), "weight")
+
+    def _mask_unrated(self, which: Mask, reason: str) -> None:
+        self._mask(which & ~self.turns["approved"], reason)
+
+    def _mask(self, which: Mask, reason: str) -> None:
+        turns = self.turns
+        turns["mask"][which & (turns["mask"] == 0)] = CODES[reason]
         worthwhile = turns["row"][(turns["mask"] == 0) & ~turns["stock"]]
         emptied = ~among(len(self.rows), worthwhile) & (self.rows["fault"] == 0)
         self._drop(np.flatnonzero(emptied), reason)

@@ -13,13 +13,13 @@ from stemloop.config.curation import CurateConfig
 from stemloop.data.curate.chats import BAD, Chat, corrections_of
 from stemloop.data.curate.checks import check_ratings, check_structure, floors_of
 from stemloop.data.curate.exclusion import Exclusion
-from stemloop.data.curate.fingerprints import Fingerprints, digest, key_of, name_of, said
+from stemloop.data.curate.fingerprints import Compared, Fingerprints, digest, key_of, name_of, said
 from stemloop.data.curate.ledger import CODES, ROW, TURN, Examined, Names
 from stemloop.data.curate.minhash import HASHES, sign
 from stemloop.data.curate.reading import Corrected, corrected_by
 from stemloop.data.curate.redact import Redacted, Rules, redact
 from stemloop.data.curate.spool import packed, unpacked
-from stemloop.data.curate.tasks import Tasks, labels_in
+from stemloop.data.curate.tasks import Tasks, labels_in, runs
 from stemloop.data.curate.wording import Boilerplate, Words
 from stemloop.formats.parts import notes
 from stemloop.formats.turns import Floors
@@ -73,7 +73,7 @@ class Examiner:
         compared = [own.conversation() for own in prints]
         rows = np.zeros(len(chats), ROW)
         rows[asking] = [
-            (0, 0, 0, *keys[:2], *_kin(given[i], names[i], own), *self._evidence(chats[i]), True)
+            (0, 0, 0, *keys[:2], *_kin(given[i], names[i], own, keys), *self._evidence(chats[i]))
             for i, own, keys in zip(asking, prints, compared, strict=True)
         ]
         rows["fault"] = [CODES[chat.reason] for chat in chats]
@@ -146,14 +146,23 @@ class Examiner:
         grades = [chat.reward, *[own.get("feedback") for own in scores]]
         quality = max(min(sum(filter(None, grades)), 1e30), -1e30)
         fields, labelled = sum(map(len, scores + infos)), any(map(labels_in, infos))
-        return filters + rated, quality, fields, labelled, chat.is_correction
+        return (
+            filters + rated,
+            quality,
+            fields,
+            labelled,
+            chat.is_correction,
+            _overrules(chat),
+            True,
+        )
 
     def _turns(self, row: int, prints: Fingerprints, size: int) -> list[Record]:
         chat, end = prints.clean, len(prints.said)
         tasks, approved = Tasks(prints.chat, self.config.follow_ups), set(chat.approved)
         places = chat.replies + [chat.cut] * (chat.cut == end)
         no_task = _not_tasks(chat, tasks, places, prints.sizes)
-        turns = []
+        shared, turns = _sharing(chat), []
+        withholds = bool(chat.replies) and chat.messages[chat.replies[-1]].get("weight") == 0
         for at in places:
             own, labels = prints.chat.notes(at), tasks.labels(at)
             mask = chat.masks[at] if at < end else "no_reply"
@@ -165,7 +174,8 @@ class Examiner:
             state = pair, max(size - later, 0), CODES[mask], CODES[no_task[at]]
             kind = at in approved, no_task[at] == "stock", at == chat.cut
             known = bool(labels), tasks.has_own_label(at), "correction" in own
-            turns.append((row, at, *keys, *state, *kind, *known))
+            withheld = withholds and at < end and chat.messages[at].get("weight") == 0
+            turns.append((row, at, *keys, *state, *kind, *known, at in shared, withheld))
         return turns
 
 
@@ -175,11 +185,42 @@ def _names(given: Chat, chat: Chat) -> Names:
     return Names(chat.where.rpartition(", ")[2], chat.name, cluster)
 
 
-def _kin(chat: Chat, names: Names, prints: Fingerprints) -> Record:
-    """A correction that curate made has no id here: it is replaced along with its conversation."""
-    kin = (not chat.host and chat.id, chat.cluster, chat.task_id, chat.meta.get("session"))
+def _ids(chat: Chat, prints: Fingerprints, content: int) -> Record:
+    """A correction that curate made has none: it is replaced along with its conversation."""
+    call = (chat.replies and chat.notes(chat.replies[-1]).get("id")) or chat.id
+    if chat.host or not call:
+        return 0, 0
+    # A later version of a correction has the same history, but another reply.
+    same = prints.prefixes[-2] if chat.is_correction else content
+    return key_of([call, same]), key_of(call)
+
+
+def _overrules(chat: Chat) -> bool:
+    """`serve` records a correction that was withdrawn as the score `correct`."""
+    served = "route" in chat.meta
+    return chat.is_correction or any(
+        "correction" in own or (served and "correct" in own.get("scores", ()))
+        for own in chat.turn_notes
+    )
+
+
+def _sharing(chat: Chat) -> set[int]:
+    """The replies to earlier requests that have no rating but that of the whole conversation."""
+    if not chat.scores and chat.passed is None:
+        return set()
+    return {
+        at
+        for run in list(runs(chat))[:-1]
+        for at in run
+        if {"scores", "correction"}.isdisjoint(chat.notes(at) | chat.notes(run[-1]))
+    }
+
+
+def _kin(chat: Chat, names: Names, prints: Fingerprints, keys: Compared) -> Record:
+    kin = (chat.cluster, chat.task_id, chat.meta.get("session"))
     ticket = int.from_bytes(digest(names.cluster or b" ".join(prints.topic).decode()))
-    return *[key_of(name) if name else 0 for name in kin], ticket, bool(names.cluster)
+    groups = [key_of(name) if name else 0 for name in kin]
+    return *_ids(chat, prints, keys.content), *groups, ticket, bool(names.cluster)
 
 
 def _not_tasks(chat: Chat, tasks: Tasks, places: list[int], sizes: list[int]) -> dict[int, str]:

@@ -16,14 +16,14 @@ Table = NDArray[Any]
 
 UNREADABLE = ("unreadable", "too_large")
 BROKEN = ("error", "truncated", "no_prompt", "no_reply", "empty_reply", "refusal", "redaction")
-BROKEN_CALLS = ("bad_call", "unknown_tool", "dangling_call", "orphan_result")
+MISFITS = ("bad_call", "unknown_tool", "dangling_call", "orphan_result", "bad_format")
 RATED = ("feedback", "score", "corrected", "weight", "unread_rating")
 GRADED = ("grader", "no_label", "ungraded")
 COPIES = ("duplicate", "near_duplicate")
 OTHERS = ("bad_copy", "near_eval", "judge", "unrated", "diversity")
 NO_TASK = ("follow_up", "broken_history", "episode", "too_long", "stock", "elsewhere")
 # Tables hold a reason as its place in here, and 0 for none.
-REASONS = ("", *UNREADABLE, *BROKEN, *BROKEN_CALLS, *RATED, *GRADED, *COPIES, *OTHERS, *NO_TASK)
+REASONS = ("", *UNREADABLE, *BROKEN, *MISFITS, *RATED, *GRADED, *COPIES, *OTHERS, *NO_TASK)
 CODES = {reason: code for code, reason in enumerate(REASONS)}
 
 ROW = np.dtype(
@@ -33,7 +33,8 @@ ROW = np.dtype(
         ("name", "i8"),  # what its id is made from
         ("content", "i8"),  # equal for exact duplicates
         ("facts", "i8"),  # what near duplicates must agree in: turns, calls and figures
-        ("id", "i8"),  # or 0
+        ("id", "i8"),  # equal for versions of one row, or 0
+        ("call", "i8"),  # the id of its last response or else its own, or 0
         ("family", "i8"),  # its cluster, or 0
         ("task", "i8"),  # its task_id, or 0
         ("session", "i8"),  # its meta.session, or 0
@@ -44,6 +45,7 @@ ROW = np.dtype(
         ("fields", "i4"),  # how many scores and labels of any name it has
         ("labelled", "?"),
         ("correction", "?"),
+        ("overrules", "?"),  # it gives or withdraws a correction, so older versions are void
         ("asks", "?"),  # whether it has a request at all
     ]
 )
@@ -65,6 +67,8 @@ TURN = np.dtype(
         ("labelled", "?"),
         ("own_label", "?"),  # it has a label or a correction, not through its conversation
         ("corrected", "?"),
+        ("shared", "?"),  # an earlier turn with no rating but that of its whole row
+        ("withheld", "?"),  # marked as not to be learned, and not just as context
     ]
 )
 

@@ -17,11 +17,11 @@ from stemloop.data.curate.owners import (
     words_around,
 )
 from stemloop.data.curate.private import Found, find_contacts
-from stemloop.data.curate.spool import encoded
 from stemloop.data.curate.text_cache import TextCache
 from stemloop.data.curate.wording import text_hash
 from stemloop.errors import InputError
 from stemloop.records import Json
+from stemloop.store.json_text import dumps
 
 MANY = 5  # conversations
 MAX_CONTACTS = 20  # that are examined in one conversation's replies, and in its system prompt
@@ -114,7 +114,7 @@ class Survey:
 def preamble(chat: Chat) -> tuple[str, str]:
     """The tools as JSON, and the system prompt."""
     first = chat.messages[0] if chat.messages else {"role": ""}
-    return encoded(chat.tools).decode(), first["content"] if first["role"] == "system" else ""
+    return dumps(chat.tools).decode(), first["content"] if first["role"] == "system" else ""
 
 
 def values_of(contacts: Iterable[str]) -> frozenset[str]:
@@ -201,8 +201,8 @@ def _conversation(chat: Chat, i: int) -> int:
     fields = chat.extra | chat.meta
     for name in ("user", "user_id", "session", "session_id", "conversation_id"):
         if fields.get(name):
-            return xxh3_64_intdigest(encoded(fields[name]))
+            return xxh3_64_intdigest(dumps(fields[name]))
     if not any(message["role"] == "user" for message in chat.messages[i:]):
         return text_hash(chat.id or chat.where)
     said = [(m["role"], m["content"], m.get("tool_calls")) for m in chat.messages[:i]]
-    return xxh3_64_intdigest(encoded(said))
+    return xxh3_64_intdigest(dumps(said))

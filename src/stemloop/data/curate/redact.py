@@ -15,21 +15,20 @@ from operator import attrgetter
 from random import Random
 from typing import Any, NamedTuple
 
-from stemloop.chat.messages import call_message
 from stemloop.data.curate.chats import Chat
-from stemloop.data.curate.checks import call_fault
+from stemloop.data.curate.checks import call_fault, format_fault
 from stemloop.data.curate.message_meta import MessageMeta, measures_in
 from stemloop.data.curate.occurrences import Occurrences
 from stemloop.data.curate.owners import is_toll_free
 from stemloop.data.curate.parts import PARTS, find_parts
 from stemloop.data.curate.private import Found, find, find_answers, find_contacts
 from stemloop.data.curate.public import preamble
-from stemloop.data.curate.spool import decoded, encoded
 from stemloop.data.curate.stand_ins import StandIns, spelled
 from stemloop.data.curate.tables import find_in_columns
 from stemloop.data.curate.text_cache import TextCache
 from stemloop.data.curate.wording import text_hash
 from stemloop.records import Json
+from stemloop.store.json_text import dumps, loads
 from stemloop.store.originals import Swap
 
 FIELDS = ("messages", "meta", "extra", "raw", "detail", "id", "task_id", "cluster")
@@ -76,12 +75,12 @@ def redact(chat: Chat, rules: Rules = Rules()) -> Redacted:
         fields |= _without_content_hashes(fields)
     if _find_again(tools):
         fields["tools"] = chat.tools
-    places, names = Occurrences(encoded([fields, metas.notes]), found), metas.names()
+    places, names = Occurrences(dumps([fields, metas.notes]), found), metas.names()
     try:
         masked, masked_notes = _masked(chat, places)
         usual = [text for text in (tools, system) if text_hash(text) in rules.usual]
         name = None if chat.id in names else masked.id  # a row may be named after a response
-        stand_ins = _stand_ins(places, usual, staying, encoded([name, masked.messages]))
+        stand_ins = _stand_ins(places, usual, staying, dumps([name, masked.messages]))
         clean, notes = _rebuilt(chat, places.filled(stand_ins))
     except ValueError:
         return _emptied(chat, "a private value can't be replaced without breaking its JSON")
@@ -99,7 +98,7 @@ def redact(chat: Chat, rules: Rules = Rules()) -> Redacted:
 
 def originals_in(part: Any, chat: Chat) -> list[Swap]:
     """Those of a redacted chat whose stand-ins are in a part of it."""
-    text = encoded(part) if chat.originals else b""
+    text = dumps(part) if chat.originals else b""
     return [swap for swap in chat.originals if swap[1].encode() in text]
 
 
@@ -121,10 +120,10 @@ def _find(chat: Chat, fields: Json, metas: MessageMeta, tools: str, rules: Rules
     head = messages[0]["content"] if messages else ""
     first = [{**message, "content": ""} for message in messages[:1]]
     rest = [first, messages[1:], *list(fields.values())[1:]]
-    noted = encoded(notes).decode() if notes else ""
+    noted = dumps(notes).decode() if notes else ""
     found = [
         *_find_again(head),
-        *find(text := encoded(rest).decode()),
+        *find(text := dumps(rest).decode()),
         *_find_again(tools),
         *find_answers(messages),
     ]
@@ -256,7 +255,7 @@ def _unused(one: Found, draws: Iterable[str], places: Occurrences, taken: Iterab
 
 def _rebuilt(chat: Chat, text: bytes) -> tuple[Chat, list[Json]]:
     """The chat, and the notes of its messages."""
-    fields, notes = decoded(text)
+    fields, notes = loads(text)
     return _with(chat, fields), notes
 
 
@@ -285,13 +284,5 @@ def _spoilt(chat: Chat, clean: Chat) -> str | None:
 
 
 def _schema_fault(reply: Json, tools: list[Json], response_format: Json | None) -> str | None:
-    if response_format and not reply.get("tool_calls"):
-        # A structured reply is checked as the arguments of a tool with that schema would be.
-        try:
-            schema, value = response_format["json_schema"]["schema"], json.loads(reply["content"])
-        except (KeyError, TypeError, ValueError, RecursionError):
-            return None
-        tools = [{"function": {"name": "response_format", "parameters": schema}}]
-        reply = call_message("", [{"name": "response_format", "arguments": value}])
-    fault = call_fault([reply], tools)
+    fault = call_fault([reply], tools) or format_fault(reply, response_format)
     return fault[1] if fault else None

@@ -17,7 +17,6 @@ from stemloop.store.json_text import dumps, loads
 
 MAX_ROW_BYTES = 2**23  # about two million tokens; comparing a text takes 30 times its size
 
-encoded, decoded = dumps, loads
 # By position, which is several times faster to read back than by name.
 _others = attrgetter(*(field.name for field in fields(Chat) if field.name != "tools"))
 
