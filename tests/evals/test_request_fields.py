@@ -179,6 +179,19 @@ def test_a_stored_reply_is_reused_only_with_the_fields_that_it_was_asked_with(ho
     assert len(list(Path("e/earlier").iterdir())) == 3
 
 
+def test_the_gate_refuses_a_baseline_that_never_got_the_schema(hosted):
+    write_tasks(*[{"response_format": FORMAT}] * 8)
+    hosted.evaluate(out="new", request={"seed": 1})
+    hosted.evaluate(out="old")
+    assert sl.gate(candidate="new", baseline="old")["verdict"] != "pass"
+    rows = read_jsonl("old/traces.jsonl")
+    for row in rows:  # as 0.1.0 stored them
+        del row["meta"]["request"]
+    write_jsonl("old/traces.jsonl", rows)
+    with pytest.raises(sl.InputError, match="made without its task's response_format"):
+        sl.gate(candidate="new", baseline="old")
+
+
 def test_removing_a_field_from_the_requests_counts_as_another_setting(server):
     server.evaluate(out="candidate", limit=2)
     server.evaluate(limit=2)

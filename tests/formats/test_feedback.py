@@ -244,3 +244,145 @@ def test_a_released_trace_is_rated_as_a_whole(rows):
 )
 def test_ratings_in_words(text, value):
     assert number(text) == value
+
+
+@pytest.mark.parametrize(
+    "said",
+    [{"correction": text} for text in ("NULL", "\\N", "N/A", "-", "None", [])]
+    + [{"corrected": flag} for flag in ("False", "no", 0)],
+    ids=str,
+)
+def test_an_empty_cell_or_a_flag_is_no_correction(rows, ingest, said):
+    log = rows(call("a", chat("a", "b")))
+    assert learned(ingest(log, rows({"id": "a", "thumbs": "up"} | said, name="f"))["out"]) == ["b"]
+
+
+@pytest.mark.parametrize("text", ["no", "0", "none", '{"content": "a"}', '{"role": "admin"}'])
+def test_a_correction_is_learned_as_it_was_written(rows, text):
+    assert learned(rows(call("a", chat("a", "b"), correction=text))) == [text]
+
+
+@pytest.mark.parametrize(
+    "said", [{"score": 0}, {"correct": "no"}, {"verdict": "rejected"}], ids=str
+)
+def test_a_logged_call_takes_the_names_of_a_feedback_file(rows, ingest, said):
+    good, bad = call("a", chat("a", "b")), call("c", chat("c", "d"))
+    assert learned(rows(good, bad | said)) == ["b"]
+    assert learned(ingest(rows(good, bad), rows({"id": "c"} | said, name="f"))["out"]) == ["b"]
+
+
+@pytest.mark.parametrize(("name", "reply"), [("response_id", "wro..."), ("id", "wrong")])
+def test_a_sheet_that_repeats_the_question_joins_the_logged_call(rows, ingest, name, reply):
+    log = rows(call("a", chat("a", "b")), call("c", chat("a", "b", "c", "wrong")))
+    row = {name: "c", "question": "c", "answer": reply, "thumbs": "down", "correction": "noon"}
+    other = {name: "x", "question": "e", "answer": "f", "thumbs": "up"}
+    summary = ingest(log, rows(row, other, name="sheet"))
+    assert summary["conversations"] == 2 and learned(summary["out"]) == ["b", "f", "noon"]
+
+
+def test_an_id_of_several_replies_gives_its_feedback_to_none(rows, ingest):
+    log = rows(*(call(n, chat(n, n * 2), request_id="q") for n in "ab"), call("z", chat("y", "z")))
+    summary = ingest(log, rows({"request_id": "q", "correction": "c"}, name="f"))
+    assert learned(summary["out"]) == ["z"] and summary["reasons"] == {"unpaired": 1}
+    summary = ingest(log, rows({"request_id": "q", "score": 1}, name="f"))
+    assert (summary["found"]["approved"], summary["found"]["unrated"]) == (0, 3)
+
+
+def test_a_tables_own_id_is_not_taken_for_the_replys(rows, ingest):
+    log = rows(*(call(n, chat(n, f"say {n}")) for n in "123"))
+    table = rows({"id": 1, "chat_log_id": 2, "thumb": "down"}, name="f")
+    assert ingest(log, table)["reasons"] == {"unpaired": 1}
+    summary = ingest(log, table, fields={"response_id": "Chat log ID"})
+    assert learned(summary["out"]) == ["say 1", "say 3"]
+
+
+def test_feedback_on_a_whole_conversation_reaches_all_its_replies(rows, ingest):
+    log = rows({"id": "s", "messages": chat("a", "b", "c", "d")}, {"messages": chat("y", "z")})
+    assert learned(ingest(log, rows({"id": "s", "score": 0}, name="f"))["out"]) == ["z"]
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "taught"),
+    [
+        ({"do_not_train": True}, {}, []),
+        ({"thumbs": "up"}, {"thumbs": "down"}, []),
+        ({"thumbs": "down"}, {"thumbs": "up"}, ["b"]),
+        ({"thumbs": "up"}, {"thumbs": "terrible"}, []),
+        ({"correction": "c"}, {"rating": 1}, ["c"]),
+        ({"score": 0, "rated_at": "2026-12-13"}, {"score": 1, "rated_at": "2026-12-02"}, []),
+        ({"score": 0, "time": "12/13/2026"}, {"score": 1, "time": "12/02/2026"}, []),
+    ],
+    ids=str,
+)
+def test_feedback_that_comes_twice(rows, ingest, first, then, taught):
+    logged, other = call("a", chat("a", "b")), call("z", chat("y", "z"))
+    table = rows({"id": "a"} | first, {"id": "a"} | then, name="f")
+    assert learned(ingest(rows(logged, other), table)["out"]) == [*taught, "z"]
+    if "score" not in first:
+        log = rows(logged | first, logged | then, other)
+        assert learned(ingest(log)["out"]) == [*taught, "z"]
+
+
+def test_a_later_approval_of_the_row_does_not_save_a_bad_turn(rows):
+    first = {"messages": chat("a", "b"), "feedback": 0}
+    assert learned(rows(first, {"messages": chat("a", "b", "c", "d"), "feedback": 1})) == ["d"]
+
+
+def test_thumbs_and_pairs_are_not_held_to_the_floor_of_stars(rows, ingest):
+    said = {"up": {"thumb": "up"}, "down": {"thumb": "down"}, "1": {"stars": 1}, "5": {"stars": 5}}
+    said |= {"mixed": {"thumb": "up", "stars": 2}, "same": {"correction": "same"}}
+    pair = {"prompt": "?", "chosen": "chosen", "rejected": "no"}
+    log = rows(pair, *(call(name, chat(f"{name}?", name)) for name in said))
+    out = ingest(log, rows(*({"id": name} | own for name, own in said.items()), name="f"))["out"]
+    assert learned(out, floors={"feedback": 4}) == ["5", "chosen", "same", "up"]
+    with pytest.raises(sl.InputError, match="a feedback of 1 is not on a scale"):
+        learned(out)
+
+
+def test_a_correction_stays_with_its_conversation_in_a_holdout(rows, ingest):
+    log = rows(call("a", chat("a", "b"), correction="x"), call("c", chat("a", "b", "c", "d")))
+    whole, fixed = read_conversations(ingest(log)["out"], False)[0]
+    assert whole.cluster == fixed.cluster is not None
+
+
+def test_a_bad_call_is_no_label_even_as_history(rows, tmp_path):
+    tools = [{"name": "find"}]
+    calling = [*chat("a"), {"role": "assistant", "content": "", "tool_calls": [CALL]}]
+    later = [*calling, {"role": "tool", "tool_call_id": "c", "content": "x"}, chat("", "b")[1]]
+    other = [*chat("z"), calling[1]]
+    log = [call("1", calling, thumbs="down"), call("2", later), call("3", other)]
+    data = rows(*(row | {"tools": tools} for row in log))
+    (task,) = sl.tasks(env="toolcall", data=data)
+    assert task.messages == chat("z")
+
+
+def test_a_spreadsheet_is_read_by_its_own_column_names(ingest, tmp_path):
+    (sheet := tmp_path / "qa.csv").write_text(
+        "Ticket,Bot said,QA,Better answer\na,b,bad,c\nd,e,good,\n"
+    )
+    fields = {"prompt": "Ticket", "response": "Bot said"}
+    assert ingest(sheet, fields=fields)["found"]["other_fields"].keys() == {"qa", "better_answer"}
+    summary = ingest(sheet, fields=fields | {"correction": "Better answer"}, feedback="QA")
+    assert learned(summary["out"]) == ["c", "e"] and not summary["found"]["other_fields"]
+    with pytest.raises(sl.InputError, match="no row has a column named 'Beter'"):
+        ingest(sheet, fields=fields | {"correction": "Beter"})
+
+
+def test_openais_chunks_are_joined_and_a_dropped_stream_is_cut_off(rows, ingest):
+    def streamed(name, *deltas, end):
+        choices = [{"index": 0, "delta": delta} for delta in deltas]
+        choices.append({"index": 0, "delta": {}, "finish_reason": end})
+        chunks = [{"id": name, "object": "chat.completion.chunk", "choices": [c]} for c in choices]
+        return {"request": {"messages": chat(name)}, "response": chunks}
+
+    opened = {"index": 0, "id": "c", "function": {"name": "find", "arguments": '{"a"'}}
+    closed = {"index": 0, "function": {"arguments": ": 1}"}}
+    log = rows(
+        streamed("a", {"role": "assistant", "content": "At "}, {"content": "nine."}, end="stop"),
+        streamed("b", {"content": "At "}, end=None),
+        streamed("c", {"tool_calls": [opened]}, {"tool_calls": [closed]}, end="tool_calls"),
+    )
+    out = ingest(log)["out"]
+    assert learned(out) == ["At nine.", "a call"]
+    (made,) = read_jsonl(out)[2]["messages"][1]["tool_calls"]
+    assert made == CALL | {"function": {"name": "find", "arguments": '{"a": 1}'}}

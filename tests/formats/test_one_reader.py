@@ -63,6 +63,15 @@ ROWS = {
         {"prompt": '{"city": "Oslo"}', "completion": '"Norway"'},
         [user('{"city": "Oslo"}'), reply('"Norway"')],
     ),
+    "plain columns with telling names": (
+        {"prompt": "Tea?", "completion": "Yes.", "request": "refund", "conversation": "c-17"}
+        | {"type": "message", "instructions": "Grade kindly.", "history": "none"},
+        PAIR,
+    ),
+    "a prompt that looks like a message": (
+        {"prompt": '{"call_id": 7, "role": "admin"}', "completion": "Yes."},
+        [user('{"call_id": 7, "role": "admin"}'), SAY],
+    ),
     "a history, and JSON as the reply": (
         {"messages": [ASK], "response": '{"error": {"code": 4}}'},
         [ASK, reply('{"error": {"code": 4}}')],
@@ -253,8 +262,24 @@ def test_score_grades_the_same_reply(tmp_path, name):
     assert sl.score(replies, env=same, data=tasks, out=tmp_path / "out.jsonl")["reward"] == 1
 
 
-def test_a_task_hides_a_context_that_stands_beside_a_label():
-    assert prompt_of(Row(0, "", {"question": "Tea?", "context": "hidden", "answer": "A"})) == [ASK]
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"context": "hidden", "input": "hidden"},
+        {"context": "hidden", "target": "A"},
+        {"instructions": "Accept only A", "config": {"system": "linux"}},
+        {"request": "refund", "conversation": "c-17", "traj": [ASK, RUDE], "functions": ["add"]},
+        {"history": "asthma", "rating": "hard", "error": "x", "image": "a.png", "query": "q"},
+    ],
+    ids=str,
+)
+def test_a_tasks_other_columns_are_hidden_from_the_model(tmp_path, more):
+    assert prompt_of(Row(0, "", {"question": "Tea?", "answer": "A"} | more)) == [ASK]
+    tasks = write_jsonl(tmp_path / "tasks.jsonl", [{"id": "a", "question": "Tea?"}])
+    replies = write_jsonl(tmp_path / "replies.jsonl", [{"id": "a", "reply": "Yes."} | more])
+    assert (
+        sl.score(replies, env=lambda task, trace: trace.reply == "Yes.", data=tasks)["reward"] == 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -292,6 +317,22 @@ def test_the_shortcut_for_openais_steps_changes_nothing(monkeypatch):
     assert all(map(dialects._plain_step, steps))
     fast = dialects.messages_of(steps)
     monkeypatch.setattr(dialects, "_plain_step", lambda raw: None)
+    assert dialects.messages_of(steps) == fast
+
+
+def test_the_shortcut_for_opentelemetrys_messages_changes_nothing(monkeypatch):
+    call = {"type": "tool_call", "id": "c", "name": "timer", "arguments": {"minutes": 4}}
+    steps = [
+        {"role": "user", "parts": [{"type": "text", "content": "Tea?"}]},
+        {"role": "assistant", "parts": [call], "finish_reason": "tool_call"},
+        {
+            "role": "tool",
+            "parts": [{"type": "tool_call_response", "id": "c", "response": {"a": 1}}],
+        },
+    ]
+    assert all(map(dialects._plain_parts, steps))
+    fast = dialects.messages_of(steps)
+    monkeypatch.setattr(dialects, "_plain_parts", lambda raw: None)
     assert dialects.messages_of(steps) == fast
 
 

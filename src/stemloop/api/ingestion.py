@@ -20,7 +20,7 @@ from stemloop.data.ingest.from_azure import azure_feeds
 from stemloop.data.ingest.from_mlflow import MlflowFeed
 from stemloop.data.ingest.joining import conversations
 from stemloop.data.ingest.matching import match_feedback
-from stemloop.data.ingest.overview import Overview
+from stemloop.data.ingest.overview import Overview, add_counts
 from stemloop.data.ingest.pulls import Feed, pulled
 from stemloop.data.ingest.spool import Spool
 from stemloop.errors import InputError, StemloopError
@@ -88,6 +88,8 @@ class _Ingestion:
         if self.since >= min(self.until, self.now) and settings.since:
             raise InputError("since must be in the past, and earlier than until")
         self.overview = Overview()
+        self.renamed: set[str] = set()
+        self.unread_fields: Counter[str] = Counter()
 
     def _moment(self, name: str, default: float) -> float:
         if (text := getattr(self.settings, name)) is None:
@@ -113,6 +115,8 @@ class _Ingestion:
         servers = list(dict.fromkeys(s for s in self.settings.sources if s.startswith(SERVERS)))
         new = self._pull(servers, credential, status) if servers else None
         self._stage(((path, batch) for path in paths for batch in sources.batches(path)), status)
+        for column in sorted(set(self.settings.fields.values()) - self.renamed):
+            raise InputError(f"--field: no row has a column named {column!r}")
         groups = _batched(spool.groups(), lambda group: sum(map(len, group[3])))
         for staged in self.workers.map(detection.assemble, groups):
             spool.add(staged)
@@ -126,8 +130,6 @@ class _Ingestion:
             aside.unlink(missing_ok=True)
         if spool.reasons["no_content"]:
             log.warning("%d calls have no captured text. %s", spool.reasons["no_content"], CAPTURE)
-        if count := spool.reasons["no_access"]:
-            log.warning("%d spans were set aside. %s", count, spool.examples["no_access"])
         overview = self.overview
         if unread := overview.counts["unread_ratings"]:
             note = "%d replies are not to be learned, since their ratings can't be read. %s"
@@ -143,13 +145,16 @@ class _Ingestion:
             "reasons": dict(spool.reasons.most_common()),
             "set_aside_file": str(aside) if spool.reasons else None,
             "pulled": new,
-            "found": overview.found(),
+            "causes": spool.examples,
+            "found": overview.found() | {"other_fields": dict(self.unread_fields.most_common())},
             "example": overview.shown(),
         }
 
     def _stage(self, batches: Iterable[tuple[str, Batch]], status: Callable[[str], None]) -> None:
-        spool = self.spool
-        for staged in self.workers.map(partial(detection.stage, self.settings.feedback), batches):
+        spool, columns = self.spool, detection.Columns(self.settings.fields, self.settings.feedback)
+        for staged in self.workers.map(partial(detection.stage, columns), batches):
+            self.renamed |= staged.renamed
+            add_counts(self.unread_fields, staged.unread_fields)
             before = spool.read
             spool.add(staged)
             if spool.read // 100_000 > before // 100_000:

@@ -14,6 +14,8 @@ from stemloop.errors import InputError
 from stemloop.evals.regrading import rescored, restored
 from stemloop.evals.results import Result
 from stemloop.records import Json, Task
+from stemloop.rollout.endpoint import is_endpoint
+from stemloop.rollout.request_fields import request_fields, was_asked_with
 from stemloop.store.secrets import HIDDEN
 from stemloop.store.settings import merge
 from stemloop.store.traces import tasks_hash
@@ -102,6 +104,14 @@ def _pairs(side: Result, number: int, tasks: dict[str, Task], env: Env) -> list[
         with row.blamed():
             if (task := tasks.get(row.get("task_id"))) is None:
                 raise ValueError(f"there is no task {row.get('task_id')!r}")
+            trace, config = restored(row, task, env), side.part("config")
+            if is_endpoint(config.get("model", "")) and not was_asked_with(
+                trace, request_fields(task, config.get("request") or {})
+            ):
+                raise ValueError(
+                    "this reply was made without its task's response_format or tool_choice; "
+                    "repeat that eval"
+                )
             # A reward that compares a task's samples must not see those of the other model.
-            pairs.append((task, replace(restored(row, task, env), group_id=f"{number}/{task.id}")))
+            pairs.append((task, replace(trace, group_id=f"{number}/{task.id}")))
     return pairs

@@ -55,7 +55,9 @@ def output(as_json: bool) -> Iterator[Callable[[Any, str], None]]:
     def show(result: Any, text: str) -> None:
         from stemloop.api.console import harmless
 
-        print(json.dumps(result) if as_json else harmless(text), file=stdout, flush=True)
+        shown = json.dumps(result) if as_json else harmless(text)
+        encoding = getattr(stdout, "encoding", None) or "utf-8"
+        print(shown.encode(encoding, "replace").decode(encoding), file=stdout, flush=True)
 
     try:
         with redirect_stdout(sys.stderr):

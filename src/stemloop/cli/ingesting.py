@@ -28,6 +28,12 @@ def ingest(
         Text, option("How much of the last pull to fetch again. Default 24h.", metavar="LENGTH")
     ] = None,
     feedback: Annotated[Text, option("The score that is users' feedback.", metavar="NAME")] = None,
+    field: Annotated[
+        list[str] | None,
+        option(
+            "A column of yours, by our name: correction='Better answer'.", metavar="NAME=COLUMN"
+        ),
+    ] = None,
     mlflow_uri: Annotated[Text, option("The MLflow server.", metavar="URL")] = None,
     credential: Annotated[Text, option("For Azure: cli or environment.", metavar="KIND")] = None,
     config: Config = None,
@@ -36,7 +42,11 @@ def ingest(
 ) -> None:
     """Turn traces and logs, in any usual format, into one row for each conversation."""
     flags = dict(locals()) | {"sources": sources or None}
+    del flags["field"]
     with output(as_json) as show:
+        if odd := [pair for pair in field or () if not all(pair.partition("="))]:
+            raise stemloop.InputError(f"--field needs NAME=COLUMN, not {odd[0]!r}")
+        flags["fields"] = dict(pair.split("=", 1) for pair in field or ()) or None
         summary = stemloop.ingest(**options_of(flags))
         show(summary, _text(summary))
 
@@ -54,8 +64,8 @@ def _text(summary: Json) -> str:
     if summary["set_aside"]:
         place, reasons = summary["set_aside_file"], _listed(summary["reasons"], 99)
         lines.append(f"set aside  {summary['set_aside']:,} in {place} ({reasons})")
-    # Users' text must not steer the terminal.
-    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+        lines += [f"  {reason}: {cause[:300]}" for reason, cause in summary["causes"].items()]
+    return "\n".join(lines)
 
 
 def _example(example: Json) -> list[str]:
@@ -79,20 +89,20 @@ def _found(found: Json) -> list[str]:
     if found["masked"]:
         ratings["not to be learned"] = found["masked"]
     stars = "; some are above 1, so curate needs --min-feedback" if found["off_scale"] else ""
-    others = _listed(found["other_scores"])
     tools = "on offer: " + ", ".join(found["tools"])[:160] if found["tools"] else "none on offer"
-    return [
-        f"replies    {found['replies']:,}, with {found['follow_ups']:,} follow-up questions",
-        *([f"models     {_listed(found['models'])}"] if found["models"] else []),
+    lines = [f"replies    {found['replies']:,}, with {found['follow_ups']:,} follow-up questions"]
+    if found["models"]:
+        lines.append(f"models     {_listed(found['models'])}")
+    lines += [
         f"tools      {found['tool_calls']:,} calls; {tools}",
         f"feedback   {_listed(ratings)}{stars}",
-        *(
-            [f"scores     {others}; these decide nothing, unless --feedback names one"]
-            * bool(others)
-        ),
         f"corrected  {found['corrections']:,}",
         f"schemas    {found['schemas']:,} replies had a response_format",
     ]
+    if others := _listed(found["other_scores"] | found["other_fields"], 12):
+        lines.append(f"not used   {others}")
+        lines.append("  If one is feedback, say so: --feedback NAME, or --field correction=NAME")
+    return lines
 
 
 def _listed(counts: Json, most: int = 8) -> str:

@@ -24,6 +24,8 @@ class IngestConfig(Section):
     """How much of the last pull to fetch again, for late spans and feedback."""
     feedback: str | None = Field(default=None, min_length=1)
     """The score that holds users' feedback, if its name is not a usual one."""
+    fields: dict[str, str] = {}
+    """Your own names of columns, by ours: {prompt: Customer message, correction: Better answer}."""
     mlflow_uri: str | None = None
     """The MLflow server. Default: MLFLOW_TRACKING_URI."""
     credential: Literal["cli", "environment"] | None = None

@@ -59,7 +59,10 @@ def _match(task: Task, trace: Trace, arguments: bool) -> float:
 def _reference(task: Task) -> list[Json] | str:
     """Like a model, it can call only what is on offer."""
     calls = [{"name": c["name"], "arguments": _arguments(c)} for c in task.info["expected_calls"]]
-    return calls if calls and _can_be_solved(task) else DECLINE
+    if calls:
+        return calls if _can_be_solved(task) else DECLINE
+    given = task.info.get("reference")  # as curate writes it
+    return (given.get("content") if isinstance(given, dict) else None) or DECLINE
 
 
 def _arguments(label: Json) -> Json:

@@ -69,6 +69,8 @@ class Index:
     def task_of(self, row: Row) -> Task | None:
         """None if only its position could tell. Raises ValueError if it can't be told at all."""
         given = [name for name, _ in self.by_id if row.get(name) is not None]
+        if row.has("trace_format") and "id" in given and "task_id" not in given:
+            given = ["id"]  # curate names a conversation's task after it
         trusted = [way for way in self.by_id if way[0] in given[:1] or way[0].endswith("_id")]
         named, asked = _look_up(row, trusted if given else self.by_field.items()), _asked(row)
         if named and self._fits(named, asked):

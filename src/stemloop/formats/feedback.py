@@ -6,6 +6,7 @@ to replies, so every source has the same result.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from stemloop.chat.dialects import as_text, first, spells_message, unpacked
@@ -53,7 +54,10 @@ LEARN_SWITCHES = {"loss", "train", "training", "trainable", "learn"}
 SKIP_FLAGS = {"masked", "donotlearn", "donottrain", "notrain", "excludefromtraining"}
 # As a row's field these may hold the answer, such as an option's number. Only a boolean grades.
 BOOLEANS = {"label", "correct", "resolved"}
-RESPONSE_IDS = ("response_id", "completion_id", "message_id", "request_id", "call_id", "id")
+RESPONSE_IDS: tuple[str, ...] = ("response_id", "completion_id", "message_id", "reply_id")
+RESPONSE_IDS += ("generation_id", "request_id", "call_id", "log_id", "id")
+# Where a record is known to be feedback, these names are ratings too.
+RECORD_RATINGS = {"stars": "star_rating", "verdict": "feedback"}
 
 
 @dataclass(slots=True)
@@ -130,7 +134,7 @@ def feedback_in(fields: Json) -> Feedback:
     for name, value in scores.items() if isinstance(scores, dict) else ():
         found.rate(name, unpacked(value))
     for key, value in fields.items():
-        if value is not None and value != "":
+        if is_read(key) and value is not None and value != "":
             _take(found, key, value)
     return found
 
@@ -161,6 +165,24 @@ def _take(found: Feedback, key: str, value: Any) -> None:
         found.info |= info
 
 
+@lru_cache(4096)
+def is_read(key: str) -> bool:
+    """Whether a field of this name means something to us, in a record of feedback."""
+    known = VERDICTS | CORRECTIONS | COMMENTS | LEARN_FLAGS | LEARN_SWITCHES | SKIP_FLAGS | BOOLEANS
+    known |= {
+        *RECORD_RATINGS,
+        "reward",
+        "passed",
+        "info",
+        "score",
+        "scores",
+        "name",
+        "key",
+        "value",
+    }
+    return is_feedback(key) or squeezed(key) in known
+
+
 def _is_boolean(value: Any) -> bool:
     return isinstance(value, bool | str) and str(value).lower() in ("true", "false")
 
@@ -175,6 +197,11 @@ def record_feedback(record: Json) -> Feedback:
     Its `score` is a user's rating, unless `name` says otherwise.
     """
     found = feedback_in(record)
+    for name, ours in RECORD_RATINGS.items():
+        value = record.get(name)  # "2 stars" names its scale, and a bare 2 does not
+        found.rate(
+            ours if str(value)[-1:].isdigit() and "/" not in str(value) else "feedback", value
+        )
     if _is_flag(record.get("correct")):
         found.rate("correct", record["correct"])
     if (value := first(record, "score", "value")) is not None:
@@ -234,6 +261,8 @@ def note(reply: Json, found: Feedback, replace: bool = False, last: bool = True)
                 own.get("scores", {}).pop("feedback", None)
     if replace and found.unread and not scores and own.get("scores", {}).get("feedback"):
         del own["scores"]["feedback"]  # the rating was changed, and we can't tell to what
+    if replace and "feedback" in found.scores and "scores" in own:
+        own["scores"] = {k: v for k, v in own["scores"].items() if not is_feedback(k)}
     for name, value in scores.items():
         old = own.setdefault("scores", {}).get(name)
         if old is None or (value is not None and (replace or value < old)):

@@ -113,7 +113,7 @@ def feedback_record(row: Fields, rating: str | None = None) -> tuple[str, Feedba
         found.rate(rating, value)
         if rating not in found.scores:
             found.rate("feedback", value)  # so that it counts as unread
-    return (str(name).strip(), found) if found else None
+    return (str(name).strip().removesuffix(".0"), found) if found else None  # as pandas writes it
 
 
 def _read(row: Fields, keep_unknown: bool) -> list[Part]:
@@ -267,6 +267,7 @@ def _rate_call(part: Part, row: Fields, logged: bool) -> None:
     """In a log, `score` is a rating, as in a feedback file. In a data set it may be anything."""
     given = _said_of(part, row)
     if logged:
+        part.fields = {k: v for k, v in part.fields.items() if plain_name(k) != "score"}
         found = record_feedback(
             {k: v for k, v in given.items() if k not in ("name", "key", "value")}
         )

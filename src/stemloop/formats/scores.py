@@ -7,13 +7,13 @@ from functools import lru_cache
 from typing import Any
 
 _GOOD = (
-    "true yes y pass passed up thumbsup thumbup upvote upvoted good great positive like liked "
+    "true t yes y pass passed up thumbsup thumbup upvote upvoted good great positive like liked "
     "helpful correct right accept accepted approve approved satisfied \N{THUMBS UP SIGN} :+1:"
 )
 _BAD = (
-    "false no n fail failed down thumbsdown thumbdown downvote downvoted bad poor negative dislike "
-    "disliked unhelpful nothelpful incorrect wrong reject rejected unsatisfied dissatisfied "
-    "\N{THUMBS DOWN SIGN} :1:"
+    "false f no n fail failed down thumbsdown thumbdown downvote downvoted bad poor negative "
+    "dislike disliked unhelpful nothelpful incorrect wrong reject rejected unsatisfied "
+    "dissatisfied \N{THUMBS DOWN SIGN} :1:"
 )
 WORDS = dict.fromkeys(_GOOD.split(), 1.0) | dict.fromkeys(_BAD.split(), 0.0)
 NO_RATING = {"", "none", "null", "nan", "n/a", "na", "unrated", "notrated", "neutral", "skipped"}
@@ -21,7 +21,7 @@ NO_RATING = {"", "none", "null", "nan", "n/a", "na", "unrated", "notrated", "neu
 VERDICTS = {"correct", "iscorrect", "correctness", "accuracy", "exactmatch", "resolved", "ktotag"}
 _FEEDBACK = re.compile(
     r"(end)?(user|customer|human)?"
-    r"(feedback|thumbs?(up|down|updown)?|rating|liked?|vote|csat|(was|is)?helpful)"
+    r"(feedback|thumbs?(up|down|updown)?|rating|starrating|liked?|vote|csat|(was|is)?helpful)"
     r"(score|value|rating)?"
     r"|(end)?(user|customer)(satisfaction|satisfied|score)"
 )
@@ -39,6 +39,17 @@ def squeezed(name: str) -> str:
 def is_feedback(name: str) -> bool:
     """Whether a score of this name is a user's rating."""
     return bool(_FEEDBACK.fullmatch(squeezed(name)))
+
+
+@lru_cache(4096)
+def is_thumb(name: str) -> bool:
+    """Whether a rating of this name is for or against, and so has no scale."""
+    return is_feedback(name) and bool(re.search("thumb|like|vote|helpful", squeezed(name)))
+
+
+def is_off_scale(name: str, value: float | None) -> bool:
+    """Whether it is not on a scale of 0 to 1. One star is not full marks."""
+    return value is not None and (value > 1 or squeezed(name) == "starrating")
 
 
 def decides(name: str) -> bool:
@@ -77,4 +88,4 @@ def _spelt(text: str) -> float | None:
     if (found := _OUT_OF.fullmatch(text)) and (found[2] or found[3]):
         scale = int(found[2] or (100 if found[3] == "%" else 5))
         return float(found[1]) / scale if float(found[1]) <= scale > 0 else None
-    return WORDS.get(text)
+    return WORDS.get(text.replace("very", ""))

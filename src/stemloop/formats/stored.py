@@ -22,6 +22,8 @@ LIST_NOTES = ("comments", "unread")
 
 def row_of(part: Part) -> Json:
     scores, meta = summary(part)
+    if part.passed is None and part.fields.get("reward") is not None:
+        scores.pop("reward", None)  # it is a field of the row; with a score it would look graded
     if part.time and part.time >= EARLIEST and "time" not in meta:
         meta["time"] = iso(part.time)
     messages = [for_openai(message) for message in part.messages]

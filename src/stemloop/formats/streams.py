@@ -7,11 +7,12 @@ from stemloop.errors import Unreadable
 from stemloop.records import Json
 
 STREAMS = ("chat.completion.chunk", "message_start", "response.created")
+_RESPONSE_ENDS = ("response.completed", "response.incomplete", "response.failed")
 _DELTAS = {"text": "text", "thinking": "thinking", "partial_json": "input"}
 
 
 def gathered(answer: Any) -> Any:
-    """The whole response. Bedrock logs Anthropic's events, and Gemini's SDK gives its chunks.
+    """The whole response, from a list of OpenAI's, Anthropic's or Gemini's events.
 
     Raises Unreadable for any other stream, which would pass for JSON that the model wrote.
     """
@@ -20,6 +21,10 @@ def gathered(answer: Any) -> Any:
     if head is not answer and isinstance(head, dict):
         if kind == "message_start" and answer[-1].get("type") == "message_stop":
             return _anthropic(answer)
+        if any(one.get("object") == STREAMS[0] for one in answer[:2]):  # Azure's first has no name
+            return _openai(answer)
+        if kind == "response.created" and answer[-1].get("type") in _RESPONSE_ENDS:
+            return answer[-1]["response"]
         if "candidates" in head:
             return _gemini(answer)
         if "messageStart" in head:  # Bedrock's ConverseStream
@@ -31,6 +36,29 @@ def gathered(answer: Any) -> Any:
     if is_text or (kind in STREAMS and not is_whole):
         raise Unreadable("streamed", "the response is a stream of events; log the whole reply")
     return answer
+
+
+def _openai(chunks: list[Json]) -> Json:
+    """A stream that breaks off before its finish reason was cut off."""
+    choices: dict[int, Json] = {}
+    for piece in (piece for chunk in chunks for piece in chunk.get("choices") or ()):
+        empty = {"message": {"role": "assistant", "tool_calls": []}, "finish_reason": "length"}
+        choice, delta = choices.setdefault(piece.get("index") or 0, empty), piece.get("delta") or {}
+        choice["finish_reason"] = piece.get("finish_reason") or choice["finish_reason"]
+        _add(choice["message"], delta, "content", "refusal", "reasoning_content", "reasoning")
+        calls = choice["message"]["tool_calls"]
+        for call in delta.get("tool_calls") or ():
+            if call["index"] == len(calls):
+                calls.append({"id": call.get("id")})
+            _add(calls[call["index"]], call.get("function") or {}, "name", "arguments")
+    known = {key: value for chunk in chunks for key, value in chunk.items() if value}
+    return known | {"object": "chat.completion", "choices": list(choices.values())}
+
+
+def _add(whole: Json, delta: Json, *keys: str) -> None:
+    for key in keys:
+        if delta.get(key):
+            whole[key] = whole.get(key, "") + delta[key]
 
 
 def _anthropic(events: list[Json]) -> Json:

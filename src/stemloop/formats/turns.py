@@ -7,7 +7,14 @@ from typing import Literal
 from stemloop.chat.messages import shown
 from stemloop.formats.feedback import Feedback, feedback_in
 from stemloop.formats.parts import PLACE, Part
-from stemloop.formats.scores import VERDICTS, squeezed
+from stemloop.formats.scores import (
+    VERDICTS,
+    as_feedback,
+    is_feedback,
+    is_off_scale,
+    is_thumb,
+    squeezed,
+)
 from stemloop.records import Json
 
 Scores = Mapping[str, float | None]
@@ -84,11 +91,18 @@ def _rated(scores: Scores, floors: Floors, passed: bool | None) -> Verdict:
     if passed is None and scores.get("passed") is not None:
         passed = bool(scores["passed"])
     approved = bool(passed)
+    if floors.get("feedback", 0) > 1 and any(map(is_thumb, scores)):
+        # The floor is for stars. `feedback`, the lowest of stars and thumbs, is on neither scale.
+        scores = {name: value for name, value in scores.items() if name != "feedback"}
+        for name in filter(is_feedback, scores):
+            scores[name] = as_feedback(name, scores[name] or 0)
+        own = {n: GOOD if is_thumb(n) else floors["feedback"] for n in filter(is_feedback, scores)}
+        floors = {**own, **floors}
     for name, value in scores.items():
         if value is None:
             continue
         if name in floors or name == "feedback":
-            floor, reason = floors.get(name, GOOD), "feedback" if name == "feedback" else "score"
+            floor, reason = floors.get(name, GOOD), "feedback" if is_feedback(name) else "score"
         elif passed is None and squeezed(name) in VERDICTS:
             floor, reason = GOOD, "score"
         elif passed is None and name == "reward" and not 0 < value < 1:  # part marks say neither
@@ -118,9 +132,9 @@ def check_ratings(part: Part, floors: Floors) -> None:
     turns = [reply["meta"] for reply in part.replies if "meta" in reply]
     for scores in (part.scores, *(turn.get("scores", {}) for turn in turns)):
         for name, value in scores.items():
-            if value is None or value <= 1 or name in floors:
+            if name in floors or not is_off_scale(name, value):
                 continue
-            if name == "feedback":
+            if is_feedback(name) and "feedback" not in floors:
                 raise ValueError(
                     f"a feedback of {value:g} is not on a scale of 0 to 1; give the lowest that is "
                     "good as min_feedback (--min-feedback 4, for five stars)"

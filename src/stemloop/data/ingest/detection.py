@@ -1,9 +1,11 @@
 """Telling each record's format by its fields, and staging what it holds. Workers run this."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from stemloop.chat.dialects import first, is_message
 from stemloop.data.ingest import halves, insights
@@ -15,43 +17,71 @@ from stemloop.data.ingest.spool import Group
 from stemloop.data.ingest.staging import Note, Staged, key_of
 from stemloop.errors import Unreadable
 from stemloop.formats import rows
-from stemloop.formats.feedback import RESPONSE_IDS, Feedback, event_feedback
+from stemloop.formats.feedback import RESPONSE_IDS, Feedback, event_feedback, is_read
 from stemloop.formats.fields import ANSWERED, CHATS, REQUESTS, Fields
 from stemloop.formats.parts import MALFORMED, Part
+from stemloop.formats.scores import squeezed
 from stemloop.formats.times import seconds
 from stemloop.records import Json
 from stemloop.store.json_text import loads
 from stemloop.store.stream import Batch
+from stemloop.store.tables import plain_name
 
+OWNERS = re.compile(
+    "user|customer|session|conversation|thread|tenant|account|rater|reviewer|author"
+)
+BOOKKEEPING = re.compile(
+    r"(.*_)?(id|at|date|time|timestamp|model|user|session|tokens)|metadata|finish_reason|cluster"
+    r"|answer|solution"
+)
 LISTS = ("data", "traces", "spans", "records", "rows", "value", "results", "observations")
 
 
-def stage(feedback: str | None, given: tuple[str, Batch]) -> Staged:
-    """A source's batch. `feedback` is the field that the user named as holding ratings."""
+class Columns(NamedTuple):
+    """The user's names of fields, by ours, and the field that they say holds ratings."""
+
+    names: dict[str, str]
+    feedback: str | None
+
+
+def stage(columns: Columns, given: tuple[str, Batch]) -> Staged:
+    """Of one batch of a source."""
     (source, batch), staged = given, Staged()
     for record in batch:
         if record.error:
             staged.read += 1
             staged.set_aside(record.where, Unreadable("unreadable", record.error), record.text)
         else:
-            _take(staged, record.value, record.where, source, feedback)
+            _take(staged, record.value, record.where, source, columns)
     return staged
 
 
-def _take(staged: Staged, value: Any, where: str, source: str, feedback: str | None) -> None:
+def _take(staged: Staged, value: Any, where: str, source: str, columns: Columns) -> None:
     try:
         if isinstance(value, list) and value and is_message(value[0]):
             value = {"messages": value}
         if isinstance(value, dict) and (
-            _spans(staged, value, where) or _row(staged, value, where, source, feedback)
+            _spans(staged, value, where)
+            or _row(staged, _renamed(value, columns, staged), where, source, columns.feedback)
         ):
             staged.read += 1
             return
         for number, item in enumerate(_inside(value), 1):
-            _take(staged, item, f"{where}, item {number}", source, feedback)
+            _take(staged, item, f"{where}, item {number}", source, columns)
     except MALFORMED as error:
         staged.read += 1
         staged.set_aside(where, error, value)
+
+
+def _renamed(row: Json, columns: Columns, staged: Staged) -> Json:
+    for ours, theirs in columns.names.items():
+        if own := [key for key in row if squeezed(key) == squeezed(theirs)]:
+            staged.renamed.add(theirs)
+            others = {
+                k: v for k, v in row.items() if squeezed(k) not in map(squeezed, (ours, theirs))
+            }
+            row = others | {ours: row[own[0]]}
+    return row
 
 
 def _inside(value: Any) -> Iterable[Any]:
@@ -68,7 +98,8 @@ def _inside(value: Any) -> Iterable[Any]:
         if isinstance(inner := value.get(key), list):
             return inner
     fields = ", ".join(value)[:200] or "none"
-    raise Unreadable("unknown_format", f"not a known trace format; its fields are {fields}")
+    hint = "Name your columns with --field, as in --field prompt=COLUMN"
+    raise Unreadable("unknown_format", f"not a known trace format; its fields are {fields}. {hint}")
 
 
 def _spans(staged: Staged, row: Json, where: str) -> bool:
@@ -94,13 +125,14 @@ def _row(staged: Staged, row: Json, where: str, source: str, feedback: str | Non
     if not (fields.name(*CHATS) or (holds and answered)) and (half := halves.half_of(row)):
         staged.add_pieces("half", half[0], [half[1] | {"where": where}])
     elif found := rows.feedback_record(fields, feedback):
-        time = seconds(fields.get(*rows.TIMES)) or 0
-        staged.notes.append(Note(*found, where, replaces=True, time=time))
+        staged.notes.append(_record_note(fields, *found, where))
+        staged.unread_fields.update(_unread_fields(fields.given.keys() - {"score"}, feedback))
     elif holds:
         ours = "trace_format" in row
         for part in rows.read_row(fields, keep_unknown=True):
             ingested = ours and "source" in part.meta
             part.meta.setdefault("source", where)
+            staged.unread_fields.update(() if ours else _unread_fields(part.fields, feedback))
             note = None if ours or part.whole else _note(part, fields, where)
             staged.notes += [note] if note else []
             sheet = bool(note and note.sheet)
@@ -110,6 +142,30 @@ def _row(staged: Staged, row: Json, where: str, source: str, feedback: str | Non
     else:
         return False
     return True
+
+
+def _record_note(row: Fields, response: str, found: Feedback, where: str) -> Note:
+    """If it has a time that can't be read, its order is unknown, so the lower rating counts."""
+    stamps = [name for name in row.given if name.endswith(("_at", "date", "_time"))]
+    stamp = row.get("updated_at", *rows.TIMES, *stamps)
+    note = Note(response, found, where, stamp is None or bool(seconds(stamp)), seconds(stamp) or 0)
+    if row.name(*RESPONSE_IDS) == "id":  # which may be the table's own
+        others = (name for name in row.given if name.endswith("_id") and not OWNERS.search(name))
+        note.other_ids = [str(row.given[name]) for name in others]
+    return note
+
+
+def _unread_fields(fields: Iterable[str], feedback: str | None) -> list[str]:
+    """One of them may be a rating or a correction under a name that we don't know."""
+    return sorted(key for key in fields if _is_unread(key, feedback))
+
+
+@lru_cache(4096)
+def _is_unread(key: str, feedback: str | None) -> bool:
+    name = plain_name(key)
+    if feedback and name == plain_name(feedback):
+        return False
+    return not (BOOKKEEPING.fullmatch(name) or (is_read(key) and name != "score"))
 
 
 def _note(part: Part, row: Fields, where: str) -> Note | None:

@@ -93,5 +93,6 @@ def feedback_span(raw: Json) -> Span:
         else:
             if isinstance(correction, dict):
                 correction = _returned(correction.get("outputs") or correction)
-            events.append(evaluation("correction", correction, expected=True))
+            time = seconds(first(raw, "modified_at", "created_at"))
+            events.append(evaluation("correction", correction, expected=True, time=time))
     return Span(raw.get("trace_id") or run, run, events=events, format="langsmith")

@@ -33,6 +33,8 @@ def match_feedback(spool: Spool) -> None:
     for number, body in db.execute("select rowid, body from notes"):
         note = loads(body)
         named = [_Named(*row) for row in db.execute(query, (note["response"],))]
+        for name in note["other_ids"] if named else ():
+            named += [_Named(*row) for row in db.execute(query, (name,))]
         parts = _of_call(spool, note, named) if note["key"] else _of_record(spool, note, named)
         rows = ((part, note["time"], number, dumps(note)) for part in parts)
         db.executemany("insert into matches values (?, ?, ?, ?)", rows)
@@ -52,13 +54,13 @@ def _of_record(spool: Spool, note: Json, named: list[_Named]) -> list[int]:
     """If an id names several replies, none gets the feedback, and a complaint masks them all."""
     named = [one for one in named if not one.sheet] or named
     if len({one.key for one in named}) == 1:
-        return [one.part for one in named]
+        return sorted({one.part for one in named})
     cause = "it is feedback on a response that is in no source"
     if named:
-        cause = "its id names several different replies; give the id of the response"
+        cause = "its id names several different replies; give the response's id as response_id"
     record = {"id": note["response"]} | {k: v for k, v in note["feedback"].items() if v}
     spool.set_aside([SetAside.of(note["where"], Unreadable("unpaired", cause), record)])
     if is_approval(Feedback(**note["feedback"])):
         return []
     note["feedback"] = {"masked": True}
-    return [one.part for one in named]
+    return sorted({one.part for one in named})

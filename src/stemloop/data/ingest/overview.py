@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from stemloop.chat.dialects import as_text
 from stemloop.formats.parts import Part
-from stemloop.formats.scores import decides
+from stemloop.formats.scores import decides, is_feedback, is_off_scale
 from stemloop.formats.turns import Verdict, verdicts
 from stemloop.records import Json
 from stemloop.store import secrets
 
 COUNTED = ("follow_ups", "tool_calls", "corrections", "schemas", "unread_ratings", "off_scale")
-NAMES = 100  # of tools, models and scores that are counted
+NAMES = 100  # of each kind that are counted
 SHOWN_MESSAGES, SHOWN_CHARS = 12, 160
 
 
@@ -38,7 +38,10 @@ class Overview:
                 seen.append("corrections")
             if "response_format" in known or "response_format" in part.fields:
                 seen.append("schemas")
-            if (known.get("scores", part.scores).get("feedback") or 0) > 1:
+            scores = known.get("scores", part.scores)
+            if scores and any(
+                is_off_scale(*pair) and is_feedback(pair[0]) for pair in scores.items()
+            ):
                 seen.append("off_scale")
             if verdict.reason == "unread_rating":
                 seen.append("unread_ratings")
@@ -63,11 +66,9 @@ class Overview:
     def add(self, other: "Overview") -> None:
         self.counts.update(other.counts)
         self.formats.update(other.formats)
-        pairs = (self.tools, other.tools), (self.models, other.models), (self.scores, other.scores)
-        for own, more in pairs:
-            for name, count in more.items():
-                if name in own or len(own) < NAMES:
-                    own[name] += count
+        add_counts(self.tools, other.tools)
+        add_counts(self.models, other.models)
+        add_counts(self.scores, other.scores)
         self.unread = self.unread or other.unread
         if other.interest > self.interest:
             self.example, self.interest = other.example, other.interest
@@ -107,6 +108,12 @@ class Overview:
             for key, text in line.items():  # only now: half a key would not be known as one
                 line[key] = text if len(text) <= SHOWN_CHARS else text[: SHOWN_CHARS - 3] + "..."
         return shown
+
+
+def add_counts(own: Counter[str], more: Counter[str]) -> None:
+    for name, count in more.items():
+        if name in own or len(own) < NAMES:
+            own[name] += count
 
 
 def _verdicts(part: Part) -> dict[int, Verdict]:

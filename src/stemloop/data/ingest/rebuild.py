@@ -109,7 +109,7 @@ class _Trace:
                 chain.part.meta.setdefault("error", UNFINISHED)
 
     def _give_feedback(self) -> None:
-        if not (found := list(evaluations(self.tree))):
+        if not (found := sorted(evaluations(self.tree), key=lambda one: one[1].get("time") or 0)):
             return
         replies = [
             Reply(chain.part, preamble(chain.part.messages) + place, spans)

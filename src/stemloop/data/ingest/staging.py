@@ -1,6 +1,7 @@
 """What a worker has found in a batch of records, in the form that the spool keeps."""
 
 import hashlib
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -62,6 +63,7 @@ class Note:
     key: str | None = None
     sheet: bool = False
     certain: bool = False
+    other_ids: list[str] = field(default_factory=list)  # that may be the ones that are meant
 
 
 @dataclass
@@ -74,6 +76,8 @@ class Staged:
     notes: list[Note] = field(default_factory=list)
     gaps: list[tuple[str, float | None]] = field(default_factory=list)  # lost calls, by thread
     aside: list[SetAside] = field(default_factory=list)
+    unread_fields: Counter[str] = field(default_factory=Counter)
+    renamed: set[str] = field(default_factory=set)  # the user's columns that were found
 
     def add_pieces(self, kind: str, name: str, pieces: list[Any]) -> None:
         """Keep what makes sense only with the rest of its trace, or of its batch request."""
