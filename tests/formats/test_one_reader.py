@@ -277,9 +277,8 @@ def test_a_tasks_other_columns_are_hidden_from_the_model(tmp_path, more):
     assert prompt_of(Row(0, "", {"question": "Tea?", "answer": "A"} | more)) == [ASK]
     tasks = write_jsonl(tmp_path / "tasks.jsonl", [{"id": "a", "question": "Tea?"}])
     replies = write_jsonl(tmp_path / "replies.jsonl", [{"id": "a", "reply": "Yes."} | more])
-    assert (
-        sl.score(replies, env=lambda task, trace: trace.reply == "Yes.", data=tasks)["reward"] == 1
-    )
+    options = {"env": lambda task, trace: trace.reply == "Yes.", "out": tmp_path / "out.jsonl"}
+    assert sl.score(replies, data=tasks, **options)["reward"] == 1
 
 
 @pytest.mark.parametrize(

@@ -444,7 +444,7 @@ def test_a_reply_keeps_its_request_and_its_latest_feedback(start, script, tmp_pa
     assert after(score=0)[1] == "bad"
     assert [after(correction=text)[0]["correction"]["content"] for text in "ab"] == ["a", "b"]
     meta, kind = after(score=1)
-    assert kind == "approved" and "correction" not in meta
+    assert kind == "bad" and meta["correction"]["content"] == "b"  # a rating loses no correction
     size = record.stat().st_size
     for body in ({}, {"correction": " "}, {"weight": 1}, {"score": "so-so"}):
         with pytest.raises(openai.BadRequestError):
