@@ -30,6 +30,8 @@ Result = TypeVar("Result")
 
 FEW_BATCHES = 8  # so little work is done before a worker would have started
 READY = b"stemloop worker ready\n"
+# Or glibc gives memory back after each batch, and every page of the next one faults.
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**26), "MALLOC_MMAP_THRESHOLD_": str(2**24)}
 PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
@@ -114,7 +116,9 @@ class _Worker:
             [sys.executable, "-c", PROGRAM, *map(str, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            env=KEEP_MEMORY
+            | dict(os.environ)
+            | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
             # Ctrl-C goes to the main process alone, which then stops its workers.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stemloop.data.curate import private, redact, tables, wording
+from stemloop.data.curate import output, private, redact, tables, wording
 from stemloop.data.curate.chats import Chat
 from stemloop.data.curate.text_cache import ITEM_BYTES, TextCache
 from stemloop.store import secret_patterns
@@ -111,7 +111,7 @@ def test_a_system_prompt_and_tools_are_searched_once(monkeypatch):
     for find in (cache, private.find):
         monkeypatch.setattr(redact, "_find_again", find)
         results.append([redact.redact(chat) for chat in chats])
-    assert results[0] == results[1] and results[0][2].counts == {"email": 2} and len(searched) == 2
+    assert results[0] == results[1] and results[0][2].kinds == ["email"] * 2 and len(searched) == 2
 
 
 @pytest.mark.parametrize(("length", "calls"), [(100, 3), (400, 6), (5000, 6)])
@@ -120,3 +120,21 @@ def test_a_cache_is_bounded_in_bytes(length, calls):
     cache = TextCache(lambda text: seen.append(text) or [text[0]], room)
     assert [cache(letter * length) for letter in "abcabc"] == [[letter] for letter in "abcabc"]
     assert len(seen) == calls and sum(map(sys.getsizeof, cache._results)) <= room
+
+
+def test_each_row_is_checked_against_its_own_tools(curated, make):
+    strict = {"name": "refund", "parameters": {"type": "object", "required": ["reason"]}}
+    offers = [list(make.tools), [{"type": "function", "function": strict}]] * 2
+    call = make.call({"order": "1"})
+    rows = [make.chat(make.prose(n), call, id=n, tools=own) for n, own in enumerate(offers)]
+    got = curated(rows, holdout=0)
+    assert got.why == {"1": "bad_call", "3": "bad_call"}
+    assert [task["tools"] for task in got.tasks] == offers
+
+
+def test_output_is_written_in_chunks_of_bounded_size():
+    text = bytes(range(256)) * 40
+    pieces = [(text, length) for length in range(0, len(text), 50)]
+    chunks = list(output._chunks(pieces))
+    assert b"".join(chunks) == b"".join(text[:length] for _, length in pieces)
+    assert len(chunks) > 2 and max(map(len, chunks)) < output.CHUNK + len(text)

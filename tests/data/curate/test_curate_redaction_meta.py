@@ -40,11 +40,11 @@ def notes(value):
 def test_meta_gets_the_stand_ins_of_its_row():
     given = chat(MAIL, **notes(MAIL))
     before = deepcopy(given)
-    clean, masked, counts = redact(given)
+    clean, masked, kinds = redact(given)
     new = clean.messages[0]["content"]
     assert new != MAIL and clean.messages[1]["meta"] == notes(new)
     assert masked.messages[1]["meta"]["correction"] == reply("[EMAIL_1]", to="[EMAIL_1]")
-    assert counts == {"email": 1} and given == before
+    assert kinds == ["email"] and given == before
 
 
 @pytest.mark.parametrize("field", notes(""))
@@ -82,9 +82,9 @@ def test_ids_counts_and_scores_stay():
     }
     given = chat("My PIN is 4821, I am 0.75 sure", **facts)
     given.meta = {"usage": facts["usage"], "highest": facts["scores"]}
-    clean, _, counts = redact(given)
+    clean, _, kinds = redact(given)
     assert clean.meta == given.meta
-    assert clean.messages[1]["meta"] == facts and counts == {"key": 1}
+    assert clean.messages[1]["meta"] == facts and kinds == ["key"]
     assert "4821" not in clean.messages[0]["content"]
 
 

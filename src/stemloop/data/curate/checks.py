@@ -12,6 +12,7 @@ from stemloop.chat.messages import split_reasoning
 from stemloop.config.curation import CurateConfig
 from stemloop.data.curate.chats import Chat, Fault
 from stemloop.data.curate.tasks import labels_in
+from stemloop.data.curate.text_cache import last_cached
 from stemloop.formats.request_shape import shape_of
 from stemloop.formats.turns import Floors, Verdict, verdicts
 from stemloop.records import Json
@@ -111,7 +112,8 @@ def _unpaired(messages: Sequence[Json], start: int, end: int) -> tuple[int, Faul
 
     Calls in the last reply are the answer itself, and need no result.
     """
-    caller, waiting = start, list[Json]()
+    caller = start
+    waiting: list[Json] = []
     for i in range(start, end):
         if (message := messages[i])["role"] != "tool":
             if waiting:
@@ -119,10 +121,12 @@ def _unpaired(messages: Sequence[Json], start: int, end: int) -> tuple[int, Faul
             caller, waiting = i, list(message.get("tool_calls", ()))
             continue
         key = message.get("tool_call_id")
-        match = next((c for c in waiting if key is None or c.get("id", key) == key), None)
-        if match is None:
+        for call in waiting:
+            if key is None or call.get("id", key) == key:
+                waiting.remove(call)
+                break
+        else:
             return caller if waiting else i, ("orphan_result", "a tool's result answers no call")
-        waiting.remove(match)
     return None
 
 
@@ -134,12 +138,16 @@ def call_fault(messages: Sequence[Json], tools: list[Json]) -> Fault | None:
     """A log without schemas can't be checked."""
     for call in calls_in(messages) if tools else ():
         name = call["name"]
-        offered = [tool["function"] for tool in tools if tool["function"]["name"] == name]
-        if not offered:
+        if name not in (offered := _schemas(tools)):
             return "unknown_tool", f"{name} is not on offer"
-        if mismatch := _mismatch(call["arguments"], offered[-1].get("parameters")):
+        if mismatch := _mismatch(call["arguments"], offered[name]):
             return "bad_call", f"{name}: {mismatch}"
     return None
+
+
+@last_cached
+def _schemas(tools: list[Json]) -> dict[str, bytes]:
+    return {tool["function"]["name"]: dumps(tool["function"].get("parameters")) for tool in tools}
 
 
 def _response_format(chat: Chat, at: int) -> Any:
@@ -161,13 +169,13 @@ def format_fault(reply: Json, response_format: Any) -> Fault | None:
     except (ValueError, RecursionError):
         return "bad_format", "the request asks for JSON, and the reply is not valid JSON"
     spec = wanted.get("json_schema")
-    if isinstance(spec, dict) and (mismatch := _mismatch(value, spec.get("schema"))):
+    if isinstance(spec, dict) and (mismatch := _mismatch(value, dumps(spec.get("schema")))):
         return "bad_format", f"response_format: {mismatch}"
     return None
 
 
-def _mismatch(value: Any, schema: Any) -> str | None:
-    validator = _validator(dumps(schema))
+def _mismatch(value: Any, schema: bytes) -> str | None:
+    validator = _validator(schema)
     if not validator or validator.is_valid(value):
         return None
     error = next(validator.iter_errors(value))

@@ -93,11 +93,11 @@ class Examiner:
             list(map(dumps, names)),
             *self._excluded(given, results, requests),
             [own.id for own in names if _TURN_NAME.search(own.id)],
-            Counter(kind for result in results for kind in result.counts.elements()),
+            Counter(kind for result in results for kind in result.kinds),
         )
 
     def _redacted(self, chat: Chat) -> Redacted:
-        result = redact(chat, self.rules) if self.rules else Redacted(chat, chat, Counter())
+        result = redact(chat, self.rules) if self.rules else Redacted(chat, chat)
         if not (self.config.originals and chat.may_use_tools):
             result.chat.originals = []
         return result
@@ -119,7 +119,7 @@ class Examiner:
             check_structure(clean, self.boilerplate.stems(given.messages))
             check_ratings(clean, self.floors)
             places = {name: getattr(clean, name) for name in ("stem", "fork", "cut", "replies")}
-            yield replace(given, **places), Redacted(clean, replace(masked, **places), Counter())
+            yield replace(given, **places), Redacted(clean, replace(masked, **places))
 
     def _excluded(
         self, given: list[Chat], results: list[Redacted], requests: list[dict[int, Words]]

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from stemloop.chat.messages import shown
 from stemloop.data.curate.redact import Redacted, originals_in
+from stemloop.data.curate.text_cache import TextCache, last_cached
 from stemloop.data.curate.wording import (
     Boilerplate,
     Words,
@@ -39,6 +40,9 @@ def key_of(value: Any) -> int:
     return xxh3_64_intdigest(dumps(value, sort_keys=True)) >> 1
 
 
+_key_of_tools = last_cached(key_of)
+
+
 def said(message: Json) -> Said:
     """Without the ids of calls, which differ each time."""
     calls = [call["function"] for call in message["tool_calls"]] if "tool_calls" in message else []
@@ -66,17 +70,19 @@ class Fingerprints:
         self.lead = boilerplate.lead(request)  # the same text may be put to two uses
         self.request = text_hash(" ".join(request.casefold().split()))
         own = requests[self.first]
-        self.details = key_of([self.lead, _details(own, request) or _figures(own)])
+        self._details = _details(own, request)
+        self.details = key_of([self.lead, self._details or _figures(own)])
 
         # By the length of a prefix: its hash, that without the opening request, and its bytes.
         # Unlike that of a text, the `hash` of integers is the same in every process.
         texts = [dumps(turn, sort_keys=True) for turn in self.said]
-        keys = [key_of(self.chat.tools), *map(xxh3_64_intdigest, texts)]
+        keys = [_key_of_tools(self.chat.tools), *map(xxh3_64_intdigest, texts)]
         self.prefixes = list(accumulate(keys, _chained))
         keys[self.first + 1] = 0
         self.contexts = list(accumulate(keys, _chained))
         self.sizes = list(accumulate(map(len, texts), initial=0))
-        self._people, self._searched = set[int](), 0
+        self._people: frozenset[int] = frozenset()
+        self._searched = 0
 
     def conversation(self) -> Compared:
         """What follows the last reply is not learned, and so does not count."""
@@ -84,17 +90,17 @@ class Fingerprints:
         end = chat.replies[-1] + 1 if chat.replies else len(self.said)
         own = self.said[fork:end]
         asked = [word for i, text in self.requests.items() if fork <= i < end for word in text]
-        ask, reply = (
-            " ".join(text for role, text, _ in own if role == side)
-            for side in ("user", "assistant")
-        )
+        ask = " ".join([text for role, text, _ in own if role == "user"])
+        reply = " ".join([text for role, text, _ in own if role == "assistant"])
         replied = words(reply)
         gist = (*replied, symbols(reply)) if len(replied) <= TERSE else _figures(replied)
         # Copies that each teach another turn are no duplicates.
         taught = chat.start, [i for i in chat.replies if chat.messages[i].get("weight") == 0]
         shared = [turn for turn in self.said[:fork] if turn[0] != "system"]
         steps = [(role, calls) for role, _, calls in own]
-        facts = [shared, steps, taught, _system(self.said), self.lead, _details(asked, ask), gist]
+        is_opening = (asked, ask) == (self.requests[self.first], self.said[self.first][1])
+        details = self._details if is_opening else _details(asked, ask)
+        facts = [shared, steps, taught, _system(self.said), self.lead, details, gist]
         return Compared(key_of([self.prefixes[end], taught]), key_of(facts), asked, replied)
 
     def task(self, at: int, answer: Any) -> tuple[int, int]:
@@ -104,7 +110,7 @@ class Fingerprints:
             new = list(map(said, self.clean.messages[self._searched : at]))
             self._people |= {text_hash(old.lower()) for _, _, old in originals_in(new, self.clean)}
         self._searched, asks = at, self.first < at
-        around = hash((self.contexts[at], frozenset(self._people), asks))
+        around = hash((self.contexts[at], self._people, asks))
         facts = hash((around, self.details, key_of(answer) if answer else 0))
         return hash((around, asks and self.request)), facts
 
@@ -126,8 +132,12 @@ def _details(own: Words, text: str) -> tuple[Any, ...]:
 
 def _system(turns: Sequence[Said]) -> list[int]:
     """A system prompt may hold the document that is asked about. Its clock doesn't count."""
-    texts = (text.encode(errors="replace") for role, text, _ in turns if role == "system")
-    return [xxh3_64_intdigest(text.translate(None, b"0123456789")) for text in texts]
+    return [key for role, text, _ in turns if role == "system" for key in _timeless(text)]
+
+
+@TextCache
+def _timeless(text: str) -> list[int]:
+    return [xxh3_64_intdigest(text.encode(errors="replace").translate(None, b"0123456789"))]
 
 
 def name_of(redacted: Redacted) -> str:

@@ -10,7 +10,7 @@ from stemloop.chat.messages import shown
 from stemloop.data.curate.chats import Chat, row_of
 from stemloop.data.curate.ledger import Table
 from stemloop.data.curate.minhash import Mask
-from stemloop.data.curate.spool import unpacked
+from stemloop.data.curate.spool import tools_json, unpacked
 from stemloop.data.curate.tasks import ORIGINS, Tasks
 from stemloop.records import Json
 from stemloop.store import originals
@@ -51,11 +51,11 @@ class _Turn(NamedTuple):
 
 @dataclass
 class Written:
-    pieces: dict[str, list[Piece]] = field(default_factory=dict)  # by file
+    pieces: dict[str, list[Piece]] = field(default_factory=lambda: defaultdict(list))  # by file
     counts: Counter[str] = field(default_factory=Counter)
 
     def add(self, name: str, line: list[Piece]) -> None:
-        self.pieces.setdefault(name, []).extend(line)
+        self.pieces[name] += line
         self.counts[name] += 1
 
     def add_row(self, name: str, row: Json) -> None:
@@ -70,10 +70,12 @@ class Writer:
 
     def __call__(self, plan: Plan) -> Written:
         out, turns = Written(), defaultdict[int, list[_Turn]](list)
-        columns = [plan.turns[name] for name in ("row", "at", "mask")]
+        columns = [plan.turns[name] for name in ("at", "mask")]
         columns += [plan.origins, plan.tasks, plan.pairs]
-        for i, (row, *own) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
-            turns[row].append(_Turn._make([*own, plan.task_ids.get(i)]))
+        task_ids = map(plan.task_ids.get, range(len(plan.turns)))
+        each = map(_Turn, *(column.tolist() for column in columns), task_ids)
+        for row, turn in zip(plan.turns["row"].tolist(), each, strict=True):
+            turns[row].append(turn)
         chats, rows = unpacked(plan.chats), range(plan.start, plan.start + len(plan.test))
         sides = ["test" if held_out else "train" for held_out in plan.test.tolist()]
         links = [_name(out, plan, row, chat) for row, chat in zip(rows, chats, strict=True)]
@@ -135,7 +137,7 @@ class _History:
         each = [dumps(shown(message)) for message in chat.messages[:longest]]
         self.messages = b",".join(each)
         self.ends = list(accumulate([len(text) + 1 for text in each], initial=-1))
-        tools = b',"tools":' + dumps(chat.tools) if chat.tools else b""
+        tools = b',"tools":' + tools_json(chat.tools) if chat.tools else b""
         self.shared = b']%b,"cluster":%b' % (tools, dumps(chat.cluster))
 
     def line(self, name: str, key: str, count: int, fields: Json) -> list[Piece]:

@@ -1,11 +1,14 @@
 """The files that curation leaves."""
 
 import hashlib
+import os
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from itertools import pairwise
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -13,7 +16,7 @@ from stemloop.data.curate.choose_tasks import TaskChoice
 from stemloop.data.curate.copies import among, equal, is_in
 from stemloop.data.curate.fingerprints import key_of
 from stemloop.data.curate.ledger import REASONS, Ledger
-from stemloop.data.curate.lines import Plan, Writer
+from stemloop.data.curate.lines import Piece, Plan, Writer
 from stemloop.data.curate.minhash import Mask
 from stemloop.data.curate.split import Split
 from stemloop.errors import InputError, check_version
@@ -23,6 +26,7 @@ from stemloop.store.json_text import dumps, loads
 from stemloop.store.workers import Workers
 
 FORMAT = 1
+CHUNK = 2**18  # bytes
 DATA = ("train", "test", "train_tasks", "test_tasks")
 PAIRS = ("train_preferences", "test_preferences")
 HASHED = {"sha256": DATA, "preferences_sha256": PAIRS, "dropped_sha256": ("dropped",)}  # by field
@@ -68,8 +72,7 @@ def write(
     hashes = {name: hashlib.sha256() for names in HASHED.values() for name in names}
     with ExitStack() as stack:
         files = {
-            name: stack.enter_context((folder / f"{name}.jsonl").open("wb", buffering=2**20))
-            for name in hashes
+            name: stack.enter_context((folder / f"{name}.jsonl").open("wb")) for name in hashes
         }
         (real := folder / originals.SUFFIX).touch(0o600)
         files["originals"] = stack.enter_context(real.open("wb"))
@@ -77,13 +80,32 @@ def write(
         for written in workers.map(writer, _plans(chosen, split)):
             counts.update(written.counts)
             for name, pieces in written.pieces.items():
-                for text, length in pieces:
-                    files[name].write(piece := memoryview(text)[:length])
+                for chunk in _chunks(pieces):
+                    files[name].write(chunk)
                     if name in hashes:
-                        hashes[name].update(piece)
+                        hashes[name].update(chunk)
+                _start_saving(files[name])
     return counts, {
         field: _version(hashes[name].digest() for name in parts) for field, parts in HASHED.items()
     }
+
+
+def _chunks(pieces: list[Piece]) -> Iterator[bytes]:
+    """Few large writes are faster, but all of a long conversation's tasks would fill memory."""
+    held, size = [], 0
+    for text, length in pieces:
+        held.append(text[:length])
+        if (size := size + length) >= CHUNK:
+            yield b"".join(held)
+            held, size = [], 0
+    yield b"".join(held)
+
+
+def _start_saving(file: IO[bytes]) -> None:
+    """Have Linux write to disk while we work, so that the final sync waits for little."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _plans(chosen: TaskChoice, split: Split) -> Iterator[Plan]:

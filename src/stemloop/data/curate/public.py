@@ -17,6 +17,7 @@ from stemloop.data.curate.owners import (
     words_around,
 )
 from stemloop.data.curate.private import Found, find_contacts
+from stemloop.data.curate.spool import tools_json
 from stemloop.data.curate.text_cache import TextCache
 from stemloop.data.curate.wording import text_hash
 from stemloop.errors import InputError
@@ -114,7 +115,7 @@ class Survey:
 def preamble(chat: Chat) -> tuple[str, str]:
     """The tools as JSON, and the system prompt."""
     first = chat.messages[0] if chat.messages else {"role": ""}
-    return dumps(chat.tools).decode(), first["content"] if first["role"] == "system" else ""
+    return tools_json(chat.tools).decode(), first["content"] if first["role"] == "system" else ""
 
 
 def values_of(contacts: Iterable[str]) -> frozenset[str]:

@@ -8,8 +8,7 @@ be checked against its stand-in.
 import hashlib
 import json
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from random import Random
@@ -53,7 +52,7 @@ class Rules:
 class Redacted(NamedTuple):
     chat: Chat  # with stand-ins
     masked: Chat  # for comparing chats: with [EMAIL_1], and without a turn's id, usage and latency
-    counts: Counter[str]  # of values, by kind
+    kinds: Sequence[str] = ()  # that of each value
 
 
 def redact(chat: Chat, rules: Rules = Rules()) -> Redacted:
@@ -64,9 +63,9 @@ def redact(chat: Chat, rules: Rules = Rules()) -> Redacted:
         fields["meta"] = chat.meta | dict.fromkeys(measures)
     if not (found := _find(chat, fields, metas, tools, rules)):
         if not metas.notes:
-            return Redacted(chat, chat, Counter())
+            return Redacted(chat, chat)
         messages = metas.comparable(metas.messages, metas.notes)
-        return Redacted(chat, _with(chat, {"messages": messages}), Counter())
+        return Redacted(chat, _with(chat, {"messages": messages}))
     if len(found) > MAX_VALUES and len({one.value for one in found}) > MAX_VALUES:
         return _emptied(chat, f"it holds more than {MAX_VALUES} private values, the limit")
     staying = _staying(chat, found, rules)
@@ -78,7 +77,9 @@ def redact(chat: Chat, rules: Rules = Rules()) -> Redacted:
     places, names = Occurrences(dumps([fields, metas.notes]), found), metas.names()
     try:
         masked, masked_notes = _masked(chat, places)
-        usual = [text for text in (tools, system) if text_hash(text) in rules.usual]
+        usual = [
+            text for text in (tools, system) if _find_again(text) and text_hash(text) in rules.usual
+        ]
         name = None if chat.id in names else masked.id  # a row may be named after a response
         stand_ins = _stand_ins(places, usual, staying, dumps([name, masked.messages]))
         clean, notes = _rebuilt(chat, places.filled(stand_ins))
@@ -93,7 +94,7 @@ def redact(chat: Chat, rules: Rules = Rules()) -> Redacted:
     ]
     if detail := _spoilt(chat, clean):
         clean.fail("redaction", detail)
-    return Redacted(clean, masked, Counter(private.values()))
+    return Redacted(clean, masked, list(private.values()))
 
 
 def originals_in(part: Any, chat: Chat) -> list[Swap]:
@@ -130,7 +131,8 @@ def _find(chat: Chat, fields: Json, metas: MessageMeta, tools: str, rules: Rules
     late = find(noted) if noted else []
     if unsure := {one.text for one in found + late if not one.kind}:
         contents = (message["content"] for message in messages)
-        found += _in_tables([each for each in contents if _has_lines(each)], unsure)
+        if tables := list(filter(_has_lines, contents)):
+            found += _in_tables(tables, unsure)
         late += _in_tables(notes, unsure) if _has_lines(noted) else []
     late += _in_names(metas.names())
     kinds = {one.value: one.kind for one in late + found if one.kind}
@@ -260,13 +262,15 @@ def _rebuilt(chat: Chat, text: bytes) -> tuple[Chat, list[Json]]:
 
 
 def _with(chat: Chat, fields: Json) -> Chat:
-    """Like `dataclasses.replace`, but faster."""
-    return Chat(**vars(chat) | fields)
+    """Like `dataclasses.replace`, but several times faster."""
+    changed = object.__new__(Chat)
+    changed.__dict__ = vars(chat) | fields
+    return changed
 
 
 def _emptied(chat: Chat, why: str) -> Redacted:
     empty = Chat(chat.where, reason="redaction", detail=why)
-    return Redacted(empty, empty, Counter())
+    return Redacted(empty, empty)
 
 
 def _spoilt(chat: Chat, clean: Chat) -> str | None:

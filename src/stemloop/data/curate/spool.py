@@ -12,18 +12,20 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from stemloop.data.curate.chats import Chat
+from stemloop.data.curate.text_cache import last_cached
 from stemloop.records import Json
 from stemloop.store.json_text import dumps, loads
 
 MAX_ROW_BYTES = 2**23  # about two million tokens; comparing a text takes 30 times its size
 
+tools_json = last_cached(dumps)  # rows that `unpacked` gives share one list of equal tools
 # By position, which is several times faster to read back than by name.
 _others = attrgetter(*(field.name for field in fields(Chat) if field.name != "tools"))
 
 
 def packed(chat: Chat) -> bytes:
     """One line. A batch is such lines, which are cheap both to store and to send to a worker."""
-    return b"%b\t%b\n" % (dumps(chat.tools), dumps(_others(chat)))
+    return b"%b\t%b\n" % (tools_json(chat.tools), dumps(_others(chat)))
 
 
 def unpacked(batch: bytes) -> list[Chat]:

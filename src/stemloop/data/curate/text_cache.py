@@ -1,10 +1,11 @@
-"""Remembering what was found in a text that recurs, such as a system prompt."""
+"""Remembering what was found in something that recurs, such as a system prompt or tools."""
 
 import sys
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+Given = TypeVar("Given")
 
 MAX_BYTES = 2**24
 ITEM_BYTES = 400  # an allowance for each entry, and for each item of its result
@@ -28,3 +29,16 @@ class TextCache(Generic[T]):
                 self._results[text] = result
                 self._bytes += size
         return result
+
+
+def last_cached(function: Callable[[Given], T]) -> Callable[[Given], T]:
+    """Reuse the last result for the very same object, which must never be changed in place."""
+    last: tuple[Given, T] | None = None
+
+    def cached(given: Given) -> T:
+        nonlocal last
+        if (known := last) is None or known[0] is not given:
+            known = last = given, function(given)
+        return known[1]
+
+    return cached
