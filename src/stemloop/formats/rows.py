@@ -29,9 +29,10 @@ from stemloop.formats.fields import (
     TOOLS,
     Fields,
 )
-from stemloop.formats.parts import MALFORMED, Part, notes, preamble, spread_scores
+from stemloop.formats.parts import MALFORMED, Part, notes, preamble
 from stemloop.formats.providers import status_of, usage_of
-from stemloop.formats.scores import is_feedback, number, squeezed
+from stemloop.formats.row_feedback import only_last, rate_call, rate_conversation, rate_trace
+from stemloop.formats.scores import number, squeezed
 from stemloop.formats.times import seconds
 from stemloop.records import Json
 from stemloop.store.tables import plain_name
@@ -128,7 +129,7 @@ def _read(row: Fields, keep_unknown: bool) -> list[Part]:
         for index, part in enumerate(parts):
             _describe(part, row)
             if not index:  # the choice that the user saw
-                _rate_call(part, row, is_logged(row) or bool(row.name(*RESPONSE_IDS[:-1])))
+                rate_call(part, row, is_logged(row) or bool(row.name(*RESPONSE_IDS[:-1])))
     elif row.name(*CHATS):
         parts = [_conversation(row, keep_unknown, ours=False)]
     elif feedback_record(row):
@@ -144,7 +145,7 @@ def _read(row: Fields, keep_unknown: bool) -> list[Part]:
     datasets.refuse_media(row, part.messages, answered=bool(part.replies))
     if rejected and part.replies:
         if part.whole:
-            _only_last(part)
+            only_last(part)
         attach(part, part.replies, Feedback({"correct": 1.0}))
         notes(part.replies[0])["rejected"] = rejected
     return parts
@@ -167,7 +168,7 @@ def _conversation(row: Fields, keep_unknown: bool, ours: bool) -> Part:
         begins = len(prompt) + len(whole) - len(messages) if cut else next(replies, len(whole))
         part = Part(whole, begins, tools, whole=not ours or row.get("task_id") is not None)
         _describe(part, row)
-        (_rate_trace if ours else _rate_conversation)(part, row)
+        (rate_trace if ours else rate_conversation)(part, row)
         part.meta.setdefault("format", "stemloop" if ours else _dialect(raws))
         return part
 
@@ -251,80 +252,6 @@ def _describe(part: Part, row: Fields) -> None:
         "usage": usage_of(row.get("usage")),
     }
     part.meta = {key: value for key, value in found_meta.items() if value} | part.meta
-
-
-def _said_of(part: Part, row: Fields) -> Json:
-    given = {k: v for k, v in row.given.items() if k not in row.used or k == "scores"}
-    if "label" in given and number(part.messages[-1]["content"]) == number(given["label"]):
-        del given["label"]  # a classifier's answer, and no verdict on the reply
-    listed = given.get("scores", {})
-    if not isinstance(listed, dict) and not feedback_in({"scores": listed}):
-        part.meta["scores"] = listed  # they have no names
-    return given
-
-
-def _rate_call(part: Part, row: Fields, logged: bool) -> None:
-    """In a log, `score` is a rating, as in a feedback file. In a data set it may be anything."""
-    given = _said_of(part, row)
-    if logged:
-        part.fields = {k: v for k, v in part.fields.items() if plain_name(k) != "score"}
-        found = record_feedback(
-            {k: v for k, v in given.items() if k not in ("name", "key", "value")}
-        )
-    else:
-        found = feedback_in(given)
-    attach(part, part.replies, found)
-    if not part.replies:
-        _rate_whole(part, found)
-
-
-def _rate_conversation(part: Part, row: Fields) -> None:
-    found = feedback_in(_said_of(part, row))
-    if ("correct" in found.scores and row.name("label")) or "kto_tag" in found.scores:
-        _only_last(part)
-    _rate_whole(part, found)
-
-
-def _only_last(part: Part) -> None:
-    """In KTO and preference data, earlier replies are part of the prompt."""
-    replies = [i for i, message in enumerate(part.messages) if message["role"] == "assistant"]
-    part.start = replies[-1] if replies else part.start
-
-
-def _rate_whole(part: Part, found: Feedback) -> None:
-    part.scores = found.scores | part.scores
-    if found.comments:
-        old = part.meta.get("comments", [])
-        part.meta["comments"] = old + [text for text in found.comments if text not in old]
-    if found.info:
-        part.meta.setdefault("info", found.info)
-    replies = part.replies
-    own = Feedback(unread=found.unread, correction=found.correction, masked=found.masked)
-    attach(part, replies, own)
-    if part.scores and any("scores" in reply.get("meta", ()) for reply in replies):
-        spread_scores(part)
-
-
-def _rate_trace(part: Part, row: Fields) -> None:
-    """Its scores are numbers already. A user may have added a rating as a field."""
-    stored.restore(part, row.get("scores"))
-    known = {"reward", "passed", "info", "comment", *map(plain_name, stored.summary(part)[0])}
-    added = {k: v for k, v in Fields(part.fields).given.items() if k not in known}
-    added |= {k: v for k, v in row.given.items() if squeezed(k) in CORRECTIONS}
-    info = part.meta.get("info")
-    one_request = not any(m["role"] == "user" for m in part.messages[part.start :])
-    if one_request and isinstance(info, dict) and "correction" in info:  # Langfuse's, by 0.1.0
-        added.setdefault("correction", info["correction"])
-    if found := feedback_in(added):
-        # A grade on a scale of its own is only a field that the trace has kept.
-        found.scores = {
-            name: value
-            for name, value in found.scores.items()
-            if name not in known and (is_feedback(name) or (value or 0) <= 1)
-        }
-        if "feedback" in known:
-            found.unread = []
-        _rate_whole(part, found)
 
 
 def check(part: Part) -> None:

@@ -118,7 +118,7 @@ def key_of(messages: list[Json], index: int) -> str:
 
 def _names(part: Part) -> dict[str, str]:
     """An id of the part itself names its last reply."""
-    messages, names = part.messages, {}
+    messages, names = part.messages, dict[str, str]()
     own = [i for i in range(part.start, len(messages)) if messages[i]["role"] == "assistant"]
     for index in reversed(own):
         ids = names_of(messages[index])

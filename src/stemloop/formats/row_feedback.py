@@ -1,0 +1,91 @@
+"""Which replies the feedback in a row's own fields is about."""
+
+from stemloop.formats import stored
+from stemloop.formats.feedback import (
+    CORRECTIONS,
+    Feedback,
+    attach,
+    feedback_in,
+    record_feedback,
+)
+from stemloop.formats.fields import (
+    Fields,
+)
+from stemloop.formats.parts import Part, spread_scores
+from stemloop.formats.scores import is_feedback, number, squeezed
+from stemloop.records import Json
+from stemloop.store.tables import plain_name
+
+
+def _said_of(part: Part, row: Fields) -> Json:
+    given = {k: v for k, v in row.given.items() if k not in row.used or k == "scores"}
+    if "label" in given and number(part.messages[-1]["content"]) == number(given["label"]):
+        del given["label"]  # a classifier's answer, and no verdict on the reply
+    listed = given.get("scores", {})
+    if not isinstance(listed, dict) and not feedback_in({"scores": listed}):
+        part.meta["scores"] = listed  # they have no names
+    return given
+
+
+def rate_call(part: Part, row: Fields, logged: bool) -> None:
+    """In a log, `score` is a rating, as in a feedback file. In a data set it may be anything."""
+    given = _said_of(part, row)
+    if logged:
+        part.fields = {k: v for k, v in part.fields.items() if plain_name(k) != "score"}
+        found = record_feedback(
+            {k: v for k, v in given.items() if k not in ("name", "key", "value")}
+        )
+    else:
+        found = feedback_in(given)
+    attach(part, part.replies, found)
+    if not part.replies:
+        _rate_whole(part, found)
+
+
+def rate_conversation(part: Part, row: Fields) -> None:
+    found = feedback_in(_said_of(part, row))
+    if ("correct" in found.scores and row.name("label")) or "kto_tag" in found.scores:
+        only_last(part)
+    _rate_whole(part, found)
+
+
+def only_last(part: Part) -> None:
+    """In KTO and preference data, earlier replies are part of the prompt."""
+    replies = [i for i, message in enumerate(part.messages) if message["role"] == "assistant"]
+    part.start = replies[-1] if replies else part.start
+
+
+def _rate_whole(part: Part, found: Feedback) -> None:
+    part.scores = found.scores | part.scores
+    if found.comments:
+        old = part.meta.get("comments", [])
+        part.meta["comments"] = old + [text for text in found.comments if text not in old]
+    if found.info:
+        part.meta.setdefault("info", found.info)
+    replies = part.replies
+    own = Feedback(unread=found.unread, correction=found.correction, masked=found.masked)
+    attach(part, replies, own)
+    if part.scores and any("scores" in reply.get("meta", ()) for reply in replies):
+        spread_scores(part)
+
+
+def rate_trace(part: Part, row: Fields) -> None:
+    """Its scores are numbers already. A user may have added a rating as a field."""
+    stored.restore(part, row.get("scores"))
+    known = {"reward", "passed", "info", "comment", *map(plain_name, stored.summary(part)[0])}
+    added = {k: v for k, v in Fields(part.fields).given.items() if k not in known}
+    added |= {k: v for k, v in row.given.items() if squeezed(k) in CORRECTIONS}
+    info = part.meta.get("info")
+    one_request = not any(m["role"] == "user" for m in part.messages[part.start :])
+    if one_request and isinstance(info, dict) and "correction" in info:  # Langfuse's, by 0.1.0
+        added.setdefault("correction", info["correction"])
+    if found := feedback_in(added):
+        # A grade on a scale of its own is only a field that the trace has kept.
+        found.scores = {
+            name: value
+            for name, value in found.scores.items()
+            if name not in known and (is_feedback(name) or (value or 0) <= 1)
+        }
+        if "feedback" in known:
+            found.unread = []
+        _rate_whole(part, found)
