@@ -161,6 +161,7 @@ def test_the_loop_example_goes_round_twice_and_promotes_no_useless_model(tiny, t
         ("serve.py promotions --requests 40", '"lost": 0'),
         ("growth.py steps --steps 2", "| 2-2 |"),
         ("drawing.py --steps 1 --seeds 1", "| by pass rate | 0 |"),
+        ("long_conversations.py --turns 30", '"rows": 1'),
         ("driver.py", '"milliseconds"'),
         ("session.py --steps 1 --prompts 1", '"ratio"'),
     ],

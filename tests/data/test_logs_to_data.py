@@ -14,15 +14,15 @@ from stemloop.cli.main import app
 from stemloop.data.conversations import read_conversations
 from stemloop.store import stream, workers
 
-SCHEMA = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"type": "object"}}}
+SCHEMA = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"type": "integer"}}}
 TALKS = {
-    "ferry": ["When does the ferry leave?", "nine", "And on Sundays?", "never", "From where?", "4"],
-    "piano": ["Can you tune an upright piano?", "yes", "What does that cost?", "go away"],
-    "visa": ["Is a visa needed for Peru?", "no"],
+    "ferry": ["When does the ferry leave?", "9", "And on Sundays?", "13", "From which pier?", "4"],
+    "piano": ["How many keys has a piano?", "88", "How many are black?", "2"],
+    "visa": ["For how many days is a visa good?", "90"],
 }
 FEEDBACK = [
     ("ferry-1", "up", ""),
-    ("ferry-3", "down", "noon"),
+    ("ferry-3", "down", "12"),
     ("piano-1", "up", ""),
     ("piano-3", "down", ""),
 ]
@@ -63,7 +63,7 @@ def test_logs_and_feedback_become_sft_data_tasks_and_pairs(logs, tiny, tmp_path)
 
     taught = read_conversations(str(data / "train.jsonl"), False)[0]
     learned = [task.messages[i]["content"] for task in taught for i in task.info["trained"]]
-    assert sorted(learned) == ["4", "nine", "no", "noon", "yes"]
+    assert sorted(learned) == ["12", "4", "88", "9", "90"]
 
     tasks = {
         task["messages"][-1]["content"]: task for task in read_jsonl(data / "train_tasks.jsonl")
@@ -73,14 +73,14 @@ def test_logs_and_feedback_become_sft_data_tasks_and_pairs(logs, tiny, tmp_path)
         for ask, task in tasks.items()
     }
     assert labels == {
-        "When does the ferry leave?": ("nine", "approval"),
-        "And on Sundays?": ("noon", "correction"),
-        "From where?": ("4", "unrated"),
-        "Can you tune an upright piano?": ("yes", "approval"),
-        "What does that cost?": (None, None),
-        "Is a visa needed for Peru?": ("no", "unrated"),
+        "When does the ferry leave?": ("9", "approval"),
+        "And on Sundays?": ("12", "correction"),
+        "From which pier?": ("4", "unrated"),
+        "How many keys has a piano?": ("88", "approval"),
+        "How many are black?": (None, None),
+        "For how many days is a visa good?": ("90", "unrated"),
     }
-    last = tasks["From where?"]
+    last = tasks["From which pier?"]
     assert [message["content"] for message in last["messages"]] == TALKS["ferry"][:5]
     assert all(task["response_format"] == SCHEMA for task in tasks.values())
     usage = {"prompt_tokens": 50, "completion_tokens": 2}
@@ -89,7 +89,7 @@ def test_logs_and_feedback_become_sft_data_tasks_and_pairs(logs, tiny, tmp_path)
 
     (pair,) = read_jsonl(data / "train_preferences.jsonl")
     sides = [pair[side][-1]["content"] for side in ("prompt", "chosen", "rejected")]
-    assert sides == ["And on Sundays?", "noon", "never"]
+    assert sides == ["And on Sundays?", "12", "13"]
 
     def trained_tokens(source, name):
         run("sft", "--model", tiny(), "--data", source, "--out", tmp_path / name, "--steps", 1)
@@ -104,8 +104,8 @@ def test_logs_and_feedback_become_sft_data_tasks_and_pairs(logs, tiny, tmp_path)
 def test_ingest_shows_a_conversation_and_what_it_found(logs, tmp_path):
     shown = " ".join(run("ingest", *logs, "--out", tmp_path / "traces.jsonl").split())
     for line in (
-        "assistant nine [approved] user And on Sundays?",
-        "assistant never [bad: a person corrected it] corrected noon",
+        "assistant 9 [approved] user And on Sundays?",
+        "assistant 13 [bad: a person corrected it] corrected 12",
         "replies 6, with 3 follow-up questions",
         "feedback approved 2, bad 2, unrated 2 corrected 1 schemas 6",
     ):

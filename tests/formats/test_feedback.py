@@ -321,6 +321,7 @@ def test_feedback_that_comes_twice(rows, ingest, first, then, taught):
     if "score" not in first:
         log = rows(logged | first, logged | then, other)
         assert learned(ingest(log)["out"]) == [*taught, "z"]
+        assert "terrible" in then.values() or learned(log) == [*taught, "z"]
 
 
 def test_a_later_approval_of_the_row_does_not_save_a_bad_turn(rows):

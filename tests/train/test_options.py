@@ -77,7 +77,7 @@ def test_half_an_emoji_in_a_prompt_is_no_obstacle(job, tmp_path):
     data = write_jsonl(tmp_path / "cut.jsonl", [{"prompt": "hi \ud83d"}])
     run = sl.grpo(**job | {"data": data})
     trace = read_jsonl(run.path / "rollouts/train-000001.jsonl")[0]
-    assert trace["messages"][0]["content"] == "hi \ud83d"
+    assert trace["messages"][0]["content"] == "hi \ufffd"
 
 
 def test_weights_that_diverged_are_not_saved(job):

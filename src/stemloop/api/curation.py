@@ -28,7 +28,7 @@ from stemloop.data.curate.redact import Rules
 from stemloop.data.curate.report import report_of
 from stemloop.data.curate.split import Split
 from stemloop.data.curate.spool import Spool, packed, spool_in
-from stemloop.data.curate.wording import Boilerplate
+from stemloop.data.curate.wording import Boilerplate, requests_in
 from stemloop.envs.loading import load_env
 from stemloop.envs.scorer import Scorer
 from stemloop.errors import InputError
@@ -79,8 +79,7 @@ def curate(traces: str | Path, *, config: str | Path | None = None, **options: A
             reader = Reader(earlier, floors, surveys=settings.redact)
             wrong_replies = read(source, reader, workers, raw, boilerplate, survey)
             described = {"name": name_of(source), "sha256": _sha256(source, raw)}
-            for chat in excluded:
-                boilerplate.see(chat.messages)
+            boilerplate.add(requests_in(chat.messages for chat in excluded))
             boilerplate.settle()
             rules, public, recurring = None, [], []
             if settings.redact:

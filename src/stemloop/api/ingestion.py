@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from stemloop.api.console import reporting
 from stemloop.api.failures import explained
+from stemloop.chat.json_text import dumps, loads
 from stemloop.config.ingestion import IngestConfig
 from stemloop.data.ingest import detection, sources
 from stemloop.data.ingest.finishing import Wanted, finish
@@ -27,7 +28,6 @@ from stemloop.errors import InputError, StemloopError
 from stemloop.formats import times
 from stemloop.records import Json
 from stemloop.store import files, outputs
-from stemloop.store.json_text import dumps, loads
 from stemloop.store.settings import resolve
 from stemloop.store.stream import Batch, in_batches
 from stemloop.store.workers import Workers

@@ -6,8 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
-
+from stemloop.chat.json_text import loads
 from stemloop.errors import Unreadable, unknown
 from stemloop.records import Json
 
@@ -46,8 +45,8 @@ def unpacked(value: Any) -> Any:
     """What a text spells, if it is JSON."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{", '"'):
         try:
-            return msgspec.json.decode(value)
-        except (ValueError, RecursionError):
+            return loads(value)
+        except ValueError:
             pass
     return value
 
@@ -57,8 +56,8 @@ def decoded(value: Any, what: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value)
-    except (ValueError, RecursionError) as error:
+        return loads(value)
+    except ValueError as error:
         raise ValueError(f"{what} is not valid JSON ({error})") from error
 
 

@@ -14,6 +14,7 @@ from stemloop.records import Json
 
 # What a model is shown of a message. Runs store hashes that depend on this order.
 SHOWN = ("role", "content", "name", "tool_call_id", "reasoning_content", "tool_calls")
+_as_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str).encode
 
 
 def clean_messages(raw: Any) -> list[Json]:
@@ -102,7 +103,7 @@ def for_openai(message: Json) -> Json:
     calls = []
     for call in message.get("tool_calls") or []:
         function = call["function"]
-        text = json.dumps(function["arguments"], ensure_ascii=False, allow_nan=False, default=str)
+        text = _as_json(function["arguments"])
         calls.append({**call, "function": {**function, "arguments": text}})
     return {**message, "tool_calls": calls} if calls else message
 

@@ -13,6 +13,7 @@ SCHEMAS = (
     "parameters_json_schema",
     "parametersJsonSchema",
 )
+_FOREIGN = {"type", *SCHEMAS[1:]}
 
 
 def tools_of(raws: Any) -> list[Json]:
@@ -23,8 +24,8 @@ def tools_of(raws: Any) -> list[Json]:
     if isinstance(raws, str):
         raise Unreadable("cut_off", "the tools' schemas are not valid JSON; were they cut off?")
     tools: list[Json] = []
-    for raw in map(unpacked, raws if isinstance(raws, list) else [raws]):
-        if isinstance(raw, str):
+    for raw in raws if isinstance(raws, list) else [raws]:
+        if isinstance(raw, str) and isinstance(raw := unpacked(raw), str):
             raise Unreadable("cut_off", "a tool's schema is not valid JSON; was it cut off?")
         if type(own := raw.get("function")) is dict and own.get("name") and _is_plain(own):
             tools.append({"type": "function", "function": own})
@@ -45,8 +46,7 @@ def tools_of(raws: Any) -> list[Json]:
 
 
 def _is_plain(function: Json) -> bool:
-    is_object = type(function.get("parameters", {})) is dict
-    return is_object and function.keys().isdisjoint(("type", *SCHEMAS[1:]))
+    return type(function.get("parameters", {})) is dict and _FOREIGN.isdisjoint(function)
 
 
 def _function(raw: Json) -> Json:

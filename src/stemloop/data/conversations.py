@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from stemloop.chat.messages import shown
 from stemloop.errors import InputError
+from stemloop.formats.feedback import attach, feedback_on
 from stemloop.formats.fields import ANSWERED, Fields
 from stemloop.formats.parts import Part, signature
 from stemloop.formats.rows import check_history, read_row
-from stemloop.formats.turns import Floors, Verdict, check_ratings, corrections, verdicts
+from stemloop.formats.turns import Floors, Verdict, check_ratings, corrections, sharing, verdicts
 from stemloop.records import Task
 from stemloop.store.rows import Row, read_rows
 
@@ -70,30 +71,22 @@ def read_conversations(
 
 
 def _parts(source: str) -> list[tuple[Row, Part]]:
-    """A call may be logged again with its feedback, as `serve` does. The last copy counts."""
+    """`serve` records a trace again with all its feedback. A log may add some with each copy."""
     found: dict[object, tuple[Row, Part]] = {}
     for row in read_rows(source):
         with row.blamed():
             for choice, part in enumerate(read_row(row.fields)):
                 check_history(part)
-                key: object = row.number, choice
-                if (
-                    part.id
-                    and (part.meta.keys() & {"route", "corrects"})
-                    and "source" not in part.meta
-                ):
-                    key = part.id
-                elif part.responses:
+                recorded = part.meta.keys() & {"route", "corrects"} and "source" not in part.meta
+                if part.id and recorded:
+                    found[part.id] = row, part
+                elif part.responses and part.replies:
                     key = part.responses[-1], *_prefixes(part)
-                if key not in found or _is_rated(part) or not _is_rated(found[key][1]):
-                    found[key] = row, part
+                    first = found.setdefault(key, (row, part))[1]
+                    attach(first, first.replies, feedback_on(part.replies[-1]), replace=True)
+                else:
+                    found[row.number, choice] = row, part
     return list(found.values())
-
-
-def _is_rated(part: Part) -> bool:
-    return bool(part.scores) or any(
-        "weight" in r or "scores" in r.get("meta", ()) for r in part.replies
-    )
 
 
 def _verdicts(row: Row, part: Part, floors: Floors, by_ratings: bool) -> dict[int, Verdict]:
@@ -134,22 +127,22 @@ def _why_nothing(row: Row) -> str:
 
 
 def _mark_copies(read: list[tuple[Row, Part, dict[int, Verdict]]]) -> None:
-    """A reply that was rated bad takes its unrated copies with it, as in `curate`."""
-    bad = {
-        key
-        for _, part, own in read
-        if any(verdict.reason in RATED_BAD for verdict in own.values())
-        for i, key in enumerate(_prefixes(part))
-        if i in own and own[i].reason in RATED_BAD
-    }
+    """A bad reply takes its unrated copies with it, as in `curate`.
+
+    If the rating is its own, so it does those that only share the approval of a longer row.
+    """
+    bad: dict[bytes, bool] = {}  # whether it was rated by itself
+    for _, part, own in read:
+        if places := [i for i, verdict in own.items() if verdict.reason in RATED_BAD]:
+            keys, shared = list(_prefixes(part)), sharing(part.messages, part.start)
+            for i in places:
+                bad[keys[i]] = bad.get(keys[i]) or i not in shared
     for _, part, own in read if bad else ():
+        shared = sharing(part.messages, part.start)
         for i, key in enumerate(_prefixes(part)):
             if key not in bad or i not in own or not own[i].learnable:
                 continue
-            # A later turn's approval of the whole row does not outweigh this turn's own rating.
-            earlier = i < max(own) and part.messages[i + 1]["role"] == "user"
-            shared = earlier and "scores" not in part.messages[i].get("meta", ())
-            if own[i].kind == "unrated" or shared:
+            if own[i].kind == "unrated" or (bad[key] and i in shared):
                 own[i] = Verdict("bad", "feedback")
 
 

@@ -233,6 +233,13 @@ def event_feedback(attributes: Json) -> Feedback:
     return found
 
 
+def feedback_on(reply: Json) -> Feedback:
+    """What `note` has written on a message, other than its labels."""
+    own = reply.get("meta", {})
+    said = {key: own[key] for key in ("scores", "comments", "unread", "correction") if key in own}
+    return Feedback(**said, masked=reply.get("weight") == 0)
+
+
 def attach(part: Part, replies: Sequence[Json], found: Feedback, replace: bool = False) -> None:
     """Give feedback to some of a part's replies. Labels and a correction go to the last of them.
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from stemloop.chat.dialects import one_turn
+from stemloop.chat.json_text import dumps
 from stemloop.records import Json
-from stemloop.store.json_text import dumps
 
 # Fields of a row that name the conversation's place in a data set, whichever turn brought them.
 PLACE = ("task_id", "group_id", "cluster", "reward", "passed", "turns")

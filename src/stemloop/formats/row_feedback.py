@@ -13,8 +13,10 @@ from stemloop.formats.fields import (
 )
 from stemloop.formats.parts import Part, spread_scores
 from stemloop.formats.scores import is_feedback, number, squeezed
-from stemloop.records import Json
+from stemloop.records import Json, Trace
 from stemloop.store.tables import plain_name
+
+TRACE_FIELDS = {"trace_format", "id", "finish_reason", *vars(Trace([]))}
 
 
 def _said_of(part: Part, row: Fields) -> Json:
@@ -72,6 +74,8 @@ def _rate_whole(part: Part, found: Feedback) -> None:
 def rate_trace(part: Part, row: Fields) -> None:
     """Its scores are numbers already. A user may have added a rating as a field."""
     stored.restore(part, row.get("scores"))
+    if row.given.keys() <= TRACE_FIELDS and "info" not in part.meta:
+        return
     known = {"reward", "passed", "info", "comment", *map(plain_name, stored.summary(part)[0])}
     added = {k: v for k, v in Fields(part.fields).given.items() if k not in known}
     added |= {k: v for k, v in row.given.items() if squeezed(k) in CORRECTIONS}

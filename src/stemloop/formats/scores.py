@@ -70,6 +70,8 @@ def is_blank(value: Any) -> bool:
 
 def number(value: Any) -> float | None:
     """A rating that names its scale, as "2/5" or "4 stars" does, becomes a share of it."""
+    if value is None:
+        return None
     if isinstance(value, str) and re.fullmatch(r"-?\d+,\d\d?", value):  # a decimal comma
         value = value.replace(",", ".")
     try:

@@ -117,6 +117,22 @@ def _rated(scores: Scores, floors: Floors, passed: bool | None) -> Verdict:
     return APPROVED if approved else UNRATED
 
 
+def sharing(messages: Sequence[Json], start: int) -> set[int]:
+    """The replies to earlier requests that have no rating but that of the whole conversation."""
+    found: set[int] = set()
+    answer: Json | None = None
+    requests = 0  # that were answered, counting from the end
+    for index in range(len(messages) - 1, start - 1, -1):
+        if (message := messages[index])["role"] == "user":
+            answer = None
+        elif message["role"] == "assistant":
+            own = message.get("meta", {})
+            requests, answer = (requests + 1, own) if answer is None else (requests, answer)
+            if requests > 1 and {"scores", "correction"}.isdisjoint(own | answer):
+                found.add(index)
+    return found
+
+
 def is_approval(found: Feedback) -> bool:
     """Whether some feedback says nothing against its reply, whatever the scale of ratings."""
     against = found.correction or found.masked or found.unread

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from stemloop.chat.json_text import loads
 from stemloop.errors import InputError
 from stemloop.records import Json
 from stemloop.store import files
-from stemloop.store.json_text import loads
 
 Inputs = Iterable[str | Path | None]  # those that are not files or folders are passed over
 IsOurs = Callable[[Path], bool]

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from stemloop.chat.json_text import loads
 from stemloop.errors import check_version
 from stemloop.records import TRACE_FORMAT, Json
-from stemloop.store.json_text import loads
 
 PHASES = ("train", "eval")
 SHAPE = {"messages": list, "turns": list, "start": int, "scores": dict, "meta": dict}

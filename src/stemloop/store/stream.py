@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from stemloop.chat.dialects import is_message
+from stemloop.chat.json_text import is_deeper, loads
 from stemloop.errors import InputError, first_line
-from stemloop.store.json_text import is_deeper, loads
 from stemloop.store.wrappers import rows_in
 
 MAX_RECORD_CHARS = 2**27

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from statistics import median_low
 
+from stemloop.chat.json_text import loads
 from stemloop.errors import InputError
 from stemloop.store.csv_rows import CsvRow, Splitter, filled
-from stemloop.store.json_text import loads
 from stemloop.store.stream import BAD_BYTE, NOT_UTF8, Record, broken
 
 HEADINGS = {"messages", "prompt", "question", "problem", "reply", "completion", "response"}

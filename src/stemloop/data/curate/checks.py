@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import jsonschema_rs
 import msgspec
 
+from stemloop.chat.json_text import dumps, loads
 from stemloop.chat.messages import split_reasoning
 from stemloop.config.curation import CurateConfig
 from stemloop.data.curate.chats import Chat, Fault
@@ -16,7 +17,6 @@ from stemloop.data.curate.text_cache import last_cached
 from stemloop.formats.request_shape import shape_of
 from stemloop.formats.turns import Floors, Verdict, verdicts
 from stemloop.records import Json
-from stemloop.store.json_text import dumps, loads
 
 # All of the reply: one that gives a reason or an alternative is an answer.
 REFUSAL = re.compile(

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stemloop.chat.json_text import dumps
 from stemloop.config.curation import CurateConfig
 from stemloop.data.curate.chats import BAD, Chat, corrections_of
 from stemloop.data.curate.checks import check_ratings, check_structure, floors_of
@@ -19,12 +20,11 @@ from stemloop.data.curate.minhash import HASHES, sign
 from stemloop.data.curate.reading import Corrected, corrected_by
 from stemloop.data.curate.redact import Redacted, Rules, redact
 from stemloop.data.curate.spool import packed, unpacked
-from stemloop.data.curate.tasks import Tasks, labels_in, runs
+from stemloop.data.curate.tasks import Tasks, labels_in
 from stemloop.data.curate.wording import Boilerplate, Words
 from stemloop.formats.parts import notes
-from stemloop.formats.turns import Floors
+from stemloop.formats.turns import Floors, sharing
 from stemloop.records import Json
-from stemloop.store.json_text import dumps
 
 Record = tuple[Any, ...]  # of a ledger's table
 
@@ -205,15 +205,8 @@ def _overrules(chat: Chat) -> bool:
 
 
 def _sharing(chat: Chat) -> set[int]:
-    """The replies to earlier requests that have no rating but that of the whole conversation."""
-    if not chat.scores and chat.passed is None:
-        return set()
-    return {
-        at
-        for run in list(runs(chat))[:-1]
-        for at in run
-        if {"scores", "correction"}.isdisjoint(chat.notes(at) | chat.notes(run[-1]))
-    }
+    is_rated = chat.scores or chat.passed is not None
+    return sharing(chat.messages, chat.first_reply) if is_rated else set()
 
 
 def _kin(chat: Chat, names: Names, prints: Fingerprints, keys: Compared) -> Record:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from stemloop.chat.json_text import dumps
 from stemloop.data.curate.chats import Chat, chats_of
 from stemloop.data.curate.minhash import References, Signatures, sign
 from stemloop.data.curate.redact import Rules, redact
@@ -11,7 +12,6 @@ from stemloop.data.curate.wording import Boilerplate, Words, masked, opening, wo
 from stemloop.envs.base import PROMPT_FIELDS, prompt_of
 from stemloop.envs.mcq_rows import listed_choices
 from stemloop.errors import InputError
-from stemloop.store.json_text import dumps
 from stemloop.store.rows import read_rows
 from stemloop.store.stream import Record
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from stemloop.chat.json_text import dumps
 from stemloop.chat.messages import shown
 from stemloop.data.curate.redact import Redacted, originals_in
 from stemloop.data.curate.text_cache import TextCache, last_cached
@@ -21,7 +22,6 @@ from stemloop.data.curate.wording import (
     words,
 )
 from stemloop.records import Json
-from stemloop.store.json_text import dumps
 
 Said = tuple[str, str, list[Json]]
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stemloop.chat.json_text import loads
 from stemloop.data.curate.chats import Chat
 from stemloop.data.curate.minhash import HASHES, Ints, Signatures
 from stemloop.data.curate.spool import Spool, unpacked
-from stemloop.store.json_text import loads
 
 Table = NDArray[Any]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
+from stemloop.chat.json_text import dumps
 from stemloop.chat.messages import shown
 from stemloop.data.curate.chats import Chat, row_of
 from stemloop.data.curate.ledger import Table
@@ -14,7 +15,6 @@ from stemloop.data.curate.spool import tools_json, unpacked
 from stemloop.data.curate.tasks import ORIGINS, Tasks
 from stemloop.records import Json
 from stemloop.store import originals
-from stemloop.store.json_text import dumps
 
 # The start of a text. A conversation's tasks share one text of its messages, so that a batch's
 # result is no larger than the batch, however often they repeat its history.

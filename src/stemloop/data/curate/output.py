@@ -12,6 +12,7 @@ from typing import IO
 
 import numpy as np
 
+from stemloop.chat.json_text import dumps, loads
 from stemloop.data.curate.choose_tasks import TaskChoice
 from stemloop.data.curate.copies import among, equal, is_in
 from stemloop.data.curate.fingerprints import key_of
@@ -22,7 +23,6 @@ from stemloop.data.curate.split import Split
 from stemloop.errors import InputError, check_version
 from stemloop.records import Json
 from stemloop.store import originals
-from stemloop.store.json_text import dumps, loads
 from stemloop.store.workers import Workers
 
 FORMAT = 1

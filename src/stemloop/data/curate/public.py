@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from stemloop.chat.json_text import dumps
 from stemloop.data.curate.chats import Chat
 from stemloop.data.curate.owners import (
     is_offered,
@@ -22,7 +23,6 @@ from stemloop.data.curate.text_cache import TextCache
 from stemloop.data.curate.wording import text_hash
 from stemloop.errors import InputError
 from stemloop.records import Json
-from stemloop.store.json_text import dumps
 
 MANY = 5  # conversations
 MAX_CONTACTS = 20  # that are examined in one conversation's replies, and in its system prompt

@@ -14,6 +14,7 @@ from operator import attrgetter
 from random import Random
 from typing import Any, NamedTuple
 
+from stemloop.chat.json_text import dumps, loads
 from stemloop.data.curate.chats import Chat
 from stemloop.data.curate.checks import call_fault, format_fault
 from stemloop.data.curate.message_meta import MessageMeta, measures_in
@@ -27,7 +28,6 @@ from stemloop.data.curate.tables import find_in_columns
 from stemloop.data.curate.text_cache import TextCache
 from stemloop.data.curate.wording import text_hash
 from stemloop.records import Json
-from stemloop.store.json_text import dumps, loads
 from stemloop.store.originals import Swap
 
 FIELDS = ("messages", "meta", "extra", "raw", "detail", "id", "task_id", "cluster")

@@ -11,10 +11,10 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
+from stemloop.chat.json_text import dumps, loads
 from stemloop.data.curate.chats import Chat
 from stemloop.data.curate.text_cache import last_cached
 from stemloop.records import Json
-from stemloop.store.json_text import dumps, loads
 
 MAX_ROW_BYTES = 2**23  # about two million tokens; comparing a text takes 30 times its size
 

@@ -133,9 +133,6 @@ class Boilerplate:
         self._forks: dict[int, int] = {}
         self._template: dict[int, int] = {}  # how many messages hold each common trigram
 
-    def see(self, messages: Sequence[Json]) -> None:
-        self.add(requests_in([messages]))
-
     def add(self, batch: Requests) -> None:
         self._steps += batch.steps
         for text in batch.texts:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from stemloop.chat.dialects import first, is_message
+from stemloop.chat.json_text import loads
 from stemloop.data.ingest import halves, insights
 from stemloop.data.ingest.conventions import THREADS
 from stemloop.data.ingest.rebuild import rebuild
@@ -17,13 +18,12 @@ from stemloop.data.ingest.spool import Group
 from stemloop.data.ingest.staging import Note, Staged, key_of
 from stemloop.errors import Unreadable
 from stemloop.formats import rows
-from stemloop.formats.feedback import RESPONSE_IDS, Feedback, event_feedback, is_read
+from stemloop.formats.feedback import RESPONSE_IDS, Feedback, event_feedback, feedback_on, is_read
 from stemloop.formats.fields import ANSWERED, CHATS, REQUESTS, Fields
 from stemloop.formats.parts import MALFORMED, Part
 from stemloop.formats.scores import squeezed
 from stemloop.formats.times import seconds
 from stemloop.records import Json
-from stemloop.store.json_text import loads
 from stemloop.store.stream import Batch
 from stemloop.store.tables import plain_name
 
@@ -171,11 +171,8 @@ def _is_unread(key: str, feedback: str | None) -> bool:
 def _note(part: Part, row: Fields, where: str) -> Note | None:
     """The feedback on a call that has an id."""
     reply = part.messages[-1]
-    own = reply.get("meta", {})
-    if "id" not in own or not ("weight" in reply or own.keys() & {"scores", "unread"}):
+    if "id" not in (own := reply.get("meta", {})) or not (found := feedback_on(reply)):
         return None
-    said = {key: own[key] for key in ("scores", "comments", "unread", "correction") if key in own}
-    found = Feedback(**said, masked="weight" in reply)
     sheet = part.meta["format"] == "chat" and row.name(*CHATS, *REQUESTS) is None
     key, certain = key_of(part.messages, len(part.messages) - 1), row.name(*RESPONSE_IDS[:-1])
     return Note(own["id"], found, where, True, -1, key, sheet, certain is not None)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from stemloop.chat.json_text import dumps, is_deeper, loads
 from stemloop.data.ingest.joining import Step, joined
 from stemloop.data.ingest.overview import Overview
 from stemloop.data.ingest.staging import SetAside, names_of
@@ -12,7 +13,6 @@ from stemloop.formats.feedback import Feedback, attach
 from stemloop.formats.fields import Fields
 from stemloop.formats.parts import MALFORMED, Part
 from stemloop.formats.stored import row_of
-from stemloop.store.json_text import dumps, is_deeper, loads
 from stemloop.store.rows import MAX_DEPTH
 from stemloop.store.tables import plain_name
 

@@ -8,10 +8,10 @@ from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from stemloop.chat.json_text import loads
 from stemloop.data.ingest.spool import Spool
 from stemloop.formats.parts import Part, close_turns, complete, extend
 from stemloop.records import Json
-from stemloop.store.json_text import loads
 
 SKEW = 5  # seconds by which clocks may put a request before the one that it follows
 # Users do edit a message now and then. A prefix with more continuations than this for each time
@@ -30,6 +30,7 @@ BEFORE = """
 select time, place, n from offers where handle = ? and (time, place, n) < (?, ?, ?)
 order by time desc, place desc, n desc limit 1
 """
+LINKED = "where length(links) > 2"  # a whole conversation has {}
 GAP = "select 1 from gaps where thread = ? and time > ? and time < ?"
 AFTER = """
 select time, place, n from offers where handle = ? and (time, place, n) > (?, ?, ?)
@@ -107,7 +108,7 @@ class _Links:
                     break
         shared = {handle for (handle,) in db.execute(SHARED)}
         query = "select time, place, n, links, handle from heads left join chosen using (n)"
-        for *order, spelt, handle in db.execute(f"{query} order by time, place, n"):
+        for *order, spelt, handle in db.execute(f"{query} {LINKED} order by time, place, n"):
             links = loads(spelt)
             if handle and handle not in shared and not links["failed"]:
                 self._extend(handle, order)
@@ -115,9 +116,8 @@ class _Links:
                 self._append(links, order)
 
     def _heads(self) -> Iterator[tuple[list[float], Json]]:
-        for *order, spelt in self.db.execute("select time, place, n, links from heads"):
-            if links := loads(spelt):
-                yield order, links
+        for *order, spelt in self.db.execute(f"select time, place, n, links from heads {LINKED}"):
+            yield order, loads(spelt)
 
     def _extend(self, handle: str, order: list[int]) -> None:
         """Of the parts that said the same, the latest before this one that is still free."""

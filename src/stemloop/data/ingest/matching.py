@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
+from stemloop.chat.json_text import dumps, loads
 from stemloop.data.ingest.spool import Spool
 from stemloop.data.ingest.staging import SetAside
 from stemloop.errors import Unreadable
 from stemloop.formats.feedback import Feedback
 from stemloop.formats.turns import is_approval
 from stemloop.records import Json
-from stemloop.store.json_text import dumps, loads
 
 NAMES = """
 create table names as select each.key as name, each.value as key, n, sheet

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from stemloop.chat.json_text import loads
 from stemloop.errors import first_line, require
 from stemloop.records import Json
-from stemloop.store.json_text import loads
 from stemloop.store.stream import MAX_RECORD_CHARS, Record
 
 # Where resources, scopes and their items lie: in OTLP today, before 1.0, and in Tempo's exports.

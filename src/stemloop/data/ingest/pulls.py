@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from stemloop.chat.json_text import dumps, loads
 from stemloop.errors import InputError, check_version
 from stemloop.records import Json
-from stemloop.store.json_text import dumps, loads
 from stemloop.store.stream import Record
 
 PULLED_FORMAT = 1

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
+from stemloop.chat.json_text import dumps, loads
 from stemloop.data.ingest.staging import SetAside, Staged, StagedPart
 from stemloop.errors import Unreadable
 from stemloop.formats.parts import Part
 from stemloop.formats.stored import row_of
-from stemloop.store.json_text import dumps, loads
 
 SCHEMA = """
 pragma journal_mode = off; pragma synchronous = off; pragma cache_size = -65536;

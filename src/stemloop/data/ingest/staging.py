@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from stemloop.chat.json_text import dumps
 from stemloop.errors import Unreadable, first_line
 from stemloop.formats.feedback import Feedback
 from stemloop.formats.parts import Part, preamble, said, signature
 from stemloop.records import Json
-from stemloop.store.json_text import dumps
 
 SET_ASIDE_FORMAT = 1
 

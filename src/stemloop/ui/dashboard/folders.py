@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from stemloop.chat.json_text import dumps, is_deeper, loads
 from stemloop.errors import InputError
 from stemloop.records import Json
 from stemloop.store import stream
-from stemloop.store.json_text import dumps, is_deeper, loads
 from stemloop.store.rows import read_text
 from stemloop.store.runs import KINDS
 from stemloop.store.secrets import redact, scrub

@@ -10,11 +10,11 @@ from typing import Any
 
 import psutil
 
+from stemloop.chat.json_text import loads
 from stemloop.errors import InputError, version_fault
 from stemloop.evals.health import Finding, check
 from stemloop.records import Json
 from stemloop.store.files import to_json
-from stemloop.store.json_text import loads
 from stemloop.store.runs import KINDS, RUN_FORMAT
 from stemloop.store.samples import PHASES
 from stemloop.store.secrets import redact

@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from stemloop.store.json_text import dumps, is_deeper, loads
+from stemloop.chat.json_text import dumps, is_deeper, loads
 
 
 @pytest.mark.parametrize("number", [2**63, 2**64, -(2**63) - 1, 9400111899223197428490, 10**400])
