@@ -72,6 +72,10 @@ ROWS = {
         {"prompt": '{"call_id": 7, "role": "admin"}', "completion": "Yes."},
         [user('{"call_id": 7, "role": "admin"}'), SAY],
     ),
+    "an extraction": (
+        {"prompt": '{"messages": 3}', "response": '{"a": 1}', "score": 0, "instructions": "x"},
+        [user('{"messages": 3}'), reply('{"a": 1}')],
+    ),
     "a history, and JSON as the reply": (
         {"messages": [ASK], "response": '{"error": {"code": 4}}'},
         [ASK, reply('{"error": {"code": 4}}')],

@@ -19,6 +19,7 @@ from stemloop.formats.fields import (
     ASKED,
     CHATS,
     LABELS,
+    PROMPTS,
     REQUESTS,
     SYSTEM,
     TOOLS,
@@ -111,8 +112,10 @@ def _is_mixed(row: Fields) -> bool:
 
 def is_logged(row: Fields) -> bool:
     """Whether it holds a provider's request or response, and not just texts."""
-    bodies = (unpacked(row.get(*names)) for names in (REQUESTS, ("response", "response_body")))
-    return _is_mixed(row) or any(isinstance(body, dict) for body in bodies)
+    request, response = unpacked(row.get(*REQUESTS)), row.get("response", "response_body")
+    # A text that spells an object may be what the model wrote.
+    is_body = isinstance(response, dict) or _is_reply(unpacked(response))
+    return is_body or isinstance(request, dict) or _is_mixed(row)
 
 
 def _request(row: Fields, whole: bool) -> Json:
@@ -129,9 +132,8 @@ def _request(row: Fields, whole: bool) -> Json:
     head = spelt[0] if isinstance(spelt, list) and spelt else spelt
     if is_message(head) if spelt is given else spells_message(head):
         return settings | {"messages": spelt}
-    if isinstance(spelt, dict) and (
-        spelt is given or name in REQUESTS or not spelt.keys().isdisjoint(CHATS)
-    ):
+    holds_chat = isinstance(spelt, dict) and name not in PROMPTS and spelt.keys() & CHATS
+    if holds_chat or (isinstance(spelt, dict) and (spelt is given or name in REQUESTS)):
         body = unpacked(spelt.get("body", spelt))
         beside = {key: settings[key] for key in ("system", "tools") if settings[key]}
         return beside | {key: value for key, value in body.items() if value is not None}

@@ -20,7 +20,7 @@ MAX_FILE_BYTES = 2**30
 MAX_DEPTH = 64
 TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 UNSUPPORTED = {".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".npy", ".arrow", ".feather"}
-UNSUPPORTED |= {".zip", ".tar", ".tgz", ".zst", ".bz2", ".xz", ".sqlite", ".db"}
+UNSUPPORTED |= {".zip", ".tar", ".tgz", ".zst", ".bz2", ".xz", ".sqlite", ".db", ".py"}
 
 Parser = Callable[[io.BufferedReader, str, int | None], Iterator[Batch]]
 
