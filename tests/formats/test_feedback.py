@@ -47,6 +47,8 @@ def ingest(tmp_path):
         {"thumbs": "\N{THUMBS DOWN SIGN}\N{EMOJI MODIFIER FITZPATRICK TYPE-4}"},
         {"feedback": {"thumbs_down": True}},
         {"user_feedback": {"type": "negative", "text": "slow"}},
+        {"disliked": True},
+        {"downvoted": 1},
         {"correctness": 0},
         {"scores": {"correctness": 0.2}},
         {"reward": 0},
@@ -74,6 +76,7 @@ def test_a_bad_reply_is_never_learned(rows, ingest, tmp_path, said, logged):
         {"label": 0},
         {"correct": 0},
         {"thumbs_down": False},
+        {"disliked": False},
         {"rating": "n/a"},
         {"reward": 0.3},
         {"loss": 0.0},
@@ -211,6 +214,17 @@ def test_a_rating_that_cannot_be_read_never_counts_as_none(rows, ingest):
         learned(file)
     summary = ingest(file)
     assert learned(summary["out"]) == ["b"] and summary["found"]["unread_ratings"] == 1
+
+
+def test_a_graders_pass_does_not_settle_a_rating_that_cannot_be_read(rows):
+    with pytest.raises(sl.InputError, match="can't read the rating"):
+        learned(rows(call("a", chat("a", "b"), passed=True, rating="meh")))
+
+
+def test_a_rating_in_metadata_and_a_score_that_is_a_correction(rows, ingest):
+    log = rows(call("a", chat("a", "b"), metadata={"thumbs": "down"}), call("c", chat("c", "d")))
+    fix = rows({"id": "c", "name": "correction", "value": "e"}, name="f")
+    assert learned(ingest(log, fix)["out"]) == ["e"]
 
 
 def test_stars_need_a_floor(rows):

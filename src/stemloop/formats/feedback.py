@@ -205,7 +205,10 @@ def record_feedback(record: Json) -> Feedback:
     if _is_flag(record.get("correct")):
         found.rate("correct", record["correct"])
     if (value := first(record, "score", "value")) is not None:
-        found.rate(str(first(record, "name", "key") or "feedback"), unpacked(value))
+        if squeezed(name := str(first(record, "name", "key") or "feedback")) in CORRECTIONS:
+            found.correct(value)
+        else:
+            found.rate(name, unpacked(value))
     return found
 
 

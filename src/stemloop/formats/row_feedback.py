@@ -33,6 +33,8 @@ def rate_call(part: Part, row: Fields, logged: bool) -> None:
     """In a log, `score` is a rating, as in a feedback file. In a data set it may be anything."""
     given = _said_of(part, row)
     if logged:
+        if isinstance(extra := given.get("metadata"), dict):
+            given = {k: v for k, v in extra.items() if is_feedback(k)} | given
         part.fields = {k: v for k, v in part.fields.items() if plain_name(k) != "score"}
         found = record_feedback(
             {k: v for k, v in given.items() if k not in ("name", "key", "value")}

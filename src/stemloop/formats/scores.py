@@ -21,7 +21,7 @@ NO_RATING = {"", "none", "null", "nan", "n/a", "na", "unrated", "notrated", "neu
 VERDICTS = {"correct", "iscorrect", "correctness", "accuracy", "exactmatch", "resolved", "ktotag"}
 _FEEDBACK = re.compile(
     r"(end)?(user|customer|human)?"
-    r"(feedback|thumbs?(up|down|updown)?|rating|starrating|liked?|vote|csat|(was|is)?helpful)"
+    r"(feedback|thumbs?(up|down|updown)?|rating|starrating|(dis)?liked?|vote|(up|down)voted?|csat|(was|is)?helpful)"
     r"(score|value|rating)?"
     r"|(end)?(user|customer)(satisfaction|satisfied|score)"
 )
@@ -59,7 +59,7 @@ def decides(name: str) -> bool:
 
 def as_feedback(name: str, value: float) -> float | None:
     """A true thumbs_down is a bad mark, and a false one is no mark at all."""
-    if re.search(r"(?<!up)down$", squeezed(name)):
+    if re.search(r"(?<!up)down$|downvote|dislike", squeezed(name)):
         return 0.0 if value else None
     return max(value, 0.0)
 

@@ -70,7 +70,9 @@ def verdicts(
             answer = own if answer is None else answer
             known = {**scores, **answer.get("scores", {}), **own.get("scores", {})}
             verdict = _spoiled(own, status) or _rated(known, floors, passed)
-            if verdict.kind == "unrated" and (unread := own.get("unread") or answer.get("unread")):
+            unread = own.get("unread") or answer.get("unread")
+            is_settled = known.get("feedback") is not None or "rejected" in own
+            if unread and verdict.learnable and not is_settled:
                 detail = f"can't read the rating {unread[0]!r:.80}"
                 verdict = Verdict("masked", "unread_rating", detail)
             elif verdict.learnable and message.get("weight") == 0:
