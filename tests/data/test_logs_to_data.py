@@ -112,6 +112,12 @@ def test_ingest_shows_a_conversation_and_what_it_found(logs, tmp_path):
         assert line in shown
 
 
+def test_one_star_is_not_shown_as_an_approval(logs, tmp_path):
+    stars = write_jsonl(tmp_path / "stars.jsonl", [{"id": "ferry-1", "stars": 1}])
+    shown = run("ingest", logs[0], stars, "--out", tmp_path / "traces.jsonl")
+    assert "[rated]" in shown and "approved" not in shown and "--min-feedback" in shown
+
+
 def test_the_conversation_that_is_shown_holds_no_secret_and_no_escape(tmp_path):
     key = "sk-proj-" + "a1B2c3D4" * 6
     row = {"prompt": f"\x1b[2J{'word ' * 26}my key is {key}", "completion": "Noted."}

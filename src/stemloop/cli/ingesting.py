@@ -88,7 +88,11 @@ def _found(found: Json) -> list[str]:
         ratings = {"rated": found["approved"] + found["bad"], "unrated": found["unrated"]}
     if found["masked"]:
         ratings["not to be learned"] = found["masked"]
-    stars = "; some are above 1, so curate needs --min-feedback" if found["off_scale"] else ""
+    stars = (
+        "; some are not on a scale of 0 to 1, so curate needs --min-feedback"
+        if found["off_scale"]
+        else ""
+    )
     tools = "on offer: " + ", ".join(found["tools"])[:160] if found["tools"] else "none on offer"
     lines = [f"replies    {found['replies']:,}, with {found['follow_ups']:,} follow-up questions"]
     if found["models"]:

@@ -238,7 +238,8 @@ def _seconds(row: Fields) -> float | None:
 
 
 def _api(response: Any) -> str:
-    keys = response.keys() if isinstance(response, dict) else set()
+    last = response[-1] if isinstance(response, list) and response else response  # of a stream
+    keys = last.keys() if isinstance(last, dict) else set()
     signs = {
         "stop_reason": "anthropic",
         "candidates": "gemini",

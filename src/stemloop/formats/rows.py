@@ -40,7 +40,7 @@ from stemloop.store.tables import plain_name
 # Where a task has a plain prompt, these are further columns.
 NO_PROMPTS = {*AMBIGUOUS, "system_instruction"}
 STATUSES = ("ok", "truncated", "failed", "error")
-TIMES = ("timestamp", "time", "created", "created_at", "start_time", "starttime")
+TIMES = ("timestamp", "time", "ts", "created", "created_at", "start_time", "starttime")
 SESSIONS = ("session", "session_id", "conversation_id", "thread_id")
 # The fields that a message's own form is made from.
 SPELT = {*SHOWN, "from", "value", "parts", "type", "data", "kwargs", "lc", "function_call"}

@@ -65,7 +65,7 @@ def test_a_bom_and_line_endings_make_no_difference(tables, tmp_path):
         ('"qty": 1', '"qty": "one"', r"line_items\[0\]: qty must be a number"),
         ('"delivered"', '"deliverd"', "write the status as 'delivered'"),
         ('"discount_pct": 0', '"discount_pct": 150', "must be from 0 to 100"),
-        ('"qty": 1', '"qty": NaN', "qty must be a number"),
+        ('"qty": 1', '"qty": NaN', "has no qty"),
         ('"promised_delivery_date": "2026', '"promised_delivery_date": "26', "must be a date"),
         ('"fulfillment": {"L', '"fulfillment": {"X', r"fulfillment\.L\d+ must be an object"),
     ],

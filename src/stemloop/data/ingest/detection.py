@@ -32,7 +32,7 @@ OWNERS = re.compile(
 )
 BOOKKEEPING = re.compile(
     r"(.*_)?(id|at|date|time|timestamp|model|user|session|tokens)|metadata|finish_reason|cluster"
-    r"|answer|solution"
+    r"|answer|solution|ts|response|.*_ms"
 )
 LISTS = ("data", "traces", "spans", "records", "rows", "value", "results", "observations")
 

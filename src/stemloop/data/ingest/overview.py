@@ -90,7 +90,10 @@ class Overview:
         found, lines = _verdicts(part), []
         for index, message in enumerate(part.messages):
             lines.append(line := {"role": message["role"], "text": _brief(message)})
-            if verdict := found.get(index):
+            verdict = found.get(index)
+            if verdict and verdict.kind == "approved" and self.counts["off_scale"]:
+                line["verdict"] = "rated"  # how many stars are good is not known yet
+            elif verdict:
                 line["verdict"] = verdict.kind + (f": {verdict.detail}" if verdict.detail else "")
             elif message["role"] == "assistant":
                 line["verdict"] = "context"
