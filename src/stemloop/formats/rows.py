@@ -235,7 +235,8 @@ def _describe(part: Part, row: Fields) -> None:
     if (status := row.take("status")) not in STATUSES and status is not None:
         part.meta["status"] = status
     if part.status == "ok":
-        turns = row.get("turns") if type(row.get("turns")) is list else ()
+        # A trace's own status already says whether one of its turns was cut off.
+        turns = row.get("turns") if status is None and type(row.get("turns")) is list else ()
         ends = [row.get("finish_reason"), part.meta.get("finish_reason")]
         ends += [turn.get("finish") for turn in turns if isinstance(turn, dict)]
         found = [status if status in STATUSES else "ok", *map(status_of, filter(None, ends))]
