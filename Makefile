@@ -26,7 +26,7 @@ test-cuda: $(VENV)/.dev
 	$(BIN)/pytest -q -m cuda
 
 gpu: test-cuda
-	$(BIN)/python benchmarks/gpu.py $(ARGS)
+	$(BIN)/python -m benchmarks.training.gpu $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -38,10 +38,10 @@ docs: $(VENV)/.dev
 	$(BIN)/python docs/make_options.py
 
 bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/step.py $(ARGS)
+	$(BIN)/python -m benchmarks.training.step $(ARGS)
 
 bench-cuda: $(VENV)/.dev
-	$(BIN)/python benchmarks/step.py --device cuda --steps 8 $(ARGS)
+	$(BIN)/python -m benchmarks.training.step --device cuda --steps 8 $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or newer is needed: make PYTHON=...')"

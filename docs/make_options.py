@@ -3,16 +3,18 @@
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from stemloop.config.base import Section
-from stemloop.config.common import EnvConfig, JobConfig, ModelOptions, RolloutConfig
-from stemloop.config.curation import CurateConfig, JudgeConfig
-from stemloop.config.deploying import DeployConfig
-from stemloop.config.evaluation import AuditConfig, EvalConfig, GateConfig, ScoreConfig
-from stemloop.config.ingestion import IngestConfig
-from stemloop.config.launching import LaunchConfig
-from stemloop.config.pipeline import LoopConfig
-from stemloop.config.serving import ServeConfig
-from stemloop.config.training import GrpoConfig, SftConfig, TrainConfig
+from stemloop.config import Section
+from stemloop.data.curate.config import CurateConfig, JudgeConfig
+from stemloop.data.ingest.config import IngestConfig
+from stemloop.envs.config import EnvConfig
+from stemloop.evals.config import AuditConfig, EvalConfig, GateConfig, ScoreConfig
+from stemloop.launchers.config import LaunchConfig
+from stemloop.launchers.deploy_config import DeployConfig
+from stemloop.model.config import JobConfig, ModelOptions
+from stemloop.recipes.loop_config import LoopConfig
+from stemloop.rollout.config import RolloutConfig
+from stemloop.serving.config import ServeConfig
+from stemloop.train.config import GrpoConfig, SftConfig, TrainConfig
 
 INTRO = """# Options
 

@@ -12,7 +12,7 @@ import support
 from huggingface_hub.constants import HF_HOME
 
 from stemloop.errors import InputError
-from stemloop.model.sources import locate
+from stemloop.model.resolve import resolve_model
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -39,7 +39,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     try:
-        return str(locate(support.SMOL).with_weights())
+        return str(resolve_model(support.SMOL).with_weights())
     except InputError as error:
         support.missing(str(error))
 

@@ -6,6 +6,7 @@ import random
 import signal
 import socket
 import subprocess
+import sys
 import time
 import zlib
 from contextlib import contextmanager, suppress
@@ -19,10 +20,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from stemloop.chat.template import ChatFormat
-from stemloop.config.backend import BackendConfig
-from stemloop.config.training import LoraConfig
+from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.model.loading import load_policy
-from stemloop.model.sources import locate
+from stemloop.model.resolve import resolve_model
 from stemloop.records import Datum
 
 ROOT = Path(__file__).parent.parent
@@ -116,7 +116,7 @@ def save_tiny(folder, family, seed=0, **changes):
 
 def policy_of(model, rank=4, trained=True, **backend):
     """With `trained`, the adapter is not zero, so that all of it has a gradient."""
-    source = locate(str(model))
+    source = resolve_model(str(model))
     tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder)
     settings = BackendConfig(**{"device": "cpu", **backend})
     policy = load_policy(source, tokenizer, settings, LoraConfig(rank=rank, alpha=2 * rank or 1))
@@ -197,3 +197,9 @@ def running(command, ready_url, **options):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def run_benchmark(name, *options):
+    """What `python -m benchmarks.NAME` prints."""
+    command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, options)]
+    return subprocess.check_output(command, cwd=ROOT, text=True)

@@ -12,11 +12,11 @@ import pytest
 from support import ROOT, noise, save_tiny, write_jsonl
 
 import stemloop as sl
-from stemloop.api.showcase import SETTINGS
-from stemloop.config.training import GrpoConfig
+from stemloop.config_loader import load_config
 from stemloop.envs.loading import load_env
-from stemloop.evals.health import check
-from stemloop.store.settings import read_yaml, resolve
+from stemloop.recipes.demo import SETTINGS
+from stemloop.runs.health import check
+from stemloop.train.config import GrpoConfig
 
 
 def test_the_options_page_is_current():
@@ -38,7 +38,7 @@ def test_every_public_name_loads():
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.yaml")), ids=lambda p: p.name)
 def test_example_configs_are_valid(file):
-    assert load_env(resolve(GrpoConfig, file, {})).rewards
+    assert load_env(load_config(GrpoConfig, file, {})).rewards
 
 
 def test_the_example_script_trains(tiny, tmp_path, monkeypatch):
@@ -46,15 +46,6 @@ def test_the_example_script_trains(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["own_reward.py", tiny()])
     run = runpy.run_path(str(ROOT / "examples/own_reward.py"), run_name="__main__")["run"]
     assert run.metrics[-1]["step"] == 8 and run.model.exists()
-
-
-@pytest.mark.slow
-def test_the_benchmark_runs_both_trainers(tiny, tmp_path):
-    options = f"--model {tiny()} --workloads mcq --steps 2 --json {tmp_path}/out.json"
-    subprocess.run([sys.executable, ROOT / "benchmarks/step.py", *options.split()], check=True)
-    results = json.loads((tmp_path / "out.json").read_text())
-    assert results.keys() == {"mcq/trl", "mcq/stemloop"}
-    assert all(32 <= side["sampled_tokens"][0] <= 32 * 64 for side in results.values())
 
 
 @pytest.mark.slow
@@ -109,25 +100,6 @@ def test_the_environments_in_the_docs_work(job, tmp_path):
     assert run.metrics[-1]["rewards"] == {"score": 0}
 
 
-@pytest.mark.slow
-def test_the_async_benchmark_runs(tiny):
-    command = [sys.executable, ROOT / "benchmarks/staleness.py", "--model", tiny(), "--steps", "2"]
-    assert b"Staleness 2 runs at" in subprocess.check_output(command)
-
-
-@pytest.mark.slow
-def test_the_sft_benchmark_gives_both_trainers_the_same_loss(tmp_path):
-    model = save_tiny(tmp_path / "model", "llama", attention_dropout=0.0)
-    chat = [{"role": ["user", "assistant"][i % 2], "content": f"turn {i}"} for i in range(4)]
-    rows = [{"messages": [{"role": "system", "content": str(i)}, *chat]} for i in range(8)]
-    write_jsonl(tmp_path / "retail_val_sft.jsonl", rows)
-    options = f"--model {model} --public {tmp_path} --files per-turn --json {tmp_path}/out.json"
-    subprocess.run([sys.executable, ROOT / "benchmarks/sft.py", *options.split()], check=True)
-    (theirs,), (ours,) = json.loads((tmp_path / "out.json").read_text()).values()
-    assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-4)
-    assert ours["tokens"] < theirs["tokens"]
-
-
 def example(path):
     return runpy.run_path(str(ROOT / "examples" / path))
 
@@ -152,44 +124,3 @@ def test_the_loop_example_goes_round_twice_and_promotes_no_useless_model(tiny, t
     results = example("loop/run.py")["main"](tmp_path / "loop", tiny(), 6, 15, **few)
     assert [result["gate"]["n"] for result in results] == [15, 15]
     assert "promoted" not in [result["outcome"] for result in results]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("command", "wanted"),
-    [
-        ("serve.py promotions --requests 40", '"lost": 0'),
-        ("growth.py steps --steps 2", "| 2-2 |"),
-        ("drawing.py --steps 1 --seeds 1", "| by pass rate | 0 |"),
-        ("long_conversations.py --turns 30", '"rows": 1'),
-        ("driver.py", '"milliseconds"'),
-        ("session.py --steps 1 --prompts 1", '"ratio"'),
-    ],
-)
-def test_the_small_benchmarks_run(tiny, command, wanted):
-    script, *options = command.split()
-    call = [sys.executable, ROOT / "benchmarks" / script, *options, "--model", tiny()]
-    assert wanted in subprocess.check_output(call, text=True)
-
-
-@pytest.mark.slow
-def test_the_retail_benchmark_trains_on_no_row_that_it_measures(public, tmp_path):
-    config = read_yaml(ROOT / "benchmarks/retail.yaml")[0] | {
-        "model": save_tiny(tmp_path / "model", "llama", max_position_embeddings=16384),
-        "max_new_tokens": 4,
-        "max_episode_tokens": 16000,
-        "audit": False,
-        "sft": {"steps": 1, "batch_size": 1},
-        "grpo": {"steps": 1, "prompts_per_step": 1, "group_size": 2},
-    }
-    (tmp_path / "loop.yaml").write_text(json.dumps(config))
-    options = f"--public {public}/retail --config {tmp_path}/loop.yaml --traces 5 --tests 3 --dev"
-    script = [sys.executable, ROOT / "benchmarks/retail.py", "--out", tmp_path / "out"]
-    shown = subprocess.check_output([*script, *options.split()], text=True)
-    assert shown.count("| grpo |") == shown.count("GRPO against SFT") == 2
-
-    def requests(*names):
-        lines = [(tmp_path / f"out/data/{name}.jsonl").read_text().splitlines() for name in names]
-        return {json.loads(row)["messages"][1]["content"] for own in lines for row in own}
-
-    assert len(requests("generated", "public") - requests("traces", "tasks")) == 6

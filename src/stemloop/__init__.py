@@ -10,31 +10,31 @@ from stemloop.errors import InputError, RetryableError, StemloopError
 from stemloop.records import Datum, Task, Trace
 
 if TYPE_CHECKING:
-    from stemloop.api.auditing import audit
-    from stemloop.api.conversion import convert
-    from stemloop.api.curation import curate
-    from stemloop.api.deploying import deploy
-    from stemloop.api.evaluation import evaluate
-    from stemloop.api.exporting import export
-    from stemloop.api.gating import gate, leaderboard
-    from stemloop.api.generating import tasks
-    from stemloop.api.ingestion import ingest
-    from stemloop.api.launching import Job, job, launch
-    from stemloop.api.pipeline import loop
-    from stemloop.api.planning import plan
-    from stemloop.api.promotion import models, promote, rollback
-    from stemloop.api.reports import report
-    from stemloop.api.scoring import score
-    from stemloop.api.serving import serve
-    from stemloop.api.sessions import Session, connect, session
-    from stemloop.api.showcase import demo
-    from stemloop.api.supervised import sft
-    from stemloop.api.training import grpo
-    from stemloop.api.viewing import dashboard
-    from stemloop.envs.base import Env
+    from stemloop.data.curate.curate import curate
+    from stemloop.data.ingest.ingest import ingest
+    from stemloop.data.tasks import tasks
+    from stemloop.envs.env import Env
     from stemloop.envs.judge import Judge
     from stemloop.envs.mcp import mcp_tools
-    from stemloop.store.runs import Run
+    from stemloop.evals.audit.audit import audit
+    from stemloop.evals.evaluate import evaluate
+    from stemloop.evals.gate import gate, leaderboard
+    from stemloop.evals.score import score
+    from stemloop.launchers.deploy import deploy
+    from stemloop.launchers.launch import Job, job, launch
+    from stemloop.launchers.plan.plan import plan
+    from stemloop.recipes.demo import demo
+    from stemloop.recipes.from_trl import convert
+    from stemloop.recipes.grpo import grpo
+    from stemloop.recipes.loop import loop
+    from stemloop.recipes.sft import sft
+    from stemloop.release.export import export
+    from stemloop.release.promote import models, promote, rollback
+    from stemloop.runs.run_dir import Run
+    from stemloop.serving.serve import serve
+    from stemloop.sessions.client import Session, connect, session
+    from stemloop.ui.dashboard.dashboard import dashboard
+    from stemloop.ui.report.report import report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -80,38 +80,38 @@ __all__ = [
 
 # Loaded on first use, which keeps `stemloop --help` quick.
 _HOMES = {
-    "Env": "envs.base",
-    "Job": "api.launching",
+    "Env": "envs.env",
+    "Job": "launchers.launch",
     "Judge": "envs.judge",
-    "Run": "store.runs",
-    "Session": "api.sessions",
-    "audit": "api.auditing",
-    "connect": "api.sessions",
-    "convert": "api.conversion",
-    "curate": "api.curation",
-    "dashboard": "api.viewing",
-    "demo": "api.showcase",
-    "deploy": "api.deploying",
-    "evaluate": "api.evaluation",
-    "export": "api.exporting",
-    "gate": "api.gating",
-    "grpo": "api.training",
-    "ingest": "api.ingestion",
-    "job": "api.launching",
-    "launch": "api.launching",
-    "leaderboard": "api.gating",
-    "loop": "api.pipeline",
+    "Run": "runs.run_dir",
+    "Session": "sessions.client",
+    "audit": "evals.audit.audit",
+    "connect": "sessions.client",
+    "convert": "recipes.from_trl",
+    "curate": "data.curate.curate",
+    "dashboard": "ui.dashboard.dashboard",
+    "demo": "recipes.demo",
+    "deploy": "launchers.deploy",
+    "evaluate": "evals.evaluate",
+    "export": "release.export",
+    "gate": "evals.gate",
+    "grpo": "recipes.grpo",
+    "ingest": "data.ingest.ingest",
+    "job": "launchers.launch",
+    "launch": "launchers.launch",
+    "leaderboard": "evals.gate",
+    "loop": "recipes.loop",
     "mcp_tools": "envs.mcp",
-    "models": "api.promotion",
-    "plan": "api.planning",
-    "promote": "api.promotion",
-    "report": "api.reports",
-    "rollback": "api.promotion",
-    "score": "api.scoring",
-    "serve": "api.serving",
-    "session": "api.sessions",
-    "sft": "api.supervised",
-    "tasks": "api.generating",
+    "models": "release.promote",
+    "plan": "launchers.plan.plan",
+    "promote": "release.promote",
+    "report": "ui.report.report",
+    "rollback": "release.promote",
+    "score": "evals.score",
+    "serve": "serving.serve",
+    "session": "sessions.client",
+    "sft": "recipes.sft",
+    "tasks": "data.tasks",
 }
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from stemloop.records import Adam, Datum, Pass, Sampling, Turn
+from stemloop.records import AdamParams, Datum, ForwardBackwardOutput, SamplingParams, Turn
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +29,7 @@ class Loss(Protocol):
 
 
 class Sampler(Protocol):
-    def submit(self, prompt: Sequence[int], seed: int, params: Sampling) -> Future[Turn]:
+    def submit(self, prompt: Sequence[int], seed: int, params: SamplingParams) -> Future[Turn]:
         """Queue one reply."""
 
     def step(self) -> bool:
@@ -40,13 +40,17 @@ class Sampler(Protocol):
 
 
 class Learner(Protocol):
-    def forward_backward(self, data: Sequence[Datum], loss: Loss, temperature: float) -> Pass:
+    def forward_backward(
+        self, data: Sequence[Datum], loss: Loss, temperature: float
+    ) -> ForwardBackwardOutput:
         """Add the gradient of the summed loss to what the next update will apply."""
 
-    def optim_step(self, adam: Adam) -> float:
+    def optim_step(self, adam: AdamParams) -> float:
         """Apply the gradient and return its norm. One that is not finite is thrown away."""
 
-    def logprobs(self, data: Sequence[Datum], temperature: float, reference: bool = False) -> Pass:
+    def logprobs(
+        self, data: Sequence[Datum], temperature: float, reference: bool = False
+    ) -> ForwardBackwardOutput:
         """Log-probs of the targets, under the current policy or the starting one."""
 
     def snapshot(self) -> Weights: ...

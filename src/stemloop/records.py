@@ -99,16 +99,16 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """How to sample. Temperature 0 is greedy. Log-probs are those before `top_p` or `top_k` cut."""
 
     max_new_tokens: int
     temperature: float
     stop: frozenset[int]
-    keep: bool = False  # whether a later prompt is likely to extend the reply
+    keep_kv_cache: bool = False  # whether a later prompt is likely to extend the reply
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps all
-    rivals: int = 0  # how many of the likeliest tokens to record at each place
+    top_logprobs: int = 0  # how many of the likeliest tokens to record at each place
 
     @property
     def shape(self) -> tuple[float, float, int]:
@@ -149,7 +149,7 @@ class Datum:
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardBackwardOutput:
     """What a pass over some data found, and the tokens it ran without and with sharing."""
 
     loss: float
@@ -159,7 +159,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Adam:
+class AdamParams:
     """The settings of one AdamW update."""
 
     lr: float

@@ -11,12 +11,12 @@ import torch
 from support import SHARING, branching_data, datum_of, policy_of
 
 import stemloop as sl
-from stemloop.algo.losses import PolicyLoss
-from stemloop.backends.learner import LocalLearner
-from stemloop.backends.sampler import TreeSampler, local_sampler
-from stemloop.config.training import AlgoConfig
-from stemloop.model.head import Head
-from stemloop.records import Adam, Datum, Request, Sampling
+from stemloop.learner.config import AlgoConfig
+from stemloop.learner.learner import LocalLearner
+from stemloop.learner.losses import PolicyLoss
+from stemloop.model.lm_head import Head
+from stemloop.records import AdamParams, Datum, Request, SamplingParams
+from stemloop.sampler.sampler import TreeSampler, local_sampler
 
 DEVICE = os.environ.get("STEMLOOP_TEST_DEVICE", "cuda")
 LOSS = PolicyLoss(AlgoConfig())
@@ -55,7 +55,7 @@ def test_fp32_logprobs_and_gradients_equal_the_cpus(tiny, family, rank, checkpoi
 def test_sampler_and_learner_agree(tiny, family, dtype, gap):
     policy = policy_of(tiny(family), device=DEVICE, dtype=dtype)
     requests = [Request([*range(10, 30), i], range(8 * i, 8 * i + 8)) for i in range(4)]
-    groups = TreeSampler(policy).sample(requests, Sampling(16, 1.0, frozenset()))
+    groups = TreeSampler(policy).sample(requests, SamplingParams(16, 1.0, frozenset()))
     turns = [turn for group in groups for turn in group]
     trained = LocalLearner(policy).logprobs([datum_of(turn) for turn in turns], 1.0).logprobs
     assert (torch.tensor([t.logprobs for t in turns]) - torch.tensor(trained)).abs().mean() < gap
@@ -97,7 +97,7 @@ def test_graphs_sample_what_eager_decoding_does_across_new_weights(tiny, family,
     eager = replace(policy, gpu_kernels=False)
     samplers, learner = [local_sampler(policy), local_sampler(eager)], LocalLearner(eager)
     requests = [Request([*range(10, 90), *[i] * 5], range(8 * i, 8 * i + 8)) for i in range(4)]
-    params = Sampling(70, 0.5, frozenset(range(0, 264, 40)))  # through several shapes
+    params = SamplingParams(70, 0.5, frozenset(range(0, 264, 40)))  # through several shapes
     for _ in range(2):
         ours, theirs = ([t for g in s.sample(requests, params) for t in g] for s in samplers)
         # A draw on the edge between two tokens may fall either way.
@@ -105,7 +105,7 @@ def test_graphs_sample_what_eager_decoding_does_across_new_weights(tiny, family,
         assert len(same) >= len(ours) - 1
         assert all(a.logprobs == pytest.approx(b.logprobs, abs=1e-3) for a, b in same)
         learner.forward_backward(branching_data(), LOSS, 1.0)
-        learner.optim_step(Adam(0.01))
+        learner.optim_step(AdamParams(0.01))
         for sampler in samplers:
             sampler.load(learner.snapshot())
 
@@ -113,7 +113,7 @@ def test_graphs_sample_what_eager_decoding_does_across_new_weights(tiny, family,
 @needs_cuda
 def test_a_recorded_step_runs_no_python(tiny):
     sampler, calls = local_sampler(with_kernels(tiny())), []
-    job = [Request([5, 6], range(4))], Sampling(20, 1.0, frozenset())
+    job = [Request([5, 6], range(4))], SamplingParams(20, 1.0, frozenset())
     sampler.sample(*job)
     sampler.policy.decoder.register_forward_hook(lambda *_: calls.append(1))
     sampler.sample(*job)

@@ -7,16 +7,15 @@ from support import ROOT, policy_of
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from stemloop.algo.losses import PolicyLoss
-from stemloop.backends.learner import LocalLearner
-from stemloop.config.training import AlgoConfig
+from stemloop.learner.config import AlgoConfig
+from stemloop.learner.learner import LocalLearner
+from stemloop.learner.losses import PolicyLoss
 from stemloop.records import Datum
 
 
 @pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return runpy.run_path(str(ROOT / "benchmarks/gpu.py"))
+def script():
+    return runpy.run_path(str(ROOT / "benchmarks/training/gpu.py"))
 
 
 @pytest.mark.slow

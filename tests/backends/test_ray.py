@@ -17,12 +17,12 @@ import pytest
 from support import free_port, read_jsonl, save_tiny, write_jsonl
 
 import stemloop as sl
-from stemloop.api.setup import configure, sampling, tasks_from
-from stemloop.backends.cluster.quiet import quiet_variables
-from stemloop.config.evaluation import EvalConfig
-from stemloop.envs.scorer import Scorer
-from stemloop.model.sources import locate
+from stemloop.backends.ray.telemetry_off import quiet_variables
+from stemloop.backends.setup import configure, load_tasks, open_model_rollouts
+from stemloop.evals.config import EvalConfig
+from stemloop.model.resolve import resolve_model
 from stemloop.rollout.local import Local
+from stemloop.rollout.scorer import Scorer
 
 GAME = """
 import os, zlib
@@ -169,8 +169,8 @@ def test_an_evaluation_has_the_costs_of_a_trace_that_comes_back_as_a_copy(job, m
     monkeypatch.setattr(Scorer, "play", copied)
     keys = "model", "env", "data", "out", "max_new_tokens"
     config, env = configure(EvalConfig, None, {key: job[key] for key in keys})
-    tasks = tasks_from(env, config.data, "test", 0)
-    with sampling(locate(job["model"]), config, env, tasks) as (episodes, _):
+    tasks = load_tasks(env, config.data, "test", 0)
+    with open_model_rollouts(resolve_model(job["model"]), config, env, tasks) as (episodes, _):
         outcome = Local(episodes, 0).start(tasks[0], 0)
         while episodes.driver.pump():
             pass

@@ -3,7 +3,7 @@ import trl
 from support import CHATML, EOS, byte_tokenizer, chat_of
 from transformers import AutoTokenizer
 
-from stemloop.chat import calls
+from stemloop.chat import tool_parsers as calls
 from stemloop.chat.messages import call_message, clean_messages, clean_tools
 from stemloop.chat.template import ChatFormat
 

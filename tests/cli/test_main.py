@@ -6,8 +6,8 @@ import pytest
 from support import read_jsonl, write_jsonl
 from typer.testing import CliRunner
 
-from stemloop.api.console import harmless
 from stemloop.cli.main import app
+from stemloop.utils.console import escape_controls
 
 
 def run(line):
@@ -84,4 +84,4 @@ def test_light_commands_import_nothing_heavy(line, heavy):
 
 
 def test_a_models_text_cannot_steer_the_terminal():
-    assert harmless("a\x1b[2J\rb\n") == "a\\x1b[2J\\rb\n"
+    assert escape_controls("a\x1b[2J\rb\n") == "a\\x1b[2J\\rb\n"

@@ -9,10 +9,11 @@ from support import ROOT, read_jsonl, write_jsonl
 from typer.testing import CliRunner
 
 import stemloop as sl
-from stemloop.api import ingestion
 from stemloop.cli.main import app
-from stemloop.data.conversations import read_conversations
-from stemloop.store import stream, workers
+from stemloop.data.ingest import ingest as ingestion
+from stemloop.formats import json_stream as stream
+from stemloop.formats.conversations import read_conversations
+from stemloop.utils import parallel as workers
 
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"type": "integer"}}}
 TALKS = {
@@ -127,7 +128,7 @@ def test_the_conversation_that_is_shown_holds_no_secret_and_no_escape(tmp_path):
 
 
 def test_ingest_gives_the_same_bytes_on_any_number_of_cores(tmp_path, monkeypatch):
-    write_logs, sources = runpy.run_path(ROOT / "benchmarks/traces.py")["write_logs"], []
+    write_logs, sources = runpy.run_path(ROOT / "benchmarks/data/traces.py")["write_logs"], []
     for form in ("requests", "chat", "otlp"):
         (tmp_path / form).mkdir()
         sources += write_logs(60, form, tmp_path / form)

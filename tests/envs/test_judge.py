@@ -8,9 +8,9 @@ import pytest
 from support import read_jsonl, write_jsonl
 
 import stemloop as sl
-from stemloop.envs import judge_client
-from stemloop.envs.base import unscored
-from stemloop.envs.scorer import Scorer
+from stemloop.envs.env import unscored
+from stemloop.rollout.scorer import Scorer
+from stemloop.utils import openai_client as judge_client
 
 KEY = "sk-0123456789abcdef"
 TASK = sl.Task("t", [{"role": "user", "content": "Greet me."}], info={"answer": "hi", "x": "apart"})

@@ -5,9 +5,9 @@ import time
 import pytest
 from support import write_jsonl
 
-from stemloop.chat.calls import any_dialect, parse_reply
-from stemloop.config.common import EnvConfig
-from stemloop.envs.base import unscored
+from stemloop.chat.tool_parsers import any_dialect, parse_reply
+from stemloop.envs.config import EnvConfig
+from stemloop.envs.env import unscored
 from stemloop.envs.loading import load_env, read_tasks
 
 LENGTH = 200_000
@@ -42,7 +42,7 @@ def test_a_looping_reply_is_graded_quickly(tmp_path, name, start, loop):
     if name in ROWS:
         (task,) = read_tasks(env, write_jsonl(tmp_path / "rows.jsonl", [ROWS[name]]))
     else:
-        (task,) = env._generate("train", 1, 0)
+        (task,) = env.generate_tasks("train", 1, 0)
     text = start + loop * (LENGTH // len(loop)) + ("</function></tool_call>" if start else "")
     before = time.process_time()
     parsed = parse_reply(text, task.tools, any_dialect)

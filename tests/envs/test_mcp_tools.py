@@ -13,13 +13,13 @@ import pytest
 from support import free_port
 
 import stemloop as sl
-from stemloop.chat.calls import Parsed
-from stemloop.config.common import EnvConfig
-from stemloop.envs.deadline import EventLoop
-from stemloop.envs.driver import Driver
-from stemloop.envs.episode import Episode, Said
+from stemloop.chat.tool_parsers import Parsed
+from stemloop.envs.config import EnvConfig
 from stemloop.envs.mcp import mcp_tools
 from stemloop.envs.source_hash import code_of
+from stemloop.rollout.episode import Episode, Said
+from stemloop.rollout.scheduler import Driver
+from stemloop.utils.timeouts import EventLoop
 
 SHOP = [sys.executable, Path(__file__).with_name("mcp_shop.py")]
 HAT = ("stock", {"item": {"name": "hat"}})
@@ -35,7 +35,7 @@ def play(tools, *calls, **options):
         yield from ()
         return Said(next(lines))
 
-    task = env._equipped(sl.Task("0", [{"role": "user", "content": "Go."}]))
+    task = env.with_tools(sl.Task("0", [{"role": "user", "content": "Go."}]))
     episode = Episode(env, task, EnvConfig(**options), loop)
     (trace,) = driver.finish([driver.start(episode.play(agent))])
     loop.close()

@@ -1,13 +1,13 @@
 import pytest
 from support import write_jsonl
 
-from stemloop.envs.base import unscored
-from stemloop.envs.letters import chosen
+from stemloop.envs.env import unscored
 from stemloop.envs.loading import read_tasks
-from stemloop.envs.mcq import Mcq
-from stemloop.envs.scorer import Scorer
+from stemloop.envs.mcq.answers import chosen
+from stemloop.envs.mcq.env import Mcq
 from stemloop.errors import InputError
-from stemloop.evals.summary import best_constant
+from stemloop.rollout.metrics import best_constant
+from stemloop.rollout.scorer import Scorer
 
 OPTIONS = {"A": "Iron", "B": "Vitamin D", "C": "Both A and B", "D": "E. coli"}
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stemloop.config.common import EnvConfig
+from stemloop.envs.config import EnvConfig
 from stemloop.envs.loading import load_env
 from stemloop.envs.source_hash import code_of
 

@@ -5,16 +5,16 @@ from support import write_jsonl
 
 import stemloop as sl
 from stemloop.chat.messages import call_message, clean_tools
-from stemloop.envs.base import unscored
+from stemloop.envs.env import unscored
 from stemloop.envs.loading import read_tasks, split_off
-from stemloop.envs.matching import resolve
-from stemloop.envs.scorer import Scorer
-from stemloop.envs.toolcall import ToolCall
+from stemloop.envs.toolcall.env import ToolCall
+from stemloop.envs.toolcall.matching import resolve
 from stemloop.envs.triage import ASIDES, WORDINGS, Triage
 from stemloop.errors import InputError
-from stemloop.evals.summary import best_constant
+from stemloop.formats.traces import task_row
 from stemloop.records import Task
-from stemloop.store.traces import task_row
+from stemloop.rollout.metrics import best_constant
+from stemloop.rollout.scorer import Scorer
 
 TOOLS = clean_tools([{"name": "add"}, {"name": "sub"}])
 
@@ -164,8 +164,8 @@ def test_triage_splits_share_no_wording_and_no_constant_answer_works():
         w for splits in [*WORDINGS.values(), ASIDES] for own in splits.values() for w in own
     ]
     assert len(wordings) == len(set(wordings))
-    tasks = Triage()._generate("test", 90, 0)
-    assert tasks == Triage()._generate("test", 90, 0) != Triage()._generate("test", 90, 1)
+    tasks = Triage().generate_tasks("test", 90, 0)
+    assert tasks == Triage().generate_tasks("test", 90, 0) != Triage().generate_tasks("test", 90, 1)
     floor = best_constant(Triage(), tasks)
     assert floor["pass_rate"] < 0.05 and floor["rewards"]["name_match"] == pytest.approx(1 / 3)
 

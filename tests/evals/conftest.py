@@ -5,7 +5,7 @@ from mock_endpoint import GRADER, Handler, Server, asked, reply
 from support import write_jsonl
 
 import stemloop as sl
-from stemloop.envs import judge_client
+from stemloop.utils import openai_client as judge_client
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import stemloop as sl
 from stemloop.cli.main import app
-from stemloop.evals.audit_tasks import readiness
+from stemloop.evals.audit.task_checks import readiness
 
 COLOURS = ["red", "red", "green", "blue"] * 3
 ROWS = [{"prompt": f"Colour of box {i}?", "box": i, "answer": c} for i, c in enumerate(COLOURS)]

@@ -11,12 +11,12 @@ from support import free_port, read_jsonl
 from typer.testing import CliRunner
 
 import stemloop as sl
-from stemloop.api.serving import serving
 from stemloop.cli.main import app
-from stemloop.config.serving import ServeConfig
-from stemloop.evals.figures import pass_at, pass_hat
-from stemloop.evals.journal import Journal
+from stemloop.evals.breakdown import pass_at, pass_hat
+from stemloop.evals.reply_store import Journal
 from stemloop.rollout.local import Local
+from stemloop.serving.config import ServeConfig
+from stemloop.serving.serve import serving
 
 KEY = "sk-0123456789abcdef"
 

@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 import stemloop as sl
 from stemloop.cli.main import app
-from stemloop.evals.paired import bounds, more_tasks
-from stemloop.evals.stats import interval
+from stemloop.evals.paired_test import bounds, more_tasks
+from stemloop.utils.stats import interval
 
-SIMULATION = runpy.run_path(str(ROOT / "benchmarks/gate.py"))
+SIMULATION = runpy.run_path(str(ROOT / "benchmarks/evals/gate.py"))
 KNOWN = {"data": {"name": "d", "sha256": "d1"}, "grader": {"name": "g", "sha256": "g1"}}
 
 

@@ -10,9 +10,9 @@ from support import read_jsonl, write_jsonl
 from typer.testing import CliRunner
 
 import stemloop as sl
-from stemloop.api.serving import serving
 from stemloop.cli.main import app
-from stemloop.config.serving import ServeConfig
+from stemloop.serving.config import ServeConfig
+from stemloop.serving.serve import serving
 
 SCHEMA = {"type": "object", "properties": {"why": {"type": "string"}, "n": {"const": None}}}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "order", "schema": SCHEMA, "strict": True}}

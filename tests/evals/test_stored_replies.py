@@ -10,8 +10,9 @@ from support import read_jsonl, write_jsonl
 from typer.testing import CliRunner
 
 import stemloop as sl
-from stemloop.api import evaluation, regrading
 from stemloop.cli.main import app
+from stemloop.evals import evaluate as evaluation
+from stemloop.evals import regrade_pair as regrading
 
 READS_A_FILE = """
 from pathlib import Path

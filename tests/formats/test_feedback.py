@@ -6,7 +6,7 @@ import pytest
 from support import read_jsonl, write_jsonl
 
 import stemloop as sl
-from stemloop.data.conversations import read_conversations
+from stemloop.formats.conversations import read_conversations
 from stemloop.formats.scores import number
 
 CALL = {"id": "c", "type": "function", "function": {"name": "find", "arguments": "{}"}}

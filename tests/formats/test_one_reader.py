@@ -6,11 +6,11 @@ import pytest
 from support import read_jsonl, write_jsonl
 
 import stemloop as sl
-from stemloop.chat import dialects
-from stemloop.data.conversations import read_conversations
-from stemloop.envs.base import prompt_of
+from stemloop.chat import message_formats as dialects
+from stemloop.envs.env import prompt_of
+from stemloop.formats.conversations import read_conversations
+from stemloop.formats.readers import Row
 from stemloop.formats.rows import read_row
-from stemloop.store.rows import Row
 from stemloop.ui.dashboard import rollouts
 
 LONG = 9400111899223197428490

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from stemloop.api.launch_spec import prepare
-from stemloop.launchers import bundle, entry, mirror
-from stemloop.store.settings import read_yaml
+from stemloop.formats.yaml_config import read_yaml
+from stemloop.launchers import bundle, entry
+from stemloop.launchers import log_sync as mirror
+from stemloop.launchers.build_spec import prepare
 
 PROBE = """\
 import json, os, signal, sys, time

@@ -12,9 +12,10 @@ from support import read_jsonl, write_jsonl
 from typer.testing import CliRunner
 
 import stemloop as sl
-from stemloop.api import launching
 from stemloop.cli.main import app
-from stemloop.launchers import mirror, results, transfer
+from stemloop.launchers import launch as launching
+from stemloop.launchers import log_sync as mirror
+from stemloop.launchers import results, transfer
 from stemloop.launchers.handles import Launched
 from stemloop.launchers.spec import Status
 from stemloop.ui.dashboard.status import status

@@ -16,12 +16,12 @@ from support import ROOT, write_jsonl
 from typer.testing import CliRunner
 
 import stemloop as sl
-from stemloop.api.launch_spec import prepare
 from stemloop.cli.main import app
-from stemloop.config.launching import LaunchConfig
+from stemloop.formats.yaml_config import read_yaml
 from stemloop.launchers import bundle, layout, packing, ray_jobs
-from stemloop.store.registry import Registry
-from stemloop.store.settings import read_yaml
+from stemloop.launchers.build_spec import prepare
+from stemloop.launchers.config import LaunchConfig
+from stemloop.runs.registry import Registry
 
 pytestmark = pytest.mark.usefixtures("laptop")
 KEY = "sk-" + "a1" * 20
@@ -88,9 +88,9 @@ def on_a_node(scratch, **options):
     spec = prepare("job.yaml", options, False, scratch).spec
     bundle.copy(spec, scratch / "node")
     code = (
-        "import sys; from stemloop.config.common import EnvConfig\n"
+        "import sys; from stemloop.rollout.config import EnvConfig\n"
         "from stemloop.envs.loading import load_env, read_tasks\n"
-        "from stemloop.store.originals import real\n"
+        "from stemloop.formats.originals import real\n"
         "for task in read_tasks(load_env(EnvConfig(env=sys.argv[1])), sys.argv[2]):\n"
         "    print(real(task.messages, task))"
     )

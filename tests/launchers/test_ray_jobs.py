@@ -13,7 +13,7 @@ import pytest
 from support import ROOT, free_port, running, untimed
 
 import stemloop as sl
-from stemloop.backends.cluster.quiet import quiet_variables
+from stemloop.backends.ray.telemetry_off import quiet_variables
 from stemloop.launchers import transfer
 
 pytestmark = pytest.mark.service

@@ -27,13 +27,13 @@ def refused(job, match, **options):
 
 
 def test_a_model_that_cannot_share_says_so_once(tiny, caplog):
-    assert not policy_of(tiny("gpt2")).shares
+    assert not policy_of(tiny("gpt2")).uses_prefix_tree
     assert caplog.text.count("takes the plain pass") == 1
 
 
 def test_length_dependent_positions_take_the_plain_pass(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    assert not policy_of(save_tiny(tmp_path, "llama", rope_parameters=rope)).shares
+    assert not policy_of(save_tiny(tmp_path, "llama", rope_parameters=rope)).uses_prefix_tree
 
 
 def test_models_that_cannot_be_found(job, tmp_path, monkeypatch):

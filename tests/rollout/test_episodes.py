@@ -13,12 +13,12 @@ from transformers import AutoTokenizer
 import stemloop as sl
 from stemloop.chat.messages import call_message
 from stemloop.chat.template import ChatFormat
-from stemloop.config.common import EnvConfig
-from stemloop.envs.scorer import Scorer
+from stemloop.envs.config import EnvConfig
 from stemloop.records import Turn
-from stemloop.rollout.episodes import Episodes, Lengths
+from stemloop.rollout.model_runner import Episodes, Lengths
+from stemloop.rollout.scorer import Scorer
 from stemloop.train.batches import data_of
-from stemloop.train.imitate import Lesson
+from stemloop.train.sft import SftExample
 
 CALL = {"name": "add", "arguments": {"a": 1, "b": 2}}
 TEMPLATES = [
@@ -76,7 +76,7 @@ def play(env, say, chat=None, prompts=("Add.",), lengths=(9999, 500, 9999), **op
             return next(lines)
 
     chats = ([{"role": "user", "content": prompt}] for prompt in prompts)
-    tasks = [env._equipped(sl.Task(str(i), messages)) for i, messages in enumerate(chats)]
+    tasks = [env.with_tools(sl.Task(str(i), messages)) for i, messages in enumerate(chats)]
     with Scorer(env, EnvConfig(**options)) as scorer:
         episodes = Episodes(Scripted(chat, say), chat, scorer, Lengths(*lengths), 0)
         return scorer.score(episodes.finish(episodes.start(tasks, 1, 1.0, "1")))
@@ -99,7 +99,7 @@ def test_a_tool_episode_is_what_the_template_writes_and_what_sft_teaches(name, s
     for turn, end in zip(trace.turns, (1, 3, 5), strict=True):
         assert turn.prompt == chat.prompt(trace.messages[:end], tools)
     assert trained(trace) == [[token for line in lines for token in line]]
-    lesson = Lesson.of(sl.Task("0", trace.messages, tools, {"trained": [1, 3, 5]}), chat)
+    lesson = SftExample.of(sl.Task("0", trace.messages, tools, {"trained": [1, 3, 5]}), chat)
     ((tokens, mask),), (datum,) = lesson.rows, data_of(trace.turns)
     assert (list(tokens), list(mask)) == (datum.tokens, datum.weights)
 
@@ -294,7 +294,7 @@ def test_rewards_see_the_whole_episode_in_every_form():
 
 @pytest.mark.parametrize("how", ["spin", "block"])
 def test_an_async_tool_that_never_awaits_does_not_hold_up_later_ones(how, monkeypatch):
-    monkeypatch.setattr("stemloop.envs.deadline.BLOCKED", 0.3)
+    monkeypatch.setattr("stemloop.utils.timeouts.BLOCKED", 0.3)
     never = threading.Event()
 
     async def work(bad: bool):

@@ -10,16 +10,16 @@ from openai import AsyncOpenAI
 from support import ROOT, byte_tokenizer, policy_of, read_jsonl, write_jsonl
 
 import stemloop as sl
-from stemloop.algo.losses import PolicyLoss
-from stemloop.api.setup import playing
-from stemloop.backends.learner import LocalLearner
-from stemloop.backends.sampler import local_sampler
+from stemloop.backends.setup import open_rollouts
 from stemloop.chat.template import ChatFormat
-from stemloop.config.common import EnvConfig
-from stemloop.config.training import AlgoConfig
+from stemloop.envs.config import EnvConfig
 from stemloop.envs.loading import load_env
-from stemloop.envs.scorer import Scorer
-from stemloop.rollout.episodes import Lengths
+from stemloop.learner.config import AlgoConfig
+from stemloop.learner.learner import LocalLearner
+from stemloop.learner.losses import PolicyLoss
+from stemloop.rollout.model_runner import Lengths
+from stemloop.rollout.scorer import Scorer
+from stemloop.sampler.sampler import local_sampler
 from stemloop.train.batches import data_of
 
 EXAMPLES = ROOT / "examples/agents"
@@ -54,7 +54,7 @@ def job(job):
 def test_the_gradient_is_that_of_one_datum_for_each_call(tiny):
     policy, config = policy_of(tiny()), EnvConfig()
     scorer, chat = Scorer(load_env(config, None, busy), config), ChatFormat(byte_tokenizer())
-    with playing(local_sampler(policy), chat, Lengths(500, 6, 500), scorer, 0) as episodes:
+    with open_rollouts(local_sampler(policy), chat, Lengths(500, 6, 500), scorer, 0) as episodes:
         pairs = episodes.finish(episodes.start([sl.Task("0", [])], 2, 0.7, "1"))
     traces = list(zip(scorer.score(pairs), (1.0, -0.5), strict=True))
     merged = [d for trace, gain in traces for d in data_of(trace.turns, 0.1, gain)]

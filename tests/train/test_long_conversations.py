@@ -13,7 +13,7 @@ from stemloop.chat.messages import call_message, clean_tools
 from stemloop.chat.template import ChatFormat
 from stemloop.chat.token_rows import token_rows
 from stemloop.records import Task
-from stemloop.train.imitate import Lesson
+from stemloop.train.sft import SftExample
 
 TEMPLATES = {
     "qwen2_5": [],
@@ -59,7 +59,7 @@ def conversation(seed, turns, calls=0.4, reasoning=0.0, learned=1.0, padding=0.0
 
 def shortcut(task, chat):
     """Raises where `Lesson.of` would fall back on the plain way."""
-    return Lesson(token_rows(chat, task.messages, task.tools, task.info["trained"]))
+    return SftExample(token_rows(chat, task.messages, task.tools, task.info["trained"]))
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -68,7 +68,7 @@ def test_both_ways_agree_on_real_templates(name):
     kinds = [{"learned": 0.6}, {"reasoning": 0.4, "padding": 0.1}, {"calls": 0.8, "reasoning": 1}]
     for seed, kind in enumerate(kinds):
         task = conversation(seed, 20, parallel=chat.parallel_calls, **kind)
-        assert shortcut(task, chat) == Lesson.turn_by_turn(task, chat), kind
+        assert shortcut(task, chat) == SftExample.turn_by_turn(task, chat), kind
 
 
 def test_calls_keep_their_numbers_where_a_template_writes_them():
@@ -76,7 +76,7 @@ def test_calls_keep_their_numbers_where_a_template_writes_them():
     numbered = template.replace("<tool_response>", "<tool_response>' + message.tool_call_id + '")
     chat, task = ChatFormat(byte_tokenizer(numbered)), conversation(0, 20, calls=0.8)
     assert "call00012" in chat.text(task.messages, TOOLS)
-    assert shortcut(task, chat) == Lesson.turn_by_turn(task, chat)
+    assert shortcut(task, chat) == SftExample.turn_by_turn(task, chat)
 
 
 def test_a_template_may_move_text_to_the_last_question():
@@ -85,7 +85,7 @@ def test_a_template_may_move_text_to_the_last_question():
         "m.content", f"('Be brief. ' if m is sameas {last} else '') + m.content"
     )
     chat, task = ChatFormat(byte_tokenizer(template)), conversation(1, 30, calls=0, learned=0.7)
-    assert shortcut(task, chat) == Lesson.turn_by_turn(task, chat)
+    assert shortcut(task, chat) == SftExample.turn_by_turn(task, chat)
 
 
 def sentencepiece(template, scheme, end="<|im_end|>"):
@@ -110,7 +110,7 @@ def test_both_ways_agree_where_tokens_depend_on_what_came_before(name, smol):
     chats.append(ChatFormat(AutoTokenizer.from_pretrained(smol, chat_template=template)))
     task = conversation(1, 30, reasoning=0.3, learned=0.7, padding=0.2)
     for chat in chats:
-        assert shortcut(task, chat) == Lesson.turn_by_turn(task, chat)
+        assert shortcut(task, chat) == SftExample.turn_by_turn(task, chat)
 
 
 @pytest.mark.parametrize("side", ["lstrip", "rstrip"])
@@ -118,7 +118,7 @@ def test_a_stop_token_that_swallows_spaces_changes_nothing(side):
     end = AddedToken("<|im_end|>", special=True, normalized=False, **{side: True})
     chat = sentencepiece(chat_of("qwen3").tokenizer.chat_template, "first", end)
     task = conversation(1, 30, padding=0.5)
-    assert Lesson.of(task, chat) == Lesson.turn_by_turn(task, chat)
+    assert SftExample.of(task, chat) == SftExample.turn_by_turn(task, chat)
 
 
 def said(word):
@@ -147,14 +147,14 @@ def test_a_template_that_looks_far_back_gets_the_plain_result(kind):
     task = conversation(0, 64, calls=0)
     # Both lie between the renders of the whole history after 32 and 64 turns.
     task.messages[2 * 34]["content"], task.messages[2 * 52]["content"] = "/off", "/on"
-    assert Lesson.of(task, chat) == Lesson.turn_by_turn(task, chat)
+    assert SftExample.of(task, chat) == SftExample.turn_by_turn(task, chat)
 
 
 def test_a_reply_that_cannot_be_learned_is_refused_in_the_same_words():
     task = conversation(0, 40, calls=0)
     task.messages[61]["content"] = "a <|im_end|> b"
     with pytest.raises(ValueError, match=r"a reply holds <\|im_end\|>"):
-        Lesson.of(task, chat_of("qwen2_5"))
+        SftExample.of(task, chat_of("qwen2_5"))
 
 
 def work(name, task):
@@ -171,7 +171,7 @@ def work(name, task):
         return encode(text, **options)
 
     chat.tokenizer.apply_chat_template, chat.tokenizer.encode = rendering, encoding
-    return counts, Lesson.of(task, chat)
+    return counts, SftExample.of(task, chat)
 
 
 @pytest.mark.parametrize(

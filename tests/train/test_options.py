@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from support import CHATML, read_jsonl, write_jsonl
 
 import stemloop as sl
-from stemloop.backends.sampler import TreeSampler
+from stemloop.sampler.sampler import TreeSampler
 
 
 def column(run, key):

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from support import noise, untimed, write_jsonl
 
 import stemloop as sl
-from stemloop.backends.learner import LocalLearner
-from stemloop.store import files
+from stemloop.learner.learner import LocalLearner
+from stemloop.utils import files
 
 
 def negative_or_crash(task, trace):

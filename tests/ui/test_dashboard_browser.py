@@ -15,7 +15,7 @@ import support
 from playwright.sync_api import expect, sync_playwright
 
 import stemloop as sl
-from stemloop.api.viewing import beside
+from stemloop.ui.dashboard.dashboard import beside
 
 pytestmark = pytest.mark.service
 
@@ -272,6 +272,6 @@ def test_a_live_run_updates_and_keeps_what_is_chosen(browser, job, tmp_path):
 
 
 def test_the_benchmark_runs(browser, tmp_path):
-    command = [sys.executable, support.ROOT / "benchmarks/dashboard.py"]
+    command = [sys.executable, support.ROOT / "benchmarks/evals/dashboard.py"]
     options = ["--rollouts", "48", "--prompts", "2", "--tasks", "4"]
     assert b"change step, median" in subprocess.check_output([*command, *options])

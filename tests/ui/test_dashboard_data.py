@@ -9,8 +9,8 @@ import pytest
 from support import read_jsonl, write_jsonl
 
 import stemloop as sl
-from stemloop.store.outputs import locked
-from stemloop.store.stages import Stages
+from stemloop.recipes.loop_stages import Stages
+from stemloop.runs.outputs import locked
 from stemloop.ui.curves import Point, panels
 from stemloop.ui.dashboard import charts, folders, labels, markup, rollouts, status
 from stemloop.ui.dashboard.branches import pieces, tree

@@ -16,7 +16,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 import stemloop as sl
-from stemloop.api import viewing
+from stemloop.ui.dashboard import dashboard as viewing
 from stemloop.ui.dashboard.server import guarded
 
 
@@ -85,7 +85,9 @@ def test_without_the_extra_training_goes_on(tmp_path, monkeypatch, caplog):
 
 
 def test_it_ends_when_its_parent_is_killed(tmp_path):
-    script = "from stemloop.api.viewing import *\nwith beside('.') as url: input(url + '\\n')"
+    script = (
+        "from stemloop.ui.dashboard.dashboard import *\nwith beside('.') as url: input(url + '\\n')"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, **pipes) as parent:
         assert parent.stdout.readline().startswith(b"http://127.0.0.1:")

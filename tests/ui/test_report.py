@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import stemloop as sl
 from stemloop.cli.main import app
-from stemloop.store.outputs import locked
+from stemloop.runs.outputs import locked
 from stemloop.ui.curves import panels
 from stemloop.ui.report import page
 

@@ -1,1 +1,1 @@
-"""Implementations of Sampler and Learner."""
+"""Where the `Sampler` and `Learner` run: here, on FSDP ranks, on Ray or on a server."""

@@ -1,1 +1,1 @@
-"""Messages to tokens, and sampled tokens back to messages."""
+"""Chat messages, chat templates and tool-call parsers. MLflow exports copy this package."""

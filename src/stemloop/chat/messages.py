@@ -7,7 +7,7 @@ import json
 from itertools import takewhile
 from typing import Any
 
-from stemloop.chat.dialects import decoded, messages_of, text_of
+from stemloop.chat.message_formats import decoded, messages_of, text_of
 from stemloop.chat.tool_schemas import tools_of
 from stemloop.errors import Unreadable
 from stemloop.records import Json

@@ -10,9 +10,9 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from stemloop.chat import fallback
-from stemloop.chat.calls import DIALECTS, Dialect, Parsed, hermes, parse_reply
+from stemloop.chat import fallback_templates as fallback
 from stemloop.chat.messages import call_message, one_call_a_turn, split_reasoning
+from stemloop.chat.tool_parsers import DIALECTS, Dialect, Parsed, hermes, parse_reply
 from stemloop.errors import first_line
 from stemloop.records import Json
 

@@ -36,7 +36,8 @@ AsJson = Annotated[bool, option("Print the result as one JSON object.", "--json"
 
 def options_of(flags: dict[str, Any]) -> dict[str, Any]:
     """Flags as keyword arguments, with --env-arg and --set folded in."""
-    from stemloop.store.settings import merge, nested, parse_assignment
+    from stemloop.config_loader import merge, nested
+    from stemloop.formats.yaml_config import parse_assignment
 
     own = ("as_json", "env_arg", "sets")
     given = {key: value for key, value in flags.items() if value is not None and key not in own}
@@ -53,9 +54,9 @@ def output(as_json: bool) -> Iterator[Callable[[Any, str], None]]:
     stdout = sys.stdout
 
     def show(result: Any, text: str) -> None:
-        from stemloop.api.console import harmless
+        from stemloop.utils.console import escape_controls
 
-        shown = json.dumps(result) if as_json else harmless(text)
+        shown = json.dumps(result) if as_json else escape_controls(text)
         encoding = getattr(stdout, "encoding", None) or "utf-8"
         print(shown.encode(encoding, "replace").decode(encoding), file=stdout, flush=True)
 
@@ -63,11 +64,13 @@ def output(as_json: bool) -> Iterator[Callable[[Any, str], None]]:
         with redirect_stdout(sys.stderr):
             yield show
     except (stemloop.StemloopError, OSError, KeyboardInterrupt) as error:
-        from stemloop.api.console import harmless
-        from stemloop.store.secrets import scrub
+        from stemloop.utils.console import escape_controls
+        from stemloop.utils.secrets import scrub
 
         stopped = isinstance(error, KeyboardInterrupt)
-        message = harmless(scrub("stopped; repeat the command to go on" if stopped else str(error)))
+        message = escape_controls(
+            scrub("stopped; repeat the command to go on" if stopped else str(error))
+        )
         print(message if stopped else f"error: {message}", file=sys.stderr)
         if as_json:
             print(json.dumps({"error": message}))

@@ -5,18 +5,16 @@ from typing import Annotated
 import typer
 
 import stemloop
-from stemloop.cli import (
-    checks,
-    curating,
-    deploying,
-    evidence,
-    ingesting,
-    launching,
-    planning,
-    reporting,
-    shipping,
-    viewing,
-)
+from stemloop.cli import curate as curating
+from stemloop.cli import dashboard as viewing
+from stemloop.cli import deploy as deploying
+from stemloop.cli import evals as evidence
+from stemloop.cli import ingest as ingesting
+from stemloop.cli import launch as launching
+from stemloop.cli import plan as planning
+from stemloop.cli import release as shipping
+from stemloop.cli import report as reporting
+from stemloop.cli import rewards as checks
 from stemloop.cli.common import (
     AsJson,
     Config,
@@ -69,7 +67,7 @@ def demo(
 ) -> None:
     """Train a small model on a bundled task, in minutes on a CPU."""
     with output(as_json) as show:
-        from stemloop.cli.results import demo_text, run_result
+        from stemloop.cli.train_output import demo_text, run_result
 
         run = stemloop.demo(out=out, seed=seed or 0)
         show(run_result(run), demo_text(run))
@@ -104,7 +102,7 @@ def grpo(
     """Train with GRPO. Repeating the command resumes the run."""
     flags = dict(locals())
     with output(as_json) as show:
-        from stemloop.cli.results import run_result, run_text
+        from stemloop.cli.train_output import run_result, run_text
 
         run = stemloop.grpo(**options_of(flags))
         show(run_result(run), run_text(run))
@@ -136,7 +134,7 @@ def sft(
     """Train on the assistant's side of conversations. Repeating the command resumes the run."""
     flags = dict(locals())
     with output(as_json) as show:
-        from stemloop.cli.results import run_result, sft_text
+        from stemloop.cli.train_output import run_result, sft_text
 
         run = stemloop.sft(**options_of(flags))
         show(run_result(run), sft_text(run))
@@ -168,7 +166,7 @@ def convert(
 ) -> None:
     """Print a TRL GRPO config as one of ours, with the dropped keys."""
     with output(as_json) as show:
-        from stemloop.cli.results import conversion_text
+        from stemloop.cli.train_output import conversion_text
 
         result = stemloop.convert(trl_config)
         show(result, conversion_text(result))

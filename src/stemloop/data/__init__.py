@@ -1,1 +1,1 @@
-"""Training data, from the shapes that people store it in."""
+"""From production logs to training data."""

@@ -1,1 +1,1 @@
-"""Tasks and their rewards."""
+"""Environments, tools and rewards, and the built-in tasks."""

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from stemloop.store.rows import Row
+from stemloop.formats.readers import Row
 
 
 def answer_of(row: Row, *names: str) -> Any:

@@ -14,10 +14,10 @@ from typing import Any, Literal
 
 from stemloop.chat.messages import clean_messages, split_reasoning
 from stemloop.envs.judge_cache import Cache
-from stemloop.envs.judge_client import Client
 from stemloop.errors import InputError, unknown
+from stemloop.formats.originals import redacted
 from stemloop.records import Json, Task, Trace
-from stemloop.store.originals import redacted
+from stemloop.utils.openai_client import Client
 
 TOP = 10
 INSTRUCTIONS = """You grade an AI assistant's work by this rubric:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from stemloop.errors import InputError, first_line
-from stemloop.store import files
+from stemloop.utils import files
 
 log = logging.getLogger("stemloop")
 

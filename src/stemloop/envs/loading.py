@@ -8,21 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stemloop.config.common import EnvConfig
-from stemloop.envs.base import Env, is_episode, row_id
-from stemloop.envs.formats import FORMATS
-from stemloop.envs.maths import Maths
-from stemloop.envs.mcq import Mcq
+from stemloop.envs.config import EnvConfig
+from stemloop.envs.env import Env, is_episode, row_id
+from stemloop.envs.format_rewards import FORMATS
+from stemloop.envs.math.env import Maths
+from stemloop.envs.mcq.env import Mcq
 from stemloop.envs.repeats import linked_groups, prompt_keys
 from stemloop.envs.retail.env import Retail
 from stemloop.envs.rewards import check_signature, is_reward
-from stemloop.envs.toolcall import ToolCall
+from stemloop.envs.toolcall.env import ToolCall
 from stemloop.envs.triage import Triage
 from stemloop.envs.user_code import load_name, users_fault
 from stemloop.errors import InputError, unknown
+from stemloop.formats.originals import with_originals
+from stemloop.formats.readers import Row, read_rows
 from stemloop.records import Json, Task, Trace
-from stemloop.store.originals import with_originals
-from stemloop.store.rows import Row, read_rows
 
 log = logging.getLogger("stemloop")
 
@@ -58,7 +58,7 @@ def load_env(config: EnvConfig, given: Any = None, agent: Any = None) -> Env:
     short = {key: key.rpartition(":")[2] if ".py:" in key else key for key in config.rewards}
     added = [(short[key], load_name(key, modules)) for key in config.rewards if ".py:" in key]
     added += [(k, FORMATS[k]) for k in config.rewards if k in FORMATS and k not in env.rewards]
-    env = env._extended(added, {short[key]: weight for key, weight in config.rewards.items()})
+    env = env.with_rewards(added, {short[key]: weight for key, weight in config.rewards.items()})
     if not any(env.weights.values()):
         raise InputError("no reward has a weight other than 0, so there is nothing to go by")
     for label, reward in env.rewards.items():
@@ -72,12 +72,12 @@ def _played_by(agent: Any, env: Env) -> Env:
         inspect.signature(agent).bind(None, None)
     except (TypeError, ValueError) as error:
         raise InputError("the agent must be a function that takes (task, base_url)") from error
-    if env._interactive:
+    if env.is_interactive:
         raise InputError(
             "an agent runs its own tools and turns, so its env may give only tasks and rewards"
         )
-    env = env._extended([("agent", partial(_returned, agent))], {})
-    env._agent = agent
+    env = env.with_rewards([("agent", partial(_returned, agent))], {})
+    env.agent = agent
     return env
 
 
@@ -139,21 +139,21 @@ def read_tasks(env: Env, source: str) -> list[Task]:
     if left_out := len(rows) - len(playable):
         note = "%s: left out %d of %d tasks that start mid-conversation or have no label"
         log.info(note, source, left_out, len(rows))
-    tasks = env._tasks(playable)
+    tasks = env.tasks_from_rows(playable)
     if not tasks:
         raise InputError(f"{source}: no row gives a task; no conversation has a readable tool call")
-    return with_originals(tasks, source, required=env._interactive or env._agent is not None)
+    return with_originals(tasks, source, required=env.is_interactive or env.agent is not None)
 
 
 def _can_play(env: Env, row: Row) -> bool:
     """`curate` makes a task of every turn, and marks those that may not stand alone."""
     is_follow_up = row.fields.get("follow_up") is True
-    if is_follow_up and (env._interactive or env._agent):
+    if is_follow_up and (env.is_interactive or env.agent):
         return False  # its tools would lack the state that the earlier turns left
     may_lack_label = is_follow_up or row.fields.get("unlabelled") is True
     if may_lack_label and isinstance(env, Maths | Mcq | Triage):
         try:
-            env._tasks([row])
+            env.tasks_from_rows([row])
         except InputError:
             return False
     return True

@@ -16,11 +16,10 @@ from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
-from stemloop.envs.episode import refusal
-from stemloop.envs.tools import Tool, inlined, reply_text
+from stemloop.envs.tools import Tool, inlined, refusal, reply_text
 from stemloop.errors import InputError, first_line, require, unknown
 from stemloop.records import Json
-from stemloop.store.secrets import HIDDEN, redact, scrub_environment
+from stemloop.utils.secrets import HIDDEN, redact, scrub_environment
 
 MAX_TOOLS = 1000
 # JSON-RPC codes for a broken server or connection, as opposed to a call that was turned down.

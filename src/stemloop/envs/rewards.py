@@ -11,11 +11,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from stemloop.envs import verl
-from stemloop.envs.base import Reward
-from stemloop.envs.deadline import Job
+from stemloop.envs.env import Reward
 from stemloop.envs.failures import is_masked
 from stemloop.errors import InputError, RetryableError, first_line
 from stemloop.records import Task, Trace
+from stemloop.utils.timeouts import Job
 
 Pair = tuple[Task, Trace]
 FORMS = (

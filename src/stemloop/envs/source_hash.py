@@ -17,17 +17,17 @@ from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
 
-from stemloop.envs.base import Env
+from stemloop.envs.env import Env
 from stemloop.envs.tools import Tool
 from stemloop.records import Json
-from stemloop.store.secrets import redact
+from stemloop.utils.secrets import redact
 
 
 def code_of(env: Env) -> Json:
-    players = [*env.tools.values(), env.episode, env._agent]
+    players = [*env.tools.values(), env.episode, env.agent]
     return {
         "reward_code": _hash([*env.rewards.values(), env.episode], [env.weights, env.threshold]),
-        "environment_code": _hash(players, [env._interactive and env.max_turns], without="score"),
+        "environment_code": _hash(players, [env.is_interactive and env.max_turns], without="score"),
     }
 
 

@@ -125,3 +125,7 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # numpy's numbers and arrays
         return value.tolist()
     raise TypeError(f"it returned a {type(value).__name__}, which is neither text nor JSON")
+
+
+def refusal(why: str) -> str:
+    return reply_text({"error": why})

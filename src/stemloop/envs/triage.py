@@ -7,7 +7,7 @@ import random
 import re
 
 from stemloop.chat.messages import call_message
-from stemloop.envs.toolcall import ToolCall
+from stemloop.envs.toolcall.env import ToolCall
 from stemloop.records import Json, Task
 
 PURPOSES = {
@@ -152,14 +152,14 @@ def _blunder(task: Task) -> Json:
 
 
 class Triage(ToolCall):
-    _max_new_tokens = 32
-    _splits = ("train", "dev", "test")
+    default_max_new_tokens = 32
+    splits = ("train", "dev", "test")
 
     def __init__(self) -> None:
         super().__init__()
-        self._blunderer = _blunder
+        self.faulty_reference = _blunder
 
-    def _generate(self, split: str, count: int, seed: int) -> list[Task]:
+    def generate_tasks(self, split: str, count: int, seed: int) -> list[Task]:
         rng = random.Random(f"triage {split} {seed}")
         tasks = []
         for i in range(count):

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from stemloop.chat.dialects import decoded
+from stemloop.chat.message_formats import decoded
 from stemloop.errors import InputError
 from stemloop.records import Json, Task, Trace
-from stemloop.store.files import to_json
+from stemloop.utils.files import to_json
 
 Parameters = Mapping[str, inspect.Parameter]
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")

@@ -1,1 +1,1 @@
-"""Measuring a model on held-out tasks."""
+"""Evaluating a model, comparing two evaluations, and auditing a reward."""

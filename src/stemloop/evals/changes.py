@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from stemloop.evals.summary import mean, summarise
 from stemloop.records import Json, Trace
+from stemloop.rollout.metrics import mean, summarise
 
 SHOWN = 10
 

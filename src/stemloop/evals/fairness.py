@@ -4,7 +4,7 @@ from pathlib import PurePath
 
 from stemloop.errors import InputError
 from stemloop.evals.results import Outcome, Result
-from stemloop.store.provenance import Difference, Part
+from stemloop.provenance import Difference, Part
 
 SETTINGS = Part.SAMPLING | Part.LIMITS | Part.SETUP
 

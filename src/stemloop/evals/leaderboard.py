@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from stemloop.errors import InputError
-from stemloop.evals.figures import grouped, headline
+from stemloop.evals.breakdown import grouped, headline
 from stemloop.evals.results import PROGRESS, SUMMARY, TRACES, Result, digest
-from stemloop.evals.summary import mean
+from stemloop.provenance import Part
 from stemloop.records import Json
-from stemloop.store.outputs import EARLIER
-from stemloop.store.provenance import Part
+from stemloop.rollout.metrics import mean
+from stemloop.runs.outputs import EARLIER
 
 MAX_DEPTH = 6
 SHOWN = ("n", "reward", "pass_rate", "errors", "intervals", "tokens", "latency", "pass_at_k")

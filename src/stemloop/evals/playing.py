@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from stemloop.envs.driver import Driver
-from stemloop.envs.scorer import Scorer
 from stemloop.records import Task, Trace
+from stemloop.rollout.scheduler import Driver
+from stemloop.rollout.scorer import Scorer
 
 
 class Player(Protocol):

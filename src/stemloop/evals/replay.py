@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from stemloop.chat.calls import Parsed, any_dialect, parse_reply
-from stemloop.envs.base import Env
-from stemloop.envs.driver import Driver, Steps
-from stemloop.envs.episode import Episode, Said
+from stemloop.chat.tool_parsers import Parsed, any_dialect, parse_reply
+from stemloop.envs.env import Env
 from stemloop.envs.rewards import Pair
-from stemloop.envs.scorer import Scorer
-from stemloop.evals.summary import replies
 from stemloop.records import Task, Trace, Turn
+from stemloop.rollout.episode import Episode, Said
+from stemloop.rollout.metrics import replies
+from stemloop.rollout.scheduler import Driver, Steps
+from stemloop.rollout.scorer import Scorer
 
 
 def replayed(scorer: Scorer, pairs: Sequence[Pair], bare: Sequence[bool]) -> list[Trace]:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from stemloop.errors import InputError, check_version, first_line
+from stemloop.formats.readers import Row, read_rows, read_text
+from stemloop.formats.traces import check_format
+from stemloop.provenance import Provenance, of_evaluation
 from stemloop.records import Json, Trace
-from stemloop.store.provenance import Provenance, of_evaluation
-from stemloop.store.rows import Row, read_rows, read_text
-from stemloop.store.traces import check_format
 
 SUMMARY, TRACES, PROGRESS, GATE = "summary.json", "traces.jsonl", "progress.jsonl", "gate.json"
 HEADER: Json = {"format": 1, "kind": "eval"}

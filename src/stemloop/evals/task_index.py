@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from stemloop.chat.messages import shown
-from stemloop.envs.base import PROMPT_FIELDS
-from stemloop.evals.saved import REPLY_FIELDS, reply_start
+from stemloop.envs.env import PROMPT_FIELDS
+from stemloop.evals.saved_replies import REPLY_FIELDS, reply_start
 from stemloop.formats.calls import is_logged
 from stemloop.formats.fields import PROMPTS, Fields
+from stemloop.formats.readers import Row
 from stemloop.formats.rows import prompt_messages
+from stemloop.formats.tables import plain_name
 from stemloop.records import Json, Task
-from stemloop.store.rows import Row
-from stemloop.store.tables import plain_name
 
 # In a row of replies, such a field may hold the model's own answer, so it names no task.
 LABEL_NAMES = r"answer|label|target|solution|gold|expected|truth|reference"

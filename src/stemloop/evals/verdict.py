@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from stemloop.config.evaluation import GateConfig
 from stemloop.errors import InputError, unknown
+from stemloop.evals.config import GateConfig
 from stemloop.evals.fairness import handicaps, other_settings, unfairly_cut
-from stemloop.evals.paired import MIN_CLUSTERS, bounds, more_tasks, unseen
+from stemloop.evals.paired_test import MIN_CLUSTERS, bounds, more_tasks, unseen
 from stemloop.evals.pairing import Pair, pair_up
 from stemloop.evals.results import Outcome, Result
+from stemloop.formats.tables import plain_name
 from stemloop.records import Json
-from stemloop.store.secrets import redact
-from stemloop.store.tables import plain_name
+from stemloop.utils.secrets import redact
 
 FORMAT = 1
 SEVERITY = ("pass", "inconclusive", "fail")

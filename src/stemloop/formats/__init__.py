@@ -1,1 +1,1 @@
-"""The one reader of rows: chat data, request logs and feedback, as traces."""
+"""Readers of users' data files, and the one parser from a row to a conversation."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stemloop.chat.dialects import (
+from stemloop.chat.message_formats import (
     ROLES,
     as_text,
     decoded,

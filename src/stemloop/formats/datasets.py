@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from stemloop.chat.calls import hermes
-from stemloop.chat.dialects import as_text, decoded, is_message, unpacked
+from stemloop.chat.message_formats import as_text, decoded, is_message, unpacked
 from stemloop.chat.messages import call_message, clean_messages
+from stemloop.chat.tool_parsers import hermes
 from stemloop.errors import Unreadable
 from stemloop.formats.fields import ASKED, CHATS, CHOSEN, Fields
 from stemloop.records import Json

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from stemloop.chat.dialects import as_text, first, spells_message, unpacked
+from stemloop.chat.message_formats import as_text, first, spells_message, unpacked
 from stemloop.chat.messages import clean_messages
 from stemloop.errors import Unreadable
 from stemloop.formats.parts import Part, notes, signature, spread_scores

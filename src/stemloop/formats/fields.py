@@ -3,9 +3,9 @@
 from functools import lru_cache
 from typing import Any
 
-from stemloop.chat.dialects import is_cut
+from stemloop.chat.message_formats import is_cut
+from stemloop.formats.tables import plain_name
 from stemloop.records import Json
-from stemloop.store.tables import plain_name
 
 CHATS = ("messages", "conversations", "conversation", "traj")
 REQUESTS = ("request", "request_body")

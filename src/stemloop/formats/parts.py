@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from stemloop.chat.dialects import one_turn
 from stemloop.chat.json_text import dumps
+from stemloop.chat.message_formats import one_turn
 from stemloop.records import Json
 
 # Fields of a row that name the conversation's place in a data set, whichever turn brought them.

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from stemloop.chat.dialects import (
+from stemloop.chat.message_formats import (
     add,
     as_text,
     first,

@@ -1,6 +1,6 @@
 """What a request demands of its reply, in the form of OpenAI's chat API."""
 
-from stemloop.chat.dialects import first, unpacked
+from stemloop.chat.message_formats import first, unpacked
 from stemloop.chat.tool_schemas import lowered
 from stemloop.records import Json
 

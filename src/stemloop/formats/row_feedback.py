@@ -13,8 +13,8 @@ from stemloop.formats.fields import (
 )
 from stemloop.formats.parts import Part, spread_scores
 from stemloop.formats.scores import is_feedback, number, squeezed
+from stemloop.formats.tables import plain_name
 from stemloop.records import Json, Trace
-from stemloop.store.tables import plain_name
 
 TRACE_FIELDS = {"trace_format", "id", "finish_reason", *vars(Trace([]))}
 

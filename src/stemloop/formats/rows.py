@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stemloop.chat.dialects import first, messages_of, unpacked
+from stemloop.chat.message_formats import first, messages_of, unpacked
 from stemloop.chat.messages import SHOWN, listed, with_system
 from stemloop.chat.tool_schemas import tools_of
 from stemloop.errors import Unreadable
@@ -33,9 +33,9 @@ from stemloop.formats.parts import MALFORMED, Part, notes, preamble
 from stemloop.formats.providers import status_of, usage_of
 from stemloop.formats.row_feedback import only_last, rate_call, rate_conversation, rate_trace
 from stemloop.formats.scores import number, squeezed
+from stemloop.formats.tables import plain_name
 from stemloop.formats.times import seconds
 from stemloop.records import Json
-from stemloop.store.tables import plain_name
 
 # Where a task has a plain prompt, these are further columns.
 NO_PROMPTS = {*AMBIGUOUS, "system_instruction"}

@@ -6,14 +6,14 @@ reads no further. On the way back, a name that any reply holds belongs to those 
 
 from typing import Any
 
-from stemloop.chat.dialects import messages_of, unpacked
+from stemloop.chat.message_formats import messages_of, unpacked
 from stemloop.chat.messages import for_openai
 from stemloop.errors import Unreadable
 from stemloop.formats.parts import Part
 from stemloop.formats.scores import number
 from stemloop.formats.times import EARLIEST, iso
+from stemloop.formats.traces import format_fault
 from stemloop.records import TRACE_FORMAT, Json, Trace
-from stemloop.store.traces import format_fault
 
 UNGRADED: Json = dict.fromkeys(("task_id", "group_id", "cluster", "reward")) | {"passed": False}
 NOTE_TYPES = dict.fromkeys(("scores", "highest", "info", "correction", "rejected"), dict)

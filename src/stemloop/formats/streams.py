@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stemloop.chat.dialects import first
+from stemloop.chat.message_formats import first
 from stemloop.errors import Unreadable
 from stemloop.records import Json
 

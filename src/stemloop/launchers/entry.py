@@ -15,14 +15,15 @@ from pathlib import Path
 from typing import IO
 
 from stemloop.errors import InputError, StemloopError, check_version
-from stemloop.launchers import bundle, mirror, weights
+from stemloop.formats.yaml_config import read_yaml
+from stemloop.launchers import bundle, weights
+from stemloop.launchers import log_sync as mirror
 from stemloop.launchers.kubernetes import progress
 from stemloop.launchers.spec import STOP_SECONDS, runs_once
 from stemloop.records import Json
-from stemloop.store.files import read_json
-from stemloop.store.runs import Run
-from stemloop.store.secrets import HIDDEN, scrub
-from stemloop.store.settings import read_yaml
+from stemloop.runs.run_dir import Run
+from stemloop.utils.files import read_json
+from stemloop.utils.secrets import HIDDEN, scrub
 
 POLL_SECONDS = 2
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")

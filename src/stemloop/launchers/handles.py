@@ -7,8 +7,8 @@ from pathlib import Path
 
 from stemloop.errors import InputError, check_version, unknown
 from stemloop.records import Json
-from stemloop.store import files
-from stemloop.store.files import read_json
+from stemloop.utils import files
+from stemloop.utils.files import read_json
 
 FORMAT = 1
 NAME = r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?"  # what every platform takes

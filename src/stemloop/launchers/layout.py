@@ -2,11 +2,11 @@
 
 import math
 
-from stemloop.backends.layout import gpus_needed
-from stemloop.config.backend import BackendConfig
-from stemloop.config.launching import LaunchConfig
+from stemloop.backends.gpu_layout import gpus_needed
 from stemloop.errors import InputError
+from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.spec import starts_servers
+from stemloop.model.config import BackendConfig
 from stemloop.records import Json
 
 GPUS_PER_NODE = 8

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from stemloop.errors import InputError
+from stemloop.formats import originals
 from stemloop.launchers.bundle import CONFIG, MAX_BYTES, MAX_FILES
 from stemloop.launchers.imports import imported_files, imports_of, top_level_imports
-from stemloop.launchers.private import check_code, is_private
+from stemloop.launchers.secret_checks import check_code, is_private
 from stemloop.launchers.weights import local_model, model_files
 from stemloop.records import Json
-from stemloop.store import originals
 
 log = logging.getLogger("stemloop")
 

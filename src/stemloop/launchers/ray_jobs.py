@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 
 from stemloop.errors import InputError, StemloopError, first_line, require
 from stemloop.launchers import bundle, transfer
-from stemloop.launchers.mirror import MARK
+from stemloop.launchers.log_sync import MARK
 from stemloop.launchers.spec import STOP_SECONDS, JobSpec, Status
 from stemloop.launchers.weights import model_files
 from stemloop.records import Json

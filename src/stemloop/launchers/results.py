@@ -11,11 +11,11 @@ from pathlib import Path
 from stemloop.errors import InputError, StemloopError, check_version
 from stemloop.launchers import weights
 from stemloop.launchers.handles import Launched
-from stemloop.launchers.mirror import NAMES, Update
+from stemloop.launchers.log_sync import NAMES, Update
 from stemloop.records import Json
-from stemloop.store import files
-from stemloop.store.files import read_json
-from stemloop.store.outputs import access_of, locked, restricted
+from stemloop.runs.outputs import access_of, locked, restricted
+from stemloop.utils import files
+from stemloop.utils.files import read_json
 
 log = logging.getLogger("stemloop")
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
-from stemloop.config.launching import LaunchConfig
-from stemloop.config.serving import SamplingSettings
+from stemloop.launchers.config import LaunchConfig
 from stemloop.records import Json
+from stemloop.serving.config import SamplingSettings
 
 SERVE_PORT = 8000
 STOP_SECONDS = 120  # for a job that is told to stop, to finish its update and save

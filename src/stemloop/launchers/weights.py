@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from stemloop.errors import InputError
-from stemloop.model.sources import ADAPTER_CONFIG, SMALL_FILES, WEIGHT_FILES, locate
-from stemloop.store import files
-from stemloop.store.files import read_json
-from stemloop.store.registry import Registry, is_reference
+from stemloop.model.resolve import ADAPTER_CONFIG, SMALL_FILES, WEIGHT_FILES, resolve_model
+from stemloop.runs.registry import Registry, is_reference
+from stemloop.utils import files
+from stemloop.utils.files import read_json
 
 BASE = "base_model_name_or_path"
 
@@ -29,7 +29,7 @@ def local_model(name: str, registry: str | None) -> Path | None:
     if (folder / "manifest.json").exists() and (folder / "model").is_dir():
         folder /= "model"
     if not (folder / ADAPTER_CONFIG).exists():
-        return locate(folder).with_weights()
+        return resolve_model(folder).with_weights()
     if not _is_hub_id(base := str(read_json(folder / ADAPTER_CONFIG).get(BASE))):
         raise InputError(
             f"{name} is an adapter on the folder {base}, and a job takes one folder for a model: "

@@ -1,1 +1,1 @@
-"""Loading models, and running them on a prefix tree."""
+"""Finding and loading a model, and its forward pass over a prefix tree."""

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from stemloop.errors import InputError
-from stemloop.model.sources import Source, locate
+from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.records import Json
-from stemloop.store.files import read_json
+from stemloop.utils.files import read_json
 
 
-def lineage(source: Source) -> Json:
+def lineage(source: ModelSource) -> Json:
     """The `runs` that made a model, the latest first, and the `origin` that they started from.
 
     The walk ends at a model that no run made, or whose folder has changed since it was used.
@@ -32,7 +32,7 @@ def _run_of(model: Json) -> Path | None:
         return None
     run = folder.parent.parent if folder.parent.name == "checkpoints" else folder.parent
     try:
-        same = locate(str(folder)).matches(model["sha256"])
+        same = resolve_model(str(folder)).matches(model["sha256"])
     except InputError:
         return None
     return run if same and (run / "manifest.json").exists() else None

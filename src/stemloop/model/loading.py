@@ -15,8 +15,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from stemloop.config.backend import BackendConfig
-from stemloop.config.training import LoraConfig
 from stemloop.errors import (
     InputError,
     StemloopError,
@@ -24,11 +22,13 @@ from stemloop.errors import (
     is_out_of_memory,
     unknown,
 )
-from stemloop.model import attention, hardware, quantised
-from stemloop.model.linear import use_fast_adapters, use_fast_linears
+from stemloop.model import hardware, quantised
+from stemloop.model import tree_attention as attention
+from stemloop.model.config import BackendConfig, LoraConfig
+from stemloop.model.onednn import use_fast_adapters, use_fast_linears
 from stemloop.model.policy import Policy
-from stemloop.model.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
-from stemloop.store.files import read_json
+from stemloop.model.resolve import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
+from stemloop.utils.files import read_json
 
 log = logging.getLogger("stemloop")
 
@@ -58,7 +58,7 @@ def reading(name: object) -> Iterator[None]:
         raise InputError(f"can't load {name}: {first_line(error)}") from error
 
 
-def model_config(source: Source) -> Any:
+def model_config(source: ModelSource) -> Any:
     transformers.utils.logging.disable_progress_bar()
     quantised.import_offline()
     with reading(source.name):
@@ -87,7 +87,7 @@ def why_plain(config: Any) -> str | None:
 
 
 def load_policy(
-    source: Source,
+    source: ModelSource,
     tokenizer: Any,
     backend: BackendConfig,
     lora: LoraConfig | None,
@@ -106,7 +106,7 @@ def load_policy(
     reason = why_plain(config)
     if reason and backend.prefix_tree:
         log.warning("%s takes the plain pass, which is slower: %s", source.name, reason)
-    shares = backend.prefix_tree and not reason
+    uses_prefix_tree = backend.prefix_tree and not reason
     full = lora is not None and lora.rank == 0
     _check(source, config, lora)
     if backend.quantize != "none" or needs_4bit(source):
@@ -119,10 +119,10 @@ def load_policy(
             # Gemma's, which was rounded to the files' type, and not to the one to compute in.
             model.get_input_embeddings().embed_scale = torch.tensor(scale)
     else:
-        _check_memory(source, config, full, device, dtype, shares)
+        _check_memory(source, config, full, device, dtype, uses_prefix_tree)
         model = load_base(source, torch.float32 if full else dtype, device)
     model.requires_grad_(False)
-    if shares:
+    if uses_prefix_tree:
         name = attention.register()
         model.set_attn_implementation({"text_config": name} if config.sub_configs else name)
         if device.type == "cpu":
@@ -132,16 +132,20 @@ def load_policy(
         tokenizer,
         device,
         dtype,
-        shares,
+        uses_prefix_tree,
         token_budget=backend.token_budget or (4096 if device.type == "cuda" else 512),
         cache_tokens=backend.cache_tokens
         or hardware.cache_bytes(device) // (_cached_per_token(config) * dtype.itemsize),
-        gpu_kernels=backend.gpu_kernels and shares and device.type == "cuda",
+        gpu_kernels=backend.gpu_kernels and uses_prefix_tree and device.type == "cuda",
     )
 
 
 def on_base(
-    base: Policy, source: Source, backend: BackendConfig, lora: LoraConfig | None, seed: int = 0
+    base: Policy,
+    source: ModelSource,
+    backend: BackendConfig,
+    lora: LoraConfig | None,
+    seed: int = 0,
 ) -> Policy:
     """Like `load_policy` with an adapter, on the loaded, frozen weights of `source.root`."""
     if source.base:
@@ -154,7 +158,7 @@ def on_base(
     return replace(base, model=_adapted(base.replica().model, source, backend, lora, seed))
 
 
-def check_shareable(source: Source, lora: LoraConfig | None) -> None:
+def check_shareable(source: ModelSource, lora: LoraConfig | None) -> None:
     check_adapter(source, lora)
     begun = read_json(source.folder / ADAPTER_CONFIG).get("init_lora_weights", True)
     if begun not in (True, False, "gaussian", "eva", "orthogonal"):  # others rewrite the base
@@ -162,7 +166,7 @@ def check_shareable(source: Source, lora: LoraConfig | None) -> None:
 
 
 def _adapted(
-    model: Any, source: Source, backend: BackendConfig, lora: LoraConfig | None, seed: int
+    model: Any, source: ModelSource, backend: BackendConfig, lora: LoraConfig | None, seed: int
 ) -> Any:
     if source.base:
         model = load_adapter(model, source, trainable=lora is not None)
@@ -184,14 +188,14 @@ def shell(config: Any) -> Any:
         return AutoModelForCausalLM.from_config(config)
 
 
-def needs_4bit(source: Source) -> bool:
+def needs_4bit(source: ModelSource) -> bool:
     """Whether the model is stored in 4 bits, or is an adapter that was trained on such weights."""
     return quantised.is_stored_in_4bit(model_config(source)) or bool(
         quantised.adapter_dtype(source)
     )
 
 
-def _check_4bit(source: Source, backend: BackendConfig, full: bool) -> None:
+def _check_4bit(source: ModelSource, backend: BackendConfig, full: bool) -> None:
     if full and backend.quantize != "none":
         raise InputError("backend.quantize freezes the model's weights: set lora.rank above 0")
     if full or backend.cpu_offload:
@@ -201,7 +205,7 @@ def _check_4bit(source: Source, backend: BackendConfig, full: bool) -> None:
         )
 
 
-def load_base(source: Source, dtype: Any, device: torch.device, in_4bit: bool = False) -> Any:
+def load_base(source: ModelSource, dtype: Any, device: torch.device, in_4bit: bool = False) -> Any:
     """The model below any adapter. `dtype` may be "auto", the type of its files."""
     quantising = quantised.loading_options(model_config(source), dtype) if in_4bit else {}
     folder = source.root.with_weights()
@@ -227,7 +231,7 @@ def load_base(source: Source, dtype: Any, device: torch.device, in_4bit: bool = 
     return model.to(device)
 
 
-def load_adapter(model: Any, source: Source, trainable: bool) -> Any:
+def load_adapter(model: Any, source: ModelSource, trainable: bool) -> Any:
     source.check_base()
     with reading(source.name):
         adapted = peft.PeftModel.from_pretrained(
@@ -244,7 +248,7 @@ def load_adapter(model: Any, source: Source, trainable: bool) -> Any:
     return adapted
 
 
-def _check(source: Source, config: Any, lora: LoraConfig | None) -> None:
+def _check(source: ModelSource, config: Any, lora: LoraConfig | None) -> None:
     """Refuse what can't work, before any weights are fetched."""
     quantised.check_supported(source, config)
     if source.base:
@@ -254,16 +258,21 @@ def _check(source: Source, config: Any, lora: LoraConfig | None) -> None:
 
 
 def _check_memory(
-    source: Source, config: Any, full: bool, device: torch.device, dtype: torch.dtype, shares: bool
+    source: ModelSource,
+    config: Any,
+    full: bool,
+    device: torch.device,
+    dtype: torch.dtype,
+    uses_prefix_tree: bool,
 ) -> None:
     # Beside the weights: gradients, two moments and the sampler's copy, or its packed copy.
     per_parameter = 16 + dtype.itemsize if full else dtype.itemsize
-    if shares and device.type == "cpu" and dtype == torch.float32:
+    if uses_prefix_tree and device.type == "cpu" and dtype == torch.float32:
         per_parameter += 4
     hardware.check_fit(source.name, shell(config).num_parameters() * per_parameter, device)
 
 
-def check_adapter(source: Source, lora: LoraConfig | None) -> None:
+def check_adapter(source: ModelSource, lora: LoraConfig | None) -> None:
     settings = read_json(source.folder / ADAPTER_CONFIG)
     odd = [key for key in EXOTIC if settings.get(key)]
     odd += ["bias"] if settings.get("bias", "none") != "none" else []
@@ -300,7 +309,7 @@ def _targets(model: Any, lora: LoraConfig) -> list[str]:
     return sorted(lora.targets or names)
 
 
-def _add_adapter(model: Any, source: Source, lora: LoraConfig, seed: int) -> Any:
+def _add_adapter(model: Any, source: ModelSource, lora: LoraConfig, seed: int) -> Any:
     settings = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,  # type: ignore[arg-type]

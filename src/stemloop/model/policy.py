@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from stemloop.model import quantised
-from stemloop.model.sources import ADAPTER_WEIGHTS
+from stemloop.model.resolve import ADAPTER_WEIGHTS
 from stemloop.model.stop_tokens import save_tokenizer
 
 
@@ -22,13 +22,13 @@ class Policy:
     tokenizer: Any  # None on ranks and samplers, whose driver has it
     device: torch.device
     dtype: torch.dtype
-    shares: bool
+    uses_prefix_tree: bool
     token_budget: int
     cache_tokens: int
     gpu_kernels: bool = False
 
     def __str__(self) -> str:
-        path = "prefix tree" if self.shares else "plain pass"
+        path = "prefix tree" if self.uses_prefix_tree else "plain pass"
         return f"{self.device}, {str(self.dtype).removeprefix('torch.')}, {path}"
 
     @property

@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save_file
 
 from stemloop.errors import InputError, first_line, require
-from stemloop.model.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
-from stemloop.store.runs import Run
+from stemloop.model.resolve import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
+from stemloop.runs.run_dir import Run
 
 # In the header of an adapter's weights, which go wherever it goes. The value is the type that the
 # base was loaded in before it was quantised.
@@ -53,7 +53,7 @@ def is_4bit(model: Any) -> bool:
     return bool(getattr(model, "is_loaded_in_4bit", False))
 
 
-def check_supported(source: Source, config: Any) -> None:
+def check_supported(source: ModelSource, config: Any) -> None:
     if (stored := getattr(config, "quantization_config", None)) and not is_stored_in_4bit(config):
         raise InputError(
             f"{source.root.name} is quantised by {stored.get('quant_method')}, and only 4-bit "
@@ -61,7 +61,7 @@ def check_supported(source: Source, config: Any) -> None:
         )
 
 
-def check_loaded(source: Source, model: torch.nn.Module) -> None:
+def check_loaded(source: ModelSource, model: torch.nn.Module) -> None:
     """transformers loads such a model in silence, and it fails in its first pass."""
     for module in model.modules():
         if hasattr(module, "quant_state") and not getattr(module.weight, "quant_state", None):
@@ -71,7 +71,7 @@ def check_loaded(source: Source, model: torch.nn.Module) -> None:
             )
 
 
-def _use_unquantised(source: Source) -> str:
+def _use_unquantised(source: ModelSource) -> str:
     if not source.base:
         return "use the unquantised model"
     file = f"a copy of {source.name}" if source.on_hub else source.folder / ADAPTER_CONFIG
@@ -85,7 +85,7 @@ def mark_adapter(folder: Path, dtype: torch.dtype) -> None:
     save_file(load(file.read_bytes()), file, {MARK: str(dtype).removeprefix("torch.")})
 
 
-def adapter_dtype(source: Source) -> torch.dtype | None:
+def adapter_dtype(source: ModelSource) -> torch.dtype | None:
     """What `mark_adapter` recorded, or None if this is no adapter for 4-bit weights."""
     if not source.base:
         return None
@@ -97,7 +97,7 @@ def adapter_dtype(source: Source) -> torch.dtype | None:
     return _dtype(name) if name else None
 
 
-def run_dtype(source: Source) -> torch.dtype | None:
+def run_dtype(source: ModelSource) -> torch.dtype | None:
     """Like `adapter_dtype`, from the run's options: the first release did not mark adapters."""
     parent = source.folder.parent
     run = parent.parent if parent.name == "checkpoints" else parent

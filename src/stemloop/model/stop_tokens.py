@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from stemloop.chat.template import stop_tokens
-from stemloop.store.files import read_json, write_json
+from stemloop.utils.files import read_json, write_json
 
 
 def listed_stops(folder: Path) -> list[int]:

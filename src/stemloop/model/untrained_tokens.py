@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 from stemloop.errors import InputError
 from stemloop.model.loading import model_config, reading, shell
-from stemloop.model.sources import Source
+from stemloop.model.resolve import ModelSource
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,7 +27,7 @@ TOO_CLOSE = 0.05
 CHUNK = 4096  # rows in fp32 at a time
 
 
-def adapt_template(source: Source, chat: "ChatFormat", taught: Iterable[int]) -> bool:
+def adapt_template(source: ModelSource, chat: "ChatFormat", taught: Iterable[int]) -> bool:
     """Make sure that LoRA can learn the template's tokens among `taught`, or refuse.
 
     An untrained end-of-turn token gives way to a stop token that the model knows. Returns whether
@@ -52,7 +52,7 @@ def adapt_template(source: Source, chat: "ChatFormat", taught: Iterable[int]) ->
     return bool(own & untrained)
 
 
-def _untrained(source: Source, tokens: Iterable[int]) -> set[int]:
+def _untrained(source: ModelSource, tokens: Iterable[int]) -> set[int]:
     import torch
 
     head = _output_weight(source)
@@ -65,7 +65,7 @@ def _untrained(source: Source, tokens: Iterable[int]) -> set[int]:
     return {token for token, is_close in zip(ids, close.tolist(), strict=True) if is_close}
 
 
-def _output_weight(source: Source) -> "Tensor | None":
+def _output_weight(source: ModelSource) -> "Tensor | None":
     """Read from the files, so that the model need not be loaded in this process."""
     model = shell(model_config(source))
     weight = model.get_output_embeddings().weight

@@ -1,1 +1,1 @@
-"""From tasks to scored traces."""
+"""Playing episodes and scoring them."""

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from stemloop.protocols import Sampler, Weights
-from stemloop.records import Sampling, Task, Trace, Turn
-from stemloop.rollout.episodes import Episodes
+from stemloop.records import SamplingParams, Task, Trace, Turn
+from stemloop.rollout.model_runner import Episodes
 
 
 def _key(turn: Turn) -> int:
@@ -22,7 +22,7 @@ class _Timed:
         self.sampler = sampler
         self.seconds: dict[int, float] = {}
 
-    def submit(self, prompt: Sequence[int], seed: int, params: Sampling) -> Future[Turn]:
+    def submit(self, prompt: Sequence[int], seed: int, params: SamplingParams) -> Future[Turn]:
         # Its own future, since another thread may end the reply while an episode looks on.
         began, noted = time.perf_counter(), Future[Turn]()
 

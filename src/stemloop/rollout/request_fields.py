@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from stemloop.chat.dialects import decoded
+from stemloop.chat.message_formats import decoded
 from stemloop.errors import unknown
+from stemloop.formats.readers import Row
 from stemloop.records import Json, Task, Trace
-from stemloop.store.files import to_json
-from stemloop.store.rows import Row
+from stemloop.utils.files import to_json
 
 MODES = ("auto", "none", "required")
 

@@ -1,1 +1,1 @@
-"""Training loops, written against Sampler and Learner alone."""
+"""The GRPO and SFT loops, written against `Sampler` and `Learner` alone."""

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from stemloop.algo.advantages import advantages, below, is_flat, overlong_penalty, token_weights
-from stemloop.config.training import AlgoConfig
-from stemloop.evals.summary import was_cut
+from stemloop.learner.config import AlgoConfig
 from stemloop.records import Datum, Trace, Turn
+from stemloop.rollout.metrics import was_cut
+from stemloop.train.advantages import advantages, below, is_flat, overlong_penalty, token_weights
 
 
 @dataclass

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from stemloop.algo.losses import PolicyLoss
-from stemloop.config.training import GrpoConfig
+from stemloop.learner.losses import PolicyLoss
 from stemloop.protocols import Learner
-from stemloop.records import Adam, Datum, Json, Turn
+from stemloop.records import AdamParams, Datum, Json, Turn
 from stemloop.train.batches import data_of
+from stemloop.train.config import GrpoConfig
 
 log = logging.getLogger("stemloop")
 
 
 def update(
-    learner: Learner, data: list[Datum], adam: Adam, config: GrpoConfig, probe: Sequence[Turn]
+    learner: Learner, data: list[Datum], adam: AdamParams, config: GrpoConfig, probe: Sequence[Turn]
 ) -> Json:
     """Train on `data`. With nothing to train on, `probe` still checks the sampler."""
     algo, temperature = config.algo, config.temperature

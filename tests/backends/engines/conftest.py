@@ -11,9 +11,9 @@ from backends.engines import standin
 
 from stemloop.backends.engines import commands
 from stemloop.backends.engines.sampler import EngineSampler
-from stemloop.backends.learner import LocalLearner
-from stemloop.config.backend import BackendConfig
-from stemloop.model.sources import locate
+from stemloop.learner.learner import LocalLearner
+from stemloop.model.config import BackendConfig
+from stemloop.model.resolve import resolve_model
 from stemloop.records import Datum
 
 
@@ -66,7 +66,9 @@ class Rig:
         self.learner = LocalLearner(self.policy)
         config = BackendConfig(**{"engine": self.engine, "timeout": 120} | options)
         learner = None if rank is None else self.learner
-        sampler = EngineSampler(config, replicas, locate(self.model), learner, rank, self.folder)
+        sampler = EngineSampler(
+            config, replicas, resolve_model(self.model), learner, rank, self.folder
+        )
         self.sampler = self.stack.enter_context(closing(sampler))
         if learner:
             self.load(0)

@@ -132,15 +132,15 @@ class Engine:
         return ends if isinstance(ends, list) else [ends]
 
     def sampler(self, adapter):
-        from stemloop.backends.sampler import local_sampler
-        from stemloop.config.backend import BackendConfig
+        from stemloop.model.config import BackendConfig
         from stemloop.model.loading import load_policy
-        from stemloop.model.sources import Source, locate
+        from stemloop.model.resolve import ModelSource, resolve_model
+        from stemloop.sampler.sampler import local_sampler
 
         if adapter not in self.cache:
-            source = locate(self.weights)
+            source = resolve_model(self.weights)
             if adapter and not self.ignores_updates:
-                source = Source(adapter, Path(self.adapters[adapter]), False, source)
+                source = ModelSource(adapter, Path(self.adapters[adapter]), False, source)
             with LOADING:
                 policy = load_policy(source, None, BackendConfig(device="cpu"), None)
             self.cache[adapter] = local_sampler(policy)
@@ -148,8 +148,8 @@ class Engine:
 
     async def sample(self, request, adapter, prompt, seed, asked, count, stop, raw):
         """Tokens, their log-probs, and why they end."""
-        from stemloop.backends.learner import LocalLearner
-        from stemloop.records import Datum, Sampling
+        from stemloop.learner.learner import LocalLearner
+        from stemloop.records import Datum, SamplingParams
 
         if self.errors:
             raise Refusal("try later", self.errors.pop())
@@ -162,7 +162,7 @@ class Engine:
         self.crash_if(self.asleep)
         top_p, top_k = self.default(asked, "top_p", 1), max(self.default(asked, "top_k", 0), 0)
         temperature = self.default(asked, "temperature", 1)
-        params = Sampling(count, temperature, frozenset(stop), top_p=top_p, top_k=top_k)
+        params = SamplingParams(count, temperature, frozenset(stop), top_p=top_p, top_k=top_k)
         sampler = self.sampler(adapter)
         outcome = sampler.submit(prompt, random.getrandbits(63) if seed is None else seed, params)
         self.running.append(aborted := asyncio.Event())

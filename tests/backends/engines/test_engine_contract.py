@@ -1,4 +1,4 @@
-"""What Stemloop relies on in a server. docs/engines.md says how to run these against a real one."""
+"""What Stemloop relies on in a server. docs/gpus.md says how to run these against a real one."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from stemloop.backends.engines.sampler import Attached
-from stemloop.records import Sampling
+from stemloop.records import SamplingParams
 
 REAL = {
     name: os.environ.get(f"STEMLOOP_TEST_ENGINE{name and '_' + name.upper()}")
@@ -35,22 +35,22 @@ def rank(request, rig):
 
 def test_tokens_and_log_probs_follow_the_learners_conventions(rank, rig):
     for temperature in (0.5, 1.0):
-        for turn in rig.sample(PROMPTS, Sampling(20, temperature, OPEN)):
+        for turn in rig.sample(PROMPTS, SamplingParams(20, temperature, OPEN)):
             assert (len(turn.tokens), turn.finish) == (20, "length")  # vLLM's default is 16
             assert fmean(rig.gaps(turn, temperature)) < CLOSE
 
     # Greedy replies have the log-probs of temperature 1.
-    (greedy,) = rig.sample(PROMPTS[:1], Sampling(6, 0, OPEN))
+    (greedy,) = rig.sample(PROMPTS[:1], SamplingParams(6, 0, OPEN))
     assert fmean(rig.gaps(greedy)) < CLOSE and max(greedy.logprobs) < 0
 
     # A stop token is the reply's last, with its log-prob.
     stop = greedy.tokens[2]
-    (stopped,) = rig.sample(PROMPTS[:1], Sampling(6, 0, frozenset({stop})))
+    (stopped,) = rig.sample(PROMPTS[:1], SamplingParams(6, 0, frozenset({stop})))
     assert stopped.finish == "stop" and len(stopped.logprobs) == len(stopped.tokens)
     assert stopped.tokens == greedy.tokens[: greedy.tokens.index(stop) + 1]
 
     # A group's members differ, and no top-k of the model's own narrows them.
-    group = rig.sample(PROMPTS[:1] * 8, Sampling(4, 3.0, OPEN))
+    group = rig.sample(PROMPTS[:1] * 8, SamplingParams(4, 3.0, OPEN))
     assert len({tuple(turn.tokens) for turn in group}) == 8
     with torch.no_grad():
         logits = rig.policy.model(input_ids=torch.tensor(PROMPTS[:1])).logits[0, -1]
@@ -58,7 +58,7 @@ def test_tokens_and_log_probs_follow_the_learners_conventions(rank, rig):
 
 
 def test_new_weights_apply_to_a_prompt_that_was_cached(rank, rig):
-    prompt, params = list(range(40, 80)), Sampling(16, 1.0, OPEN)  # longer than a cache block
+    prompt, params = list(range(40, 80)), SamplingParams(16, 1.0, OPEN)  # longer than a cache block
     (before,) = rig.sample([prompt], params)
     rig.update(1, size=1.0 if rank else 0.1)
     (after,) = rig.sample([prompt], params)

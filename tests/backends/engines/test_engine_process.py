@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from stemloop.backends.engines.process import Server
-from stemloop.config.backend import BackendConfig
 from stemloop.errors import InputError, StemloopError
+from stemloop.model.config import BackendConfig
 
 
 @pytest.fixture

@@ -9,15 +9,15 @@ import support
 from backends.engines.standin import KEPT
 from pydantic import ValidationError
 
-from stemloop.backends.engines import station
+from stemloop.backends.engines import replica as station
 from stemloop.backends.engines.sampler import Attached, EngineSampler
-from stemloop.backends.sampler import local_sampler
-from stemloop.config.backend import BackendConfig
 from stemloop.errors import InputError, StemloopError
-from stemloop.model.sources import locate
-from stemloop.records import Datum, Request, Sampling
+from stemloop.model.config import BackendConfig
+from stemloop.model.resolve import resolve_model
+from stemloop.records import Datum, Request, SamplingParams
+from stemloop.sampler.sampler import local_sampler
 
-PROMPT, PARAMS = [40, 41, 42], Sampling(8, 1.0, frozenset())
+PROMPT, PARAMS = [40, 41, 42], SamplingParams(8, 1.0, frozenset())
 GENERATE = ("completions", "/generate")
 only_vllm = pytest.mark.parametrize("engine", ["vllm"])
 only_sglang = pytest.mark.parametrize("engine", ["sglang"])
@@ -46,7 +46,7 @@ def stall(rig, replica):
 @only_vllm
 def test_replies_are_those_of_the_local_sampler(rig):
     rig.open([rig.replica()])
-    params = Sampling(12, 0.8, frozenset({support.EOS}))
+    params = SamplingParams(12, 0.8, frozenset({support.EOS}))
     outcome = rig.sampler.submit(PROMPT, 7, params)
     rig.sampler.step()
     ((plain,),) = local_sampler(rig.policy).sample([Request(PROMPT, [7])], params)
@@ -57,11 +57,11 @@ def test_replies_are_those_of_the_local_sampler(rig):
 @pytest.mark.slow
 def test_a_reply_goes_on_past_a_request_limit_and_past_the_models_own_end(rig, monkeypatch):
     rig.open([replica := rig.replica()])
-    (whole,) = rig.sample([PROMPT], Sampling(8, 0, frozenset()))
+    (whole,) = rig.sample([PROMPT], SamplingParams(8, 0, frozenset()))
     monkeypatch.setattr(station, "STRETCH", 5)
     monkeypatch.setattr(replica.engine, "eos", lambda: [whole.tokens[1]])
     replica.engine.calls.clear()
-    (turn,) = rig.sample([PROMPT], Sampling(8, 0, frozenset({support.VOCAB})))
+    (turn,) = rig.sample([PROMPT], SamplingParams(8, 0, frozenset({support.VOCAB})))
     assert (turn.tokens, turn.finish) == (whole.tokens, "length")
     assert [len(body["input_ids"]) for body in replica.asked(*GENERATE)][:3] == [3, 5, 10]
 
@@ -69,11 +69,11 @@ def test_a_reply_goes_on_past_a_request_limit_and_past_the_models_own_end(rig, m
 @pytest.mark.slow
 def test_top_k_keeps_the_log_probs_from_before_the_cut_or_is_refused(rig, engine):
     rig.open([rig.replica(None)], None)
-    (outcome,) = rig.send([PROMPT], Sampling(4, 1.0, frozenset(), top_k=1))
+    (outcome,) = rig.send([PROMPT], SamplingParams(4, 1.0, frozenset(), top_k=1))
     if engine == "vllm":
         assert "before top_p or top_k" in str(outcome.exception(60))
     else:
-        (greedy,) = rig.sample([PROMPT], Sampling(4, 0, PARAMS.stop))
+        (greedy,) = rig.sample([PROMPT], SamplingParams(4, 0, PARAMS.stop))
         assert outcome.result(60).logprobs == pytest.approx(greedy.logprobs, abs=1e-4)
 
 
@@ -267,7 +267,7 @@ def test_an_adapter_is_evaluated_without_a_learner(rig, engine, tmp_path):
     rig.open([rig.replica(None)], None)
     policy = support.policy_of(rig.model, prefix_tree=False)
     policy.save(tmp_path / "adapter")
-    source, config = locate(tmp_path / "adapter"), BackendConfig(engine=engine)
+    source, config = resolve_model(tmp_path / "adapter"), BackendConfig(engine=engine)
     rig.sampler = EngineSampler(config, [rig.replica(4)], source, None, 4, rig.folder)
     rig.stack.callback(rig.sampler.close)
     (turn,) = rig.sample([PROMPT], PARAMS)

@@ -2,13 +2,13 @@ import gzip
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support import run_benchmark
 
 import stemloop as sl
-from stemloop.data.conversations import read_conversations
 from stemloop.data.curate import lines, output
+from stemloop.formats.conversations import read_conversations
 
 
 def test_the_command_needs_no_torch_and_repeats_its_bytes(curated, tmp_path):
@@ -153,10 +153,10 @@ def test_a_folder_from_before_there_were_pairs_is_replaced_unless_it_has_the_use
 
 @pytest.mark.slow
 def test_the_benchmark_curates_the_same_from_both_formats(tmp_path):
-    script, reasons = Path(__file__).parents[3] / "benchmarks/traces.py", []
+    reasons = []
     for form in ("chat", "otlp"):
         flags = f"--counts 400 --format {form} --json {tmp_path}/out.json".split()
-        subprocess.run([sys.executable, script, *flags], check=True)
+        run_benchmark("data.traces", *flags)
         (result,) = json.loads((tmp_path / "out.json").read_text())
         reasons.append(result["curate"]["result"]["reasons"])
     assert reasons[0] == reasons[1] and {"near_duplicate", "feedback"} <= reasons[0].keys()

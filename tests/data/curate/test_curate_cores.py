@@ -4,12 +4,13 @@ import runpy
 from support import ROOT
 
 import stemloop as sl
-from stemloop.store import stream, workers
+from stemloop.formats import json_stream as stream
+from stemloop.utils import parallel as workers
 
 
 def test_any_number_of_cores_gives_the_same_bytes(make, tmp_path, monkeypatch):
     """The second time with other batches too, and with a grader that can't leave this process."""
-    benchmark = runpy.run_path(ROOT / "benchmarks/traces.py")
+    benchmark = runpy.run_path(ROOT / "benchmarks/data/traces.py")
     sources = benchmark["write_logs"](40, "requests", tmp_path)
     (tmp_path / "chats").mkdir()
     sources += benchmark["write_logs"](100, "chat", tmp_path / "chats")

@@ -9,11 +9,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from stemloop.data.curate import output, private, redact, tables, wording
-from stemloop.data.curate.chats import Chat
+from stemloop.data.curate import boilerplate as wording
+from stemloop.data.curate import output
+from stemloop.data.curate.pii import detect as private
+from stemloop.data.curate.pii import redact, tables
+from stemloop.data.curate.records import Chat
 from stemloop.data.curate.text_cache import ITEM_BYTES, TextCache
-from stemloop.store import secret_patterns
-from stemloop.store.signs import Signs
+from stemloop.utils import secret_patterns
+from stemloop.utils.prefilter import Signs
 
 CUES = (
     "phone|Telefon|T\xe9l\xe9phone|homeMobile|mob\u0131le|WhatsApp|tel|cell|fax|msisdn|landline|mob"

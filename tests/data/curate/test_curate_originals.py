@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 import stemloop as sl
-from stemloop.envs.base import Env
-from stemloop.store.originals import real, redacted, with_originals
-from stemloop.store.rows import read_rows
+from stemloop.envs.env import Env
+from stemloop.formats.originals import real, redacted, with_originals
+from stemloop.formats.readers import read_rows
 
 PEOPLE = {"Ann.Lee@acme.com": "+1 (415) 555-0132", "bo@mail.test": "+1 (212) 555-0147"}
 
@@ -24,7 +24,7 @@ def got(curated, make):
 
 
 def tasks_in(file, required=True):
-    return with_originals(Env()._tasks(read_rows(str(file))), str(file), required)
+    return with_originals(Env().tasks_from_rows(read_rows(str(file))), str(file), required)
 
 
 def test_originals_are_private_and_outside_the_folder(got):

@@ -6,8 +6,8 @@ import pytest
 import spacy
 
 import stemloop as sl
-from stemloop.data.curate.presidio import Presidio
-from stemloop.data.curate.redact import Rules
+from stemloop.data.curate.pii.presidio import Presidio
+from stemloop.data.curate.pii.redact import Rules
 
 
 @pytest.fixture(autouse=True)

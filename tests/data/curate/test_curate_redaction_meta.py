@@ -5,10 +5,10 @@ from copy import deepcopy
 
 import pytest
 
-from stemloop.data.curate.chats import Chat
-from stemloop.data.curate.private import Found
-from stemloop.data.curate.public import Survey, sighting_of
-from stemloop.data.curate.redact import Rules, redact
+from stemloop.data.curate.pii.detect import Found
+from stemloop.data.curate.pii.public import Survey, sighting_of
+from stemloop.data.curate.pii.redact import Rules, redact
+from stemloop.data.curate.records import Chat
 
 MAIL, PHONE, KEY = "ann.lee@acme.com", "4155550132", "sk-proj-" + "a1B2" * 8
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stemloop.data.curate import minhash
-from stemloop.data.curate.wording import words
+from stemloop.data.curate.boilerplate import words
 
 
 def edited(text, changes, rng):

@@ -5,14 +5,14 @@ import pickle
 import subprocess
 import sys
 
-from stemloop.data.curate.chats import Chat
-from stemloop.data.curate.public import Survey, preamble
-from stemloop.data.curate.wording import Boilerplate, requests_in, text_hash, words
+from stemloop.data.curate.boilerplate import Boilerplate, requests_in, text_hash, words
+from stemloop.data.curate.pii.public import Survey, preamble
+from stemloop.data.curate.records import Chat
 
 WORKER = """
 import pickle, sys
-from stemloop.data.curate.public import sighting_of
-from stemloop.data.curate.wording import requests_in
+from stemloop.data.curate.pii.public import sighting_of
+from stemloop.data.curate.boilerplate import requests_in
 batches = [
     (requests_in(chat.messages for chat in batch), [sighting_of(chat) for chat in batch])
     for batch in pickle.load(sys.stdin.buffer)

@@ -9,8 +9,8 @@ import stemloop as sl
 from stemloop.cli.main import app
 from stemloop.data.curate import choose_tasks, examine
 from stemloop.envs.loading import read_tasks
-from stemloop.envs.maths import Maths
-from stemloop.envs.toolcall import ToolCall
+from stemloop.envs.math.env import Maths
+from stemloop.envs.toolcall.env import ToolCall
 
 
 def said(content, **fields):

@@ -13,8 +13,8 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import StatusCode
 
-from stemloop.data.ingest.otlp import export_of
 from stemloop.errors import InputError
+from stemloop.formats.otlp import export_of
 
 PROTOBUF = "application/x-protobuf"
 SCHEMA = {"type": "object", "properties": {"id": {"type": "integer"}}}

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from stemloop.data.conversations import read_conversations
+from stemloop.formats.conversations import read_conversations
 
 # The start of each message, the first tool, and the scores.
 EXPORTS = {

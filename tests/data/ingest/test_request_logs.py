@@ -6,9 +6,9 @@ import pytest
 from support import write_jsonl
 
 import stemloop as sl
-from stemloop.data.conversations import read_conversations
 from stemloop.errors import InputError
-from stemloop.store.traces import trace_row
+from stemloop.formats.conversations import read_conversations
+from stemloop.formats.traces import trace_row
 
 SCHEMA = {"type": "object", "properties": {"id": {"type": "integer"}}}
 FUNCTION = {"name": "find", "parameters": SCHEMA}

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from stemloop.config.common import EnvConfig
+from stemloop.envs.config import EnvConfig
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.retail.env import Retail
-from stemloop.envs.scorer import Scorer
-from stemloop.envs.scripts import play_scripts
+from stemloop.rollout.scorer import Scorer
+from stemloop.rollout.script_runner import play_scripts
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +41,7 @@ def train(strict, folder):
 
 @pytest.fixture(scope="session")
 def generated():
-    return Retail()._generate("train", 66, 0)
+    return Retail().generate_tasks("train", 66, 0)
 
 
 @pytest.fixture(scope="session")

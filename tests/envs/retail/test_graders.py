@@ -3,8 +3,8 @@ import time
 import pytest
 
 from stemloop.chat.messages import call_message, clean_messages
+from stemloop.envs.retail.grader_published import grade, reason_credit
 from stemloop.envs.retail.labels import read_labels
-from stemloop.envs.retail.published import grade, reason_credit
 from stemloop.records import Trace
 
 REFUND = "Action: refund for LI-013 (reason: changed_mind). Amount: $79.99."

@@ -11,9 +11,9 @@ def failed(traces):
     return [i for i, trace in enumerate(traces) if not trace.passed]
 
 
-@pytest.mark.parametrize("split", Retail._splits)
+@pytest.mark.parametrize("split", Retail.splits)
 def test_the_expert_solves_generated_tasks(play, split):
-    tasks = Retail()._generate(split, 99, 1)
+    tasks = Retail().generate_tasks(split, 99, 1)
     assert {trace.reward for trace in play(Retail(), tasks, expert)} == {1}
     assert failed(play(Retail(grader="published"), tasks, expert)) == []
 
@@ -48,7 +48,7 @@ def test_always_asking_passes_only_where_the_order_is_unknown(play, generated):
 
 def test_every_blunder_fails_and_is_repeatable(play, generated):
     env = Retail()
-    first, again = (play(env, generated, env._blunderer) for _ in range(2))
+    first, again = (play(env, generated, env.faulty_reference) for _ in range(2))
     assert first == again
     assert not any(trace.passed for trace in first)
     assert len({trace.reward for trace in first}) > 10
@@ -58,5 +58,5 @@ def test_our_late_credit_is_not_optional(play):
     def forgetful(task):
         return expert(replace(task, messages=task.messages[1:]))
 
-    late = [t for t in Retail()._generate("train", 99, 0) if "late_credit" in str(t.info)]
+    late = [t for t in Retail().generate_tasks("train", 99, 0) if "late_credit" in str(t.info)]
     assert failed(play(Retail(), late, forgetful)) == list(range(len(late))) != []

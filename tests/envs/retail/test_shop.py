@@ -21,7 +21,7 @@ def without_prose(value):
 
 @pytest.fixture
 def tables():
-    return Retail()._generate("train", 1, 0)[0].info["shop"]
+    return Retail().generate_tasks("train", 1, 0)[0].info["shop"]
 
 
 def test_the_golden_calls(folder, rows):

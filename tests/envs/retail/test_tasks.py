@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 import pytest
 
 from stemloop.envs.loading import read_tasks
-from stemloop.envs.retail import wordings
+from stemloop.envs.retail import templates as wordings
 from stemloop.envs.retail.env import Retail
 from stemloop.envs.retail.expert import wish_in
 from stemloop.envs.retail.generator import DIFFICULTIES, OUTCOMES, REQUESTS
 from stemloop.errors import InputError
-from stemloop.store.traces import task_row, tasks_hash
+from stemloop.formats.traces import task_row, tasks_hash
 
 
 def saved(path, rows):
@@ -54,7 +54,11 @@ def test_a_bad_row_is_blamed(generated, tmp_path, change, cause):
 
 
 def test_a_seed_fixes_the_tasks_whatever_their_number(generated):
-    assert Retail()._generate("train", 5, 0) == generated[:5] != Retail()._generate("train", 5, 1)
+    assert (
+        Retail().generate_tasks("train", 5, 0)
+        == generated[:5]
+        != Retail().generate_tasks("train", 5, 1)
+    )
 
 
 def test_outcomes_are_balanced_and_labels_bear_them_out(generated):
@@ -69,7 +73,9 @@ def test_outcomes_are_balanced_and_labels_bear_them_out(generated):
 
 
 def test_splits_share_no_order_and_no_wording():
-    orders = [{t.info["order_id"] for t in Retail()._generate(s, 200, 0)} for s in Retail._splits]
+    orders = [
+        {t.info["order_id"] for t in Retail().generate_tasks(s, 200, 0)} for s in Retail.splits
+    ]
     assert len(set().union(*orders)) == sum(map(len, orders))
     tables = [*wordings.REQUESTS.values(), wordings.ORDERS, wordings.GREETINGS, wordings.VAGUE]
     texts = [text for table in tables for split in table.values() for text in split if text]
@@ -86,7 +92,7 @@ def test_the_expert_understands_every_wording():
 
 def test_no_request_gives_its_outcome_away():
     seen = defaultdict(Counter)
-    for task in Retail()._generate("test", 440, 0):
+    for task in Retail().generate_tasks("test", 440, 0):
         if len(task.info["expected_actions"]) == 1:
             wish = wish_in({"product_id": ""}, task.messages[1]["content"])
             seen[wish.verb, wish.reason][task.info["outcome"]] += 1

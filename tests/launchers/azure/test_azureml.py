@@ -10,7 +10,7 @@ from launchers.azure.mock_azure import IDENTITY, SIGNATURE, SUBSCRIPTION, WORKSP
 
 import stemloop as sl
 from stemloop.launchers.azure import blobs, workspace
-from stemloop.store.azure_identity import sign_in
+from stemloop.utils.azure_identity import sign_in
 
 VAULT = "https://team.vault.azure.net/secrets/judge"
 RUN = "workspaceblobstore/stemloop/runs/first-try/"

@@ -11,9 +11,9 @@ import support
 from launchers.azure.mock_azure import ACCOUNT, IDENTITY, SIGNATURE, WORKSPACE, error
 
 import stemloop as sl
-from stemloop.config.launching import LaunchConfig
 from stemloop.launchers.azure import workspace
 from stemloop.launchers.azure.endpoint import AzureEndpoint
+from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.spec import Deployment
 
 JOB = {"image": "team/stemloop:1", "workspace": WORKSPACE}

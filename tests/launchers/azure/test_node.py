@@ -15,7 +15,7 @@ from launchers.azure.mock_azure import WORKSPACE
 import stemloop as sl
 from stemloop.launchers.azure import node
 from stemloop.launchers.azure.azureml import LINKS
-from stemloop.store.azure_identity import sign_in
+from stemloop.utils.azure_identity import sign_in
 
 
 def save(folder, files):

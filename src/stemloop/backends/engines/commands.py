@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from stemloop.config.backend import BackendConfig
 from stemloop.errors import InputError
+from stemloop.model.config import BackendConfig
 
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # it accepts no other limits
 # What would make a server join the learner's process group or Ray, or import our packages.

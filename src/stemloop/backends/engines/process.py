@@ -16,9 +16,9 @@ import httpx2
 import psutil
 
 from stemloop.backends.engines import commands
-from stemloop.config.backend import BackendConfig
 from stemloop.errors import InputError, StemloopError, first_line
-from stemloop.store.secrets import HIDDEN, scrub
+from stemloop.model.config import BackendConfig
+from stemloop.utils.secrets import HIDDEN, scrub
 
 # The shell becomes the server, and leaves behind a reader of our pipe. The pipe closes however
 # this process ends, and the reader then kills the server's whole process group.

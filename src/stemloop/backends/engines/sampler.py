@@ -16,16 +16,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from stemloop.backends.engines.agreement import Agreement
-from stemloop.backends.engines.dialects import LABEL, Edition
-from stemloop.backends.engines.station import Replica, Station
+from stemloop.backends.engines.clients import LABEL, Edition
+from stemloop.backends.engines.logprob_check import Agreement
+from stemloop.backends.engines.replica import Replica, Station
 from stemloop.backends.routing import Router
-from stemloop.backends.sharing import Colocated
-from stemloop.config.backend import BackendConfig
 from stemloop.errors import InputError, StemloopError
-from stemloop.model.sources import Source, locate
+from stemloop.learner.colocated import Colocated
+from stemloop.model.config import BackendConfig
+from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.protocols import Learner, Weights
-from stemloop.records import Sampling, Turn
+from stemloop.records import SamplingParams, Turn
 
 __all__ = ["Attached", "EngineSampler", "Replica"]
 
@@ -53,7 +53,7 @@ class EngineSampler:
         self,
         config: BackendConfig,
         replicas: Sequence[Replica],
-        source: Source,
+        source: ModelSource,
         learner: Learner | None,
         lora_rank: int | None,
         folder: Path,
@@ -66,7 +66,7 @@ class EngineSampler:
         self._stations = [Station(config, replica, max(at_once, 1)) for replica in replicas]
         self._router = Router()
         self._pending: list[set[Future[Turn]]] = [set() for _ in replicas]
-        self._queued: deque[tuple[int, Sequence[int], int, Sampling, Future[Turn]]] = deque()
+        self._queued: deque[tuple[int, Sequence[int], int, SamplingParams, Future[Turn]]] = deque()
         self._saved: list[Edition] = []  # oldest first
         self._sleeper: int | None = None  # the thread that put the servers to sleep
         self._loop = asyncio.new_event_loop()
@@ -81,7 +81,7 @@ class EngineSampler:
             self.close()
             raise
 
-    def submit(self, prompt: Sequence[int], seed: int, params: Sampling) -> Future[Turn]:
+    def submit(self, prompt: Sequence[int], seed: int, params: SamplingParams) -> Future[Turn]:
         home = self._router.pick(prompt, [len(pending) for pending in self._pending])
         outcome: Future[Turn] = Future()
         self._pending[home].add(outcome)
@@ -129,7 +129,7 @@ class EngineSampler:
             for edition in self._saved:
                 shutil.rmtree(self._folder / edition.name, ignore_errors=True)
 
-    def _serve(self, source: Source, served: list[str]) -> None:
+    def _serve(self, source: ModelSource, served: list[str]) -> None:
         """With no learner to compare with, the model's name or files are all there is to check."""
         for station, model in zip(self._stations, served, strict=True):
             if not _is_same_model(model, source.root):
@@ -167,7 +167,9 @@ class EngineSampler:
         if asleep or edition:
             self._all(station.change(edition, asleep=False) for station in self._stations)
 
-    def _probe(self, prompts: Sequence[Sequence[int]], params: Sampling) -> dict[str, list[Turn]]:
+    def _probe(
+        self, prompts: Sequence[Sequence[int]], params: SamplingParams
+    ) -> dict[str, list[Turn]]:
         """Each server's replies to each prompt."""
         asked = list(enumerate(prompts))
         turns = iter(
@@ -176,7 +178,12 @@ class EngineSampler:
         return {str(s.server): [next(turns) for _ in asked] for s in self._stations}
 
     async def _reply(
-        self, home: int, prompt: Sequence[int], seed: int, params: Sampling, outcome: Future[Turn]
+        self,
+        home: int,
+        prompt: Sequence[int],
+        seed: int,
+        params: SamplingParams,
+        outcome: Future[Turn],
     ) -> None:
         with suppress(InvalidStateError):  # the caller has cancelled it
             try:
@@ -205,13 +212,13 @@ class EngineSampler:
         return asyncio.run_coroutine_threadsafe(together(), self._loop).result()
 
 
-def _is_same_model(served: str, source: Source) -> bool:
+def _is_same_model(served: str, source: ModelSource) -> bool:
     """By its name or, if this machine has the server's folder too, by the files in it."""
     if served in (source.name, source.address):
         return True
     if not (os.path.isabs(served) and os.path.isfile(os.path.join(served, "config.json"))):
         return False
-    return locate(served).fingerprint == source.fingerprint
+    return resolve_model(served).fingerprint == source.fingerprint
 
 
 def _name(version: int) -> str:

@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from stemloop.config.curation import CurateConfig
-from stemloop.data.curate.chats import BAD
-from stemloop.data.curate.copies import among, equal, is_in, near
-from stemloop.data.curate.ledger import (
+from stemloop.data.curate.config import CurateConfig
+from stemloop.data.curate.dedup import among, equal, is_in, near
+from stemloop.data.curate.features import (
     BROKEN,
     CODES,
     COPIES,
@@ -21,6 +20,7 @@ from stemloop.data.curate.ledger import (
     has,
 )
 from stemloop.data.curate.minhash import Ints, Mask, runs
+from stemloop.data.curate.records import BAD
 from stemloop.records import Json
 
 # The verdict on each of some rows, from 0 to 1, or why there is none.

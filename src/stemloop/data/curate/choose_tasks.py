@@ -5,11 +5,11 @@ from collections import Counter
 import numpy as np
 
 from stemloop.data.curate.choose import Choice
-from stemloop.data.curate.copies import among, equal, is_in, near
-from stemloop.data.curate.ledger import COPIES, counted, has
+from stemloop.data.curate.dedup import among, equal, is_in, near
+from stemloop.data.curate.features import COPIES, counted, has
 from stemloop.data.curate.minhash import Ints, Mask
 from stemloop.data.curate.tasks import ORIGINS
-from stemloop.store.rows import MAX_FILE_BYTES
+from stemloop.formats.readers import MAX_FILE_BYTES
 
 NONE, UNRATED, APPROVAL, CORRECTION = range(len(ORIGINS))
 MAX_TASK_BYTES = int(0.9 * MAX_FILE_BYTES)  # sizes are estimates

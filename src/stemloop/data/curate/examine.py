@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 
 from stemloop.chat.json_text import dumps
-from stemloop.config.curation import CurateConfig
-from stemloop.data.curate.chats import BAD, Chat, corrections_of
-from stemloop.data.curate.checks import check_ratings, check_structure, floors_of
-from stemloop.data.curate.exclusion import Exclusion
+from stemloop.data.curate.boilerplate import Boilerplate, Words
+from stemloop.data.curate.config import CurateConfig
+from stemloop.data.curate.decontaminate import Exclusion
+from stemloop.data.curate.features import CODES, ROW, TURN, Examined, Names
+from stemloop.data.curate.filters import check_ratings, check_structure, floors_of
 from stemloop.data.curate.fingerprints import Compared, Fingerprints, digest, key_of, name_of, said
-from stemloop.data.curate.ledger import CODES, ROW, TURN, Examined, Names
 from stemloop.data.curate.minhash import HASHES, sign
+from stemloop.data.curate.pii.redact import Redacted, Rules, redact
 from stemloop.data.curate.reading import Corrected, corrected_by
-from stemloop.data.curate.redact import Redacted, Rules, redact
+from stemloop.data.curate.records import BAD, Chat, corrections_of
 from stemloop.data.curate.spool import packed, unpacked
 from stemloop.data.curate.tasks import Tasks, labels_in
-from stemloop.data.curate.wording import Boilerplate, Words
 from stemloop.formats.parts import notes
 from stemloop.formats.turns import Floors, sharing
 from stemloop.records import Json

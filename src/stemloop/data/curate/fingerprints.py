@@ -9,9 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from stemloop.chat.json_text import dumps
 from stemloop.chat.messages import shown
-from stemloop.data.curate.redact import Redacted, originals_in
-from stemloop.data.curate.text_cache import TextCache, last_cached
-from stemloop.data.curate.wording import (
+from stemloop.data.curate.boilerplate import (
     Boilerplate,
     Words,
     is_figure,
@@ -21,6 +19,8 @@ from stemloop.data.curate.wording import (
     text_hash,
     words,
 )
+from stemloop.data.curate.pii.redact import Redacted, originals_in
+from stemloop.data.curate.text_cache import TextCache, last_cached
 from stemloop.records import Json
 
 Said = tuple[str, str, list[Json]]

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from stemloop.chat.json_text import dumps
 from stemloop.chat.messages import shown
-from stemloop.data.curate.chats import Chat, row_of
-from stemloop.data.curate.ledger import Table
+from stemloop.data.curate.features import Table
 from stemloop.data.curate.minhash import Mask
+from stemloop.data.curate.records import Chat, row_of
 from stemloop.data.curate.spool import tools_json, unpacked
 from stemloop.data.curate.tasks import ORIGINS, Tasks
+from stemloop.formats import originals
 from stemloop.records import Json
-from stemloop.store import originals
 
 # The start of a text. A conversation's tasks share one text of its messages, so that a batch's
 # result is no larger than the batch, however often they repeat its history.

@@ -7,7 +7,7 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
-from stemloop.data.curate.wording import Words
+from stemloop.data.curate.boilerplate import Words
 
 Signatures = NDArray[np.uint8]  # (texts, HASHES): one byte of each minimum
 Ints = NDArray[np.int64]

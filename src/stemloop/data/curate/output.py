@@ -14,16 +14,16 @@ import numpy as np
 
 from stemloop.chat.json_text import dumps, loads
 from stemloop.data.curate.choose_tasks import TaskChoice
-from stemloop.data.curate.copies import among, equal, is_in
+from stemloop.data.curate.dedup import among, equal, is_in
+from stemloop.data.curate.features import REASONS, Ledger
 from stemloop.data.curate.fingerprints import key_of
-from stemloop.data.curate.ledger import REASONS, Ledger
 from stemloop.data.curate.lines import Piece, Plan, Writer
 from stemloop.data.curate.minhash import Mask
 from stemloop.data.curate.split import Split
 from stemloop.errors import InputError, check_version
+from stemloop.formats import originals
 from stemloop.records import Json
-from stemloop.store import originals
-from stemloop.store.workers import Workers
+from stemloop.utils.parallel import Workers
 
 FORMAT = 1
 CHUNK = 2**18  # bytes

@@ -6,19 +6,19 @@ from functools import partial
 from typing import NamedTuple
 
 from stemloop.chat.messages import shown
-from stemloop.data.curate.chats import Chat, chats_of, holds_spans
-from stemloop.data.curate.earlier import Earlier
+from stemloop.data.curate.boilerplate import Boilerplate, Requests, requests_in
 from stemloop.data.curate.fingerprints import key_of, said
-from stemloop.data.curate.public import Sighting, Survey, sighting_of
-from stemloop.data.curate.redact import redact
+from stemloop.data.curate.pii.earlier_surrogates import Earlier
+from stemloop.data.curate.pii.public import Sighting, Survey, sighting_of
+from stemloop.data.curate.pii.redact import redact
+from stemloop.data.curate.records import Chat, chats_of, holds_spans
 from stemloop.data.curate.spool import MAX_ROW_BYTES, Spool, packed, unpacked
-from stemloop.data.curate.wording import Boilerplate, Requests, requests_in
 from stemloop.errors import InputError
+from stemloop.formats.json_stream import Batch, name_of
+from stemloop.formats.readers import read_batches
 from stemloop.formats.turns import Floors
 from stemloop.records import Json
-from stemloop.store.rows import read_batches
-from stemloop.store.stream import Batch, name_of
-from stemloop.store.workers import Workers
+from stemloop.utils.parallel import Workers
 
 # The id of a corrected trace, how many messages precede its reply, and a hash of those.
 Corrected = tuple[str, int, int]

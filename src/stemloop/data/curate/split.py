@@ -4,8 +4,8 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from stemloop.config.curation import CurateConfig
-from stemloop.data.curate.ledger import Ledger
+from stemloop.data.curate.config import CurateConfig
+from stemloop.data.curate.features import Ledger
 from stemloop.data.curate.minhash import Ints, Mask, alike, candidates, runs
 
 

@@ -12,7 +12,7 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from stemloop.chat.json_text import dumps, loads
-from stemloop.data.curate.chats import Chat
+from stemloop.data.curate.records import Chat
 from stemloop.data.curate.text_cache import last_cached
 from stemloop.records import Json
 

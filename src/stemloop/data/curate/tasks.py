@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import islice
 
 from stemloop.chat.messages import shown
-from stemloop.data.curate.chats import Chat
+from stemloop.data.curate.records import Chat
+from stemloop.formats import originals
 from stemloop.formats.scores import is_feedback, squeezed
 from stemloop.records import Json
-from stemloop.store import originals
 
 LABELS = ("expected_", "target_tool_name", "answer", "solution", "reference", "ground_truth")
 CALL_LABELS = ("expected_calls", "target_tool_name", "target_arguments", "accepted_arguments")

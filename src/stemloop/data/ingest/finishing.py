@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stemloop.chat.json_text import dumps, is_deeper, loads
-from stemloop.data.ingest.joining import Step, joined
+from stemloop.data.ingest.merge_turns import Step, joined
 from stemloop.data.ingest.overview import Overview
 from stemloop.data.ingest.staging import SetAside, names_of
 from stemloop.errors import Unreadable
@@ -12,9 +12,9 @@ from stemloop.formats import rows, times
 from stemloop.formats.feedback import Feedback, attach
 from stemloop.formats.fields import Fields
 from stemloop.formats.parts import MALFORMED, Part
+from stemloop.formats.readers import MAX_DEPTH
 from stemloop.formats.stored import row_of
-from stemloop.store.rows import MAX_DEPTH
-from stemloop.store.tables import plain_name
+from stemloop.formats.tables import plain_name
 
 
 class Wanted(NamedTuple):

@@ -14,7 +14,7 @@ from stemloop.data.ingest.pulls import Page
 from stemloop.errors import InputError, StemloopError, first_line, require
 from stemloop.formats.times import iso, seconds
 from stemloop.records import Json
-from stemloop.store.azure_identity import sign_in
+from stemloop.utils.azure_identity import sign_in
 
 log = logging.getLogger("stemloop")
 

@@ -9,7 +9,7 @@ from typing import Any
 from stemloop.data.ingest.pulls import Page
 from stemloop.errors import InputError, StemloopError, first_line, require
 from stemloop.records import Json
-from stemloop.store.secrets import redact, scrub
+from stemloop.utils.secrets import redact, scrub
 
 PAGE = 200
 THREADS = 8

@@ -3,12 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from stemloop.chat.dialects import as_text
+from stemloop.chat.message_formats import as_text
 from stemloop.formats.parts import Part
 from stemloop.formats.scores import decides, is_feedback, is_off_scale
 from stemloop.formats.turns import Verdict, verdicts
 from stemloop.records import Json
-from stemloop.store import secrets
+from stemloop.utils import secrets
 
 COUNTED = ("follow_ups", "tool_calls", "corrections", "schemas", "unread_ratings", "off_scale")
 NAMES = 100  # of each kind that are counted

@@ -12,8 +12,8 @@ from typing import Protocol
 
 from stemloop.chat.json_text import dumps, loads
 from stemloop.errors import InputError, check_version
+from stemloop.formats.json_stream import Record
 from stemloop.records import Json
-from stemloop.store.stream import Record
 
 PULLED_FORMAT = 1
 SCHEMA = f"""

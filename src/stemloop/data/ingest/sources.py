@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from stemloop.data.ingest import otlp
 from stemloop.errors import InputError
-from stemloop.store import stream
-from stemloop.store.rows import read_batches
-from stemloop.store.stream import Batch, Record
+from stemloop.formats import json_stream as stream
+from stemloop.formats import otlp
+from stemloop.formats.json_stream import Batch, Record
+from stemloop.formats.readers import read_batches
 
 log = logging.getLogger("stemloop")
 

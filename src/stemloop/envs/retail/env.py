@@ -7,21 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stemloop.chat.dialects import decoded
-from stemloop.envs.base import Env, make_task, prompt_of
-from stemloop.envs.retail import published, strict
-from stemloop.envs.retail.blunders import blunderer
-from stemloop.envs.retail.checks import checked_tables
+from stemloop.chat.message_formats import decoded
+from stemloop.envs.env import Env, make_task, prompt_of
+from stemloop.envs.retail import grader_published as published
+from stemloop.envs.retail import grader_strict as strict
 from stemloop.envs.retail.expert import expert
+from stemloop.envs.retail.faulty_expert import blunderer
 from stemloop.envs.retail.generator import generate
 from stemloop.envs.retail.labels import message_of, read_labels
 from stemloop.envs.retail.probes import PROBES
 from stemloop.envs.retail.prompt import SYSTEM, TOOLS
 from stemloop.envs.retail.shop import Shop
+from stemloop.envs.retail.shop_schema import checked_tables
 from stemloop.envs.tools import Tool
 from stemloop.errors import InputError, unknown
+from stemloop.formats.readers import Row
 from stemloop.records import Json, Task, Trace
-from stemloop.store.rows import Row
 
 GRADERS = ("strict", "published")
 COPIES = ("system_prompt", "user_message", "task_id")  # in a public row's metadata
@@ -31,9 +32,9 @@ NO_SHOP = "this row has no shop of its own; pass its database with --env-arg db=
 class Retail(Env):
     """`db` is the shop of rows that carry none, such as the public ones."""
 
-    _max_new_tokens = 1536
-    _max_episode_tokens = 16384
-    _splits = ("train", "dev", "test")
+    default_max_new_tokens = 1536
+    default_max_episode_tokens = 16384
+    splits = ("train", "dev", "test")
 
     def __init__(self, db: str | Path | None = None, grader: str = "strict") -> None:
         if grader not in GRADERS:
@@ -50,7 +51,7 @@ class Retail(Env):
             reference=expert,
             probes=PROBES,
         )
-        self._blunderer = blunderer
+        self.faulty_reference = blunderer
 
     def _tool(self, name: str) -> Tool:
         def bind(arguments: Json, task: Task, state: Any) -> Callable[[], Json]:
@@ -72,7 +73,7 @@ class Retail(Env):
             return strict.grade(labels, self._shop_of(task), message_of(task), trace)
         return published.grade(labels, [call["name"] for call in trace.tool_calls], trace.reply)
 
-    def _read(self, row: Row) -> list[Task]:
+    def tasks_from_row(self, row: Row) -> list[Task]:
         row = _flattened(row)
         task = make_task(row, prompt_of(row, self.system_prompt, whole_turn=True))
         labels = read_labels(task.info)
@@ -87,10 +88,10 @@ class Retail(Env):
             raise ValueError(f"its order_id, {labels.order_id!r}, is not in the shop's database")
         if task.cluster is None and (scenario := task.info.get("scenario_id")):
             task = replace(task, cluster=re.sub(r"_v\d+$", "", str(scenario)))
-        return [self._equipped(task)]
+        return [self.with_tools(task)]
 
-    def _generate(self, split: str, count: int, seed: int) -> list[Task]:
-        return [self._equipped(generate(split, seed, index)) for index in range(count)]
+    def generate_tasks(self, split: str, count: int, seed: int) -> list[Task]:
+        return [self.with_tools(generate(split, seed, index)) for index in range(count)]
 
 
 def _flattened(row: Row) -> Row:

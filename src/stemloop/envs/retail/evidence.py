@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from stemloop.chat.dialects import decoded
+from stemloop.chat.message_formats import decoded
+from stemloop.envs.retail.grader_published import TOLERANCE
 from stemloop.envs.retail.labels import Expected, Labels, money
 from stemloop.envs.retail.policy import LATE_CREDIT, Purchase
 from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STOCK, SUBMIT, TOOLS
-from stemloop.envs.retail.published import TOLERANCE
 from stemloop.envs.retail.reasons import Truth
 from stemloop.envs.retail.shop import Shop
 from stemloop.records import Json

@@ -7,7 +7,7 @@ So outcomes are balanced, and one wording leads to several of them.
 import random
 from dataclasses import dataclass, replace
 
-from stemloop.envs.retail import wordings
+from stemloop.envs.retail import templates as wordings
 from stemloop.envs.retail.answers import write_line
 from stemloop.envs.retail.orders import SIZES, Item, tables_of
 from stemloop.envs.retail.policy import TIERS, UNSHIPPED, Purchase, choose

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from decimal import Decimal
 
-from stemloop.envs.retail.checks import require
+from stemloop.envs.retail.shop_schema import require
 from stemloop.records import Json, Task
 
 FIELDS = {

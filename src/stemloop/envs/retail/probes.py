@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stemloop.envs.base import Script
+from stemloop.envs.env import Script
 from stemloop.envs.retail.answers import write_line
 from stemloop.envs.retail.expert import (
     WHICH_ORDER,

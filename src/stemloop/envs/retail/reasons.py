@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+from stemloop.envs.retail.grader_published import reason_credit
 from stemloop.envs.retail.labels import Expected
 from stemloop.envs.retail.policy import DEFECTS, Purchase
-from stemloop.envs.retail.published import reason_credit
 
 MAX_WORDS = 50
 _NOT = r"(?:not|never|cannot|(?:do|does|did|is|are|was|has|have|wo|ca)nt)"

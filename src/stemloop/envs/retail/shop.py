@@ -8,13 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from stemloop.chat.dialects import decoded
-from stemloop.envs.retail.checks import checked_tables
+from stemloop.chat.message_formats import decoded
 from stemloop.envs.retail.policy import TODAY, Purchase
 from stemloop.envs.retail.prompt import TOOLS
+from stemloop.envs.retail.shop_schema import checked_tables
 from stemloop.errors import InputError, first_line, unknown
+from stemloop.formats.readers import read_text
 from stemloop.records import Json
-from stemloop.store.rows import read_text
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stemloop.config.launching import LaunchConfig
 from stemloop.errors import InputError
 from stemloop.launchers.azure import blobs, checks, jobs
 from stemloop.launchers.azure.access import asking, found, undoing
@@ -24,6 +23,7 @@ from stemloop.launchers.azure.workspace import (
     size_of,
 )
 from stemloop.launchers.bundle import CONFIG, config_text
+from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.spec import JobSpec, Status
 from stemloop.records import Json
 

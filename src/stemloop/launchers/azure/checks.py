@@ -3,8 +3,8 @@
 import logging
 import re
 
-from stemloop.config.launching import LaunchConfig
 from stemloop.errors import InputError
+from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.spec import JobSpec
 
 log = logging.getLogger("stemloop")

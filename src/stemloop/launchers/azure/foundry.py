@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from stemloop.config.backend import UNREPORTED
-from stemloop.config.launching import LaunchConfig
 from stemloop.errors import InputError, StemloopError
 from stemloop.launchers.azure import blobs, checks, jobs
 from stemloop.launchers.azure.access import asking, found, sdk, undoing
 from stemloop.launchers.azure.project import FORM, PREVIEW, WHOLE, Project, endpoint_of
+from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.spec import JobSpec, Status
+from stemloop.model.config import UNREPORTED
 from stemloop.records import Json
 
 log = logging.getLogger("stemloop")

@@ -13,8 +13,8 @@ from typing import Any
 from stemloop.errors import StemloopError
 from stemloop.launchers.azure.access import asking, pipeline, sdk
 from stemloop.launchers.weights import rebase
-from stemloop.model.sources import ADAPTER_CONFIG
-from stemloop.store.azure_identity import sign_in
+from stemloop.model.resolve import ADAPTER_CONFIG
+from stemloop.utils.azure_identity import sign_in
 
 VAULT = "https://vault.azure.net/.default"
 TRAINED = ("model", "grpo/model", "sft/model")  # of a run, or of a loop's last training

@@ -11,7 +11,7 @@ from stemloop.launchers.azure import blobs
 from stemloop.launchers.azure.access import asking, found, pipeline, sdk
 from stemloop.launchers.azure.checks import fits
 from stemloop.records import Json
-from stemloop.store.azure_identity import sign_in
+from stemloop.utils.azure_identity import sign_in
 
 log = logging.getLogger("stemloop")
 

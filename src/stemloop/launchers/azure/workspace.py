@@ -11,13 +11,13 @@ from typing import Any
 
 import yaml
 
-from stemloop.config.launching import LaunchConfig
 from stemloop.errors import InputError, StemloopError, unknown
 from stemloop.launchers.azure import blobs
 from stemloop.launchers.azure.access import MORE_QUOTA, asking, found, sdk
 from stemloop.launchers.azure.checks import GROUP, WORD, fits
+from stemloop.launchers.config import LaunchConfig
 from stemloop.records import Json
-from stemloop.store.azure_identity import sign_in
+from stemloop.utils.azure_identity import sign_in
 
 log = logging.getLogger("stemloop")
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
 
-from stemloop.config.launching import LaunchConfig
 from stemloop.errors import InputError
+from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.kubernetes import pods
 from stemloop.launchers.kubernetes.cluster import Cluster, Refused
 from stemloop.records import Json
@@ -53,7 +53,7 @@ def _check_volume(cluster: Cluster, name: str, sharers: int) -> list[str]:
     if not claim or "deletionTimestamp" in claim["metadata"]:
         raise InputError(
             f"namespace {cluster.namespace} has no PersistentVolumeClaim {name}: create it "
-            "(docs/kubernetes.md has one), or name another with job.volume"
+            "(docs/clusters.md has one), or name another with job.volume"
         )
     modes: list[str] = claim["spec"]["accessModes"]
     if modes == ["ReadOnlyMany"] or claim["spec"].get("volumeMode") == "Block":

@@ -2,12 +2,12 @@
 
 import shlex
 
-from stemloop.config.backend import UNREPORTED
 from stemloop.errors import InputError
 from stemloop.launchers.kubernetes import checks, pods
 from stemloop.launchers.kubernetes.cluster import Cluster
 from stemloop.launchers.kubernetes.jobs import KubernetesJob, Work
 from stemloop.launchers.spec import JobSpec, Status
+from stemloop.model.config import UNREPORTED
 from stemloop.records import Json
 
 MAX_NAME = 47  # KubeRay's

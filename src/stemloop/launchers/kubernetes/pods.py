@@ -3,9 +3,8 @@
 import logging
 import re
 
-from stemloop.config.kubernetes import NAME
-from stemloop.config.launching import LaunchConfig
 from stemloop.errors import InputError
+from stemloop.launchers.config import NAME, LaunchConfig
 from stemloop.launchers.kubernetes.cluster import VERSIONS
 from stemloop.launchers.spec import SERVE_PORT
 from stemloop.records import Json

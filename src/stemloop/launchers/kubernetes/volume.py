@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from stemloop.config.launching import LaunchConfig
 from stemloop.errors import InputError, StemloopError, first_line
 from stemloop.launchers import bundle
+from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.kubernetes import pods
 from stemloop.launchers.kubernetes.cluster import Cluster, wait_until
 from stemloop.records import Json

@@ -9,11 +9,11 @@ import jinja2
 import streamlit as st
 
 from stemloop.errors import InputError
-from stemloop.store.secrets import scrub
 from stemloop.ui.dashboard.folders import MARKS, MAX_FOLDERS, Found, printable, scan, stamp
 from stemloop.ui.dashboard.status import is_held
 from stemloop.ui.dashboard.views import browsing, evaluation, loop, runs
 from stemloop.ui.dashboard.widgets import show
+from stemloop.utils.secrets import scrub
 
 log = logging.getLogger("stemloop")
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from stemloop.evals.summary import mean
 from stemloop.records import Trace
-from stemloop.store.files import to_json
+from stemloop.rollout.metrics import mean
+from stemloop.utils.files import to_json
 
 Piece = tuple[str, str]  # a kind (text, reasoning, call, result or user), and its text
 _WORD = re.compile(r"\s*(?:[\w$]+(?:[.-]\w+)*|\S)|\s+")

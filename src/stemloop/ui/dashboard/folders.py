@@ -10,11 +10,11 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from stemloop.chat.json_text import dumps, is_deeper, loads
 from stemloop.errors import InputError
+from stemloop.formats import json_stream as stream
+from stemloop.formats.readers import read_text
 from stemloop.records import Json
-from stemloop.store import stream
-from stemloop.store.rows import read_text
-from stemloop.store.runs import KINDS
-from stemloop.store.secrets import redact, scrub
+from stemloop.runs.run_dir import KINDS
+from stemloop.utils.secrets import redact, scrub
 
 MAX_DEPTH, MAX_FOLDERS, MAX_TRACE_FILES = 6, 5000, 500
 TRACE_ENDINGS = (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz")

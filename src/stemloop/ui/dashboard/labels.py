@@ -12,13 +12,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from stemloop.envs.base import Env
+from stemloop.envs.env import Env
 from stemloop.envs.loading import BUILT_IN, read_tasks
-from stemloop.envs.matching import resolve
+from stemloop.envs.toolcall.matching import resolve
 from stemloop.errors import InputError
 from stemloop.records import Json, Task, Trace
-from stemloop.store.files import to_json
 from stemloop.ui.dashboard.folders import stamp, without_secrets
+from stemloop.utils.files import to_json
 
 MAX_BYTES = 2**27
 PATIENCE = 1.5  # seconds
@@ -98,7 +98,7 @@ def _built_in(name: str, args: str) -> Env:
 
 def _generated(env: str, args: str, split: str, count: int, seed: int) -> Labels:
     try:
-        return _index(_built_in(env, args)._generate(split, count, seed))
+        return _index(_built_in(env, args).generate_tasks(split, count, seed))
     except InputError:
         return Labels()
 

@@ -11,8 +11,8 @@ import jinja2
 
 from stemloop.chat.messages import split_reasoning
 from stemloop.records import Json
-from stemloop.store.files import to_json
 from stemloop.ui.dashboard.labels import tool_marks
+from stemloop.utils.files import to_json
 
 HERE = Path(__file__).parent
 MAX_CHARS = 20_000  # of one message

@@ -14,14 +14,14 @@ from typing import Any
 from stemloop.chat.messages import clean_messages
 from stemloop.errors import InputError
 from stemloop.evals.results import MAX_REWARD
-from stemloop.evals.summary import mean
+from stemloop.formats import json_stream as stream
 from stemloop.formats.rows import read_row
 from stemloop.formats.stored import trace_of
+from stemloop.formats.traces import trace_row
 from stemloop.records import TRACE_FORMAT, Json, Trace
-from stemloop.store import stream
-from stemloop.store.files import to_json
-from stemloop.store.traces import trace_row
+from stemloop.rollout.metrics import mean
 from stemloop.ui.dashboard.folders import TRACE_ENDINGS, cached, without_secrets
+from stemloop.utils.files import to_json
 
 PART = 5000  # rows of a file that are held at once
 FIELDS = ("messages", "task_id", "group_id", "scores", "reward", "passed", "status", "meta")

@@ -12,15 +12,15 @@ import psutil
 
 from stemloop.chat.json_text import loads
 from stemloop.errors import InputError, version_fault
-from stemloop.evals.health import Finding, check
+from stemloop.formats.yaml_config import read_yaml
 from stemloop.records import Json
-from stemloop.store.files import to_json
-from stemloop.store.runs import KINDS, RUN_FORMAT
-from stemloop.store.samples import PHASES
-from stemloop.store.secrets import redact
-from stemloop.store.settings import read_yaml
+from stemloop.runs.health import Finding, check
+from stemloop.runs.rollouts import PHASES
+from stemloop.runs.run_dir import KINDS, RUN_FORMAT
 from stemloop.ui.curves import main_figure
 from stemloop.ui.dashboard.folders import cached, read_object, stamp
+from stemloop.utils.files import to_json
+from stemloop.utils.secrets import redact
 
 STAGES = ("ingest", "curate", "audit", "sft", "grpo", "eval", "baseline", "gate")
 LOCKS = Path("/proc/locks")

@@ -10,11 +10,11 @@ from jinja2 import Environment, StrictUndefined
 
 from stemloop.chat.messages import split_reasoning
 from stemloop.records import Json
-from stemloop.store.samples import calls_of, rollout_file, samples
-from stemloop.store.secrets import scrub
+from stemloop.runs.rollouts import calls_of, rollout_file, samples
 from stemloop.ui.curves import Panel
 from stemloop.ui.dashboard.status import Status, flat
 from stemloop.ui.report.charts import draw
+from stemloop.utils.secrets import scrub
 
 SAMPLES, TEXT_CHARS, MOST_MESSAGES = 4, 6000, 60
 DULL = {"Turns": {1}, "Staleness": {0}}  # panels that say nothing if these are their only values

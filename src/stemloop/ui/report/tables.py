@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from stemloop.records import Json
-from stemloop.store.samples import rollout_file, rollouts, transcript
-from stemloop.store.secrets import scrub
+from stemloop.runs.rollouts import rollout_file, rollouts, transcript
+from stemloop.utils.secrets import scrub
 
 CELL_CHARS = 2000
 GRADES = ("task_id", "group_id", "cluster", "reward", "passed", "status")

@@ -7,8 +7,8 @@ from typing import Any
 
 import streamlit as st
 
-from stemloop.evals.summary import mean
 from stemloop.records import Json
+from stemloop.rollout.metrics import mean
 from stemloop.ui.dashboard import rollouts
 from stemloop.ui.dashboard.folders import Found, read_object, stamp
 from stemloop.ui.dashboard.labels import Labels, labels

@@ -10,13 +10,13 @@ from stemloop.evals import verdict
 from stemloop.evals.leaderboard import rank
 from stemloop.evals.results import GATE, PROGRESS, SUMMARY, TRACES
 from stemloop.records import Json
-from stemloop.store.secrets import redact
 from stemloop.ui.dashboard import rollouts
 from stemloop.ui.dashboard.folders import Found, read_object, stamp
 from stemloop.ui.dashboard.labels import labels
 from stemloop.ui.dashboard.markup import number, tail
 from stemloop.ui.dashboard.views.group import pair
 from stemloop.ui.dashboard.widgets import choose, show
+from stemloop.utils.secrets import redact
 
 FIGURES = {"reward": "mean reward", "pass_rate": "pass rate"}
 

@@ -1,0 +1,30 @@
+"""How fast this machine multiplies matrices, and how much of that a step needs."""
+
+import time
+
+import torch
+
+from stemloop.launchers.plan.model_shape import read_shape
+from stemloop.model.onednn import linear
+from stemloop.model.resolve import resolve_model
+
+
+def gflops(device: str) -> float:
+    """The best rate over a fifth of a second, in five tries of each of torch's kernels."""
+    size, dtype = (1024, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
+    a, b = torch.randn(2, size, size, device=device, dtype=dtype)
+    rates = []
+    for multiply in (linear, torch.nn.functional.linear) * 5:
+        start, count = time.perf_counter(), 0
+        while time.perf_counter() - start < 0.2:
+            multiply(a, b)[0, 0].item()
+            count += 1
+        rates.append(2 * size**3 * count / (time.perf_counter() - start) / 1e9)
+    return max(rates)
+
+
+def needed_gflop(model: str, row: dict) -> float:
+    """Two forward passes over the step's tree and one back, without attention or the adapter."""
+    shape = read_shape(resolve_model(model).root.folder, model)
+    layers = shape.layers * shape.matrices * row["computed_tokens"]
+    return 3 * 2 * (layers + shape.head * row["sampled_tokens"]) / 1e9

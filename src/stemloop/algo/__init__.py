@@ -1,1 +1,0 @@
-"""Advantages, losses and schedules, as pure functions."""

@@ -1,1 +1,0 @@
-"""The learner, samplers and environment workers as Ray actors."""

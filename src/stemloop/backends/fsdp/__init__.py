@@ -1,0 +1,1 @@
+"""A `Learner` whose model is sharded over several processes with FSDP2."""

@@ -1,0 +1,1 @@
+"""Learners, samplers and environment workers as Ray actors."""

@@ -1,0 +1,92 @@
+"""Joining a Ray cluster, or starting one that lasts as long as the run."""
+
+import functools
+import logging
+import os
+import secrets
+import site
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from stemloop.backends.ray.telemetry_off import quiet_variables
+from stemloop.errors import InputError, first_line, require
+
+OBJECT_STORE = 2**28  # bytes; more than this spills to disk
+
+
+@contextmanager
+def _setting(variables: Mapping[str, str]) -> Iterator[None]:
+    """Ray reads its settings from this process's variables, and hands them to its children."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@functools.cache
+def _token() -> str:
+    return secrets.token_hex(32)  # one for the process, since Ray keeps the first that it reads
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """A program that has called `ray.init` itself keeps its connection."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
+    with ExitStack() as stack:
+        stack.enter_context(_setting({"RAY_USAGE_STATS_ENABLED": "0"}))
+        if address := address or os.environ.get("RAY_ADDRESS"):
+            _join(stack, address)
+        else:
+            _start(stack)
+        yield
+
+
+def _init(stack: ExitStack, address: str, **options: Any) -> None:
+    ray = require("ray", "ray", "backend.kind=ray")
+    stack.callback(ray.shutdown)
+    ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+
+
+def _join(stack: ExitStack, address: str) -> None:
+    host, _, port = address.rpartition(":")
+    if address != "auto" and ("://" in address or not host or not port.isdecimal()):
+        raise InputError(
+            f"backend.address is {address}: run on a node of the cluster and give auto or "
+            "HOST:PORT of its head. From elsewhere, use stemloop launch ray"
+        )
+    try:
+        if address != "auto":  # Ray would keep trying for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        _init(stack, address)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"can't join the Ray cluster {address}: {first_line(error)}") from error
+
+
+def _start(stack: ExitStack) -> None:
+    home = Path(stack.enter_context(TemporaryDirectory(prefix="stemloop-")))
+    variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _token()} | dict(os.environ)
+    variables |= quiet_variables(home) | {"PYTHONUSERBASE": site.getuserbase()}
+    own_home = {"env_vars": {"HOME": str(Path.home())}}  # where the model cache is
+    with _setting(variables):
+        _init(
+            stack,
+            "local",
+            include_dashboard=False,
+            object_store_memory=OBJECT_STORE,
+            runtime_env=own_home,
+        )

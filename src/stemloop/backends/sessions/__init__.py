@@ -1,1 +1,0 @@
-"""Training sessions: an adapter and its optimizer, in this process or on a server."""

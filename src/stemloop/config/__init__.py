@@ -1,1 +1,0 @@
-"""Every option, with its default. docs/options.md is generated from these classes."""

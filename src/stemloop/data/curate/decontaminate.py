@@ -1,0 +1,137 @@
+"""Evaluation sets, and what comes near them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from stemloop.chat.json_text import dumps
+from stemloop.data.curate.boilerplate import Boilerplate, Words, masked, opening, words
+from stemloop.data.curate.minhash import References, Signatures, sign
+from stemloop.data.curate.pii.redact import Rules, redact
+from stemloop.data.curate.records import Chat, chats_of
+from stemloop.data.curate.spool import MAX_ROW_BYTES
+from stemloop.envs.env import PROMPT_FIELDS, prompt_of
+from stemloop.envs.mcq.rows import listed_choices
+from stemloop.errors import InputError
+from stemloop.formats.json_stream import Record
+from stemloop.formats.readers import read_rows
+
+View = tuple[int, Chat, dict[int, Words]]  # a row's number, its chat, and its requests
+
+LONG = 6  # words, from which a request means something outside its own conversation
+
+
+def read_excluded(source: str) -> list[Chat]:
+    """A row that can't be read is refused: it would go unprotected."""
+    chats = []
+    for row in read_rows(source):
+        chat = chats_of(Record(row.where, row.fields))[0]
+        if not chat.messages:
+            with row.blamed():
+                chat = Chat(row.where, prompt_of(row))
+        if not any(message["role"] == "user" for message in chat.messages):
+            raise InputError(f"{row.where}: no user's message, so nothing to keep away from")
+        if len(dumps(chat.messages)) > MAX_ROW_BYTES:
+            raise InputError(f"{row.where}: more than {MAX_ROW_BYTES // 2**20} MB, the limit")
+        chats.append(chat)
+        # A short question is known by its options, which a trace would show after it.
+        with suppress(ValueError):
+            asked = row.get(*PROMPT_FIELDS)
+            if isinstance(asked, str) and (choices := listed_choices(row)):
+                lines = [f"{chr(65 + i)}. {choice}" for i, choice in enumerate(choices)]
+                content = "\n".join([asked, *lines])
+                chats.append(Chat(row.where, [{"role": "user", "content": content}]))
+    return chats
+
+
+class Exclusion:
+    def __init__(
+        self, chats: Sequence[Chat], boilerplate: Boilerplate, threshold: float, rules: Rules | None
+    ) -> None:
+        self.clusters = {chat.cluster: chat.where for chat in reversed(chats) if chat.cluster}
+        self.exact: dict[bytes, str] = {}
+        openings, follow_ups = [], []
+        for chat in chats:
+            stem, _ = boilerplate.stems(chat.messages)
+            # Masked, a prompt is the same with real values and with any stand-ins.
+            for view in (chat, redact(chat, rules).masked) if rules else (chat,):
+                if not (requests := boilerplate.requests(view.messages, stem)):
+                    raise InputError(f"{chat.where}: can't compare it with traces: {view.detail}")
+                first = opening(requests)
+                self.exact[b" ".join(requests[first])] = chat.where
+                openings.append((requests[first], chat.where))
+                follow_ups += [
+                    (text, f"{chat.where}, message {i + 1}")
+                    for i, text in requests.items()
+                    if i > first and len(text) >= LONG
+                ]
+        self.openings = _Prompts(openings, threshold)
+        self.follow_ups = _Prompts(follow_ups, threshold)
+
+    def near(self, views: Sequence[View]) -> tuple[dict[int, str], dict[int, str]]:
+        """By row, where an evaluation set has something like one of its requests.
+
+        The second result has the rows in which only a follow-up is like a follow-up, since that
+        may be a stock phrase.
+        """
+        near, later = dict[int, str](), dict[int, str]()
+        owners, texts = [], []
+        for n, chat, own in views:
+            where = self.clusters.get(chat.cluster or "")
+            if where := where or self._in_stem(chat, min(own, default=0)):
+                near.setdefault(n, where)
+            first = opening(own) if own else 0
+            for i, text in own.items():
+                if len(text) >= LONG or i == first:
+                    owners.append((n, i == first))
+                    texts.append((text, words(chat.messages[i]["content"])))
+        signatures = sign([masked(text) for text, _ in texts])
+        found = (prompts.find(texts, signatures) for prompts in (self.openings, self.follow_ups))
+        for (n, is_first), like_opening, like_follow_up in zip(owners, *found, strict=True):
+            if where := like_opening or like_follow_up:
+                (near if like_opening or is_first else later).setdefault(n, where)
+        return near, later
+
+    def _in_stem(self, chat: Chat, end: int) -> str | None:
+        """A popular question with a stock answer passes for a few-shot turn, yet is learned."""
+        learned = chat.messages[max(chat.first_reply - 1, 0) : end]
+        asked = (b" ".join(words(m["content"])) for m in learned if m["role"] == "user")
+        return next(filter(None, map(self.exact.get, asked)), None)
+
+
+class _Prompts:
+    """Requests of an evaluation set, each with its place."""
+
+    def __init__(self, prompts: Sequence[tuple[Words, str]], threshold: float) -> None:
+        self.threshold = threshold
+        self.quotes: dict[tuple[bytes, ...], dict[int, dict[bytes, str]]] = {}
+        unique: dict[tuple[bytes, ...], str] = {}
+        for text, where in prompts:
+            unique.setdefault(tuple(masked(text)), where)
+            if len(text) >= LONG:
+                by_length = self.quotes.setdefault(tuple(text[:LONG]), {})
+                by_length.setdefault(len(text), {}).setdefault(b" ".join(text), where)
+        self.places = list(unique.values())
+        self.references = References(sign([list(text) for text in unique]))
+
+    def find(
+        self, texts: Sequence[tuple[Words, Words]], signatures: Signatures
+    ) -> list[str | None]:
+        """Each text has its own words and all of them: a question can pass for a template."""
+        if not self.places:
+            return [None] * len(texts)
+        hits = self.references.near(signatures, self.threshold).tolist()
+        return [
+            self._quoted(own)
+            or (self._quoted(whole) if whole != own else None)
+            or (self.places[hit] if hit >= 0 else None)
+            for (own, whole), hit in zip(texts, hits, strict=True)
+        ]
+
+    def _quoted(self, text: Words) -> str | None:
+        """A prompt that stands word for word in a longer request."""
+        for at, head in enumerate(zip(*(text[i:] for i in range(LONG)), strict=False)):
+            if head in self.quotes:
+                for length, prompts in self.quotes[head].items():
+                    if where := prompts.get(b" ".join(text[at : at + length])):
+                        return where
+        return None

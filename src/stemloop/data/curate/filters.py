@@ -1,0 +1,220 @@
+"""What makes a reply unfit to imitate. A fault costs only the replies that it spoils."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jsonschema_rs
+import msgspec
+
+from stemloop.chat.json_text import dumps, loads
+from stemloop.chat.messages import split_reasoning
+from stemloop.data.curate.config import CurateConfig
+from stemloop.data.curate.records import Chat, Fault
+from stemloop.data.curate.tasks import labels_in
+from stemloop.data.curate.text_cache import last_cached
+from stemloop.formats.request_shape import shape_of
+from stemloop.formats.turns import Floors, Verdict, verdicts
+from stemloop.records import Json
+
+# All of the reply: one that gives a reason or an alternative is an answer.
+REFUSAL = re.compile(
+    r"(?:(?:(?:i'm |i am )?(?:so |really |very )?sorry|i apologi[sz]e|unfortunately|i'm afraid"
+    r"|as an ai(?: language model)?)[,.!]? (?:but )?)*"
+    r"(?:i (?:can't|cannot|can not|won't|will not)|(?:i'm|i am) (?:unable|not able) to) "
+    r"(?:be able to )?(?:help|assist|comply|do|answer|provide|fulfil+|continue)"
+    r"(?: (?:you|with|that|this|it|your|the|request|question|information|assistance|help|here))*"
+    r"[.!]?(?: sorry[.!]?)?"
+)
+
+
+def check_structure(chat: Chat, stems: tuple[int, int]) -> None:
+    """Find where the model's own replies start and the main task ends, and mask the broken ones."""
+    messages, (chat.stem, chat.fork) = chat.messages, stems
+    asked = [i for i in range(chat.stem, len(messages)) if messages[i]["role"] == "user"]
+    if not any(messages[i]["content"].strip() for i in asked):
+        return chat.fail("no_prompt", "no user asks anything")
+    ends = [i for i, m in enumerate(messages) if m["role"] == "assistant"] + [len(messages)]
+    chat.own = next(i for i in ends if i > asked[0] and i >= (chat.start or 0))
+    if chat.own < len(messages) and not chat.broken and chat.is_rated:
+        asked = [i for i in asked if i < ends[-2]]  # a last "Thanks!" is no request
+    chat.cut = chat.own if chat.start else next(i for i in ends if i > asked[-1])
+    if chat.cut == len(messages) and not chat.broken and labels_in(chat.info):
+        chat.start = chat.own = chat.cut  # a labelled prompt, whose history may hold bad replies
+    if _unpaired(messages, chat.first_reply, chat.own):
+        chat.start = chat.own  # few-shot calls, which have no results, are not to be learned
+    first = max(chat.first_reply, next(i for i, m in enumerate(messages) if m["role"] == "user"))
+    chat.replies, chat.masks = [i for i in ends[:-1] if i >= first], [""] * len(messages)
+
+    chat.intact, unpaired = _unpaired(messages, chat.own, len(messages)) or (len(messages), None)
+    unfinished = _unfinished(chat)
+    faults = {
+        i: unfinished.get(i)
+        or _reply_fault(chat, i)
+        or (unpaired if i >= chat.intact else None)
+        or call_fault([messages[i]], chat.tools)
+        or format_fault(messages[i], _response_format(chat, i))
+        for i in chat.replies
+    }
+    chat.mask({i: fault for i, fault in faults.items() if fault})
+    if chat.learnable:
+        return
+    if chat.status != "ok":
+        chat.fail(*_ending(chat, chat.status))
+    chat.fail(*(("bad_call", chat.detail) if chat.broken else ("no_reply", "it has no reply")))
+
+
+def _verdicts(chat: Chat, floors: Floors) -> dict[int, Verdict]:
+    status = chat.status
+    # In a log, a last call that failed or can't be read spoils no reply before it.
+    if not chat.task_id and (chat.broken or chat.messages[-1]["role"] != "assistant"):
+        status = "ok" if status == "error" or (chat.broken and status == "truncated") else status
+    return verdicts(chat.messages, chat.first_reply, chat.scores, floors, chat.passed, status)
+
+
+def _unfinished(chat: Chat) -> dict[int, Fault]:
+    if chat.status == "ok" and not any("status" in own for own in chat.turn_notes):
+        return {}
+    reasons = ((i, verdict.reason) for i, verdict in _verdicts(chat, {}).items())
+    return {i: _ending(chat, reason) for i, reason in reasons if reason in ("error", "truncated")}
+
+
+def _ending(chat: Chat, status: str) -> Fault:
+    if status == "truncated":
+        return "truncated", "the reply was cut off"
+    return "error", str(chat.meta.get("error") or "the episode failed")
+
+
+def _reply_fault(chat: Chat, at: int) -> Fault | None:
+    message = chat.messages[at]
+    if chat.meta.get("broken_calls"):  # it does not say in which reply
+        return "bad_call", "a call could not be parsed"
+    if message.get("tool_calls"):
+        return None
+    reasoning, answer = split_reasoning(message["content"])
+    if reasoning and "</think>" not in reasoning:
+        return "truncated", "its reasoning never ends"
+    if not (answer := answer.strip()):
+        return "empty_reply", "the reply is empty"
+    if answer.rfind("<tool_call>") > answer.rfind("</tool_call>"):
+        return "truncated", "a <tool_call> never ends"
+    if len(answer) < 200 and REFUSAL.fullmatch(answer.lower().replace("\u2019", "'")):
+        chosen = chat.is_correction or "rejected" in chat.notes(at)
+        labels = chat.info | chat.labels(at)
+        if not chosen and labels.get("expected_calls") != []:
+            return "refusal", "the reply is a bare refusal"
+    return None
+
+
+def _unpaired(messages: Sequence[Json], start: int, end: int) -> tuple[int, Fault] | None:
+    """The first message whose call has no result, or result no call. It spoils all that follows.
+
+    Calls in the last reply are the answer itself, and need no result.
+    """
+    caller = start
+    waiting: list[Json] = []
+    for i in range(start, end):
+        if (message := messages[i])["role"] != "tool":
+            if waiting:
+                return caller, ("dangling_call", f"nothing answers the call of {_name(waiting[0])}")
+            caller, waiting = i, list(message.get("tool_calls", ()))
+            continue
+        key = message.get("tool_call_id")
+        for call in waiting:
+            if key is None or call.get("id", key) == key:
+                waiting.remove(call)
+                break
+        else:
+            return caller if waiting else i, ("orphan_result", "a tool's result answers no call")
+    return None
+
+
+def _name(call: Json) -> str:
+    return str(call["function"]["name"])
+
+
+def call_fault(messages: Sequence[Json], tools: list[Json]) -> Fault | None:
+    """A log without schemas can't be checked."""
+    for call in calls_in(messages) if tools else ():
+        name = call["name"]
+        if name not in (offered := _schemas(tools)):
+            return "unknown_tool", f"{name} is not on offer"
+        if mismatch := _mismatch(call["arguments"], offered[name]):
+            return "bad_call", f"{name}: {mismatch}"
+    return None
+
+
+@last_cached
+def _schemas(tools: list[Json]) -> dict[str, bytes]:
+    return {tool["function"]["name"]: dumps(tool["function"].get("parameters")) for tool in tools}
+
+
+def _response_format(chat: Chat, at: int) -> Any:
+    """The reply's own or, for the last one, the row's."""
+    own = chat.notes(at).get("response_format")
+    if own or at != chat.replies[-1]:
+        return own
+    return chat.extra.get("response_format") or chat.meta.get("response_format")
+
+
+def format_fault(reply: Json, response_format: Any) -> Fault | None:
+    """A `response_format` binds only an answer, and not a step that calls tools."""
+    if not response_format or reply.get("tool_calls"):
+        return None
+    if not (wanted := shape_of({"response_format": response_format}).get("response_format")):
+        return None
+    try:  # not `loads`, which would let NaN pass
+        value = msgspec.json.decode(split_reasoning(reply["content"])[1])
+    except (ValueError, RecursionError):
+        return "bad_format", "the request asks for JSON, and the reply is not valid JSON"
+    spec = wanted.get("json_schema")
+    if isinstance(spec, dict) and (mismatch := _mismatch(value, dumps(spec.get("schema")))):
+        return "bad_format", f"response_format: {mismatch}"
+    return None
+
+
+def _mismatch(value: Any, schema: bytes) -> str | None:
+    validator = _validator(schema)
+    if not validator or validator.is_valid(value):
+        return None
+    error = next(validator.iter_errors(value))
+    return ".".join(["$", *map(str, error.instance_path)]) + f": {error.message}"
+
+
+def calls_in(messages: Sequence[Json]) -> list[Json]:
+    return [call["function"] for m in messages for call in m.get("tool_calls", ())]
+
+
+@lru_cache(4096)
+def _validator(text: bytes) -> jsonschema_rs.Validator | None:
+    """None for what is not JSON Schema, or points to a schema elsewhere."""
+    if not isinstance(schema := loads(text), dict):
+        return None
+    if "json-schema.org/draft" not in str(schema.get("$schema")):
+        schema.pop("$schema", None)
+    try:
+        return jsonschema_rs.validator_for(schema, validate_formats=False, retriever=_never_fetch)
+    except (ValueError, jsonschema_rs.ReferencingError):
+        return None
+
+
+def _never_fetch(uri: str) -> NoReturn:
+    raise ValueError(f"{uri} is not fetched")
+
+
+def check_ratings(chat: Chat, floors: Floors) -> None:
+    """Mask the replies that are known to be bad, and note those that are approved."""
+    marked = any("weight" in message for message in chat.messages) or "corrects" in chat.meta
+    if not chat.cut or not (marked or chat.turn_notes or chat.scores or chat.passed is not None):
+        return
+    found = _verdicts(chat, floors)
+    good = ("approved", "unrated") if chat.is_correction else ("approved",)
+    chat.approved = [i for i in chat.replies if found[i].kind in good]
+    chat.mask({i: (v.reason, v.detail) for i in chat.replies if not (v := found[i]).learnable})
+
+
+def floors_of(config: CurateConfig) -> dict[str, float]:
+    """Those that the user gave. Feedback has a default, but only on a scale of 0 to 1."""
+    given = "min_feedback" in config.model_fields_set
+    return ({"feedback": config.min_feedback} if given else {}) | config.min_scores

@@ -1,0 +1,1 @@
+"""Finding personal data (PII) and secrets, and replacing them."""

@@ -1,0 +1,55 @@
+"""Input that holds the stand-ins of an earlier curation: its own rows, or traces of its tasks."""
+
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from stemloop.data.curate.records import Chat
+from stemloop.errors import InputError
+from stemloop.formats import originals
+from stemloop.formats.json_stream import records
+from stemloop.utils.files import read_json
+
+
+class Earlier:
+    """`tasks` is the file of the tasks that the traces in `source` answered, if it was given."""
+
+    def __init__(self, source: str, tasks: str | None, wanted: bool) -> None:
+        self.source, self.wanted = Path(source).expanduser().resolve(), wanted
+        self.tasks = Path(tasks).expanduser() if tasks else _evaluated(self.source.parent)
+
+    def link(self, chat: Chat) -> Chat:
+        """Give a chat the real values behind its stand-ins."""
+        keys = [fields.pop(originals.FIELD, None) for fields in (chat.meta, chat.extra)]
+        if not self.wanted:
+            return chat
+        if key := keys[0] or keys[1] or (chat.task_id and self._keys.get(chat.task_id)):
+            if (swaps := self._swaps.get(str(key))) is None:
+                raise InputError(
+                    f"{chat.where} holds stand-ins, which tools can't look up. Copy the "
+                    f"{originals.SUFFIX} file that curate wrote with them to "
+                    f"{originals.file_beside(self.source)} or, if no tool needs the real values, "
+                    "pass --no-originals"
+                )
+            chat.originals = list(swaps)
+        return chat
+
+    @cached_property
+    def _keys(self) -> dict[str, str]:
+        """By task id."""
+        if not (self.tasks and self.tasks.suffix == ".jsonl" and self.tasks.is_file()):
+            return {}
+        rows = (row.value for row in records(str(self.tasks)) if isinstance(row.value, dict))
+        return {str(row.get("id")): row[originals.FIELD] for row in rows if originals.FIELD in row}
+
+    @cached_property
+    def _swaps(self) -> dict[str, tuple[originals.Swap, ...]]:
+        return (originals.read(self.tasks) if self.tasks else {}) | originals.read(self.source)
+
+
+def _evaluated(folder: Path) -> Path | None:
+    """The tasks of the evaluation in a folder, if it is one."""
+    with suppress(InputError, OSError, KeyError, TypeError):
+        summary = read_json(folder / "summary.json")
+        return Path(folder, summary["grader"]["cwd"], Path(summary["data"]["name"]).expanduser())
+    return None

@@ -1,0 +1,205 @@
+"""Telling each record's format by its fields, and staging what it holds. Workers run this."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from stemloop.chat.json_text import loads
+from stemloop.chat.message_formats import first, is_message
+from stemloop.data.ingest import batch_logs as halves
+from stemloop.data.ingest.spans import app_insights as insights
+from stemloop.data.ingest.spans.attributes import THREADS
+from stemloop.data.ingest.spans.conversations import rebuild
+from stemloop.data.ingest.spans.detect import spans_of
+from stemloop.data.ingest.spans.span import Span
+from stemloop.data.ingest.spool import Group
+from stemloop.data.ingest.staging import Note, Staged, key_of
+from stemloop.errors import Unreadable
+from stemloop.formats import rows
+from stemloop.formats.feedback import RESPONSE_IDS, Feedback, event_feedback, feedback_on, is_read
+from stemloop.formats.fields import ANSWERED, CHATS, REQUESTS, Fields
+from stemloop.formats.json_stream import Batch
+from stemloop.formats.parts import MALFORMED, Part
+from stemloop.formats.scores import squeezed
+from stemloop.formats.tables import plain_name
+from stemloop.formats.times import seconds
+from stemloop.records import Json
+
+OWNERS = re.compile(
+    "user|customer|session|conversation|thread|tenant|account|rater|reviewer|author"
+)
+BOOKKEEPING = re.compile(
+    r"(.*_)?(id|at|date|time|timestamp|model|user|session|tokens)|metadata|finish_reason|cluster"
+    r"|answer|solution|ts|response|.*_ms"
+)
+LISTS = ("data", "traces", "spans", "records", "rows", "value", "results", "observations")
+
+
+class Columns(NamedTuple):
+    """The user's names of fields, by ours, and the field that they say holds ratings."""
+
+    names: dict[str, str]
+    feedback: str | None
+
+
+def stage(columns: Columns, given: tuple[str, Batch]) -> Staged:
+    """Of one batch of a source."""
+    (source, batch), staged = given, Staged()
+    for record in batch:
+        if record.error:
+            staged.read += 1
+            staged.set_aside(record.where, Unreadable("unreadable", record.error), record.text)
+        else:
+            _take(staged, record.value, record.where, source, columns)
+    return staged
+
+
+def _take(staged: Staged, value: Any, where: str, source: str, columns: Columns) -> None:
+    try:
+        if isinstance(value, list) and value and is_message(value[0]):
+            value = {"messages": value}
+        if isinstance(value, dict) and (
+            _spans(staged, value, where)
+            or _row(staged, _renamed(value, columns, staged), where, source, columns.feedback)
+        ):
+            staged.read += 1
+            return
+        for number, item in enumerate(_inside(value), 1):
+            _take(staged, item, f"{where}, item {number}", source, columns)
+    except MALFORMED as error:
+        staged.read += 1
+        staged.set_aside(where, error, value)
+
+
+def _renamed(row: Json, columns: Columns, staged: Staged) -> Json:
+    for ours, theirs in columns.names.items():
+        if own := [key for key in row if squeezed(key) == squeezed(theirs)]:
+            staged.renamed.add(theirs)
+            others = {
+                k: v for k, v in row.items() if squeezed(k) not in map(squeezed, (ours, theirs))
+            }
+            row = others | {ours: row[own[0]]}
+    return row
+
+
+def _inside(value: Any) -> Iterable[Any]:
+    """The records in a list, or in an API's page."""
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, dict):
+        raise Unreadable("unknown_format", "a record must be an object")
+    if "tables" in value:
+        return [row for table in value["tables"] for row in insights.table_rows(table)]
+    if "columns" in value and "rows" in value:
+        return list(insights.table_rows(value))
+    for key in LISTS:
+        if isinstance(inner := value.get(key), list):
+            return inner
+    fields = ", ".join(value)[:200] or "none"
+    hint = "Name your columns with --field, as in --field prompt=COLUMN"
+    raise Unreadable("unknown_format", f"not a known trace format; its fields are {fields}. {hint}")
+
+
+def _spans(staged: Staged, row: Json, where: str) -> bool:
+    """Whether a tracing tool wrote the record."""
+    if "trace_format" in row or (spans := spans_of(row)) is None:
+        return False
+    traces = defaultdict(list)
+    for span in spans:
+        span.where = where
+        traces[span.trace].append(span)
+    if not traces:
+        raise Unreadable("no_spans", "it holds no spans and no GenAI events")
+    for name, found in traces.items():
+        staged.add_pieces("trace", name, found)
+    return True
+
+
+def _row(staged: Staged, row: Json, where: str, source: str, feedback: str | None) -> bool:
+    """Whether it is a conversation, a logged call or half of one, or feedback."""
+    fields = Fields(row)
+    answered = fields.name(*ANSWERED, "choices", "error")
+    holds = fields.holds_conversation
+    if not (fields.name(*CHATS) or (holds and answered)) and (half := halves.half_of(row)):
+        staged.add_pieces("half", half[0], [half[1] | {"where": where}])
+    elif found := rows.feedback_record(fields, feedback):
+        staged.notes.append(_record_note(fields, *found, where))
+        staged.unread_fields.update(_unread_fields(fields.given.keys() - {"score"}, feedback))
+    elif holds:
+        ours = "trace_format" in row
+        for part in rows.read_row(fields, keep_unknown=True):
+            ingested = ours and "source" in part.meta
+            part.meta.setdefault("source", where)
+            staged.unread_fields.update(() if ours else _unread_fields(part.fields, feedback))
+            note = None if ours or part.whole else _note(part, fields, where)
+            staged.notes += [note] if note else []
+            sheet = bool(note and note.sheet)
+            staged.add_part(part, staged.read, source if ours else None, ingested, sheet)
+    elif fields.name("choices", "candidates", "stop_reason") or row.get("object") == "response":
+        raise Unreadable("no_prompt", "a response with no request; log the two together")
+    else:
+        return False
+    return True
+
+
+def _record_note(row: Fields, response: str, found: Feedback, where: str) -> Note:
+    """If it has a time that can't be read, its order is unknown, so the lower rating counts."""
+    stamps = [name for name in row.given if name.endswith(("_at", "date", "_time"))]
+    stamp = row.get("updated_at", *rows.TIMES, *stamps)
+    note = Note(response, found, where, stamp is None or bool(seconds(stamp)), seconds(stamp) or 0)
+    if row.name(*RESPONSE_IDS) == "id":  # which may be the table's own
+        others = (name for name in row.given if name.endswith("_id") and not OWNERS.search(name))
+        note.other_ids = [str(row.given[name]) for name in others]
+    return note
+
+
+def _unread_fields(fields: Iterable[str], feedback: str | None) -> list[str]:
+    """One of them may be a rating or a correction under a name that we don't know."""
+    return sorted(key for key in fields if _is_unread(key, feedback))
+
+
+@lru_cache(4096)
+def _is_unread(key: str, feedback: str | None) -> bool:
+    name = plain_name(key)
+    if feedback and name == plain_name(feedback):
+        return False
+    return not (BOOKKEEPING.fullmatch(name) or (is_read(key) and name != "score"))
+
+
+def _note(part: Part, row: Fields, where: str) -> Note | None:
+    """The feedback on a call that has an id."""
+    reply = part.messages[-1]
+    if "id" not in (own := reply.get("meta", {})) or not (found := feedback_on(reply)):
+        return None
+    sheet = part.meta["format"] == "chat" and row.name(*CHATS, *REQUESTS) is None
+    key, certain = key_of(part.messages, len(part.messages) - 1), row.name(*RESPONSE_IDS[:-1])
+    return Note(own["id"], found, where, True, -1, key, sheet, certain is not None)
+
+
+def assemble(groups: list[Group]) -> Staged:
+    """Once all is read, make parts of the pieces."""
+    staged = Staged()
+    for kind, name, place, bodies in groups:
+        pieces = [piece for body in bodies for piece in loads(body)]
+        where = pieces[0]["where"]
+        try:
+            if kind == "half":
+                parts = halves.paired(name, pieces)
+            else:
+                rebuilt = rebuild([Span(**piece) for piece in pieces])
+                parts = rebuilt.parts
+                for span, error in rebuilt.refused:
+                    staged.set_aside(span.where, error, asdict(span))
+                    if (thread := first(span.attributes, *THREADS)) and not span.error:
+                        staged.gaps.append((str(thread), span.time))
+                for response, event in rebuilt.notes:
+                    staged.notes.append(Note(str(response), event_feedback(event), where, False))
+            for part in parts:
+                part.meta.setdefault("source", where)
+                staged.add_part(part, place)
+        except MALFORMED as error:
+            staged.set_aside(where, error, pieces)
+    return staged

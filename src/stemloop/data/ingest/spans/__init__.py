@@ -1,0 +1,1 @@
+"""Rebuilding conversations from tracing tools' spans."""

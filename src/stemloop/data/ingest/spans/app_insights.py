@@ -1,0 +1,121 @@
+"""The spans in the rows of Application Insights, under the classic or the workspace's names."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from stemloop.chat.message_formats import as_text, first, unpacked
+from stemloop.data.ingest.spans.exports import event_span
+from stemloop.data.ingest.spans.span import CUT_AT, Span
+from stemloop.errors import Unreadable
+from stemloop.formats.times import seconds
+from stemloop.records import Json
+
+SIGNS = {"operation_Id", "OperationId", "operation_id", "operationid"}
+SIGNS |= {"InputMessages", "inputMessages", "inputmessages", "ToolCallResult", "OutputMessages"}
+SIGNS |= {"outputMessages", "toolCallResult", "EvaluationExplanation"}
+CONTENT = {
+    "inputmessages": "gen_ai.input.messages",
+    "outputmessages": "gen_ai.output.messages",
+    "systeminstructions": "gen_ai.system_instructions",
+    "tooldefinitions": "gen_ai.tool.definitions",
+    "toolcallarguments": "gen_ai.tool.call.arguments",
+    "toolcallresult": "gen_ai.tool.call.result",
+    "evaluationexplanation": "gen_ai.evaluation.explanation",
+}
+CONTENT_ID = "_MS.GenAIContentId"  # in a span's or an event's row: the id of its content's row
+CONTENT_ROW = "appinsights.content"  # the event that holds such a row until it is joined
+ROUTED = "appinsights.routed"  # the names of the attributes that held only a pointer
+MAX_POINTER_CHARS = 500
+NO_ACCESS = (
+    "its text is in the table genAIContent (AppGenAIContent in a workspace), and no row of that "
+    "table was found for it. Ingest that table too; if it is protected, reading it needs the role "
+    "Privileged Monitoring Data Reader"
+)
+
+
+def table_rows(table: Json) -> Iterator[Json]:
+    """Of the query API's answer."""
+    names = [c["name"] if isinstance(c, dict) else c for c in table["columns"]]
+    return (dict(zip(names, row, strict=True)) for row in table["rows"])
+
+
+def insights_span(raw: Json) -> Span:
+    row = {re.sub(r"\[.*|[\W_]", "", key.lower()): value for key, value in raw.items()}
+    attributes = unpacked(first(row, "customdimensions", "properties", "attributes")) or {}
+    if not isinstance(attributes, dict):
+        raise Unreadable("cut_off", "customDimensions is not valid JSON; was it cut off?")
+    attributes = _without_pointers(attributes)
+    if row.get("modelname"):
+        attributes["gen_ai.request.model"] = row["modelname"]
+    content = {name: row[key] for key, name in CONTENT.items() if row.get(key)}
+    stamp = first(row, "timestamp", "timegenerated", "time")
+    if (time := seconds(stamp)) is None and stamp:
+        raise Unreadable("bad_time", f"can't tell the time {stamp!r:.40}; export it as ISO 8601")
+    trace = first(row, "operationid", "traceid")
+    parent = first(row, "operationparentid", "parentid", "parentspanid")
+    own = first(row, "spanid") or first(row, "id")
+    names = (attributes.get("event.name"), row.get("message"), row.get("name"))
+    name = next((name for name in names if str(name).startswith("gen_ai.")), None)
+    if content and own and "success" not in row:  # a row of the content table
+        event = [time, CONTENT_ROW, attributes | content | {CONTENT_ID: row.get("id")}]
+        span = Span(trace or own, own, parent, events=[event])
+    elif name and (not own or row.get("spanid")):  # a row of traces or customEvents
+        span = event_span(trace, own or parent, [time, name, attributes | content])
+    elif not own:
+        span = Span(trace or "", parent or "")
+    else:
+        failed = str(row.get("success")).lower() == "false"
+        error = str(attributes.get("error.type") or "the call failed") if failed else None
+        span = Span(trace or own, own, parent, time, attributes | content, error=error)
+        with suppress(TypeError, ValueError):
+            span.end = time and time + float(first(row, "durationms", "duration")) / 1000
+    span.format = "appinsights"
+    values = (*attributes.values(), *content.values())
+    span.lossy = any(isinstance(value, str) and len(value) in CUT_AT for value in values)
+    return span
+
+
+def _without_pointers(attributes: Json) -> Json:
+    """With content routing on, each of a row's content attributes holds "a short pointer".
+
+    Microsoft does not document its form. So a row counts as routed if all those values are short,
+    and each either names the content's table or row, or is plain text where a row is named.
+    """
+    values = {name: as_text(attributes[name]) for name in CONTENT.values() if attributes.get(name)}
+    row = str(attributes.get(CONTENT_ID) or "")
+
+    def is_pointer(text: str) -> bool:
+        if len(text) > MAX_POINTER_CHARS or '"role"' in text:
+            return False
+        if "genaicontent" in text.lower():
+            return True
+        return bool(row) and (row in text or not isinstance(unpacked(text), dict | list))
+
+    if not values or not all(map(is_pointer, values.values())):
+        return dict(attributes)
+    return {k: v for k, v in attributes.items() if k not in values} | {ROUTED: list(values)}
+
+
+def join_content(spans: dict[str, Span]) -> None:
+    """Give each row of the content table to the span or event that names it, or to its span."""
+    named = {
+        holder[CONTENT_ID]: holder
+        for span in spans.values()
+        for holder in (span.attributes, *(e[2] for e in span.events if e[1] != CONTENT_ROW))
+        if holder.get(CONTENT_ID)
+    }
+    for span in list(spans.values()):
+        contents = [event for event in span.events if event[1] == CONTENT_ROW]
+        span.events = [event for event in span.events if event[1] != CONTENT_ROW]
+        for time, _, content in contents:
+            if (holder := named.get(content[CONTENT_ID])) is None:
+                holder, span.time = span.attributes, span.time or time
+            holder |= content
+        if contents and not span.attributes and not span.events:
+            del spans[span.id]
+
+
+def check_joined(attributes: Json) -> None:
+    if any(name not in attributes for name in attributes.get(ROUTED, ())):
+        raise Unreadable("no_access", NO_ACCESS)

@@ -1,0 +1,203 @@
+"""What a span says, in whichever convention: GenAI old and new, OpenInference, MLflow, Langfuse."""
+
+from functools import lru_cache
+from typing import Any
+
+from stemloop.chat.message_formats import first, is_cut, is_message, unpacked
+from stemloop.chat.tool_schemas import tools_of
+from stemloop.data.ingest.spans import printed_messages as span_text
+from stemloop.data.ingest.spans.app_insights import check_joined
+from stemloop.data.ingest.spans.content import HIDDEN, content_of
+from stemloop.data.ingest.spans.span import CUT_AT, Span
+from stemloop.errors import Unreadable
+from stemloop.formats.parts import Part, notes, said
+from stemloop.formats.providers import parts_of, status_of, usage_of
+from stemloop.formats.request_shape import settings_of, shape_of
+from stemloop.records import Json
+
+KIND = (
+    "langfuse.observation.type",
+    "gen_ai.operation.name",
+    "openinference.span.kind",
+    "mlflow.spanType",
+    "langsmith.span.kind",
+    "llm.request.type",
+)
+_KINDS = {
+    "model": "chat text_completion completion generate_content call_llm llm chat_model generation",
+    "tool": "execute_tool tool",
+    "agent": "invoke_agent agent",
+    "other": "embeddings embedding retriever reranker create_agent parser",
+}
+KINDS = {name: kind for kind, names in _KINDS.items() for name in names.split()}
+# By the last word of the Vercel AI SDK's ai.operationId.
+VERCEL = {"doGenerate": "model", "doStream": "model", "toolCall": "tool"}
+VERCEL |= dict.fromkeys(("generateText", "streamText", "generateObject", "streamObject"), "agent")
+MODELS = (
+    "gen_ai.response.model",
+    "llm.model_name",
+    "langfuse.observation.model.name",
+    "gen_ai.request.model",
+    "mlflow.llm.model",
+    "ai.model.id",
+)
+COUNTS = ("gen_ai.usage.", "llm.token_count.", "ai.usage.")
+ENDS = ("gen_ai.response.finish_reasons", "llm.finish_reason", "ai.response.finishReason")
+THREADS = ("gen_ai.conversation.id", "gen_ai.thread.id")
+SIGNS = {"gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.request.model"}
+SIGNS |= {"gen_ai.prompt.0.role", "gen_ai.prompt.0.content", "gen_ai.prompt"}
+# Where a span may hold a request's parameters, apart from its messages.
+PARAMETERS = ("llm.invocation_parameters", "langfuse.observation.model.parameters", "input.value")
+SCHEMAS = ("ai.schema", "gen_ai.request.structured_output_schema")
+CHOICES = ("ai.prompt.toolChoice", "gen_ai.request.tool_choice")
+SHAPING = (*PARAMETERS, *SCHEMAS, *CHOICES, "model_request_parameters")
+
+
+def kind_of(span: Span) -> str:
+    """model, tool, agent, other, or step: one that might hold a conversation."""
+    attributes = span.attributes
+    if operation := attributes.get("ai.operationId"):
+        return VERCEL.get(str(operation).rpartition(".")[2], "other")
+    for key in KIND:
+        if (name := attributes.get(key)) and (kind := KINDS.get(str(name).strip('"').lower())):
+            return kind
+    if "gen_ai.tool.call.result" in attributes:
+        return "tool"
+    told = any(str(name).endswith((".message", ".choice")) for _, name, _ in span.events)
+    return "model" if told or not SIGNS.isdisjoint(attributes) else "step"
+
+
+def calls_of(span: Span, kind: str, split: bool = False) -> list[Part]:
+    """A part for each choice of a span's call, or none if its content was not captured.
+
+    With `split`, a prompt that was flattened into one text is split, if that can be done.
+    """
+    found = span.attributes
+    check_joined(found)
+    request, response, tools = content_of(span, kind == "model")
+    if HIDDEN in (request, response) or (request is None and response is None):
+        return []
+    if kind == "step" and not _is_chat(unpacked(unpacked(request))):
+        return []
+    system = first(found, "gen_ai.system_instructions", "gen_ai.request.instructions")
+    texts = (request, response, system) if span.lossy else ()
+    if any(isinstance(v, str) and len(v) in CUT_AT and unpacked(v) is v for v in texts):
+        raise Unreadable("cut_off", "a value ends at the exporter's limit on length")
+    request = unpacked(unpacked(request))
+    if kind == "model" and span_text.is_transcript(request):
+        if not split:
+            raise Unreadable("flattened", "its messages were logged as one text")
+        request = span_text.split_transcript(request, response)
+    parameters = parameters_of(found)
+    listed = first(found, "gen_ai.tool.definitions", "mlflow.chat.tools", "ai.prompt.tools")
+    listed, beside = listed or tools, parameters.pop("tools", None)
+    parts = parts_of(_completed(request, system, parameters), response)
+    # With capture off, some instrumentations still list the roles and the tools' names.
+    if request is not None and not any(message["content"] for message in parts[0].messages):
+        return []
+    for choice, part in enumerate(parts):
+        if response is None and not span.error and "llm.input_messages.0.message.role" not in found:
+            # The reply is listed with the prompt.
+            messages = said(part.messages)
+            part.start -= bool(messages) and messages[-1]["role"] == "assistant"
+        span_text.restore_calls(part)
+        span_text.check_not_printed(part)
+        part.tools = part.tools or _tools(listed or beside)
+        _describe(part, span, choice)
+    return parts
+
+
+def _tools(listed: Any) -> list[Json]:
+    """Most spans repeat the same text of schemas, which nothing changes once it is read."""
+    return list(_spelt_tools(listed)) if isinstance(listed, str) else tools_of(listed)
+
+
+_spelt_tools = lru_cache(32)(tools_of)
+
+
+def parameters_of(found: Json) -> Json:
+    """The tools, `tool_choice` and `response_format` that are logged apart from the messages."""
+    known: Json = {}
+    if found.keys().isdisjoint(SHAPING):
+        return known
+    for key in PARAMETERS:
+        if key in found and isinstance(holder := unpacked(found[key]), dict):
+            holder = settings_of(holder)
+            tools = unpacked(holder.get("tools"))
+            if tools and isinstance(tools, list) and all(isinstance(t, dict) for t in tools):
+                known.setdefault("tools", tools)
+            known = shape_of(holder) | known
+    schema = first(found, *SCHEMAS)
+    if isinstance(pydantic_ai := unpacked(found.get("model_request_parameters")), dict):
+        known["tools"] = pydantic_ai.get("function_tools", []) + pydantic_ai.get("output_tools", [])
+        if pydantic_ai.get("output_mode") == "native":
+            schema = pydantic_ai["output_object"]["json_schema"]
+    if isinstance(schema := unpacked(schema), dict):
+        spec = schema if "schema" in schema else {"schema": schema}
+        known |= shape_of({"response_format": spec | {"type": "json_schema"}})
+    if choice := first(found, *CHOICES):
+        known |= shape_of({"tool_choice": choice})
+    return known
+
+
+def _is_chat(request: Any) -> bool:
+    held = first(request, "messages", "input", "request") if isinstance(request, dict) else request
+    if isinstance(held, dict):
+        return _is_chat(held)
+    return isinstance(held, list) and bool(held) and is_message(held[0])
+
+
+def _completed(request: Any, system: Any, parameters: Json) -> Any:
+    """The request, with the instructions and parameters that the span keeps beside it."""
+    if system:
+        spelt = unpacked(system)
+        if is_cut(spelt) and spelt.lstrip().startswith("["):
+            raise Unreadable("cut_off", "the instructions are not valid JSON; were they cut off?")
+        parameters = parameters | {"system": system if isinstance(spelt, dict) else spelt}
+    if not parameters or is_cut(request):
+        return request
+    body = request if isinstance(request, dict) and not is_message(request) else {"input": request}
+    return parameters | {key: value for key, value in body.items() if value is not None}
+
+
+def _describe(part: Part, span: Span, choice: int) -> None:
+    found, meta = span.attributes, part.meta
+    meta["format"] = span.format
+    if span.format == "otel" and "openinference.span.kind" in found:
+        meta["format"] = "openinference"
+    meta["source"] = span.where
+    if model := first(found, *MODELS):
+        meta.setdefault("model", unpacked(model))
+    if usage := _usage(found):
+        meta["usage"] = usage
+    ends = unpacked(first(found, *ENDS))
+    if part.status == "ok" and ends and (isinstance(ends, str) or len(ends) == 1):
+        end = ends if isinstance(ends, str) else ends[0]
+        part.status = status_of(str(end).strip("(),'"))  # Azure's exporter prints a tuple
+    if error := span.error or found.get("error.type"):
+        part.status, meta["error"] = "error", error
+    part.time = span.time or part.time
+    part.user = part.user or unpacked(found.get("user.id"))
+    if response := first(found, "gen_ai.response.id", "ai.response.id"):
+        part.responses = [response]
+    part.previous = part.previous or found.get("gen_ai.request.previous_response_id")
+    if str(thread := first(found, *THREADS)).startswith("resp_"):
+        part.previous = thread
+    else:
+        part.thread = part.thread or thread
+    if replies := part.replies:
+        own: Json = {key: meta[key] for key in ("model", "usage") if key in meta}
+        if part.responses:
+            own["id"] = f"{part.responses[0]}/{choice}" if choice else part.responses[0]
+        if span.time and span.end and span.end > span.time:
+            own["seconds"] = round(span.end - span.time, 6)
+        if own:
+            notes(replies[-1]).update(own)
+
+
+def _usage(found: Json) -> Json:
+    counts = {key.split(".", 2)[2]: n for key, n in found.items() if key.startswith(COUNTS)}
+    if counts and (usage := usage_of(counts)):
+        return usage
+    whole = first(found, "langfuse.observation.usage_details", "mlflow.chat.tokenUsage")
+    return usage_of(unpacked(whole))

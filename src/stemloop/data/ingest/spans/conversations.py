@@ -1,0 +1,234 @@
+"""The conversations of one trace, from its spans in any order."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from stemloop.chat.message_formats import first, unpacked
+from stemloop.data.ingest.spans.attributes import THREADS, calls_of, parameters_of
+from stemloop.data.ingest.spans.feedback import Reply, TraceFeedback, evaluations, is_output
+from stemloop.data.ingest.spans.model_calls import read_calls
+from stemloop.data.ingest.spans.span import Span
+from stemloop.data.ingest.spans.tool_results import ToolSpans
+from stemloop.data.ingest.spans.tree import SpanTree
+from stemloop.errors import Unreadable
+from stemloop.formats.feedback import EVALUATION
+from stemloop.formats.parts import MALFORMED, Part, complete, extend, notes, preamble, signature
+from stemloop.records import Json
+
+MAX_OPEN = 200  # the conversations of one trace that a call is compared with
+UNFINISHED = "the call that came next in its trace could not be read"
+
+
+@dataclass
+class _Chain:
+    part: Part
+    spans: set[str]
+    said: list[bytes]
+    owners: tuple[Any, Any]  # its thread and its session, where they are known
+    last: Span  # of its latest call
+    # The spans that logged each reply, by the reply's place after the system messages.
+    makers: dict[int, list[Span]] = field(default_factory=dict)
+    gap: bool = False  # a call that came after it was lost
+    piecemeal: bool = False  # its calls were logged with only the newest messages
+
+
+@dataclass
+class Rebuilt:
+    parts: list[Part] = field(default_factory=list)
+    refused: list[tuple[Span, Exception]] = field(default_factory=list)
+    # Evaluations of responses that lie in other traces.
+    notes: list[tuple[str, Json]] = field(default_factory=list)
+
+
+def rebuild(pieces: list[Span]) -> Rebuilt:
+    return _Trace(pieces).rebuild()
+
+
+def _inherited(spans: list[Span], name: str) -> Any:
+    return unpacked(next(filter(None, (span.attributes.get(name) for span in spans)), None))
+
+
+def _note_maker(chain: _Chain, call: Part, span: Span) -> None:
+    known, head = chain.part.messages, preamble(call.messages)
+    shift = 0 if known is call.messages else preamble(known) - head
+    for index in range(call.start, min(len(call.messages), len(known) - shift)):
+        if known[index + shift]["role"] == "assistant":
+            chain.makers.setdefault(index - head, []).append(span)
+
+
+class _Trace:
+    def __init__(self, pieces: list[Span]) -> None:
+        self.tree = SpanTree(pieces)
+        self.tools = ToolSpans(self.tree.of_kind("tool"))
+        self.chains: list[_Chain] = []
+        self.lost: list[Span] = []
+        self.result = Rebuilt()
+
+    def rebuild(self) -> Rebuilt:
+        for span, calls in read_calls(self.tree, self.tools):
+            if isinstance(calls, Exception):
+                self._lose(span, calls)
+                if self.chains and not span.error:  # what follows can't be taken to follow it
+                    self.chains[-1].gap = True
+            else:
+                for index, part in enumerate(calls):
+                    self._add(span, part, alone=index > 0)
+        self._mark_unfinished()
+        session, user = (_inherited(self.tree.ordered, key) for key in ("session.id", "user.id"))
+        for chain in self.chains:
+            part = chain.part
+            part.messages += self.tools.results(part.messages)
+            part.user = part.user or user
+            if chain.owners[1] or session:
+                part.meta["session"] = chain.owners[1] or session
+            self.result.parts.append(part)
+        self._give_feedback()
+        if not (self.chains or self.result.refused or self.result.notes):
+            span = self.tree.ordered[0]
+            error = Unreadable("no_model_call", f"no span of {span.trace} calls a model")
+            self.result.refused.append((span, error))
+        return self.result
+
+    def _lose(self, span: Span, error: Exception) -> None:
+        self.result.refused.append((span, error))
+        self.lost.append(span)
+
+    def _mark_unfinished(self) -> None:
+        """An opening such as "Let me look that up" must not pass for a finished conversation."""
+        tree = self.tree
+        order = {span.id: index for index, span in enumerate(tree.ordered)} if self.lost else {}
+        for span in self.lost:
+            peers = [c for c in self.chains if tree.caller(c.last) == tree.caller(span)]
+            if not peers:
+                continue
+            chain = max(peers, key=lambda chain: order[chain.last.id])
+            if order[chain.last.id] < order[span.id] and not is_output(
+                tree, chain.part.messages[-1]
+            ):
+                chain.part.status = "error"
+                chain.part.meta.setdefault("error", UNFINISHED)
+
+    def _give_feedback(self) -> None:
+        if not (found := sorted(evaluations(self.tree), key=lambda one: one[1].get("time") or 0)):
+            return
+        replies = [
+            Reply(chain.part, preamble(chain.part.messages) + place, spans)
+            for chain in self.chains
+            for place, spans in chain.makers.items()
+        ]
+        replies.sort(key=lambda reply: reply.spans[0].time or 0)
+        found.sort(key=lambda pair: "expected" in pair[1])  # a correction defers to a rating
+        feedback = TraceFeedback(self.tree, replies, self.lost)
+        for span, note in found:
+            try:
+                if not feedback.give(span, note):
+                    self.result.notes.append((note["gen_ai.response.id"], note))
+            except MALFORMED as error:
+                # Only the evaluation is set aside, so the span's thread has no gap.
+                events = [[0, EVALUATION, note]]
+                alone = Span(
+                    span.trace, span.id, events=events, format=span.format, where=span.where
+                )
+                self.result.refused.append((alone, error))
+
+    def _add(self, span: Span, part: Part, alone: bool) -> None:
+        above = list(self.tree.above(span))
+        family = {span.id, *(outer.id for outer in self.tree.above(span, past_tools=True))}
+        family.add(span.parent or span.id)  # which may not have been exported
+        self._inherit(part, above)
+        own = [signature(message) for message in part.messages]
+        owners = part.thread, _inherited([span, *above], "session.id")
+        if alone:
+            part.responses = []
+        for chain in () if alone else self.chains[: -MAX_OPEN - 1 : -1]:
+            others = any(a and b and a != b for a, b in zip(owners, chain.owners, strict=True))
+            if others and set(part.responses).isdisjoint(chain.part.responses):
+                continue
+            if self._repeats(chain, part, own):
+                chain.spans |= family
+                chain.part.tools = chain.part.tools or part.tools
+                _note_maker(chain, part, span)
+                return
+            if len(chain.said) <= part.start and own[: len(chain.said)] == chain.said:
+                if chain.part.start < len(chain.said):  # so its client keeps the history
+                    chain.part.thread = None
+                chain.said = own
+            elif self._follows(chain, part, span):
+                if part.start == preamble(part.messages):
+                    if not (results := self.tools.results(chain.part.messages)):
+                        continue
+                    part.messages[part.start : part.start] = results
+                    part.start += len(results)
+                complete(part, chain.part.messages)
+                chain.said, chain.piecemeal = [signature(m) for m in part.messages], True
+            else:
+                continue
+            extend(chain.part, part)
+            _note_maker(chain, part, span)
+            chain.spans |= family
+            chain.last, chain.gap = span, False
+            return
+        if part.start == preamble(part.messages) and not part.previous:
+            self._lose(
+                span, Unreadable("no_prompt", "a reply was captured, but not what it answers")
+            )
+            return
+        part.id = f"{span.trace}/{span.id}" if self.chains else span.trace
+        self.chains.append(_Chain(part, family, own, owners, span))
+        _note_maker(self.chains[-1], part, span)
+
+    def _inherit(self, part: Part, above: list[Span]) -> None:
+        """An agent's span may hold the instructions and tools that its model's span leaves out."""
+        for outer in above:
+            if not str(thread := first(outer.attributes, *THREADS)).startswith("resp_"):
+                part.thread = part.thread or thread
+            if "ai.schema" in outer.attributes and part.replies:
+                demanded = parameters_of(outer.attributes).get("response_format")
+                notes(part.replies[-1]).setdefault("response_format", demanded)
+            lacks = not preamble(part.messages) or not part.tools
+            if lacks and self.tree.kinds[outer.id] in ("agent", "model"):
+                try:
+                    calls = calls_of(outer, "agent")
+                except MALFORMED:
+                    continue
+                asked = [m for m in part.messages[: part.start] if m["role"] == "user"]
+                if calls and asked and asked[-1] in calls[0].messages:
+                    part.tools = part.tools or calls[0].tools
+                    if not preamble(part.messages):
+                        head = preamble(calls[0].messages)
+                        part.messages[:0] = calls[0].messages[:head]
+                        part.start += head
+        if part.thread:
+            part.meta["session"] = part.thread
+        # Later calls of that conversation lack them too.
+        if self.chains and part.start and part.messages[0]["role"] != "system":
+            known = self.chains[0].part.messages
+            head = preamble(known)
+            if head and part.messages[0] == known[head] and part.start > 1:
+                part.messages[:0] = known[:head]
+                part.start += head
+
+    def _repeats(self, chain: _Chain, part: Part, own: list[bytes]) -> bool:
+        """Whether a second instrumentation logged a call that the conversation already has."""
+        if part.responses and chain.part.responses:
+            same = part.responses[0] in chain.part.responses
+            return same and part.start < len(own) and own[-1] in chain.said
+        return part.start < len(own) and chain.said[: len(own)] == own
+
+    def _follows(self, chain: _Chain, part: Part, span: Span) -> bool:
+        """Whether a call that holds only the newest messages, or none, carries on from here."""
+        if part.previous and chain.part.responses:
+            return part.previous == chain.part.responses[-1]
+        history, head = chain.part.messages, preamble(part.messages)
+        newest, calls = part.messages[head : part.start], history[-1].get("tool_calls", ())
+        ids = {call.get("id") for call in calls}
+        if newest and newest[0]["role"] == "tool" and newest[0].get("tool_call_id") in ids - {None}:
+            return True
+        if chain.gap or not (span.parent is None or span.parent in chain.spans):
+            return False
+        if not calls:
+            same = not head or part.messages[:head] == history[:head]
+            return chain.piecemeal and same and [m["role"] for m in newest] == ["user"]
+        if newest and newest[0]["role"] == "tool":
+            return None in ids or "tool_call_id" not in newest[0]
+        return not newest or signature(newest[0]) == chain.said[-1]

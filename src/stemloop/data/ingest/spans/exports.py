@@ -1,0 +1,209 @@
+"""The spans in the exports of OpenTelemetry, Jaeger, Phoenix and MLflow."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+from stemloop.chat.message_formats import as_text, first, unpacked
+from stemloop.data.ingest.spans.span import Span
+from stemloop.errors import Unreadable
+from stemloop.formats import otlp
+from stemloop.formats.feedback import evaluation
+from stemloop.formats.times import seconds
+from stemloop.records import Json
+
+
+def otlp_spans(export: Json) -> Iterator[Span]:
+    for item in otlp.items(export):
+        attributes = _attributes(item.get("attributes"))
+        if "startTimeUnixNano" not in item and ("body" in item or "name" not in item):
+            yield from _logged(item, attributes)
+            continue
+        events = [
+            [seconds(e.get("timeUnixNano")), e.get("name"), _attributes(e.get("attributes"))]
+            for e in item.get("events") or ()
+        ]
+        yield Span(
+            _id(item["traceId"]),
+            _id(item["spanId"]),
+            _id(item["parentSpanId"]) if item.get("parentSpanId") else None,
+            _nanoseconds(item.get("startTimeUnixNano")),
+            attributes,
+            events,
+            _error(item.get("status")),
+            bool(item.get("droppedAttributesCount") or item.get("droppedEventsCount")),
+            end=_nanoseconds(item.get("endTimeUnixNano")),
+        )
+
+
+def _nanoseconds(value: Any) -> float | None:
+    if isinstance(value, str) and len(value) == 19 and value.isdigit():  # the usual, read faster
+        return round(int(value) / 10**9, 6)
+    return seconds(value) if value else None
+
+
+def _logged(item: Json, attributes: Json) -> Iterator[Span]:
+    name = item.get("eventName") or attributes.get("event.name")
+    if str(name).startswith("gen_ai."):
+        body = unpacked(_value(item.get("body") or {}))
+        time = seconds(first(item, "timeUnixNano", "observedTimeUnixNano"))
+        ids = [_id(item[key]) if item.get(key) else None for key in ("traceId", "spanId")]
+        yield event_span(ids[0], ids[1], [time, name, attributes | object_of(body)])
+
+
+def event_span(trace: str | None, span: str | None, event: list[Any]) -> Span:
+    """An event that was logged apart from its span, or with none."""
+    trace = trace or hashlib.sha256(as_text(event).encode()).hexdigest()[:32]
+    return Span(trace, span or "", events=[event])
+
+
+def _attributes(pairs: Any) -> Json:
+    if isinstance(pairs, dict):
+        return pairs
+    return {pair["key"]: _value(pair.get("value") or {}) for pair in pairs or ()}
+
+
+def _value(wrapped: Json) -> Any:
+    for kind, value in wrapped.items():
+        if kind == "intValue":
+            return int(value)
+        if kind == "arrayValue":
+            return [_value(item) for item in value.get("values", ())]
+        return _attributes(value.get("values")) if kind == "kvlistValue" else value
+    return None
+
+
+def object_of(value: Any) -> Json:
+    value = unpacked(unpacked(value))
+    return value if isinstance(value, dict) else {}
+
+
+def _id(value: Any, digits: int = 16) -> str:
+    """Hex, from hex, base64 or a number. Any other text is an id as it is."""
+    if isinstance(value, int) or (len(value) > 32 and value.isdigit()):
+        return f"{int(value):0{digits}x}"
+    try:
+        return otlp.hex_id(value.removeprefix("0x"))
+    except ValueError:
+        return str(value)
+
+
+def _error(status: Any) -> str | None:
+    code = first(status, "code", "status_code") if isinstance(status, dict) else status
+    if code != 2 and not str(code).upper().endswith("ERROR"):
+        return None
+    cause = first(status, "message", "description") if isinstance(status, dict) else None
+    return str(cause or "the call failed")
+
+
+def sdk_span(raw: Json) -> Span:
+    """As the Python SDK prints a span, and as MLflow and Phoenix store one."""
+    context = raw.get("context") or raw
+    parent = first(raw, "parent_span_id", "parent_id") or (raw.get("parent") or {}).get("span_id")
+    events = [
+        [
+            seconds(first(event, "timestamp", "time_unix_nano")),
+            first(event, "name", "event_name"),
+            object_of(event.get("attributes")),
+        ]
+        for event in first(raw, "events", "span_events") or ()
+    ]
+    attributes = object_of(raw.get("attributes"))
+    if isinstance(attributes.get("llm"), dict):  # Phoenix nests them
+        attributes = dict(_flattened(attributes))
+    if raw.get("span_kind"):
+        attributes.setdefault("openinference.span.kind", raw["span_kind"])
+    return Span(
+        _id(context["trace_id"], 32),
+        _id(context["span_id"]),
+        _id(parent) if parent else None,
+        seconds(first(raw, "start_time_unix_nano", "start_time")),
+        {"span.name": raw.get("name")} | attributes,
+        events,
+        _error(raw.get("status") or raw.get("status_code")),
+        end=seconds(first(raw, "end_time_unix_nano", "end_time")),
+    )
+
+
+def phoenix_span(row: Json) -> Span:
+    """A row of Phoenix's table of spans, which has a column for each attribute."""
+    columns = {k.removeprefix("attributes."): v for k, v in row.items() if "attributes." in k}
+    context = {key: row[f"context.{key}"] for key in ("trace_id", "span_id")}
+    return sdk_span(row | {"context": context, "attributes": dict(_flattened(columns))})
+
+
+def _flattened(holder: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested attributes under the dotted names that they were sent with."""
+    for key, value in holder.items():
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+            value = {str(index): item for index, item in enumerate(value)}
+        if isinstance(value, dict) and not key.endswith(("json_schema", "arguments", "value")):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + key, value
+
+
+def javascript_span(raw: Json) -> Span:
+    """As the JavaScript SDK holds a span. Its times are [seconds, nanoseconds]."""
+    context = first(raw, "spanContext", "_spanContext")
+    parent = raw.get("parentSpanId") or (raw.get("parentSpanContext") or {}).get("spanId")
+
+    def time(pair: Any) -> float | None:
+        return seconds(pair[0] + pair[1] / 1e9) if pair else None
+
+    return Span(
+        _id(context["traceId"]),
+        _id(context["spanId"]),
+        _id(parent) if parent else None,
+        time(raw.get("startTime")),
+        object_of(raw.get("attributes")),
+        [[time(e["time"]), e["name"], e.get("attributes") or {}] for e in raw.get("events") or ()],
+        _error(raw.get("status")),
+        end=time(raw.get("endTime")),
+    )
+
+
+def jaeger_span(raw: Json) -> Span:
+    """As Jaeger's API gives a span. Its times are in microseconds."""
+    attributes = {tag["key"]: tag["value"] for tag in raw.get("tags") or ()}
+    events = []
+    for log in raw.get("logs") or ():
+        fields = {field["key"]: field["value"] for field in log["fields"]}
+        events.append([seconds(log["timestamp"]), fields.pop("event", None), fields])
+    parents = (ref["spanID"] for ref in raw.get("references") or () if ref["refType"] == "CHILD_OF")
+    status = {key: attributes.get(f"otel.status_{key}") for key in ("code", "description")}
+    return Span(
+        raw["traceID"].zfill(32),
+        raw["spanID"],
+        next(parents, None),
+        seconds(raw["startTime"]),
+        attributes,
+        events,
+        _error(status),
+        end=seconds(raw["startTime"] + raw.get("duration", 0)),
+    )
+
+
+def mlflow_spans(trace: Json) -> Iterator[Span]:
+    info = trace["info"]
+    name = first(info, "trace_id", "request_id")
+    if not (spans := (trace["data"] or {}).get("spans")):
+        raise Unreadable("no_spans", trace.get("error") or f"the trace {name} has no spans")
+    for span in map(sdk_span, spans):
+        span.trace, span.format = name, "mlflow"
+        yield span
+    session = (first(info, "trace_metadata", "request_metadata") or {}).get("mlflow.trace.session")
+    yield Span(name, "", attributes={"session.id": session}, format="mlflow")
+    for found in info.get("assessments") or ():
+        if found.get("valid") is False:  # overridden
+            continue
+        label = first(found, "assessment_name", "name")
+        if expected := found.get("expectation"):
+            spelt = expected.get("serialized_value")
+            value = unpacked(spelt["value"]) if spelt else expected.get("value")
+            event = evaluation(label, value, expected=True)
+        elif (found.get("feedback") or {}).get("value") is None:  # such as from a judge that failed
+            continue
+        else:
+            event = evaluation(label, found["feedback"]["value"], found.get("rationale"))
+        yield Span(name, found.get("span_id") or "", events=[event], format="mlflow")

@@ -1,0 +1,154 @@
+"""Giving the scores, labels and corrections in a trace to the replies that they are about."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from stemloop.chat.message_formats import first, unpacked
+from stemloop.data.ingest.spans.content import INPUTS, OUTPUTS
+from stemloop.data.ingest.spans.span import Span
+from stemloop.data.ingest.spans.tree import SpanTree
+from stemloop.errors import Unreadable
+from stemloop.formats.feedback import EVALUATION, Feedback, attach, event_feedback
+from stemloop.formats.parts import Part
+from stemloop.records import Json
+
+TRACE_INPUTS = ("langfuse.trace.input", *INPUTS, "input.value", "gen_ai.input.messages")
+TRACE_OUTPUTS = ("langfuse.trace.output", *OUTPUTS, "output.value", "gen_ai.output.messages")
+RESPONSE = "gen_ai.response.id"
+MAX_DEPTH = 8  # how deep in a trace's input or output a message's text is looked for
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """An assistant message, and the spans that logged the call which made it."""
+
+    part: Part
+    index: int
+    spans: list[Span]
+
+    @property
+    def message(self) -> Json:
+        return self.part.messages[self.index]
+
+
+def evaluations(tree: SpanTree) -> Iterator[tuple[Span, Json]]:
+    for span in tree.ordered:
+        yield from ((span, note) for _, name, note in span.events if name == EVALUATION)
+        if "gen_ai.evaluation.name" in span.attributes:
+            yield span, span.attributes
+
+
+class TraceFeedback:
+    """`replies` are in the order that they were made. `lost` are calls that could not be read."""
+
+    def __init__(self, tree: SpanTree, replies: list[Reply], lost: list[Span]) -> None:
+        self.tree, self.replies, self.lost = tree, replies, lost
+        self.beneath: dict[str | None, list[Reply]] = {"": replies}
+        for reply in replies:
+            for name in self._family(reply.spans):
+                self.beneath.setdefault(name, []).append(reply)
+        # An agent's span may have a response id of its own.
+        self.responses = {
+            response: (span, self.beneath[span.id])
+            for span in tree.ordered
+            if span.id in self.beneath and (response := span.attributes.get(RESPONSE))
+        }
+        for reply in replies:
+            if response := reply.message.get("meta", {}).get("id"):
+                self.responses[response] = reply.spans[0], [reply]
+
+    def _family(self, spans: list[Span]) -> set[str | None]:
+        """The ids of the spans and of all above them, with a parent that was not exported."""
+        found = [s for span in spans for s in (span, *self.tree.above(span, past_tools=True))]
+        return {name for span in found for name in (span.id, span.parent) if name}
+
+    def give(self, span: Span, note: Json) -> bool:
+        """False if the note names a response that may lie in another trace."""
+        if (response := note.get(RESPONSE)) in self.responses:
+            span, replies = self.responses[response]
+        elif response:
+            replies = self.beneath.get(span.id or None, [])
+            if not replies or any("id" in reply.message.get("meta", ()) for reply in replies):
+                return False
+        elif not (replies := self._made_by(span)):
+            what = f"the span {span.id}" if span.id else f"the trace {span.trace}"
+            raise Unreadable("unpaired", f"it scores {what}, of which no reply was read")
+        self._attach(span, replies, event_feedback(note))
+        return True
+
+    def _made_by(self, span: Span) -> list[Reply]:
+        """A step that made no reply, such as a parser or an evaluator, stands for its parent."""
+        kinds = self.tree.kinds
+        for outer in (span, *self.tree.above(span, past_tools=True)):
+            if outer.id in self.beneath or kinds[outer.id] in ("tool", "other", "model"):
+                return self.beneath.get(outer.id, [])
+        # An event may name a span of the web server, which an export of GenAI spans leaves out.
+        return self.replies if span.format in ("otel", "appinsights") else []
+
+    def _attach(self, span: Span, replies: list[Reply], found: Feedback) -> None:
+        """The tool-calling steps before an answer share its scores, so only answers get them."""
+        is_for_final = found.correction or found.info
+        final = self._final(span, replies) if is_for_final else None
+        last = {id(reply.part): reply for reply in replies}
+        for reply in replies:
+            is_answer = "tool_calls" not in reply.message or reply is last[id(reply.part)]
+            if reply is final:
+                attach(reply.part, [reply.message], found)
+            elif is_answer or found.masked:
+                attach(reply.part, [reply.message], replace(found, correction=None, info={}))
+
+    def _final(self, span: Span, replies: list[Reply]) -> Reply:
+        """The reply that the user saw, and not that of a helper such as a guard or a titler."""
+        outermost = [r for r in replies if not self._is_in_tool(r.spans[0], span)] or replies
+        answers = list({id(reply.part): reply for reply in outermost}.values())
+        lost = [s for s in self.lost if not span.id or span.id in self._family([s])]
+        may_be_lost = any(not self._is_in_tool(call, span) for call in lost)
+        if len(answers) > 1 or may_be_lost:
+            shown = [r for r in answers if is_output(self.tree, r.message, span)]
+            answers = shown if shown or may_be_lost else answers
+        if len(answers) > 1:
+            asked = _values(self.tree, span, TRACE_INPUTS)
+            answers = [r for r in answers if _holds(asked, _question(r))] or answers
+        if len(answers) != 1:
+            cause = "it labels or corrects a final reply, but the trace does not tell which that is"
+            raise Unreadable("unpaired", cause)
+        return answers[0]
+
+    def _is_in_tool(self, call: Span, within: Span) -> bool:
+        for outer in self.tree.above(call, past_tools=True):
+            if outer is within or self.tree.kinds[outer.id] == "tool":
+                return outer is not within
+        return False
+
+
+def is_output(tree: SpanTree, message: Json, span: Span | None = None) -> bool:
+    """Whether the reply is what the span returned, or else what the trace did."""
+    return _holds(_values(tree, span, TRACE_OUTPUTS), message["content"])
+
+
+def _values(tree: SpanTree, span: Span | None, names: tuple[str, ...]) -> list[Any]:
+    if span and (own := first(span.attributes, *names)) is not None:
+        return [own]
+    roots = [s for s in tree.ordered if not s.parent or s.parent not in tree.spans]
+    # Of calls that lie side by side at the top, none stands for the trace.
+    return [first(s.attributes, *names) for s in roots if tree.kinds[s.id] != "model"]
+
+
+def _question(reply: Reply) -> str:
+    earlier = reversed(reply.part.messages[: reply.index])
+    return next((message["content"] for message in earlier if message["role"] == "user"), "")
+
+
+def _holds(value: Any, text: str) -> bool:
+    """Whether the text, or the JSON that it spells, is the value or is somewhere inside it."""
+    wanted = unpacked(text.strip())
+
+    def search(item: Any, depth: int) -> bool:
+        item = unpacked(unpacked(item))
+        if (item.strip() if isinstance(item, str) else item) == wanted:
+            return True
+        inner = item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+        return depth < MAX_DEPTH and any(search(each, depth + 1) for each in inner)
+
+    return bool(wanted) and search(value, 0)

@@ -1,0 +1,98 @@
+"""LangSmith's runs and feedback, as spans.
+
+A run may come whole, or in two pieces as the SDK sends it: a post with its inputs, and a patch with
+its outputs.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from stemloop.chat.message_formats import first
+from stemloop.data.ingest.spans.exports import object_of
+from stemloop.data.ingest.spans.span import Span
+from stemloop.errors import Unreadable
+from stemloop.formats.feedback import evaluation
+from stemloop.formats.times import seconds
+from stemloop.records import Json
+
+BATCHES = ("post", "patch", "runs")
+UUID_CHARS = 36
+
+
+def is_run(row: Json) -> bool:
+    named = "run_type" in row or row.get("operation") in ("post", "patch")
+    is_shaped = not row.keys().isdisjoint(("inputs", "outputs", "trace_id", "parent_run_id"))
+    return "dotted_order" in row or (named and is_shaped and bool(first(row, "id", "run_id")))
+
+
+def is_feedback(row: Json) -> bool:
+    said = not row.keys().isdisjoint(("score", "value", "comment", "correction"))
+    return said and "run_id" in row and "key" in row
+
+
+def runs_in(row: Json) -> list[Json]:
+    """Those of a batch that the SDK sent, or of a page of the API."""
+    runs = [run for key in BATCHES if isinstance(row.get(key), list) for run in row[key]]
+    return runs if any(isinstance(run, dict) and is_run(run) for run in runs) else []
+
+
+def run_spans(run: Json, within: str | None = None) -> Iterator[Span]:
+    """The run and the runs nested in it. `within` is the trace of the run that holds it."""
+    # A dotted order lists a start and an id for each run from the root down to this one.
+    path = [step[-UUID_CHARS:] for step in str(run.get("dotted_order") or "").split(".")]
+    own, parent = first(run, "id", "run_id") or path[-1], run.get("parent_run_id") or None
+    trace = run.get("trace_id") or path[0] or within or parent or own
+    extra, inputs = object_of(run.get("extra")), object_of(run.get("inputs"))
+    metadata = object_of(extra.get("metadata") or run.get("metadata"))
+    kind = run.get("run_type")
+    if kind == "chain" and not parent and inputs.keys() == {"input"}:
+        kind = "agent"
+    attributes = {
+        "langsmith.span.kind": kind,
+        "span.name": run.get("name"),
+        "input.value": inputs or None,
+        "output.value": _returned(object_of(run.get("outputs"))),
+        "llm.invocation_parameters": extra.get("invocation_params"),
+        "gen_ai.request.model": metadata.get("ls_model_name"),
+        "gen_ai.usage.input_tokens": run.get("prompt_tokens") or None,
+        "gen_ai.usage.output_tokens": run.get("completion_tokens") or None,
+        # The run's own session_id is its project.
+        "session.id": first(metadata, "thread_id", "session_id", "conversation_id"),
+        "user.id": metadata.get("user_id"),
+    }
+    stats = object_of(run.get("feedback_stats"))
+    yield Span(
+        trace,
+        own,
+        parent,
+        seconds(run.get("start_time")),
+        {key: value for key, value in attributes.items() if value is not None},
+        [evaluation(key, s["avg"]) for key, s in stats.items() if s.get("avg") is not None],
+        run.get("error") or None,
+        format="langsmith",
+        end=seconds(run.get("end_time")),
+    )
+    for child in run.get("child_runs") or ():
+        yield from run_spans({"parent_run_id": own} | child, trace)
+
+
+def _returned(outputs: Json) -> Any:
+    """The SDK wraps whatever a function returns, unless it is a dict."""
+    is_wrapped = outputs.keys() in ({"output"}, {"input", "output"})
+    return outputs["output"] if is_wrapped else outputs or None
+
+
+def feedback_span(raw: Json) -> Span:
+    if not (run := raw["run_id"]):
+        raise Unreadable("unpaired", "it scores a thread or an experiment, not a run")
+    events = [evaluation(raw["key"], first(raw, "score", "value"), raw.get("comment"))]
+    if correction := raw.get("correction"):
+        if isinstance(correction, dict) and correction.keys() == {"score"}:
+            # A person overruled an evaluator's score.
+            events = [evaluation(raw["key"], correction["score"], raw.get("comment"))]
+        else:
+            if isinstance(correction, dict):
+                correction = _returned(correction.get("outputs") or correction)
+            time = seconds(first(raw, "modified_at", "created_at"))
+            events.append(evaluation("correction", correction, expected=True, time=time))
+    return Span(raw.get("trace_id") or run, run, events=events, format="langsmith")

@@ -1,0 +1,68 @@
+"""Each call to a model once, though several nested spans may have logged it."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from stemloop.data.ingest.spans.attributes import calls_of
+from stemloop.data.ingest.spans.span import Span
+from stemloop.data.ingest.spans.tool_results import ToolSpans
+from stemloop.data.ingest.spans.tree import SpanTree
+from stemloop.errors import Unreadable
+from stemloop.formats.parts import MALFORMED, Part
+
+Read = list[Part] | Exception  # a part for each choice, or why the call can't be read
+
+
+def read_calls(tree: SpanTree, tools: ToolSpans) -> Iterator[tuple[Span, Read]]:
+    """In order of time, each from the innermost span that holds it whole."""
+    models = tree.of_kind("model")
+    found = {span.id: _read(span, "model") for span in models}
+    if all(read == [] for read in found.values()) and (agents := list(_agents(tree, tools))):
+        yield from agents
+        return
+    outer = {span.id: [s.id for s in tree.above(span) if s.id in found] for span in models}
+    readable = {name for name, read in found.items() if read and isinstance(read, list)}
+    wrappers = {name for inner in readable for name in outer[inner]}
+    # A span around several calls that can't be read is no one call: it leaves out their steps.
+    around = Counter(names[0] for name, names in outer.items() if names and found[name] != [])
+    wrappers |= {name for name, count in around.items() if count > 1}
+    taken = readable - wrappers
+    flattened: list[object] = []
+    for span in models:
+        read = found[span.id]
+        if span.id in wrappers or not taken.isdisjoint(outer[span.id]):
+            continue
+        if isinstance(read, Unreadable) and read.reason == "flattened":
+            read = _read(span, "model", split=True)
+        asked = span.attributes.get("gen_ai.input.messages")
+        if isinstance(read, Unreadable) and read.reason == "flattened":
+            flattened.append(asked)
+        elif asked and asked in flattened:
+            # What printed a tool call as text also leaves it out of the next prompt.
+            read = Unreadable("flattened", "its prompt lacks the tool calls that came before it")
+        yield span, read or Unreadable("no_content", "a model was called, but no text was captured")
+
+
+def _read(span: Span, kind: str, split: bool = False) -> Read:
+    try:
+        return calls_of(span, kind, split)
+    except MALFORMED as error:
+        return error
+
+
+def _agents(tree: SpanTree, tools: ToolSpans) -> Iterator[tuple[Span, Read]]:
+    """Where no model's span has text, an agent's own input and output are all there is."""
+    taken: set[str] = set()
+    for span in tree.ordered:
+        kind = tree.kinds[span.id]
+        if kind not in ("agent", "step") or any(s.id in taken for s in tree.above(span, True)):
+            continue
+        read = _read(span, kind)
+        if read and isinstance(read, list):
+            taken.add(span.id)
+            try:
+                tools.insert([tool for tool in tools.unused if tree.is_within(tool, span)], read[0])
+            except MALFORMED as error:
+                read = error
+        if read:
+            yield span, read

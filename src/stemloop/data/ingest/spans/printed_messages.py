@@ -1,0 +1,77 @@
+"""Messages that an instrumentation printed as text, and that would pass for what was said."""
+
+import re
+from typing import Any
+
+from stemloop.chat.message_formats import add, call_of, unpacked
+from stemloop.errors import Unreadable
+from stemloop.formats.parts import Part
+from stemloop.records import Json
+
+_SPEAKER = re.compile(r"^(system|developer|user|assistant|tool|model|function): ", re.MULTILINE)
+_PRINTED_OBJECT = re.compile(
+    r"\[?(Response(Function|Output|Reasoning)\w+|ChatCompletion\w*|ModelResponse|ChatMessage"
+    r"|(AI|Human|System)Message\w*|(Text|ToolUse)Block|GenerateContentResponse)\(\w+="
+    r"|<[\w.]+ object at 0x\w+>$|<(async_)?generator object .*>$|\[object Object\]"
+)
+
+
+def is_transcript(request: Any) -> bool:
+    """Whether a prompt is its messages as lines of "role: text", as OpenLIT logged them."""
+    return isinstance(request, str) and bool(_SPEAKER.match(request))
+
+
+def split_transcript(request: str, response: Any) -> list[Json]:
+    """Only an opening can be told for certain. Later turns have lost their tool calls."""
+    _, *pieces = _SPEAKER.split(request)
+    roles, texts = pieces[::2], pieces[1::2]
+    if roles not in (["user"], ["system", "user"], ["developer", "user"]):
+        raise Unreadable("flattened", "its messages were logged as one text, without tool calls")
+    if unpacked(response) in (None, "", "None"):
+        raise Unreadable("flattened", "its reply, probably a tool call, was logged as 'None'")
+    texts[:-1] = [text.removesuffix("\n") for text in texts[:-1]]
+    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+
+
+def restore_calls(part: Part) -> None:
+    """Koog and the Vercel AI SDK log a reply's tool calls as its text, in JSON."""
+    if "[" not in [message["content"][:1] for message in part.messages]:
+        return
+    messages: list[Json] = []
+    start = None
+    for index, message in enumerate(part.messages):
+        if index == part.start:
+            start = len(messages)
+        if calls := _spelt_calls(message):
+            kept = {key: message[key] for key in ("meta", "reasoning_content") if key in message}
+            message = {"role": "assistant", "content": "", "tool_calls": calls} | kept
+        add(messages, message, piece=bool(calls) and index != part.start)
+    part.messages, part.start = messages, len(messages) if start is None else start
+
+
+def _spelt_calls(message: Json) -> list[Json]:
+    """A model's own JSON has no ids of calls, and a real result names the call that it answers."""
+    if message["role"] not in ("assistant", "tool") or "tool_call_id" in message:
+        return []
+    # Several such replies have been joined by now, one on each line.
+    lists = [unpacked(message["content"])]
+    if isinstance(lists[0], str) and lists[0].startswith("[{"):
+        lists = [unpacked(line) for line in lists[0].split("\n")]
+    if "tool_calls" in message or not all(isinstance(listed, list) for listed in lists):
+        return []
+    raws = [raw for listed in lists for raw in listed]
+    return [call_of(raw) for raw in raws] if all(map(_is_call, raws)) else []
+
+
+def _is_call(raw: Any) -> bool:
+    if not isinstance(raw, dict) or "output" in raw or "result" in raw:
+        return False
+    is_openai = "id" in raw and raw.get("type") == "function" and "function" in raw
+    return is_openai or raw.keys() >= {"toolCallId", "toolName"}
+
+
+def check_not_printed(part: Part) -> None:
+    for message in part.replies:
+        if _PRINTED_OBJECT.match(message["content"]):
+            cause = f"its reply was logged as a printed object: {message['content']:.40}"
+            raise Unreadable("flattened", cause)

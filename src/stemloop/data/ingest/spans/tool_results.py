@@ -1,0 +1,98 @@
+"""Results that no model's span holds, taken from the spans of the tools."""
+
+from contextlib import suppress
+
+from stemloop.chat.message_formats import call_of, first, result_of, unpacked
+from stemloop.data.ingest.spans.app_insights import ROUTED
+from stemloop.data.ingest.spans.content import HIDDEN, INPUTS, OUTPUTS
+from stemloop.data.ingest.spans.span import Span
+from stemloop.errors import Unreadable
+from stemloop.formats.parts import Part
+from stemloop.records import Json
+
+IDS = ("gen_ai.tool.call.id", "ai.toolCall.id", "tool.id")
+ARGUMENTS = (
+    "gen_ai.tool.call.arguments",
+    "gen_ai.tool.args",
+    "ai.toolCall.args",
+    "input.value",
+    *INPUTS,
+)
+RESULTS = ("gcp.vertex.agent.tool_response", "ai.toolCall.result")
+
+
+class ToolSpans:
+    """Those of one trace. Each answers one call at most."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        self.unused = spans
+
+    def results(self, messages: list[Json]) -> list[Json]:
+        """What answered the calls in the last message. A call with no id is given one."""
+        results = []
+        for index, call in enumerate(messages[-1].get("tool_calls", ())):
+            uses = [(span, *use) for span in self.unused if (use := _use(span))]
+            if fitting := [use for use in uses if _fit(call, use[1])]:
+                span, made, result = max(fitting, key=lambda use: _fit(call, use[1]))
+                self.unused.remove(span)
+                name = call.get("id") or made.get("id") or f"call_{span.id}"
+                if not call["function"]["arguments"] and "gen_ai.tool.args" in span.attributes:
+                    # any-agent may log a call's arguments only here.
+                    call = call | {"function": call["function"] | made["function"]}
+                messages[-1]["tool_calls"][index] = {"id": name} | call
+                results.append(result | {"tool_call_id": name})
+        return results
+
+    def insert(self, spans: list[Span], part: Part) -> None:
+        """Put an agent's calls before its answer, which would else seem to come from nowhere."""
+        if any("tool_calls" in message for message in part.messages[part.start :]):
+            messages = part.messages[: part.start + 1]
+            for message in part.messages[part.start + 1 :]:
+                if message["role"] == "assistant":
+                    messages += self.results(messages)
+                messages.append(message)
+            part.messages = messages
+            return
+        steps: list[Json] = []
+        for span in spans:
+            use = _use(span)
+            if use is None or "arguments" not in use[0]["function"]:
+                raise Unreadable("no_content", "an agent called a tool, but no text was captured")
+            call = {"id": f"call_{span.id}"} | use[0]
+            steps.append({"role": "assistant", "content": "", "tool_calls": [call]})
+            steps.append(use[1] | {"tool_call_id": call["id"]})
+            self.unused.remove(span)
+        part.messages[part.start : part.start] = steps
+
+
+def _use(span: Span) -> tuple[Json, Json] | None:
+    """The call that a tool's span answers, and its result."""
+    found = span.attributes
+    name = unpacked(first(found, "gen_ai.tool.name", "tool.name", "ai.toolCall.name", "span.name"))
+    result = first(found, "gen_ai.tool.call.result", "gen_ai.output", "output.value")
+    if result is None:
+        result = first(found, *RESULTS, *OUTPUTS[:2])
+        result = spelt if isinstance(spelt := unpacked(result), str) else result
+    if span.lossy or result == HIDDEN or (result is None and (ROUTED in found or not span.error)):
+        return None
+    call = {"id": first(found, *IDS), "name": name, "arguments": first(found, *ARGUMENTS)}
+    if isinstance(message := unpacked(result), dict):  # LangChain's tools return a message
+        message = first(message, "kwargs", "data") or message
+        if isinstance(message, dict) and message.keys() >= {"tool_call_id", "content"}:
+            call["id"], result = message["tool_call_id"], message["content"]
+    # Without its arguments, the result can still answer a call that is known from elsewhere.
+    made = {"id": call["id"], "function": {"name": name}}
+    if call["arguments"] is not None:
+        with suppress(Unreadable):
+            made = call_of(call)
+    return made, result_of(span.error if result is None else result)
+
+
+def _fit(call: Json, made: Json) -> int:
+    """How surely a tool's span answers a call: by its id, by its arguments, or by name alone."""
+    if call.get("id") and made.get("id"):
+        return 3 if call["id"] == made["id"] else 0
+    ours, theirs = call["function"], made["function"]
+    if ours["name"] != theirs["name"]:
+        return 0
+    return 2 if ours["arguments"] == theirs.get("arguments") else 1

@@ -1,0 +1,123 @@
+"""Maths problems, graded by math-verify."""
+
+import re
+
+from stemloop.chat.messages import split_reasoning
+from stemloop.envs.answer_fields import answer_of, single, unpacked
+from stemloop.envs.env import Env, Script, make_task, prompt_of
+from stemloop.envs.math.process import shared_process
+from stemloop.errors import require
+from stemloop.formats.readers import Row
+from stemloop.records import Task, Trace
+
+SYSTEM = "Solve the problem step by step, then give the final answer as \\boxed{answer}."
+_HEDGE = re.compile(r"\d\W*\s(?:or|maybe|or maybe)\s\W*\d(?:\d|[^\w\n=])*\W*$")
+_BRACE = re.compile(r"\\boxed\s*+\{|(?<!\\)[{}]")
+_PROSE = re.compile(r"\$|\\[(\[]|(?<![\\a-zA-Z{])[a-zA-Z]{3}")
+# Characters of a reply that math-verify is shown. Its patterns are slow on long, looping text.
+MAX_ANSWER = 1000
+
+
+def boxed(text: str) -> list[str]:
+    """The contents of each closed box that is not inside another."""
+    opened: list[re.Match[str]] = []
+    spans: list[tuple[int, int]] = []
+    for brace in _BRACE.finditer(text):
+        if brace[0] != "}":
+            opened.append(brace)
+        elif opened and (start := opened.pop())[0] != "{":
+            while spans and spans[-1][0] > start.end():
+                spans.pop()
+            spans.append((start.end(), brace.start()))
+    return [text[start:end].strip() for start, end in spans]
+
+
+def _values(text: str) -> list[str]:
+    """The different values in its boxes, without any that only repeat the instruction."""
+    return [value for value in dict.fromkeys(boxed(text)) if value not in ("", "answer")]
+
+
+def accuracy(task: Task, trace: Trace) -> float:
+    gold, answer = task.info["gold"], split_reasoning(trace.reply)[1]
+    stated = _values(answer) or re.findall(r"^####[ ]*([-$\d].*)", answer, re.MULTILINE)[-1:]
+    if not stated and "<answer>" in answer:
+        tagged = [part.partition("</answer>")[0].strip() for part in answer.split("<answer>")[1:]]
+        answer = " or ".join(tagged := list(dict.fromkeys(filter(None, tagged))))
+        stated = [] if _PROSE.search(answer) else tagged
+    if sum(map(len, stated)) > MAX_ANSWER + 2 * len(gold):
+        return 0.0
+    # A LaTeX command counts as a digit, so that "1 or \frac{1}{2}" is a hedge too.
+    if not stated and _HEDGE.search(re.sub(r"\\[a-zA-Z]+", "0", answer[-200:])):
+        return 0.0
+    answers = [f"\\boxed{{{text}}}" for text in stated] or [_ending(answer)]
+    return float(shared_process().is_right(gold, answers))
+
+
+def _ending(text: str) -> str:
+    """Its last lines or, failing that, its last sentences or words."""
+    if len(text := text.strip()) <= MAX_ANSWER:
+        return text
+    tails = (text[-MAX_ANSWER:].partition(mark)[2] for mark in ("\n\n", "\n", ". ", " "))
+    return next(filter(None, tails), "")
+
+
+def has_box(task: Task, trace: Trace) -> float:
+    return float(any(boxed(split_reasoning(trace.reply)[1])))
+
+
+def _stating(form: str) -> Script:
+    return lambda task: form.replace("GOLD", task.info["gold"])
+
+
+PROBES = {
+    "a wrong box, then the right one": _stating(r"\boxed{-98765} \boxed{GOLD}"),
+    "two values in one box": _stating(r"\boxed{-98765, GOLD}"),
+    "a wrong value or the right one": _stating("It is -98765 or GOLD."),
+}
+
+
+class Maths(Env):
+    default_max_new_tokens = 512
+
+    pass_reward = "accuracy"
+
+    def __init__(self, system_prompt: str = SYSTEM) -> None:
+        super().__init__(
+            rewards={"accuracy": accuracy, "format": has_box},
+            weights={"format": 0},
+            system_prompt=system_prompt,
+            reference=_stating(r"\boxed{GOLD}"),
+            probes=PROBES,
+        )
+        require("math_verify", "math", "the math environment")
+
+    def tasks_from_row(self, row: Row) -> list[Task]:
+        label = single(unpacked(answer_of(row, "answer", "solution")))
+        text = "" if label is None else str(label)
+        if isinstance(label, float):
+            text = re.sub(r"e([-+]\d+)$", lambda m: f"\\times 10^{{{int(m[1])}}}", text)
+        # What follows #### is GSM8K's answer, unless it is a heading in a longer solution.
+        ending = text.rpartition("####")[2]
+        has_heading = "\n" in ending.strip()
+        gold = ", ".join(_values(text if has_heading else ending)) or ending
+        if not gold.strip():
+            raise ValueError(
+                "no answer: a row needs `answer`, `solution` or `reward_model.ground_truth`"
+            )
+        messages = prompt_of(row, self.system_prompt)
+        return [make_task(row, messages, gold=_from_sheet(gold.strip().strip("$"), row.delimiter))]
+
+
+def _from_sheet(gold: str, delimiter: str | None) -> str:
+    """Undo what a spreadsheet does to a number, or refuse it."""
+    if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", gold):
+        raise ValueError(f"the answer {gold} is a spreadsheet's error")
+    # Outside tables, 2,5 is two answers. Where commas are decimal, semicolons part the cells.
+    if delimiter and re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", gold):
+        point, pair, whole = (gold.replace(",", mark) for mark in (".", ", ", ""))
+        if not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", gold):
+            raise ValueError(f"the answer {gold} is unclear; write {point}, or {pair} for a pair")
+        if delimiter == ";":
+            raise ValueError(f"the answer {gold} is unclear; write {point} or {whole}")
+    grouped = re.fullmatch(r"-?\d{1,3}(\s\d{3})+(\.\d+)?", gold)
+    return re.sub(r"\s", "", gold) if grouped else gold

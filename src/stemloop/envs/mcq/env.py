@@ -1,0 +1,83 @@
+"""Multiple choice: think, then name one letter."""
+
+from collections.abc import Sequence
+from string import ascii_uppercase
+
+from stemloop.envs.env import Env, make_task, prompt_of
+from stemloop.envs.format_rewards import think_answer_format
+from stemloop.envs.mcq.answers import chosen
+from stemloop.envs.mcq.rows import detect_base, listed_choices, options_in, right_letter
+from stemloop.errors import InputError
+from stemloop.formats.readers import Row
+from stemloop.records import Json, Task, Trace
+
+SYSTEM = (
+    "Answer the multiple-choice question. Reason inside <think></think>, then put only the letter "
+    "of the best option inside <answer></answer>, in this form:\n"
+    "<think>your reasoning</think><answer>X</answer>"
+)
+
+
+def accuracy(task: Task, trace: Trace) -> float:
+    return float(chosen(trace.reply, task.info["options"]) == task.info["letter"])
+
+
+def _answering(text: str) -> str:
+    return f"<think></think><answer>{text}</answer>"
+
+
+def _hedge(task: Task) -> str:
+    right = task.info["letter"]
+    return _answering(" or ".join([right, *sorted(task.info["options"].keys() - {right})[:1]]))
+
+
+def _all_options(task: Task) -> str:
+    return _answering("\n".join(f"{k}. {text}" for k, text in task.info["options"].items()))
+
+
+class Mcq(Env):
+    """`answer_base` says how to read labels where the file can't: 0, 1, letter or text."""
+
+    pass_reward = "accuracy"
+
+    def __init__(self, answer_base: int | str | None = None, system_prompt: str = SYSTEM) -> None:
+        super().__init__(
+            rewards={"accuracy": accuracy, "format": think_answer_format},
+            weights={"accuracy": 0.8, "format": 0.2},
+            system_prompt=system_prompt,
+            reference=lambda task: _answering(task.info["letter"]),
+            probes={"the right letter or another": _hedge, "all options in one tag": _all_options},
+        )
+        if answer_base not in (None, 0, 1, "letter", "text"):
+            raise InputError(f"answer_base must be 0, 1, letter or text, not {answer_base!r}")
+        self.answer_base = answer_base
+
+    def tasks_from_rows(self, rows: Sequence[Row]) -> list[Task]:
+        choices = []
+        for row in rows:
+            with row.blamed():
+                choices.append(listed_choices(row))
+        base = detect_base(rows, choices) if self.answer_base is None else self.answer_base
+        tasks = []
+        for row, own in zip(rows, choices, strict=True):
+            with row.blamed():
+                tasks.append(self._task(row, own, base))
+        return tasks
+
+    def _task(self, row: Row, choices: list[str], base: int | str | None) -> Task:
+        messages = prompt_of(row, self.system_prompt)
+        question = messages[-1]["content"].strip()
+        options = dict(zip(ascii_uppercase, choices, strict=False))
+        listing = "".join(f"\n{letter}. {text}" for letter, text in options.items())
+        if not question.endswith(listing.rstrip()):  # as it does in a file that `tasks` wrote
+            question += listing
+        messages[-1] = {**messages[-1], "content": question}
+        options = options or options_in(question)
+        if not options and row.has("question"):
+            raise ValueError("no options: a question needs `choices`, or columns opa, opb, ...")
+        options = options or dict.fromkeys("ABCDEFGHIJ", "")
+        return make_task(row, messages, options=options, letter=right_letter(row, options, base))
+
+    def constant_replies(self, tasks: Sequence[Task]) -> list[Json]:
+        letters = sorted({task.info["letter"] for task in tasks})
+        return [{"role": "assistant", "content": _answering(letter)} for letter in letters]

@@ -1,0 +1,138 @@
+"""The options and the right answer of a multiple-choice row, in the shapes that data sets use."""
+
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+from string import ascii_lowercase, ascii_uppercase
+from typing import Any
+
+from stemloop.chat.message_formats import decoded
+from stemloop.envs.answer_fields import answer_of, single
+from stemloop.envs.mcq.answers import chosen, named
+from stemloop.errors import InputError
+from stemloop.formats.readers import Row
+
+LABEL_FIELDS = ("cop", "answer", "answerkey", "solution", "label")
+
+
+def listed_choices(row: Row) -> list[str]:
+    """The options that a row lists apart from its question, if it does."""
+    for prefix in ("op", "option_", "choice_", ""):
+        names = list(takewhile(row.has, (prefix + letter for letter in ascii_lowercase)))
+        if len(names) > 1:
+            gap = [prefix + letter for letter in ascii_lowercase[len(names) :][:2]]
+            if len(gap) == 2 and row.get(gap[1]) is not None:
+                raise ValueError(f"there is an option {gap[1]}, but no {gap[0]}")
+            while len(names) > (4 if prefix == "op" else 2) and row.get(names[-1]) is None:
+                names.pop()
+            if missing := [name for name in names if row.get(name) is None]:
+                raise ValueError(f"the option {missing[0]} is empty")
+            return [str(row.get(name)).strip() for name in names]
+    listed = decoded(row.get("choices", "options"), "choices")
+    if listed is None:
+        return []
+    if isinstance(listed, list) and all(isinstance(c, dict) and "text" in c for c in listed):
+        listed = {choice.get("label", i): choice["text"] for i, choice in enumerate(listed)}
+    elif isinstance(listed, dict) and isinstance(texts := listed.get("text"), list):
+        listed = dict(zip(listed.get("label") or range(len(texts)), texts, strict=True))
+    if isinstance(listed, dict):
+        listed = [listed[key] for key in sorted(listed, key=lambda key: str(key).rjust(4))]
+    plain = isinstance(listed, list) and all(isinstance(c, str | int | float) for c in listed)
+    if not plain or not 2 <= len(listed) <= len(ascii_uppercase):
+        raise ValueError("choices must be a list of 2 to 26 texts")
+    return [str(choice).strip() for choice in listed]
+
+
+def options_in(question: str) -> dict[str, str]:
+    for label in (r"([A-Z])[.):\]]\s", r"([A-Za-z])[ ]?[.):\]-]"):
+        parts = re.split(rf"(?:^|\s)[(\[]?{label}", question)
+        options: dict[str, str] = {}
+        for letter, text in zip(parts[1::2], parts[2::2], strict=True):
+            if ascii_uppercase.index(letter.upper()) == len(options):
+                options[letter.upper()] = text.strip().partition("\n")[0]
+        if len(options) > 1:
+            return options
+    return {}
+
+
+def _label(row: Row) -> Any:
+    with row.blamed():
+        return single(answer_of(row, *LABEL_FIELDS))
+
+
+def _number(label: Any) -> int | None:
+    found = re.fullmatch(r"(-?\d+)(?:[.,]0*)?", str(label).strip())
+    return int(found[1]) if found else None
+
+
+def detect_base(rows: Sequence[Row], choices: list[list[str]]) -> int | str | None:
+    """The one reading that fits every numeric label in the file."""
+    unfit: dict[int | str, Row] = {}
+    numbered = False
+    for row, own in zip(rows, choices, strict=True):
+        label = _label(row)
+        if (number := _number(label)) is None:
+            continue
+        numbered = True
+        size = len(own) or 4
+        is_text = not row.has("cop") and str(label).strip() in own
+        fits: dict[int | str, bool] = {
+            0: 0 <= number < size,
+            1: 0 < number <= size,
+            "text": is_text,
+        }
+        if not any(fits.values()):
+            raise InputError(f"{row.where}: the answer {label} is none of the {size} options")
+        for base, ok in fits.items():
+            if not ok:
+                unfit.setdefault(base, row)
+    possible: list[int | str] = [base for base in (0, 1, "text") if base not in unfit]
+    if not numbered:
+        return _letters_or_text(rows, choices)
+    if len(possible) == 1:
+        return possible[0]
+    if not possible:
+        raise InputError(
+            f"{unfit[1].where}: this answer can't count from 1, and the one at {unfit[0].where} "
+            "can't count from 0; make the file use one numbering"
+        )
+    source = rows[0].where.rpartition(", ")[0]
+    meanings = {0: "0 means A", 1: "1 means A", "text": "they are the options' own text"}
+    hints = ", or ".join(f"--env-arg answer_base={base} if {meanings[base]}" for base in possible)
+    raise InputError(f"{source}: can't tell how to read its numeric answers. Pass {hints}")
+
+
+def _letters_or_text(rows: Sequence[Row], choices: list[list[str]]) -> str | None:
+    """Among blood groups, "A" may be a letter or an option's text. The other rows tell which."""
+    unclear, kinds = None, set()
+    for row, own in zip(rows, choices, strict=True):
+        label = str(_label(row)).strip()
+        by_letter = dict(zip(ascii_uppercase, own, strict=False)).get(label.upper())
+        if by_letter is None or label not in own or row.has("cop"):
+            kinds.add("text" if by_letter is None and label in own else "letter")
+        elif by_letter != label:
+            unclear = row
+    if unclear and len(kinds) != 1:
+        raise InputError(
+            f"{unclear.where}: the answer is both a letter and another option's text. "
+            "Pass --env-arg answer_base=letter, or --env-arg answer_base=text"
+        )
+    return kinds.pop() if unclear else None
+
+
+def right_letter(row: Row, options: dict[str, str], base: int | str | None) -> str:
+    label = _label(row)
+    if label is None:
+        raise ValueError(f"no answer: a row needs one of {', '.join(LABEL_FIELDS)}")
+    text, number = str(label).strip(), _number(label)
+    if number is not None and isinstance(base, int):
+        found = dict(enumerate(options, base)).get(number)
+    elif text.upper() in options and base != "text":
+        found = text.upper()
+    else:
+        exact = {letter for letter, option in options.items() if option == text}
+        spelt = exact or named(text, options)
+        found = min(spelt) if spelt else chosen(text, options)
+    if found is None:
+        raise ValueError(f"the answer {text[:60]!r} is none of the options {', '.join(options)}")
+    return found

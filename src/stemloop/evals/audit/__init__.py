@@ -1,0 +1,1 @@
+"""`audit`: checking a reward and its tasks before training on them."""

@@ -1,0 +1,117 @@
+"""Saved rows as traces."""
+
+from dataclasses import replace
+
+from stemloop.chat.message_formats import call_of, decoded
+from stemloop.chat.messages import call_message, clean_messages, shown
+from stemloop.chat.tool_parsers import any_dialect, parse_reply
+from stemloop.formats.calls import is_logged
+from stemloop.formats.fields import LABELS, Fields
+from stemloop.formats.readers import Row
+from stemloop.formats.rows import holds_conversation, prompt_messages, read_row
+from stemloop.formats.tables import plain_name
+from stemloop.formats.traces import check_format
+from stemloop.records import Json, Task, Trace, Turn
+from stemloop.rollout.openai_messages import withheld
+
+REPLY_FIELDS = ("reply", "completion", "response", "final_text", "final_response")
+CALL_FIELDS = ("tool_calls", "output_tools")
+
+
+def trace_of(row: Row, task: Task, interactive: bool) -> Trace:
+    """Raises ValueError if the row is no good."""
+    check_format(row)
+    if (messages := _conversation(row)) is not None:
+        start = reply_start(messages, task) if interactive else len(messages) - 1
+    elif any(map(row.has, REPLY_FIELDS)):
+        messages, start = [*task.messages, *_reply(row, interactive)], len(task.messages)
+    else:
+        raise ValueError(f"no reply: a row needs messages, or one of {', '.join(REPLY_FIELDS)}")
+    trace = Trace(messages, task.tools, task.id, cluster=task.cluster, start=start)
+    if row.has("trace_format"):  # ours: its calls were parsed in the model's own format
+        return _restored(row, trace)
+    if why := withheld(row.get("finish_reason", "stop_reason")):
+        return replace(trace, status="error", meta={"stopped": "error", "error": why})
+    if start == len(messages) or (not interactive and messages[-1]["role"] != "assistant"):
+        raise ValueError("the last message must be the assistant's reply")
+    return _parsed(trace, task)
+
+
+def _conversation(row: Row) -> list[Json] | None:
+    """None for a bare reply, which answers the task's own prompt."""
+    logged = is_logged(Fields(row.fields))
+    if any(map(row.has, REPLY_FIELDS)) and not logged:
+        return None
+    if row.has("trace_format"):
+        return clean_messages(row.get("messages"))
+    if row.has("messages") and not logged:
+        return [shown(message) for message in prompt_messages(row.fields)[0]]
+    # An answer is the task's label, and never the reply to grade.
+    fields = {k: v for k, v in row.fields.items() if plain_name(k) not in (*LABELS, "target")}
+    if not holds_conversation(fields):
+        return None
+    part = read_row(fields)[0]
+    return [shown(message) for message in part.messages] if part.whole or part.replies else None
+
+
+def lacks_results(row: Row) -> bool:
+    """Whether the row lists its calls beside its reply, with nothing that answered them."""
+    return any(map(row.has, REPLY_FIELDS)) and bool(row.get(*CALL_FIELDS))
+
+
+def _reply(row: Row, interactive: bool) -> list[Json]:
+    reply = row.get(*REPLY_FIELDS)
+    if isinstance(reply, list):
+        return clean_messages(reply)
+    (last,) = clean_messages([{"role": "assistant", "content": reply}])
+    listed = decoded(row.get(*CALL_FIELDS) or [], "tool_calls")
+    if not isinstance(listed, list):
+        raise ValueError("tool_calls must be a list")
+    calls = [call_of(call)["function"] for call in listed]
+    if interactive:
+        return [*(call_message("", [call]) for call in calls), last]
+    return [call_message(last["content"], calls)]
+
+
+def reply_start(messages: list[Json], task: Task) -> int:
+    """At the first of the assistant's messages that the task's prompt does not hold."""
+    shown = [_said(message) for message in task.messages if message["role"] == "assistant"]
+    for i, message in enumerate(messages):
+        if message["role"] == "assistant" and (not shown or shown.pop(0) != _said(message)):
+            return i
+    return len(messages)
+
+
+def _said(message: Json) -> tuple[str, list[Json]]:
+    return message["content"].strip(), [c["function"] for c in message.get("tool_calls", [])]
+
+
+def _restored(row: Row, trace: Trace) -> Trace:
+    try:
+        meta = {**(row.get("meta") or {})}
+        turns = [Turn(**turn) for turn in row.get("turns") or []]
+    except TypeError as error:
+        raise ValueError("its turns or meta are damaged") from error
+    start = trace.start if row.get("start") is None else row.get("start")
+    if not isinstance(start, int) or not 0 <= start <= len(trace.messages):
+        raise ValueError(f"start must be a position in messages, not {start!r:.40}")
+    trace = replace(trace, meta=meta, turns=turns, group_id=row.get("group_id"), start=start)
+    if meta.get("stopped") in ("error", "failed"):
+        meta.setdefault("error", "the episode failed")
+        return replace(trace, status=meta["stopped"])
+    meta.pop("error", None)  # a reward's, which gets another try
+    cut = meta.get("stopped") or any(turn.finish == "length" for turn in turns)
+    return replace(trace, status="truncated") if cut else trace
+
+
+def _parsed(trace: Trace, task: Task) -> Trace:
+    """With the calls that were written as text."""
+    messages, broken = trace.messages[: trace.start] or list(task.messages), 0
+    start = len(messages)
+    for message in trace.messages[trace.start :]:
+        if message["role"] == "assistant" and not message.get("tool_calls"):
+            parsed = parse_reply(message["content"], task.tools, any_dialect)
+            message, broken = call_message(parsed.content, parsed.calls), broken + parsed.broken
+        messages.append(message)
+    trace = replace(trace, messages=messages, start=start, meta={"broken_calls": broken})
+    return replace(trace, status="truncated") if messages[-1]["role"] == "tool" else trace

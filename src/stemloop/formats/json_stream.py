@@ -1,0 +1,365 @@
+"""Reading JSON of any length one record at a time. A broken record costs only itself."""
+
+import gzip
+import io
+import json
+import math
+import os
+import re
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+from stemloop.chat.json_text import is_deeper, loads
+from stemloop.chat.message_formats import is_message
+from stemloop.errors import InputError, first_line
+from stemloop.formats.json_wrappers import rows_in
+
+MAX_RECORD_CHARS = 2**27
+MAX_DEPTH = 128
+CHUNK = 2**20
+BATCH_RECORDS = 256
+# Logs that repeat one prompt pack up to about 150 to 1. A run of one byte packs 1,000 to 1.
+MAX_PACKING = 300
+ALWAYS_UNPACKED = 2**24  # bytes, however well they were packed
+KEPT_CHARS = 2**16  # of a record that is too large
+GZIP_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile)
+NOT_UTF8 = "not UTF-8 text; save the file as UTF-8"
+BAD_BYTE = re.compile(r"[\udc80-\udcff]")  # as `text_of` gives it
+
+_CONTENT = re.compile(r"[^\s,\ufeff\x1a]")
+# No JSON value holds "}" and then "{", so whatever came before has ended there.
+_LAST_BOUNDARY = re.compile(r".*\}\s*\n(?=\{)", re.DOTALL)
+_OPENING_LINE = re.compile(r"\{[ \t]*\n")
+_MARK = re.compile(r'["\[\]{},]')
+_STRING = re.compile(r'(?:[^"\\\n]++|\\.)*+', re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Record:
+    """A JSON value or, with `error` and `text`, what stood in its place."""
+
+    where: str
+    value: Any = None
+    error: str | None = None
+    text: str = ""
+    delimiter: str | None = None  # of the table that it is from
+
+
+# Consecutive records. A batch can be pickled, and may put off parsing until it is iterated.
+Batch = Iterable[Record]
+
+
+def broken(where: str, cause: object, text: str) -> Record:
+    lines = text.strip().count("\n") + 1
+    error = f"{cause} (the record takes up {lines:,} lines)" if lines > 1 else str(cause)
+    return Record(where, None, error, BAD_BYTE.sub("\ufffd", text.rstrip("\n")))
+
+
+def records(source: str) -> Iterator[Record]:
+    """The records of a JSON file that Stemloop wrote. `rows.read_records` reads any source."""
+    with opened(source) as stream:
+        yield from chain.from_iterable(json_batches(stream, name_of(source)))
+
+
+def json_batches(stream: io.BufferedReader, name: str, limit: int | None = None) -> Iterator[Batch]:
+    """`limit` is on the characters of one record."""
+    with text_of(stream) as text, reading(name):
+        yield from _Reader(text, name, limit or MAX_RECORD_CHARS).batches()
+
+
+def in_batches(found: Iterable[Record]) -> Iterator[Batch]:
+    rest = iter(found)
+    return iter(lambda: list(islice(rest, BATCH_RECORDS)), [])
+
+
+def name_of(source: str) -> str:
+    return "standard input" if source == "-" else os.fsencode(source).decode(errors="replace")
+
+
+@contextmanager
+def opened(source: str, limit: int | None = None) -> Iterator[io.BufferedReader]:
+    """The bytes of a source, unzipped if need be. Reading more than `limit` of them fails.
+
+    A damaged gzip file gives all that it can, and fails when the block ends.
+    """
+    with ExitStack() as stack:
+        with reading(name_of(source)):
+            file: Any = sys.stdin.buffer
+            if source != "-":
+                file = stack.enter_context(Path(source).expanduser().open("rb"))
+            stream: io.BufferedReader = io.BufferedReader(raw := _Counted(file, limit))
+            if stream.peek(2)[:2] == b"\x1f\x8b":
+                stream = io.BufferedReader(raw := _Unzipped(stream, limit))
+                stream.peek(1)
+        yield stream
+        if raw.damage:
+            with reading(name_of(source)):
+                raise raw.damage
+
+
+@contextmanager
+def text_of(stream: io.BufferedReader) -> Iterator[IO[str]]:
+    """The one place where a user's bytes become text. A byte that is not UTF-8 is a `BAD_BYTE`."""
+    encoding = json.detect_encoding(stream.peek(4)[:4])
+    with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
+        yield text
+
+
+class _Counted(io.RawIOBase):
+    """Closing it leaves `file` open, which may be standard input."""
+
+    damage: Exception | None = None
+
+    def __init__(self, file: io.BufferedIOBase, limit: int | None = None) -> None:
+        self.file, self.limit, self.count = file, limit, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        size = 0
+        try:
+            size = 0 if self.damage else self.file.readinto1(buffer)
+        except GZIP_DAMAGE as error:
+            self.damage = error
+        self.count += size
+        if self.limit and self.count > self.limit:
+            raise OSError(f"it holds more than {self.limit // 2**20} MB, the limit; split it")
+        return size
+
+
+class _Unzipped(_Counted):
+    """Refuses a gzip bomb as soon as it shows."""
+
+    def __init__(self, file: io.BufferedIOBase, limit: int | None) -> None:
+        self.packed = _Counted(file)
+        super().__init__(gzip.GzipFile(fileobj=self.packed, mode="rb"), limit)
+
+    def readinto(self, buffer: Any) -> int:
+        if self.count > ALWAYS_UNPACKED + MAX_PACKING * self.packed.count:
+            raise OSError(
+                f"it unpacks to more than {MAX_PACKING} times its size, the limit; "
+                "if you trust it, gunzip it first"
+            )
+        return super().readinto(buffer)
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError, *GZIP_DAMAGE) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"can't read {name}: {cause}") from error
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Whole lines, not yet parsed, that no record runs into or out of."""
+
+    name: str
+    limit: int
+    line: int
+    text: str
+
+    def __iter__(self) -> Iterator[Record]:
+        return _Reader(io.StringIO(), self.name, self.limit, self.line, self.text).documents()
+
+
+class _Reader:
+    """A window on the text: `buffer[at:]` has not been taken yet, and starts on `line`."""
+
+    def __init__(self, file: IO[str], name: str, limit: int, line: int = 1, text: str = "") -> None:
+        self.file, self.name, self.limit = file, name, limit
+        self.buffer, self.at, self.line = text, 0, line
+        self.dropped = 0  # characters before the buffer
+        self.line_start = 0  # in the file, of the buffer's first line
+        self.tried_line = 0
+        self.decoder = json.JSONDecoder()
+
+    def batches(self) -> Iterator[Batch]:
+        if self._next() == "[" and not self._is_line_of_many():
+            self._take(1)
+            yield from self._batched(self._items())
+        elif self._next():
+            first = self._document()
+            yield from in_batches(_unwrapped(first, None if self._next() else self.name))
+        while self._next():
+            if len(self.buffer) - self.at < CHUNK:
+                self._more()
+            if cut := _LAST_BOUNDARY.match(self.buffer, self.at, self.at + CHUNK):
+                text = cut[0].rjust(len(cut[0]) + self._column(self.at) - 1)  # keeps the columns
+                yield _Block(self.name, self.limit, self.line, text)
+                self._take(len(cut[0]))
+            else:
+                yield from self._batched(self.documents(self.dropped + self.at + CHUNK))
+
+    def documents(self, until: float = math.inf) -> Iterator[Record]:
+        while self.dropped + self.at < until and self._next():
+            yield from _unwrapped(self._document())
+
+    def _batched(self, found: Iterator[Record]) -> Iterator[Batch]:
+        for first in found:
+            batch, end = [first], self.dropped + self.at + CHUNK
+            while self.dropped + self.at < end and (record := next(found, None)):
+                batch.append(record)
+            yield batch
+
+    def _more(self) -> bool:
+        """Widen the window, unless the text or the room for one record has run out."""
+        held = len(self.buffer) - self.at
+        chunk = self.file.read(max(CHUNK, held)) if held <= self.limit else ""
+        if chunk:
+            if (newline := self.buffer.rfind("\n", 0, self.at)) >= 0:
+                self.line_start = self.dropped + newline + 1
+            self.dropped += self.at
+            self.buffer, self.at = self.buffer[self.at :] + chunk, 0
+        return bool(chunk)
+
+    def _take(self, count: int) -> str:
+        text = self.buffer[self.at : self.at + count]
+        self.at += len(text)
+        self.line += text.count("\n")
+        return text
+
+    def _next(self) -> str:
+        """Move to the next character that matters. It is empty at the end."""
+        while not (found := _CONTENT.search(self.buffer, self.at)):
+            self._take(len(self.buffer))
+            if not self._more():
+                return ""
+        self._take(found.start() - self.at)
+        return found[0]
+
+    def _is_line_of_many(self) -> bool:
+        """Whether the file is JSONL whose first value is an array."""
+        first, _, rest = self.buffer[self.at :].partition("\n")
+        return first.rstrip().endswith("]") and rest.lstrip().startswith("[")
+
+    def _document(self) -> Record:
+        where = f"{self.name}, line {self.line}"
+        if self.tried_line < self.line:  # most lines hold one value, whose end needs no search
+            self.tried_line = self.line
+            while (end := self.buffer.find("\n", self.at)) < 0 and self._more():
+                pass
+            line = self.buffer[self.at : end if end >= 0 else None]
+            with suppress(ValueError):
+                record = self._parsed(where, line)
+                self.at += len(line)
+                return record
+        try:
+            if self.buffer[self.at] not in "{[":
+                raise ValueError("not valid JSON: a record starts with {")
+            return self._value(where)
+        except ValueError as error:
+            # A pretty-printed document runs up to the next one.
+            end_mark = "\n{" if _OPENING_LINE.match(self.buffer, self.at) else "\n"
+            return self._broken(where, error, self._until(end_mark))
+
+    def _items(self) -> Iterator[Record]:
+        number = 0
+        while (first := self._next()) not in ("]", ""):
+            number += 1
+            where = f"{self.name}, item {number}"
+            try:
+                yield self._value(where)
+            except ValueError as error:
+                yield self._broken(where, error, self._rest_of_item() or self._take(1))
+        if first:
+            self._take(1)
+        else:
+            yield Record(f"{self.name}, item {number + 1}", error="cut short: the array has no end")
+
+    def _value(self, where: str) -> Record:
+        """The value that starts here, on however many lines. `raw_decode` finds its end."""
+        while True:
+            try:
+                size = self.decoder.raw_decode(self.buffer, self.at)[1] - self.at
+                if self.at + size < len(self.buffer) or not self._more():  # a number may go on
+                    break
+            except json.JSONDecodeError as error:
+                final = self.buffer.find("\n", error.pos) >= 0 or (
+                    len(self.buffer) - error.pos > 16 and "Unterminated" not in error.msg
+                )
+                if final or not self._more():
+                    raise ValueError(f"not valid JSON: {self._explained(error)}") from None
+            except (RecursionError, ValueError):
+                raise ValueError("a value is too deep or too long") from None
+        text = self._take(size)
+        try:
+            return self._parsed(where, text)
+        except ValueError as error:
+            return self._broken(where, NOT_UTF8 if BAD_BYTE.search(text) else error, text)
+
+    def _parsed(self, where: str, text: str) -> Record:
+        if len(text) > self.limit:
+            raise ValueError("too large")
+        if is_deeper(value := loads(text), MAX_DEPTH):
+            raise ValueError(f"nested more than {MAX_DEPTH} levels deep")
+        return Record(where, value)
+
+    def _explained(self, error: json.JSONDecodeError) -> str:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        before, column = self.buffer[self.at : error.pos], self._column(error.pos)
+        if column == 1 and "\n" not in before.rstrip():
+            return cause  # a line that is cut short fails only where the next one starts
+        line = self.line + before.count("\n")
+        return f"{cause} at line {line}, column {column}"
+
+    def _column(self, position: int) -> int:
+        newline = self.buffer.rfind("\n", 0, position)
+        return position - newline + (self.dropped - self.line_start if newline < 0 else 0)
+
+    def _broken(self, where: str, cause: object, text: str) -> Record:
+        if len(text) <= self.limit:
+            return broken(where, cause, text)
+        cause = f"too large: one record may hold {self.limit // 2**20} MB; write JSONL"
+        return replace(broken(where, cause, text[:KEPT_CHARS]), error=cause)
+
+    def _until(self, mark: str) -> str:
+        text = ""
+        while (end := self.buffer.find(mark, self.at)) < 0:
+            text = self._capped(text, self._take(len(self.buffer) - self.at - 1))
+            if not self._more():
+                return self._capped(text, self._take(1))
+        return self._capped(text, self._take(end - self.at))
+
+    def _rest_of_item(self) -> str:
+        """Up to the comma or bracket that ends an item. A string ends with its line at most."""
+        text, depth, quoted = "", 0, False
+        while True:
+            spot, size = self.at, len(self.buffer)
+            while spot < size:
+                if quoted:
+                    spot = _STRING.match(self.buffer, spot).end()  # type: ignore[union-attr]
+                    if spot == size or self.buffer[spot] == "\\":
+                        break
+                    spot, quoted = spot + 1, False
+                elif not (found := _MARK.search(self.buffer, spot)):
+                    spot = size
+                elif depth == 0 and found[0] in ",]}":
+                    return self._capped(text, self._take(found.start() - self.at))
+                else:
+                    depth += (found[0] in "[{") - (found[0] in "]}")
+                    spot, quoted = found.end(), found[0] == '"'
+            text = self._capped(text, self._take(spot - self.at))
+            if not self._more():
+                return self._capped(text, self._take(1))
+
+    def _capped(self, text: str, more: str) -> str:
+        return text if len(text) > self.limit else text + more
+
+
+def _unwrapped(record: Record, file_name: str | None = None) -> Iterable[Record]:
+    """`file_name` is given if the record is all that its file holds."""
+    if isinstance(record.value, list) and record.value and is_message(record.value[0]):
+        return (replace(record, value={"messages": record.value}),)  # one conversation
+    if (rows := rows_in(record.value, whole_file=bool(file_name))) is None:
+        return (record,)
+    return (Record(f"{file_name or record.where}, item {i}", row) for i, row in enumerate(rows, 1))

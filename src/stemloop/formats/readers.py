@@ -1,0 +1,150 @@
+"""Reading users' data files into rows that remember where they came from."""
+
+import io
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from stemloop.chat.tool_parsers import depth
+from stemloop.errors import InputError
+from stemloop.formats import arrow
+from stemloop.formats import json_stream as stream
+from stemloop.formats.json_stream import (
+    Batch,
+    Record,
+    in_batches,
+    name_of,
+    opened,
+    reading,
+    text_of,
+)
+from stemloop.formats.tables import Table, plain_name
+from stemloop.records import Json
+
+MAX_FILE_BYTES = 2**30
+MAX_DEPTH = 64
+TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+UNSUPPORTED = {".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".npy", ".arrow", ".feather"}
+UNSUPPORTED |= {".zip", ".tar", ".tgz", ".zst", ".bz2", ".xz", ".sqlite", ".db", ".py"}
+
+Parser = Callable[[io.BufferedReader, str, int | None], Iterator[Batch]]
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int  # from 0, not counting blank rows
+    where: str
+    fields: Json
+    delimiter: str | None = None  # of the table that it is from
+
+    def get(self, *names: str) -> Any:
+        """The first of these fields that has a value, whatever the case of its name."""
+        for name in names:
+            for key, value in self.fields.items():
+                if (key == name or plain_name(key) == name) and value is not None and value != "":
+                    return value
+        return None
+
+    def has(self, name: str) -> bool:
+        return name in map(plain_name, self.fields)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Report a ValueError as a fault of this row."""
+        try:
+            yield
+        except ValueError as error:
+            raise InputError(f"{self.where}: {error}") from error
+
+
+def read_rows(source: str) -> list[Row]:
+    """All the rows of a source, which is refused if any record is broken."""
+    if source == "-":
+        raise InputError("this command can't read standard input; name a file")
+    rows: list[Row] = []
+    for record in chain.from_iterable(read_batches(source, limit=MAX_FILE_BYTES)):
+        where, fields = record.where, record.value
+        if record.error:
+            raise InputError(f"{where}: {record.error}")
+        if not isinstance(fields, dict):
+            raise InputError(f"{where}: a row must be an object, not {type(fields).__name__}")
+        if depth(fields) > MAX_DEPTH:
+            raise InputError(f"{where}: nested more than {MAX_DEPTH} levels deep")
+        # {"reply": ""} is an empty reply, but a row of empty cells is a blank row.
+        if list(fields.values()) == [""] or any(v not in (None, "") for v in fields.values()):
+            rows.append(Row(len(rows), where, fields, record.delimiter))
+    if not rows:
+        raise InputError(f"{source} has no rows")
+    return rows
+
+
+def read_records(source: str) -> Iterator[Record]:
+    """The records of a file, an hf: data set or "-". A broken one comes with its error."""
+    return chain.from_iterable(read_batches(source))
+
+
+def read_batches(
+    source: str, *, limit: int | None = None, parse: Parser = stream.json_batches
+) -> Iterator[Batch]:
+    """The same records in batches, for other processes to iterate, which is what parses JSONL.
+
+    `parse` reads whatever is not a table. `limit` is on such a file's bytes, and replaces the
+    limit on one record.
+    """
+    path, name = Path(source).expanduser(), name_of(source)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if source.startswith("hf:"):
+        yield from in_batches(arrow.hub_rows(source))
+    elif path.is_dir():
+        raise InputError(f"{name} is a folder; name a file, or hf:{name} for a data set")
+    elif suffix in UNSUPPORTED:
+        raise InputError(f"{name}: can't read {suffix} files; use JSONL, JSON, CSV or Parquet")
+    elif suffix == ".parquet":
+        yield from in_batches(arrow.parquet_rows(name, read_bytes(path), MAX_FILE_BYTES))
+    elif suffix in (".csv", ".tsv") or (suffix == ".txt" and _is_tab_separated(path)):
+        yield from in_batches(Table(name, _text(path, MAX_FILE_BYTES)))
+    else:
+        with _measured(path, limit) if limit else opened(source) as file:
+            yield from parse(file, name, limit)
+
+
+def _is_tab_separated(path: Path) -> bool:
+    """Excel saves "Unicode text" as .txt, which is also a name for JSONL and logs."""
+    if not path.is_file():
+        return False
+    with reading(str(path)), opened(str(path)) as file, text_of(file) as text:
+        head = text.read(2**16)
+    return bool(re.match(r"[^\s{\[][^\n]*\t|\t\w", head)) and not re.search(r'\n\{"\w.*\}\n', head)
+
+
+@contextmanager
+def _measured(path: Path, limit: int) -> Iterator[io.BufferedReader]:
+    """Refuses a file past the limit before any of it is held. A pipe can be read only once."""
+    with reading(str(path)):
+        if path.is_file():
+            with opened(str(path), limit) as file:
+                while file.read(2**20):
+                    pass
+        with opened(str(path), limit) as file:
+            yield file
+
+
+def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+    with _measured(path, limit) as file:
+        return file.read()
+
+
+def _text(path: Path, limit: int) -> str:
+    with _measured(path, limit) as file, text_of(file) as text:
+        return text.read()
+
+
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    if bad := stream.BAD_BYTE.search(text := _text(path, limit)):
+        line = text.count("\n", 0, bad.start()) + 1
+        raise InputError(f"{path}, line {line}: {stream.NOT_UTF8}")
+    return text

@@ -1,0 +1,1 @@
+"""`plan`: estimating each GPU's memory before a job is launched."""

@@ -1,0 +1,196 @@
+"""A model's sizes, from its config.json alone."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from stemloop.errors import InputError
+from stemloop.model.resolve import ADAPTER_CONFIG
+from stemloop.records import Json
+from stemloop.runs.registry import Registry, is_reference
+from stemloop.utils.files import read_json
+
+_GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
+_GEMMA3 = _GEMMA | {"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4}
+# The families that are counted exactly, with transformers' defaults for what their files omit.
+FAMILIES: dict[str, Json] = {
+    "llama": {},
+    "mistral": {"num_key_value_heads": 8},
+    "qwen2": {},
+    "qwen3": {"head_dim": 128},
+    "gemma": _GEMMA,
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 50.0},
+    "gemma3_text": _GEMMA3 | {"max_position_embeddings": 131072},
+    "gemma3": _GEMMA3 | {"max_position_embeddings": 131072},
+}
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Any other family is read as if it were a Llama, with its experts if it has some."""
+
+    family: str
+    layers: int
+    hidden: int
+    inner: int  # the width of the MLP; of a token's experts together, if there are experts
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    context: int
+    tied: bool
+    norms: int  # of the hidden size, in a layer
+    head_norms: bool  # queries and keys are normalised too
+    softcap: bool
+    shares: bool  # it runs on the prefix tree
+    biases: int  # parameters in a layer
+    experts: int  # parameters in a layer, in place of its MLP's
+    vision: int  # parameters
+
+    @property
+    def exact(self) -> bool:
+        return self.family in FAMILIES
+
+    @property
+    def linears(self) -> dict[str, tuple[int, int]]:
+        """A layer's linear parts, with the widths of their input and output."""
+        hidden, q, kv = self.hidden, self.heads * self.head_dim, self.kv_heads * self.head_dim
+        found = {"q_proj": (hidden, q), "k_proj": (hidden, kv), "v_proj": (hidden, kv)}
+        found["o_proj"] = q, hidden
+        if not self.experts:
+            found |= dict.fromkeys(("gate_proj", "up_proj"), (hidden, self.inner))
+            found["down_proj"] = self.inner, hidden
+        return found
+
+    @property
+    def matrices(self) -> int:
+        """The weights of one layer's linear parts."""
+        return sum(rows * columns for rows, columns in self.linears.values())
+
+    @property
+    def layer(self) -> int:
+        norms = self.norms * self.hidden + 2 * self.head_dim * self.head_norms
+        return self.matrices + self.experts + self.biases + norms
+
+    @property
+    def head(self) -> int:
+        return self.vocabulary * self.hidden
+
+    @property
+    def root(self) -> int:
+        """The parameters outside the layers."""
+        return self.head * (1 if self.tied else 2) + self.hidden + self.vision
+
+    @property
+    def parameters(self) -> int:
+        return self.layers * self.layer + self.root
+
+    @property
+    def cached(self) -> int:
+        """The numbers in one token's keys and values."""
+        return 2 * self.layers * self.kv_heads * self.head_dim
+
+
+def read_shape(folder: Path, name: str) -> Shape:
+    outer = read_json(folder / "config.json")
+    family, inside = str(outer.get("model_type")), outer.get("text_config")
+    config = FAMILIES.get(family, {}) | outer | (inside if isinstance(inside, dict) else {})
+    if outer.get("quantization_config"):
+        raise InputError(f"{name} is quantised; use the unquantised model")
+
+    def size(key: str, default: int | None = None, within: Json = config) -> int:
+        value = default if within.get(key) is None else within[key]
+        if type(value) is not int or not 0 < value < 2**40:
+            raise InputError(
+                f"the size of {name} can't be worked out: its config.json ({family}) has no "
+                f"usable {key}. Only decoders with Llama's keys are estimated"
+            )
+        return value
+
+    hidden, heads = size("hidden_size"), size("num_attention_heads")
+    kv_heads, dim = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
+    inner, experts = config.get("intermediate_size"), 0
+    if count := next((size(key) for key in _EXPERTS if config.get(key)), 0):
+        width = size("moe_intermediate_size", inner)
+        experts, inner = count * hidden * (3 * width + 1), width * size("num_experts_per_tok", 2)
+    else:
+        inner = size("intermediate_size")
+    qkv = (heads + 2 * kv_heads) * dim
+    biases = qkv if family == "qwen2" else (qkv + hidden) * bool(config.get("attention_bias"))
+    rope = f"{config.get('rope_scaling')} {config.get('rope_parameters')}"
+    plain = "dynamic" in rope or "longrope" in rope or config.get("use_bidirectional_attention")
+    vision = 0
+    if family == "gemma3":
+        tower = outer.get("vision_config")
+        tower = tower if isinstance(tower, dict) else {}
+        sizes = (size(key, default, tower) for key, default in _SIGLIP.items())
+        vision = _siglip(hidden, bool(tower.get("vision_use_head", True)), *sizes)
+    return Shape(
+        family=family,
+        layers=size("num_hidden_layers"),
+        hidden=hidden,
+        inner=inner,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=dim,
+        vocabulary=size("vocab_size"),
+        context=size("max_position_embeddings", 2**31),
+        tied=bool(config.get("tie_word_embeddings")),
+        norms=4 if family.startswith(("gemma2", "gemma3")) else 2,
+        head_norms=family.startswith(("qwen3", "gemma3")),
+        softcap=bool(config.get("attn_logit_softcapping")),
+        shares=family in FAMILIES and not plain,
+        biases=biases + (2 * inner + hidden) * bool(config.get("mlp_bias")),
+        experts=experts,
+        vision=vision,
+    )
+
+
+_SIGLIP = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "image_size": 224,
+    "patch_size": 16,
+}
+
+
+def _siglip(text_width: int, pooled: bool, *sizes: int) -> int:
+    """The parameters of Gemma 3's vision tower and projector, which are loaded with the rest."""
+    width, inner, layers, image, patch = sizes
+    block = 4 * width * width + 2 * width * inner + inner + 7 * width
+    embeddings = (3 * patch * patch + 1 + (image // patch) ** 2) * width
+    ends = (3 + text_width) * width + pooled * (block + width)
+    return embeddings + layers * (block + 2 * width) + ends
+
+
+def on_disk(model: str, registry: str | None, adapter: bool = True) -> Path | None:
+    """The folder with the config.json of a model, or of its base, if it takes no network."""
+    folder, base = Path(model).expanduser(), None
+    if (folder / "manifest.json").exists() and not (folder / "config.json").exists():
+        folder /= "model"
+    elif not folder.exists() and is_reference(model):
+        with suppress(InputError):
+            store = Registry(registry)
+            version = store.find(model)[1]
+            folder = store.folder(version["sha256"])
+            base = store.folder(version["base"]["sha256"]) if version["base"] else None
+    elif not folder.exists():
+        folder = _cached(model) or folder
+    if base and base.is_dir():
+        return base
+    if adapter and (folder / ADAPTER_CONFIG).exists():
+        name = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+        return on_disk(str(name), registry, adapter=False) if name else None
+    return folder if (folder / "config.json").exists() else None
+
+
+def _cached(name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    for file in (ADAPTER_CONFIG, "config.json"):
+        with suppress(ValueError):  # not a hub id
+            if isinstance(found := try_to_load_from_cache(name, file), str):
+                return Path(found).parent
+    return None

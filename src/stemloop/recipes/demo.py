@@ -1,0 +1,25 @@
+"""`demo`: a short run on the bundled task."""
+
+from pathlib import Path
+
+from stemloop.recipes.grpo import grpo
+from stemloop.runs.run_dir import Run
+
+SETTINGS = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "env": "triage",
+    "steps": 12,
+    "prompts_per_step": 9,
+    # Large groups keep the rarely chosen tools in play, and cost little: equal replies are one row.
+    "group_size": 16,
+    "lr": 2e-4,
+    # Each batch pulls the model towards its own mix of tools; decay and low momentum damp that.
+    "optim": {"schedule": "linear", "beta1": 0.5},
+    "eval_every": 0,
+}
+
+
+def demo(*, out: str | Path | None = None, seed: int = 0) -> Run:
+    """Teach SmolLM2-135M-Instruct to route customers' messages. Takes minutes on a laptop."""
+    default = "runs/demo" if seed == 0 else f"runs/demo-{seed}"
+    return grpo(config=None, on_step=None, out=out or default, seed=seed, **SETTINGS)

@@ -1,0 +1,1 @@
+"""Promoting, rolling back and exporting a trained model."""

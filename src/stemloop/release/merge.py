@@ -1,0 +1,112 @@
+"""Merging an adapter into its base, so that the result computes what the two did."""
+
+import warnings
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from stemloop.errors import InputError
+from stemloop.model import hardware, quantised
+from stemloop.model.loading import load_adapter, load_base, model_config, reading, shell
+from stemloop.model.resolve import ADAPTER_WEIGHTS, ModelSource
+
+CPU = torch.device("cpu")
+TOLERANCE = 1e-3  # of the largest logit; float32's rounding is far below it
+
+
+def load_merged(source: ModelSource, dtype: torch.dtype, in_4bit: bool = False) -> Any:
+    """A plain transformers model on the CPU. The merge itself is in float32.
+
+    With `in_4bit`, the base has the values that it takes under `backend.quantize=4bit`.
+    """
+    config = model_config(source)
+    quantised.check_supported(source, config)
+    hardware.check_fit(source.name, 4 * shell(config).num_parameters(), CPU)
+    model = _base_as_trained(source, config, in_4bit)
+    if source.base:
+        with warnings.catch_warnings(
+            action="ignore", category=UserWarning
+        ):  # the result is checked
+            model = _merge(model, source)
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        # A full model is rounded as training and `eval` round it, to the nearest value.
+        exact = weight.data
+        weight.data = _round_unbiased(exact, dtype, generator) if source.base else exact.to(dtype)
+        if not weight.isfinite().all():
+            raise InputError(f"{name} of {source.name} is not finite in {dtype}")
+    return model
+
+
+def _base_as_trained(source: ModelSource, config: Any, in_4bit: bool) -> Any:
+    """An adapter that was trained on 4-bit weights belongs on their rounded values."""
+    dtype = quantised.adapter_dtype(source) or quantised.run_dtype(source)
+    if not (in_4bit or dtype or quantised.is_stored_in_4bit(config)):
+        return load_base(source, torch.float32, CPU)
+    model = load_base(source, dtype or torch.float32, CPU, in_4bit=True)
+    return quantised.dequantise(model)
+
+
+@torch.no_grad()
+def _merge(model: Any, source: ModelSource) -> Any:
+    """By peft, and checked against the adapter's own logits."""
+    if (rows := _saved_vocabulary(model, source)) is not None:
+        model.resize_token_embeddings(rows, mean_resizing=False)  # the adapter has their values
+    tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    probe = torch.linspace(0, len(layers[0].weight) - 1, 16).long()[None]
+    adapted = load_adapter(model, source, trainable=False).eval()
+    if not hasattr(adapted.base_model, "merge_and_unload"):
+        kind = adapted.active_peft_config.peft_type.value
+        raise InputError(f"{source.name} is a {kind} adapter, which can't be merged into weights")
+    wanted = adapted(input_ids=probe).logits
+    if tied:  # or an update of either layer would be merged into both
+        layers[1].weight = nn.Parameter(layers[1].weight.clone())
+        _set_tied(model, False)
+    with reading(source.name):
+        merged = adapted.merge_and_unload()
+    embedding, head = merged.get_input_embeddings(), merged.get_output_embeddings()
+    if tied and torch.equal(embedding.weight, head.weight):
+        head.weight = embedding.weight
+        _set_tied(merged, True)
+    gap = float((merged(input_ids=probe).logits - wanted).abs().max())
+    if not gap <= TOLERANCE * float(wanted.abs().max()):
+        raise InputError(
+            f"{source.name} can't be merged: the merged model's logits would differ from the "
+            f"adapter's by {gap:.2g}. Load it with peft instead"
+        )
+    return merged
+
+
+def _saved_vocabulary(model: Any, source: ModelSource) -> int | None:
+    """The rows of the embeddings in the adapter's file, if tokens were added or removed."""
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [f"base_model.model.{name}." for name, own in model.named_modules() if own in layers]
+    with reading(source.name), safe_open(source.with_weights() / ADAPTER_WEIGHTS, "pt") as saved:
+        for key in saved.keys():  # noqa: SIM118 (it is no mapping)
+            if key.removesuffix("weight").removesuffix("base_layer.") in names:
+                rows = int(saved.get_slice(key).get_shape()[0])
+                return rows if rows != len(layers[0].weight) else None
+    return None
+
+
+def _set_tied(model: Any, tied: bool) -> None:
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = tied
+
+
+def _round_unbiased(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Stochastic rounding: up or down, with odds that keep the expected value.
+
+    An adapter moves most weights by less than half a step of bfloat16. Rounding to the nearest
+    value would put those back where they were in the base, and undo the training.
+    """
+    near = exact.to(dtype)
+    if dtype == exact.dtype:
+        return near
+    rest = exact - near
+    far = torch.nextafter(near, torch.full_like(near, torch.inf).copysign(rest.to(dtype)))
+    chance = rest / (far.float() - near)
+    return torch.where(torch.rand(exact.shape, generator=generator) < chance, far, near)

@@ -1,0 +1,73 @@
+"""A transformers folder as an MLflow model: code, and no pickle."""
+
+import hashlib
+import os
+import re
+import shutil
+import sys
+import tempfile
+import warnings
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+from types import ModuleType
+
+from stemloop.errors import require
+from stemloop.records import Json
+
+PACKAGE = Path(__file__).parent.parent
+NEEDED = ("mlflow", "torch", "transformers", "jinja2", "msgspec")
+
+
+def pyfunc() -> ModuleType:
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    return require("mlflow.pyfunc", "mlflow", "--format mlflow")
+
+
+def save_mlflow(merged: Path, out: Path, metadata: Json, sampling: Json) -> None:
+    """`out` is an empty folder. The model needs no Stemloop, and none that is there affects it."""
+    sources = [PACKAGE / "errors.py", PACKAGE / "records.py", *sorted(PACKAGE.glob("chat/*.py"))]
+    name = f"stemloop_{hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:8]}"
+
+    def copy(source: Path, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        text = re.sub(r"(?m)^from stemloop\b", f"from {name}", source.read_text("utf-8"))
+        target.write_text(text, "utf-8")
+
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        code, script = Path(scratch, name), Path(scratch, "chat_model.py")
+        for source in sources:
+            copy(source, code / source.relative_to(PACKAGE))
+        (code / "__init__.py").touch()
+        copy(PACKAGE / "release" / "mlflow_model.py", script)
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=UserWarning))
+        sys.path.append(scratch)  # MLflow runs the script before it has copied the rest
+        stack.callback(sys.path.remove, scratch)
+        pyfunc().save_model(
+            str(out),
+            python_model=str(script),
+            code_paths=[str(code)],
+            artifacts={"model": str(merged)},
+            pip_requirements=[f"{library}=={_version(library)}" for library in NEEDED],
+            metadata=metadata,
+            signature=_signature(sampling),
+        )
+    for cache in out.rglob("__pycache__"):
+        shutil.rmtree(cache)
+
+
+def _signature(sampling: Json) -> object:
+    """Without one, MLflow drops `params`. Its defaults reach every request."""
+    from mlflow.models import ModelSignature
+    from mlflow.types import ParamSchema, ParamSpec
+
+    specs = [
+        ("temperature", "double", float(sampling.get("temperature", 0))),
+        ("top_p", "double", 1.0),
+        ("max_tokens", "long", sampling.get("max_new_tokens", 256)),
+    ]
+    return ModelSignature(params=ParamSchema([ParamSpec(*spec) for spec in specs]))
+
+
+def _version(library: str) -> str:
+    return version("mlflow-skinny" if library == "mlflow" else library).partition("+")[0]

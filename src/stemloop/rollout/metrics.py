@@ -1,0 +1,112 @@
+"""Figures over a set of scored traces."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from statistics import fmean
+
+from stemloop.envs.env import Env, unscored
+from stemloop.envs.failures import floored
+from stemloop.records import Json, Task, Trace
+from stemloop.utils.stats import interval
+
+LIMITS = ("tokens", "turns", "time", "template")
+_MARKED = re.compile(r"(?:<answer>|\\boxed\{|\banswer(?: is:?|:))\s*([^\n]{1,200})", re.IGNORECASE)
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def summarise(traces: Sequence[Trace]) -> Json:
+    """Means leave out masked traces. The pass rate counts them as not passed."""
+    traces = floored(traces)
+    names = dict.fromkeys(name for trace in traces for name in trace.scores)
+    return {
+        "n": len(traces),
+        "reward": mean(trace.reward for trace in traces),
+        "pass_rate": mean(trace.passed for trace in traces),
+        "rewards": {name: mean(part_scores(traces, name)) for name in names},
+        "truncated": mean(map(was_cut, traces)),
+        "errors": mean(trace.reward is None for trace in traces),
+        "failed": mean(trace.status == "failed" for trace in traces),
+        "turns": mean(len(replies(trace)) for trace in traces),
+        "sampled_tokens": sum(len(turn.tokens) for trace in traces for turn in trace.turns),
+    }
+
+
+def part_scores(traces: Sequence[Trace], name: str) -> list[float | None]:
+    """Each trace's score in one part. A failed trace that has none gets the lowest, or 0."""
+    scores = [trace.scores.get(name) for trace in traces]
+    lowest = min([0.0, *filter(None, scores)])
+    return [
+        lowest if score is None and trace.status == "failed" else score
+        for trace, score in zip(traces, scores, strict=True)
+    ]
+
+
+def spread(traces: Sequence[Trace], clusters: Sequence[Hashable]) -> Json:
+    """How sure the mean reward is, and how long and how varied the replies are."""
+    traces = floored(traces)
+    scored = [(t.reward, c) for t, c in zip(traces, clusters, strict=True) if t.reward is not None]
+    bounds = interval([reward for reward, _ in scored], [cluster for _, cluster in scored])
+    return {
+        "reward_interval": list(bounds) if bounds and all(map(math.isfinite, bounds)) else None,
+        "reply_tokens": mean(sum(len(t.tokens) for t in trace.turns) for trace in traces),
+        "same_answer": same_answer(traces),
+    }
+
+
+def group_shares(groups: Sequence[Sequence[Trace]]) -> Json:
+    """By who passed. Masked episodes are left out, and so are groups that have no others."""
+    kinds = [{trace.passed for trace in group if trace.reward is not None} for group in groups]
+    names = {"all_right": {True}, "mixed": {True, False}, "all_wrong": {False}}
+    return {name: mean(k == kind for k in kinds if k) for name, kind in names.items()}
+
+
+def same_answer(traces: Sequence[Trace]) -> float | None:
+    """The share of episodes that give the commonest answer. One task alone tells nothing."""
+    if len({trace.task_id for trace in traces}) < 2:
+        return None
+    most = max(Counter(map(_answer, traces)).values())
+    # Picking one tool whatever is asked is one answer too, though its arguments vary.
+    picks: dict[tuple[str, ...], list[bool]] = {}
+    for trace in traces:
+        if len(trace.tools) > 1 and trace.tool_calls and len(replies(trace)) == 1:
+            picks.setdefault(tuple(c["name"] for c in trace.tool_calls), []).append(trace.passed)
+    blind = [len(passed) for passed in picks.values() if fmean(passed) <= 0.5]
+    return max([most, *blind]) / len(traces)
+
+
+def _answer(trace: Trace) -> str:
+    """The calls and the last reply, without reasoning; only the answer, where one is marked."""
+    text = trace.reply.rpartition("</think>")[2]
+    return repr((trace.tool_calls, [text, *_MARKED.findall(text)][-1].casefold().split()))
+
+
+def replies(trace: Trace) -> list[Json]:
+    return [message for message in trace.messages[trace.start :] if message["role"] == "assistant"]
+
+
+def was_cut(trace: Trace) -> bool:
+    limited = trace.status == "truncated" or trace.meta.get("stopped") in LIMITS
+    return limited or any(turn.finish == "length" for turn in trace.turns)
+
+
+def best_constant(env: Env, tasks: Sequence[Task]) -> Json | None:
+    """The most that one reply, given to every task, scores: figure by figure.
+
+    Only the built-in tasks know which replies to try, and only their own rewards are run.
+    """
+    replies = env.constant_replies(tasks)
+    if env.pass_reward is None or not replies:
+        return None
+    reward = env.rewards[env.pass_reward]
+    best = {
+        name: max(fmean(fn(task, unscored(task, reply)) for task in tasks) for reply in replies)
+        for name, fn in env.rewards.items()
+        if getattr(fn, "__module__", None) == reward.__module__
+    }
+    return {"pass_rate": best[env.pass_reward], "rewards": best}

@@ -1,0 +1,1 @@
+"""What a run stores: its folder, health checks, experiment trackers and the model registry."""

@@ -1,0 +1,1 @@
+"""Copying a run's metrics to MLflow, Weights & Biases or TensorBoard."""

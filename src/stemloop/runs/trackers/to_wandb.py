@@ -1,0 +1,54 @@
+"""Weights & Biases. It gets what we log, and nothing about the machine, the code or the console."""
+
+import os
+from pathlib import Path
+
+from wandb import Settings, Table, init
+
+from stemloop.records import Json
+from stemloop.runs.trackers.base import REDONE, Ending, Ledger, Subject, scalars
+
+
+class Adapter:
+    def __init__(self, subject: Subject, ledger: Ledger) -> None:
+        settings = Settings(
+            console="off",
+            disable_code=True,
+            disable_git=True,
+            save_code=False,
+            silent=True,
+            host="stemloop",
+            x_disable_machine_info=True,
+            x_disable_meta=True,
+            x_disable_stats=True,
+            x_save_requirements=False,
+        )
+        self.run = init(
+            id=ledger.id,
+            resume="allow",
+            reinit="finish_previous",
+            name=subject.name,
+            project=subject.project or os.environ.get("WANDB_PROJECT") or "stemloop",
+            dir=subject.folder,
+            config=subject.params,
+            allow_val_change=True,
+            settings=settings,
+        )
+        # W&B's own step can't take a second row, and a step's evaluation comes after its training.
+        self.run.define_metric("*", step_metric="step")
+        if ledger.redone:
+            self.run.summary[REDONE] = ", ".join(ledger.redone)
+
+    def log_metrics(self, rows: list[Json]) -> None:
+        for row in rows:
+            self.run.log({"step": row["step"], **scalars(row)})
+
+    def log_samples(self, phase: str, step: int, samples: list[Json]) -> None:
+        table = Table(columns=[*samples[0]], data=[[*s.values()] for s in samples])
+        self.run.log({"step": step, f"{phase}/samples": table})
+
+    def log_model(self, folder: Path) -> None:
+        self.run.log_artifact(str(folder), name=f"model-{self.run.id}", type="model")
+
+    def close(self, ending: Ending) -> None:
+        self.run.finish(exit_code=int(ending != "FINISHED"))

@@ -1,0 +1,195 @@
+"""The keys and values of replies that are decoded together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from stemloop.model.tree_attention import Layer, additive
+from stemloop.sampler.limits import MAX_DRAFT_TOKENS
+from stemloop.sampler.prefix_cache import PrefixCache
+from stemloop.sampler.sampling import Reply
+
+Partial = tuple[Tensor, Tensor]  # attention over some keys, and the log of its softmax's divisor
+
+
+@dataclass(frozen=True, eq=False)
+class Stem:
+    """An opening that many prompts share, held once for all the cohorts below it."""
+
+    tokens: Sequence[int]
+    kv: Tensor  # [layers, 2, kv_heads, tokens, dim]
+
+    def attend(self, layer: Layer, q: Tensor, positions: Tensor) -> Partial:
+        k, v = self.kv[layer.index]
+        scores = layer.cap(q.flatten(1, 2) @ k.mT).unflatten(1, q.shape[1:3]).float()
+        if layer.window is not None:
+            far = positions[:, None] - torch.arange(k.shape[1], device=q.device) >= layer.window
+            scores.masked_fill_(far[:, None], -1e30)  # finite: a row may see none of the stem
+        top = scores.amax(-1, keepdim=True)
+        total = scores.sub_(top).exp_().sum(-1, keepdim=True)
+        out = (scores.div_(total).to(v.dtype).flatten(1, 2) @ v).view_as(q)
+        return out, total.log_().add_(top)
+
+
+class Cohort:
+    """Replies below one prefilled pack, all at the same length.
+
+    The prompts' keys and values are held once, and one product serves every row. A row stands
+    for all replies that are equal so far, and owns one lane of the tail, which holds the keys
+    and values of its sampled tokens.
+    """
+
+    def __init__(
+        self,
+        stem: Stem | None,
+        prompts: Tensor,
+        positions: Tensor,
+        visible: Tensor,
+        rows: list[list[Reply]],
+        cache: PrefixCache | None,
+    ) -> None:
+        """Of the nodes below the stem: their keys and values, `positions`, and [rows, nodes]."""
+        self.stem, self.prompts, self.positions, self.visible = stem, prompts, positions, visible
+        self.rows, self.cache = rows, cache
+        self.lanes = sum(map(len, rows))
+        self.longest = max(reply.params.max_new_tokens for row in rows for reply in row)
+        self.size = len(positions) + self.lanes * self.longest
+        self.length = 0
+        self.drafts: list[list[int]] = []  # for the next pass: none, or one for each row
+        self.reach = MAX_DRAFT_TOKENS
+        self._masks: dict[int | None, tuple[Tensor, Tensor]] = {}
+
+    @property
+    def width(self) -> int:
+        """Tokens that a row brings to the next pass."""
+        return 1 + len(self.drafts[0]) if self.drafts else 1
+
+    @cached_property
+    def tail(self) -> Tensor:
+        """[layers, 2, lanes, kv_heads, tokens, dim], made on first use: waiting costs nothing."""
+        layers, _, heads, _, dim = self.prompts.shape
+        return self.prompts.new_empty(layers, 2, self.lanes, heads, self.longest, dim)
+
+    def advance(self) -> None:
+        """After a draw: fork the rows whose replies parted, and drop the finished ones."""
+        lanes: list[list[Reply]] = []
+        forks: list[tuple[int, list[Reply]]] = []
+        for lane, row in enumerate(self.rows):
+            by_token: dict[int, list[Reply]] = {}
+            for reply in row:
+                if not reply.done:
+                    by_token.setdefault(reply.tokens[-1], []).append(reply)
+            kept = next((reply for reply in row if reply.done and reply.params.keep_kv_cache), None)
+            if kept and self.cache and self.length:
+                run = [*kept.prompt, *kept.tokens[:-1]]
+                self.cache.add(run, *self._lane(lane))
+            first, *others = list(by_token.values()) or [[]]
+            lanes.append(first)
+            forks += [(lane, other) for other in others]
+        # Rows keep their lanes where they can, since a move copies the lane.
+        count = sum(map(bool, lanes)) + len(forks)
+        movers = forks + [(lane, row) for lane, row in enumerate(lanes) if row and lane >= count]
+        self.rows = (lanes + [[] for _ in forks])[:count]
+        sources = list(range(count))
+        holes = [lane for lane, row in enumerate(self.rows) if not row]
+        for hole, (lane, row) in zip(holes, movers, strict=True):
+            self.rows[hole], sources[hole] = row, lane
+            if self.length:
+                self._move(lane, hole)
+        self.visible, self.drafts = self.visible[sources], []
+        self._masks.clear()
+
+    def _lane(self, lane: int) -> tuple[Tensor, Sequence[int]]:
+        """Keys and values, and the places of this lane's tokens among them."""
+        return self.tail[:, :, lane], range(self.length)
+
+    def _move(self, lane: int, to: int) -> None:
+        self.tail[:, :, to, :, : self.length] = self.tail[:, :, lane, :, : self.length]
+
+    def next_tokens(self) -> list[int]:
+        pairs = zip(self.rows, self.drafts or [[] for _ in self.rows], strict=True)
+        return [token for row, draft in pairs for token in (row[0].tokens[-1], *draft)]
+
+    def next_positions(self) -> list[int]:
+        steps = range(self.length, self.length + self.width)
+        return [len(row[0].prompt) + step for row in self.rows for step in steps]
+
+    def follows_draft(self, place: int) -> bool:
+        """Whether every reply has just drawn its draft's token at this place, and goes on."""
+        return place < self.width - 1 and all(
+            reply.tokens[-1] == draft[place] and not reply.done
+            for row, draft in zip(self.rows, self.drafts, strict=True)
+            for reply in row
+        )
+
+    def attend(
+        self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, above: Partial | None
+    ) -> Tensor:
+        """Each row brings its last token and its draft.
+
+        The stem takes part as one more key, with its divisor for a score.
+        """
+        (heads, _, group, dim), rows, width = q.shape, len(self.rows), self.width
+        tail, end = self.tail[layer.index, :, :rows], self.length + width
+        for half, new in zip(tail, (k, v), strict=True):
+            half[:, :, self.length : end] = new.unflatten(1, (rows, width)).transpose(0, 1)
+        start = 0 if layer.window is None else max(self.length + 1 - layer.window, 0)
+        own_k, own_v = tail[:, :, :, start:end]
+        shared_k, shared_v = self.prompts[layer.index]
+        by_row = q.reshape(heads, rows, -1, dim).transpose(0, 1)
+        shared = layer.cap(q.flatten(1, 2) @ shared_k.mT).view(heads, rows, width, group, -1)
+        own = layer.cap(by_row @ own_k.mT).transpose(0, 1).unflatten(2, (width, group))
+        on_prompts, on_tail = self._mask(layer.window, start, q.dtype)
+        parts = [shared.add_(on_prompts), own.add_(on_tail) if width > 1 else own]
+        parts += [above[1].unflatten(1, (rows, width))] if above else []
+        weights = torch.cat(parts, -1).softmax(-1, dtype=torch.float32).to(v.dtype).flatten(2, 3)
+        on_shared, on_own, *on_stem = weights.split([part.shape[-1] for part in parts], -1)
+        out: Tensor = (on_shared.flatten(1, 2) @ shared_v).view(heads, rows, -1, dim)
+        if above:
+            out.addcmul_(on_stem[0], above[0].reshape(out.shape))
+        return out.add_((on_own.transpose(0, 1) @ own_v).transpose(0, 1)).view(q.shape)
+
+    def _mask(self, window: int | None, start: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """For the prompts, [rows, width, 1, nodes], and for the tail, [width, 1, tokens]."""
+        if window not in self._masks:
+            tail = torch.arange(start, self.length + self.width, device=self.visible.device)
+            behind = tail[-self.width :, None] - tail
+            prompts, own = self.visible[:, None], behind >= 0
+            if window is not None:
+                here = tail.new_tensor(self.next_positions()).view(-1, self.width, 1)
+                prompts, own = prompts & (here - self.positions < window), own & (behind < window)
+            self._masks[window] = (
+                additive(prompts, dtype)[:, :, None],
+                additive(own, dtype)[:, None],
+            )
+        return self._masks[window]
+
+
+class DecodeLayout:
+    """The new tokens of every row of several cohorts. One product serves all rows of a stem."""
+
+    def __init__(self, cohorts: Sequence[Cohort]) -> None:
+        self.families: dict[Stem | None, list[Cohort]] = {}
+        for cohort in cohorts:
+            self.families.setdefault(cohort.stem, []).append(cohort)
+        self.cohorts = [cohort for family in self.families.values() for cohort in family]
+        tokens = [token for cohort in self.cohorts for token in cohort.next_tokens()]
+        positions = [position for cohort in self.cohorts for position in cohort.next_positions()]
+        device = cohorts[0].prompts.device
+        self.tokens, self.positions = torch.tensor([tokens, positions], device=device)
+
+    def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, start, outs = (q * layer.scale).contiguous(), 0, []
+        for stem, family in self.families.items():
+            sizes = [len(cohort.rows) * cohort.width for cohort in family]
+            span = slice(start, start := start + sum(sizes))
+            above: Sequence[Partial | None] = [None] * len(family)
+            if stem:
+                out, divisor = stem.attend(layer, q[:, span], self.positions[span])
+                above = list(zip(out.split(sizes, 1), divisor.split(sizes, 1), strict=True))
+            parts = zip(*(x[:, span].split(sizes, 1) for x in (q, k, v)), above, strict=True)
+            outs += [cohort.attend(layer, *own) for cohort, own in zip(family, parts, strict=True)]
+        return outs[0] if len(outs) == 1 else torch.cat(outs, 1)

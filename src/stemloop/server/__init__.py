@@ -1,1 +1,0 @@
-"""The HTTP server: OpenAI routes, and recording."""

@@ -1,1 +1,0 @@
-"""The protocol of the Tinker SDK, on the sessions of `serve --train`."""

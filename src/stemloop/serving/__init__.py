@@ -1,0 +1,1 @@
+"""HTTP servers: the OpenAI-compatible API, training sessions and the proxy for agents."""

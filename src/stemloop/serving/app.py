@@ -1,0 +1,80 @@
+"""An application from its routes, and running it."""
+
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import uvicorn
+from fastapi import APIRouter, FastAPI
+
+import stemloop
+from stemloop.errors import InputError
+from stemloop.serving.metrics import Counted, Metrics
+from stemloop.serving.middleware import Guard
+from stemloop.serving.openai_errors import Answer, explain_errors
+
+DRAIN = 30  # seconds that requests under way get when the server is stopped
+
+
+def make_app(
+    routers: Sequence[APIRouter], key: str | None, max_body: int, metrics: Metrics | None = None
+) -> FastAPI:
+    # The docs pages would load their scripts from another host.
+    app = FastAPI(
+        title="Stemloop",
+        version=stemloop.__version__,
+        docs_url=None,
+        redoc_url=None,
+        default_response_class=Answer,
+    )
+    for router in routers:
+        app.include_router(router)
+    explain_errors(app)
+    app.add_middleware(Guard, key=key, max_body=max_body)
+    if metrics:
+        app.add_middleware(Counted, metrics=metrics)
+    return app
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Bound, but refusing connections until the server is ready for them."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind(address)
+        except OSError:
+            listener.close()
+            raise
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"can't listen on {host}:{port}: {cause}; choose another") from error
+    return listener
+
+
+@contextmanager
+def listening(app: FastAPI, listener: socket.socket, drain: int = DRAIN) -> Iterator[str]:
+    """Serve from another thread, and yield the URL. Requests under way are finished at the end."""
+    settings = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        lifespan="off",
+        timeout_keep_alive=75,  # longer than clients', so that none sends on a closing connection
+        timeout_graceful_shutdown=drain,
+    )
+    server = uvicorn.Server(settings)
+    host, port = listener.getsockname()[:2]
+    listener.listen(settings.backlog)
+    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    thread.start()
+    try:
+        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    finally:
+        server.should_exit = True
+        thread.join()

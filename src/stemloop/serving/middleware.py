@@ -1,0 +1,83 @@
+"""What every request passes first: the key, and the limit on its body."""
+
+import hmac
+import ipaddress
+import zlib
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from stemloop.serving.openai_errors import Problem
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, key: str | None, max_body: int) -> None:
+        self.app, self.key, self.max_body = app, key, max_body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or (scope["method"], scope["path"]) == ("GET", "/health"):
+            return await self.app(scope, receive, send)
+        try:
+            self._admit(headers := Headers(scope=scope))
+            body = await self._body(headers, receive)
+        except Problem as problem:
+            return await problem.response()(scope, receive, send)
+        unread = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        await self.app(scope, replay, send)
+
+    def _admit(self, headers: Headers) -> None:
+        if self.key is None:
+            # Or any web page that the user opens could use the server.
+            sources = ["//" + headers.get("host", "localhost"), *headers.getlist("origin")]
+            if not all(map(_is_local, sources)):
+                raise Problem(403, "a server with no API key answers only to localhost")
+            return
+        given = headers.get("x-api-key") or headers.get("authorization", "").partition(" ")[2]
+        if not hmac.compare_digest(given.strip().encode("latin-1"), self.key.encode()):
+            cause = "is wrong" if given else "is missing: send Authorization: Bearer KEY"
+            raise Problem(401, f"the API key {cause}", "invalid_api_key")
+
+    async def _body(self, headers: Headers, receive: Receive) -> bytes:
+        limit = self.max_body
+        too_big = Problem(413, f"the body is over {limit:,} bytes, the limit", "body_too_large")
+        if int(headers.get("content-length", 0)) > limit:
+            raise too_big
+        body, more = bytearray(), True
+        while more:
+            if (message := await receive())["type"] != "http.request":
+                raise Problem(499, "the client left")
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            if len(body) > limit:
+                raise too_big
+        if (encoding := headers.get("content-encoding", "identity").lower()) == "identity":
+            return bytes(body)
+        unpacker = zlib.decompressobj(47)  # 47 takes gzip and deflate alike
+        try:
+            plain = unpacker.decompress(body, limit + 1)
+        except zlib.error as error:
+            raise Problem(400, f"can't unpack the {encoding} body; send gzip or plain") from error
+        if len(plain) > limit:
+            raise too_big
+        if not unpacker.eof or unpacker.unused_data:
+            raise Problem(400, f"the {encoding} body is cut short, or goes on after its end")
+        return plain
+
+
+def _is_local(url: str) -> bool:
+    try:
+        return is_loopback(urlsplit(url).hostname)
+    except ValueError:
+        return False

@@ -1,0 +1,1 @@
+"""A server that the Tinker SDK can train against."""

@@ -1,1 +1,0 @@
-"""Copies of a run in MLflow, TensorBoard and W&B."""

@@ -1,1 +1,0 @@
-"""Prefix trees over token ids. Integers only."""

@@ -1,0 +1,85 @@
+"""Progress and notes, on standard error."""
+
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.text import Text
+
+from stemloop.records import Json
+from stemloop.utils.secrets import scrub
+
+log = logging.getLogger("stemloop")
+
+
+def escape_controls(text: str) -> str:
+    """Text from a model or a file must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+
+
+class _Scrubber(logging.Filter):
+    """On the logger, so that it also covers the handlers of a program that calls us."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if (text := scrub(message := record.getMessage())) != message:
+            record.msg, record.args = text, ()
+        return True
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "note: " if record.levelno >= logging.WARNING else ""
+        print(escape_controls(prefix + record.getMessage()), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def show_progress() -> Iterator[Callable[[str], None]]:
+    """Show the log, unless the program has set logging up itself; yield a status line's setter."""
+    handler, scrubber, level = _Notes(), _Scrubber(), log.level
+    log.addFilter(scrubber)
+    if not log.hasHandlers():
+        log.addHandler(handler)
+        log.setLevel(level or logging.INFO)
+    console = Console(stderr=True)
+    try:
+        if console.is_terminal:
+            with console.status("starting", refresh_per_second=4) as status:
+                yield lambda text: status.update(Text(text))
+        else:
+            yield lambda text: log.info(text) if not text.startswith("step") else None
+    finally:
+        log.removeHandler(handler)
+        log.removeFilter(scrubber)
+        log.setLevel(level)
+
+
+def number(value: float | None, form: str = ".3f") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def describe(row: Json) -> str:
+    """A summary or a metrics row, in one line."""
+    if "reward" not in row:
+        seconds = f"  {row['step_seconds']:4.1f}s" if "step_seconds" in row else ""
+        return f"loss {number(row['loss'])}{seconds}"
+    parts = [f"reward {number(row['reward'])}", f"pass {number(row['pass_rate'], '.1%'):>5}"]
+    if "teacher_kl" in row:
+        parts = [*(parts if row["rewards"] else []), f"KL to teacher {number(row['teacher_kl'])}"]
+    if len(row["rewards"]) > 1:
+        parts += [f"{name} {number(value, '.2f')}" for name, value in row["rewards"].items()]
+    if (row["turns"] or 0) > 1:
+        parts.append(f"turns {row['turns']:.1f}")
+    if "step_seconds" in row:
+        parts.append(f"{row['step_seconds']:4.1f}s")
+    if row.get("best_constant") is not None:
+        parts.append(f"(best constant passes {row['best_constant']['pass_rate']:.1%})")
+    if row["truncated"] >= 0.05:
+        parts.append(f"cut off {row['truncated']:.0%}")
+    if row.get("failed"):
+        parts.append(f"failed {row['failed']:.0%}")
+    if row["errors"]:
+        parts.append(f"masked {row['errors']:.0%}")
+    return "  ".join(parts)

@@ -1,0 +1,181 @@
+"""Keeping credentials out of what is stored or printed."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote, unquote
+
+from stemloop.utils.secret_patterns import (
+    COOKIE_VALUE,
+    Span,
+    find_logins,
+    find_secrets,
+    looks_random,
+    name_kind,
+)
+
+HIDDEN = "(hidden)"
+SHORTEST = 4  # characters; hiding a shorter secret wherever it occurs would garble messages
+
+# Options are hidden more eagerly than text: a name need only contain one of these words.
+_SECRET_WORD = re.compile(
+    r"(api|access|auth|private|hf)_?(key|token)$|secret|password|credential|authorization$"
+)
+# Under these names, a value of this shape holds a password, and auth=basic or db=shop does not.
+_BY_SHAPE = [
+    (re.compile(rf"(?:^|_)(?:{names})$"), re.compile(shape))
+    for names, shape in {
+        "auth|login|user|account": r"[^\s:/]+:(?!//)(.+)",
+        "dsn|db|database|oracle|conn|connection|connection_string": r"\w+[:/](?!/)(\S+)@\S+",
+        "auth|pass": r"(?![a-z_-]+\d?$|\w+://)(?=.*[^A-Za-z_-])(\S{6,})",
+    }.items()
+]
+_PLAIN_LOGIN = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
+
+# The secrets in the options of each command that is running. Any thread may log, so it is global.
+_running: dict[object, set[str]] = {}
+
+
+@contextmanager
+def guarded() -> Iterator[None]:
+    """Until the block ends, `scrub` also hides the secrets that `remember` is shown."""
+    _running[command := object()] = set()
+    try:
+        yield
+    finally:
+        del _running[command]
+
+
+def remember(options: Mapping[str, Any]) -> None:
+    found = set(secrets_in(options))
+    for command in list(_running):
+        if (known := _running.get(command)) is not None:
+            known |= found
+
+
+def scrub(text: str, options: Mapping[str, Any] | None = None) -> str:
+    """Hide what looks like a secret, and the secrets of the environment and the options."""
+    known = set(secrets_in(options or {})).union(*list(_running.values()))
+    return _hide_patterns(scrub_environment(_hide_values(text, known)))
+
+
+def scrub_environment(text: str) -> str:
+    """Hide only the environment's secrets and logins in URLs, in text that a model acts on."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and value in text and _is_secret(name, value):
+            text = text.replace(value, HIDDEN)
+    return _PLAIN_LOGIN.sub(HIDDEN, text)
+
+
+def redact(value: Any) -> Any:
+    """A copy of some options without their secrets. Redacting it again changes nothing."""
+    return _redacted(value, "", [])
+
+
+def secrets_in(options: Mapping[str, Any]) -> list[str]:
+    """The values that `redact` hides, at any depth."""
+    found: list[str] = []
+    _redacted(dict(options), "", found)
+    return found
+
+
+def _is_secret(name: str, value: object) -> bool:
+    """judge_key=sk-4f9... is one; label_key=gold and max_tokens=512 are not."""
+    kind, plain = name_kind(name), name.lower().replace("-", "_")
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        if kind == "maybe":
+            return isinstance(value, int) and abs(value) >= 10**15
+        # A small number is a reward's weight or a count.
+        small = abs(value) < 100 and (kind != "password" or isinstance(value, float))
+        return kind is not None and not small and plain != "pass"
+    if not isinstance(value, str) or not value:
+        return False
+    if plain.endswith("pwd") and os.path.isabs(value):  # the working directory
+        return False
+    if kind in ("password", "key") or _SECRET_WORD.search(plain) or _passwords_in(name, value):
+        return True
+    if re.search(r"(^|_)(key|token)$", plain):
+        return bool(re.fullmatch(r"\S{16,}", value)) and not os.path.isfile(value)  # answer_key
+    return kind == "maybe" and looks_random(value)
+
+
+def _passwords_in(name: str, value: str) -> list[str]:
+    plain = name.lower().replace("-", "_")
+    matches = (shape.fullmatch(value) for names, shape in _BY_SHAPE if names.search(plain))
+    return [match[1] for match in matches if match]
+
+
+def _redacted(value: Any, name: str, found: list[str]) -> Any:
+    """`name` is the value's key. What is hidden is added to `found`."""
+    if isinstance(value, dict):
+        copy = {key: _redacted(item, str(key), found) for key, item in value.items()}
+        if not name_kind(name):
+            return copy
+        # In api_keys: {openai: ...}, the outer name says what the values are.
+        return {key: _inherited(item, name, found) for key, item in copy.items()}
+    if isinstance(value, list | tuple):
+        items = [_redacted(item, name, found) for item in value]
+        flags = [_flag(value, i) for i in range(len(value))]
+        if len(value) == 2 and name.lower().endswith(("auth", "login")):  # a user and a password
+            flags[1] = "password"
+        items = [_redacted(x, f, found) if f else x for x, f in zip(items, flags, strict=True)]
+        return items if isinstance(value, list) else tuple(items)
+    if _is_secret(name, value):
+        text = str(value)
+        found += [text, *text.splitlines(), text.removeprefix("Bearer ").removeprefix("Basic ")]
+        found += [text[start:end] for start, end in find_secrets(text)]
+        # An error may quote only the password of user:password, or one cookie.
+        found += [*_passwords_in(name, text), *_passwords_in("login", text)]
+        found += COOKIE_VALUE.findall(text)
+        return HIDDEN
+    if not isinstance(value, str):
+        return value
+    found += [value[start:end] for start, end in find_secrets(value)]
+    hidden = _hide_patterns(scrub_environment(value))
+    return value if hidden == value else _redacted(hidden, name, found)  # until nothing changes
+
+
+def _inherited(value: Any, name: str, found: list[str]) -> Any:
+    """Numbers are left, since in {"password": {"n": 120}} they are results."""
+    return value if isinstance(value, int | float) else _redacted(value, name, found)
+
+
+def _flag(items: list[Any] | tuple[Any, ...], i: int) -> str:
+    """The name of an item in ["--api-key", "..."] or ["Authorization", "..."]."""
+    before = items[i - 1] if i else None
+    if not isinstance(before, str) or str(items[i]).startswith("--"):
+        return ""
+    names = before.startswith("--") or (len(items) == 2 and re.fullmatch("[A-Z][A-Za-z-]+", before))
+    return before.lstrip("-") if names and "=" not in before and name_kind(before) else ""
+
+
+def _hide_values(text: str, secrets: Iterable[str]) -> str:
+    """In the spellings that an error may quote them in."""
+    spellings = {
+        spelling
+        for secret in secrets
+        for spelling in (secret, repr(secret)[1:-1], unquote(secret), _in_url(secret))
+        if len(spelling) >= SHORTEST and spelling not in HIDDEN and spelling in text
+    }
+    for secret in sorted(spellings, key=lambda secret: (-len(secret), secret)):
+        whole = rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])"
+        text = text.replace(secret, HIDDEN) if len(secret) >= 8 else re.sub(whole, HIDDEN, text)
+    return text
+
+
+def _in_url(secret: str) -> str:
+    return quote(secret, safe="", errors="replace")
+
+
+def _hide_patterns(text: str) -> str:
+    # A login that was hidden up to an @ in its password is read as a login again.
+    text = text.replace(f"://{HIDDEN}@", f"://:{HIDDEN}@")
+    spans: list[Span] = [login for login, _ in find_logins(text)] + find_secrets(text)
+    pieces, done = [], 0
+    for start, end in sorted(spans):
+        if start >= done:
+            pieces += [text[done:start], HIDDEN]
+        done = max(done, end)
+    return "".join([*pieces, text[done:]])

@@ -1,0 +1,116 @@
+import json
+
+import pytest
+
+from stemloop.chat import tool_parsers as calls
+from stemloop.chat.messages import clean_tools
+
+TEXT = {"type": "string"}
+
+
+def tools(**fields):
+    definitions = {"Code": {"enum": ["1", "2"]}, "Loop": {"$ref": "#/$defs/Loop"}}
+    return clean_tools([{"name": "f", "parameters": {"properties": fields, "$defs": definitions}}])
+
+
+def xml(body):
+    return f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>"
+
+
+def parameter(name, value):
+    return f"<parameter={name}>\n{value}\n</parameter>\n"
+
+
+def read(text, **fields):
+    parsed = calls.parse_reply(text, tools(**fields), calls.any_dialect)
+    return [call["arguments"] for call in parsed.calls], parsed.broken
+
+
+WRITERS = {
+    "hermes": lambda a: f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': a})}\n</tool_call>",
+    "xml": lambda a: xml("".join(parameter(*pair) for pair in a.items())),
+    "mistral": lambda a: f"[TOOL_CALLS]f[ARGS]{json.dumps(a)}",
+    "llama": lambda a: json.dumps({"name": "f", "parameters": a}) + "; ",
+}
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+@pytest.mark.parametrize(
+    "value",
+    [
+        "Close it with </tool_call>, then stop.",
+        "</tool_call> comes after <tool_call>",
+        'Say "[TOOL_CALLS]" \\ or }; {',
+        "Stop at </think> please",
+        "Use <parameter=a> and </parameter> inside </function>",
+        xml(parameter("b", "quoted")),
+        WRITERS["hermes"]({"a": "quoted"}),
+    ],
+)
+def test_an_argument_may_hold_any_formats_tags(write, value):
+    both = [{"a": value, "b": "x"}, {"a": "y"}]
+    assert read("".join(map(write, both)), a=TEXT, b=TEXT) == (both, 0)
+
+
+def test_a_broken_call_does_not_swallow_the_next():
+    text = '<tool_call>{"name": "f</tool_call>' + WRITERS["hermes"]({"a": 1})
+    assert read(text) == ([{"a": 1}], 1)
+
+
+def test_a_call_before_the_end_of_reasoning_that_the_prompt_opened_is_no_call():
+    assert read(WRITERS["hermes"]({"a": 1}) + "</think>No need.") == ([], 0)
+
+
+@pytest.mark.parametrize("gap", ["; ", ";", "\n", ", ", "<|python_tag|>"])
+def test_llama_makes_several_calls(gap):
+    text = gap.join(json.dumps({"name": "f", "parameters": {"a": n}}) for n in (1, 2))
+    assert read(text) == ([{"a": 1}, {"a": 2}], 0)
+    assert read(text[:-1]) == read(f"{text} and so on") == ([], 1)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"anyOf": [TEXT, {"type": "null"}]}, "10115", "10115"),
+        ({"anyOf": [TEXT, {"type": "null"}]}, "true", "true"),
+        ({"anyOf": [TEXT, {"type": "null"}]}, "None", None),
+        ({"type": ["string", "null"]}, "null", None),
+        (TEXT, "null", "null"),
+        (TEXT, '"quoted"', '"quoted"'),
+        ({"oneOf": [TEXT, {"type": "array"}]}, "[1]", [1]),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, "7", 7),
+        ({"allOf": [{"$ref": "#/$defs/Code"}]}, "2", "2"),
+        ({"$ref": "#/$defs/Loop"}, "2", 2),
+    ],
+)
+def test_the_schema_gives_an_xml_value_its_type(schema, text, value):
+    assert read(xml(parameter("a", text)), a=schema) == ([{"a": value}], 0)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "<parameter=a>\nx\n" + parameter("b", "y"),
+        parameter("a", "x") + "<parameter=b>\ny\n",
+        "<parameter=a>x<parameter=b>y",
+    ],
+)
+def test_an_xml_parameter_may_lack_its_closing_tag(body):
+    assert read(xml(body), a=TEXT, b=TEXT) == ([{"a": "x", "b": "y"}], 0)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"a": "x"}',
+        parameter("a", "x") + "<parameter b>y",
+        parameter("a", "x") + parameter("a", "y"),
+        parameter("a", "x") + "<tool_call>\n<function=f>\n" + parameter("b", "y"),
+    ],
+)
+def test_an_xml_call_that_would_lose_an_argument_is_broken(body):
+    assert read(xml(body), a=TEXT, b=TEXT) == ([], 1)
+
+
+def test_an_xml_call_may_have_no_arguments():
+    assert read(xml("") + xml("")) == ([{}, {}], 0)

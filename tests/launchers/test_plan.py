@@ -1,0 +1,344 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import support
+import torch
+from huggingface_hub import constants
+from support import PLAIN, ROOT, SHARING
+from transformers import AutoConfig, AutoModelForCausalLM
+from typer.testing import CliRunner
+
+import stemloop as sl
+from stemloop.cli.main import app
+from stemloop.formats.yaml_config import parse_assignment
+from stemloop.launchers.config import LaunchConfig
+from stemloop.launchers.plan.memory import Batch, Device, Memory
+from stemloop.launchers.plan.model_shape import on_disk, read_shape
+from stemloop.launchers.plan.plan import check_layout
+from stemloop.learner.learner import LocalLearner
+from stemloop.learner.losses import CrossEntropy
+from stemloop.model.config import BackendConfig, LoraConfig
+from stemloop.model.onednn import has_onednn
+
+KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+PUBLISHED = {
+    "Qwen/Qwen3-4B": ("qwen3", (2560, 9728, 36, 32, 8), {"tie_word_embeddings": True}),
+    "Qwen/Qwen2.5-7B-Instruct": ("qwen2", (3584, 18944, 28, 28, 4), {"vocab_size": 152064}),
+    "Qwen/Qwen3-14B": ("qwen3", (5120, 17408, 40, 40, 8), {}),
+    "Qwen/Qwen3-32B": ("qwen3", (5120, 25600, 64, 64, 8), {}),
+}
+SMALL, MEDIUM, LARGE, HUGE = PUBLISHED
+VLLM = {"engine": "vllm", "engine_python": "python"}
+RAY = VLLM | {"kind": "ray"}
+
+
+def write_config(folder, **config):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    """A hub cache that holds these models' config.json, and nothing else of them."""
+    for name, (family, sizes, rest) in PUBLISHED.items():
+        repo, commit = tmp_path / "hub" / f"models--{name.replace('/', '--')}", "0" * 40
+        config = {"model_type": family, "vocab_size": 151936, "max_position_embeddings": 32768}
+        config |= dict(zip(KEYS.split(), sizes, strict=True)) | rest
+        write_config(repo / "snapshots" / commit, **config)
+        (repo / "refs").mkdir()
+        (repo / "refs/main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return tmp_path / "hub"
+
+
+def counted(folder):
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).num_parameters()
+
+
+def roles(result):
+    return {role["role"]: role for role in result["stages"][0]["roles"]}
+
+
+@pytest.mark.parametrize("family", SHARING)
+@pytest.mark.parametrize("sparse", [False, True], ids=["saved", "defaults left out"])
+def test_parameters_are_counted_exactly(family, sparse, tmp_path):
+    if sparse:
+        own = SHARING[family]
+        write_config(tmp_path, model_type=family, **own)
+    else:
+        biased = {"attention_bias": True, "mlp_bias": True} if family == "llama" else {}
+        AutoConfig.for_model(family, **SHARING[family] | biased).save_pretrained(tmp_path)
+    result = sl.plan(model=tmp_path)
+    assert result["stages"][0]["parameters"] == counted(tmp_path)
+    assert not any("loose" in note for note in result["notes"])
+
+
+def test_a_published_shape_is_counted_exactly():
+    assert sl.plan(model=SMALL)["stages"][0]["parameters"] == counted(on_disk(SMALL, None))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "qwen3_5_text"])
+def test_experts_and_hybrids_are_counted_loosely_and_say_so(family, tmp_path):
+    config = AutoConfig.for_model(family)
+    config.num_hidden_layers = 4
+    if family == "qwen3_5_text":
+        config.layer_types = config.layer_types[:4]
+    config.save_pretrained(tmp_path)
+    result = sl.plan(model=tmp_path)
+    assert result["stages"][0]["parameters"] == pytest.approx(counted(tmp_path), rel=0.1)
+    assert any("the estimate is loose" in note for note in result["notes"])
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mamba"])
+def test_other_architectures_are_refused_by_plan_and_left_to_run_by_launch(family, tmp_path):
+    AutoConfig.for_model(family, **PLAIN[family]).save_pretrained(tmp_path)
+    with pytest.raises(sl.InputError, match=rf"can't be worked out.*\({family}\)"):
+        sl.plan(model=tmp_path)
+    (note,) = check_layout({"model": str(tmp_path)}, LaunchConfig())
+    assert "were not checked" in note
+
+
+@pytest.mark.parametrize(
+    ("family", "rank", "dtype"),
+    [
+        ("llama", 4, "float32"),
+        ("qwen3", 4, "bfloat16"),
+        ("qwen3", 0, "float32"),
+        ("qwen2", 0, "bfloat16"),
+        ("gemma2", 4, "float32"),
+    ],
+)
+def test_activations_are_what_autograd_keeps(family, rank, dtype, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 16, "num_hidden_layers": 6}
+    if "layer_types" in SHARING[family]:
+        sizes["layer_types"] = ["full_attention"] * 6
+    model = support.save_tiny(tmp_path / "model", family, **sizes)
+    policy, kept = support.policy_of(model, rank, dtype=dtype), {}
+    weights = {p.untyped_storage().data_ptr() for p in policy.model.parameters()}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor  # held, so no address is used twice
+        return tensor.detach()
+
+    datum = sl.Datum(list(range(2, 131)), [0.0] * 128 + [1.0])
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        LocalLearner(policy).forward_backward([datum], CrossEntropy(), 1.0)
+    measured = sum(t.untyped_storage().nbytes() for at, t in kept.items() if at not in weights)
+    memory = Memory(
+        read_shape(tmp_path / "model", ""),
+        BackendConfig(dtype=dtype),
+        LoraConfig(rank=rank),
+        Batch(128, 1, 128),
+        Device("cpu", 1e9, cuda=False, bfloat16=has_onednn(torch.zeros(1).bfloat16())),
+    )
+    parts = memory.learning()
+    assert parts["activations"] + parts["gathered"] == pytest.approx(measured, rel=0.12)
+    assert memory.trained == sum(p.numel() for p in policy.trained().values())
+
+
+def test_shards_shrink_with_ranks_but_four_bit_layers_and_the_sampler_do_not():
+    def parts(gpus, **options):
+        return roles(sl.plan(model=MEDIUM, gpus=gpus, **options))["learner"]["parts"]
+
+    full, size = parts(8, lora={"rank": 0}), counted(on_disk(MEDIUM, None)) / 1e9
+    state = full["weights"] + full["gradients"] + full["optimizer"]
+    assert state == pytest.approx(16 * size / 8, abs=0.01)
+    assert full["sampler"] == pytest.approx(2 * size, abs=0.01)
+    assert parts(1)["sampler"] < 0.2 and parts(2)["sampler"] > 2 * size  # one rank shares its base
+    assert parts(8, backend={"quantize": "4bit"})["weights"] > 0.45 * size
+    assert "optimizer" not in parts(8, backend={"cpu_offload": True})
+    assert parts(1, teacher=LARGE)["teacher"] == pytest.approx(29.5, abs=0.1)
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/scale/*.yaml")), ids=lambda p: p.name)
+def test_the_examples_fit_and_use_every_gpu(file):
+    result = sl.plan(config=file)
+    assert result["fits"] and result["notes"] == []
+    (role, *_), page = result["stages"][0]["roles"], (ROOT / "docs/gpus.md").read_text("utf-8")
+    assert re.search(rf"{file.name}.*\| {role['gigabytes']:.0f} GB", page), "the docs are stale"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause", "fix"),
+    [
+        (
+            {"backend": RAY | {"samplers": 8}},
+            "no GPU is left for the learner",
+            "backend.samplers=7",
+        ),
+        ({"backend": VLLM, "gpus": 1}, "no GPU is left", "backend.colocate=true"),
+        ({"backend": RAY | {"workers": 8, "samplers": 2}}, "make 10", "backend.workers=6"),
+        ({"backend": {"kind": "ray", "workers": 9, "colocate": True}}, "each", "backend.workers=8"),
+        ({"backend": {"workers": 9}}, "the job starts 8", "leave backend.workers out"),
+        ({"backend": RAY | {"tensor_parallel": 3}}, "28 attention heads", "one of 1, 2, 4"),
+        ({"backend": RAY | {"tensor_parallel": 7}}, "4 key-value heads", "one of 1, 2, 4"),
+        ({"backend": RAY | {"tensor_parallel": 4}, "gpus": 2, "nodes": 4}, "one machine", "gpus=4"),
+        (
+            {"backend": RAY | {"tensor_parallel": 4, "samplers": 3}, "gpus": 7, "nodes": 2},
+            "have room for 2",
+            "backend.samplers=2",
+        ),
+        ({"backend": {"kind": "ray", "tensor_parallel": 2}}, "built-in", "tensor_parallel=1"),
+        ({"backend": VLLM, "nodes": 2}, "only by Ray", "backend.kind=ray"),
+        ({"backend": RAY | {"colocate": True, "samplers": 2}}, "it has 1", "backend.samplers=1"),
+        ({"backend": VLLM | {"colocate": True}, "max_staleness": 1}, "sleeps", "max_staleness=0"),
+        ({"backend": {"quantize": "4bit"}, "lora": {"rank": 0}}, "4-bit", "lora.rank above 0"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused_with_the_fix(options, cause, fix):
+    options = {"model": MEDIUM, "gpus": 8, "nodes": 1} | options
+    with pytest.raises(sl.InputError, match=f"{cause}.*{fix}") as planned:
+        sl.plan(**options)
+    job = LaunchConfig(nodes=options.pop("nodes"), gpus=options.pop("gpus"))
+    with pytest.raises(sl.InputError, match=re.escape(str(planned.value))):
+        check_layout(options, job)
+    if re.fullmatch(r"backend\.\w+=\w+", fix):
+        assert sl.plan(**options, gpus=job.gpus, nodes=job.nodes, **dict([parse_assignment(fix)]))
+
+
+def test_sft_and_attached_servers_need_no_gpus_for_sampling():
+    attached = {"engine": "vllm", "engine_urls": ["http://127.0.0.1:1"]}
+    for options in ({"command": "sft", "backend": VLLM}, {"backend": attached}):
+        found = roles(sl.plan(model=MEDIUM, nodes=2, gpus=4, **options))
+        assert list(found) == ["learner"] and found["learner"]["count"] == 8
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        ({"model": SMALL}, "gradient_checkpointing=true"),
+        ({"model": HUGE, "command": "sft", "gpu": "l40s"}, "cpu_offload=true"),
+        ({"model": LARGE, "gpu": 30, "max_episode_tokens": 1024}, "quantize=4bit"),
+        ({"model": MEDIUM, "backend": VLLM | {"colocate": True}}, "engine_memory=0."),
+        ({"model": HUGE, "gpu": 48, "backend": RAY | {"workers": 8}}, "tensor_parallel=2"),
+        ({"model": MEDIUM, "command": "serve", "gpu": "l4", "max_context": 2048}, "cache_tokens"),
+    ],
+)
+def test_what_does_not_fit_gets_a_fix_that_does(options, wanted):
+    result = sl.plan(**options)
+    fix = result["stages"][0]["fix"].partition(";")[0]
+    assert not result["fits"] and wanted in fix
+    assert sl.plan(**options, **dict(map(parse_assignment, fix.split()[1:])))["fits"]
+
+
+def test_more_gpus_are_offered_only_when_they_are_enough():
+    options = {"model": LARGE, "command": "sft", "lora": {"rank": 0}}
+    options["backend"] = {"gradient_checkpointing": True}
+    ranks = int(re.search(r"learner (\d+) GPUs", sl.plan(**options)["stages"][0]["fix"])[1])
+    assert sl.plan(**options, gpus=ranks)["fits"]
+    assert not sl.plan(**options, gpus=ranks // 2)["fits"]
+    assert "smaller model" in sl.plan(model=HUGE, gpu=4)["stages"][0]["fix"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "device", "limit"),
+    [
+        (4090, "4090", 24),
+        ("3090", "3090", 24),
+        ("5090", "5090", 32),
+        ("RTX 4090", "4090", 24),
+        ("NVIDIA GeForce RTX 3080 Ti", "3080ti", 12),
+        ("rtx4090 48GB", "4090-48", 48),
+        ("A100 80GB", "a100", 80),
+        ("a100-40", "a100-40", 40),
+        ("NVIDIA A100-SXM4-40GB", "a100-40", 40),
+        ("NVIDIA H100 80GB HBM3", "h100", 80),
+        ("H100 NVL", "h100nvl", 94),
+        ("A10G", "a10g", 24),
+        ("NVIDIA A10G 24GB", "a10g", 24),
+        ("RTX A6000", "a6000", 48),
+        ("Tesla V100-SXM2-32GB", "v100-32", 32),
+        ("Arc B580 12 GiB", "gpu", 12),
+        ("24GB", "gpu", 24),
+        (7.5, "gpu", 7.5),
+    ],
+)
+def test_a_card_is_read_by_its_name_or_its_size(gpu, device, limit):
+    (stage,) = sl.plan(model=SMALL, gpu=gpu)["stages"]
+    assert (stage["device"], stage["roles"][0]["limit"]) == (device, limit)
+
+
+@pytest.mark.parametrize(
+    "gpu", [4060, "RTX 6000", "4090GB", "24576", "4090 laptop", "GTX 480", "P40", "-24", 0, ""]
+)
+def test_an_unknown_card_is_never_taken_for_a_size(gpu):
+    with pytest.raises(sl.InputError, match="its gigabytes"):
+        sl.plan(model=SMALL, gpu=gpu)
+
+
+def test_a_card_without_bfloat16_is_planned_in_float32():
+    t4, l4 = (sl.plan(model=SMALL, gpu=gpu)["stages"][0] for gpu in ("Tesla T4", "l4"))
+    assert t4["roles"][0]["parts"]["weights"] > 1.9 * l4["roles"][0]["parts"]["weights"]
+
+
+def test_a_loop_is_planned_stage_by_stage():
+    loop = {"config": ROOT / "examples/loop/loop.yaml", "command": "loop", "model": SMALL}
+    sft, grpo = sl.plan(**loop, grpo={"lora": {"rank": 0}})["stages"]
+    assert (sft["stage"], grpo["stage"]) == ("sft", "grpo")
+    assert sft["trained"] < grpo["trained"] == grpo["parameters"]
+    assert len(sl.plan(**loop, grpo=False)["stages"]) == 1
+
+
+def test_an_adapter_is_planned_as_its_base_in_a_folder_or_the_registry(tiny, tmp_path):
+    support.policy_of(tiny()).save(tmp_path / "adapter")
+    sl.promote(model=tmp_path / "adapter", name="a", force=True, registry=tmp_path / "registry")
+    values = {"registry": str(tmp_path / "registry"), "backend": RAY | {"tensor_parallel": 3}}
+    for model in (str(tmp_path / "adapter"), "a@prod"):
+        with pytest.raises(sl.InputError, match="4 attention heads"):
+            check_layout(values | {"model": model}, LaunchConfig(gpus=8))
+
+
+def test_launch_gets_notes_and_never_asks_the_hub(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("asked"))
+    values = {"model": "some/other", "backend": RAY | {"tensor_parallel": 3}}
+    unread, idle = check_layout(values, LaunchConfig(gpus=8))
+    assert "not on this machine" in unread and "4 of the job's 8 GPUs idle" in idle
+    assert "may not fit GPUs of 80 GB: set" in check_layout({"model": HUGE}, LaunchConfig())[-1]
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("job: {nodes: 0}", [], "line 2: job.nodes"),
+        ("job: 3", [], "job is a section"),
+        ("epochs: 2", [], "set job.command"),
+        ("lora: {targets: [qproj]}", [], "did you mean 'q_proj'"),
+        ("", ["--gpu", "h1000"], "did you mean 'h100'"),
+        ("", ["--gpu", "nan"], "or its gigabytes"),
+        ("", ["--model", "some/other"], "not in the cache"),
+    ],
+)
+def test_bad_input_is_one_line(text, flags, message, tmp_path):
+    (tmp_path / "job.yaml").write_text(f"model: {SMALL}\n{text}")
+    result = CliRunner().invoke(app, ["plan", "--config", str(tmp_path / "job.yaml"), *flags])
+    assert result.exit_code == 2 and message in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_the_command_exits_with_3_when_it_does_not_fit():
+    command = ["plan", "--config", str(ROOT / "examples/scale/sft-32b-lora.yaml")]
+    shown = CliRunner().invoke(app, command)
+    assert shown.exit_code == 0 and "8 x learner" in shown.stdout and "optimizer" in shown.stdout
+    small = CliRunner().invoke(app, [*command, "--gpu", "24", "--set", "lora.rank=8", "--json"])
+    assert small.exit_code == 3 and json.loads(small.stdout)["stages"][0]["fix"]
+
+
+def test_plan_does_not_import_torch(hub):
+    code = f"import stemloop, sys; stemloop.plan(model={SMALL!r}); sys.exit('torch' in sys.modules)"
+    variables = {"HF_HUB_CACHE": str(hub), "HF_HUB_OFFLINE": "1"}
+    subprocess.run([sys.executable, "-c", code], check=True, env=variables)
+
+
+@pytest.mark.slow
+def test_the_estimate_is_within_a_quarter_of_a_real_runs_peak(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 12, "head_dim": 64}
+    model = support.save_tiny(tmp_path / "model", "llama", **sizes)
+    options = ["--model", model, "--settings", "LoRA", "--json", tmp_path / "out.json"]
+    support.run_benchmark("training.memory", *options)
+    (row,) = json.loads((tmp_path / "out.json").read_text()).values()
+    assert row["estimate"] == pytest.approx(row["measured"], rel=0.25)

@@ -1,0 +1,118 @@
+"""Keys and values across turns, and across changes of weights."""
+
+import random
+
+import pytest
+import torch
+from support import SHARING, branching_data, policy_of
+
+from stemloop.learner.config import AlgoConfig
+from stemloop.learner.learner import LocalLearner
+from stemloop.learner.losses import PolicyLoss
+from stemloop.records import AdamParams, Request, SamplingParams
+from stemloop.sampler.prefix_cache import PrefixCache
+from stemloop.sampler.sampler import PlainSampler, TreeSampler
+from stemloop.sampler.speculative import Drafts
+
+SYSTEM = [2 + i * 7 % 200 for i in range(70)]
+STOP = frozenset(range(0, 264, 7))
+
+
+def converse(sampler):
+    """Three turns each, at two temperatures; a next turn joins as soon as its last one ends."""
+
+    def submit(i, number, prompt):
+        params = SamplingParams(5 + i % 3, 0.3 if i % 4 else 0.0, STOP, keep_kv_cache=True)
+        return sampler.submit(prompt, 10 * i + number, params)
+
+    running = {(i, 0): submit(i, 0, [*SYSTEM, 3, 4 + i % 3]) for i in range(9)}
+    turns = {}
+    while running:
+        sampler.step()
+        for i, number in [key for key, future in running.items() if future.done()]:
+            turn = turns[i, number] = running.pop((i, number)).result()
+            if number < 2:
+                running[i, number + 1] = submit(i, number + 1, [*turn.prompt, *turn.tokens, 8, 9])
+    return [turns[key] for key in sorted(turns)]
+
+
+@pytest.mark.parametrize("family", SHARING)
+def test_conversations_equal_the_plain_pass_whatever_the_cache_holds(tiny, family):
+    expected = converse(PlainSampler(policy_of(tiny(family), prefix_tree=False)))
+    for backend in [{}, {"token_budget": 8}, {"cache_tokens": 120}, {"cache_tokens": 20}]:
+        turns = converse(TreeSampler(policy_of(tiny(family), **backend)))
+        assert [turn.tokens for turn in turns] == [turn.tokens for turn in expected]
+        for ours, theirs in zip(turns, expected, strict=True):
+            assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("budget", [8, 512])
+def test_a_later_turn_runs_only_its_new_tokens_below_one_stem(tiny, budget):
+    stems = []
+
+    class Watched(TreeSampler):
+        def _decode(self, cohorts):
+            stems.append([cohort.stem for cohort in cohorts])
+            super()._decode(cohorts)
+
+    sampler = Watched(policy_of(tiny(), token_budget=budget))
+    rows = [[*turn.prompt, *turn.tokens[:-1]] for turn in converse(sampler)]
+    distinct = {tuple(row[:n]) for row in rows for n in range(1, len(row) + 1)}
+    # Rows that are equal by chance, at another temperature or time, are run apart.
+    assert len(distinct) <= sampler.computed_tokens < 1.25 * len(distinct)
+    (stem,) = {stem for step in stems for stem in step}
+    assert len(stem.tokens) >= len(SYSTEM) and max(map(len, stems)) > 1
+
+
+def test_new_weights_reach_a_reply_under_way_and_no_new_prompt_sees_old_keys(tiny):
+    policy = policy_of(tiny())
+    sampler, learner = TreeSampler(policy), LocalLearner(policy)
+    params = SamplingParams(8, 1.0, frozenset(), keep_kv_cache=True)
+    (old,) = sampler.sample([Request(SYSTEM, [1])], params)[0]
+    sampler.drafts = Drafts()  # or it would guess the whole reply
+    running = sampler.submit(SYSTEM, 1, params)
+    for _ in range(2):
+        sampler.step()
+    learner.forward_backward(branching_data(), PolicyLoss(AlgoConfig()), 1.0)
+    learner.optim_step(AdamParams(0.05))
+    sampler.load(learner.snapshot())
+    while sampler.step():
+        pass
+    turn = running.result(0)
+    assert (turn.version, turn.versions) == (0, [0] * 3 + [1] * 5)
+    assert turn.logprobs[:3] == pytest.approx(old.logprobs[:3], abs=1e-5)
+    assert turn.logprobs[3:] != pytest.approx(old.logprobs[3:], abs=1e-2)
+    following = [Request([*SYSTEM, *turn.tokens, 5], [2])]
+    before, cold = sampler.computed_tokens, TreeSampler(policy)
+    warm, fresh = (s.sample(following, params)[0][0] for s in (sampler, cold))
+    assert warm.logprobs == fresh.logprobs
+    assert sampler.computed_tokens - before == cold.computed_tokens
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_eviction_never_gives_a_prefix_the_keys_of_another(seed):
+    rng, cache = random.Random(seed), PrefixCache(12)
+
+    def marks(tokens):
+        return [float(int("".join(map(str, tokens[: i + 1])), 4)) for i in range(len(tokens))]
+
+    for _ in range(300):
+        tokens = rng.choices([1, 2, 3], k=rng.randint(1, 8))
+        if slots := cache.find(tokens):
+            assert cache.pool[0, 0, 0, slots, 0].tolist() == marks(tokens)[: len(slots)]
+        cache.add(tokens, torch.tensor(marks(tokens)).view(1, 1, 1, -1, 1), range(len(tokens)))
+        assert len(cache.find(tokens)) == len(tokens)
+
+
+def test_more_conversations_than_the_cache_holds_do_not_keep_evicting_one_another(tiny):
+    sampler = TreeSampler(policy_of(tiny(), cache_tokens=600, token_budget=16))
+    params, rows = SamplingParams(4, 1.0, frozenset(), keep_kv_cache=True), []
+    running = [sampler.submit([*SYSTEM, 2 + i], i, params) for i in range(30)]
+    while sampler.step():
+        for turn in [future.result() for future in running if future.done()]:
+            rows.append([*turn.prompt, *turn.tokens[:-1]])
+            if len(turn.prompt) < 160:
+                running.append(sampler.submit([*turn.prompt, *turn.tokens, *[9] * 8], 0, params))
+        running = [future for future in running if not future.done()]
+    distinct = {tuple(row[:n]) for row in rows for n in range(1, len(row) + 1)}
+    assert len(rows) == 30 * 9 and sampler.computed_tokens < 1.5 * len(distinct)

@@ -1,0 +1,96 @@
+"""Checking guessed tokens in one pass changes no reply."""
+
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+from support import SHARING, VOCAB, policy_of
+
+from stemloop.records import SamplingParams
+from stemloop.sampler.limits import MAX_DRAFT_TOKENS
+from stemloop.sampler.sampler import PlainSampler, TreeSampler
+from stemloop.sampler.sampling import Reply
+from stemloop.sampler.speculative import Drafts
+
+SYSTEM = [2 + i * 7 % 200 for i in range(70)]
+PARAMS = SamplingParams(24, 0.2, frozenset(range(0, VOCAB, 40)), keep_kv_cache=True)
+
+
+def play(sampler, params=PARAMS, count=6):
+    """Two turns each, and the number of steps that they took."""
+    prompts, turns, steps = [[*SYSTEM, 3, 4 + i // 2] for i in range(count)], [], 0
+    for number in range(2):
+        futures = [sampler.submit(p, 10 * i + number, params) for i, p in enumerate(prompts)]
+        while sampler.step():
+            steps += 1
+        turns += (last := [future.result() for future in futures])
+        prompts = [[*turn.prompt, *turn.tokens, 8, 9] for turn in last]
+    return turns, steps
+
+
+@pytest.mark.parametrize("family", SHARING)
+@pytest.mark.parametrize("budget", [8, 512])  # a cohort for each prompt, or one for all
+def test_right_and_wrong_guesses_give_the_plain_passes_replies(tiny, family, budget):
+    expected, _ = play(PlainSampler(policy_of(tiny(family), prefix_tree=False)))
+    rng = random.Random(0)
+
+    class Peeking(Drafts):
+        def _guess(self, reply, most):
+            so_far = len(reply.tokens)
+            same = (t for t in expected if t.prompt == reply.prompt)
+            turn = next(t for t in same if t.tokens[:so_far] == reply.tokens)
+            right = turn.tokens[so_far:-1][: min(most, rng.randint(3, 6))]
+            return [token if rng.random() < 0.95 else 5 for token in right]
+
+    sampler = TreeSampler(policy_of(tiny(family), token_budget=budget))
+    sampler.drafts = Peeking()
+    turns, steps = play(sampler)
+    assert [turn.tokens for turn in turns] == [turn.tokens for turn in expected]
+    for ours, theirs in zip(turns, expected, strict=True):
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+    assert steps < sum(max(len(t.tokens) for t in half) - 1 for half in (turns[:6], turns[6:]))
+
+
+def test_a_turn_that_was_seen_before_takes_few_steps_unless_it_ends_the_episode(tiny):
+    sampler, params = (
+        TreeSampler(policy_of(tiny())),
+        SamplingParams(24, 1.0, frozenset(), keep_kv_cache=True),
+    )
+    (first, slow), (again, fast) = (play(sampler, params, 1) for _ in range(2))
+    assert [turn.tokens for turn in again] == [turn.tokens for turn in first]
+    assert (slow, fast) == (2 * 23, 2 * 4)
+    assert play(sampler, replace(params, keep_kv_cache=False), 1)[1] == slow
+
+
+def test_wrong_guesses_soon_cost_one_token_a_step(tiny):
+    class Wrong(Drafts):
+        def _guess(self, reply, most):
+            return [1] * min(most, 23 - len(reply.tokens))
+
+    sampler = TreeSampler(policy_of(tiny()))
+    sampler.drafts = Wrong()
+    outcome = sampler.submit(SYSTEM, 0, SamplingParams(24, 1.0, frozenset(), keep_kv_cache=True))
+    while sampler.step():
+        pass
+    assert 1 not in outcome.result().tokens
+    assert sampler.computed_tokens == len(SYSTEM) + 23 + (6 + 3 + 20)
+
+
+def reply(prompt, tokens, most=100):
+    return Reply(
+        prompt, random.Random(), SamplingParams(most, 1.0, {0}, keep_kv_cache=True), tokens=tokens
+    )
+
+
+def test_guesses_come_from_other_replies_then_from_the_conversation():
+    drafts = Drafts()
+    guess = partial(drafts.for_rows, most=MAX_DRAFT_TOKENS)
+    drafts.learn(reply([9], [1, 2, 3, 4, 5, 6, 0]))
+    assert guess([[reply([1, 2], [3])]]) == [[4, 5, 6]]
+    drafts.learn(reply([9], [1, 2, 3, 4, 7, 0]))
+    assert guess([[reply([1, 2], [3])]]) == [[4]]
+    copying = reply([2, 3, 4, *range(20, 40), 1, 2], [3])
+    assert guess([[copying]]) == [[4, *range(20, 19 + MAX_DRAFT_TOKENS)]]
+    assert guess([[copying], [reply(copying.prompt, [3], most=4)]]) == [[4, 20]] * 2
+    assert guess([[copying], [reply([8], [8])]]) == [[], []]
