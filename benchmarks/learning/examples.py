@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import stemloop as sl
-from stemloop.formats.traces import task_row
+from stemloop.formats.traces import task_to_row
 from stemloop.utils.files import write_jsonl
 
 FILES = {
@@ -30,7 +30,7 @@ def main() -> None:
 
     # These rows share almost nothing, so a minute of training holds more of the shorter ones.
     tasks = sorted(sl.tasks(env=env, data=train), key=lambda t: len(str([t.messages, t.tools])))
-    write_jsonl(data := out / "tasks.jsonl", map(task_row, tasks[: len(tasks) // 2]))
+    write_jsonl(data := out / "tasks.jsonl", map(task_to_row, tasks[: len(tasks) // 2]))
     sl.tasks(env=env, data=data, traces=out / "answers.jsonl")
     sl.sft(
         model=args.model,

@@ -20,7 +20,7 @@ from stemloop.envs.config import EnvConfig
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.retail.env import Retail
 from stemloop.envs.retail.prompt import SYSTEM
-from stemloop.formats.traces import task_row, trace_row
+from stemloop.formats.traces import task_to_row, trace_to_row
 from stemloop.formats.yaml_config import read_yaml
 from stemloop.recipes.loop_stages import Stages
 from stemloop.records import Task
@@ -84,19 +84,21 @@ def prepare(args: argparse.Namespace) -> dict[str, Path]:
     cases = varied([task for task in sound if task.info["expected_actions"]])
     # On dev, SFT leaves only hard tasks unsolved, and a group that always passes teaches nothing.
     practice = [task for task in generated(args.traces, seed=1) if _hard(task.info)]
-    write_jsonl(files["tasks"], map(task_row, practice))
+    write_jsonl(files["tasks"], map(task_to_row, practice))
 
     # Without these, the model asks for a missing order under our system prompt alone.
     questions = [task for task in sound if not task.info["expected_actions"]][: few // 3]
     short = map(without_order, [*generated(2 * args.traces, seed=2), *cases[: args.traces]])
     shown = [*generated(args.traces, seed=0), *cases[:few], *questions, *short]
     played = zip(shown, demonstrations(EnvConfig(), env, shown, MISTAKES, seed=0), strict=True)
-    write_jsonl(files["traces"], (trace_row(with_notes(t, own, products(t))) for t, own in played))
+    write_jsonl(
+        files["traces"], (trace_to_row(with_notes(t, own, products(t))) for t, own in played)
+    )
 
     split = "dev" if args.dev else "test"
     sl.tasks(env="retail", split=split, count=args.tests or GENERATED, out=files["generated"])
     tests = held.values() if args.dev else read_tasks(env, str(args.public / "retail_val.jsonl"))
-    write_jsonl(files["public"], map(task_row, list(tests)[: args.tests]))
+    write_jsonl(files["public"], map(task_to_row, list(tests)[: args.tests]))
     return files
 
 

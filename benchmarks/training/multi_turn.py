@@ -19,7 +19,7 @@ from benchmarks.training.our_side import unshuffled
 from stemloop.envs.retail import Shop
 from stemloop.envs.retail.env import Retail
 from stemloop.envs.retail.prompt import TOOLS
-from stemloop.formats.traces import task_row
+from stemloop.formats.traces import task_to_row
 from stemloop.utils.files import write_jsonl
 
 NEW_TOKENS, EPISODE_TOKENS = 224, 3600
@@ -38,7 +38,7 @@ def ours(model: str, args: argparse.Namespace, pause: Callable) -> list[dict]:
     env = Retail()
     env.rewards = {"resolution": lambda task, trace: rng.random()}  # so that no group is skipped
     with tempfile.TemporaryDirectory() as scratch:
-        write_jsonl(data := Path(scratch, "tasks.jsonl"), map(task_row, unshuffled(tasks(args))))
+        write_jsonl(data := Path(scratch, "tasks.jsonl"), map(task_to_row, unshuffled(tasks(args))))
         run = sl.grpo(
             model=model,
             env=env,

@@ -14,7 +14,7 @@ from benchmarks.common.turns import in_turns
 from benchmarks.training.our_side import unshuffled
 from benchmarks.training.step import TRL_ON_CPU
 from stemloop.backends.setup import configure
-from stemloop.formats.traces import task_row
+from stemloop.formats.traces import task_to_row
 from stemloop.model.chat_format import load_chat_format
 from stemloop.model.resolve import resolve_model
 from stemloop.recipes.demo import SETTINGS
@@ -36,7 +36,7 @@ def tasks(settings: dict) -> list[sl.Task]:
 
 
 def ours(settings: dict, out: Path, pause: Callable) -> Curve:
-    write_jsonl(data := out / "tasks.jsonl", map(task_row, unshuffled(tasks(settings))))
+    write_jsonl(data := out / "tasks.jsonl", map(task_to_row, unshuffled(tasks(settings))))
     saving = {"save_every": 1, "keep_checkpoints": settings["steps"]}
     run = sl.grpo(**settings, **saving, data=data, out=out / "run", on_step=pause)
     return [row["step_seconds"] for row in run.metrics], sorted(run.path.glob("checkpoints/step-*"))

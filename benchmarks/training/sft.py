@@ -19,7 +19,7 @@ def batches(model: str, file: str, steps: int, size: int, per_turn: bool) -> lis
     """The rows of each of our steps, as `input_ids` and `labels`."""
     from dataclasses import replace
 
-    from stemloop.formats.conversations import read_conversations
+    from stemloop.formats.sft_data import read_sft_data
     from stemloop.model.chat_format import load_chat_format
     from stemloop.model.config import ModelOptions
     from stemloop.model.resolve import resolve_model
@@ -27,7 +27,7 @@ def batches(model: str, file: str, steps: int, size: int, per_turn: bool) -> lis
     from stemloop.train.task_order import TaskOrder
 
     chat, _ = load_chat_format(resolve_model(model), ModelOptions(), uses_tools=True)
-    order, found = TaskOrder(read_conversations(file, False)[0], seed=0), []
+    order, found = TaskOrder(read_sft_data(file, False)[0], seed=0), []
     for _ in range(steps):
         tasks = order.take(size)
         if per_turn:  # back to the rows of the file, which is how TRL reads it

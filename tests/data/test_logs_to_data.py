@@ -12,7 +12,7 @@ import stemloop as sl
 from stemloop.cli.main import app
 from stemloop.data.ingest import ingest as ingestion
 from stemloop.formats import json_stream as stream
-from stemloop.formats.conversations import read_conversations
+from stemloop.formats.sft_data import read_sft_data
 from stemloop.utils import parallel as workers
 
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"type": "integer"}}}
@@ -62,7 +62,7 @@ def test_logs_and_feedback_become_sft_data_tasks_and_pairs(logs, tiny, tmp_path)
     run("ingest", *logs, "--out", traces)
     run("curate", traces, "--out", data, "--holdout", 0)
 
-    taught = read_conversations(str(data / "train.jsonl"), False)[0]
+    taught = read_sft_data(str(data / "train.jsonl"), False)[0]
     learned = [task.messages[i]["content"] for task in taught for i in task.info["trained"]]
     assert sorted(learned) == ["12", "4", "88", "9", "90"]
 

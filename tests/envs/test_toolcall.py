@@ -11,7 +11,7 @@ from stemloop.envs.toolcall.env import ToolCall
 from stemloop.envs.toolcall.matching import resolve
 from stemloop.envs.triage import ASIDES, WORDINGS, Triage
 from stemloop.errors import InputError
-from stemloop.formats.traces import task_row
+from stemloop.formats.traces import task_to_row
 from stemloop.records import Task
 from stemloop.rollout.metrics import best_constant
 from stemloop.rollout.scorer import Scorer
@@ -201,7 +201,7 @@ def test_chat_rows_keep_their_own_system_prompt_and_calls(tmp_path, caplog):
 
 
 def test_calls_in_the_prompt_of_an_unlabelled_task_are_no_labels(tmp_path):
-    labelled, other = map(task_row, sl.tasks(env="triage", count=2))
+    labelled, other = map(task_to_row, sl.tasks(env="triage", count=2))
     del other["expected_calls"]
     file = write_jsonl(tmp_path / "tasks.jsonl", [labelled, other | {"unlabelled": True}])
     assert [task.id for task in read_tasks(ToolCall(), file)] == [labelled["id"]]

@@ -5,7 +5,7 @@ import pytest
 from support import write_jsonl
 
 import stemloop as sl
-from stemloop.formats.conversations import read_conversations
+from stemloop.formats.sft_data import read_sft_data
 
 SYSTEM, ASK, SAY = (
     {"role": role, "content": text}
@@ -14,7 +14,7 @@ SYSTEM, ASK, SAY = (
 
 
 def read(tmp_path, *rows, last_only=False):
-    return read_conversations(write_jsonl(tmp_path / "rows.jsonl", rows), last_only)[0]
+    return read_sft_data(write_jsonl(tmp_path / "rows.jsonl", rows), last_only)[0]
 
 
 @pytest.mark.parametrize("as_csv", [False, True])
@@ -45,7 +45,7 @@ def test_every_shape_gives_the_same_conversation(tmp_path, row, as_csv):
     with (tmp_path / "rows.csv").open("w", encoding="utf-8-sig", newline="") as file:
         cells = [value if isinstance(value, str) else json.dumps(value) for value in row.values()]
         csv.writer(file, delimiter=";").writerows([row, cells])
-    found = read_conversations(f"{tmp_path}/rows.csv", False)[0] if as_csv else read(tmp_path, row)
+    found = read_sft_data(f"{tmp_path}/rows.csv", False)[0] if as_csv else read(tmp_path, row)
     assert [(t.messages, t.info) for t in found] == [([SYSTEM, ASK, SAY], {"trained": [2]})]
 
 
@@ -93,7 +93,7 @@ def test_per_turn_rows_join_and_each_is_still_learned_once(tmp_path):
 
 def test_the_public_per_turn_file_holds_the_teachers_conversations(public):
     whole, turns = (
-        read_conversations(str(public / "retail" / name), False)[0]
+        read_sft_data(str(public / "retail" / name), False)[0]
         for name in ("teacher_traces.jsonl", "retail_val_sft.jsonl")
     )
     assert (len(whole), len(turns)) == (39, 39)

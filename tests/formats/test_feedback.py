@@ -6,8 +6,8 @@ import pytest
 from support import read_jsonl, write_jsonl
 
 import stemloop as sl
-from stemloop.formats.conversations import read_conversations
-from stemloop.formats.scores import number
+from stemloop.formats.scores import parse_number
+from stemloop.formats.sft_data import read_sft_data
 
 CALL = {"id": "c", "type": "function", "function": {"name": "find", "arguments": "{}"}}
 
@@ -22,7 +22,7 @@ def call(name, messages, **fields):
 
 
 def learned(path, **options):
-    tasks = read_conversations(str(path), False, **options)[0]
+    tasks = read_sft_data(str(path), False, **options)[0]
     taught = (task.messages[i] for task in tasks for i in task.info["trained"])
     return sorted(message["content"] or "a call" for message in taught)
 
@@ -111,7 +111,7 @@ def test_a_flag_on_a_message_keeps_it_as_context(rows, ingest, flag):
     messages[1] |= flag
     file = rows({"messages": messages})
     for source in (file, ingest(file)["out"]):
-        (task,) = read_conversations(source, False)[0]
+        (task,) = read_sft_data(source, False)[0]
         assert task.messages == chat("Ferry?", "No idea.", "Please.", "Noon.")
         assert task.info["trained"] == [3]
 
@@ -257,7 +257,7 @@ def test_a_released_trace_is_rated_as_a_whole(rows):
     ],
 )
 def test_ratings_in_words(text, value):
-    assert number(text) == value
+    assert parse_number(text) == value
 
 
 @pytest.mark.parametrize(
@@ -356,7 +356,7 @@ def test_thumbs_and_pairs_are_not_held_to_the_floor_of_stars(rows, ingest):
 
 def test_a_correction_stays_with_its_conversation_in_a_holdout(rows, ingest):
     log = rows(call("a", chat("a", "b"), correction="x"), call("c", chat("a", "b", "c", "d")))
-    whole, fixed = read_conversations(ingest(log)["out"], False)[0]
+    whole, fixed = read_sft_data(ingest(log)["out"], False)[0]
     assert whole.cluster == fixed.cluster is not None
 
 

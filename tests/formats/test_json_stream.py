@@ -28,7 +28,7 @@ FORMS = {
 def read(tmp_path):
     def read(content):
         (tmp_path / "f").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return list(stream.records(str(tmp_path / "f")))
+        return list(stream.read_json_records(str(tmp_path / "f")))
 
     return read
 
@@ -43,7 +43,7 @@ def test_every_form_gives_the_same_values_wherever_the_window_ends(read, form, m
 def test_standard_input_is_read_and_left_open(monkeypatch):
     piped = io.TextIOWrapper(io.BytesIO(FORMS["gzip"]))
     monkeypatch.setattr("sys.stdin", piped)
-    found = list(stream.records("-"))
+    found = list(stream.read_json_records("-"))
     assert [record.value for record in found] == ROWS and not piped.closed
     assert found[1].where == "standard input, line 2"
 
@@ -87,7 +87,7 @@ def test_what_loggers_write_beyond_json_is_read(read):
 
 def test_an_unreadable_file_is_named(read, tmp_path):
     with pytest.raises(InputError, match=r"can't read .*absent"):
-        list(stream.records(str(tmp_path / "absent")))
+        list(stream.read_json_records(str(tmp_path / "absent")))
     with pytest.raises(InputError, match="can't read"):
         read(FORMS["gzip"][:-20])
 
@@ -97,12 +97,12 @@ def test_a_gzip_file_that_breaks_off_gives_what_it_has(tmp_path):
     (tmp_path / "f").write_bytes(packed[:-20])
     found = []
     with pytest.raises(InputError, match="can't read"):
-        found.extend(record.value for record in stream.records(str(tmp_path / "f")))
+        found.extend(record.value for record in stream.read_json_records(str(tmp_path / "f")))
     assert found == [*ROWS[:-1], None]
 
 
 def batches_of(content):
-    return list(stream.json_batches(io.BufferedReader(io.BytesIO(content)), "f"))
+    return list(stream.read_json_batches(io.BufferedReader(io.BytesIO(content)), "f"))
 
 
 def test_batches_agree_with_one_pass_over_the_whole_text(monkeypatch):

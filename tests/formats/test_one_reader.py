@@ -8,9 +8,9 @@ from support import read_jsonl, write_jsonl
 import stemloop as sl
 from stemloop.chat import message_formats as dialects
 from stemloop.envs.env import prompt_of
-from stemloop.formats.conversations import read_conversations
 from stemloop.formats.readers import Row
 from stemloop.formats.rows import read_row
+from stemloop.formats.sft_data import read_sft_data
 from stemloop.ui.dashboard import rollouts
 
 LONG = 9400111899223197428490
@@ -214,7 +214,7 @@ ROWS = {
 
 
 def learned(path):
-    return [(t.messages, t.tools, t.info) for t in read_conversations(str(path), False)[0]]
+    return [(t.messages, t.tools, t.info) for t in read_sft_data(str(path), False)[0]]
 
 
 @pytest.mark.parametrize("name", ROWS)

@@ -33,7 +33,7 @@ def test_every_reader_refuses_a_gzip_bomb_early(tmp_path, name):
     file = bomb(tmp_path / name, b'{"prompt": "')
     for read in (
         lambda: rows.read_rows(file),
-        lambda: list(stream.records(file)),
+        lambda: list(stream.read_json_records(file)),
         lambda: read_yaml(file),
         lambda: sl.curate(file, out=tmp_path / "curated"),
         lambda: sl.ingest(file, out=tmp_path / "traces.jsonl"),

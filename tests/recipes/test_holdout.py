@@ -4,7 +4,7 @@ from support import read_jsonl, write_jsonl
 import stemloop as sl
 from stemloop.envs.loading import split_off, without_held_out
 from stemloop.errors import InputError
-from stemloop.formats.conversations import read_conversations
+from stemloop.formats.sft_data import read_sft_data
 from stemloop.records import Task
 
 
@@ -22,7 +22,7 @@ def conversations(tmp_path, chats):
         {"messages": [{"role": roles[i % 2], "content": text} for i, text in enumerate(chat)]}
         for chat in chats
     ]
-    return read_conversations(write_jsonl(tmp_path / "chats.jsonl", rows), last_only=False)[0]
+    return read_sft_data(write_jsonl(tmp_path / "chats.jsonl", rows), last_only=False)[0]
 
 
 def test_different_prompts_split_as_the_first_release_split_them():

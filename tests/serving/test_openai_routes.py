@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stemloop as sl
 from stemloop.formats.rows import read_row
-from stemloop.formats.traces import trace_row
-from stemloop.formats.turns import verdicts
+from stemloop.formats.traces import trace_to_row
+from stemloop.formats.verdicts import reply_verdicts
 from stemloop.records import Turn
 from stemloop.runs.registry import Registry
 from stemloop.sampler import sampling as draws
@@ -383,7 +383,7 @@ def ingested_replies(tmp_path, *sources):
     """Those of the only conversation, with the verdict on each."""
     sl.ingest(*sources, out=(out := tmp_path / f"{sources[-1].stem}-traces.jsonl"))
     ((part,),) = map(read_row, read_jsonl(out))
-    found = verdicts(part.messages, part.start, part.scores, {})
+    found = reply_verdicts(part.messages, part.start, part.scores, {})
     for reply in part.replies:  # a logged call's other fields are there too
         reply["meta"]["info"] = reply["meta"].get("info", {}).get("answer")
     return part.replies, [verdict.kind for verdict in found.values()]
@@ -456,7 +456,7 @@ def test_a_reply_keeps_its_request_and_its_latest_feedback(start, script, tmp_pa
 def test_a_new_correction_overrules_one_that_an_older_file_holds_as_a_trace(start, tmp_path):
     def row(key, said, score):
         trace = sl.Trace([*HELLO, {"role": "assistant", "content": said}], start=1)
-        return {"id": key, **trace_row(trace), "scores": {"feedback": score}}
+        return {"id": key, **trace_to_row(trace), "scores": {"feedback": score}}
 
     old = [row("r", "Go away.", 0), row("r/corrected", "Hi.", 1)]
     client = start(record=write_jsonl(record := tmp_path / "record.jsonl", old))

@@ -12,7 +12,7 @@ from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env, name_of
 from stemloop.envs.loading import load_env, read_tasks
 from stemloop.errors import InputError, require
-from stemloop.formats.traces import tasks_hash
+from stemloop.formats.traces import hash_tasks
 from stemloop.model.chat_format import load_chat_format
 from stemloop.model.resolve import ModelSource
 from stemloop.protocols import Sampler
@@ -63,7 +63,7 @@ def load_tasks(env: Env, source: str | None, split: str, seed: int) -> list[Task
 
 
 def dataset_info(name: str | None, tasks: list[Task]) -> Json:
-    found = {"name": name or ("generated" if tasks else "none"), "sha256": tasks_hash(tasks)}
+    found = {"name": name or ("generated" if tasks else "none"), "sha256": hash_tasks(tasks)}
     return found | (curation_of(name) if name else {})
 
 

@@ -12,7 +12,7 @@ from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env
 from stemloop.envs.loading import read_tasks
 from stemloop.errors import InputError, unknown
-from stemloop.formats.traces import task_row, trace_row
+from stemloop.formats.traces import task_to_row, trace_to_row
 from stemloop.records import Json, Task, Trace
 from stemloop.rollout.scorer import Scorer
 from stemloop.rollout.script_runner import score_scripts
@@ -60,11 +60,11 @@ def tasks(
             raise InputError(f"--out and --traces both name {log}; give each its own file")
         if settings.data:
             known = read_tasks(source, settings.data)
-            made, same = known[:count], {files.to_json(task_row(task)) for task in known}
+            made, same = known[:count], {files.to_json(task_to_row(task)) for task in known}
             is_ours = outputs.every_row(lambda row: files.to_json(row) in same)
         else:
             made = source.generate_tasks(split, count or GENERATED[split], seed)
-            is_ours = outputs.every_row(partial(_is_generated, source, task_row(made[0])))
+            is_ours = outputs.every_row(partial(_is_generated, source, task_to_row(made[0])))
         with ExitStack() as stack:
             if target:
                 access = stack.enter_context(outputs.claim(target, [settings.data], is_ours))
@@ -72,9 +72,9 @@ def tasks(
                 is_ours = outputs.every_row(lambda row: row["meta"]["script"])
                 log_access = stack.enter_context(outputs.claim(log, [settings.data], is_ours))
                 shown = demonstrations(settings, source, made, mistakes, seed)
-                files.write_jsonl(log, map(trace_row, shown), log_access)
+                files.write_jsonl(log, map(trace_to_row, shown), log_access)
             if target:
-                files.write_jsonl(target, map(task_row, made), access)
+                files.write_jsonl(target, map(task_to_row, made), access)
     return made
 
 

@@ -9,9 +9,9 @@ from typing import Any, Self
 from stemloop.chat.messages import clean_tools, shown, with_system
 from stemloop.envs.tools import Tool, tool_of
 from stemloop.errors import InputError, unknown
+from stemloop.formats.fields import normalize_name
 from stemloop.formats.readers import Row
-from stemloop.formats.rows import holds_conversation, prompt_messages
-from stemloop.formats.tables import plain_name
+from stemloop.formats.rows import has_conversation, read_task_prompt
 from stemloop.records import Json, Task, Trace
 
 Reward = Callable[..., Any]
@@ -103,7 +103,7 @@ class Env:
     def tasks_from_rows(self, rows: Sequence[Row]) -> list[Task]:
         tasks = []
         for row in rows:
-            with row.blamed():
+            with row.locate_errors():
                 tasks += self.tasks_from_row(row)
         return tasks
 
@@ -178,12 +178,12 @@ def prompt_of(row: Row, system: str | None = None, whole_turn: bool = False) -> 
 
     With `whole_turn`, the calls that led to a logged reply are left off with it.
     """
-    if not holds_conversation(row.fields):
+    if not has_conversation(row.fields):
         raise ValueError(
             f"no prompt: a row needs one of {', '.join(PROMPT_FIELDS)}; "
             f"this one has {', '.join(k for k, v in row.fields.items() if v is not None)[:200]}"
         )
-    messages = [shown(message) for message in prompt_messages(row.fields)[0]]
+    messages = [shown(message) for message in read_task_prompt(row.fields)[0]]
     # A logged conversation ends with the old reply, which the model must not see.
     answered = whole_turn and messages and messages[-1]["role"] != "tool"
     while messages and messages[-1]["role"] in ("assistant", "tool" if answered else ""):
@@ -202,7 +202,7 @@ def make_task(row: Row, messages: list[Json], **info: Any) -> Task:
     used = {"id", "messages", "tools", "available_tools", "cluster"}
     if (prompt := row.get("prompt")) and messages[-1]["content"] != prompt:
         used.add("prompt")  # a plain-text one stays, since TRL's rewards then expect plain text
-    rest = {key: value for key, value in row.fields.items() if plain_name(key) not in used}
+    rest = {key: value for key, value in row.fields.items() if normalize_name(key) not in used}
     tools = clean_tools(row.get("tools", "available_tools"))
     cluster = row.get("cluster")
     return Task(

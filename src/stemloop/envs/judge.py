@@ -15,7 +15,7 @@ from typing import Any, Literal
 from stemloop.chat.messages import clean_messages, split_reasoning
 from stemloop.envs.judge_cache import Cache
 from stemloop.errors import InputError, unknown
-from stemloop.formats.originals import redacted
+from stemloop.formats.originals import to_surrogates
 from stemloop.records import Json, Task, Trace
 from stemloop.utils.openai_client import Client
 
@@ -88,7 +88,7 @@ class Judge:
 
     async def _rank(self, task: Task, traces: Sequence[Trace]) -> list[float]:
         # Rewards get the real values behind stand-ins, but these go to another model.
-        task, traces = redacted(task, task), [redacted(trace, task) for trace in traces]
+        task, traces = to_surrogates(task, task), [to_surrogates(trace, task) for trace in traces]
         for field in set(self.show) - task.info.keys():
             raise InputError(f"task {task.id}: show: {unknown('field', field, task.info)}")
         # An episode's `reset` may open each differently, and then each is shown whole.

@@ -20,7 +20,7 @@ from stemloop.envs.toolcall.env import ToolCall
 from stemloop.envs.triage import Triage
 from stemloop.envs.user_code import load_name, users_fault
 from stemloop.errors import InputError, unknown
-from stemloop.formats.originals import with_originals
+from stemloop.formats.originals import attach_originals
 from stemloop.formats.readers import Row, read_rows
 from stemloop.records import Json, Task, Trace
 
@@ -142,7 +142,7 @@ def read_tasks(env: Env, source: str) -> list[Task]:
     tasks = env.tasks_from_rows(playable)
     if not tasks:
         raise InputError(f"{source}: no row gives a task; no conversation has a readable tool call")
-    return with_originals(tasks, source, required=env.is_interactive or env.agent is not None)
+    return attach_originals(tasks, source, required=env.is_interactive or env.agent is not None)
 
 
 def _can_play(env: Env, row: Row) -> bool:

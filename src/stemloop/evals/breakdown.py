@@ -10,7 +10,7 @@ import numpy as np
 from stemloop.envs.failures import floored
 from stemloop.errors import InputError, unknown
 from stemloop.evals.results import Outcome, is_label, label
-from stemloop.formats.tables import plain_name
+from stemloop.formats.fields import normalize_name
 from stemloop.records import Json, Task, Trace
 from stemloop.rollout.metrics import mean, part_scores, was_cut
 from stemloop.utils.stats import interval
@@ -28,7 +28,7 @@ def slices_of(tasks: Sequence[Task], asked: Sequence[str]) -> dict[str, dict[str
         for field, value in own.items():
             values[field].add(value)
     fields = [field for field in USUAL if 0 < len(values.get(field, ())) <= MAX_USUAL_VALUES]
-    for field in map(plain_name, asked):
+    for field in map(normalize_name, asked):
         if field not in values:
             raise InputError(f"--slice: {unknown('task field', field, values)}")
         fields.append(field)
@@ -38,7 +38,7 @@ def slices_of(tasks: Sequence[Task], asked: Sequence[str]) -> dict[str, dict[str
 def _labels(task: Task) -> dict[str, str]:
     # The public retail rows number each paraphrase of a scenario, and the cluster is its name.
     given = {"cluster": task.cluster, "scenario": task.info.get("scenario_id") and task.cluster}
-    given |= {plain_name(str(key)): value for key, value in task.info.items()}
+    given |= {normalize_name(str(key)): value for key, value in task.info.items()}
     return {key: label(value) for key, value in given.items() if is_label(value)}
 
 

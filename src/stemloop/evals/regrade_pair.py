@@ -13,7 +13,7 @@ from stemloop.errors import InputError
 from stemloop.evals.config import EvalConfig
 from stemloop.evals.regrade import rescored, restored
 from stemloop.evals.results import Result
-from stemloop.formats.traces import tasks_hash
+from stemloop.formats.traces import hash_tasks
 from stemloop.records import Json, Task
 from stemloop.rollout.endpoint_runner import is_endpoint
 from stemloop.rollout.request_fields import request_fields, was_asked_with
@@ -62,7 +62,7 @@ def regrade(candidate: Result, baseline: Result, given: Json) -> None:
             except InputError as error:
                 causes.append(str(error))
                 continue
-            if tasks_hash(tasks) == candidate.part("data").get("sha256"):
+            if hash_tasks(tasks) == candidate.part("data").get("sha256"):
                 return _grade(sides, {task.id: task for task in tasks}, env, settings)
             changed = settings.data or "the generated tasks"
     if changed and candidate.part("code"):
@@ -101,7 +101,7 @@ def _load(folder: Path, result: Result, given: Json) -> tuple[Env, EvalConfig]:
 def _pairs(side: Result, number: int, tasks: dict[str, Task], env: Env) -> list[Pair]:
     pairs = []
     for row in side.rows:
-        with row.blamed():
+        with row.locate_errors():
             if (task := tasks.get(row.get("task_id"))) is None:
                 raise ValueError(f"there is no task {row.get('task_id')!r}")
             trace, config = restored(row, task, env), side.part("config")

@@ -11,7 +11,7 @@ from stemloop.errors import InputError
 from stemloop.evals.regrade import restored
 from stemloop.evals.results import GATE, HEADER, PROGRESS, SUMMARY, TRACES, summary_of
 from stemloop.formats.readers import Row
-from stemloop.formats.traces import trace_row
+from stemloop.formats.traces import trace_to_row
 from stemloop.provenance import REPLIES, Part, of_evaluation
 from stemloop.records import Json, Task, Trace
 from stemloop.runs import outputs
@@ -106,7 +106,7 @@ class Journal:
             if not self._open:
                 self._rewrite()  # a kill may have left half a line
             with (self.folder / PROGRESS).open("ab") as file:
-                lines = "".join(files.to_json(trace_row(trace)) + "\n" for trace in played)
+                lines = "".join(files.to_json(trace_to_row(trace)) + "\n" for trace in played)
                 file.write(lines.encode(errors="backslashreplace"))
         self.traces |= {(str(trace.task_id), trace.meta["sample"]): trace for trace in traces}
 
@@ -119,7 +119,7 @@ class Journal:
     def finish(self, graded: Sequence[Trace], summary: Json) -> None:
         if not self._open:
             self._rewrite()
-        rows = [json.loads(files.to_json(trace_row(trace))) for trace in graded]
+        rows = [json.loads(files.to_json(trace_to_row(trace))) for trace in graded]
         if list(_lines(self.folder / TRACES)) != rows and self._has_verdict():
             (self.folder / GATE).unlink()
         # Until both files are new, the summary must not describe the old traces.
@@ -139,7 +139,7 @@ class Journal:
                 with suppress(FileNotFoundError):
                     (self.folder / name).rename(kept / name)
             log.warning("the replies that were in %s are now in %s", self.folder, kept)
-        played = map(trace_row, filter(_was_played, self.traces.values()))
+        played = map(trace_to_row, filter(_was_played, self.traces.values()))
         files.write_jsonl(
             self.folder / PROGRESS, [PROGRESS_HEADER | self.head, *played], self.access
         )
@@ -159,7 +159,7 @@ def _asks(task: Task | None, trace: Trace, row: Json, env: Env) -> bool:
     """Is a task from other data the very question that was answered? Its label may differ."""
     if task is None or _takes_part(env):
         return False
-    asked = trace_row(Trace(task.messages, task.tools))
+    asked = trace_to_row(Trace(task.messages, task.tools))
     return (row["messages"][: trace.start], row["tools"]) == (asked["messages"], asked["tools"])
 
 

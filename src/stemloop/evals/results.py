@@ -11,7 +11,7 @@ from typing import Any
 
 from stemloop.errors import InputError, check_version, first_line
 from stemloop.formats.readers import Row, read_rows, read_text
-from stemloop.formats.traces import check_format
+from stemloop.formats.traces import check_trace_format
 from stemloop.provenance import Provenance, of_evaluation
 from stemloop.records import Json, Trace
 
@@ -72,7 +72,7 @@ class Result:
     def outcomes(self) -> list[Outcome]:
         outcomes = []
         for row in self.rows:
-            with row.blamed():
+            with row.locate_errors():
                 outcomes.append(outcome_of(row))
         return outcomes
 
@@ -113,7 +113,7 @@ def summary_of(folder: Path) -> Json:
 
 
 def outcome_of(row: Row) -> Outcome:
-    check_format(row)
+    check_trace_format(row)
     if (task_id := row.get("task_id")) is None:
         raise ValueError("no task_id, so it can't be paired")
     status = str(row.get("status") or "ok").strip().lower()

@@ -5,12 +5,11 @@ from dataclasses import replace
 from stemloop.chat.message_formats import call_of, decoded
 from stemloop.chat.messages import call_message, clean_messages, shown
 from stemloop.chat.tool_parsers import any_dialect, parse_reply
-from stemloop.formats.calls import is_logged
-from stemloop.formats.fields import LABELS, Fields
+from stemloop.formats.fields import LABEL_FIELDS, Fields, normalize_name
+from stemloop.formats.logged_calls import is_api_log
 from stemloop.formats.readers import Row
-from stemloop.formats.rows import holds_conversation, prompt_messages, read_row
-from stemloop.formats.tables import plain_name
-from stemloop.formats.traces import check_format
+from stemloop.formats.rows import has_conversation, read_row, read_task_prompt
+from stemloop.formats.traces import check_trace_format
 from stemloop.records import Json, Task, Trace, Turn
 from stemloop.rollout.openai_messages import withheld
 
@@ -20,7 +19,7 @@ CALL_FIELDS = ("tool_calls", "output_tools")
 
 def trace_of(row: Row, task: Task, interactive: bool) -> Trace:
     """Raises ValueError if the row is no good."""
-    check_format(row)
+    check_trace_format(row)
     if (messages := _conversation(row)) is not None:
         start = reply_start(messages, task) if interactive else len(messages) - 1
     elif any(map(row.has, REPLY_FIELDS)):
@@ -39,16 +38,18 @@ def trace_of(row: Row, task: Task, interactive: bool) -> Trace:
 
 def _conversation(row: Row) -> list[Json] | None:
     """None for a bare reply, which answers the task's own prompt."""
-    logged = is_logged(Fields(row.fields))
+    logged = is_api_log(Fields(row.fields))
     if any(map(row.has, REPLY_FIELDS)) and not logged:
         return None
     if row.has("trace_format"):
         return clean_messages(row.get("messages"))
     if row.has("messages") and not logged:
-        return [shown(message) for message in prompt_messages(row.fields)[0]]
+        return [shown(message) for message in read_task_prompt(row.fields)[0]]
     # An answer is the task's label, and never the reply to grade.
-    fields = {k: v for k, v in row.fields.items() if plain_name(k) not in (*LABELS, "target")}
-    if not holds_conversation(fields):
+    fields = {
+        k: v for k, v in row.fields.items() if normalize_name(k) not in (*LABEL_FIELDS, "target")
+    }
+    if not has_conversation(fields):
         return None
     part = read_row(fields)[0]
     return [shown(message) for message in part.messages] if part.whole or part.replies else None

@@ -92,7 +92,7 @@ def _pairs(rows: Sequence[Row], env: Env, data: str, own: bool) -> list[Pair]:
         tasks = Index(tasks, rows, data, env.is_interactive).pair()
     pairs = []
     for row, task in zip(rows, tasks, strict=True):
-        with row.blamed():
+        with row.locate_errors():
             pairs.append((task, trace_of(row, task, env.is_interactive)))
     return pairs
 

@@ -7,11 +7,10 @@ from typing import Any
 from stemloop.chat.messages import shown
 from stemloop.envs.env import PROMPT_FIELDS
 from stemloop.evals.saved_replies import REPLY_FIELDS, reply_start
-from stemloop.formats.calls import is_logged
-from stemloop.formats.fields import PROMPTS, Fields
+from stemloop.formats.fields import QUESTION_FIELDS, Fields, normalize_name
+from stemloop.formats.logged_calls import is_api_log
 from stemloop.formats.readers import Row
-from stemloop.formats.rows import prompt_messages
-from stemloop.formats.tables import plain_name
+from stemloop.formats.rows import read_task_prompt
 from stemloop.records import Json, Task
 
 # In a row of replies, such a field may hold the model's own answer, so it names no task.
@@ -29,7 +28,7 @@ class Index:
         for name in tasks[0].info:
             found = {_key(task.info.get(name)): task for task in tasks}
             if len(found) == len(tasks) and None not in found:
-                unique[plain_name(name)] = found
+                unique[normalize_name(name)] = found
         by_id = {task.id: task for task in tasks}
         # A log's own `id` often numbers its rows, so any other id comes first.
         self.by_id: list[tuple[str, Mapping[Any, Task]]] = [
@@ -55,14 +54,14 @@ class Index:
         """Each row's task. Raises InputError, naming the row, if that is in doubt."""
         found = []
         for row in self.rows:
-            with row.blamed():
+            with row.locate_errors():
                 found.append(self.task_of(row))
         in_order = len(found) == len(self.tasks) and all(
             task is None or _alike(task, own) for task, own in zip(found, self.tasks, strict=True)
         )
         paired = []
         for row, task in zip(self.rows, found, strict=True):
-            with row.blamed():
+            with row.locate_errors():
                 paired.append(task or self._at_position(row, in_order))
         return paired
 
@@ -143,9 +142,12 @@ def _asked(row: Row) -> list[Json]:
         return []  # a user's agent played it, and writes its own prompts
     # Beside a bare reply, a column such as `input` need not be the prompt.
     fields = Fields(row.fields)
-    if not (fields.name("messages", *PROMPTS) or (is_logged(fields) and fields.holds_conversation)):
+    if not (
+        fields.name("messages", *QUESTION_FIELDS)
+        or (is_api_log(fields) and fields.holds_conversation)
+    ):
         return []
-    messages = [shown(message) for message in prompt_messages(row.fields)[0]]
+    messages = [shown(message) for message in read_task_prompt(row.fields)[0]]
     if row.has("trace_format") and isinstance(start, int):
         messages = messages[:start]
     return messages if _text(messages) else []
@@ -153,7 +155,7 @@ def _asked(row: Row) -> list[Json]:
 
 def _texts(task: Task) -> set[str]:
     """What it asks: as the model sees it, and as its row has it, without our instructions."""
-    given = (value for name, value in task.info.items() if plain_name(name) in PROMPT_FIELDS)
+    given = (value for name, value in task.info.items() if normalize_name(name) in PROMPT_FIELDS)
     return {_text(task.messages), *(_spaced(x) for x in given if isinstance(x, str) and x.strip())}
 
 

@@ -9,7 +9,7 @@ from stemloop.evals.fairness import handicaps, other_settings, unfairly_cut
 from stemloop.evals.paired_test import MIN_CLUSTERS, bounds, more_tasks, unseen
 from stemloop.evals.pairing import Pair, pair_up
 from stemloop.evals.results import Outcome, Result
-from stemloop.formats.tables import plain_name
+from stemloop.formats.fields import normalize_name
 from stemloop.records import Json
 from stemloop.utils.secrets import redact
 
@@ -162,8 +162,8 @@ def _protected(pairs: Sequence[Pair], rules: Sequence[str]) -> dict[tuple[str, s
     chosen: dict[tuple[str, str], list[Pair]] = {}
     for rule in rules:
         name, equals, wanted = (part.strip() for part in rule.partition("="))
-        fields = {plain_name(field): field for pair in pairs for field in pair.slices}
-        if (field := fields.get(plain_name(name))) is None:
+        fields = {normalize_name(field): field for pair in pairs for field in pair.slices}
+        if (field := fields.get(normalize_name(name))) is None:
             raise InputError(
                 f"--protect: {unknown('slice', name, fields)} (eval's --slice adds one)"
             )

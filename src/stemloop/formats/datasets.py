@@ -7,7 +7,7 @@ from stemloop.chat.message_formats import as_text, decoded, is_message, unpacked
 from stemloop.chat.messages import call_message, clean_messages
 from stemloop.chat.tool_parsers import hermes
 from stemloop.errors import Unreadable
-from stemloop.formats.fields import ASKED, CHATS, CHOSEN, Fields
+from stemloop.formats.fields import CHAT_FIELDS, CHOSEN_FIELDS, INPUT_FIELDS, Fields
 from stemloop.records import Json
 
 REJECTED = ("rejected", "non_preferred_output", "rejected_response", "rejected_messages")
@@ -29,18 +29,20 @@ def read_preference(row: Fields) -> Json | None:
     if str(row.get(*REJECTED)).lower() in ("true", "false"):  # a flag in a table
         return None
     rejected = _side(row.take(*REJECTED))
-    if (given := row.take(*CHOSEN)) is None:  # ms-swift: the conversation ends with the chosen
-        return rejected[-1] if row.get(*CHATS) else None
+    if (
+        given := row.take(*CHOSEN_FIELDS)
+    ) is None:  # ms-swift: the conversation ends with the chosen
+        return rejected[-1] if row.get(*CHAT_FIELDS) else None
     chosen = _side(given)
     if chosen[0]["role"] != "assistant":  # both sides repeat the prompt
         pairs = enumerate(zip(chosen, rejected, strict=False))
         cut = next((i for i, (good, bad) in pairs if good != bad), len(chosen) - 1)
         if not cut or chosen[cut]["role"] != "assistant":
             raise Unreadable("bad_message", "the two sides of this preference pair ask differently")
-        row.take(*ASKED)
-        row.given[row.name(*CHATS) or "messages"] = chosen[:cut]
+        row.take(*INPUT_FIELDS)
+        row.given[row.name(*CHAT_FIELDS) or "messages"] = chosen[:cut]
         chosen, rejected = chosen[cut:], rejected[cut:] or rejected
-    elif row.get(*CHATS, *ASKED) is None:
+    elif row.get(*CHAT_FIELDS, *INPUT_FIELDS) is None:
         raise Unreadable("no_prompt", "this preference pair has no prompt; give it as `prompt`")
     row.reply = chosen
     return next((m for m in rejected if m["role"] == "assistant"), None)

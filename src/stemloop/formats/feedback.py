@@ -12,13 +12,13 @@ from typing import Any
 from stemloop.chat.message_formats import as_text, first, spells_message, unpacked
 from stemloop.chat.messages import clean_messages
 from stemloop.errors import Unreadable
-from stemloop.formats.parts import Part, notes, signature, spread_scores
+from stemloop.formats.parsed_chat import ParsedChat, notes, signature, spread_scores
 from stemloop.formats.scores import (
     VERDICTS,
     as_feedback,
     is_blank,
     is_feedback,
-    number,
+    parse_number,
     squeezed,
 )
 from stemloop.records import Json
@@ -89,11 +89,11 @@ class Feedback:
                     self.correct(item)
                 elif from_user and is_feedback(key):
                     self.rate(key if squeezed(key).endswith("down") else name, item)
-                elif from_user and key in ("type", "sentiment") and number(item) is not None:
+                elif from_user and key in ("type", "sentiment") and parse_number(item) is not None:
                     self.rate(name, item)
                 else:
                     self.rate(name if key in ("score", "value") else f"{name}.{key}", item)
-        elif (found := number(value)) is not None:
+        elif (found := parse_number(value)) is not None:
             if name != "feedback":
                 self._lower(name, found)
             if from_user and (mark := as_feedback(name, found)) is not None:
@@ -125,7 +125,7 @@ class Feedback:
         self.scores[name] = value if old is None else min(old, value)
 
 
-def feedback_in(fields: Json) -> Feedback:
+def feedback_from_fields(fields: Json) -> Feedback:
     """From among the other fields of a row or a message."""
     found = Feedback()
     scores = unpacked(fields.get("scores"))
@@ -151,16 +151,16 @@ def _take(found: Feedback, key: str, value: Any) -> None:
     elif name in ("reward", "passed"):
         found.rate(name, value)
     elif name == "corrected" and _is_flag(value):
-        if number(value):
+        if parse_number(value):
             found.rate("correct", 0)
     elif name in CORRECTIONS:
         found.correct(value)
     elif name in COMMENTS:
         found.comments.append(as_text(value))
     elif name in LEARN_FLAGS or (name in LEARN_SWITCHES and _is_boolean(value)):
-        found.masked |= number(value) == 0
+        found.masked |= parse_number(value) == 0
     elif name in SKIP_FLAGS:
-        found.masked |= number(value) == 1
+        found.masked |= parse_number(value) == 1
     elif name == "info" and isinstance(info := unpacked(value), dict):
         found.info |= info
 
@@ -191,12 +191,12 @@ def _is_flag(value: Any) -> bool:
     return str(value).strip().lower() in ("true", "false", "yes", "no", "y", "n", "0", "1")
 
 
-def record_feedback(record: Json) -> Feedback:
+def feedback_from_record(record: Json) -> Feedback:
     """From a record that holds nothing else, such as the body of `/v1/feedback`.
 
     Its `score` is a user's rating, unless `name` says otherwise.
     """
-    found = feedback_in(record)
+    found = feedback_from_fields(record)
     for name, ours in RECORD_RATINGS.items():
         value = record.get(name)  # "2 stars" names its scale, and a bare 2 does not
         found.rate(
@@ -218,7 +218,7 @@ def evaluation(name: Any, value: Any, comment: Any = None, **more: Any) -> list[
     return [0, EVALUATION, {f"gen_ai.evaluation.{k}": v for k, v in named.items()} | more]
 
 
-def event_feedback(attributes: Json) -> Feedback:
+def feedback_from_event(attributes: Json) -> Feedback:
     """From such an event. With `expected`, its value is a label or a correction."""
     name, value, label, comment = (
         attributes.get(f"gen_ai.evaluation.{key}")
@@ -232,18 +232,20 @@ def event_feedback(attributes: Json) -> Feedback:
         found.info[name] = value
     elif not found.correction:
         found.rate(name, value, comment)
-        found.masked = squeezed(name) in SKIP_FLAGS and number(value) == 1
+        found.masked = squeezed(name) in SKIP_FLAGS and parse_number(value) == 1
     return found
 
 
-def feedback_on(reply: Json) -> Feedback:
+def feedback_from_reply(reply: Json) -> Feedback:
     """What `note` has written on a message, other than its labels."""
     own = reply.get("meta", {})
     said = {key: own[key] for key in ("scores", "comments", "unread", "correction") if key in own}
     return Feedback(**said, masked=reply.get("weight") == 0)
 
 
-def attach(part: Part, replies: Sequence[Json], found: Feedback, replace: bool = False) -> None:
+def attach_feedback(
+    part: ParsedChat, replies: Sequence[Json], found: Feedback, replace: bool = False
+) -> None:
     """Give feedback to some of a part's replies. Labels and a correction go to the last of them.
 
     Of two scores with one name the lower counts or, with `replace`, the newer.
@@ -252,10 +254,10 @@ def attach(part: Part, replies: Sequence[Json], found: Feedback, replace: bool =
         return
     spread_scores(part)
     for reply in replies:
-        note(reply, found, replace, last=reply is replies[-1])
+        write_feedback(reply, found, replace, last=reply is replies[-1])
 
 
-def note(reply: Json, found: Feedback, replace: bool = False, last: bool = True) -> None:
+def write_feedback(reply: Json, found: Feedback, replace: bool = False, last: bool = True) -> None:
     """Write feedback on one message."""
     own, scores = reply.get("meta", {}), dict(found.scores)
     if found.masked:

@@ -55,41 +55,43 @@ class Record:
 Batch = Iterable[Record]
 
 
-def broken(where: str, cause: object, text: str) -> Record:
+def broken_record(where: str, cause: object, text: str) -> Record:
     lines = text.strip().count("\n") + 1
     error = f"{cause} (the record takes up {lines:,} lines)" if lines > 1 else str(cause)
     return Record(where, None, error, BAD_BYTE.sub("\ufffd", text.rstrip("\n")))
 
 
-def records(source: str) -> Iterator[Record]:
+def read_json_records(source: str) -> Iterator[Record]:
     """The records of a JSON file that Stemloop wrote. `rows.read_records` reads any source."""
-    with opened(source) as stream:
-        yield from chain.from_iterable(json_batches(stream, name_of(source)))
+    with open_bytes(source) as stream:
+        yield from chain.from_iterable(read_json_batches(stream, source_name(source)))
 
 
-def json_batches(stream: io.BufferedReader, name: str, limit: int | None = None) -> Iterator[Batch]:
+def read_json_batches(
+    stream: io.BufferedReader, name: str, limit: int | None = None
+) -> Iterator[Batch]:
     """`limit` is on the characters of one record."""
-    with text_of(stream) as text, reading(name):
+    with open_text(stream) as text, translate_read_errors(name):
         yield from _Reader(text, name, limit or MAX_RECORD_CHARS).batches()
 
 
-def in_batches(found: Iterable[Record]) -> Iterator[Batch]:
+def batch_records(found: Iterable[Record]) -> Iterator[Batch]:
     rest = iter(found)
     return iter(lambda: list(islice(rest, BATCH_RECORDS)), [])
 
 
-def name_of(source: str) -> str:
+def source_name(source: str) -> str:
     return "standard input" if source == "-" else os.fsencode(source).decode(errors="replace")
 
 
 @contextmanager
-def opened(source: str, limit: int | None = None) -> Iterator[io.BufferedReader]:
+def open_bytes(source: str, limit: int | None = None) -> Iterator[io.BufferedReader]:
     """The bytes of a source, unzipped if need be. Reading more than `limit` of them fails.
 
     A damaged gzip file gives all that it can, and fails when the block ends.
     """
     with ExitStack() as stack:
-        with reading(name_of(source)):
+        with translate_read_errors(source_name(source)):
             file: Any = sys.stdin.buffer
             if source != "-":
                 file = stack.enter_context(Path(source).expanduser().open("rb"))
@@ -99,12 +101,12 @@ def opened(source: str, limit: int | None = None) -> Iterator[io.BufferedReader]
                 stream.peek(1)
         yield stream
         if raw.damage:
-            with reading(name_of(source)):
+            with translate_read_errors(source_name(source)):
                 raise raw.damage
 
 
 @contextmanager
-def text_of(stream: io.BufferedReader) -> Iterator[IO[str]]:
+def open_text(stream: io.BufferedReader) -> Iterator[IO[str]]:
     """The one place where a user's bytes become text. A byte that is not UTF-8 is a `BAD_BYTE`."""
     encoding = json.detect_encoding(stream.peek(4)[:4])
     with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
@@ -151,7 +153,7 @@ class _Unzipped(_Counted):
 
 
 @contextmanager
-def reading(name: str) -> Iterator[None]:
+def translate_read_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError, *GZIP_DAMAGE) as error:
@@ -189,7 +191,7 @@ class _Reader:
             yield from self._batched(self._items())
         elif self._next():
             first = self._document()
-            yield from in_batches(_unwrapped(first, None if self._next() else self.name))
+            yield from batch_records(_unwrapped(first, None if self._next() else self.name))
         while self._next():
             if len(self.buffer) - self.at < CHUNK:
                 self._more()
@@ -318,9 +320,9 @@ class _Reader:
 
     def _broken(self, where: str, cause: object, text: str) -> Record:
         if len(text) <= self.limit:
-            return broken(where, cause, text)
+            return broken_record(where, cause, text)
         cause = f"too large: one record may hold {self.limit // 2**20} MB; write JSONL"
-        return replace(broken(where, cause, text[:KEPT_CHARS]), error=cause)
+        return replace(broken_record(where, cause, text[:KEPT_CHARS]), error=cause)
 
     def _until(self, mark: str) -> str:
         text = ""

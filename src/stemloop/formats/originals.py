@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from stemloop.errors import InputError, check_version
-from stemloop.formats.json_stream import records
+from stemloop.formats.json_stream import read_json_records
 from stemloop.records import Json, Task, Trace
 
 FORMAT = 1
 SUFFIX = ".originals"
-FIELD = "originals_key"  # of a task, or in a trace's meta: the key of its line in the file
+ORIGINALS_KEY = "originals_key"  # of a task, or in a trace's meta: the key of its line in the file
 HEADER = {"kind": "originals", "format": FORMAT}
-NUMBERS = ("phone", "card", "ssn", "iban", "account")
+NUMBER_KINDS = ("phone", "card", "ssn", "iban", "account")
 
 Swap = tuple[str, str, str]  # a value's kind, its stand-in and its original
 T = TypeVar("T")
@@ -34,63 +34,63 @@ class _RedactedTask(Task):
     swaps: tuple[Swap, ...] = field(default=(), repr=False)  # not in `info`, which is stored
 
 
-def file_beside(path: Path) -> Path:
+def originals_path(path: Path) -> Path:
     return path.with_name(path.name + SUFFIX)
 
 
-def key_of(task_id: str, swaps: Sequence[Swap]) -> str:
+def swaps_key(task_id: str, swaps: Sequence[Swap]) -> str:
     """Of the stand-ins alone, since it is written into the task."""
     named = [task_id, *(stand_in for _, stand_in, _ in swaps)]
     return hashlib.sha256(ascii(named).encode()).hexdigest()[:16]
 
 
-def check_ours(file: Path) -> None:
+def check_originals_file(file: Path) -> None:
     """Refuse a file of that name that `curate` did not write."""
     if file.exists():
-        header = next(records(str(file)), None) if file.is_file() else None
+        header = next(read_json_records(str(file)), None) if file.is_file() else None
         fields = header.value if header and isinstance(header.value, dict) else {}
         if fields.get("kind") != HEADER["kind"]:
             raise InputError(f"{file} was not written by curate; move it, or choose another --out")
         check_version(fields.get("format"), FORMAT, file)
 
 
-def with_originals(tasks: list[Task], source: str, required: bool) -> list[Task]:
+def attach_originals(tasks: list[Task], source: str, required: bool) -> list[Task]:
     """The tasks of a file, each knowing its real values. `required` is for tasks with tools."""
-    keys = [str(task.info.get(FIELD, "")) for task in tasks]
+    keys = [str(task.info.get(ORIGINALS_KEY, "")) for task in tasks]
     if not any(keys):
         return tasks
     path = Path(source).expanduser().resolve()
-    found = read(path)
+    found = read_originals(path)
     for task, key in zip(tasks, keys, strict=True):
         if required and key and key not in found:
             raise InputError(
                 f"{source}: the task {task.id!r} holds stand-ins, which its tools can't look up. "
-                f"Copy the {SUFFIX} file that curate wrote with it to {file_beside(path)} or, if "
-                "the tools need no real values, curate with --no-originals"
+                f"Copy the {SUFFIX} file that curate wrote with it to {originals_path(path)} or, "
+                "if the tools need no real values, curate with --no-originals"
             )
-    return [with_swaps(task, found.get(key, ())) for task, key in zip(tasks, keys, strict=True)]
+    return [attach_swaps(task, found.get(key, ())) for task, key in zip(tasks, keys, strict=True)]
 
 
-def with_swaps(task: Task, swaps: Sequence[Swap]) -> Task:
+def attach_swaps(task: Task, swaps: Sequence[Swap]) -> Task:
     own = tuple((kind, stand_in, original) for kind, stand_in, original in swaps)
     fields: Json = vars(task) | {"swaps": own}
     return _RedactedTask(**fields) if own else task
 
 
-def file_of(data: Path) -> Path | None:
+def find_originals(data: Path) -> Path | None:
     """The originals of a data file lie beside it, or beside its folder."""
     data = data.resolve()
-    places = (file_beside(path) for path in (data, data.parent) if path.name)
+    places = (originals_path(path) for path in (data, data.parent) if path.name)
     return next(filter(Path.exists, places), None)
 
 
-def read(data: Path) -> dict[str, tuple[Swap, ...]]:
+def read_originals(data: Path) -> dict[str, tuple[Swap, ...]]:
     """The originals of a data file, by key."""
-    if not (file := file_of(data)):
+    if not (file := find_originals(data)):
         return {}
-    check_ours(file)
+    check_originals_file(file)
     found = {}
-    for record in islice(records(str(file)), 1, None):
+    for record in islice(read_json_records(str(file)), 1, None):
         try:
             found[record.value["key"]] = tuple((a, b, c) for a, b, c in record.value["swaps"])
         except (KeyError, TypeError, ValueError):
@@ -98,14 +98,14 @@ def read(data: Path) -> dict[str, tuple[Swap, ...]]:
     return found
 
 
-def real(value: T, task: Task) -> T:
+def to_originals(value: T, task: Task) -> T:
     """A text, JSON value, task or trace with the originals in place of the task's stand-ins."""
     if not isinstance(task, _RedactedTask):
         return value
     return cast(T, _translated(value, _translation(task.swaps)))
 
 
-def redacted(value: T, task: Task) -> T:
+def to_surrogates(value: T, task: Task) -> T:
     """The reverse of `real`."""
     if not isinstance(task, _RedactedTask):
         return value
@@ -139,14 +139,14 @@ class _Translation:
     def __init__(self, swaps: tuple[Swap, ...]) -> None:
         exact, loose = [], []
         for kind, old, new in sorted(swaps, key=lambda swap: -len(swap[1])):
-            edge = r"\d" if kind in (*NUMBERS, "ending") else r"[^\W_]"
+            edge = r"\d" if kind in (*NUMBER_KINDS, "ending") else r"[^\W_]"
             end = rf"{edge}|@" if kind == "mailbox" else edge
             for a, b in ((old, new), (json.dumps(old)[1:-1], json.dumps(new)[1:-1])):
                 after_escape = r"(?<=\\[nrt])"
                 exact.append((rf"(?:(?<!{edge})|{after_escape}){re.escape(a)}(?!{end})", "", b))
             if kind == "email":
                 loose.append((rf"(?<![\w.+-])(?i:{re.escape(old)})", "", new.lower()))
-            elif kind in NUMBERS:
+            elif kind in NUMBER_KINDS:
                 loose.append(_number_rule(old, new))
         self.rules = [(kind, new) for _, kind, new in exact + loose]
         self.pattern = re.compile("|".join(f"({pattern})" for pattern, _, _ in exact + loose))

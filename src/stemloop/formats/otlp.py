@@ -19,7 +19,7 @@ ITEMS = ("spans", "logRecords")
 _HEX = re.compile(r"[0-9a-fA-F]{16}(?:[0-9a-fA-F]{16})?")
 
 
-def export_of(body: bytes, content_type: str) -> Json:
+def parse_export(body: bytes, content_type: str) -> Json:
     """The body of an OTLP/HTTP request as an OTLP JSON object. Raises ValueError if it is none."""
     kind = content_type.partition(";")[0].strip().lower()
     if kind in ("application/x-protobuf", "application/protobuf"):

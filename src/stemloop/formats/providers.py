@@ -15,11 +15,11 @@ from stemloop.chat.message_formats import (
 )
 from stemloop.chat.tool_schemas import tools_of
 from stemloop.errors import Unreadable
-from stemloop.formats.feedback import feedback_in
-from stemloop.formats.parts import Part, notes, signature
-from stemloop.formats.request_shape import settings_of, shape_of
-from stemloop.formats.scores import number
-from stemloop.formats.streams import gathered
+from stemloop.formats.feedback import feedback_from_fields
+from stemloop.formats.parsed_chat import ParsedChat, notes, signature
+from stemloop.formats.request_settings import flatten_settings, reply_constraints
+from stemloop.formats.scores import parse_number
+from stemloop.formats.streamed_responses import gathered
 from stemloop.formats.times import seconds
 from stemloop.records import Json
 
@@ -44,7 +44,7 @@ USAGE = {
 Choice = tuple[list[Any], Any]  # a reply's messages, and why it ended
 
 
-def parts_of(request: Any, response: Any) -> list[Part]:
+def parse_call(request: Any, response: Any) -> list[ParsedChat]:
     """One part for each choice."""
     asked, answer = _payload(request, "input"), gathered(_payload(response, "output"))
     body: Json = asked if isinstance(asked, dict) and not is_message(asked) else {"input": asked}
@@ -54,18 +54,18 @@ def parts_of(request: Any, response: Any) -> list[Part]:
     choices = _choices(answer)
     if choices is None:  # the model itself wrote JSON
         choices, echo = [([{"content": as_text(response)}], None)], {}
-    body = settings_of(body)
+    body = flatten_settings(body)
     prompt, tools = _prompt(body, echo)
     parts = []
     for raws, end in choices or [([], None)]:
         reply = _reply(raws, prompt)
-        part = Part(prompt + reply, len(prompt), tools, status=status_of(end))
+        part = ParsedChat(prompt + reply, len(prompt), tools, status=status_from_finish(end))
         _describe(part, body, echo)
         parts.append(part)
     return parts
 
 
-def status_of(end: Any) -> str:
+def status_from_finish(end: Any) -> str:
     end = str(end).lower()
     return "truncated" if end in CUT else "error" if end in FAILED else "ok"
 
@@ -80,7 +80,7 @@ def _payload(value: Any, side: str) -> Any:
 def _prompt(body: Json, echo: Json) -> tuple[list[Json], list[Json]]:
     given = first(body, *HISTORY)
     if isinstance(given, dict) and not is_message(given):
-        return _prompt(settings_of(given), echo)
+        return _prompt(flatten_settings(given), echo)
     if given is None and body and not body.keys() & {*HISTORY, "model"}:
         raise Unreadable("bad_message", f"no messages among the fields {', '.join(body)[:100]}")
     if isinstance(given, list) and len(given) == 1 and isinstance(given[0], list | str):
@@ -180,7 +180,7 @@ def _reply(raws: list[Any], prompt: list[Json]) -> list[Json]:
 
 
 def _weight(raw: Json) -> Json:
-    return {"weight": 0} if len(raw) > 2 and feedback_in(raw).masked else {}
+    return {"weight": 0} if len(raw) > 2 and feedback_from_fields(raw).masked else {}
 
 
 def _reported(echo: Json) -> Json:
@@ -189,7 +189,7 @@ def _reported(echo: Json) -> Json:
     return found if isinstance(found, dict) else {}
 
 
-def _describe(part: Part, body: Json, echo: Json) -> None:
+def _describe(part: ParsedChat, body: Json, echo: Json) -> None:
     if not echo and len(body) == 1:  # only messages, as in most spans
         return
     echo = _reported(echo) | echo
@@ -197,7 +197,7 @@ def _describe(part: Part, body: Json, echo: Json) -> None:
         "model"
     ):
         part.meta["model"] = model
-    if usage := usage_of(first(echo, "usage", "usage_metadata", "usageMetadata", "token_usage")):
+    if usage := parse_usage(first(echo, "usage", "usage_metadata", "usageMetadata", "token_usage")):
         part.meta["usage"] = usage
     if error := echo.get("error"):
         part.status = "error"
@@ -207,8 +207,8 @@ def _describe(part: Part, body: Json, echo: Json) -> None:
     if part.replies:
         metrics = echo["metrics"] if isinstance(echo.get("metrics"), dict) else {}
         own = {"id": next(iter(part.responses), None), "model": model, "usage": usage}
-        own["seconds"] = (number(metrics.get("latencyMs")) or 0) / 1000
-        if own := {key: value for key, value in own.items() if value} | shape_of(body):
+        own["seconds"] = (parse_number(metrics.get("latencyMs")) or 0) / 1000
+        if own := {key: value for key, value in own.items() if value} | reply_constraints(body):
             notes(part.replies[-1]).update(own)
     part.time = seconds(first(echo, "created", "created_at")) if echo else None
     part.previous = body.get("previous_response_id") or echo.get("previous_response_id")
@@ -217,7 +217,7 @@ def _describe(part: Part, body: Json, echo: Json) -> None:
     part.thread = thread.get("id") if isinstance(thread, dict) else thread
 
 
-def usage_of(raw: Any, prefix: str = "") -> Json:
+def parse_usage(raw: Any, prefix: str = "") -> Json:
     """In the names of OpenAI's chat API."""
     usage: Json = {}
     if isinstance(raw, dict):

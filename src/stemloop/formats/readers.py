@@ -13,16 +13,17 @@ from stemloop.chat.tool_parsers import depth
 from stemloop.errors import InputError
 from stemloop.formats import arrow
 from stemloop.formats import json_stream as stream
+from stemloop.formats.fields import normalize_name
 from stemloop.formats.json_stream import (
     Batch,
     Record,
-    in_batches,
-    name_of,
-    opened,
-    reading,
-    text_of,
+    batch_records,
+    open_bytes,
+    open_text,
+    source_name,
+    translate_read_errors,
 )
-from stemloop.formats.tables import Table, plain_name
+from stemloop.formats.tables import Table
 from stemloop.records import Json
 
 MAX_FILE_BYTES = 2**30
@@ -45,15 +46,19 @@ class Row:
         """The first of these fields that has a value, whatever the case of its name."""
         for name in names:
             for key, value in self.fields.items():
-                if (key == name or plain_name(key) == name) and value is not None and value != "":
+                if (
+                    (key == name or normalize_name(key) == name)
+                    and value is not None
+                    and value != ""
+                ):
                     return value
         return None
 
     def has(self, name: str) -> bool:
-        return name in map(plain_name, self.fields)
+        return name in map(normalize_name, self.fields)
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def locate_errors(self) -> Iterator[None]:
         """Report a ValueError as a fault of this row."""
         try:
             yield
@@ -88,27 +93,27 @@ def read_records(source: str) -> Iterator[Record]:
 
 
 def read_batches(
-    source: str, *, limit: int | None = None, parse: Parser = stream.json_batches
+    source: str, *, limit: int | None = None, parse: Parser = stream.read_json_batches
 ) -> Iterator[Batch]:
     """The same records in batches, for other processes to iterate, which is what parses JSONL.
 
     `parse` reads whatever is not a table. `limit` is on such a file's bytes, and replaces the
     limit on one record.
     """
-    path, name = Path(source).expanduser(), name_of(source)
+    path, name = Path(source).expanduser(), source_name(source)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if source.startswith("hf:"):
-        yield from in_batches(arrow.hub_rows(source))
+        yield from batch_records(arrow.hub_rows(source))
     elif path.is_dir():
         raise InputError(f"{name} is a folder; name a file, or hf:{name} for a data set")
     elif suffix in UNSUPPORTED:
         raise InputError(f"{name}: can't read {suffix} files; use JSONL, JSON, CSV or Parquet")
     elif suffix == ".parquet":
-        yield from in_batches(arrow.parquet_rows(name, read_bytes(path), MAX_FILE_BYTES))
+        yield from batch_records(arrow.parquet_rows(name, read_bytes(path), MAX_FILE_BYTES))
     elif suffix in (".csv", ".tsv") or (suffix == ".txt" and _is_tab_separated(path)):
-        yield from in_batches(Table(name, _text(path, MAX_FILE_BYTES)))
+        yield from batch_records(Table(name, _text(path, MAX_FILE_BYTES)))
     else:
-        with _measured(path, limit) if limit else opened(source) as file:
+        with _measured(path, limit) if limit else open_bytes(source) as file:
             yield from parse(file, name, limit)
 
 
@@ -116,7 +121,7 @@ def _is_tab_separated(path: Path) -> bool:
     """Excel saves "Unicode text" as .txt, which is also a name for JSONL and logs."""
     if not path.is_file():
         return False
-    with reading(str(path)), opened(str(path)) as file, text_of(file) as text:
+    with translate_read_errors(str(path)), open_bytes(str(path)) as file, open_text(file) as text:
         head = text.read(2**16)
     return bool(re.match(r"[^\s{\[][^\n]*\t|\t\w", head)) and not re.search(r'\n\{"\w.*\}\n', head)
 
@@ -124,12 +129,12 @@ def _is_tab_separated(path: Path) -> bool:
 @contextmanager
 def _measured(path: Path, limit: int) -> Iterator[io.BufferedReader]:
     """Refuses a file past the limit before any of it is held. A pipe can be read only once."""
-    with reading(str(path)):
+    with translate_read_errors(str(path)):
         if path.is_file():
-            with opened(str(path), limit) as file:
+            with open_bytes(str(path), limit) as file:
                 while file.read(2**20):
                     pass
-        with opened(str(path), limit) as file:
+        with open_bytes(str(path), limit) as file:
             yield file
 
 
@@ -139,7 +144,7 @@ def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
 
 
 def _text(path: Path, limit: int) -> str:
-    with _measured(path, limit) as file, text_of(file) as text:
+    with _measured(path, limit) as file, open_text(file) as text:
         return text.read()
 
 

@@ -1,65 +1,67 @@
 """Which replies the feedback in a row's own fields is about."""
 
-from stemloop.formats import stored
+from stemloop.formats import traces
 from stemloop.formats.feedback import (
     CORRECTIONS,
     Feedback,
-    attach,
-    feedback_in,
-    record_feedback,
+    attach_feedback,
+    feedback_from_fields,
+    feedback_from_record,
 )
 from stemloop.formats.fields import (
     Fields,
+    normalize_name,
 )
-from stemloop.formats.parts import Part, spread_scores
-from stemloop.formats.scores import is_feedback, number, squeezed
-from stemloop.formats.tables import plain_name
+from stemloop.formats.parsed_chat import ParsedChat, spread_scores
+from stemloop.formats.scores import is_feedback, parse_number, squeezed
 from stemloop.records import Json, Trace
 
 TRACE_FIELDS = {"trace_format", "id", "finish_reason", *vars(Trace([]))}
 
 
-def _said_of(part: Part, row: Fields) -> Json:
+def _said_of(part: ParsedChat, row: Fields) -> Json:
     given = {k: v for k, v in row.given.items() if k not in row.used or k == "scores"}
-    if "label" in given and number(part.messages[-1]["content"]) == number(given["label"]):
+    if "label" in given and parse_number(part.messages[-1]["content"]) == parse_number(
+        given["label"]
+    ):
         del given["label"]  # a classifier's answer, and no verdict on the reply
     listed = given.get("scores", {})
-    if not isinstance(listed, dict) and not feedback_in({"scores": listed}):
+    if not isinstance(listed, dict) and not feedback_from_fields({"scores": listed}):
         part.meta["scores"] = listed  # they have no names
     return given
 
 
-def rate_call(part: Part, row: Fields, logged: bool) -> None:
+def rate_call(part: ParsedChat, row: Fields, logged: bool) -> None:
     """In a log, `score` is a rating, as in a feedback file. In a data set it may be anything."""
     given = _said_of(part, row)
     if logged:
         if isinstance(extra := given.get("metadata"), dict):
             given = {k: v for k, v in extra.items() if is_feedback(k)} | given
-        part.fields = {k: v for k, v in part.fields.items() if plain_name(k) != "score"}
-        found = record_feedback(
+        part.fields = {k: v for k, v in part.fields.items() if normalize_name(k) != "score"}
+        found = feedback_from_record(
             {k: v for k, v in given.items() if k not in ("name", "key", "value")}
         )
     else:
-        found = feedback_in(given)
-    attach(part, part.replies, found)
+        found = feedback_from_fields(given)
+    attach_feedback(part, part.replies, found)
     if not part.replies:
         _rate_whole(part, found)
 
 
-def rate_conversation(part: Part, row: Fields) -> None:
-    found = feedback_in(_said_of(part, row))
+def rate_conversation(part: ParsedChat, row: Fields) -> None:
+    found = feedback_from_fields(_said_of(part, row))
     if ("correct" in found.scores and row.name("label")) or "kto_tag" in found.scores:
         only_last(part)
     _rate_whole(part, found)
 
 
-def only_last(part: Part) -> None:
+def only_last(part: ParsedChat) -> None:
     """In KTO and preference data, earlier replies are part of the prompt."""
     replies = [i for i, message in enumerate(part.messages) if message["role"] == "assistant"]
     part.start = replies[-1] if replies else part.start
 
 
-def _rate_whole(part: Part, found: Feedback) -> None:
+def _rate_whole(part: ParsedChat, found: Feedback) -> None:
     part.scores = found.scores | part.scores
     if found.comments:
         old = part.meta.get("comments", [])
@@ -68,24 +70,24 @@ def _rate_whole(part: Part, found: Feedback) -> None:
         part.meta.setdefault("info", found.info)
     replies = part.replies
     own = Feedback(unread=found.unread, correction=found.correction, masked=found.masked)
-    attach(part, replies, own)
+    attach_feedback(part, replies, own)
     if part.scores and any("scores" in reply.get("meta", ()) for reply in replies):
         spread_scores(part)
 
 
-def rate_trace(part: Part, row: Fields) -> None:
+def rate_trace(part: ParsedChat, row: Fields) -> None:
     """Its scores are numbers already. A user may have added a rating as a field."""
-    stored.restore(part, row.get("scores"))
+    traces.restore(part, row.get("scores"))
     if row.given.keys() <= TRACE_FIELDS and "info" not in part.meta:
         return
-    known = {"reward", "passed", "info", "comment", *map(plain_name, stored.summary(part)[0])}
+    known = {"reward", "passed", "info", "comment", *map(normalize_name, traces.summary(part)[0])}
     added = {k: v for k, v in Fields(part.fields).given.items() if k not in known}
     added |= {k: v for k, v in row.given.items() if squeezed(k) in CORRECTIONS}
     info = part.meta.get("info")
     one_request = not any(m["role"] == "user" for m in part.messages[part.start :])
     if one_request and isinstance(info, dict) and "correction" in info:  # Langfuse's, by 0.1.0
         added.setdefault("correction", info["correction"])
-    if found := feedback_in(added):
+    if found := feedback_from_fields(added):
         # A grade on a scale of its own is only a field that the trace has kept.
         found.scores = {
             name: value

@@ -6,39 +6,39 @@ from stemloop.chat.message_formats import first, messages_of, unpacked
 from stemloop.chat.messages import SHOWN, listed, with_system
 from stemloop.chat.tool_schemas import tools_of
 from stemloop.errors import Unreadable
-from stemloop.formats import datasets, stored
-from stemloop.formats.calls import is_call, is_logged, read_call, read_prompt, unwrap
+from stemloop.formats import datasets, traces
 from stemloop.formats.feedback import (
     CORRECTIONS,
     RESPONSE_IDS,
     Feedback,
-    attach,
-    feedback_in,
-    note,
-    record_feedback,
+    attach_feedback,
+    feedback_from_fields,
+    feedback_from_record,
+    write_feedback,
 )
 from stemloop.formats.fields import (
-    AMBIGUOUS,
-    ANSWERED,
-    ASKED,
-    CHATS,
-    CHOSEN,
-    PROMPTS,
-    REPLIES,
-    SYSTEM,
-    TOOLS,
+    AMBIGUOUS_FIELDS,
+    CHAT_FIELDS,
+    CHOSEN_FIELDS,
+    INPUT_FIELDS,
+    OUTPUT_FIELDS,
+    QUESTION_FIELDS,
+    REPLY_FIELDS,
+    SYSTEM_FIELDS,
+    TOOL_FIELDS,
     Fields,
+    normalize_name,
 )
-from stemloop.formats.parts import MALFORMED, Part, notes, preamble
-from stemloop.formats.providers import status_of, usage_of
+from stemloop.formats.logged_calls import is_api_log, is_call, read_call, read_prompt, unwrap
+from stemloop.formats.parsed_chat import MALFORMED, ParsedChat, notes, preamble
+from stemloop.formats.providers import parse_usage, status_from_finish
 from stemloop.formats.row_feedback import only_last, rate_call, rate_conversation, rate_trace
-from stemloop.formats.scores import number, squeezed
-from stemloop.formats.tables import plain_name
+from stemloop.formats.scores import parse_number, squeezed
 from stemloop.formats.times import seconds
 from stemloop.records import Json
 
 # Where a task has a plain prompt, these are further columns.
-NO_PROMPTS = {*AMBIGUOUS, "system_instruction"}
+NO_PROMPTS = {*AMBIGUOUS_FIELDS, "system_instruction"}
 STATUSES = ("ok", "truncated", "failed", "error")
 TIMES = ("timestamp", "time", "ts", "created", "created_at", "start_time", "starttime")
 SESSIONS = ("session", "session_id", "conversation_id", "thread_id")
@@ -50,10 +50,10 @@ SPELT |= {"additional_kwargs", "reasoning"}
 class BrokenCall(Unreadable):
     """`before` is the conversation up to the call that can't be read, which is still a prompt."""
 
-    before: Part | None = None
+    before: ParsedChat | None = None
 
 
-def read_row(raw: Any, keep_unknown: bool = False) -> list[Part]:
+def read_row(raw: Any, keep_unknown: bool = False) -> list[ParsedChat]:
     """What a row holds: one conversation, or one for each choice of a logged call.
 
     A row with only a prompt gives a part with no replies. Raises ValueError, which is `Unreadable`
@@ -69,26 +69,29 @@ def read_row(raw: Any, keep_unknown: bool = False) -> list[Part]:
         raise Unreadable("malformed", f"it is not as its format says ({error})") from error
 
 
-def prompt_messages(raw: Json) -> tuple[list[Json], list[Json]]:
+def read_task_prompt(raw: Json) -> tuple[list[Json], list[Json]]:
     """A task's row as messages, with its reply if it is a whole conversation; and its tools.
 
     Only the prompt has to be readable: the other fields are labels, for rewards to read.
     """
     row = Fields(raw)
-    if row.name("messages", *PROMPTS) and not is_logged(row):
+    if row.name("messages", *QUESTION_FIELDS) and not is_api_log(row):
         row.given = {k: v for k, v in row.given.items() if k not in NO_PROMPTS}
     try:
         unwrap(row)
         datasets.read_xlam(row)
-        if row.name(*CHATS, *ASKED) is None:
+        if row.name(*CHAT_FIELDS, *INPUT_FIELDS) is None:
             datasets.read_preference(row)
-        tools = tools_of(row.get(*TOOLS))
-        if row.name(*CHATS):
-            messages = _without_tags(row, messages_of(listed(row.get(*CHATS)), None), tools)
-            messages = with_system(messages, row.get(*SYSTEM))
+        tools = tools_of(row.get(*TOOL_FIELDS))
+        if row.name(*CHAT_FIELDS):
+            messages = _without_tags(row, messages_of(listed(row.get(*CHAT_FIELDS)), None), tools)
+            messages = with_system(messages, row.get(*SYSTEM_FIELDS))
         else:
             # Beside a label, `input` and `context` may be meant for the rewards alone.
-            whole = row.name(*REPLIES) not in (None, "target") or row.name(*ASKED) == "instruction"
+            whole = (
+                row.name(*REPLY_FIELDS) not in (None, "target")
+                or row.name(*INPUT_FIELDS) == "instruction"
+            )
             messages, tools = read_prompt(row, whole)
     except (TypeError, AttributeError, LookupError) as error:
         raise ValueError(f"it is not as its format says ({error})") from error
@@ -96,7 +99,7 @@ def prompt_messages(raw: Json) -> tuple[list[Json], list[Json]]:
     return messages, tools
 
 
-def holds_conversation(raw: Json) -> bool:
+def has_conversation(raw: Json) -> bool:
     return Fields(raw).holds_conversation
 
 
@@ -105,21 +108,21 @@ def feedback_record(row: Fields, rating: str | None = None) -> tuple[str, Feedba
 
     `rating` names a further field that holds a score.
     """
-    if row.name(*CHATS, *CHOSEN) or (name := row.get(*RESPONSE_IDS)) is None:
+    if row.name(*CHAT_FIELDS, *CHOSEN_FIELDS) or (name := row.get(*RESPONSE_IDS)) is None:
         return None
-    if row.name(*ASKED) and row.name(*ANSWERED, "choices", "answers"):
+    if row.name(*INPUT_FIELDS) and row.name(*OUTPUT_FIELDS, "choices", "answers"):
         return None
-    found = record_feedback(row.given)
-    if rating and (value := row.get(plain_name(rating))) is not None:
+    found = feedback_from_record(row.given)
+    if rating and (value := row.get(normalize_name(rating))) is not None:
         found.rate(rating, value)
         if rating not in found.scores:
             found.rate("feedback", value)  # so that it counts as unread
     return (str(name).strip().removesuffix(".0"), found) if found else None  # as pandas writes it
 
 
-def _read(row: Fields, keep_unknown: bool) -> list[Part]:
+def _read(row: Fields, keep_unknown: bool) -> list[ParsedChat]:
     if (version := row.take("trace_format")) is not None:
-        stored.check_version(version)
+        traces.check_version(version)
         return [_conversation(row, keep_unknown, ours=True)]
     unwrap(row)
     datasets.read_xlam(row)
@@ -129,8 +132,8 @@ def _read(row: Fields, keep_unknown: bool) -> list[Part]:
         for index, part in enumerate(parts):
             _describe(part, row)
             if not index:  # the choice that the user saw
-                rate_call(part, row, is_logged(row) or bool(row.name(*RESPONSE_IDS[:-1])))
-    elif row.name(*CHATS):
+                rate_call(part, row, is_api_log(row) or bool(row.name(*RESPONSE_IDS[:-1])))
+    elif row.name(*CHAT_FIELDS):
         parts = [_conversation(row, keep_unknown, ours=False)]
     elif feedback_record(row):
         cause = "it is feedback on a response; join the two first: stemloop ingest LOG FEEDBACK"
@@ -146,27 +149,27 @@ def _read(row: Fields, keep_unknown: bool) -> list[Part]:
     if rejected and part.replies:
         if part.whole:
             only_last(part)
-        attach(part, part.replies, Feedback({"correct": 1.0}))
+        attach_feedback(part, part.replies, Feedback({"correct": 1.0}))
         notes(part.replies[0])["rejected"] = rejected
     return parts
 
 
-def _conversation(row: Fields, keep_unknown: bool, ours: bool) -> Part:
+def _conversation(row: Fields, keep_unknown: bool, ours: bool) -> ParsedChat:
     """A trace of ours, a chat row, or ShareGPT."""
-    raws = listed(row.take(*CHATS))
-    start = number(row.take("start") or 0) if ours else 0
+    raws = listed(row.take(*CHAT_FIELDS))
+    start = parse_number(row.take("start") or 0) if ours else 0
     if start is None or start not in range(len(raws) + 1):
         raise ValueError(f"start must be a position in messages, not {row.get('start')!r:.40}")
-    tools = tools_of(row.take(*TOOLS))
+    tools = tools_of(row.take(*TOOL_FIELDS))
 
-    def build(raws: list[Json]) -> Part:
+    def build(raws: list[Json]) -> ParsedChat:
         prompt = _messages(raws[:cut], keep_unknown, ours) if cut else []
         own = _messages(raws[cut:], keep_unknown, ours)
         messages = prompt + own if ours else _without_tags(row, own, tools)
-        whole = with_system(messages, row.take(*SYSTEM)) if messages else []
+        whole = with_system(messages, row.take(*SYSTEM_FIELDS)) if messages else []
         replies = (i for i, message in enumerate(whole) if message["role"] == "assistant")
         begins = len(prompt) + len(whole) - len(messages) if cut else next(replies, len(whole))
-        part = Part(whole, begins, tools, whole=not ours or row.get("task_id") is not None)
+        part = ParsedChat(whole, begins, tools, whole=not ours or row.get("task_id") is not None)
         _describe(part, row)
         (rate_trace if ours else rate_conversation)(part, row)
         part.meta.setdefault("format", "stemloop" if ours else _dialect(raws))
@@ -207,12 +210,12 @@ def _messages(raws: list[Json], keep_unknown: bool, ours: bool) -> list[Json]:
         if message["role"] == "assistant":
             given = more.pop("meta", None)
             if ours and given:
-                message["meta"] = stored.turn_notes(given)
+                message["meta"] = traces.turn_notes(given)
             elif isinstance(given, dict):
                 more = given | more
             if (name := first(more, *RESPONSE_IDS)) is not None:
                 notes(message).setdefault("id", str(name))
-            note(message, feedback_in(more))
+            write_feedback(message, feedback_from_fields(more))
         if keep_unknown:
             message |= {k: v for k, v in more.items() if k not in message and k != "meta"}
     return messages
@@ -222,7 +225,7 @@ def _without_tags(row: Fields, messages: list[Json], tools: list[Json]) -> list[
     return datasets.untagged(datasets.without_tool_listing(row, messages, tools), tools)
 
 
-def _describe(part: Part, row: Fields) -> None:
+def _describe(part: ParsedChat, row: Fields) -> None:
     """What a row says about its conversation, other than how good it is."""
     if part.id is None and (name := row.take("id")) is not None:
         part.id = str(name).strip() or None
@@ -239,10 +242,13 @@ def _describe(part: Part, row: Fields) -> None:
         turns = row.get("turns") if status is None and type(row.get("turns")) is list else ()
         ends = [row.get("finish_reason"), part.meta.get("finish_reason")]
         ends += [turn.get("finish") for turn in turns if isinstance(turn, dict)]
-        found = [status if status in STATUSES else "ok", *map(status_of, filter(None, ends))]
+        found = [
+            status if status in STATUSES else "ok",
+            *map(status_from_finish, filter(None, ends)),
+        ]
         part.status = next((one for one in found if one != "ok"), "ok")
     part.time = part.time or seconds(part.meta.get("time") or row.get(*TIMES))
-    row.used |= {"id", "scores", "start", "status", "meta", *CHATS, *TOOLS}
+    row.used |= {"id", "scores", "start", "status", "meta", *CHAT_FIELDS, *TOOL_FIELDS}
     part.fields = {k: v for k, v in row.rest().items() if squeezed(k) not in CORRECTIONS}
     if "trace_format" in row.used:
         return
@@ -250,12 +256,12 @@ def _describe(part: Part, row: Fields) -> None:
     found_meta = {
         "session": (isinstance(extra, dict) and first(extra, *SESSIONS)) or row.get(*SESSIONS),
         "model": row.get("model"),
-        "usage": usage_of(row.get("usage")),
+        "usage": parse_usage(row.get("usage")),
     }
     part.meta = {key: value for key, value in found_meta.items() if value} | part.meta
 
 
-def check(part: Part) -> None:
+def check(part: ParsedChat) -> None:
     """Refuse what no command could learn from, so that one row can't spoil a file of traces."""
     check_history(part)
     if part.status == "error":
@@ -269,7 +275,7 @@ def check(part: Part) -> None:
         raise Unreadable("no_reply", "it has no reply from the model, or only an empty one")
 
 
-def check_history(part: Part) -> None:
+def check_history(part: ParsedChat) -> None:
     """For a part that nothing more will be joined to."""
     messages, head = part.messages, preamble(part.messages)
     if part.previous or (head < len(messages) and messages[head]["role"] == "tool"):

@@ -68,7 +68,7 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and _bare(value[:100]) in NO_RATING)
 
 
-def number(value: Any) -> float | None:
+def parse_number(value: Any) -> float | None:
     """A rating that names its scale, as "2/5" or "4 stars" does, becomes a share of it."""
     if value is None:
         return None

@@ -13,7 +13,8 @@ from statistics import median_low
 from stemloop.chat.json_text import loads
 from stemloop.errors import InputError
 from stemloop.formats.csv_rows import CsvRow, Splitter, filled
-from stemloop.formats.json_stream import BAD_BYTE, NOT_UTF8, Record, broken
+from stemloop.formats.fields import normalize_name
+from stemloop.formats.json_stream import BAD_BYTE, NOT_UTF8, Record, broken_record
 
 HEADINGS = {"messages", "prompt", "question", "problem", "reply", "completion", "response"}
 HEADINGS |= {"instruction", "conversations"}
@@ -22,10 +23,6 @@ NESTED |= {"choices", "options", "scores"}
 LONGEST_LITERAL = 2**20
 _PYTHON_QUOTE = re.compile(r"[\[{,] ?'")
 _PRINTED_CHAT = re.compile(r"\[\{'(role|content)': ")
-
-
-def plain_name(key: str) -> str:
-    return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
 class Table:
@@ -46,7 +43,7 @@ class Table:
             top = next(found, CsvRow(0, 0, []))
             if top.error:
                 raise InputError(f"{self._where(top)}: {top.error}")
-        self.header = header = [plain_name(cell) for cell in top.cells]
+        self.header = header = [normalize_name(cell) for cell in top.cells]
         if BAD_BYTE.search("".join(header)):
             raise InputError(f"{self._where(top)}: {NOT_UTF8}")
         if twice := [name for name in header if name and header.count(name) > 1]:
@@ -58,7 +55,7 @@ class Table:
         for row in self.splitter.rejoined(rows) if usual >= len(header) else rows:
             text = "\n".join(self.splitter.lines[row.start : row.end])
             if error := row.error or self._fault(row.cells, text, max(usual, len(header))):
-                yield broken(self._where(row), error, text)
+                yield broken_record(self._where(row), error, text)
                 continue
             pairs = zip(header, row.cells + [""] * len(header), strict=False)
             fields = {name: _value(name, cell.strip()) for name, cell in pairs if name}
@@ -69,7 +66,7 @@ class Table:
         return f"{self.source}, line {row.start + 1}"
 
     def _is_header(self, cells: list[str]) -> bool:
-        pairs = zip(map(plain_name, cells), self.header, strict=True)
+        pairs = zip(map(normalize_name, cells), self.header, strict=True)
         return len(cells) == len(self.header) and all(cell == name for cell, name in pairs)
 
     def _fault(self, cells: list[str], text: str, width: int) -> str:
@@ -101,7 +98,7 @@ def _layout(sample: str, delimiters: str) -> tuple[str, int]:
     for delimiter in delimiters:
         records = list(csv.reader(io.StringIO(sample), delimiter=delimiter))[:50]
         for index, cells in enumerate(records[:20]):
-            known = not HEADINGS.isdisjoint(map(plain_name, cells))
+            known = not HEADINGS.isdisjoint(map(normalize_name, cells))
             below = sorted(filled(row) for row in records[index + 1 :] if filled(row))
             # Failing a known name, a header spans the columns that most rows below it use.
             if known or filled(cells) >= (below[len(below) // 2] if below else 1):

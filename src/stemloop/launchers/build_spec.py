@@ -212,5 +212,5 @@ def _check_tasks(settings: Section, packer: Packer) -> None:
             rows, looks_up = [task.info for task in read_tasks(env, source)], env.is_interactive
         else:
             rows, looks_up = [row.fields for row in read_rows(source)], elsewhere
-        if looks_up and any(originals.FIELD in row for row in rows):
+        if looks_up and any(originals.ORIGINALS_KEY in row for row in rows):
             packer.link_originals(source)

@@ -89,7 +89,7 @@ class Packer:
 
     def link_originals(self, source: str) -> None:
         """Put the real values of curated tasks where the job finds them, if they may be sent."""
-        if not (real := originals.file_of(_path(source))):
+        if not (real := originals.find_originals(_path(source))):
             return
         if real not in (path.resolve() for path in self.files.values()):
             raise InputError(

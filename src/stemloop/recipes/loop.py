@@ -20,7 +20,7 @@ from stemloop.evals.breakdown import slices_of
 from stemloop.evals.evaluate import evaluate
 from stemloop.evals.gate import gate
 from stemloop.evals.reply_store import stored_head
-from stemloop.formats.traces import tasks_hash
+from stemloop.formats.traces import hash_tasks
 from stemloop.model.resolve import resolve_model
 from stemloop.provenance import INCIDENTAL, Provenance
 from stemloop.recipes.grpo import grpo, training_tasks
@@ -102,7 +102,7 @@ class Round:
         if not (self.config.eval_data or report["tasks"]["test"]):
             raise InputError("too few traces to hold any out for the gate; set eval_data")
         own_tasks, gate_tasks = (read_tasks(self.env, source) for source in (tasks, held_out))
-        hashes = [tasks_hash(own_tasks), tasks_hash(gate_tasks)]
+        hashes = [hash_tasks(own_tasks), hash_tasks(gate_tasks)]
         slices_of(gate_tasks, self.options["eval"]["slices"])
         if self.config.data and "grpo" in self.options:  # curate has kept its own tasks apart
             _check_apart(own_tasks, gate_tasks, self.env, tasks, held_out)

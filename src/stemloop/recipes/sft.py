@@ -16,8 +16,8 @@ from stemloop.config_loader import load_config
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.loading import load_env
 from stemloop.errors import InputError
-from stemloop.formats.conversations import read_conversations
 from stemloop.formats.readers import read_rows
+from stemloop.formats.sft_data import read_sft_data
 from stemloop.model.chat_format import load_chat_format
 from stemloop.model.stop_tokens import listed_stops
 from stemloop.recipes.holdout import keeps_first_rules, separate
@@ -79,7 +79,7 @@ def _defaults(config: SftConfig, given: Any) -> tuple[list[Json], str | None]:
     """The tools and the system prompt for rows that have none."""
     tools: list[Json] = []
     for row in read_rows(config.tools) if config.tools else []:
-        with row.blamed():
+        with row.locate_errors():
             tools += clean_tools(row.get("tools") or [row.fields])
     if config.env is None:
         return tools, None
@@ -95,7 +95,7 @@ def _read(
     floors = config.min_scores
     if config.min_feedback is not None:
         floors = {"feedback": config.min_feedback} | floors
-    found, lines = read_conversations(source, config.turns == "last", floors, by_ratings)
+    found, lines = read_sft_data(source, config.turns == "last", floors, by_ratings)
     tasks = []
     for task in found:
         messages = with_system(task.messages, system)

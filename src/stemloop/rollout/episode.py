@@ -15,7 +15,7 @@ from stemloop.envs.failures import is_masked
 from stemloop.envs.rewards import grades_of
 from stemloop.envs.tools import refusal, reply_text
 from stemloop.errors import first_line, unknown
-from stemloop.formats.originals import real, redacted
+from stemloop.formats.originals import to_originals, to_surrogates
 from stemloop.records import Json, Task, Trace, Turn
 from stemloop.rollout.scheduler import Steps, Worker
 from stemloop.utils.secrets import scrub
@@ -70,7 +70,7 @@ class Episode:
     def __init__(self, env: Env, task: Task, config: EnvConfig, loop: EventLoop) -> None:
         self.env, self.task, self.config = env, task, config
         self.trace = opening(task)
-        self._real_task = real(task, task)  # the user's code sees no stand-ins
+        self._real_task = to_originals(task, task)  # the user's code sees no stand-ins
         self._worker = Worker(loop, config.tool_timeout)
         self._state: Any = None
         self._calls = 0
@@ -86,7 +86,7 @@ class Episode:
             in_play = False
             yield from self._score()
         except Crash as crash:
-            crash.args = (redacted(str(crash), self.task),)
+            crash.args = (to_surrogates(str(crash), self.task),)
             self.trace = crashed(self.trace, crash, self.config, in_play=in_play)
         finally:
             self._worker.close()
@@ -102,7 +102,7 @@ class Episode:
                 return "tokens"
             if not (replies := (yield from self._answer(message, said.parsed.broken))):
                 return None
-            self.trace.messages.extend(redacted(replies, self.task))
+            self.trace.messages.extend(to_surrogates(replies, self.task))
             if self._worker.spent > (self.config.episode_timeout or float("inf")):
                 return "time"
         return "turns"
@@ -134,7 +134,7 @@ class Episode:
         tool = self.env.tools[name]
         try:
             call = tool.bind(
-                real(copy.deepcopy(arguments), self.task), self._real_task, self._state
+                to_originals(copy.deepcopy(arguments), self.task), self._real_task, self._state
             )
         except ValueError as error:
             return refusal(str(error))
@@ -149,7 +149,7 @@ class Episode:
             opening = yield from self._method(
                 "reset", copy.deepcopy(self._real_task), read=_messages
             )
-            self.trace.messages.extend(redacted(opening, self.task))
+            self.trace.messages.extend(to_surrogates(opening, self.task))
             self.trace = replace(self.trace, start=len(self.trace.messages))
         if all(message["role"] == "system" for message in self.trace.messages):
             raise Crash("the row has no prompt, so reset must return one")
@@ -173,7 +173,9 @@ class Episode:
 
     def _seen(self) -> Trace:
         """For users' code, which must not be able to rewrite the record."""
-        return real(replace(self.trace, messages=copy.deepcopy(self.trace.messages)), self.task)
+        return to_originals(
+            replace(self.trace, messages=copy.deepcopy(self.trace.messages)), self.task
+        )
 
     def _note(self, **meta: Any) -> None:
         self.trace.meta.update(meta)

@@ -12,7 +12,7 @@ from stemloop.envs.env import Env, Reward
 from stemloop.envs.failures import failure_reward, floored
 from stemloop.envs.rewards import Grade, Pair, grades_of, jobs_for
 from stemloop.errors import StemloopError, first_line
-from stemloop.formats.originals import FIELD, real, redacted
+from stemloop.formats.originals import ORIGINALS_KEY, to_originals, to_surrogates
 from stemloop.records import Task, Trace
 from stemloop.rollout.episode import Agent, Episode
 from stemloop.rollout.scheduler import Steps
@@ -84,7 +84,9 @@ class Scorer:
         traces = [next(scored) if _ended(trace) else trace for _, trace in pairs]
         # So that `curate` knows their stand-ins for what they are.
         traces = [
-            replace(t, meta=t.meta | {FIELD: task.info[FIELD]}) if FIELD in task.info else t
+            replace(t, meta=t.meta | {ORIGINALS_KEY: task.info[ORIGINALS_KEY]})
+            if ORIGINALS_KEY in task.info
+            else t
             for (task, _), t in zip(pairs, traces, strict=True)
         ]
         self.floor = min(self.floor, failure_reward(traces))
@@ -161,7 +163,7 @@ class Scorer:
     def attempt(self, name: str, pairs: Sequence[Pair], step: int) -> list[Grade]:
         """Run one reward."""
         reward = self.env.rewards[name]
-        pairs = [(real(task, task), real(trace, task)) for task, trace in pairs]
+        pairs = [(to_originals(task, task), to_originals(trace, task)) for task, trace in pairs]
         jobs = jobs_for(reward, pairs, step, self.steps)
         results = self._runner.run([job for job, _ in jobs], self.meanwhile)
         found: dict[int, Grade] = {}
@@ -199,7 +201,7 @@ class Scorer:
             passed = self.env.has_passed(scores, reward)
             return replace(trace, scores=scores, reward=reward, passed=passed)
         error = "; ".join(self._describe(name, failure) for name, failure in failures.items())
-        error = redacted(error, task)
+        error = to_surrogates(error, task)
         trace = replace(trace, scores=scores, passed=False, meta=trace.meta | {"error": error})
         if all(grades[name].masked for name in failures):
             return replace(trace, reward=None, status="error")

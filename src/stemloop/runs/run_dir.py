@@ -13,7 +13,7 @@ from pkgutil import resolve_name
 import yaml
 
 from stemloop.errors import InputError, check_version
-from stemloop.formats.traces import trace_row
+from stemloop.formats.traces import trace_to_row
 from stemloop.formats.yaml_config import read_yaml
 from stemloop.provenance import INPUTS, Part, Provenance, part_of
 from stemloop.records import Json, Trace
@@ -187,7 +187,7 @@ class RunWriter:
     def record(self, row: Json, traces: Sequence[Trace]) -> None:
         if traces:
             name = f"{row['phase']}-{row['step']:06}.jsonl"
-            files.write_jsonl(self.path / "rollouts" / name, map(trace_row, traces))
+            files.write_jsonl(self.path / "rollouts" / name, map(trace_to_row, traces))
         files.append_jsonl(self.path / "metrics.jsonl", row)
 
     def latest(self) -> tuple[Path, Json]:

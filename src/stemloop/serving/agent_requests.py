@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fastapi import Response
 
 from stemloop.chat.conversation import Recall
-from stemloop.formats.originals import real, redacted
+from stemloop.formats.originals import to_originals, to_surrogates
 from stemloop.records import Json, Task, Turn
 from stemloop.rollout.model_runner import Episodes, seed_of
 from stemloop.rollout.stop_strings import UntilText
@@ -63,7 +63,7 @@ class Calls:
             raise Problem(400, "top_logprobs is not offered to an agent", param="top_logprobs")
         # A limit that was written for a larger model is lowered, not refused.
         update: Json = {"max_tokens": None, "max_completion_tokens": None}
-        update |= redacted({"messages": asked.messages, "tools": asked.tools}, self.task)
+        update |= to_surrogates({"messages": asked.messages, "tools": asked.tools}, self.task)
         unlimited = asked.model_copy(update=update)
         prompt = chat_prompt(unlimited, self.chat, lengths.episode)
         wish = asked.max_completion_tokens or asked.max_tokens or lengths.reply
@@ -104,7 +104,7 @@ class Calls:
             self._answered.append((flight.exchange, Replied(messages, prompt.tools, turn)))
         answers = Answers(asked, asked.model or MODEL, choices)
         if not asked.stream:
-            return Answer(real(answers.whole(), self.task))
+            return Answer(to_originals(answers.whole(), self.task))
         news = [chunk for choice in choices for chunk in answers.news(choice)]
         body = b"".join([*answers.opening(), *news, *answers.closing()])
-        return Response(real(body.decode(), self.task), media_type="text/event-stream")
+        return Response(to_originals(body.decode(), self.task), media_type="text/event-stream")

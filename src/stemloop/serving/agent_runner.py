@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from stemloop.chat.template import ChatFormat
-from stemloop.formats.originals import real, redacted
+from stemloop.formats.originals import to_originals, to_surrogates
 from stemloop.protocols import Sampler
 from stemloop.records import Json, Task, Trace
 from stemloop.rollout.episode import Crash, crash_in, crashed, own_grade
@@ -55,7 +55,7 @@ class AgentEpisodes(Episodes):
         try:
             trace.meta["score"] = _score(outcome, trace)
         except Crash as crash:
-            crash.args = (redacted(str(crash), task),)
+            crash.args = (to_surrogates(str(crash), task),)
             # A client that gave up waiting for our sampler is no fault of the model's.
             gave_up = calls.abandoned and "Timeout" in type(outcome.exception()).__name__
             return crashed(trace, Crash(str(crash)) if gave_up else crash, self.scorer.config)
@@ -103,7 +103,7 @@ class Play:
         assert self.env.agent is not None
         with closing(Worker(self.episodes.scorer.loop, self.config.tool_timeout)) as worker:
             outcome = worker.start(
-                partial(self.env.agent, copy.deepcopy(real(task, task)), self.line.url)
+                partial(self.env.agent, copy.deepcopy(to_originals(task, task)), self.line.url)
             )
             outcome.add_done_callback(lambda _: self.line.post())
             try:

@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from stemloop.chat.tool_parsers import depth
 from stemloop.formats.readers import MAX_DEPTH
-from stemloop.formats.scores import number
+from stemloop.formats.scores import parse_number
 from stemloop.records import Json
 from stemloop.sessions.protocol import Many, few_fields
 
@@ -35,7 +35,7 @@ def _listed(value: Any) -> Any:
 
 def _rating(value: Any) -> Any:
     """A word such as "down", or "4/5", means what it does in a feedback file."""
-    found = number(value) if isinstance(value, str) else None
+    found = parse_number(value) if isinstance(value, str) else None
     return value if found is None else found
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stemloop.errors import require
-from stemloop.formats.otlp import export_of
+from stemloop.formats.otlp import parse_export
 from stemloop.records import Json
 from stemloop.serving.openai_errors import Problem
 
@@ -20,7 +20,7 @@ def read_export(body: bytes, content_type: str) -> Json:
             _check_objects(proto.TracesData.FromString(body))
         except DecodeError as error:
             raise ValueError("not valid protobuf") from error
-    return export_of(body, content_type)
+    return parse_export(body, content_type)
 
 
 def _check_objects(export: Any) -> None:

@@ -11,11 +11,10 @@ from pathlib import Path
 
 from stemloop.errors import InputError
 from stemloop.formats import feedback
-from stemloop.formats.providers import usage_of
-from stemloop.formats.request_shape import shape_of
+from stemloop.formats.providers import parse_usage
+from stemloop.formats.request_settings import reply_constraints
 from stemloop.formats.rows import read_row
-from stemloop.formats.stored import row_of
-from stemloop.formats.traces import trace_row
+from stemloop.formats.traces import chat_to_row, trace_to_row
 from stemloop.records import Json, Trace
 from stemloop.serving.openai_errors import Problem, as_bytes
 from stemloop.serving.openai_requests import Feedback
@@ -64,9 +63,11 @@ class Recorder:
             "temperature": asked.temperature,
             **asked.model_dump(include={"user", "metadata"}, exclude_defaults=True),
         }
-        of_reply = {"model": answers.model, "usage": usage_of(answers.usage)}
+        of_reply = {"model": answers.model, "usage": parse_usage(answers.usage)}
         of_reply["seconds"] = meta["seconds"]
-        of_reply |= shape_of(asked.model_dump(exclude={"messages", "tools"}, exclude_unset=True))
+        of_reply |= reply_constraints(
+            asked.model_dump(exclude={"messages", "tools"}, exclude_unset=True)
+        )
         for choice in answers.choices:
             key = f"{answers.id}/{choice.index}" if choice.index else answers.id
             trace = Trace(
@@ -76,7 +77,7 @@ class Recorder:
                 meta=meta,
                 start=len(choice.prompt.messages),
             )
-            self.append({"id": key, **trace_row(trace)})
+            self.append({"id": key, **trace_to_row(trace)})
 
     def attach(self, given: Feedback) -> Json:
         """The trace is written again with its feedback, so that every such line stands alone.
@@ -84,7 +85,7 @@ class Recorder:
         The body is read as `ingest` reads a line of a feedback file.
         """
         key = given.id.removesuffix("/0")
-        if not (found := feedback.record_feedback(given.model_dump(exclude_none=True))):
+        if not (found := feedback.feedback_from_record(given.model_dump(exclude_none=True))):
             raise ValueError("give a score, a comment, info, a correction or weight: 0")
         with self._lock:
             rows = [_with_feedback(self._read(key), found)]
@@ -134,5 +135,5 @@ def _make_private(path: Path) -> None:
 
 def _with_feedback(row: Json, found: feedback.Feedback) -> Json:
     (part,) = read_row(row)
-    feedback.attach(part, part.replies, found, replace=True)
-    return {"id": row["id"]} | row_of(part)  # the id comes first, for the index
+    feedback.attach_feedback(part, part.replies, found, replace=True)
+    return {"id": row["id"]} | chat_to_row(part)  # the id comes first, for the index

@@ -7,8 +7,9 @@ import pytest
 from support import run_benchmark
 
 import stemloop as sl
-from stemloop.data.curate import lines, output
-from stemloop.formats.conversations import read_conversations
+from stemloop.data.curate import lines
+from stemloop.data.curate import write_output as output
+from stemloop.formats.sft_data import read_sft_data
 
 
 def test_the_command_needs_no_torch_and_repeats_its_bytes(curated, tmp_path):
@@ -60,7 +61,7 @@ def test_sft_learns_the_same_from_any_shape_after_curation(curated, make, tmp_pa
     ]
     got = curated(rows, holdout=0)
     before, after = (
-        [(c.messages, c.info) for c in read_conversations(str(path), False)[0]]
+        [(c.messages, c.info) for c in read_sft_data(str(path), False)[0]]
         for path in (tmp_path / "traces.jsonl", got.out / "train.jsonl")
     )
     assert before == after and len(after) == 6

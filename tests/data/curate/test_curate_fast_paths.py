@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from stemloop.data.curate import boilerplate as wording
-from stemloop.data.curate import output
+from stemloop.data.curate import write_output as output
 from stemloop.data.curate.pii import detect as private
 from stemloop.data.curate.pii import redact, tables
 from stemloop.data.curate.records import Chat

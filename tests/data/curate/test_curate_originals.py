@@ -7,7 +7,7 @@ import pytest
 
 import stemloop as sl
 from stemloop.envs.env import Env
-from stemloop.formats.originals import real, redacted, with_originals
+from stemloop.formats.originals import attach_originals, to_originals, to_surrogates
 from stemloop.formats.readers import read_rows
 
 PEOPLE = {"Ann.Lee@acme.com": "+1 (415) 555-0132", "bo@mail.test": "+1 (212) 555-0147"}
@@ -24,7 +24,7 @@ def got(curated, make):
 
 
 def tasks_in(file, required=True):
-    return with_originals(Env().tasks_from_rows(read_rows(str(file))), str(file), required)
+    return attach_originals(Env().tasks_from_rows(read_rows(str(file))), str(file), required)
 
 
 def test_originals_are_private_and_outside_the_folder(got):
@@ -38,20 +38,23 @@ def test_originals_are_private_and_outside_the_folder(got):
 def test_values_are_translated_both_ways_in_any_spelling(got):
     task = tasks_in(got.out / "train_tasks.jsonl")[0]
     prompt = task.messages[0]["content"]
-    assert real(task, task).messages[0]["content"] == "I am Ann.Lee@acme.com, +1 (415) 555-0132"
-    assert redacted(real(prompt, task), task) == prompt and "acme" not in repr(task)
+    assert (
+        to_originals(task, task).messages[0]["content"]
+        == "I am Ann.Lee@acme.com, +1 (415) 555-0132"
+    )
+    assert to_surrogates(to_originals(prompt, task), task) == prompt and "acme" not in repr(task)
     mail, phone = prompt.removeprefix("I am ").split(", ")
     digits = "".join(filter(str.isdigit, phone))
     call = {"to": [mail.lower()], "e164": f"+{digits}", "local": int(digits[1:]), "n": 7}
     wanted = {"to": ["ann.lee@acme.com"], "e164": "+14155550132", "local": 4155550132, "n": 7}
-    assert real(call, task) == wanted
-    assert json.loads(redacted(json.dumps(wanted), task)) == call
+    assert to_originals(call, task) == wanted
+    assert json.loads(to_surrogates(json.dumps(wanted), task)) == call
 
 
 def test_a_value_that_only_a_tool_gave_is_hidden_when_it_gives_it_again(got):
     task = tasks_in(got.out / "train_tasks.jsonl")[1]
     (row,) = (row for row in got.kept if row["id"] == task.id)
-    assert redacted("cy@mail.test", task) == row["messages"][2]["content"] != "cy@mail.test"
+    assert to_surrogates("cy@mail.test", task) == row["messages"][2]["content"] != "cy@mail.test"
 
 
 @pytest.mark.parametrize("name", ["train.jsonl", "train_tasks.jsonl", "ingested"])
@@ -70,7 +73,7 @@ def test_curating_curated_rows_keeps_the_link_or_is_refused(got, tmp_path, name)
     for source in (copy, got.out / "train.jsonl"):
         sl.curate(source, out=tmp_path / "again", holdout=0)
         tasks = tasks_in(tmp_path / "again/train_tasks.jsonl")[:2]
-        prompts = [real(task, task).messages[0]["content"] for task in tasks]
+        prompts = [to_originals(task, task).messages[0]["content"] for task in tasks]
         assert prompts == [f"I am {mail}, {phone}" for mail, phone in PEOPLE.items()]
 
 
@@ -82,7 +85,7 @@ def test_a_task_without_its_originals_is_refused_if_it_has_tools(got, tmp_path):
         tasks_in(copy)
     shutil.copy(tmp_path / "out.originals", tmp_path / "fixed/tasks.jsonl.originals")
     task = tasks_in(copy)[1]
-    assert "bo@mail.test" in real(task.messages[0]["content"], task)
+    assert "bo@mail.test" in to_originals(task.messages[0]["content"], task)
 
 
 def test_they_can_be_left_out_and_replace_no_other_file(got, curated, tmp_path):

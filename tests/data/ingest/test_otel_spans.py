@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import StatusCode
 
 from stemloop.errors import InputError
-from stemloop.formats.otlp import export_of
+from stemloop.formats.otlp import parse_export
 
 PROTOBUF = "application/x-protobuf"
 SCHEMA = {"type": "object", "properties": {"id": {"type": "integer"}}}
@@ -76,7 +76,7 @@ class App:
         return encode_spans(self.spans.get_finished_spans()[::-1]).SerializeToString()
 
     def export(self):
-        return export_of(self.body(), PROTOBUF)
+        return parse_export(self.body(), PROTOBUF)
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def test_a_request_body_becomes_otlp_json(app):
     span = export["resourceSpans"][0]["scopeSpans"][0]["spans"][1]
     assert span["spanId"] == f"{inner.context.span_id:016x}"
     assert span["parentSpanId"] == f"{outer.context.span_id:016x}"
-    assert export_of(json.dumps(export).encode(), "application/json; charset=utf-8") == export
+    assert parse_export(json.dumps(export).encode(), "application/json; charset=utf-8") == export
     wrong = [
         b"[]",
         b"{",
@@ -121,7 +121,7 @@ def test_a_request_body_becomes_otlp_json(app):
         (b"{}", "text/plain"),
     ]:
         with pytest.raises(ValueError, match=r"not an OTLP|not valid JSON|content type"):
-            export_of(body, kind)
+            parse_export(body, kind)
 
 
 def test_wrappers_and_second_instrumentations_add_nothing(ingest, app):

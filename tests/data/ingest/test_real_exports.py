@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from stemloop.formats.conversations import read_conversations
+from stemloop.formats.sft_data import read_sft_data
 
 # The start of each message, the first tool, and the scores.
 EXPORTS = {
@@ -93,7 +93,7 @@ def test_a_real_export_gives_its_one_conversation(ingest, public, name):
 
 def test_the_output_trains_as_it_is_and_is_its_own_fixed_point(ingest, public, tmp_path):
     found = ingest([public / "traces"])
-    tasks, _ = read_conversations(found.summary["out"], last_only=False)
+    tasks, _ = read_sft_data(found.summary["out"], last_only=False)
     assert [task.info["trained"] for task in tasks] == [[2, 4, 6], *[[2, 4]] * 3, [2], [2, 4]]
     assert ingest(*found.rows).rows == found.rows
 

@@ -7,8 +7,8 @@ from support import write_jsonl
 
 import stemloop as sl
 from stemloop.errors import InputError
-from stemloop.formats.conversations import read_conversations
-from stemloop.formats.traces import trace_row
+from stemloop.formats.sft_data import read_sft_data
+from stemloop.formats.traces import trace_to_row
 
 SCHEMA = {"type": "object", "properties": {"id": {"type": "integer"}}}
 FUNCTION = {"name": "find", "parameters": SCHEMA}
@@ -151,7 +151,7 @@ def served(name, *texts, **fields):
     """A row as the server records it."""
     messages = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
     trace = sl.Trace([CHAT[0], *messages], start=len(texts), **fields)
-    return trace_row(trace) | {"id": name}
+    return trace_to_row(trace) | {"id": name}
 
 
 def test_requests_join_and_keep_the_lowest_and_latest_feedback(ingest):
@@ -295,7 +295,7 @@ def test_no_damaged_record_stops_the_rest_or_spoils_the_output(ingest, public):
     found = ingest(*damaged)
     assert len(found.rows) > 300 and len(found.aside) > 300
     assert len({row["id"] for row in found.rows}) == len(found.rows)
-    assert read_conversations(found.summary["out"], last_only=False)
+    assert read_sft_data(found.summary["out"], last_only=False)
 
 
 def test_a_range_of_time_keeps_conversations_whole(ingest):

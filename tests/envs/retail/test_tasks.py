@@ -9,7 +9,7 @@ from stemloop.envs.retail.env import Retail
 from stemloop.envs.retail.expert import wish_in
 from stemloop.envs.retail.generator import DIFFICULTIES, OUTCOMES, REQUESTS
 from stemloop.errors import InputError
-from stemloop.formats.traces import task_row, tasks_hash
+from stemloop.formats.traces import hash_tasks, task_to_row
 
 
 def saved(path, rows):
@@ -32,11 +32,13 @@ def test_public_rows_need_their_own_database(folder, generated, val, tmp_path):
     with pytest.raises(InputError, match="'ORD-010', is not in"):
         read_tasks(Retail(saved(tmp_path / "db.json", [generated[0].info["shop"]])), source)
     other = read_tasks(Retail(folder / "retail_db_extra.json"), source)
-    assert tasks_hash(other) != tasks_hash(val)
+    assert hash_tasks(other) != hash_tasks(val)
 
 
 def test_generated_rows_load_back_equal(generated, tmp_path):
-    assert read_tasks(Retail(), saved(tmp_path / "t.jsonl", map(task_row, generated))) == generated
+    assert (
+        read_tasks(Retail(), saved(tmp_path / "t.jsonl", map(task_to_row, generated))) == generated
+    )
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,7 @@ def test_generated_rows_load_back_equal(generated, tmp_path):
 )
 def test_a_bad_row_is_blamed(generated, tmp_path, change, cause):
     with pytest.raises(InputError, match=f"line 1: .*{cause}"):
-        read_tasks(Retail(), saved(tmp_path / "t.jsonl", [task_row(generated[0]) | change]))
+        read_tasks(Retail(), saved(tmp_path / "t.jsonl", [task_to_row(generated[0]) | change]))
 
 
 def test_a_seed_fixes_the_tasks_whatever_their_number(generated):

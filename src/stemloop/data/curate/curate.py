@@ -10,7 +10,7 @@ from typing import Any
 
 from stemloop.backends.setup import label_of
 from stemloop.config_loader import load_config
-from stemloop.data.curate import output
+from stemloop.data.curate import write_output as output
 from stemloop.data.curate.boilerplate import Boilerplate, requests_in
 from stemloop.data.curate.choose import Choice
 from stemloop.data.curate.choose_tasks import TaskChoice
@@ -31,7 +31,7 @@ from stemloop.data.curate.spool import Spool, packed, spool_in
 from stemloop.envs.loading import load_env
 from stemloop.errors import InputError
 from stemloop.formats import originals
-from stemloop.formats.json_stream import name_of
+from stemloop.formats.json_stream import source_name
 from stemloop.records import Json
 from stemloop.rollout.scorer import Scorer
 from stemloop.runs import outputs
@@ -62,7 +62,7 @@ def curate(traces: str | Path, *, config: str | Path | None = None, **options: A
         ).expanduser().resolve().is_relative_to(out):
             raise InputError(f"--out would replace {settings.judge.cache}, the judge's cache")
         access = stack.enter_context(outputs.claim(out, inputs, output.is_curated, folder=True))
-        originals.check_ours(originals.file_beside(out))
+        originals.check_originals_file(originals.originals_path(out))
         grader = None
         if settings.env or settings.rewards or settings.data or settings.env_args:
             grader = EnvGrader(stack.enter_context(Scorer(load_env(settings, given), settings)))
@@ -75,12 +75,12 @@ def curate(traces: str | Path, *, config: str | Path | None = None, **options: A
         cores = min(usable_cores(), PRESIDIO_WORKERS) if presidio else None
         workers, floors = stack.enter_context(Workers(cores)), floors_of(settings)
         with spool_in(scratch) as raw:
-            progress(f"reading {name_of(source)}")
+            progress(f"reading {source_name(source)}")
             boilerplate, survey = Boilerplate(), Survey()
             earlier = Earlier(source, settings.data, settings.originals)
             reader = Reader(earlier, floors, surveys=settings.redact)
             wrong_replies = read(source, reader, workers, raw, boilerplate, survey)
-            described = {"name": name_of(source), "sha256": _sha256(source, raw)}
+            described = {"name": source_name(source), "sha256": _sha256(source, raw)}
             boilerplate.add(requests_in(chat.messages for chat in excluded))
             boilerplate.settle()
             rules, public, recurring = None, [], []

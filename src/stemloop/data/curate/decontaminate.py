@@ -26,7 +26,7 @@ def read_excluded(source: str) -> list[Chat]:
     for row in read_rows(source):
         chat = chats_of(Record(row.where, row.fields))[0]
         if not chat.messages:
-            with row.blamed():
+            with row.locate_errors():
                 chat = Chat(row.where, prompt_of(row))
         if not any(message["role"] == "user" for message in chat.messages):
             raise InputError(f"{row.where}: no user's message, so nothing to keep away from")

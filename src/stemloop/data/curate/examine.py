@@ -22,8 +22,8 @@ from stemloop.data.curate.reading import Corrected, corrected_by
 from stemloop.data.curate.records import BAD, Chat, corrections_of
 from stemloop.data.curate.spool import packed, unpacked
 from stemloop.data.curate.tasks import Tasks, labels_in
-from stemloop.formats.parts import notes
-from stemloop.formats.turns import Floors, sharing
+from stemloop.formats.parsed_chat import notes
+from stemloop.formats.verdicts import Floors, sharing
 from stemloop.records import Json
 
 Record = tuple[Any, ...]  # of a ledger's table

@@ -14,8 +14,8 @@ from stemloop.data.curate.config import CurateConfig
 from stemloop.data.curate.records import Chat, Fault
 from stemloop.data.curate.tasks import labels_in
 from stemloop.data.curate.text_cache import last_cached
-from stemloop.formats.request_shape import shape_of
-from stemloop.formats.turns import Floors, Verdict, verdicts
+from stemloop.formats.request_settings import reply_constraints
+from stemloop.formats.verdicts import Floors, Verdict, reply_verdicts
 from stemloop.records import Json
 
 # All of the reply: one that gives a reason or an alternative is an answer.
@@ -70,7 +70,7 @@ def _verdicts(chat: Chat, floors: Floors) -> dict[int, Verdict]:
     # In a log, a last call that failed or can't be read spoils no reply before it.
     if not chat.task_id and (chat.broken or chat.messages[-1]["role"] != "assistant"):
         status = "ok" if status == "error" or (chat.broken and status == "truncated") else status
-    return verdicts(chat.messages, chat.first_reply, chat.scores, floors, chat.passed, status)
+    return reply_verdicts(chat.messages, chat.first_reply, chat.scores, floors, chat.passed, status)
 
 
 def _unfinished(chat: Chat) -> dict[int, Fault]:
@@ -162,7 +162,9 @@ def format_fault(reply: Json, response_format: Any) -> Fault | None:
     """A `response_format` binds only an answer, and not a step that calls tools."""
     if not response_format or reply.get("tool_calls"):
         return None
-    if not (wanted := shape_of({"response_format": response_format}).get("response_format")):
+    if not (
+        wanted := reply_constraints({"response_format": response_format}).get("response_format")
+    ):
         return None
     try:  # not `loads`, which would let NaN pass
         value = msgspec.json.decode(split_reasoning(reply["content"])[1])

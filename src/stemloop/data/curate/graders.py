@@ -17,8 +17,8 @@ from stemloop.errors import InputError
 from stemloop.evals.replay import replayed
 from stemloop.evals.saved_replies import trace_of
 from stemloop.evals.task_index import Index, asks_the_same
-from stemloop.formats.originals import with_swaps
-from stemloop.formats.parts import notes
+from stemloop.formats.originals import attach_swaps
+from stemloop.formats.parsed_chat import notes
 from stemloop.formats.readers import Row
 from stemloop.records import TRACE_FORMAT, Json, Task, Trace
 from stemloop.rollout.scorer import Scorer
@@ -68,7 +68,7 @@ class EnvGrader:
                 continue
             self.labelled += 1
             if not set(replies).isdisjoint(chat.learnable):
-                yield replies, with_swaps(task, chat.originals)
+                yield replies, attach_swaps(task, chat.originals)
 
     def _unlabelled(self, chat: Chat, replies: list[int], cause: str) -> None:
         """Over any other fault, since this one also rules the task out."""

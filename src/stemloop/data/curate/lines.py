@@ -125,9 +125,9 @@ def _name(out: Written, plan: Plan, row: int, chat: Chat) -> Json:
         chat.id, chat.cluster = plan.ids.get(row) or chat.name, plan.clusters[row - plan.start]
     if not (swaps := chat.originals):  # all of the row's, since a tool may return any of them
         return {}
-    key = originals.key_of(str(chat.id) if is_written else f"row {row}", swaps)
+    key = originals.swaps_key(str(chat.id) if is_written else f"row {row}", swaps)
     out.add_row("originals", {"key": key, "swaps": swaps})
-    return {originals.FIELD: key}
+    return {originals.ORIGINALS_KEY: key}
 
 
 class _History:

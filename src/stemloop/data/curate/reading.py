@@ -14,9 +14,9 @@ from stemloop.data.curate.pii.redact import redact
 from stemloop.data.curate.records import Chat, chats_of, holds_spans
 from stemloop.data.curate.spool import MAX_ROW_BYTES, Spool, packed, unpacked
 from stemloop.errors import InputError
-from stemloop.formats.json_stream import Batch, name_of
+from stemloop.formats.json_stream import Batch, source_name
 from stemloop.formats.readers import read_batches
-from stemloop.formats.turns import Floors
+from stemloop.formats.verdicts import Floors
 from stemloop.records import Json
 from stemloop.utils.parallel import Workers
 
@@ -75,7 +75,7 @@ def read(
         for key in batch.corrected:
             corrected.setdefault(key[0], set()).add(key)
     if not spool:
-        raise InputError(f"{name_of(source)} has no rows")
+        raise InputError(f"{source_name(source)} has no rows")
     if not readable:
         raise InputError(_why_unreadable(source, unpacked(spool[0])[0]))
     found = workers.map(partial(_wrong_replies, corrected), spool) if corrected else ()
@@ -85,7 +85,7 @@ def read(
 def _why_unreadable(source: str, first: Chat) -> str:
     if holds_spans(first):
         return (
-            f"{name_of(source)} holds spans or a provider's log, not conversations; "
+            f"{source_name(source)} holds spans or a provider's log, not conversations; "
             f"first run: stemloop ingest {source} --out traces.jsonl"
         )
     return f"no row can be read. {first.where}: {redact(first).chat.detail}"

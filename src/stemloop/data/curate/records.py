@@ -6,23 +6,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stemloop.errors import InputError
-from stemloop.formats import stored, turns
-from stemloop.formats.feedback import feedback_in
-from stemloop.formats.fields import CHATS, SYSTEM, TOOLS, Fields
+from stemloop.formats import traces
+from stemloop.formats import verdicts as turns
+from stemloop.formats.feedback import feedback_from_fields
+from stemloop.formats.fields import CHAT_FIELDS, SYSTEM_FIELDS, TOOL_FIELDS, Fields
 from stemloop.formats.json_stream import Record
 from stemloop.formats.originals import Swap
-from stemloop.formats.parts import PLACE, Part, notes
+from stemloop.formats.parsed_chat import PLACE, ParsedChat, notes
 from stemloop.formats.rows import BrokenCall, check_history, feedback_record, read_row
-from stemloop.formats.scores import number
-from stemloop.formats.traces import trace_row
+from stemloop.formats.scores import parse_number
+from stemloop.formats.traces import trace_to_row
 from stemloop.records import Json
 
 Fault = tuple[str, str]  # a reason and its detail
 
 BAD = ("feedback", "score", "corrected", "grader")  # the reasons that say a reply is wrong
 # Any other field is the row's own, and goes to its task.
-NO_LABELS = {"id", "cluster", *CHATS, *TOOLS}
-KNOWN = {*NO_LABELS, *PLACE, *SYSTEM, "trace_format", "feedback", "finish_reason"}
+NO_LABELS = {"id", "cluster", *CHAT_FIELDS, *TOOL_FIELDS}
+KNOWN = {*NO_LABELS, *PLACE, *SYSTEM_FIELDS, "trace_format", "feedback", "finish_reason"}
 TASK_MARKS = ("follow_up", "label_origin", "unlabelled")
 SPANS = {"resourceSpans", "resource_spans", "resourceLogs", "batches", "spans", "observations"}
 SPANS |= {"spanId", "span_id", "SpanId", "customDimensions", "request", "choices", "tables"}
@@ -163,7 +164,7 @@ def chats_of(record: Record, floors: turns.Floors | None = None) -> list[Chat]:
         chats.append(chat := _chat(where, part))
         chat.broken, chat.detail = bool(broken), broken
         # Unless the row says where the prompt ends, its main task is its last request.
-        if not ("trace_format" in row and number(row.get("start"))):
+        if not ("trace_format" in row and parse_number(row.get("start"))):
             given = any(m["role"] == "assistant" for m in part.messages[: part.start])
             chat.start = part.start if given else None
         if not row.keys().isdisjoint(TASK_MARKS) and part.messages[-1]["role"] != "assistant":
@@ -171,14 +172,14 @@ def chats_of(record: Record, floors: turns.Floors | None = None) -> list[Chat]:
     return chats
 
 
-def _parts(row: Any) -> tuple[list[Part], str]:
+def _parts(row: Any) -> tuple[list[ParsedChat], str]:
     """With what is wrong, if they stop before a call that can't be read."""
     try:
         parts = read_row(row)
     except BrokenCall as error:
         if not (part := error.before) or not part.messages:
             raise
-        if part.replies and feedback_in(row).correction:  # it is that of the broken reply
+        if part.replies and feedback_from_fields(row).correction:  # it is that of the broken reply
             notes(part.replies[-1]).pop("correction", None)
         return [part], str(error)
     for part in parts:
@@ -195,7 +196,7 @@ def _is_feedback(row: Any) -> bool:
         return False
 
 
-def _place_cut_off(part: Part, broken: bool) -> None:
+def _place_cut_off(part: ParsedChat, broken: bool) -> None:
     """It is the last reply that was cut off, unless ingest joined calls without saying which."""
     if part.status != "truncated" or broken or len(replies := part.replies) < 2:
         return
@@ -204,19 +205,23 @@ def _place_cut_off(part: Part, broken: bool) -> None:
         notes(replies[-1])["status"] = "truncated"
 
 
-def _chat(where: str, part: Part) -> Chat:
+def _chat(where: str, part: ParsedChat) -> Chat:
     fields = part.fields
     chat = Chat(where, part.messages, part.tools, part.id, _name(fields.get("task_id")))
     chat.start, chat.status, chat.meta = part.start, part.status, part.meta
-    chat.scores, chat.reward, chat.passed = part.scores, number(fields.get("reward")), part.passed
+    chat.scores, chat.reward, chat.passed = (
+        part.scores,
+        parse_number(fields.get("reward")),
+        part.passed,
+    )
     chat.extra = {key: value for key, value in fields.items() if key not in KNOWN}
     chat.cluster = _name(fields.get("cluster")) or _scenario(chat)
     return chat
 
 
-def _part(chat: Chat) -> Part:
+def _part(chat: Chat) -> ParsedChat:
     place = {"task_id": chat.task_id, "cluster": chat.cluster, "reward": chat.reward}
-    part = Part(chat.messages, chat.first_reply, chat.tools, chat.id, chat.status)
+    part = ParsedChat(chat.messages, chat.first_reply, chat.tools, chat.id, chat.status)
     part.scores, part.passed = chat.scores, chat.passed
     part.meta, part.fields = chat.meta, chat.extra | place
     return part
@@ -234,7 +239,7 @@ def corrections_of(chat: Chat) -> list[Chat]:
 
 def row_of(chat: Chat) -> Json:
     """Without `turns`: token ids would spell out what was redacted."""
-    return {"id": chat.id} | trace_row(stored.trace_of(_part(chat))) | chat.extra
+    return {"id": chat.id} | trace_to_row(traces.chat_to_trace(_part(chat))) | chat.extra
 
 
 def holds_spans(chat: Chat) -> bool:

@@ -7,9 +7,9 @@ import numpy as np
 from stemloop.data.curate.choose_tasks import TaskChoice
 from stemloop.data.curate.dedup import among
 from stemloop.data.curate.features import CODES, COPIES, Table, counted, has
-from stemloop.data.curate.output import FORMAT
 from stemloop.data.curate.split import Split
 from stemloop.data.curate.tasks import ORIGINS
+from stemloop.data.curate.write_output import FORMAT
 from stemloop.records import Json
 
 SIDES = ("train", "test")

@@ -111,7 +111,7 @@ class Tasks:
             shared = (key for key in plain if key not in CALL_LABELS)
             whole = {key: whole[key] for key in shared if self.follow_ups or _is_bookkeeping(key)}
         info = whole | self.infos.get(at, {})
-        info.pop(originals.FIELD, None)  # that of its task in `--data`
+        info.pop(originals.ORIGINALS_KEY, None)  # that of its task in `--data`
         return info
 
     def info(self, at: int, origin: str, trusted: bool) -> Json:

@@ -2,7 +2,7 @@
 
 from stemloop.chat.message_formats import first
 from stemloop.errors import Unreadable
-from stemloop.formats.parts import Part
+from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.formats.rows import read_row
 from stemloop.records import Json
 
@@ -27,7 +27,7 @@ def half_of(row: Json) -> tuple[str, Json] | None:
     return None
 
 
-def paired(name: str, sides: list[Json]) -> list[Part]:
+def paired(name: str, sides: list[Json]) -> list[ParsedChat]:
     def only(key: str) -> Json | None:
         found = [side for side in sides if key in side]
         if any(side[key] != found[0][key] for side in found):

@@ -19,12 +19,23 @@ from stemloop.data.ingest.spool import Group
 from stemloop.data.ingest.staging import Note, Staged, key_of
 from stemloop.errors import Unreadable
 from stemloop.formats import rows
-from stemloop.formats.feedback import RESPONSE_IDS, Feedback, event_feedback, feedback_on, is_read
-from stemloop.formats.fields import ANSWERED, CHATS, REQUESTS, Fields
+from stemloop.formats.feedback import (
+    RESPONSE_IDS,
+    Feedback,
+    feedback_from_event,
+    feedback_from_reply,
+    is_read,
+)
+from stemloop.formats.fields import (
+    CHAT_FIELDS,
+    OUTPUT_FIELDS,
+    REQUEST_FIELDS,
+    Fields,
+    normalize_name,
+)
 from stemloop.formats.json_stream import Batch
-from stemloop.formats.parts import MALFORMED, Part
+from stemloop.formats.parsed_chat import MALFORMED, ParsedChat
 from stemloop.formats.scores import squeezed
-from stemloop.formats.tables import plain_name
 from stemloop.formats.times import seconds
 from stemloop.records import Json
 
@@ -121,9 +132,9 @@ def _spans(staged: Staged, row: Json, where: str) -> bool:
 def _row(staged: Staged, row: Json, where: str, source: str, feedback: str | None) -> bool:
     """Whether it is a conversation, a logged call or half of one, or feedback."""
     fields = Fields(row)
-    answered = fields.name(*ANSWERED, "choices", "error")
+    answered = fields.name(*OUTPUT_FIELDS, "choices", "error")
     holds = fields.holds_conversation
-    if not (fields.name(*CHATS) or (holds and answered)) and (half := halves.half_of(row)):
+    if not (fields.name(*CHAT_FIELDS) or (holds and answered)) and (half := halves.half_of(row)):
         staged.add_pieces("half", half[0], [half[1] | {"where": where}])
     elif found := rows.feedback_record(fields, feedback):
         staged.notes.append(_record_note(fields, *found, where))
@@ -163,18 +174,18 @@ def _unread_fields(fields: Iterable[str], feedback: str | None) -> list[str]:
 
 @lru_cache(4096)
 def _is_unread(key: str, feedback: str | None) -> bool:
-    name = plain_name(key)
-    if feedback and name == plain_name(feedback):
+    name = normalize_name(key)
+    if feedback and name == normalize_name(feedback):
         return False
     return not (BOOKKEEPING.fullmatch(name) or (is_read(key) and name != "score"))
 
 
-def _note(part: Part, row: Fields, where: str) -> Note | None:
+def _note(part: ParsedChat, row: Fields, where: str) -> Note | None:
     """The feedback on a call that has an id."""
     reply = part.messages[-1]
-    if "id" not in (own := reply.get("meta", {})) or not (found := feedback_on(reply)):
+    if "id" not in (own := reply.get("meta", {})) or not (found := feedback_from_reply(reply)):
         return None
-    sheet = part.meta["format"] == "chat" and row.name(*CHATS, *REQUESTS) is None
+    sheet = part.meta["format"] == "chat" and row.name(*CHAT_FIELDS, *REQUEST_FIELDS) is None
     key, certain = key_of(part.messages, len(part.messages) - 1), row.name(*RESPONSE_IDS[:-1])
     return Note(own["id"], found, where, True, -1, key, sheet, certain is not None)
 
@@ -196,7 +207,9 @@ def assemble(groups: list[Group]) -> Staged:
                     if (thread := first(span.attributes, *THREADS)) and not span.error:
                         staged.gaps.append((str(thread), span.time))
                 for response, event in rebuilt.notes:
-                    staged.notes.append(Note(str(response), event_feedback(event), where, False))
+                    staged.notes.append(
+                        Note(str(response), feedback_from_event(event), where, False)
+                    )
             for part in parts:
                 part.meta.setdefault("source", where)
                 staged.add_part(part, place)

@@ -9,12 +9,11 @@ from stemloop.data.ingest.overview import Overview
 from stemloop.data.ingest.staging import SetAside, names_of
 from stemloop.errors import Unreadable
 from stemloop.formats import rows, times
-from stemloop.formats.feedback import Feedback, attach
-from stemloop.formats.fields import Fields
-from stemloop.formats.parts import MALFORMED, Part
+from stemloop.formats.feedback import Feedback, attach_feedback
+from stemloop.formats.fields import Fields, normalize_name
+from stemloop.formats.parsed_chat import MALFORMED, ParsedChat
 from stemloop.formats.readers import MAX_DEPTH
-from stemloop.formats.stored import row_of
-from stemloop.formats.tables import plain_name
+from stemloop.formats.traces import chat_to_row
 
 
 class Wanted(NamedTuple):
@@ -45,7 +44,7 @@ def finish(wanted: Wanted, conversations: list[list[Step]]) -> Finished:
                 continue
         row = None
         try:
-            row = row_of(part)
+            row = chat_to_row(part)
             rows.check(part)
             if wanted.span and not began:
                 cause = "a range needs its time; write times as 2026-01-31T09:00Z"
@@ -60,27 +59,27 @@ def finish(wanted: Wanted, conversations: list[list[Step]]) -> Finished:
     return done
 
 
-def _with_feedback(step: Step, name: str | None) -> Part:
+def _with_feedback(step: Step, name: str | None) -> ParsedChat:
     """Before the join, while the part's own id still tells which reply is meant."""
-    part = Part(**loads(step.body))
+    part = ParsedChat(**loads(step.body))
     for note in map(loads, step.notes):
         replies = part.replies
         named = [reply for reply in replies if note["response"] in names_of(reply)]
         meant = named[-1:] or (replies if part.whole else replies[-1:])
-        attach(part, meant, Feedback(**note["feedback"]), note["replaces"])
+        attach_feedback(part, meant, Feedback(**note["feedback"]), note["replaces"])
     if name:
         _name_feedback(part, name)
     return part
 
 
-def _name_feedback(part: Part, name: str) -> None:
+def _name_feedback(part: ParsedChat, name: str) -> None:
     """Make the score or field of that name the users' feedback."""
-    found = _as_rating(name, part.scores.get(name, Fields(part.fields).get(plain_name(name))))
+    found = _as_rating(name, part.scores.get(name, Fields(part.fields).get(normalize_name(name))))
     part.scores |= found.scores
-    attach(part, part.replies, Feedback(unread=found.unread))
+    attach_feedback(part, part.replies, Feedback(unread=found.unread))
     for reply in part.replies:
         given = reply.get("meta", {}).get("scores", {}).get(name, reply.get(name))
-        attach(part, [reply], _as_rating(name, given), replace=True)
+        attach_feedback(part, [reply], _as_rating(name, given), replace=True)
 
 
 def _as_rating(name: str, value: object) -> Feedback:

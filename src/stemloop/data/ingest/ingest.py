@@ -26,7 +26,7 @@ from stemloop.data.ingest.pulls import Feed, pulled
 from stemloop.data.ingest.spool import Spool
 from stemloop.errors import InputError, StemloopError
 from stemloop.formats import times
-from stemloop.formats.json_stream import Batch, in_batches
+from stemloop.formats.json_stream import Batch, batch_records
 from stemloop.records import Json
 from stemloop.runs import outputs
 from stemloop.utils import files
@@ -179,7 +179,7 @@ class _Ingestion:
             for feed in feeds:
                 status(f"pulling {feed.name}")
                 new += kept.pull(feed, self.since, min(self.until, self.now), overlap)
-                self._stage(((feed.name, own) for own in in_batches(kept.records(feed))), status)
+                self._stage(((feed.name, own) for own in batch_records(kept.records(feed))), status)
         return new
 
     def _lines(self) -> Iterable[str]:

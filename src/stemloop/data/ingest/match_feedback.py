@@ -7,7 +7,7 @@ from stemloop.data.ingest.spool import Spool
 from stemloop.data.ingest.staging import SetAside
 from stemloop.errors import Unreadable
 from stemloop.formats.feedback import Feedback
-from stemloop.formats.turns import is_approval
+from stemloop.formats.verdicts import is_approval
 from stemloop.records import Json
 
 NAMES = """

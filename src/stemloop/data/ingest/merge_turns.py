@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from stemloop.chat.json_text import loads
 from stemloop.data.ingest.spool import Spool
-from stemloop.formats.parts import Part, close_turns, complete, extend
+from stemloop.formats.parsed_chat import ParsedChat, close_turns, complete, extend
 from stemloop.records import Json
 
 SKEW = 5  # seconds by which clocks may put a request before the one that it follows
@@ -70,7 +70,7 @@ def conversations(spool: Spool) -> Iterator[list[Step]]:
         ]
 
 
-def joined(steps: list[Step], parts: list[Part]) -> Part:
+def joined(steps: list[Step], parts: list[ParsedChat]) -> ParsedChat:
     whole = parts[0]
     if steps[0].follows_gap:
         whole.previous = "lost"

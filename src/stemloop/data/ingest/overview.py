@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from stemloop.chat.message_formats import as_text
-from stemloop.formats.parts import Part
+from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.formats.scores import decides, is_feedback, is_off_scale
-from stemloop.formats.turns import Verdict, verdicts
+from stemloop.formats.verdicts import Verdict, reply_verdicts
 from stemloop.records import Json
 from stemloop.utils import secrets
 
@@ -25,10 +25,10 @@ class Overview:
     models: Counter[str] = field(default_factory=Counter)
     scores: Counter[str] = field(default_factory=Counter)
     unread: str | None = None  # the first rating that can't be read
-    example: Part | None = None
+    example: ParsedChat | None = None
     interest: int = -1
 
-    def see(self, part: Part, row: Json, feedback: str | None) -> None:
+    def see(self, part: ParsedChat, row: Json, feedback: str | None) -> None:
         seen = ["follow_ups" for m in part.messages[part.start :] if m["role"] == "user"]
         for index, verdict in _verdicts(part).items():
             reply = part.messages[index]
@@ -119,8 +119,8 @@ def add_counts(own: Counter[str], more: Counter[str]) -> None:
             own[name] += count
 
 
-def _verdicts(part: Part) -> dict[int, Verdict]:
-    return verdicts(part.messages, part.start, part.scores, {}, part.passed, part.status)
+def _verdicts(part: ParsedChat) -> dict[int, Verdict]:
+    return reply_verdicts(part.messages, part.start, part.scores, {}, part.passed, part.status)
 
 
 def _brief(message: Json) -> str:

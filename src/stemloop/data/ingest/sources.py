@@ -70,12 +70,12 @@ def batches(source: str) -> Iterator[Batch]:
         if not (has_records and isinstance(error.__cause__, stream.GZIP_DAMAGE)):
             raise
         log.warning("set aside, from where it breaks off: %s", error)
-        yield [Record(stream.name_of(source), error=str(error))]
+        yield [Record(stream.source_name(source), error=str(error))]
 
 
 def _protobuf_or_json(file: io.BufferedReader, name: str, limit: int | None) -> Iterator[Batch]:
-    with stream.reading(name):
+    with stream.translate_read_errors(name):
         if otlp.is_protobuf(file.peek(1024)):
             yield from ([export] for export in otlp.protobuf_records(file, name))
         else:
-            yield from stream.json_batches(file, name, limit)
+            yield from stream.read_json_batches(file, name, limit)

@@ -8,8 +8,8 @@ from itertools import groupby
 from stemloop.chat.json_text import dumps, loads
 from stemloop.data.ingest.staging import SetAside, Staged, StagedPart
 from stemloop.errors import Unreadable
-from stemloop.formats.parts import Part
-from stemloop.formats.stored import row_of
+from stemloop.formats.parsed_chat import ParsedChat
+from stemloop.formats.traces import chat_to_row
 
 SCHEMA = """
 pragma journal_mode = off; pragma synchronous = off; pragma cache_size = -65536;
@@ -92,8 +92,8 @@ class Spool:
         error = Unreadable("repeated", "ingest wrote it before, from records that are here too")
         for (number,) in self.db.execute(REPEATED).fetchall() if self.has_ingested else ():
             (body,) = self.db.execute("select body from bodies where n = ?", (number,)).fetchone()
-            part = Part(**loads(body))
-            self.set_aside([SetAside.of(f"the row {part.id}", error, row_of(part))])
+            part = ParsedChat(**loads(body))
+            self.set_aside([SetAside.of(f"the row {part.id}", error, chat_to_row(part))])
 
     def part(self, number: int) -> tuple[bytes, list[bytes]]:
         """A part, and the notes that were matched to it, oldest first. All are JSON."""

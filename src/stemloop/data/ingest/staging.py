@@ -10,7 +10,7 @@ from xxhash import xxh3_64_hexdigest
 from stemloop.chat.json_text import dumps
 from stemloop.errors import Unreadable, first_line
 from stemloop.formats.feedback import Feedback
-from stemloop.formats.parts import Part, preamble, said, signature
+from stemloop.formats.parsed_chat import ParsedChat, preamble, said, signature
 from stemloop.records import Json
 
 SET_ASIDE_FORMAT = 1
@@ -85,7 +85,7 @@ class Staged:
 
     def add_part(
         self,
-        part: Part,
+        part: ParsedChat,
         place: int,
         source: str | None = None,
         ingested: bool = False,
@@ -116,7 +116,7 @@ def key_of(messages: list[Json], index: int) -> str:
     return xxh3_64_hexdigest(signature(asked) + signature(messages[index]))
 
 
-def _names(part: Part) -> dict[str, str]:
+def _names(part: ParsedChat) -> dict[str, str]:
     """An id of the part itself names its last reply."""
     messages, names = part.messages, dict[str, str]()
     own = [i for i in range(part.start, len(messages)) if messages[i]["role"] == "assistant"]
@@ -134,7 +134,7 @@ def names_of(reply: Json) -> list[str]:
     return [own["id"], *own.get("other_ids", ())] if "id" in own else []
 
 
-def _links(part: Part) -> tuple[bytes, Json]:
+def _links(part: ParsedChat) -> tuple[bytes, Json]:
     """A digest of the part, the handles that it offers, and those that it looks for.
 
     A prefix's handle covers the session, the user and the calls' ids, which tell like ones apart.

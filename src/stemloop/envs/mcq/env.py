@@ -55,12 +55,12 @@ class Mcq(Env):
     def tasks_from_rows(self, rows: Sequence[Row]) -> list[Task]:
         choices = []
         for row in rows:
-            with row.blamed():
+            with row.locate_errors():
                 choices.append(listed_choices(row))
         base = detect_base(rows, choices) if self.answer_base is None else self.answer_base
         tasks = []
         for row, own in zip(rows, choices, strict=True):
-            with row.blamed():
+            with row.locate_errors():
                 tasks.append(self._task(row, own, base))
         return tasks
 

@@ -56,7 +56,7 @@ def options_in(question: str) -> dict[str, str]:
 
 
 def _label(row: Row) -> Any:
-    with row.blamed():
+    with row.locate_errors():
         return single(answer_of(row, *LABEL_FIELDS))
 
 

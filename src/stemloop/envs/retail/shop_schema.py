@@ -6,7 +6,7 @@ from datetime import date
 from typing import Any
 
 from stemloop.envs.retail.policy import TIERS, TODAY, UNSHIPPED
-from stemloop.formats.tables import plain_name
+from stemloop.formats.fields import normalize_name
 from stemloop.records import Json
 
 Fields = dict[str, str]  # a name that ends in ? may be missing or null
@@ -64,7 +64,7 @@ def require(record: Any, fields: Fields, where: str) -> None:
 def _meant(name: str, value: str) -> str:
     if value in KEYWORDS[name]:
         return value
-    plain = plain_name(value)
+    plain = normalize_name(value)
     return [*difflib.get_close_matches(plain, KEYWORDS[name], cutoff=0.92), plain][0]
 
 

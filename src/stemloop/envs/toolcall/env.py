@@ -11,10 +11,10 @@ from stemloop.chat.message_formats import call_of, decoded
 from stemloop.chat.messages import call_message, shown, split_reasoning
 from stemloop.envs.env import Env, make_task, prompt_of, row_id
 from stemloop.envs.toolcall.matching import accepts, pair_up, resolve, same
-from stemloop.formats.fields import CHATS, CHOSEN, REPLIES, Fields
+from stemloop.formats.fields import CHAT_FIELDS, CHOSEN_FIELDS, REPLY_FIELDS, Fields
 from stemloop.formats.readers import Row
 from stemloop.formats.rows import BrokenCall, read_row
-from stemloop.formats.turns import check_ratings, verdicts
+from stemloop.formats.verdicts import check_ratings, reply_verdicts
 from stemloop.records import Json, Task, Trace
 
 log = logging.getLogger("stemloop")
@@ -98,7 +98,7 @@ class ToolCall(Env):
         tasks: list[Task] = []
         idle: list[Row] = []
         for row in rows:
-            with row.blamed():
+            with row.locate_errors():
                 tasks += (own := self.tasks_from_row(row))
             idle += [] if own else [row]
         if idle and tasks:
@@ -113,7 +113,10 @@ class ToolCall(Env):
         if row.get("unlabelled") is True:  # by curate: the calls in its prompt are no labels
             return []
         labelled = row.get("expected_calls", "target_tool_name") is not None
-        answered = Fields(row.fields).name(*CHATS, *REPLIES, "answers", *CHOSEN) is not None
+        answered = (
+            Fields(row.fields).name(*CHAT_FIELDS, *REPLY_FIELDS, "answers", *CHOSEN_FIELDS)
+            is not None
+        )
         tasks = _calling_turns(row) if answered and not labelled else []
         if not tasks and (labelled or row.has("target_tool_name")):
             tasks = [make_task(row, prompt_of(row), expected_calls=_labels(row))]
@@ -179,7 +182,7 @@ def _calling_turns(row: Row) -> list[Task]:
             check_ratings(part, {})
         except ValueError as error:
             raise ValueError(f"first run stemloop curate, since {error}") from error
-    found = verdicts(part.messages, part.start, part.scores, {}, part.passed, part.status)
+    found = reply_verdicts(part.messages, part.start, part.scores, {}, part.passed, part.status)
     messages = [shown(message) for message in part.messages]
     whole, tasks = replace(make_task(row, messages), tools=part.tools), []
     for i, message in enumerate(part.messages):

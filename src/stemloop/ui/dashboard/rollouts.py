@@ -16,8 +16,7 @@ from stemloop.errors import InputError
 from stemloop.evals.results import MAX_REWARD
 from stemloop.formats import json_stream as stream
 from stemloop.formats.rows import read_row
-from stemloop.formats.stored import trace_of
-from stemloop.formats.traces import trace_row
+from stemloop.formats.traces import chat_to_trace, trace_to_row
 from stemloop.records import TRACE_FORMAT, Json, Trace
 from stemloop.rollout.metrics import mean
 from stemloop.ui.dashboard.folders import TRACE_ENDINGS, cached, without_secrets
@@ -129,7 +128,7 @@ def read(file: Path, part: int = 0) -> Part:
     if not file.name.lower().endswith(TRACE_ENDINGS) or not os.path.isfile(file):
         raise InputError("There is no such trace file. Its name must end in .jsonl or .json.")
     first, slim = part * PART, []
-    for record in islice(stream.records(str(file)), first, first + PART + 1):
+    for record in islice(stream.read_json_records(str(file)), first, first + PART + 1):
         row = record.value if isinstance(record.value, dict) else {}
         if row.get("messages") and (_number(row.get("trace_format")) or 0) > TRACE_FORMAT:
             raise InputError("These traces were written by a newer Stemloop; upgrade to read them.")
@@ -152,7 +151,7 @@ def _as_trace(row: Json) -> Json:
     """As every command reads it or, if they can't, as it stands."""
     with suppress(ValueError):
         if (part := read_row(row)[0]).whole or part.replies:
-            return trace_row(trace_of(part))
+            return trace_to_row(chat_to_trace(part))
     return row
 
 

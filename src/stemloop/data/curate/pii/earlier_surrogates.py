@@ -7,7 +7,7 @@ from pathlib import Path
 from stemloop.data.curate.records import Chat
 from stemloop.errors import InputError
 from stemloop.formats import originals
-from stemloop.formats.json_stream import records
+from stemloop.formats.json_stream import read_json_records
 from stemloop.utils.files import read_json
 
 
@@ -20,7 +20,7 @@ class Earlier:
 
     def link(self, chat: Chat) -> Chat:
         """Give a chat the real values behind its stand-ins."""
-        keys = [fields.pop(originals.FIELD, None) for fields in (chat.meta, chat.extra)]
+        keys = [fields.pop(originals.ORIGINALS_KEY, None) for fields in (chat.meta, chat.extra)]
         if not self.wanted:
             return chat
         if key := keys[0] or keys[1] or (chat.task_id and self._keys.get(chat.task_id)):
@@ -28,8 +28,8 @@ class Earlier:
                 raise InputError(
                     f"{chat.where} holds stand-ins, which tools can't look up. Copy the "
                     f"{originals.SUFFIX} file that curate wrote with them to "
-                    f"{originals.file_beside(self.source)} or, if no tool needs the real values, "
-                    "pass --no-originals"
+                    f"{originals.originals_path(self.source)} or, if no tool needs the real "
+                    "values, pass --no-originals"
                 )
             chat.originals = list(swaps)
         return chat
@@ -39,12 +39,20 @@ class Earlier:
         """By task id."""
         if not (self.tasks and self.tasks.suffix == ".jsonl" and self.tasks.is_file()):
             return {}
-        rows = (row.value for row in records(str(self.tasks)) if isinstance(row.value, dict))
-        return {str(row.get("id")): row[originals.FIELD] for row in rows if originals.FIELD in row}
+        rows = (
+            row.value for row in read_json_records(str(self.tasks)) if isinstance(row.value, dict)
+        )
+        return {
+            str(row.get("id")): row[originals.ORIGINALS_KEY]
+            for row in rows
+            if originals.ORIGINALS_KEY in row
+        }
 
     @cached_property
     def _swaps(self) -> dict[str, tuple[originals.Swap, ...]]:
-        return (originals.read(self.tasks) if self.tasks else {}) | originals.read(self.source)
+        return (
+            originals.read_originals(self.tasks) if self.tasks else {}
+        ) | originals.read_originals(self.source)
 
 
 def _evaluated(folder: Path) -> Path | None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from stemloop.data.curate.pii.detect import Found
-from stemloop.formats.originals import NUMBERS
+from stemloop.formats.originals import NUMBER_KINDS
 
 QUOTINGS = 3  # JSON within a string within JSON, and so on
 WHOLE_WORD = 12  # characters, below which a secret may be part of another word by chance
@@ -29,7 +29,7 @@ class Occurrences:
         spans = [(*span, one) for one in found for span in self._spans(one)]
         # "The card ending in 1111" must agree with the card's stand-in.
         self.endings: list[Found] = []
-        for value in dict.fromkeys(one.value for one in found if one.kind in NUMBERS):
+        for value in dict.fromkeys(one.value for one in found if one.kind in NUMBER_KINDS):
             ending = Found("ending", value[-4:], value)
             if own := [(at, at + 4, ending) for at in self._ends_of_number(ending.text)]:
                 self.endings.append(ending)
@@ -62,7 +62,7 @@ class Occurrences:
                 elif is_word:
                     fits = not (before.isalnum() or after.isalnum() or self._shapes(start, end))
                 else:  # digits that are part of a longer number are not the same value
-                    fits = one.kind not in NUMBERS or not (before.isdigit() or after.isdigit())
+                    fits = one.kind not in NUMBER_KINDS or not (before.isdigit() or after.isdigit())
                 if fits:
                     yield start, end
 

@@ -10,9 +10,9 @@ from stemloop.data.ingest.spans.app_insights import check_joined
 from stemloop.data.ingest.spans.content import HIDDEN, content_of
 from stemloop.data.ingest.spans.span import CUT_AT, Span
 from stemloop.errors import Unreadable
-from stemloop.formats.parts import Part, notes, said
-from stemloop.formats.providers import parts_of, status_of, usage_of
-from stemloop.formats.request_shape import settings_of, shape_of
+from stemloop.formats.parsed_chat import ParsedChat, notes, said
+from stemloop.formats.providers import parse_call, parse_usage, status_from_finish
+from stemloop.formats.request_settings import flatten_settings, reply_constraints
 from stemloop.records import Json
 
 KIND = (
@@ -67,7 +67,7 @@ def kind_of(span: Span) -> str:
     return "model" if told or not SIGNS.isdisjoint(attributes) else "step"
 
 
-def calls_of(span: Span, kind: str, split: bool = False) -> list[Part]:
+def calls_of(span: Span, kind: str, split: bool = False) -> list[ParsedChat]:
     """A part for each choice of a span's call, or none if its content was not captured.
 
     With `split`, a prompt that was flattened into one text is split, if that can be done.
@@ -91,7 +91,7 @@ def calls_of(span: Span, kind: str, split: bool = False) -> list[Part]:
     parameters = parameters_of(found)
     listed = first(found, "gen_ai.tool.definitions", "mlflow.chat.tools", "ai.prompt.tools")
     listed, beside = listed or tools, parameters.pop("tools", None)
-    parts = parts_of(_completed(request, system, parameters), response)
+    parts = parse_call(_completed(request, system, parameters), response)
     # With capture off, some instrumentations still list the roles and the tools' names.
     if request is not None and not any(message["content"] for message in parts[0].messages):
         return []
@@ -122,11 +122,11 @@ def parameters_of(found: Json) -> Json:
         return known
     for key in PARAMETERS:
         if key in found and isinstance(holder := unpacked(found[key]), dict):
-            holder = settings_of(holder)
+            holder = flatten_settings(holder)
             tools = unpacked(holder.get("tools"))
             if tools and isinstance(tools, list) and all(isinstance(t, dict) for t in tools):
                 known.setdefault("tools", tools)
-            known = shape_of(holder) | known
+            known = reply_constraints(holder) | known
     schema = first(found, *SCHEMAS)
     if isinstance(pydantic_ai := unpacked(found.get("model_request_parameters")), dict):
         known["tools"] = pydantic_ai.get("function_tools", []) + pydantic_ai.get("output_tools", [])
@@ -134,9 +134,9 @@ def parameters_of(found: Json) -> Json:
             schema = pydantic_ai["output_object"]["json_schema"]
     if isinstance(schema := unpacked(schema), dict):
         spec = schema if "schema" in schema else {"schema": schema}
-        known |= shape_of({"response_format": spec | {"type": "json_schema"}})
+        known |= reply_constraints({"response_format": spec | {"type": "json_schema"}})
     if choice := first(found, *CHOICES):
-        known |= shape_of({"tool_choice": choice})
+        known |= reply_constraints({"tool_choice": choice})
     return known
 
 
@@ -160,7 +160,7 @@ def _completed(request: Any, system: Any, parameters: Json) -> Any:
     return parameters | {key: value for key, value in body.items() if value is not None}
 
 
-def _describe(part: Part, span: Span, choice: int) -> None:
+def _describe(part: ParsedChat, span: Span, choice: int) -> None:
     found, meta = span.attributes, part.meta
     meta["format"] = span.format
     if span.format == "otel" and "openinference.span.kind" in found:
@@ -173,7 +173,7 @@ def _describe(part: Part, span: Span, choice: int) -> None:
     ends = unpacked(first(found, *ENDS))
     if part.status == "ok" and ends and (isinstance(ends, str) or len(ends) == 1):
         end = ends if isinstance(ends, str) else ends[0]
-        part.status = status_of(str(end).strip("(),'"))  # Azure's exporter prints a tuple
+        part.status = status_from_finish(str(end).strip("(),'"))  # Azure's exporter prints a tuple
     if error := span.error or found.get("error.type"):
         part.status, meta["error"] = "error", error
     part.time = span.time or part.time
@@ -197,7 +197,7 @@ def _describe(part: Part, span: Span, choice: int) -> None:
 
 def _usage(found: Json) -> Json:
     counts = {key.split(".", 2)[2]: n for key, n in found.items() if key.startswith(COUNTS)}
-    if counts and (usage := usage_of(counts)):
+    if counts and (usage := parse_usage(counts)):
         return usage
     whole = first(found, "langfuse.observation.usage_details", "mlflow.chat.tokenUsage")
-    return usage_of(unpacked(whole))
+    return parse_usage(unpacked(whole))

@@ -12,7 +12,15 @@ from stemloop.data.ingest.spans.tool_results import ToolSpans
 from stemloop.data.ingest.spans.tree import SpanTree
 from stemloop.errors import Unreadable
 from stemloop.formats.feedback import EVALUATION
-from stemloop.formats.parts import MALFORMED, Part, complete, extend, notes, preamble, signature
+from stemloop.formats.parsed_chat import (
+    MALFORMED,
+    ParsedChat,
+    complete,
+    extend,
+    notes,
+    preamble,
+    signature,
+)
 from stemloop.records import Json
 
 MAX_OPEN = 200  # the conversations of one trace that a call is compared with
@@ -21,7 +29,7 @@ UNFINISHED = "the call that came next in its trace could not be read"
 
 @dataclass
 class _Chain:
-    part: Part
+    part: ParsedChat
     spans: set[str]
     said: list[bytes]
     owners: tuple[Any, Any]  # its thread and its session, where they are known
@@ -34,7 +42,7 @@ class _Chain:
 
 @dataclass
 class Rebuilt:
-    parts: list[Part] = field(default_factory=list)
+    parts: list[ParsedChat] = field(default_factory=list)
     refused: list[tuple[Span, Exception]] = field(default_factory=list)
     # Evaluations of responses that lie in other traces.
     notes: list[tuple[str, Json]] = field(default_factory=list)
@@ -48,7 +56,7 @@ def _inherited(spans: list[Span], name: str) -> Any:
     return unpacked(next(filter(None, (span.attributes.get(name) for span in spans)), None))
 
 
-def _note_maker(chain: _Chain, call: Part, span: Span) -> None:
+def _note_maker(chain: _Chain, call: ParsedChat, span: Span) -> None:
     known, head = chain.part.messages, preamble(call.messages)
     shift = 0 if known is call.messages else preamble(known) - head
     for index in range(call.start, min(len(call.messages), len(known) - shift)):
@@ -131,7 +139,7 @@ class _Trace:
                 )
                 self.result.refused.append((alone, error))
 
-    def _add(self, span: Span, part: Part, alone: bool) -> None:
+    def _add(self, span: Span, part: ParsedChat, alone: bool) -> None:
         above = list(self.tree.above(span))
         family = {span.id, *(outer.id for outer in self.tree.above(span, past_tools=True))}
         family.add(span.parent or span.id)  # which may not have been exported
@@ -177,7 +185,7 @@ class _Trace:
         self.chains.append(_Chain(part, family, own, owners, span))
         _note_maker(self.chains[-1], part, span)
 
-    def _inherit(self, part: Part, above: list[Span]) -> None:
+    def _inherit(self, part: ParsedChat, above: list[Span]) -> None:
         """An agent's span may hold the instructions and tools that its model's span leaves out."""
         for outer in above:
             if not str(thread := first(outer.attributes, *THREADS)).startswith("resp_"):
@@ -208,14 +216,14 @@ class _Trace:
                 part.messages[:0] = known[:head]
                 part.start += head
 
-    def _repeats(self, chain: _Chain, part: Part, own: list[bytes]) -> bool:
+    def _repeats(self, chain: _Chain, part: ParsedChat, own: list[bytes]) -> bool:
         """Whether a second instrumentation logged a call that the conversation already has."""
         if part.responses and chain.part.responses:
             same = part.responses[0] in chain.part.responses
             return same and part.start < len(own) and own[-1] in chain.said
         return part.start < len(own) and chain.said[: len(own)] == own
 
-    def _follows(self, chain: _Chain, part: Part, span: Span) -> bool:
+    def _follows(self, chain: _Chain, part: ParsedChat, span: Span) -> bool:
         """Whether a call that holds only the newest messages, or none, carries on from here."""
         if part.previous and chain.part.responses:
             return part.previous == chain.part.responses[-1]

@@ -9,7 +9,7 @@ from stemloop.data.ingest.spans import langfuse as langfuse_records
 from stemloop.data.ingest.spans import langsmith as langsmith_runs
 from stemloop.data.ingest.spans.span import Span
 from stemloop.formats import otlp
-from stemloop.formats.fields import CHATS
+from stemloop.formats.fields import CHAT_FIELDS
 from stemloop.records import Json
 
 
@@ -18,7 +18,7 @@ def spans_of(row: Json) -> Iterable[Span] | None:
     for reader in (_open_telemetry, _mlflow, _langsmith, _langfuse):
         if (spans := reader(row)) is not None:
             return spans
-    if not row.keys().isdisjoint(insights.SIGNS) and row.keys().isdisjoint(CHATS):
+    if not row.keys().isdisjoint(insights.SIGNS) and row.keys().isdisjoint(CHAT_FIELDS):
         return [insights.insights_span(row)]
     return None
 
@@ -50,7 +50,9 @@ def _mlflow(row: Json) -> Iterable[Span] | None:
 
 
 def _langsmith(row: Json) -> Iterable[Span] | None:
-    if not row.keys().isdisjoint((*CHATS, "prompt", "request")):  # a log that also names its run
+    if not row.keys().isdisjoint(
+        (*CHAT_FIELDS, "prompt", "request")
+    ):  # a log that also names its run
         return None
     if langsmith_runs.is_run(row):
         return langsmith_runs.run_spans(row)

@@ -9,8 +9,8 @@ from stemloop.data.ingest.spans.content import INPUTS, OUTPUTS
 from stemloop.data.ingest.spans.span import Span
 from stemloop.data.ingest.spans.tree import SpanTree
 from stemloop.errors import Unreadable
-from stemloop.formats.feedback import EVALUATION, Feedback, attach, event_feedback
-from stemloop.formats.parts import Part
+from stemloop.formats.feedback import EVALUATION, Feedback, attach_feedback, feedback_from_event
+from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.records import Json
 
 TRACE_INPUTS = ("langfuse.trace.input", *INPUTS, "input.value", "gen_ai.input.messages")
@@ -23,7 +23,7 @@ MAX_DEPTH = 8  # how deep in a trace's input or output a message's text is looke
 class Reply:
     """An assistant message, and the spans that logged the call which made it."""
 
-    part: Part
+    part: ParsedChat
     index: int
     spans: list[Span]
 
@@ -74,7 +74,7 @@ class TraceFeedback:
         elif not (replies := self._made_by(span)):
             what = f"the span {span.id}" if span.id else f"the trace {span.trace}"
             raise Unreadable("unpaired", f"it scores {what}, of which no reply was read")
-        self._attach(span, replies, event_feedback(note))
+        self._attach(span, replies, feedback_from_event(note))
         return True
 
     def _made_by(self, span: Span) -> list[Reply]:
@@ -94,9 +94,11 @@ class TraceFeedback:
         for reply in replies:
             is_answer = "tool_calls" not in reply.message or reply is last[id(reply.part)]
             if reply is final:
-                attach(reply.part, [reply.message], found)
+                attach_feedback(reply.part, [reply.message], found)
             elif is_answer or found.masked:
-                attach(reply.part, [reply.message], replace(found, correction=None, info={}))
+                attach_feedback(
+                    reply.part, [reply.message], replace(found, correction=None, info={})
+                )
 
     def _final(self, span: Span, replies: list[Reply]) -> Reply:
         """The reply that the user saw, and not that of a helper such as a guard or a titler."""

@@ -8,9 +8,9 @@ from stemloop.data.ingest.spans.span import Span
 from stemloop.data.ingest.spans.tool_results import ToolSpans
 from stemloop.data.ingest.spans.tree import SpanTree
 from stemloop.errors import Unreadable
-from stemloop.formats.parts import MALFORMED, Part
+from stemloop.formats.parsed_chat import MALFORMED, ParsedChat
 
-Read = list[Part] | Exception  # a part for each choice, or why the call can't be read
+Read = list[ParsedChat] | Exception  # a part for each choice, or why the call can't be read
 
 
 def read_calls(tree: SpanTree, tools: ToolSpans) -> Iterator[tuple[Span, Read]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from stemloop.chat.message_formats import add, call_of, unpacked
 from stemloop.errors import Unreadable
-from stemloop.formats.parts import Part
+from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.records import Json
 
 _SPEAKER = re.compile(r"^(system|developer|user|assistant|tool|model|function): ", re.MULTILINE)
@@ -33,7 +33,7 @@ def split_transcript(request: str, response: Any) -> list[Json]:
     return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
 
 
-def restore_calls(part: Part) -> None:
+def restore_calls(part: ParsedChat) -> None:
     """Koog and the Vercel AI SDK log a reply's tool calls as its text, in JSON."""
     if "[" not in [message["content"][:1] for message in part.messages]:
         return
@@ -70,7 +70,7 @@ def _is_call(raw: Any) -> bool:
     return is_openai or raw.keys() >= {"toolCallId", "toolName"}
 
 
-def check_not_printed(part: Part) -> None:
+def check_not_printed(part: ParsedChat) -> None:
     for message in part.replies:
         if _PRINTED_OBJECT.match(message["content"]):
             cause = f"its reply was logged as a printed object: {message['content']:.40}"

@@ -7,7 +7,7 @@ from stemloop.data.ingest.spans.app_insights import ROUTED
 from stemloop.data.ingest.spans.content import HIDDEN, INPUTS, OUTPUTS
 from stemloop.data.ingest.spans.span import Span
 from stemloop.errors import Unreadable
-from stemloop.formats.parts import Part
+from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.records import Json
 
 IDS = ("gen_ai.tool.call.id", "ai.toolCall.id", "tool.id")
@@ -43,7 +43,7 @@ class ToolSpans:
                 results.append(result | {"tool_call_id": name})
         return results
 
-    def insert(self, spans: list[Span], part: Part) -> None:
+    def insert(self, spans: list[Span], part: ParsedChat) -> None:
         """Put an agent's calls before its answer, which would else seem to come from nowhere."""
         if any("tool_calls" in message for message in part.messages[part.start :]):
             messages = part.messages[: part.start + 1]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import streamlit as st
 
-from stemloop.data.curate.output import FORMAT
+from stemloop.data.curate.write_output import FORMAT
 from stemloop.errors import version_fault
 from stemloop.formats import json_stream as stream
 from stemloop.records import Json
@@ -71,6 +71,6 @@ def _curation(found: Found) -> None:
 
 @cached(16)
 def dropped(file: Path, reason: str, start: int) -> list[Json]:
-    rows = (record.value for record in stream.records(str(file)))
+    rows = (record.value for record in stream.read_json_records(str(file)))
     own = (row for row in rows if isinstance(row, dict) and row.get("reason") == reason)
     return list(without_secrets(list(islice(own, start, start + PAGE))))

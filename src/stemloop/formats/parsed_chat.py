@@ -13,7 +13,7 @@ MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError,
 
 
 @dataclass(slots=True)
-class Part:
+class ParsedChat:
     """One request with its reply, or several that were joined. The prompt is `messages[:start]`.
 
     `previous` (a response's id) and `thread` name a history that the provider kept, and so is not
@@ -54,7 +54,7 @@ def signature(message: Json) -> bytes:
     return said
 
 
-def close_turns(part: Part) -> None:
+def close_turns(part: ParsedChat) -> None:
     """Text between a call and its result belongs to the call's turn."""
     messages = part.messages
     for index in range(len(messages) - 3, -1, -1):
@@ -79,7 +79,7 @@ def said(messages: list[Json]) -> list[Json]:
     return messages[:end]
 
 
-def complete(part: Part, history: list[Json]) -> None:
+def complete(part: ParsedChat, history: list[Json]) -> None:
     """Put the history before a part that holds only the newest messages."""
     head = preamble(part.messages)
     system, own = part.messages[:head], part.messages[head:]
@@ -97,7 +97,7 @@ def notes(message: Json) -> Json:
     return found
 
 
-def spread_scores(part: Part) -> None:
+def spread_scores(part: ParsedChat) -> None:
     """Give each reply the scores of the whole part, unless it has its own."""
     if part.scores and (replies := part.replies):
         for reply in replies:
@@ -105,7 +105,7 @@ def spread_scores(part: Part) -> None:
         part.scores = {}
 
 
-def _narrow(part: Part) -> None:
+def _narrow(part: ParsedChat) -> None:
     """Before a join, so that what was said of this part is not taken for all of the result."""
     if not (replies := part.replies):
         return
@@ -122,7 +122,7 @@ def _narrow(part: Part) -> None:
         notes(replies[-1])["status"] = "truncated"
 
 
-def extend(first: Part, then: Part) -> None:
+def extend(first: ParsedChat, then: ParsedChat) -> None:
     """Make `first` the conversation that `then`, which holds all of its history, carries on."""
     _narrow(first)
     _narrow(then)

@@ -15,20 +15,20 @@ from stemloop.chat.message_formats import (
 from stemloop.errors import Unreadable
 from stemloop.formats.feedback import RESPONSE_IDS
 from stemloop.formats.fields import (
-    ANSWERED,
-    ASKED,
-    CHATS,
-    LABELS,
-    PROMPTS,
-    REQUESTS,
-    SYSTEM,
-    TOOLS,
+    CHAT_FIELDS,
+    INPUT_FIELDS,
+    LABEL_FIELDS,
+    OUTPUT_FIELDS,
+    QUESTION_FIELDS,
+    REQUEST_FIELDS,
+    SYSTEM_FIELDS,
+    TOOL_FIELDS,
     Fields,
 )
-from stemloop.formats.parts import Part
-from stemloop.formats.providers import parts_of
-from stemloop.formats.scores import is_feedback, number
-from stemloop.formats.streams import STREAMS
+from stemloop.formats.parsed_chat import ParsedChat
+from stemloop.formats.providers import parse_call
+from stemloop.formats.scores import is_feedback, parse_number
+from stemloop.formats.streamed_responses import STREAMS
 from stemloop.formats.times import seconds
 from stemloop.records import Json
 
@@ -38,7 +38,7 @@ SECONDS = ("seconds", "latency_s", "latency_seconds", "duration_s", "duration_se
 RESPONSE = {"choices", "candidates", "output", "content", "role", "type", "object", "created"}
 RESPONSE |= {"stop_reason", "stop_sequence", "system_fingerprint", "service_tier", "model"}
 # Fields of a request that the conversation and its reply's notes now hold.
-REQUEST = {"response_format", "tool_choice", "usage", "error", *SYSTEM}
+REQUEST = {"response_format", "tool_choice", "usage", "error", *SYSTEM_FIELDS}
 SHAPE = {"model", "response_format", "tool_choice", "previous_response_id", "user"}
 _CHOICE = {"message", "delta", "index", "finish_reason", "finishReason"}
 _SIGNS = ('"choices"', '"object"', '"role"', '"candidates"')
@@ -60,25 +60,27 @@ def unwrap(row: Fields) -> None:
 
 
 def is_call(row: Fields) -> bool:
-    if (chat := row.get(*CHATS)) is None:
-        return row.name(*ASKED) is not None
+    if (chat := row.get(*CHAT_FIELDS)) is None:
+        return row.name(*INPUT_FIELDS) is not None
     if _is_mixed(row) or row.name("target") or row.reply:
         return True
     # Beside a finished conversation, an output is a label.
     last = chat[-1] if isinstance(chat := unpacked(chat), list) and chat else {}
     speaker = str(first(last, "role", "from")) if isinstance(last, dict) else ""
     finished = ROLES.get(speaker.strip().lower()) == "assistant"
-    return not finished and bool(row.name(*ANSWERED, "error") or row.blank("response", "reply"))
+    return not finished and bool(
+        row.name(*OUTPUT_FIELDS, "error") or row.blank("response", "reply")
+    )
 
 
-def read_call(row: Fields) -> list[Part]:
+def read_call(row: Fields) -> list[ParsedChat]:
     """A request and its response: side by side, each in a field, or mixed in one object."""
     request = _request(row, whole=True)
     if mixed := _is_mixed(row):
         response, error = row.raw, row.get("error")
     else:
         response, error = _response(row)
-    parts = parts_of(request, response)
+    parts = parse_call(request, response)
     row.used |= REQUEST | ({*RESPONSE, "instructions"} if mixed else set())
     given = row.get("response_id", "completion_id", "request_id")
     for index, part in enumerate(parts):
@@ -98,7 +100,7 @@ def read_call(row: Fields) -> list[Part]:
 
 def read_prompt(row: Fields, whole: bool) -> tuple[list[Json], list[Json]]:
     """The messages and tools of a request. With `whole`, an `input` or `context` is part of it."""
-    (part,) = parts_of(_request(row, whole), None)
+    (part,) = parse_call(_request(row, whole), None)
     return part.messages, part.tools
 
 
@@ -110,9 +112,9 @@ def _is_mixed(row: Fields) -> bool:
     return bool(is_choice) or is_anthropic or row.get("object") == "response"
 
 
-def is_logged(row: Fields) -> bool:
+def is_api_log(row: Fields) -> bool:
     """Whether it holds a provider's request or response, and not just texts."""
-    request, response = unpacked(row.get(*REQUESTS)), row.get("response", "response_body")
+    request, response = unpacked(row.get(*REQUEST_FIELDS)), row.get("response", "response_body")
     # A text that spells an object may be what the model wrote.
     is_body = isinstance(response, dict) or _is_reply(unpacked(response))
     return is_body or isinstance(request, dict) or _is_mixed(row)
@@ -121,23 +123,25 @@ def is_logged(row: Fields) -> bool:
 def _request(row: Fields, whole: bool) -> Json:
     """As a provider's request, with the settings that the row has beside it."""
     # In a data set, a column such as `config` or `instructions` is not for the model.
-    named = {*SHAPE, "instructions"} if row.name(*ASKED) == "input" else SHAPE
-    settings = row.raw if is_logged(row) else {k: row.given[k] for k in named if k in row.given}
-    settings = settings | {"system": row.get(*SYSTEM), "tools": row.get(*TOOLS)}
-    if (chat := row.take(*CHATS)) is not None:
+    named = {*SHAPE, "instructions"} if row.name(*INPUT_FIELDS) == "input" else SHAPE
+    settings = row.raw if is_api_log(row) else {k: row.given[k] for k in named if k in row.given}
+    settings = settings | {"system": row.get(*SYSTEM_FIELDS), "tools": row.get(*TOOL_FIELDS)}
+    if (chat := row.take(*CHAT_FIELDS)) is not None:
         return settings | {"messages": decoded(chat, "messages")}
-    name = row.name(*ASKED) or ""
+    name = row.name(*INPUT_FIELDS) or ""
     given = row.take(name)
     spelt = unpacked(given)
     head = spelt[0] if isinstance(spelt, list) and spelt else spelt
     if is_message(head) if spelt is given else spells_message(head):
         return settings | {"messages": spelt}
-    holds_chat = isinstance(spelt, dict) and name not in PROMPTS and spelt.keys() & CHATS
-    if holds_chat or (isinstance(spelt, dict) and (spelt is given or name in REQUESTS)):
+    holds_chat = (
+        isinstance(spelt, dict) and name not in QUESTION_FIELDS and spelt.keys() & CHAT_FIELDS
+    )
+    if holds_chat or (isinstance(spelt, dict) and (spelt is given or name in REQUEST_FIELDS)):
         body = unpacked(spelt.get("body", spelt))
         beside = {key: settings[key] for key in ("system", "tools") if settings[key]}
         return beside | {key: value for key, value in body.items() if value is not None}
-    if name in REQUESTS and is_cut(given):
+    if name in REQUEST_FIELDS and is_cut(given):
         raise Unreadable("cut_off", "the input is not valid JSON; the exporter may have cut it")
     if isinstance(given, list):
         return settings | {"messages": given}
@@ -168,15 +172,15 @@ def _response(row: Fields) -> tuple[Any, Any]:
     if row.reply:
         return row.reply, None
     rated = any(is_feedback(key) or key in ("scores", "passed") for key in row.given)
-    logged = row.name(*REQUESTS) is not None
-    names = [n for n in ANSWERED if n != "target" or not (rated or logged)] + ["target"]
+    logged = row.name(*REQUEST_FIELDS) is not None
+    names = [n for n in OUTPUT_FIELDS if n != "target" or not (rated or logged)] + ["target"]
     name = row.name(*(["response", "response_body"] if logged else []), *names) or ""
-    if name in LABELS and row.name("question") and row.name("choices", "options"):
+    if name in LABEL_FIELDS and row.name("question") and row.name("choices", "options"):
         name = ""  # a letter means nothing without the choices, which the mcq environment shows
-    if name in LABELS and row.blank("response", "reply"):
+    if name in LABEL_FIELDS and row.blank("response", "reply"):
         name = ""  # the logged reply is empty, and the label is not its stand-in
     response, error = row.get(name), row.get("error")
-    if rated or name not in LABELS:  # once it has been rated, an answer is some model's
+    if rated or name not in LABEL_FIELDS:  # once it has been rated, an answer is some model's
         row.used.add(name)
     outer = response if isinstance(response, dict) else {}
     code = str(first(outer, "status_code", "status") or row.get("status_code", "status"))
@@ -229,9 +233,9 @@ def _describe(reply: Json, row: Fields, choice: int) -> None:
 
 def _seconds(row: Fields) -> float | None:
     """A field such as `latency` does not say its unit, so it stays as it is."""
-    if (took := number(row.take(*MILLISECONDS))) is not None:
+    if (took := parse_number(row.take(*MILLISECONDS))) is not None:
         return took / 1000
-    if (took := number(row.take(*SECONDS))) is not None:
+    if (took := parse_number(row.take(*SECONDS))) is not None:
         return took
     began, ended = (seconds(row.get(f"{n}_time", f"{n}time")) for n in ("start", "end"))
     return ended - began if began and ended else None

@@ -20,16 +20,16 @@ GEMINI_SCHEMAS = ("response_json_schema", "responseJsonSchema", "response_schema
 CHOICES = {"auto": "auto", "none": "none", "any": "required", "required": "required"}
 
 
-def settings_of(body: Json) -> Json:
+def flatten_settings(body: Json) -> Json:
     """The request with its nested settings brought to the top."""
     for key in SETTINGS:
         if key in body and isinstance(inner := unpacked(body[key]), dict):
             outer = {k: v for k, v in body.items() if v is not None and k != key}
-            body = settings_of(inner) | outer
+            body = flatten_settings(inner) | outer
     return body
 
 
-def shape_of(settings: Json) -> Json:
+def reply_constraints(settings: Json) -> Json:
     """`response_format` and `tool_choice`, where the request set them."""
     found = {"response_format": _format(settings), "tool_choice": _tool_choice(settings)}
     return {key: value for key, value in found.items() if value}

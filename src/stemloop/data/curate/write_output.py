@@ -156,8 +156,8 @@ def _renamed(ledger: Ledger, written: Mask) -> dict[int, str]:
 
 def move_originals(folder: Path, out: Path, count: int) -> None:
     """Out of the new folder, so that sharing the data does not share them."""
-    written, target = folder / originals.SUFFIX, originals.file_beside(out)
-    originals.check_ours(target)
+    written, target = folder / originals.SUFFIX, originals.originals_path(out)
+    originals.check_originals_file(target)
     if count:
         written.replace(target)
     else:

@@ -7,12 +7,19 @@ from collections.abc import Iterator, Sequence
 
 from stemloop.chat.messages import shown
 from stemloop.errors import InputError
-from stemloop.formats.feedback import attach, feedback_on
-from stemloop.formats.fields import ANSWERED, Fields
-from stemloop.formats.parts import Part, signature
+from stemloop.formats.feedback import attach_feedback, feedback_from_reply
+from stemloop.formats.fields import OUTPUT_FIELDS, Fields
+from stemloop.formats.parsed_chat import ParsedChat, signature
 from stemloop.formats.readers import Row, read_rows
 from stemloop.formats.rows import check_history, read_row
-from stemloop.formats.turns import Floors, Verdict, check_ratings, corrections, sharing, verdicts
+from stemloop.formats.verdicts import (
+    Floors,
+    Verdict,
+    check_ratings,
+    corrections,
+    reply_verdicts,
+    sharing,
+)
 from stemloop.records import Task
 
 log = logging.getLogger("stemloop")
@@ -30,7 +37,7 @@ LEFT_OUT = {
 }
 
 
-def read_conversations(
+def read_sft_data(
     source: str, last_only: bool, floors: Floors | None = None, by_ratings: bool = True
 ) -> tuple[list[Task], dict[str, str]]:
     """The conversations, and the file and line of each by id.
@@ -70,9 +77,9 @@ def read_conversations(
     return _joined(found), lines
 
 
-def _parts(source: str) -> list[tuple[Row, Part]]:
+def _parts(source: str) -> list[tuple[Row, ParsedChat]]:
     """`serve` records a trace again with all its feedback. A log may add some with each copy."""
-    found: dict[object, tuple[Row, Part]] = {}
+    found: dict[object, tuple[Row, ParsedChat]] = {}
     for row in read_rows(source):
         with row.blamed():
             for choice, part in enumerate(read_row(row.fields)):
@@ -83,23 +90,25 @@ def _parts(source: str) -> list[tuple[Row, Part]]:
                 elif part.responses and part.replies:
                     key = part.responses[-1], *_prefixes(part)
                     first = found.setdefault(key, (row, part))[1]
-                    attach(first, first.replies, feedback_on(part.replies[-1]), replace=True)
+                    attach_feedback(
+                        first, first.replies, feedback_from_reply(part.replies[-1]), replace=True
+                    )
                 else:
                     found[row.number, choice] = row, part
     return list(found.values())
 
 
-def _verdicts(row: Row, part: Part, floors: Floors, by_ratings: bool) -> dict[int, Verdict]:
+def _verdicts(row: Row, part: ParsedChat, floors: Floors, by_ratings: bool) -> dict[int, Verdict]:
     """Of the replies that answer a user and say something."""
     messages = part.messages
     asked = next((i for i, m in enumerate(messages) if m["role"] == "user"), len(messages))
     start = max(asked, part.start)
     if by_ratings and not part.meta.get("curated"):
         check_ratings(part, floors)
-        found = verdicts(messages, start, part.scores, floors, part.passed, part.status)
+        found = reply_verdicts(messages, start, part.scores, floors, part.passed, part.status)
     else:
         bare = [{"role": m["role"], "weight": m.get("weight")} for m in messages]
-        found = verdicts(bare, start, {}, {}, status=part.status)
+        found = reply_verdicts(bare, start, {}, {}, status=part.status)
     found = {i: verdict for i, verdict in found.items() if not verdict.learnable or _says(part, i)}
     if not found and part.status == "ok":
         raise ValueError(_why_nothing(row))
@@ -110,7 +119,7 @@ def _verdicts(row: Row, part: Part, floors: Floors, by_ratings: bool) -> dict[in
     return found or {len(messages): Verdict("bad", "error")}
 
 
-def _says(part: Part, index: int) -> bool:
+def _says(part: ParsedChat, index: int) -> bool:
     return bool(part.messages[index]["content"].strip() or part.messages[index].get("tool_calls"))
 
 
@@ -120,13 +129,13 @@ def _why_nothing(row: Row) -> str:
             "the model would not see these choices; first run: "
             "stemloop tasks --env mcq --data FILE --traces answers.jsonl"
         )
-    if blank := [name for name in ANSWERED if row.has(name) and row.get(name) is None]:
+    if blank := [name for name in OUTPUT_FIELDS if row.has(name) and row.get(name) is None]:
         return f"nothing to learn: its {blank[0]} is empty"
     have = ", ".join(key for key, value in row.fields.items() if value not in (None, ""))
     return f"nothing to learn: no assistant's reply follows a user's message; it has {have[:200]}"
 
 
-def _mark_copies(read: list[tuple[Row, Part, dict[int, Verdict]]]) -> None:
+def _mark_copies(read: list[tuple[Row, ParsedChat, dict[int, Verdict]]]) -> None:
     """A bad reply takes its unrated copies with it, as in `curate`.
 
     If the rating is its own, so it does those that only share the approval of a longer row.
@@ -146,14 +155,14 @@ def _mark_copies(read: list[tuple[Row, Part, dict[int, Verdict]]]) -> None:
                 own[i] = Verdict("bad", "feedback")
 
 
-def _prefixes(part: Part) -> Iterator[bytes]:
+def _prefixes(part: ParsedChat) -> Iterator[bytes]:
     digest = hashlib.sha256(ascii(part.tools).encode())
     for message in part.messages:
         digest.update(signature(message))
         yield digest.digest()
 
 
-def _task(name: str, part: Part, trained: list[int], cluster: object) -> Task:
+def _task(name: str, part: ParsedChat, trained: list[int], cluster: object) -> Task:
     messages = [shown(message) for message in part.messages[: trained[-1] + 1]]
     named = None if cluster is None else str(cluster)
     return Task(name, messages, part.tools, {"trained": trained}, named)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from stemloop.chat.messages import shown
-from stemloop.formats.feedback import Feedback, feedback_in
-from stemloop.formats.parts import PLACE, Part
+from stemloop.formats.feedback import Feedback, feedback_from_fields
+from stemloop.formats.parsed_chat import PLACE, ParsedChat
 from stemloop.formats.scores import (
     VERDICTS,
     as_feedback,
@@ -43,7 +43,7 @@ class Verdict:
 APPROVED, UNRATED = Verdict("approved"), Verdict("unrated")
 
 
-def verdicts(
+def reply_verdicts(
     messages: Sequence[Json],
     start: int,
     scores: Scores,
@@ -145,7 +145,7 @@ def is_approval(found: Feedback) -> bool:
     )
 
 
-def check_ratings(part: Part, floors: Floors) -> None:
+def check_ratings(part: ParsedChat, floors: Floors) -> None:
     """Raises ValueError for a rating whose meaning only the user can give."""
     turns = [reply["meta"] for reply in part.replies if "meta" in reply]
     for scores in (part.scores, *(turn.get("scores", {}) for turn in turns)):
@@ -165,7 +165,7 @@ def check_ratings(part: Part, floors: Floors) -> None:
     # In a log that ingest has read, such a reply is masked and counted, since nobody can edit it.
     if "source" in part.meta or not any("unread" in turn for turn in turns):
         return
-    found = verdicts(part.messages, part.start, part.scores, floors, part.passed)
+    found = reply_verdicts(part.messages, part.start, part.scores, floors, part.passed)
     for verdict in found.values():
         if verdict.reason == "unread_rating":
             raise ValueError(
@@ -174,7 +174,7 @@ def check_ratings(part: Part, floors: Floors) -> None:
             )
 
 
-def corrections(part: Part) -> Iterator[Part]:
+def corrections(part: ParsedChat) -> Iterator[ParsedChat]:
     """For each corrected reply, its history and then the right reply, which alone is learned.
 
     That reply has `meta.origin` "correction", and the wrong one as its `meta.rejected`. The
@@ -209,4 +209,6 @@ def corrections(part: Part) -> Iterator[Part]:
 
 def _labels(fields: Json) -> Json:
     """Without what was said of the wrong reply."""
-    return {k: v for k, v in fields.items() if k != "turns" and not feedback_in({k: v}).scores}
+    return {
+        k: v for k, v in fields.items() if k != "turns" and not feedback_from_fields({k: v}).scores
+    }
