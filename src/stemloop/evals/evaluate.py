@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from stemloop.backends.setup import configure, dataset_info, load_tasks, open_model_rollouts
 from stemloop.envs.env import Env, row_id
@@ -22,6 +22,7 @@ from stemloop.evals.reply_store import Journal, check_folder, stored_head
 from stemloop.evals.results import HEADER, TRACES, digest
 from stemloop.formats.readers import read_rows
 from stemloop.model.resolve import ModelSource, resolve_model
+from stemloop.options import EvalOptions
 from stemloop.provenance import REPLIES, Part, of_evaluation
 from stemloop.records import Json, Task, Trace
 from stemloop.rollout.endpoint_runner import Remote, connect, is_endpoint, only_model
@@ -40,7 +41,7 @@ Progress = Callable[[str], None]
 TRIAL = 64  # replies after which the grader is tried, so that a broken one stops a long job early
 
 
-def evaluate(*, config: str | Path | None = None, **options: Any) -> Json:
+def evaluate(*, config: str | Path | None = None, **options: Unpack[EvalOptions]) -> Json:
     """Grade a model's replies, write them and their summary into `out`, and return the summary.
 
     Repeating a call plays only the episodes that `out` lacks, and grades all of them again.

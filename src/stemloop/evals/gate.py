@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from stemloop.backends.setup import label_of
 from stemloop.config_loader import load_config
@@ -13,6 +13,7 @@ from stemloop.evals.leaderboard import rank
 from stemloop.evals.regrade_pair import Unavailable, regrade
 from stemloop.evals.results import GATE, PROGRESS, SUMMARY, TRACES, Result
 from stemloop.evals.verdict import decide
+from stemloop.options import GateOptions
 from stemloop.records import Json
 from stemloop.runs import outputs
 from stemloop.utils import files
@@ -24,21 +25,18 @@ log = logging.getLogger("stemloop")
 
 def gate(
     *,
-    candidate: str | Path | None = None,
-    baseline: str | Path | None = None,
     config: str | Path | None = None,
-    **options: Any,
+    **options: Unpack[GateOptions],
 ) -> Json:
     """Say whether one evaluation is better than another, write that to `out`, and return it.
 
     `verdict` is "pass", "fail" or "inconclusive". Results that can't be compared raise InputError.
     """
     with show_progress(), translate_errors():
-        given = {"candidate": candidate, "baseline": baseline}
         env = options.get("env")
         named = {} if isinstance(env, str | None) else {"env": label_of(env)}
-        paths = {key: value for key, value in given.items() if value}
-        settings = load_config(GateConfig, config, paths | options | named)
+        given = {k: v for k, v in options.items() if v or k not in ("candidate", "baseline")}
+        settings = load_config(GateConfig, config, given | named)
         grader = {"env": env or settings.env, "env_args": settings.env_args}
         new, old = Result(settings.candidate), Result(settings.baseline)
         out = Path(settings.out).expanduser() if settings.out else new.path / GATE

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from stemloop.backends.setup import configure
 from stemloop.envs.config import EnvConfig
@@ -18,6 +18,7 @@ from stemloop.evals.results import digest
 from stemloop.evals.saved_replies import lacks_results, trace_of
 from stemloop.evals.task_index import Index
 from stemloop.formats.readers import Row, read_rows
+from stemloop.options import ScoreOptions
 from stemloop.records import Json, Trace
 from stemloop.rollout.metrics import summarise
 from stemloop.rollout.scorer import Scorer
@@ -27,7 +28,9 @@ from stemloop.utils.console import show_progress
 from stemloop.utils.error_handling import translate_errors
 
 
-def score(traces: str | Path, *, config: str | Path | None = None, **options: Any) -> Json:
+def score(
+    traces: str | Path, *, config: str | Path | None = None, **options: Unpack[ScoreOptions]
+) -> Json:
     """Grade saved replies or episodes against the tasks in `data`.
 
     Writes the same rows to `out`, with `reward`, `scores` and `passed`, and returns a summary.

@@ -4,7 +4,7 @@ import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from stemloop.config_loader import load_config
 from stemloop.errors import InputError, unknown
@@ -12,6 +12,7 @@ from stemloop.launchers import secret_checks as private
 from stemloop.launchers.deploy_config import DeployConfig
 from stemloop.launchers.spec import Deployer, Deployment
 from stemloop.model.resolve import ModelSource, resolve_model
+from stemloop.options import DeployOptions
 from stemloop.records import Json
 from stemloop.release.export import export
 from stemloop.runs.registry import Registry
@@ -21,7 +22,11 @@ from stemloop.utils.error_handling import translate_errors
 
 
 def deploy(
-    target: str, *, config: str | Path | None = None, dry_run: bool = False, **options: Any
+    target: str,
+    *,
+    config: str | Path | None = None,
+    dry_run: bool = False,
+    **options: Unpack[DeployOptions],
 ) -> Json:
     """Serve a model of the registry behind a key, on `kubernetes` or `azureml`.
 

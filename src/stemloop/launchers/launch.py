@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Literal, overload
+from typing import Literal, Unpack, overload
 
 from stemloop.errors import InputError, StemloopError, unknown
 from stemloop.launchers import handles
@@ -16,6 +16,7 @@ from stemloop.launchers import log_sync as mirror
 from stemloop.launchers.build_spec import prepare
 from stemloop.launchers.results import Copy, check_free, local_copy
 from stemloop.launchers.spec import JobSpec, Status, Target
+from stemloop.options import SubmitOptions
 from stemloop.records import Json
 from stemloop.runs.outputs import access_of
 from stemloop.runs.registry import now
@@ -39,22 +40,26 @@ Config = str | Path | None
 
 @overload
 def launch(
-    target: str, *, config: Config = None, dry_run: Literal[True], **options: Any
+    target: str, *, config: Config = None, dry_run: Literal[True], **options: Unpack[SubmitOptions]
 ) -> Json: ...
 @overload
 def launch(
-    target: str, *, config: Config = None, dry_run: Literal[False] = False, **options: Any
+    target: str,
+    *,
+    config: Config = None,
+    dry_run: Literal[False] = False,
+    **options: Unpack[SubmitOptions],
 ) -> "Job": ...
 def launch(
-    target: str, *, config: Config = None, dry_run: bool = False, **options: Any
+    target: str, *, config: Config = None, dry_run: bool = False, **options: Unpack[SubmitOptions]
 ) -> "Job | Json":
     """Submit a config to ray, kubeflow, kuberay, azureml or foundry. The same name resumes.
 
     Options override the YAML file `config`; `name`, `image`, `nodes` and `gpus` are those of its
     `job` section. A dry run returns what would be sent, as `manifest`, `config` and `files`.
     """
-    options = {f"job.{key}" if key in FLAGS else key: value for key, value in options.items()}
-    return submit(target, config, options, dry_run)
+    given = {f"job.{key}" if key in FLAGS else key: value for key, value in options.items()}
+    return submit(target, config, given, dry_run)
 
 
 def submit(

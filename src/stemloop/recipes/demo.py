@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from stemloop.options import GrpoOptions
 from stemloop.recipes.grpo import grpo
 from stemloop.runs.run_dir import Run
 
-SETTINGS = {
+SETTINGS: GrpoOptions = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "env": "triage",
     "steps": 12,
@@ -22,4 +23,4 @@ SETTINGS = {
 def demo(*, out: str | Path | None = None, seed: int = 0) -> Run:
     """Teach SmolLM2-135M-Instruct to route customers' messages. Takes minutes on a laptop."""
     default = "runs/demo" if seed == 0 else f"runs/demo-{seed}"
-    return grpo(config=None, on_step=None, out=out or default, seed=seed, **SETTINGS)
+    return grpo(**SETTINGS | {"out": out or default, "seed": seed})

@@ -4,12 +4,13 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from stemloop.backends.factory import join_torchrun, run_with_restarts
 from stemloop.backends.setup import configure, load_chat_and_lengths, load_tasks, open_rollouts
 from stemloop.envs.env import Env
 from stemloop.envs.source_hash import code_of
+from stemloop.options import GrpoOptions
 from stemloop.recipes.distill import check_teacher, load_teacher
 from stemloop.recipes.holdout import separate
 from stemloop.recipes.training_run import TrainingRun
@@ -27,7 +28,7 @@ def grpo(
     *,
     config: str | Path | None = None,
     on_step: Callable[[Json], object] | None = None,
-    **options: Any,
+    **options: Unpack[GrpoOptions],
 ) -> Run:
     """Train a model with GRPO, or resume the run in `out`.
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from stemloop.backends.factory import join_torchrun
 from stemloop.backends.setup import configure, dataset_info
@@ -22,6 +22,7 @@ from stemloop.evals.gate import gate
 from stemloop.evals.reply_store import stored_head
 from stemloop.formats.traces import hash_tasks
 from stemloop.model.resolve import resolve_model
+from stemloop.options import LoopOptions
 from stemloop.provenance import INCIDENTAL, Provenance
 from stemloop.recipes.grpo import grpo, training_tasks
 from stemloop.recipes.loop_config import LoopConfig
@@ -41,7 +42,7 @@ from stemloop.utils.files import read_json
 log = logging.getLogger("stemloop")
 
 
-def loop(*, config: str | Path | None = None, **options: Any) -> Json:
+def loop(*, config: str | Path | None = None, **options: Unpack[LoopOptions]) -> Json:
     """Run ingest, curate, audit, sft, grpo, eval, gate and promote, skipping what is up to date.
 
     `outcome` is "promoted", "hole" (the audit's), "fail" or "inconclusive" (the gate's), or
@@ -271,11 +272,9 @@ class Round:
         sides = [self._evaluate(*side, held_out) for side in (("eval", model), ("baseline", rival))]
 
         def work(folder: Path) -> Json:
-            folders = {
-                "candidate": folder.with_name("eval"),
-                "baseline": folder.with_name("baseline"),
-            }
-            return gate(**self.options["gate"], **folders, out=folder / "gate.json")
+            candidate, baseline = folder.with_name("eval"), folder.with_name("baseline")
+            out = folder / "gate.json"
+            return gate(**self.options["gate"], candidate=candidate, baseline=baseline, out=out)
 
         verdict = self._stage("gate", sides, work)
         if verdict["verdict"] != "pass":

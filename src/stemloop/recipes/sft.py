@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from stemloop.backends.factory import join_torchrun, run_with_restarts
 from stemloop.backends.setup import curation_of, label_of
@@ -20,6 +20,7 @@ from stemloop.formats.readers import read_rows
 from stemloop.formats.sft_data import read_sft_data
 from stemloop.model.chat_format import load_chat_format
 from stemloop.model.stop_tokens import listed_stops
+from stemloop.options import SftOptions
 from stemloop.recipes.holdout import keeps_first_rules, separate
 from stemloop.recipes.training_run import TrainingRun
 from stemloop.records import Json, Task
@@ -42,7 +43,7 @@ def sft(
     *,
     config: str | Path | None = None,
     on_step: Callable[[Json], object] | None = None,
-    **options: Any,
+    **options: Unpack[SftOptions],
 ) -> Run:
     """Train a model on the assistant's side of conversations, or resume the run in `out`.
 

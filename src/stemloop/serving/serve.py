@@ -7,12 +7,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 from stemloop.config_loader import load_config
 from stemloop.errors import InputError, require
 from stemloop.model.chat_format import load_chat_format
 from stemloop.model.resolve import ModelSource, resolve_model
+from stemloop.options import ServeOptions
 from stemloop.records import Json, Request, SamplingParams
 from stemloop.runs.registry import Registry, is_reference, parse
 from stemloop.serving.config import SamplingSettings, ServeConfig
@@ -35,7 +36,7 @@ def serve(
     *,
     config: str | Path | None = None,
     on_ready: Callable[[Json], object] | None = None,
-    **options: Any,
+    **options: Unpack[ServeOptions],
 ) -> None:
     """Serve a model with OpenAI's routes, until interrupted.
 

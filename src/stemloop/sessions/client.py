@@ -5,9 +5,10 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from stemloop.errors import InputError
+from stemloop.options import SessionOptions
 from stemloop.records import Datum, ForwardBackwardOutput, Json, Task, Trace
 from stemloop.runs.run_dir import RUN_FORMAT
 from stemloop.sessions import protocol as wire
@@ -27,7 +28,7 @@ def session(
     lora_targets: Sequence[str] | None = None,
     seed: int = 0,
     checkpoints: str | Path = "runs/sessions",
-    **options: Any,
+    **options: Unpack[SessionOptions],
 ) -> "Session":
     """A new adapter on a model, in this process. Sessions on one base model share its weights.
 

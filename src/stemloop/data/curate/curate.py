@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from stemloop.backends.setup import label_of
 from stemloop.config_loader import load_config
@@ -32,6 +32,7 @@ from stemloop.envs.loading import load_env
 from stemloop.errors import InputError
 from stemloop.formats import originals
 from stemloop.formats.json_stream import source_name
+from stemloop.options import CurateOptions
 from stemloop.records import Json
 from stemloop.rollout.scorer import Scorer
 from stemloop.runs import outputs
@@ -45,7 +46,9 @@ log = logging.getLogger("stemloop")
 PRESIDIO_WORKERS = 4  # each loads its own spaCy pipeline, which may take a gigabyte
 
 
-def curate(traces: str | Path, *, config: str | Path | None = None, **options: Any) -> Json:
+def curate(
+    traces: str | Path, *, config: str | Path | None = None, **options: Unpack[CurateOptions]
+) -> Json:
     """Check, redact, de-duplicate, filter and split the traces in a file.
 
     Replaces the folder `out` with SFT data, tasks, preference pairs, every dropped row with its

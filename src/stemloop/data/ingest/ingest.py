@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 from stemloop.chat.json_text import dumps, loads
 from stemloop.config_loader import load_config
@@ -27,6 +27,7 @@ from stemloop.data.ingest.spool import Spool
 from stemloop.errors import InputError, StemloopError
 from stemloop.formats import times
 from stemloop.formats.json_stream import Batch, batch_records
+from stemloop.options import IngestOptions
 from stemloop.records import Json
 from stemloop.runs import outputs
 from stemloop.utils import files
@@ -52,14 +53,16 @@ CAPTURE = (
 
 
 def ingest(
-    *sources: Source | Sequence[Source], config: str | Path | None = None, **options: Any
+    *inputs: Source | Sequence[Source],
+    config: str | Path | None = None,
+    **options: Unpack[IngestOptions],
 ) -> Json:
     """Read traces from files, folders or servers, and write each conversation once to `out`.
 
     Records that can't be read go to a file beside it, with their reasons. Returns a summary.
     """
     with show_progress() as status, translate_errors():
-        lists = (given if isinstance(given, list | tuple) else [given] for given in sources)
+        lists = (given if isinstance(given, list | tuple) else [given] for given in inputs)
         named = [source for listed in lists for source in listed]
         is_object = not isinstance(options.get("credential"), str | None)
         signer = options.pop("credential") if is_object else None

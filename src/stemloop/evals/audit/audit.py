@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 from stemloop.backends import setup
 from stemloop.envs.env import Env, row_id
@@ -15,6 +15,7 @@ from stemloop.evals.audit.task_checks import overlap, readiness
 from stemloop.evals.config import AuditConfig
 from stemloop.formats.readers import read_rows
 from stemloop.model.resolve import resolve_model
+from stemloop.options import AuditOptions
 from stemloop.records import Json, Task, Trace
 from stemloop.rollout.scorer import Scorer
 from stemloop.rollout.script_runner import score_scripts
@@ -32,7 +33,7 @@ REPORT = {"format": 1, "kind": "audit"}
 FOR_POLICIES, FOR_MODEL = 200, 32  # tasks, unless `limit` says otherwise
 
 
-def audit(*, config: str | Path | None = None, **options: Any) -> Json:
+def audit(*, config: str | Path | None = None, **options: Unpack[AuditOptions]) -> Json:
     """Try to get an environment's reward without earning it, and return what was found.
 
     `ok` is false if there are `holes`. If `out` is given, the report is also written there.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import psutil
 
@@ -22,6 +22,7 @@ from stemloop.launchers.plan.model_shape import Shape, on_disk, read_shape
 from stemloop.launchers.plan.stages import Stage
 from stemloop.model.config import BackendConfig
 from stemloop.model.resolve import resolve_model
+from stemloop.options import PlanOptions
 from stemloop.recipes.loop_config import LoopConfig
 from stemloop.recipes.loop_options import STAGES, complete, stage_options
 from stemloop.records import Json
@@ -38,7 +39,7 @@ class _File(Section):
     job: LaunchConfig = LaunchConfig()
 
 
-def plan(*, config: str | Path | None = None, **options: Any) -> Json:
+def plan(*, config: str | Path | None = None, **options: Unpack[PlanOptions]) -> Json:
     """Estimate the memory on each GPU from the model's config.json, without its weights.
 
     Options are those of the command that `job.command` names; `command`, `nodes` and `gpus` are
