@@ -33,7 +33,7 @@ COMMANDS = {
     "deploy": DeployConfig,
     "loop": LoopConfig,
 }
-HEADER = '''"""The keyword arguments of the public functions, typed so that an editor completes them.
+HEADER = '''"""The keyword arguments of the public functions, typed for editors to complete.
 
 Generated from the config classes by `make generate`; don't edit it. The config classes and
 docs/reference/options.md say what each option means.
