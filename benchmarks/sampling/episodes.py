@@ -19,7 +19,7 @@ from stemloop.backends.routing import Router
 from stemloop.chat.conversation import Conversation
 from stemloop.chat.template import ChatFormat
 from stemloop.records import Turn
-from stemloop.train.batches import data_of
+from stemloop.train.batches import turns_to_data
 
 GROUPS, GROUP, TURNS, PROMPT, MESSAGE = 8, 8, 6, 2000, 167
 
@@ -56,7 +56,7 @@ def main() -> None:
                 messages.append(reply)
                 turns.append(Turn(prompt, tokens, logprobs, "stop", 0))
             with timing("the batch, and JSON to and from the ranks"):
-                data += data_of(turns, 1 / 3000, 0.5)
+                data += turns_to_data(turns, 1 / 3000, 0.5)
     answer = encoded([datum.sampler_logprobs for datum in data])
     with timing("the batch, and JSON to and from the ranks"):
         spread([datum.tokens[: datum.targets[-1]] for datum in data], 32)

@@ -19,7 +19,7 @@ from stemloop.model.chat_format import load_chat_format
 from stemloop.model.resolve import resolve_model
 from stemloop.recipes.demo import SETTINGS
 from stemloop.rollout.scorer import Scorer
-from stemloop.rollout.script_runner import score_scripts
+from stemloop.rollout.script_player import score_scripts
 from stemloop.train.config import GrpoConfig
 from stemloop.train.task_order import TaskOrder
 from stemloop.utils.files import write_jsonl

@@ -12,7 +12,7 @@ from stemloop.envs.math.env import Maths
 from stemloop.envs.math.process import MathProcess
 from stemloop.errors import InputError
 from stemloop.rollout.scorer import Scorer
-from stemloop.utils.timeouts import EventLoop, Job, Runner
+from stemloop.utils.timeouts import EventLoop, RewardCall, RewardRunner
 
 
 def grade(tmp_path, label, reply, **options):
@@ -121,8 +121,10 @@ def test_any_other_endless_answer_is_stopped_and_the_next_is_graded():
 
 def test_an_interrupted_comparison_does_not_answer_the_next():
     with closing(MathProcess()) as process:
-        job = Job(lambda: process.is_right("4", ["\\boxed{4}"]))
-        (result,) = Runner(0.02, 0, EventLoop()).run([job], lambda: False)  # it is still starting
+        job = RewardCall(lambda: process.is_right("4", ["\\boxed{4}"]))
+        (result,) = RewardRunner(0.02, 0, EventLoop()).run(
+            [job], lambda: False
+        )  # it is still starting
         assert isinstance(result, TimeoutError)
         assert not process.is_right("4", ["\\boxed{5}"])
 

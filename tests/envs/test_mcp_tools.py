@@ -17,7 +17,7 @@ from stemloop.chat.tool_parsers import Parsed
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.mcp import mcp_tools
 from stemloop.envs.source_hash import code_of
-from stemloop.rollout.episode import Episode, Said
+from stemloop.rollout.episode import AgentReply, Episode
 from stemloop.rollout.scheduler import Driver
 from stemloop.utils.timeouts import EventLoop
 
@@ -33,7 +33,7 @@ def play(tools, *calls, **options):
 
     def agent(trace):
         yield from ()
-        return Said(next(lines))
+        return AgentReply(next(lines))
 
     task = env.with_tools(sl.Task("0", [{"role": "user", "content": "Go."}]))
     episode = Episode(env, task, EnvConfig(**options), loop)

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import stemloop as sl
 from stemloop.cli.main import app
 from stemloop.evals.breakdown import pass_at, pass_hat
-from stemloop.evals.reply_store import Journal
+from stemloop.evals.reply_store import ReplyStore
 from stemloop.rollout.local import Local
 from stemloop.serving.config import ServeConfig
 from stemloop.serving.serve import serving
@@ -218,13 +218,13 @@ def test_a_local_model_resumes_to_the_same_result(job, tmp_path, monkeypatch):
     options = {"model": job["model"], "data": job["data"], "env": first_token, "max_new_tokens": 4}
     options |= {"samples": 2, "temperature": 1, "max_episodes": 2, "out": tmp_path / "e"}
 
-    def interrupted(journal, traces, add=Journal.add):
+    def interrupted(journal, traces, add=ReplyStore.add):
         add(journal, traces)
         if len(journal.traces) >= 5:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Journal, "add", interrupted)
+        patch.setattr(ReplyStore, "add", interrupted)
         sl.evaluate(**options)
     stored = len(read_jsonl(tmp_path / "e/progress.jsonl")) - 1
     resumed = sl.evaluate(**options)

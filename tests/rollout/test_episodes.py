@@ -15,9 +15,9 @@ from stemloop.chat.messages import call_message
 from stemloop.chat.template import ChatFormat
 from stemloop.envs.config import EnvConfig
 from stemloop.records import Turn
-from stemloop.rollout.model_runner import Episodes, Lengths
+from stemloop.rollout.model_player import Episodes, TokenLimits
 from stemloop.rollout.scorer import Scorer
-from stemloop.train.batches import data_of
+from stemloop.train.batches import turns_to_data
 from stemloop.train.sft import SftExample
 
 CALL = {"name": "add", "arguments": {"a": 1, "b": 2}}
@@ -78,12 +78,12 @@ def play(env, say, chat=None, prompts=("Add.",), lengths=(9999, 500, 9999), **op
     chats = ([{"role": "user", "content": prompt}] for prompt in prompts)
     tasks = [env.with_tools(sl.Task(str(i), messages)) for i, messages in enumerate(chats)]
     with Scorer(env, EnvConfig(**options)) as scorer:
-        episodes = Episodes(Scripted(chat, say), chat, scorer, Lengths(*lengths), 0)
+        episodes = Episodes(Scripted(chat, say), chat, scorer, TokenLimits(*lengths), 0)
         return scorer.score(episodes.finish(episodes.start(tasks, 1, 1.0, "1")))
 
 
 def trained(trace):
-    return [[datum.tokens[i] for i in datum.targets] for datum in data_of(trace.turns)]
+    return [[datum.tokens[i] for i in datum.targets] for datum in turns_to_data(trace.turns)]
 
 
 @pytest.mark.parametrize(("name", "special"), [*TEMPLATES, ("qwen3", []), ("qwen3_5_think", [])])
@@ -100,7 +100,7 @@ def test_a_tool_episode_is_what_the_template_writes_and_what_sft_teaches(name, s
         assert turn.prompt == chat.prompt(trace.messages[:end], tools)
     assert trained(trace) == [[token for line in lines for token in line]]
     lesson = SftExample.of(sl.Task("0", trace.messages, tools, {"trained": [1, 3, 5]}), chat)
-    ((tokens, mask),), (datum,) = lesson.rows, data_of(trace.turns)
+    ((tokens, mask),), (datum,) = lesson.rows, turns_to_data(trace.turns)
     assert (list(tokens), list(mask)) == (datum.tokens, datum.weights)
 
 
@@ -134,7 +134,7 @@ def test_where_a_template_strips_reasoning_each_reply_is_trained_in_its_own_cont
     assert trace.turns[1].prompt == chat.prompt(trace.messages[:3], [])
     assert "secret" not in chat.decode(trace.turns[1].prompt)
     assert trained(trace) == lines
-    for datum, turn in zip(data_of(trace.turns), trace.turns, strict=True):
+    for datum, turn in zip(turns_to_data(trace.turns), trace.turns, strict=True):
         assert datum.tokens == turn.prompt + turn.tokens
 
 
@@ -249,7 +249,7 @@ def test_an_episode_at_a_limit_is_truncated_and_still_scored(options, limit, tur
     (trace,) = play(sl.Env(tools=[add], rewards=[one]), lambda _: hermes(a=1, b=2), **options)
     assert (trace.status, trace.meta["stopped"], trace.reward) == ("truncated", limit, 1)
     assert len(trace.turns) == turns
-    assert len(data_of(trace.turns)[0].tokens) <= options.get("lengths", [9999])[-1]
+    assert len(turns_to_data(trace.turns)[0].tokens) <= options.get("lengths", [9999])[-1]
 
 
 def test_each_episode_has_its_own_instance_in_its_own_thread():

@@ -21,8 +21,8 @@ from stemloop.learner.config import AlgoConfig
 from stemloop.records import Turn
 from stemloop.rollout.metrics import summarise
 from stemloop.rollout.scorer import Scorer
-from stemloop.rollout.script_runner import score_scripts
-from stemloop.train.batches import flat, to_data
+from stemloop.rollout.script_player import score_scripts
+from stemloop.train.batches import is_zero_variance, to_data
 
 TASK = sl.Task("t", [{"role": "user", "content": "?"}])
 
@@ -51,7 +51,7 @@ def test_a_crash_ranks_below_every_graded_reply_and_raises_no_mean(replies, rewa
     *graded, failed = traces = score(*replies, "garbage")
     assert (failed.status, failed.reward, failed.passed) == ("failed", reward, False)
     *others, own = to_data(traces, AlgoConfig(preset=preset), limit=1)[1]
-    assert own < min(0, *others) and not flat(traces)
+    assert own < min(0, *others) and not is_zero_variance(traces)
     summary, without = summarise(traces), summarise(graded)
     assert summary["reward"] <= without["reward"] and summary["failed"] == 1 / 3
     assert summary["rewards"]["number"] <= without["rewards"]["number"]

@@ -21,10 +21,10 @@ from stemloop.chat.template import ChatFormat
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.loading import load_env
 from stemloop.records import Turn
-from stemloop.rollout.model_runner import Lengths
+from stemloop.rollout.model_player import TokenLimits
 from stemloop.rollout.scorer import Scorer
 from stemloop.serving.agent_proxy import Exchange
-from stemloop.train.batches import data_of
+from stemloop.train.batches import turns_to_data
 from stemloop.utils.timeouts import EventLoop
 
 FIELDS = {"a": {"type": "integer"}, "b": {"type": "integer"}}
@@ -67,7 +67,7 @@ def play(agent, say="ok", chat=None, tasks=1, n=1, context=9999, label="1", seen
     config = EnvConfig(**{"tool_timeout": 30, **options})
     scorer = Scorer(load_env(config, None, agent), config)
     some = [sl.Task(str(i), [user("Go.")], info={"left": 3}) for i in range(tasks)]
-    with open_rollouts(sampler, chat, Lengths(context, 200, context), scorer, 0) as episodes:
+    with open_rollouts(sampler, chat, TokenLimits(context, 200, context), scorer, 0) as episodes:
         return scorer.score(episodes.finish(episodes.start(some, n, 0.7, label)))
 
 
@@ -85,7 +85,7 @@ def ask(url, *messages, **options):
 
 
 def trained(trace):
-    return [[datum.tokens[i] for i in datum.targets] for datum in data_of(trace.turns)]
+    return [[datum.tokens[i] for i in datum.targets] for datum in turns_to_data(trace.turns)]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -392,7 +392,7 @@ def test_a_call_stays_known_as_blocking_when_its_answer_frees_the_loop(monkeypat
         return float(bool(ask(url)))
 
     monkeypatch.setattr(Exchange, "answer", slowly)
-    monkeypatch.setattr("stemloop.serving.agent_runner.BLOCKING", 1)
+    monkeypatch.setattr("stemloop.serving.agent_player.BLOCKING", 1)
     play(agent)
     assert "blocks the event loop" in caplog.text
 

@@ -17,10 +17,10 @@ from stemloop.envs.loading import load_env
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import PolicyLoss
-from stemloop.rollout.model_runner import Lengths
+from stemloop.rollout.model_player import TokenLimits
 from stemloop.rollout.scorer import Scorer
 from stemloop.sampler.sampler import local_sampler
-from stemloop.train.batches import data_of
+from stemloop.train.batches import turns_to_data
 
 EXAMPLES = ROOT / "examples/agents"
 
@@ -54,11 +54,15 @@ def job(job):
 def test_the_gradient_is_that_of_one_datum_for_each_call(tiny):
     policy, config = policy_of(tiny()), EnvConfig()
     scorer, chat = Scorer(load_env(config, None, busy), config), ChatFormat(byte_tokenizer())
-    with open_rollouts(local_sampler(policy), chat, Lengths(500, 6, 500), scorer, 0) as episodes:
+    with open_rollouts(
+        local_sampler(policy), chat, TokenLimits(500, 6, 500), scorer, 0
+    ) as episodes:
         pairs = episodes.finish(episodes.start([sl.Task("0", [])], 2, 0.7, "1"))
     traces = list(zip(scorer.score(pairs), (1.0, -0.5), strict=True))
-    merged = [d for trace, gain in traces for d in data_of(trace.turns, 0.1, gain)]
-    apart = [d for trace, gain in traces for t in trace.turns for d in data_of([t], 0.1, gain)]
+    merged = [d for trace, gain in traces for d in turns_to_data(trace.turns, 0.1, gain)]
+    apart = [
+        d for trace, gain in traces for t in trace.turns for d in turns_to_data([t], 0.1, gain)
+    ]
     assert (len(merged), len(apart)) == (8, 14)
 
     def gradient(data, policy):

@@ -23,7 +23,7 @@ from stemloop.utils.files import read_json
 
 if TYPE_CHECKING:
     from stemloop.chat.template import ChatFormat
-    from stemloop.rollout.model_runner import Episodes, Lengths
+    from stemloop.rollout.model_player import Episodes, TokenLimits
 
 E = TypeVar("E", bound=EnvConfig)
 GENERATED = {"train": 2000, "dev": 72, "test": 90}
@@ -41,7 +41,7 @@ def configure(kind: type[E], file: str | Path | None, options: Mapping[str, Any]
 
 
 def _check_agent(config: EnvConfig, agent: Any) -> None:
-    from stemloop.rollout.endpoint_runner import is_endpoint
+    from stemloop.rollout.endpoint_player import is_endpoint
 
     if not getattr(config, "plays_agents", False) or is_endpoint(
         getattr(config, "model", "") or ""
@@ -79,8 +79,8 @@ def curation_of(name: str) -> Json:
 
 def load_chat_and_lengths(
     source: ModelSource, config: RolloutConfig, env: Env, tasks: list[Task]
-) -> tuple["ChatFormat", "Lengths"]:
-    from stemloop.rollout.model_runner import Lengths
+) -> tuple["ChatFormat", "TokenLimits"]:
+    from stemloop.rollout.model_player import TokenLimits
 
     uses_tools = env.agent is not None or any(task.tools for task in tasks)
     chat, context = load_chat_format(source, config, uses_tools)
@@ -90,22 +90,22 @@ def load_chat_and_lengths(
     whole = min(config.max_episode_tokens or env.default_max_episode_tokens or context, context)
     # Under a limit of the user's own, a reply is cut where the episode runs out of room.
     room = whole - (1 if config.max_episode_tokens else new)
-    return chat, Lengths(min(config.max_prompt_tokens or whole, room), new, whole)
+    return chat, TokenLimits(min(config.max_prompt_tokens or whole, room), new, whole)
 
 
 @contextmanager
 def open_rollouts(
-    sampler: Sampler, chat: "ChatFormat", lengths: "Lengths", scorer: Scorer, seed: int
+    sampler: Sampler, chat: "ChatFormat", lengths: "TokenLimits", scorer: Scorer, seed: int
 ) -> Iterator["Episodes"]:
-    from stemloop.rollout.model_runner import Episodes
+    from stemloop.rollout.model_player import Episodes
 
     with scorer, ExitStack() as stack:
         episodes: Episodes
         if scorer.env.agent is None:
             episodes = Episodes(sampler, chat, scorer, lengths, seed)
         else:
+            from stemloop.serving.agent_player import AgentEpisodes
             from stemloop.serving.agent_proxy import switchboard
-            from stemloop.serving.agent_runner import AgentEpisodes
 
             board = stack.enter_context(switchboard(scorer.loop, scorer.config.max_episodes))
             episodes = AgentEpisodes(board, sampler, chat, scorer, lengths, seed)
@@ -118,7 +118,7 @@ def open_model_rollouts(
     source: ModelSource, config: RolloutConfig, env: Env, tasks: list[Task]
 ) -> Iterator[tuple["Episodes", list[Task]]]:
     """A model that is not trained, and the tasks that fit it."""
-    from stemloop.rollout.model_runner import filter_by_length
+    from stemloop.rollout.model_player import filter_by_length
 
     chat, lengths = load_chat_and_lengths(source, config, env, tasks)
     kept = filter_by_length(tasks, chat, lengths.prompt, config.data or "generated tasks")

@@ -15,7 +15,7 @@ from stemloop.errors import InputError, unknown
 from stemloop.formats.traces import task_to_row, trace_to_row
 from stemloop.records import Json, Task, Trace
 from stemloop.rollout.scorer import Scorer
-from stemloop.rollout.script_runner import score_scripts
+from stemloop.rollout.script_player import score_scripts
 from stemloop.runs import outputs
 from stemloop.utils import files
 from stemloop.utils.console import show_progress

@@ -15,7 +15,7 @@ from stemloop.envs.env import Reward
 from stemloop.envs.failures import is_masked
 from stemloop.errors import InputError, RetryableError, first_line
 from stemloop.records import Task, Trace
-from stemloop.utils.timeouts import Job
+from stemloop.utils.timeouts import RewardCall
 
 Pair = tuple[Task, Trace]
 FORMS = (
@@ -98,19 +98,19 @@ def _parameters(function: Reward) -> Mapping[str, inspect.Parameter]:
 
 def jobs_for(
     reward: Reward, pairs: Sequence[Pair], step: int, steps: int
-) -> list[tuple[Job, list[int]]]:
+) -> list[tuple[RewardCall, list[int]]]:
     """The calls to make, each with the pairs that it grades."""
     waits = any(map(inspect.iscoroutinefunction, (reward, type(reward).__call__)))
     if not is_batched(reward):
         call = partial(_call_verl, reward) if is_verl(reward) else reward
-        return [(Job(partial(call, *pair), waits), [i]) for i, pair in enumerate(pairs)]
+        return [(RewardCall(partial(call, *pair), waits), [i]) for i, pair in enumerate(pairs)]
     # One call per task keeps a group together, and keeps a bad row from masking the whole batch.
     groups: dict[tuple[str, str | None], list[int]] = {}
     for i, (task, trace) in enumerate(pairs):
         groups.setdefault((task.id, trace.group_id), []).append(i)
     state = SimpleNamespace(global_step=step, max_steps=steps)
     return [
-        (Job(_group_call(reward, [pairs[i] for i in own], state), waits, len(own)), own)
+        (RewardCall(_group_call(reward, [pairs[i] for i in own], state), waits, len(own)), own)
         for own in groups.values()
     ]
 

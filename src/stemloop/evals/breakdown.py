@@ -12,7 +12,7 @@ from stemloop.errors import InputError, unknown
 from stemloop.evals.results import Outcome, is_label, label
 from stemloop.formats.fields import normalize_name
 from stemloop.records import Json, Task, Trace
-from stemloop.rollout.metrics import mean, part_scores, was_cut
+from stemloop.rollout.metrics import is_truncated, mean, part_scores
 from stemloop.utils.stats import interval
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ def details(traces: Sequence[Trace]) -> Json:
     parts = dict.fromkeys(name for trace in traces for name in trace.scores)
     usage = [trace.meta.get("usage", {}) for trace in traces]
     columns = {
-        "truncated": [float(was_cut(trace)) for trace in traces],
+        "truncated": [float(is_truncated(trace)) for trace in traces],
         "errors": [float(trace.reward is None) for trace in traces],
         "failed": [float(trace.status == "failed") for trace in traces],
         "prompt_tokens": [used.get("prompt_tokens") for used in usage],

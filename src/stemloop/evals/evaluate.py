@@ -18,17 +18,21 @@ from stemloop.evals.config import EvalConfig
 from stemloop.evals.playing import Player, play
 from stemloop.evals.regrade import rescored
 from stemloop.evals.regrade_pair import remember
-from stemloop.evals.reply_store import Journal, check_folder, stored_head
+from stemloop.evals.reply_store import ReplyStore, check_folder, read_stored_header
 from stemloop.evals.results import HEADER, TRACES, digest
 from stemloop.formats.readers import read_rows
 from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.options import EvalOptions
 from stemloop.provenance import REPLIES, Part, of_evaluation
 from stemloop.records import Json, Task, Trace
-from stemloop.rollout.endpoint_runner import Remote, connect, is_endpoint, only_model
+from stemloop.rollout.endpoint_player import Remote, connect, is_endpoint, only_model
 from stemloop.rollout.local import Local
 from stemloop.rollout.metrics import best_constant, summarise
-from stemloop.rollout.request_fields import noted_on_replies, request_fields, was_asked_with
+from stemloop.rollout.request_fields import (
+    add_fields_to_replies,
+    has_request_fields,
+    request_fields,
+)
 from stemloop.rollout.scorer import PATIENCE, Scorer
 from stemloop.runs import outputs
 from stemloop.utils.console import show_progress
@@ -57,7 +61,7 @@ def evaluate(*, config: str | Path | None = None, **options: Unpack[EvalOptions]
         scorer = stack.enter_context(Scorer(env, settings))
         model = _find_model(stack, settings, scorer)
         head = _describe(settings, env, model, tasks, out)
-        journal = Journal(out, head, outputs.access_of([settings.data, out / TRACES], out))
+        journal = ReplyStore(out, head, outputs.access_of([settings.data, out / TRACES], out))
         if not settings.fresh:
             journal.reuse(env, tasks, settings.samples)
         _check_version(journal, model)
@@ -88,7 +92,7 @@ def evaluate(*, config: str | Path | None = None, **options: Unpack[EvalOptions]
         played = [(t, journal.traces[t.id, i]) for t in kept for i in range(settings.samples)]
         traces = [
             replace(trace, meta=trace.meta | {"slices": slices[str(trace.task_id)]})
-            for trace in map(noted_on_replies, _grade(scorer, played))
+            for trace in map(add_fields_to_replies, _grade(scorer, played))
         ]
         if len(served := Counter(_served(journal))) > 1:
             if isinstance(model, Remote) and model.version():
@@ -144,7 +148,7 @@ def _describe(
     return {
         "model": {"name": model.name, "sha256": None}
         if isinstance(model, Remote)
-        else model.described(stored_head(out)[0].get("model")),
+        else model.described(read_stored_header(out)[0].get("model")),
         "data": dataset_info(settings.data, tasks),
         "grader": {
             "name": " + ".join(filter(None, [settings.env, settings.agent, *added])),
@@ -156,23 +160,23 @@ def _describe(
     }
 
 
-def _check_version(journal: Journal, model: Remote | ModelSource) -> None:
+def _check_version(journal: ReplyStore, model: Remote | ModelSource) -> None:
     """Our own server says which version a name stands for, so stale replies are found early."""
     now = model.version() if isinstance(model, Remote) and journal.traces else None
     if now and (stale := [k for k, t in journal.traces.items() if t.meta.get("model") != now]):
         journal.forget(stale)
 
 
-def _drop_asked_differently(journal: Journal, fields: dict[str, Json]) -> None:
+def _drop_asked_differently(journal: ReplyStore, fields: dict[str, Json]) -> None:
     if other := [
-        k for k, trace in journal.traces.items() if not was_asked_with(trace, fields[k[0]])
+        k for k, trace in journal.traces.items() if not has_request_fields(trace, fields[k[0]])
     ]:
         note = "%d episodes had another response_format or tool_choice, and are played again"
         log.warning(note, len(other))
         journal.forget(other)
 
 
-def _drop_outdated(journal: Journal, scorer: Scorer, tasks: list[Task]) -> None:
+def _drop_outdated(journal: ReplyStore, scorer: Scorer, tasks: list[Task]) -> None:
     by_id, keys = {task.id: task for task in tasks}, list(journal.traces)
     pairs = [(by_id[key[0]], journal.traces[key]) for key in keys]
     found = dict(zip(keys, rescored(scorer, pairs, journal.code), strict=True))
@@ -182,12 +186,12 @@ def _drop_outdated(journal: Journal, scorer: Scorer, tasks: list[Task]) -> None:
         journal.forget(outdated)
 
 
-def _missing(journal: Journal, tasks: list[Task], samples: int) -> list[tuple[Task, int]]:
+def _missing(journal: ReplyStore, tasks: list[Task], samples: int) -> list[tuple[Task, int]]:
     return [(t, i) for t in tasks for i in range(samples) if (t.id, i) not in journal.traces]
 
 
 def _play_missing(
-    journal: Journal, player: Player, tasks: list[Task], samples: int, progress: Progress
+    journal: ReplyStore, player: Player, tasks: list[Task], samples: int, progress: Progress
 ) -> None:
     by_id, total = {task.id: task for task in tasks}, len(tasks) * samples
     earlier, names = list(journal.traces), set(_served(journal))
@@ -217,7 +221,7 @@ def _grade(scorer: Scorer, played: list[tuple[Task, Trace]]) -> list[Trace]:
     return traces
 
 
-def _served(journal: Journal) -> list[str]:
+def _served(journal: ReplyStore) -> list[str]:
     return [trace.meta["model"] for trace in journal.traces.values() if "model" in trace.meta]
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from stemloop.envs.env import Env
 from stemloop.envs.rewards import Pair
 from stemloop.envs.source_hash import code_of
-from stemloop.evals.replay import finished, has_own_score, play_again
+from stemloop.evals.replay import finished, has_episode_score, play_again
 from stemloop.evals.saved_replies import trace_of
 from stemloop.formats.readers import Row
 from stemloop.records import Json, Task, Trace
@@ -16,7 +16,7 @@ from stemloop.rollout.scorer import Scorer
 def restored(row: Row, task: Task, env: Env) -> Trace:
     """One of our stored traces, without its grades. Raises ValueError if the row is damaged."""
     trace, status = trace_of(row, task, env.is_interactive), row.get("status")
-    if has_own_score(env) and "score" not in trace.meta and status in ("failed", "error"):
+    if has_episode_score(env) and "score" not in trace.meta and status in ("failed", "error"):
         # The episode's own `score` raised. Only a replay can mend that.
         error = row.fields["meta"].get("error", "score failed")
         return replace(trace, status=status, meta=trace.meta | {"error": error})
@@ -32,7 +32,7 @@ def rescored(scorer: Scorer, pairs: Sequence[Pair], code: Json | None) -> list[T
     it, the trace is good only while the code is the same.
     """
     env, same_code = scorer.env, code == code_of(scorer.env)
-    always = has_own_score(env) or not code
+    always = has_episode_score(env) or not code
 
     def needs_replay(trace: Trace) -> bool:
         stopped = trace.meta.get("stopped")

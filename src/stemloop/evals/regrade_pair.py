@@ -15,8 +15,8 @@ from stemloop.evals.regrade import rescored, restored
 from stemloop.evals.results import Result
 from stemloop.formats.traces import hash_tasks
 from stemloop.records import Json, Task
-from stemloop.rollout.endpoint_runner import is_endpoint
-from stemloop.rollout.request_fields import request_fields, was_asked_with
+from stemloop.rollout.endpoint_player import is_endpoint
+from stemloop.rollout.request_fields import has_request_fields, request_fields
 from stemloop.rollout.scorer import Scorer
 from stemloop.utils.secrets import HIDDEN
 
@@ -105,7 +105,7 @@ def _pairs(side: Result, number: int, tasks: dict[str, Task], env: Env) -> list[
             if (task := tasks.get(row.get("task_id"))) is None:
                 raise ValueError(f"there is no task {row.get('task_id')!r}")
             trace, config = restored(row, task, env), side.part("config")
-            if is_endpoint(config.get("model", "")) and not was_asked_with(
+            if is_endpoint(config.get("model", "")) and not has_request_fields(
                 trace, request_fields(task, config.get("request") or {})
             ):
                 raise ValueError(

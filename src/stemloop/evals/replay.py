@@ -8,13 +8,13 @@ from stemloop.chat.tool_parsers import Parsed, any_dialect, parse_reply
 from stemloop.envs.env import Env
 from stemloop.envs.rewards import Pair
 from stemloop.records import Task, Trace, Turn
-from stemloop.rollout.episode import Episode, Said
-from stemloop.rollout.metrics import replies
+from stemloop.rollout.episode import AgentReply, Episode
+from stemloop.rollout.metrics import assistant_messages
 from stemloop.rollout.scheduler import Driver, Steps
 from stemloop.rollout.scorer import Scorer
 
 
-def replayed(scorer: Scorer, pairs: Sequence[Pair], bare: Sequence[bool]) -> list[Trace]:
+def replay_traces(scorer: Scorer, pairs: Sequence[Pair], bare: Sequence[bool]) -> list[Trace]:
     """The traces, with a fresh `score` from the episode's class, and results where `bare`."""
     plays = (_replay(scorer, *pair, own) for pair, own in zip(pairs, bare, strict=True))
     return finished(scorer, plays)
@@ -25,7 +25,7 @@ def finished(scorer: Scorer, plays: Iterable[Steps[Trace]]) -> list[Trace]:
         return driver.finish([driver.start(play) for play in plays])
 
 
-def has_own_score(env: Env) -> bool:
+def has_episode_score(env: Env) -> bool:
     return env.episode is not None and "score" in env.rewards
 
 
@@ -34,7 +34,7 @@ def play_again(scorer: Scorer, task: Task, trace: Trace) -> Steps[Trace]:
     left = _sayings(trace)
 
     # A script would go on with empty replies, and have the calls of a cut-off reply run.
-    def agent(_: Trace) -> Steps[Said | str]:
+    def agent(_: Trace) -> Steps[AgentReply | str]:
         yield from ()
         return left.pop(0) if left else "tokens"
 
@@ -45,10 +45,10 @@ def play_again(scorer: Scorer, task: Task, trace: Trace) -> Steps[Trace]:
 
 def _replay(scorer: Scorer, task: Task, trace: Trace, bare: bool) -> Steps[Trace]:
     env = scorer.env
-    if trace.status in ("error", "failed") or not (has_own_score(env) or (bare and env.tools)):
+    if trace.status in ("error", "failed") or not (has_episode_score(env) or (bare and env.tools)):
         return trace
     again = yield from play_again(scorer, task, trace)
-    said, count = len(replies(again)), len(replies(trace))
+    said, count = len(assistant_messages(again)), len(assistant_messages(trace))
     early = f"the episode is over after {said} of the assistant's {count} messages"
     if error := again.meta.get("error") or (said < count and early):
         meta = trace.meta | {"error": f"replay: {error}"}
@@ -57,14 +57,14 @@ def _replay(scorer: Scorer, task: Task, trace: Trace, bare: bool) -> Steps[Trace
     return again if bare else replace(trace, meta=trace.meta | fresh)
 
 
-def _sayings(trace: Trace) -> list[Said]:
-    own = replies(trace)
+def _sayings(trace: Trace) -> list[AgentReply]:
+    own = assistant_messages(trace)
     sayings = []
     for i, message in enumerate(own):
         text, calls = message["content"], [c["function"] for c in message.get("tool_calls", [])]
         tools = trace.tools if trace.meta.get("broken_calls") else []
         parsed = Parsed(text, calls, parse_reply(text, tools, any_dialect).broken)
-        sayings.append(Said(parsed, trace.turns[i] if len(trace.turns) == len(own) else None))
+        sayings.append(AgentReply(parsed, trace.turns[i] if len(trace.turns) == len(own) else None))
     # An endpoint gives no tokens, so only `stopped` tells that its last reply was cut off.
     was_cut = trace.meta.get("stopped") == "tokens" and trace.messages[-1]["role"] == "assistant"
     if was_cut and sayings and sayings[-1].turn is None:

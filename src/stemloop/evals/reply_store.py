@@ -31,7 +31,7 @@ def check_folder(folder: Path, inputs: outputs.Inputs) -> None:
         outputs.check_replaceable(folder / name, inputs, lambda _: ours)  # noqa: B023
 
 
-def stored_head(folder: Path) -> tuple[Json, str]:
+def read_stored_header(folder: Path) -> tuple[Json, str]:
     """The `model`, `data`, `config` and `code` of the replies in a folder, and their file."""
     header = next(_lines(folder / PROGRESS), {})
     if header.get("format") == PROGRESS_HEADER["format"]:
@@ -42,7 +42,7 @@ def stored_head(folder: Path) -> tuple[Json, str]:
     return summary, PROGRESS if goes_on else TRACES
 
 
-class Journal:
+class ReplyStore:
     """`head` describes the evaluation that is asked for, as `stored_head` does.
 
     Stored replies that it can't use move to earlier/ when the first new one arrives.
@@ -58,7 +58,7 @@ class Journal:
 
     def reuse(self, env: Env, tasks: Sequence[Task], samples: int) -> None:
         """Take up the stored replies that the same model gave with the same settings."""
-        was, file = stored_head(self.folder)
+        was, file = read_stored_header(self.folder)
         if not was.get("config") or not self._has_same_provenance(was, env):
             return
         self.code = was.get("code")

@@ -11,7 +11,7 @@ from stemloop.formats.readers import Row
 from stemloop.formats.rows import has_conversation, read_row, read_task_prompt
 from stemloop.formats.traces import check_trace_format
 from stemloop.records import Json, Task, Trace, Turn
-from stemloop.rollout.openai_messages import withheld
+from stemloop.rollout.openai_messages import withheld_reason
 
 REPLY_FIELDS = ("reply", "completion", "response", "final_text", "final_response")
 CALL_FIELDS = ("tool_calls", "output_tools")
@@ -29,7 +29,7 @@ def trace_of(row: Row, task: Task, interactive: bool) -> Trace:
     trace = Trace(messages, task.tools, task.id, cluster=task.cluster, start=start)
     if row.has("trace_format"):  # ours: its calls were parsed in the model's own format
         return _restored(row, trace)
-    if why := withheld(row.get("finish_reason", "stop_reason")):
+    if why := withheld_reason(row.get("finish_reason", "stop_reason")):
         return replace(trace, status="error", meta={"stopped": "error", "error": why})
     if start == len(messages) or (not interactive and messages[-1]["role"] != "assistant"):
         raise ValueError("the last message must be the assistant's reply")

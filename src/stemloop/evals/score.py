@@ -13,7 +13,7 @@ from stemloop.envs.rewards import Pair
 from stemloop.errors import InputError
 from stemloop.evals.changes import change, compare
 from stemloop.evals.config import ScoreConfig
-from stemloop.evals.replay import replayed
+from stemloop.evals.replay import replay_traces
 from stemloop.evals.results import digest
 from stemloop.evals.saved_replies import lacks_results, trace_of
 from stemloop.evals.task_index import Index
@@ -102,7 +102,7 @@ def _pairs(rows: Sequence[Row], env: Env, data: str, own: bool) -> list[Pair]:
 
 def _scored(config: EnvConfig, env: Env, pairs: list[Pair], rows: Sequence[Row]) -> list[Trace]:
     with Scorer(env, config) as scorer:
-        traces = replayed(scorer, pairs, [lacks_results(row) for row in rows])
+        traces = replay_traces(scorer, pairs, [lacks_results(row) for row in rows])
         return scorer.score([(task, t) for (task, _), t in zip(pairs, traces, strict=True)])
 
 

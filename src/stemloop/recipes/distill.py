@@ -13,12 +13,12 @@ from stemloop.train.config import GrpoConfig
 
 if TYPE_CHECKING:
     from stemloop.chat.template import ChatFormat
-    from stemloop.rollout.model_runner import Lengths
+    from stemloop.rollout.model_player import TokenLimits
 
 
 def check_teacher(
-    teacher: ModelSource, config: GrpoConfig, chat: "ChatFormat", lengths: "Lengths"
-) -> "Lengths":
+    teacher: ModelSource, config: GrpoConfig, chat: "ChatFormat", lengths: "TokenLimits"
+) -> "TokenLimits":
     """Refuse a teacher that can't read the student's tokens, and keep episodes to its context."""
     own, context = load_chat_format(teacher, ModelOptions(), uses_tools=False)
     theirs, ours = own.tokenizer.get_vocab(), chat.tokenizer.get_vocab()

@@ -39,7 +39,7 @@ def grpo(
     with show_progress() as progress, translate_errors():
         settings, env = configure(GrpoConfig, config, options)
         join_torchrun(settings.backend)
-        train, held_out = training_tasks(settings, env)
+        train, held_out = load_training_tasks(settings, env)
         out = Path(settings.out).expanduser()
 
         def attempt() -> None:
@@ -56,7 +56,7 @@ def grpo(
     return Run(out)
 
 
-def training_tasks(config: GrpoConfig, env: Env) -> tuple[list[Task], list[Task]]:
+def load_training_tasks(config: GrpoConfig, env: Env) -> tuple[list[Task], list[Task]]:
     train = load_tasks(env, config.data, "train", config.seed)
     no_test_set = config.holdout or (config.data and not config.eval_data)
     held_out = [] if no_test_set else load_tasks(env, config.eval_data, "test", 0)
@@ -69,7 +69,7 @@ def _train(
     # torch takes seconds to import, so it waits until the quick checks have passed.
     job.progress(f"loading {config.model}")
     code = code_of(env)
-    from stemloop.rollout.model_runner import filter_by_length
+    from stemloop.rollout.model_player import filter_by_length
     from stemloop.train.grpo import Grpo
 
     chat, lengths = load_chat_and_lengths(job.source, config, env, train + held_out)

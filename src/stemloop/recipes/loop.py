@@ -19,12 +19,12 @@ from stemloop.evals.audit.audit import audit
 from stemloop.evals.breakdown import slices_of
 from stemloop.evals.evaluate import evaluate
 from stemloop.evals.gate import gate
-from stemloop.evals.reply_store import stored_head
+from stemloop.evals.reply_store import read_stored_header
 from stemloop.formats.traces import hash_tasks
 from stemloop.model.resolve import resolve_model
 from stemloop.options import LoopOptions
 from stemloop.provenance import INCIDENTAL, Provenance
-from stemloop.recipes.grpo import grpo, training_tasks
+from stemloop.recipes.grpo import grpo, load_training_tasks
 from stemloop.recipes.loop_config import LoopConfig
 from stemloop.recipes.loop_options import OBJECTS, STAGES, complete, decisive, stage_options
 from stemloop.recipes.loop_stages import Stages, content_of, key_of
@@ -297,7 +297,7 @@ class Round:
             )
             return {"sha256": content_of(folder / "traces.jsonl"), "errors": summary["errors"]}
 
-        stored = stored_head(self.stages.path / name)[0].get("model")
+        stored = read_stored_header(self.stages.path / name)[0].get("model")
         source = resolve_model(model["name"], registry=self.registry.path)
         if stored and not source.matches(stored["sha256"]):
             self.stages.retire(name)
@@ -316,7 +316,7 @@ def _check_apart(train: list[Task], test: list[Task], env: Env, data: str, held_
 def _is_run_of(stored: Provenance | None, options: Json, parent: Json) -> bool:
     """Would GRPO with these options make the run that has this provenance?"""
     settings, env = configure(GrpoConfig, None, options)
-    train, held_out = training_tasks(settings, env)
+    train, held_out = load_training_tasks(settings, env)
     inputs = {"model": parent, "data": dataset_info(settings.data, train)}
     inputs["eval_data"] = dataset_info(settings.eval_data, held_out)
     if settings.teacher:

@@ -26,7 +26,7 @@ BROKEN = "that tool call can't be read; give a name, and the arguments as a JSON
 
 
 @dataclass(frozen=True)
-class Said:
+class AgentReply:
     """An agent's message and, from a model, its tokens."""
 
     parsed: Parsed
@@ -40,15 +40,15 @@ class Said:
 
 
 # Given the conversation so far, it speaks, or names the limit that stops it.
-Agent = Callable[[Trace], Steps[Said | str]]
+Agent = Callable[[Trace], Steps[AgentReply | str]]
 Reader = Callable[[Any], Any]  # checks and converts what a user's function returned
 
 
-class Crash(Exception):
+class EpisodeError(Exception):
     """An episode can't go on, through no choice of the model's, so it is masked."""
 
 
-class Failure(Crash):
+class EpisodeFailure(EpisodeError):
     """The user's code raised or hung. Once the model has spoken, that counts against it."""
 
 
@@ -58,10 +58,12 @@ def opening(task: Task) -> Trace:
     return Trace(messages, task.tools, task.id, cluster=task.cluster, start=len(messages))
 
 
-def crashed(trace: Trace, crash: Crash, config: EnvConfig, *, in_play: bool = True) -> Trace:
+def crashed(trace: Trace, crash: EpisodeError, config: EnvConfig, *, in_play: bool = True) -> Trace:
     """`meta.stopped` marks a crash in play, which grading the trace again can't mend."""
     spoke = any(message["role"] == "assistant" for message in trace.messages[trace.start :])
-    trace = replace(trace, status="failed" if spoke and isinstance(crash, Failure) else "error")
+    trace = replace(
+        trace, status="failed" if spoke and isinstance(crash, EpisodeFailure) else "error"
+    )
     meta = {"stopped": trace.status} if in_play else {}
     return replace(trace, meta=trace.meta | meta | {"error": scrub(str(crash), config.env_args)})
 
@@ -85,7 +87,7 @@ class Episode:
                 self.trace = replace(self.trace, status="truncated")
             in_play = False
             yield from self._score()
-        except Crash as crash:
+        except EpisodeError as crash:
             crash.args = (to_surrogates(str(crash), self.task),)
             self.trace = crashed(self.trace, crash, self.config, in_play=in_play)
         finally:
@@ -107,7 +109,7 @@ class Episode:
                 return "time"
         return "turns"
 
-    def _add(self, said: Said) -> Json:
+    def _add(self, said: AgentReply) -> Json:
         self.trace = said.added_to(self.trace)
         message = self.trace.messages[-1]
         for call in message.get("tool_calls", []) if self.env.is_interactive else []:
@@ -152,7 +154,7 @@ class Episode:
             self.trace.messages.extend(to_surrogates(opening, self.task))
             self.trace = replace(self.trace, start=len(self.trace.messages))
         if all(message["role"] == "system" for message in self.trace.messages):
-            raise Crash("the row has no prompt, so reset must return one")
+            raise EpisodeError("the row has no prompt, so reset must return one")
 
     def _score(self) -> Steps[None]:
         if hasattr(self._state, "score"):
@@ -201,8 +203,8 @@ def own_grade(value: Any) -> Json:
     return {**grade.parts, "reward": grade.value}
 
 
-def crash_in(what: str, error: BaseException) -> Crash:
-    kind = Crash if is_masked(error) else Failure
+def crash_in(what: str, error: BaseException) -> EpisodeError:
+    kind = EpisodeError if is_masked(error) else EpisodeFailure
     while isinstance(error, BaseExceptionGroup):  # its own message names no cause
         error = error.exceptions[0]
     ours = Path(__file__).parent.parent

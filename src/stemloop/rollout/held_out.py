@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from stemloop.records import Json, Task, Trace
 from stemloop.rollout.metrics import best_constant, spread, summarise
-from stemloop.rollout.model_runner import Episodes
+from stemloop.rollout.model_player import Episodes
 
 CHUNK = 64  # tasks between progress reports
 

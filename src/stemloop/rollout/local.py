@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from stemloop.protocols import Sampler, Weights
 from stemloop.records import SamplingParams, Task, Trace, Turn
-from stemloop.rollout.model_runner import Episodes
+from stemloop.rollout.model_player import Episodes
 
 
 def _key(turn: Turn) -> int:

@@ -29,10 +29,10 @@ def summarise(traces: Sequence[Trace]) -> Json:
         "reward": mean(trace.reward for trace in traces),
         "pass_rate": mean(trace.passed for trace in traces),
         "rewards": {name: mean(part_scores(traces, name)) for name in names},
-        "truncated": mean(map(was_cut, traces)),
+        "truncated": mean(map(is_truncated, traces)),
         "errors": mean(trace.reward is None for trace in traces),
         "failed": mean(trace.status == "failed" for trace in traces),
-        "turns": mean(len(replies(trace)) for trace in traces),
+        "turns": mean(len(assistant_messages(trace)) for trace in traces),
         "sampled_tokens": sum(len(turn.tokens) for trace in traces for turn in trace.turns),
     }
 
@@ -74,7 +74,7 @@ def same_answer(traces: Sequence[Trace]) -> float | None:
     # Picking one tool whatever is asked is one answer too, though its arguments vary.
     picks: dict[tuple[str, ...], list[bool]] = {}
     for trace in traces:
-        if len(trace.tools) > 1 and trace.tool_calls and len(replies(trace)) == 1:
+        if len(trace.tools) > 1 and trace.tool_calls and len(assistant_messages(trace)) == 1:
             picks.setdefault(tuple(c["name"] for c in trace.tool_calls), []).append(trace.passed)
     blind = [len(passed) for passed in picks.values() if fmean(passed) <= 0.5]
     return max([most, *blind]) / len(traces)
@@ -86,11 +86,11 @@ def _answer(trace: Trace) -> str:
     return repr((trace.tool_calls, [text, *_MARKED.findall(text)][-1].casefold().split()))
 
 
-def replies(trace: Trace) -> list[Json]:
+def assistant_messages(trace: Trace) -> list[Json]:
     return [message for message in trace.messages[trace.start :] if message["role"] == "assistant"]
 
 
-def was_cut(trace: Trace) -> bool:
+def is_truncated(trace: Trace) -> bool:
     limited = trace.status == "truncated" or trace.meta.get("stopped") in LIMITS
     return limited or any(turn.finish == "length" for turn in trace.turns)
 

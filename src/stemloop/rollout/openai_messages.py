@@ -17,14 +17,14 @@ WITHHELD = re.compile(
 )
 
 
-def withheld(finish_reason: object) -> str | None:
+def withheld_reason(finish_reason: object) -> str | None:
     """Why a reply that ended this way can't be graded, if it can't."""
     if isinstance(finish_reason, str) and WITHHELD.match(finish_reason):
         return f"the provider withheld the reply (finish_reason: {finish_reason[:60]})"
     return None
 
 
-def outgoing(messages: list[Json]) -> list[Json]:
+def to_openai_messages(messages: list[Json]) -> list[Json]:
     """Strict servers want an id on every call, and a call for every message from a tool."""
     sent: list[Json] = []
     waiting: dict[str, Any] = {}  # the id that was sent, and the call's own
@@ -49,7 +49,7 @@ def outgoing(messages: list[Json]) -> list[Json]:
     return sent
 
 
-def incoming(message: Json) -> Parsed:
+def parse_openai_message(message: Json) -> Parsed:
     """As from a local model, a call that can't be read stays in the text, and is counted."""
     text = message.get("content") or message.get("refusal") or ""
     if isinstance(text, list):

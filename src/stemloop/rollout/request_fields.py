@@ -41,12 +41,12 @@ def for_later_turns(fields: Json) -> Json:
     return later
 
 
-def was_asked_with(trace: Trace, fields: Json) -> bool:
+def has_request_fields(trace: Trace, fields: Json) -> bool:
     """Compared as text, since the order of a schema's properties steers a reply."""
     return to_json(trace.meta.get("request", {})) == to_json(fields)
 
 
-def noted_on_replies(trace: Trace) -> Trace:
+def add_fields_to_replies(trace: Trace) -> Trace:
     """With each reply's fields in its `meta`, where `curate` finds them as in a log."""
     messages, fields = list(trace.messages), trace.meta.get("request")
     for index, message in enumerate(messages):

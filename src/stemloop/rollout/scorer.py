@@ -17,7 +17,7 @@ from stemloop.records import Task, Trace
 from stemloop.rollout.episode import Agent, Episode
 from stemloop.rollout.scheduler import Steps
 from stemloop.utils.secrets import scrub
-from stemloop.utils.timeouts import EventLoop, Runner
+from stemloop.utils.timeouts import EventLoop, RewardRunner
 
 log = logging.getLogger("stemloop")
 
@@ -32,7 +32,9 @@ class Scorer:
         self.loop = EventLoop()
         self.meanwhile: Callable[[], bool] = lambda: False  # work to do while rewards wait
         self.floor = 0.0  # the reward of a failed episode, given all the rewards so far
-        self._runner = Runner(self.config.reward_timeout, self.config.reward_workers, self.loop)
+        self._runner = RewardRunner(
+            self.config.reward_timeout, self.config.reward_workers, self.loop
+        )
         self._crash: str | None = None
         self._crashed_tasks = 0  # in a row
         self._any_ended = False

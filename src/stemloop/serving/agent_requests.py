@@ -10,7 +10,7 @@ from fastapi import Response
 from stemloop.chat.conversation import Recall
 from stemloop.formats.originals import to_originals, to_surrogates
 from stemloop.records import Json, Task, Turn
-from stemloop.rollout.model_runner import Episodes, seed_of
+from stemloop.rollout.model_player import Episodes, derive_seed
 from stemloop.rollout.stop_strings import UntilText
 from stemloop.rollout.trace_assembly import Replied
 from stemloop.serving.agent_proxy import MODEL, Exchange
@@ -72,10 +72,10 @@ class Calls:
             room, self.temperature, self.chat.stop, keep_kv_cache=True, texts=prompt.stops
         )
         # A call is known by its prompt, not its place: parallel calls arrive in any order.
-        call, replies = seed_of(self.seed, prompt.tokens), []
+        call, replies = derive_seed(self.seed, prompt.tokens), []
         for _ in range(asked.n):
             self._draws[call] += 1
-            seed = seed_of(call, self._draws[call])
+            seed = derive_seed(call, self._draws[call])
             replies.append(self.episodes.sampler.submit(prompt.tokens, seed, params))
             replies[-1].add_done_callback(lambda _: self.wake())
         self.count, self._last = self.count + 1, exchange

@@ -12,7 +12,7 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from stemloop.errors import first_line
-from stemloop.rollout.model_runner import seed_of
+from stemloop.rollout.model_player import derive_seed
 from stemloop.serving.choices import Choice
 from stemloop.serving.engine import Engine, Generation
 from stemloop.serving.metrics import Metrics
@@ -62,7 +62,7 @@ class Completion(Response):
         seed = random.getrandbits(64) if asked.seed is None else asked.seed
         self.under_way: dict[Generation, Choice] = {}
         for i, prompt in enumerate(prompt for prompt in prompts for _ in range(asked.n)):
-            rng = random.Random(seed_of(seed, i % asked.n))
+            rng = random.Random(derive_seed(seed, i % asked.n))
             own = Generation(served.sampler, prompt.tokens, rng, prompt.params, self._watcher(i))
             own.finish.add_done_callback(lambda _: self._wake())
             self.under_way[own] = Choice(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from stemloop.learner.config import AlgoConfig
 from stemloop.records import Datum, Trace, Turn
-from stemloop.rollout.metrics import was_cut
+from stemloop.rollout.metrics import is_truncated
 from stemloop.train.advantages import advantages, below, is_flat, overlong_penalty, token_weights
 
 
@@ -20,7 +20,9 @@ class Batch:
     score_seconds: float = 0.0
 
 
-def data_of(turns: Sequence[Turn], weight: float = 1.0, advantage: float = 0.0) -> list[Datum]:
+def turns_to_data(
+    turns: Sequence[Turn], weight: float = 1.0, advantage: float = 0.0
+) -> list[Datum]:
     """Turns that extend one another make one datum, even with others between them.
 
     Only the model's own tokens have weight, each in the context that it was sampled in.
@@ -37,7 +39,7 @@ def data_of(turns: Sequence[Turn], weight: float = 1.0, advantage: float = 0.0) 
     return [Datum(tokens, weights, advantage, logprobs) for tokens, weights, logprobs in rows]
 
 
-def flat(group: Sequence[Trace]) -> bool:
+def is_zero_variance(group: Sequence[Trace]) -> bool:
     return is_flat(_ranked(group, [trace.reward for trace in group]))
 
 
@@ -65,7 +67,7 @@ def to_data(
     ]
     found = advantages(_ranked(traces, shaped), [trace.group_id for trace in traces], algo)
     if algo.mask_truncated:
-        found = [None if was_cut(t) else a for t, a in zip(traces, found, strict=True)]
+        found = [None if is_truncated(t) else a for t, a in zip(traces, found, strict=True)]
     live = [(t, a) for t, a in zip(traces, found, strict=True) if a is not None]
     weights = token_weights([sum(_lengths(trace)) for trace, _ in live], algo.average, limit)
     data = [
@@ -73,7 +75,7 @@ def to_data(
         # An episode with no advantage counts in the divisor, but has no gradient to compute.
         for (trace, advantage), weight in zip(live, weights, strict=True)
         if advantage or algo.kl or algo.entropy or taught
-        for datum in data_of(trace.turns, weight, advantage)
+        for datum in turns_to_data(trace.turns, weight, advantage)
     ]
     return data, found
 

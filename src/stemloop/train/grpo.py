@@ -12,8 +12,8 @@ from stemloop.protocols import Learner
 from stemloop.records import AdamParams, Datum, Json, Task
 from stemloop.rollout.held_out import run_eval
 from stemloop.rollout.metrics import group_shares, mean, spread, summarise
-from stemloop.rollout.model_runner import Episodes, Started
-from stemloop.train.batches import Batch, data_of, flat, to_data, with_advantages
+from stemloop.rollout.model_player import Episodes, Started
+from stemloop.train.batches import Batch, is_zero_variance, to_data, turns_to_data, with_advantages
 from stemloop.train.config import GrpoConfig
 from stemloop.train.task_order import TaskOrder
 from stemloop.train.trainer import Outcome, Progress
@@ -90,7 +90,7 @@ class Grpo:
             **result,
             **self._distance(data),
             "entropy": mean(-logprob for turn in turns for logprob in turn.logprobs),
-            "flat_groups": fmean(map(flat, batch.sampled)),
+            "flat_groups": fmean(map(is_zero_variance, batch.sampled)),
             "staleness": max((step - 1 - turn.version for turn in turns), default=0),
             "sample_seconds": batch.sample_seconds,
             "score_seconds": batch.score_seconds,
@@ -111,7 +111,9 @@ class Grpo:
             if rewarded:
                 started = self.episodes.start(self.held_out, 1, temperature, "eval")
                 drawn = [trace for _, trace in self.episodes.finish(started)]
-            figures |= self._distance(self._taught([d for t in drawn for d in data_of(t.turns)]))
+            figures |= self._distance(
+                self._taught([d for t in drawn for d in turns_to_data(t.turns)])
+            )
         self._sync(step)  # empties the cache, so that the next step does not depend on this
         return figures, traces
 
@@ -144,7 +146,7 @@ class Grpo:
         groups = [traces[i : i + size] for i in range(0, len(traces), size)]
         batch.sampled += groups
         refills = self.config.algo.refill and not self.teacher  # with one, every group teaches
-        batch.chosen += [g for g in groups if not (refills and flat(g))]
+        batch.chosen += [g for g in groups if not (refills and is_zero_variance(g))]
 
     def _sync(self, step: int) -> None:
         """Versions count steps, the unit of `max_staleness`, however many updates a step makes."""

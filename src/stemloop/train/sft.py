@@ -13,7 +13,7 @@ from stemloop.chat.token_rows import token_rows
 from stemloop.learner.losses import CrossEntropy
 from stemloop.protocols import Learner
 from stemloop.records import AdamParams, Datum, Json, Task, Turn
-from stemloop.train.batches import data_of
+from stemloop.train.batches import turns_to_data
 from stemloop.train.config import SftConfig
 from stemloop.train.task_order import TaskOrder
 from stemloop.train.trainer import Outcome, Progress
@@ -46,7 +46,9 @@ class SftExample:
         for i in task.info["trained"]:
             prompt = conversation.prompt(task.messages[:i])
             turns.append(Turn(prompt, conversation.taught(task.messages[i]), (), "stop", 0))
-        return cls([(array("i", d.tokens), bytes(map(bool, d.weights))) for d in data_of(turns)])
+        return cls(
+            [(array("i", d.tokens), bytes(map(bool, d.weights))) for d in turns_to_data(turns)]
+        )
 
     @property
     def length(self) -> int:

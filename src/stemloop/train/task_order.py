@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-from stemloop.rollout.model_runner import seed_of
+from stemloop.rollout.model_player import derive_seed
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class TaskOrder(Generic[T]):
         epoch, index = divmod(place, len(self.tasks))
         if epoch != self._epoch:
             self._epoch, self._order = epoch, list(self.tasks)
-            random.Random(seed_of(self.seed, epoch)).shuffle(self._order)
+            random.Random(derive_seed(self.seed, epoch)).shuffle(self._order)
         return self._order[index]
 
     def take(self, count: int) -> list[T]:

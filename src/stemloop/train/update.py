@@ -9,7 +9,7 @@ from statistics import fmean
 from stemloop.learner.losses import PolicyLoss
 from stemloop.protocols import Learner
 from stemloop.records import AdamParams, Datum, Json, Turn
-from stemloop.train.batches import data_of
+from stemloop.train.batches import turns_to_data
 from stemloop.train.config import GrpoConfig
 
 log = logging.getLogger("stemloop")
@@ -21,7 +21,7 @@ def update(
     """Train on `data`. With nothing to train on, `probe` still checks the sampler."""
     algo, temperature = config.algo, config.temperature
     if not data:
-        seen = learner.logprobs(data_of(probe), temperature).logprobs
+        seen = learner.logprobs(turns_to_data(probe), temperature).logprobs
         gaps = _differences([turn.logprobs for turn in probe], seen)
         gap = finite(fmean(map(abs, gaps))) if gaps else None
         idle = {"loss": 0.0, "grad_norm": 0.0, "updates": 0, "flat_tokens": 0, "computed_tokens": 0}

@@ -25,7 +25,7 @@ class _Overdue(BaseException):
 
 
 @dataclass(frozen=True)
-class Job:
+class RewardCall:
     call: Callable[[], Any]
     is_async: bool = False
     size: int = 1  # the limit is per reply, and a call may grade several
@@ -121,7 +121,7 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
     loop.close()
 
 
-class Runner:
+class RewardRunner:
     """Gives each job's result, or the exception that it ended with.
 
     With no workers, plain functions run in turn in the main thread, where graders that use
@@ -131,7 +131,7 @@ class Runner:
     def __init__(self, seconds: float, workers: int, loop: EventLoop) -> None:
         self.seconds, self.workers, self.loop = seconds, workers, loop
 
-    def run(self, jobs: Sequence[Job], meanwhile: Callable[[], bool]) -> list[Any]:
+    def run(self, jobs: Sequence[RewardCall], meanwhile: Callable[[], bool]) -> list[Any]:
         """`meanwhile` does other work while jobs run elsewhere, and says if it found any."""
         is_async = any(job.is_async for job in jobs)
         in_main = threading.current_thread() is threading.main_thread()
@@ -148,7 +148,7 @@ class Runner:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _finish(self, job: Job, how: Callable[[Callable[[], Any], float], Any]) -> Any:
+    def _finish(self, job: RewardCall, how: Callable[[Callable[[], Any], float], Any]) -> Any:
         seconds = self.seconds * job.size
         try:
             result = job.call() if job.is_async else how(job.call, seconds)

@@ -6,7 +6,7 @@ from stemloop.envs.config import EnvConfig
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.retail.env import Retail
 from stemloop.rollout.scorer import Scorer
-from stemloop.rollout.script_runner import play_scripts
+from stemloop.rollout.script_player import play_scripts
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,14 @@ from stemloop.envs.env import Env
 from stemloop.envs.rewards import Grade, Pair, jobs_for
 from stemloop.errors import StemloopError, first_line
 from stemloop.records import Json, Task, Trace
-from stemloop.rollout.episode import Agent, Crash, Failure, Said, crashed, opening
+from stemloop.rollout.episode import (
+    Agent,
+    AgentReply,
+    EpisodeError,
+    EpisodeFailure,
+    crashed,
+    opening,
+)
 from stemloop.rollout.scheduler import Steps
 from stemloop.rollout.scorer import Scorer
 
@@ -28,7 +35,7 @@ log = logging.getLogger("stemloop")
 TRIES = 3  # for one episode or grade: it may be what kills its worker
 
 
-class _Asked(Future[Said | str]):
+class _Asked(Future[AgentReply | str]):
     """An episode's wait for the model."""
 
     def __init__(self, trace: Trace) -> None:
@@ -36,7 +43,7 @@ class _Asked(Future[Said | str]):
         self.trace = trace
 
 
-def _ask(trace: Trace) -> Steps[Said | str]:
+def _ask(trace: Trace) -> Steps[AgentReply | str]:
     yield (asked := _Asked(trace))
     return asked.result()
 
@@ -50,7 +57,9 @@ class EnvWorker:
     def ready(self) -> Json:
         return self.loaded if "failure" in self.loaded else {"result": None}
 
-    def advance(self, key: int, news: Task | Said | str | Crash) -> tuple[bool, Trace] | None:
+    def advance(
+        self, key: int, news: Task | AgentReply | str | EpisodeError
+    ) -> tuple[bool, Trace] | None:
         """Whether the episode has ended, and its trace. None if it died with an earlier process."""
         if isinstance(news, Task):
             steps = outcome(self.loaded).play(news, _ask)
@@ -58,7 +67,7 @@ class EnvWorker:
             return None
         else:
             steps, asked = self.open.pop(key)
-            asked.set_exception(news) if isinstance(news, Crash) else asked.set_result(news)
+            asked.set_exception(news) if isinstance(news, EpisodeError) else asked.set_result(news)
         try:
             while not isinstance(awaited := next(steps), _Asked):
                 wait([awaited])
@@ -112,7 +121,7 @@ class RayScorer(Scorer):
             ended, trace = yield from self._play(task, agent)
         finally:
             own.set_result(None)
-        death = Failure(f"its env worker, which died {TRIES} times")
+        death = EpisodeFailure(f"its env worker, which died {TRIES} times")
         return trace if ended else crashed(trace, death, self.config)
 
     def _play(self, task: Task, agent: Agent) -> Steps[tuple[bool, Trace]]:
@@ -120,17 +129,17 @@ class RayScorer(Scorer):
         key = next(self._keys)
         worker = self.workers[key % len(self.workers)]
         trace = opening(task)
-        news: Task | Said | str | Crash = task
+        news: Task | AgentReply | str | EpisodeError = task
         while True:
             yield (answer := worker.advance.remote(key, news).future())
             if answer.exception() or answer.result() is None:
-                return False, news.added_to(trace) if isinstance(news, Said) else trace
+                return False, news.added_to(trace) if isinstance(news, AgentReply) else trace
             ended, trace = cast(tuple[bool, Trace], answer.result())
             if ended:
                 return True, trace
             try:
                 news = yield from agent(trace)
-            except Crash as crash:
+            except EpisodeError as crash:
                 news = crash
 
     def attempt(self, name: str, pairs: Sequence[Pair], step: int) -> list[Grade]:

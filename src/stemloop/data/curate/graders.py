@@ -14,7 +14,7 @@ from stemloop.envs.judge import Judge
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.rewards import Pair
 from stemloop.errors import InputError
-from stemloop.evals.replay import replayed
+from stemloop.evals.replay import replay_traces
 from stemloop.evals.saved_replies import trace_of
 from stemloop.evals.task_index import Index, asks_the_same
 from stemloop.formats.originals import attach_swaps
@@ -42,7 +42,7 @@ class EnvGrader:
     def __call__(self, chats: list[Chat]) -> list[Chat]:
         work = [(chat, *own) for chat in chats if chat.cut for own in self._attempts(chat)]
         pairs = [(task, self._trace(chat, replies, task)) for chat, replies, task in work]
-        traces = replayed(self.scorer, pairs, [False] * len(pairs))
+        traces = replay_traces(self.scorer, pairs, [False] * len(pairs))
         scored = self.scorer.score([(p[0], t) for p, t in zip(pairs, traces, strict=True)])
         for (chat, replies, _), trace in zip(work, scored, strict=True):
             _record(chat, replies, trace)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from stemloop.backends import setup
+from stemloop.backends.setup import configure, load_tasks
 from stemloop.envs.env import Env, row_id
 from stemloop.envs.loading import read_tasks
 from stemloop.errors import StemloopError
@@ -18,7 +18,7 @@ from stemloop.model.resolve import resolve_model
 from stemloop.options import AuditOptions
 from stemloop.records import Json, Task, Trace
 from stemloop.rollout.scorer import Scorer
-from stemloop.rollout.script_runner import score_scripts
+from stemloop.rollout.script_player import score_scripts
 from stemloop.runs import outputs
 from stemloop.utils import files
 from stemloop.utils.console import show_progress
@@ -39,7 +39,7 @@ def audit(*, config: str | Path | None = None, **options: Unpack[AuditOptions]) 
     `ok` is false if there are `holes`. If `out` is given, the report is also written there.
     """
     with show_progress() as progress, translate_errors(), ExitStack() as stack:
-        settings, env = setup.configure(AuditConfig, config, options)
+        settings, env = configure(AuditConfig, config, options)
         train, test = _tasks(settings, env)
         if out := settings.out and Path(settings.out).expanduser():
             inputs = [settings.data, settings.eval_data]
@@ -92,7 +92,7 @@ def _tasks(settings: AuditConfig, env: Env) -> tuple[list[Task], list[Task]]:
     else:
         train = env.generate_tasks("train", settings.limit or FOR_POLICIES, settings.seed)
     if settings.eval_data or (not settings.data and "test" in env.splits):
-        return train, setup.load_tasks(env, settings.eval_data, "test", 0)
+        return train, load_tasks(env, settings.eval_data, "test", 0)
     return train, []
 
 

@@ -17,7 +17,7 @@ from stemloop.evals.audit.lazy_policies import (
 )
 from stemloop.records import Trace
 from stemloop.rollout.metrics import mean
-from stemloop.rollout.script_runner import SCRIPT
+from stemloop.rollout.script_player import SCRIPT
 
 LUCK = 0.05  # the share of tasks that a lazy policy may pass by chance
 SYNONYMS = 0.25  # and a constant one, since labels that are worded differently may mean the same

@@ -9,7 +9,7 @@ from typing import Literal
 from stemloop.chat.messages import call_message
 from stemloop.envs.env import Script
 from stemloop.records import Json, Task, Trace
-from stemloop.rollout.metrics import replies
+from stemloop.rollout.metrics import assistant_messages
 from stemloop.utils.files import to_json
 
 Moves = list[Json]  # an assistant's messages
@@ -31,7 +31,7 @@ class Policy:
 
 
 def moves_of(trace: Trace) -> Moves:
-    return [call_message(m["content"], _calls(m)) for m in replies(trace)]
+    return [call_message(m["content"], _calls(m)) for m in assistant_messages(trace)]
 
 
 def saying(text: str) -> Moves:

@@ -11,7 +11,7 @@ from stemloop.evals.task_index import LABEL_NAMES
 from stemloop.records import Json, Task
 from stemloop.rollout.metrics import summarise
 from stemloop.rollout.scorer import Scorer
-from stemloop.rollout.script_runner import SCRIPT, play_scripts
+from stemloop.rollout.script_player import SCRIPT, play_scripts
 
 FEW = 16  # tasks on which to look for the label's field, and to grade each policy twice
 MAX_LABEL = 2000  # characters

@@ -12,8 +12,8 @@ from stemloop.chat.template import ChatFormat
 from stemloop.formats.originals import to_originals, to_surrogates
 from stemloop.protocols import Sampler
 from stemloop.records import Json, Task, Trace
-from stemloop.rollout.episode import Crash, crash_in, crashed, own_grade
-from stemloop.rollout.model_runner import Episodes, Lengths, seed_of
+from stemloop.rollout.episode import EpisodeError, crash_in, crashed, own_grade
+from stemloop.rollout.model_player import Episodes, TokenLimits, derive_seed
 from stemloop.rollout.scheduler import Call, Steps, Worker, unless_done
 from stemloop.rollout.scorer import Scorer
 from stemloop.rollout.stop_strings import Stopping
@@ -37,7 +37,7 @@ class AgentEpisodes(Episodes):
         sampler: Sampler,
         chat: ChatFormat,
         scorer: Scorer,
-        lengths: Lengths,
+        lengths: TokenLimits,
         seed: int,
     ) -> None:
         super().__init__(Stopping(sampler, chat), chat, scorer, lengths, seed)
@@ -48,17 +48,19 @@ class AgentEpisodes(Episodes):
 
     def _play(self, task: Task, group: str, index: int, temperature: float) -> Steps[Trace]:
         with self.board.line() as line:
-            calls = Calls(self, task, seed_of(self.seed, group, index), temperature, line.post)
+            calls = Calls(self, task, derive_seed(self.seed, group, index), temperature, line.post)
             play = Play(self, line, calls)
             outcome = yield from play.run(task)
         trace = replace(trace_of(task, calls.delivered), group_id=group)
         try:
             trace.meta["score"] = _score(outcome, trace)
-        except Crash as crash:
+        except EpisodeError as crash:
             crash.args = (to_surrogates(str(crash), task),)
             # A client that gave up waiting for our sampler is no fault of the model's.
             gave_up = calls.abandoned and "Timeout" in type(outcome.exception()).__name__
-            return crashed(trace, Crash(str(crash)) if gave_up else crash, self.scorer.config)
+            return crashed(
+                trace, EpisodeError(str(crash)) if gave_up else crash, self.scorer.config
+            )
         cut = any(turn.finish == "length" for turn in trace.turns)
         if stopped := play.limit or (cut and "tokens"):
             return replace(trace, status="truncated", meta=trace.meta | {"stopped": stopped})
@@ -170,7 +172,7 @@ def _score(outcome: Call, trace: Trace) -> Json:
     if error := outcome.exception():
         raise crash_in("the agent", error)
     if not trace.turns:
-        raise Crash("the agent: it got no reply from the model; give base_url to its client")
+        raise EpisodeError("the agent: it got no reply from the model; give base_url to its client")
     try:
         return own_grade(outcome.result())
     except Exception as failure:

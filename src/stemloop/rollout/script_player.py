@@ -11,7 +11,7 @@ from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env, Script
 from stemloop.errors import first_line
 from stemloop.records import Json, Task, Trace
-from stemloop.rollout.episode import Agent, Crash, Episode, Said
+from stemloop.rollout.episode import Agent, AgentReply, Episode, EpisodeError
 from stemloop.rollout.scheduler import Driver, Steps
 from stemloop.rollout.scorer import Scorer
 from stemloop.utils.timeouts import EventLoop
@@ -48,7 +48,7 @@ def _agent(script: Script, task: Task) -> Agent:
     running: Generator[Any, Any, None] | None = None
     seen = 0
 
-    def agent(trace: Trace) -> Steps[Said]:
+    def agent(trace: Trace) -> Steps[AgentReply]:
         nonlocal running, seen
         # The script's task has the whole prompt, with what `reset` added.
         running = running or moves(replace(task, messages=trace.messages))
@@ -56,10 +56,10 @@ def _agent(script: Script, task: Task) -> Agent:
         try:
             parsed = _parsed(running.send(heard if seen else None), trace.tools)
         except Exception as error:
-            raise Crash(f"{SCRIPT}: {type(error).__name__}: {first_line(error)}") from error
+            raise EpisodeError(f"{SCRIPT}: {type(error).__name__}: {first_line(error)}") from error
         seen = len(trace.messages) + 1
         yield from ()
-        return Said(parsed)
+        return AgentReply(parsed)
 
     return agent
 

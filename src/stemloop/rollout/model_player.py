@@ -13,7 +13,7 @@ from stemloop.chat.template import ChatFormat
 from stemloop.errors import InputError
 from stemloop.protocols import Sampler
 from stemloop.records import SamplingParams, Task, Trace
-from stemloop.rollout.episode import Crash, Said
+from stemloop.rollout.episode import AgentReply, EpisodeError
 from stemloop.rollout.scheduler import Driver, Steps
 from stemloop.rollout.scorer import Scorer
 
@@ -44,12 +44,12 @@ def filter_by_length(
     return kept
 
 
-def seed_of(*parts: object) -> int:
+def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()[:8])
 
 
 @dataclass(frozen=True)
-class Lengths:
+class TokenLimits:
     """The most tokens in a prompt, in one reply, and in a whole conversation."""
 
     prompt: int
@@ -64,7 +64,7 @@ class Episodes:
     """Plays episodes side by side. All of them move on while the caller waits for any."""
 
     def __init__(
-        self, sampler: Sampler, chat: ChatFormat, scorer: Scorer, lengths: Lengths, seed: int
+        self, sampler: Sampler, chat: ChatFormat, scorer: Scorer, lengths: TokenLimits, seed: int
     ) -> None:
         self.sampler, self.chat, self.scorer = sampler, chat, scorer
         self.lengths, self.seed = lengths, seed
@@ -91,7 +91,7 @@ class Episodes:
         env, chat = self.scorer.env, self.chat
         conversation = Conversation(chat, task.tools)
 
-        def agent(trace: Trace) -> Steps[Said | str]:
+        def agent(trace: Trace) -> Steps[AgentReply | str]:
             nonlocal conversation
             if not trace.turns:  # also when a lost episode starts again
                 conversation = Conversation(chat, task.tools)
@@ -100,19 +100,21 @@ class Episodes:
             except ValueError as error:
                 if conversation.refused:  # the model's own doing, so it is scored, not masked
                     return "template"
-                raise Crash(f"the next prompt: {error}") from error
+                raise EpisodeError(f"the next prompt: {error}") from error
             if (room := min(self.lengths.episode - len(prompt), self.lengths.reply)) < 1:
                 if not trace.turns:
-                    raise Crash(f"reset: a prompt of {len(prompt)} tokens leaves no room to reply")
+                    raise EpisodeError(
+                        f"reset: a prompt of {len(prompt)} tokens leaves no room to reply"
+                    )
                 return "tokens"
-            seed = seed_of(self.seed, group, index, *range(len(trace.turns)))
+            seed = derive_seed(self.seed, group, index, *range(len(trace.turns)))
             params = SamplingParams(room, temperature, chat.stop, keep_kv_cache=env.is_interactive)
             yield (reply := self.sampler.submit(prompt, seed, params))
             turn = reply.result()
             parsed = chat.parse(turn.prompt, turn.tokens, task.tools)
             if env.is_interactive:
                 conversation.sampled(call_message(parsed.content, parsed.calls), turn.tokens)
-            return Said(parsed, turn)
+            return AgentReply(parsed, turn)
 
         trace = yield from self.scorer.play(task, agent)
         return replace(trace, group_id=group)

@@ -14,9 +14,13 @@ from urllib.parse import parse_qsl, urlsplit
 from stemloop.errors import InputError, StemloopError
 from stemloop.records import Json, Task, Trace, Turn
 from stemloop.rollout.config import EndpointConfig
-from stemloop.rollout.episode import Crash, Episode, Said
-from stemloop.rollout.model_runner import seed_of
-from stemloop.rollout.openai_messages import incoming, outgoing, withheld
+from stemloop.rollout.episode import AgentReply, Episode, EpisodeError
+from stemloop.rollout.model_player import derive_seed
+from stemloop.rollout.openai_messages import (
+    parse_openai_message,
+    to_openai_messages,
+    withheld_reason,
+)
 from stemloop.rollout.request_fields import for_later_turns, how_to_leave_out, request_fields
 from stemloop.rollout.scheduler import Driver, Steps
 from stemloop.rollout.scorer import Scorer
@@ -123,28 +127,32 @@ class Remote:
         answers: list[tuple[Json, float]] = []
         fields = request_fields(task, self.config.request)
 
-        def agent(trace: Trace) -> Steps[Said | str]:
-            seed = seed_of(self.config.seed, task.id, sample, len(answers)) % 2**31
+        def agent(trace: Trace) -> Steps[AgentReply | str]:
+            seed = derive_seed(self.config.seed, task.id, sample, len(answers)) % 2**31
             own = for_later_turns(fields) if answers else fields
-            yield (asked := self._loop.submit(self._ask(outgoing(trace.messages), task, seed, own)))
+            yield (
+                asked := self._loop.submit(
+                    self._ask(to_openai_messages(trace.messages), task, seed, own)
+                )
+            )
             try:
                 answers.append(asked.result())
             except FieldsRefused as error:
                 self._refusals.append(error)
                 self.check_fields(PATIENCE)
-                raise Crash(str(error)) from error
+                raise EpisodeError(str(error)) from error
             except Failed as error:
                 if answers and error.status and TOO_LONG.search(str(error)):
                     return "tokens"  # the model's own doing, so it is scored, not masked
                 self._check(error)
-                raise Crash(str(error)) from error
+                raise EpisodeError(str(error)) from error
             self.worked, self._given_up = True, 0
             self.accepted |= own.keys()
             choice = choice_of(answers[-1][0])
-            if why := withheld(choice.get("finish_reason")):
-                raise Crash(why)
+            if why := withheld_reason(choice.get("finish_reason")):
+                raise EpisodeError(why)
             cut = Turn((), (), (), "length", 0) if choice.get("finish_reason") == "length" else None
-            return Said(incoming(choice["message"]), cut)
+            return AgentReply(parse_openai_message(choice["message"]), cut)
 
         episode = Episode(self.scorer.env, task, self.config, self.scorer.loop)
         trace = yield from episode.play(agent)
