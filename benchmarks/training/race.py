@@ -13,7 +13,7 @@ import stemloop as sl
 from benchmarks.common.turns import in_turns
 from benchmarks.training.our_side import unshuffled
 from benchmarks.training.step import TRL_ON_CPU
-from stemloop.backends.setup import configure
+from stemloop.env_options import load_config_and_env
 from stemloop.formats.traces import task_to_row
 from stemloop.model.chat_format import load_chat_format
 from stemloop.model.resolve import resolve_model
@@ -45,7 +45,7 @@ def ours(settings: dict, out: Path, pause: Callable) -> Curve:
 def theirs(settings: dict, out: Path, pause: Callable) -> Curve:
     from benchmarks.training import trl_side
 
-    config, env = configure(GrpoConfig, None, settings | {"out": out})
+    config, env = load_config_and_env(GrpoConfig, None, settings | {"out": out})
     chat, given = load_chat_format(resolve_model(config.model), config, True)[0], tasks(settings)
 
     class Saving(trl_side.Clock):

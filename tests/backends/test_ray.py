@@ -18,7 +18,9 @@ from support import free_port, read_jsonl, save_tiny, write_jsonl
 
 import stemloop as sl
 from stemloop.backends.ray.telemetry_off import quiet_variables
-from stemloop.backends.setup import configure, load_tasks, open_model_rollouts
+from stemloop.backends.rollouts import open_model_rollouts
+from stemloop.env_options import load_config_and_env
+from stemloop.envs.loading import load_tasks
 from stemloop.evals.config import EvalConfig
 from stemloop.model.resolve import resolve_model
 from stemloop.rollout.local import Local
@@ -168,7 +170,7 @@ def test_an_evaluation_has_the_costs_of_a_trace_that_comes_back_as_a_copy(job, m
 
     monkeypatch.setattr(Scorer, "play", copied)
     keys = "model", "env", "data", "out", "max_new_tokens"
-    config, env = configure(EvalConfig, None, {key: job[key] for key in keys})
+    config, env = load_config_and_env(EvalConfig, None, {key: job[key] for key in keys})
     tasks = load_tasks(env, config.data, "test", 0)
     with open_model_rollouts(resolve_model(job["model"]), config, env, tasks) as (episodes, _):
         outcome = Local(episodes, 0).start(tasks[0], 0)

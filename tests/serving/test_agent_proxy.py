@@ -15,7 +15,7 @@ from support import ROOT, byte_tokenizer, chat_of
 from transformers import AutoTokenizer
 
 import stemloop as sl
-from stemloop.backends.setup import open_rollouts
+from stemloop.backends.rollouts import open_rollouts
 from stemloop.chat.messages import call_message
 from stemloop.chat.template import ChatFormat
 from stemloop.envs.config import EnvConfig

@@ -10,7 +10,7 @@ from openai import AsyncOpenAI
 from support import ROOT, byte_tokenizer, policy_of, read_jsonl, write_jsonl
 
 import stemloop as sl
-from stemloop.backends.setup import open_rollouts
+from stemloop.backends.rollouts import open_rollouts
 from stemloop.chat.template import ChatFormat
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.loading import load_env

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stemloop.backends.setup import GENERATED, configure
+from stemloop.env_options import load_config_and_env
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env
-from stemloop.envs.loading import read_tasks
+from stemloop.envs.loading import DEFAULT_TASK_COUNTS, read_tasks
 from stemloop.errors import InputError, unknown
 from stemloop.formats.traces import task_to_row, trace_to_row
 from stemloop.records import Json, Task, Trace
@@ -42,7 +42,7 @@ def tasks(
     """
     with show_progress(), translate_errors():
         options = {"env": env, "env_args": env_args, "data": data}
-        settings, source = configure(EnvConfig, None, options)
+        settings, source = load_config_and_env(EnvConfig, None, options)
         if settings.data and split != "train":
             raise InputError("--split is for generated tasks; leave it out with --data")
         if not (settings.data or source.splits):
@@ -63,7 +63,7 @@ def tasks(
             made, same = known[:count], {files.to_json(task_to_row(task)) for task in known}
             is_ours = outputs.every_row(lambda row: files.to_json(row) in same)
         else:
-            made = source.generate_tasks(split, count or GENERATED[split], seed)
+            made = source.generate_tasks(split, count or DEFAULT_TASK_COUNTS[split], seed)
             is_ours = outputs.every_row(partial(_is_generated, source, task_to_row(made[0])))
         with ExitStack() as stack:
             if target:

@@ -26,6 +26,7 @@ from stemloop.records import Json, Task, Trace
 
 log = logging.getLogger("stemloop")
 
+DEFAULT_TASK_COUNTS = {"train": 2000, "dev": 72, "test": 90}  # to generate, by split
 BUILT_IN: dict[str, type[Env]] = {
     "mcq": Mcq,
     "toolcall": ToolCall,
@@ -208,3 +209,10 @@ def without_held_out(
     if left_out := len(train) - len(kept):
         log.info("left out %d of %d training prompts that are held out", left_out, len(train))
     return kept
+
+
+def load_tasks(env: Env, source: str | None, split: str, seed: int) -> list[Task]:
+    """Read the tasks in `source` or, if there is none, generate the environment's `split`."""
+    if source:
+        return read_tasks(env, source)
+    return env.generate_tasks(split, DEFAULT_TASK_COUNTS[split], seed)

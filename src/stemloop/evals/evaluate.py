@@ -9,8 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from stemloop.backends.setup import configure, dataset_info, load_tasks, open_model_rollouts
+from stemloop.backends.rollouts import open_model_rollouts
+from stemloop.env_options import load_config_and_env
 from stemloop.envs.env import Env, row_id
+from stemloop.envs.loading import load_tasks
 from stemloop.envs.source_hash import code_of
 from stemloop.errors import InputError, StemloopError
 from stemloop.evals.breakdown import details, slices_of
@@ -35,6 +37,7 @@ from stemloop.rollout.request_fields import (
 )
 from stemloop.rollout.scorer import PATIENCE, Scorer
 from stemloop.runs import outputs
+from stemloop.runs.dataset_info import dataset_info
 from stemloop.utils.console import show_progress
 from stemloop.utils.error_handling import translate_errors
 from stemloop.utils.secrets import redact
@@ -51,7 +54,7 @@ def evaluate(*, config: str | Path | None = None, **options: Unpack[EvalOptions]
     Repeating a call plays only the episodes that `out` lacks, and grades all of them again.
     """
     with show_progress() as progress, translate_errors(), ExitStack() as stack:
-        settings, env = configure(EvalConfig, config, options)
+        settings, env = load_config_and_env(EvalConfig, config, options)
         _check_options(settings)
         tasks = load_tasks(env, settings.data, "test", 0)[: settings.limit]
         fields = _request_fields(settings, tasks)

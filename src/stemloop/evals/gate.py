@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 from typing import Unpack
 
-from stemloop.backends.setup import label_of
 from stemloop.config_loader import load_config
+from stemloop.env_options import object_label
 from stemloop.errors import InputError
 from stemloop.evals.config import GateConfig
 from stemloop.evals.fairness import check_comparable, check_stored_grades
@@ -34,7 +34,7 @@ def gate(
     """
     with show_progress(), translate_errors():
         env = options.get("env")
-        named = {} if isinstance(env, str | None) else {"env": label_of(env)}
+        named = {} if isinstance(env, str | None) else {"env": object_label(env)}
         given = {k: v for k, v in options.items() if v or k not in ("candidate", "baseline")}
         settings = load_config(GateConfig, config, given | named)
         grader = {"env": env or settings.env, "env_args": settings.env_args}

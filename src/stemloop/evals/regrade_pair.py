@@ -5,9 +5,10 @@ from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
 
-from stemloop.backends.setup import configure, load_tasks
 from stemloop.config_loader import merge
+from stemloop.env_options import load_config_and_env
 from stemloop.envs.env import Env
+from stemloop.envs.loading import load_tasks
 from stemloop.envs.rewards import Pair
 from stemloop.errors import InputError
 from stemloop.evals.config import EvalConfig
@@ -91,7 +92,7 @@ def _grade(sides: Sequence[Result], tasks: dict[str, Task], env: Env, config: Ev
 def _load(folder: Path, result: Result, given: Json) -> tuple[Env, EvalConfig]:
     stored = merge(result.part("config") | {"request": {}}, given)
     if not (why := _why_unloadable(stored)):
-        settings, env = configure(EvalConfig, None, stored)
+        settings, env = load_config_and_env(EvalConfig, None, stored)
         return env, settings
     if given or (key := (folder, result.part("grader").get("sha256", ""))) not in _GRADERS:
         raise Unavailable(why)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Unpack
 
-from stemloop.backends.setup import configure
+from stemloop.env_options import load_config_and_env
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env
 from stemloop.envs.loading import read_tasks
@@ -38,7 +38,7 @@ def score(
     """
     with show_progress(), translate_errors(), ExitStack() as stack:
         rival = None if isinstance(options.get("against"), str) else options.pop("against", None)
-        settings, env = configure(ScoreConfig, config, options)
+        settings, env = load_config_and_env(ScoreConfig, config, options)
         if settings.data is None:
             raise InputError("data is required: pass --data, the tasks that the replies answer")
         out = files.jsonl_target(settings.out)
@@ -81,7 +81,7 @@ def _other(settings: ScoreConfig, own: Any, rival: Any) -> tuple[EnvConfig, Env]
     else:
         options |= {"env": rival, "env_args": settings.against_args, "rewards": {}}
     try:
-        return configure(EnvConfig, None, options)
+        return load_config_and_env(EnvConfig, None, options)
     except InputError as error:
         raise InputError(
             f"--against: {str(error).replace('--env-arg', '--against-arg')}"

@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Unpack
 
 from stemloop.backends.factory import join_torchrun, run_with_restarts
-from stemloop.backends.setup import configure, load_chat_and_lengths, load_tasks, open_rollouts
+from stemloop.backends.rollouts import open_rollouts
+from stemloop.env_options import load_config_and_env
 from stemloop.envs.env import Env
+from stemloop.envs.loading import load_tasks
 from stemloop.envs.source_hash import code_of
 from stemloop.options import GrpoOptions
 from stemloop.recipes.distill import check_teacher, load_teacher
 from stemloop.recipes.holdout import separate
 from stemloop.recipes.training_run import TrainingRun
 from stemloop.records import Json, Task
+from stemloop.rollout.model_player import load_chat_and_limits
 from stemloop.runs.outputs import locked
 from stemloop.runs.run_dir import Run
 from stemloop.train.config import GrpoConfig
@@ -37,7 +40,7 @@ def grpo(
     step's metrics row.
     """
     with show_progress() as progress, translate_errors():
-        settings, env = configure(GrpoConfig, config, options)
+        settings, env = load_config_and_env(GrpoConfig, config, options)
         join_torchrun(settings.backend)
         train, held_out = load_training_tasks(settings, env)
         out = Path(settings.out).expanduser()
@@ -72,7 +75,7 @@ def _train(
     from stemloop.rollout.model_player import filter_by_length
     from stemloop.train.grpo import Grpo
 
-    chat, lengths = load_chat_and_lengths(job.source, config, env, train + held_out)
+    chat, lengths = load_chat_and_limits(job.source, config, env, train + held_out)
     if job.teacher:
         lengths = check_teacher(job.teacher, config, chat, lengths)
     held_out = held_out[: config.eval_limit]

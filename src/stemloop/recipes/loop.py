@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from stemloop.backends.factory import join_torchrun
-from stemloop.backends.setup import configure, dataset_info
 from stemloop.data.curate.curate import curate
 from stemloop.data.ingest.ingest import ingest
+from stemloop.env_options import load_config_and_env
 from stemloop.envs.env import Env
 from stemloop.envs.loading import read_tasks, without_held_out
 from stemloop.envs.source_hash import code_of
@@ -31,6 +31,7 @@ from stemloop.recipes.loop_stages import Stages, content_of, key_of
 from stemloop.recipes.sft import sft
 from stemloop.records import Json, Task
 from stemloop.release.promote import alias_of, promote
+from stemloop.runs.dataset_info import dataset_info
 from stemloop.runs.outputs import access_of, locked, restricted
 from stemloop.runs.registry import Registry, is_reference, parse
 from stemloop.runs.run_dir import Run, provenance_of
@@ -49,7 +50,7 @@ def loop(*, config: str | Path | None = None, **options: Unpack[LoopOptions]) ->
     "withdrawn" if this very model was promoted before and has been replaced since.
     """
     with show_progress(), translate_errors():
-        settings, env = configure(LoopConfig, config, options)
+        settings, env = load_config_and_env(LoopConfig, config, options)
         join_torchrun(settings.backend)
         given = {k: v for k in OBJECTS if not isinstance(v := options.get(k), str | None)}
         each = stage_options(settings, config, given)
@@ -152,7 +153,9 @@ class Round:
         if stage not in self.options:
             return ""
         kind: Any = STAGES[stage][0]
-        return key_of(code_of(configure(kind, None, complete(stage, self.options[stage]))[1]))
+        return key_of(
+            code_of(load_config_and_env(kind, None, complete(stage, self.options[stage]))[1])
+        )
 
     def _ingest(self) -> Path:
         sources, state = self.config.traces, self.stages.state
@@ -315,7 +318,7 @@ def _check_apart(train: list[Task], test: list[Task], env: Env, data: str, held_
 
 def _is_run_of(stored: Provenance | None, options: Json, parent: Json) -> bool:
     """Would GRPO with these options make the run that has this provenance?"""
-    settings, env = configure(GrpoConfig, None, options)
+    settings, env = load_config_and_env(GrpoConfig, None, options)
     train, held_out = load_training_tasks(settings, env)
     inputs = {"model": parent, "data": dataset_info(settings.data, train)}
     inputs["eval_data"] = dataset_info(settings.eval_data, held_out)

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from stemloop.backends.factory import join_torchrun, run_with_restarts
-from stemloop.backends.setup import curation_of, label_of
 from stemloop.chat.messages import clean_tools, one_call_a_turn, with_system
 from stemloop.config_loader import load_config
+from stemloop.env_options import object_label
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.loading import load_env
 from stemloop.errors import InputError
@@ -24,6 +24,7 @@ from stemloop.options import SftOptions
 from stemloop.recipes.holdout import keeps_first_rules, separate
 from stemloop.recipes.training_run import TrainingRun
 from stemloop.records import Json, Task
+from stemloop.runs.dataset_info import read_curation_info
 from stemloop.runs.outputs import locked
 from stemloop.runs.run_dir import Run
 from stemloop.train.config import SftConfig
@@ -52,7 +53,7 @@ def sft(
     with show_progress() as progress, translate_errors():
         given = None if isinstance(options.get("env"), str) else options.get("env")
         settings = load_config(
-            SftConfig, config, options | ({"env": label_of(given)} if given else {})
+            SftConfig, config, options | ({"env": object_label(given)} if given else {})
         )
         join_torchrun(settings.backend)
         defaults = _defaults(settings, given)
@@ -92,7 +93,7 @@ def _read(
     source: str, config: SftConfig, tools: list[Json], system: str | None
 ) -> tuple[list[Task], Lines]:
     # `curate` has chosen the replies, by floors of its own.
-    by_ratings = not (curation_of(source) or keeps_first_rules(config))
+    by_ratings = not (read_curation_info(source) or keeps_first_rules(config))
     floors = config.min_scores
     if config.min_feedback is not None:
         floors = {"feedback": config.min_feedback} | floors

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stemloop.backends.factory import create_backend
-from stemloop.backends.setup import dataset_info
 from stemloop.model.resolve import resolve_model
 from stemloop.records import Json, Task
+from stemloop.runs.dataset_info import dataset_info
 from stemloop.runs.health import Watch, warning_text
 from stemloop.runs.outputs import access_of, restricted
 from stemloop.runs.run_dir import RunWriter

@@ -10,9 +10,13 @@ from dataclasses import dataclass, replace
 from stemloop.chat.conversation import Conversation
 from stemloop.chat.messages import call_message
 from stemloop.chat.template import ChatFormat
+from stemloop.envs.env import Env
 from stemloop.errors import InputError
+from stemloop.model.chat_format import load_chat_format
+from stemloop.model.resolve import ModelSource
 from stemloop.protocols import Sampler
 from stemloop.records import SamplingParams, Task, Trace
+from stemloop.rollout.config import RolloutConfig
 from stemloop.rollout.episode import AgentReply, EpisodeError
 from stemloop.rollout.scheduler import Driver, Steps
 from stemloop.rollout.scorer import Scorer
@@ -118,3 +122,17 @@ class Episodes:
 
         trace = yield from self.scorer.play(task, agent)
         return replace(trace, group_id=group)
+
+
+def load_chat_and_limits(
+    source: ModelSource, config: RolloutConfig, env: Env, tasks: list[Task]
+) -> tuple["ChatFormat", "TokenLimits"]:
+    uses_tools = env.agent is not None or any(task.tools for task in tasks)
+    chat, context = load_chat_format(source, config, uses_tools)
+    new = config.max_new_tokens or env.default_max_new_tokens
+    if new >= context:
+        raise InputError(f"max_new_tokens is {new}, but the model's context holds only {context}")
+    whole = min(config.max_episode_tokens or env.default_max_episode_tokens or context, context)
+    # Under a limit of the user's own, a reply is cut where the episode runs out of room.
+    room = whole - (1 if config.max_episode_tokens else new)
+    return chat, TokenLimits(min(config.max_prompt_tokens or whole, room), new, whole)

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Unpack
 
-from stemloop.backends.setup import label_of
 from stemloop.config_loader import load_config
 from stemloop.data.curate import write_output as output
 from stemloop.data.curate.boilerplate import Boilerplate, requests_in
@@ -28,6 +27,7 @@ from stemloop.data.curate.reading import Reader, read
 from stemloop.data.curate.report import report_of
 from stemloop.data.curate.split import Split
 from stemloop.data.curate.spool import Spool, packed, spool_in
+from stemloop.env_options import object_label
 from stemloop.envs.loading import load_env
 from stemloop.errors import InputError
 from stemloop.formats import originals
@@ -56,7 +56,7 @@ def curate(
     """
     with show_progress() as progress, translate_errors(), ExitStack() as stack:
         given = None if isinstance(options.get("env"), str) else options.pop("env", None)
-        named = {"env": label_of(given)} if given else {}
+        named = {"env": object_label(given)} if given else {}
         settings, source = load_config(CurateConfig, config, options | named), str(traces)
         out = Path(settings.out).expanduser().resolve()
         inputs = [source, *settings.exclude, settings.data]

@@ -4,11 +4,12 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
-from stemloop.backends.setup import configure, load_tasks
+from stemloop.backends.rollouts import open_model_rollouts
+from stemloop.env_options import load_config_and_env
 from stemloop.envs.env import Env, row_id
-from stemloop.envs.loading import read_tasks
+from stemloop.envs.loading import load_tasks, read_tasks
 from stemloop.errors import StemloopError
 from stemloop.evals.audit.policies import Audit
 from stemloop.evals.audit.task_checks import overlap, readiness
@@ -25,10 +26,6 @@ from stemloop.utils.console import show_progress
 from stemloop.utils.error_handling import translate_errors
 from stemloop.utils.secrets import redact
 
-if TYPE_CHECKING:
-    pass
-from stemloop.backends.setup import open_model_rollouts
-
 REPORT = {"format": 1, "kind": "audit"}
 FOR_POLICIES, FOR_MODEL = 200, 32  # tasks, unless `limit` says otherwise
 
@@ -39,7 +36,7 @@ def audit(*, config: str | Path | None = None, **options: Unpack[AuditOptions]) 
     `ok` is false if there are `holes`. If `out` is given, the report is also written there.
     """
     with show_progress() as progress, translate_errors(), ExitStack() as stack:
-        settings, env = configure(AuditConfig, config, options)
+        settings, env = load_config_and_env(AuditConfig, config, options)
         train, test = _tasks(settings, env)
         if out := settings.out and Path(settings.out).expanduser():
             inputs = [settings.data, settings.eval_data]
