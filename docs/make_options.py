@@ -8,8 +8,7 @@ from stemloop.data.curate.config import CurateConfig, JudgeConfig
 from stemloop.data.ingest.config import IngestConfig
 from stemloop.envs.config import EnvConfig
 from stemloop.evals.config import AuditConfig, EvalConfig, GateConfig, ScoreConfig
-from stemloop.launchers.config import LaunchConfig
-from stemloop.launchers.deploy_config import DeployConfig
+from stemloop.launchers.config import DeployConfig, LaunchConfig
 from stemloop.model.config import JobConfig, ModelOptions
 from stemloop.recipes.loop_config import LoopConfig
 from stemloop.rollout.config import RolloutConfig

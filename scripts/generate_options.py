@@ -13,7 +13,7 @@ from stemloop.config import Location, Locations, Names, Section
 from stemloop.data.curate.config import CurateConfig
 from stemloop.data.ingest.config import IngestConfig
 from stemloop.evals.config import AuditConfig, EvalConfig, GateConfig, ScoreConfig
-from stemloop.launchers.deploy_config import DeployConfig
+from stemloop.launchers.config import DeployConfig
 from stemloop.model.config import ModelOptions
 from stemloop.recipes.loop_config import LoopConfig
 from stemloop.serving.config import ServeConfig

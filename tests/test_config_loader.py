@@ -3,7 +3,7 @@ import pytest
 from stemloop.config_loader import load_config
 from stemloop.errors import InputError
 from stemloop.formats.yaml_config import parse_assignment
-from stemloop.launchers.deploy_config import DeployConfig
+from stemloop.launchers.config import DeployConfig
 from stemloop.train.config import GrpoConfig
 from stemloop.utils.secrets import redact
 

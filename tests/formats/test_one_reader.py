@@ -11,7 +11,7 @@ from stemloop.envs.env import prompt_of
 from stemloop.formats.readers import Row
 from stemloop.formats.rows import read_row
 from stemloop.formats.sft_data import read_sft_data
-from stemloop.ui.dashboard import rollouts
+from stemloop.ui.readers import rollouts
 
 LONG = 9400111899223197428490
 SCHEMA = {"type": "object", "properties": {"minutes": {"type": "integer"}}, "required": ["minutes"]}
@@ -232,7 +232,7 @@ def test_every_command_reads_the_same_conversation(tmp_path, name):
         assert learned(tmp_path / f"set{number}" / "train.jsonl") == learned(file)
 
     assert prompt_of(Row(0, "", row)) == messages[:-1]
-    (shown,) = rollouts.read(tmp_path / "rows.jsonl").rollouts
+    (shown,) = rollouts.read_page(tmp_path / "rows.jsonl").rollouts
     assert shown.trace.messages == messages
 
 

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 from stemloop.formats.yaml_config import read_yaml
-from stemloop.launchers import bundle, entry
-from stemloop.launchers import log_sync as mirror
+from stemloop.launchers import bundle, entry, log_sync
 from stemloop.launchers.build_spec import prepare
 
 PROBE = """\
@@ -45,7 +44,7 @@ def start(laptop, tmp_path):
         spec = prepare(
             "job.yaml", options | {"env": "probe.py:make", "job": job}, False, tmp_path
         ).spec
-        (tmp_path / "b.tar.gz").write_bytes(bundle.archive(spec))
+        (tmp_path / "b.tar.gz").write_bytes(bundle.make_archive(spec))
         command = [sys.executable, *spec.command("b.tar.gz", "out")[1:]]
         pipe = {"stdout": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, cwd=tmp_path, env=os.environ | variables, **pipe)
@@ -54,14 +53,14 @@ def start(laptop, tmp_path):
 
 
 def test_the_command_gets_its_files_and_values_and_its_output_is_only_text(start):
-    (frame,) = mirror.frames(mirror.Update("config.yaml", "forged"))
+    (frame,) = log_sync.frames(log_sync.Update("config.yaml", "forged"))
     text = f'it\'s "${{{{ a }}}}" $HOME\n{frame}'
     process = start({"env_args": {"text": text}})
     log = process.communicate()[0]
     seen = json.loads(log.partition("seen ")[2])
     assert process.returncode == 7
-    assert seen == {"text": mirror.defused(text), "db": "rows", "world": None}
-    assert "the key is (hidden)" in log and mirror.MARK not in log
+    assert seen == {"text": log_sync.defused(text), "db": "rows", "world": None}
+    assert "the key is (hidden)" in log and log_sync.MARK not in log
 
 
 def test_sigterm_reaches_the_command_which_runs_alone_if_it_starts_servers(start):
@@ -113,8 +112,8 @@ def test_progress_is_reported_from_the_last_train_row(tmp_path, monkeypatch, cap
         {"step": 1, "phase": "eval"},
     ]
     (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    entry._mirror(mirror.Watcher(tmp_path), entry._Log([]))
-    assert reports == [(1, 5, {"loss": 2.0})] and capsys.readouterr().out.count(mirror.MARK) == 3
+    entry._mirror(log_sync.Watcher(tmp_path), entry._Log([]))
+    assert reports == [(1, 5, {"loss": 2.0})] and capsys.readouterr().out.count(log_sync.MARK) == 3
 
 
 @pytest.mark.parametrize(

@@ -140,7 +140,7 @@ def test_the_archive_depends_on_content_alone_and_unpacks_to_the_copy(tmp_path):
     def packed(scratch):
         (tmp_path / scratch).mkdir()
         spec = prepare("job.yaml", {}, False, tmp_path / scratch).spec
-        return spec, bundle.archive(spec)
+        return spec, bundle.make_archive(spec)
 
     spec, first = packed("a")
     os.utime("train.jsonl", (1, 1))

@@ -16,7 +16,7 @@ from stemloop.cli.main import app
 from stemloop.formats.yaml_config import parse_assignment
 from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.plan.memory import Batch, Device, Memory
-from stemloop.launchers.plan.model_shape import on_disk, read_shape
+from stemloop.launchers.plan.model_shape import find_config_folder, read_shape
 from stemloop.launchers.plan.plan import check_layout
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import CrossEntropy
@@ -80,7 +80,9 @@ def test_parameters_are_counted_exactly(family, sparse, tmp_path):
 
 
 def test_a_published_shape_is_counted_exactly():
-    assert sl.plan(model=SMALL)["stages"][0]["parameters"] == counted(on_disk(SMALL, None))
+    assert sl.plan(model=SMALL)["stages"][0]["parameters"] == counted(
+        find_config_folder(SMALL, None)
+    )
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "qwen3_5_text"])
@@ -146,7 +148,7 @@ def test_shards_shrink_with_ranks_but_four_bit_layers_and_the_sampler_do_not():
     def parts(gpus, **options):
         return roles(sl.plan(model=MEDIUM, gpus=gpus, **options))["learner"]["parts"]
 
-    full, size = parts(8, lora={"rank": 0}), counted(on_disk(MEDIUM, None)) / 1e9
+    full, size = parts(8, lora={"rank": 0}), counted(find_config_folder(MEDIUM, None)) / 1e9
     state = full["weights"] + full["gradients"] + full["optimizer"]
     assert state == pytest.approx(16 * size / 8, abs=0.01)
     assert full["sampler"] == pytest.approx(2 * size, abs=0.01)

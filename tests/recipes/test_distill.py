@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 import stemloop as sl
 from stemloop.cli.train_output import run_text
 from stemloop.records import Turn
-from stemloop.ui.curves import panels
+from stemloop.ui.curves import build_panels
 
 
 def logprobs(model, run, name):
@@ -31,7 +31,10 @@ def test_with_no_reward_the_student_moves_towards_its_teacher(job, tiny, tmp_pat
     teacher = AutoModelForCausalLM.from_pretrained(tiny("qwen3"))
     own, taught = (logprobs(model, run, "eval-000020.jsonl") for model in (student, teacher))
     assert (own - taught).mean().item() == pytest.approx(after, abs=1e-4)
-    assert "KL to teacher" in run_text(run) and panels(run.metrics)[0].title == "KL to the teacher"
+    assert (
+        "KL to teacher" in run_text(run)
+        and build_panels(run.metrics)[0].title == "KL to the teacher"
+    )
 
 
 def test_the_gradient_is_that_of_the_reward_plus_the_reverse_kl(job, tiny):

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import stemloop as sl
 from stemloop.cli.main import app
-from stemloop.launchers.kubernetes.serving import KubernetesServer
+from stemloop.launchers.kubernetes.deploy import KubernetesDeployer
 from stemloop.serving import serve as serving
 from stemloop.serving import served_model as models
 from stemloop.serving.config import SamplingSettings, ServeConfig
@@ -131,8 +131,8 @@ def test_weights_are_deployed_in_the_type_that_they_are_served_in(
         with safe_open(plan.folder / "model.safetensors", "pt") as saved:
             return {"dtype": saved.get_slice("model.norm.weight").get_dtype()}
 
-    monkeypatch.setattr(KubernetesServer, "check", lambda *_: None)
-    monkeypatch.setattr(KubernetesServer, "deploy", deploy)
+    monkeypatch.setattr(KubernetesDeployer, "check", lambda *_: None)
+    monkeypatch.setattr(KubernetesDeployer, "deploy", deploy)
     promote({"precision": precision})
     if dtype:
         assert sl.deploy("kubernetes", model="shop", job={"gpus": gpus})["dtype"] == dtype

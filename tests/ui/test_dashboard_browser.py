@@ -15,7 +15,7 @@ import support
 from playwright.sync_api import expect, sync_playwright
 
 import stemloop as sl
-from stemloop.ui.dashboard.dashboard import beside
+from stemloop.ui.dashboard.dashboard import background_dashboard
 
 pytestmark = pytest.mark.service
 
@@ -257,7 +257,7 @@ def test_a_live_run_updates_and_keeps_what_is_chosen(browser, job, tmp_path):
             expect(curve).to_have_count(3)
             raise KeyboardInterrupt
 
-    with beside(job["out"]) as url, opened(browser, url) as page:
+    with background_dashboard(job["out"]) as url, opened(browser, url) as page:
         chosen, curve = (
             [],
             page.locator(".vega-embed").first.locator("[aria-label*='curve: train']"),

@@ -11,10 +11,11 @@ from support import read_jsonl, write_jsonl
 import stemloop as sl
 from stemloop.recipes.loop_stages import Stages
 from stemloop.runs.outputs import locked
-from stemloop.ui.curves import Point, panels
-from stemloop.ui.dashboard import charts, folders, labels, markup, rollouts, status
-from stemloop.ui.dashboard.branches import pieces, tree
-from stemloop.ui.dashboard.rollouts import Filter
+from stemloop.ui.curves import Point, build_panels
+from stemloop.ui.dashboard import charts, templating
+from stemloop.ui.dashboard.reply_tree import pieces, tree
+from stemloop.ui.readers import folders, rollouts, run_status, task_labels
+from stemloop.ui.readers.rollouts import Filter
 
 
 def said(text, reward=None, **fields):
@@ -28,7 +29,7 @@ def trace(text, reward=None):
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
-    monkeypatch.setattr(labels, "PATIENCE", 60)
+    monkeypatch.setattr(task_labels, "PATIENCE", 60)
 
 
 @pytest.fixture
@@ -39,12 +40,12 @@ def run(job):
 @pytest.mark.parametrize("lock_list", [True, False])
 def test_a_run_is_seen_running_finished_stopped_and_damaged(job, monkeypatch, lock_list):
     if not lock_list:
-        monkeypatch.setattr(status, "LOCKS", job["out"] / "none")
+        monkeypatch.setattr(run_status, "LOCKS", job["out"] / "none")
     seen = []
-    run = sl.grpo(**job, on_step=lambda _: seen.append(status.status(job["out"]))).path
+    run = sl.grpo(**job, on_step=lambda _: seen.append(run_status.status(job["out"]))).path
     assert [(s.state, s.step, s.steps) for s in seen] == [("running", 1, 2), ("running", 2, 2)]
     assert seen[0].seconds_left > 0
-    assert (status.status(run).state, status.status(run).notes) == ("finished", [])
+    assert (run_status.status(run).state, run_status.status(run).notes) == ("finished", [])
 
     def crash(row):
         raise RuntimeError
@@ -53,28 +54,28 @@ def test_a_run_is_seen_running_finished_stopped_and_damaged(job, monkeypatch, lo
         sl.grpo(**job | {"steps": 5}, on_step=crash)
     with (run / "metrics.jsonl").open("a") as file:
         file.write('[]\n{"step": 4, "pha')
-    found = status.status(run)
+    found = run_status.status(run)
     assert (found.state, found.step, found.steps) == ("stopped", 3, 5)
     assert "after step 3" in found.notes[0] and "half written" in found.notes[1]
     assert found.notes[2].endswith(f"left out: {len(found.metrics) + 1}.")
     with locked(run):
-        assert not any("half written" in note for note in status.status(run).notes)
+        assert not any("half written" in note for note in run_status.status(run).notes)
     manifests = {'{"format": 2, "kind": "grpo"}': "newer", '{"form': "damaged"}
     for text, note in (manifests | {'{"format": "x", "kind": "grpo"}': "damaged"}).items():
         (run / "manifest.json").write_text(text)
-        assert folders.scan(run)["run"] == [run] and note in status.status(run).notes[0]
+        assert folders.scan(run)["run"] == [run] and note in run_status.status(run).notes[0]
 
 
 def test_a_loops_stages(tmp_path):
     def crash(folder):
-        assert status.stages(tmp_path) == {"curate": "done", "sft": "running"}
+        assert run_status.stages(tmp_path) == {"curate": "done", "sft": "running"}
         raise RuntimeError
 
     with locked(tmp_path), pytest.raises(RuntimeError):
         (stages := Stages(tmp_path)).run("curate", "key", lambda folder: {"kept": 1})
         stages.run("sft", "key", crash)
     assert folders.scan(tmp_path)["loop"] == [tmp_path]
-    assert status.stages(tmp_path) == {"curate": "done", "sft": "stopped"}
+    assert run_status.stages(tmp_path) == {"curate": "done", "sft": "stopped"}
 
 
 def test_scanning_finds_ours_at_depth_and_survives_a_cycle(run, tmp_path, monkeypatch):
@@ -94,7 +95,7 @@ def test_scanning_finds_ours_at_depth_and_survives_a_cycle(run, tmp_path, monkey
 
 def test_a_step_agrees_with_its_file_and_a_task_is_found_in_every_step(run):
     rows = read_jsonl(file := rollouts.steps(run, "train")[2])
-    part = rollouts.read(file)
+    part = rollouts.read_page(file)
     assert [len(group.rollouts) for group in part.groups] == [4, 4]
     assert [(r.trace.reward, r.advantage, r.tokens) for r in part.rollouts] == [
         (row["reward"], row["meta"]["advantage"], len(row["turns"][0]["tokens"])) for row in rows
@@ -105,9 +106,9 @@ def test_a_step_agrees_with_its_file_and_a_task_is_found_in_every_step(run):
         for task in set().union(*ids.values()):
             expected = [step for step in ids if task in ids[step]]
             assert list(rollouts.steps_with(run, phase, task)) == expected
-    assert rollouts.read(file) is part
+    assert rollouts.read_page(file) is part
     shutil.copy(rollouts.steps(run, "eval")[0], file)  # as after a resume
-    assert len(rollouts.read(file).rollouts) == 3
+    assert len(rollouts.read_page(file).rollouts) == 3
 
 
 def test_only_conversations_are_read_from_a_file(tmp_path, monkeypatch):
@@ -117,7 +118,7 @@ def test_only_conversations_are_read_from_a_file(tmp_path, monkeypatch):
     rows = [said("use sk-0123456789 \ud83d"), {"private": 1}, {"messages": ["private"]}, broken]
     text = "".join(json.dumps(row) + "\r\n" for row in rows) + '{"messages": [{"ro'
     (file := tmp_path / "log.jsonl").write_text(text, "utf-16")
-    part = rollouts.read(file)
+    part = rollouts.read_page(file)
     assert part.skipped == [2, 3, 5] and "private" not in repr(part)
     assert part.rollouts[0].trace.reply == "use (hidden) \ufffd"
     assert "{oops" in part.rollouts[1].trace.reply
@@ -125,13 +126,13 @@ def test_only_conversations_are_read_from_a_file(tmp_path, monkeypatch):
     write_jsonl(tmp_path / "new.jsonl", [said("x", trace_format=2)])
     for name, why in (("notes.txt", "no such"), ("no.jsonl", "no such"), ("new.jsonl", "newer")):
         with pytest.raises(sl.InputError, match=why):
-            rollouts.read(tmp_path / name)
+            rollouts.read_page(tmp_path / name)
 
 
 def test_a_long_file_comes_in_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(rollouts, "PART", 2)
     write_jsonl(file := tmp_path / "a.jsonl", [said(str(i), task_id=i) for i in range(4)])
-    parts = [rollouts.read(file, at) for at in range(2)]
+    parts = [rollouts.read_page(file, at) for at in range(2)]
     assert [([g.key for g in p.groups], p.more) for p in parts] == [
         (["0", "1"], True),
         (["2", "3"], False),
@@ -163,15 +164,15 @@ def test_an_episode_whose_reward_raised_is_told_from_a_wrong_or_a_masked_one(tmp
     sampled = {"turns": [{"tokens": [1]}], "scores": {}, "meta": {"error": "ValueError: <b>"}}
     rows = [said("a", 0, status="failed", **sampled), said("b", status="error", **sampled)]
     write_jsonl(file := tmp_path / "t.jsonl", [*rows, said("c", 0.5, scores={"own": 0.5})])
-    found = rollouts.read(file).rollouts
+    found = rollouts.read_page(file).rollouts
     assert [(r.status, r.trace.reward) for r in found] == [
         ("failed", 0),
         ("masked", None),
         ("not passed", 0.5),
     ]
-    shown = markup.render("chat.reply", found[0], labels.Label(), found[0].trace)
+    shown = templating.render("chat.reply", found[0], task_labels.Label(), found[0].trace)
     assert "ValueError: &lt;b&gt;" in shown
-    (panel,) = panels([{"step": 1, "phase": "train", "failed": 0.25, "errors": 0.5}])
+    (panel,) = build_panels([{"step": 1, "phase": "train", "failed": 0.25, "errors": 0.5}])
     assert {c.name: c.points[0].value for c in panel.curves} == {"failed": 0.25, "masked": 0.5}
 
 
@@ -191,14 +192,14 @@ def test_a_verdict_shows_its_pass_rates_and_notes_if_it_has_them():
         return {"name": "m", "versions": [version], "aliases": {}, "history": [event]}
 
     def shown(gate):
-        card = markup.render("evals.verdict", gate, "old", "new")
-        return card, markup.render("loop.versions", entry_with(gate), str)
+        card = templating.render("evals.verdict", gate, "old", "new")
+        return card, templating.render("loop.versions", entry_with(gate), str)
 
     card, lineage = shown(new)
     assert all(text in card for text in ("55.0%", "40.0%", "-15.0%", "-20.0% to -10.0%"))
     assert "pass rate 55% → 40%" in lineage
     assert card.count("&lt;i&gt;Noted.") == lineage.count("&lt;i&gt;Noted.") == 1
-    assert "no verdict" in markup.render("loop.versions", entry_with(None), str)
+    assert "no verdict" in templating.render("loop.versions", entry_with(None), str)
     assert "pass rate" not in "".join(shown(old)) and "Noted." in shown(old)[0]
 
 
@@ -236,24 +237,29 @@ def test_each_reply_is_one_path_of_the_tree(seed):
 def test_expected_tools_and_slices_come_from_the_tasks(tmp_path):
     log = tmp_path / "log.jsonl"
     tasks = sl.tasks(env="retail", count=6, out=tmp_path / "tasks.jsonl", traces=log)
-    traces, run = [r.trace for r in rollouts.read(log).rollouts], tmp_path / "runs" / "a"
+    traces, run = [r.trace for r in rollouts.read_page(log).rollouts], tmp_path / "runs" / "a"
     for config in ({"data": "tasks.jsonl"}, {"seed": 0}):
-        known = labels.labels(run, config | {"env": "retail"}, "train", 6)
+        known = task_labels.labels(run, config | {"env": "retail"}, "train", 6)
         for task, played in zip(tasks, traces, strict=True):
             label = known.of(played)
             assert [call["name"] for call in label.calls] == task.info["expected_tools"]
             assert label.slices["difficulty"] == task.info["difficulty"]
     # Another seed gives the same ids to other tasks.
-    assert labels.labels(run, {"env": "retail", "seed": 1}, "train", 6).of(traces[0]).calls is None
-    assert "gone.jsonl" in labels.labels(run, {"data": "gone.jsonl"}, "train", 6).missing
+    assert (
+        task_labels.labels(run, {"env": "retail", "seed": 1}, "train", 6).of(traces[0]).calls
+        is None
+    )
+    assert "gone.jsonl" in task_labels.labels(run, {"data": "gone.jsonl"}, "train", 6).missing
     calls = [[{"name": name} for name in names] for names in ("aab", "ac")]
-    assert labels.tool_marks(*calls) == ([True, False, False], [True, False])
+    assert task_labels.tool_marks(*calls) == ([True, False, False], [True, False])
 
 
 def test_the_users_environment_is_not_run(tmp_path):
     (tmp_path / "env.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     data = write_jsonl(tmp_path / "tasks.jsonl", [{"prompt": "q", "answer": 4}])
-    known = labels.labels(tmp_path, {"env": f"{tmp_path}/env.py:env", "data": data}, "train", 0)
+    known = task_labels.labels(
+        tmp_path, {"env": f"{tmp_path}/env.py:env", "data": data}, "train", 0
+    )
     assert known.of(rollouts.trace_from(said("x", task_id=0))).answer == "4"
     assert not (tmp_path / "ran").exists()
 
@@ -262,7 +268,7 @@ def test_results_go_to_their_calls_and_reasoning_is_set_apart():
     calls = [{"id": key, "function": {"name": key, "arguments": {}}} for key in "ab"]
     messages = [{"role": "assistant", "content": "<think>hm</think> ok", "tool_calls": calls}]
     messages += [{"role": "tool", "tool_call_id": key, "content": key * 2} for key in "bac"]
-    first, stray = markup.blocks(messages)
+    first, stray = templating.blocks(messages)
     assert (first.reasoning, first.text, stray.text) == ("hm", "ok", "cc")
     assert [call["result"] for call in first.calls] == ["aa", "bb"]
 
@@ -272,7 +278,7 @@ def test_options_that_differ():
         {"out": "a", "lr": 1, "algo": {"kl": 0, "x": 1}},
         {"out": "b", "algo": {"kl": 2, "x": 1}},
     ]
-    assert status.differences(configs) == {"lr": ["1", None], "algo.kl": ["0", "2"]}
+    assert run_status.differences(configs) == {"lr": ["1", None], "algo.kl": ["0", "2"]}
 
 
 def test_a_long_curve_keeps_its_spike_and_ends():
@@ -284,7 +290,9 @@ def test_a_long_curve_keeps_its_spike_and_ends():
 def test_overlaid_runs_get_a_chart_for_each_reward_part():
     row = {"step": 1, "phase": "train", "reward": 1, "rewards": dict.fromkeys("abc", 1)}
     sft = [{"step": 1, "phase": "train", "loss": 1}]
-    found = charts.overlaid({"s": panels(sft), "x": panels([row]), "y": panels([row])})
+    found = charts.overlaid(
+        {"s": build_panels(sft), "x": build_panels([row]), "y": build_panels([row])}
+    )
     assert list(found) == ["Reward", *(f"Reward parts: {name}" for name in "abc"), "Loss"]
     assert charts.colours(found["Reward"], list("sxy")) == dict(
         zip("xy", charts.COLOURS[1:], strict=False)
@@ -306,16 +314,16 @@ def test_a_row_with_wrong_types_is_a_damaged_line(run):
     faults += [{"phase": []}, {"best_constant": 1}]
     nulls = dict.fromkeys(rows[1]) | {"step": 3, "phase": "train", "n": 8, "flat_tokens": 9}
     write_jsonl(run / "metrics.jsonl", [*(rows[1] | fault for fault in faults), *rows, nulls])
-    found = status.status(run)
+    found = run_status.status(run)
     assert found.metrics == [*rows, nulls] and found.notes[-1].endswith("1, 2, 3, 4, 5, 6.")
-    assert [p.title for p in panels(found.metrics)] == [p.title for p in panels(rows)]
+    assert [p.title for p in build_panels(found.metrics)] == [p.title for p in build_panels(rows)]
 
 
 def test_a_run_with_a_teacher_alone_shows_no_reward(job, tiny):
     run = sl.grpo(**job | {"env": None, "teacher": tiny(seed=1)})
-    listing = markup.render("runs.listing", {"a": status.status(run.path)})
+    listing = templating.render("runs.listing", {"a": run_status.status(run.path)})
     assert f"{run.metrics[-1]['teacher_kl']:.3f}" in listing and "KL to teacher" in listing
-    found = rollouts.read(run.path / "rollouts/train-000001.jsonl").rollouts
+    found = rollouts.read_page(run.path / "rollouts/train-000001.jsonl").rollouts
     assert {rollout.trace.reward for rollout in found} == {None}
     assert {rollout.status for rollout in found} <= {"unscored", "cut off"}
 
@@ -325,14 +333,14 @@ def test_an_agents_reply_comes_with_its_own_prompt_and_other_conversations(tmp_p
     rows[1]["messages"][0]["content"] = "a summary"
     rows[1]["meta"] = {"conversations": [said("<b>aside</b>"), 7]}
     write_jsonl(file := tmp_path / "t.jsonl", rows)
-    (group,) = rollouts.read(file).groups
-    shown, label = group.rollouts[0].trace, labels.Label()
-    first, second = (markup.render("chat.reply", r, label, shown) for r in group.rollouts)
+    (group,) = rollouts.read_page(file).groups
+    shown, label = group.rollouts[0].trace, task_labels.Label()
+    first, second = (templating.render("chat.reply", r, label, shown) for r in group.rollouts)
     assert "another prompt" not in first and "other conversation" not in first
     assert "a summary" in second and "&lt;b&gt;aside" in second
     assert [Filter(text="aside").allows(r, {}) for r in group.rollouts] == [False, True]
 
 
 def test_a_runs_model_is_named_by_its_run():
-    assert markup.tail("runs/week-1/grpo/model") == "week-1/grpo"
-    assert markup.tail("someone/model") == "someone/model"
+    assert templating.tail("runs/week-1/grpo/model") == "week-1/grpo"
+    assert templating.tail("someone/model") == "someone/model"

@@ -34,7 +34,7 @@ def test_bad_input(tmp_path, busy):
 
 def test_beside_takes_another_port_and_ends_with_the_block(tmp_path, busy, monkeypatch, caplog):
     monkeypatch.setattr(viewing, "PORT", busy)
-    with caplog.at_level("INFO", "stemloop"), viewing.beside(tmp_path) as url:
+    with caplog.at_level("INFO", "stemloop"), viewing.background_dashboard(tmp_path) as url:
         (child,) = (p for p in psutil.Process().children() if str(tmp_path) in p.cmdline())
         ((host, port),) = (c.laddr for c in child.net_connections() if c.status == "LISTEN")
     assert url.startswith(f"http://{host}:{port}/") and host == "127.0.0.1" and port != busy
@@ -42,7 +42,7 @@ def test_beside_takes_another_port_and_ends_with_the_block(tmp_path, busy, monke
 
 
 def test_every_route_needs_the_token_and_no_log_holds_it(tmp_path, caplog, capfd):
-    with caplog.at_level("INFO", "stemloop"), viewing.beside(tmp_path) as url:
+    with caplog.at_level("INFO", "stemloop"), viewing.background_dashboard(tmp_path) as url:
         origin, _, token = url.rpartition("/")
         with httpx2.Client(trust_env=False, timeout=120) as client:
             assert client.get(f"{url}/_stcore/health").status_code == 200
@@ -68,10 +68,10 @@ def test_a_terminal_and_a_notebook_are_shown_the_url(tmp_path, monkeypatch, capl
     reader, writer = os.openpty()
     with open(reader) as screen, open(writer, "w") as terminal, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", terminal)
-        with caplog.at_level("INFO", "stemloop"), viewing.beside(tmp_path) as first:
+        with caplog.at_level("INFO", "stemloop"), viewing.background_dashboard(tmp_path) as first:
             assert first in screen.readline()
     monkeypatch.setattr(rich.console, "_is_jupyter", lambda: True)
-    with caplog.at_level("INFO", "stemloop"), viewing.beside(tmp_path) as second:
+    with caplog.at_level("INFO", "stemloop"), viewing.background_dashboard(tmp_path) as second:
         assert second in capsys.readouterr().err
     assert first.split("/")[-1] != second.split("/")[-1] and not caplog.text
 
@@ -80,14 +80,13 @@ def test_without_the_extra_training_goes_on(tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "streamlit", None)
     with pytest.raises(sl.InputError, match='"dashboard" extra'):
         viewing.check_dashboard()
-    with viewing.beside(tmp_path) as url:
+    with viewing.background_dashboard(tmp_path) as url:
         assert url is None and "going on without" in caplog.text
 
 
 def test_it_ends_when_its_parent_is_killed(tmp_path):
-    script = (
-        "from stemloop.ui.dashboard.dashboard import *\nwith beside('.') as url: input(url + '\\n')"
-    )
+    script = "from stemloop.ui.dashboard.dashboard import *\n"
+    script += "with background_dashboard('.') as url: input(url + '\\n')"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, **pipes) as parent:
         assert parent.stdout.readline().startswith(b"http://127.0.0.1:")

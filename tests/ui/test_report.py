@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import stemloop as sl
 from stemloop.cli.main import app
 from stemloop.runs.outputs import locked
-from stemloop.ui.curves import panels
+from stemloop.ui.curves import build_panels
 from stemloop.ui.report import page
 
 PNG = b"\x89PNG\r\n\x1a\n"
@@ -154,11 +154,11 @@ def test_a_run_that_has_just_started(run, quick):
 
 def test_rows_of_the_first_release_lack_only_the_new_curves(run, quick):
     new = {"reward_interval", "reply_tokens", "same_answer", "all_right", "mixed", "all_wrong"}
-    now = {panel.title: panel for panel in panels(run.metrics)}
+    now = {panel.title: panel for panel in build_panels(run.metrics)}
     write_jsonl(
         run.path / "metrics.jsonl", [{k: r[k] for k in r.keys() - new} for r in run.metrics]
     )
-    old = {panel.title: panel for panel in panels(run.metrics)}
+    old = {panel.title: panel for panel in build_panels(run.metrics)}
     assert now.keys() - old.keys() == {"Groups", "Same answer"}
     assert now["Reward"].curves[0].points[0].low and not old["Reward"].curves[0].points[0].low
     assert "Reply length" in Page(sl.report(run)).text
@@ -168,7 +168,9 @@ def test_an_sft_run_shows_its_loss(tiny, tmp_path, quick):
     chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
     data = write_jsonl(tmp_path / "chat.jsonl", [{"messages": chat}])
     run = sl.sft(model=tiny(), data=data, out=tmp_path / "sft", steps=2)
-    assert panels(run.metrics)[0].title == "Loss" and "Train loss" in Page(sl.report(run)).text
+    assert (
+        build_panels(run.metrics)[0].title == "Loss" and "Train loss" in Page(sl.report(run)).text
+    )
     assert table(run.path / "report/grades.csv") == []
 
 

@@ -15,7 +15,7 @@ from stemloop.errors import unknown
 
 if TYPE_CHECKING:
     from stemloop.launchers.launch import Job
-    from stemloop.launchers.spec import Status
+    from stemloop.launchers.spec import JobStatus
 
 ACTIONS = ("list", "status", "logs", "stop", "fetch")
 HINTS = {"url": "address", "forward_hint": "to reach it from here", "key_hint": "its key"}
@@ -37,14 +37,14 @@ def launch(
     """Run a config on a cluster. Launching the same name again resumes its run."""
     flags = {"image": image, "nodes": nodes, "gpus": gpus, "name": name}
     with output(as_json) as show:
-        from stemloop.launchers.bundle import config_text
+        from stemloop.launchers.bundle import dump_config
         from stemloop.launchers.launch import submit
 
         section = {key: value for key, value in flags.items() if value is not None}
         done = submit(target, config, options_of({"job": section, "sets": sets}), dry_run, follow)
         if isinstance(done, dict):
             plain = json.loads(json.dumps(done, default=str))
-            show(plain, "---\n".join(map(config_text, plain["manifest"])).removesuffix("\n"))
+            show(plain, "---\n".join(map(dump_config, plain["manifest"])).removesuffix("\n"))
         elif follow:
             with _leaving(done.name):
                 _fetch(done, None, True, show)
@@ -108,10 +108,13 @@ def _leaving(name: Text) -> Iterator[None]:
 
 
 def _list(show: Show) -> None:
-    from stemloop.launchers import handles
+    from stemloop.launchers import job_records
 
     keys = ("name", "target", "command", "time", "out")
-    rows = [{key: getattr(handles.load(name), key) for key in keys} for name in handles.names()]
+    rows = [
+        {key: getattr(job_records.load_record(name), key) for key in keys}
+        for name in job_records.job_names()
+    ]
     widths = {key: max((len(row[key]) for row in rows), default=0) for key in keys}
     lines = ["  ".join(row[key].ljust(widths[key]) for key in keys).rstrip() for row in rows]
     show({"jobs": rows}, "\n".join(lines) or "no job has been launched from this machine")
@@ -130,7 +133,7 @@ def _fetch(job: "Job", out: Text, follow: bool, show: Show) -> None:
         _exit(status)
 
 
-def _ended(job: "Job") -> "Status":
+def _ended(job: "Job") -> "JobStatus":
     shown = None
     while not (status := job.status()).ended:
         if status != shown:
@@ -141,16 +144,16 @@ def _ended(job: "Job") -> "Status":
     return status
 
 
-def _exit(status: "Status") -> None:
+def _exit(status: "JobStatus") -> None:
     raise typer.Exit(int(status.state != "succeeded"))
 
 
-def _about(job: "Job", status: "Status | None" = None) -> dict[str, Any]:
+def _about(job: "Job", status: "JobStatus | None" = None) -> dict[str, Any]:
     state = {"state": status.state, "detail": status.detail} if status else {}
     return {"name": job.name, "target": job.target, **state, "handle": job.handle}
 
 
-def _line(job: "Job", status: "Status") -> str:
+def _line(job: "Job", status: "JobStatus") -> str:
     return f"{job.name} on {job.target}: {status.state}" + f" ({status.detail})" * bool(
         status.detail
     )

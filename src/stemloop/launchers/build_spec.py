@@ -14,8 +14,7 @@ from stemloop.errors import InputError
 from stemloop.formats import originals
 from stemloop.formats.readers import read_rows
 from stemloop.formats.yaml_config import read_yaml
-from stemloop.launchers import bundle, handles, layout
-from stemloop.launchers import secret_checks as private
+from stemloop.launchers import bundle, job_records, layout, secret_checks
 from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.packing import STAGES, Packer
 from stemloop.launchers.plan.plan import check_layout
@@ -82,7 +81,7 @@ def prepare(
         settings = _as_tested(settings, job)
     values = _plain(settings.model_dump(exclude_unset=True))
     out = Path(values.pop("out", f"runs/{name}")).expanduser().absolute()
-    private.check_options(values, job)
+    secret_checks.check_options(values, job)
     _check_variables(job)
     if isinstance(settings, LoopConfig):
         _check_stages(stage_options(settings, config, {}), values)
@@ -104,9 +103,9 @@ def prepare(
         shipped.pop("registry", None)
     # The secrets are named so that the log can hide their values.
     shipped["job"] = {"format": bundle.FORMAT, "secrets": sorted(job.secrets)}
-    (file := scratch / bundle.CONFIG).write_text(bundle.config_text(shipped), "utf-8")
-    files, size = {bundle.CONFIG: file, **packer.files}, packer.size + file.stat().st_size
-    spec = JobSpec(name, job, shipped, files, size, bundle.digest_of(files), model)
+    (file := scratch / bundle.CONFIG_FILE).write_text(bundle.dump_config(shipped), "utf-8")
+    files, size = {bundle.CONFIG_FILE: file, **packer.files}, packer.size + file.stat().st_size
+    spec = JobSpec(name, job, shipped, files, size, bundle.hash_files(files), model)
     return Prepared(spec, out, notes)
 
 
@@ -123,7 +122,7 @@ def _name(job: LaunchConfig, fallback: object) -> str:
         words = re.findall("[a-z0-9]+", Path(str(fallback or job.command)).name.lower())
         name = "-".join(words if words and words[0][0].isalpha() else ["job", *words])
         return name[:63].rstrip("-")
-    if not re.fullmatch(handles.NAME, job.name):
+    if not re.fullmatch(job_records.JOB_NAME, job.name):
         raise InputError(
             f"{job.name!r} can't name a job: use at most 63 lower-case letters, digits and -, "
             "with a letter first and no - last"

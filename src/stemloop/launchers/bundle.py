@@ -15,7 +15,7 @@ from stemloop.errors import InputError, first_line
 from stemloop.launchers.spec import JobSpec
 from stemloop.records import Json
 
-CONFIG = "job.yaml"
+CONFIG_FILE = "job.yaml"
 FORMAT = 1  # of the bundle, of the command that runs it, and of the places that it writes to
 MAX_BYTES, MAX_FILES = 2**29, 10_000
 
@@ -32,7 +32,7 @@ _Dumper.add_representer(
 )
 
 
-def config_text(config: Json) -> str:
+def dump_config(config: Json) -> str:
     try:
         return yaml.dump(config, Dumper=_Dumper, sort_keys=False)
     except yaml.representer.RepresenterError as error:
@@ -41,7 +41,7 @@ def config_text(config: Json) -> str:
         ) from error
 
 
-def digest_of(files: Mapping[str, Path]) -> str:
+def hash_files(files: Mapping[str, Path]) -> str:
     digest = hashlib.sha256()
     for name in sorted(files):
         with files[name].open("rb") as file:
@@ -49,7 +49,7 @@ def digest_of(files: Mapping[str, Path]) -> str:
     return digest.hexdigest()
 
 
-def archive(spec: JobSpec) -> bytes:
+def make_archive(spec: JobSpec) -> bytes:
     """A .tar.gz, the same for the same names and contents."""
     packed = io.BytesIO()
     with (

@@ -91,3 +91,15 @@ class LaunchConfig(KubernetesOptions, AzureOptions):
         if image and not re.fullmatch(r"\w[-.:/@\w]{0,499}", image, re.ASCII):
             raise ValueError("not an image: give it as REPOSITORY:TAG")
         return image
+
+
+class DeployConfig(Section):
+    model: Location
+    """A promoted model: NAME, NAME@ALIAS or NAME@VERSION."""
+    registry: Location | None = None
+    """The registry's folder. Default: $STEMLOOP_REGISTRY, else runs/registry."""
+    engine: Literal["stemloop", "vllm"] = "stemloop"
+    """The server, which `job.image` must have."""
+    replicas: Int = Field(default=1, ge=1, le=1024)
+    """Servers behind the one address."""
+    job: LaunchConfig = LaunchConfig()

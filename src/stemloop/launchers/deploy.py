@@ -8,8 +8,8 @@ from typing import Unpack
 
 from stemloop.config_loader import load_config
 from stemloop.errors import InputError, unknown
-from stemloop.launchers import secret_checks as private
-from stemloop.launchers.deploy_config import DeployConfig
+from stemloop.launchers import secret_checks
+from stemloop.launchers.config import DeployConfig
 from stemloop.launchers.spec import Deployer, Deployment
 from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.options import DeployOptions
@@ -41,7 +41,7 @@ def deploy(
         reference, version = registry.find(settings.model)
         name = job.name or re.sub(r"[_.]", "-", reference.partition("@")[0])
         sha256, tested = version["sha256"], SamplingSettings.of(reference, version)
-        private.check_options({"template_args": tested.template_args}, job)
+        secret_checks.check_options({"template_args": tested.template_args}, job)
         plan = Deployment(
             name, reference, sha256, None, settings.engine, settings.replicas, job, tested
         )
@@ -72,11 +72,11 @@ def _check_merges_in_4bit(source: ModelSource) -> None:
 
 def _deployer(target: str) -> Deployer:
     if target == "kubernetes":
-        from stemloop.launchers.kubernetes.serving import KubernetesServer
+        from stemloop.launchers.kubernetes.deploy import KubernetesDeployer
 
-        return KubernetesServer()
+        return KubernetesDeployer()
     if target == "azureml":
-        from stemloop.launchers.azure.endpoint import AzureEndpoint
+        from stemloop.launchers.azure.deploy import AzureDeployer
 
-        return AzureEndpoint()
+        return AzureDeployer()
     raise InputError(unknown("target", target, ["azureml", "kubernetes"]))

@@ -16,8 +16,7 @@ from typing import IO
 
 from stemloop.errors import InputError, StemloopError, check_version
 from stemloop.formats.yaml_config import read_yaml
-from stemloop.launchers import bundle, weights
-from stemloop.launchers import log_sync as mirror
+from stemloop.launchers import bundle, local_models, log_sync
 from stemloop.launchers.kubernetes import progress
 from stemloop.launchers.spec import STOP_SECONDS, runs_once
 from stemloop.records import Json
@@ -61,13 +60,13 @@ def _run(command: str, source: Path, out: Path, model: str | None) -> int:
         if model:
             values["model"] = os.path.abspath(model) if os.path.exists(model) else model
         if model and first:  # a platform may mount the model elsewhere each time
-            for adapter, base in weights.folder_bases(out).items():
+            for adapter, base in local_models.folder_bases(out).items():
                 if not os.path.exists(base):
-                    weights.rebase(adapter, Path(values["model"]))
-        text = bundle.config_text(values | _places(command, values, out))
-        (folder / bundle.CONFIG).write_text(text, "utf-8")
+                    local_models.rebase(adapter, Path(values["model"]))
+        text = bundle.dump_config(values | _places(command, values, out))
+        (folder / bundle.CONFIG_FILE).write_text(text, "utf-8")
         # -P: a shipped file must not take the place of a library's module.
-        line = [sys.executable, "-P", "-m", "stemloop", command, "--config", bundle.CONFIG]
+        line = [sys.executable, "-P", "-m", "stemloop", command, "--config", bundle.CONFIG_FILE]
         if not once and _needs_torchrun():
             line = [sys.executable, "-P", "-m", "torch.distributed.run", "--no-python", *line]
         return _supervise(line, folder, variables, _Log(secrets), out if first else None)
@@ -85,7 +84,7 @@ def _unpacked(source: Path, out: Path) -> Iterator[tuple[Path, Json]]:
     """The config's paths stay relative to this folder, so a run resumes wherever that is."""
     with tempfile.TemporaryDirectory(prefix="stemloop-job-") as scratch:
         bundle.unpack(source, Path(scratch))
-        values = read_yaml(Path(scratch, bundle.CONFIG))[0]
+        values = read_yaml(Path(scratch, bundle.CONFIG_FILE))[0]
         if values.get("backend", {}).get("kind") != "ray":
             yield Path(scratch), values
             return
@@ -130,7 +129,7 @@ class _Log:
         while line := output.readline(2**20):
             for secret in self.secrets:
                 line = line.replace(secret, HIDDEN)
-            self.write([mirror.defused(scrub(line.removesuffix("\n")))])
+            self.write([log_sync.defused(scrub(line.removesuffix("\n")))])
 
 
 def _supervise(
@@ -152,7 +151,7 @@ def _supervise(
     signal.signal(signal.SIGINT, lambda *_: None)
     relay = threading.Thread(target=log.relay, args=[child.stdout], daemon=True)
     relay.start()
-    watcher, code = mirror.Watcher(out, secrets=log.secrets) if out else None, None
+    watcher, code = log_sync.Watcher(out, secrets=log.secrets) if out else None, None
     while code is None:
         with suppress(subprocess.TimeoutExpired):
             code = child.wait(POLL_SECONDS)
@@ -163,7 +162,7 @@ def _supervise(
     return code if code >= 0 else 128 - code
 
 
-def _mirror(watcher: mirror.Watcher, log: _Log) -> None:
+def _mirror(watcher: log_sync.Watcher, log: _Log) -> None:
     for update, lines in watcher.poll():
         log.write(lines)
         if update.name.endswith("metrics.jsonl"):

@@ -11,11 +11,10 @@ from pkgutil import resolve_name
 from typing import Literal, Unpack, overload
 
 from stemloop.errors import InputError, StemloopError, unknown
-from stemloop.launchers import handles
-from stemloop.launchers import log_sync as mirror
+from stemloop.launchers import job_records, log_sync
 from stemloop.launchers.build_spec import prepare
-from stemloop.launchers.results import Copy, check_free, local_copy
-from stemloop.launchers.spec import JobSpec, Status, Target
+from stemloop.launchers.local_copy import Copy, check_free, local_copy
+from stemloop.launchers.spec import JobSpec, JobStatus, Target
 from stemloop.options import SubmitOptions
 from stemloop.records import Json
 from stemloop.runs.outputs import access_of
@@ -77,7 +76,7 @@ def submit(
             log.warning("a dry run does not check the cluster, its credentials or hub ids")
             sent = {"manifest": manifest, "config": spec.config, "files": sorted(spec.files)}
             return {"name": spec.name, "target": target, **sent, "notes": prepared.notes}
-        check_writable(handles.folder(), folder=True)
+        check_writable(job_records.records_folder(), folder=True)
         _check_not_elsewhere(spec.name, target)
         try:
             check_free(spec.name, target, prepared.out)
@@ -87,11 +86,11 @@ def submit(
             log.warning("%s", error)
         handle, model = platform.submit(spec), str(spec.model) if spec.model else None
         access = access_of([*spec.files.values(), spec.model])
-        launched = handles.Launched(
+        launched = job_records.JobRecord(
             spec.name, target, spec.job.command, now(), str(prepared.out), model, handle, access
         )
         try:
-            handles.save(launched)
+            job_records.save_record(launched)
         except OSError as error:
             platform.stop(handle)  # nobody could follow it
             raise StemloopError(f"can't record the job, so it was stopped: {error}") from error
@@ -126,13 +125,13 @@ def _check_not_elsewhere(name: str, target: str) -> None:
 
 def job(name: str) -> "Job":
     """A job that was launched from this machine."""
-    return Job(handles.load(name))
+    return Job(job_records.load_record(name))
 
 
 class Job:
     """A job on a cluster. `out` is the local folder that `follow` and `fetch` write by default."""
 
-    def __init__(self, launched: handles.Launched) -> None:
+    def __init__(self, launched: job_records.JobRecord) -> None:
         self.name, self.target, self.out = launched.name, launched.target, Path(launched.out)
         self.command, self.handle = launched.command, launched.handle
         self._launched, self._platform = launched, _platform(launched.target)
@@ -140,16 +139,16 @@ class Job:
     def __repr__(self) -> str:
         return f"Job({self.name!r} on {self.target})"
 
-    def status(self) -> Status:
+    def status(self) -> JobStatus:
         """Its `state` is pending, running, succeeded, failed or stopped."""
         status = self._platform.status(self.handle)
-        return Status(status.state, scrub(status.detail))
+        return JobStatus(status.state, scrub(status.detail))
 
     def logs(self, follow: bool = False) -> Iterator[str]:
         """The first node's lines. With `follow`, until the job has ended."""
         return self._lines(follow, None)
 
-    def follow(self, out: str | Path | None = None) -> Status:
+    def follow(self, out: str | Path | None = None) -> JobStatus:
         """Show the log, and keep the metrics and rollouts in `out` current, until the job ends."""
         with show_progress(), local_copy(self._launched, self._folder(out)) as copy:
             log.info("to watch it in a browser: stemloop dashboard %s", copy.folder)
@@ -178,9 +177,9 @@ class Job:
         return Path(out).expanduser() if out else self.out
 
     def _lines(self, follow: bool, copy: Copy | None) -> Iterator[str]:
-        reader = mirror.Reader()
+        reader = log_sync.Reader()
         for line in self._platform.logs(self.handle, follow):
-            if mirror.MARK not in line:
+            if log_sync.MARK not in line:
                 yield scrub(line.rstrip("\r\n"))
             elif copy and (update := reader.read(line)):
                 copy.apply(update)

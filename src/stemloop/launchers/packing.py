@@ -13,10 +13,10 @@ from typing import Any
 
 from stemloop.errors import InputError
 from stemloop.formats import originals
-from stemloop.launchers.bundle import CONFIG, MAX_BYTES, MAX_FILES
+from stemloop.launchers.bundle import CONFIG_FILE, MAX_BYTES, MAX_FILES
 from stemloop.launchers.imports import imported_files, imports_of, top_level_imports
+from stemloop.launchers.local_models import local_model, model_files
 from stemloop.launchers.secret_checks import check_code, is_private
-from stemloop.launchers.weights import local_model, model_files
 from stemloop.records import Json
 
 log = logging.getLogger("stemloop")
@@ -179,7 +179,7 @@ def _relative(path: Path, folder: Path) -> str:
 def _name(path: Path) -> str:
     if path.is_relative_to(Path.cwd()):
         name = _relative(path, Path.cwd())
-        if name != CONFIG and not re.search(r"(^|/)\.[^/]|^~", name):
+        if name != CONFIG_FILE and not re.search(r"(^|/)\.[^/]|^~", name):
             return name
     folder = hashlib.sha256(bytes(path.parent)).hexdigest()[:8]
     return f"outside/{folder}/{path.name.lstrip('.')}"
@@ -189,7 +189,7 @@ def _below(folder: Path, suffix: str = "") -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if name[0] != "." and name != "__pycache__")
         for path in (Path(parent, name) for name in sorted(names) if name.endswith(suffix)):
-            if not is_private(path) and path.is_file() and path != Path.cwd() / CONFIG:
+            if not is_private(path) and path.is_file() and path != Path.cwd() / CONFIG_FILE:
                 yield path
             elif path.name[0] != ".":
                 log.warning("%s is not shipped", path)

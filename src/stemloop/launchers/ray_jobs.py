@@ -20,9 +20,9 @@ from urllib.parse import urlsplit
 
 from stemloop.errors import InputError, StemloopError, first_line, require
 from stemloop.launchers import bundle, transfer
+from stemloop.launchers.local_models import model_files
 from stemloop.launchers.log_sync import MARK
-from stemloop.launchers.spec import STOP_SECONDS, JobSpec, Status
-from stemloop.launchers.weights import model_files
+from stemloop.launchers.spec import STOP_SECONDS, JobSpec, JobStatus
 from stemloop.records import Json
 
 log = logging.getLogger("stemloop")
@@ -90,21 +90,21 @@ class RayJobs:
         serves = spec.job.command == "serve"
         return handle | ({key: spec.config[key] for key in ("host", "port")} if serves else {})
 
-    def status(self, handle: Json) -> Status:
+    def status(self, handle: Json) -> JobStatus:
         with _client(handle["address"]) as client:
             info = client.get_job_info(handle["id"])
         state: Any = info.status.value.lower()
         lines = (info.message or "").strip().split("\n")
         if state == "running" and "port" in handle:
-            return Status(state, _where(info, handle["host"], handle["port"]))
+            return JobStatus(state, _where(info, handle["host"], handle["port"]))
         if state != "failed":
-            return Status(state, lines[0] if state == "pending" else "")
+            return JobStatus(state, lines[0] if state == "pending" else "")
         if info.driver_exit_code is None:
-            return Status(state, lines[0][:300])
+            return JobStatus(state, lines[0][:300])
         if info.driver_exit_code == 127 or "No module named 'stemloop'" in lines[-1]:
-            return Status(state, "the `python` of the cluster's nodes needs Stemloop installed")
+            return JobStatus(state, "the `python` of the cluster's nodes needs Stemloop installed")
         errors = [line for line in lines if line.startswith("error: ") and MARK not in line]
-        return Status(state, ", ".join([f"exit code {info.driver_exit_code}", *errors[-1:]]))
+        return JobStatus(state, ", ".join([f"exit code {info.driver_exit_code}", *errors[-1:]]))
 
     def logs(self, handle: Json, follow: bool) -> Iterator[str]:
         with _client(handle["address"]) as client:
@@ -159,7 +159,7 @@ def _too_large(size: int) -> InputError:
 def _pack(spec: JobSpec, package: Path) -> None:
     """As a zip, which Ray takes whole: of a folder, it would leave out what git ignores."""
     with zipfile.ZipFile(package, "w", strict_timestamps=False) as zipped:
-        zipped.writestr(zipfile.ZipInfo(ARCHIVE), bundle.archive(spec))
+        zipped.writestr(zipfile.ZipInfo(ARCHIVE), bundle.make_archive(spec))
         for file in model_files(spec.model) if spec.model else []:
             zipped.write(file, f"{MODEL}/{file.name}")
     if (size := package.stat().st_size) >= MAX_UPLOAD:

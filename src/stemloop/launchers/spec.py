@@ -56,7 +56,7 @@ class JobSpec:
 
 
 @dataclass(frozen=True)
-class Status:
+class JobStatus:
     state: Literal["pending", "running", "succeeded", "failed", "stopped"]
     detail: str = ""
 
@@ -76,7 +76,7 @@ class Target(Protocol):
     def submit(self, spec: JobSpec) -> Json:
         """Check the platform, then create everything or, on a failure, nothing."""
 
-    def status(self, handle: Json) -> Status: ...
+    def status(self, handle: Json) -> JobStatus: ...
 
     def logs(self, handle: Json, follow: bool) -> Iterator[str]:
         """The first rank's lines from their start; with `follow`, until the job has ended."""

@@ -15,7 +15,7 @@ from stemloop.runs.outputs import access_of, restricted
 from stemloop.runs.run_dir import RunWriter
 from stemloop.runs.trackers.tracking import check_trackers, forget, tracking
 from stemloop.train.config import TrainConfig
-from stemloop.ui.dashboard.dashboard import beside, check_dashboard
+from stemloop.ui.dashboard.dashboard import background_dashboard, check_dashboard
 from stemloop.utils.console import describe
 
 if TYPE_CHECKING:
@@ -113,5 +113,8 @@ class TrainingRun:
 
         for earlier in self.writer.run.metrics:
             examine(earlier)
-        with beside(out) if config.dashboard else nullcontext(), tracking(config.track, out):
+        with (
+            background_dashboard(out) if config.dashboard else nullcontext(),
+            tracking(config.track, out),
+        ):
             Trainer(method, config, steps, self.writer, report, self.progress).run()

@@ -45,7 +45,7 @@ def main_figure(metrics: Sequence[Json]) -> str:
     return "reward" if any("reward" in row for row in metrics) else "loss"
 
 
-def panels(metrics: Sequence[Json]) -> list[Panel]:
+def build_panels(metrics: Sequence[Json]) -> list[Panel]:
     """Those that have points. The first is the run's main one: reward, or loss for SFT."""
     rows = {phase: [r for r in metrics if r.get("phase") == phase] for phase in ("train", "eval")}
 

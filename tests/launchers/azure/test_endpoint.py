@@ -12,7 +12,7 @@ from launchers.azure.mock_azure import ACCOUNT, IDENTITY, SIGNATURE, WORKSPACE, 
 
 import stemloop as sl
 from stemloop.launchers.azure import workspace
-from stemloop.launchers.azure.endpoint import AzureEndpoint
+from stemloop.launchers.azure.deploy import AzureDeployer
 from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.spec import Deployment
 
@@ -35,7 +35,7 @@ def entry_point(manifest):
 
 def test_the_client_accepts_the_documents_of_a_dry_run(wish):
     plan = replace(wish(identity=IDENTITY, workspace=None, image=None), folder=None)
-    _, environment, endpoint, served = map(workspace.entity, AzureEndpoint().manifest(plan))
+    _, environment, endpoint, served = map(workspace.entity, AzureDeployer().manifest(plan))
     assert endpoint.auth_mode == "key" and served.instance_count == 2
     assert environment.inference_config.readiness_route.path == "/health"
     assert served.readiness_probe.period and served.liveness_probe.period
@@ -43,7 +43,7 @@ def test_the_client_accepts_the_documents_of_a_dry_run(wish):
 
 def test_vllm_gets_the_model_and_its_arguments_unchanged(wish, az):
     odd = 'it\'s "$HOME"\n${{ a }}'
-    command = entry_point(AzureEndpoint().manifest(wish("vllm", gpus=2, server_args=[odd])))
+    command = entry_point(AzureDeployer().manifest(wish("vllm", gpus=2, server_args=[odd])))
     az.rename(vllm := az.with_name("vllm")).write_text("#!/bin/sh\nprintf '%s\\0' \"$@\"\n")
     variables = {"PATH": f"{vllm.parent}:{os.defpath}", "AZUREML_MODEL_DIR": "/a mount"}
     got = subprocess.check_output(command, env=variables, text=True).split("\0")[:-1]
@@ -69,7 +69,7 @@ def test_refusals_come_before_anything_is_made(cloud, wish, options, message):
         "onlineEndpoints/ours", {"properties": {"authMode": "Key"}, "tags": workspace.OURS}
     )
     with pytest.raises(sl.InputError, match=message):
-        AzureEndpoint().deploy(wish(**options))
+        AzureDeployer().deploy(wish(**options))
     assert not cloud.writes()
 
 
@@ -107,11 +107,11 @@ def test_a_deployment_that_fails_leaves_things_as_they_were(cloud, wish, capsys,
     def fails(plan):
         cloud.fail("PUT", "/deployments/", *error(409, "The container crashed."))
         with pytest.raises(sl.StemloopError, match="container crashed"):
-            AzureEndpoint().deploy(plan)
+            AzureDeployer().deploy(plan)
         return {path: held for path, held in cloud.held.items() if path.startswith(ENDPOINT)}
 
     assert not fails(wish()) and "CUDA out of memory" in caplog.text
-    name = AzureEndpoint().deploy(wish())["deployment"]
+    name = AzureDeployer().deploy(wish())["deployment"]
     for plan in (wish(gpus=0), replace(wish(), replicas=3)):
         left = fails(plan)
         assert left.keys() == {ENDPOINT, f"{ENDPOINT}/deployments/{name}"}
@@ -119,11 +119,11 @@ def test_a_deployment_that_fails_leaves_things_as_they_were(cloud, wish, capsys,
 
 
 def test_a_failed_deployment_that_was_left_behind_is_made_anew(cloud, wish):
-    path = f"{ENDPOINT}/deployments/{AzureEndpoint().deploy(wish())['deployment']}"
+    path = f"{ENDPOINT}/deployments/{AzureDeployer().deploy(wish())['deployment']}"
     cloud.held[path]["properties"]["provisioningState"] = "Failed"
     cloud.held[ENDPOINT]["properties"]["traffic"] = {}
     cloud.asked.clear()
-    AzureEndpoint().deploy(wish())
+    AzureDeployer().deploy(wish())
     assert cloud.writes() == [("DELETE", f"/{path}"), ("PUT", f"/{path}"), ("PUT", f"/{ENDPOINT}")]
 
 
@@ -131,7 +131,7 @@ def test_a_failed_deployment_that_was_left_behind_is_made_anew(cloud, wish):
 def test_the_containers_command_serves_whatever_the_gateway_does_with_the_key(wish, tiny, tmp_path):
     (tmp_path / "model").symlink_to(tiny())
     here = {"python": sys.executable, "0.0.0.0": "127.0.0.1", "8000": str(support.free_port())}
-    command = [here.get(word, word) for word in entry_point(AzureEndpoint().manifest(wish()))]
+    command = [here.get(word, word) for word in entry_point(AzureDeployer().manifest(wish()))]
     assert b"only behind an endpoint" in subprocess.run(command, capture_output=True).stderr
     url, variables = f"http://127.0.0.1:{here['8000']}", {"AZUREML_MODEL_DIR": str(tmp_path)}
     asked = {"model": "support", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 3}

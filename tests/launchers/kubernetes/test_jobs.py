@@ -15,7 +15,7 @@ from launchers.kubernetes.node import waiting
 from launchers.kubernetes.plane import until
 
 import stemloop as sl
-from stemloop.launchers.kubernetes.cluster import VERSIONS
+from stemloop.launchers.kubernetes.client import VERSIONS
 
 pytestmark = pytest.mark.service
 

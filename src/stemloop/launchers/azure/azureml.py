@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from stemloop.errors import InputError
-from stemloop.launchers.azure import blobs, checks, jobs
-from stemloop.launchers.azure.access import asking, found, undoing
+from stemloop.launchers.azure import blobs, command_job, validation
+from stemloop.launchers.azure.client import asking, found, undoing
 from stemloop.launchers.azure.workspace import (
     OURS,
     Asset,
@@ -22,9 +22,9 @@ from stemloop.launchers.azure.workspace import (
     place,
     size_of,
 )
-from stemloop.launchers.bundle import CONFIG, config_text
+from stemloop.launchers.bundle import CONFIG_FILE, dump_config
 from stemloop.launchers.config import LaunchConfig
-from stemloop.launchers.spec import JobSpec, Status
+from stemloop.launchers.spec import JobSpec, JobStatus
 from stemloop.records import Json
 
 LINKS = "/tmp/stemloop"  # the mounts have another path on each node, and ranks exchange paths
@@ -45,12 +45,12 @@ class AzureMl:
 
     def manifest(self, spec: JobSpec) -> list[Json]:
         plan = _plan(spec)
-        checks.note_image(spec.job)
+        validation.note_image(spec.job)
         return [plan.cluster, *(asset.document for asset in plan.assets), plan.job]
 
     def submit(self, spec: JobSpec) -> Json:
         plan, job = _plan(spec), spec.job
-        checks.need_image(job)
+        validation.need_image(job)
         workspace = Workspace(job.workspace, job.credential)
         with asking(f"check the workspace {workspace.name}"):
             has_cluster = _check(workspace, spec, plan.cluster)
@@ -65,16 +65,16 @@ class AzureMl:
         kept = job.model_dump(include={"workspace", "credential", "storage"})
         return kept | {"job": made.name, "run": _run(spec), "url": made.studio_url}
 
-    def status(self, handle: Json) -> Status:
+    def status(self, handle: Json) -> JobStatus:
         with asking(f"read the job {handle['job']}"):
             state = _state(_open(handle).client.jobs.get(handle["job"]))
-        return jobs.status_of(state, handle["url"] or "")
+        return command_job.status_of(state, handle["url"] or "")
 
     def logs(self, handle: Json, follow: bool) -> Iterator[str]:
         workspace, prefix = _open(handle), f"ExperimentRun/dcid.{handle['job']}/"
 
         def look() -> tuple[bool, dict[str, Any]]:
-            ended = jobs.has_ended(_state(workspace.client.jobs.get(handle["job"])))
+            ended = command_job.has_ended(_state(workspace.client.jobs.get(handle["job"])))
             names = store.list_blob_names(name_starts_with=f"{prefix}user_logs/")
             return ended, {name.removeprefix(prefix): store.get_blob_client(name) for name in names}
 
@@ -97,7 +97,7 @@ def _state(resource: Any, key: str = "status") -> str:
 
 
 def _cancel(workspace: Workspace, name: str) -> None:
-    if not jobs.has_ended(_state(workspace.client.jobs.get(name))):
+    if not command_job.has_ended(_state(workspace.client.jobs.get(name))):
         workspace.client.jobs.begin_cancel(name, polling=False)
 
 
@@ -115,35 +115,35 @@ def _tag(spec: JobSpec) -> str:
 
 
 def _plan(spec: JobSpec) -> Plan:
-    checks.check_job(spec)
+    validation.check_job(spec)
     job = spec.job
     if job.workspace:
         parts_of(job.workspace)
-    cluster, bundle, image = _cluster(job), _bundle(spec), checks.image_of(job)
+    cluster, bundle, image = _cluster(job), _bundle(spec), validation.image_of(job)
     version = blobs.digest({"image": image.encode()})
     environment = Asset(document("environment", "stemloop", version=version, image=image))
     assets = [environment, bundle]
     inputs = {"bundle": {"type": "uri_folder", "path": bundle.reference, "mode": "download"}}
     model = {"type": "custom_model", "mode": "download"}
     if spec.model:
-        files = jobs.model_files(spec.model)
+        files = command_job.model_files(spec.model)
         assets.append(model_asset(job, f"stemloop-base-{blobs.digest(files)}", files))
         inputs["base"] = model | {"path": assets[-1].reference}
     if job.start_from:
         inputs["start"] = model | {"path": f"azureml:{job.start_from}@latest"}
     described = document(
         "commandJob",
-        f"{spec.name}-{jobs.stamp()}",
+        f"{spec.name}-{command_job.stamp()}",
         type="command",
         display_name=spec.name,
         experiment_name=spec.name,
         tags=OURS | {_tag(spec): job.command},
         properties=NO_COMMIT,
-        command=jobs.command(spec, LINKS),
+        command=command_job.command(spec, LINKS),
         environment=environment.reference,
-        environment_variables=jobs.VARIABLES | job.variables,
+        environment_variables=command_job.VARIABLES | job.variables,
         compute=f"azureml:{cluster['name']}",
-        resources={"instance_count": job.nodes, "shm_size": jobs.SHARED_MEMORY},
+        resources={"instance_count": job.nodes, "shm_size": command_job.SHARED_MEMORY},
         inputs=inputs,
         outputs={
             "run": {"type": "uri_folder", "mode": "rw_mount", "path": place(job, _run(spec))},
@@ -158,7 +158,7 @@ def _cluster(job: LaunchConfig) -> Json:
     size = size_of(job)
     shape = blobs.digest({"": f"{size} {job.nodes} {job.identity}".lower().encode()})
     name = job.compute or f"stemloop-{shape[:7]}"
-    if not checks.fits("[a-z][-a-z0-9]{0,30}[a-z0-9]", name) or name.lower() == "local":
+    if not validation.fits("[a-z][-a-z0-9]{0,30}[a-z0-9]", name) or name.lower() == "local":
         raise InputError(
             f"job.compute: {name!r} can't name a cluster; use 2 to 32 letters, digits and hyphens"
         )
@@ -180,11 +180,11 @@ def _bundle(spec: JobSpec) -> Asset:
     """The run logs to the workspace's MLflow, unless the config chooses its trackers."""
     if "to" not in (track := spec.config.get("track") or {}):
         track = {"to": ["mlflow"], "model": False} | track
-    config = config_text(spec.config | {"track": track}).encode()
-    version = blobs.digest({"bundle": spec.digest.encode(), CONFIG: config})
+    config = dump_config(spec.config | {"track": track}).encode()
+    version = blobs.digest({"bundle": spec.digest.encode(), CONFIG_FILE: config})
     prefix = f"stemloop/bundles/{spec.name}/{version}/"  # its own: a failed upload is deleted
     fields = {"version": version, "type": "uri_folder", "path": place(spec.job, prefix)}
-    files: blobs.Files = {**spec.files, CONFIG: config}
+    files: blobs.Files = {**spec.files, CONFIG_FILE: config}
     return Asset(document("data", f"{spec.name}-bundle", **fields), prefix, files)
 
 
@@ -204,7 +204,7 @@ def _check(workspace: Workspace, spec: JobSpec, wanted: Json) -> bool:
     client, job, location = workspace.client, spec.job, workspace.location()
     workspace.container(job.storage)
     earlier = (each for each in client.jobs.list(tag=_tag(spec)) if each)
-    jobs.check_alone(spec.name, {e.name: _state(e) for e in earlier if _tag(spec) in e.tags})
+    command_job.check_alone(spec.name, {e.name: _state(e) for e in earlier if _tag(spec) in e.tags})
     if job.start_from and not found(lambda: next(iter(client.models.list(job.start_from)), None)):
         raise InputError(
             f"job.start_from: {workspace.name} has no model {job.start_from}; "

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from stemloop.errors import StemloopError
-from stemloop.launchers.azure.access import found, undoing
+from stemloop.launchers.azure.client import found, undoing
 
 Files = Mapping[str, Path | bytes]
 POLL_SECONDS, CHUNK, STREAMS = 5, 2**22, 4

@@ -9,11 +9,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from stemloop.errors import InputError, StemloopError
-from stemloop.launchers.azure import blobs, checks, jobs
-from stemloop.launchers.azure.access import asking, found, sdk, undoing
-from stemloop.launchers.azure.project import FORM, PREVIEW, WHOLE, Project, endpoint_of
+from stemloop.launchers.azure import blobs, command_job, validation
+from stemloop.launchers.azure.client import asking, found, sdk, undoing
+from stemloop.launchers.azure.foundry_project import FORM, PREVIEW, WHOLE, Project, endpoint_of
 from stemloop.launchers.config import LaunchConfig
-from stemloop.launchers.spec import JobSpec, Status
+from stemloop.launchers.spec import JobSpec, JobStatus
 from stemloop.model.config import UNREPORTED
 from stemloop.records import Json
 
@@ -22,7 +22,9 @@ log = logging.getLogger("stemloop")
 TAG, PRESET_GPUS = "stemloop", 8
 MACHINES = {"a100": "Singularity.ND96amsr_A100_v4", "h100": "Singularity.ND96r_H100_v5"}
 CPU_MACHINE = "Singularity.D4_v3"
-COMPUTE = rf"{checks.GROUP}/Microsoft\.CognitiveServices/accounts/[-.\w]+/computes/{checks.WORD}"
+COMPUTE = (
+    rf"{validation.GROUP}/Microsoft\.CognitiveServices/accounts/[-.\w]+/computes/{validation.WORD}"
+)
 COMPUTE_FORM = (
     "/subscriptions/ID/resourceGroups/GROUP/providers/Microsoft.CognitiveServices"
     "/accounts/ACCOUNT/computes/NAME"
@@ -40,8 +42,8 @@ class Foundry:
     starts_ray = True
 
     def manifest(self, spec: JobSpec) -> list[Json]:
-        datasets, job, stamp = _datasets(spec), spec.job, jobs.stamp()
-        checks.note_image(job)
+        datasets, job, stamp = _datasets(spec), spec.job, command_job.stamp()
+        validation.note_image(job)
         url = endpoint_of(job.project or FORM)
         account, project = urlsplit(url).netloc.partition(".")[0], url.rpartition("/")[2]
         versions = {key: (each.name, each.version) for key, each in datasets.items()}
@@ -62,16 +64,18 @@ class Foundry:
 
     def submit(self, spec: JobSpec) -> Json:
         datasets, job = _datasets(spec), spec.job
-        checks.need_image(job)
+        validation.need_image(job)
         project = Project(job.project, job.credential)
         if not job.compute:
             raise InputError(f"name the compute: --set job.compute={COMPUTE_FORM}")
         with asking("check the project"):
             earlier = _attempts(project, spec.name)
-            jobs.check_alone(spec.name, {name: was.get("status") for name, was in earlier.items()})
+            command_job.check_alone(
+                spec.name, {name: was.get("status") for name, was in earlier.items()}
+            )
             run = _earlier_run(project, earlier)
             inputs = {"start": _trained(project, job.start_from)} if job.start_from else {}
-        name = f"{spec.name}-{(stamp := jobs.stamp())}"
+        name = f"{spec.name}-{(stamp := command_job.stamp())}"
         with asking("submit the job"), ExitStack() as undone:
             for key, each in datasets.items():
                 held = project.dataset(each.name, each.version) or {}
@@ -84,18 +88,18 @@ class Foundry:
         kept = {"project": project.url, "credential": job.credential}
         return kept | {"job": name, "run": f"{spec.name}-run", "version": stamp}
 
-    def status(self, handle: Json) -> Status:
+    def status(self, handle: Json) -> JobStatus:
         with asking(f"read the job {handle['job']}"):
             job = _open(handle).ask("GET", f"jobs/{handle['job']}")["properties"]
         cause = (job.get("error") or {}).get("message") or ""
-        return jobs.status_of(job.get("status"), " ".join(cause.split())[:500])
+        return command_job.status_of(job.get("status"), " ".join(cause.split())[:500])
 
     def logs(self, handle: Json, follow: bool) -> Iterator[str]:
         project, route = _open(handle), f"jobs/{handle['job']}"
         blob = sdk("storage.blob").BlobClient.from_blob_url
 
         def look() -> tuple[bool, dict[str, Any]]:
-            ended = jobs.has_ended(project.ask("GET", route)["properties"].get("status"))
+            ended = command_job.has_ended(project.ask("GET", route)["properties"].get("status"))
             run = found(project.ask, "GET", f"{route}/history/runs/{handle['job']}/details") or {}
             return ended, {name: blob(url) for name, url in (run.get("logFiles") or {}).items()}
 
@@ -105,7 +109,7 @@ class Foundry:
     def stop(self, handle: Json) -> None:
         project, route = _open(handle), f"jobs/{handle['job']}"
         with asking(f"stop {handle['job']}"):
-            if not jobs.has_ended(project.ask("GET", route)["properties"].get("status")):
+            if not command_job.has_ended(project.ask("GET", route)["properties"].get("status")):
                 project.ask("POST", f"{route}/cancel")
 
     def fetch(self, handle: Json, folder: Path) -> None:
@@ -124,17 +128,17 @@ def _open(handle: Json) -> Project:
 
 def _datasets(spec: JobSpec) -> dict[str, Dataset]:
     """By input, once all that needs no network has been checked."""
-    checks.check_job(spec)
+    validation.check_job(spec)
     job = spec.job
     endpoint_of(job.project or FORM)
     if (machine := _machine(job)) in MACHINES.values() and job.gpus < PRESET_GPUS:
         note = "%s has %d GPUs, and the job uses %d: raise --gpus, or name a size in job.machine"
         log.warning(note, machine, PRESET_GPUS, job.gpus)
-    if job.compute and not checks.fits(COMPUTE, job.compute):
+    if job.compute and not validation.fits(COMPUTE, job.compute):
         raise InputError(f"on Foundry, job.compute is a resource id: {COMPUTE_FORM}")
     datasets = {"bundle": Dataset(f"{spec.name}-bundle", spec.digest[:24], spec.files)}
     if spec.model:
-        files = jobs.model_files(spec.model)
+        files = command_job.model_files(spec.model)
         datasets["base"] = Dataset("stemloop-base", blobs.digest(files), files)
     return datasets
 
@@ -195,14 +199,14 @@ def _body(spec: JobSpec, stamp: str, inputs: dict[str, str], run: str | None) ->
         "jobType": "Command",
         "displayName": spec.name,
         "tags": {TAG: spec.name},
-        "command": jobs.command(spec, ray=True),
-        "environmentImageReference": checks.image_of(job),
-        "environmentVariables": jobs.VARIABLES | UNREPORTED | job.variables,
+        "command": command_job.command(spec, ray=True),
+        "environmentImageReference": validation.image_of(job),
+        "environmentVariables": command_job.VARIABLES | UNREPORTED | job.variables,
         "computeId": job.compute or COMPUTE_FORM,
         "resources": {
             "instanceCount": job.nodes,
             "instanceType": _machine(job),
-            "shmSize": jobs.SHARED_MEMORY,
+            "shmSize": command_job.SHARED_MEMORY,
             "properties": {
                 "AISuperComputer": tier | {"scalePolicy": scale | {"autoScaleIntervalInSec": 120}}
             },

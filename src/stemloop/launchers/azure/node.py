@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from stemloop.errors import StemloopError
-from stemloop.launchers.azure.access import asking, pipeline, sdk
-from stemloop.launchers.weights import rebase
+from stemloop.launchers.azure.client import asking, pipeline, sdk
+from stemloop.launchers.local_models import rebase
 from stemloop.model.resolve import ADAPTER_CONFIG
 from stemloop.utils.azure_identity import sign_in
 

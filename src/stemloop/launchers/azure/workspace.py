@@ -13,8 +13,8 @@ import yaml
 
 from stemloop.errors import InputError, StemloopError, unknown
 from stemloop.launchers.azure import blobs
-from stemloop.launchers.azure.access import MORE_QUOTA, asking, found, sdk
-from stemloop.launchers.azure.checks import GROUP, WORD, fits
+from stemloop.launchers.azure.client import MORE_QUOTA, asking, found, sdk
+from stemloop.launchers.azure.validation import GROUP, WORD, fits
 from stemloop.launchers.config import LaunchConfig
 from stemloop.records import Json
 from stemloop.utils.azure_identity import sign_in

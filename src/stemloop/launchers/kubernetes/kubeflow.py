@@ -1,10 +1,10 @@
 """Kubeflow Trainer: a TrainJob, each of whose nodes runs the command."""
 
 from stemloop.errors import InputError, unknown
-from stemloop.launchers.kubernetes import checks, pods
-from stemloop.launchers.kubernetes.cluster import VERSIONS, Cluster
-from stemloop.launchers.kubernetes.jobs import KubernetesJob, Work
-from stemloop.launchers.spec import STOP_SECONDS, JobSpec, Status
+from stemloop.launchers.kubernetes import pods, preflight
+from stemloop.launchers.kubernetes.client import VERSIONS, Cluster
+from stemloop.launchers.kubernetes.operator_target import KubernetesJob, Work
+from stemloop.launchers.spec import STOP_SECONDS, JobSpec, JobStatus
 from stemloop.records import Json
 
 NODE = "node"  # a runtime's replicated job, and its container
@@ -39,7 +39,7 @@ class Kubeflow(KubernetesJob):
         waiting = {"suspend": True} if job.queue else {}
         return [pods.item(self.kind, spec.name, job, queued=True, spec=body | waiting)]
 
-    def _pods(self, spec: JobSpec, work: Work) -> list[checks.Group]:
+    def _pods(self, spec: JobSpec, work: Work) -> list[preflight.Group]:
         container = {
             "name": NODE,
             "command": [pods.literal(word) for word in work.command],
@@ -56,25 +56,25 @@ class Kubeflow(KubernetesJob):
             "batch.kubernetes.io/job-completion-index": "0",
         }
 
-    def _state(self, job: Json) -> Status | None:
+    def _state(self, job: Json) -> JobStatus | None:
         for condition in job.get("status", {}).get("conditions", []):
             if condition["status"] == "True" and condition["type"] == "Complete":
-                return Status("succeeded")
+                return JobStatus("succeeded")
             if condition["status"] == "True" and condition["type"] == "Failed":
-                return Status("failed", condition["message"] or condition["reason"])
+                return JobStatus("failed", condition["message"] or condition["reason"])
         return None
 
-    def _pod_state(self, job: Json, pod: Json) -> Status:
+    def _pod_state(self, job: Json, pod: Json) -> JobStatus:
         if pod["status"].get("phase") not in ("Running", "Succeeded"):
             return super()._pod_state(job, pod)
         done = job.get("status", {}).get("trainerStatus", {}).get("progressPercentage")
-        return Status("running", pods.trouble(pod) or ("" if done is None else f"{done}%"))
+        return JobStatus("running", pods.trouble(pod) or ("" if done is None else f"{done}%"))
 
     def _check(self, cluster: Cluster, spec: JobSpec, schema: Json) -> bool:
         fields = _pod_schema(schema)["properties"]
-        with checks.if_allowed("the runtime"):
+        with preflight.if_allowed("the runtime"):
             _check_runtime(cluster, spec.job.runtime)
-        with checks.if_allowed("the Services"):
+        with preflight.if_allowed("the Services"):
             _check_host_names(cluster, spec.name)
         return "securityContext" not in fields
 

@@ -3,10 +3,10 @@
 import shlex
 
 from stemloop.errors import InputError
-from stemloop.launchers.kubernetes import checks, pods
-from stemloop.launchers.kubernetes.cluster import Cluster
-from stemloop.launchers.kubernetes.jobs import KubernetesJob, Work
-from stemloop.launchers.spec import JobSpec, Status
+from stemloop.launchers.kubernetes import pods, preflight
+from stemloop.launchers.kubernetes.client import Cluster
+from stemloop.launchers.kubernetes.operator_target import KubernetesJob, Work
+from stemloop.launchers.spec import JobSpec, JobStatus
 from stemloop.model.config import UNREPORTED
 from stemloop.records import Json
 
@@ -49,7 +49,7 @@ class KubeRay(KubernetesJob):
             pods.item("ConfigMap", f"{name}-ray", job, data={CLUSTER_CONFIG: "{}\n"}),
         ]
 
-    def _pods(self, spec: JobSpec, work: Work) -> list[checks.Group]:
+    def _pods(self, spec: JobSpec, work: Work) -> list[preflight.Group]:
         job, unreported = spec.job, [{"name": k, "value": v} for k, v in UNREPORTED.items()]
         variables = [each for each in work.variables if each["name"] not in UNREPORTED]
         # Without this file in its HOME, a head asks three clouds' metadata addresses where it is.
@@ -69,17 +69,17 @@ class KubeRay(KubernetesJob):
     def _labels(self, name: str, *, speaking: bool) -> dict[str, str]:
         return _role(name, "submitter" if speaking else "head")
 
-    def _state(self, job: Json) -> Status | None:
+    def _state(self, job: Json) -> JobStatus | None:
         status = job.get("status", {})
         outer, inner = status.get("jobDeploymentStatus"), status.get("jobStatus")
         if inner == "STOPPED":
-            return Status("stopped", "stopped through Ray")
+            return JobStatus("stopped", "stopped through Ray")
         if outer in ("Failed", "ValidationFailed") or (outer, inner) == ("Complete", "FAILED"):
-            return Status("failed", (status.get("message") or outer).splitlines()[0])
+            return JobStatus("failed", (status.get("message") or outer).splitlines()[0])
         if outer == "Complete":
-            return Status("succeeded")
+            return JobStatus("succeeded")
         # Ray's job ends before the submitter has all of its output.
-        return Status("running") if inner in ("RUNNING", "SUCCEEDED", "FAILED") else None
+        return JobStatus("running") if inner in ("RUNNING", "SUCCEEDED", "FAILED") else None
 
     def _check(self, cluster: Cluster, spec: JobSpec, schema: Json) -> bool:
         if "authOptions" not in schema["properties"]["rayClusterSpec"]["properties"]:

@@ -5,7 +5,7 @@ import re
 
 from stemloop.errors import InputError
 from stemloop.launchers.config import NAME, LaunchConfig
-from stemloop.launchers.kubernetes.cluster import VERSIONS
+from stemloop.launchers.kubernetes.client import VERSIONS
 from stemloop.launchers.spec import SERVE_PORT
 from stemloop.records import Json
 

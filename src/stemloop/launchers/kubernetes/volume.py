@@ -15,7 +15,7 @@ from stemloop.errors import InputError, StemloopError, first_line
 from stemloop.launchers import bundle
 from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.kubernetes import pods
-from stemloop.launchers.kubernetes.cluster import Cluster, wait_until
+from stemloop.launchers.kubernetes.client import Cluster, wait_until
 from stemloop.records import Json
 
 log = logging.getLogger("stemloop")

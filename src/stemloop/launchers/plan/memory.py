@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from stemloop.errors import InputError, unknown
-from stemloop.launchers.plan.model_shape import Shape
+from stemloop.launchers.plan.model_shape import ModelShape
 from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.sampler.limits import MAX_DRAFT_TOKENS, MAX_SHARED_PREFIXES
 
@@ -36,7 +36,7 @@ class Batch:
 class Memory:
     """`lora` is None for a model that is only sampled from."""
 
-    shape: Shape
+    shape: ModelShape
     backend: BackendConfig
     lora: LoraConfig | None
     batch: Batch

@@ -27,7 +27,7 @@ _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     """Any other family is read as if it were a Llama, with its experts if it has some."""
 
     family: str
@@ -92,7 +92,7 @@ class Shape:
         return 2 * self.layers * self.kv_heads * self.head_dim
 
 
-def read_shape(folder: Path, name: str) -> Shape:
+def read_shape(folder: Path, name: str) -> ModelShape:
     outer = read_json(folder / "config.json")
     family, inside = str(outer.get("model_type")), outer.get("text_config")
     config = FAMILIES.get(family, {}) | outer | (inside if isinstance(inside, dict) else {})
@@ -126,7 +126,7 @@ def read_shape(folder: Path, name: str) -> Shape:
         tower = tower if isinstance(tower, dict) else {}
         sizes = (size(key, default, tower) for key, default in _SIGLIP.items())
         vision = _siglip(hidden, bool(tower.get("vision_use_head", True)), *sizes)
-    return Shape(
+    return ModelShape(
         family=family,
         layers=size("num_hidden_layers"),
         hidden=hidden,
@@ -165,7 +165,7 @@ def _siglip(text_width: int, pooled: bool, *sizes: int) -> int:
     return embeddings + layers * (block + 2 * width) + ends
 
 
-def on_disk(model: str, registry: str | None, adapter: bool = True) -> Path | None:
+def find_config_folder(model: str, registry: str | None, adapter: bool = True) -> Path | None:
     """The folder with the config.json of a model, or of its base, if it takes no network."""
     folder, base = Path(model).expanduser(), None
     if (folder / "manifest.json").exists() and not (folder / "config.json").exists():
@@ -182,7 +182,7 @@ def on_disk(model: str, registry: str | None, adapter: bool = True) -> Path | No
         return base
     if adapter and (folder / ADAPTER_CONFIG).exists():
         name = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
-        return on_disk(str(name), registry, adapter=False) if name else None
+        return find_config_folder(str(name), registry, adapter=False) if name else None
     return folder if (folder / "config.json").exists() else None
 
 

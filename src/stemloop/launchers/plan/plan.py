@@ -18,7 +18,7 @@ from stemloop.formats.yaml_config import read_yaml
 from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.plan.gpu_memory import read_card
 from stemloop.launchers.plan.memory import Batch, Device
-from stemloop.launchers.plan.model_shape import Shape, on_disk, read_shape
+from stemloop.launchers.plan.model_shape import ModelShape, find_config_folder, read_shape
 from stemloop.launchers.plan.stages import Stage
 from stemloop.model.config import BackendConfig
 from stemloop.model.resolve import resolve_model
@@ -165,8 +165,8 @@ class _Planner:
         card = read_card("h100" if self.gpu is None else self.gpu)
         return card if cuda else replace(card, name="cpu", cuda=False)
 
-    def _shape(self, model: str, config: Command) -> Shape | None:
-        folder = on_disk(model, config.registry)
+    def _shape(self, model: str, config: Command) -> ModelShape | None:
+        folder = find_config_folder(model, config.registry)
         if self.fetch:
             shape = read_shape(
                 folder or resolve_model(model, registry=config.registry).root.folder, model
@@ -186,7 +186,7 @@ class _Planner:
             )
         return shape
 
-    def _batch(self, config: Command, shape: Shape | None) -> Batch:
+    def _batch(self, config: Command, shape: ModelShape | None) -> Batch:
         context = shape.context if shape else ASSUMED_TOKENS
         if isinstance(config, ServeConfig):
             longest = min(config.max_context or context, context, 2**20)

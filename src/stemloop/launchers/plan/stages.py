@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from stemloop.backends import gpu_layout as layout
 from stemloop.errors import InputError
 from stemloop.launchers.plan.memory import Batch, Device, Memory, Parts
-from stemloop.launchers.plan.model_shape import Shape
+from stemloop.launchers.plan.model_shape import ModelShape
 from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.records import Json
 
@@ -38,12 +38,12 @@ class Stage:
     backend: BackendConfig
     lora: LoraConfig | None
     batch: Batch
-    shape: Shape | None
+    shape: ModelShape | None
     device: Device
     gpus: int | None
     max_staleness: int = 0
     reference: bool = False
-    teacher: Shape | None = None
+    teacher: ModelShape | None = None
 
     @property
     def samples(self) -> bool:

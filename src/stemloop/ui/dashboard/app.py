@@ -9,10 +9,10 @@ import jinja2
 import streamlit as st
 
 from stemloop.errors import InputError
-from stemloop.ui.dashboard.folders import MARKS, MAX_FOLDERS, Found, printable, scan, stamp
-from stemloop.ui.dashboard.status import is_held
-from stemloop.ui.dashboard.views import browsing, evaluation, loop, runs
+from stemloop.ui.dashboard.views import evaluation, loop, rollouts, runs
 from stemloop.ui.dashboard.widgets import show
+from stemloop.ui.readers.folders import MARKS, MAX_FOLDERS, Found, printable, scan, stamp
+from stemloop.ui.readers.run_status import is_held
 from stemloop.utils.secrets import scrub
 
 log = logging.getLogger("stemloop")
@@ -22,7 +22,7 @@ WATCHED = ("metrics.jsonl", "config.yaml", "model", "models", *MARKS)
 VIEWS: dict[str, Callable[[Found], None]] = {
     "Runs": runs.draw,
     "Curves": runs.draw_curves,
-    "Rollouts": browsing.draw,
+    "Rollouts": rollouts.draw,
     "Evaluation": evaluation.draw,
     "Loop": loop.draw,
 }

@@ -53,7 +53,7 @@ def check_dashboard() -> None:
 
 
 @contextmanager
-def beside(run_folder: str | os.PathLike[str]) -> Iterator[str | None]:
+def background_dashboard(run_folder: str | os.PathLike[str]) -> Iterator[str | None]:
     """Serve a run's dashboard during the block, and yield its URL. A failure is only a note."""
     with ExitStack() as stack:
         url = None

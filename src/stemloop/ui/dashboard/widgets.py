@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import streamlit as st
 
-from stemloop.ui.dashboard.markup import render
+from stemloop.ui.dashboard.templating import render
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from stemloop.records import Json
-from stemloop.ui.curves import Curve, Panel, panels
+from stemloop.ui.curves import Curve, Panel, build_panels
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#64748b")
 FIXED = {"train": 0, "eval": 1, "all right": 2, "mixed": 0, "all wrong": 1}
@@ -20,7 +20,7 @@ MOST_NAMES, MOST_MARKERS = 12, 40
 
 def preview(metrics: Sequence[Json]) -> bytes | None:
     """The main curve, at a size for a notebook."""
-    found = panels(metrics)
+    found = build_panels(metrics)
     return draw(found[0], (7, 3.4), 100, found[0].title) if found else None
 
 

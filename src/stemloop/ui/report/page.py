@@ -12,7 +12,7 @@ from stemloop.chat.messages import split_reasoning
 from stemloop.records import Json
 from stemloop.runs.rollouts import calls_of, rollout_file, samples
 from stemloop.ui.curves import Panel
-from stemloop.ui.dashboard.status import Status, flat
+from stemloop.ui.readers.run_status import Status, flat
 from stemloop.ui.report.charts import draw
 from stemloop.utils.secrets import scrub
 

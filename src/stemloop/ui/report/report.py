@@ -7,9 +7,9 @@ from tempfile import TemporaryDirectory
 
 from stemloop.errors import InputError, require
 from stemloop.runs.outputs import access_of, restrict
-from stemloop.ui.curves import Panel, panels
-from stemloop.ui.dashboard.status import Status, status
-from stemloop.ui.report.tables import curve_rows, grade_rows, write_csv
+from stemloop.ui.curves import Panel, build_panels
+from stemloop.ui.readers.run_status import Status, status
+from stemloop.ui.report.csv_tables import curve_rows, grade_rows, write_csv
 from stemloop.utils import files
 from stemloop.utils.console import show_progress
 from stemloop.utils.error_handling import translate_errors
@@ -79,7 +79,7 @@ def _fill(folder: Path, run: Status) -> None:
     from stemloop.ui.report.charts import draw
     from stemloop.ui.report.page import render
 
-    notes, curves, name = list(run.notes), panels(run.metrics), run.path.resolve().name
+    notes, curves, name = list(run.notes), build_panels(run.metrics), run.path.resolve().name
     write_csv(folder / "curves.csv", curve_rows(run.metrics))
     write_csv(folder / "grades.csv", grade_rows(run.path, run.metrics, notes))
     if (more := len(notes) - MOST_NOTES) > 0:

@@ -10,12 +10,12 @@ from stemloop.evals import verdict
 from stemloop.evals.leaderboard import rank
 from stemloop.evals.results import GATE, PROGRESS, SUMMARY, TRACES
 from stemloop.records import Json
-from stemloop.ui.dashboard import rollouts
-from stemloop.ui.dashboard.folders import Found, read_object, stamp
-from stemloop.ui.dashboard.labels import labels
-from stemloop.ui.dashboard.markup import number, tail
-from stemloop.ui.dashboard.views.group import pair
+from stemloop.ui.dashboard.templating import number, tail
+from stemloop.ui.dashboard.views.task import pair
 from stemloop.ui.dashboard.widgets import choose, show
+from stemloop.ui.readers import rollouts
+from stemloop.ui.readers.folders import Found, read_object, stamp
+from stemloop.ui.readers.task_labels import labels
 from stemloop.utils.secrets import redact
 
 FIGURES = {"reward": "mean reward", "pass_rate": "pass rate"}

@@ -11,10 +11,10 @@ from stemloop.errors import version_fault
 from stemloop.formats import json_stream as stream
 from stemloop.records import Json
 from stemloop.runs.registry import Registry
-from stemloop.ui.dashboard.folders import Found, cached, read_object, stamp, without_secrets
-from stemloop.ui.dashboard.rollouts import trace_from
-from stemloop.ui.dashboard.status import stages
 from stemloop.ui.dashboard.widgets import choose, show
+from stemloop.ui.readers.folders import Found, cached, read_object, stamp, without_secrets
+from stemloop.ui.readers.rollouts import trace_from
+from stemloop.ui.readers.run_status import stages
 from stemloop.utils.secrets import redact
 
 PAGE, MAX_PAGES = 8, 50

@@ -2,11 +2,11 @@
 
 import streamlit as st
 
-from stemloop.ui.curves import Panel, panels
+from stemloop.ui.curves import Panel, build_panels
 from stemloop.ui.dashboard.charts import chart, colours, dashed, overlaid
-from stemloop.ui.dashboard.folders import Found
-from stemloop.ui.dashboard.status import Status, differences, flat, status
 from stemloop.ui.dashboard.widgets import choose_many, show
+from stemloop.ui.readers.folders import Found
+from stemloop.ui.readers.run_status import Status, differences, flat, status
 
 NO_RUNS = "There are no runs here yet. One appears as soon as sft or grpo has loaded its model."
 
@@ -54,9 +54,9 @@ def _chosen(runs: dict[str, Status]) -> dict[str, Status]:
 
 
 def _grid(runs: dict[str, Status], width: int, most: int | None = None, height: int = 190) -> None:
-    charts = list(overlaid({name: panels(run.metrics) for name, run in runs.items()}).items())[
-        :most
-    ]
+    charts = list(
+        overlaid({name: build_panels(run.metrics) for name, run in runs.items()}).items()
+    )[:most]
     if runs and not charts:
         show("common.note", "No step has been recorded yet.")
     for start in range(0, len(charts), width):

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from stemloop.errors import InputError, StemloopError
 from stemloop.launchers.azure import blobs
-from stemloop.launchers.azure.access import asking, found, pipeline, sdk
-from stemloop.launchers.azure.checks import fits
+from stemloop.launchers.azure.client import asking, found, pipeline, sdk
+from stemloop.launchers.azure.validation import fits
 from stemloop.records import Json
 from stemloop.utils.azure_identity import sign_in
 

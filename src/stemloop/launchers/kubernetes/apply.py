@@ -8,7 +8,7 @@ from functools import partial
 
 from stemloop.errors import InputError, StemloopError
 from stemloop.launchers.kubernetes import pods
-from stemloop.launchers.kubernetes.cluster import Cluster, Refused
+from stemloop.launchers.kubernetes.client import Cluster, Refused
 from stemloop.records import Json
 
 log = logging.getLogger("stemloop")

@@ -1,8 +1,8 @@
 """A promoted model as a Deployment and a Service, behind a key."""
 
 from stemloop.errors import InputError
-from stemloop.launchers.kubernetes import checks, objects, pods, volume
-from stemloop.launchers.kubernetes.cluster import Cluster
+from stemloop.launchers.kubernetes import apply, pods, preflight, volume
+from stemloop.launchers.kubernetes.client import Cluster
 from stemloop.launchers.spec import SERVE_PORT, Deployment
 from stemloop.records import Json
 
@@ -10,7 +10,7 @@ MODEL = "/mnt/model"
 LOAD_SECONDS = 1800
 
 
-class KubernetesServer:
+class KubernetesDeployer:
     def manifest(self, deployment: Deployment) -> list[Json]:
         items = _items(deployment, shared=True)
         pods.note_placeholder(deployment.job)
@@ -26,7 +26,7 @@ class KubernetesServer:
         files = {file.name: file for file in deployment.folder.iterdir() if file.is_file()}
         with volume.opened(cluster, volume.copier(deployment.job)) as store:
             store.put(f"{pods.STORE}/{_folder(deployment)}", files)
-        objects.put_all(cluster, items)
+        apply.put_all(cluster, items)
         watch = {"status_hint": f"{cluster.kubectl()} rollout status deployment/{name}"}
         return pods.access(name, deployment.job, cluster.namespace) | watch
 
@@ -39,11 +39,11 @@ def _checked(deployment: Deployment) -> tuple[Cluster, list[Json]]:
     pod, job = _items(deployment, shared=True)[0]["spec"]["template"]["spec"], deployment.job
     pods.need_image(job)
     cluster = Cluster(job.context, job.namespace)
-    modes = checks.check_needs(cluster, job, deployment.replicas)
+    modes = preflight.check_needs(cluster, job, deployment.replicas)
     items = _items(deployment, shared="ReadWriteMany" in modes or deployment.replicas > 1)
-    may_wait = bool(job.queue or objects.existing(cluster, items[0]))
-    checks.check_pods(cluster, job, [(pod, deployment.replicas)], may_wait)
-    objects.rehearse(cluster, items)
+    may_wait = bool(job.queue or apply.existing(cluster, items[0]))
+    preflight.check_pods(cluster, job, [(pod, deployment.replicas)], may_wait)
+    apply.rehearse(cluster, items)
     return cluster, items
 
 

@@ -11,11 +11,11 @@ from stemloop.utils import files
 from stemloop.utils.files import read_json
 
 FORMAT = 1
-NAME = r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?"  # what every platform takes
+JOB_NAME = r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?"  # what every platform takes
 
 
 @dataclass(frozen=True)
-class Launched:
+class JobRecord:
     name: str
     target: str
     command: str
@@ -26,24 +26,26 @@ class Launched:
     access: int = files.ANYONE  # a local copy is no more readable than what was shipped
 
 
-def folder() -> Path:
+def records_folder() -> Path:
     return Path(os.environ.get("STEMLOOP_JOBS") or "~/.stemloop/jobs").expanduser()
 
 
-def names() -> list[str]:
-    return sorted(file.stem for file in folder().glob("*.json") if re.fullmatch(NAME, file.stem))
+def job_names() -> list[str]:
+    return sorted(
+        file.stem for file in records_folder().glob("*.json") if re.fullmatch(JOB_NAME, file.stem)
+    )
 
 
-def save(job: Launched) -> None:
-    files.write_json(folder() / f"{job.name}.json", {"format": FORMAT, **asdict(job)})
+def save_record(job: JobRecord) -> None:
+    files.write_json(records_folder() / f"{job.name}.json", {"format": FORMAT, **asdict(job)})
 
 
-def load(name: str) -> Launched:
-    if name not in names():
-        raise InputError(unknown("job", name, names()))
-    stored = read_json(file := folder() / f"{name}.json")
+def load_record(name: str) -> JobRecord:
+    if name not in job_names():
+        raise InputError(unknown("job", name, job_names()))
+    stored = read_json(file := records_folder() / f"{name}.json")
     try:
         check_version(stored.pop("format"), FORMAT, file)
-        return Launched(**stored)
+        return JobRecord(**stored)
     except (KeyError, TypeError) as error:
         raise InputError(f"{file} is damaged; launch the job again, or delete the file") from error

@@ -19,7 +19,7 @@ from stemloop.formats.rows import read_row
 from stemloop.formats.traces import chat_to_trace, trace_to_row
 from stemloop.records import TRACE_FORMAT, Json, Trace
 from stemloop.rollout.metrics import mean
-from stemloop.ui.dashboard.folders import TRACE_ENDINGS, cached, without_secrets
+from stemloop.ui.readers.folders import TRACE_ENDINGS, cached, without_secrets
 from stemloop.utils.files import to_json
 
 PART = 5000  # rows of a file that are held at once
@@ -123,7 +123,7 @@ def steps(run: Path, phase: str) -> dict[int, Path]:
 
 
 @cached(8)
-def read(file: Path, part: int = 0) -> Part:
+def read_page(file: Path, part: int = 0) -> Part:
     """Of a file that holds anything but conversations, nothing is kept or quoted."""
     if not file.name.lower().endswith(TRACE_ENDINGS) or not os.path.isfile(file):
         raise InputError("There is no such trace file. Its name must end in .jsonl or .json.")
@@ -241,7 +241,7 @@ class Filter:
 def find(file: Path, task_id: str | None) -> Group:
     """A task's first group, in whichever part of the file it lies."""
     for at in count():
-        part = read(file, at)
+        part = read_page(file, at)
         if found := [group for group in part.groups if group.task_id == task_id]:
             return found[0]
         if not part.more:

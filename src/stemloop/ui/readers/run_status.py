@@ -18,7 +18,7 @@ from stemloop.runs.health import Finding, check
 from stemloop.runs.rollouts import PHASES
 from stemloop.runs.run_dir import KINDS, RUN_FORMAT
 from stemloop.ui.curves import main_figure
-from stemloop.ui.dashboard.folders import cached, read_object, stamp
+from stemloop.ui.readers.folders import cached, read_object, stamp
 from stemloop.utils.files import to_json
 from stemloop.utils.secrets import redact
 

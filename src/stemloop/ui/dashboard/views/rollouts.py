@@ -9,14 +9,14 @@ import streamlit as st
 
 from stemloop.records import Json
 from stemloop.rollout.metrics import mean
-from stemloop.ui.dashboard import rollouts
-from stemloop.ui.dashboard.folders import Found, read_object, stamp
-from stemloop.ui.dashboard.labels import Labels, labels
-from stemloop.ui.dashboard.markup import number, short
-from stemloop.ui.dashboard.rollouts import STATUSES, Filter, Group, Part
-from stemloop.ui.dashboard.views import group as group_view
+from stemloop.ui.dashboard.templating import number, short
+from stemloop.ui.dashboard.views import task
 from stemloop.ui.dashboard.views.runs import statuses
 from stemloop.ui.dashboard.widgets import choose, choose_many, kept, remembered, show, switch
+from stemloop.ui.readers import rollouts
+from stemloop.ui.readers.folders import Found, read_object, stamp
+from stemloop.ui.readers.rollouts import STATUSES, Filter, Group, Part
+from stemloop.ui.readers.task_labels import Labels, labels
 
 ORDERS: dict[str, Callable[[Group], float]] = {
     "widest spread": lambda group: -group.spread,
@@ -93,7 +93,7 @@ def _trace_file(found: Found) -> Path | None:
 def _part(file: Path) -> Part:
     key = f"part-{file}"
     at = kept().get(key, 1)
-    part = rollouts.read(file, at - 1)
+    part = rollouts.read_page(file, at - 1)
     if part.more or at > 1:
         label = f"This file is long. Part, of {rollouts.PART:,} rows each"
         st.number_input(label, 1, at + 1000 * part.more, width=320, **remembered(key, 1))
@@ -135,7 +135,7 @@ def _browse(part: Part, known: Labels, run: tuple[Path, str] | None) -> None:
         key = choose(f"Task ({count})" if count else "Task", lines, "task", arrows=True)
     rewards = [r.trace.reward for r in part.rollouts if r.trace.reward is not None]
     scale = (min([0, *rewards]), max([1, *rewards]))
-    group_view.draw(groups[key], matches[key], found[key], scale, run)
+    task.draw(groups[key], matches[key], found[key], scale, run)
     if known.missing:
         show("common.caption", f"No slices or expected answers: {known.missing}.")
 

@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from stemloop.errors import InputError
-from stemloop.launchers.azure import blobs, checks
-from stemloop.launchers.azure.access import asking, found
+from stemloop.launchers.azure import blobs, validation
+from stemloop.launchers.azure.client import asking, found
 from stemloop.launchers.azure.workspace import (
     DATASTORE,
     OURS,
@@ -43,10 +43,10 @@ class Plan:
     deployment: Json
 
 
-class AzureEndpoint:
+class AzureDeployer:
     def manifest(self, deployment: Deployment) -> list[Json]:
         plan = _plan(deployment)
-        checks.note_image(deployment.job)
+        validation.note_image(deployment.job)
         return [plan.model.document, plan.environment.document, plan.endpoint, plan.deployment]
 
     def check(self, deployment: Deployment) -> None:
@@ -107,7 +107,7 @@ def _retire(client: Any, endpoint: str, kept: str) -> None:
 def _checked(deployment: Deployment, plan: Plan) -> tuple[Workspace, Any]:
     """The workspace, and the endpoint if it exists."""
     job, name = deployment.job, deployment.name
-    checks.need_image(job)
+    validation.need_image(job)
     workspace = Workspace(job.workspace, job.credential)
     with asking(f"check the workspace {workspace.name}"):
         location, size = workspace.location(), plan.deployment["instance_type"]
@@ -128,10 +128,10 @@ def _checked(deployment: Deployment, plan: Plan) -> tuple[Workspace, Any]:
 
 def _plan(deployment: Deployment) -> Plan:
     job, name, folder = deployment.job, deployment.name, deployment.folder
-    checks.check_options(job)
+    validation.check_options(job)
     if job.workspace:
         parts_of(job.workspace)
-    if not checks.fits("[a-z][-a-z0-9]{1,30}[a-z0-9]", name):
+    if not validation.fits("[a-z][-a-z0-9]{1,30}[a-z0-9]", name):
         raise InputError(
             f"{name!r} can't name an endpoint: choose a --name of 3 to 32 letters, digits and "
             "inner hyphens that starts with a letter"
@@ -180,9 +180,8 @@ def _command(deployment: Deployment) -> list[str]:
 
 def _environment(deployment: Deployment) -> Asset:
     """A deployment can't name a command, so Azure builds the image again with an entry point."""
-    recipe = (
-        f"FROM {checks.image_of(deployment.job)}\nENTRYPOINT {json.dumps(_command(deployment))}\n"
-    )
+    image = validation.image_of(deployment.job)
+    recipe = f"FROM {image}\nENTRYPOINT {json.dumps(_command(deployment))}\n"
     version = blobs.digest(files := {"Dockerfile": recipe.encode()})
     prefix = f"stemloop/environments/{version}/"
     health = {"port": SERVE_PORT, "path": "/health"}

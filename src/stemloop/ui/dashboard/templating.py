@@ -11,7 +11,7 @@ import jinja2
 
 from stemloop.chat.messages import split_reasoning
 from stemloop.records import Json
-from stemloop.ui.dashboard.labels import tool_marks
+from stemloop.ui.readers.task_labels import tool_marks
 from stemloop.utils.files import to_json
 
 HERE = Path(__file__).parent

@@ -17,7 +17,7 @@ from stemloop.envs.loading import BUILT_IN, read_tasks
 from stemloop.envs.toolcall.matching import resolve
 from stemloop.errors import InputError
 from stemloop.records import Json, Task, Trace
-from stemloop.ui.dashboard.folders import stamp, without_secrets
+from stemloop.ui.readers.folders import stamp, without_secrets
 from stemloop.utils.files import to_json
 
 MAX_BYTES = 2**27

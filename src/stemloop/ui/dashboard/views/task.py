@@ -6,12 +6,12 @@ from pathlib import Path
 import streamlit as st
 
 from stemloop.records import Trace
-from stemloop.ui.dashboard import rollouts
-from stemloop.ui.dashboard.branches import tree
-from stemloop.ui.dashboard.labels import Label
-from stemloop.ui.dashboard.markup import gist, number
-from stemloop.ui.dashboard.rollouts import Group, Rollout
+from stemloop.ui.dashboard.reply_tree import tree
+from stemloop.ui.dashboard.templating import gist, number
 from stemloop.ui.dashboard.widgets import choose, show, switch
+from stemloop.ui.readers import rollouts
+from stemloop.ui.readers.rollouts import Group, Rollout
+from stemloop.ui.readers.task_labels import Label
 
 MAX_REPLIES = 128
 WAYS = ["Replies", "Tree", "Side by side", "Early and late"]

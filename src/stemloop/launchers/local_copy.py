@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from stemloop.errors import InputError, StemloopError, check_version
-from stemloop.launchers import weights
-from stemloop.launchers.handles import Launched
+from stemloop.launchers import local_models
+from stemloop.launchers.job_records import JobRecord
 from stemloop.launchers.log_sync import NAMES, Update
 from stemloop.records import Json
 from stemloop.runs.outputs import access_of, locked, restricted
@@ -24,7 +24,7 @@ MARKER = ".job.json"
 
 
 @contextmanager
-def local_copy(job: Launched, folder: Path) -> Iterator["Copy"]:
+def local_copy(job: JobRecord, folder: Path) -> Iterator["Copy"]:
     """Holds the folder's lock, by which the dashboard knows that the run goes on."""
     with locked(folder), ExitStack() as stage:
         check_free(job.name, job.target, folder)
@@ -72,7 +72,7 @@ def _hashes(folder: Path, parts: Iterable[str]) -> dict[str, str]:
 
 
 class Copy:
-    def __init__(self, job: Launched, folder: Path, stage: ExitStack) -> None:
+    def __init__(self, job: JobRecord, folder: Path, stage: ExitStack) -> None:
         self.job, self.folder, self.stage = job, folder, stage
         self.held = folder
         self.earlier: dict[Path, set[bytes]] = {}  # the rows that a file had before this reading
@@ -144,9 +144,9 @@ class Copy:
 
     def _rebase(self, run: Path) -> None:
         if self.job.model:
-            for adapter in weights.folder_bases(run):
-                weights.rebase(adapter, Path(self.job.model))
-        for base in sorted(set(weights.folder_bases(run).values())):
+            for adapter in local_models.folder_bases(run):
+                local_models.rebase(adapter, Path(self.job.model))
+        for base in sorted(set(local_models.folder_bases(run).values())):
             if not Path(base).exists():
                 log.warning(
                     "the adapter's base, %s, is not on this machine: to use it here, "

@@ -9,7 +9,7 @@ from decimal import Decimal
 from stemloop.errors import InputError
 from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.kubernetes import pods
-from stemloop.launchers.kubernetes.cluster import Cluster, Refused
+from stemloop.launchers.kubernetes.client import Cluster, Refused
 from stemloop.records import Json
 
 log = logging.getLogger("stemloop")

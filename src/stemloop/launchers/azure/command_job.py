@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from stemloop.errors import InputError
-from stemloop.launchers import weights
+from stemloop.launchers import local_models
 from stemloop.launchers.azure.blobs import Files
-from stemloop.launchers.spec import JobSpec, Status
+from stemloop.launchers.spec import JobSpec, JobStatus
 
 SHARED_MEMORY = "16g"  # a container's own is too little for NCCL and for Ray's store
 VARIABLES = {
@@ -25,19 +25,19 @@ def stamp() -> str:
     return f"{datetime.now(UTC):%Y%m%d%H%M%S}{secrets.randbelow(10**4):04}"
 
 
-def status_of(state: str | None, detail: str = "") -> Status:
+def status_of(state: str | None, detail: str = "") -> JobStatus:
     """Any state that we don't know is taken to lie ahead of the end."""
     detail = ": ".join(filter(None, [state, detail]))
     match state:
         case "Completed":
-            return Status("succeeded", detail)
+            return JobStatus("succeeded", detail)
         case "Failed":
-            return Status("failed", detail)
+            return JobStatus("failed", detail)
         case "Canceled":
-            return Status("stopped", detail)
+            return JobStatus("stopped", detail)
         case "Running" | "Finalizing" | "CancelRequested" | "NotResponding":
-            return Status("running", detail)
-    return Status("pending", detail)
+            return JobStatus("running", detail)
+    return JobStatus("pending", detail)
 
 
 def has_ended(state: str | None) -> bool:
@@ -56,7 +56,7 @@ def check_alone(name: str, states: dict[str, str | None]) -> None:
 
 
 def model_files(folder: Path) -> Files:
-    return {path.name: path for path in weights.model_files(folder)}
+    return {path.name: path for path in local_models.model_files(folder)}
 
 
 def command(spec: JobSpec, links: str | None = None, ray: bool = False) -> str:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stemloop.errors import InputError, StemloopError
-from stemloop.launchers import bundle, weights
-from stemloop.launchers.kubernetes import checks, objects, pods, volume
-from stemloop.launchers.kubernetes.cluster import Cluster, Refused, wait_until
-from stemloop.launchers.spec import JobSpec, Status
+from stemloop.launchers import bundle, local_models
+from stemloop.launchers.kubernetes import apply, pods, preflight, volume
+from stemloop.launchers.kubernetes.client import Cluster, Refused, wait_until
+from stemloop.launchers.spec import JobSpec, JobStatus
 from stemloop.records import Json
 
 log = logging.getLogger("stemloop")
@@ -43,7 +43,7 @@ class KubernetesJob(ABC):
         """The job first, in the form that the cluster's `schema` takes, or else the newest."""
 
     @abstractmethod
-    def _pods(self, spec: JobSpec, work: Work) -> list[checks.Group]:
+    def _pods(self, spec: JobSpec, work: Work) -> list[preflight.Group]:
         """The pods that the operator will make."""
 
     @abstractmethod
@@ -51,7 +51,7 @@ class KubernetesJob(ABC):
         """Those of the pod that runs the command, or with `speaking`, that has its output."""
 
     @abstractmethod
-    def _state(self, job: Json) -> Status | None:
+    def _state(self, job: Json) -> JobStatus | None:
         """None leaves it to the pods to tell."""
 
     @abstractmethod
@@ -71,18 +71,18 @@ class KubernetesJob(ABC):
         cluster = Cluster(job.context, job.namespace)
         if (schema := cluster.schema(self.kind)) is None:
             raise InputError(f"the cluster knows no {self.kind}: install {self.platform}")
-        checks.check_needs(cluster, job, job.nodes)
+        preflight.check_needs(cluster, job, job.nodes)
         must_open = self._check(cluster, spec, schema)
         items = self._all(spec, work, schema)
-        old = objects.existing(cluster, items[0])
+        old = apply.existing(cluster, items[0])
         if old and not self._status(cluster, old).ended:
             raise InputError(
                 f"the {self.kind} {spec.name} has not ended: run `stemloop jobs stop {spec.name}`, "
                 "or choose another --name"
             )
         leaving = bool(old and "deletionTimestamp" in old["metadata"])
-        checks.check_pods(cluster, job, self._pods(spec, work), bool(job.queue) or leaving)
-        objects.rehearse(cluster, items)
+        preflight.check_pods(cluster, job, self._pods(spec, work), bool(job.queue) or leaving)
+        apply.rehearse(cluster, items)
         copier = volume.copier(job)
         if work.copies or must_open:
             with volume.opened(cluster, copier) as store:
@@ -90,12 +90,12 @@ class KubernetesJob(ABC):
                 for folder, files in work.copies.items():
                     store.put(folder, files)
         self._make_way(cluster, items)
-        objects.put_all(cluster, items)
+        apply.put_all(cluster, items)
         where = {"context": cluster.context, "namespace": cluster.namespace, "name": spec.name}
         server = pods.access(spec.name, job, cluster.namespace) if job.command == "serve" else {}
         return where | server | {"copier": copier}
 
-    def status(self, handle: Json) -> Status:
+    def status(self, handle: Json) -> JobStatus:
         return self._look(_cluster(handle), handle["name"])
 
     def logs(self, handle: Json, follow: bool) -> Iterator[str]:
@@ -143,33 +143,33 @@ class KubernetesJob(ABC):
                     f"`{cluster.kubectl()} get pods` no longer lists its pods"
                 )
         for item in items[1:]:
-            if objects.existing(cluster, item):
+            if apply.existing(cluster, item):
                 cluster.delete(item["kind"], item["metadata"]["name"])
 
-    def _look(self, cluster: Cluster, name: str) -> Status:
+    def _look(self, cluster: Cluster, name: str) -> JobStatus:
         job = cluster.find(cluster.path(self.kind, name))
         if not job or not pods.is_ours(job):
-            return Status("stopped", "deleted from the cluster; its files stay on the volume")
+            return JobStatus("stopped", "deleted from the cluster; its files stay on the volume")
         return self._status(cluster, job)
 
-    def _status(self, cluster: Cluster, job: Json) -> Status:
+    def _status(self, cluster: Cluster, job: Json) -> JobStatus:
         state, metadata = self._state(job), job["metadata"]
         if "deletionTimestamp" in metadata:
-            return Status("stopped", "its pods are being deleted")
+            return JobStatus("stopped", "its pods are being deleted")
         if state and state.ended:
             return state
         if job["spec"].get("suspend"):
             queue = metadata["labels"].get(pods.QUEUE)
-            return Status("pending", f"waiting in the queue {queue}" if queue else "suspended")
+            return JobStatus("pending", f"waiting in the queue {queue}" if queue else "suspended")
         if state:
             return state
         first = cluster.every("Pod", self._labels(metadata["name"], speaking=False))
         if not first:
-            return Status("pending", f"{self.platform} has made no pod yet")
+            return JobStatus("pending", f"{self.platform} has made no pod yet")
         return self._pod_state(job, _newest(first))
 
-    def _pod_state(self, job: Json, pod: Json) -> Status:
-        return Status("pending", pods.trouble(pod) or "starting")
+    def _pod_state(self, job: Json, pod: Json) -> JobStatus:
+        return JobStatus("pending", pods.trouble(pod) or "starting")
 
 
 def _cluster(handle: Json) -> Cluster:
@@ -185,7 +185,7 @@ def _log_file(name: str) -> str:
 
 
 def _work(spec: JobSpec) -> Work:
-    job, packed = spec.job, bundle.archive(spec)
+    job, packed = spec.job, bundle.make_archive(spec)
     mounts = {pods.STORE: pods.store(job), **pods.shared_memory()}
     items: list[Json] = []
     copies: dict[str, volume.Files] = {}
@@ -198,8 +198,8 @@ def _work(spec: JobSpec) -> Work:
         copies[folder := f"{pods.STORE}/bundles/{spec.digest}"] = {ARCHIVE: packed}
     model = None
     if spec.model:
-        files = {file.name: file for file in weights.model_files(spec.model)}
-        copies[model := f"{pods.STORE}/models/{bundle.digest_of(files)}"] = files
+        files = {file.name: file for file in local_models.model_files(spec.model)}
+        copies[model := f"{pods.STORE}/models/{bundle.hash_files(files)}"] = files
     variables = pods.variables(job, {"HF_HOME": f"{pods.STORE}/cache"}, job.secrets)
     keep = ["python", "-m", "stemloop.launchers.kubernetes.logged", _log_file(spec.name)]
     command = spec.command(f"{folder}/{ARCHIVE}", _out(spec.name), model)
