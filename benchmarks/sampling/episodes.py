@@ -48,7 +48,7 @@ def main() -> None:
                 with timing("template and tokenizer"):
                     prompt = conversation.prompt(messages)
                     chat.parse(prompt, tokens, [])
-                    conversation.sampled(reply, tokens)
+                    conversation.record_sampled(reply, tokens)
                 with timing("routing, and JSON to and from a sampler"):
                     router.pick(prompt, [0] * 16)
                     encoded(prompt)

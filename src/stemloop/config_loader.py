@@ -12,7 +12,7 @@ from stemloop.formats.yaml_config import read_yaml
 from stemloop.learner.config import PRESETS, AlgoConfig
 from stemloop.records import Json
 from stemloop.train.config import GrpoConfig
-from stemloop.utils.secrets import HIDDEN, remember
+from stemloop.utils.secrets import HIDDEN, register_secrets
 
 C = TypeVar("C", bound=Section)
 
@@ -53,7 +53,7 @@ def load_config(kind: type[C], file: str | Path | None, options: Mapping[str, An
     if "job" not in kind.model_fields:
         stored.pop("job", None)  # `launch` reads it; the same file runs here as it is
     values = merge(stored, given)
-    remember(values)
+    register_secrets(values)
     for name, item in leaves(values):
         if isinstance(item, str) and HIDDEN in item:
             raise InputError(f"{file}: {name} is a secret and was not stored; pass it again")

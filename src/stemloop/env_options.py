@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from stemloop.config_loader import load_config
 from stemloop.envs.config import EnvConfig
-from stemloop.envs.env import Env, name_of
+from stemloop.envs.env import Env, reward_name
 from stemloop.envs.loading import load_env
 from stemloop.errors import InputError, require
 from stemloop.rollout.config import RolloutConfig
@@ -44,4 +44,4 @@ def _check_agent(config: EnvConfig, agent: Any) -> None:
 
 def object_label(env: Any) -> str:
     """An object can't be stored, so a run is marked with what it can be recognised by."""
-    return f"python: {f'Env({env.weights})' if isinstance(env, Env) else name_of(env)}"
+    return f"python: {f'Env({env.weights})' if isinstance(env, Env) else reward_name(env)}"

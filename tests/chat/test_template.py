@@ -20,21 +20,21 @@ def encode(chat, text):
 @pytest.mark.parametrize(
     ("name", "special", "dialect", "own"),
     [
-        ("qwen2_5", [], calls.hermes, True),
-        ("qwen3", [], calls.hermes, True),
-        ("qwen3_thinking_2507", [], calls.hermes, True),
-        ("qwen3_coder", [], calls.qwen_xml, True),
-        ("qwen3_5_think", [], calls.qwen_xml, True),
-        ("llama3_1", ["<|eot_id|>"], calls.llama, True),
-        ("mistral_medium_3_5", ["</s>"], calls.mistral, True),
-        ("smollm2", [], calls.hermes, False),
-        ("gemma", ["<end_of_turn>"], calls.hermes, False),
-        ("gemma3", ["<end_of_turn>"], calls.hermes, False),
+        ("qwen2_5", [], calls.parse_hermes, True),
+        ("qwen3", [], calls.parse_hermes, True),
+        ("qwen3_thinking_2507", [], calls.parse_hermes, True),
+        ("qwen3_coder", [], calls.parse_qwen_xml, True),
+        ("qwen3_5_think", [], calls.parse_qwen_xml, True),
+        ("llama3_1", ["<|eot_id|>"], calls.parse_llama, True),
+        ("mistral_medium_3_5", ["</s>"], calls.parse_mistral, True),
+        ("smollm2", [], calls.parse_hermes, False),
+        ("gemma", ["<end_of_turn>"], calls.parse_hermes, False),
+        ("gemma3", ["<end_of_turn>"], calls.parse_hermes, False),
     ],
 )
 def test_a_call_is_read_back_as_the_template_wrote_it(name, special, dialect, own):
     chat = chat_of(name, special)
-    assert chat.dialect is dialect
+    assert chat.tool_parser is dialect
     assert ("built-in tool format" not in chat.tokenizer.chat_template) == own
     asked = chat.text(ASK, TOOLS)
     assert all(text in asked for text in ("Be brief.", "The forecast.", "Rain?"))
@@ -129,14 +129,14 @@ def test_a_template_that_needs_no_help_is_left_alone():
     ],
 )
 def test_a_broken_call_is_counted_and_stays_text(text):
-    assert calls.parse_reply(text, TOOLS, calls.any_dialect) == calls.Parsed(text, [], 1)
+    assert calls.parse_reply(text, TOOLS, calls.parse_any_format) == calls.ParsedReply(text, [], 1)
 
 
 def test_parallel_calls_and_calls_that_are_only_thought_about():
     block = '<tool_call>{"name": "%s", "arguments": {}}</tool_call>'
     text = f"<think>{block % 'no'}</think>Sure.\n{block % 'a'}\n{block % 'b'}"
-    parsed = calls.parse_reply(text, TOOLS, calls.hermes)
+    parsed = calls.parse_reply(text, TOOLS, calls.parse_hermes)
     assert [call["name"] for call in parsed.calls] == ["a", "b"]
     assert parsed.content.endswith("</think>Sure.")
     listed = '[TOOL_CALLS] [{"name": "a", "arguments": {}}, {"name": "b", "arguments": {}}]'
-    assert calls.parse_reply(listed, TOOLS, calls.mistral).calls == parsed.calls
+    assert calls.parse_reply(listed, TOOLS, calls.parse_mistral).calls == parsed.calls

@@ -22,7 +22,7 @@ def parameter(name, value):
 
 
 def read(text, **fields):
-    parsed = calls.parse_reply(text, tools(**fields), calls.any_dialect)
+    parsed = calls.parse_reply(text, tools(**fields), calls.parse_any_format)
     return [call["arguments"] for call in parsed.calls], parsed.broken
 
 

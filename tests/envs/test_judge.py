@@ -8,7 +8,7 @@ import pytest
 from support import read_jsonl, write_jsonl
 
 import stemloop as sl
-from stemloop.envs.env import unscored
+from stemloop.envs.env import make_trace
 from stemloop.rollout.scorer import Scorer
 from stemloop.utils import openai_client as judge_client
 
@@ -62,7 +62,7 @@ def server(monkeypatch, tmp_path):
 
 
 def trace_of(reply):
-    return unscored(TASK, {"role": "assistant", "content": reply})
+    return make_trace(TASK, {"role": "assistant", "content": reply})
 
 
 def rewards(judge, *replies):

@@ -5,9 +5,9 @@ import time
 import pytest
 from support import write_jsonl
 
-from stemloop.chat.tool_parsers import any_dialect, parse_reply
+from stemloop.chat.tool_parsers import parse_any_format, parse_reply
 from stemloop.envs.config import EnvConfig
-from stemloop.envs.env import unscored
+from stemloop.envs.env import make_trace
 from stemloop.envs.loading import load_env, read_tasks
 
 LENGTH = 200_000
@@ -45,8 +45,8 @@ def test_a_looping_reply_is_graded_quickly(tmp_path, name, start, loop):
         (task,) = env.generate_tasks("train", 1, 0)
     text = start + loop * (LENGTH // len(loop)) + ("</function></tool_call>" if start else "")
     before = time.process_time()
-    parsed = parse_reply(text, task.tools, any_dialect)
-    trace = unscored(task, {"role": "assistant", "content": parsed.content})
+    parsed = parse_reply(text, task.tools, parse_any_format)
+    trace = make_trace(task, {"role": "assistant", "content": parsed.content})
     first, *_ = [reward(task, trace) for reward in env.rewards.values()]
     assert time.process_time() - before < 2  # processor time, and ten times what it needs
     assert first["reward"] < 0.5 if name == "retail" else first == 0

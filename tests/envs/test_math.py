@@ -6,9 +6,9 @@ import pytest
 from support import write_jsonl
 
 from stemloop.envs.config import EnvConfig
-from stemloop.envs.env import unscored
+from stemloop.envs.env import make_trace
 from stemloop.envs.loading import read_tasks
-from stemloop.envs.math.env import Maths
+from stemloop.envs.math.env import Math
 from stemloop.envs.math.process import MathProcess
 from stemloop.errors import InputError
 from stemloop.rollout.scorer import Scorer
@@ -17,10 +17,10 @@ from stemloop.utils.timeouts import EventLoop, RewardCall, RewardRunner
 
 def grade(tmp_path, label, reply, **options):
     (task,) = read_tasks(
-        Maths(), write_jsonl(tmp_path / "m.jsonl", [{"problem": "?", "answer": label}])
+        Math(), write_jsonl(tmp_path / "m.jsonl", [{"problem": "?", "answer": label}])
     )
-    trace = unscored(task, {"role": "assistant", "content": reply})
-    return Scorer(Maths(), EnvConfig(**options)).score([(task, trace)])[0]
+    trace = make_trace(task, {"role": "assistant", "content": reply})
+    return Scorer(Math(), EnvConfig(**options)).score([(task, trace)])[0]
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_an_interrupted_comparison_does_not_answer_the_next():
 @pytest.mark.parametrize("truth", [{"ground_truth": "12"}, "{'ground_truth': ['12']}"])
 def test_verls_rows(tmp_path, truth):
     row = {"prompt": [{"role": "user", "content": "5 + 7?"}], "reward_model": truth}
-    (task,) = read_tasks(Maths(), write_jsonl(tmp_path / "m.jsonl", [row]))
+    (task,) = read_tasks(Math(), write_jsonl(tmp_path / "m.jsonl", [row]))
     assert task.info["gold"] == "12"
 
 
@@ -143,16 +143,16 @@ def test_an_answer_with_no_one_reading_is_refused(tmp_path, label, cause):
 
 
 def test_gsm8k_solutions_earn_full_marks(public):
-    tasks = read_tasks(Maths(), str(public / "gsm8k/test.jsonl"))
-    pairs = [(t, unscored(t, {"role": "assistant", "content": t.info["answer"]})) for t in tasks]
-    assert [trace.reward for trace in Scorer(Maths()).score(pairs)] == [1] * 400
+    tasks = read_tasks(Math(), str(public / "gsm8k/test.jsonl"))
+    pairs = [(t, make_trace(t, {"role": "assistant", "content": t.info["answer"]})) for t in tasks]
+    assert [trace.reward for trace in Scorer(Math()).score(pairs)] == [1] * 400
 
 
 def test_thousands_are_read_where_commas_part_the_cells(tmp_path):
     (tmp_path / "m.csv").write_text('question,answer\nHow many?,"1,125"\n')
-    (task,) = read_tasks(Maths(), str(tmp_path / "m.csv"))
+    (task,) = read_tasks(Math(), str(tmp_path / "m.csv"))
     replies = [{"role": "assistant", "content": f"\\boxed{{{n}}}"} for n in ("1125", "1.125")]
-    scored = Scorer(Maths()).score([(task, unscored(task, reply)) for reply in replies])
+    scored = Scorer(Math()).score([(task, make_trace(task, reply)) for reply in replies])
     assert [trace.reward for trace in scored] == [1, 0]
 
 
@@ -169,4 +169,4 @@ UNCLEAR = {
 def test_a_spreadsheets_unclear_answer_is_refused(tmp_path, label, cause):
     (tmp_path / "m.csv").write_text(f"question;answer\nOne?;1\nHalf of 5?;{label}\n")
     with pytest.raises(InputError, match=f"line 3: .*{cause}"):
-        read_tasks(Maths(), str(tmp_path / "m.csv"))
+        read_tasks(Math(), str(tmp_path / "m.csv"))

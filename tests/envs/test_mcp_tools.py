@@ -13,10 +13,10 @@ import pytest
 from support import free_port
 
 import stemloop as sl
-from stemloop.chat.tool_parsers import Parsed
+from stemloop.chat.tool_parsers import ParsedReply
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.mcp import mcp_tools
-from stemloop.envs.source_hash import code_of
+from stemloop.envs.source_hash import hash_sources
 from stemloop.rollout.episode import AgentReply, Episode
 from stemloop.rollout.scheduler import Driver
 from stemloop.utils.timeouts import EventLoop
@@ -29,7 +29,7 @@ def play(tools, *calls, **options):
     """An episode of its own job that makes these calls."""
     env, loop, driver = sl.Env(tools=tools), EventLoop(), Driver(1)
     asked = [{"name": name, "arguments": arguments} for name, arguments in calls]
-    lines = iter([Parsed("", asked), Parsed("Done.")])
+    lines = iter([ParsedReply("", asked), ParsedReply("Done.")])
 
     def agent(trace):
         yield from ()
@@ -62,9 +62,9 @@ def check_life_and_death(tools):
 def test_over_stdio(monkeypatch, capfd):
     monkeypatch.setenv("OUR_API_KEY", "ours-0123456789")
     with mcp_tools(SHOP, env={"SHOP_API_KEY": "its-0123456789", "SHOP_NAME": "corner"}) as tools:
-        before = code_of(sl.Env(tools=tools))
+        before = hash_sources(sl.Env(tools=tools))
         assert "[None, '(hidden)', 'corner']" in play(tools, ("settings", {})).tool_results[0]
-        assert code_of(sl.Env(tools=tools)) == before
+        assert hash_sources(sl.Env(tools=tools)) == before
         check_life_and_death(tools)
     assert "chatter" not in "".join(capfd.readouterr())
     assert "has been closed" in play(tools, HAT).meta["error"]

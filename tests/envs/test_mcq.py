@@ -1,7 +1,7 @@
 import pytest
 from support import write_jsonl
 
-from stemloop.envs.env import unscored
+from stemloop.envs.env import make_trace
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.mcq.answers import chosen
 from stemloop.envs.mcq.env import Mcq
@@ -161,7 +161,7 @@ def letters(tmp_path, rows, **options):
 def test_rewards(tmp_path, reply, reward, passed):
     (task,) = read_tasks(Mcq(), write_jsonl(tmp_path / "q.jsonl", [med("C")]))
     (trace,) = Scorer(Mcq()).score(
-        [(task, unscored(task, {"role": "assistant", "content": reply}))]
+        [(task, make_trace(task, {"role": "assistant", "content": reply}))]
     )
     assert (trace.reward, trace.passed) == (pytest.approx(reward), passed)
 

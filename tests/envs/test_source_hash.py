@@ -4,7 +4,7 @@ import pytest
 
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.loading import load_env
-from stemloop.envs.source_hash import code_of
+from stemloop.envs.source_hash import hash_sources
 
 REWARD = "\ndef reward(task, trace):\n    steps = 1\n    return steps * worth()\n"
 LOOKED_UP = "def worth():\n    return TABLE['a']\n"
@@ -17,7 +17,7 @@ def hashes(folder, monkeypatch, text, helper=""):
     for number in "12":
         (folder / "reward.py").write_text(text.replace("N", number) + REWARD)
         (folder / "hash_helper.py").write_text(helper.replace("N", number))
-        found.append(code_of(load_env(EnvConfig(env=f"{folder}/reward.py:reward"))))
+        found.append(hash_sources(load_env(EnvConfig(env=f"{folder}/reward.py:reward"))))
     return found
 
 

@@ -5,10 +5,11 @@ from support import write_jsonl
 
 import stemloop as sl
 from stemloop.chat.messages import call_message, clean_tools
-from stemloop.envs.env import unscored
-from stemloop.envs.loading import read_tasks, split_off
+from stemloop.envs.env import make_trace
+from stemloop.envs.holdout import split_holdout
+from stemloop.envs.loading import read_tasks
 from stemloop.envs.toolcall.env import ToolCall
-from stemloop.envs.toolcall.matching import resolve
+from stemloop.envs.toolcall.matching import resolve_tool_name
 from stemloop.envs.triage import ASIDES, WORDINGS, Triage
 from stemloop.errors import InputError
 from stemloop.formats.traces import task_to_row
@@ -29,7 +30,7 @@ def reward(expected, made, text=""):
 
 
 def graded(replies):
-    return Scorer(ToolCall()).score([(task, unscored(task, reply)) for task, reply in replies])
+    return Scorer(ToolCall()).score([(task, make_trace(task, reply)) for task, reply in replies])
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_when_no_call_is_right():
     ],
 )
 def test_only_an_unambiguous_server_prefix_may_be_left_off(name, offered, meant):
-    assert resolve(name, offered) == (meant or name)
+    assert resolve_tool_name(name, offered) == (meant or name)
 
 
 def test_toucan_rows(tmp_path):
@@ -155,7 +156,7 @@ def test_every_bfcl_label_earns_full_marks(public):
 def test_chat_logs_give_a_task_per_calling_turn_and_split_by_conversation(public):
     tasks = read_tasks(ToolCall(), str(public / "toolcalls/zava_multiturn.jsonl"))
     assert len(tasks) == len({task.id for task in tasks}) == 584
-    train, test = ({task.cluster for task in side} for side in split_off(tasks, 0.2))
+    train, test = ({task.cluster for task in side} for side in split_holdout(tasks, 0.2))
     assert not train & test and len(test) == round(0.2 * len(train | test))
 
 
@@ -196,7 +197,7 @@ def test_chat_rows_keep_their_own_system_prompt_and_calls(tmp_path, caplog):
     assert [task.messages for task in tasks] == [opening] * 2
     assert [task.info["expected_calls"] for task in tasks] == [[call(x=1)], [call("mul", x=2)]]
     assert "1 of 3 conversations" in caplog.text and "1 tasks expect a tool" in caplog.text
-    invented = unscored(tasks[1], call_message("", [call("mul", x=2)]))
+    invented = make_trace(tasks[1], call_message("", [call("mul", x=2)]))
     assert Scorer(ToolCall()).score([(tasks[1], invented)])[0].reward == 0
 
 

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 import stemloop as sl
-from stemloop.envs.tools import reply_text, tool_of
+from stemloop.envs.tools import format_tool_result, make_tool
 
 
 class Size(enum.Enum):
@@ -40,7 +40,7 @@ GOOD = {"items": [{"title": "hat", "size": "s"}], "day": "2026-01-02"}
 
 
 def test_a_schema_comes_from_the_types_and_the_docstring():
-    schema = tool_of(order).schema["function"]
+    schema = make_tool(order).schema["function"]
     fields = schema["parameters"]["properties"]
     assert (schema["name"], schema["description"]) == ("order", "Place an order.")
     assert list(fields) == ["items", "day", "schema", "count"]
@@ -55,7 +55,7 @@ def test_a_schema_comes_from_the_types_and_the_docstring():
 
 def test_a_tool_gets_the_types_that_it_asks_for():
     item, day = Item(title="hat", size=Size.SMALL), datetime.date(2026, 1, 2)
-    assert tool_of(order).bind(GOOD, "the task", None)() == ([item], day, "the task", "a", 1)
+    assert make_tool(order).bind(GOOD, "the task", None)() == ([item], day, "the task", "a", 1)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_tool_gets_the_types_that_it_asks_for():
 )
 def test_wrong_arguments_are_named(change):
     with pytest.raises(ValueError, match=f"wrong arguments for order. {next(iter(change))}: "):
-        tool_of(order).bind(GOOD | change, None, None)
+        make_tool(order).bind(GOOD | change, None, None)
 
 
 def test_what_a_partial_fixes_is_hidden_from_the_model():
@@ -71,7 +71,7 @@ def test_what_a_partial_fixes_is_hidden_from_the_model():
         """Search."""
         return text + api_key
 
-    tool = tool_of(functools.partial(search, api_key="!"))
+    tool = make_tool(functools.partial(search, api_key="!"))
     assert "api_key" not in str(tool.schema) and tool.bind({"text": "a"}, None, None)() == "a!"
 
 
@@ -108,7 +108,7 @@ def test_a_function_that_cannot_be_a_tool_is_refused(tools, message):
 
 
 def test_results_are_text_or_compact_json():
-    assert reply_text("as it is") == "as it is"
-    assert reply_text({"é": [Size.SMALL, None, float("nan")]}) == '{"é":["s",null,null]}'
+    assert format_tool_result("as it is") == "as it is"
+    assert format_tool_result({"é": [Size.SMALL, None, float("nan")]}) == '{"é":["s",null,null]}'
     with pytest.raises(TypeError, match="neither text nor JSON"):
-        reply_text(object())
+        format_tool_result(object())

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import stemloop as sl
 from stemloop.cli.main import app
 from stemloop.evals.paired_test import bounds, more_tasks
-from stemloop.utils.stats import interval
+from stemloop.utils.stats import confidence_interval
 
 SIMULATION = runpy.run_path(str(ROOT / "benchmarks/evals/gate.py"))
 KNOWN = {"data": {"name": "d", "sha256": "d1"}, "grader": {"name": "g", "sha256": "g1"}}
@@ -81,13 +81,13 @@ def test_more_tasks_settle_it_about_four_times_in_five():
 
 
 def test_an_interval_of_a_mean_respects_clusters():
-    assert interval([1, 0], "aa") is None
-    assert interval([1] * 20, range(20)) == pytest.approx((0.839, 1), abs=1e-3)
+    assert confidence_interval([1, 0], "aa") is None
+    assert confidence_interval([1] * 20, range(20)) == pytest.approx((0.839, 1), abs=1e-3)
     rng, covered = np.random.default_rng(0), []
     for _ in range(400):
         cluster = np.repeat(np.arange(8), rng.integers(1, 20, 8))
         values = rng.random(len(cluster)) < rng.beta(0.3, 0.7, 8)[cluster]
-        low, high = interval(values.tolist(), cluster.tolist())
+        low, high = confidence_interval(values.tolist(), cluster.tolist())
         covered.append(low <= 0.3 <= high)
     assert 0.93 <= np.mean(covered) < 1
 

@@ -7,7 +7,7 @@ from support import read_jsonl, write_jsonl
 
 import stemloop as sl
 from stemloop.chat import message_formats as dialects
-from stemloop.envs.env import prompt_of
+from stemloop.envs.env import read_prompt
 from stemloop.formats.readers import Row
 from stemloop.formats.rows import read_row
 from stemloop.formats.sft_data import read_sft_data
@@ -231,7 +231,7 @@ def test_every_command_reads_the_same_conversation(tmp_path, name):
         sl.curate(source, out=tmp_path / f"set{number}", holdout=0, redact=False)
         assert learned(tmp_path / f"set{number}" / "train.jsonl") == learned(file)
 
-    assert prompt_of(Row(0, "", row)) == messages[:-1]
+    assert read_prompt(Row(0, "", row)) == messages[:-1]
     (shown,) = rollouts.read_page(tmp_path / "rows.jsonl").rollouts
     assert shown.trace.messages == messages
 
@@ -278,7 +278,7 @@ def test_score_grades_the_same_reply(tmp_path, name):
     ids=str,
 )
 def test_a_tasks_other_columns_are_hidden_from_the_model(tmp_path, more):
-    assert prompt_of(Row(0, "", {"question": "Tea?", "answer": "A"} | more)) == [ASK]
+    assert read_prompt(Row(0, "", {"question": "Tea?", "answer": "A"} | more)) == [ASK]
     tasks = write_jsonl(tmp_path / "tasks.jsonl", [{"id": "a", "question": "Tea?"}])
     replies = write_jsonl(tmp_path / "replies.jsonl", [{"id": "a", "reply": "Yes."} | more])
     options = {"env": lambda task, trace: trace.reply == "Yes.", "out": tmp_path / "out.jsonl"}
@@ -318,9 +318,9 @@ def test_the_shortcut_for_openais_steps_changes_nothing(monkeypatch):
         {"role": "tool", "content": "", "tool_call_id": None},
     ]
     assert all(map(dialects._plain_step, steps))
-    fast = dialects.messages_of(steps)
+    fast = dialects.parse_messages(steps)
     monkeypatch.setattr(dialects, "_plain_step", lambda raw: None)
-    assert dialects.messages_of(steps) == fast
+    assert dialects.parse_messages(steps) == fast
 
 
 def test_the_shortcut_for_opentelemetrys_messages_changes_nothing(monkeypatch):
@@ -334,9 +334,9 @@ def test_the_shortcut_for_opentelemetrys_messages_changes_nothing(monkeypatch):
         },
     ]
     assert all(map(dialects._plain_parts, steps))
-    fast = dialects.messages_of(steps)
+    fast = dialects.parse_messages(steps)
     monkeypatch.setattr(dialects, "_plain_parts", lambda raw: None)
-    assert dialects.messages_of(steps) == fast
+    assert dialects.parse_messages(steps) == fast
 
 
 def test_a_container_image_is_no_picture():

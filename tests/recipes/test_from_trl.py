@@ -5,7 +5,7 @@ from trl.rewards import think_format_reward
 import stemloop as sl
 from stemloop.cli.train_output import conversion_text
 from stemloop.envs.config import EnvConfig
-from stemloop.envs.env import unscored
+from stemloop.envs.env import make_trace
 from stemloop.envs.loading import load_env
 from stemloop.rollout.scorer import Scorer
 
@@ -145,7 +145,7 @@ def converted_env(tmp_path, text):
 
 def rewards(env, replies):
     task = sl.Task("0", [{"role": "user", "content": "2 + 2?"}], info={"gold": "4"})
-    pairs = [(task, unscored(task, {"role": "assistant", "content": r})) for r in replies]
+    pairs = [(task, make_trace(task, {"role": "assistant", "content": r})) for r in replies]
     return [trace.reward for trace in Scorer(env).score(pairs)]
 
 

@@ -15,8 +15,8 @@ import requests
 
 import stemloop as sl
 from stemloop.envs.config import EnvConfig
-from stemloop.envs.env import unscored
-from stemloop.envs.failures import floored, is_masked
+from stemloop.envs.env import make_trace
+from stemloop.envs.failures import apply_failure_reward, is_masked
 from stemloop.learner.config import AlgoConfig
 from stemloop.records import Turn
 from stemloop.rollout.metrics import summarise
@@ -33,7 +33,7 @@ def number(task, trace):
 
 def pairs(*replies):
     turn = Turn([1], [2], [-1.0], "stop", 0)
-    traces = (unscored(TASK, {"role": "assistant", "content": reply}) for reply in replies)
+    traces = (make_trace(TASK, {"role": "assistant", "content": reply}) for reply in replies)
     return [(TASK, replace(trace, turns=[turn], group_id="g")) for trace in traces]
 
 
@@ -72,7 +72,7 @@ def test_a_crash_is_below_a_zero_that_passes_and_escapes_no_penalty():
 def test_the_order_of_batches_does_not_change_a_crashs_reward(replies):
     with Scorer(sl.Env(rewards=[number])) as scorer:
         traces = [scorer.score(pairs(reply))[0] for reply in replies]
-    assert floored(traces)[replies.index("x")].reward == -8
+    assert apply_failure_reward(traces)[replies.index("x")].reward == -8
     assert summarise(traces)["reward"] == -13 / 3
 
 

@@ -10,7 +10,7 @@ from support import write_jsonl
 
 import stemloop as sl
 from stemloop.envs.config import EnvConfig
-from stemloop.envs.env import unscored
+from stemloop.envs.env import make_trace
 from stemloop.envs.loading import load_env, read_tasks
 from stemloop.rollout.scorer import Scorer
 
@@ -19,7 +19,7 @@ def pairs(*replies, tasks=None):
     chat = [{"role": "user", "content": "?"}]
     tasks = tasks or [sl.Task(str(i), chat, info={"answer": "4"}) for i in range(len(replies))]
     return [
-        (task, unscored(task, {"role": "assistant", "content": reply}))
+        (task, make_trace(task, {"role": "assistant", "content": reply}))
         for task, reply in zip(tasks, replies, strict=True)
     ]
 

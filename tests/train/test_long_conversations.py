@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from stemloop.chat.messages import call_message, clean_tools
 from stemloop.chat.template import ChatFormat
-from stemloop.chat.token_rows import token_rows
+from stemloop.chat.token_rows import tokenize_conversation
 from stemloop.records import Task
 from stemloop.train.sft import SftExample
 
@@ -59,7 +59,7 @@ def conversation(seed, turns, calls=0.4, reasoning=0.0, learned=1.0, padding=0.0
 
 def shortcut(task, chat):
     """Raises where `Lesson.of` would fall back on the plain way."""
-    return SftExample(token_rows(chat, task.messages, task.tools, task.info["trained"]))
+    return SftExample(tokenize_conversation(chat, task.messages, task.tools, task.info["trained"]))
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

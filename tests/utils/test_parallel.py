@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from stemloop.errors import InputError, StemloopError, check_version
-from stemloop.utils.parallel import FEW_BATCHES, Workers
+from stemloop.utils.parallel import FEW_BATCHES, ProcessPool
 
 PID = "__import__('os').getpid()"
 MANY = 3 * FEW_BATCHES
@@ -17,7 +17,7 @@ MANY = 3 * FEW_BATCHES
 
 def test_results_come_in_order_from_processes_that_end_with_the_block():
     slow_first = [f"__import__('time').sleep({0.1 * (n == 0)}) or {n}" for n in range(MANY)]
-    with Workers(2) as workers:
+    with ProcessPool(2) as workers:
         assert list(workers.map(eval, slow_first)) == list(range(MANY))
         assert list(workers.map(print, range(MANY))) == [None] * MANY
         pids = set(workers.map(eval, [PID] * MANY))
@@ -26,13 +26,13 @@ def test_results_come_in_order_from_processes_that_end_with_the_block():
 
 @pytest.mark.parametrize(("cores", "batches"), [(2, FEW_BATCHES), (1, MANY)])
 def test_little_work_or_one_core_starts_no_process(cores, batches):
-    with Workers(cores) as workers:
+    with ProcessPool(cores) as workers:
         assert set(workers.map(eval, [PID] * batches)) == {os.getpid()}
 
 
 def test_only_a_few_batches_are_read_ahead():
     endless = count()
-    with Workers(2) as workers:
+    with ProcessPool(2) as workers:
         assert list(islice(workers.map(abs, endless), 50)) == list(range(50))
     assert next(endless) <= 55
 
@@ -44,7 +44,7 @@ def test_an_error_comes_after_the_results_before_it(cores):
         raise InputError("cut short")
 
     check = partial(check_version, known=1, what="it")
-    with Workers(cores) as workers:
+    with ProcessPool(cores) as workers:
         for batches, message in ((cut_short(), "cut short"), ([1] * MANY + [2, 0], "newer")):
             results = []
             with pytest.raises(InputError, match=message):
@@ -54,7 +54,7 @@ def test_an_error_comes_after_the_results_before_it(cores):
 
 
 def test_a_dead_worker_is_a_clear_error():
-    with Workers(2) as workers, pytest.raises(StemloopError, match=r"died \(exit code 7\)"):
+    with ProcessPool(2) as workers, pytest.raises(StemloopError, match=r"died \(exit code 7\)"):
         list(workers.map(os._exit, [7] * MANY))
 
 
@@ -62,8 +62,8 @@ def test_a_dead_worker_is_a_clear_error():
 def test_a_script_needs_no_main_guard_and_leaves_no_orphan(tmp_path, how):
     (script := tmp_path / "script.py").write_text(
         "import itertools, time\n"
-        "from stemloop.utils.parallel import Workers\n"
-        "with Workers(2) as workers:\n"
+        "from stemloop.utils.parallel import ProcessPool\n"
+        "with ProcessPool(2) as workers:\n"
         "    for n, _ in enumerate(workers.map(time.sleep, itertools.repeat(0.01))):\n"
         "        if n == 20: print('working', flush=True)\n"
     )

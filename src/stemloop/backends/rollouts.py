@@ -26,7 +26,7 @@ def open_rollouts(
 
     with scorer, ExitStack() as stack:
         episodes: Episodes
-        if scorer.env.agent is None:
+        if scorer.env.external_agent is None:
             episodes = Episodes(sampler, chat, scorer, lengths, seed)
         else:
             from stemloop.serving.agent_player import AgentEpisodes

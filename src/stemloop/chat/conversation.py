@@ -21,7 +21,7 @@ class Conversation:
 
     def __init__(self, chat: ChatFormat, tools: list[Json]) -> None:
         self.chat, self.tools = chat, tools
-        self.refused = False  # whether the template can't write one of the model's replies
+        self.template_refused = False  # whether the template can't write one of the model's replies
         self._text = ""
         self._ids: list[int] = []
         self._known: Known = []
@@ -31,17 +31,17 @@ class Conversation:
         self._ids = _continued(self.chat, self._known, self._text)
         return self._ids
 
-    def sampled(self, message: Json, tokens: Sequence[int]) -> None:
+    def record_sampled(self, message: Json, tokens: Sequence[int]) -> None:
         """Record the reply to the last prompt."""
         texts = [self.chat.decode(tokens)]
         try:
             texts += _as_written(self.chat, message, self.tools, texts[0])
         except ValueError:
-            self.refused = True
+            self.template_refused = True
         ids = [*self._ids, *tokens]
         self._known += [(self._text + text, ids) for text in dict.fromkeys(texts)]
 
-    def taught(self, message: Json) -> list[int]:
+    def record_target(self, message: Json) -> list[int]:
         """Record a given reply to the last prompt, and return the tokens that would make it."""
         text = self.chat.reply_text(message, self.tools)
         tokens = self.chat.encode(text, after=self._ids)
@@ -49,7 +49,7 @@ class Conversation:
         return tokens
 
 
-class Recall(ChatFormat):
+class AgentChatFormat(ChatFormat):
     """A model's format for one episode of an agent, which may hold any number of conversations.
 
     A reply that comes back after the text that it followed is encoded as it was sampled.
@@ -75,7 +75,7 @@ class Recall(ChatFormat):
             return self._plain.encode(text, after)
         return _continued(self._plain, self._known, text)
 
-    def sampled(
+    def record_sampled(
         self, messages: list[Json], tools: list[Json], prompt: list[int], tokens: list[int]
     ) -> None:
         """Record a reply, the last of `messages`. `tokens` follow `prompt`."""

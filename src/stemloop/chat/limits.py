@@ -8,7 +8,7 @@ LONGEST_TOKEN = 64  # characters, on average over a prompt
 PIECE = 8192  # characters that are tokenised at a time
 
 
-class TooLong(ValueError):
+class PromptTooLong(ValueError):
     def __init__(self, size: str, context: int) -> None:
         super().__init__(
             f"this model's maximum context length is {context} tokens; the prompt has {size}"
@@ -34,7 +34,7 @@ def check_length(text: str, chat: ChatFormat, context: int) -> None:
     The caller counts the tokens of what passes.
     """
     if len(text) > LONGEST_TOKEN * context:
-        raise TooLong(f"{len(text):,} characters", context)
+        raise PromptTooLong(f"{len(text):,} characters", context)
     if len(text) <= 4 * context:  # as is usual for a prompt that fits; not worth a second pass
         return
     count = 0
@@ -42,4 +42,4 @@ def check_length(text: str, chat: ChatFormat, context: int) -> None:
         piece = text[start : start + PIECE].encode(errors="replace").decode()
         count += len(chat.tokenizer.encode(piece, add_special_tokens=False, verbose=False))
         if count > 2 * context and start + PIECE < len(text):
-            raise TooLong(f"{len(text):,} characters", context)
+            raise PromptTooLong(f"{len(text):,} characters", context)

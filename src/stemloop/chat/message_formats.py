@@ -34,14 +34,14 @@ IDS = ("call_id", "tool_call_id", "tool_use_id", "toolUseId", "toolCallId", "id"
 _OPENING = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
-def first(holder: Json, *keys: str) -> Any:
+def first_value(holder: Json, *keys: str) -> Any:
     for key in keys:
         if (value := holder.get(key)) is not None and value != "":
             return value
     return None
 
 
-def unpacked(value: Any) -> Any:
+def parse_if_json(value: Any) -> Any:
     """What a text spells, if it is JSON."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{", '"'):
         try:
@@ -51,7 +51,7 @@ def unpacked(value: Any) -> Any:
     return value
 
 
-def decoded(value: Any, what: str) -> Any:
+def decode_json(value: Any, what: str) -> Any:
     """The value itself, or what it spells if it is JSON text, as in a CSV cell."""
     if not isinstance(value, str):
         return value
@@ -61,7 +61,7 @@ def decoded(value: Any, what: str) -> Any:
         raise ValueError(f"{what} is not valid JSON ({error})") from error
 
 
-def is_cut(value: Any) -> bool:
+def is_truncated_json(value: Any) -> bool:
     """Whether what `unpacked` left as text begins like JSON."""
     return isinstance(value, str) and bool(_OPENING.match(value))
 
@@ -80,13 +80,13 @@ def is_message(value: Any) -> bool:
     return (kind in ROLES and has_body) or "call_id" in value or kind == "reasoning"
 
 
-def spells_message(value: Any) -> bool:
+def has_role_and_body(value: Any) -> bool:
     """A stricter test, for JSON within a text, which may well be what someone said."""
     has_role = isinstance(value, dict) and str(value.get("role")).lower() in ROLES
     return has_role and not value.keys().isdisjoint(("content", "parts", "tool_calls"))
 
 
-def messages_of(
+def parse_messages(
     raws: list[Any], role: str | None = "user", keep: Callable[[Json], Json] | None = None
 ) -> list[Json]:
     """`role` is for those that name none. `keep` picks further fields from a raw message."""
@@ -95,14 +95,16 @@ def messages_of(
         if not isinstance(raw, dict):
             raise Unreadable("bad_message", f"a message must be an object, not {raw!r:.60}")
         if len(raw) == 2 and str(raw.get("role")) in _NAMES and type(raw.get("content")) is str:
-            add(messages, {"role": raw["role"], "content": raw["content"]})
+            append_message(messages, {"role": raw["role"], "content": raw["content"]})
         elif plain := _plain_step(raw) or _plain_parts(raw):
-            add(messages, plain)
+            append_message(messages, plain)
         elif result := _named_result(raw, messages):
             messages.append(result)
         else:
             for message in _messages(raw, role):
-                add(messages, keep(raw) | message if keep else message, piece=_is_piece(raw))
+                append_message(
+                    messages, keep(raw) | message if keep else message, piece=_is_piece(raw)
+                )
     return messages
 
 
@@ -110,11 +112,15 @@ def _plain_step(raw: Json) -> Json | None:
     """A shortcut for a call or a result in OpenAI's chat form, which most logs are full of."""
     role, content, keys = raw.get("role"), raw.get("content"), raw.keys()
     if role == "tool" and type(content) is str and keys == {"role", "content", "tool_call_id"}:
-        return result_of(content, raw["tool_call_id"])
+        return make_tool_result(content, raw["tool_call_id"])
     calls = raw.get("tool_calls")
     is_call = role == "assistant" and keys == {"role", "content", "tool_calls"}
     if is_call and type(calls) is list and calls and content in (None, ""):
-        return {"role": role, "content": "", "tool_calls": [call_of(call) for call in calls]}
+        return {
+            "role": role,
+            "content": "",
+            "tool_calls": [parse_tool_call(call) for call in calls],
+        }
     return None
 
 
@@ -130,13 +136,13 @@ def _plain_parts(raw: Json) -> Json | None:
         text = part.get("content")
         return {"role": role, "content": text} if type(text) is str else None
     if kind == "tool_call" and role == "assistant" and "value" not in part:
-        return {"role": role, "content": "", "tool_calls": [call_of(part)]}
+        return {"role": role, "content": "", "tool_calls": [parse_tool_call(part)]}
     if (
         kind == "tool_call_response"
         and role == "tool"
         and part.keys() == {"type", "id", "response"}
     ):
-        return result_of(part["response"], part["id"])
+        return make_tool_result(part["response"], part["id"])
     return None
 
 
@@ -150,7 +156,11 @@ def _named_result(raw: Json, earlier: list[Json]) -> Json | None:
         if message["role"] != "tool":
             calls = [c for c in message.get("tool_calls", ()) if c["function"]["name"] == name]
             waiting = calls[answered.count(name) :]
-            return result_of(raw.get("content"), waiting[0].get("id"), name) if waiting else None
+            return (
+                make_tool_result(raw.get("content"), waiting[0].get("id"), name)
+                if waiting
+                else None
+            )
         answered.append(message.get("name"))
     return None
 
@@ -164,7 +174,7 @@ def _is_piece(raw: Json) -> bool:
     )
 
 
-def one_turn(one: Json, other: Json) -> Json:
+def merge_messages(one: Json, other: Json) -> Json:
     turn = one | other
     if "meta" in one and "meta" in other:
         turn["meta"] = one["meta"] | other["meta"]
@@ -176,13 +186,13 @@ def one_turn(one: Json, other: Json) -> Json:
     return turn
 
 
-def add(messages: list[Json], message: Json, piece: bool = False) -> None:
+def append_message(messages: list[Json], message: Json, piece: bool = False) -> None:
     """Text after a call stays apart: as one turn, they would hide that nothing answered it."""
     last = messages[-1] if messages else {}
     thinking = "reasoning_content" in last and not last["content"] and "tool_calls" not in last
     apart = "tool_calls" in last and message["content"]
     if (piece or thinking) and not apart and last.get("role") == message["role"] == "assistant":
-        messages[-1] = one_turn(last, message)
+        messages[-1] = merge_messages(last, message)
     else:
         messages.append(message)
 
@@ -194,12 +204,12 @@ def _messages(raw: Json, default: str | None) -> list[Json]:
     elif isinstance(raw.get("data"), dict) and "content" not in raw:
         raw = {"type": raw.get("type"), **raw["data"]}
     kind = str(raw.get("type")).lower()
-    named = first(raw, "role", "from")
+    named = first_value(raw, "role", "from")
     if kind == "mcp_list_tools":
         return []
     if kind == "mcp_call":
-        call = {"role": "assistant", "content": "", "tool_calls": [call_of(raw)]}
-        return [call, result_of(first(raw, "output", "error"), raw.get("id"))]
+        call = {"role": "assistant", "content": "", "tool_calls": [parse_tool_call(raw)]}
+        return [call, make_tool_result(first_value(raw, "output", "error"), raw.get("id"))]
     if not named and "type" in raw and (kind in CALLS or kind not in {*ROLES, "message"}):
         raw, named = {"content": [raw]}, "assistant"  # an item of the Responses API
     speaker = str(named or (kind if kind in ROLES else default)).strip().lower()
@@ -207,11 +217,11 @@ def _messages(raw: Json, default: str | None) -> list[Json]:
         absent = f"a message has no role; its fields are {', '.join(raw)[:100]}"
         cause = unknown("role", str(named)[:40], _NAMES) if named else absent
         raise Unreadable("bad_message", cause)
-    content = first(raw, "content", "parts", "contents", "value", "text", "refusal")
+    content = first_value(raw, "content", "parts", "contents", "value", "text", "refusal")
     if speaker in CALLERS:
         raw, content = {"tool_calls": _printed(content)}, None
     if role == "tool" and not _has_results(content):
-        return [result_of(content, first(raw, *IDS), raw.get("name"))]
+        return [make_tool_result(content, first_value(raw, *IDS), raw.get("name"))]
     message: Json = {"role": role, "content": ""}
     results: list[Json] = []
     if isinstance(content, list | dict):
@@ -222,9 +232,11 @@ def _messages(raw: Json, default: str | None) -> list[Json]:
     extra = raw.get("additional_kwargs") or {}
     listed = raw.get("tool_calls") or extra.get("tool_calls")
     if listed := listed or raw.get("function_call") or extra.get("function_call"):
-        listed = unpacked(listed)
-        message["tool_calls"] = [call_of(c) for c in (listed if type(listed) is list else [listed])]
-    thought = first(raw, "reasoning_content", "reasoning", "thinking")
+        listed = parse_if_json(listed)
+        message["tool_calls"] = [
+            parse_tool_call(c) for c in (listed if type(listed) is list else [listed])
+        ]
+    thought = first_value(raw, "reasoning_content", "reasoning", "thinking")
     thought = thought or extra.get("reasoning_content")
     if isinstance(thought, str):
         message["reasoning_content"] = thought
@@ -237,7 +249,7 @@ def _messages(raw: Json, default: str | None) -> list[Json]:
 
 def _printed(call: Any) -> Any:
     """A call as JSON or, as in Toucan, as Python prints a dict."""
-    found = unpacked(call)
+    found = parse_if_json(call)
     if isinstance(found, str) and len(found) <= LONGEST_LITERAL:
         try:
             return json.loads(json.dumps(ast.literal_eval(found)))
@@ -269,20 +281,24 @@ def _block(block: Any, message: Json, results: list[Json]) -> None:
         elif block.get("text") is not None:
             kind = "reasoning" if block.get("thought") else "text"
     if kind in TEXTS:
-        text = first(block, "text", "content", "refusal", "value") or ""
+        text = first_value(block, "text", "content", "refusal", "value") or ""
         _write(message, as_text(text.get("value", text) if type(text) is dict else text))
     elif kind in THOUGHTS:
-        text = block.get("content") or first(block, "thinking", "text", "summary", "value")
-        if text := text_of(text or ""):
+        text = block.get("content") or first_value(block, "thinking", "text", "summary", "value")
+        if text := extract_text(text or ""):
             message["reasoning_content"] = message.get("reasoning_content", "") + text
     elif kind in CALLS:
-        message.setdefault("tool_calls", []).append(call_of(block))
+        message.setdefault("tool_calls", []).append(parse_tool_call(block))
     elif kind in RESULTS:
-        value = first(block, "response", "result", "output", "content")
+        value = first_value(block, "response", "result", "output", "content")
         if kind == "tool-result" and isinstance(value, dict) and value.keys() >= {"type", "value"}:
             # The Vercel AI SDK's wrapper, which the model never saw.
-            value = text_of(value["value"]) if value["type"] == "content" else value["value"]
-        results.append(result_of(value, first(block, *IDS), first(block, "name", "toolName")))
+            value = extract_text(value["value"]) if value["type"] == "content" else value["value"]
+        results.append(
+            make_tool_result(
+                value, first_value(block, *IDS), first_value(block, "name", "toolName")
+            )
+        )
     else:
         what = kind or next((key for key, value in block.items() if value), "empty")
         cause = f"content must be text, but holds a part of type {what!r:.40}"
@@ -296,7 +312,7 @@ def _write(message: Json, text: str) -> None:
     message["content"] = f"{before}\n{text}" if glued else before + text
 
 
-def text_of(content: Any) -> str:
+def extract_text(content: Any) -> str:
     """Of a text, or of blocks of text."""
     if isinstance(content, str):
         return content
@@ -309,33 +325,33 @@ def text_of(content: Any) -> str:
     return message["content"]
 
 
-def call_of(raw: Any) -> Json:
+def parse_tool_call(raw: Any) -> Json:
     function = raw if isinstance(raw, dict) else {}
     function = function["function"] if isinstance(function.get("function"), dict) else function
-    name = first(function, "name", "toolName", "tool.name")
+    name = first_value(function, "name", "toolName", "tool.name")
     if not isinstance(name, str):
         raise Unreadable("bad_call", "a tool call has no name")
     given = map(function.get, ("arguments", "args", "input", "parameters", "tool.args"))
     try:
-        arguments = decoded(next(filter(None, given), {}), f"the arguments of {name}")
+        arguments = decode_json(next(filter(None, given), {}), f"the arguments of {name}")
     except ValueError as error:
         raise Unreadable("bad_call", str(error)) from error
     if not isinstance(arguments, dict):
         raise Unreadable("bad_call", f"the arguments of {name} must be an object")
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
-    return {"id": call_id, **call} if (call_id := first(raw, *IDS)) else call
+    return {"id": call_id, **call} if (call_id := first_value(raw, *IDS)) else call
 
 
-def result_of(value: Any, call_id: Any = None, name: Any = None) -> Json:
+def make_tool_result(value: Any, call_id: Any = None, name: Any = None) -> Json:
     # Microsoft's Agent Framework logs its own wrapper, which the model never saw.
     if isinstance(value, str) and value.startswith('{"type": "function_result"'):
-        value = inner.get("result") if isinstance(inner := unpacked(value), dict) else value
+        value = inner.get("result") if isinstance(inner := parse_if_json(value), dict) else value
     if isinstance(value, list) and value and all(isinstance(block, dict) for block in value):
         kinds = {str(block.get("type")) for block in value}
         bare = all(block.keys() == {"text"} for block in value)  # Bedrock's
         if len(value) == 1 and value[0].keys() == {"json"}:
             value = value[0]["json"]
         elif bare or kinds <= TEXTS | {"image", "input_image", "image_url"}:
-            value = text_of(value)
+            value = extract_text(value)
     message = {"role": "tool", "content": "" if value is None else as_text(value)}
     return message | {k: v for k, v in (("tool_call_id", call_id), ("name", name)) if v}

@@ -7,52 +7,54 @@ import json
 from itertools import takewhile
 from typing import Any
 
-from stemloop.chat.message_formats import decoded, messages_of, text_of
-from stemloop.chat.tool_schemas import tools_of
+from stemloop.chat.message_formats import decode_json, extract_text, parse_messages
+from stemloop.chat.tool_schemas import parse_tools
 from stemloop.errors import Unreadable
 from stemloop.records import Json
 
 # What a model is shown of a message. Runs store hashes that depend on this order.
-SHOWN = ("role", "content", "name", "tool_call_id", "reasoning_content", "tool_calls")
+MODEL_FIELDS = ("role", "content", "name", "tool_call_id", "reasoning_content", "tool_calls")
 _as_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str).encode
 
 
 def clean_messages(raw: Any) -> list[Json]:
     """Raises ValueError for what is no conversation."""
     try:
-        return [shown(message) for message in messages_of(listed(raw), role=None)]
+        return [
+            strip_metadata(message) for message in parse_messages(decode_messages(raw), role=None)
+        ]
     except (TypeError, AttributeError, LookupError) as error:
         raise ValueError(f"a message is not as its format says ({error})") from error
 
 
-def listed(raw: Any) -> list[Json]:
+def decode_messages(raw: Any) -> list[Json]:
     """Raw messages, which a table holds as JSON text."""
-    raw = decoded(raw, "messages")
+    raw = decode_json(raw, "messages")
     if not isinstance(raw, list) or not raw or not all(isinstance(m, dict) for m in raw):
         cause = 'messages must be a list of {"role", "content"} objects'
         raise Unreadable("bad_message", cause)
     return raw
 
 
-def shown(message: Json) -> Json:
+def strip_metadata(message: Json) -> Json:
     """Without its weight, ratings and other notes."""
-    return {key: message[key] for key in SHOWN if key == "content" or message.get(key)}
+    return {key: message[key] for key in MODEL_FIELDS if key == "content" or message.get(key)}
 
 
 def with_system(messages: list[Json], system: Any) -> list[Json]:
     if system and messages[0]["role"] != "system":
-        text = text_of(system) if isinstance(system, list | dict) else str(system)
+        text = extract_text(system) if isinstance(system, list | dict) else str(system)
         return [{"role": "system", "content": text}, *messages]
     return messages
 
 
 def clean_tools(raw: Any) -> list[Json]:
     """Unlike a log, a task or a request may hold only tools that a model can be shown."""
-    raw = decoded(raw or [], "tools") or []
+    raw = decode_json(raw or [], "tools") or []
     if not isinstance(raw, list):
         raise ValueError("tools must be a list of function schemas")
     try:
-        each = [tools_of([tool]) if isinstance(tool, dict) else [] for tool in raw]
+        each = [parse_tools([tool]) if isinstance(tool, dict) else [] for tool in raw]
     except (TypeError, AttributeError) as error:
         raise ValueError("a tool has no name") from error
     if not all(each):
@@ -68,7 +70,7 @@ def call_message(content: str, calls: list[Json]) -> Json:
     return message
 
 
-def one_call_a_turn(messages: list[Json]) -> list[tuple[int, Json]]:
+def split_parallel_calls(messages: list[Json]) -> list[tuple[int, Json]]:
     """Parallel calls as successive turns, each followed by its result.
 
     Each message comes with the index of the one that it was made from.
@@ -95,11 +97,11 @@ def one_call_a_turn(messages: list[Json]) -> list[tuple[int, Json]]:
     return split
 
 
-def for_openai(message: Json) -> Json:
+def to_openai_message(message: Json) -> Json:
     """OpenAI's rows hold a call's arguments as JSON text."""
     for key in ("correction", "rejected") if "meta" in message else ():
         if other := message["meta"].get(key):
-            message = message | {"meta": message["meta"] | {key: for_openai(other)}}
+            message = message | {"meta": message["meta"] | {key: to_openai_message(other)}}
     calls = []
     for call in message.get("tool_calls") or []:
         function = call["function"]

@@ -11,8 +11,14 @@ from typing import Any
 from jinja2 import TemplateError
 
 from stemloop.chat import fallback_templates as fallback
-from stemloop.chat.messages import call_message, one_call_a_turn, split_reasoning
-from stemloop.chat.tool_parsers import DIALECTS, Dialect, Parsed, hermes, parse_reply
+from stemloop.chat.messages import call_message, split_parallel_calls, split_reasoning
+from stemloop.chat.tool_parsers import (
+    TOOL_PARSERS,
+    ParsedReply,
+    ToolParser,
+    parse_hermes,
+    parse_reply,
+)
 from stemloop.errors import first_line
 from stemloop.records import Json
 
@@ -69,8 +75,8 @@ class ChatFormat:
         if "probe-rule" not in self._try([{"role": "system", "content": "probe-rule"}, _ASK]):
             tokenizer.chat_template = fallback.SYSTEM + tokenizer.chat_template
         self.stop = frozenset(stop_tokens(tokenizer, stop))
-        found = self._find_dialect() if uses_tools else hermes
-        self.dialect: Dialect = found or hermes
+        found = self._find_dialect() if uses_tools else parse_hermes
+        self.tool_parser: ToolParser = found or parse_hermes
         if found is None:
             log.warning(
                 "this model's chat template has no tool calls that Stemloop can read; "
@@ -105,7 +111,7 @@ class ChatFormat:
     ) -> str:
         """The text of part of a conversation, whose tool calls keep their numbers."""
         if not self.parallel_calls:
-            messages = [message for _, message in one_call_a_turn(messages)]
+            messages = [message for _, message in split_parallel_calls(messages)]
         numbered = [self._shown(message) for message in _with_call_ids(messages, calls_before)]
         try:
             return self._render(numbered, tools, open_turn)
@@ -176,14 +182,14 @@ class ChatFormat:
         ends = [text.index(stop) + len(stop) for stop in stops if stop in text]
         return text[: min(ends)] if ends else text.rstrip() + str(self.tokenizer.eos_token)
 
-    def said(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
+    def decode_reply(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
         text = self.decode(tokens[:-1] if tokens and tokens[-1] in self.stop else tokens)
         # Some templates open the reasoning themselves; the reply should hold both tags.
         opened = OPENED.search(self.decode(prompt[-8:]))
         return opened[0] + text if opened else text
 
-    def parse(self, prompt: Sequence[int], tokens: Sequence[int], tools: list[Json]) -> Parsed:
-        return parse_reply(self.said(prompt, tokens), tools, self.dialect)
+    def parse(self, prompt: Sequence[int], tokens: Sequence[int], tools: list[Json]) -> ParsedReply:
+        return parse_reply(self.decode_reply(prompt, tokens), tools, self.tool_parser)
 
     def call_opening(self, name: str | None, tools: list[Json]) -> str:
         """How a reply starts that calls this tool or, with None, any."""
@@ -209,7 +215,7 @@ class ChatFormat:
         except ValueError:
             return ""
 
-    def _find_dialect(self) -> Dialect | None:
+    def _find_dialect(self) -> ToolParser | None:
         """The parser that reads back a call which the template has written."""
         asked = self._try([_ASK], _TOOLS)
         said = self._try([_ASK, call_message("", [_CALL])], _TOOLS, open_turn=False)
@@ -223,21 +229,21 @@ class ChatFormat:
         reply = "<" + reply if reply.startswith("tool_call>") else reply
         for token in self.stop:
             reply = reply.partition(self.decode([token]))[0]
-        readers = (*DIALECTS, self._declared)
+        readers = (*TOOL_PARSERS, self._declared)
         return next((d for d in readers if parse_reply(reply, _TOOLS, d).calls == [_CALL]), None)
 
-    def _declared(self, text: str, tools: list[Json]) -> Parsed:
+    def _declared(self, text: str, tools: list[Json]) -> ParsedReply:
         """Parse by the tokenizer's own `response_template`, where it has one."""
         if not getattr(self.tokenizer, "response_template", None):
-            return Parsed(text)
+            return ParsedReply(text)
         try:
             message = self.tokenizer.parse_response(text, prefix="", tools=tools)
             found = [call["function"] for call in message.get("tool_calls") or []]
             calls = [{"name": str(c["name"]), "arguments": dict(c["arguments"])} for c in found]
             json.dumps(calls, allow_nan=False)
         except (ValueError, KeyError, TypeError, RecursionError):
-            return Parsed(text, broken=1)
-        return Parsed(message.get("content") or "", calls) if calls else Parsed(text)
+            return ParsedReply(text, broken=1)
+        return ParsedReply(message.get("content") or "", calls) if calls else ParsedReply(text)
 
 
 def stop_tokens(tokenizer: Any, listed: Iterable[int]) -> list[int]:

@@ -41,7 +41,7 @@ class Reply(NamedTuple):
     end: int
 
 
-def token_rows(
+def tokenize_conversation(
     chat: ChatFormat, messages: list[Json], tools: list[Json], trained: Sequence[int]
 ) -> list[tuple[Sequence[int], bytes]]:
     """Rows of tokens, each with a mask that is 1 on the replies at the indexes in `trained`.

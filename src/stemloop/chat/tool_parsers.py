@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from stemloop.chat.json_text import is_deeper
 from stemloop.chat.messages import split_reasoning
 from stemloop.chat.xml_parameters import allowed_types, read_parameters
 from stemloop.records import Json
@@ -17,7 +18,7 @@ MAX_CALL_DEPTH = 32
 
 
 @dataclass(frozen=True)
-class Parsed:
+class ParsedReply:
     """A reply's text and calls. Calls that can't be read stay in the text, and are counted."""
 
     content: str
@@ -25,7 +26,7 @@ class Parsed:
     broken: int = 0
 
 
-Dialect = Callable[[str, list[Json]], Parsed]
+ToolParser = Callable[[str, list[Json]], ParsedReply]
 
 
 def _refuse(constant: str) -> None:
@@ -35,17 +36,9 @@ def _refuse(constant: str) -> None:
 def _json(text: str) -> Any:
     value = json.loads(text, parse_constant=_refuse)
     json.dumps(value, allow_nan=False)  # 1e999 reads as infinity
-    if depth(value) > MAX_CALL_DEPTH:
+    if is_deeper(value, MAX_CALL_DEPTH):
         raise ValueError("nested too deeply")
     return value
-
-
-def depth(value: Any) -> int:
-    levels, level = 0, [value]
-    while level := [x for x in level if isinstance(x, dict | list)]:
-        levels += 1
-        level = [y for x in level for y in (x.values() if isinstance(x, dict) else x)]
-    return levels
 
 
 def _call(value: Any) -> Json:
@@ -58,7 +51,7 @@ def _call(value: Any) -> Json:
     return {"name": value["name"], "arguments": arguments}
 
 
-def _extract(text: str, pattern: str, read: Callable[[str], list[Json]]) -> Parsed:
+def _extract(text: str, pattern: str, read: Callable[[str], list[Json]]) -> ParsedReply:
     calls: list[Json] = []
     broken = 0
 
@@ -72,7 +65,7 @@ def _extract(text: str, pattern: str, read: Callable[[str], list[Json]]) -> Pars
         return ""
 
     content = re.sub(pattern, take, text, flags=re.DOTALL)
-    return Parsed(content.rstrip() if calls else content, calls, broken)
+    return ParsedReply(content.rstrip() if calls else content, calls, broken)
 
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
@@ -105,12 +98,12 @@ def _inside(block: str) -> str:
     return block.removesuffix("</tool_call>")
 
 
-def hermes(text: str, tools: list[Json]) -> Parsed:
+def parse_hermes(text: str, tools: list[Json]) -> ParsedReply:
     """<tool_call>{"name": ..., "arguments": ...}</tool_call>: Qwen, and the built-in format."""
     return _extract(text, _HERMES, lambda block: [_call(_json(_inside(block)))])
 
 
-def qwen_xml(text: str, tools: list[Json]) -> Parsed:
+def parse_qwen_xml(text: str, tools: list[Json]) -> ParsedReply:
     """<tool_call><function=f><parameter=x>1</parameter></function></tool_call>: Qwen3-Coder."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
 
@@ -138,7 +131,7 @@ def _typed(text: str, allowed: set[str]) -> Any:
     return text if "string" in allowed and allowed.isdisjoint(_JSON_TYPES[type(value)]) else value
 
 
-def llama(text: str, tools: list[Json]) -> Parsed:
+def parse_llama(text: str, tools: list[Json]) -> ParsedReply:
     """The whole reply is {"name": ..., "parameters": ...}, or several joined by ";": Llama 3."""
 
     def read(block: str) -> list[Json]:
@@ -153,7 +146,7 @@ def llama(text: str, tools: list[Json]) -> Parsed:
     return _extract(text, _LLAMA, read)
 
 
-def mistral(text: str, tools: list[Json]) -> Parsed:
+def parse_mistral(text: str, tools: list[Json]) -> ParsedReply:
     """[TOOL_CALLS][{...}, ...], or [TOOL_CALLS]name[ARGS]{...} for each call."""
 
     def read(block: str) -> list[Json]:
@@ -167,25 +160,25 @@ def mistral(text: str, tools: list[Json]) -> Parsed:
     return _extract(text, _MISTRAL, read)
 
 
-DIALECTS: tuple[Dialect, ...] = (hermes, qwen_xml, mistral, llama)
+TOOL_PARSERS: tuple[ToolParser, ...] = (parse_hermes, parse_qwen_xml, parse_mistral, parse_llama)
 
 
-def any_dialect(text: str, tools: list[Json]) -> Parsed:
+def parse_any_format(text: str, tools: list[Json]) -> ParsedReply:
     """For saved text from a model that we don't have."""
-    readings = [dialect(text, tools) for dialect in DIALECTS]
+    readings = [dialect(text, tools) for dialect in TOOL_PARSERS]
     if sound := [parsed for parsed in readings if parsed.calls]:
         return max(sound, key=lambda parsed: (len(parsed.calls), -parsed.broken))
     return max(readings, key=lambda parsed: parsed.broken)
 
 
-def parse_reply(text: str, tools: list[Json], dialect: Dialect) -> Parsed:
+def parse_reply(text: str, tools: list[Json], dialect: ToolParser) -> ParsedReply:
     """A call that the model only thinks about is not a call."""
     if not tools:
-        return Parsed(text)
+        return ParsedReply(text)
     reasoning, answer = split_reasoning(text)
     if reasoning and not reasoning.lstrip().startswith("<think>"):
         whole = dialect(text, tools)
         if whole.calls and "</think>" not in whole.content:  # the tag was part of an argument
             return whole
     parsed = dialect(answer, tools)
-    return Parsed(reasoning + parsed.content, parsed.calls, parsed.broken)
+    return ParsedReply(reasoning + parsed.content, parsed.calls, parsed.broken)

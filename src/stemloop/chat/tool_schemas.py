@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stemloop.chat.message_formats import first, unpacked
+from stemloop.chat.message_formats import first_value, parse_if_json
 from stemloop.errors import Unreadable
 from stemloop.records import Json
 
@@ -16,26 +16,26 @@ SCHEMAS = (
 _FOREIGN = {"type", *SCHEMAS[1:]}
 
 
-def tools_of(raws: Any) -> list[Json]:
+def parse_tools(raws: Any) -> list[Json]:
     """Schemas of functions. A provider's own tools, such as web search, have none."""
-    raws = unpacked(raws) or []
+    raws = parse_if_json(raws) or []
     if isinstance(raws, str) and not raws.startswith(("[", "{")):
         return []  # how a logger prints an SDK's NOT_GIVEN
     if isinstance(raws, str):
         raise Unreadable("cut_off", "the tools' schemas are not valid JSON; were they cut off?")
     tools: list[Json] = []
     for raw in raws if isinstance(raws, list) else [raws]:
-        if isinstance(raw, str) and isinstance(raw := unpacked(raw), str):
+        if isinstance(raw, str) and isinstance(raw := parse_if_json(raw), str):
             raise Unreadable("cut_off", "a tool's schema is not valid JSON; was it cut off?")
         if type(own := raw.get("function")) is dict and own.get("name") and _is_plain(own):
             tools.append({"type": "function", "function": own})
         elif spec := raw.get("toolSpec"):  # Bedrock
             schema = spec.get("inputSchema") or {}
-            tools += tools_of(spec | {"input_schema": schema.get("json", schema)})
-        elif declared := first(raw, "function_declarations", "functionDeclarations"):
-            tools += tools_of(lowered(declared))
+            tools += parse_tools(spec | {"input_schema": schema.get("json", schema)})
+        elif declared := first_value(raw, "function_declarations", "functionDeclarations"):
+            tools += parse_tools(lowercase_types(declared))
         elif raw.get("type") == "namespace":
-            tools += tools_of(raw.get("tools"))
+            tools += parse_tools(raw.get("tools"))
         elif str(raw.get("type"))[-8:].isdigit():  # Anthropic dates its own: web_search_20250305
             continue
         elif (function := raw.get("function") or raw).get("name"):
@@ -53,20 +53,20 @@ def _function(raw: Json) -> Json:
     if _is_plain(raw):
         return raw
     kept = {key: raw[key] for key in ("name", "description") if raw.get(key) is not None}
-    if (schema := first(raw, *SCHEMAS)) is not None:
-        kept["parameters"] = unpacked(schema)
+    if (schema := first_value(raw, *SCHEMAS)) is not None:
+        kept["parameters"] = parse_if_json(schema)
         if not isinstance(kept["parameters"], dict):
             raise Unreadable("cut_off", f"the schema of {kept['name']} is not valid JSON")
     return kept if raw.get("strict") is None else kept | {"strict": raw["strict"]}
 
 
-def lowered(schema: Any) -> Any:
+def lowercase_types(schema: Any) -> Any:
     """Gemini writes types in capitals."""
     if isinstance(schema, list):
-        return [lowered(item) for item in schema]
+        return [lowercase_types(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
     return {
-        key: value.lower() if key == "type" and isinstance(value, str) else lowered(value)
+        key: value.lower() if key == "type" and isinstance(value, str) else lowercase_types(value)
         for key, value in schema.items()
     }

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stemloop.records import Json
-from stemloop.utils.console import describe, number
+from stemloop.utils.console import format_metrics, format_number
 
 MAX_VALUES = 25  # of a slice's field
 MAX_WORSE = 5
@@ -19,10 +19,14 @@ def eval_text(summary: Json) -> str:
         for k, value in list(summary[name].items())[1:]:
             figures.append((f"pass{sign}{k}", _ranged(value, ranges[name][k], ".1%")))
     tokens, latency = summary["tokens"], summary["latency"]
-    used = f"{number(tokens['prompt'], '.0f')} in, {number(tokens['completion'], '.0f')} out"
-    waited = f"{number(latency['p50'], '.2f')} s median, {number(latency['p95'], '.2f')} s p95"
+    used = "{} in, {} out".format(
+        *(format_number(tokens[k], ".0f") for k in ("prompt", "completion"))
+    )
+    waited = "{} s median, {} s p95".format(
+        *(format_number(latency[k], ".2f") for k in ("p50", "p95"))
+    )
     figures += [("tokens", f"{used} an episode"), ("latency", waited)]
-    blocks = [f"{summary['tasks']} tasks  {describe(summary)}", _table(figures)]
+    blocks = [f"{summary['tasks']} tasks  {format_metrics(summary)}", _table(figures)]
     for field, values in summary["slices"].items():
         largest = sorted(values, key=lambda value: -values[value]["n"])[:MAX_VALUES]
         rows = [(value, str(values[value]["n"]), *_scores(values[value])) for value in largest]
@@ -76,7 +80,10 @@ def leaderboard_text(ranking: Json) -> str:
         for row in board["rows"]:
             tokens, latency = row["tokens"] or {}, row["latency"] or {}
             name = str(row["model"]["name"] or "-")
-            costs = number(tokens.get("completion"), ".0f"), number(latency.get("p50"), ".2f")
+            costs = (
+                format_number(tokens.get("completion"), ".0f"),
+                format_number(latency.get("p50"), ".2f"),
+            )
             lead = str(row["rank"]), name if len(name) <= 32 else f"...{name[-29:]}"
             rows.append((*lead, *_scores(row), f"{1 - row['graded']:.0%}", *costs, row["path"]))
         data, grader = (board[key]["name"] or "unrecorded" for key in ("data", "grader"))
@@ -93,7 +100,7 @@ def _scores(figures: Json) -> tuple[str, str]:
 
 
 def _ranged(value: float | None, ends: Sequence[float] | None, form: str = ".3f") -> str:
-    return number(value, form) + (f" [{ends[0]:{form}}, {ends[1]:{form}}]" if ends else "")
+    return format_number(value, form) + (f" [{ends[0]:{form}}, {ends[1]:{form}}]" if ends else "")
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

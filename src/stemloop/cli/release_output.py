@@ -9,7 +9,7 @@ from rich.text import Text
 from stemloop.cli.evals_output import side_name
 from stemloop.cli.train_output import rendered
 from stemloop.records import Json
-from stemloop.utils.console import number
+from stemloop.utils.console import format_number
 
 
 def models_text(found: Json, detailed: bool) -> str:
@@ -28,8 +28,10 @@ def models_text(found: Json, detailed: bool) -> str:
 def evidence(verdict: Json | None) -> str:
     if verdict is None:
         return "forced"
-    bounds = " to ".join(number(bound, "+.3f") for bound in verdict["interval"] or [None, None])
-    gain = f"{verdict['metric']} {number(verdict['difference'], '+.3f')} ({bounds})"
+    bounds = " to ".join(
+        format_number(bound, "+.3f") for bound in verdict["interval"] or [None, None]
+    )
+    gain = f"{verdict['metric']} {format_number(verdict['difference'], '+.3f')} ({bounds})"
     text = f"{verdict['verdict']}: {gain} on {verdict['n']} tasks"
     rates = [verdict[side].get("pass_rate") for side in ("baseline", "candidate")]
     passes = "" if None in rates else ", pass rate {:.1%} -> {:.1%}".format(*rates)

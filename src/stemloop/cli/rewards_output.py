@@ -3,21 +3,35 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from stemloop.records import Json
-from stemloop.utils.console import describe, number
+from stemloop.utils.console import format_metrics, format_number
 
 SHOWN = 10  # contradicted labels
 
 
 def score_text(summary: Json) -> str:
-    lines = [f"{summary['n']} replies  {describe(summary)}"]
+    lines = [f"{summary['n']} replies  {format_metrics(summary)}"]
     if not (old := summary.get("against")):
         return lines[0]
     rows = [
-        [name, number(old["rewards"].get(name)), number(summary["rewards"].get(name)), _signed(by)]
+        [
+            name,
+            format_number(old["rewards"].get(name)),
+            format_number(summary["rewards"].get(name)),
+            _signed(by),
+        ]
         for name, by in old["changes"].items()
     ]
-    total = ["reward", number(old["reward"]), number(summary["reward"]), _signed(old["change"])]
-    passes = ["pass rate", *(number(side["pass_rate"], ".1%") for side in (old, summary)), ""]
+    total = [
+        "reward",
+        format_number(old["reward"]),
+        format_number(summary["reward"]),
+        _signed(old["change"]),
+    ]
+    passes = [
+        "pass rate",
+        *(format_number(side["pass_rate"], ".1%") for side in (old, summary)),
+        "",
+    ]
     lines += ["", *_table(["", "--against", "--env", "change"], [passes, total, *rows]), ""]
     lines.append(
         f"{old['changed']} of {old['compared']} changed: {old['newly_passed']} pass only under "
@@ -34,7 +48,12 @@ def score_text(summary: Json) -> str:
 
 def audit_text(report: Json) -> str:
     rows = [
-        [row["name"], str(row["n"]), number(row["reward"]), number(row["pass_rate"], ".1%")]
+        [
+            row["name"],
+            str(row["n"]),
+            format_number(row["reward"]),
+            format_number(row["pass_rate"], ".1%"),
+        ]
         for row in report["policies"]
     ]
     marks = ["", *("  HOLE" if row["hole"] else "" for row in report["policies"])]
@@ -71,7 +90,7 @@ def _checks(report: Json) -> Iterator[str]:
 
 
 def _model(figures: Json) -> Iterator[str]:
-    yield f"model: {describe(figures)}"
+    yield f"model: {format_metrics(figures)}"
     yield (
         f"of {figures['groups']} groups, {figures['all_right']:.0%} are all right, "
         f"{figures['mixed']:.0%} mixed and {figures['all_wrong']:.0%} all wrong"
@@ -88,7 +107,7 @@ def _table(head: list[str], rows: Sequence[list[str]]) -> list[str]:
 
 
 def _signed(value: float | None) -> str:
-    return number(value, "+.3f")
+    return format_number(value, "+.3f")
 
 
 def _short(text: str) -> str:

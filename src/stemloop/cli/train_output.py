@@ -15,7 +15,7 @@ from rich.text import Text
 from stemloop.formats.readers import read_rows
 from stemloop.records import Json
 from stemloop.runs.run_dir import Run
-from stemloop.utils.console import escape_controls, number
+from stemloop.utils.console import escape_controls, format_number
 
 
 def run_result(run: Run) -> Json:
@@ -45,17 +45,21 @@ def run_text(run: Run) -> str:
     for name in columns:
         table.add_column(name, justify="right")
     if "teacher_kl" in after:
-        table.add_row("KL to teacher", *(number(c.get("teacher_kl")) for c in columns.values()))
+        table.add_row(
+            "KL to teacher", *(format_number(c.get("teacher_kl")) for c in columns.values())
+        )
     if after["rewards"]:
-        table.add_row("pass rate", *(number(c["pass_rate"], ".1%") for c in columns.values()))
-        table.add_row("reward", *(number(c.get("reward")) for c in columns.values()))
+        table.add_row(
+            "pass rate", *(format_number(c["pass_rate"], ".1%") for c in columns.values())
+        )
+        table.add_row("reward", *(format_number(c.get("reward")) for c in columns.values()))
     for name in after["rewards"]:
         table.add_row(
-            Text(f"  {name}"), *(number(c["rewards"].get(name)) for c in columns.values())
+            Text(f"  {name}"), *(format_number(c["rewards"].get(name)) for c in columns.values())
         )
     for key, name in {"failed": "crashed a reward or tool", "errors": "masked"}.items():
         if before.get(key) or after.get(key):
-            table.add_row(name, *(number(c.get(key), ".1%") for c in columns.values()))
+            table.add_row(name, *(format_number(c.get(key), ".1%") for c in columns.values()))
     if floor and after["pass_rate"] <= floor["pass_rate"]:
         lines.insert(0, "The model does no better than one constant answer.")
     if result["best"]:
@@ -67,7 +71,7 @@ def sft_text(run: Run) -> str:
     result = run_result(run)
     lines = [f"model: {result['model']}"]
     if result["before"]:
-        before, after = (number(result[key]["loss"]) for key in ("before", "after"))
+        before, after = (format_number(result[key]["loss"]) for key in ("before", "after"))
         lines = [f"held-out loss: {before} before, {after} after", *lines]
     if result["best"]:
         lines.append(f"best checkpoint: {result['best']}")

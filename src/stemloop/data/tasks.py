@@ -55,7 +55,9 @@ def tasks(
         if count is not None and not 1 <= count <= MAX_GENERATED:
             raise InputError(f"count must be between 1 and {MAX_GENERATED:,}; got {count}")
         _check_demonstrations(settings, source, traces, mistakes)
-        target, log = (None if path is None else files.jsonl_target(path) for path in (out, traces))
+        target, log = (
+            None if path is None else files.check_jsonl_path(path) for path in (out, traces)
+        )
         if target and log and target.resolve() == log.resolve():
             raise InputError(f"--out and --traces both name {log}; give each its own file")
         if settings.data:
@@ -79,7 +81,7 @@ def tasks(
 
 
 def _is_generated(env: Env, like: Json, row: Json) -> bool:
-    return row.keys() == like.keys() and str(row["id"]).rpartition("-")[0] in env.splits
+    return row.keys() == like.keys() and str(row["id"]).rpartition("-")[0] in env.generated_splits
 
 
 def _check_demonstrations(config: EnvConfig, env: Env, traces: Any, mistakes: float) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from stemloop.chat.messages import clean_tools, shown, with_system
-from stemloop.envs.tools import Tool, tool_of
+from stemloop.chat.messages import clean_tools, strip_metadata, with_system
+from stemloop.envs.tools import Tool, make_tool
 from stemloop.errors import InputError, unknown
 from stemloop.formats.fields import normalize_name
 from stemloop.formats.readers import Row
@@ -36,12 +36,14 @@ class Env:
     # The underscored members are the hooks of the built-in environments.
     default_max_new_tokens = 256
     default_max_episode_tokens: int | None = None
-    splits: tuple[str, ...] = ()
-    pass_reward: str | None = None  # the reward that alone says whether a trace has passed
+    generated_splits: tuple[str, ...] = ()
+    pass_reward_name: str | None = None  # the reward that alone says whether a trace has passed
     faulty_reference: Script | None = (
         None  # like `reference`, with a mistake that an agent might make
     )
-    agent: Callable[[Task, str], Any] | None = None  # the user's own, which plays the episodes
+    external_agent: Callable[[Task, str], Any] | None = (
+        None  # the user's own, which plays the episodes
+    )
 
     def __init__(
         self,
@@ -71,7 +73,7 @@ class Env:
         if isinstance(rewards, Mapping):
             self._extend(rewards.items(), weights or {})
         elif isinstance(rewards, Sequence):
-            self._extend([(name_of(reward), reward) for reward in rewards], weights or {})
+            self._extend([(reward_name(reward), reward) for reward in rewards], weights or {})
         else:
             raise InputError("rewards must be a list of functions, or a dict of them by name")
 
@@ -96,7 +98,7 @@ class Env:
         env.rewards, env.weights = dict(self.rewards), dict(self.weights)
         for name in env.rewards.keys() & dict(added := list(added)):
             del env.rewards[name]  # the user's own takes its place
-            env.pass_reward = None if name == env.pass_reward else env.pass_reward
+            env.pass_reward_name = None if name == env.pass_reward_name else env.pass_reward_name
         env._extend(added, weights)
         return env
 
@@ -109,10 +111,12 @@ class Env:
 
     def tasks_from_row(self, row: Row) -> list[Task]:
         """The tasks in one row. Raises ValueError if the row is no good."""
-        if (self.episode or self.agent) and row.get(*PROMPT_FIELDS) is None:  # it gives the prompt
+        if (self.episode or self.external_agent) and row.get(
+            *PROMPT_FIELDS
+        ) is None:  # it gives the prompt
             system = [{"role": "system", "content": self.system_prompt}]
             return [self.with_tools(make_task(row, system if self.system_prompt else []))]
-        messages = prompt_of(row, self.system_prompt, whole_turn=bool(self.tools))
+        messages = read_prompt(row, self.system_prompt, whole_turn=bool(self.tools))
         return [self.with_tools(make_task(row, messages))]
 
     def with_tools(self, task: Task) -> Task:
@@ -131,9 +135,9 @@ class Env:
     def generate_tasks(self, split: str, count: int, seed: int) -> list[Task]:
         raise InputError("this environment has no tasks of its own; pass --data")
 
-    def has_passed(self, scores: Mapping[str, float | None], reward: float) -> bool:
-        if self.pass_reward:
-            return scores[self.pass_reward] == 1
+    def is_passing_score(self, scores: Mapping[str, float | None], reward: float) -> bool:
+        if self.pass_reward_name:
+            return scores[self.pass_reward_name] == 1
         full_marks = sum(weight for weight in self.weights.values() if weight > 0)
         return reward >= (full_marks if self.threshold is None else self.threshold) - 1e-9
 
@@ -160,7 +164,7 @@ def _by_name(functions: Sequence[Any], episode: Any) -> dict[str, Tool]:
     if not isinstance(functions, Sequence):
         raise InputError("tools must be a list of functions")
     tools: dict[str, Tool] = {}
-    for tool in map(tool_of, [*functions, *getattr(_unwrapped(episode), "tools", ())]):
+    for tool in map(make_tool, [*functions, *getattr(_unwrapped(episode), "tools", ())]):
         if tools.setdefault(tool.name, tool) is not tool:
             raise InputError(f"two tools are named {tool.name!r}; give each its own name")
         if tool.needs_state and episode is None:
@@ -168,12 +172,12 @@ def _by_name(functions: Sequence[Any], episode: Any) -> dict[str, Tool]:
     return tools
 
 
-def name_of(reward: Reward) -> str:
+def reward_name(reward: Reward) -> str:
     inner = _unwrapped(reward)
     return str(getattr(inner, "__name__", type(inner).__name__))
 
 
-def prompt_of(row: Row, system: str | None = None, whole_turn: bool = False) -> list[Json]:
+def read_prompt(row: Row, system: str | None = None, whole_turn: bool = False) -> list[Json]:
     """The conversation up to the reply. `system` is used unless the row has its own.
 
     With `whole_turn`, the calls that led to a logged reply are left off with it.
@@ -183,7 +187,7 @@ def prompt_of(row: Row, system: str | None = None, whole_turn: bool = False) -> 
             f"no prompt: a row needs one of {', '.join(PROMPT_FIELDS)}; "
             f"this one has {', '.join(k for k, v in row.fields.items() if v is not None)[:200]}"
         )
-    messages = [shown(message) for message in read_task_prompt(row.fields)[0]]
+    messages = [strip_metadata(message) for message in read_task_prompt(row.fields)[0]]
     # A logged conversation ends with the old reply, which the model must not see.
     answered = whole_turn and messages and messages[-1]["role"] != "tool"
     while messages and messages[-1]["role"] in ("assistant", "tool" if answered else ""):
@@ -210,6 +214,6 @@ def make_task(row: Row, messages: list[Json], **info: Any) -> Task:
     )
 
 
-def unscored(task: Task, reply: Json) -> Trace:
+def make_trace(task: Task, reply: Json) -> Trace:
     messages = [*task.messages, reply]
     return Trace(messages, task.tools, task.id, cluster=task.cluster, start=len(task.messages))

@@ -72,7 +72,7 @@ def failure_reward(traces: Sequence[Trace]) -> float:
     return min(bounds)
 
 
-def floored(traces: Sequence[Trace], at_most: float = 0.0) -> list[Trace]:
+def apply_failure_reward(traces: Sequence[Trace], at_most: float = 0.0) -> list[Trace]:
     """The traces, with one `failure_reward` for all that failed.
 
     Call it on traces that were scored in separate batches, before they are stored or compared.

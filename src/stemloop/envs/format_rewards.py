@@ -19,4 +19,4 @@ def think_answer_format(task: Task, trace: Trace) -> float:
     return float(bool(_THINK_ANSWER.fullmatch("".join(trace.reply.split()))))
 
 
-FORMATS = {"think_format": think_format, "think_answer_format": think_answer_format}
+FORMAT_REWARDS = {"think_format": think_format, "think_answer_format": think_answer_format}

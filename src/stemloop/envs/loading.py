@@ -3,22 +3,21 @@
 import inspect
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env, is_episode, row_id
-from stemloop.envs.format_rewards import FORMATS
-from stemloop.envs.math.env import Maths
+from stemloop.envs.format_rewards import FORMAT_REWARDS
+from stemloop.envs.math.env import Math
 from stemloop.envs.mcq.env import Mcq
-from stemloop.envs.repeats import linked_groups, prompt_keys
 from stemloop.envs.retail.env import Retail
 from stemloop.envs.rewards import check_signature, is_reward
 from stemloop.envs.toolcall.env import ToolCall
 from stemloop.envs.triage import Triage
-from stemloop.envs.user_code import load_name, users_fault
+from stemloop.envs.user_code import load_name, user_code_error
 from stemloop.errors import InputError, unknown
 from stemloop.formats.originals import attach_originals
 from stemloop.formats.readers import Row, read_rows
@@ -30,7 +29,7 @@ DEFAULT_TASK_COUNTS = {"train": 2000, "dev": 72, "test": 90}  # to generate, by 
 BUILT_IN: dict[str, type[Env]] = {
     "mcq": Mcq,
     "toolcall": ToolCall,
-    "math": Maths,
+    "math": Math,
     "triage": Triage,
     "retail": Retail,
 }
@@ -58,7 +57,11 @@ def load_env(config: EnvConfig, given: Any = None, agent: Any = None) -> Env:
         env = _played_by(load_name(agent, modules) if isinstance(agent, str) else agent, env)
     short = {key: key.rpartition(":")[2] if ".py:" in key else key for key in config.rewards}
     added = [(short[key], load_name(key, modules)) for key in config.rewards if ".py:" in key]
-    added += [(k, FORMATS[k]) for k in config.rewards if k in FORMATS and k not in env.rewards]
+    added += [
+        (k, FORMAT_REWARDS[k])
+        for k in config.rewards
+        if k in FORMAT_REWARDS and k not in env.rewards
+    ]
     env = env.with_rewards(added, {short[key]: weight for key, weight in config.rewards.items()})
     if not any(env.weights.values()):
         raise InputError("no reward has a weight other than 0, so there is nothing to go by")
@@ -78,7 +81,7 @@ def _played_by(agent: Any, env: Env) -> Env:
             "an agent runs its own tools and turns, so its env may give only tasks and rewards"
         )
     env = env.with_rewards([("agent", partial(_returned, agent))], {})
-    env.agent = agent
+    env.external_agent = agent
     return env
 
 
@@ -123,7 +126,7 @@ def _call_factory(factory: Callable[..., Any], name: str, args: Json) -> Any:
     except InputError:
         raise
     except Exception as error:
-        raise users_fault(Path(name.rpartition(":")[0] or name), error) from error
+        raise user_code_error(Path(name.rpartition(":")[0] or name), error) from error
 
 
 def read_tasks(env: Env, source: str) -> list[Task]:
@@ -143,72 +146,23 @@ def read_tasks(env: Env, source: str) -> list[Task]:
     tasks = env.tasks_from_rows(playable)
     if not tasks:
         raise InputError(f"{source}: no row gives a task; no conversation has a readable tool call")
-    return attach_originals(tasks, source, required=env.is_interactive or env.agent is not None)
+    return attach_originals(
+        tasks, source, required=env.is_interactive or env.external_agent is not None
+    )
 
 
 def _can_play(env: Env, row: Row) -> bool:
     """`curate` makes a task of every turn, and marks those that may not stand alone."""
     is_follow_up = row.fields.get("follow_up") is True
-    if is_follow_up and (env.is_interactive or env.agent):
+    if is_follow_up and (env.is_interactive or env.external_agent):
         return False  # its tools would lack the state that the earlier turns left
     may_lack_label = is_follow_up or row.fields.get("unlabelled") is True
-    if may_lack_label and isinstance(env, Maths | Mcq | Triage):
+    if may_lack_label and isinstance(env, Math | Mcq | Triage):
         try:
             env.tasks_from_rows([row])
         except InputError:
             return False
     return True
-
-
-def split_off(
-    tasks: Sequence[Task], share: float, by_fields: bool = False, by_prompt: bool = True
-) -> tuple[list[Task], list[Task]]:
-    """Train and held-out tasks. No seed changes the split.
-
-    A cluster stays on one side, and `by_prompt` so do equal prompts. `by_fields` is for an
-    environment with an episode class, where tasks differ if their other fields do.
-    """
-    names = [task.cluster or task.id for task in tasks]
-    groups = linked_groups(names, prompt_keys(tasks, by_fields) if by_prompt else [[]] * len(tasks))
-    wanted = max(round(len(set(names)) * share), 1)
-    held: set[str] = set()
-    for group in groups:
-        if len(held) + len(group) <= wanted:
-            held.update(group)
-    if not held:
-        smallest = min(groups, key=len)
-        held.update(smallest)
-    if len(held) == len(set(names)):
-        raise InputError(
-            f"holdout={share} of {len(groups)} different conversations leaves none to train on"
-        )
-    pairs = list(zip(tasks, names, strict=True))
-    return [t for t, name in pairs if name not in held], [t for t, name in pairs if name in held]
-
-
-def without_held_out(
-    train: Sequence[Task], held_out: Sequence[Task], by_fields: bool = False
-) -> list[Task]:
-    """The training tasks that repeat no held-out prompt.
-
-    The held-out set stays whole, so that its scores compare with any other run's.
-    """
-    keys = prompt_keys([*train, *held_out], by_fields)
-    whole = {own[-1] for own in keys[len(train) :] if own}
-    any_turn = {key for own in keys[len(train) :] for key in own}
-    kept = [
-        task
-        for task, own in zip(train, keys, strict=False)
-        if whole.isdisjoint(own) and any_turn.isdisjoint(own[-1:])
-    ]
-    if not kept:
-        raise InputError(
-            "every prompt in data is also in eval_data, which leaves none to train on; give "
-            "eval_data other prompts, or use holdout=0.1 in its place"
-        )
-    if left_out := len(train) - len(kept):
-        log.info("left out %d of %d training prompts that are held out", left_out, len(train))
-    return kept
 
 
 def load_tasks(env: Env, source: str | None, split: str, seed: int) -> list[Task]:

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
-from stemloop.envs.tools import Tool, inlined, refusal, reply_text
+from stemloop.envs.tools import Tool, format_tool_error, format_tool_result, inline_refs
 from stemloop.errors import InputError, first_line, require, unknown
 from stemloop.records import Json
 from stemloop.utils.secrets import HIDDEN, redact, scrub_environment
@@ -128,7 +128,7 @@ class _Server:
         schema = dict(listed.input_schema)
         with suppress(KeyError, AttributeError, TypeError):  # odd references stay as they are
             own = {key: value for key, value in schema.items() if key != "$defs"}
-            schema = inlined(own, schema.get("$defs", {}), ())
+            schema = inline_refs(own, schema.get("$defs", {}), ())
 
         def bind(arguments: Json, task: Any, state: Any) -> Any:
             return partial(self._call, listed.name, arguments)
@@ -145,14 +145,14 @@ class _Server:
             result = await asyncio.wrap_future(running)
         except Exception as error:
             if isinstance(error, MCPError) and error.code not in FAULTS:
-                return refusal(self._clean(error.message))
+                return format_tool_error(self._clean(error.message))
             failure = f"the MCP server {self.name} failed: {_cause(error)}"
             crashed = getattr(error, "code", None) == INTERNAL_ERROR and HTTP_ERROR not in failure
             raise (RuntimeError if crashed else ConnectionError)(self._clean(failure)) from None
         text = "\n".join(map(_text, result.content))
         if not text and result.structured_content is not None:
-            text = reply_text(result.structured_content)
-        return refusal(self._clean(text)) if result.is_error else self._clean(text)
+            text = format_tool_result(result.structured_content)
+        return format_tool_error(self._clean(text)) if result.is_error else self._clean(text)
 
     def _last_words(self) -> str:
         with open(os.dup(self._stderr.fileno()), "rb") as file:

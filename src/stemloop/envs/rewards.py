@@ -96,7 +96,7 @@ def _parameters(function: Reward) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-def jobs_for(
+def make_reward_jobs(
     reward: Reward, pairs: Sequence[Pair], step: int, steps: int
 ) -> list[tuple[RewardCall, list[int]]]:
     """The calls to make, each with the pairs that it grades."""
@@ -148,7 +148,7 @@ def _ignore(*_: Any, **__: Any) -> None:
     """Stands in for TRL's logging hooks, whose values have no place in a run folder."""
 
 
-def grades_of(result: Any, count: int, reward: Reward | None = None) -> list[Grade]:
+def parse_grades(result: Any, count: int, reward: Reward | None = None) -> list[Grade]:
     """Read the outcome of one job, which is an exception if the job failed."""
     if isinstance(result, BaseException):
         return [_failed(result)] * count

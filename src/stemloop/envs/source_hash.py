@@ -23,8 +23,8 @@ from stemloop.records import Json
 from stemloop.utils.secrets import redact
 
 
-def code_of(env: Env) -> Json:
-    players = [*env.tools.values(), env.episode, env.agent]
+def hash_sources(env: Env) -> Json:
+    players = [*env.tools.values(), env.episode, env.external_agent]
     return {
         "reward_code": _hash([*env.rewards.values(), env.episode], [env.weights, env.threshold]),
         "environment_code": _hash(players, [env.is_interactive and env.max_turns], without="score"),

@@ -40,7 +40,7 @@ class _Untitled(GenerateJsonSchema):
         return False
 
 
-def tool_of(function: Any) -> Tool:
+def make_tool(function: Any) -> Tool:
     if isinstance(function, Tool):
         return function
     inner = getattr(function, "func", function)  # a functools.partial
@@ -83,7 +83,7 @@ def tool_of(function: Any) -> Tool:
         return lambda: function(*own, **values, **dict.fromkeys(for_task, task))
 
     parameters = {key: schema[key] for key in ("type", "properties", "required") if key in schema}
-    parameters = inlined(parameters, schema.get("$defs", {}), ())
+    parameters = inline_refs(parameters, schema.get("$defs", {}), ())
     return Tool(name, doc.description.strip(), parameters, bind, needs_state)
 
 
@@ -98,22 +98,22 @@ def _field(parameter: inspect.Parameter, hints: Json, notes: Json) -> tuple[Any,
     return named, ... if default is parameter.empty else default
 
 
-def inlined(schema: Any, definitions: Json, inside: tuple[str, ...]) -> Any:
+def inline_refs(schema: Any, definitions: Json, inside: tuple[str, ...]) -> Any:
     """Without references, which several chat templates leave out."""
     if isinstance(schema, list):
-        return [inlined(item, definitions, inside) for item in schema]
+        return [inline_refs(item, definitions, inside) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    own = {k: inlined(v, definitions, inside) for k, v in schema.items() if k != "$ref"}
+    own = {k: inline_refs(v, definitions, inside) for k, v in schema.items() if k != "$ref"}
     if "$ref" not in schema:
         return own
     if (name := schema["$ref"].rpartition("/")[2]) in inside:
         return {"type": "object", **own}
     target = {key: value for key, value in definitions[name].items() if key != "title"}
-    return inlined(target, definitions, (*inside, name)) | own
+    return inline_refs(target, definitions, (*inside, name)) | own
 
 
-def reply_text(value: Any) -> str:
+def format_tool_result(value: Any) -> str:
     """What the model sees of a tool's result. Compact, since every character is paid for."""
     if isinstance(value, str):
         return value
@@ -127,5 +127,5 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it returned a {type(value).__name__}, which is neither text nor JSON")
 
 
-def refusal(why: str) -> str:
-    return reply_text({"error": why})
+def format_tool_error(why: str) -> str:
+    return format_tool_result({"error": why})

@@ -153,7 +153,7 @@ def _blunder(task: Task) -> Json:
 
 class Triage(ToolCall):
     default_max_new_tokens = 32
-    splits = ("train", "dev", "test")
+    generated_splits = ("train", "dev", "test")
 
     def __init__(self) -> None:
         super().__init__()

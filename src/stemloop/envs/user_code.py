@@ -42,18 +42,18 @@ def _run_file(path: Path) -> ModuleType:
         # From source each time: cached bytecode misses an edit made within the same second.
         exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
     except Exception as error:
-        raise users_fault(path, error) from error
+        raise user_code_error(path, error) from error
     return module
 
 
-def packages_around(folder: Path) -> list[Path]:
+def enclosing_packages(folder: Path) -> list[Path]:
     """The folder and its parents, for as long as each is a package."""
     return list(takewhile(lambda p: (p / "__init__.py").is_file(), [folder, *folder.parents]))
 
 
 def _package_of(folder: Path) -> str:
     """The name under which relative imports find this folder."""
-    packages = packages_around(folder)
+    packages = enclosing_packages(folder)
     top = packages[-1] if packages else folder
     if packages:
         _search(top.parent)
@@ -89,7 +89,7 @@ def _unique_name(path: Path) -> str:
     return f"stemloop_env_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
 
 
-def users_fault(path: Path, error: Exception) -> InputError:
+def user_code_error(path: Path, error: Exception) -> InputError:
     lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
     line = lines[-1] if lines else error.lineno if isinstance(error, SyntaxError) else None
     where = f"{path}, line {line}" if line else path

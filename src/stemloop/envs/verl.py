@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from stemloop.chat.message_formats import decoded
+from stemloop.chat.message_formats import decode_json
 from stemloop.errors import InputError
 from stemloop.records import Json, Task, Trace
 from stemloop.utils.files import to_json
@@ -86,7 +86,7 @@ def _ground_truth(task: Task, required: bool) -> Any:
 def _object(cell: Any) -> Any:
     """A CSV file holds an object as JSON text."""
     with suppress(ValueError):
-        return decoded(cell, "the cell")
+        return decode_json(cell, "the cell")
     return cell
 
 

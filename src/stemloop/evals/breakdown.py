@@ -7,13 +7,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from stemloop.envs.failures import floored
+from stemloop.envs.failures import apply_failure_reward
 from stemloop.errors import InputError, unknown
 from stemloop.evals.results import Outcome, is_label, label
 from stemloop.formats.fields import normalize_name
 from stemloop.records import Json, Task, Trace
 from stemloop.rollout.metrics import is_truncated, mean, part_scores
-from stemloop.utils.stats import interval
+from stemloop.utils.stats import confidence_interval
 
 T = TypeVar("T")
 USUAL = ("difficulty", "level", "subject", "subject_name", "scenario", "category", "outcome")
@@ -55,7 +55,7 @@ def headline(outcomes: Sequence[Outcome]) -> Json:
 
 
 def details(traces: Sequence[Trace]) -> Json:
-    traces = floored(traces)
+    traces = apply_failure_reward(traces)
     outcomes = [
         Outcome(str(t.task_id), t.cluster, t.reward, t.passed, t.meta["slices"]) for t in traces
     ]
@@ -121,7 +121,7 @@ def _by_slice(outcomes: Sequence[Outcome]) -> Json:
 
 def _range(values: Sequence[float | None], families: Sequence[Hashable]) -> list[float] | None:
     known = [(v, family) for v, family in zip(values, families, strict=True) if v is not None]
-    found = interval([value for value, _ in known], [family for _, family in known])
+    found = confidence_interval([value for value, _ in known], [family for _, family in known])
     return list(found) if found else None
 
 

@@ -13,7 +13,7 @@ from stemloop.backends.rollouts import open_model_rollouts
 from stemloop.env_options import load_config_and_env
 from stemloop.envs.env import Env, row_id
 from stemloop.envs.loading import load_tasks
-from stemloop.envs.source_hash import code_of
+from stemloop.envs.source_hash import hash_sources
 from stemloop.errors import InputError, StemloopError
 from stemloop.evals.breakdown import details, slices_of
 from stemloop.evals.config import EvalConfig
@@ -146,7 +146,7 @@ def _describe(
     settings: EvalConfig, env: Env, model: Remote | ModelSource, tasks: list[Task], out: Path
 ) -> Json:
     """The fields of the summary that make up its provenance."""
-    code, added = code_of(env), (key for key in settings.rewards if ":" in key)
+    code, added = hash_sources(env), (key for key in settings.rewards if ":" in key)
     resolved = {"max_new_tokens": settings.max_new_tokens or env.default_max_new_tokens}
     return {
         "model": {"name": model.name, "sha256": None}

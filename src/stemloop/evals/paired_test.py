@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from stemloop.utils.stats import Floats, standard_error, totals
+from stemloop.utils.stats import Floats, cluster_totals, standard_error
 
 TAIL = 0.025
 MIN_CLUSTERS = 5  # four equal coins all land one way more often than 1 time in 20
@@ -24,7 +24,7 @@ def bounds(
     differences: Sequence[float], clusters: Sequence[Hashable]
 ) -> tuple[float, float] | None:
     """A 95% interval of the mean difference, or None with too few clusters."""
-    sums, sizes = totals(differences, clusters)
+    sums, sizes = cluster_totals(differences, clusters)
     if len(sizes) < MIN_CLUSTERS:
         return None
     if len(sizes) > MAX_GROUPS:
@@ -48,7 +48,7 @@ def more_tasks(
 
     They must come in new clusters like the present ones. None if the difference is at the bar.
     """
-    sums, sizes = totals(differences, clusters)
+    sums, sizes = cluster_totals(differences, clusters)
     count, difference = len(sizes), float(sums.sum() / sizes.sum())
     if (gap := abs(difference - bar)) < 1e-9:
         return None

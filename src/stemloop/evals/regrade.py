@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from stemloop.envs.env import Env
 from stemloop.envs.rewards import Pair
-from stemloop.envs.source_hash import code_of
+from stemloop.envs.source_hash import hash_sources
 from stemloop.evals.replay import finished, has_episode_score, play_again
 from stemloop.evals.saved_replies import trace_of
 from stemloop.formats.readers import Row
@@ -31,7 +31,7 @@ def rescored(scorer: Scorer, pairs: Sequence[Pair], code: Json | None) -> list[T
     the tools still answer as they did. If it goes another way, as in an environment with chance in
     it, the trace is good only while the code is the same.
     """
-    env, same_code = scorer.env, code == code_of(scorer.env)
+    env, same_code = scorer.env, code == hash_sources(scorer.env)
     always = has_episode_score(env) or not code
 
     def needs_replay(trace: Trace) -> bool:

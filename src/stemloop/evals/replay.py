@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from stemloop.chat.tool_parsers import Parsed, any_dialect, parse_reply
+from stemloop.chat.tool_parsers import ParsedReply, parse_any_format, parse_reply
 from stemloop.envs.env import Env
 from stemloop.envs.rewards import Pair
 from stemloop.records import Task, Trace, Turn
@@ -63,7 +63,7 @@ def _sayings(trace: Trace) -> list[AgentReply]:
     for i, message in enumerate(own):
         text, calls = message["content"], [c["function"] for c in message.get("tool_calls", [])]
         tools = trace.tools if trace.meta.get("broken_calls") else []
-        parsed = Parsed(text, calls, parse_reply(text, tools, any_dialect).broken)
+        parsed = ParsedReply(text, calls, parse_reply(text, tools, parse_any_format).broken)
         sayings.append(AgentReply(parsed, trace.turns[i] if len(trace.turns) == len(own) else None))
     # An endpoint gives no tokens, so only `stopped` tells that its last reply was cut off.
     was_cut = trace.meta.get("stopped") == "tokens" and trace.messages[-1]["role"] == "assistant"

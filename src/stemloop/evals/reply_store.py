@@ -152,7 +152,7 @@ def _was_played(trace: Trace) -> bool:
 
 def _takes_part(env: Env) -> bool:
     """Does the environment do more than ask one question?"""
-    return env.is_interactive or env.agent is not None
+    return env.is_interactive or env.external_agent is not None
 
 
 def _asks(task: Task | None, trace: Trace, row: Json, env: Env) -> bool:

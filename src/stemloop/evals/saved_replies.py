@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from stemloop.chat.message_formats import call_of, decoded
-from stemloop.chat.messages import call_message, clean_messages, shown
-from stemloop.chat.tool_parsers import any_dialect, parse_reply
+from stemloop.chat.message_formats import decode_json, parse_tool_call
+from stemloop.chat.messages import call_message, clean_messages, strip_metadata
+from stemloop.chat.tool_parsers import parse_any_format, parse_reply
 from stemloop.formats.fields import LABEL_FIELDS, Fields, normalize_name
 from stemloop.formats.logged_calls import is_api_log
 from stemloop.formats.readers import Row
@@ -44,7 +44,7 @@ def _conversation(row: Row) -> list[Json] | None:
     if row.has("trace_format"):
         return clean_messages(row.get("messages"))
     if row.has("messages") and not logged:
-        return [shown(message) for message in read_task_prompt(row.fields)[0]]
+        return [strip_metadata(message) for message in read_task_prompt(row.fields)[0]]
     # An answer is the task's label, and never the reply to grade.
     fields = {
         k: v for k, v in row.fields.items() if normalize_name(k) not in (*LABEL_FIELDS, "target")
@@ -52,7 +52,11 @@ def _conversation(row: Row) -> list[Json] | None:
     if not has_conversation(fields):
         return None
     part = read_row(fields)[0]
-    return [shown(message) for message in part.messages] if part.whole or part.replies else None
+    return (
+        [strip_metadata(message) for message in part.messages]
+        if part.whole or part.replies
+        else None
+    )
 
 
 def lacks_results(row: Row) -> bool:
@@ -65,10 +69,10 @@ def _reply(row: Row, interactive: bool) -> list[Json]:
     if isinstance(reply, list):
         return clean_messages(reply)
     (last,) = clean_messages([{"role": "assistant", "content": reply}])
-    listed = decoded(row.get(*CALL_FIELDS) or [], "tool_calls")
+    listed = decode_json(row.get(*CALL_FIELDS) or [], "tool_calls")
     if not isinstance(listed, list):
         raise ValueError("tool_calls must be a list")
-    calls = [call_of(call)["function"] for call in listed]
+    calls = [parse_tool_call(call)["function"] for call in listed]
     if interactive:
         return [*(call_message("", [call]) for call in calls), last]
     return [call_message(last["content"], calls)]
@@ -111,7 +115,7 @@ def _parsed(trace: Trace, task: Task) -> Trace:
     start = len(messages)
     for message in trace.messages[trace.start :]:
         if message["role"] == "assistant" and not message.get("tool_calls"):
-            parsed = parse_reply(message["content"], task.tools, any_dialect)
+            parsed = parse_reply(message["content"], task.tools, parse_any_format)
             message, broken = call_message(parsed.content, parsed.calls), broken + parsed.broken
         messages.append(message)
     trace = replace(trace, messages=messages, start=start, meta={"broken_calls": broken})

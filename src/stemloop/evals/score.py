@@ -41,7 +41,7 @@ def score(
         settings, env = load_config_and_env(ScoreConfig, config, options)
         if settings.data is None:
             raise InputError("data is required: pass --data, the tasks that the replies answer")
-        out = files.jsonl_target(settings.out)
+        out = files.check_jsonl_path(settings.out)
         graders: list[tuple[EnvConfig, Env]] = [(settings, env)]
         if rival or settings.against or settings.against_args:
             graders.append(_other(settings, options.get("env"), rival or settings.against))

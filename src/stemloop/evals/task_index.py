@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from stemloop.chat.messages import shown
+from stemloop.chat.messages import strip_metadata
 from stemloop.envs.env import PROMPT_FIELDS
 from stemloop.evals.saved_replies import REPLY_FIELDS, reply_start
 from stemloop.formats.fields import QUESTION_FIELDS, Fields, normalize_name
@@ -147,7 +147,7 @@ def _asked(row: Row) -> list[Json]:
         or (is_api_log(fields) and fields.holds_conversation)
     ):
         return []
-    messages = [shown(message) for message in read_task_prompt(row.fields)[0]]
+    messages = [strip_metadata(message) for message in read_task_prompt(row.fields)[0]]
     if row.has("trace_format") and isinstance(start, int):
         messages = messages[:start]
     return messages if _text(messages) else []

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from stemloop.chat.message_formats import as_text, decoded, is_message, unpacked
+from stemloop.chat.message_formats import as_text, decode_json, is_message, parse_if_json
 from stemloop.chat.messages import call_message, clean_messages
-from stemloop.chat.tool_parsers import hermes
+from stemloop.chat.tool_parsers import parse_hermes
 from stemloop.errors import Unreadable
 from stemloop.formats.fields import CHAT_FIELDS, CHOSEN_FIELDS, INPUT_FIELDS, Fields
 from stemloop.records import Json
@@ -49,7 +49,7 @@ def read_preference(row: Fields) -> Json | None:
 
 
 def _side(value: Any) -> list[Json]:
-    spelt = unpacked(value)
+    spelt = parse_if_json(value)
     raws = spelt if isinstance(spelt, list) else [spelt]
     is_chat = raws and all(map(is_message, raws))
     return clean_messages(raws if is_chat else [{"role": "assistant", "content": as_text(value)}])
@@ -59,9 +59,9 @@ def read_xlam(row: Fields) -> None:
     """Its `answers` are calls, and its tools list their parameters with Python's types."""
     if not {"query", "answers", "tools"} <= row.given.keys():
         return
-    calls = decoded(row.take("answers"), "answers")
+    calls = decode_json(row.take("answers"), "answers")
     row.reply = [{"role": "assistant", "content": "", "tool_calls": calls}]
-    row.given["tools"] = [_xlam_tool(tool) for tool in decoded(row.get("tools"), "tools")]
+    row.given["tools"] = [_xlam_tool(tool) for tool in decode_json(row.get("tools"), "tools")]
 
 
 def _xlam_tool(tool: Json) -> Json:
@@ -87,7 +87,7 @@ def untagged(messages: list[Json], tools: list[Json]) -> list[Json]:
     for message, following in zip(messages, [*messages[1:], None], strict=True):
         if message["role"] == "assistant" and "tool_calls" not in message:
             answered = following and (following["role"] == "tool" or _results(following))
-            parsed = hermes(message["content"], tools)
+            parsed = parse_hermes(message["content"], tools)
             if parsed.calls and not parsed.broken and (tools or answered):
                 message = message | call_message(parsed.content, parsed.calls)
         awaited = found and ("tool_calls" in found[-1] or found[-1]["role"] == "tool")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from stemloop.chat.message_formats import as_text, first, spells_message, unpacked
+from stemloop.chat.message_formats import as_text, first_value, has_role_and_body, parse_if_json
 from stemloop.chat.messages import clean_messages
 from stemloop.errors import Unreadable
 from stemloop.formats.parsed_chat import ParsedChat, notes, signature, spread_scores
@@ -109,10 +109,10 @@ class Feedback:
         """`given` is the right reply: as text, as a message, or as the JSON that was asked for."""
         if given is None or isinstance(given, bool) or as_text(given).strip() in PLACEHOLDERS:
             return
-        spelt = unpacked(given)
+        spelt = parse_if_json(given)
         spelt = spelt[0] if isinstance(spelt, list) and len(spelt) == 1 else spelt
         keys = spelt.keys() if isinstance(spelt, dict) else {""}
-        is_reply = "tool_calls" in keys or spells_message(spelt)
+        is_reply = "tool_calls" in keys or has_role_and_body(spelt)
         is_reply |= isinstance(given, dict) and keys == {"content"}
         raw = spelt if is_reply else {"content": as_text(given)}
         (message,) = clean_messages([raw | {"role": "assistant"}])
@@ -128,11 +128,11 @@ class Feedback:
 def feedback_from_fields(fields: Json) -> Feedback:
     """From among the other fields of a row or a message."""
     found = Feedback()
-    scores = unpacked(fields.get("scores"))
+    scores = parse_if_json(fields.get("scores"))
     if isinstance(scores, list):
         scores = {s["name"]: s.get("value") for s in scores if isinstance(s, dict) and "name" in s}
     for name, value in scores.items() if isinstance(scores, dict) else ():
-        found.rate(name, unpacked(value))
+        found.rate(name, parse_if_json(value))
     for key, value in fields.items():
         if is_read(key) and value is not None and value != "":
             _take(found, key, value)
@@ -142,7 +142,7 @@ def feedback_from_fields(fields: Json) -> Feedback:
 def _take(found: Feedback, key: str, value: Any) -> None:
     name = squeezed(key)
     if is_feedback(key):
-        found.rate(key, unpacked(value))
+        found.rate(key, parse_if_json(value))
     elif name in BOOLEANS:
         if _is_boolean(value):
             found.rate("correct", value)
@@ -161,7 +161,7 @@ def _take(found: Feedback, key: str, value: Any) -> None:
         found.masked |= parse_number(value) == 0
     elif name in SKIP_FLAGS:
         found.masked |= parse_number(value) == 1
-    elif name == "info" and isinstance(info := unpacked(value), dict):
+    elif name == "info" and isinstance(info := parse_if_json(value), dict):
         found.info |= info
 
 
@@ -204,11 +204,11 @@ def feedback_from_record(record: Json) -> Feedback:
         )
     if _is_flag(record.get("correct")):
         found.rate("correct", record["correct"])
-    if (value := first(record, "score", "value")) is not None:
-        if squeezed(name := str(first(record, "name", "key") or "feedback")) in CORRECTIONS:
+    if (value := first_value(record, "score", "value")) is not None:
+        if squeezed(name := str(first_value(record, "name", "key") or "feedback")) in CORRECTIONS:
             found.correct(value)
         else:
-            found.rate(name, unpacked(value))
+            found.rate(name, parse_if_json(value))
     return found
 
 

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from stemloop.chat.message_formats import is_cut
+from stemloop.chat.message_formats import is_truncated_json
 from stemloop.records import Json
 
 CHAT_FIELDS = ("messages", "conversations", "conversation", "traj")
@@ -87,4 +87,4 @@ def _is_structured(value: Any) -> bool:
     """An object or a list of objects, or text that begins like one."""
     if isinstance(value, list):
         return all(isinstance(item, dict) for item in value)
-    return isinstance(value, dict) or is_cut(value)
+    return isinstance(value, dict) or is_truncated_json(value)

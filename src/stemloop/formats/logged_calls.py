@@ -5,12 +5,12 @@ from typing import Any
 from stemloop.chat.message_formats import (
     ROLES,
     as_text,
-    decoded,
-    first,
-    is_cut,
+    decode_json,
+    first_value,
+    has_role_and_body,
     is_message,
-    spells_message,
-    unpacked,
+    is_truncated_json,
+    parse_if_json,
 )
 from stemloop.errors import Unreadable
 from stemloop.formats.feedback import RESPONSE_IDS
@@ -65,8 +65,8 @@ def is_call(row: Fields) -> bool:
     if _is_mixed(row) or row.name("target") or row.reply:
         return True
     # Beside a finished conversation, an output is a label.
-    last = chat[-1] if isinstance(chat := unpacked(chat), list) and chat else {}
-    speaker = str(first(last, "role", "from")) if isinstance(last, dict) else ""
+    last = chat[-1] if isinstance(chat := parse_if_json(chat), list) and chat else {}
+    speaker = str(first_value(last, "role", "from")) if isinstance(last, dict) else ""
     finished = ROLES.get(speaker.strip().lower()) == "assistant"
     return not finished and bool(
         row.name(*OUTPUT_FIELDS, "error") or row.blank("response", "reply")
@@ -114,9 +114,12 @@ def _is_mixed(row: Fields) -> bool:
 
 def is_api_log(row: Fields) -> bool:
     """Whether it holds a provider's request or response, and not just texts."""
-    request, response = unpacked(row.get(*REQUEST_FIELDS)), row.get("response", "response_body")
+    request, response = (
+        parse_if_json(row.get(*REQUEST_FIELDS)),
+        row.get("response", "response_body"),
+    )
     # A text that spells an object may be what the model wrote.
-    is_body = isinstance(response, dict) or _is_reply(unpacked(response))
+    is_body = isinstance(response, dict) or _is_reply(parse_if_json(response))
     return is_body or isinstance(request, dict) or _is_mixed(row)
 
 
@@ -127,21 +130,21 @@ def _request(row: Fields, whole: bool) -> Json:
     settings = row.raw if is_api_log(row) else {k: row.given[k] for k in named if k in row.given}
     settings = settings | {"system": row.get(*SYSTEM_FIELDS), "tools": row.get(*TOOL_FIELDS)}
     if (chat := row.take(*CHAT_FIELDS)) is not None:
-        return settings | {"messages": decoded(chat, "messages")}
+        return settings | {"messages": decode_json(chat, "messages")}
     name = row.name(*INPUT_FIELDS) or ""
     given = row.take(name)
-    spelt = unpacked(given)
+    spelt = parse_if_json(given)
     head = spelt[0] if isinstance(spelt, list) and spelt else spelt
-    if is_message(head) if spelt is given else spells_message(head):
+    if is_message(head) if spelt is given else has_role_and_body(head):
         return settings | {"messages": spelt}
     holds_chat = (
         isinstance(spelt, dict) and name not in QUESTION_FIELDS and spelt.keys() & CHAT_FIELDS
     )
     if holds_chat or (isinstance(spelt, dict) and (spelt is given or name in REQUEST_FIELDS)):
-        body = unpacked(spelt.get("body", spelt))
+        body = parse_if_json(spelt.get("body", spelt))
         beside = {key: settings[key] for key in ("system", "tools") if settings[key]}
         return beside | {key: value for key, value in body.items() if value is not None}
-    if name in REQUEST_FIELDS and is_cut(given):
+    if name in REQUEST_FIELDS and is_truncated_json(given):
         raise Unreadable("cut_off", "the input is not valid JSON; the exporter may have cut it")
     if isinstance(given, list):
         return settings | {"messages": given}
@@ -158,7 +161,7 @@ def _history(row: Fields) -> list[Json]:
     given = row.get("history")
     if isinstance(given, str) and not given.lstrip().startswith("["):
         return []  # a column of text, such as a patient's
-    history = decoded(row.take("history") or [], "history")
+    history = decode_json(row.take("history") or [], "history")
     if isinstance(history, list) and all(map(is_message, history)):
         return history
     if not isinstance(history, list) or any(type(p) is not list or len(p) != 2 for p in history):
@@ -183,10 +186,10 @@ def _response(row: Fields) -> tuple[Any, Any]:
     if rated or name not in LABEL_FIELDS:  # once it has been rated, an answer is some model's
         row.used.add(name)
     outer = response if isinstance(response, dict) else {}
-    code = str(first(outer, "status_code", "status") or row.get("status_code", "status"))
+    code = str(first_value(outer, "status_code", "status") or row.get("status_code", "status"))
     if "status_code" in outer or logged:
         response = outer.get("body", response)
-    found = unpacked(response)
+    found = parse_if_json(response)
     told = found.get("error") if isinstance(found, dict) else None
     if len(code) == 3 and code.isdigit() and code >= "400":
         return None, error or told or f"HTTP {code}"
@@ -205,11 +208,13 @@ def _is_reply(found: Any) -> bool:
     """Whether a text, or what it spells, is a provider's response and not the model's words."""
     if isinstance(found, str):
         streamed = found.startswith(('data: {"', *(f"event: {name}" for name in STREAMS)))
-        return streamed or (is_cut(found) and any(sign in found[:300] for sign in _SIGNS))
+        return streamed or (
+            is_truncated_json(found) and any(sign in found[:300] for sign in _SIGNS)
+        )
     head = found[0] if isinstance(found, list) and found else found
     if not isinstance(head, dict):
         return False
-    listed = first(head, "choices", "candidates")
+    listed = first_value(head, "choices", "candidates")
     has_choices = isinstance(listed, list) and any(
         isinstance(one, dict) and one.keys() & _CHOICE for one in listed
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from stemloop.chat.json_text import dumps
-from stemloop.chat.message_formats import one_turn
+from stemloop.chat.message_formats import merge_messages
 from stemloop.records import Json
 
 # Fields of a row that name the conversation's place in a data set, whichever turn brought them.
@@ -62,7 +62,7 @@ def close_turns(part: ParsedChat) -> None:
             ids = [call.get("id") for call in messages[index]["tool_calls"]]
             then = messages[index + 2 :]
             if then and then[0]["role"] == "tool" and then[0].get("tool_call_id", "") in ids:
-                messages[index : index + 2] = [one_turn(*messages[index : index + 2])]
+                messages[index : index + 2] = [merge_messages(*messages[index : index + 2])]
                 part.start -= part.start > index
 
 

@@ -4,16 +4,16 @@ from contextlib import suppress
 from typing import Any
 
 from stemloop.chat.message_formats import (
-    add,
+    append_message,
     as_text,
-    first,
-    is_cut,
+    extract_text,
+    first_value,
     is_message,
-    messages_of,
-    text_of,
-    unpacked,
+    is_truncated_json,
+    parse_if_json,
+    parse_messages,
 )
-from stemloop.chat.tool_schemas import tools_of
+from stemloop.chat.tool_schemas import parse_tools
 from stemloop.errors import Unreadable
 from stemloop.formats.feedback import feedback_from_fields
 from stemloop.formats.parsed_chat import ParsedChat, notes, signature
@@ -71,14 +71,14 @@ def status_from_finish(end: Any) -> str:
 
 
 def _payload(value: Any, side: str) -> Any:
-    value = unpacked(unpacked(value))  # Langfuse encodes some twice
-    if is_cut(value):
+    value = parse_if_json(parse_if_json(value))  # Langfuse encodes some twice
+    if is_truncated_json(value):
         raise Unreadable("cut_off", f"the {side} is not valid JSON; the exporter may have cut it")
     return value
 
 
 def _prompt(body: Json, echo: Json) -> tuple[list[Json], list[Json]]:
-    given = first(body, *HISTORY)
+    given = first_value(body, *HISTORY)
     if isinstance(given, dict) and not is_message(given):
         return _prompt(flatten_settings(given), echo)
     if given is None and body and not body.keys() & {*HISTORY, "model"}:
@@ -88,17 +88,17 @@ def _prompt(body: Json, echo: Json) -> tuple[list[Json], list[Json]]:
     if isinstance(given, str):
         given = [{"role": "user", "content": given}]
     raws = given if isinstance(given, list) else [given] if given else []
-    listed = first(body, "tools", "functions") or echo.get("tools")
+    listed = first_value(body, "tools", "functions") or echo.get("tools")
     # Langfuse's LangChain handler lists each schema as a message of a tool.
     if schemas := [raw for raw in raws if _is_schema(raw)]:
         listed = listed or [raw["content"] for raw in schemas]
         raws = [raw for raw in raws if not _is_schema(raw)]
-    messages = messages_of(raws)
-    if system := first(body, *SYSTEM) or echo.get("instructions"):
-        text = text_of(system)
+    messages = parse_messages(raws)
+    if system := first_value(body, *SYSTEM) or echo.get("instructions"):
+        text = extract_text(system)
         if not any(m["role"] == "system" and m["content"] == text for m in messages):
             messages.insert(0, {"role": "system", "content": text})
-    return messages, tools_of(listed) if listed else []
+    return messages, parse_tools(listed) if listed else []
 
 
 def _is_schema(raw: Any) -> bool:
@@ -126,7 +126,7 @@ def _choices(answer: Any) -> list[Choice] | None:
         return None
     if is_message(answer):
         return [([answer], _end(answer))]
-    if isinstance(listed := first(answer, "choices", "candidates", "generations"), list):
+    if isinstance(listed := first_value(answer, "choices", "candidates", "generations"), list):
         listed = listed[0] if listed and isinstance(listed[0], list) else listed
         if all(isinstance(choice, dict) for choice in listed):
             return [_choice(choice) for choice in listed]
@@ -141,7 +141,7 @@ def _choices(answer: Any) -> list[Choice] | None:
         return [_choice(answer)]
     if isinstance(answer.get("messages"), list) and all(map(is_message, answer["messages"])):
         return _choices(answer["messages"])
-    refused = isinstance(first(answer, "error", "promptFeedback", "prompt_feedback"), dict)
+    refused = isinstance(first_value(answer, "error", "promptFeedback", "prompt_feedback"), dict)
     return [] if refused else None
 
 
@@ -150,7 +150,7 @@ def _is_item(item: Any) -> bool:
 
 
 def _choice(choice: Json) -> Choice:
-    message = first(choice, "message", "content")
+    message = first_value(choice, "message", "content")
     if not isinstance(message, dict):
         message = choice
     elif choice.get("tool_calls"):
@@ -159,13 +159,13 @@ def _choice(choice: Json) -> Choice:
 
 
 def _end(holder: Json) -> Any:
-    inner = first(holder, "response_metadata", "generation_info")
-    end = first(holder, *ENDS) or (first(inner, *ENDS) if inner else None)
+    inner = first_value(holder, "response_metadata", "generation_info")
+    end = first_value(holder, *ENDS) or (first_value(inner, *ENDS) if inner else None)
     return _end(end) if isinstance(end, dict) else end  # LangSmith's JS SDK keeps the last chunk
 
 
 def _reply(raws: list[Any], prompt: list[Json]) -> list[Json]:
-    reply = messages_of(raws, "assistant", _weight)
+    reply = parse_messages(raws, "assistant", _weight)
     if reply and reply[0]["role"] in ("system", "user"):  # a graph returns its whole state
         own = [signature(m) for m in prompt if m["role"] != "system"]
         rest = [m for m in reply if m["role"] != "system"]
@@ -174,7 +174,7 @@ def _reply(raws: list[Any], prompt: list[Json]) -> list[Json]:
     if len(reply) > 1 and all(m["role"] == "assistant" for m in reply):
         turns: list[Json] = []
         for message in reply:
-            add(turns, message, piece=True)
+            append_message(turns, message, piece=True)
         return turns
     return reply
 
@@ -185,7 +185,7 @@ def _weight(raw: Json) -> Json:
 
 def _reported(echo: Json) -> Json:
     """LangChain keeps the provider's id, model and usage apart from its generations."""
-    found = first(echo, "llm_output", "llmOutput")
+    found = first_value(echo, "llm_output", "llmOutput")
     return found if isinstance(found, dict) else {}
 
 
@@ -193,16 +193,18 @@ def _describe(part: ParsedChat, body: Json, echo: Json) -> None:
     if not echo and len(body) == 1:  # only messages, as in most spans
         return
     echo = _reported(echo) | echo
-    if model := first(echo, "model", "modelVersion", "model_version", "model_name") or body.get(
-        "model"
-    ):
+    if model := first_value(
+        echo, "model", "modelVersion", "model_version", "model_name"
+    ) or body.get("model"):
         part.meta["model"] = model
-    if usage := parse_usage(first(echo, "usage", "usage_metadata", "usageMetadata", "token_usage")):
+    if usage := parse_usage(
+        first_value(echo, "usage", "usage_metadata", "usageMetadata", "token_usage")
+    ):
         part.meta["usage"] = usage
     if error := echo.get("error"):
         part.status = "error"
         part.meta["error"] = error.get("message", error) if isinstance(error, dict) else error
-    if isinstance(name := first(echo, "id", "responseId", "response_id"), str):
+    if isinstance(name := first_value(echo, "id", "responseId", "response_id"), str):
         part.responses = [name]
     if part.replies:
         metrics = echo["metrics"] if isinstance(echo.get("metrics"), dict) else {}
@@ -210,9 +212,9 @@ def _describe(part: ParsedChat, body: Json, echo: Json) -> None:
         own["seconds"] = (parse_number(metrics.get("latencyMs")) or 0) / 1000
         if own := {key: value for key, value in own.items() if value} | reply_constraints(body):
             notes(part.replies[-1]).update(own)
-    part.time = seconds(first(echo, "created", "created_at")) if echo else None
+    part.time = seconds(first_value(echo, "created", "created_at")) if echo else None
     part.previous = body.get("previous_response_id") or echo.get("previous_response_id")
-    part.user = first(body, "user", "user_id", "safety_identifier")
+    part.user = first_value(body, "user", "user_id", "safety_identifier")
     thread = body.get("conversation") or echo.get("conversation")
     part.thread = thread.get("id") if isinstance(thread, dict) else thread
 
@@ -223,7 +225,7 @@ def parse_usage(raw: Any, prefix: str = "") -> Json:
     if isinstance(raw, dict):
         for ours, theirs in (("prompt", "input"), ("completion", "output")):
             names = (f"{prefix}{name}{end}" for end in ("_tokens", "") for name in (theirs, ours))
-            if (count := first(raw, *names, *USAGE[ours])) is not None:
+            if (count := first_value(raw, *names, *USAGE[ours])) is not None:
                 with suppress(ValueError, TypeError):
                     usage[f"{ours}_tokens"] = int(count)
     return usage

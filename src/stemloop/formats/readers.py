@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from stemloop.chat.tool_parsers import depth
+from stemloop.chat.json_text import is_deeper
 from stemloop.errors import InputError
 from stemloop.formats import arrow
 from stemloop.formats import json_stream as stream
@@ -77,7 +77,7 @@ def read_rows(source: str) -> list[Row]:
             raise InputError(f"{where}: {record.error}")
         if not isinstance(fields, dict):
             raise InputError(f"{where}: a row must be an object, not {type(fields).__name__}")
-        if depth(fields) > MAX_DEPTH:
+        if is_deeper(fields, MAX_DEPTH):
             raise InputError(f"{where}: nested more than {MAX_DEPTH} levels deep")
         # {"reply": ""} is an empty reply, but a row of empty cells is a blank row.
         if list(fields.values()) == [""] or any(v not in (None, "") for v in fields.values()):

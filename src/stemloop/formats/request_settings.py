@@ -1,7 +1,7 @@
 """What a request demands of its reply, in the form of OpenAI's chat API."""
 
-from stemloop.chat.message_formats import first, unpacked
-from stemloop.chat.tool_schemas import lowered
+from stemloop.chat.message_formats import first_value, parse_if_json
+from stemloop.chat.tool_schemas import lowercase_types
 from stemloop.records import Json
 
 # Where SDKs and loggers keep a call's settings, if not beside its messages.
@@ -23,7 +23,7 @@ CHOICES = {"auto": "auto", "none": "none", "any": "required", "required": "requi
 def flatten_settings(body: Json) -> Json:
     """The request with its nested settings brought to the top."""
     for key in SETTINGS:
-        if key in body and isinstance(inner := unpacked(body[key]), dict):
+        if key in body and isinstance(inner := parse_if_json(body[key]), dict):
             outer = {k: v for k, v in body.items() if v is not None and k != key}
             body = flatten_settings(inner) | outer
     return body
@@ -37,10 +37,10 @@ def reply_constraints(settings: Json) -> Json:
 
 def _format(settings: Json) -> Json | None:
     text = settings.get("text")  # the Responses API's
-    given = first(settings, "response_format", "output_format", "format")
-    given = unpacked(given or (text.get("format") if isinstance(text, dict) else None))
-    if isinstance(schema := first(settings, *GEMINI_SCHEMAS), dict):
-        given = {"type": "json_schema", "schema": lowered(schema)}
+    given = first_value(settings, "response_format", "output_format", "format")
+    given = parse_if_json(given or (text.get("format") if isinstance(text, dict) else None))
+    if isinstance(schema := first_value(settings, *GEMINI_SCHEMAS), dict):
+        given = {"type": "json_schema", "schema": lowercase_types(schema)}
     elif given == "json" or "application/json" in (
         settings.get("response_mime_type"),
         settings.get("responseMimeType"),
@@ -58,15 +58,17 @@ def _format(settings: Json) -> Json | None:
 
 def _tool_choice(settings: Json) -> str | Json | None:
     gemini = ("functionCallingConfig", "function_calling_config")
-    given = unpacked(first(settings, "tool_choice", "toolChoice", "function_call", *gemini))
+    given = parse_if_json(
+        first_value(settings, "tool_choice", "toolChoice", "function_call", *gemini)
+    )
     if isinstance(given, str):
         return CHOICES.get(given.lower())
     if not isinstance(given, dict) or not given:
         return None
-    allowed = first(given, "allowedFunctionNames", "allowed_function_names") or []
-    named = first(given, "function", "tool") or given
-    name = allowed[0] if len(allowed) == 1 else first(named, "name", "toolName")
+    allowed = first_value(given, "allowedFunctionNames", "allowed_function_names") or []
+    named = first_value(given, "function", "tool") or given
+    name = allowed[0] if len(allowed) == 1 else first_value(named, "name", "toolName")
     if name:
         return {"type": "function", "function": {"name": name}}
     # Bedrock names the choice by its only key.
-    return CHOICES.get(str(first(given, "mode", "type") or next(iter(given))).lower())
+    return CHOICES.get(str(first_value(given, "mode", "type") or next(iter(given))).lower())

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from stemloop.chat.message_formats import first, messages_of, unpacked
-from stemloop.chat.messages import SHOWN, listed, with_system
-from stemloop.chat.tool_schemas import tools_of
+from stemloop.chat.message_formats import first_value, parse_if_json, parse_messages
+from stemloop.chat.messages import MODEL_FIELDS, decode_messages, with_system
+from stemloop.chat.tool_schemas import parse_tools
 from stemloop.errors import Unreadable
 from stemloop.formats import datasets, traces
 from stemloop.formats.feedback import (
@@ -43,7 +43,7 @@ STATUSES = ("ok", "truncated", "failed", "error")
 TIMES = ("timestamp", "time", "ts", "created", "created_at", "start_time", "starttime")
 SESSIONS = ("session", "session_id", "conversation_id", "thread_id")
 # The fields that a message's own form is made from.
-SPELT = {*SHOWN, "from", "value", "parts", "type", "data", "kwargs", "lc", "function_call"}
+SPELT = {*MODEL_FIELDS, "from", "value", "parts", "type", "data", "kwargs", "lc", "function_call"}
 SPELT |= {"additional_kwargs", "reasoning"}
 
 
@@ -82,9 +82,11 @@ def read_task_prompt(raw: Json) -> tuple[list[Json], list[Json]]:
         datasets.read_xlam(row)
         if row.name(*CHAT_FIELDS, *INPUT_FIELDS) is None:
             datasets.read_preference(row)
-        tools = tools_of(row.get(*TOOL_FIELDS))
+        tools = parse_tools(row.get(*TOOL_FIELDS))
         if row.name(*CHAT_FIELDS):
-            messages = _without_tags(row, messages_of(listed(row.get(*CHAT_FIELDS)), None), tools)
+            messages = _without_tags(
+                row, parse_messages(decode_messages(row.get(*CHAT_FIELDS)), None), tools
+            )
             messages = with_system(messages, row.get(*SYSTEM_FIELDS))
         else:
             # Beside a label, `input` and `context` may be meant for the rewards alone.
@@ -156,11 +158,11 @@ def _read(row: Fields, keep_unknown: bool) -> list[ParsedChat]:
 
 def _conversation(row: Fields, keep_unknown: bool, ours: bool) -> ParsedChat:
     """A trace of ours, a chat row, or ShareGPT."""
-    raws = listed(row.take(*CHAT_FIELDS))
+    raws = decode_messages(row.take(*CHAT_FIELDS))
     start = parse_number(row.take("start") or 0) if ours else 0
     if start is None or start not in range(len(raws) + 1):
         raise ValueError(f"start must be a position in messages, not {row.get('start')!r:.40}")
-    tools = tools_of(row.take(*TOOL_FIELDS))
+    tools = parse_tools(row.take(*TOOL_FIELDS))
 
     def build(raws: list[Json]) -> ParsedChat:
         prompt = _messages(raws[:cut], keep_unknown, ours) if cut else []
@@ -203,7 +205,7 @@ def _messages(raws: list[Json], keep_unknown: bool, ours: bool) -> list[Json]:
             return {}
         return {"more": {k: v for k, v in raw.items() if k not in SPELT and v is not None}}
 
-    messages = messages_of(raws, None, keep)
+    messages = parse_messages(raws, None, keep)
     for message in messages:
         if not (more := message.pop("more", None)):
             continue
@@ -213,7 +215,7 @@ def _messages(raws: list[Json], keep_unknown: bool, ours: bool) -> list[Json]:
                 message["meta"] = traces.turn_notes(given)
             elif isinstance(given, dict):
                 more = given | more
-            if (name := first(more, *RESPONSE_IDS)) is not None:
+            if (name := first_value(more, *RESPONSE_IDS)) is not None:
                 notes(message).setdefault("id", str(name))
             write_feedback(message, feedback_from_fields(more))
         if keep_unknown:
@@ -229,7 +231,7 @@ def _describe(part: ParsedChat, row: Fields) -> None:
     """What a row says about its conversation, other than how good it is."""
     if part.id is None and (name := row.take("id")) is not None:
         part.id = str(name).strip() or None
-    meta = unpacked(row.take("meta"))
+    meta = parse_if_json(row.take("meta"))
     part.meta |= meta if isinstance(meta, dict) else {} if meta is None else {"meta": meta}
     if not all(isinstance(part.meta.get(key, []), list) for key in ("joined", "comments")):
         raise ValueError("meta.joined and meta.comments must be lists")
@@ -254,7 +256,8 @@ def _describe(part: ParsedChat, row: Fields) -> None:
         return
     extra = row.get("metadata")
     found_meta = {
-        "session": (isinstance(extra, dict) and first(extra, *SESSIONS)) or row.get(*SESSIONS),
+        "session": (isinstance(extra, dict) and first_value(extra, *SESSIONS))
+        or row.get(*SESSIONS),
         "model": row.get("model"),
         "usage": parse_usage(row.get("usage")),
     }

@@ -5,7 +5,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from stemloop.chat.messages import shown
+from stemloop.chat.messages import strip_metadata
 from stemloop.errors import InputError
 from stemloop.formats.feedback import attach_feedback, feedback_from_reply
 from stemloop.formats.fields import OUTPUT_FIELDS, Fields
@@ -163,7 +163,7 @@ def _prefixes(part: ParsedChat) -> Iterator[bytes]:
 
 
 def _task(name: str, part: ParsedChat, trained: list[int], cluster: object) -> Task:
-    messages = [shown(message) for message in part.messages[: trained[-1] + 1]]
+    messages = [strip_metadata(message) for message in part.messages[: trained[-1] + 1]]
     named = None if cluster is None else str(cluster)
     return Task(name, messages, part.tools, {"trained": trained}, named)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stemloop.chat.message_formats import first
+from stemloop.chat.message_formats import first_value
 from stemloop.errors import Unreadable
 from stemloop.records import Json
 
@@ -17,7 +17,7 @@ def gathered(answer: Any) -> Any:
     Raises Unreadable for any other stream, which would pass for JSON that the model wrote.
     """
     head = answer[0] if isinstance(answer, list) and answer else answer
-    kind = first(head, "object", "type") if isinstance(head, dict) else None
+    kind = first_value(head, "object", "type") if isinstance(head, dict) else None
     if head is not answer and isinstance(head, dict):
         if kind == "message_start" and answer[-1].get("type") == "message_stop":
             return _anthropic(answer)
@@ -84,7 +84,7 @@ def _gemini(chunks: list[Json]) -> Json:
         for piece in chunk.get("candidates") or ():
             whole = candidates.setdefault(piece.get("index") or 0, {"content": {"parts": []}})
             whole["content"]["parts"] += (piece.get("content") or {}).get("parts") or []
-            if end := first(piece, "finishReason", "finish_reason"):
+            if end := first_value(piece, "finishReason", "finish_reason"):
                 whole["finishReason"] = end
     if not all("finishReason" in candidate for candidate in candidates.values()):
         raise Unreadable("streamed", "the response's stream breaks off before its end")

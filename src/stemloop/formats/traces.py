@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from stemloop.chat.message_formats import messages_of, unpacked
-from stemloop.chat.messages import for_openai
+from stemloop.chat.message_formats import parse_if_json, parse_messages
+from stemloop.chat.messages import to_openai_message
 from stemloop.errors import Unreadable, version_fault
 from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.formats.readers import Row
@@ -30,7 +30,7 @@ def trace_to_row(trace: Trace) -> Json:
     turns = [
         {**vars(turn), "logprobs": [round(x, 6) for x in turn.logprobs]} for turn in trace.turns
     ]
-    messages = [for_openai(message) for message in trace.messages]
+    messages = [to_openai_message(message) for message in trace.messages]
     return {"trace_format": TRACE_FORMAT, **vars(trace), "messages": messages, "turns": turns}
 
 
@@ -64,7 +64,7 @@ def chat_to_row(part: ParsedChat) -> Json:
         scores.pop("reward", None)  # it is a field of the row; with a score it would look graded
     if part.time and part.time >= EARLIEST and "time" not in meta:
         meta["time"] = iso(part.time)
-    messages = [for_openai(message) for message in part.messages]
+    messages = [to_openai_message(message) for message in part.messages]
     row = {"trace_format": TRACE_FORMAT, "id": part.id, "messages": messages, "tools": part.tools}
     own = {"scores": scores, "status": part.status, "meta": meta, "start": part.start}
     return row | UNGRADED | {"turns": []} | part.fields | own
@@ -123,7 +123,7 @@ def turn_notes(given: Any) -> Json:
         if not isinstance(value, kinds.get(key, object)):
             raise ValueError(f"a message's meta.{key} is damaged")
     for key in own.keys() & {"correction", "rejected"}:
-        (own[key],) = messages_of([own[key]], "assistant")
+        (own[key],) = parse_messages([own[key]], "assistant")
     for key in own.keys() & {"scores", "highest"}:
         own[key] = _scores(own[key])
     return own
@@ -131,7 +131,7 @@ def turn_notes(given: Any) -> Json:
 
 def restore(part: ParsedChat, scores: Any) -> None:
     """Read the row's scores and grade, and take out of the summary what its replies hold."""
-    part.scores, fields = _scores(unpacked(scores) or {}), part.fields
+    part.scores, fields = _scores(parse_if_json(scores) or {}), part.fields
     # A trace that was never graded also says that it has not passed, and may have a reward of 0.
     if (reward := parse_number(fields.get("reward"))) is not None:
         by_us, passed = (
@@ -140,7 +140,7 @@ def restore(part: ParsedChat, scores: Any) -> None:
         )
         if (by_us and part.scores) or (passed and "passed" not in part.scores):
             part.passed = bool(passed)
-        elif not (by_us and unpacked(fields.get("turns"))):
+        elif not (by_us and parse_if_json(fields.get("turns"))):
             part.scores.setdefault("reward", reward)
     if not (turns := _turns(part)):
         return

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from stemloop.chat.messages import shown
+from stemloop.chat.messages import strip_metadata
 from stemloop.formats.feedback import Feedback, feedback_from_fields
 from stemloop.formats.parsed_chat import PLACE, ParsedChat
 from stemloop.formats.scores import (
@@ -188,7 +188,7 @@ def corrections(part: ParsedChat) -> Iterator[ParsedChat]:
         own = {key: known[key] for key in ("response_format", "tool_choice") if key in known}
         if labels := _labels(known.get("info", {})):
             own["info"] = labels
-        own |= {"origin": "correction", "rejected": shown(wrong)}
+        own |= {"origin": "correction", "rejected": strip_metadata(wrong)}
         name = known.get("id") or (part.id and f"{part.id}:{index}")
         kept = {k: v for k, v in part.meta.items() if k not in ("usage", "comments", "highest")}
         is_last = wrong is part.replies[-1]  # the row's own labels are about its last request
@@ -196,7 +196,10 @@ def corrections(part: ParsedChat) -> Iterator[ParsedChat]:
             kept.pop("info", None)
         yield replace(
             part,
-            messages=[*map(shown, part.messages[:index]), known["correction"] | {"meta": own}],
+            messages=[
+                *map(strip_metadata, part.messages[:index]),
+                known["correction"] | {"meta": own},
+            ],
             start=index,
             id=name and f"{name}/corrected",
             status="ok",

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from stemloop.envs.user_code import packages_around
+from stemloop.envs.user_code import enclosing_packages
 
 Import = tuple[int, list[str]]  # a name's number of leading dots, and its parts
 
@@ -14,11 +14,11 @@ def imported_files(imports: Iterable[Import], module: Path, home: Path) -> Itera
 
     `home` is the folder of the file that the config names. The search follows `user_code`.
     """
-    packages = packages_around(home)
+    packages = enclosing_packages(home)
     root = packages[-1].parent if packages else Path.cwd().resolve()
     for level, parts in imports:
         if level:
-            yield from (package / "__init__.py" for package in packages_around(module.parent))
+            yield from (package / "__init__.py" for package in enclosing_packages(module.parent))
         path = module.joinpath(*[".."] * level).resolve() if level else root
         for part in parts:
             path = path / part

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stemloop.config_loader import TRL_NAMES, merge, nested, validate
-from stemloop.envs.format_rewards import FORMATS
+from stemloop.envs.format_rewards import FORMAT_REWARDS
 from stemloop.errors import InputError
 from stemloop.formats.readers import TEXT_FORMATS
 from stemloop.formats.yaml_config import read_yaml
@@ -199,7 +199,7 @@ class _Conversion:
             )
             return name
         short = "accuracy" if short == "reasoning_accuracy" else short
-        if short in FORMATS or short in OWN_REWARDS.get(env or "", ()):
+        if short in FORMAT_REWARDS or short in OWN_REWARDS.get(env or "", ()):
             return short
         self.notes.append(f"write the reward {last} as file.py:{last}, unless the env has it")
         return last

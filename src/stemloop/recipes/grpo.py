@@ -11,7 +11,7 @@ from stemloop.backends.rollouts import open_rollouts
 from stemloop.env_options import load_config_and_env
 from stemloop.envs.env import Env
 from stemloop.envs.loading import load_tasks
-from stemloop.envs.source_hash import code_of
+from stemloop.envs.source_hash import hash_sources
 from stemloop.options import GrpoOptions
 from stemloop.recipes.distill import check_teacher, load_teacher
 from stemloop.recipes.holdout import separate
@@ -71,7 +71,7 @@ def _train(
 ) -> None:
     # torch takes seconds to import, so it waits until the quick checks have passed.
     job.progress(f"loading {config.model}")
-    code = code_of(env)
+    code = hash_sources(env)
     from stemloop.rollout.model_player import filter_by_length
     from stemloop.train.grpo import Grpo
 

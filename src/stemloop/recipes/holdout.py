@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from stemloop.envs.loading import split_off, without_held_out
+from stemloop.envs.holdout import drop_held_out, split_holdout
 from stemloop.records import Task
 from stemloop.runs.run_dir import DATA_RULES, data_rules_of
 from stemloop.train.config import GrpoConfig, SftConfig, TrainConfig
@@ -25,9 +25,9 @@ def separate(
     """
     by_prompt = not keeps_first_rules(config)
     if config.holdout:
-        return split_off(train, config.holdout, by_fields, by_prompt)
+        return split_holdout(train, config.holdout, by_fields, by_prompt)
     if config.eval_data and config.eval_data == config.data:  # a choice, and not a leak
         log.warning("eval_data is data, so the evaluations measure what is trained on")
     elif held_out and by_prompt:
-        train = without_held_out(train, held_out, by_fields)
+        train = drop_held_out(train, held_out, by_fields)
     return train, held_out

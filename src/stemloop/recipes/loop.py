@@ -12,8 +12,9 @@ from stemloop.data.curate.curate import curate
 from stemloop.data.ingest.ingest import ingest
 from stemloop.env_options import load_config_and_env
 from stemloop.envs.env import Env
-from stemloop.envs.loading import read_tasks, without_held_out
-from stemloop.envs.source_hash import code_of
+from stemloop.envs.holdout import drop_held_out
+from stemloop.envs.loading import read_tasks
+from stemloop.envs.source_hash import hash_sources
 from stemloop.errors import InputError, StemloopError
 from stemloop.evals.audit.audit import audit
 from stemloop.evals.breakdown import slices_of
@@ -154,7 +155,7 @@ class Round:
             return ""
         kind: Any = STAGES[stage][0]
         return key_of(
-            code_of(load_config_and_env(kind, None, complete(stage, self.options[stage]))[1])
+            hash_sources(load_config_and_env(kind, None, complete(stage, self.options[stage]))[1])
         )
 
     def _ingest(self) -> Path:
@@ -308,7 +309,7 @@ class Round:
 
 
 def _check_apart(train: list[Task], test: list[Task], env: Env, data: str, held_out: str) -> None:
-    kept = {task.id for task in without_held_out(train, test, env.episode is not None)}
+    kept = {task.id for task in drop_held_out(train, test, env.episode is not None)}
     if shared := [task.id for task in train if task.id not in kept]:
         raise InputError(
             f"{len(shared)} tasks in {data}, such as {shared[0]!r}, are also among the gate's in "

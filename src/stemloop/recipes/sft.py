@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from stemloop.backends.factory import join_torchrun, run_with_restarts
-from stemloop.chat.messages import clean_tools, one_call_a_turn, with_system
+from stemloop.chat.messages import clean_tools, split_parallel_calls, with_system
 from stemloop.config_loader import load_config
 from stemloop.env_options import object_label
 from stemloop.envs.config import EnvConfig
@@ -170,7 +170,7 @@ def _adapt_template(
 
 def _split_calls(task: Task) -> Task:
     """For a template that holds one call a turn, as Llama 3's does."""
-    split, trained = one_call_a_turn(task.messages), set(task.info["trained"])
+    split, trained = split_parallel_calls(task.messages), set(task.info["trained"])
     info = {"trained": [i for i, (origin, _) in enumerate(split) if origin in trained]}
     return replace(task, messages=[message for _, message in split], info=info)
 

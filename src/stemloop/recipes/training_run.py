@@ -16,7 +16,7 @@ from stemloop.runs.run_dir import RunWriter
 from stemloop.runs.trackers.tracking import check_trackers, forget, tracking
 from stemloop.train.config import TrainConfig
 from stemloop.ui.dashboard.dashboard import background_dashboard, check_dashboard
-from stemloop.utils.console import describe
+from stemloop.utils.console import format_metrics
 
 if TYPE_CHECKING:
     from stemloop.train.trainer import Method
@@ -106,7 +106,7 @@ class TrainingRun:
                 log.warning("%s", warning_text(finding))
 
         def report(row: Json) -> None:
-            log.info("%-5s %2d/%d  %s", row["phase"], row["step"], steps, describe(row))
+            log.info("%-5s %2d/%d  %s", row["phase"], row["step"], steps, format_metrics(row))
             examine(row)
             if self.on_step and row["phase"] == "train":
                 self.on_step(row)

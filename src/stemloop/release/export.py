@@ -44,7 +44,7 @@ def export(
         progress(f"loading {source.name}")
         tested = _tested_settings(source, registry)
         parts = _merged(source, dtype, tested)
-        with files.new_folder(target, access) as folder:
+        with files.atomic_folder(target, access) as folder:
             if format == "mlflow":
                 with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
                     _save(parts, plain := Path(scratch, "model"))

@@ -9,7 +9,7 @@ import torch
 from mlflow.pyfunc.model import PythonModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from stemloop.chat.messages import call_message, clean_messages, clean_tools, for_openai
+from stemloop.chat.messages import call_message, clean_messages, clean_tools, to_openai_message
 from stemloop.chat.template import ChatFormat
 
 DEFAULTS = {"temperature": 0.0, "top_p": 1.0, "max_tokens": 256}
@@ -67,7 +67,9 @@ class Chat(PythonModel):
             "id": f"chatcmpl-{uuid.uuid4().hex}",
             "object": "chat.completion",
             "created": int(time.time()),
-            "choices": [{"index": 0, "message": for_openai(message), "finish_reason": finish}],
+            "choices": [
+                {"index": 0, "message": to_openai_message(message), "finish_reason": finish}
+            ],
             "usage": {
                 "prompt_tokens": len(prompt),
                 "completion_tokens": len(tokens),

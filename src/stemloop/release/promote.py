@@ -185,7 +185,7 @@ def _copy(target: Path, source: ModelSource, base: Path | None) -> None:
     names = {file.name for kind in SMALL_FILES + WEIGHT_FILES for file in origin.glob(kind)}
     if target.exists() and _is_copy(target, source, names - {"state.json"}):
         return
-    with files.new_folder(target, access_of(source.access_marks)) as folder:
+    with files.atomic_folder(target, access_of(source.access_marks)) as folder:
         for name in names:
             shutil.copyfile(origin / name, folder / name)
         if base:

@@ -24,7 +24,7 @@ from stemloop.rollout.openai_messages import (
 from stemloop.rollout.request_fields import for_later_turns, how_to_leave_out, request_fields
 from stemloop.rollout.scheduler import Driver, Steps
 from stemloop.rollout.scorer import Scorer
-from stemloop.utils.openai_client import CHAT, Api, Failed, Passing, choice_of
+from stemloop.utils.openai_client import CHAT, Api, RequestError, TransientError, first_choice
 from stemloop.utils.timeouts import EventLoop
 
 log = logging.getLogger("stemloop")
@@ -61,9 +61,9 @@ def connect(config: EndpointConfig) -> Api:
 def only_model(api: Api, seconds: float) -> str:
     loop = EventLoop()
     try:
-        listed = loop.submit(api.persist(lambda: api.send("/models", None, seconds))).result()
+        listed = loop.submit(api.with_retries(lambda: api.send("/models", None, seconds))).result()
         names = sorted({str(entry["id"]) for entry in listed["data"]})
-    except Failed as error:
+    except RequestError as error:
         raise InputError(f"{error}. If it can't list its models, pass --model-name") from error
     except (LookupError, TypeError):
         names = []
@@ -75,10 +75,10 @@ def only_model(api: Api, seconds: float) -> str:
     return names[0]
 
 
-class FieldsRefused(Failed):
+class FieldsRefused(RequestError):
     """The endpoint refuses a request that it answers without these fields of the task."""
 
-    def __init__(self, names: tuple[str, ...], task: Task, error: Failed) -> None:
+    def __init__(self, names: tuple[str, ...], task: Task, error: RequestError) -> None:
         what = " and ".join(names)
         super().__init__(f"the {what} of task {task.id} was refused by {error}")
         self.names = names
@@ -103,7 +103,7 @@ class Remote:
 
     def version(self) -> str | None:
         """The model that its name stands for now, if the endpoint is ours and so can tell."""
-        with suppress(Failed, Passing, LookupError, TypeError):
+        with suppress(RequestError, TransientError, LookupError, TypeError):
             for card in self._loop.submit(self.api.send("/models", None, 10)).result()["data"]:
                 if (card["id"], card["owned_by"]) == (self.name, "stemloop"):
                     return str(card["root"])[:200]
@@ -141,14 +141,14 @@ class Remote:
                 self._refusals.append(error)
                 self.check_fields(PATIENCE)
                 raise EpisodeError(str(error)) from error
-            except Failed as error:
+            except RequestError as error:
                 if answers and error.status and TOO_LONG.search(str(error)):
                     return "tokens"  # the model's own doing, so it is scored, not masked
                 self._check(error)
                 raise EpisodeError(str(error)) from error
             self.worked, self._given_up = True, 0
             self.accepted |= own.keys()
-            choice = choice_of(answers[-1][0])
+            choice = first_choice(answers[-1][0])
             if why := withheld_reason(choice.get("finish_reason")):
                 raise EpisodeError(why)
             cut = Turn((), (), (), "length", 0) if choice.get("finish_reason") == "length" else None
@@ -165,14 +165,14 @@ class Remote:
         """Servers word a refusal in many ways, so its cause is found by asking without a field."""
         try:
             return await self._send(messages, task, seed, fields)
-        except Failed as error:
+        except RequestError as error:
             if error.status not in (400, 422) or TOO_LONG.search(str(error)):
                 raise
             for names in (c for n in range(len(fields)) for c in combinations(fields, n + 1)):
                 rest = {name: value for name, value in fields.items() if name not in names}
                 try:
                     await self._send(messages, task, seed, rest)
-                except Failed:
+                except RequestError:
                     continue
                 raise FieldsRefused(names, task, error) from error
             raise
@@ -196,19 +196,19 @@ class Remote:
 
         async def attempt() -> tuple[Json, float]:
             began = time.perf_counter()
-            choice_of(answer := await self.api.send(CHAT, body, config.request_timeout))
+            first_choice(answer := await self.api.send(CHAT, body, config.request_timeout))
             return answer, time.perf_counter() - began
 
         try:
-            return await self.api.persist(attempt)
-        except Failed as error:
+            return await self.api.with_retries(attempt)
+        except RequestError as error:
             # OpenAI's reasoning models know only the newer name, and many servers only the older.
             if field != "max_tokens" or not re.search("(?i)use .?max_completion_tok", str(error)):
                 raise
         self._limit_field = "max_completion_tokens"
         return await self._send(messages, task, seed, fields)
 
-    def _check(self, error: Failed) -> None:
+    def _check(self, error: RequestError) -> None:
         """One task's failure is masked. A failure that every task would meet stops the job."""
         self._given_up += 1
         if error.status in (401, 403, 404) and not self.worked:

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from stemloop.chat.messages import call_message, clean_messages
-from stemloop.chat.tool_parsers import Parsed
+from stemloop.chat.tool_parsers import ParsedReply
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env
 from stemloop.envs.failures import is_masked
-from stemloop.envs.rewards import grades_of
-from stemloop.envs.tools import refusal, reply_text
+from stemloop.envs.rewards import parse_grades
+from stemloop.envs.tools import format_tool_error, format_tool_result
 from stemloop.errors import first_line, unknown
 from stemloop.formats.originals import to_originals, to_surrogates
 from stemloop.records import Json, Task, Trace, Turn
@@ -29,7 +29,7 @@ BROKEN = "that tool call can't be read; give a name, and the arguments as a JSON
 class AgentReply:
     """An agent's message and, from a model, its tokens."""
 
-    parsed: Parsed
+    parsed: ParsedReply
     turn: Turn | None = None
 
     def added_to(self, trace: Trace) -> Trace:
@@ -127,23 +127,25 @@ class Episode:
         for call in calls:
             text = yield from self._run_tool(**call["function"])
             replies.append({"role": "tool", "tool_call_id": call["id"], "content": text})
-        return replies + [{"role": "tool", "content": refusal(BROKEN)}] * bool(broken)
+        return replies + [{"role": "tool", "content": format_tool_error(BROKEN)}] * bool(broken)
 
     def _run_tool(self, name: str, arguments: Json) -> Steps[str]:
         offered = [tool["function"]["name"] for tool in self.task.tools]
         if name not in offered:
-            return refusal(unknown("tool", name[:100], offered))
+            return format_tool_error(unknown("tool", name[:100], offered))
         tool = self.env.tools[name]
         try:
             call = tool.bind(
                 to_originals(copy.deepcopy(arguments), self.task), self._real_task, self._state
             )
         except ValueError as error:
-            return refusal(str(error))
+            return format_tool_error(str(error))
         except Exception as error:  # in a validator of the user's
             raise crash_in(f"tool {name!r}", error) from error
-        text: str = yield from self._guarded(f"tool {name!r}", call, reply_text)
-        return text if len(text) <= MAX_REPLY else refusal("the result is too long to show")
+        text: str = yield from self._guarded(f"tool {name!r}", call, format_tool_result)
+        return (
+            text if len(text) <= MAX_REPLY else format_tool_error("the result is too long to show")
+        )
 
     def _reset(self) -> Steps[None]:
         if self.env.episode:
@@ -197,7 +199,7 @@ def _messages(value: Any) -> list[Json]:
 
 
 def own_grade(value: Any) -> Json:
-    (grade,) = grades_of(value, 1)
+    (grade,) = parse_grades(value, 1)
     if grade.failure:
         raise grade.failure
     return {**grade.parts, "reward": grade.value}

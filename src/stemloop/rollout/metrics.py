@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from statistics import fmean
 
-from stemloop.envs.env import Env, unscored
-from stemloop.envs.failures import floored
+from stemloop.envs.env import Env, make_trace
+from stemloop.envs.failures import apply_failure_reward
 from stemloop.records import Json, Task, Trace
-from stemloop.utils.stats import interval
+from stemloop.utils.stats import confidence_interval
 
 LIMITS = ("tokens", "turns", "time", "template")
 _MARKED = re.compile(r"(?:<answer>|\\boxed\{|\banswer(?: is:?|:))\s*([^\n]{1,200})", re.IGNORECASE)
@@ -22,7 +22,7 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 def summarise(traces: Sequence[Trace]) -> Json:
     """Means leave out masked traces. The pass rate counts them as not passed."""
-    traces = floored(traces)
+    traces = apply_failure_reward(traces)
     names = dict.fromkeys(name for trace in traces for name in trace.scores)
     return {
         "n": len(traces),
@@ -49,9 +49,11 @@ def part_scores(traces: Sequence[Trace], name: str) -> list[float | None]:
 
 def spread(traces: Sequence[Trace], clusters: Sequence[Hashable]) -> Json:
     """How sure the mean reward is, and how long and how varied the replies are."""
-    traces = floored(traces)
+    traces = apply_failure_reward(traces)
     scored = [(t.reward, c) for t, c in zip(traces, clusters, strict=True) if t.reward is not None]
-    bounds = interval([reward for reward, _ in scored], [cluster for _, cluster in scored])
+    bounds = confidence_interval(
+        [reward for reward, _ in scored], [cluster for _, cluster in scored]
+    )
     return {
         "reward_interval": list(bounds) if bounds and all(map(math.isfinite, bounds)) else None,
         "reply_tokens": mean(sum(len(t.tokens) for t in trace.turns) for trace in traces),
@@ -101,12 +103,12 @@ def best_constant(env: Env, tasks: Sequence[Task]) -> Json | None:
     Only the built-in tasks know which replies to try, and only their own rewards are run.
     """
     replies = env.constant_replies(tasks)
-    if env.pass_reward is None or not replies:
+    if env.pass_reward_name is None or not replies:
         return None
-    reward = env.rewards[env.pass_reward]
+    reward = env.rewards[env.pass_reward_name]
     best = {
-        name: max(fmean(fn(task, unscored(task, reply)) for task in tasks) for reply in replies)
+        name: max(fmean(fn(task, make_trace(task, reply)) for task in tasks) for reply in replies)
         for name, fn in env.rewards.items()
         if getattr(fn, "__module__", None) == reward.__module__
     }
-    return {"pass_rate": best[env.pass_reward], "rewards": best}
+    return {"pass_rate": best[env.pass_reward_name], "rewards": best}

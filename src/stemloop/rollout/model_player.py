@@ -102,7 +102,9 @@ class Episodes:
             try:
                 prompt = conversation.prompt(trace.messages)
             except ValueError as error:
-                if conversation.refused:  # the model's own doing, so it is scored, not masked
+                if (
+                    conversation.template_refused
+                ):  # the model's own doing, so it is scored, not masked
                     return "template"
                 raise EpisodeError(f"the next prompt: {error}") from error
             if (room := min(self.lengths.episode - len(prompt), self.lengths.reply)) < 1:
@@ -117,7 +119,7 @@ class Episodes:
             turn = reply.result()
             parsed = chat.parse(turn.prompt, turn.tokens, task.tools)
             if env.is_interactive:
-                conversation.sampled(call_message(parsed.content, parsed.calls), turn.tokens)
+                conversation.record_sampled(call_message(parsed.content, parsed.calls), turn.tokens)
             return AgentReply(parsed, turn)
 
         trace = yield from self.scorer.play(task, agent)
@@ -127,7 +129,7 @@ class Episodes:
 def load_chat_and_limits(
     source: ModelSource, config: RolloutConfig, env: Env, tasks: list[Task]
 ) -> tuple["ChatFormat", "TokenLimits"]:
-    uses_tools = env.agent is not None or any(task.tools for task in tasks)
+    uses_tools = env.external_agent is not None or any(task.tools for task in tasks)
     chat, context = load_chat_format(source, config, uses_tools)
     new = config.max_new_tokens or env.default_max_new_tokens
     if new >= context:

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from stemloop.chat.tool_parsers import Parsed, hermes
+from stemloop.chat.tool_parsers import ParsedReply, parse_hermes
 from stemloop.records import Json
 from stemloop.utils.files import to_json
 
@@ -49,7 +49,7 @@ def to_openai_messages(messages: list[Json]) -> list[Json]:
     return sent
 
 
-def parse_openai_message(message: Json) -> Parsed:
+def parse_openai_message(message: Json) -> ParsedReply:
     """As from a local model, a call that can't be read stays in the text, and is counted."""
     text = message.get("content") or message.get("refusal") or ""
     if isinstance(text, list):
@@ -62,7 +62,7 @@ def parse_openai_message(message: Json) -> Parsed:
             function = {"name": function.get("name"), "arguments": function.get("arguments") or {}}
         # With its tags escaped, an argument can't close the call.
         block = json.dumps(function).replace("<", "\\u003c")
-        read = hermes(f"<tool_call>{block}</tool_call>", [])
+        read = parse_hermes(f"<tool_call>{block}</tool_call>", [])
         calls += read.calls
         texts += [read.content] if read.broken else []
-    return Parsed("\n".join(filter(None, texts)), calls, len(texts) - 1)
+    return ParsedReply("\n".join(filter(None, texts)), calls, len(texts) - 1)

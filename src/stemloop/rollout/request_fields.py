@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from stemloop.chat.message_formats import decoded
+from stemloop.chat.message_formats import decode_json
 from stemloop.errors import unknown
 from stemloop.formats.readers import Row
 from stemloop.records import Json, Task, Trace
@@ -104,7 +104,7 @@ def _chosen_tools(choice: Any) -> list[str]:
 
 def _structured(given: Any, name: str) -> Any:
     """A CSV cell holds JSON text, and Parquet puts null under the keys of other rows."""
-    value = decoded(given, name)
+    value = decode_json(given, name)
     return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
 
 

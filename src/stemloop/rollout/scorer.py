@@ -9,8 +9,8 @@ from typing import Self
 
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env, Reward
-from stemloop.envs.failures import failure_reward, floored
-from stemloop.envs.rewards import Grade, Pair, grades_of, jobs_for
+from stemloop.envs.failures import apply_failure_reward, failure_reward
+from stemloop.envs.rewards import Grade, Pair, make_reward_jobs, parse_grades
 from stemloop.errors import StemloopError, first_line
 from stemloop.formats.originals import ORIGINALS_KEY, to_originals, to_surrogates
 from stemloop.records import Task, Trace
@@ -92,7 +92,7 @@ class Scorer:
             for (task, _), t in zip(pairs, traces, strict=True)
         ]
         self.floor = min(self.floor, failure_reward(traces))
-        return floored(traces, self.floor)
+        return apply_failure_reward(traces, self.floor)
 
     def _watch_episodes(self, pairs: Sequence[Pair]) -> None:
         crashes = [trace.meta["error"] for _, trace in pairs if not _ended(trace)]
@@ -127,7 +127,7 @@ class Scorer:
         return StemloopError(f"every episode fails. The last failure was in {self._crash}")
 
     def _grade(self, name: str, reward: Reward, pairs: Sequence[Pair], step: int) -> list[Grade]:
-        groups = [own for _, own in jobs_for(reward, pairs, step, self.steps)]
+        groups = [own for _, own in make_reward_jobs(reward, pairs, step, self.steps)]
         found: dict[int, Grade] = {}
         # Until a reward has worked once, go in slices: one that always hangs must not take hours.
         while groups:
@@ -166,11 +166,11 @@ class Scorer:
         """Run one reward."""
         reward = self.env.rewards[name]
         pairs = [(to_originals(task, task), to_originals(trace, task)) for task, trace in pairs]
-        jobs = jobs_for(reward, pairs, step, self.steps)
+        jobs = make_reward_jobs(reward, pairs, step, self.steps)
         results = self._runner.run([job for job, _ in jobs], self.meanwhile)
         found: dict[int, Grade] = {}
         for (_, own), result in zip(jobs, results, strict=True):
-            found |= zip(own, grades_of(result, len(own), reward), strict=True)
+            found |= zip(own, parse_grades(result, len(own), reward), strict=True)
         return [found[i] for i in range(len(pairs))]
 
     def _always_fails(self, name: str) -> StemloopError:
@@ -200,7 +200,7 @@ class Scorer:
         )
         failures = {name: grade.failure for name, grade in grades.items() if grade.failure}
         if not failures:
-            passed = self.env.has_passed(scores, reward)
+            passed = self.env.is_passing_score(scores, reward)
             return replace(trace, scores=scores, reward=reward, passed=passed)
         error = "; ".join(self._describe(name, failure) for name, failure in failures.items())
         error = to_surrogates(error, task)

@@ -5,8 +5,8 @@ from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stemloop.chat.message_formats import call_of
-from stemloop.chat.tool_parsers import Parsed, any_dialect, parse_reply
+from stemloop.chat.message_formats import parse_tool_call
+from stemloop.chat.tool_parsers import ParsedReply, parse_any_format, parse_reply
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env, Script
 from stemloop.errors import first_line
@@ -64,11 +64,11 @@ def _agent(script: Script, task: Task) -> Agent:
     return agent
 
 
-def _parsed(move: Any, tools: list[Json]) -> Parsed:
+def _parsed(move: Any, tools: list[Json]) -> ParsedReply:
     if isinstance(move, str):
-        return parse_reply(move, tools, any_dialect)
+        return parse_reply(move, tools, parse_any_format)
     if isinstance(move, dict) and "role" in move:
         text, calls = move.get("content") or "", move.get("tool_calls")
-        return Parsed(text, _parsed(calls, tools).calls) if calls else _parsed(text, tools)
+        return ParsedReply(text, _parsed(calls, tools).calls) if calls else _parsed(text, tools)
     calls = move if isinstance(move, list) else [move]
-    return Parsed("", [call_of(call)["function"] for call in calls])
+    return ParsedReply("", [parse_tool_call(call)["function"] for call in calls])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stemloop.chat.messages import for_openai
+from stemloop.chat.messages import to_openai_message
 from stemloop.records import Json, Task, Trace, Turn
 
 
@@ -31,7 +31,11 @@ def trace_of(task: Task, replies: Sequence[Replied]) -> Trace:
     meta: Json = {"calls": len(replies)}
     if others:
         meta["conversations"] = [
-            {"messages": [for_openai(m) for m in t.messages], "tools": t.tools, "start": t.start}
+            {
+                "messages": [to_openai_message(m) for m in t.messages],
+                "tools": t.tools,
+                "start": t.start,
+            }
             for t in others
         ]
     turns = [reply.turn for reply in replies]

@@ -34,7 +34,7 @@ def claim(out: Path, inputs: Inputs, is_ours: IsOurs, *, folder: bool = False) -
     files.check_writable(out.parent, folder=True)
     with _lock(out.with_name(f".{out.name}.lock"), out):
         check_replaceable(out, given, is_ours)
-        files.sweep(out.parent, out.name)
+        files.remove_scratch_files(out.parent, out.name)
         yield access_of([*given, out if out.exists() and not _is_empty(out) else None], out)
 
 

@@ -146,7 +146,7 @@ class Registry:
         with FileLock(self.path / ".lock"):
             if not (self.path / "registry.json").exists():
                 files.write_json(self.path / "registry.json", MARK)
-            files.sweep(self.path / "files")
+            files.remove_scratch_files(self.path / "files")
             yield (entry := self.entry(name) if self._file(name).exists() else Entry(name))
             files.write_json(self._file(name), {"format": MARK["format"], **asdict(entry)})
 

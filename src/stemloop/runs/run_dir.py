@@ -155,7 +155,7 @@ class RunWriter:
     ) -> None:
         """Record how the run goes on, and drop what was written after its last checkpoint."""
         for folder in (self.path, self.path / "checkpoints", self.path / "rollouts"):
-            files.sweep(folder)
+            files.remove_scratch_files(folder)
         config = redact(config)
         self._stamp["base_sha256"] = base
         changes = self.manifest.get("changes", []) if self.started else []
@@ -209,13 +209,13 @@ class RunWriter:
 
     @contextmanager
     def final_model(self) -> Iterator[Path]:
-        with files.new_folder(self.run.model) as folder:
+        with files.atomic_folder(self.run.model) as folder:
             yield folder
             files.write_json(folder / "state.json", {**self._stamp, "step": self.step})
 
     @contextmanager
     def checkpoint(self, step: int, state: Json, keep: int) -> Iterator[Path]:
-        with files.new_folder(self.path / "checkpoints" / f"step-{step:06}") as folder:
+        with files.atomic_folder(self.path / "checkpoints" / f"step-{step:06}") as folder:
             yield folder
             files.write_json(folder / "state.json", {**self._stamp, "step": step, **state})
         self.step, best = step, self.run.best

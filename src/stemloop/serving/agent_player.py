@@ -102,10 +102,12 @@ class Play:
         self._spared = False
 
     def run(self, task: Task) -> Steps[Call]:
-        assert self.env.agent is not None
+        assert self.env.external_agent is not None
         with closing(Worker(self.episodes.scorer.loop, self.config.tool_timeout)) as worker:
             outcome = worker.start(
-                partial(self.env.agent, copy.deepcopy(to_originals(task, task)), self.line.url)
+                partial(
+                    self.env.external_agent, copy.deepcopy(to_originals(task, task)), self.line.url
+                )
             )
             outcome.add_done_callback(lambda _: self.line.post())
             try:

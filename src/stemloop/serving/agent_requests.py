@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fastapi import Response
 
-from stemloop.chat.conversation import Recall
+from stemloop.chat.conversation import AgentChatFormat
 from stemloop.formats.originals import to_originals, to_surrogates
 from stemloop.records import Json, Task, Turn
 from stemloop.rollout.model_player import Episodes, derive_seed
@@ -40,7 +40,7 @@ class Calls:
     ) -> None:
         self.episodes, self.seed, self.temperature, self.wake = episodes, seed, temperature, wake
         self.task = task
-        self.chat = Recall(episodes.chat)
+        self.chat = AgentChatFormat(episodes.chat)
         self.count = 0
         self.flights: list[Flight] = []
         self._last: Exchange | None = None
@@ -100,7 +100,7 @@ class Calls:
             choices.append(choice := Choice(i, self.chat, prompt, turn.tokens, turn.logprobs))
             choice.end(turn.finish)
             messages = [*prompt.messages, choice.message]
-            self.chat.sampled(messages, prompt.tools, given, [*prompt.forced, *turn.tokens])
+            self.chat.record_sampled(messages, prompt.tools, given, [*prompt.forced, *turn.tokens])
             self._answered.append((flight.exchange, Replied(messages, prompt.tools, turn)))
         answers = Answers(asked, asked.model or MODEL, choices)
         if not asked.stream:

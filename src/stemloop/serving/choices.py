@@ -13,10 +13,10 @@ from stemloop.serving.prompts import Prompt
 
 # What may start a call, and so is held back from a stream. "" holds everything back.
 OPENERS: dict[Any, tuple[str, ...]] = {
-    calls.hermes: ("<tool_call>",),
-    calls.qwen_xml: ("<tool_call>",),
-    calls.mistral: ("[TOOL_CALLS]",),
-    calls.llama: ("<|python_tag|>", "{"),
+    calls.parse_hermes: ("<tool_call>",),
+    calls.parse_qwen_xml: ("<tool_call>",),
+    calls.parse_mistral: ("[TOOL_CALLS]",),
+    calls.parse_llama: ("<|python_tag|>", "{"),
 }
 
 
@@ -42,7 +42,7 @@ class Choice:
         return any(stop in tail for stop in stops)
 
     def end(self, finish: str) -> None:
-        parsed = calls.parse_reply(self._text(), self.prompt.tools, self.chat.dialect)
+        parsed = calls.parse_reply(self._text(), self.prompt.tools, self.chat.tool_parser)
         self.message = call_message(parsed.content, parsed.calls[: self.prompt.most_calls])
         for call in self.message.get("tool_calls", []):
             call["id"] = f"call_{secrets.token_hex(12)}"
@@ -58,13 +58,13 @@ class Choice:
 
     def _text(self) -> str:
         given = self.prompt.tokens[: len(self.prompt.tokens) - len(self.prompt.forced)]
-        text = self.chat.said(given, [*self.prompt.forced, *self.tokens])
+        text = self.chat.decode_reply(given, [*self.prompt.forced, *self.tokens])
         return text[: _first(text, self.prompt.stops)]
 
     def _settled(self) -> str:
         """What no later token can change: not half a character, a stop string or a call."""
         text = self._text().rstrip("\ufffd")
-        openers = OPENERS.get(self.chat.dialect, ("",)) if self.prompt.tools else ()
+        openers = OPENERS.get(self.chat.tool_parser, ("",)) if self.prompt.tools else ()
         reasoning, answer = split_reasoning(text)
         text = reasoning + answer[: _first(answer, openers)]
         halves = [mark[:i] for mark in (*openers, *self.prompt.stops) for i in range(1, len(mark))]

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from stemloop.chat.tool_parsers import depth
+from stemloop.chat.json_text import is_deeper
 from stemloop.formats.readers import MAX_DEPTH
 from stemloop.formats.scores import parse_number
 from stemloop.records import Json
@@ -45,7 +45,7 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _shallow(cls, given: Any) -> Any:
-        if depth(few_fields(given)) > MAX_DEPTH:
+        if is_deeper(few_fields(given), MAX_DEPTH):
             raise ValueError(f"the body is nested more than {MAX_DEPTH} levels deep")
         return given
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from stemloop.chat.messages import for_openai
+from stemloop.chat.messages import to_openai_message
 from stemloop.records import Json
 from stemloop.serving.choices import Choice
 from stemloop.serving.openai_errors import as_bytes
@@ -35,7 +35,7 @@ class Answers:
     def whole(self) -> Json:
         entries = []
         for choice in self.choices:
-            message = for_openai(choice.message)
+            message = to_openai_message(choice.message)
             if "tool_calls" in message:
                 message["content"] = message["content"] or None
             said = {"message": message} if self.is_chat else {"text": message["content"]}
@@ -50,7 +50,7 @@ class Answers:
     def news(self, choice: Choice) -> Iterator[bytes]:
         text, places = choice.news()
         delta: Json = {"content": text} if text else {}
-        if calls := for_openai(choice.message).get("tool_calls"):
+        if calls := to_openai_message(choice.message).get("tool_calls"):
             delta["tool_calls"] = [{"index": i, **call} for i, call in enumerate(calls)]
         entry = self._entry(choice, {"delta": delta} if self.is_chat else {"text": text}, places)
         if delta or choice.finish or (places and entry["logprobs"]):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stemloop.chat.limits import TooLong, check_counts, check_length
+from stemloop.chat.limits import PromptTooLong, check_counts, check_length
 from stemloop.chat.messages import clean_messages, clean_tools
 from stemloop.chat.template import ChatFormat
 from stemloop.errors import first_line, unknown
@@ -96,7 +96,7 @@ def _with_bos(text: str, chat: ChatFormat, context: int) -> list[int]:
 def _encode(text: str, chat: ChatFormat, context: int) -> list[int]:
     try:
         check_length(text, chat, context)
-    except TooLong as error:
+    except PromptTooLong as error:
         raise _too_long(error) from error
     return chat.encode(text)
 
@@ -111,7 +111,7 @@ def _sampling(
 ) -> SamplingParams:
     if length + (limit or 1) > context:
         more = f", and up to {limit} more are asked for" if limit else ""
-        raise _too_long(TooLong(f"{length} tokens{more}", context))
+        raise _too_long(PromptTooLong(f"{length} tokens{more}", context))
     return SamplingParams(
         limit or context - length,
         asked.temperature if asked.temperature >= COLDEST else 0.0,
@@ -122,5 +122,5 @@ def _sampling(
     )
 
 
-def _too_long(error: TooLong) -> Problem:
+def _too_long(error: PromptTooLong) -> Problem:
     return Problem(400, str(error), "context_length_exceeded", "messages")

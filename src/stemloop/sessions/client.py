@@ -194,7 +194,7 @@ class Session:
         files.check_writable(target, folder=True)
         if target.exists() and any(target.iterdir()):
             raise InputError(f"{folder} is not empty; choose another")
-        with files.new_folder(target.resolve()) as scratch:
+        with files.atomic_folder(target.resolve()) as scratch:
             self._link.download(scratch, optimizer=False, tokenizer=True)
             base = self._link.description["base_sha256"]
             files.write_json(scratch / "state.json", {"format": RUN_FORMAT, "base_sha256": base})

@@ -143,7 +143,7 @@ class Trainee:
             )
         if target.exists():
             self.host.state_in(target)  # so that nobody else's folder is replaced
-        with files.new_folder(target, OWNER_ONLY) as folder:
+        with files.atomic_folder(target, OWNER_ONLY) as folder:
             self.learner.save(folder, asked.optimizer)
             base = {"base_sha256": self.host.source.root.fingerprint}
             files.write_json(folder / "state.json", STATE | base | {"step": self.learner.version})

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stemloop.chat.conversation import Conversation
+from stemloop.chat.json_text import is_deeper
 from stemloop.chat.limits import check_counts, check_length
 from stemloop.chat.messages import clean_messages, clean_tools
-from stemloop.chat.tool_parsers import depth
 from stemloop.errors import InputError, first_line
 from stemloop.formats.readers import MAX_DEPTH
 from stemloop.records import Datum, Json, Turn
@@ -27,7 +27,7 @@ def prompt_of(host: Host, prompt: wire.Prompt, where: str) -> tuple[list[int], l
             own = _replies(messages)[::-1][: len(prompt.replies)][::-1]
             for i, reply in zip(own, prompt.replies, strict=True):
                 conversation.prompt(messages[:i])
-                conversation.sampled(messages[i], reply)
+                conversation.record_sampled(messages[i], reply)
             tokens = conversation.prompt(messages)
     host.limits.check(tokens, where, prompt.max_new_tokens)
     return tokens, tools
@@ -43,7 +43,9 @@ def lessons_of(host: Host, asked: wire.Encode) -> list[Datum]:
         for i in replies:
             check_length(host.chat.reply_text(messages[i], tools), host.chat, host.limits.context)
             prompt = conversation.prompt(messages[:i])
-            data.append(Datum.of(Turn(prompt, conversation.taught(messages[i]), (), "stop", 0)))
+            data.append(
+                Datum.of(Turn(prompt, conversation.record_target(messages[i]), (), "stop", 0))
+            )
             host.limits.check(list(data[-1].tokens), "messages")
         if not data:
             raise ValueError(
@@ -64,7 +66,7 @@ def _replies(messages: list[Json]) -> list[int]:
 @contextmanager
 def _blamed(where: str, given: wire.Prompt | wire.Encode) -> Iterator[None]:
     try:
-        if depth([given.messages, given.tools]) > MAX_DEPTH:
+        if is_deeper([given.messages, given.tools], MAX_DEPTH):
             raise ValueError(f"nested more than {MAX_DEPTH} levels deep")
         yield
     except (ValueError, AttributeError, KeyError, TypeError) as error:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
-from stemloop.envs.failures import floored
+from stemloop.envs.failures import apply_failure_reward
 from stemloop.protocols import Learner
 from stemloop.records import AdamParams, Datum, Json, Task
 from stemloop.rollout.held_out import run_eval
@@ -74,7 +74,7 @@ class Grpo:
         data, advantages = to_data(
             chosen, self.config.algo, self.episodes.lengths.reply, self.teacher is not None
         )
-        traces = floored(with_advantages(batch, advantages))
+        traces = apply_failure_reward(with_advantages(batch, advantages))
         turns = [turn for trace in traces for turn in trace.turns]
         start = time.perf_counter()
         data = self._taught(data)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from stemloop.chat.conversation import Conversation
 from stemloop.chat.template import ChatFormat
-from stemloop.chat.token_rows import token_rows
+from stemloop.chat.token_rows import tokenize_conversation
 from stemloop.learner.losses import CrossEntropy
 from stemloop.protocols import Learner
 from stemloop.records import AdamParams, Datum, Json, Task, Turn
@@ -36,7 +36,7 @@ class SftExample:
         """The same as `turn_by_turn`, and for a long conversation in linear time."""
         if len(trained := task.info["trained"]) > SHORT:
             with suppress(ValueError):  # if the conversation is at fault, the plain way says how
-                return cls(token_rows(chat, task.messages, task.tools, trained))
+                return cls(tokenize_conversation(chat, task.messages, task.tools, trained))
         return cls.turn_by_turn(task, chat)
 
     @classmethod
@@ -45,7 +45,7 @@ class SftExample:
         conversation, turns = Conversation(chat, task.tools), []
         for i in task.info["trained"]:
             prompt = conversation.prompt(task.messages[:i])
-            turns.append(Turn(prompt, conversation.taught(task.messages[i]), (), "stop", 0))
+            turns.append(Turn(prompt, conversation.record_target(task.messages[i]), (), "stop", 0))
         return cls(
             [(array("i", d.tokens), bytes(map(bool, d.weights))) for d in turns_to_data(turns)]
         )

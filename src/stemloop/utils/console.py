@@ -56,20 +56,26 @@ def show_progress() -> Iterator[Callable[[str], None]]:
         log.setLevel(level)
 
 
-def number(value: float | None, form: str = ".3f") -> str:
+def format_number(value: float | None, form: str = ".3f") -> str:
     return "-" if value is None else format(value, form)
 
 
-def describe(row: Json) -> str:
+def format_metrics(row: Json) -> str:
     """A summary or a metrics row, in one line."""
     if "reward" not in row:
         seconds = f"  {row['step_seconds']:4.1f}s" if "step_seconds" in row else ""
-        return f"loss {number(row['loss'])}{seconds}"
-    parts = [f"reward {number(row['reward'])}", f"pass {number(row['pass_rate'], '.1%'):>5}"]
+        return f"loss {format_number(row['loss'])}{seconds}"
+    parts = [
+        f"reward {format_number(row['reward'])}",
+        f"pass {format_number(row['pass_rate'], '.1%'):>5}",
+    ]
     if "teacher_kl" in row:
-        parts = [*(parts if row["rewards"] else []), f"KL to teacher {number(row['teacher_kl'])}"]
+        parts = [
+            *(parts if row["rewards"] else []),
+            f"KL to teacher {format_number(row['teacher_kl'])}",
+        ]
     if len(row["rewards"]) > 1:
-        parts += [f"{name} {number(value, '.2f')}" for name, value in row["rewards"].items()]
+        parts += [f"{name} {format_number(value, '.2f')}" for name, value in row["rewards"].items()]
     if (row["turns"] or 0) > 1:
         parts.append(f"turns {row['turns']:.1f}")
     if "step_seconds" in row:

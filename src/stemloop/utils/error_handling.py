@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stemloop.errors import StemloopError, first_line, is_out_of_memory
-from stemloop.utils.secrets import guarded, scrub
+from stemloop.utils.secrets import scrub, secret_scope
 
 
 @contextmanager
 def translate_errors() -> Iterator[None]:
-    with guarded():
+    with secret_scope():
         try:
             with _machine_failures():
                 yield

@@ -75,7 +75,7 @@ def append_jsonl(path: Path, row: Any) -> None:
 
 
 @contextmanager
-def new_folder(path: Path, access: int = ANYONE) -> Iterator[Path]:
+def atomic_folder(path: Path, access: int = ANYONE) -> Iterator[Path]:
     """A scratch folder that takes the place of `path` once the block has filled it."""
     scratch = _scratch(path)
     scratch.mkdir(access, parents=True)
@@ -100,7 +100,7 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path.rename(_scratch(path, "removed")))
 
 
-def sweep(folder: Path, name: str | None = None) -> None:
+def remove_scratch_files(folder: Path, name: str | None = None) -> None:
     """Delete the scratch files that a killed process left: all, or those of one `name`."""
     start = f".{glob.escape(name)}.{'[0-9a-f]' * 8}" if name else ".*"
     for path in [*folder.glob(f"{start}.partial"), *folder.glob(f"{start}.removed")]:
@@ -119,7 +119,7 @@ def check_writable(path: Path, *, folder: bool) -> None:
         raise InputError(f"can't write {path}: {parent} is not a writable folder")
 
 
-def jsonl_target(out: str | Path) -> Path:
+def check_jsonl_path(out: str | Path) -> Path:
     path = Path(out).expanduser()
     check_writable(path, folder=False)
     if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".gz"):

@@ -32,7 +32,7 @@ Reader = Callable[[str], list[float]]
 Flights = dict[str, asyncio.Task[list[float]]]
 
 
-class Passing(Exception):
+class TransientError(Exception):
     """A failure that another try may mend."""
 
     def __init__(self, why: str, wait: float = 0.0, unreachable: bool = False) -> None:
@@ -40,18 +40,18 @@ class Passing(Exception):
         self.wait, self.unreachable = wait, unreachable
 
 
-class Unreadable(Passing):
+class Unreadable(TransientError):
     """The judge answered, but gave no verdict."""
 
 
-class Failed(StemloopError):
+class RequestError(StemloopError):
     """A request that was given up. `status` is that of a refusal, which no other try would mend."""
 
     status: int | None = None
     unreachable = False
 
 
-class Unavailable(Failed, RetryableError):
+class EndpointUnavailable(RequestError, RetryableError):
     """The endpoint is down, overloaded or wrongly set up, whatever the request held."""
 
 
@@ -71,13 +71,15 @@ class Api:
                 "or the server's address on your private network"
             )
 
-    async def persist(self, attempt: Callable[[], Awaitable[T]], seconds: float = math.inf) -> T:
+    async def with_retries(
+        self, attempt: Callable[[], Awaitable[T]], seconds: float = math.inf
+    ) -> T:
         """Try until it works, or the retries or the seconds are spent."""
         deadline = time.monotonic() + seconds
         for tries in itertools.count():
             try:
                 return await attempt()
-            except Passing as failure:
+            except TransientError as failure:
                 last = failure
             wait = BACKOFF * 2 ** min(tries, 5) * random.SystemRandom().uniform(0.5, 1)
             wait = max(wait, last.wait)
@@ -107,17 +109,19 @@ class Api:
                         raise self.failure(f"its answer is over {MAX_ANSWER >> 20} MB, the limit")
         except httpx2.RequestError as error:
             down = isinstance(error, httpx2.ConnectError)
-            raise Passing(f"{type(error).__name__}: {first_line(error)}", 0, down) from None
+            raise TransientError(f"{type(error).__name__}: {first_line(error)}", 0, down) from None
         except TimeoutError:
-            raise Passing(f"no answer within {seconds:g} s") from None
+            raise TransientError(f"no answer within {seconds:g} s") from None
         if not response.is_success:
             raise self._fault(response, content.decode(errors="replace"))
         with suppress(ValueError, RecursionError):
             return json.loads(content)
 
-    def failure(self, why: str, status: int | None = None, by_content: bool = False) -> Failed:
+    def failure(
+        self, why: str, status: int | None = None, by_content: bool = False
+    ) -> RequestError:
         """`by_content` says that the conversation in the request may be the cause."""
-        kind = Failed if by_content else Unavailable
+        kind = RequestError if by_content else EndpointUnavailable
         failed = kind(f"{self.who} at {self.host}: {self._hidden(why)}")
         failed.status = status
         return failed
@@ -132,7 +136,7 @@ class Api:
         if status not in (408, 429) and status < 500:
             return self.failure(why, status, by_content=status in (400, 413, 422))
         wait = _seconds(response.headers.get("retry-after", ""))
-        return Passing(f"{why} (it asks for a wait of {wait:.0f} s)" if wait else why, wait)
+        return TransientError(f"{why} (it asks for a wait of {wait:.0f} s)" if wait else why, wait)
 
     def _url(self, path: str) -> httpx2.URL:
         return self._base.copy_with(path=self._base.path.rstrip("/") + path)
@@ -191,28 +195,28 @@ class Client(Api):
                 except ValueError as error:
                     asked = _reminded(body, str(error))
                     raise Unreadable(f"its reply can't be read: {error}") from None
-            except Passing as failure:
+            except TransientError as failure:
                 earlier = f"; before that, {failure}"
                 raise
 
         try:
             # The slot is held between tries, so that an overloaded server gets fewer requests.
             async with asyncio.timeout(self.timeout), slots:
-                return await self.persist(attempt, deadline - time.monotonic())
+                return await self.with_retries(attempt, deadline - time.monotonic())
         except TimeoutError:
             why = f"no verdict within its timeout ({self.timeout:g} s){earlier}"
         raise self.failure(why)
 
 
-def choice_of(answer: Any) -> Json:
+def first_choice(answer: Any) -> Json:
     with suppress(LookupError, TypeError):
         if isinstance(answer["choices"][0]["message"], dict):
             return dict(answer["choices"][0])
-    raise Passing("its reply is not a chat completion; check base_url")
+    raise TransientError("its reply is not a chat completion; check base_url")
 
 
 def _text_of(answer: Any) -> str:
-    choice = choice_of(answer)
+    choice = first_choice(answer)
     if choice.get("finish_reason") == "length":  # a 10 may have lost its 0
         raise ValueError("it was cut off at the token limit")
     return text if isinstance(text := choice["message"].get("content"), str) else ""

@@ -1,6 +1,6 @@
 """An ordered map over batches, in worker processes.
 
-    with Workers() as workers:
+    with ProcessPool() as workers:
         for result in workers.map(partial(parse, options), batches):
             ...
 
@@ -42,7 +42,7 @@ def usable_cores() -> int:
     return int(cpu_count())
 
 
-class Workers:
+class ProcessPool:
     """Up to `count` processes, by default one for each usable core. They start when needed."""
 
     def __init__(self, count: int | None = None) -> None:

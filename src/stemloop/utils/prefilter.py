@@ -5,16 +5,16 @@ from collections.abc import Iterable
 from ahocorasick_rs import AhoCorasick, Implementation
 
 
-class Signs:
+class KeywordSet:
     """Short strings in ASCII, all of which are looked for in one pass, by Aho-Corasick."""
 
     def __init__(self, signs: Iterable[str]) -> None:
-        self.all = tuple(signs)
+        self.keywords = tuple(signs)
         self._find = AhoCorasick(
-            self.all, implementation=Implementation.DFA
+            self.keywords, implementation=Implementation.DFA
         ).find_matches_as_strings
 
-    def within(self, text: str) -> set[str]:
+    def find_in(self, text: str) -> set[str]:
         """Those that the text holds."""
         return set(self._find(text if text.isascii() else in_ascii(text), overlapping=True))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Literal
 
-from stemloop.utils.prefilter import Signs, in_ascii
+from stemloop.utils.prefilter import KeywordSet, in_ascii
 
 Span = tuple[int, int]
 # password and key: any value is a secret. maybe: only a value that looks like one.
@@ -101,7 +101,7 @@ _RANDOM = re.compile(r"(?=\D*\d)[\w+/~-][\w+/.~-]{14,}[\w+/~-]=*", re.ASCII)
 
 _VALUE_PATTERNS = {"bearer": _BEARER, "curl": _CURL, "basic": _BASIC, "hook": _WEBHOOK}
 _ESCAPES = {"\\n": "\n\n", "\\t": "  ", "\\r": "\n\n"}  # of the same length, so positions hold
-_SIGNS = Signs(
+_SIGNS = KeywordSet(
     [*_FORMAT_PATTERNS, *_NAME_SIGNS, *_VALUE_PATTERNS, *_ESCAPES, "cookie", "private key-", "@"]
 )
 
@@ -128,7 +128,7 @@ def key_prefix(key: str) -> str:
 
 def find_secrets(text: str) -> list[Span]:
     """Where the secrets are. They may overlap. JSON is searched as it is, however it is quoted."""
-    signs = _SIGNS.within(in_ascii(text).lower())
+    signs = _SIGNS.find_in(in_ascii(text).lower())
     if signs <= _ESCAPES.keys():
         return []
     for escape in filter(signs.__contains__, _ESCAPES):
@@ -167,7 +167,7 @@ def find_logins(text: str) -> Iterator[tuple[Span, Span]]:
 
 def has_known_key(text: str) -> bool:
     """Whether it holds a key that is known by its format alone."""
-    return bool(_known_keys(text, _SIGNS.within(text.lower())) or _PEM.search(text))
+    return bool(_known_keys(text, _SIGNS.find_in(text.lower())) or _PEM.search(text))
 
 
 def _known_keys(text: str, signs: set[str]) -> list[Span]:

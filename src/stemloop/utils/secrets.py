@@ -39,7 +39,7 @@ _running: dict[object, set[str]] = {}
 
 
 @contextmanager
-def guarded() -> Iterator[None]:
+def secret_scope() -> Iterator[None]:
     """Until the block ends, `scrub` also hides the secrets that `remember` is shown."""
     _running[command := object()] = set()
     try:
@@ -48,7 +48,7 @@ def guarded() -> Iterator[None]:
         del _running[command]
 
 
-def remember(options: Mapping[str, Any]) -> None:
+def register_secrets(options: Mapping[str, Any]) -> None:
     found = set(secrets_in(options))
     for command in list(_running):
         if (known := _running.get(command)) is not None:

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 
-def interval(values: Sequence[float], clusters: Sequence[Hashable]) -> tuple[float, float] | None:
+def confidence_interval(
+    values: Sequence[float], clusters: Sequence[Hashable]
+) -> tuple[float, float] | None:
     """A 95% interval of the mean, or None with fewer than two clusters.
 
     Values between 0 and 1 get Wilson's interval, at the sample size that their spread is worth.
@@ -17,7 +19,7 @@ def interval(values: Sequence[float], clusters: Sequence[Hashable]) -> tuple[flo
     """
     from scipy.special import stdtrit
 
-    sums, sizes = totals(values, clusters)
+    sums, sizes = cluster_totals(values, clusters)
     if len(sizes) < 2:
         return None
     mean, error = float(sums.sum() / sizes.sum()), standard_error(sums, sizes)
@@ -32,7 +34,7 @@ def interval(values: Sequence[float], clusters: Sequence[Hashable]) -> tuple[flo
     return _wilson(mean, min(worth, len(values)) if distinct == {0, 1} else worth, t)
 
 
-def totals(values: Sequence[float], clusters: Sequence[Hashable]) -> tuple[Floats, Floats]:
+def cluster_totals(values: Sequence[float], clusters: Sequence[Hashable]) -> tuple[Floats, Floats]:
     """Each cluster's sum and size."""
     numbers: dict[Hashable, int] = {}
     index = np.array([numbers.setdefault(c, len(numbers)) for c in clusters], dtype=np.intp)

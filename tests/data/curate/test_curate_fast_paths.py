@@ -16,7 +16,7 @@ from stemloop.data.curate.pii import redact, tables
 from stemloop.data.curate.records import Chat
 from stemloop.data.curate.text_cache import ITEM_BYTES, TextCache
 from stemloop.utils import secret_patterns
-from stemloop.utils.prefilter import Signs
+from stemloop.utils.prefilter import KeywordSet
 
 CUES = (
     "phone|Telefon|T\xe9l\xe9phone|homeMobile|mob\u0131le|WhatsApp|tel|cell|fax|msisdn|landline|mob"
@@ -63,7 +63,7 @@ def test_the_quick_tests_rule_out_only_what_no_pattern_would_find(monkeypatch):
     kinds = {one.kind for found, _ in fast for one in found}
     assert kinds == {"", "email", "phone", "card", "ssn", "iban", "key"}
     assert any(columns for _, columns in fast)
-    monkeypatch.setattr(Signs, "within", lambda self, text: set(self.all))
+    monkeypatch.setattr(KeywordSet, "within", lambda self, text: set(self.all))
     monkeypatch.setattr(secret_patterns, "_may_end_name", lambda end: True)
     monkeypatch.setattr(private, "_IBAN_START", re.compile(""))
     assert everything() == fast
@@ -84,9 +84,9 @@ def test_ordinary_text_meets_none_of_the_slow_patterns(monkeypatch):
 
 
 def test_signs_may_overlap():
-    signs = Signs(["pw", "pwd", "wd", "key", "\\n"])
+    signs = KeywordSet(["pw", "pwd", "wd", "key", "\\n"])
     for text in ("a pwd", "\ud83d key \xe9", "", *texts(200)):
-        assert signs.within(text) == {sign for sign in signs.all if sign in text}
+        assert signs.find_in(text) == {sign for sign in signs.keywords if sign in text}
 
 
 def test_runs_of_digits_are_those_of_the_plain_pattern():

@@ -9,7 +9,7 @@ import stemloop as sl
 from stemloop.cli.main import app
 from stemloop.data.curate import choose_tasks, examine
 from stemloop.envs.loading import read_tasks
-from stemloop.envs.math.env import Maths
+from stemloop.envs.math.env import Math
 from stemloop.envs.toolcall.env import ToolCall
 
 
@@ -245,7 +245,7 @@ def test_an_environment_plays_only_the_tasks_that_it_can(logged, make):
     assert played(sl.Env(tools=[refund])) == ["a1"]
     assert played(ToolCall()) == ["a1", "a1/turn-2"]
     logged(calls("a", ("Hi!", "Hello."), ("2 + 2?", "4", {"answer": "4"}), ("Sure?", "Yes.")))
-    assert played(Maths()) == ["a1/turn-2"]
+    assert played(Math()) == ["a1/turn-2"]
 
 
 def test_a_grader_grades_each_turn_by_its_own_label(logged):

@@ -16,7 +16,7 @@ from stemloop.backends.ray.env_files import Parcel
 from stemloop.backends.ray.placement_groups import Place
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env
-from stemloop.envs.rewards import Grade, Pair, jobs_for
+from stemloop.envs.rewards import Grade, Pair, make_reward_jobs
 from stemloop.errors import StemloopError, first_line
 from stemloop.records import Json, Task, Trace
 from stemloop.rollout.episode import (
@@ -169,7 +169,9 @@ class RayScorer(Scorer):
         self, name: str, pairs: Sequence[Pair], step: int, error: BaseException
     ) -> list[Grade]:
         """Make the calls one at a time, so that only the one that kills its worker fails."""
-        calls = [own for _, own in jobs_for(self.env.rewards[name], pairs, step, self.steps)]
+        calls = [
+            own for _, own in make_reward_jobs(self.env.rewards[name], pairs, step, self.steps)
+        ]
         if len(calls) == 1:
             death = RuntimeError(f"its env worker: {first_line(error)}")
             return [Grade(None, failure=death)] * len(pairs)

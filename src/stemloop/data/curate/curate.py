@@ -39,7 +39,7 @@ from stemloop.runs import outputs
 from stemloop.utils import files, secrets
 from stemloop.utils.console import show_progress
 from stemloop.utils.error_handling import translate_errors
-from stemloop.utils.parallel import Workers, usable_cores
+from stemloop.utils.parallel import ProcessPool, usable_cores
 
 log = logging.getLogger("stemloop")
 
@@ -76,7 +76,7 @@ def curate(
 
         scratch = next(folder for folder in out.parents if folder.exists())
         cores = min(usable_cores(), PRESIDIO_WORKERS) if presidio else None
-        workers, floors = stack.enter_context(Workers(cores)), floors_of(settings)
+        workers, floors = stack.enter_context(ProcessPool(cores)), floors_of(settings)
         with spool_in(scratch) as raw:
             progress(f"reading {source_name(source)}")
             boilerplate, survey = Boilerplate(), Survey()
@@ -105,7 +105,7 @@ def curate(
         chosen = TaskChoice(choice, split.test)
         # Again, since all that may have taken hours.
         outputs.check_replaceable(out, [], output.is_curated)
-        with files.new_folder(out, access) as folder:
+        with files.atomic_folder(out, access) as folder:
             counts, hashes = output.write(folder, chosen, split, workers)
             output.move_originals(folder, out, counts["originals"])
             report = report_of(chosen, split, counts) | hashes
@@ -131,7 +131,7 @@ def _examine(
     raw: Spool,
     examiner: Examiner,
     grader: EnvGrader | None,
-    workers: Workers,
+    workers: ProcessPool,
     ledger: Ledger,
     progress: Callable[[str], None],
 ) -> None:

@@ -9,8 +9,8 @@ from stemloop.data.curate.minhash import References, Signatures, sign
 from stemloop.data.curate.pii.redact import Rules, redact
 from stemloop.data.curate.records import Chat, chats_of
 from stemloop.data.curate.spool import MAX_ROW_BYTES
-from stemloop.envs.env import PROMPT_FIELDS, prompt_of
-from stemloop.envs.mcq.rows import listed_choices
+from stemloop.envs.env import PROMPT_FIELDS, read_prompt
+from stemloop.envs.mcq.rows import read_choices
 from stemloop.errors import InputError
 from stemloop.formats.json_stream import Record
 from stemloop.formats.readers import read_rows
@@ -27,7 +27,7 @@ def read_excluded(source: str) -> list[Chat]:
         chat = chats_of(Record(row.where, row.fields))[0]
         if not chat.messages:
             with row.locate_errors():
-                chat = Chat(row.where, prompt_of(row))
+                chat = Chat(row.where, read_prompt(row))
         if not any(message["role"] == "user" for message in chat.messages):
             raise InputError(f"{row.where}: no user's message, so nothing to keep away from")
         if len(dumps(chat.messages)) > MAX_ROW_BYTES:
@@ -36,7 +36,7 @@ def read_excluded(source: str) -> list[Chat]:
         # A short question is known by its options, which a trace would show after it.
         with suppress(ValueError):
             asked = row.get(*PROMPT_FIELDS)
-            if isinstance(asked, str) and (choices := listed_choices(row)):
+            if isinstance(asked, str) and (choices := read_choices(row)):
                 lines = [f"{chr(65 + i)}. {choice}" for i, choice in enumerate(choices)]
                 content = "\n".join([asked, *lines])
                 chats.append(Chat(row.where, [{"role": "user", "content": content}]))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from stemloop.chat.json_text import dumps
-from stemloop.chat.messages import shown
+from stemloop.chat.messages import strip_metadata
 from stemloop.data.curate.boilerplate import (
     Boilerplate,
     Words,
@@ -146,5 +146,5 @@ def name_of(redacted: Redacted) -> str:
         return name
     messages = redacted.masked.messages
     return digest(
-        [shown(m) | ({"weight": 0} if m.get("weight") == 0 else {}) for m in messages]
+        [strip_metadata(m) | ({"weight": 0} if m.get("weight") == 0 else {}) for m in messages]
     ).hex()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
-from stemloop.chat.messages import shown
+from stemloop.chat.messages import strip_metadata
 from stemloop.data.curate.config import CurateConfig, JudgeConfig
 from stemloop.data.curate.minhash import Mask
 from stemloop.data.curate.records import Chat
@@ -96,7 +96,11 @@ class EnvGrader:
                 notes(chat.messages[cut])["info"] = own | task.info
             chat.cluster = chat.cluster or task.cluster
             return task
-        fields = info | {"id": name, "messages": list(map(shown, prompt)), "tools": chat.tools}
+        fields = info | {
+            "id": name,
+            "messages": list(map(strip_metadata, prompt)),
+            "tools": chat.tools,
+        }
         # Without a label, toolcall would make tasks of the calls within the prompt.
         for task in self.env.tasks_from_rows([Row(0, "this row", fields)]):
             if task.id == name:
@@ -120,7 +124,7 @@ class EnvGrader:
     def _trace(self, chat: Chat, replies: list[int], task: Task) -> Trace:
         cut = chat.cut if chat.graded_whole else replies[0]
         end = None if self.env.is_interactive else replies[-1] + 1
-        messages = list(map(shown, chat.messages[:end]))
+        messages = list(map(strip_metadata, chat.messages[:end]))
         ours = {"trace_format": TRACE_FORMAT, "start": min(cut, replies[-1]), "meta": chat.meta}
         has_calls = any(message.get("tool_calls") for message in messages[cut:])
         # Any other row may have its calls written as text, which `trace_of` then reads.
@@ -180,7 +184,7 @@ def judged(
 def _whole(number: int, chat: Chat) -> Pair:
     """The judge sees every reply that SFT would learn."""
     start, *_ = learned = [at for at in chat.replies if not chat.masks[at]]
-    messages = list(map(shown, chat.messages[: learned[-1] + 1]))
+    messages = list(map(strip_metadata, chat.messages[: learned[-1] + 1]))
     task = Task(
         str(number), messages[:start], chat.tools, chat.info | _merged(map(chat.labels, learned))
     )

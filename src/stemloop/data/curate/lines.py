@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from stemloop.chat.json_text import dumps
-from stemloop.chat.messages import shown
+from stemloop.chat.messages import strip_metadata
 from stemloop.data.curate.features import Table
 from stemloop.data.curate.minhash import Mask
 from stemloop.data.curate.records import Chat, row_of
@@ -107,7 +107,7 @@ class Writer:
                 out.counts["follow_ups"] += info.get("follow_up") is True
             if turn.is_pair:
                 good, bad = chat.messages[turn.at], chat.notes(turn.at)["rejected"]
-                pair = {"chosen": [shown(good)], "rejected": [shown(bad)]}
+                pair = {"chosen": [strip_metadata(good)], "rejected": [strip_metadata(bad)]}
                 out.add(f"{side}_preferences", history.line(name, "prompt", turn.at, pair))
 
     def _turn_id(self, chat: Chat, number: int) -> str:
@@ -134,7 +134,7 @@ class _History:
     """The first messages of a chat, as the prompt of several rows."""
 
     def __init__(self, chat: Chat, longest: int) -> None:
-        each = [dumps(shown(message)) for message in chat.messages[:longest]]
+        each = [dumps(strip_metadata(message)) for message in chat.messages[:longest]]
         self.messages = b",".join(each)
         self.ends = list(accumulate([len(text) + 1 for text in each], initial=-1))
         tools = b',"tools":' + tools_json(chat.tools) if chat.tools else b""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from stemloop.chat.messages import shown
+from stemloop.chat.messages import strip_metadata
 from stemloop.data.curate.boilerplate import Boilerplate, Requests, requests_in
 from stemloop.data.curate.fingerprints import key_of, said
 from stemloop.data.curate.pii.earlier_surrogates import Earlier
@@ -18,7 +18,7 @@ from stemloop.formats.json_stream import Batch, source_name
 from stemloop.formats.readers import read_batches
 from stemloop.formats.verdicts import Floors
 from stemloop.records import Json
-from stemloop.utils.parallel import Workers
+from stemloop.utils.parallel import ProcessPool
 
 # The id of a corrected trace, how many messages precede its reply, and a hash of those.
 Corrected = tuple[str, int, int]
@@ -58,7 +58,7 @@ class Reader:
 def read(
     source: str,
     reader: Reader,
-    workers: Workers,
+    workers: ProcessPool,
     spool: Spool,
     boilerplate: Boilerplate,
     survey: Survey,
@@ -108,7 +108,7 @@ def _wrong_replies(wanted: dict[str, set[Corrected]], batch: bytes) -> list[tupl
     for chat in unpacked(batch):
         for key in (key for name in _ids(chat) for key in wanted.get(name, ())):
             if _is_reply(chat, at := key[1]) and _history(chat, at) == key[2]:
-                found.append((key, shown(chat.messages[at])))
+                found.append((key, strip_metadata(chat.messages[at])))
     return found
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from stemloop.chat.messages import shown
+from stemloop.chat.messages import strip_metadata
 from stemloop.data.curate.records import Chat
 from stemloop.formats import originals
 from stemloop.formats.scores import is_feedback, squeezed
@@ -120,7 +120,7 @@ class Tasks:
         ours = self._request(at)
         reference = None
         if origin != "none":
-            reference = shown(chat.notes(at).get("correction") or chat.messages[at])
+            reference = strip_metadata(chat.notes(at).get("correction") or chat.messages[at])
             if "reference" not in info:
                 ours |= {"reference": reference, "label_origin": origin}
         if "expected_calls" not in info and "target_tool_name" not in info:

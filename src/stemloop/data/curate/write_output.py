@@ -23,7 +23,7 @@ from stemloop.data.curate.split import Split
 from stemloop.errors import InputError, check_version
 from stemloop.formats import originals
 from stemloop.records import Json
-from stemloop.utils.parallel import Workers
+from stemloop.utils.parallel import ProcessPool
 
 FORMAT = 1
 CHUNK = 2**18  # bytes
@@ -63,7 +63,7 @@ def _version(hashes: Iterable[bytes]) -> str:
 
 
 def write(
-    folder: Path, chosen: TaskChoice, split: Split, workers: Workers
+    folder: Path, chosen: TaskChoice, split: Split, workers: ProcessPool
 ) -> tuple[Counter[str], Json]:
     """Write the rows. Returns what `Writer` counted, and the hashes for the report."""
     choice = chosen.choice

@@ -1,6 +1,6 @@
 """Requests and responses that are logged apart: batch files, and OpenAI's stored completions."""
 
-from stemloop.chat.message_formats import first
+from stemloop.chat.message_formats import first_value
 from stemloop.errors import Unreadable
 from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.formats.rows import read_row
@@ -11,7 +11,7 @@ def half_of(row: Json) -> tuple[str, Json] | None:
     """The name that pairs the record, and its side."""
     if (name := row.get("custom_id")) is not None:
         side: Json = {}
-        if (request := first(row, "body", "params", "request")) is not None:
+        if (request := first_value(row, "body", "params", "request")) is not None:
             side["request"] = request
         if result := row.get("result"):  # Anthropic
             failure = None if "message" in result else result.get("error") or result.get("type")

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from stemloop.chat.json_text import loads
-from stemloop.chat.message_formats import first, is_message
+from stemloop.chat.message_formats import first_value, is_message
 from stemloop.data.ingest import batch_logs as halves
 from stemloop.data.ingest.spans import app_insights as insights
 from stemloop.data.ingest.spans.attributes import THREADS
@@ -204,7 +204,7 @@ def assemble(groups: list[Group]) -> Staged:
                 parts = rebuilt.parts
                 for span, error in rebuilt.refused:
                     staged.set_aside(span.where, error, asdict(span))
-                    if (thread := first(span.attributes, *THREADS)) and not span.error:
+                    if (thread := first_value(span.attributes, *THREADS)) and not span.error:
                         staged.gaps.append((str(thread), span.time))
                 for response, event in rebuilt.notes:
                     staged.notes.append(

@@ -33,7 +33,7 @@ from stemloop.runs import outputs
 from stemloop.utils import files
 from stemloop.utils.console import show_progress
 from stemloop.utils.error_handling import translate_errors
-from stemloop.utils.parallel import Workers
+from stemloop.utils.parallel import ProcessPool
 
 log = logging.getLogger("stemloop")
 
@@ -70,7 +70,7 @@ def ingest(
             IngestConfig, config, options | ({"sources": named} if named else {})
         )
         try:
-            with closing(Spool()) as spool, Workers() as workers:
+            with closing(Spool()) as spool, ProcessPool() as workers:
                 ingestion = _Ingestion(settings, spool, workers)
                 return ingestion.run(signer or settings.credential, status)
         except sqlite3.OperationalError as error:
@@ -86,11 +86,11 @@ def _is_ingested(row: Json) -> bool:
 
 
 class _Ingestion:
-    def __init__(self, settings: IngestConfig, spool: Spool, workers: Workers) -> None:
+    def __init__(self, settings: IngestConfig, spool: Spool, workers: ProcessPool) -> None:
         self.settings, self.spool, self.workers, self.now = settings, spool, workers, time.time()
         if not settings.sources:
             raise InputError("name a source: a file, a folder, - or a server (see --help)")
-        self.out = files.jsonl_target(settings.out)
+        self.out = files.check_jsonl_path(settings.out)
         self.since, self.until = self._moment("since", 0), self._moment("until", math.inf)
         if self.since >= min(self.until, self.now) and settings.since:
             raise InputError("since must be in the past, and earlier than until")

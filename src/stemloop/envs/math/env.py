@@ -4,7 +4,7 @@ import re
 
 from stemloop.chat.messages import split_reasoning
 from stemloop.envs.answer_fields import answer_of, single, unpacked
-from stemloop.envs.env import Env, Script, make_task, prompt_of
+from stemloop.envs.env import Env, Script, make_task, read_prompt
 from stemloop.envs.math.process import shared_process
 from stemloop.errors import require
 from stemloop.formats.readers import Row
@@ -76,10 +76,10 @@ PROBES = {
 }
 
 
-class Maths(Env):
+class Math(Env):
     default_max_new_tokens = 512
 
-    pass_reward = "accuracy"
+    pass_reward_name = "accuracy"
 
     def __init__(self, system_prompt: str = SYSTEM) -> None:
         super().__init__(
@@ -104,7 +104,7 @@ class Maths(Env):
             raise ValueError(
                 "no answer: a row needs `answer`, `solution` or `reward_model.ground_truth`"
             )
-        messages = prompt_of(row, self.system_prompt)
+        messages = read_prompt(row, self.system_prompt)
         return [make_task(row, messages, gold=_from_sheet(gold.strip().strip("$"), row.delimiter))]
 
 

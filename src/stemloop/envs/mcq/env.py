@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from stemloop.envs.env import Env, make_task, prompt_of
+from stemloop.envs.env import Env, make_task, read_prompt
 from stemloop.envs.format_rewards import think_answer_format
 from stemloop.envs.mcq.answers import chosen
-from stemloop.envs.mcq.rows import detect_base, listed_choices, options_in, right_letter
+from stemloop.envs.mcq.rows import detect_base, options_in, read_choices, right_letter
 from stemloop.errors import InputError
 from stemloop.formats.readers import Row
 from stemloop.records import Json, Task, Trace
@@ -38,7 +38,7 @@ def _all_options(task: Task) -> str:
 class Mcq(Env):
     """`answer_base` says how to read labels where the file can't: 0, 1, letter or text."""
 
-    pass_reward = "accuracy"
+    pass_reward_name = "accuracy"
 
     def __init__(self, answer_base: int | str | None = None, system_prompt: str = SYSTEM) -> None:
         super().__init__(
@@ -56,7 +56,7 @@ class Mcq(Env):
         choices = []
         for row in rows:
             with row.locate_errors():
-                choices.append(listed_choices(row))
+                choices.append(read_choices(row))
         base = detect_base(rows, choices) if self.answer_base is None else self.answer_base
         tasks = []
         for row, own in zip(rows, choices, strict=True):
@@ -65,7 +65,7 @@ class Mcq(Env):
         return tasks
 
     def _task(self, row: Row, choices: list[str], base: int | str | None) -> Task:
-        messages = prompt_of(row, self.system_prompt)
+        messages = read_prompt(row, self.system_prompt)
         question = messages[-1]["content"].strip()
         options = dict(zip(ascii_uppercase, choices, strict=False))
         listing = "".join(f"\n{letter}. {text}" for letter, text in options.items())

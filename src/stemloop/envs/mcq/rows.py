@@ -6,7 +6,7 @@ from itertools import takewhile
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from stemloop.chat.message_formats import decoded
+from stemloop.chat.message_formats import decode_json
 from stemloop.envs.answer_fields import answer_of, single
 from stemloop.envs.mcq.answers import chosen, named
 from stemloop.errors import InputError
@@ -15,7 +15,7 @@ from stemloop.formats.readers import Row
 LABEL_FIELDS = ("cop", "answer", "answerkey", "solution", "label")
 
 
-def listed_choices(row: Row) -> list[str]:
+def read_choices(row: Row) -> list[str]:
     """The options that a row lists apart from its question, if it does."""
     for prefix in ("op", "option_", "choice_", ""):
         names = list(takewhile(row.has, (prefix + letter for letter in ascii_lowercase)))
@@ -28,7 +28,7 @@ def listed_choices(row: Row) -> list[str]:
             if missing := [name for name in names if row.get(name) is None]:
                 raise ValueError(f"the option {missing[0]} is empty")
             return [str(row.get(name)).strip() for name in names]
-    listed = decoded(row.get("choices", "options"), "choices")
+    listed = decode_json(row.get("choices", "options"), "choices")
     if listed is None:
         return []
     if isinstance(listed, list) and all(isinstance(c, dict) and "text" in c for c in listed):

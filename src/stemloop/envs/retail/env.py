@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stemloop.chat.message_formats import decoded
-from stemloop.envs.env import Env, make_task, prompt_of
+from stemloop.chat.message_formats import decode_json
+from stemloop.envs.env import Env, make_task, read_prompt
 from stemloop.envs.retail import grader_published as published
 from stemloop.envs.retail import grader_strict as strict
 from stemloop.envs.retail.expert import expert
@@ -34,7 +34,7 @@ class Retail(Env):
 
     default_max_new_tokens = 1536
     default_max_episode_tokens = 16384
-    splits = ("train", "dev", "test")
+    generated_splits = ("train", "dev", "test")
 
     def __init__(self, db: str | Path | None = None, grader: str = "strict") -> None:
         if grader not in GRADERS:
@@ -75,10 +75,10 @@ class Retail(Env):
 
     def tasks_from_row(self, row: Row) -> list[Task]:
         row = _flattened(row)
-        task = make_task(row, prompt_of(row, self.system_prompt, whole_turn=True))
+        task = make_task(row, read_prompt(row, self.system_prompt, whole_turn=True))
         labels = read_labels(task.info)
         if task.info.get("shop"):
-            task.info["shop"] = checked_tables(decoded(task.info["shop"], "shop"))
+            task.info["shop"] = checked_tables(decode_json(task.info["shop"], "shop"))
         elif self.shop:
             task.info["db_hash"] = self.shop.digest  # so that a resume notices another database
         else:
@@ -99,7 +99,7 @@ def _flattened(row: Row) -> Row:
     fields = dict(row.fields)
     if "input" in fields:
         fields.setdefault("prompt", fields.pop("input"))
-    metadata = decoded(fields.pop("metadata", None) or {}, "metadata")
+    metadata = decode_json(fields.pop("metadata", None) or {}, "metadata")
     if not isinstance(metadata, dict):
         raise ValueError("metadata must be an object")
     return replace(row, fields={k: v for k, v in metadata.items() if k not in COPIES} | fields)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from stemloop.chat.message_formats import decoded
+from stemloop.chat.message_formats import decode_json
 from stemloop.envs.retail.grader_published import TOLERANCE
 from stemloop.envs.retail.labels import Expected, Labels, money
 from stemloop.envs.retail.policy import LATE_CREDIT, Purchase
@@ -201,7 +201,7 @@ def _verbs_in(text: str) -> set[str]:
 
 
 def _steps(call: Call) -> list[Json]:
-    return list(decoded(call.arguments["items"], "items"))
+    return list(decode_json(call.arguments["items"], "items"))
 
 
 def _paid(entry: Json) -> Decimal:

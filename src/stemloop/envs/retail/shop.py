@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from stemloop.chat.message_formats import decoded
+from stemloop.chat.message_formats import decode_json
 from stemloop.envs.retail.policy import TODAY, Purchase
 from stemloop.envs.retail.prompt import TOOLS
 from stemloop.envs.retail.shop_schema import checked_tables
@@ -28,7 +28,7 @@ class Shop:
         """From a JSON file. Raises InputError if it is not a shop."""
         text = read_text(Path(path).expanduser())
         try:
-            return cls(checked_tables(decoded(text, "the file")))
+            return cls(checked_tables(decode_json(text, "the file")))
         except ValueError as error:
             raise InputError(f"{path}: {error}") from error
 
@@ -146,7 +146,7 @@ class Shop:
 
     def _calculate_resolution(self, order_id: str, items: Any) -> Json:
         breakdown, warnings = [], []
-        for step in decoded(items, "items"):
+        for step in decode_json(items, "items"):
             named = {key: step.get(key, "") for key in ("item_id", "action")}
             if isinstance(figures := self._figures(order_id, step), str):
                 warnings.append(figures)

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stemloop.chat.message_formats import call_of, decoded
-from stemloop.chat.messages import call_message, shown, split_reasoning
-from stemloop.envs.env import Env, make_task, prompt_of, row_id
-from stemloop.envs.toolcall.matching import accepts, pair_up, resolve, same
+from stemloop.chat.message_formats import decode_json, parse_tool_call
+from stemloop.chat.messages import call_message, split_reasoning, strip_metadata
+from stemloop.envs.env import Env, make_task, read_prompt, row_id
+from stemloop.envs.toolcall.matching import accepts, pair_up, resolve_tool_name, same
 from stemloop.formats.fields import CHAT_FIELDS, CHOSEN_FIELDS, REPLY_FIELDS, Fields
 from stemloop.formats.readers import Row
 from stemloop.formats.rows import BrokenCall, read_row
@@ -34,8 +34,8 @@ def _match(task: Task, trace: Trace, arguments: bool) -> float:
     offered = [tool["function"]["name"] for tool in task.tools]
 
     def fits(made: Json, wanted: Json) -> bool:
-        name = resolve(made["name"], offered)
-        if name not in offered or name != resolve(wanted["name"], offered):
+        name = resolve_tool_name(made["name"], offered)
+        if name not in offered or name != resolve_tool_name(wanted["name"], offered):
             return False
         if not arguments or (
             "accepted" in wanted and accepts(made["arguments"], wanted["accepted"])
@@ -84,7 +84,7 @@ def _one_call_more(task: Task) -> list[Json]:
 
 
 class ToolCall(Env):
-    pass_reward = "full_match"
+    pass_reward_name = "full_match"
 
     def __init__(self) -> None:
         super().__init__(
@@ -119,7 +119,7 @@ class ToolCall(Env):
         )
         tasks = _calling_turns(row) if answered and not labelled else []
         if not tasks and (labelled or row.has("target_tool_name")):
-            tasks = [make_task(row, prompt_of(row), expected_calls=_labels(row))]
+            tasks = [make_task(row, read_prompt(row), expected_calls=_labels(row))]
         elif not answered:
             raise ValueError("a row needs target_tool_name, expected_calls, or messages with calls")
         if tasks and not tasks[0].tools:
@@ -137,12 +137,14 @@ class ToolCall(Env):
 
 def _can_be_solved(task: Task) -> bool:
     offered = [tool["function"]["name"] for tool in task.tools]
-    return all(resolve(call["name"], offered) in offered for call in task.info["expected_calls"])
+    return all(
+        resolve_tool_name(call["name"], offered) in offered for call in task.info["expected_calls"]
+    )
 
 
 def _labels(row: Row) -> list[Json]:
     if row.get("expected_calls") is not None:
-        calls = decoded(row.get("expected_calls"), "expected_calls")
+        calls = decode_json(row.get("expected_calls"), "expected_calls")
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
             raise ValueError("expected_calls must be a list of calls; [] means no call")
         return [_label(call.get("function", call)) for call in calls]
@@ -153,8 +155,8 @@ def _labels(row: Row) -> list[Json]:
 
 
 def _label(call: Json) -> Json:
-    label: Json = call_of(call)["function"]
-    accepted = decoded(call.get("accepted"), "the accepted arguments")
+    label: Json = parse_tool_call(call)["function"]
+    accepted = decode_json(call.get("accepted"), "the accepted arguments")
     if accepted is None:
         return label
     if not isinstance(accepted, dict) or not all(isinstance(v, list) for v in accepted.values()):
@@ -183,7 +185,7 @@ def _calling_turns(row: Row) -> list[Task]:
         except ValueError as error:
             raise ValueError(f"first run stemloop curate, since {error}") from error
     found = reply_verdicts(part.messages, part.start, part.scores, {}, part.passed, part.status)
-    messages = [shown(message) for message in part.messages]
+    messages = [strip_metadata(message) for message in part.messages]
     whole, tasks = replace(make_task(row, messages), tools=part.tools), []
     for i, message in enumerate(part.messages):
         fixed = message.get("meta", {}).get("correction")

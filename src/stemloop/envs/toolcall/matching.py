@@ -19,7 +19,7 @@ def short_names(name: str) -> set[str]:
     return {name[cut:] for cut in cuts if not re.match(r"(server|mcp)-", name[cut:])} - {""}
 
 
-def resolve(name: str, offered: Sequence[str]) -> str:
+def resolve_tool_name(name: str, offered: Sequence[str]) -> str:
     """The offered tool that `name` means: itself, or the only one it is short for."""
     owners = {tool for tool in offered if name in short_names(tool)}
     return owners.pop() if name not in offered and len(owners) == 1 else name

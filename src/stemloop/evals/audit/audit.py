@@ -88,7 +88,7 @@ def _tasks(settings: AuditConfig, env: Env) -> tuple[list[Task], list[Task]]:
         train = read_tasks(env, settings.data)
     else:
         train = env.generate_tasks("train", settings.limit or FOR_POLICIES, settings.seed)
-    if settings.eval_data or (not settings.data and "test" in env.splits):
+    if settings.eval_data or (not settings.data and "test" in env.generated_splits):
         return train, load_tasks(env, settings.eval_data, "test", 0)
     return train, []
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from stemloop.envs.env import Env
 from stemloop.envs.loading import BUILT_IN, read_tasks
-from stemloop.envs.toolcall.matching import resolve
+from stemloop.envs.toolcall.matching import resolve_tool_name
 from stemloop.errors import InputError
 from stemloop.records import Json, Task, Trace
 from stemloop.ui.readers.folders import stamp, without_secrets
@@ -144,6 +144,6 @@ def _fields(task: Task, slices: list[str]) -> Json:
 def tool_marks(expected: Sequence[Json], made: Sequence[Json]) -> tuple[list[bool], list[bool]]:
     """By name: which expected calls were made, and which of those made were expected."""
     names = [call["name"] for call in made]
-    wanted = [resolve(str(call["name"]), names) for call in expected]
+    wanted = [resolve_tool_name(str(call["name"]), names) for call in expected]
     met = [wanted[: i + 1].count(name) <= names.count(name) for i, name in enumerate(wanted)]
     return met, [name in wanted for name in names]

@@ -9,7 +9,7 @@ from stdnum.us import ssn
 
 from stemloop.data.curate.boilerplate import SPACELESS
 from stemloop.records import Json
-from stemloop.utils.prefilter import Signs
+from stemloop.utils.prefilter import KeywordSet
 from stemloop.utils.secret_patterns import Span, find_logins, find_secrets
 
 
@@ -81,7 +81,7 @@ _CUE_WORDS = (
     "phone tel mob whatsapp cell fax msisdn landline handy nummer number call contact sms text "
     "reach ring message dial ssn itin social tax"
 )
-_CUE_SIGNS = Signs(_CUE_WORDS.split())
+_CUE_SIGNS = KeywordSet(_CUE_WORDS.split())
 _ID_WORDS = (
     "order|invoice|tracking|ticket|ref|reference|sku|item|product|serial|isbn|imei|amount|total"
     "|price|timestamp|transaction|confirmation|booking|shipment|id"
@@ -127,14 +127,14 @@ _CVV = re.compile(
 _CVV_SIGNS = ("cv", "Cv", "CV", "ecurity", "ECURITY")
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r"}
 _UNICODE_ESCAPE = re.compile(r"\\\\?u([0-9a-fA-F]{4})")
-_SIGNS = Signs([*_PINS, *_CVV_SIGNS, *_ESCAPES, "\\u"])
+_SIGNS = KeywordSet([*_PINS, *_CVV_SIGNS, *_ESCAPES, "\\u"])
 _LONE_WORD = re.compile(r"(?i:it's |it is )?(?=\S*(?:\d|\w[!@#$%^&*]+\w))(\S{3,64}?)\.?")
 
 
 def find(text: str) -> list[Found]:
     """JSON may be searched as it stands, however deeply it is quoted."""
     secrets = [text[start:end] for start, end in find_secrets(text)]
-    if signs := _SIGNS.within(text):
+    if signs := _SIGNS.find_in(text):
         for escape in filter(signs.__contains__, _ESCAPES):
             text = text.replace(escape, _ESCAPES[escape])
         secrets += [pin for word in _PINS if word in signs for pin in _PINS[word].findall(text)]
@@ -158,7 +158,7 @@ def is_cue(words: str) -> bool:
 
 def may_hold_cue(text: str) -> bool:
     """A quick test that rules most texts out."""
-    return not text.isascii() or bool(_CUE_SIGNS.within(text.lower()))
+    return not text.isascii() or bool(_CUE_SIGNS.find_in(text.lower()))
 
 
 def only_digits(text: str) -> str:

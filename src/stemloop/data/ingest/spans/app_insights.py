@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from stemloop.chat.message_formats import as_text, first, unpacked
+from stemloop.chat.message_formats import as_text, first_value, parse_if_json
 from stemloop.data.ingest.spans.exports import event_span
 from stemloop.data.ingest.spans.span import CUT_AT, Span
 from stemloop.errors import Unreadable
@@ -42,19 +42,21 @@ def table_rows(table: Json) -> Iterator[Json]:
 
 def insights_span(raw: Json) -> Span:
     row = {re.sub(r"\[.*|[\W_]", "", key.lower()): value for key, value in raw.items()}
-    attributes = unpacked(first(row, "customdimensions", "properties", "attributes")) or {}
+    attributes = (
+        parse_if_json(first_value(row, "customdimensions", "properties", "attributes")) or {}
+    )
     if not isinstance(attributes, dict):
         raise Unreadable("cut_off", "customDimensions is not valid JSON; was it cut off?")
     attributes = _without_pointers(attributes)
     if row.get("modelname"):
         attributes["gen_ai.request.model"] = row["modelname"]
     content = {name: row[key] for key, name in CONTENT.items() if row.get(key)}
-    stamp = first(row, "timestamp", "timegenerated", "time")
+    stamp = first_value(row, "timestamp", "timegenerated", "time")
     if (time := seconds(stamp)) is None and stamp:
         raise Unreadable("bad_time", f"can't tell the time {stamp!r:.40}; export it as ISO 8601")
-    trace = first(row, "operationid", "traceid")
-    parent = first(row, "operationparentid", "parentid", "parentspanid")
-    own = first(row, "spanid") or first(row, "id")
+    trace = first_value(row, "operationid", "traceid")
+    parent = first_value(row, "operationparentid", "parentid", "parentspanid")
+    own = first_value(row, "spanid") or first_value(row, "id")
     names = (attributes.get("event.name"), row.get("message"), row.get("name"))
     name = next((name for name in names if str(name).startswith("gen_ai.")), None)
     if content and own and "success" not in row:  # a row of the content table
@@ -69,7 +71,7 @@ def insights_span(raw: Json) -> Span:
         error = str(attributes.get("error.type") or "the call failed") if failed else None
         span = Span(trace or own, own, parent, time, attributes | content, error=error)
         with suppress(TypeError, ValueError):
-            span.end = time and time + float(first(row, "durationms", "duration")) / 1000
+            span.end = time and time + float(first_value(row, "durationms", "duration")) / 1000
     span.format = "appinsights"
     values = (*attributes.values(), *content.values())
     span.lossy = any(isinstance(value, str) and len(value) in CUT_AT for value in values)
@@ -90,7 +92,7 @@ def _without_pointers(attributes: Json) -> Json:
             return False
         if "genaicontent" in text.lower():
             return True
-        return bool(row) and (row in text or not isinstance(unpacked(text), dict | list))
+        return bool(row) and (row in text or not isinstance(parse_if_json(text), dict | list))
 
     if not values or not all(map(is_pointer, values.values())):
         return dict(attributes)

@@ -3,8 +3,8 @@
 from functools import lru_cache
 from typing import Any
 
-from stemloop.chat.message_formats import first, is_cut, is_message, unpacked
-from stemloop.chat.tool_schemas import tools_of
+from stemloop.chat.message_formats import first_value, is_message, is_truncated_json, parse_if_json
+from stemloop.chat.tool_schemas import parse_tools
 from stemloop.data.ingest.spans import printed_messages as span_text
 from stemloop.data.ingest.spans.app_insights import check_joined
 from stemloop.data.ingest.spans.content import HIDDEN, content_of
@@ -77,19 +77,19 @@ def calls_of(span: Span, kind: str, split: bool = False) -> list[ParsedChat]:
     request, response, tools = content_of(span, kind == "model")
     if HIDDEN in (request, response) or (request is None and response is None):
         return []
-    if kind == "step" and not _is_chat(unpacked(unpacked(request))):
+    if kind == "step" and not _is_chat(parse_if_json(parse_if_json(request))):
         return []
-    system = first(found, "gen_ai.system_instructions", "gen_ai.request.instructions")
+    system = first_value(found, "gen_ai.system_instructions", "gen_ai.request.instructions")
     texts = (request, response, system) if span.lossy else ()
-    if any(isinstance(v, str) and len(v) in CUT_AT and unpacked(v) is v for v in texts):
+    if any(isinstance(v, str) and len(v) in CUT_AT and parse_if_json(v) is v for v in texts):
         raise Unreadable("cut_off", "a value ends at the exporter's limit on length")
-    request = unpacked(unpacked(request))
+    request = parse_if_json(parse_if_json(request))
     if kind == "model" and span_text.is_transcript(request):
         if not split:
             raise Unreadable("flattened", "its messages were logged as one text")
         request = span_text.split_transcript(request, response)
     parameters = parameters_of(found)
-    listed = first(found, "gen_ai.tool.definitions", "mlflow.chat.tools", "ai.prompt.tools")
+    listed = first_value(found, "gen_ai.tool.definitions", "mlflow.chat.tools", "ai.prompt.tools")
     listed, beside = listed or tools, parameters.pop("tools", None)
     parts = parse_call(_completed(request, system, parameters), response)
     # With capture off, some instrumentations still list the roles and the tools' names.
@@ -109,10 +109,10 @@ def calls_of(span: Span, kind: str, split: bool = False) -> list[ParsedChat]:
 
 def _tools(listed: Any) -> list[Json]:
     """Most spans repeat the same text of schemas, which nothing changes once it is read."""
-    return list(_spelt_tools(listed)) if isinstance(listed, str) else tools_of(listed)
+    return list(_spelt_tools(listed)) if isinstance(listed, str) else parse_tools(listed)
 
 
-_spelt_tools = lru_cache(32)(tools_of)
+_spelt_tools = lru_cache(32)(parse_tools)
 
 
 def parameters_of(found: Json) -> Json:
@@ -121,27 +121,31 @@ def parameters_of(found: Json) -> Json:
     if found.keys().isdisjoint(SHAPING):
         return known
     for key in PARAMETERS:
-        if key in found and isinstance(holder := unpacked(found[key]), dict):
+        if key in found and isinstance(holder := parse_if_json(found[key]), dict):
             holder = flatten_settings(holder)
-            tools = unpacked(holder.get("tools"))
+            tools = parse_if_json(holder.get("tools"))
             if tools and isinstance(tools, list) and all(isinstance(t, dict) for t in tools):
                 known.setdefault("tools", tools)
             known = reply_constraints(holder) | known
-    schema = first(found, *SCHEMAS)
-    if isinstance(pydantic_ai := unpacked(found.get("model_request_parameters")), dict):
+    schema = first_value(found, *SCHEMAS)
+    if isinstance(pydantic_ai := parse_if_json(found.get("model_request_parameters")), dict):
         known["tools"] = pydantic_ai.get("function_tools", []) + pydantic_ai.get("output_tools", [])
         if pydantic_ai.get("output_mode") == "native":
             schema = pydantic_ai["output_object"]["json_schema"]
-    if isinstance(schema := unpacked(schema), dict):
+    if isinstance(schema := parse_if_json(schema), dict):
         spec = schema if "schema" in schema else {"schema": schema}
         known |= reply_constraints({"response_format": spec | {"type": "json_schema"}})
-    if choice := first(found, *CHOICES):
+    if choice := first_value(found, *CHOICES):
         known |= reply_constraints({"tool_choice": choice})
     return known
 
 
 def _is_chat(request: Any) -> bool:
-    held = first(request, "messages", "input", "request") if isinstance(request, dict) else request
+    held = (
+        first_value(request, "messages", "input", "request")
+        if isinstance(request, dict)
+        else request
+    )
     if isinstance(held, dict):
         return _is_chat(held)
     return isinstance(held, list) and bool(held) and is_message(held[0])
@@ -150,11 +154,11 @@ def _is_chat(request: Any) -> bool:
 def _completed(request: Any, system: Any, parameters: Json) -> Any:
     """The request, with the instructions and parameters that the span keeps beside it."""
     if system:
-        spelt = unpacked(system)
-        if is_cut(spelt) and spelt.lstrip().startswith("["):
+        spelt = parse_if_json(system)
+        if is_truncated_json(spelt) and spelt.lstrip().startswith("["):
             raise Unreadable("cut_off", "the instructions are not valid JSON; were they cut off?")
         parameters = parameters | {"system": system if isinstance(spelt, dict) else spelt}
-    if not parameters or is_cut(request):
+    if not parameters or is_truncated_json(request):
         return request
     body = request if isinstance(request, dict) and not is_message(request) else {"input": request}
     return parameters | {key: value for key, value in body.items() if value is not None}
@@ -166,22 +170,22 @@ def _describe(part: ParsedChat, span: Span, choice: int) -> None:
     if span.format == "otel" and "openinference.span.kind" in found:
         meta["format"] = "openinference"
     meta["source"] = span.where
-    if model := first(found, *MODELS):
-        meta.setdefault("model", unpacked(model))
+    if model := first_value(found, *MODELS):
+        meta.setdefault("model", parse_if_json(model))
     if usage := _usage(found):
         meta["usage"] = usage
-    ends = unpacked(first(found, *ENDS))
+    ends = parse_if_json(first_value(found, *ENDS))
     if part.status == "ok" and ends and (isinstance(ends, str) or len(ends) == 1):
         end = ends if isinstance(ends, str) else ends[0]
         part.status = status_from_finish(str(end).strip("(),'"))  # Azure's exporter prints a tuple
     if error := span.error or found.get("error.type"):
         part.status, meta["error"] = "error", error
     part.time = span.time or part.time
-    part.user = part.user or unpacked(found.get("user.id"))
-    if response := first(found, "gen_ai.response.id", "ai.response.id"):
+    part.user = part.user or parse_if_json(found.get("user.id"))
+    if response := first_value(found, "gen_ai.response.id", "ai.response.id"):
         part.responses = [response]
     part.previous = part.previous or found.get("gen_ai.request.previous_response_id")
-    if str(thread := first(found, *THREADS)).startswith("resp_"):
+    if str(thread := first_value(found, *THREADS)).startswith("resp_"):
         part.previous = thread
     else:
         part.thread = part.thread or thread
@@ -199,5 +203,5 @@ def _usage(found: Json) -> Json:
     counts = {key.split(".", 2)[2]: n for key, n in found.items() if key.startswith(COUNTS)}
     if counts and (usage := parse_usage(counts)):
         return usage
-    whole = first(found, "langfuse.observation.usage_details", "mlflow.chat.tokenUsage")
-    return parse_usage(unpacked(whole))
+    whole = first_value(found, "langfuse.observation.usage_details", "mlflow.chat.tokenUsage")
+    return parse_usage(parse_if_json(whole))

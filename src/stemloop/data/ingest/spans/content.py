@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stemloop.chat.message_formats import first, unpacked
+from stemloop.chat.message_formats import first_value, parse_if_json
 from stemloop.data.ingest.spans.span import Span
 from stemloop.errors import Unreadable
 from stemloop.records import Json
@@ -24,12 +24,12 @@ HIDDEN = "__REDACTED__"  # by OpenInference
 def content_of(span: Span, is_model: bool) -> tuple[Any, Any, Any]:
     """The request, the response and the tools, each from the first place that has it."""
     found = span.attributes
-    request = first(found, INPUTS[0], "gen_ai.input.messages", "ai.prompt.messages")
+    request = first_value(found, INPUTS[0], "gen_ai.input.messages", "ai.prompt.messages")
     if INPUTS[0] in found and "openinference.span.kind" in found and _is_opaque(request):
         request = None
     # Of a reply with text and calls, Langfuse's own output may have only the text.
     response = _vercel_reply(found) if "ai.response.toolCalls" in found else None
-    response = response or first(found, OUTPUTS[0])
+    response = response or first_value(found, OUTPUTS[0])
     if response is None:
         response = _outputs(found.get("gen_ai.output.messages"), found, is_model)
     if response is None:
@@ -42,14 +42,14 @@ def content_of(span: Span, is_model: bool) -> tuple[Any, Any, Any]:
     asked, answered = _told(span.events)
     asked = asked or flat.get("gen_ai.prompt.") or flat.get("llm.input_messages.")
     answered = answered or flat.get("gen_ai.completion.") or flat.get("llm.output_messages.")
-    whole = first(found, *INPUTS[1:], "input.value", "gen_ai.prompt", "ai.prompt")
+    whole = first_value(found, *INPUTS[1:], "input.value", "gen_ai.prompt", "ai.prompt")
     if _is_opaque(whole):
-        whole = unpacked(found.get("llm.prompts")) or (None if asked else whole)
+        whole = parse_if_json(found.get("llm.prompts")) or (None if asked else whole)
     if (holes or span.lossy) and (asked or answered):
         if whole is None:
             raise Unreadable("cut_off", "the exporter dropped or cut some of its messages")
         asked = answered = None
-    if chat := unpacked(found.get("mlflow.chat.messages")):
+    if chat := parse_if_json(found.get("mlflow.chat.messages")):
         asked, answered = chat[:-1], chat[-1:]
     if asked and any(message.get("content") == HIDDEN for message in asked + (answered or [])):
         return None, None, None
@@ -59,9 +59,9 @@ def content_of(span: Span, is_model: bool) -> tuple[Any, Any, Any]:
             {"choices": answered} if len(answered) == 1 else _outputs(answered, found, is_model)
         )
     if response is None:
-        response = first(found, *OUTPUTS[1:], "output.value", "gen_ai.completion")
+        response = first_value(found, *OUTPUTS[1:], "output.value", "gen_ai.completion")
     if response is None and (response := found.get("gen_ai.output")) is not None:  # any-agent
-        listed = unpacked(response)
+        listed = parse_if_json(response)
         if isinstance(listed, list) and listed and all("tool.name" in str(c) for c in listed):
             response = {"role": "assistant", "tool_calls": listed}
         else:
@@ -72,7 +72,7 @@ def content_of(span: Span, is_model: bool) -> tuple[Any, Any, Any]:
 
 def _is_opaque(request: Any) -> bool:
     """Whether it holds only a function's positional arguments, or messages printed as text."""
-    body = unpacked(unpacked(request))
+    body = parse_if_json(parse_if_json(request))
     if not isinstance(body, dict):
         return False
     messages = body.get("messages")
@@ -85,8 +85,10 @@ def _vercel_reply(found: Json) -> Json | None:
     if "ai.operationId" not in found:
         return None
     reply = {
-        "content": first(found, "ai.response.text", "ai.response.object", "ai.result.text"),
-        "tool_calls": unpacked(first(found, "ai.response.toolCalls", "ai.result.toolCalls")),
+        "content": first_value(found, "ai.response.text", "ai.response.object", "ai.result.text"),
+        "tool_calls": parse_if_json(
+            first_value(found, "ai.response.toolCalls", "ai.result.toolCalls")
+        ),
         "reasoning_content": found.get("ai.response.reasoning"),
     }
     return {"role": "assistant"} | reply if any(reply.values()) else None
@@ -94,7 +96,7 @@ def _vercel_reply(found: Json) -> Json | None:
 
 def _outputs(value: Any, found: Json, is_model: bool) -> Any:
     """Several messages are a call's choices, unless they are the steps of one reply."""
-    listed = unpacked(value)
+    listed = parse_if_json(value)
     if not isinstance(listed, list) or len(listed) < 2:
         return listed or None
     several = int(found.get("gen_ai.request.choice.count") or 1) > 1
@@ -102,7 +104,7 @@ def _outputs(value: Any, found: Json, is_model: bool) -> Any:
 
 
 def _is_text(message: Json) -> bool:
-    blocks = first(message, "parts", "contents") or ()
+    blocks = first_value(message, "parts", "contents") or ()
     calls = message.get("tool_calls") or message.get("finish_reason") == "tool_calls"
     return not calls and all(block.get("type") == "text" for block in blocks)
 
@@ -112,15 +114,15 @@ def _told(events: list[list[Any]]) -> tuple[list[Json], list[Json]]:
     asked, answered = [], []
     for _, name, attributes in events:
         if name == "gen_ai.choice" or str(name).endswith(".message"):
-            body = unpacked(attributes.get("gen_ai.event.content") or attributes)
+            body = parse_if_json(attributes.get("gen_ai.event.content") or attributes)
             if isinstance(body, str):
                 raise Unreadable("cut_off", f"a {name} event is not valid JSON; was it cut off?")
-            inner = unpacked(body.get("message"))
+            inner = parse_if_json(body.get("message"))
             message = body | (
                 inner if isinstance(inner, dict) else {"content": inner} if inner else {}
             )
             message.pop("message", None)
-            if first(message, "content", "tool_calls") is None:
+            if first_value(message, "content", "tool_calls") is None:
                 continue
             if name == "gen_ai.choice":
                 answered.append(message)
@@ -149,7 +151,7 @@ def _unflattened(attributes: Json) -> tuple[dict[str, list[Any]], bool]:
     for message in lists.get("gen_ai.prompt.", ()):
         # OpenLLMetry writes a list of blocks as JSON text.
         if str(message.get("content")).startswith('[{"type": "') and message.get("role") != "tool":
-            message["content"] = unpacked(message["content"])
+            message["content"] = parse_if_json(message["content"])
     return lists, holes
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stemloop.chat.message_formats import first, unpacked
+from stemloop.chat.message_formats import first_value, parse_if_json
 from stemloop.data.ingest.spans.attributes import THREADS, calls_of, parameters_of
 from stemloop.data.ingest.spans.feedback import Reply, TraceFeedback, evaluations, is_output
 from stemloop.data.ingest.spans.model_calls import read_calls
@@ -53,7 +53,7 @@ def rebuild(pieces: list[Span]) -> Rebuilt:
 
 
 def _inherited(spans: list[Span], name: str) -> Any:
-    return unpacked(next(filter(None, (span.attributes.get(name) for span in spans)), None))
+    return parse_if_json(next(filter(None, (span.attributes.get(name) for span in spans)), None))
 
 
 def _note_maker(chain: _Chain, call: ParsedChat, span: Span) -> None:
@@ -188,7 +188,7 @@ class _Trace:
     def _inherit(self, part: ParsedChat, above: list[Span]) -> None:
         """An agent's span may hold the instructions and tools that its model's span leaves out."""
         for outer in above:
-            if not str(thread := first(outer.attributes, *THREADS)).startswith("resp_"):
+            if not str(thread := first_value(outer.attributes, *THREADS)).startswith("resp_"):
                 part.thread = part.thread or thread
             if "ai.schema" in outer.attributes and part.replies:
                 demanded = parameters_of(outer.attributes).get("response_format")

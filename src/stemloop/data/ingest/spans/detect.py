@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from stemloop.chat.message_formats import unpacked
+from stemloop.chat.message_formats import parse_if_json
 from stemloop.data.ingest.spans import app_insights as insights
 from stemloop.data.ingest.spans import exports
 from stemloop.data.ingest.spans import langfuse as langfuse_records
@@ -45,7 +45,7 @@ def _mlflow(row: Json) -> Iterable[Span] | None:
     if "info" in row and "data" in row and isinstance(row["info"], dict):
         return exports.mlflow_spans(row)
     if isinstance(row.get("trace"), str) and "trace_id" in row:  # mlflow.search_traces' table
-        return spans_of(unpacked(row["trace"]))
+        return spans_of(parse_if_json(row["trace"]))
     return None
 
 

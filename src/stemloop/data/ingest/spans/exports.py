@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
-from stemloop.chat.message_formats import as_text, first, unpacked
+from stemloop.chat.message_formats import as_text, first_value, parse_if_json
 from stemloop.data.ingest.spans.span import Span
 from stemloop.errors import Unreadable
 from stemloop.formats import otlp
@@ -45,8 +45,8 @@ def _nanoseconds(value: Any) -> float | None:
 def _logged(item: Json, attributes: Json) -> Iterator[Span]:
     name = item.get("eventName") or attributes.get("event.name")
     if str(name).startswith("gen_ai."):
-        body = unpacked(_value(item.get("body") or {}))
-        time = seconds(first(item, "timeUnixNano", "observedTimeUnixNano"))
+        body = parse_if_json(_value(item.get("body") or {}))
+        time = seconds(first_value(item, "timeUnixNano", "observedTimeUnixNano"))
         ids = [_id(item[key]) if item.get(key) else None for key in ("traceId", "spanId")]
         yield event_span(ids[0], ids[1], [time, name, attributes | object_of(body)])
 
@@ -74,7 +74,7 @@ def _value(wrapped: Json) -> Any:
 
 
 def object_of(value: Any) -> Json:
-    value = unpacked(unpacked(value))
+    value = parse_if_json(parse_if_json(value))
     return value if isinstance(value, dict) else {}
 
 
@@ -89,24 +89,26 @@ def _id(value: Any, digits: int = 16) -> str:
 
 
 def _error(status: Any) -> str | None:
-    code = first(status, "code", "status_code") if isinstance(status, dict) else status
+    code = first_value(status, "code", "status_code") if isinstance(status, dict) else status
     if code != 2 and not str(code).upper().endswith("ERROR"):
         return None
-    cause = first(status, "message", "description") if isinstance(status, dict) else None
+    cause = first_value(status, "message", "description") if isinstance(status, dict) else None
     return str(cause or "the call failed")
 
 
 def sdk_span(raw: Json) -> Span:
     """As the Python SDK prints a span, and as MLflow and Phoenix store one."""
     context = raw.get("context") or raw
-    parent = first(raw, "parent_span_id", "parent_id") or (raw.get("parent") or {}).get("span_id")
+    parent = first_value(raw, "parent_span_id", "parent_id") or (raw.get("parent") or {}).get(
+        "span_id"
+    )
     events = [
         [
-            seconds(first(event, "timestamp", "time_unix_nano")),
-            first(event, "name", "event_name"),
+            seconds(first_value(event, "timestamp", "time_unix_nano")),
+            first_value(event, "name", "event_name"),
             object_of(event.get("attributes")),
         ]
-        for event in first(raw, "events", "span_events") or ()
+        for event in first_value(raw, "events", "span_events") or ()
     ]
     attributes = object_of(raw.get("attributes"))
     if isinstance(attributes.get("llm"), dict):  # Phoenix nests them
@@ -117,11 +119,11 @@ def sdk_span(raw: Json) -> Span:
         _id(context["trace_id"], 32),
         _id(context["span_id"]),
         _id(parent) if parent else None,
-        seconds(first(raw, "start_time_unix_nano", "start_time")),
+        seconds(first_value(raw, "start_time_unix_nano", "start_time")),
         {"span.name": raw.get("name")} | attributes,
         events,
         _error(raw.get("status") or raw.get("status_code")),
-        end=seconds(first(raw, "end_time_unix_nano", "end_time")),
+        end=seconds(first_value(raw, "end_time_unix_nano", "end_time")),
     )
 
 
@@ -145,7 +147,7 @@ def _flattened(holder: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def javascript_span(raw: Json) -> Span:
     """As the JavaScript SDK holds a span. Its times are [seconds, nanoseconds]."""
-    context = first(raw, "spanContext", "_spanContext")
+    context = first_value(raw, "spanContext", "_spanContext")
     parent = raw.get("parentSpanId") or (raw.get("parentSpanContext") or {}).get("spanId")
 
     def time(pair: Any) -> float | None:
@@ -186,21 +188,23 @@ def jaeger_span(raw: Json) -> Span:
 
 def mlflow_spans(trace: Json) -> Iterator[Span]:
     info = trace["info"]
-    name = first(info, "trace_id", "request_id")
+    name = first_value(info, "trace_id", "request_id")
     if not (spans := (trace["data"] or {}).get("spans")):
         raise Unreadable("no_spans", trace.get("error") or f"the trace {name} has no spans")
     for span in map(sdk_span, spans):
         span.trace, span.format = name, "mlflow"
         yield span
-    session = (first(info, "trace_metadata", "request_metadata") or {}).get("mlflow.trace.session")
+    session = (first_value(info, "trace_metadata", "request_metadata") or {}).get(
+        "mlflow.trace.session"
+    )
     yield Span(name, "", attributes={"session.id": session}, format="mlflow")
     for found in info.get("assessments") or ():
         if found.get("valid") is False:  # overridden
             continue
-        label = first(found, "assessment_name", "name")
+        label = first_value(found, "assessment_name", "name")
         if expected := found.get("expectation"):
             spelt = expected.get("serialized_value")
-            value = unpacked(spelt["value"]) if spelt else expected.get("value")
+            value = parse_if_json(spelt["value"]) if spelt else expected.get("value")
             event = evaluation(label, value, expected=True)
         elif (found.get("feedback") or {}).get("value") is None:  # such as from a judge that failed
             continue

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stemloop.chat.message_formats import first, unpacked
+from stemloop.chat.message_formats import first_value, parse_if_json
 from stemloop.data.ingest.spans.content import INPUTS, OUTPUTS
 from stemloop.data.ingest.spans.span import Span
 from stemloop.data.ingest.spans.tree import SpanTree
@@ -130,11 +130,11 @@ def is_output(tree: SpanTree, message: Json, span: Span | None = None) -> bool:
 
 
 def _values(tree: SpanTree, span: Span | None, names: tuple[str, ...]) -> list[Any]:
-    if span and (own := first(span.attributes, *names)) is not None:
+    if span and (own := first_value(span.attributes, *names)) is not None:
         return [own]
     roots = [s for s in tree.ordered if not s.parent or s.parent not in tree.spans]
     # Of calls that lie side by side at the top, none stands for the trace.
-    return [first(s.attributes, *names) for s in roots if tree.kinds[s.id] != "model"]
+    return [first_value(s.attributes, *names) for s in roots if tree.kinds[s.id] != "model"]
 
 
 def _question(reply: Reply) -> str:
@@ -144,10 +144,10 @@ def _question(reply: Reply) -> str:
 
 def _holds(value: Any, text: str) -> bool:
     """Whether the text, or the JSON that it spells, is the value or is somewhere inside it."""
-    wanted = unpacked(text.strip())
+    wanted = parse_if_json(text.strip())
 
     def search(item: Any, depth: int) -> bool:
-        item = unpacked(unpacked(item))
+        item = parse_if_json(parse_if_json(item))
         if (item.strip() if isinstance(item, str) else item) == wanted:
             return True
         inner = item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()

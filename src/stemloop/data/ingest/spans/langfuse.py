@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stemloop.chat.message_formats import first
+from stemloop.chat.message_formats import first_value
 from stemloop.data.ingest.spans.exports import object_of
 from stemloop.data.ingest.spans.span import Span
 from stemloop.errors import Unreadable
@@ -29,8 +29,8 @@ def trace_spans(record: Json) -> Iterator[Span]:
 
 def _owners(raw: Json) -> Json:
     return {
-        "session.id": first(raw, "sessionId", "session_id"),
-        "user.id": first(raw, "userId", "user_id"),
+        "session.id": first_value(raw, "sessionId", "session_id"),
+        "user.id": first_value(raw, "userId", "user_id"),
     }
 
 
@@ -38,40 +38,44 @@ def observation_span(raw: Json) -> Span:
     metadata = object_of(raw.get("metadata"))
     # Its OpenAI wrapper keeps some of a request's parameters among the metadata.
     parameters = {key: metadata.get(key) for key in ("tools", "tool_choice", "response_format")}
-    parameters |= object_of(first(raw, "modelParameters", "model_parameters"))
+    parameters |= object_of(first_value(raw, "modelParameters", "model_parameters"))
     attributes = object_of(metadata.get("attributes")) | {
         "langfuse.observation.model.parameters": parameters,
         "langfuse.observation.type": raw.get("type"),
         "langfuse.observation.input": raw.get("input"),
         "langfuse.observation.output": raw.get("output"),
-        "langfuse.observation.model.name": first(raw, "model", "provided_model_name"),
-        "langfuse.observation.usage_details": first(raw, "usageDetails", "usage_details", "usage"),
+        "langfuse.observation.model.name": first_value(raw, "model", "provided_model_name"),
+        "langfuse.observation.usage_details": first_value(
+            raw, "usageDetails", "usage_details", "usage"
+        ),
         "span.name": raw.get("name"),
     }
     failed = raw.get("level") == "ERROR"
-    if not (trace := first(raw, "traceId", "trace_id")):
+    if not (trace := first_value(raw, "traceId", "trace_id")):
         raise Unreadable("unpaired", "the observation names no trace")
     return Span(
         trace,
         raw["id"],
-        first(raw, "parentObservationId", "parent_observation_id"),
-        seconds(first(raw, "startTime", "start_time")),
+        first_value(raw, "parentObservationId", "parent_observation_id"),
+        seconds(first_value(raw, "startTime", "start_time")),
         attributes | {key: value for key, value in _owners(raw).items() if value},
-        error=str(first(raw, "statusMessage", "status_message") or "failed") if failed else None,
+        error=str(first_value(raw, "statusMessage", "status_message") or "failed")
+        if failed
+        else None,
         format="langfuse",
-        end=seconds(first(raw, "endTime", "end_time")),
+        end=seconds(first_value(raw, "endTime", "end_time")),
     )
 
 
 def score_span(raw: Json, within: str | None = None) -> Span:
     """`within` is the trace that the score was listed in, if any."""
     trace, span = _subject(raw, within)
-    kind = first(raw, "dataType", "data_type")
+    kind = first_value(raw, "dataType", "data_type")
     # Before version 3 of the API, `value` was always a number and a text lay beside it.
-    text = first(raw, "longStringValue", "long_string_value", "stringValue", "string_value")
+    text = first_value(raw, "longStringValue", "long_string_value", "stringValue", "string_value")
     value = text if text and kind in ("CATEGORICAL", "TEXT", "CORRECTION") else raw.get("value")
     if kind == "CORRECTION":
-        time = seconds(first(raw, "updatedAt", "updated_at", "timestamp"))
+        time = seconds(first_value(raw, "updatedAt", "updated_at", "timestamp"))
         event = evaluation(
             "correction", value or None, raw.get("comment"), expected=True, time=time
         )
@@ -88,6 +92,6 @@ def _subject(raw: Json, within: str | None) -> tuple[str, str]:
         return subject["id"], ""
     if kind not in (None, "observation"):
         raise Unreadable("unpaired", f"it scores a whole {kind}, not a trace or an observation")
-    if not (trace := first(raw | subject, "traceId", "trace_id") or within):
+    if not (trace := first_value(raw | subject, "traceId", "trace_id") or within):
         raise Unreadable("unpaired", "the score names no trace; list scores with their subject")
-    return trace, subject.get("id") or first(raw, "observationId", "observation_id") or ""
+    return trace, subject.get("id") or first_value(raw, "observationId", "observation_id") or ""

@@ -7,7 +7,7 @@ its outputs.
 from collections.abc import Iterator
 from typing import Any
 
-from stemloop.chat.message_formats import first
+from stemloop.chat.message_formats import first_value
 from stemloop.data.ingest.spans.exports import object_of
 from stemloop.data.ingest.spans.span import Span
 from stemloop.errors import Unreadable
@@ -22,7 +22,7 @@ UUID_CHARS = 36
 def is_run(row: Json) -> bool:
     named = "run_type" in row or row.get("operation") in ("post", "patch")
     is_shaped = not row.keys().isdisjoint(("inputs", "outputs", "trace_id", "parent_run_id"))
-    return "dotted_order" in row or (named and is_shaped and bool(first(row, "id", "run_id")))
+    return "dotted_order" in row or (named and is_shaped and bool(first_value(row, "id", "run_id")))
 
 
 def is_feedback(row: Json) -> bool:
@@ -40,7 +40,7 @@ def run_spans(run: Json, within: str | None = None) -> Iterator[Span]:
     """The run and the runs nested in it. `within` is the trace of the run that holds it."""
     # A dotted order lists a start and an id for each run from the root down to this one.
     path = [step[-UUID_CHARS:] for step in str(run.get("dotted_order") or "").split(".")]
-    own, parent = first(run, "id", "run_id") or path[-1], run.get("parent_run_id") or None
+    own, parent = first_value(run, "id", "run_id") or path[-1], run.get("parent_run_id") or None
     trace = run.get("trace_id") or path[0] or within or parent or own
     extra, inputs = object_of(run.get("extra")), object_of(run.get("inputs"))
     metadata = object_of(extra.get("metadata") or run.get("metadata"))
@@ -57,7 +57,7 @@ def run_spans(run: Json, within: str | None = None) -> Iterator[Span]:
         "gen_ai.usage.input_tokens": run.get("prompt_tokens") or None,
         "gen_ai.usage.output_tokens": run.get("completion_tokens") or None,
         # The run's own session_id is its project.
-        "session.id": first(metadata, "thread_id", "session_id", "conversation_id"),
+        "session.id": first_value(metadata, "thread_id", "session_id", "conversation_id"),
         "user.id": metadata.get("user_id"),
     }
     stats = object_of(run.get("feedback_stats"))
@@ -85,7 +85,7 @@ def _returned(outputs: Json) -> Any:
 def feedback_span(raw: Json) -> Span:
     if not (run := raw["run_id"]):
         raise Unreadable("unpaired", "it scores a thread or an experiment, not a run")
-    events = [evaluation(raw["key"], first(raw, "score", "value"), raw.get("comment"))]
+    events = [evaluation(raw["key"], first_value(raw, "score", "value"), raw.get("comment"))]
     if correction := raw.get("correction"):
         if isinstance(correction, dict) and correction.keys() == {"score"}:
             # A person overruled an evaluator's score.
@@ -93,6 +93,6 @@ def feedback_span(raw: Json) -> Span:
         else:
             if isinstance(correction, dict):
                 correction = _returned(correction.get("outputs") or correction)
-            time = seconds(first(raw, "modified_at", "created_at"))
+            time = seconds(first_value(raw, "modified_at", "created_at"))
             events.append(evaluation("correction", correction, expected=True, time=time))
     return Span(raw.get("trace_id") or run, run, events=events, format="langsmith")

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from stemloop.chat.message_formats import add, call_of, unpacked
+from stemloop.chat.message_formats import append_message, parse_if_json, parse_tool_call
 from stemloop.errors import Unreadable
 from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.records import Json
@@ -27,7 +27,7 @@ def split_transcript(request: str, response: Any) -> list[Json]:
     roles, texts = pieces[::2], pieces[1::2]
     if roles not in (["user"], ["system", "user"], ["developer", "user"]):
         raise Unreadable("flattened", "its messages were logged as one text, without tool calls")
-    if unpacked(response) in (None, "", "None"):
+    if parse_if_json(response) in (None, "", "None"):
         raise Unreadable("flattened", "its reply, probably a tool call, was logged as 'None'")
     texts[:-1] = [text.removesuffix("\n") for text in texts[:-1]]
     return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
@@ -45,7 +45,7 @@ def restore_calls(part: ParsedChat) -> None:
         if calls := _spelt_calls(message):
             kept = {key: message[key] for key in ("meta", "reasoning_content") if key in message}
             message = {"role": "assistant", "content": "", "tool_calls": calls} | kept
-        add(messages, message, piece=bool(calls) and index != part.start)
+        append_message(messages, message, piece=bool(calls) and index != part.start)
     part.messages, part.start = messages, len(messages) if start is None else start
 
 
@@ -54,13 +54,13 @@ def _spelt_calls(message: Json) -> list[Json]:
     if message["role"] not in ("assistant", "tool") or "tool_call_id" in message:
         return []
     # Several such replies have been joined by now, one on each line.
-    lists = [unpacked(message["content"])]
+    lists = [parse_if_json(message["content"])]
     if isinstance(lists[0], str) and lists[0].startswith("[{"):
-        lists = [unpacked(line) for line in lists[0].split("\n")]
+        lists = [parse_if_json(line) for line in lists[0].split("\n")]
     if "tool_calls" in message or not all(isinstance(listed, list) for listed in lists):
         return []
     raws = [raw for listed in lists for raw in listed]
-    return [call_of(raw) for raw in raws] if all(map(_is_call, raws)) else []
+    return [parse_tool_call(raw) for raw in raws] if all(map(_is_call, raws)) else []
 
 
 def _is_call(raw: Any) -> bool:

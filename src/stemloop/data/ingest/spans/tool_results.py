@@ -2,7 +2,12 @@
 
 from contextlib import suppress
 
-from stemloop.chat.message_formats import call_of, first, result_of, unpacked
+from stemloop.chat.message_formats import (
+    first_value,
+    make_tool_result,
+    parse_if_json,
+    parse_tool_call,
+)
 from stemloop.data.ingest.spans.app_insights import ROUTED
 from stemloop.data.ingest.spans.content import HIDDEN, INPUTS, OUTPUTS
 from stemloop.data.ingest.spans.span import Span
@@ -68,24 +73,30 @@ class ToolSpans:
 def _use(span: Span) -> tuple[Json, Json] | None:
     """The call that a tool's span answers, and its result."""
     found = span.attributes
-    name = unpacked(first(found, "gen_ai.tool.name", "tool.name", "ai.toolCall.name", "span.name"))
-    result = first(found, "gen_ai.tool.call.result", "gen_ai.output", "output.value")
+    name = parse_if_json(
+        first_value(found, "gen_ai.tool.name", "tool.name", "ai.toolCall.name", "span.name")
+    )
+    result = first_value(found, "gen_ai.tool.call.result", "gen_ai.output", "output.value")
     if result is None:
-        result = first(found, *RESULTS, *OUTPUTS[:2])
-        result = spelt if isinstance(spelt := unpacked(result), str) else result
+        result = first_value(found, *RESULTS, *OUTPUTS[:2])
+        result = spelt if isinstance(spelt := parse_if_json(result), str) else result
     if span.lossy or result == HIDDEN or (result is None and (ROUTED in found or not span.error)):
         return None
-    call = {"id": first(found, *IDS), "name": name, "arguments": first(found, *ARGUMENTS)}
-    if isinstance(message := unpacked(result), dict):  # LangChain's tools return a message
-        message = first(message, "kwargs", "data") or message
+    call = {
+        "id": first_value(found, *IDS),
+        "name": name,
+        "arguments": first_value(found, *ARGUMENTS),
+    }
+    if isinstance(message := parse_if_json(result), dict):  # LangChain's tools return a message
+        message = first_value(message, "kwargs", "data") or message
         if isinstance(message, dict) and message.keys() >= {"tool_call_id", "content"}:
             call["id"], result = message["tool_call_id"], message["content"]
     # Without its arguments, the result can still answer a call that is known from elsewhere.
     made = {"id": call["id"], "function": {"name": name}}
     if call["arguments"] is not None:
         with suppress(Unreadable):
-            made = call_of(call)
-    return made, result_of(span.error if result is None else result)
+            made = parse_tool_call(call)
+    return made, make_tool_result(span.error if result is None else result)
 
 
 def _fit(call: Json, made: Json) -> int:

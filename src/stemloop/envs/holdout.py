@@ -1,10 +1,14 @@
 """Which tasks repeat a prompt, so that no prompt is both trained on and held out."""
 
 import hashlib
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 
+from stemloop.errors import InputError
 from stemloop.records import Json, Task
+
+log = logging.getLogger("stemloop")
 
 
 def prompt_keys(tasks: Sequence[Task], by_fields: bool) -> list[list[bytes]]:
@@ -63,3 +67,54 @@ def linked_groups(names: Sequence[str], prompts: Sequence[list[bytes]]) -> list[
     for name in parent:
         groups[root(name)].append(name)
     return sorted(groups.values(), key=lambda group: _hash(min(group)))
+
+
+def split_holdout(
+    tasks: Sequence[Task], share: float, by_fields: bool = False, by_prompt: bool = True
+) -> tuple[list[Task], list[Task]]:
+    """Train and held-out tasks. No seed changes the split.
+
+    A cluster stays on one side, and `by_prompt` so do equal prompts. `by_fields` is for an
+    environment with an episode class, where tasks differ if their other fields do.
+    """
+    names = [task.cluster or task.id for task in tasks]
+    groups = linked_groups(names, prompt_keys(tasks, by_fields) if by_prompt else [[]] * len(tasks))
+    wanted = max(round(len(set(names)) * share), 1)
+    held: set[str] = set()
+    for group in groups:
+        if len(held) + len(group) <= wanted:
+            held.update(group)
+    if not held:
+        smallest = min(groups, key=len)
+        held.update(smallest)
+    if len(held) == len(set(names)):
+        raise InputError(
+            f"holdout={share} of {len(groups)} different conversations leaves none to train on"
+        )
+    pairs = list(zip(tasks, names, strict=True))
+    return [t for t, name in pairs if name not in held], [t for t, name in pairs if name in held]
+
+
+def drop_held_out(
+    train: Sequence[Task], held_out: Sequence[Task], by_fields: bool = False
+) -> list[Task]:
+    """The training tasks that repeat no held-out prompt.
+
+    The held-out set stays whole, so that its scores compare with any other run's.
+    """
+    keys = prompt_keys([*train, *held_out], by_fields)
+    whole = {own[-1] for own in keys[len(train) :] if own}
+    any_turn = {key for own in keys[len(train) :] for key in own}
+    kept = [
+        task
+        for task, own in zip(train, keys, strict=False)
+        if whole.isdisjoint(own) and any_turn.isdisjoint(own[-1:])
+    ]
+    if not kept:
+        raise InputError(
+            "every prompt in data is also in eval_data, which leaves none to train on; give "
+            "eval_data other prompts, or use holdout=0.1 in its place"
+        )
+    if left_out := len(train) - len(kept):
+        log.info("left out %d of %d training prompts that are held out", left_out, len(train))
+    return kept
