@@ -13,13 +13,13 @@ from contextlib import contextmanager
 from transformers import AutoTokenizer
 
 from benchmarks.common.workloads import filler
-from stemloop.backends.fsdp.partition import spread
 from stemloop.backends.fsdp.rpc import encoded
-from stemloop.backends.routing import Router
 from stemloop.chat.conversation import Conversation
 from stemloop.chat.template import ChatFormat
 from stemloop.records import Turn
 from stemloop.train.batches import turns_to_data
+from stemloop.workers.partition import spread
+from stemloop.workers.routing import Router
 
 GROUPS, GROUP, TURNS, PROMPT, MESSAGE = 8, 8, 6, 2000, 167
 

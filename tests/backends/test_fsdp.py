@@ -16,8 +16,7 @@ from support import SIZES, branching_data, byte_tokenizer, free_port, save_tiny,
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stemloop as sl
-from stemloop.backends.factory import run_with_restarts
-from stemloop.backends.fsdp.partition import spread
+from stemloop.backends.fsdp.backend import run_with_restarts
 from stemloop.backends.fsdp.rpc import Recipe, to_all
 from stemloop.backends.fsdp.spawn import Spawned
 from stemloop.backends.fsdp.worker_group import TeamLearner, TeamSampler
@@ -32,6 +31,7 @@ from stemloop.model.resolve import resolve_model
 from stemloop.protocols import Weights
 from stemloop.records import AdamParams, SamplingParams
 from stemloop.sampler.sampler import local_sampler
+from stemloop.workers.partition import spread
 
 LOSS = PolicyLoss(AlgoConfig(objective="cispo"))
 # With so large an epsilon, the update is the gradient: plain Adam would hide a wrong scale.

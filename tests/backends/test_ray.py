@@ -17,7 +17,7 @@ import pytest
 from support import free_port, read_jsonl, save_tiny, write_jsonl
 
 import stemloop as sl
-from stemloop.backends.ray.telemetry_off import quiet_variables
+from stemloop.backends.ray.telemetry_off import telemetry_off_env
 from stemloop.backends.rollouts import open_model_rollouts
 from stemloop.env_options import load_config_and_env
 from stemloop.envs.loading import load_tasks
@@ -150,7 +150,7 @@ def test_ray_would_probe_cloud_metadata_but_for_the_quiet_home(tmp_path, monkeyp
     assert '"~/ray_bootstrap_config.yaml"' in head.read_text()
     usage_lib.get_cluster_config_to_report(f"{tmp_path}/ray_bootstrap_config.yaml")
     assert probes == [1]
-    home = quiet_variables(tmp_path)["HOME"]
+    home = telemetry_off_env(tmp_path)["HOME"]
     usage_lib.get_cluster_config_to_report(f"{home}/ray_bootstrap_config.yaml")
     assert probes == [1]
 
@@ -230,7 +230,10 @@ def test_only_the_episode_or_reply_that_kills_its_worker_fails(game, tmp_path):
 @pytest.mark.service
 def test_two_nodes_survive_a_learner_rank_and_train_as_one_process(game, trap, tmp_path):
     job, variables = game
-    variables |= quiet_variables(tmp_path) | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "t" * 32}
+    variables |= telemetry_off_env(tmp_path) | {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": "t" * 32,
+    }
     with ExitStack() as stack:
         for _ in range(3):  # the cluster's own start is not what is tested
             scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))

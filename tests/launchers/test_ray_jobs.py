@@ -13,7 +13,7 @@ import pytest
 from support import ROOT, free_port, running, untimed
 
 import stemloop as sl
-from stemloop.backends.ray.telemetry_off import quiet_variables
+from stemloop.backends.ray.telemetry_off import telemetry_off_env
 from stemloop.launchers import transfer
 
 pytestmark = pytest.mark.service
@@ -52,7 +52,7 @@ def head(token):
         dead, port = f"http://127.0.0.1:{free_port()}", free_port()
         proxies = {"http_proxy": dead, "https_proxy": dead, "no_proxy": "127.0.0.1,localhost"}
         variables = os.environ | proxies | {name.upper(): v for name, v in proxies.items()}
-        variables |= quiet_variables(Path(home)) | {"ON_THE_NODE": "known-to-the-node"}
+        variables |= telemetry_off_env(Path(home)) | {"ON_THE_NODE": "known-to-the-node"}
         ports = ["port", "dashboard-agent-listen-port", "ray-client-server-port"]
         options = [f"--{name}={free_port()}" for name in ports]
         options += ["--min-worker-port=0", "--max-worker-port=0", f"--temp-dir={home}"]

@@ -12,7 +12,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from tinker.proto.tinker_public_pb2 import ForwardBackwardRequest
 
-from stemloop.sessions.protocol import MOST_REPLIES
+from stemloop.sessions.protocol import MAX_REPLIES
 
 pytestmark = pytest.mark.slow
 
@@ -105,7 +105,7 @@ class Live:
             return
         names |= {"session_id": self.client, "model_seq_id": self.count}
         names["seq_id"] = self.count if "asample" in case.path else self.number + 1
-        if isinstance(count := case.body.get("num_samples"), int) and 8 < count <= MOST_REPLIES:
+        if isinstance(count := case.body.get("num_samples"), int) and 8 < count <= MAX_REPLIES:
             names["num_samples"] = 8  # thousands are allowed, and only slow
         if contents:
             names |= {"model": "m", "base_model": "m", "messages": CHAT[:1], "data": [ROW]}

@@ -45,8 +45,10 @@ def connect(start, tmp_path, monkeypatch):
 
 @pytest.fixture
 def services(monkeypatch):
-    made, real = [], service.Service.__init__
-    monkeypatch.setattr(service.Service, "__init__", lambda s, *a: made.append(s) or real(s, *a))
+    made, real = [], service.TinkerService.__init__
+    monkeypatch.setattr(
+        service.TinkerService, "__init__", lambda s, *a: made.append(s) or real(s, *a)
+    )
     return made
 
 

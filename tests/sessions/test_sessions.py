@@ -212,8 +212,10 @@ def advised(session):
 
 
 def test_an_idle_session_is_saved_and_goes_on_exactly(server, local, tmp_path, monkeypatch):
-    made, real = [], training.session_leases
-    monkeypatch.setattr(training, "session_leases", lambda *a: made.append(real(*a)) or made[0])
+    made, real = [], training.create_session_leases
+    monkeypatch.setattr(
+        training, "create_session_leases", lambda *a: made.append(real(*a)) or made[0]
+    )
     url, twin = server(), local()
     idle, saved, closed, untrained = (sl.connect(url) for _ in range(4))
     for session in (idle, saved, closed, twin):

@@ -15,7 +15,7 @@ def gpus_needed(backend: BackendConfig, samples: bool) -> int:
     return backend.workers + (0 if backend.colocate else sampler_gpus(backend, samples))
 
 
-def check(
+def check_layout(
     backend: BackendConfig,
     gpus: int | None,
     samples: bool,
@@ -90,7 +90,7 @@ def _divides(size: int, heads: int, kv_heads: int) -> bool:
     return heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
 
 
-def on_nodes(backend: BackendConfig, nodes: int, gpus: int, samples: bool) -> BackendConfig:
+def fit_to_nodes(backend: BackendConfig, nodes: int, gpus: int, samples: bool) -> BackendConfig:
     """The backend as a job on `nodes` machines of `gpus` runs it, with `workers` as it will be.
 
     Refuses what does not fit the machines one by one; `check` looks at their sum.
@@ -124,3 +124,9 @@ def on_nodes(backend: BackendConfig, nodes: int, gpus: int, samples: bool) -> Ba
             "(job.nodes x job.gpus): raise those, or leave backend.workers out"
         )
     return backend.model_copy(update={"workers": ranks})
+
+
+def count_gpus(config: BackendConfig) -> int | None:
+    import torch
+
+    return None if config.device in ("cpu", "mps") else torch.cuda.device_count() or None

@@ -7,14 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from stemloop.backends.base import Backend
+from stemloop.errors import InputError
 from stemloop.learner.losses import PolicyLoss
-from stemloop.model.resolve import ADAPTER_CONFIG
-from stemloop.protocols import Loss, Weights
+from stemloop.model.config import LoraConfig, ModelOptions
+from stemloop.model.resolve import ADAPTER_CONFIG, ModelSource
+from stemloop.protocols import Learner, Loss, Sampler, Weights
 from stemloop.records import AdamParams, Datum, ForwardBackwardOutput, Json, SamplingParams, Turn
 from stemloop.sessions.protocol import turn_of
 from stemloop.sessions.transport import Link
 from stemloop.utils import files
 from stemloop.utils.files import read_json
+from stemloop.utils.secrets import scrub
 
 MOST_REPLIES = 4096  # in one request
 
@@ -96,3 +100,51 @@ class RemoteLearner:
 
     def restore(self, folder: Path) -> None:
         self.link.upload(folder, optimizer=True)
+
+
+class RemoteBackend(Backend):
+    """Of a model on the hub, only the tokenizer and config are fetched."""
+
+    def __init__(self, source: ModelSource, config: ModelOptions, lora: LoraConfig | None) -> None:
+        from stemloop.sessions.protocol import Open
+        from stemloop.sessions.transport import Http
+
+        if not (lora := lora or LoraConfig(rank=1)).rank:
+            raise InputError("a server trains adapters only: set lora.rank above 0")
+        super().__init__(source, config, lora)
+        root, self.url = source.root, str(config.backend.url)
+        asked = Open(
+            model=root.name if root.on_hub else root.fingerprint,
+            lora_rank=lora.rank,
+            lora_alpha=lora.alpha,
+            lora_targets=lora.targets,
+            seed=config.seed,
+        )
+        try:
+            self.link = Http(self.url, None, asked)
+        except InputError as error:
+            raise InputError(str(error).replace(asked.model or "", root.name)) from error
+        self.stack.callback(self.link.close)
+        self.link.keep_alive()
+        root = replace(root, known=self.link.description["base_sha256"])
+        self.source = replace(source, base=root) if source.base else root
+
+    def load(self, tokenizer: Any) -> str:
+        from stemloop.model.loading import check_shareable
+
+        self.tokenizer = tokenizer
+        if self.source.base:
+            self.source.check_base()
+            check_shareable(self.source, None)
+            self.link.upload(self.source.with_weights(), optimizer=False, start=True)
+        return f"on {scrub(self.url)}"
+
+    def learner(self, keep_reference: bool = False) -> Learner:
+        from stemloop.backends.remote import RemoteLearner
+
+        return RemoteLearner(self.link, self.source.root.address, self.tokenizer)
+
+    def sampler(self) -> Sampler:
+        from stemloop.backends.remote import RemoteSampler
+
+        return RemoteSampler(self.link)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from stemloop.backends.base import Local
+from stemloop.backends.local import LocalBackend
 from stemloop.errors import InputError
 from stemloop.model.chat_format import load_chat_format
 from stemloop.model.config import ModelOptions
@@ -39,6 +39,6 @@ def check_teacher(
 
 def load_teacher(teacher: ModelSource, config: GrpoConfig, chat: "ChatFormat") -> Learner:
     """It runs here, also when the student is on a server."""
-    backend = Local(teacher, config, None)
+    backend = LocalBackend(teacher, config, None)
     backend.load(chat.tokenizer)
     return backend.learner()

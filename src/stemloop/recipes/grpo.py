@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Unpack
 
-from stemloop.backends.factory import join_torchrun, run_with_restarts
+from stemloop.backends.fsdp.backend import join_torchrun, run_with_restarts
 from stemloop.backends.rollouts import open_rollouts
 from stemloop.env_options import load_config_and_env
 from stemloop.envs.env import Env

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from stemloop.backends.factory import join_torchrun
+from stemloop.backends.fsdp.backend import join_torchrun
 from stemloop.data.curate.curate import curate
 from stemloop.data.ingest.ingest import ingest
 from stemloop.env_options import load_config_and_env

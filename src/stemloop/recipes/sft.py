@@ -9,7 +9,7 @@ from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from stemloop.backends.factory import join_torchrun, run_with_restarts
+from stemloop.backends.fsdp.backend import join_torchrun, run_with_restarts
 from stemloop.chat.messages import clean_tools, split_parallel_calls, with_system
 from stemloop.config_loader import load_config
 from stemloop.env_options import object_label

@@ -8,7 +8,7 @@ from stemloop.chat.json_text import is_deeper
 from stemloop.formats.readers import MAX_DEPTH
 from stemloop.formats.scores import parse_number
 from stemloop.records import Json
-from stemloop.sessions.protocol import Many, few_fields
+from stemloop.workers.messages import Many, limit_fields
 
 # Accepted only with a value that asks for nothing.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -45,7 +45,7 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _shallow(cls, given: Any) -> Any:
-        if is_deeper(few_fields(given), MAX_DEPTH):
+        if is_deeper(limit_fields(given), MAX_DEPTH):
             raise ValueError(f"the body is nested more than {MAX_DEPTH} levels deep")
         return given
 
@@ -66,7 +66,7 @@ class Asked(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str | None = None
-    metadata: Annotated[dict[str, str], BeforeValidator(few_fields)] = {}
+    metadata: Annotated[dict[str, str], BeforeValidator(limit_fields)] = {}
 
     @model_validator(mode="before")
     @classmethod

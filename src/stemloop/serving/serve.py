@@ -95,12 +95,16 @@ def serving(config: ServeConfig) -> Iterator[Json]:
 def _training(
     config: ServeConfig, names: list[str], engine: "Engine", stack: ExitStack
 ) -> list["APIRouter"]:
-    from stemloop.serving.session_routes import no_training_routes, session_leases, training_routes
-    from stemloop.serving.tinker.unsupported import refusing_routes
-    from stemloop.sessions.hosting import host_for
+    from stemloop.serving.session_routes import (
+        create_session_leases,
+        no_training_routes,
+        training_routes,
+    )
+    from stemloop.serving.tinker.unsupported import unsupported_routes
+    from stemloop.sessions.shared_model import load_shared_model
 
     if not config.train:
-        return [no_training_routes(), refusing_routes("start this server with --train")]
+        return [no_training_routes(), unsupported_routes("start this server with --train")]
     version = _wanted(config)
     source, config = (
         resolve_model(version.name, registry=config.registry),
@@ -109,18 +113,18 @@ def _training(
     if source.name != config.model and is_reference(source.name):
         log.warning("sessions stay on %s, wherever %s moves", source.name, config.model)
         names = [source.name, *filter(None, [config.name])]
-    host = host_for(source, config, config.checkpoints, names, config.max_context)
-    leases = session_leases(host, engine, config.max_sessions, config.session_idle)
+    host = load_shared_model(source, config, config.checkpoints, names, config.max_context)
+    leases = create_session_leases(host, engine, config.max_sessions, config.session_idle)
     stack.enter_context(closing(leases))
     own = training_routes(host, engine, leases, config.max_body_bytes)
     try:
         require("tinker.proto.tinker_public_pb2", "tinker", "this server")
     except InputError as missing:
-        return [own, refusing_routes(str(missing))]
+        return [own, unsupported_routes(str(missing))]
     from stemloop.serving.tinker.routes import tinker_routes
-    from stemloop.serving.tinker.service import Service
+    from stemloop.serving.tinker.service import TinkerService
 
-    service = stack.enter_context(closing(Service(host, engine, leases)))
+    service = stack.enter_context(closing(TinkerService(host, engine, leases)))
     return [own, *tinker_routes(service, config.max_body_bytes)]
 
 
@@ -171,7 +175,7 @@ class Loader:
         from stemloop.model.loading import on_base
         from stemloop.sampler.sampler import local_sampler
         from stemloop.serving.served_model import Served
-        from stemloop.sessions.hosting import base_of
+        from stemloop.sessions.shared_model import load_base_policy
 
         name, config = version.name, self.config.with_defaults(version.tested)
         source = resolve_model(name, registry=config.registry)
@@ -184,7 +188,7 @@ class Loader:
             _check_unchanged(source, Registry(config.registry))
         release_memory()
         chat, context = load_chat_format(source, config, uses_tools=True)
-        self._base = base_of(source, chat.tokenizer, config.backend)
+        self._base = load_base_policy(source, chat.tokenizer, config.backend)
         sampler = local_sampler(on_base(self._base, source, config.backend, None))
         # A model that can't answer fails here, not at the first request.
         sampler.sample([Request(chat.encode("Hello"), [0])], SamplingParams(2, 1.0, frozenset()))

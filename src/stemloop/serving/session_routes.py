@@ -13,7 +13,7 @@ from stemloop.serving.engine import Engine
 from stemloop.serving.open_sessions import Lease, Leases, outcome_of
 from stemloop.serving.openai_errors import Answer, Problem
 from stemloop.sessions import protocol as wire
-from stemloop.sessions.base_model import Host
+from stemloop.sessions.shared_model import SharedModel
 from stemloop.sessions.state import Trainee
 
 log = logging.getLogger("stemloop")
@@ -38,7 +38,9 @@ class Opened:
     numbered: tuple[int, str, Future[Json]] | None = None  # the latest, for a retry to find
 
 
-def session_leases(host: Host, engine: Engine, most: int, idle: float) -> Leases[Opened]:
+def create_session_leases(
+    host: SharedModel, engine: Engine, most: int, idle: float
+) -> Leases[Opened]:
     def save(opened: Opened) -> None:
         """In the engine's thread, after all that was asked of the session."""
         if not opened.trainee.exception() and (trainee := opened.trainee.result()).unsaved:
@@ -61,7 +63,9 @@ def _autosave(session: str) -> str:
     return f"autosave-{session}"
 
 
-def training_routes(host: Host, engine: Engine, leases: Leases[Opened], max_body: int) -> APIRouter:
+def training_routes(
+    host: SharedModel, engine: Engine, leases: Leases[Opened], max_body: int
+) -> APIRouter:
     router = APIRouter(prefix="/v1/sessions/{session}")
 
     @router.put("")

@@ -37,7 +37,7 @@ def session(
     from stemloop.config_loader import load_config
     from stemloop.model.config import ModelOptions
     from stemloop.model.resolve import resolve_model
-    from stemloop.sessions.hosting import host_for
+    from stemloop.sessions.shared_model import load_shared_model
     from stemloop.sessions.state import Trainee
     from stemloop.utils.console import show_progress
 
@@ -45,7 +45,7 @@ def session(
     with show_progress():
         config = load_config(ModelOptions, None, options)
         source = resolve_model(model, registry=config.registry)
-        host = host_for(source, config, checkpoints, [source.name])
+        host = load_shared_model(source, config, checkpoints, [source.name])
         return Session(Direct(Trainee(host, asked)), seed)
 
 
@@ -92,8 +92,8 @@ class Session:
         A prompt is a user's text, token ids, messages, a Task, or an earlier Trace with further
         messages added, which goes on from the very tokens that were sampled.
         """
-        if isinstance(prompts, str | Task | Trace) or not 1 <= n <= wire.MOST_REPLIES:
-            raise InputError(f"sample takes a list of prompts, and n from 1 to {wire.MOST_REPLIES}")
+        if isinstance(prompts, str | Task | Trace) or not 1 <= n <= wire.MAX_REPLIES:
+            raise InputError(f"sample takes a list of prompts, and n from 1 to {wire.MAX_REPLIES}")
         if any(isinstance(prompt, dict) for prompt in prompts):
             raise InputError(
                 "sample takes a list of prompts; for one conversation, pass [messages]"

@@ -16,27 +16,18 @@ from pydantic import (
 from stemloop.errors import InputError
 from stemloop.learner.config import AlgoConfig
 from stemloop.records import Datum, Json, Turn
+from stemloop.workers.messages import Many, limit_fields
 
 PROTOCOL = 1
 LARGEST = 1e30  # beyond this, fp32 overflows
-MOST_REPLIES = 16384
-MOST_FIELDS = 256
+MAX_REPLIES = 16384
 NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,199}$"
 
-T = TypeVar("T")
 
-# A list that is checked up to its first bad item: an error for each can take gigabytes.
-Many = Annotated[list[T], Field(fail_fast=True)]
 Token = Annotated[int, Field(ge=0, lt=2**31)]
 Number = Annotated[float, Field(ge=-LARGEST, le=LARGEST)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 Temperature = Annotated[float, Field(ge=0.01, le=100)]
-
-
-def few_fields(given: Any) -> Any:
-    if isinstance(given, dict) and len(given) > MOST_FIELDS:
-        raise ValueError(f"{len(given):,} fields are more than {MOST_FIELDS}, the limit")
-    return given
 
 
 class Message(BaseModel):
@@ -45,7 +36,7 @@ class Message(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _few_fields(cls, given: Any) -> Any:
-        return few_fields(given)
+        return limit_fields(given)
 
 
 M = TypeVar("M", bound=Message)
@@ -113,8 +104,8 @@ class Sample(Message):
 
     @model_validator(mode="after")
     def _not_too_many(self) -> Self:
-        if sum(len(prompt.seeds) for prompt in self.prompts) > MOST_REPLIES:
-            raise ValueError(f"at most {MOST_REPLIES} replies can be asked for at once")
+        if sum(len(prompt.seeds) for prompt in self.prompts) > MAX_REPLIES:
+            raise ValueError(f"at most {MAX_REPLIES} replies can be asked for at once")
         return self
 
 
@@ -167,7 +158,7 @@ class ForwardBackward(Logprobs):
     clip_low: float = Field(default=0.2, ge=0, le=1)
     clip_high: float = Field(default=0.2, ge=0, le=LARGEST)
     # Of "grpo", the loss of `stemloop grpo`.
-    algo: Annotated[AlgoConfig, BeforeValidator(few_fields)] = AlgoConfig()
+    algo: Annotated[AlgoConfig, BeforeValidator(limit_fields)] = AlgoConfig()
 
     @model_validator(mode="after")
     def _has_what_the_loss_needs(self) -> Self:

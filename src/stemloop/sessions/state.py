@@ -20,7 +20,7 @@ from stemloop.protocols import Loss
 from stemloop.records import AdamParams, Datum, ForwardBackwardOutput, Json, SamplingParams
 from stemloop.sampler.sampler import local_sampler
 from stemloop.sessions import protocol as wire
-from stemloop.sessions.base_model import STATE, Host
+from stemloop.sessions.shared_model import STATE, SharedModel
 from stemloop.sessions.tokenization import lessons_of, prompt_of
 from stemloop.utils import files
 from stemloop.utils.files import read_json
@@ -34,7 +34,7 @@ OWNER_ONLY = 0o700  # a server's key guards what its clients train
 class Trainee:
     """Has a method for each of `wire.OPERATIONS`."""
 
-    def __init__(self, host: Host, asked: wire.Open) -> None:
+    def __init__(self, host: SharedModel, asked: wire.Open) -> None:
         self.host, source = host, host.start_for(asked.model)
         lora = LoraConfig(rank=asked.lora_rank, alpha=asked.lora_alpha, targets=asked.lora_targets)
         self._take(LocalLearner(host.adapter(source, lora, asked.seed)))

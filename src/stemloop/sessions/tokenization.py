@@ -11,10 +11,10 @@ from stemloop.errors import InputError, first_line
 from stemloop.formats.readers import MAX_DEPTH
 from stemloop.records import Datum, Json, Turn
 from stemloop.sessions import protocol as wire
-from stemloop.sessions.base_model import Host
+from stemloop.sessions.shared_model import SharedModel
 
 
-def prompt_of(host: Host, prompt: wire.Prompt, where: str) -> tuple[list[int], list[Json]]:
+def prompt_of(host: SharedModel, prompt: wire.Prompt, where: str) -> tuple[list[int], list[Json]]:
     """The prompt's tokens, in which earlier replies are as they were sampled, and its tools."""
     tokens, tools = prompt.tokens, []
     for reply in prompt.replies:
@@ -33,7 +33,7 @@ def prompt_of(host: Host, prompt: wire.Prompt, where: str) -> tuple[list[int], l
     return tokens, tools
 
 
-def lessons_of(host: Host, asked: wire.Encode) -> list[Datum]:
+def lessons_of(host: SharedModel, asked: wire.Encode) -> list[Datum]:
     data = []
     with _blamed("messages", asked):
         messages, tools = clean_messages(asked.messages), clean_tools(asked.tools)
@@ -54,7 +54,7 @@ def lessons_of(host: Host, asked: wire.Encode) -> list[Datum]:
     return data
 
 
-def _check_size(host: Host, messages: list[Json], tools: list[Json]) -> None:
+def _check_size(host: SharedModel, messages: list[Json], tools: list[Json]) -> None:
     check_counts(messages, tools)
     check_length(host.chat.text(messages, tools), host.chat, host.limits.context)
 

@@ -19,13 +19,13 @@ import torch
 from stemloop.backends.engines.clients import LABEL, Edition
 from stemloop.backends.engines.logprob_check import Agreement
 from stemloop.backends.engines.replica import Replica, Station
-from stemloop.backends.routing import Router
 from stemloop.errors import InputError, StemloopError
 from stemloop.learner.colocated import Colocated
 from stemloop.model.config import BackendConfig
 from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.protocols import Learner, Weights
 from stemloop.records import SamplingParams, Turn
+from stemloop.workers.routing import Router
 
 __all__ = ["Attached", "EngineSampler", "Replica"]
 

@@ -2,25 +2,21 @@
 
 import json
 import logging
-import re
 import signal
 import threading
-import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stemloop.errors import InputError, RankLost, StemloopError, first_line, is_out_of_memory
+from stemloop.errors import InputError, StemloopError
 from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.records import Json, SamplingParams
 
 log = logging.getLogger("stemloop")
-
-FAILURES = {kind.__name__: kind for kind in (InputError, RankLost, StemloopError, MemoryError)}
 
 
 class Team(ABC):
@@ -118,32 +114,6 @@ def shared(folder: str) -> Path:
 
 def request(key: int, prompt: Sequence[int], seed: int, params: SamplingParams) -> list[Any]:
     return [key, list(prompt), seed, vars(params) | {"stop": sorted(params.stop)}]
-
-
-def attempt(work: Callable[[], Any]) -> Json:
-    """A result, or a failure that `outcome` raises again."""
-    try:
-        return {"result": work()}
-    except Exception as error:
-        if isinstance(error, StemloopError):
-            kind = next(name for name, kind in FAILURES.items() if isinstance(error, kind))
-            return {"failure": kind, "message": str(error)}
-        if is_out_of_memory(error):
-            return {"failure": "MemoryError", "message": first_line(error)}
-        if re.search("No space left|quota exceeded", str(error)):
-            return {"failure": "StemloopError", "message": f"the disk is full: {first_line(error)}"}
-        if isinstance(error, RuntimeError) and re.search("gloo|NCCL", str(error)):
-            return {
-                "failure": "RankLost",
-                "message": f"a learner rank is gone: {first_line(error)}",
-            }
-        return {"failure": "StemloopError", "message": traceback.format_exc().rstrip()}
-
-
-def outcome(answer: Json) -> Any:
-    if "failure" in answer:
-        raise FAILURES[answer["failure"]](answer["message"])
-    return answer["result"]
 
 
 def encoded(value: Any) -> bytes:

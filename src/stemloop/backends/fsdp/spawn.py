@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
-from stemloop.backends.fsdp.rpc import Team, attempt, encoded, outcome
+from stemloop.backends.fsdp.rpc import Team, encoded
 from stemloop.errors import RankLost
 from stemloop.model.config import BackendConfig
 from stemloop.records import Json
+from stemloop.workers.errors import capture_errors, unwrap
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -52,7 +53,7 @@ class Spawned(Team):
                 pipe.send_bytes(encoded([order, own]))
             while len(results) < self.size:
                 for pipe in wait(self._pipes):
-                    results[pipe] = outcome(json.loads(pipe.recv_bytes()))
+                    results[pipe] = unwrap(json.loads(pipe.recv_bytes()))
         except (EOFError, OSError) as error:
             rank = self._pipes.index(pipe)
             code = self.processes[rank].wait()
@@ -78,7 +79,7 @@ def main() -> None:
     from stemloop.backends.fsdp.worker import Rank
 
     pipe = Connection(int(sys.argv[1]))
-    joined = attempt(lambda: Rank(**json.loads(sys.argv[2])))
+    joined = capture_errors(lambda: Rank(**json.loads(sys.argv[2])))
     try:
         while True:
             order = json.loads(pipe.recv_bytes())

@@ -13,10 +13,11 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from stemloop.backends.fsdp.rpc import Team, attempt, encoded, outcome
+from stemloop.backends.fsdp.rpc import Team, encoded
 from stemloop.backends.fsdp.worker import Rank
 from stemloop.errors import RankLost, StemloopError
 from stemloop.records import Json
+from stemloop.workers.errors import capture_errors, unwrap
 
 
 class Launched(Team):
@@ -28,7 +29,7 @@ class Launched(Team):
 
     def _call(self, order: str, arguments: Sequence[Json]) -> list[Any]:
         try:
-            results: list[Any] = outcome(attempt(lambda: self._exchange(order, arguments)))
+            results: list[Any] = unwrap(capture_errors(lambda: self._exchange(order, arguments)))
         except RankLost as error:  # only the launcher can start ranks again
             raise StemloopError(f"{error}. Start the job again, and it resumes") from error
         return results
@@ -36,8 +37,8 @@ class Launched(Team):
     def _exchange(self, order: str, arguments: Sequence[Json]) -> list[Any]:
         for rank in range(1, self.size):
             self._send([order, arguments[rank]], rank)
-        own = outcome(self.rank.do(order, arguments[0]))
-        return [own, *(outcome(self._receive(rank)) for rank in range(1, self.size))]
+        own = unwrap(self.rank.do(order, arguments[0]))
+        return [own, *(unwrap(self._receive(rank)) for rank in range(1, self.size))]
 
     def close(self) -> None:
         """The ranks stay for the next stage."""
@@ -46,13 +47,13 @@ class Launched(Team):
 
     def dismiss(self) -> None:
         if not self.busy:
-            attempt(lambda: [self._send(None, rank) for rank in range(1, self.size)])  # type: ignore[func-returns-value]
+            capture_errors(lambda: [self._send(None, rank) for rank in range(1, self.size)])  # type: ignore[func-returns-value]
             dist.destroy_process_group()
 
     def follow(self) -> NoReturn:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)  # the driver needs us for a last checkpoint
-        ended = attempt(self._obey)
+        ended = capture_errors(self._obey)
         if "failure" in ended:
             print(f"error on rank {dist.get_rank()}: {ended['message']}", file=sys.stderr)
             sys.stderr.flush()
@@ -62,7 +63,7 @@ class Launched(Team):
 
     def _obey(self) -> None:
         while order := self._receive(0):
-            outcome(answer := self.rank.do(*order))  # a failure must not leave the others waiting
+            unwrap(answer := self.rank.do(*order))  # a failure must not leave the others waiting
             self._send(answer, 0)
 
     def _send(self, value: Any, rank: int) -> None:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from stemloop.backends.fsdp.learner import ShardedLearner
-from stemloop.backends.fsdp.rpc import Recipe, attempt, shared
+from stemloop.backends.fsdp.rpc import Recipe, shared
 from stemloop.backends.fsdp.sampler_worker import Hosted
 from stemloop.errors import InputError
 from stemloop.learner.config import AlgoConfig
@@ -16,6 +16,7 @@ from stemloop.learner.losses import CrossEntropy, PolicyLoss
 from stemloop.model.hardware import pick_device
 from stemloop.protocols import Weights
 from stemloop.records import AdamParams, Datum, Json
+from stemloop.workers.errors import capture_errors
 
 
 class Rank:
@@ -36,7 +37,7 @@ class Rank:
     def do(self, order: str, arguments: Json) -> Json:
         if self.device != "cpu":
             torch.cuda.set_device(self.device)  # it is kept per thread
-        return attempt(lambda: getattr(self, f"_{order}")(**arguments))
+        return capture_errors(lambda: getattr(self, f"_{order}")(**arguments))
 
     def _see(self, folder: str) -> None:
         shared(folder)

@@ -6,13 +6,13 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from stemloop.backends.fsdp.partition import spread
 from stemloop.backends.fsdp.rpc import Recipe, Team, request, to_all
-from stemloop.backends.routing import Router
 from stemloop.learner.losses import CrossEntropy, PolicyLoss
 from stemloop.model.stop_tokens import save_tokenizer
 from stemloop.protocols import Loss, Weights
 from stemloop.records import AdamParams, Datum, ForwardBackwardOutput, SamplingParams, Turn
+from stemloop.workers.partition import spread
+from stemloop.workers.routing import Router
 
 SLICE = 2  # seconds of sampling between looks for new requests, and for an interrupt
 

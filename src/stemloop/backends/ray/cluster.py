@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from stemloop.backends.ray.telemetry_off import quiet_variables
+from stemloop.backends.ray.telemetry_off import telemetry_off_env
 from stemloop.errors import InputError, first_line, require
 
 OBJECT_STORE = 2**28  # bytes; more than this spills to disk
@@ -80,7 +80,7 @@ def _join(stack: ExitStack, address: str) -> None:
 def _start(stack: ExitStack) -> None:
     home = Path(stack.enter_context(TemporaryDirectory(prefix="stemloop-")))
     variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _token()} | dict(os.environ)
-    variables |= quiet_variables(home) | {"PYTHONUSERBASE": site.getuserbase()}
+    variables |= telemetry_off_env(home) | {"PYTHONUSERBASE": site.getuserbase()}
     own_home = {"env_vars": {"HOME": str(Path.home())}}  # where the model cache is
     with _setting(variables):
         _init(

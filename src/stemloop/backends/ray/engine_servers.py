@@ -8,12 +8,12 @@ import ray
 from ray.exceptions import RayError
 
 from stemloop.backends.engines.process import Server
-from stemloop.backends.fsdp.rpc import attempt, outcome
-from stemloop.backends.ray.placement_groups import Place
+from stemloop.backends.ray.placement_groups import Placement
 from stemloop.backends.ray.samplers import see_only
 from stemloop.errors import StemloopError, first_line
 from stemloop.model.config import BackendConfig
 from stemloop.records import Json
+from stemloop.workers.errors import capture_errors, unwrap
 
 
 class ServerKeeper:
@@ -23,10 +23,10 @@ class ServerKeeper:
         see_only(gpus)
         host = ray.util.get_node_ip_address()
         # Ray would bury an error that is raised here in one of its own.
-        self.made = attempt(lambda: Server(config, model, rank, host=host, log=log))
+        self.made = capture_errors(lambda: Server(config, model, rank, host=host, log=log))
 
     def start(self) -> Json:
-        return attempt(lambda: outcome(self.made).start())
+        return capture_errors(lambda: unwrap(self.made).start())
 
     def close(self) -> None:
         if server := self.made.get("result"):
@@ -34,13 +34,13 @@ class ServerKeeper:
 
 
 class RayReplica:
-    def __init__(self, place: Place, config: BackendConfig, *rest: Any) -> None:
+    def __init__(self, place: Placement, config: BackendConfig, *rest: Any) -> None:
         self.actor = place.actor(ServerKeeper, config, *rest, max_restarts=-1, max_task_retries=3)
         self.seconds = 2 * config.timeout + 60  # for a lost node's replacement, then for the server
 
     def start(self) -> str:
         try:
-            return str(outcome(ray.get(self.actor.start.remote(), timeout=self.seconds)))
+            return str(unwrap(ray.get(self.actor.start.remote(), timeout=self.seconds)))
         except RayError as error:
             raise StemloopError(f"a server could not be started: {first_line(error)}") from error
 

@@ -11,9 +11,8 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import RayError
 
-from stemloop.backends.fsdp.rpc import attempt, outcome
 from stemloop.backends.ray.env_files import Parcel
-from stemloop.backends.ray.placement_groups import Place
+from stemloop.backends.ray.placement_groups import Placement
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env
 from stemloop.envs.rewards import Grade, Pair, make_reward_jobs
@@ -29,6 +28,7 @@ from stemloop.rollout.episode import (
 )
 from stemloop.rollout.scheduler import Steps
 from stemloop.rollout.scorer import Scorer
+from stemloop.workers.errors import capture_errors, unwrap
 
 log = logging.getLogger("stemloop")
 
@@ -51,7 +51,7 @@ def _ask(trace: Trace) -> Steps[AgentReply | str]:
 class EnvWorker:
     def __init__(self, reference: bytes, steps: int) -> None:
         parcel = ray.get(cloudpickle.loads(reference))
-        self.loaded = attempt(lambda: Scorer(parcel.opened(), parcel.config, steps))
+        self.loaded = capture_errors(lambda: Scorer(parcel.opened(), parcel.config, steps))
         self.open: dict[int, tuple[Steps[Trace], _Asked]] = {}
 
     def ready(self) -> Json:
@@ -62,7 +62,7 @@ class EnvWorker:
     ) -> tuple[bool, Trace] | None:
         """Whether the episode has ended, and its trace. None if it died with an earlier process."""
         if isinstance(news, Task):
-            steps = outcome(self.loaded).play(news, _ask)
+            steps = unwrap(self.loaded).play(news, _ask)
         elif key not in self.open:
             return None
         else:
@@ -77,7 +77,7 @@ class EnvWorker:
         return False, awaited.trace
 
     def grade(self, name: str, pairs: list[Pair], step: int) -> list[Grade]:
-        grades = outcome(self.loaded).attempt(name, pairs, step)
+        grades = unwrap(self.loaded).attempt(name, pairs, step)
         return [replace(grade, failure=_portable(grade.failure)) for grade in grades]
 
 
@@ -90,7 +90,9 @@ def _portable(error: BaseException | None) -> BaseException | None:
 
 
 class RayScorer(Scorer):
-    def __init__(self, env: Env, config: EnvConfig, steps: int, places: Sequence[Place]) -> None:
+    def __init__(
+        self, env: Env, config: EnvConfig, steps: int, places: Sequence[Placement]
+    ) -> None:
         super().__init__(env, config, steps)
         # As bytes, the reference keeps its object for good, for a worker that is started again.
         parcel, self._keys = cloudpickle.dumps(ray.put(Parcel.of(config, env))), itertools.count()
@@ -100,7 +102,7 @@ class RayScorer(Scorer):
         self.workers = [place.actor(EnvWorker, parcel, steps, **options) for place in places]
         try:
             for answer in ray.get([worker.ready.remote() for worker in self.workers]):
-                outcome(answer)
+                unwrap(answer)
         except RayError as error:
             raise StemloopError(f"an env worker died as it began: {first_line(error)}") from error
 

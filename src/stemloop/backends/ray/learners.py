@@ -11,11 +11,12 @@ import psutil
 import ray
 from ray.exceptions import RayError
 
-from stemloop.backends.fsdp.rpc import Team, attempt, outcome
-from stemloop.backends.ray.placement_groups import Places
+from stemloop.backends.fsdp.rpc import Team
+from stemloop.backends.ray.placement_groups import PlacementGroup
 from stemloop.errors import RankLost, first_line
 from stemloop.model.config import BackendConfig
 from stemloop.records import Json
+from stemloop.workers.errors import capture_errors, unwrap
 
 Exported = dict[str, tuple[str, Any]]  # by name: a tensor's type, and its bytes as an array
 
@@ -60,7 +61,7 @@ class LearnerRank:
         use_threads(threads)
         _use_interface_of(self.listener.getsockname()[0])
         with self.listener:
-            return attempt(meet)
+            return capture_errors(meet)
 
     def do(self, order: str, arguments: Json) -> Json:
         return self.rank.do(order, arguments)
@@ -78,11 +79,11 @@ class LearnerRank:
                     tensors[name] = str(kind).removeprefix("torch."), array
 
         tensors: Exported = {}
-        return attempt(gather), tensors
+        return capture_errors(gather), tensors
 
 
 class RayTeam(Team):
-    def __init__(self, config: BackendConfig, places: Places) -> None:
+    def __init__(self, config: BackendConfig, places: PlacementGroup) -> None:
         self.size = len(places.ranks)
         self.actors = [place.actor(LearnerRank) for place in places.ranks]
         found = self._results([actor.whereabouts.remote() for actor in self.actors])
@@ -108,7 +109,7 @@ class RayTeam(Team):
         while waiting:
             (answer,), waiting = ray.wait(waiting, num_returns=1)
             try:
-                results[answer] = outcome(ray.get(answer))
+                results[answer] = unwrap(ray.get(answer))
             except RayError as error:
                 rank = answers.index(answer)
                 raise RankLost(f"learner rank {rank} is gone: {first_line(error)}") from error

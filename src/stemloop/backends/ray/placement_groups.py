@@ -15,7 +15,7 @@ CPU = 0.125  # reserved for each actor: so little that a laptop has room for a w
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     group: Any
     bundle: int
     gpus: int
@@ -26,7 +26,7 @@ class Place:
         return ray.remote(kind).options(**options).remote(*arguments)
 
 
-class Places:
+class PlacementGroup:
     """All are reserved at once, so that two runs never each hold half of what they need."""
 
     def __init__(self, config: BackendConfig, ranks: int, samplers: int, workers: int) -> None:
@@ -49,11 +49,11 @@ class Places:
                 f"CPUs within backend.timeout; it has {free.get('GPU', 0):g} and "
                 f"{free.get('CPU', 0):g} free. Lower backend.workers or backend.samplers"
             )
-        self.ranks = [Place(group, rank // self.width, gpu) for rank in range(ranks)]
-        self.samplers = [Place(group, i, 0) for i in range(samplers)]
+        self.ranks = [Placement(group, rank // self.width, gpu) for rank in range(ranks)]
+        self.samplers = [Placement(group, i, 0) for i in range(samplers)]
         if not self.shared:
-            self.samplers = [Place(group, i, width * gpu) for i in own]
-        self.workers = [Place(group, i, 0) for i in range(len(gpus) - workers, len(gpus))]
+            self.samplers = [Placement(group, i, width * gpu) for i in own]
+        self.workers = [Placement(group, i, 0) for i in range(len(gpus) - workers, len(gpus))]
         cores = ray.cluster_resources().get("CPU", 0)  # only now, since the cluster may have grown
         self.threads = max(int(cores) // max(ranks + len(own), 1), 1)
 

@@ -15,13 +15,14 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from stemloop.backends.fsdp.rpc import Recipe, attempt, outcome, request
+from stemloop.backends.fsdp.rpc import Recipe, request
 from stemloop.backends.ray.learners import Exported, use_threads
-from stemloop.backends.ray.placement_groups import Place
-from stemloop.backends.routing import Router
+from stemloop.backends.ray.placement_groups import Placement
 from stemloop.errors import StemloopError, first_line
 from stemloop.protocols import Weights
 from stemloop.records import Json, SamplingParams, Turn
+from stemloop.workers.errors import capture_errors, unwrap
+from stemloop.workers.routing import Router
 
 log = logging.getLogger("stemloop")
 
@@ -48,7 +49,7 @@ class SamplerReplica:
             return self.life
 
         use_threads(threads)
-        return attempt(load)
+        return capture_errors(load)
 
     def work(self, life: str, version: int, tensors: Exported | None, requests: list[Any]) -> Json:
         """The result is None if this is no longer the process that the caller knew."""
@@ -64,13 +65,13 @@ class SamplerReplica:
                 self.hosted.sampler.load(Weights(version, own))
             return self.hosted.work(requests, SLICE)
 
-        return attempt(work) if life == self.life else {"result": None}
+        return capture_errors(work) if life == self.life else {"result": None}
 
 
 class _Line:
     """A thread that keeps one replica busy, whatever the driver is doing."""
 
-    def __init__(self, place: Place, recipe: Recipe, gpus: list[str], threads: int) -> None:
+    def __init__(self, place: Placement, recipe: Recipe, gpus: list[str], threads: int) -> None:
         self.actor = place.actor(SamplerReplica, max_restarts=-1, max_task_retries=MOST_DEATHS)
         self.begin = partial(self.actor.begin.remote, recipe.packed(), gpus, threads)
         self.seconds = recipe.backend.timeout
@@ -107,12 +108,12 @@ class _Line:
                 life, version, None if weights is loaded else tensors, fresh
             )
             sent |= {each[0]: each for each in fresh}
-            if (ended := outcome(ray.get(call, timeout=self.seconds))) is None:
+            if (ended := unwrap(ray.get(call, timeout=self.seconds))) is None:
                 if (deaths := deaths + 1) > MOST_DEATHS:
                     raise StemloopError("a sampler keeps dying; it may be short of memory")
                 log.warning("a sampler died; its %d replies are sampled again", len(sent))
                 begun: Any = ray.get(self.begin(), timeout=self.seconds)
-                life = outcome(begun)
+                life = unwrap(begun)
                 loaded, fresh = None, list(sent.values())
                 continue
             loaded, fresh = weights, []
@@ -127,7 +128,7 @@ class RaySampler:
     def __init__(
         self,
         recipe: Recipe,
-        places: Sequence[Place],
+        places: Sequence[Placement],
         gpus: Sequence[list[str]],
         threads: int,
         export: Callable[[], Any],
@@ -137,7 +138,7 @@ class RaySampler:
         self._queued: dict[_Line, list[Any]] = {}
         self._threads = []
         try:
-            begun = [outcome(answer) for answer in ray.get([line.begin() for line in self.lines])]
+            begun = [unwrap(answer) for answer in ray.get([line.begin() for line in self.lines])]
         except RayError as error:
             raise StemloopError(f"a sampler died as it loaded: {first_line(error)}") from error
         for line, life in zip(self.lines, begun, strict=True):

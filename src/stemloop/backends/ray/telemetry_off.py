@@ -5,7 +5,7 @@ from pathlib import Path
 from stemloop.model.config import UNREPORTED
 
 
-def quiet_variables(home: Path) -> dict[str, str]:
+def telemetry_off_env(home: Path) -> dict[str, str]:
     """For the process that starts a head. `home` is a scratch folder.
 
     Even with usage statistics off, a head asks three clouds' metadata addresses where it runs,

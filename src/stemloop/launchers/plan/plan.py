@@ -150,7 +150,7 @@ class _Planner:
             backend = backend.model_copy(update={"workers": 1, "cpu_offload": False})
         elif self.sized:
             asked = backend.workers
-            backend = layout.on_nodes(backend, job.nodes, job.gpus, name == "grpo")
+            backend = layout.fit_to_nodes(backend, job.nodes, job.gpus, name == "grpo")
             if 1 < asked < backend.workers:
                 note = f"the job starts {backend.workers} ranks, in place of backend.workers"
                 self.notes.append(note)

@@ -55,7 +55,7 @@ class Stage:
                 "4-bit weights can't be trained: set lora.rank above 0, or backend.quantize=none"
             )
         heads = (self.shape.heads, self.shape.kv_heads) if self.shape else None
-        layout.check(self.backend, self.gpus, self.samples, self.max_staleness, heads)
+        layout.check_layout(self.backend, self.gpus, self.samples, self.max_staleness, heads)
 
     @cached_property
     def memory(self) -> Memory:

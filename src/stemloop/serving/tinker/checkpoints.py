@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stemloop.errors import InputError
 from stemloop.records import Json
-from stemloop.sessions.base_model import Host
+from stemloop.sessions.shared_model import SharedModel
 
 RUN = r"([0-9a-f]{32}):train:([0-9]{1,19})"
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,119}"
@@ -28,7 +28,7 @@ def name_of(path: str) -> str:
     return "-".join(parts.groups())
 
 
-def folder_of(host: Host, path: str) -> Path:
+def folder_of(host: SharedModel, path: str) -> Path:
     """Of a checkpoint that exists, and that fits the base model."""
     return host.saved(name_of(path))
 
@@ -37,7 +37,7 @@ def autosave_of(model_id: str) -> str:
     return name_of(path_for(model_id, "weights", AUTOSAVE))
 
 
-def autosaved(host: Host, session_id: str) -> list[str]:
+def autosaved(host: SharedModel, session_id: str) -> list[str]:
     """The paths of what the server saved when a client expired, in the order of its models."""
     if not re.fullmatch("[0-9a-f]{32}", session_id):
         return []
@@ -46,7 +46,7 @@ def autosaved(host: Host, session_id: str) -> list[str]:
     return [path_for(f"{session_id}:train:{n}", "weights", AUTOSAVE) for n in numbers]
 
 
-def listed(host: Host, model_id: str) -> list[Json]:
+def listed(host: SharedModel, model_id: str) -> list[Json]:
     found = []
     for kind, label in KINDS.items():
         opening = name_of(path_for(model_id, kind, "x"))[:-1]

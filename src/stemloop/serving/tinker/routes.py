@@ -15,8 +15,8 @@ from stemloop.serving.openai_errors import Answer, Problem
 from stemloop.serving.tinker import checkpoints, schemas
 from stemloop.serving.tinker import training as models
 from stemloop.serving.tinker.clients import failure
-from stemloop.serving.tinker.service import Service
-from stemloop.serving.tinker.unsupported import refusing_routes
+from stemloop.serving.tinker.service import TinkerService
+from stemloop.serving.tinker.unsupported import unsupported_routes
 from stemloop.utils.files import read_json, remove_folder
 
 POLL = 10.0  # seconds; the SDK waits for 45
@@ -25,16 +25,16 @@ PROTOBUF = "application/x-protobuf"
 UNEMBED = "This Stemloop server ignores train_unembed: its adapters cover attention and the MLP."
 
 
-def tinker_routes(service: Service, max_body: int) -> list[APIRouter]:
+def tinker_routes(service: TinkerService, max_body: int) -> list[APIRouter]:
     router = APIRouter(prefix="/api/v1", tags=["tinker"])
     _add_sessions(router, service, max_body)
     _add_training(router, service)
     _add_sampling(router, service)
     _add_checkpoints(router, service)
-    return [router, refusing_routes("Stemloop lacks this part of the Tinker protocol")]
+    return [router, unsupported_routes("Stemloop lacks this part of the Tinker protocol")]
 
 
-def _add_sessions(router: APIRouter, service: Service, max_body: int) -> None:
+def _add_sessions(router: APIRouter, service: TinkerService, max_body: int) -> None:
     @router.post("/client/config")
     async def client_config() -> Json:
         return {
@@ -95,7 +95,7 @@ def _add_sessions(router: APIRouter, service: Service, max_body: int) -> None:
         return Answer(body)
 
 
-def _add_training(router: APIRouter, service: Service) -> None:
+def _add_training(router: APIRouter, service: TinkerService) -> None:
     @router.post("/create_model")
     async def create_model(asked: schemas.CreateModel) -> Json:
         return service.create(asked)
@@ -157,7 +157,7 @@ def _add_training(router: APIRouter, service: Service) -> None:
         return service.train(asked.model_id, asked.seq_id, refuse)
 
 
-def _add_sampling(router: APIRouter, service: Service) -> None:
+def _add_sampling(router: APIRouter, service: TinkerService) -> None:
     @router.post("/create_sampling_session")
     async def create_sampling_session(asked: schemas.CreateSampler) -> Json:
         work = partial(service.open_sampler, asked, service.client(asked.session_id))
@@ -174,7 +174,7 @@ def _add_sampling(router: APIRouter, service: Service) -> None:
         return service.sample(asked)
 
 
-def _add_checkpoints(router: APIRouter, service: Service) -> None:
+def _add_checkpoints(router: APIRouter, service: TinkerService) -> None:
     """Their folders are read and changed only in the engine's thread."""
     host, engine = service.host, service.engine
 

@@ -16,7 +16,7 @@ from stemloop.serving.engine import Engine
 from stemloop.serving.tinker.clients import Result, attempt, failure
 from stemloop.serving.tinker.sampler_weights import Frozen
 from stemloop.serving.tinker.sampling import Replies
-from stemloop.sessions.base_model import Host
+from stemloop.sessions.shared_model import SharedModel
 
 MOST_LOADED = 4
 
@@ -32,7 +32,7 @@ class Job:
 class Samplers:
     """Only `submit` and `queued` are for other threads than the engine's."""
 
-    def __init__(self, host: Host, engine: Engine) -> None:
+    def __init__(self, host: SharedModel, engine: Engine) -> None:
         self.host, self.engine = host, engine
         self.loaded: WeakKeyDictionary[Frozen, PlainSampler] = WeakKeyDictionary()
         self._busy: Counter[Frozen] = Counter()

@@ -14,7 +14,7 @@ from stemloop.sampler.sampler import PlainSampler
 from stemloop.serving.engine import Generation
 from stemloop.serving.tinker.schemas import Sample
 from stemloop.sessions import protocol as wire
-from stemloop.sessions.base_model import Host
+from stemloop.sessions.shared_model import SharedModel
 
 LACKING = ("topk_prompt_logprobs", "target_prompt_logprobs", "prompt_alt_tokens_k")
 MOST_RIVALS, MOST_STOPS, LONGEST_STOP = 20, 16, 256
@@ -23,7 +23,7 @@ MOST_RIVALS, MOST_STOPS, LONGEST_STOP = 20, 16, 256
 class Replies:
     """`gone` says that nobody waits for them any more."""
 
-    def __init__(self, host: Host, asked: Sample, gone: Callable[[], bool]) -> None:
+    def __init__(self, host: SharedModel, asked: Sample, gone: Callable[[], bool]) -> None:
         self.asked, self._chat, self._gone = asked, host.chat, gone
         self.tokens = [token for chunk in asked.prompt.chunks for token in chunk.tokens]
         _check(asked, self.tokens)
@@ -100,7 +100,7 @@ def _check(asked: Sample, tokens: list[int]) -> None:
     if not tokens:
         raise InputError("prompt: is empty")
     for name, low, high in (
-        ("num_samples", 1, wire.MOST_REPLIES),
+        ("num_samples", 1, wire.MAX_REPLIES),
         ("topk_sample_logprobs", 0, MOST_RIVALS),
         ("prompt_logprobs_last_n", 1, len(tokens) - 1),
     ):

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from stemloop.records import Json
-from stemloop.sessions.protocol import Many
+from stemloop.workers.messages import Many
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 

@@ -16,16 +16,16 @@ from stemloop.serving.tinker.clients import Client, Result, attempt, failure
 from stemloop.serving.tinker.sampler_weights import Frozen
 from stemloop.serving.tinker.sampling import Replies
 from stemloop.sessions import protocol as wire
-from stemloop.sessions.base_model import Host
+from stemloop.sessions.shared_model import SharedModel
 from stemloop.sessions.state import Trainee
 
 CLIENTS_PER_SESSION = 8
 
 
-class Service:
+class TinkerService:
     """Each model takes a place among `sessions`, beside those of `stemloop.connect`."""
 
-    def __init__(self, host: Host, engine: Engine, sessions: Leases[Opened]) -> None:
+    def __init__(self, host: SharedModel, engine: Engine, sessions: Leases[Opened]) -> None:
         self.host, self.engine, self.sessions = host, engine, sessions
         most = CLIENTS_PER_SESSION * sessions.most
         self.clients = Leases[Client](most, sessions.idle, self._save, self._advice)
@@ -148,13 +148,13 @@ class Service:
     def sample(self, asked: schemas.Sample) -> Json:
         client = self.client(key := asked.sampling_session_id)
         frozen, request_id = client.sampler(key), f"{key}:{asked.seq_id}"
-        if self.samplers.queued >= wire.MOST_REPLIES and request_id not in client.results:
+        if self.samplers.queued >= wire.MAX_REPLIES and request_id not in client.results:
             raise Problem(429, "too many replies are queued; try again shortly", "queue_full")
 
         def begin(result: Future[Result]) -> None:
             replies = Replies(self.host, asked, lambda: client.closed)
             self.samplers.submit(samplers.Job(frozen, replies, result))
 
-        count = min(asked.num_samples, wire.MOST_REPLIES)
+        count = min(asked.num_samples, wire.MAX_REPLIES)
         ids = [f"{request_id}:{i}" for i in range(count)]
         return self._once(request_id, begin) | {"sample_sequence_ids": ids}

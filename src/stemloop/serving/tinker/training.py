@@ -19,7 +19,7 @@ from stemloop.serving.tinker.clients import Result, attempt, failure
 from stemloop.serving.tinker.forward_backward import run_batch, settings_of
 from stemloop.serving.tinker.request_order import Turns
 from stemloop.sessions import protocol as wire
-from stemloop.sessions.base_model import Host
+from stemloop.sessions.shared_model import SharedModel
 from stemloop.sessions.state import Trainee
 
 Work = ForwardBackwardRequest | Callable[[Trainee], Json]
@@ -62,7 +62,7 @@ class Model(Opened):
             job.result.set_result(answer)
 
 
-def new_trainee(host: Host, asked: schemas.CreateModel | schemas.LoadWeights) -> Trainee:
+def new_trainee(host: SharedModel, asked: schemas.CreateModel | schemas.LoadWeights) -> Trainee:
     if asked.optimizer_config and asked.optimizer_config.type != "adamw":
         raise InputError(f"this server has only adamw, not {asked.optimizer_config.type[:80]}")
     if isinstance(asked, schemas.LoadWeights):
@@ -76,7 +76,7 @@ def new_trainee(host: Host, asked: schemas.CreateModel | schemas.LoadWeights) ->
     return Trainee(host, wire.checked(wire.Open, {"model": asked.base_model, **own}))
 
 
-def _targets(host: Host, lora: schemas.Lora) -> list[str] | None:
+def _targets(host: SharedModel, lora: schemas.Lora) -> list[str] | None:
     if lora.train_attn and lora.train_mlp:
         return None
     if not (lora.train_attn or lora.train_mlp):

@@ -5,7 +5,7 @@ from fastapi import APIRouter, Request
 from stemloop.serving.openai_errors import Problem
 
 
-def refusing_routes(cause: str) -> APIRouter:
+def unsupported_routes(cause: str) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
     @router.api_route("/api/v1/{rest:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])

@@ -5,11 +5,13 @@ import threading
 import weakref
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from stemloop.chat.template import ChatFormat
 from stemloop.errors import InputError, check_version
-from stemloop.model.config import BackendConfig, LoraConfig
-from stemloop.model.loading import on_base
+from stemloop.model.chat_format import load_chat_format
+from stemloop.model.config import BackendConfig, LoraConfig, ModelOptions
+from stemloop.model.loading import load_policy, needs_4bit, on_base
 from stemloop.model.policy import Policy
 from stemloop.model.resolve import ModelSource
 from stemloop.records import Json
@@ -20,7 +22,7 @@ from stemloop.utils.files import read_json
 STATE: Json = {"format": 1, "kind": "session"}
 
 
-class Host:
+class SharedModel:
     """`names` are what clients may call `source`. Hold `lock` to use any of its sessions."""
 
     def __init__(
@@ -77,3 +79,38 @@ class Host:
         for other in set(self._warm) - {sampler}:
             other.reset()
         self._warm = weakref.WeakSet([sampler])
+
+
+_loaded: weakref.WeakValueDictionary[object, Policy] = weakref.WeakValueDictionary()
+
+
+def load_base_policy(source: ModelSource, tokenizer: Any, backend: BackendConfig) -> Policy:
+    """It stays loaded for as long as someone holds it."""
+    if backend.kind != "local":
+        raise InputError("this runs its model here: leave out backend.kind")
+    if backend.workers > 1 or backend.cpu_offload or backend.engine != "stemloop":
+        raise InputError(
+            "this runs its model on one device: leave out backend.workers, cpu_offload and engine"
+        )
+    if needs_4bit(source):
+        backend = backend.model_copy(update={"quantize": "4bit"})
+    key = source.root.address, source.root.fingerprint, backend.model_dump_json()
+    if (base := _loaded.get(key)) is None:
+        _loaded[key] = base = load_policy(source.root, tokenizer, backend, None)
+    return base
+
+
+def load_shared_model(
+    source: ModelSource,
+    config: ModelOptions,
+    checkpoints: str | Path,
+    names: list[str],
+    max_context: int | None = None,
+) -> SharedModel:
+    chat, context = load_chat_format(source, config, uses_tools=True)
+    base, folder = (
+        load_base_policy(source, chat.tokenizer, config.backend),
+        Path(checkpoints).expanduser(),
+    )
+    context = min(max_context or context, context)
+    return SharedModel(source, base, chat, context, config.backend, folder.absolute(), names)

@@ -1,0 +1,41 @@
+"""A part of the backends."""
+
+from typing import TYPE_CHECKING, Any
+
+from stemloop.learner.colocated import Colocated
+from stemloop.protocols import Learner, Sampler
+
+if TYPE_CHECKING:
+    from stemloop.model.policy import Policy
+    from stemloop.sampler.sampler import PlainSampler
+from stemloop.backends.base import Backend
+
+
+class LocalBackend(Backend):
+    policy: "Policy"
+    _sampler: "PlainSampler | None" = None
+
+    def load(self, tokenizer: Any) -> str:
+        from stemloop.model.hardware import release_memory
+        from stemloop.model.loading import load_policy
+
+        release_memory()
+        config = self.config
+        self.policy = load_policy(self.source, tokenizer, config.backend, self.lora, config.seed)
+        return str(self.policy)
+
+    def learner(self, keep_reference: bool = False) -> Learner:
+        from stemloop.learner.learner import LocalLearner
+
+        return Colocated(LocalLearner(self.policy, keep_reference), self._make_room)
+
+    def sampler(self) -> Sampler:
+        from stemloop.sampler.sampler import local_sampler
+
+        self._sampler = local_sampler(self.policy)
+        return self._sampler
+
+    def _make_room(self) -> None:
+        """The update will outdate all that the sampler has made from the weights."""
+        if self._sampler:
+            self._sampler.forget()
