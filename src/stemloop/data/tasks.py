@@ -45,13 +45,13 @@ def tasks(
         settings, source = load_config_and_env(EnvConfig, None, options)
         if settings.data and split != "train":
             raise InputError("--split is for generated tasks; leave it out with --data")
-        if not (settings.data or source.splits):
+        if not (settings.data or source.generated_splits):
             raise InputError(
                 f"the environment {settings.env} reads its tasks from a file: pass --data. "
                 "triage and retail generate theirs"
             )
-        if not settings.data and split not in source.splits:
-            raise InputError(unknown("split", split, source.splits))
+        if not settings.data and split not in source.generated_splits:
+            raise InputError(unknown("split", split, source.generated_splits))
         if count is not None and not 1 <= count <= MAX_GENERATED:
             raise InputError(f"count must be between 1 and {MAX_GENERATED:,}; got {count}")
         _check_demonstrations(settings, source, traces, mistakes)
