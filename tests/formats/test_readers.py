@@ -9,7 +9,7 @@ import pytest
 from datasets import config as datasets_config
 from support import write_jsonl
 
-from stemloop.data.ingest.sources import batches
+from stemloop.data.ingest.sources import read_source
 from stemloop.envs.env import Env
 from stemloop.envs.loading import read_tasks
 from stemloop.errors import InputError
@@ -63,7 +63,7 @@ def test_files_as_people_save_them(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name])
     assert fields(tmp_path / name) == ROWS
     assert [record.value for record in read_records(str(tmp_path / name))] == ROWS
-    assert [record.value for batch in batches(str(tmp_path / name)) for record in batch] == ROWS
+    assert [record.value for batch in read_source(str(tmp_path / name)) for record in batch] == ROWS
     assert [row.number for row in read_rows(str(tmp_path / name))] == [0, 1]
 
 

@@ -12,27 +12,27 @@ from typing import Any
 from stemloop.chat.message_formats import as_text, first_value, has_role_and_body, parse_if_json
 from stemloop.chat.messages import clean_messages
 from stemloop.errors import Unreadable
-from stemloop.formats.parsed_chat import ParsedChat, notes, signature, spread_scores
+from stemloop.formats.parsed_chat import ParsedChat, message_meta, message_signature, spread_scores
 from stemloop.formats.scores import (
-    VERDICTS,
+    CORRECTNESS_SCORES,
     as_feedback,
+    compact_name,
     is_blank,
-    is_feedback,
+    is_user_rating,
     parse_number,
-    squeezed,
 )
 from stemloop.records import Json
 
-EVALUATION = "gen_ai.evaluation.result"
+EVALUATION_EVENT = "gen_ai.evaluation.result"
 # The names below are without case and punctuation.
-CORRECTIONS = {"correction", "corrected", "usercorrection", "humancorrection"}
-CORRECTIONS |= {
+CORRECTION_FIELDS = {"correction", "corrected", "usercorrection", "humancorrection"}
+CORRECTION_FIELDS |= {
     f"{how}{what}"
     for how in ("corrected", "edited")
     for what in ("response", "reply", "output", "answer", "completion", "text")
 }
 # How databases and spreadsheets write an empty cell. "none" in lower case may be a class.
-PLACEHOLDERS = {
+EMPTY_CELLS = {
     "",
     "-",
     "[]",
@@ -47,15 +47,15 @@ PLACEHOLDERS = {
     "NaN",
     "nan",
 }
-COMMENTS = {"comment", "feedbackcomment", "feedbacktext", "usercomment"}
+COMMENT_FIELDS = {"comment", "feedbackcomment", "feedbacktext", "usercomment"}
 # A flag that says "do not learn" when it is off, and one that says so when it is on.
 LEARN_FLAGS = {"weight", "lossweight", "lossmask", "steplossmask", "lossscale"}
 LEARN_SWITCHES = {"loss", "train", "training", "trainable", "learn"}
 SKIP_FLAGS = {"masked", "donotlearn", "donottrain", "notrain", "excludefromtraining"}
 # As a row's field these may hold the answer, such as an option's number. Only a boolean grades.
-BOOLEANS = {"label", "correct", "resolved"}
-RESPONSE_IDS: tuple[str, ...] = ("response_id", "completion_id", "message_id", "reply_id")
-RESPONSE_IDS += ("generation_id", "request_id", "call_id", "log_id", "id")
+BOOLEAN_GRADES = {"label", "correct", "resolved"}
+RESPONSE_ID_FIELDS: tuple[str, ...] = ("response_id", "completion_id", "message_id", "reply_id")
+RESPONSE_ID_FIELDS += ("generation_id", "request_id", "call_id", "log_id", "id")
 # Where a record is known to be feedback, these names are ratings too.
 RECORD_RATINGS = {"stars": "star_rating", "verdict": "feedback"}
 
@@ -77,7 +77,7 @@ class Feedback:
 
     def rate(self, name: str, value: Any, comment: Any = None) -> None:
         """Add a score. A value that is no number becomes a comment."""
-        from_user = is_feedback(name)
+        from_user = is_user_rating(name)
         if isinstance(value, list) and from_user:
             for item in value:
                 self.rate(name, item)
@@ -85,10 +85,10 @@ class Feedback:
             for key, item in value.items():
                 if key in ("comment", "text", "reason"):
                     comment = comment or item
-                elif from_user and squeezed(key) in CORRECTIONS:
+                elif from_user and compact_name(key) in CORRECTION_FIELDS:
                     self.correct(item)
-                elif from_user and is_feedback(key):
-                    self.rate(key if squeezed(key).endswith("down") else name, item)
+                elif from_user and is_user_rating(key):
+                    self.rate(key if compact_name(key).endswith("down") else name, item)
                 elif from_user and key in ("type", "sentiment") and parse_number(item) is not None:
                     self.rate(name, item)
                 else:
@@ -100,14 +100,14 @@ class Feedback:
                 self._lower("feedback", mark)
         elif not is_blank(value):
             self.comments.append(f"{name}: {as_text(value)}")
-            if from_user or squeezed(name) in VERDICTS:
+            if from_user or compact_name(name) in CORRECTNESS_SCORES:
                 self.unread.append(f"{name}: {as_text(value)}")
         if comment:
             self.comments.append(as_text(comment) if from_user else f"{name}: {as_text(comment)}")
 
     def correct(self, given: Any) -> None:
         """`given` is the right reply: as text, as a message, or as the JSON that was asked for."""
-        if given is None or isinstance(given, bool) or as_text(given).strip() in PLACEHOLDERS:
+        if given is None or isinstance(given, bool) or as_text(given).strip() in EMPTY_CELLS:
             return
         spelt = parse_if_json(given)
         spelt = spelt[0] if isinstance(spelt, list) and len(spelt) == 1 else spelt
@@ -134,28 +134,28 @@ def feedback_from_fields(fields: Json) -> Feedback:
     for name, value in scores.items() if isinstance(scores, dict) else ():
         found.rate(name, parse_if_json(value))
     for key, value in fields.items():
-        if is_read(key) and value is not None and value != "":
-            _take(found, key, value)
+        if is_feedback_field(key) and value is not None and value != "":
+            _read_field(found, key, value)
     return found
 
 
-def _take(found: Feedback, key: str, value: Any) -> None:
-    name = squeezed(key)
-    if is_feedback(key):
+def _read_field(found: Feedback, key: str, value: Any) -> None:
+    name = compact_name(key)
+    if is_user_rating(key):
         found.rate(key, parse_if_json(value))
-    elif name in BOOLEANS:
+    elif name in BOOLEAN_GRADES:
         if _is_boolean(value):
             found.rate("correct", value)
-    elif name in VERDICTS:
+    elif name in CORRECTNESS_SCORES:
         found.rate(key, value)
     elif name in ("reward", "passed"):
         found.rate(name, value)
     elif name == "corrected" and _is_flag(value):
         if parse_number(value):
             found.rate("correct", 0)
-    elif name in CORRECTIONS:
+    elif name in CORRECTION_FIELDS:
         found.correct(value)
-    elif name in COMMENTS:
+    elif name in COMMENT_FIELDS:
         found.comments.append(as_text(value))
     elif name in LEARN_FLAGS or (name in LEARN_SWITCHES and _is_boolean(value)):
         found.masked |= parse_number(value) == 0
@@ -166,9 +166,17 @@ def _take(found: Feedback, key: str, value: Any) -> None:
 
 
 @lru_cache(4096)
-def is_read(key: str) -> bool:
+def is_feedback_field(key: str) -> bool:
     """Whether a field of this name means something to us, in a record of feedback."""
-    known = VERDICTS | CORRECTIONS | COMMENTS | LEARN_FLAGS | LEARN_SWITCHES | SKIP_FLAGS | BOOLEANS
+    known = (
+        CORRECTNESS_SCORES
+        | CORRECTION_FIELDS
+        | COMMENT_FIELDS
+        | LEARN_FLAGS
+        | LEARN_SWITCHES
+        | SKIP_FLAGS
+        | BOOLEAN_GRADES
+    )
     known |= {
         *RECORD_RATINGS,
         "reward",
@@ -180,7 +188,7 @@ def is_read(key: str) -> bool:
         "key",
         "value",
     }
-    return is_feedback(key) or squeezed(key) in known
+    return is_user_rating(key) or compact_name(key) in known
 
 
 def _is_boolean(value: Any) -> bool:
@@ -205,17 +213,20 @@ def feedback_from_record(record: Json) -> Feedback:
     if _is_flag(record.get("correct")):
         found.rate("correct", record["correct"])
     if (value := first_value(record, "score", "value")) is not None:
-        if squeezed(name := str(first_value(record, "name", "key") or "feedback")) in CORRECTIONS:
+        if (
+            compact_name(name := str(first_value(record, "name", "key") or "feedback"))
+            in CORRECTION_FIELDS
+        ):
             found.correct(value)
         else:
             found.rate(name, parse_if_json(value))
     return found
 
 
-def evaluation(name: Any, value: Any, comment: Any = None, **more: Any) -> list[Any]:
+def evaluation_event(name: Any, value: Any, comment: Any = None, **more: Any) -> list[Any]:
     """A score as an event of a span, in the words of OpenTelemetry."""
     named = {"name": name, "score.value": value, "explanation": comment}
-    return [0, EVALUATION, {f"gen_ai.evaluation.{k}": v for k, v in named.items()} | more]
+    return [0, EVALUATION_EVENT, {f"gen_ai.evaluation.{k}": v for k, v in named.items()} | more]
 
 
 def feedback_from_event(attributes: Json) -> Feedback:
@@ -226,13 +237,13 @@ def feedback_from_event(attributes: Json) -> Feedback:
     )
     value = attributes.get("gen_ai.evaluation.score", label) if value is None else value
     found, name = Feedback(), str(name or "score")
-    if squeezed(name) in (*CORRECTIONS, "expectedresponse"):
+    if compact_name(name) in (*CORRECTION_FIELDS, "expectedresponse"):
         found.correct(value)
     if attributes.get("expected"):
         found.info[name] = value
     elif not found.correction:
         found.rate(name, value, comment)
-        found.masked = squeezed(name) in SKIP_FLAGS and parse_number(value) == 1
+        found.masked = compact_name(name) in SKIP_FLAGS and parse_number(value) == 1
     return found
 
 
@@ -263,7 +274,7 @@ def write_feedback(reply: Json, found: Feedback, replace: bool = False, last: bo
     if found.masked:
         reply["weight"] = 0
     if last and found.correction:
-        if signature(found.correction) != signature(reply):
+        if message_signature(found.correction) != message_signature(reply):
             own["correction"] = found.correction
             if replace or "feedback" not in own.get("scores", ()):
                 scores.setdefault("feedback", 0.0)
@@ -274,7 +285,7 @@ def write_feedback(reply: Json, found: Feedback, replace: bool = False, last: bo
     if replace and found.unread and not scores and own.get("scores", {}).get("feedback"):
         del own["scores"]["feedback"]  # the rating was changed, and we can't tell to what
     if replace and "feedback" in found.scores and "scores" in own:
-        own["scores"] = {k: v for k, v in own["scores"].items() if not is_feedback(k)}
+        own["scores"] = {k: v for k, v in own["scores"].items() if not is_user_rating(k)}
     for name, value in scores.items():
         old = own.setdefault("scores", {}).get(name)
         if old is None or (value is not None and (replace or value < old)):
@@ -289,4 +300,4 @@ def write_feedback(reply: Json, found: Feedback, replace: bool = False, last: bo
     if last and found.info:
         own["info"] = own.get("info", {}) | found.info
     if own:
-        notes(reply).update(own)
+        message_meta(reply).update(own)

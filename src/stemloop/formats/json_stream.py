@@ -18,14 +18,14 @@ from typing import IO, Any
 from stemloop.chat.json_text import is_deeper, loads
 from stemloop.chat.message_formats import is_message
 from stemloop.errors import InputError, first_line
-from stemloop.formats.json_wrappers import rows_in
+from stemloop.formats.json_wrappers import unwrap_rows
 
 MAX_RECORD_CHARS = 2**27
 MAX_DEPTH = 128
 CHUNK = 2**20
 BATCH_RECORDS = 256
 # Logs that repeat one prompt pack up to about 150 to 1. A run of one byte packs 1,000 to 1.
-MAX_PACKING = 300
+MAX_COMPRESSION_RATIO = 300
 ALWAYS_UNPACKED = 2**24  # bytes, however well they were packed
 KEPT_CHARS = 2**16  # of a record that is too large
 GZIP_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile)
@@ -95,9 +95,9 @@ def open_bytes(source: str, limit: int | None = None) -> Iterator[io.BufferedRea
             file: Any = sys.stdin.buffer
             if source != "-":
                 file = stack.enter_context(Path(source).expanduser().open("rb"))
-            stream: io.BufferedReader = io.BufferedReader(raw := _Counted(file, limit))
+            stream: io.BufferedReader = io.BufferedReader(raw := _CountingReader(file, limit))
             if stream.peek(2)[:2] == b"\x1f\x8b":
-                stream = io.BufferedReader(raw := _Unzipped(stream, limit))
+                stream = io.BufferedReader(raw := _GzipReader(stream, limit))
                 stream.peek(1)
         yield stream
         if raw.damage:
@@ -113,7 +113,7 @@ def open_text(stream: io.BufferedReader) -> Iterator[IO[str]]:
         yield text
 
 
-class _Counted(io.RawIOBase):
+class _CountingReader(io.RawIOBase):
     """Closing it leaves `file` open, which may be standard input."""
 
     damage: Exception | None = None
@@ -136,17 +136,17 @@ class _Counted(io.RawIOBase):
         return size
 
 
-class _Unzipped(_Counted):
+class _GzipReader(_CountingReader):
     """Refuses a gzip bomb as soon as it shows."""
 
     def __init__(self, file: io.BufferedIOBase, limit: int | None) -> None:
-        self.packed = _Counted(file)
+        self.packed = _CountingReader(file)
         super().__init__(gzip.GzipFile(fileobj=self.packed, mode="rb"), limit)
 
     def readinto(self, buffer: Any) -> int:
-        if self.count > ALWAYS_UNPACKED + MAX_PACKING * self.packed.count:
+        if self.count > ALWAYS_UNPACKED + MAX_COMPRESSION_RATIO * self.packed.count:
             raise OSError(
-                f"it unpacks to more than {MAX_PACKING} times its size, the limit; "
+                f"it unpacks to more than {MAX_COMPRESSION_RATIO} times its size, the limit; "
                 "if you trust it, gunzip it first"
             )
         return super().readinto(buffer)
@@ -191,7 +191,7 @@ class _Reader:
             yield from self._batched(self._items())
         elif self._next():
             first = self._document()
-            yield from batch_records(_unwrapped(first, None if self._next() else self.name))
+            yield from batch_records(_unwrap_record(first, None if self._next() else self.name))
         while self._next():
             if len(self.buffer) - self.at < CHUNK:
                 self._more()
@@ -204,7 +204,7 @@ class _Reader:
 
     def documents(self, until: float = math.inf) -> Iterator[Record]:
         while self.dropped + self.at < until and self._next():
-            yield from _unwrapped(self._document())
+            yield from _unwrap_record(self._document())
 
     def _batched(self, found: Iterator[Record]) -> Iterator[Batch]:
         for first in found:
@@ -358,10 +358,10 @@ class _Reader:
         return text if len(text) > self.limit else text + more
 
 
-def _unwrapped(record: Record, file_name: str | None = None) -> Iterable[Record]:
+def _unwrap_record(record: Record, file_name: str | None = None) -> Iterable[Record]:
     """`file_name` is given if the record is all that its file holds."""
     if isinstance(record.value, list) and record.value and is_message(record.value[0]):
         return (replace(record, value={"messages": record.value}),)  # one conversation
-    if (rows := rows_in(record.value, whole_file=bool(file_name))) is None:
+    if (rows := unwrap_rows(record.value, whole_file=bool(file_name))) is None:
         return (record,)
     return (Record(f"{file_name or record.where}, item {i}", row) for i, row in enumerate(rows, 1))

@@ -13,7 +13,7 @@ from stemloop.chat.message_formats import (
     parse_if_json,
 )
 from stemloop.errors import Unreadable
-from stemloop.formats.feedback import RESPONSE_IDS
+from stemloop.formats.feedback import RESPONSE_ID_FIELDS
 from stemloop.formats.fields import (
     CHAT_FIELDS,
     INPUT_FIELDS,
@@ -27,9 +27,9 @@ from stemloop.formats.fields import (
 )
 from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.formats.providers import parse_call
-from stemloop.formats.scores import is_feedback, parse_number
-from stemloop.formats.streamed_responses import STREAMS
-from stemloop.formats.times import seconds
+from stemloop.formats.scores import is_user_rating, parse_number
+from stemloop.formats.streamed_responses import STREAM_STARTS
+from stemloop.formats.times import parse_time
 from stemloop.records import Json
 
 MILLISECONDS = ("latency_ms", "duration_ms", "elapsed_ms", "response_ms", "response_time_ms")
@@ -174,7 +174,7 @@ def _response(row: Fields) -> tuple[Any, Any]:
     """With the error, if the call failed."""
     if row.reply:
         return row.reply, None
-    rated = any(is_feedback(key) or key in ("scores", "passed") for key in row.given)
+    rated = any(is_user_rating(key) or key in ("scores", "passed") for key in row.given)
     logged = row.name(*REQUEST_FIELDS) is not None
     names = [n for n in OUTPUT_FIELDS if n != "target" or not (rated or logged)] + ["target"]
     name = row.name(*(["response", "response_body"] if logged else []), *names) or ""
@@ -207,7 +207,7 @@ def _response(row: Fields) -> tuple[Any, Any]:
 def _is_reply(found: Any) -> bool:
     """Whether a text, or what it spells, is a provider's response and not the model's words."""
     if isinstance(found, str):
-        streamed = found.startswith(('data: {"', *(f"event: {name}" for name in STREAMS)))
+        streamed = found.startswith(('data: {"', *(f"event: {name}" for name in STREAM_STARTS)))
         return streamed or (
             is_truncated_json(found) and any(sign in found[:300] for sign in _SIGNS)
         )
@@ -224,7 +224,7 @@ def _is_reply(found: Any) -> bool:
 
 def _describe(reply: Json, row: Fields, choice: int) -> None:
     own = reply.get("meta", {})
-    names = [own.pop("id", None), *map(row.get, RESPONSE_IDS)]
+    names = [own.pop("id", None), *map(row.get, RESPONSE_ID_FIELDS)]
     names = [str(name).strip() for name in names if name is not None]
     if ids := [f"{name}/{choice}" if choice else name for name in dict.fromkeys(names)]:
         own = {"id": ids[0]} | own | ({"other_ids": ids[1:]} if ids[1:] else {})
@@ -242,7 +242,7 @@ def _seconds(row: Fields) -> float | None:
         return took / 1000
     if (took := parse_number(row.take(*SECONDS))) is not None:
         return took
-    began, ended = (seconds(row.get(f"{n}_time", f"{n}time")) for n in ("start", "end"))
+    began, ended = (parse_time(row.get(f"{n}_time", f"{n}time")) for n in ("start", "end"))
     return ended - began if began and ended else None
 
 

@@ -35,7 +35,7 @@ def parse_export(body: bytes, content_type: str) -> Json:
         return {"resourceSpans": []}
     if not isinstance(export, dict) or not isinstance(export.get("resourceSpans"), list):
         raise ValueError("not an OTLP export: it has no resourceSpans")
-    for span in items(export):
+    for span in export_items(export):
         if not span.get("traceId") or not span.get("spanId"):
             raise ValueError("not an OTLP export: a span has no traceId or no spanId")
         for holder in (span, *_objects(span, ("links",))):
@@ -61,7 +61,7 @@ def from_protobuf(body: bytes) -> Json:
         except DecodeError:
             continue
         # Logs can pass for spans that have no ids.
-        spans = items(export) if "resourceSpans" in export else ()
+        spans = export_items(export) if "resourceSpans" in export else ()
         if (export or not body) and all("traceId" in span for span in spans):
             return export
     raise ValueError("not an OTLP export: not valid protobuf")
@@ -74,7 +74,7 @@ def is_protobuf(head: bytes) -> bool:
     return (bare or framed) and b"\x12" in head[:1024]
 
 
-def protobuf_records(stream: io.BufferedReader, name: str) -> Iterator[Record]:
+def read_protobuf_records(stream: io.BufferedReader, name: str) -> Iterator[Record]:
     """An export is a run of resources, each with its length, so they are read one at a time."""
     number = 0
     while head := stream.read(1):
@@ -109,7 +109,7 @@ def hex_id(value: Any) -> str:
     raise ValueError(f"not an OTLP id: {value!r:.40}")
 
 
-def items(export: Json) -> Iterator[Json]:
+def export_items(export: Json) -> Iterator[Json]:
     """The spans or log records of an export."""
     for resource in _objects(export, RESOURCES):
         for scope in _objects(resource, SCOPES):

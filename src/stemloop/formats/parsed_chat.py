@@ -7,9 +7,9 @@ from stemloop.chat.message_formats import merge_messages
 from stemloop.records import Json
 
 # Fields of a row that name the conversation's place in a data set, whichever turn brought them.
-PLACE = ("task_id", "group_id", "cluster", "reward", "passed", "turns")
+DATASET_FIELDS = ("task_id", "group_id", "cluster", "reward", "passed", "turns")
 # What code raises when a value has another type than its format gives it.
-MALFORMED = (ValueError, TypeError, AttributeError, LookupError, RecursionError, OverflowError)
+PARSE_ERRORS = (ValueError, TypeError, AttributeError, LookupError, RecursionError, OverflowError)
 
 
 @dataclass(slots=True)
@@ -45,7 +45,7 @@ class ParsedChat:
         return [m for m in self.messages[self.start :] if m["role"] == "assistant"]
 
 
-def signature(message: Json) -> bytes:
+def message_signature(message: Json) -> bytes:
     """What stays of a message when a client sends it back as history."""
     said = f"\0{message['role']}\0{message['content'].strip()}".encode()
     for call in message.get("tool_calls", ()):
@@ -54,7 +54,7 @@ def signature(message: Json) -> bytes:
     return said
 
 
-def close_turns(part: ParsedChat) -> None:
+def merge_split_turns(part: ParsedChat) -> None:
     """Text between a call and its result belongs to the call's turn."""
     messages = part.messages
     for index in range(len(messages) - 3, -1, -1):
@@ -66,12 +66,12 @@ def close_turns(part: ParsedChat) -> None:
                 part.start -= part.start > index
 
 
-def preamble(messages: list[Json]) -> int:
+def count_system_messages(messages: list[Json]) -> int:
     """How many system messages stand at the start."""
     return next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
 
 
-def said(messages: list[Json]) -> list[Json]:
+def without_trailing_results(messages: list[Json]) -> list[Json]:
     """Up to the last reply. A client may word the results that follow it differently."""
     end = len(messages)
     while end and messages[end - 1]["role"] == "tool":
@@ -79,19 +79,19 @@ def said(messages: list[Json]) -> list[Json]:
     return messages[:end]
 
 
-def complete(part: ParsedChat, history: list[Json]) -> None:
+def prepend_history(part: ParsedChat, history: list[Json]) -> None:
     """Put the history before a part that holds only the newest messages."""
-    head = preamble(part.messages)
+    head = count_system_messages(part.messages)
     system, own = part.messages[:head], part.messages[head:]
-    before = said(history) if own and own[0]["role"] != "user" else history
-    if head < part.start and before and signature(own[0]) == signature(before[-1]):
+    before = without_trailing_results(history) if own and own[0]["role"] != "user" else history
+    if head < part.start and before and message_signature(own[0]) == message_signature(before[-1]):
         before = before[:-1]  # the call, sent again with its result
-    messages = (system + before[preamble(before) :] if system else before) + own
+    messages = (system + before[count_system_messages(before) :] if system else before) + own
     part.start += len(messages) - len(part.messages)
     part.messages = messages
 
 
-def notes(message: Json) -> Json:
+def message_meta(message: Json) -> Json:
     """What is known of one reply, to be changed in place."""
     found: Json = message.setdefault("meta", {})
     return found
@@ -101,32 +101,32 @@ def spread_scores(part: ParsedChat) -> None:
     """Give each reply the scores of the whole part, unless it has its own."""
     if part.scores and (replies := part.replies):
         for reply in replies:
-            notes(reply)["scores"] = part.scores | notes(reply).get("scores", {})
+            message_meta(reply)["scores"] = part.scores | message_meta(reply).get("scores", {})
         part.scores = {}
 
 
-def _narrow(part: ParsedChat) -> None:
+def _move_meta_to_replies(part: ParsedChat) -> None:
     """Before a join, so that what was said of this part is not taken for all of the result."""
     if not (replies := part.replies):
         return
     if part.passed is not None:
         part.scores["passed"] = float(part.passed)
     spread_scores(part)
-    labels = {key: value for key, value in part.fields.items() if key not in PLACE}
+    labels = {key: value for key, value in part.fields.items() if key not in DATASET_FIELDS}
     if isinstance(part.meta.get("info"), dict):
         labels |= part.meta.pop("info")
     held = {name for reply in replies for name in reply.get("meta", {}).get("info", ())}
     if new := {key: value for key, value in labels.items() if key not in held}:
-        notes(replies[-1]).setdefault("info", {}).update(new)
+        message_meta(replies[-1]).setdefault("info", {}).update(new)
     if part.status == "truncated" and not any("status" in r.get("meta", ()) for r in replies):
-        notes(replies[-1])["status"] = "truncated"
+        message_meta(replies[-1])["status"] = "truncated"
 
 
-def extend(first: ParsedChat, then: ParsedChat) -> None:
+def extend_chat(first: ParsedChat, then: ParsedChat) -> None:
     """Make `first` the conversation that `then`, which holds all of its history, carries on."""
-    _narrow(first)
-    _narrow(then)
-    shift = preamble(then.messages) - preamble(first.messages)
+    _move_meta_to_replies(first)
+    _move_meta_to_replies(then)
+    shift = count_system_messages(then.messages) - count_system_messages(first.messages)
     for index, old in enumerate(first.messages[first.start :], first.start + shift):
         # A client sends a reply back without its reasoning, and without what is known of it.
         kept = {key: old[key] for key in ("reasoning_content", "weight", "meta") if key in old}

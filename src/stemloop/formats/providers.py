@@ -16,11 +16,11 @@ from stemloop.chat.message_formats import (
 from stemloop.chat.tool_schemas import parse_tools
 from stemloop.errors import Unreadable
 from stemloop.formats.feedback import feedback_from_fields
-from stemloop.formats.parsed_chat import ParsedChat, notes, signature
+from stemloop.formats.parsed_chat import ParsedChat, message_meta, message_signature
 from stemloop.formats.request_settings import flatten_settings, reply_constraints
 from stemloop.formats.scores import parse_number
-from stemloop.formats.streamed_responses import gathered
-from stemloop.formats.times import seconds
+from stemloop.formats.streamed_responses import join_stream
+from stemloop.formats.times import parse_time
 from stemloop.records import Json
 
 HISTORY = ("messages", "input", "contents", "prompt", "input_items", "request")
@@ -46,7 +46,7 @@ Choice = tuple[list[Any], Any]  # a reply's messages, and why it ended
 
 def parse_call(request: Any, response: Any) -> list[ParsedChat]:
     """One part for each choice."""
-    asked, answer = _payload(request, "input"), gathered(_payload(response, "output"))
+    asked, answer = _payload(request, "input"), join_stream(_payload(response, "output"))
     body: Json = asked if isinstance(asked, dict) and not is_message(asked) else {"input": asked}
     echo: Json = answer if isinstance(answer, dict) else {}
     if echo.get("object") == "list" and "data" in echo:
@@ -167,9 +167,9 @@ def _end(holder: Json) -> Any:
 def _reply(raws: list[Any], prompt: list[Json]) -> list[Json]:
     reply = parse_messages(raws, "assistant", _weight)
     if reply and reply[0]["role"] in ("system", "user"):  # a graph returns its whole state
-        own = [signature(m) for m in prompt if m["role"] != "system"]
+        own = [message_signature(m) for m in prompt if m["role"] != "system"]
         rest = [m for m in reply if m["role"] != "system"]
-        if list(map(signature, rest[: len(own)])) == own:
+        if list(map(message_signature, rest[: len(own)])) == own:
             return rest[len(own) :]
     if len(reply) > 1 and all(m["role"] == "assistant" for m in reply):
         turns: list[Json] = []
@@ -211,8 +211,8 @@ def _describe(part: ParsedChat, body: Json, echo: Json) -> None:
         own = {"id": next(iter(part.responses), None), "model": model, "usage": usage}
         own["seconds"] = (parse_number(metrics.get("latencyMs")) or 0) / 1000
         if own := {key: value for key, value in own.items() if value} | reply_constraints(body):
-            notes(part.replies[-1]).update(own)
-    part.time = seconds(first_value(echo, "created", "created_at")) if echo else None
+            message_meta(part.replies[-1]).update(own)
+    part.time = parse_time(first_value(echo, "created", "created_at")) if echo else None
     part.previous = body.get("previous_response_id") or echo.get("previous_response_id")
     part.user = first_value(body, "user", "user_id", "safety_identifier")
     thread = body.get("conversation") or echo.get("conversation")

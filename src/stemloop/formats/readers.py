@@ -13,6 +13,7 @@ from stemloop.chat.json_text import is_deeper
 from stemloop.errors import InputError
 from stemloop.formats import arrow
 from stemloop.formats import json_stream as stream
+from stemloop.formats.csv_table import CsvTable
 from stemloop.formats.fields import normalize_name
 from stemloop.formats.json_stream import (
     Batch,
@@ -23,7 +24,6 @@ from stemloop.formats.json_stream import (
     source_name,
     translate_read_errors,
 )
-from stemloop.formats.tables import Table
 from stemloop.records import Json
 
 MAX_FILE_BYTES = 2**30
@@ -111,7 +111,7 @@ def read_batches(
     elif suffix == ".parquet":
         yield from batch_records(arrow.parquet_rows(name, read_bytes(path), MAX_FILE_BYTES))
     elif suffix in (".csv", ".tsv") or (suffix == ".txt" and _is_tab_separated(path)):
-        yield from batch_records(Table(name, _text(path, MAX_FILE_BYTES)))
+        yield from batch_records(CsvTable(name, _text(path, MAX_FILE_BYTES)))
     else:
         with _measured(path, limit) if limit else open_bytes(source) as file:
             yield from parse(file, name, limit)

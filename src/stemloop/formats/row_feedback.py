@@ -2,7 +2,7 @@
 
 from stemloop.formats import traces
 from stemloop.formats.feedback import (
-    CORRECTIONS,
+    CORRECTION_FIELDS,
     Feedback,
     attach_feedback,
     feedback_from_fields,
@@ -13,13 +13,13 @@ from stemloop.formats.fields import (
     normalize_name,
 )
 from stemloop.formats.parsed_chat import ParsedChat, spread_scores
-from stemloop.formats.scores import is_feedback, parse_number, squeezed
+from stemloop.formats.scores import compact_name, is_user_rating, parse_number
 from stemloop.records import Json, Trace
 
 TRACE_FIELDS = {"trace_format", "id", "finish_reason", *vars(Trace([]))}
 
 
-def _said_of(part: ParsedChat, row: Fields) -> Json:
+def _feedback_fields(part: ParsedChat, row: Fields) -> Json:
     given = {k: v for k, v in row.given.items() if k not in row.used or k == "scores"}
     if "label" in given and parse_number(part.messages[-1]["content"]) == parse_number(
         given["label"]
@@ -33,10 +33,10 @@ def _said_of(part: ParsedChat, row: Fields) -> Json:
 
 def rate_call(part: ParsedChat, row: Fields, logged: bool) -> None:
     """In a log, `score` is a rating, as in a feedback file. In a data set it may be anything."""
-    given = _said_of(part, row)
+    given = _feedback_fields(part, row)
     if logged:
         if isinstance(extra := given.get("metadata"), dict):
-            given = {k: v for k, v in extra.items() if is_feedback(k)} | given
+            given = {k: v for k, v in extra.items() if is_user_rating(k)} | given
         part.fields = {k: v for k, v in part.fields.items() if normalize_name(k) != "score"}
         found = feedback_from_record(
             {k: v for k, v in given.items() if k not in ("name", "key", "value")}
@@ -45,23 +45,23 @@ def rate_call(part: ParsedChat, row: Fields, logged: bool) -> None:
         found = feedback_from_fields(given)
     attach_feedback(part, part.replies, found)
     if not part.replies:
-        _rate_whole(part, found)
+        _rate_chat(part, found)
 
 
 def rate_conversation(part: ParsedChat, row: Fields) -> None:
-    found = feedback_from_fields(_said_of(part, row))
+    found = feedback_from_fields(_feedback_fields(part, row))
     if ("correct" in found.scores and row.name("label")) or "kto_tag" in found.scores:
-        only_last(part)
-    _rate_whole(part, found)
+        keep_last_reply(part)
+    _rate_chat(part, found)
 
 
-def only_last(part: ParsedChat) -> None:
+def keep_last_reply(part: ParsedChat) -> None:
     """In KTO and preference data, earlier replies are part of the prompt."""
     replies = [i for i, message in enumerate(part.messages) if message["role"] == "assistant"]
     part.start = replies[-1] if replies else part.start
 
 
-def _rate_whole(part: ParsedChat, found: Feedback) -> None:
+def _rate_chat(part: ParsedChat, found: Feedback) -> None:
     part.scores = found.scores | part.scores
     if found.comments:
         old = part.meta.get("comments", [])
@@ -77,12 +77,18 @@ def _rate_whole(part: ParsedChat, found: Feedback) -> None:
 
 def rate_trace(part: ParsedChat, row: Fields) -> None:
     """Its scores are numbers already. A user may have added a rating as a field."""
-    traces.restore(part, row.get("scores"))
+    traces.restore_chat(part, row.get("scores"))
     if row.given.keys() <= TRACE_FIELDS and "info" not in part.meta:
         return
-    known = {"reward", "passed", "info", "comment", *map(normalize_name, traces.summary(part)[0])}
+    known = {
+        "reward",
+        "passed",
+        "info",
+        "comment",
+        *map(normalize_name, traces.summarize_replies(part)[0]),
+    }
     added = {k: v for k, v in Fields(part.fields).given.items() if k not in known}
-    added |= {k: v for k, v in row.given.items() if squeezed(k) in CORRECTIONS}
+    added |= {k: v for k, v in row.given.items() if compact_name(k) in CORRECTION_FIELDS}
     info = part.meta.get("info")
     one_request = not any(m["role"] == "user" for m in part.messages[part.start :])
     if one_request and isinstance(info, dict) and "correction" in info:  # Langfuse's, by 0.1.0
@@ -92,8 +98,8 @@ def rate_trace(part: ParsedChat, row: Fields) -> None:
         found.scores = {
             name: value
             for name, value in found.scores.items()
-            if name not in known and (is_feedback(name) or (value or 0) <= 1)
+            if name not in known and (is_user_rating(name) or (value or 0) <= 1)
         }
         if "feedback" in known:
             found.unread = []
-        _rate_whole(part, found)
+        _rate_chat(part, found)

@@ -18,7 +18,15 @@ _BAD = (
 WORDS = dict.fromkeys(_GOOD.split(), 1.0) | dict.fromkeys(_BAD.split(), 0.0)
 NO_RATING = {"", "none", "null", "nan", "n/a", "na", "unrated", "notrated", "neutral", "skipped"}
 # A grader's word on whether a reply is right, from 0 to 1.
-VERDICTS = {"correct", "iscorrect", "correctness", "accuracy", "exactmatch", "resolved", "ktotag"}
+CORRECTNESS_SCORES = {
+    "correct",
+    "iscorrect",
+    "correctness",
+    "accuracy",
+    "exactmatch",
+    "resolved",
+    "ktotag",
+}
 _FEEDBACK = re.compile(
     r"(end)?(user|customer|human)?"
     r"(feedback|thumbs?(up|down|updown)?|rating|starrating|(dis)?liked?|vote|(up|down)voted?|csat|(was|is)?helpful)"
@@ -31,41 +39,41 @@ _DECORATION = re.compile(r"[\s_!\-\ufe0f\U0001f3fb-\U0001f3ff]")  # with an emoj
 
 
 @lru_cache(4096)
-def squeezed(name: str) -> str:
+def compact_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
 @lru_cache(4096)
-def is_feedback(name: str) -> bool:
+def is_user_rating(name: str) -> bool:
     """Whether a score of this name is a user's rating."""
-    return bool(_FEEDBACK.fullmatch(squeezed(name)))
+    return bool(_FEEDBACK.fullmatch(compact_name(name)))
 
 
 @lru_cache(4096)
 def is_thumb(name: str) -> bool:
     """Whether a rating of this name is for or against, and so has no scale."""
-    return is_feedback(name) and bool(re.search("thumb|like|vote|helpful", squeezed(name)))
+    return is_user_rating(name) and bool(re.search("thumb|like|vote|helpful", compact_name(name)))
 
 
 def is_off_scale(name: str, value: float | None) -> bool:
     """Whether it is not on a scale of 0 to 1. One star is not full marks."""
-    return value is not None and (value > 1 or squeezed(name) == "starrating")
+    return value is not None and (value > 1 or compact_name(name) == "starrating")
 
 
-def decides(name: str) -> bool:
+def is_decisive(name: str) -> bool:
     """Whether a score of this name says, with no floor given, if a reply is good."""
-    return is_feedback(name) or squeezed(name) in {*VERDICTS, "reward", "passed"}
+    return is_user_rating(name) or compact_name(name) in {*CORRECTNESS_SCORES, "reward", "passed"}
 
 
 def as_feedback(name: str, value: float) -> float | None:
     """A true thumbs_down is a bad mark, and a false one is no mark at all."""
-    if re.search(r"(?<!up)down$|downvote|dislike", squeezed(name)):
+    if re.search(r"(?<!up)down$|downvote|dislike", compact_name(name)):
         return 0.0 if value else None
     return max(value, 0.0)
 
 
 def is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and _bare(value[:100]) in NO_RATING)
+    return value is None or (isinstance(value, str) and _strip_decoration(value[:100]) in NO_RATING)
 
 
 def parse_number(value: Any) -> float | None:
@@ -77,14 +85,18 @@ def parse_number(value: Any) -> float | None:
     try:
         return found if math.isfinite(found := float(value)) else None
     except (ValueError, TypeError, OverflowError):
-        return _spelt(_bare(value)) if isinstance(value, str) and len(value) < 40 else None
+        return (
+            _parse_words(_strip_decoration(value))
+            if isinstance(value, str) and len(value) < 40
+            else None
+        )
 
 
-def _bare(text: str) -> str:
+def _strip_decoration(text: str) -> str:
     return _DECORATION.sub("", unicodedata.normalize("NFKC", text).lower()).removesuffix(".")
 
 
-def _spelt(text: str) -> float | None:
+def _parse_words(text: str) -> float | None:
     if _STARS.fullmatch(text):
         return len(text.rstrip("\N{WHITE STAR}")) / 5
     if (found := _OUT_OF.fullmatch(text)) and (found[2] or found[3]):

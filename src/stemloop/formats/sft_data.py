@@ -9,16 +9,16 @@ from stemloop.chat.messages import strip_metadata
 from stemloop.errors import InputError
 from stemloop.formats.feedback import attach_feedback, feedback_from_reply
 from stemloop.formats.fields import OUTPUT_FIELDS, Fields
-from stemloop.formats.parsed_chat import ParsedChat, signature
+from stemloop.formats.parsed_chat import ParsedChat, message_signature
 from stemloop.formats.readers import Row, read_rows
 from stemloop.formats.rows import check_history, read_row
 from stemloop.formats.verdicts import (
-    Floors,
+    MinScores,
     Verdict,
     check_ratings,
-    corrections,
+    corrected_chats,
+    replies_without_own_rating,
     reply_verdicts,
-    sharing,
 )
 from stemloop.records import Task
 
@@ -38,7 +38,7 @@ LEFT_OUT = {
 
 
 def read_sft_data(
-    source: str, last_only: bool, floors: Floors | None = None, by_ratings: bool = True
+    source: str, last_only: bool, floors: MinScores | None = None, by_ratings: bool = True
 ) -> tuple[list[Task], dict[str, str]]:
     """The conversations, and the file and line of each by id.
 
@@ -58,7 +58,9 @@ def read_sft_data(
         left_out.update(LEFT_OUT[v.reason] for v in own.values() if not v.learnable)
         taught = [(part, [i for i, verdict in own.items() if verdict.learnable])]
         if by_ratings and not part.meta.get("curated"):
-            taught += [(fixed, [fixed.start]) for fixed in corrections(part) if fixed.start in own]
+            taught += [
+                (fixed, [fixed.start]) for fixed in corrected_chats(part) if fixed.start in own
+            ]
         cluster = Fields(part.fields).get("cluster")
         if cluster is None and len(taught) > 1:  # so that no holdout parts it from its corrections
             cluster = f"row {row.number}"
@@ -98,7 +100,9 @@ def _parts(source: str) -> list[tuple[Row, ParsedChat]]:
     return list(found.values())
 
 
-def _verdicts(row: Row, part: ParsedChat, floors: Floors, by_ratings: bool) -> dict[int, Verdict]:
+def _verdicts(
+    row: Row, part: ParsedChat, floors: MinScores, by_ratings: bool
+) -> dict[int, Verdict]:
     """Of the replies that answer a user and say something."""
     messages = part.messages
     asked = next((i for i, m in enumerate(messages) if m["role"] == "user"), len(messages))
@@ -143,11 +147,14 @@ def _mark_copies(read: list[tuple[Row, ParsedChat, dict[int, Verdict]]]) -> None
     bad: dict[bytes, bool] = {}  # whether it was rated by itself
     for _, part, own in read:
         if places := [i for i, verdict in own.items() if verdict.reason in RATED_BAD]:
-            keys, shared = list(_prefixes(part)), sharing(part.messages, part.start)
+            keys, shared = (
+                list(_prefixes(part)),
+                replies_without_own_rating(part.messages, part.start),
+            )
             for i in places:
                 bad[keys[i]] = bad.get(keys[i]) or i not in shared
     for _, part, own in read if bad else ():
-        shared = sharing(part.messages, part.start)
+        shared = replies_without_own_rating(part.messages, part.start)
         for i, key in enumerate(_prefixes(part)):
             if key not in bad or i not in own or not own[i].learnable:
                 continue
@@ -158,7 +165,7 @@ def _mark_copies(read: list[tuple[Row, ParsedChat, dict[int, Verdict]]]) -> None
 def _prefixes(part: ParsedChat) -> Iterator[bytes]:
     digest = hashlib.sha256(ascii(part.tools).encode())
     for message in part.messages:
-        digest.update(signature(message))
+        digest.update(message_signature(message))
         yield digest.digest()
 
 

@@ -6,12 +6,12 @@ from stemloop.chat.message_formats import first_value
 from stemloop.errors import Unreadable
 from stemloop.records import Json
 
-STREAMS = ("chat.completion.chunk", "message_start", "response.created")
+STREAM_STARTS = ("chat.completion.chunk", "message_start", "response.created")
 _RESPONSE_ENDS = ("response.completed", "response.incomplete", "response.failed")
 _DELTAS = {"text": "text", "thinking": "thinking", "partial_json": "input"}
 
 
-def gathered(answer: Any) -> Any:
+def join_stream(answer: Any) -> Any:
     """The whole response, from a list of OpenAI's, Anthropic's or Gemini's events.
 
     Raises Unreadable for any other stream, which would pass for JSON that the model wrote.
@@ -20,48 +20,54 @@ def gathered(answer: Any) -> Any:
     kind = first_value(head, "object", "type") if isinstance(head, dict) else None
     if head is not answer and isinstance(head, dict):
         if kind == "message_start" and answer[-1].get("type") == "message_stop":
-            return _anthropic(answer)
-        if any(one.get("object") == STREAMS[0] for one in answer[:2]):  # Azure's first has no name
-            return _openai(answer)
+            return _join_anthropic(answer)
+        if any(
+            one.get("object") == STREAM_STARTS[0] for one in answer[:2]
+        ):  # Azure's first has no name
+            return _join_openai(answer)
         if kind == "response.created" and answer[-1].get("type") in _RESPONSE_ENDS:
             return answer[-1]["response"]
         if "candidates" in head:
-            return _gemini(answer)
+            return _join_gemini(answer)
         if "messageStart" in head:  # Bedrock's ConverseStream
             kind = "message_start"
-    starts = ('data: {"', *(f"event: {name}" for name in STREAMS))
+    starts = ('data: {"', *(f"event: {name}" for name in STREAM_STARTS))
     is_text = isinstance(head, str) and head.startswith(starts)
     # A logger may gather a stream into a whole reply, and leave it the name of a chunk.
-    is_whole = head is answer and kind == STREAMS[0] and "message" in (head["choices"] or [{}])[0]
-    if is_text or (kind in STREAMS and not is_whole):
+    is_whole = (
+        head is answer and kind == STREAM_STARTS[0] and "message" in (head["choices"] or [{}])[0]
+    )
+    if is_text or (kind in STREAM_STARTS and not is_whole):
         raise Unreadable("streamed", "the response is a stream of events; log the whole reply")
     return answer
 
 
-def _openai(chunks: list[Json]) -> Json:
+def _join_openai(chunks: list[Json]) -> Json:
     """A stream that breaks off before its finish reason was cut off."""
     choices: dict[int, Json] = {}
     for piece in (piece for chunk in chunks for piece in chunk.get("choices") or ()):
         empty = {"message": {"role": "assistant", "tool_calls": []}, "finish_reason": "length"}
         choice, delta = choices.setdefault(piece.get("index") or 0, empty), piece.get("delta") or {}
         choice["finish_reason"] = piece.get("finish_reason") or choice["finish_reason"]
-        _add(choice["message"], delta, "content", "refusal", "reasoning_content", "reasoning")
+        _append_delta(
+            choice["message"], delta, "content", "refusal", "reasoning_content", "reasoning"
+        )
         calls = choice["message"]["tool_calls"]
         for call in delta.get("tool_calls") or ():
             if call["index"] == len(calls):
                 calls.append({"id": call.get("id")})
-            _add(calls[call["index"]], call.get("function") or {}, "name", "arguments")
+            _append_delta(calls[call["index"]], call.get("function") or {}, "name", "arguments")
     known = {key: value for chunk in chunks for key, value in chunk.items() if value}
     return known | {"object": "chat.completion", "choices": list(choices.values())}
 
 
-def _add(whole: Json, delta: Json, *keys: str) -> None:
+def _append_delta(whole: Json, delta: Json, *keys: str) -> None:
     for key in keys:
         if delta.get(key):
             whole[key] = whole.get(key, "") + delta[key]
 
 
-def _anthropic(events: list[Json]) -> Json:
+def _join_anthropic(events: list[Json]) -> Json:
     message: Json = dict(events[0]["message"])
     blocks: dict[int, Json] = {}
     for event in events:
@@ -78,7 +84,7 @@ def _anthropic(events: list[Json]) -> Json:
     return message | {"content": list(blocks.values())}
 
 
-def _gemini(chunks: list[Json]) -> Json:
+def _join_gemini(chunks: list[Json]) -> Json:
     candidates: dict[int, Json] = {}
     for chunk in chunks:
         for piece in chunk.get("candidates") or ():

@@ -11,18 +11,18 @@ from stemloop.errors import Unreadable, version_fault
 from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.formats.readers import Row
 from stemloop.formats.scores import parse_number
-from stemloop.formats.times import EARLIEST, iso
+from stemloop.formats.times import EARLIEST, format_time
 from stemloop.records import TRACE_FORMAT, Json, Task, Trace
 
 
-def format_fault(given: object) -> str | None:
+def _format_problem(given: object) -> str | None:
     found = str(TRACE_FORMAT if given is None else given).removesuffix(".0")  # text in a table
     fault = version_fault(int(found) if re.fullmatch("[1-9][0-9]*", found) else found, TRACE_FORMAT)
     return fault and f"this trace {fault}"
 
 
 def check_trace_format(row: Row) -> None:
-    if fault := format_fault(row.get("trace_format") or None):
+    if fault := _format_problem(row.get("trace_format") or None):
         raise ValueError(fault)
 
 
@@ -59,11 +59,11 @@ LIST_NOTES = ("comments", "unread")
 
 
 def chat_to_row(part: ParsedChat) -> Json:
-    scores, meta = summary(part)
+    scores, meta = summarize_replies(part)
     if part.passed is None and part.fields.get("reward") is not None:
         scores.pop("reward", None)  # it is a field of the row; with a score it would look graded
     if part.time and part.time >= EARLIEST and "time" not in meta:
-        meta["time"] = iso(part.time)
+        meta["time"] = format_time(part.time)
     messages = [to_openai_message(message) for message in part.messages]
     row = {"trace_format": TRACE_FORMAT, "id": part.id, "messages": messages, "tools": part.tools}
     own = {"scores": scores, "status": part.status, "meta": meta, "start": part.start}
@@ -71,7 +71,7 @@ def chat_to_row(part: ParsedChat) -> Json:
 
 
 def chat_to_trace(part: ParsedChat) -> Trace:
-    scores, meta = summary(part)
+    scores, meta = summarize_replies(part)
     names = ("task_id", "group_id", "cluster")
     given = (part.fields.get(name) for name in names)
     task, group, cluster = (None if value is None else str(value) for value in given)
@@ -90,7 +90,7 @@ def chat_to_trace(part: ParsedChat) -> Trace:
     )
 
 
-def summary(part: ParsedChat) -> tuple[Json, Json]:
+def summarize_replies(part: ParsedChat) -> tuple[Json, Json]:
     """The scores and `meta` of the whole. Of several scores with one name, the lowest counts."""
     scores, meta = dict(part.scores), dict(part.meta)
     highest = dict(meta.get("highest", {}))
@@ -102,20 +102,20 @@ def summary(part: ParsedChat) -> tuple[Json, Json]:
                 scores[name] = min(old, value)
                 highest[name] = max(old, value, highest.get(name, value))
         if labels := {k: v for k, v in own.get("info", {}).items() if k not in part.fields}:
-            meta["info"] = _object(meta.get("info")) | labels
+            meta["info"] = _as_dict(meta.get("info")) | labels
         old = meta.get("comments", [])
         if new := [text for text in own.get("comments", ()) if text not in old]:
             meta["comments"] = old + new
     return scores, meta | {"highest": highest} if highest else meta
 
 
-def check_version(given: Any) -> None:
-    if given != TRACE_FORMAT and (fault := format_fault(given)):
+def check_trace_version(given: Any) -> None:
+    if given != TRACE_FORMAT and (fault := _format_problem(given)):
         is_newer = (parse_number(given) or 0) > TRACE_FORMAT
         raise Unreadable("newer_format" if is_newer else "malformed", fault)
 
 
-def turn_notes(given: Any) -> Json:
+def parse_reply_meta(given: Any) -> Json:
     """A reply's `meta`, as we wrote it."""
     own = dict(given)
     kinds: dict[str, type] = NOTE_TYPES | dict.fromkeys(LIST_NOTES, list)
@@ -125,13 +125,13 @@ def turn_notes(given: Any) -> Json:
     for key in own.keys() & {"correction", "rejected"}:
         (own[key],) = parse_messages([own[key]], "assistant")
     for key in own.keys() & {"scores", "highest"}:
-        own[key] = _scores(own[key])
+        own[key] = _parse_scores(own[key])
     return own
 
 
-def restore(part: ParsedChat, scores: Any) -> None:
+def restore_chat(part: ParsedChat, scores: Any) -> None:
     """Read the row's scores and grade, and take out of the summary what its replies hold."""
-    part.scores, fields = _scores(parse_if_json(scores) or {}), part.fields
+    part.scores, fields = _parse_scores(parse_if_json(scores) or {}), part.fields
     # A trace that was never graded also says that it has not passed, and may have a reward of 0.
     if (reward := parse_number(fields.get("reward"))) is not None:
         by_us, passed = (
@@ -149,7 +149,7 @@ def restore(part: ParsedChat, scores: Any) -> None:
     said = [text for own in turns for text in own.get("comments", ())]
     part.scores = {name: value for name, value in part.scores.items() if name not in scored}
     part.fields = {name: value for name, value in fields.items() if name not in labelled}
-    if labelled and (info := _object(part.meta.pop("info", None))).keys() - labelled:
+    if labelled and (info := _as_dict(part.meta.pop("info", None))).keys() - labelled:
         part.meta["info"] = {name: value for name, value in info.items() if name not in labelled}
     if said and (others := [text for text in part.meta.pop("comments", ()) if text not in said]):
         part.meta["comments"] = others
@@ -159,11 +159,11 @@ def _turns(part: ParsedChat) -> list[Json]:
     return [reply["meta"] for reply in part.replies if "meta" in reply]
 
 
-def _object(value: Any) -> Json:
+def _as_dict(value: Any) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def _scores(given: Any) -> Json:
+def _parse_scores(given: Any) -> Json:
     if not isinstance(given, dict):
         raise ValueError("scores must be an object")
     scores = {

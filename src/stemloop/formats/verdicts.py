@@ -6,21 +6,21 @@ from typing import Literal
 
 from stemloop.chat.messages import strip_metadata
 from stemloop.formats.feedback import Feedback, feedback_from_fields
-from stemloop.formats.parsed_chat import PLACE, ParsedChat
+from stemloop.formats.parsed_chat import DATASET_FIELDS, ParsedChat
 from stemloop.formats.scores import (
-    VERDICTS,
+    CORRECTNESS_SCORES,
     as_feedback,
-    is_feedback,
+    compact_name,
     is_off_scale,
     is_thumb,
-    squeezed,
+    is_user_rating,
 )
 from stemloop.records import Json
 
 Scores = Mapping[str, float | None]
-Floors = Mapping[str, float]  # the lowest good value of a score, where the user gave one
+MinScores = Mapping[str, float]  # the lowest good value of a score, where the user gave one
 
-GOOD = 0.5  # the floor of feedback and of verdicts on a scale of 0 to 1
+DEFAULT_MIN_SCORE = 0.5  # the floor of feedback and of verdicts on a scale of 0 to 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ def reply_verdicts(
     messages: Sequence[Json],
     start: int,
     scores: Scores,
-    floors: Floors,
+    floors: MinScores,
     passed: bool | None = None,
     status: str = "ok",
 ) -> dict[int, Verdict]:
@@ -69,7 +69,7 @@ def reply_verdicts(
             own = message.get("meta", {})
             answer = own if answer is None else answer
             known = {**scores, **answer.get("scores", {}), **own.get("scores", {})}
-            verdict = _spoiled(own, status) or _rated(known, floors, passed)
+            verdict = _failure_verdict(own, status) or _score_verdict(known, floors, passed)
             unread = own.get("unread") or answer.get("unread")
             is_settled = known.get("feedback") is not None or "rejected" in own
             if unread and verdict.learnable and not is_settled:
@@ -81,7 +81,7 @@ def reply_verdicts(
     return dict(reversed(found.items()))
 
 
-def _spoiled(own: Json, status: str) -> Verdict | None:
+def _failure_verdict(own: Json, status: str) -> Verdict | None:
     if status in ("failed", "error"):
         return Verdict("bad", "error", "the episode failed")
     if "truncated" in (status, own.get("status")):
@@ -89,24 +89,30 @@ def _spoiled(own: Json, status: str) -> Verdict | None:
     return Verdict("bad", "corrected", "a person corrected it") if "correction" in own else None
 
 
-def _rated(scores: Scores, floors: Floors, passed: bool | None) -> Verdict:
+def _score_verdict(scores: Scores, floors: MinScores, passed: bool | None) -> Verdict:
     if passed is None and scores.get("passed") is not None:
         passed = bool(scores["passed"])
     approved = bool(passed)
     if floors.get("feedback", 0) > 1 and any(map(is_thumb, scores)):
         # The floor is for stars. `feedback`, the lowest of stars and thumbs, is on neither scale.
         scores = {name: value for name, value in scores.items() if name != "feedback"}
-        for name in filter(is_feedback, scores):
+        for name in filter(is_user_rating, scores):
             scores[name] = as_feedback(name, scores[name] or 0)
-        own = {n: GOOD if is_thumb(n) else floors["feedback"] for n in filter(is_feedback, scores)}
+        own = {
+            n: DEFAULT_MIN_SCORE if is_thumb(n) else floors["feedback"]
+            for n in filter(is_user_rating, scores)
+        }
         floors = {**own, **floors}
     for name, value in scores.items():
         if value is None:
             continue
         if name in floors or name == "feedback":
-            floor, reason = floors.get(name, GOOD), "feedback" if is_feedback(name) else "score"
-        elif passed is None and squeezed(name) in VERDICTS:
-            floor, reason = GOOD, "score"
+            floor, reason = (
+                floors.get(name, DEFAULT_MIN_SCORE),
+                "feedback" if is_user_rating(name) else "score",
+            )
+        elif passed is None and compact_name(name) in CORRECTNESS_SCORES:
+            floor, reason = DEFAULT_MIN_SCORE, "score"
         elif passed is None and name == "reward" and not 0 < value < 1:  # part marks say neither
             floor, reason = 1, "score"
         else:
@@ -119,7 +125,7 @@ def _rated(scores: Scores, floors: Floors, passed: bool | None) -> Verdict:
     return APPROVED if approved else UNRATED
 
 
-def sharing(messages: Sequence[Json], start: int) -> set[int]:
+def replies_without_own_rating(messages: Sequence[Json], start: int) -> set[int]:
     """The replies to earlier requests that have no rating but that of the whole conversation."""
     found: set[int] = set()
     answer: Json | None = None
@@ -140,24 +146,24 @@ def is_approval(found: Feedback) -> bool:
     against = found.correction or found.masked or found.unread
     return (
         not against
-        and _rated(found.scores, {}, None).learnable
+        and _score_verdict(found.scores, {}, None).learnable
         and ((found.scores.get("feedback") or 0) <= 1)
     )
 
 
-def check_ratings(part: ParsedChat, floors: Floors) -> None:
+def check_ratings(part: ParsedChat, floors: MinScores) -> None:
     """Raises ValueError for a rating whose meaning only the user can give."""
     turns = [reply["meta"] for reply in part.replies if "meta" in reply]
     for scores in (part.scores, *(turn.get("scores", {}) for turn in turns)):
         for name, value in scores.items():
             if name in floors or not is_off_scale(name, value):
                 continue
-            if is_feedback(name) and "feedback" not in floors:
+            if is_user_rating(name) and "feedback" not in floors:
                 raise ValueError(
                     f"a feedback of {value:g} is not on a scale of 0 to 1; give the lowest that is "
                     "good as min_feedback (--min-feedback 4, for five stars)"
                 )
-            if squeezed(name) in VERDICTS and part.passed is None:
+            if compact_name(name) in CORRECTNESS_SCORES and part.passed is None:
                 raise ValueError(
                     f"a {name} of {value:g} is not on a scale of 0 to 1; give the lowest that is "
                     f"good: --set min_scores.{name}=N"
@@ -174,7 +180,7 @@ def check_ratings(part: ParsedChat, floors: Floors) -> None:
             )
 
 
-def corrections(part: ParsedChat) -> Iterator[ParsedChat]:
+def corrected_chats(part: ParsedChat) -> Iterator[ParsedChat]:
     """For each corrected reply, its history and then the right reply, which alone is learned.
 
     That reply has `meta.origin` "correction", and the wrong one as its `meta.rejected`. The
@@ -186,7 +192,7 @@ def corrections(part: ParsedChat) -> Iterator[ParsedChat]:
         if "correction" not in (known := wrong.get("meta", {})):
             continue
         own = {key: known[key] for key in ("response_format", "tool_choice") if key in known}
-        if labels := _labels(known.get("info", {})):
+        if labels := _without_ratings(known.get("info", {})):
             own["info"] = labels
         own |= {"origin": "correction", "rejected": strip_metadata(wrong)}
         name = known.get("id") or (part.id and f"{part.id}:{index}")
@@ -206,11 +212,13 @@ def corrections(part: ParsedChat) -> Iterator[ParsedChat]:
             scores={},
             passed=True,
             meta=kept | {"corrects": part.id},
-            fields=_labels({k: v for k, v in part.fields.items() if is_last or k in PLACE}),
+            fields=_without_ratings(
+                {k: v for k, v in part.fields.items() if is_last or k in DATASET_FIELDS}
+            ),
         )
 
 
-def _labels(fields: Json) -> Json:
+def _without_ratings(fields: Json) -> Json:
     """Without what was said of the wrong reply."""
     return {
         k: v for k, v in fields.items() if k != "turns" and not feedback_from_fields({k: v}).scores

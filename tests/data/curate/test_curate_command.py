@@ -7,7 +7,7 @@ import pytest
 from support import run_benchmark
 
 import stemloop as sl
-from stemloop.data.curate import lines
+from stemloop.data.curate import format_rows as lines
 from stemloop.data.curate import write_output as output
 from stemloop.formats.sft_data import read_sft_data
 
@@ -117,7 +117,7 @@ def test_only_an_earlier_curation_is_replaced_and_only_whole(curated, make, monk
     with pytest.raises(sl.InputError, match="an input"):
         curated(out / "train.jsonl")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(lines, "row_of", lambda chat: 1 / 0)
+        patch.setattr(lines, "curated_row", lambda chat: 1 / 0)
         curated([make.chat("How?", "Thus.")])
     assert {path.name: path.read_bytes() for path in out.iterdir()} == before
     (out / "report.json").rename(out / "notes.txt")

@@ -11,9 +11,9 @@ import pytest
 
 from stemloop.data.curate import boilerplate as wording
 from stemloop.data.curate import write_output as output
+from stemloop.data.curate.chat import Chat
 from stemloop.data.curate.pii import detect as private
 from stemloop.data.curate.pii import redact, tables
-from stemloop.data.curate.records import Chat
 from stemloop.data.curate.text_cache import ITEM_BYTES, TextCache
 from stemloop.utils import secret_patterns
 from stemloop.utils.prefilter import KeywordSet
@@ -57,7 +57,9 @@ def spy(monkeypatch, module, name):
 
 def test_the_quick_tests_rule_out_only_what_no_pattern_would_find(monkeypatch):
     def everything():
-        return [(set(private.find(text)), list(tables._in_columns(text))) for text in texts(700)]
+        return [
+            (set(private.find_pii(text)), list(tables._in_columns(text))) for text in texts(700)
+        ]
 
     fast = everything()
     kinds = {one.kind for found, _ in fast for one in found}
@@ -77,9 +79,9 @@ def test_ordinary_text_meets_none_of_the_slow_patterns(monkeypatch):
     calls = {name: spy(monkeypatch, module, name) for module in slow for name in slow[module]}
     monkeypatch.setattr(tables, "_cells", None)
     text = 'The keyboard, 2 of them, came.\n{"item": "1801728040", "credit": 12}'
-    assert private.find(text) == [("", "1801728040", "801728040")]
+    assert private.find_pii(text) == [("", "1801728040", "801728040")]
     assert not list(tables._in_columns(text)) and not any(calls.values())
-    private.find("phone 4155550132, password: hunter22")
+    private.find_pii("phone 4155550132, password: hunter22")
     assert calls["_PHONE_CUE"] and calls["_NAME_START"]
 
 
@@ -98,21 +100,21 @@ def test_runs_of_digits_are_those_of_the_plain_pattern():
 
 def test_ascii_has_the_words_and_symbols_of_any_text(monkeypatch):
     text = "".join(f"{chr(c)}aB{chr(c)} " for c in range(128))
-    slow = wording.words(f"{text} \xe9")[:-1], wording.symbols(f"{text} \xe9")
+    slow = wording.split_words(f"{text} \xe9")[:-1], wording.symbols(f"{text} \xe9")
     monkeypatch.setattr(wording, "_WORD", None)
     monkeypatch.setattr(wording, "_SYMBOL", None)
-    assert (wording.words(text), wording.symbols(text)) == slow
+    assert (wording.split_words(text), wording.symbols(text)) == slow
 
 
 def test_a_system_prompt_and_tools_are_searched_once(monkeypatch):
     searched = []
-    cache = TextCache(lambda text: searched.append(text) or private.find(text))
+    cache = TextCache(lambda text: searched.append(text) or private.find_pii(text))
     system = {"role": "system", "content": "Write to jo@gmail.com. " + "Be kind. " * 10_000}
     tools = [{"function": {"name": "mail", "description": "As in al@x.org"}}]
     chats = [Chat("", [system, {"role": "user", "content": str(n)}], tools) for n in range(3)]
     results = []
-    for find in (cache, private.find):
-        monkeypatch.setattr(redact, "_find_again", find)
+    for find in (cache, private.find_pii):
+        monkeypatch.setattr(redact, "_find_cached", find)
         results.append([redact.redact(chat) for chat in chats])
     assert results[0] == results[1] and results[0][2].kinds == ["email"] * 2 and len(searched) == 2
 
@@ -140,4 +142,4 @@ def test_output_is_written_in_chunks_of_bounded_size():
     pieces = [(text, length) for length in range(0, len(text), 50)]
     chunks = list(output._chunks(pieces))
     assert b"".join(chunks) == b"".join(text[:length] for _, length in pieces)
-    assert len(chunks) > 2 and max(map(len, chunks)) < output.CHUNK + len(text)
+    assert len(chunks) > 2 and max(map(len, chunks)) < output.WRITE_BYTES + len(text)

@@ -7,7 +7,7 @@ import spacy
 
 import stemloop as sl
 from stemloop.data.curate.pii.presidio import Presidio
-from stemloop.data.curate.pii.redact import Rules
+from stemloop.data.curate.pii.redact import RedactionRules
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +56,7 @@ def test_a_pipeline_that_is_missing_or_knows_no_names_is_refused(curated, make, 
 
 
 def test_a_worker_is_sent_only_the_pipelines_name_and_loads_it_once(pipeline):
-    sent = pickle.dumps(Rules(find_more=Presidio(pipeline)))
+    sent = pickle.dumps(RedactionRules(find_more=Presidio(pipeline)))
     first, second = (pickle.loads(sent).find_more for _ in range(2))
     assert len(sent) < 500 and first is second
     assert [one.text for one in first(["My name is Maria Johnson."])] == ["Maria", "Johnson"]

@@ -6,8 +6,8 @@ from stdnum import iban, luhn
 from stdnum.us import ssn
 
 import stemloop as sl
+from stemloop.data.curate.chat import Chat
 from stemloop.data.curate.pii.redact import redact
-from stemloop.data.curate.records import Chat
 
 KEY = "sk-proj-" + "a1B2" * 8
 

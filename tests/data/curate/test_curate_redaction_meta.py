@@ -5,10 +5,10 @@ from copy import deepcopy
 
 import pytest
 
-from stemloop.data.curate.pii.detect import Found
-from stemloop.data.curate.pii.public import Survey, sighting_of
-from stemloop.data.curate.pii.redact import Rules, redact
-from stemloop.data.curate.records import Chat
+from stemloop.data.curate.chat import Chat
+from stemloop.data.curate.pii.detect import PiiMatch
+from stemloop.data.curate.pii.public import ContactSurvey, find_row_contacts
+from stemloop.data.curate.pii.redact import RedactionRules, redact
 
 MAIL, PHONE, KEY = "ann.lee@acme.com", "4155550132", "sk-proj-" + "a1B2" * 8
 
@@ -65,10 +65,10 @@ def test_a_comment_or_a_correction_marks_a_bare_number_in_the_messages():
 
 def test_names_are_looked_for_in_meta_but_not_in_the_models_name():
     def names(texts):
-        return [Found("name", "Claude", "claude") for text in texts if "Claude" in text]
+        return [PiiMatch("name", "Claude", "claude") for text in texts if "Claude" in text]
 
     meta = {"model": "Claude 4", "info": {"arguments": {}, "owner": "Claude"}}
-    got = redact(chat("Hi", **meta), Rules(find_more=names)).chat.messages[1]["meta"]
+    got = redact(chat("Hi", **meta), RedactionRules(find_more=names)).chat.messages[1]["meta"]
     assert got["model"] == "Claude 4" and got["info"]["owner"] != "Claude"
 
 
@@ -140,10 +140,10 @@ def test_a_correction_does_not_keep_the_hash_of_its_conversation():
 
 
 def test_a_contact_that_only_corrections_give_can_be_the_companys():
-    survey = Survey()
+    survey = ContactSurvey()
     for n in range(6):
         given = chat(f"Question {n}", correction=reply("Please write to shop@acme.com."))
-        survey.add(sighting_of(given))
+        survey.add(find_row_contacts(given))
     assert survey.public() == ["shop@acme.com"]
 
 

@@ -5,9 +5,9 @@ import pickle
 import subprocess
 import sys
 
-from stemloop.data.curate.boilerplate import Boilerplate, requests_in, text_hash, words
-from stemloop.data.curate.pii.public import Survey, preamble
-from stemloop.data.curate.records import Chat
+from stemloop.data.curate.boilerplate import Boilerplate, collect_requests, split_words, text_hash
+from stemloop.data.curate.chat import Chat
+from stemloop.data.curate.pii.public import ContactSurvey, tools_and_system
 
 WORKER = """
 import pickle, sys
@@ -33,23 +33,23 @@ def test_batches_that_another_process_read_add_up(make):
     env = os.environ | {"PYTHONHASHSEED": "12345"}
     read = subprocess.check_output([sys.executable, "-c", WORKER], input=sent, env=env)
 
-    boilerplate, survey = Boilerplate(), Survey()
+    boilerplate, survey = Boilerplate(), ContactSurvey()
     for requests, sightings in pickle.loads(read):
         boilerplate.add(requests)
         for sighting in sightings:
             survey.add(sighting)
     boilerplate.settle()
     assert survey.public() == ["(415) 555-0199"]
-    assert survey.usual() == set(map(text_hash, preamble(chats[0])))
+    assert survey.usual() == set(map(text_hash, tools_and_system(chats[0])))
 
     settled = pickle.dumps(boilerplate)
     assert len(settled) < 2000
     boilerplate, messages = pickle.loads(settled), chats[3].messages
     assert boilerplate.stems(messages) == (3, 3)
     assert boilerplate.lead(messages[3]["content"]) == "Translate this: "
-    assert boilerplate.requests(messages, 3) == {3: words(make.prose(3, 5))}
+    assert boilerplate.requests(messages, 3) == {3: split_words(make.prose(3, 5))}
 
 
 def test_a_lone_surrogate_can_be_hashed(make):
     messages = make.chat("Hi \ud83d", "Ok.", "So: \ud83d")["messages"]
-    assert len(requests_in([messages]).steps) == 2
+    assert len(collect_requests([messages]).steps) == 2

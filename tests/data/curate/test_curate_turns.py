@@ -7,7 +7,8 @@ from typer.testing import CliRunner
 
 import stemloop as sl
 from stemloop.cli.main import app
-from stemloop.data.curate import choose_tasks, examine
+from stemloop.data.curate import analyze as examine
+from stemloop.data.curate import select_tasks as choose_tasks
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.math.env import Math
 from stemloop.envs.toolcall.env import ToolCall

@@ -92,7 +92,7 @@ class Logs(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def azure(ingest, monkeypatch):
-    monkeypatch.setattr(from_azure, "PAGE", 8)
+    monkeypatch.setattr(from_azure, "PAGE_SIZE", 8)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Logs) as mock:
         mock.asked, mock.quota, mock.most, mock.forbidden = [], 10_000, 5, ()
@@ -273,7 +273,7 @@ def test_mlflow_traces_are_pulled_incrementally(ingest, mlflow_server, monkeypat
     def pull(**options):
         return ingest("mlflow:ingest", mlflow_uri=mlflow_server, **options)
 
-    monkeypatch.setattr(from_mlflow, "PAGE", 2)
+    monkeypatch.setattr(from_mlflow, "PAGE_SIZE", 2)
     exported, found = ingest(*converse("a", "b", "c")), pull()
     story = ["assistant: find({})", "tool: 7", "assistant: It is 7."]
     assert found.said == exported.said == [[f"user: {name}", *story] for name in "abc"]

@@ -16,8 +16,8 @@ from stemloop.records import Json
 
 Words = list[bytes]
 
-SHARED_BY = 3  # different requests after the same turns, which makes those turns few-shot
-TEMPLATE_USES = (
+MIN_FEW_SHOT_USES = 3  # different requests after the same turns, which makes those turns few-shot
+MIN_TEMPLATE_USES = (
     20  # different messages with the same passage, which make it a template (or most do)
 )
 TEMPLATE_WORDS = 30
@@ -48,7 +48,7 @@ def text_hash(text: str, seed: int = 0) -> int:
     return xxh3_64_intdigest(text.encode(errors="surrogatepass"), seed)
 
 
-def words(text: str) -> Words:
+def split_words(text: str) -> Words:
     if not text.isascii():
         text = _PUNCTUATION.sub(" ", text)
         text = unicodedata.normalize("NFKC", text)  # an accent has two spellings
@@ -57,7 +57,7 @@ def words(text: str) -> Words:
     return " ".join(_WORD.findall(text.casefold())).encode().split()
 
 
-def is_figure(word: bytes) -> bool:
+def has_digit(word: bytes) -> bool:
     """An amount, a date or an id."""
     return not word.isalpha() and len(word.translate(None, b"0123456789")) < len(word)
 
@@ -69,11 +69,11 @@ def symbols(text: str) -> str:
     return "".join(_SYMBOL.findall(text))
 
 
-def masked(text: Words) -> Words:
-    return [word if word.isalpha() or not is_figure(word) else b"#" for word in text]
+def mask_numbers(text: Words) -> Words:
+    return [word if word.isalpha() or not has_digit(word) else b"#" for word in text]
 
 
-def _turns(messages: Sequence[Json]) -> Iterator[tuple[int, int]]:
+def _follow_ups(messages: Sequence[Json]) -> Iterator[tuple[int, int]]:
     """Each user message that follows a reply, with a hash of all before it but system prompts."""
     roles = [message["role"] for message in messages]
     if "assistant" not in roles or "user" not in roles[(reply := roles.index("assistant")) :]:
@@ -92,7 +92,7 @@ def _trigrams(text: Words) -> Iterator[int]:
     return map(xxh3_64_intdigest, map(b" ".join, zip(padded, padded[1:], padded[2:], strict=False)))
 
 
-def _leads(text: str) -> Iterator[tuple[int, int]]:
+def _instruction_prefixes(text: str) -> Iterator[tuple[int, int]]:
     """Where each of the first colons ends, with a hash of the text up to there."""
     if ":" not in text and "\uff1a" not in text:
         return
@@ -107,11 +107,11 @@ class Requests(NamedTuple):
     texts: list[str]  # the different user messages, in order
 
 
-def requests_in(conversations: Iterable[Sequence[Json]]) -> Requests:
+def collect_requests(conversations: Iterable[Sequence[Json]]) -> Requests:
     """Needs no state, so that any process may do it."""
     steps, texts = array("Q"), list[str]()
     for messages in conversations:
-        for i, before in _turns(messages):
+        for i, before in _follow_ups(messages):
             steps.extend((before, text_hash(messages[i]["content"])))
         texts += [message["content"] for message in messages if message["role"] == "user"]
     return Requests(steps, list(dict.fromkeys(texts)))
@@ -138,10 +138,10 @@ class Boilerplate:
         for text in batch.texts:
             if len(self._asked) < SAMPLE_REQUESTS and (key := text_hash(text)) not in self._asked:
                 self._asked.add(key)
-                self._leads.update(lead for _, lead in _leads(text))
+                self._leads.update(lead for _, lead in _instruction_prefixes(text))
             if self._room > 0 and len(text) > 150 and (key := text_hash(text)) not in self._sampled:
                 self._sampled.add(key)
-                self._passages.update(trigrams := set(_trigrams(words(text)[:5000])))
+                self._passages.update(trigrams := set(_trigrams(split_words(text)[:5000])))
                 self._room -= len(trigrams)
 
     def settle(self) -> None:
@@ -149,7 +149,7 @@ class Boilerplate:
         before, counts = np.unique(steps[:, 0], return_counts=True)
         forks = counts > 1
         self._forks = dict(zip(before[forks].tolist(), counts[forks].tolist(), strict=True))
-        needed = min(TEMPLATE_USES, max(SHARED_BY, len(self._asked) // 2 + 1))
+        needed = min(MIN_TEMPLATE_USES, max(MIN_FEW_SHOT_USES, len(self._asked) // 2 + 1))
         self._template = {key: n for key, n in self._passages.items() if n >= needed}
         self._leads = Counter({lead: n for lead, n in self._leads.items() if n >= needed})
         self._steps, self._passages = array("Q"), Counter()
@@ -158,14 +158,14 @@ class Boilerplate:
     def stems(self, messages: Sequence[Json]) -> tuple[int, int]:
         """How many of the first messages many conversations share, and how many any other does."""
         many = any_other = 0
-        for i, before in _turns(messages) if self._forks else ():
+        for i, before in _follow_ups(messages) if self._forks else ():
             if count := self._forks.get(before):
-                many, any_other = i if count >= SHARED_BY else many, i
+                many, any_other = i if count >= MIN_FEW_SHOT_USES else many, i
         return many, any_other
 
     def own_words(self, text: str) -> Words:
         """Without a template, unless next to nothing would be left."""
-        whole = words(text.removeprefix(self.lead(text)))
+        whole = split_words(text.removeprefix(self.lead(text)))
         if len(whole) <= TEMPLATE_WORDS or not self._template:
             return whole
         uses = list(map(self._template.get, _trigrams(whole), repeat(0)))
@@ -177,10 +177,14 @@ class Boilerplate:
 
     def lead(self, text: str) -> str:
         """A common instruction that opens the text, such as "Translate into French: "."""
-        uses = [(end, self._leads[lead]) for end, lead in _leads(text)] if self._leads else []
+        uses = (
+            [(end, self._leads[lead]) for end, lead in _instruction_prefixes(text)]
+            if self._leads
+            else []
+        )
         # A popular question within a template is far less common than the template.
         for end in reversed([end for end, n in uses if n > uses[0][1] / 2]):
-            if sum(not is_figure(word) for word in words(text[end:])) > 1:
+            if sum(not has_digit(word) for word in split_words(text[end:])) > 1:
                 return text[:end]
         return ""
 
@@ -190,7 +194,7 @@ class Boilerplate:
         return {i: self.own_words(messages[i]["content"]) for i in asked}
 
 
-def opening(requests: dict[int, Words]) -> int:
+def opening_request(requests: dict[int, Words]) -> int:
     """The position of the first request that is more than a greeting."""
     return next(
         (i for i, text in requests.items() if not SMALL_TALK.issuperset(text)), min(requests)

@@ -10,23 +10,23 @@ from typing import Unpack
 
 from stemloop.config_loader import load_config
 from stemloop.data.curate import write_output as output
-from stemloop.data.curate.boilerplate import Boilerplate, requests_in
-from stemloop.data.curate.choose import Choice
-from stemloop.data.curate.choose_tasks import TaskChoice
+from stemloop.data.curate.analyze import Analyzer
+from stemloop.data.curate.boilerplate import Boilerplate, collect_requests
 from stemloop.data.curate.config import CurateConfig
-from stemloop.data.curate.decontaminate import Exclusion, read_excluded
-from stemloop.data.curate.examine import Examiner
-from stemloop.data.curate.features import Ledger
-from stemloop.data.curate.filters import floors_of
-from stemloop.data.curate.graders import EnvGrader, judge_of, judged
-from stemloop.data.curate.pii.earlier_surrogates import Earlier
+from stemloop.data.curate.decontaminate import EvalSets, read_eval_set
+from stemloop.data.curate.features import FeatureStore
+from stemloop.data.curate.filters import configured_min_scores
+from stemloop.data.curate.graders import EnvGrader, judge_rows, make_judge
+from stemloop.data.curate.pii.earlier_surrogates import EarlierSurrogates
 from stemloop.data.curate.pii.presidio import Presidio
-from stemloop.data.curate.pii.public import Survey, values_of
-from stemloop.data.curate.pii.redact import Rules
-from stemloop.data.curate.reading import Reader, read
-from stemloop.data.curate.report import report_of
+from stemloop.data.curate.pii.public import ContactSurvey, contact_values
+from stemloop.data.curate.pii.redact import RedactionRules
+from stemloop.data.curate.read_input import BatchReader, read_input
+from stemloop.data.curate.select_rows import RowSelection
+from stemloop.data.curate.select_tasks import TaskSelection
 from stemloop.data.curate.split import Split
-from stemloop.data.curate.spool import Spool, packed, spool_in
+from stemloop.data.curate.spool import Spool, open_spool, pack_chat
+from stemloop.data.curate.write_output import build_report
 from stemloop.env_options import object_label
 from stemloop.envs.loading import load_env
 from stemloop.errors import InputError
@@ -69,46 +69,46 @@ def curate(
         grader = None
         if settings.env or settings.rewards or settings.data or settings.env_args:
             grader = EnvGrader(stack.enter_context(Scorer(load_env(settings, given), settings)))
-        judge = judge_of(settings.judge)
-        values_of(settings.public or ())
+        judge = make_judge(settings.judge)
+        contact_values(settings.public or ())
         presidio = Presidio(settings.presidio) if settings.presidio else None
-        excluded = [chat for file in settings.exclude for chat in read_excluded(file)]
+        excluded = [chat for file in settings.exclude for chat in read_eval_set(file)]
 
         scratch = next(folder for folder in out.parents if folder.exists())
         cores = min(usable_cores(), PRESIDIO_WORKERS) if presidio else None
-        workers, floors = stack.enter_context(ProcessPool(cores)), floors_of(settings)
-        with spool_in(scratch) as raw:
+        workers, floors = stack.enter_context(ProcessPool(cores)), configured_min_scores(settings)
+        with open_spool(scratch) as raw:
             progress(f"reading {source_name(source)}")
-            boilerplate, survey = Boilerplate(), Survey()
-            earlier = Earlier(source, settings.data, settings.originals)
-            reader = Reader(earlier, floors, surveys=settings.redact)
-            wrong_replies = read(source, reader, workers, raw, boilerplate, survey)
+            boilerplate, survey = Boilerplate(), ContactSurvey()
+            earlier = EarlierSurrogates(source, settings.data, settings.originals)
+            reader = BatchReader(earlier, floors, surveys=settings.redact)
+            wrong_replies = read_input(source, reader, workers, raw, boilerplate, survey)
             described = {"name": source_name(source), "sha256": _sha256(source, raw)}
-            boilerplate.add(requests_in(chat.messages for chat in excluded))
+            boilerplate.add(collect_requests(chat.messages for chat in excluded))
             boilerplate.settle()
             rules, public, recurring = None, [], []
             if settings.redact:
                 public = survey.public() if settings.public is None else settings.public
-                rules = Rules(values_of(public), survey.usual(), presidio)
+                rules = RedactionRules(contact_values(public), survey.usual(), presidio)
                 recurring = survey.recurring(rules.public)
             del survey  # frees its counts
             near = settings.paraphrase_similarity
-            exclusion = Exclusion(excluded, boilerplate, near, rules) if excluded else None
-            examiner = Examiner(boilerplate, rules, exclusion, wrong_replies, settings)
-            ledger = Ledger(lambda: stack.enter_context(spool_in(scratch)))
+            exclusion = EvalSets(excluded, boilerplate, near, rules) if excluded else None
+            examiner = Analyzer(boilerplate, rules, exclusion, wrong_replies, settings)
+            ledger = FeatureStore(lambda: stack.enter_context(open_spool(scratch)))
             _examine(raw, examiner, grader, workers, ledger, progress)
 
         progress("choosing and splitting")
-        verdicts = partial(judged, judge, settings, ledger.chats()) if judge else None
-        choice = Choice(ledger, settings, verdicts)
+        verdicts = partial(judge_rows, judge, settings, ledger.chats()) if judge else None
+        choice = RowSelection(ledger, settings, verdicts)
         split = Split(ledger, settings, choice.kept if choice.kept.any() else choice.prompts)
-        chosen = TaskChoice(choice, split.test)
+        chosen = TaskSelection(choice, split.test)
         # Again, since all that may have taken hours.
         outputs.check_replaceable(out, [], output.is_curated)
         with files.atomic_folder(out, access) as folder:
-            counts, hashes = output.write(folder, chosen, split, workers)
+            counts, hashes = output.write_rows(folder, chosen, split, workers)
             output.move_originals(folder, out, counts["originals"])
-            report = report_of(chosen, split, counts) | hashes
+            report = build_report(chosen, split, counts) | hashes
             report |= {"public": public, "recurring": recurring, "input": described}
             report["config"] = secrets.redact(settings.model_dump(exclude={"out"}))
             files.write_json(folder / "report.json", report)
@@ -129,16 +129,16 @@ def _sha256(source: str, spool: Spool) -> str:
 
 def _examine(
     raw: Spool,
-    examiner: Examiner,
+    examiner: Analyzer,
     grader: EnvGrader | None,
     workers: ProcessPool,
-    ledger: Ledger,
+    ledger: FeatureStore,
     progress: Callable[[str], None],
 ) -> None:
     progress("checking")
     batches: Iterable[bytes] = raw
     if grader:  # the user's code stays in this process
-        batches = (b"".join(map(packed, grader(examiner.checked(batch)))) for batch in raw)
+        batches = (b"".join(map(pack_chat, grader(examiner.checked(batch)))) for batch in raw)
     for done, examined in enumerate(workers.map(examiner, batches), 1):
         ledger.add(examined)
         progress(f"step 2 of 3: checked {ledger.starts[-1]:,} traces, {done / len(raw):.0%}")

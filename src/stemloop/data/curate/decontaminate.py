@@ -4,10 +4,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from stemloop.chat.json_text import dumps
-from stemloop.data.curate.boilerplate import Boilerplate, Words, masked, opening, words
-from stemloop.data.curate.minhash import References, Signatures, sign
-from stemloop.data.curate.pii.redact import Rules, redact
-from stemloop.data.curate.records import Chat, chats_of
+from stemloop.data.curate.boilerplate import (
+    Boilerplate,
+    Words,
+    mask_numbers,
+    opening_request,
+    split_words,
+)
+from stemloop.data.curate.chat import Chat, read_chats
+from stemloop.data.curate.minhash import LshIndex, Signatures, minhash_signatures
+from stemloop.data.curate.pii.redact import RedactionRules, redact
 from stemloop.data.curate.spool import MAX_ROW_BYTES
 from stemloop.envs.env import PROMPT_FIELDS, read_prompt
 from stemloop.envs.mcq.rows import read_choices
@@ -17,14 +23,14 @@ from stemloop.formats.readers import read_rows
 
 View = tuple[int, Chat, dict[int, Words]]  # a row's number, its chat, and its requests
 
-LONG = 6  # words, from which a request means something outside its own conversation
+MIN_REQUEST_WORDS = 6  # words, from which a request means something outside its own conversation
 
 
-def read_excluded(source: str) -> list[Chat]:
+def read_eval_set(source: str) -> list[Chat]:
     """A row that can't be read is refused: it would go unprotected."""
     chats = []
     for row in read_rows(source):
-        chat = chats_of(Record(row.where, row.fields))[0]
+        chat = read_chats(Record(row.where, row.fields))[0]
         if not chat.messages:
             with row.locate_errors():
                 chat = Chat(row.where, read_prompt(row))
@@ -43,9 +49,13 @@ def read_excluded(source: str) -> list[Chat]:
     return chats
 
 
-class Exclusion:
+class EvalSets:
     def __init__(
-        self, chats: Sequence[Chat], boilerplate: Boilerplate, threshold: float, rules: Rules | None
+        self,
+        chats: Sequence[Chat],
+        boilerplate: Boilerplate,
+        threshold: float,
+        rules: RedactionRules | None,
     ) -> None:
         self.clusters = {chat.cluster: chat.where for chat in reversed(chats) if chat.cluster}
         self.exact: dict[bytes, str] = {}
@@ -56,16 +66,16 @@ class Exclusion:
             for view in (chat, redact(chat, rules).masked) if rules else (chat,):
                 if not (requests := boilerplate.requests(view.messages, stem)):
                     raise InputError(f"{chat.where}: can't compare it with traces: {view.detail}")
-                first = opening(requests)
+                first = opening_request(requests)
                 self.exact[b" ".join(requests[first])] = chat.where
                 openings.append((requests[first], chat.where))
                 follow_ups += [
                     (text, f"{chat.where}, message {i + 1}")
                     for i, text in requests.items()
-                    if i > first and len(text) >= LONG
+                    if i > first and len(text) >= MIN_REQUEST_WORDS
                 ]
-        self.openings = _Prompts(openings, threshold)
-        self.follow_ups = _Prompts(follow_ups, threshold)
+        self.openings = _PromptIndex(openings, threshold)
+        self.follow_ups = _PromptIndex(follow_ups, threshold)
 
     def near(self, views: Sequence[View]) -> tuple[dict[int, str], dict[int, str]]:
         """By row, where an evaluation set has something like one of its requests.
@@ -79,12 +89,12 @@ class Exclusion:
             where = self.clusters.get(chat.cluster or "")
             if where := where or self._in_stem(chat, min(own, default=0)):
                 near.setdefault(n, where)
-            first = opening(own) if own else 0
+            first = opening_request(own) if own else 0
             for i, text in own.items():
-                if len(text) >= LONG or i == first:
+                if len(text) >= MIN_REQUEST_WORDS or i == first:
                     owners.append((n, i == first))
-                    texts.append((text, words(chat.messages[i]["content"])))
-        signatures = sign([masked(text) for text, _ in texts])
+                    texts.append((text, split_words(chat.messages[i]["content"])))
+        signatures = minhash_signatures([mask_numbers(text) for text, _ in texts])
         found = (prompts.find(texts, signatures) for prompts in (self.openings, self.follow_ups))
         for (n, is_first), like_opening, like_follow_up in zip(owners, *found, strict=True):
             if where := like_opening or like_follow_up:
@@ -94,11 +104,11 @@ class Exclusion:
     def _in_stem(self, chat: Chat, end: int) -> str | None:
         """A popular question with a stock answer passes for a few-shot turn, yet is learned."""
         learned = chat.messages[max(chat.first_reply - 1, 0) : end]
-        asked = (b" ".join(words(m["content"])) for m in learned if m["role"] == "user")
+        asked = (b" ".join(split_words(m["content"])) for m in learned if m["role"] == "user")
         return next(filter(None, map(self.exact.get, asked)), None)
 
 
-class _Prompts:
+class _PromptIndex:
     """Requests of an evaluation set, each with its place."""
 
     def __init__(self, prompts: Sequence[tuple[Words, str]], threshold: float) -> None:
@@ -106,12 +116,12 @@ class _Prompts:
         self.quotes: dict[tuple[bytes, ...], dict[int, dict[bytes, str]]] = {}
         unique: dict[tuple[bytes, ...], str] = {}
         for text, where in prompts:
-            unique.setdefault(tuple(masked(text)), where)
-            if len(text) >= LONG:
-                by_length = self.quotes.setdefault(tuple(text[:LONG]), {})
+            unique.setdefault(tuple(mask_numbers(text)), where)
+            if len(text) >= MIN_REQUEST_WORDS:
+                by_length = self.quotes.setdefault(tuple(text[:MIN_REQUEST_WORDS]), {})
                 by_length.setdefault(len(text), {}).setdefault(b" ".join(text), where)
         self.places = list(unique.values())
-        self.references = References(sign([list(text) for text in unique]))
+        self.references = LshIndex(minhash_signatures([list(text) for text in unique]))
 
     def find(
         self, texts: Sequence[tuple[Words, Words]], signatures: Signatures
@@ -129,7 +139,7 @@ class _Prompts:
 
     def _quoted(self, text: Words) -> str | None:
         """A prompt that stands word for word in a longer request."""
-        for at, head in enumerate(zip(*(text[i:] for i in range(LONG)), strict=False)):
+        for at, head in enumerate(zip(*(text[i:] for i in range(MIN_REQUEST_WORDS)), strict=False)):
             if head in self.quotes:
                 for length, prompts in self.quotes[head].items():
                     if where := prompts.get(b" ".join(text[at : at + length])):

@@ -4,12 +4,19 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from stemloop.data.curate.minhash import Ints, Mask, Signatures, alike, candidates, runs
+from stemloop.data.curate.minhash import (
+    Ints,
+    Mask,
+    Signatures,
+    are_similar,
+    candidate_pairs,
+    group_equal,
+)
 
-ROUNDS = 6
+MAX_ROUNDS = 6
 
 
-def among(count: int, *indices: Ints) -> Mask:
+def index_mask(count: int, *indices: Ints) -> Mask:
     mask = np.zeros(count, bool)
     for own in indices:
         mask[own] = True
@@ -23,7 +30,7 @@ def is_in(keys: Ints, known: Ints) -> Mask:
     return known.take(np.searchsorted(known, keys), mode="clip") == keys  # type: ignore[no-any-return]
 
 
-def _repeated(items: Ints, keys: Ints) -> Ints:
+def _with_repeated_keys(items: Ints, keys: Ints) -> Ints:
     """Those whose key is not unique. Most are, so this saves memory."""
     ranked = keys[items]
     ranked.sort()
@@ -31,22 +38,22 @@ def _repeated(items: Ints, keys: Ints) -> Ints:
     return items[is_in(keys[items], ranked)]
 
 
-def equal(items: Ints, keys: Ints) -> tuple[Ints, Ints]:
+def exact_duplicates(items: Ints, keys: Ints) -> tuple[Ints, Ints]:
     """Those of `items` that have the key of an earlier one, and the first that had it."""
-    items = _repeated(items, keys)
-    order, first = runs(keys[items])
+    items = _with_repeated_keys(items, keys)
+    order, first = group_equal(keys[items])
     later = first < np.arange(len(items))
     return items[order[later]], items[order[first[later]]]
 
 
-def near(
+def near_duplicates(
     items: Ints, keys: Ints, sides: Sequence[Callable[[Ints], Signatures]], threshold: float
 ) -> tuple[Ints, Ints]:
     """Those of `items` that have an earlier one's key and are like it on every side, and those."""
     copies, twins = [items[:0]], [items[:0]]
-    for _ in range(ROUNDS if threshold < 1 else 0):
-        items = _repeated(items, keys)
-        earliest = _earliest([side(items) for side in sides], keys[items], threshold)
+    for _ in range(MAX_ROUNDS if threshold < 1 else 0):
+        items = _with_repeated_keys(items, keys)
+        earliest = _earliest_similar([side(items) for side in sides], keys[items], threshold)
         stays = earliest == np.arange(len(items))
         # One that is like one that goes waits for the next round, so that no chain is lost whole.
         goes = ~stays & stays[earliest]
@@ -58,12 +65,12 @@ def near(
     return np.concatenate(copies), np.concatenate(twins)
 
 
-def _earliest(sides: Sequence[Signatures], keys: Ints, threshold: float) -> Ints:
+def _earliest_similar(sides: Sequence[Signatures], keys: Ints, threshold: float) -> Ints:
     """For each, the first that it is found to be like, which may be itself."""
     earliest = np.arange(len(keys))
-    for later, earlier in candidates(sides[0], keys):
+    for later, earlier in candidate_pairs(sides[0], keys):
         hits = earlier < earliest[later]
         for side in sides:
-            hits[hits] = alike(side, later[hits], side, earlier[hits], threshold)
+            hits[hits] = are_similar(side, later[hits], side, earlier[hits], threshold)
         earliest[later[hits]] = earlier[hits]
     return earliest

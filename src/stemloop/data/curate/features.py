@@ -8,25 +8,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stemloop.chat.json_text import loads
-from stemloop.data.curate.minhash import HASHES, Ints, Signatures
-from stemloop.data.curate.records import Chat
-from stemloop.data.curate.spool import Spool, unpacked
+from stemloop.data.curate.chat import Chat
+from stemloop.data.curate.minhash import NUM_HASHES, Ints, Signatures
+from stemloop.data.curate.spool import Spool, unpack_chats
 
 Table = NDArray[Any]
 
 UNREADABLE = ("unreadable", "too_large")
 BROKEN = ("error", "truncated", "no_prompt", "no_reply", "empty_reply", "refusal", "redaction")
-MISFITS = ("bad_call", "unknown_tool", "dangling_call", "orphan_result", "bad_format")
+SCHEMA_FAULTS = ("bad_call", "unknown_tool", "dangling_call", "orphan_result", "bad_format")
 RATED = ("feedback", "score", "corrected", "weight", "unread_rating")
 GRADED = ("grader", "no_label", "ungraded")
 COPIES = ("duplicate", "near_duplicate")
 OTHERS = ("bad_copy", "near_eval", "judge", "unrated", "diversity")
 NO_TASK = ("follow_up", "broken_history", "episode", "too_long", "stock", "elsewhere")
 # Tables hold a reason as its place in here, and 0 for none.
-REASONS = ("", *UNREADABLE, *BROKEN, *MISFITS, *RATED, *GRADED, *COPIES, *OTHERS, *NO_TASK)
+REASONS = ("", *UNREADABLE, *BROKEN, *SCHEMA_FAULTS, *RATED, *GRADED, *COPIES, *OTHERS, *NO_TASK)
 CODES = {reason: code for code, reason in enumerate(REASONS)}
 
-ROW = np.dtype(
+ROW_FEATURES = np.dtype(
     [
         ("fault", "u1"),  # why, by itself, it has nothing to learn
         ("host", "i4"),  # for a correction, how many rows back its conversation is, or 0
@@ -50,7 +50,7 @@ ROW = np.dtype(
     ]
 )
 # A reply, or the place of one after a last request. In the order of rows, then of messages.
-TURN = np.dtype(
+TURN_FEATURES = np.dtype(
     [
         ("row", "i4"),
         ("at", "i4"),  # its place among the messages
@@ -73,33 +73,33 @@ TURN = np.dtype(
 )
 
 
-def has(codes: Table, *reasons: str) -> NDArray[np.bool_]:
+def has_reason(codes: Table, *reasons: str) -> NDArray[np.bool_]:
     wanted = np.zeros(len(REASONS), bool)
     wanted[[CODES[reason] for reason in reasons]] = True
     return wanted[codes]
 
 
-def counted(codes: Table) -> dict[str, int]:
+def count_reasons(codes: Table) -> dict[str, int]:
     """By reason, the commonest first."""
     counts = dict(zip(REASONS[1:], np.bincount(codes).tolist()[1:], strict=False))
     return dict((+Counter(counts)).most_common())
 
 
-class Examined(NamedTuple):
+class BatchFeatures(NamedTuple):
     """What a worker found in one batch. Its rows count from 0."""
 
     chats: bytes  # redacted
     rows: Table
     turns: Table
     signatures: Signatures  # (3, rows, HASHES): of openings, requests and replies
-    names: list[bytes]  # for each row, the JSON of `Names`
+    names: list[bytes]  # for each row, the JSON of `RowNames`
     near_eval: dict[int, str]
     asks_again: dict[int, str]  # rows with a follow-up like one of an evaluation set
     turn_names: list[str]  # ids that a follow-up task might be given too
     redactions: Counter[str]
 
 
-class Names(NamedTuple):
+class RowNames(NamedTuple):
     place: str
     id: str
     cluster: str | None
@@ -112,16 +112,16 @@ class SignatureFile:
         self.spool, self._starts = spool, starts
 
     def of(self, rows: Ints) -> Signatures:
-        found, order = np.empty((len(rows), HASHES), np.uint8), np.argsort(rows)
+        found, order = np.empty((len(rows), NUM_HASHES), np.uint8), np.argsort(rows)
         edges = np.searchsorted(rows[order], self._starts)
         for batch in np.flatnonzero(np.diff(edges)).tolist():
             own = order[edges[batch] : edges[batch + 1]]
-            stored = np.frombuffer(self.spool[batch], np.uint8).reshape(-1, HASHES)
+            stored = np.frombuffer(self.spool[batch], np.uint8).reshape(-1, NUM_HASHES)
             found[own] = stored[rows[own] - self._starts[batch]]
         return found
 
 
-class Ledger:
+class FeatureStore:
     """`add` every batch in order, and only then look at `rows` and `turns`."""
 
     def __init__(self, new_spool: Callable[[], Spool]) -> None:
@@ -136,7 +136,7 @@ class Ledger:
         self.turn_names: set[str] = set()
         self.redactions: Counter[str] = Counter()
 
-    def add(self, batch: Examined) -> None:
+    def add(self, batch: BatchFeatures) -> None:
         start = self.starts[-1]
         self.starts.append(start + len(batch.rows))
         batch.turns["row"] += start
@@ -154,14 +154,14 @@ class Ledger:
 
     @property
     def rows(self) -> Table:
-        return np.frombuffer(self._rows, ROW)
+        return np.frombuffer(self._rows, ROW_FEATURES)
 
     @property
     def turns(self) -> Table:
-        return np.frombuffer(self._turns, TURN)
+        return np.frombuffer(self._turns, TURN_FEATURES)
 
-    def names(self, row: int) -> Names:
-        return Names(*loads(self._names[row]))
+    def names(self, row: int) -> RowNames:
+        return RowNames(*loads(self._names[row]))
 
     def chats(self) -> Iterator[Chat]:
-        return (chat for batch in self.batches for chat in unpacked(batch))
+        return (chat for batch in self.batches for chat in unpack_chats(batch))

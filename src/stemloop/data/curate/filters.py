@@ -10,12 +10,12 @@ import msgspec
 
 from stemloop.chat.json_text import dumps, loads
 from stemloop.chat.messages import split_reasoning
+from stemloop.data.curate.chat import Chat, Fault
 from stemloop.data.curate.config import CurateConfig
-from stemloop.data.curate.records import Chat, Fault
-from stemloop.data.curate.tasks import labels_in
-from stemloop.data.curate.text_cache import last_cached
+from stemloop.data.curate.tasks import find_labels
+from stemloop.data.curate.text_cache import cache_last
 from stemloop.formats.request_settings import reply_constraints
-from stemloop.formats.verdicts import Floors, Verdict, reply_verdicts
+from stemloop.formats.verdicts import MinScores, Verdict, reply_verdicts
 from stemloop.records import Json
 
 # All of the reply: one that gives a reason or an alternative is an answer.
@@ -40,15 +40,18 @@ def check_structure(chat: Chat, stems: tuple[int, int]) -> None:
     if chat.own < len(messages) and not chat.broken and chat.is_rated:
         asked = [i for i in asked if i < ends[-2]]  # a last "Thanks!" is no request
     chat.cut = chat.own if chat.start else next(i for i in ends if i > asked[-1])
-    if chat.cut == len(messages) and not chat.broken and labels_in(chat.info):
+    if chat.cut == len(messages) and not chat.broken and find_labels(chat.info):
         chat.start = chat.own = chat.cut  # a labelled prompt, whose history may hold bad replies
-    if _unpaired(messages, chat.first_reply, chat.own):
+    if _find_unpaired(messages, chat.first_reply, chat.own):
         chat.start = chat.own  # few-shot calls, which have no results, are not to be learned
     first = max(chat.first_reply, next(i for i, m in enumerate(messages) if m["role"] == "user"))
     chat.replies, chat.masks = [i for i in ends[:-1] if i >= first], [""] * len(messages)
 
-    chat.intact, unpaired = _unpaired(messages, chat.own, len(messages)) or (len(messages), None)
-    unfinished = _unfinished(chat)
+    chat.intact, unpaired = _find_unpaired(messages, chat.own, len(messages)) or (
+        len(messages),
+        None,
+    )
+    unfinished = _unfinished_replies(chat)
     faults = {
         i: unfinished.get(i)
         or _reply_fault(chat, i)
@@ -61,11 +64,11 @@ def check_structure(chat: Chat, stems: tuple[int, int]) -> None:
     if chat.learnable:
         return
     if chat.status != "ok":
-        chat.fail(*_ending(chat, chat.status))
+        chat.fail(*_status_fault(chat, chat.status))
     chat.fail(*(("bad_call", chat.detail) if chat.broken else ("no_reply", "it has no reply")))
 
 
-def _verdicts(chat: Chat, floors: Floors) -> dict[int, Verdict]:
+def _verdicts(chat: Chat, floors: MinScores) -> dict[int, Verdict]:
     status = chat.status
     # In a log, a last call that failed or can't be read spoils no reply before it.
     if not chat.task_id and (chat.broken or chat.messages[-1]["role"] != "assistant"):
@@ -73,14 +76,16 @@ def _verdicts(chat: Chat, floors: Floors) -> dict[int, Verdict]:
     return reply_verdicts(chat.messages, chat.first_reply, chat.scores, floors, chat.passed, status)
 
 
-def _unfinished(chat: Chat) -> dict[int, Fault]:
+def _unfinished_replies(chat: Chat) -> dict[int, Fault]:
     if chat.status == "ok" and not any("status" in own for own in chat.turn_notes):
         return {}
     reasons = ((i, verdict.reason) for i, verdict in _verdicts(chat, {}).items())
-    return {i: _ending(chat, reason) for i, reason in reasons if reason in ("error", "truncated")}
+    return {
+        i: _status_fault(chat, reason) for i, reason in reasons if reason in ("error", "truncated")
+    }
 
 
-def _ending(chat: Chat, status: str) -> Fault:
+def _status_fault(chat: Chat, status: str) -> Fault:
     if status == "truncated":
         return "truncated", "the reply was cut off"
     return "error", str(chat.meta.get("error") or "the episode failed")
@@ -107,7 +112,7 @@ def _reply_fault(chat: Chat, at: int) -> Fault | None:
     return None
 
 
-def _unpaired(messages: Sequence[Json], start: int, end: int) -> tuple[int, Fault] | None:
+def _find_unpaired(messages: Sequence[Json], start: int, end: int) -> tuple[int, Fault] | None:
     """The first message whose call has no result, or result no call. It spoils all that follows.
 
     Calls in the last reply are the answer itself, and need no result.
@@ -136,16 +141,16 @@ def _name(call: Json) -> str:
 
 def call_fault(messages: Sequence[Json], tools: list[Json]) -> Fault | None:
     """A log without schemas can't be checked."""
-    for call in calls_in(messages) if tools else ():
+    for call in _calls(messages) if tools else ():
         name = call["name"]
         if name not in (offered := _schemas(tools)):
             return "unknown_tool", f"{name} is not on offer"
-        if mismatch := _mismatch(call["arguments"], offered[name]):
+        if mismatch := _schema_error(call["arguments"], offered[name]):
             return "bad_call", f"{name}: {mismatch}"
     return None
 
 
-@last_cached
+@cache_last
 def _schemas(tools: list[Json]) -> dict[str, bytes]:
     return {tool["function"]["name"]: dumps(tool["function"].get("parameters")) for tool in tools}
 
@@ -171,12 +176,12 @@ def format_fault(reply: Json, response_format: Any) -> Fault | None:
     except (ValueError, RecursionError):
         return "bad_format", "the request asks for JSON, and the reply is not valid JSON"
     spec = wanted.get("json_schema")
-    if isinstance(spec, dict) and (mismatch := _mismatch(value, dumps(spec.get("schema")))):
+    if isinstance(spec, dict) and (mismatch := _schema_error(value, dumps(spec.get("schema")))):
         return "bad_format", f"response_format: {mismatch}"
     return None
 
 
-def _mismatch(value: Any, schema: bytes) -> str | None:
+def _schema_error(value: Any, schema: bytes) -> str | None:
     validator = _validator(schema)
     if not validator or validator.is_valid(value):
         return None
@@ -184,7 +189,7 @@ def _mismatch(value: Any, schema: bytes) -> str | None:
     return ".".join(["$", *map(str, error.instance_path)]) + f": {error.message}"
 
 
-def calls_in(messages: Sequence[Json]) -> list[Json]:
+def _calls(messages: Sequence[Json]) -> list[Json]:
     return [call["function"] for m in messages for call in m.get("tool_calls", ())]
 
 
@@ -205,7 +210,7 @@ def _never_fetch(uri: str) -> NoReturn:
     raise ValueError(f"{uri} is not fetched")
 
 
-def check_ratings(chat: Chat, floors: Floors) -> None:
+def apply_ratings(chat: Chat, floors: MinScores) -> None:
     """Mask the replies that are known to be bad, and note those that are approved."""
     marked = any("weight" in message for message in chat.messages) or "corrects" in chat.meta
     if not chat.cut or not (marked or chat.turn_notes or chat.scores or chat.passed is not None):
@@ -216,7 +221,7 @@ def check_ratings(chat: Chat, floors: Floors) -> None:
     chat.mask({i: (v.reason, v.detail) for i in chat.replies if not (v := found[i]).learnable})
 
 
-def floors_of(config: CurateConfig) -> dict[str, float]:
+def configured_min_scores(config: CurateConfig) -> dict[str, float]:
     """Those that the user gave. Feedback has a default, but only on a scale of 0 to 1."""
     given = "min_feedback" in config.model_fields_set
     return ({"feedback": config.min_feedback} if given else {}) | config.min_scores

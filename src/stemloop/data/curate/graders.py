@@ -5,10 +5,10 @@ from contextlib import suppress
 from itertools import islice
 
 from stemloop.chat.messages import strip_metadata
+from stemloop.data.curate.chat import Chat
 from stemloop.data.curate.config import CurateConfig, JudgeConfig
 from stemloop.data.curate.minhash import Mask
-from stemloop.data.curate.records import Chat
-from stemloop.data.curate.tasks import CALL_LABELS, is_episode, runs, turn_infos
+from stemloop.data.curate.tasks import CALL_LABELS, is_episode, replies_by_request, turn_infos
 from stemloop.envs.env import Env
 from stemloop.envs.judge import Judge
 from stemloop.envs.loading import read_tasks
@@ -18,12 +18,12 @@ from stemloop.evals.replay import replay_traces
 from stemloop.evals.saved_replies import trace_of
 from stemloop.evals.task_index import Index, asks_the_same
 from stemloop.formats.originals import attach_swaps
-from stemloop.formats.parsed_chat import notes
+from stemloop.formats.parsed_chat import message_meta
 from stemloop.formats.readers import Row
 from stemloop.records import TRACE_FORMAT, Json, Task, Trace
 from stemloop.rollout.scorer import Scorer
 
-JUDGED_AT_ONCE = 256
+JUDGE_BATCH_SIZE = 256
 
 
 class EnvGrader:
@@ -35,7 +35,7 @@ class EnvGrader:
         self.index = Index(tasks, [], self.data) if self.data else None
         self.by_request: dict[str, list[Task]] = {}
         for task in tasks:
-            self.by_request.setdefault(_request(task.messages), []).append(task)
+            self.by_request.setdefault(_user_text(task.messages), []).append(task)
         self.labelled = 0
         self.failure: str | None = None
 
@@ -45,7 +45,7 @@ class EnvGrader:
         traces = replay_traces(self.scorer, pairs, [False] * len(pairs))
         scored = self.scorer.score([(p[0], t) for p, t in zip(pairs, traces, strict=True)])
         for (chat, replies, _), trace in zip(work, scored, strict=True):
-            _record(chat, replies, trace)
+            _record_grade(chat, replies, trace)
         return chats
 
     def _attempts(self, chat: Chat) -> Iterator[tuple[list[int], Task]]:
@@ -55,11 +55,11 @@ class EnvGrader:
         # An environment with tools or a class of its own plays a conversation as one episode.
         if self.env.is_interactive or listed or is_episode(chat) or not chat.replies:
             groups = [(chat.cut, chat.replies)]
-            if self.env.is_interactive and (labels := _merged(infos.values())):
+            if self.env.is_interactive and (labels := _merge_labels(infos.values())):
                 chat.meta["info"] = labels | chat.info
             chat.graded_whole = True
         else:
-            groups = [(own[0], own) for own in _answers(chat)]
+            groups = [(own[0], own) for own in _reply_groups(chat)]
         for cut, replies in groups:
             try:
                 task = self._task(chat, cut, infos.get(cut, {}))
@@ -93,7 +93,7 @@ class EnvGrader:
             if chat.graded_whole:
                 chat.meta["info"] = chat.info | task.info
             else:
-                notes(chat.messages[cut])["info"] = own | task.info
+                message_meta(chat.messages[cut])["info"] = own | task.info
             chat.cluster = chat.cluster or task.cluster
             return task
         fields = info | {
@@ -118,7 +118,7 @@ class EnvGrader:
             task = self.index.task_of(row) if cut == chat.cut else None
             if task and asks_the_same(task, prompt):
                 return task
-        same = self.by_request.get(_request(prompt), [])
+        same = self.by_request.get(_user_text(prompt), [])
         return same[0] if len(same) == 1 else None
 
     def _trace(self, chat: Chat, replies: list[int], task: Task) -> Trace:
@@ -132,19 +132,19 @@ class EnvGrader:
         return trace_of(Row(0, chat.where, fields), task, self.env.is_interactive)
 
 
-def _answers(chat: Chat) -> Iterator[list[int]]:
+def _reply_groups(chat: Chat) -> Iterator[list[int]]:
     """The replies to each request together, except that a step with labelled calls stands alone."""
-    for run in runs(chat):
+    for run in replies_by_request(chat):
         if run := [at for at in run if not chat.is_stock(at)]:
             by_step = any(not chat.labels(at).keys().isdisjoint(CALL_LABELS) for at in run)
             yield from ([at] for at in run) if by_step else [run]
 
 
-def _merged(infos: Iterable[Json]) -> Json:
+def _merge_labels(infos: Iterable[Json]) -> Json:
     return {key: value for info in infos for key, value in info.items()}
 
 
-def _record(chat: Chat, replies: list[int], trace: Trace) -> None:
+def _record_grade(chat: Chat, replies: list[int], trace: Trace) -> None:
     """A grade replaces any score of the same name, except a user's feedback."""
     scores = {name: value for name, value in trace.scores.items() if name != "feedback"}
     if not trace.graded:
@@ -155,37 +155,40 @@ def _record(chat: Chat, replies: list[int], trace: Trace) -> None:
         return
     chat.reward = chat.passed = None
     for at in replies if trace.graded else ():
-        own = notes(chat.messages[at])
+        own = message_meta(chat.messages[at])
         own["scores"] = own.get("scores", {}) | scores | {"passed": float(trace.passed)}
 
 
-def _request(messages: Sequence[Json]) -> str:
+def _user_text(messages: Sequence[Json]) -> str:
     return " ".join(w for m in messages if m["role"] == "user" for w in m["content"].split())
 
 
-def judge_of(config: JudgeConfig) -> Judge | None:
+def make_judge(config: JudgeConfig) -> Judge | None:
     if not config.rubric:
         return None
     return Judge(**config.model_dump(exclude={"min_score"}))
 
 
-def judged(
+def judge_rows(
     judge: Judge, config: CurateConfig, chats: Iterable[Chat], wanted: Mask
 ) -> Iterator[tuple[int, float | str]]:
     """Each wanted chat's verdict, or why it has none."""
     todo = ((i, chat) for i, chat in enumerate(chats) if wanted[i])
     with Scorer(Env(rewards=[judge]), config) as scorer:
-        while batch := list(islice(todo, JUDGED_AT_ONCE)):
-            traces = scorer.score([_whole(i, chat) for i, chat in batch])
+        while batch := list(islice(todo, JUDGE_BATCH_SIZE)):
+            traces = scorer.score([_judge_input(i, chat) for i, chat in batch])
             for (i, _), trace in zip(batch, traces, strict=True):
                 yield i, (trace.reward or 0.0) if trace.graded else trace.meta["error"]
 
 
-def _whole(number: int, chat: Chat) -> Pair:
+def _judge_input(number: int, chat: Chat) -> Pair:
     """The judge sees every reply that SFT would learn."""
     start, *_ = learned = [at for at in chat.replies if not chat.masks[at]]
     messages = list(map(strip_metadata, chat.messages[: learned[-1] + 1]))
     task = Task(
-        str(number), messages[:start], chat.tools, chat.info | _merged(map(chat.labels, learned))
+        str(number),
+        messages[:start],
+        chat.tools,
+        chat.info | _merge_labels(map(chat.labels, learned)),
     )
     return task, Trace(messages, chat.tools, start=start)

@@ -13,9 +13,9 @@ Signatures = NDArray[np.uint8]  # (texts, HASHES): one byte of each minimum
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
-HASHES = 128
+NUM_HASHES = 128
 PAIRS_AT_ONCE = 2**15
-RIVALS = 16  # the references in one bucket that a text is compared with
+MAX_BUCKET_CANDIDATES = 16  # the references in one bucket that a text is compared with
 
 
 def jaccard(a: Words, b: Words) -> float:
@@ -24,7 +24,7 @@ def jaccard(a: Words, b: Words) -> float:
     return len(ours & theirs) / len(ours | theirs)
 
 
-def _mixed(values: NDArray[np.uint32]) -> NDArray[np.uint32]:
+def _mix(values: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """MurmurHash3's finaliser."""
     values = (values ^ (values >> 16)) * np.uint32(0x85EBCA6B)
     values = (values ^ (values >> 13)) * np.uint32(0xC2B2AE35)
@@ -32,30 +32,30 @@ def _mixed(values: NDArray[np.uint32]) -> NDArray[np.uint32]:
     return values
 
 
-def sign(texts: Sequence[Words]) -> Signatures:
+def minhash_signatures(texts: Sequence[Words]) -> Signatures:
     if not texts:
-        return np.empty((0, HASHES), np.uint8)
+        return np.empty((0, NUM_HASHES), np.uint8)
     texts = [text or [b""] for text in texts]
     ends = np.cumsum([len(text) for text in texts])
-    singles = _mixed(np.fromiter(map(crc32, chain.from_iterable(texts)), np.uint32, ends[-1]) + 1)
-    doubles = _mixed(singles * np.uint32(3) + np.roll(singles, -1))
+    singles = _mix(np.fromiter(map(crc32, chain.from_iterable(texts)), np.uint32, ends[-1]) + 1)
+    doubles = _mix(singles * np.uint32(3) + np.roll(singles, -1))
     doubles[ends - 1] = singles[ends - 1]  # the last word starts no pair
     shingles = np.stack([singles, doubles], axis=1).ravel()
     starts = 2 * np.concatenate([[0], ends[:-1]])
-    shuffled, minima = np.empty_like(shingles), np.empty((HASHES, len(texts)), np.uint32)
-    for row, factor in enumerate(_mixed(np.arange(1, HASHES + 1, dtype=np.uint32)) | 1):
+    shuffled, minima = np.empty_like(shingles), np.empty((NUM_HASHES, len(texts)), np.uint32)
+    for row, factor in enumerate(_mix(np.arange(1, NUM_HASHES + 1, dtype=np.uint32)) | 1):
         np.multiply(shingles, factor, out=shuffled)
         minima[row] = np.minimum.reduceat(shuffled, starts)
-    return np.ascontiguousarray(_mixed(minima).astype(np.uint8).T)
+    return np.ascontiguousarray(_mix(minima).astype(np.uint8).T)
 
 
 def similarity(a: Signatures, b: Signatures) -> NDArray[np.float64]:
     """Row by row. Unrelated bytes agree once in 256 times."""
-    agreed: NDArray[np.float64] = (a == b).sum(axis=1, dtype=np.uint8) / HASHES
+    agreed: NDArray[np.float64] = (a == b).sum(axis=1, dtype=np.uint8) / NUM_HASHES
     return (agreed - 1 / 256) / (1 - 1 / 256)
 
 
-def alike(a: Signatures, rows: Ints, b: Signatures, others: Ints, threshold: float) -> Mask:
+def are_similar(a: Signatures, rows: Ints, b: Signatures, others: Ints, threshold: float) -> Mask:
     found = np.zeros(len(rows), bool)
     for at in range(0, len(rows), PAIRS_AT_ONCE):
         part = slice(at, at + PAIRS_AT_ONCE)
@@ -63,28 +63,28 @@ def alike(a: Signatures, rows: Ints, b: Signatures, others: Ints, threshold: flo
     return found
 
 
-def runs(keys: NDArray[np.integer]) -> tuple[Ints, Ints]:
+def group_equal(keys: NDArray[np.integer]) -> tuple[Ints, Ints]:
     """The order that brings equal keys together, earliest first, and where each run starts."""
     order = np.argsort(keys, kind="stable")
     ranked, places = keys[order], np.arange(len(keys))
     return order, np.maximum.accumulate(np.where(ranked != np.roll(ranked, 1), places, 0))
 
 
-def candidates(signatures: Signatures, groups: Ints) -> Iterator[tuple[Ints, Ints]]:
+def candidate_pairs(signatures: Signatures, groups: Ints) -> Iterator[tuple[Ints, Ints]]:
     """Rows, each with an earlier one of its group that agrees with it in some band.
 
     A row meets only the first of its bucket and the one before it. So a huge bucket takes linear
     time, and rows that are added later change no earlier pair.
     """
     for band in signatures.view(np.uint32).T:
-        order, first = runs(groups ^ band)
+        order, first = group_equal(groups ^ band)
         later = np.flatnonzero(first < np.arange(len(order)))
         yield order[later], order[first[later]]
         later = later[first[later] < later - 1]
         yield order[later], order[later - 1]
 
 
-class References:
+class LshIndex:
     """Texts that others are looked up in."""
 
     def __init__(self, signatures: Signatures) -> None:
@@ -99,9 +99,11 @@ class References:
         bands = signatures.view(np.uint32).T
         for band, known, order in zip(bands, self._bands, self._orders, strict=True):
             first = np.searchsorted(known, band)
-            sizes = np.minimum(np.searchsorted(known, band, "right") - first, RIVALS) * (found < 0)
-            rows, nth = np.nonzero(np.arange(RIVALS) < sizes[:, None])
+            sizes = np.minimum(
+                np.searchsorted(known, band, "right") - first, MAX_BUCKET_CANDIDATES
+            ) * (found < 0)
+            rows, nth = np.nonzero(np.arange(MAX_BUCKET_CANDIDATES) < sizes[:, None])
             others = order[first[rows] + nth]
-            hits = alike(signatures, rows, self.signatures, others, threshold)
+            hits = are_similar(signatures, rows, self.signatures, others, threshold)
             found[rows[hits]] = others[hits]
         return found

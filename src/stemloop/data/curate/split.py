@@ -5,8 +5,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from stemloop.data.curate.config import CurateConfig
-from stemloop.data.curate.features import Ledger
-from stemloop.data.curate.minhash import Ints, Mask, alike, candidates, runs
+from stemloop.data.curate.features import FeatureStore
+from stemloop.data.curate.minhash import Ints, Mask, are_similar, candidate_pairs, group_equal
 
 
 class Split:
@@ -16,12 +16,12 @@ class Split:
     what a model has learned from must never turn up in a test.
     """
 
-    def __init__(self, ledger: Ledger, config: CurateConfig, wanted: Mask) -> None:
+    def __init__(self, ledger: FeatureStore, config: CurateConfig, wanted: Mask) -> None:
         self.ledger, rows = ledger, ledger.rows
         self.clusters = np.arange(len(rows))
         self._founds = np.ones(len(rows), bool)
         for keys in (rows["family"], rows["task"], rows["session"]):
-            order, first = runs(keys)
+            order, first = group_equal(keys)
             later = (first < np.arange(len(rows))) & (keys[order] != 0)
             self._join(order[later], order[first[later]])
         corrections = np.flatnonzero(rows["host"])
@@ -49,10 +49,10 @@ class Split:
 
     def _join_paraphrases(self, rows: Ints, threshold: float) -> None:
         openings = self.ledger.openings.of(rows)
-        for one, other in candidates(openings, np.zeros(len(rows), np.int64)):
+        for one, other in candidate_pairs(openings, np.zeros(len(rows), np.int64)):
             later, earlier = rows[one], rows[other]
             hits = (self.clusters[later] != self.clusters[earlier]) | self._founds[later]
-            hits[hits] = alike(openings, one[hits], openings, other[hits], threshold)
+            hits[hits] = are_similar(openings, one[hits], openings, other[hits], threshold)
             self._join(later[hits], earlier[hits])
 
     def _join(self, later: Ints, earlier: Ints) -> None:

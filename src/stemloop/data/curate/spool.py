@@ -12,23 +12,23 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from stemloop.chat.json_text import dumps, loads
-from stemloop.data.curate.records import Chat
-from stemloop.data.curate.text_cache import last_cached
+from stemloop.data.curate.chat import Chat
+from stemloop.data.curate.text_cache import cache_last
 from stemloop.records import Json
 
 MAX_ROW_BYTES = 2**23  # about two million tokens; comparing a text takes 30 times its size
 
-tools_json = last_cached(dumps)  # rows that `unpacked` gives share one list of equal tools
+tools_json = cache_last(dumps)  # rows that `unpacked` gives share one list of equal tools
 # By position, which is several times faster to read back than by name.
 _others = attrgetter(*(field.name for field in fields(Chat) if field.name != "tools"))
 
 
-def packed(chat: Chat) -> bytes:
+def pack_chat(chat: Chat) -> bytes:
     """One line. A batch is such lines, which are cheap both to store and to send to a worker."""
     return b"%b\t%b\n" % (tools_json(chat.tools), dumps(_others(chat)))
 
 
-def unpacked(batch: bytes) -> list[Chat]:
+def unpack_chats(batch: bytes) -> list[Chat]:
     chats = []
     for line in batch.split(b"\n")[:-1]:
         tools, _, others = line.partition(b"\t")
@@ -69,7 +69,7 @@ class Spool:
 
 
 @contextmanager
-def spool_in(folder: Path) -> Iterator[Spool]:
+def open_spool(folder: Path) -> Iterator[Spool]:
     """The file has no name, so even a kill leaves no unredacted copy behind."""
     with TemporaryFile(dir=folder) as file:
         yield Spool(file)

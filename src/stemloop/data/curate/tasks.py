@@ -5,15 +5,22 @@ from collections.abc import Iterator
 from itertools import islice
 
 from stemloop.chat.messages import strip_metadata
-from stemloop.data.curate.records import Chat
+from stemloop.data.curate.chat import Chat
 from stemloop.formats import originals
-from stemloop.formats.scores import is_feedback, squeezed
+from stemloop.formats.scores import compact_name, is_user_rating
 from stemloop.records import Json
 
-LABELS = ("expected_", "target_tool_name", "answer", "solution", "reference", "ground_truth")
+LABEL_PREFIXES = (
+    "expected_",
+    "target_tool_name",
+    "answer",
+    "solution",
+    "reference",
+    "ground_truth",
+)
 CALL_LABELS = ("expected_calls", "target_tool_name", "target_arguments", "accepted_arguments")
 # Fields that hold no right answer. Any other may, since a user's reward can read any field.
-BOOKKEEPING = re.compile(
+METADATA_FIELDS = re.compile(
     r"(user|session|conversation|thread|trace|request|response)id|user|session|model|usage"
     r"|(start|end)?time|timestamp|created(at)?|latency(ms)?|source|channel|locale|comment"
     r"|originalskey"
@@ -22,16 +29,16 @@ BOOKKEEPING = re.compile(
 ORIGINS = ("none", "unrated", "approval", "correction")
 
 
-def labels_in(info: Json) -> Json:
+def find_labels(info: Json) -> Json:
     """The fields that hold a right answer, by the names that the built-in environments use."""
     if not info:
         return {}
     inner = info.get("metadata")
     fields = inner | info if isinstance(inner, dict) else info
-    return {key: value for key, value in fields.items() if key.startswith(LABELS)}
+    return {key: value for key, value in fields.items() if key.startswith(LABEL_PREFIXES)}
 
 
-def runs(chat: Chat) -> Iterator[list[int]]:
+def replies_by_request(chat: Chat) -> Iterator[list[int]]:
     """The replies to each request: any steps that call tools, and then the answer."""
     run: list[int] = []
     for at in chat.replies:
@@ -48,7 +55,7 @@ def turn_infos(chat: Chat) -> dict[int, Json]:
     if not any("info" in own for own in chat.turn_notes):
         return {}
     infos = {at: chat.labels(at) for at in chat.replies}
-    for run in runs(chat):
+    for run in replies_by_request(chat):
         shared = {key: value for key, value in infos[run[-1]].items() if key not in CALL_LABELS}
         infos[run[0]] = shared | infos[run[0]]
     return infos
@@ -57,20 +64,20 @@ def turn_infos(chat: Chat) -> dict[int, Json]:
 def is_episode(chat: Chat) -> bool:
     """Whether it is one attempt at a labelled task, so that a later turn alone has no label."""
     info = chat.info
-    if chat.task_id or chat.graded_whole or chat.meta.get("info") or labels_in(info):
+    if chat.task_id or chat.graded_whole or chat.meta.get("info") or find_labels(info):
         return True
-    if all(map(_is_bookkeeping, info)):
+    if all(map(_is_metadata, info)):
         return False
     # Another field may be a label too, unless the row is plainly rated turn by turn.
     scores = [chat.notes(at).get("scores") for at in chat.replies]
     return all(own == scores[0] for own in scores)
 
 
-def _is_bookkeeping(name: str) -> bool:
-    return bool(BOOKKEEPING.fullmatch(squeezed(name))) or is_feedback(name)
+def _is_metadata(name: str) -> bool:
+    return bool(METADATA_FIELDS.fullmatch(compact_name(name))) or is_user_rating(name)
 
 
-class Tasks:
+class ChatTasks:
     """The tasks of one conversation. Each is known by how many messages its prompt has.
 
     The main one, at `chat.cut`, has the conversation's id, labels and fields.
@@ -80,8 +87,8 @@ class Tasks:
         self.chat, self.follow_ups = chat, follow_ups
         self.infos, self.whole = turn_infos(chat), chat.info
         self.is_episode = is_episode(chat)
-        self.has_labels = any(map(labels_in, self.infos.values()))
-        self.whole_labels = labels_in(self.whole)
+        self.has_labels = any(map(find_labels, self.infos.values()))
+        self.whole_labels = find_labels(self.whole)
 
     def why_not(self, at: int) -> str:
         """Why a turn is no task, or else nothing."""
@@ -97,19 +104,19 @@ class Tasks:
         return ""
 
     def has_own_label(self, at: int) -> bool:
-        return "correction" in self.chat.notes(at) or bool(labels_in(self.infos.get(at, {})))
+        return "correction" in self.chat.notes(at) or bool(find_labels(self.infos.get(at, {})))
 
     def labels(self, at: int) -> Json:
-        return labels_in(self.given(at)) if self.whole_labels or self.has_labels else {}
+        return find_labels(self.given(at)) if self.whole_labels or self.has_labels else {}
 
     def given(self, at: int) -> Json:
         """The fields that came with the input."""
         whole = self.whole
         if at != self.chat.cut and whole:
             # With follow_ups on, the user says that the other fields hold for every turn.
-            plain = (key for key in whole if not labels_in({key: whole[key]}))
+            plain = (key for key in whole if not find_labels({key: whole[key]}))
             shared = (key for key in plain if key not in CALL_LABELS)
-            whole = {key: whole[key] for key in shared if self.follow_ups or _is_bookkeeping(key)}
+            whole = {key: whole[key] for key in shared if self.follow_ups or _is_metadata(key)}
         info = whole | self.infos.get(at, {})
         info.pop(originals.ORIGINALS_KEY, None)  # that of its task in `--data`
         return info
@@ -127,7 +134,7 @@ class Tasks:
             if reference and trusted and chat.tools:
                 calls = reference.get("tool_calls", ())
                 ours["expected_calls"] = [call["function"] for call in calls]
-            elif self._has_calls(at) or (self.has_labels and not labels_in(info)):
+            elif self._has_calls(at) or (self.has_labels and not find_labels(info)):
                 ours["unlabelled"] = True  # and the calls within its prompt are no labels
         if self._is_follow_up(at):
             ours["follow_up"] = True

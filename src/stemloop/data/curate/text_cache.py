@@ -31,7 +31,7 @@ class TextCache(Generic[T]):
         return result
 
 
-def last_cached(function: Callable[[Given], T]) -> Callable[[Given], T]:
+def cache_last(function: Callable[[Given], T]) -> Callable[[Given], T]:
     """Reuse the last result for the very same object, which must never be changed in place."""
     last: tuple[Given, T] | None = None
 

@@ -7,7 +7,7 @@ from stemloop.formats.rows import read_row
 from stemloop.records import Json
 
 
-def half_of(row: Json) -> tuple[str, Json] | None:
+def read_half(row: Json) -> tuple[str, Json] | None:
     """The name that pairs the record, and its side."""
     if (name := row.get("custom_id")) is not None:
         side: Json = {}
@@ -27,7 +27,7 @@ def half_of(row: Json) -> tuple[str, Json] | None:
     return None
 
 
-def paired(name: str, sides: list[Json]) -> list[ParsedChat]:
+def pair_halves(name: str, sides: list[Json]) -> list[ParsedChat]:
     def only(key: str) -> Json | None:
         found = [side for side in sides if key in side]
         if any(side[key] != found[0][key] for side in found):

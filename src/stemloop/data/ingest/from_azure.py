@@ -10,33 +10,33 @@ from urllib.parse import urlsplit
 
 import orjson
 
-from stemloop.data.ingest.pulls import Page
+from stemloop.data.ingest.pull_cache import Page
 from stemloop.errors import InputError, StemloopError, first_line, require
-from stemloop.formats.times import iso, seconds
+from stemloop.formats.times import format_time, parse_time
 from stemloop.records import Json
 from stemloop.utils.azure_identity import sign_in
 
 log = logging.getLogger("stemloop")
 
 PURPOSE = "pulling from Application Insights"
-PAGE = 5000
+PAGE_SIZE = 5000
 RETRIES = 8
-MAX_PAGE = 500_000  # the service's limit on the rows of one answer
+MAX_PAGE_SIZE = 500_000  # the service's limit on the rows of one answer
 # Each table, with its columns of time and of properties. A resource keeps the classic names.
-WORKSPACE = {
+WORKSPACE_TABLES = {
     **dict.fromkeys(
         ("AppDependencies", "AppRequests", "AppTraces", "AppEvents"),
         ("TimeGenerated", "Properties"),
     ),
     "AppGenAIContent": ("TimeGenerated", None),
 }
-RESOURCE = {
+RESOURCE_TABLES = {
     **dict.fromkeys(
         ("dependencies", "requests", "traces", "customEvents"), ("timestamp", "customDimensions")
     ),
     "genAIContent": ("timestamp", None),
 }
-MARKS = ("gen_ai.", "openinference.", "llm.request.", "ai.operationId")
+GENAI_MARKERS = ("gen_ai.", "openinference.", "llm.request.", "ai.operationId")
 
 
 def azure_feeds(target: str, credential: Any, endpoint: str) -> list["AzureFeed"]:
@@ -51,7 +51,7 @@ def azure_feeds(target: str, credential: Any, endpoint: str) -> list["AzureFeed"
     query = require("azure.monitor.query", "azure", PURPOSE)
     client = query.LogsQueryClient(_credential(credential), endpoint=endpoint)
     ask = client.query_resource if is_resource else client.query_workspace
-    tables = RESOURCE if is_resource else WORKSPACE
+    tables = RESOURCE_TABLES if is_resource else WORKSPACE_TABLES
     # A query is a POST, which the SDK would not repeat after a 429 that has no Retry-After.
     options: Json = {"retry_on_methods": ["POST"], "retry_status": RETRIES}
     if address.scheme != "https":
@@ -80,7 +80,7 @@ class AzureFeed:
         self.is_content = properties is None
 
     def pages(self, start: float, end: float) -> Iterator[Page]:
-        size, too_many = PAGE, MAX_PAGE + 1
+        size, too_many = PAGE_SIZE, MAX_PAGE_SIZE + 1
         while True:
             rows = self._rows(start, end, size)
             if isinstance(rows, str):  # a partial answer need not hold the earliest rows
@@ -90,27 +90,31 @@ class AzureFeed:
                 continue
             if not rows and self.is_content:
                 return  # a protected table looks empty, so ask for this range again next time
-            reached = end if len(rows) < size else seconds(rows[-1][self.time]) or start
-            yield Page({_digest(row): row for row in rows}, reached)
+            reached = end if len(rows) < size else parse_time(rows[-1][self.time]) or start
+            yield Page({_row_id(row): row for row in rows}, reached)
             if len(rows) < size:
                 return
             if reached > start:
-                start, too_many = reached, MAX_PAGE + 1
+                start, too_many = reached, MAX_PAGE_SIZE + 1
             elif size + 1 < too_many:
                 size = min(2 * size, too_many - 1)
             else:
-                raise StemloopError(f"{self.name}: the rows at {iso(start)} exceed one answer")
+                raise StemloopError(
+                    f"{self.name}: the rows at {format_time(start)} exceed one answer"
+                )
 
     def _rows(self, start: float, end: float, size: int) -> list[Json] | str:
         """The first rows of a range, or why the answer is partial."""
         from azure.core.exceptions import AzureError, HttpResponseError
 
         time = self.time
-        steps = [self.table, f"where {time} >= datetime({iso(start)})"]
-        steps.append(f"where {time} <= datetime({iso(end)})")
+        steps = [self.table, f"where {time} >= datetime({format_time(start)})"]
+        steps.append(f"where {time} <= datetime({format_time(end)})")
         if self.properties:
             held = f"tostring({self.properties})"
-            steps.append("where " + " or ".join(f'{held} contains "{mark}"' for mark in MARKS))
+            steps.append(
+                "where " + " or ".join(f'{held} contains "{mark}"' for mark in GENAI_MARKERS)
+            )
         steps.append(f"top {size} by {time} asc")
         # A second wider, as the query sets the exact bounds.
         span = tuple(datetime.fromtimestamp(t, UTC) for t in (max(0, start - 1), end + 1))
@@ -129,5 +133,5 @@ class AzureFeed:
         return [dict(zip(t.columns, row, strict=True)) for t in answer.tables for row in t.rows]
 
 
-def _digest(row: Json) -> str:
+def _row_id(row: Json) -> str:
     return hashlib.sha256(orjson.dumps(row, default=str)).hexdigest()[:24]

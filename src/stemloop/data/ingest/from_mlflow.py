@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from stemloop.data.ingest.pulls import Page
+from stemloop.data.ingest.pull_cache import Page
 from stemloop.errors import InputError, StemloopError, first_line, require
 from stemloop.records import Json
 from stemloop.utils.secrets import redact, scrub
 
-PAGE = 200
+PAGE_SIZE = 200
 THREADS = 8
 
 
@@ -39,7 +39,7 @@ class MlflowFeed:
             "locations": [self.experiment],
             "filter_string": f"{time} >= {int(start * 1000)} and {time} <= {int(end * 1000)}",
             "order_by": ["timestamp_ms ASC"],
-            "max_results": PAGE,
+            "max_results": PAGE_SIZE,
             # A search with spans leaves out, in silence, a trace whose spans it fails to fetch.
             "include_spans": False,
         }

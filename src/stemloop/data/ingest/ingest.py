@@ -13,17 +13,17 @@ from typing import Any, TypeVar, Unpack
 
 from stemloop.chat.json_text import dumps, loads
 from stemloop.config_loader import load_config
-from stemloop.data.ingest import detect as detection
+from stemloop.data.ingest import parse_records as detection
 from stemloop.data.ingest import sources
+from stemloop.data.ingest.build_rows import RowOptions, build_rows
 from stemloop.data.ingest.config import IngestConfig
-from stemloop.data.ingest.finishing import Wanted, finish
+from stemloop.data.ingest.database import IngestDatabase
 from stemloop.data.ingest.from_azure import azure_feeds
 from stemloop.data.ingest.from_mlflow import MlflowFeed
 from stemloop.data.ingest.match_feedback import match_feedback
-from stemloop.data.ingest.merge_turns import conversations
-from stemloop.data.ingest.overview import Overview, add_counts
-from stemloop.data.ingest.pulls import Feed, pulled
-from stemloop.data.ingest.spool import Spool
+from stemloop.data.ingest.merge_turns import find_conversations
+from stemloop.data.ingest.pull_cache import Feed, open_pull_cache
+from stemloop.data.ingest.summary import IngestSummary, add_counts
 from stemloop.errors import InputError, StemloopError
 from stemloop.formats import times
 from stemloop.formats.json_stream import Batch, batch_records
@@ -70,7 +70,7 @@ def ingest(
             IngestConfig, config, options | ({"sources": named} if named else {})
         )
         try:
-            with closing(Spool()) as spool, ProcessPool() as workers:
+            with closing(IngestDatabase()) as spool, ProcessPool() as workers:
                 ingestion = _Ingestion(settings, spool, workers)
                 return ingestion.run(signer or settings.credential, status)
         except sqlite3.OperationalError as error:
@@ -86,7 +86,7 @@ def _is_ingested(row: Json) -> bool:
 
 
 class _Ingestion:
-    def __init__(self, settings: IngestConfig, spool: Spool, workers: ProcessPool) -> None:
+    def __init__(self, settings: IngestConfig, spool: IngestDatabase, workers: ProcessPool) -> None:
         self.settings, self.spool, self.workers, self.now = settings, spool, workers, time.time()
         if not settings.sources:
             raise InputError("name a source: a file, a folder, - or a server (see --help)")
@@ -94,14 +94,14 @@ class _Ingestion:
         self.since, self.until = self._moment("since", 0), self._moment("until", math.inf)
         if self.since >= min(self.until, self.now) and settings.since:
             raise InputError("since must be in the past, and earlier than until")
-        self.overview = Overview()
+        self.overview = IngestSummary()
         self.renamed: set[str] = set()
         self.unread_fields: Counter[str] = Counter()
 
     def _moment(self, name: str, default: float) -> float:
         if (text := getattr(self.settings, name)) is None:
             return default
-        if (found := times.moment(text, self.now)) is None:
+        if (found := times.parse_time_or_age(text, self.now)) is None:
             raise InputError(
                 f"{name}: give a time such as 2026-01-31, 2026-01-31T09:00Z or 7d; got {text!r}"
             )
@@ -109,10 +109,12 @@ class _Ingestion:
 
     def run(self, credential: Any, status: Callable[[str], None]) -> Json:
         named = self.settings.sources
-        paths = sources.files_of([s for s in named if not s.startswith(SERVERS)], self.out)
+        paths = sources.list_files([s for s in named if not s.startswith(SERVERS)], self.out)
         with outputs.claim(self.out, paths, outputs.every_row(_is_ingested)) as access:
             is_ours = outputs.every_row(lambda row: "set_aside_format" in row)
-            outputs.check_replaceable(self.out.with_suffix(sources.SET_ASIDE), paths, is_ours)
+            outputs.check_replaceable(
+                self.out.with_suffix(sources.SET_ASIDE_SUFFIX), paths, is_ours
+            )
             return self._write(paths, access & outputs.access_of(named), credential, status)
 
     def _write(
@@ -121,16 +123,18 @@ class _Ingestion:
         spool = self.spool
         servers = list(dict.fromkeys(s for s in self.settings.sources if s.startswith(SERVERS)))
         new = self._pull(servers, credential, status) if servers else None
-        self._stage(((path, batch) for path in paths for batch in sources.batches(path)), status)
+        self._stage(
+            ((path, batch) for path in paths for batch in sources.read_source(path)), status
+        )
         for column in sorted(set(self.settings.fields.values()) - self.renamed):
             raise InputError(f"--field: no row has a column named {column!r}")
         groups = _batched(spool.groups(), lambda group: sum(map(len, group[3])))
-        for staged in self.workers.map(detection.assemble, groups):
+        for staged in self.workers.map(detection.assemble_fragments, groups):
             spool.add(staged)
         spool.drop_earlier_output()
         match_feedback(spool)
         files.write_text(self.out, self._lines(), access)
-        aside = self.out.with_suffix(sources.SET_ASIDE)
+        aside = self.out.with_suffix(sources.SET_ASIDE_SUFFIX)
         if spool.reasons:
             files.write_text(aside, spool.aside(), access)
         else:
@@ -158,8 +162,11 @@ class _Ingestion:
         }
 
     def _stage(self, batches: Iterable[tuple[str, Batch]], status: Callable[[str], None]) -> None:
-        spool, columns = self.spool, detection.Columns(self.settings.fields, self.settings.feedback)
-        for staged in self.workers.map(partial(detection.stage, columns), batches):
+        spool, columns = (
+            self.spool,
+            detection.ColumnOptions(self.settings.fields, self.settings.feedback),
+        )
+        for staged in self.workers.map(partial(detection.parse_batch, columns), batches):
             self.renamed |= staged.renamed
             add_counts(self.unread_fields, staged.unread_fields)
             before = spool.read
@@ -169,7 +176,7 @@ class _Ingestion:
 
     def _pull(self, servers: list[str], credential: Any, status: Callable[[str], None]) -> int:
         settings = self.settings
-        if (overlap := times.duration(settings.overlap)) is None:
+        if (overlap := times.parse_duration(settings.overlap)) is None:
             raise InputError(f"overlap: give a length such as 30m or 2d; got {settings.overlap!r}")
         feeds: list[Feed] = []
         for kind, _, target in (server.partition(":") for server in servers):
@@ -178,7 +185,7 @@ class _Ingestion:
             else:
                 feeds += azure_feeds(target, credential, settings.azure_endpoint)
         new = 0
-        with pulled(self.out.with_suffix(".pulled.sqlite")) as kept:
+        with open_pull_cache(self.out.with_suffix(".pulled.sqlite")) as kept:
             for feed in feeds:
                 status(f"pulling {feed.name}")
                 new += kept.pull(feed, self.since, min(self.until, self.now), overlap)
@@ -189,8 +196,8 @@ class _Ingestion:
         """Fails at the end if there were none, which leaves an earlier output as it is."""
         settings, used = self.settings, Counter[int]()
         span = (self.since, self.until) if settings.since or settings.until else None
-        work = partial(finish, Wanted(span, settings.feedback))
-        steps = _batched(conversations(self.spool), lambda own: sum(len(s.body) for s in own))
+        work = partial(build_rows, RowOptions(span, settings.feedback))
+        steps = _batched(find_conversations(self.spool), lambda own: sum(len(s.body) for s in own))
         for done in self.workers.map(work, steps):
             self.spool.set_aside(done.aside)
             self.overview.add(done.overview)

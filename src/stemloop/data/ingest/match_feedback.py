@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from stemloop.chat.json_text import dumps, loads
-from stemloop.data.ingest.spool import Spool
-from stemloop.data.ingest.staging import SetAside
+from stemloop.data.ingest.database import IngestDatabase
+from stemloop.data.ingest.parsed_batch import SetAside
 from stemloop.errors import Unreadable
 from stemloop.formats.feedback import Feedback
 from stemloop.formats.verdicts import is_approval
@@ -24,7 +24,7 @@ class _Named(NamedTuple):
     sheet: bool
 
 
-def match_feedback(spool: Spool) -> None:
+def match_feedback(spool: IngestDatabase) -> None:
     db = spool.db
     if not spool.has_notes:
         return
@@ -40,7 +40,7 @@ def match_feedback(spool: Spool) -> None:
         db.executemany("insert into matches values (?, ?, ?, ?)", rows)
 
 
-def _of_call(spool: Spool, note: Json, named: list[_Named]) -> list[int]:
+def _of_call(spool: IngestDatabase, note: Json, named: list[_Named]) -> list[int]:
     """A sheet's row gives way to the logged call that it repeats, which has the whole history."""
     same = [one for one in named if one.key == note["key"]]
     logged = [one for one in (named if note["certain"] else same) if not one.sheet]
@@ -50,7 +50,7 @@ def _of_call(spool: Spool, note: Json, named: list[_Named]) -> list[int]:
     return [one.part for one in logged]
 
 
-def _of_record(spool: Spool, note: Json, named: list[_Named]) -> list[int]:
+def _of_record(spool: IngestDatabase, note: Json, named: list[_Named]) -> list[int]:
     """If an id names several replies, none gets the feedback, and a complaint masks them all."""
     named = [one for one in named if not one.sheet] or named
     if len({one.key for one in named}) == 1:

@@ -9,22 +9,22 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stemloop.chat.json_text import loads
-from stemloop.data.ingest.spool import Spool
-from stemloop.formats.parsed_chat import ParsedChat, close_turns, complete, extend
+from stemloop.data.ingest.database import IngestDatabase
+from stemloop.formats.parsed_chat import ParsedChat, extend_chat, merge_split_turns, prepend_history
 from stemloop.records import Json
 
-SKEW = 5  # seconds by which clocks may put a request before the one that it follows
+MAX_CLOCK_SKEW = 5  # seconds by which clocks may put a request before the one that it follows
 # Users do edit a message now and then. A prefix with more continuations than this for each time
 # that it was said is a few-shot prompt.
-BRANCHES = 1.5
+MAX_BRANCHES = 1.5
 SCHEMA = """
 create table offers (handle text, time real, place integer, n integer,
     primary key (handle, time, place, n)) without rowid;
 create table chosen (n integer primary key, handle text, next text);
 """
-SHARED = f"""
+FEW_SHOT_PREFIXES = f"""
 select handle from chosen group by handle having count(distinct next) > 1 and
-count(distinct next) > {BRANCHES} * (select count(*) from offers where handle = chosen.handle)
+count(distinct next) > {MAX_BRANCHES} * (select count(*) from offers where handle = chosen.handle)
 """
 BEFORE = """
 select time, place, n from offers where handle = ? and (time, place, n) < (?, ?, ?)
@@ -48,7 +48,7 @@ class Step(NamedTuple):
     follows_gap: bool  # a call of its thread was lost before it
 
 
-def conversations(spool: Spool) -> Iterator[list[Step]]:
+def find_conversations(spool: IngestDatabase) -> Iterator[list[Step]]:
     """The steps of each conversation, in the order of the input."""
     links = _Links(spool)
     for (number,) in spool.db.execute("select n from heads order by place, n"):
@@ -70,28 +70,28 @@ def conversations(spool: Spool) -> Iterator[list[Step]]:
         ]
 
 
-def joined(steps: list[Step], parts: list[ParsedChat]) -> ParsedChat:
+def merge_steps(steps: list[Step], parts: list[ParsedChat]) -> ParsedChat:
     whole = parts[0]
     if steps[0].follows_gap:
         whole.previous = "lost"
     for step, part in zip(steps[1:], parts[1:], strict=True):
         if step.appended:
-            complete(part, whole.messages)
+            prepend_history(part, whole.messages)
             part.tools = part.tools or whole.tools
         if step.carries_on:
             ids = [*whole.meta.get("joined", [whole.id]), *part.meta.get("joined", [part.id])]
-            extend(whole, part)
+            extend_chat(whole, part)
             whole.meta["joined"] = ids
         else:
             part.previous, whole = whole.previous, part
-    close_turns(whole)
+    merge_split_turns(whole)
     return whole
 
 
 class _Links:
     """For each part, by number: its `parent`, and the `absorber` that carries it on."""
 
-    def __init__(self, spool: Spool) -> None:
+    def __init__(self, spool: IngestDatabase) -> None:
         self.db = db = spool.db
         size = (db.execute("select max(n) from heads").fetchone()[0] or 0) + 1
         self.parent, self.absorber = array("q", [0]) * size, array("q", [0]) * size
@@ -106,7 +106,7 @@ class _Links:
                 if db.execute("select 1 from offers where handle = ?", (handle,)).fetchone():
                     db.execute("insert into chosen values (?, ?, ?)", (number, handle, following))
                     break
-        shared = {handle for (handle,) in db.execute(SHARED)}
+        shared = {handle for (handle,) in db.execute(FEW_SHOT_PREFIXES)}
         query = "select time, place, n, links, handle from heads left join chosen using (n)"
         for *order, spelt, handle in db.execute(f"{query} {LINKED} order by time, place, n"):
             links = loads(spelt)
@@ -121,7 +121,7 @@ class _Links:
 
     def _extend(self, handle: str, order: list[int]) -> None:
         """Of the parts that said the same, the latest before this one that is still free."""
-        while found := self._nearest(handle, order, SKEW):
+        while found := self._nearest(handle, order, MAX_CLOCK_SKEW):
             query = "delete from offers where (handle, time, place, n) = (?, ?, ?, ?)"
             self.db.execute(query, (handle, *found))
             if not self.absorber[found[2]] and self._link(order, found):

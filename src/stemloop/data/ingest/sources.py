@@ -16,10 +16,10 @@ log = logging.getLogger("stemloop")
 
 SUFFIXES = {".json", ".jsonl", ".ndjson", ".log", ".csv", ".tsv", ".parquet"}
 SUFFIXES |= {".pb", ".binpb", ".bin", ".otlp", ".protobuf", ".proto"}
-SET_ASIDE = ".set-aside.jsonl"
+SET_ASIDE_SUFFIX = ".set-aside.jsonl"
 
 
-def files_of(sources: Sequence[str], out: Path) -> list[str]:
+def list_files(sources: Sequence[str], out: Path) -> list[str]:
     """Each file once. A folder gives those below it that may hold traces, in order of name."""
     found: dict[Path | str, str] = {}
     for source in sources:
@@ -29,7 +29,7 @@ def files_of(sources: Sequence[str], out: Path) -> list[str]:
         elif "://" in source:
             raise InputError(f"{source}: name a file, mlflow:EXPERIMENT or appinsights:WORKSPACE")
         elif path.is_dir():
-            for file in _below(path, out):
+            for file in _files_in(path, out):
                 found.setdefault(file.resolve(), str(file))
         elif not os.access(path, os.R_OK):
             cause = "permission denied" if path.exists() else "there is no such file or folder"
@@ -41,11 +41,13 @@ def files_of(sources: Sequence[str], out: Path) -> list[str]:
     return list(found.values())
 
 
-def _below(folder: Path, out: Path) -> list[Path]:
+def _files_in(folder: Path, out: Path) -> list[Path]:
     files = [
         file
         for file in sorted(folder.rglob("*"))
-        if file.is_file() and file.resolve() != out.resolve() and not file.name.endswith(SET_ASIDE)
+        if file.is_file()
+        and file.resolve() != out.resolve()
+        and not file.name.endswith(SET_ASIDE_SUFFIX)
         if not any(name.startswith(".") for name in file.relative_to(folder).parts)
     ]
     # Rotation adds to a name: traces.jsonl.1.gz.
@@ -59,7 +61,7 @@ def _below(folder: Path, out: Path) -> list[Path]:
     return known
 
 
-def batches(source: str) -> Iterator[Batch]:
+def read_source(source: str) -> Iterator[Batch]:
     """A gzip file that breaks off gives what it has, and then a record of the break."""
     has_records = False
     try:
@@ -76,6 +78,6 @@ def batches(source: str) -> Iterator[Batch]:
 def _protobuf_or_json(file: io.BufferedReader, name: str, limit: int | None) -> Iterator[Batch]:
     with stream.translate_read_errors(name):
         if otlp.is_protobuf(file.peek(1024)):
-            yield from ([export] for export in otlp.protobuf_records(file, name))
+            yield from ([export] for export in otlp.read_protobuf_records(file, name))
         else:
             yield from stream.read_json_batches(file, name, limit)

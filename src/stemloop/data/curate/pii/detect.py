@@ -13,7 +13,7 @@ from stemloop.utils.prefilter import KeywordSet
 from stemloop.utils.secret_patterns import Span, find_logins, find_secrets
 
 
-class Found(NamedTuple):
+class PiiMatch(NamedTuple):
     kind: str  # empty for a number that is private only if it is known from elsewhere
     text: str
     value: str  # the same for every spelling
@@ -131,7 +131,7 @@ _SIGNS = KeywordSet([*_PINS, *_CVV_SIGNS, *_ESCAPES, "\\u"])
 _LONE_WORD = re.compile(r"(?i:it's |it is )?(?=\S*(?:\d|\w[!@#$%^&*]+\w))(\S{3,64}?)\.?")
 
 
-def find(text: str) -> list[Found]:
+def find_pii(text: str) -> list[PiiMatch]:
     """JSON may be searched as it stands, however deeply it is quoted."""
     secrets = [text[start:end] for start, end in find_secrets(text)]
     if signs := _SIGNS.find_in(text):
@@ -141,11 +141,13 @@ def find(text: str) -> list[Found]:
         secrets += _CVV.findall(text) if not signs.isdisjoint(_CVV_SIGNS) else []
         if "\\u" in signs:
             text = _UNICODE_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), text)
-    keys = [Found("key", own, _unquoted(raw)) for raw in secrets for own in (_unquoted(raw), raw)]
+    keys = [
+        PiiMatch("key", own, _unescape(raw)) for raw in secrets for own in (_unescape(raw), raw)
+    ]
     return keys + find_contacts(text)
 
 
-def find_contacts(text: str) -> list[Found]:
+def find_contacts(text: str) -> list[PiiMatch]:
     """Addresses and numbers."""
     return [*_emails(text), *_numbers(text)]
 
@@ -165,7 +167,7 @@ def only_digits(text: str) -> str:
     return text if text.isdecimal() else _NO_DIGIT.sub("", text)
 
 
-def find_answers(messages: Sequence[Json]) -> Iterator[Found]:
+def find_answers(messages: Sequence[Json]) -> Iterator[PiiMatch]:
     """Values that are known only by the question before them."""
     question = ""
     for message in messages:
@@ -175,16 +177,16 @@ def find_answers(messages: Sequence[Json]) -> Iterator[Found]:
             yield from _answers(question, message["content"])
 
 
-def _answers(question: str, answer: str) -> Iterator[Found]:
+def _answers(question: str, answer: str) -> Iterator[PiiMatch]:
     if _digit_runs(answer):
         asked = "ssn" if _ASKS_SSN.search(question) else ""
         phone = "phone" if _ASKS_PHONE.search(question) else ""
         yield from _numbers(answer, {asked, phone}) if asked or phone else ()
     if (word := _LONE_WORD.fullmatch(answer.strip())) and _ASKS_PASSWORD.search(question):
-        yield Found("key", word[1], word[1])
+        yield PiiMatch("key", word[1], word[1])
 
 
-def _unquoted(secret: str) -> str:
+def _unescape(secret: str) -> str:
     """Without the escapes of the JSON that it was found in."""
     if "\\" not in secret:
         return secret
@@ -194,7 +196,7 @@ def _unquoted(secret: str) -> str:
     return secret
 
 
-def _emails(text: str) -> Iterator[Found]:
+def _emails(text: str) -> Iterator[PiiMatch]:
     in_url = "%" in text and "%40" in text  # one character is found many times faster
     if "@" not in text and not in_url:
         return
@@ -207,7 +209,7 @@ def _emails(text: str) -> Iterator[Found]:
         mailbox = _MAILBOX.search(text, begin, at)
         if mailbox and mailbox[0] != "git" and at not in logins:
             address = text[mailbox.start() : domain.end()]
-            yield Found("email", address, address.lower().replace("%40", "@"))
+            yield PiiMatch("email", address, address.lower().replace("%40", "@"))
 
 
 def _digit_runs(text: str) -> list[Span]:
@@ -216,7 +218,7 @@ def _digit_runs(text: str) -> list[Span]:
     return [run.span() for run in _DIGIT_RUN.finditer(shapes)]
 
 
-def _numbers(given: str, asked: Collection[str] = ()) -> Iterator[Found]:
+def _numbers(given: str, asked: Collection[str] = ()) -> Iterator[PiiMatch]:
     """`asked` has the kinds that the text answers a question for."""
     text = given
     if not text.isascii():
@@ -228,7 +230,7 @@ def _numbers(given: str, asked: Collection[str] = ()) -> Iterator[Found]:
             continue
         if begin >= done and (account := _iban_around(text, begin)):
             start, done = account
-            yield Found("iban", given[start:done], iban.compact(text[start:done]))
+            yield PiiMatch("iban", given[start:done], iban.compact(text[start:done]))
         for number in _NUMBER.finditer(text, max(begin - 1, done), end + 7):
             start, stop = number.span()
             if start >= end:
@@ -239,10 +241,10 @@ def _numbers(given: str, asked: Collection[str] = ()) -> Iterator[Found]:
             if not (alike and _NEXT_IN_LIST.fullmatch(text, last_end, start)):
                 before = text[max(start - 32, 0) : start]
             last_end, last_length = stop, len(digits)
-            kind = _kind(number, digits, before, asked)
+            kind = _number_kind(number, digits, before, asked)
             times = kind == "phone" and _TIMES.match(text, begin)
             if not (times and stop <= times.end()):
-                yield Found(kind, given[start:stop], _identity(number[0], digits))
+                yield PiiMatch(kind, given[start:stop], _canonical_number(number[0], digits))
 
 
 def _iban_around(text: str, digit: int) -> tuple[int, int] | None:
@@ -270,7 +272,7 @@ def _iban_around(text: str, digit: int) -> tuple[int, int] | None:
     return None
 
 
-def _kind(number: re.Match[str], digits: str, before: str, asked: Collection[str]) -> str:
+def _number_kind(number: re.Match[str], digits: str, before: str, asked: Collection[str]) -> str:
     """Ids and amounts can look like any of these, and are told apart by the words before them."""
     has_cue = may_hold_cue(before)
     if not (has_cue or asked or number.lastgroup):  # nothing marks it, not even its layout
@@ -291,7 +293,7 @@ def _kind(number: re.Match[str], digits: str, before: str, asked: Collection[str
     return "phone" if "phone" in asked and len(digits) <= 15 and not is_id else ""
 
 
-def _identity(number: str, digits: str) -> str:
+def _canonical_number(number: str, digits: str) -> str:
     """The digits that every spelling ends with: +33 6 12 34 56 78 is 06 12 34 56 78."""
     if number.startswith(("+", "00")) and (code := _COUNTRY_CODE.match(digits.lstrip("0"))):
         national = digits.lstrip("0")[code.end() :]

@@ -4,19 +4,19 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from stemloop.data.curate.records import Chat
+from stemloop.data.curate.chat import Chat
 from stemloop.errors import InputError
 from stemloop.formats import originals
 from stemloop.formats.json_stream import read_json_records
 from stemloop.utils.files import read_json
 
 
-class Earlier:
+class EarlierSurrogates:
     """`tasks` is the file of the tasks that the traces in `source` answered, if it was given."""
 
     def __init__(self, source: str, tasks: str | None, wanted: bool) -> None:
         self.source, self.wanted = Path(source).expanduser().resolve(), wanted
-        self.tasks = Path(tasks).expanduser() if tasks else _evaluated(self.source.parent)
+        self.tasks = Path(tasks).expanduser() if tasks else _evaluated_tasks(self.source.parent)
 
     def link(self, chat: Chat) -> Chat:
         """Give a chat the real values behind its stand-ins."""
@@ -55,7 +55,7 @@ class Earlier:
         ) | originals.read_originals(self.source)
 
 
-def _evaluated(folder: Path) -> Path | None:
+def _evaluated_tasks(folder: Path) -> Path | None:
     """The tasks of the evaluation in a folder, if it is one."""
     with suppress(InputError, OSError, KeyError, TypeError):
         summary = read_json(folder / "summary.json")

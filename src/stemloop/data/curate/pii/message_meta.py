@@ -9,8 +9,8 @@ from typing import Any
 
 from stemloop.records import Json
 
-NAMES = ("id", "model")
-MEASURES = ("usage", "seconds", "scores", "highest")
+NAME_FIELDS = ("id", "model")
+NUMERIC_FIELDS = ("usage", "seconds", "scores", "highest")
 VOLATILE = ("id", "usage", "seconds")  # these differ between two logs of the same turn
 
 
@@ -26,8 +26,8 @@ class MessageMeta:
                 for key, value in message["meta"].items():
                     if (
                         isinstance(value, str)
-                        if key in NAMES
-                        else key in MEASURES and _counts(value)
+                        if key in NAME_FIELDS
+                        else key in NUMERIC_FIELDS and _is_numeric(value)
                     ):
                         facts[key] = notes.pop(key)
                 self._facts[i] = facts
@@ -35,7 +35,7 @@ class MessageMeta:
 
     def names(self) -> list[str]:
         """The ids of the responses, and the names of their models."""
-        return [facts[key] for facts in self._facts.values() for key in NAMES if key in facts]
+        return [facts[key] for facts in self._facts.values() for key in NAME_FIELDS if key in facts]
 
     def restored(
         self, messages: list[Json], notes: list[Json], renamed: Mapping[str, str]
@@ -45,7 +45,9 @@ class MessageMeta:
         for (i, facts), own in zip(self._facts.items(), notes, strict=True):
             meta = facts | own
             if renamed:
-                meta |= {key: renamed[facts[key]] for key in NAMES if facts.get(key) in renamed}
+                meta |= {
+                    key: renamed[facts[key]] for key in NAME_FIELDS if facts.get(key) in renamed
+                }
             messages[i] = messages[i] | {"meta": meta}
         return messages
 
@@ -58,13 +60,13 @@ class MessageMeta:
         return messages
 
 
-def measures_in(meta: Json) -> Json:
+def numeric_meta(meta: Json) -> Json:
     """A row's own meta sums up those of its turns."""
-    return {key: meta[key] for key in MEASURES if key in meta and _counts(meta[key])}
+    return {key: meta[key] for key in NUMERIC_FIELDS if key in meta and _is_numeric(meta[key])}
 
 
-def _counts(value: Any) -> bool:
+def _is_numeric(value: Any) -> bool:
     """Whether it holds nothing but numbers."""
     if isinstance(value, dict):
-        return all(map(_counts, value.values()))
+        return all(map(_is_numeric, value.values()))
     return not isinstance(value, str | list)

@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 
-from stemloop.data.curate.pii.detect import Found
+from stemloop.data.curate.pii.detect import PiiMatch
 from stemloop.formats.originals import NUMBER_KINDS
 
-QUOTINGS = 3  # JSON within a string within JSON, and so on
-WHOLE_WORD = 12  # characters, below which a secret may be part of another word by chance
+MAX_JSON_NESTING = 3  # JSON within a string within JSON, and so on
+SHORT_SECRET_CHARS = 12  # characters, below which a secret may be part of another word by chance
 # As passwords these go, but not from the sentences around them.
 COMMON_WORDS = {"password", "pass", "secret", "user", "test", "root", "guest"}
 _ESCAPE = re.compile(r"\\(?:[nrtbf]|u[0-9a-fA-F]{4})$")
@@ -24,13 +24,13 @@ _BEFORE_STRUCTURE = ('"role":"', '"type":"')
 
 
 class Occurrences:
-    def __init__(self, content: bytes, found: list[Found]) -> None:
+    def __init__(self, content: bytes, found: list[PiiMatch]) -> None:
         self.text, self.found = content.decode(), found
         spans = [(*span, one) for one in found for span in self._spans(one)]
         # "The card ending in 1111" must agree with the card's stand-in.
-        self.endings: list[Found] = []
+        self.endings: list[PiiMatch] = []
         for value in dict.fromkeys(one.value for one in found if one.kind in NUMBER_KINDS):
-            ending = Found("ending", value[-4:], value)
+            ending = PiiMatch("ending", value[-4:], value)
             if own := [(at, at + 4, ending) for at in self._ends_of_number(ending.text)]:
                 self.endings.append(ending)
                 spans += own
@@ -39,7 +39,7 @@ class Occurrences:
     def holds(self, text: str) -> bool:
         return text in self.text
 
-    def filled(self, values: Mapping[Found, str]) -> bytes:
+    def filled(self, values: Mapping[PiiMatch, str]) -> bytes:
         """The JSON with each occurrence replaced. Of two that overlap, the first or longer is."""
         pieces, done = [], 0
         for start, end, one in self._spans_in_order:
@@ -49,8 +49,8 @@ class Occurrences:
                 done = end
         return "".join([*pieces, self.text[done:]]).encode()
 
-    def _spans(self, one: Found) -> Iterator[tuple[int, int]]:
-        is_short_key = one.kind == "key" and len(one.text) < WHOLE_WORD
+    def _spans(self, one: PiiMatch) -> Iterator[tuple[int, int]]:
+        is_short_key = one.kind == "key" and len(one.text) < SHORT_SECRET_CHARS
         is_word = one.kind in ("name", "id", "mailbox") or is_short_key
         for spelling in _spellings(one):
             for start in self._places(spelling):
@@ -88,7 +88,7 @@ class Occurrences:
         return is_fixed or bool(_AFTER_STRUCTURE.match(self.text, end))
 
 
-def _spellings(one: Found) -> set[str]:
+def _spellings(one: PiiMatch) -> set[str]:
     """The ways in which JSON may write a text."""
     text = one.text
     spellings = {text.replace("@", "\\\\u0040")} if one.kind == "email" else set()
@@ -97,7 +97,7 @@ def _spellings(one: Found) -> set[str]:
     if not re.search(r'["\\]', re.sub(r'\\[\\"nrtu]', "", text)):
         spellings.add(text)  # it was found with its escapes
     level = {text}
-    for _ in range(QUOTINGS):
+    for _ in range(MAX_JSON_NESTING):
         level = {json.dumps(t, ensure_ascii=a)[1:-1] for t in level for a in (False, True)}
         spellings |= level
     return spellings

@@ -3,8 +3,8 @@
 import re
 from functools import cache
 
-from stemloop.data.curate.pii.detect import Found
-from stemloop.data.curate.pii.surrogates import LOCALES, PROVIDERS, common_names
+from stemloop.data.curate.pii.detect import PiiMatch
+from stemloop.data.curate.pii.surrogates import LOCALES, MAIL_PROVIDERS, common_names
 
 _ROLE = re.compile(
     r"(support|help|helpdesk|info|contact|hello|sales|billing|service|care|returns|orders|privacy"
@@ -43,12 +43,12 @@ _TOLL_FREE = re.compile(
 )
 
 
-def is_toll_free(found: Found) -> bool:
+def is_toll_free(found: PiiMatch) -> bool:
     """Or one of Europe's 116 helplines. Other emergency numbers are too short to be found."""
     return found.kind == "phone" and bool(_TOLL_FREE.fullmatch(found.text))
 
 
-def words_around(found: Found, text: str) -> tuple[str, str]:
+def words_around(found: PiiMatch, text: str) -> tuple[str, str]:
     """Those just before and after it, within its sentence."""
     at = max(text.find(found.text), 0)
     end = at + len(found.text)
@@ -56,7 +56,7 @@ def words_around(found: Found, text: str) -> tuple[str, str]:
     return _SENTENCE_END.split(before)[-1], _SENTENCE_END.split(after)[0].partition("\n")[0]
 
 
-def is_personal(found: Found, before: str, after: str) -> bool:
+def is_personal(found: PiiMatch, before: str, after: str) -> bool:
     """It is a consumer's mailbox, is called someone's, or stands beside a person."""
     if _ROLE.match(found.value):
         return bool("your" in before.lower() and _THEIRS.search(before))
@@ -64,19 +64,19 @@ def is_personal(found: Found, before: str, after: str) -> bool:
     near = _PERSONA.sub("", _US.split(before)[-1])
     if _THEIRS.search(before) or _PERSON.search(near):
         return True
-    beside = f"{near} {found.text} {'' if says_ours(before) else after}"
-    return any(PROVIDERS.fullmatch(domain.lower()) for domain in _DOMAIN.findall(beside)) or any(
-        word.lower() in _first_names() for word in _CAPITALISED.findall(beside)
-    )
+    beside = f"{near} {found.text} {'' if mentions_company(before) else after}"
+    return any(
+        MAIL_PROVIDERS.fullmatch(domain.lower()) for domain in _DOMAIN.findall(beside)
+    ) or any(word.lower() in _first_names() for word in _CAPITALISED.findall(beside))
 
 
-def says_ours(before: str) -> bool:
+def mentions_company(before: str) -> bool:
     return bool(_US.search(before))
 
 
-def is_offered(found: Found, before: str) -> bool:
+def is_offered(found: PiiMatch, before: str) -> bool:
     """It is a mailbox such as support@, or follows words such as "contact us"."""
-    return bool(_ROLE.match(found.value) or says_ours(before) or _INVITATION.search(before))
+    return bool(_ROLE.match(found.value) or mentions_company(before) or _INVITATION.search(before))
 
 
 @cache

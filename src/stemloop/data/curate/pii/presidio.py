@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from stemloop.data.curate.pii.detect import Found
+from stemloop.data.curate.pii.detect import PiiMatch
 from stemloop.data.curate.text_cache import TextCache
 from stemloop.errors import InputError, first_line, require
 
@@ -50,14 +50,14 @@ class Presidio:
 
     def __reduce__(self) -> tuple[Callable[[str], "Presidio"], tuple[str]]:
         """Only its name is sent to a worker process, which loads the pipeline once."""
-        return _loaded, (self.model,)
+        return _load_presidio, (self.model,)
 
-    def __call__(self, texts: Iterable[str]) -> Iterator[Found]:
+    def __call__(self, texts: Iterable[str]) -> Iterator[PiiMatch]:
         for text in texts:
             for start in range(0, len(text), CHUNK):
                 yield from self._find_again(text[start : start + CHUNK + OVERLAP])
 
-    def _find(self, text: str) -> list[Found]:
+    def _find(self, text: str) -> list[PiiMatch]:
         found = []
         results = self.analyzer.analyze(
             text, self.language, self.entities, score_threshold=MIN_SCORE
@@ -65,14 +65,14 @@ class Presidio:
         for result in sorted(results, key=lambda result: (result.start, result.entity_type)):
             span = text[result.start : result.end]
             if result.entity_type != "PERSON":
-                found.append(Found("id", span, re.sub(r"[\W_]", "", span).upper()))
+                found.append(PiiMatch("id", span, re.sub(r"[\W_]", "", span).upper()))
                 continue
             # Word by word, so that "Ann" agrees with "Ann Lee".
             parts = (part for part in _NAME_PART.findall(span) if part.lower() not in NOT_NAMES)
-            found += [Found("name", part, part.lower()) for part in parts]
+            found += [PiiMatch("name", part, part.lower()) for part in parts]
         return found
 
 
 @lru_cache(1)
-def _loaded(model: str) -> Presidio:
+def _load_presidio(model: str) -> Presidio:
     return Presidio(model)

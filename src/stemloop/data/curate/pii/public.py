@@ -10,58 +10,60 @@ from xxhash import xxh3_64_intdigest
 
 from stemloop.chat.json_text import dumps
 from stemloop.data.curate.boilerplate import text_hash
-from stemloop.data.curate.pii.detect import Found, find_contacts
+from stemloop.data.curate.chat import Chat
+from stemloop.data.curate.pii.detect import PiiMatch, find_contacts
 from stemloop.data.curate.pii.owners import (
     is_offered,
     is_personal,
     is_toll_free,
-    says_ours,
+    mentions_company,
     words_around,
 )
-from stemloop.data.curate.records import Chat
 from stemloop.data.curate.spool import tools_json
 from stemloop.data.curate.text_cache import TextCache
 from stemloop.errors import InputError
 from stemloop.records import Json
 
-MANY = 5  # conversations
+MIN_CONVERSATIONS = 5  # conversations
 MAX_CONTACTS = 20  # that are examined in one conversation's replies, and in its system prompt
 MAX_PROMPT = 2**16  # characters of a system prompt that are examined
-VARIED = 3  # values after the same words of a system prompt, which make that a per-user field
-SHOWN = 5  # recurring values in the report
-SAMPLE = 1000  # the first rows, of which a fifth make a system prompt or a set of tools usual
+MIN_PER_USER_VALUES = (
+    3  # values after the same words of a system prompt, which make that a per-user field
+)
+MAX_REPORTED = 5  # recurring values in the report
+SAMPLE_ROWS = 1000  # the first rows, of which a fifth make a system prompt or a set of tools usual
 _SEPARATORS = str.maketrans("", "", " \t\r\n\xa0\u2009\u202f()./-\u2010\u2011\u2012\u2013")
 
 
 class Mention(NamedTuple):
     """A contact in a system prompt or a reply."""
 
-    found: Found
+    found: PiiMatch
     vote: int  # 1 if given as the company's, -1 as a person's, or 0
     conversation: int  # a hash, if the vote is 1
     field: str = ""  # the words before it in a system prompt
 
 
-class Sighting(NamedTuple):
-    """What `Survey` needs to know of one row."""
+class RowContacts(NamedTuple):
+    """What `ContactSurvey` needs to know of one row."""
 
     where: str
     preamble: tuple[int, ...]  # the hashes of its tools and its system prompt
     mentions: list[Mention]
 
 
-def sighting_of(chat: Chat) -> Sighting:
+def find_row_contacts(chat: Chat) -> RowContacts:
     """Needs no state, so that any process may do it."""
-    hashes = tuple(map(text_hash, preamble(chat))) if chat.messages else ()
-    return Sighting(chat.where, hashes, [*_in_prompt(chat), *_in_replies(chat)])
+    hashes = tuple(map(text_hash, tools_and_system(chat))) if chat.messages else ()
+    return RowContacts(chat.where, hashes, [*_in_prompt(chat), *_in_replies(chat)])
 
 
-class Survey:
+class ContactSurvey:
     """`add` every row in order, then ask for the results. Contacts are known by their value."""
 
     def __init__(self) -> None:
         self._seen: Counter[str] = Counter()  # rows whose system prompt or replies have it
-        self._common: dict[str, tuple[Found, str]] = {}  # with a place, once MANY rows have
+        self._common: dict[str, tuple[PiiMatch, str]] = {}  # with a place, once MANY rows have
         self._given: dict[str, tuple[int, ...]] = {}  # conversations that give it as the company's
         self._lead: Counter[str] = Counter()  # times given so, less those as a person's
         self._fields: defaultdict[str, set[str]] = defaultdict(set)  # by the words before them
@@ -69,22 +71,22 @@ class Survey:
         self._preambles: Counter[int] = Counter()
         self._rows = 0
 
-    def add(self, row: Sighting) -> None:
+    def add(self, row: RowContacts) -> None:
         self._rows += 1
-        if self._rows <= SAMPLE:
+        if self._rows <= SAMPLE_ROWS:
             self._preambles.update(row.preamble)
         for value, found in {one.found.value: one.found for one in row.mentions}.items():
             self._seen[value] += 1
-            if self._seen[value] == MANY:
+            if self._seen[value] == MIN_CONVERSATIONS:
                 self._common[value] = found, row.where
         for (_, _, value), vote, conversation, field in row.mentions:
             if vote and value in self._common:
                 self._lead[value] += vote
-            if vote > 0 and len(given := self._given.get(value, ())) < MANY:
+            if vote > 0 and len(given := self._given.get(value, ())) < MIN_CONVERSATIONS:
                 self._given[value] = tuple({*given, conversation})
             if vote > 0 and field:
                 self._field_of.setdefault(value, field)
-                if len(self._fields[field]) < VARIED:
+                if len(self._fields[field]) < MIN_PER_USER_VALUES:
                     self._fields[field].add(value)
 
     def public(self) -> list[str]:
@@ -92,9 +94,9 @@ class Survey:
         return sorted(
             found.text
             for value, (found, _) in self._common.items()
-            if len(self._given.get(value, ())) >= MANY
+            if len(self._given.get(value, ())) >= MIN_CONVERSATIONS
             and self._lead[value] > 0
-            and len(self._fields.get(self._field_of.get(value, ""), ())) < VARIED
+            and len(self._fields.get(self._field_of.get(value, ""), ())) < MIN_PER_USER_VALUES
         )
 
     def recurring(self, public: Collection[str]) -> list[Json]:
@@ -104,21 +106,21 @@ class Survey:
             for value, (found, where) in self._common.items()
             if value not in public and not is_toll_free(found)
         ]
-        return sorted(replaced, key=itemgetter("rows"), reverse=True)[:SHOWN]
+        return sorted(replaced, key=itemgetter("rows"), reverse=True)[:MAX_REPORTED]
 
     def usual(self) -> frozenset[int]:
         """The hashes of the usual system prompts and tools."""
-        needed = max(MANY, min(self._rows, SAMPLE) / 5)
+        needed = max(MIN_CONVERSATIONS, min(self._rows, SAMPLE_ROWS) / 5)
         return frozenset(key for key, count in self._preambles.items() if count >= needed)
 
 
-def preamble(chat: Chat) -> tuple[str, str]:
+def tools_and_system(chat: Chat) -> tuple[str, str]:
     """The tools as JSON, and the system prompt."""
     first = chat.messages[0] if chat.messages else {"role": ""}
     return tools_json(chat.tools).decode(), first["content"] if first["role"] == "system" else ""
 
 
-def values_of(contacts: Iterable[str]) -> frozenset[str]:
+def contact_values(contacts: Iterable[str]) -> frozenset[str]:
     """So that a number is known in any spelling."""
     values = set()
     for contact in contacts:
@@ -134,19 +136,19 @@ def _in_prompt(chat: Chat) -> Iterator[Mention]:
         return
     if contacts := _in_system(chat.messages[0]["content"][:MAX_PROMPT]):
         asked = next((i for i, m in enumerate(chat.messages) if m["role"] == "user"), 0)
-        conversation = _conversation(chat, asked + 1)
+        conversation = _conversation_hash(chat, asked + 1)
         yield from (Mention(found, vote, conversation, field) for found, vote, field in contacts)
 
 
 @TextCache
-def _in_system(text: str) -> list[tuple[Found, int, str]]:
+def _in_system(text: str) -> list[tuple[PiiMatch, int, str]]:
     """Each contact, its vote, and the words before it, unless they call it the company's."""
-    contacts: list[tuple[Found, int, str]] = []
+    contacts: list[tuple[PiiMatch, int, str]] = []
     for found in _contacts(text)[:MAX_CONTACTS]:
         before, after = words_around(found, text)
         label = re.sub(r"\d", "", before)[-12:]
         # By position too, since a list of branches has the same words before each number.
-        field = "" if says_ours(before) else f"{len(contacts)} {label}"
+        field = "" if mentions_company(before) else f"{len(contacts)} {label}"
         contacts.append((found, -1 if is_personal(found, before, after) else 1, field))
     return contacts
 
@@ -174,7 +176,7 @@ def _in_replies(chat: Chat) -> Iterator[Mention]:
         if is_personal(found, before, after):
             yield Mention(found, -1, 0)
         elif is_offered(found, before) or not is_given_by(False, i, value):
-            yield Mention(found, 1, _conversation(chat, i))
+            yield Mention(found, 1, _conversation_hash(chat, i))
         else:
             yield Mention(found, 0, 0)
 
@@ -189,7 +191,7 @@ def _replies(chat: Chat) -> Iterator[tuple[int, str]]:
                 yield i, correction["content"]
 
 
-def _contacts(text: str) -> list[Found]:
+def _contacts(text: str) -> list[PiiMatch]:
     return [one for one in find_contacts(text) if one.kind in ("email", "phone", "iban")]
 
 
@@ -197,7 +199,7 @@ def _plain(text: str) -> str:
     return text.lower().replace("%40", "@").translate(_SEPARATORS)
 
 
-def _conversation(chat: Chat, i: int) -> int:
+def _conversation_hash(chat: Chat, i: int) -> int:
     """Rows of one person, or of one conversation as it grew, count once."""
     fields = chat.extra | chat.meta
     for name in ("user", "user_id", "session", "session_id", "conversation_id"):

@@ -12,12 +12,11 @@ from string import ascii_lowercase, ascii_uppercase, digits, hexdigits
 from stdnum import iban, luhn
 from stdnum.us import ssn
 
-from stemloop.data.curate.pii.detect import Found, only_digits
-from stemloop.data.curate.pii.fragments import part_of
+from stemloop.data.curate.pii.detect import PiiMatch, only_digits
 from stemloop.utils.secret_patterns import key_prefix
 
 # These say nothing about a person, and an agent may treat them differently from a company's.
-PROVIDERS = re.compile(
+MAIL_PROVIDERS = re.compile(
     r"(gmail|googlemail|yahoo|hotmail|outlook|live|msn|icloud|me|aol|proton|protonmail|gmx|web"
     r"|yandex|qq|163|126|mail|ymail|mac|pm|fastmail|zoho|tutanota|t-online|freenet|posteo|arcor"
     r"|bluewin|orange|wanadoo|free|laposte|sfr|libero|virgilio|btinternet|sky|eircom|comcast"
@@ -25,7 +24,7 @@ PROVIDERS = re.compile(
     r"\.((com?\.)?[a-z]{2}|com|net)"
 )
 SECOND_LEVELS = ("co", "com", "org", "net", "ac", "edu", "gov")  # as in .co.uk
-TRADES = ("", "", "", "mail", "net", "group", "labs", "tech", "-partners", "-online")
+DOMAIN_SUFFIXES = ("", "", "", "mail", "net", "group", "labs", "tech", "-partners", "-online")
 LOCALES = ("en_US",) * 7 + ("en_IN", "es_ES", "de_DE")  # mostly common names, as in real mail
 SYMBOLS = "!*$"  # these need no escape in JSON or in a URL
 _LETTERS = re.compile(r"[^\W\d_]+")
@@ -44,14 +43,14 @@ def _name(part: str, rng: Random) -> str:
     return rng.choice(common_names(rng.choice(LOCALES), part))
 
 
-class StandIns:
+class SurrogateGenerator:
     """The stand-ins of one conversation."""
 
     def __init__(self) -> None:
         self._domains: dict[str, str] = {}
         self._mailboxes: dict[str, tuple[str, str]] = {}  # its first address, and its stand-in
 
-    def draw(self, found: Found, rng: Random) -> str:
+    def draw(self, found: PiiMatch, rng: Random) -> str:
         """What takes the place of `found.value`."""
         if found.kind == "email":
             return self._email(found.value, rng)
@@ -60,13 +59,13 @@ class StandIns:
         if found.kind == "name":
             return _name(rng.choice(("first", "last")), rng)
         if found.kind == "iban":
-            account = _alike(found.value[4:], rng)
+            account = _same_shape(found.value[4:], rng)
             check = iban.calc_check_digits(f"{found.value[:2]}00{account}")
             if not iban.is_valid(found.value, check_country=False):  # a reply may point that out
                 check = f"{int(check) + 1:02}"
             return f"{found.value[:2]}{check}{account}"
         if found.kind == "id":
-            return _alike(found.value, rng)
+            return _same_shape(found.value, rng)
         return _number(found, rng)
 
     def _email(self, address: str, rng: Random) -> str:
@@ -79,9 +78,9 @@ class StandIns:
         return f"{self._mailboxes[mailbox][1]}@{self._domains[domain]}"
 
 
-def spelled(found: Found, value: str) -> str:
+def format_like(found: PiiMatch, value: str) -> str:
     """The stand-in `value`, with the capitals and separators of `found.text`."""
-    text, value = found.text, part_of(found, value)
+    text, value = found.text, _fragment(found, value)
     if found.kind == "key":
         return value
     if found.kind in ("email", "mailbox", "name"):
@@ -101,7 +100,7 @@ def _mailbox(mailbox: str, rng: Random) -> str:
 
     def word(old: re.Match[str]) -> str:
         if old[0].isdigit():
-            return _alike(old[0], rng)
+            return _same_shape(old[0], rng)
         name = names.pop() if names else _name("last", rng)
         return name[0] if len(old[0]) == 1 else name
 
@@ -109,15 +108,15 @@ def _mailbox(mailbox: str, rng: Random) -> str:
 
 
 def _domain(domain: str, rng: Random) -> str:
-    if PROVIDERS.fullmatch(domain):
+    if MAIL_PROVIDERS.fullmatch(domain):
         return domain
     labels = domain.split(".")
     kept = 2 if len(labels) > 2 and labels[-2] in SECOND_LEVELS else 1
     own = [_name("last", rng) for _ in labels[:-kept]]
-    return ".".join([*own[:-1], own[-1] + rng.choice(TRADES), *labels[-kept:]])
+    return ".".join([*own[:-1], own[-1] + rng.choice(DOMAIN_SUFFIXES), *labels[-kept:]])
 
 
-def _number(found: Found, rng: Random) -> str:
+def _number(found: PiiMatch, rng: Random) -> str:
     """A card keeps its issuer. A phone number keeps what precedes its last nine digits."""
     whole, count = only_digits(found.text), len(found.value)
     while True:
@@ -133,7 +132,7 @@ def _number(found: Found, rng: Random) -> str:
             return number[-count:]
 
 
-def _alike(text: str, rng: Random) -> str:
+def _same_shape(text: str, rng: Random) -> str:
     """A digit for each digit, and a capital for each letter."""
     return "".join(rng.choice(digits if c.isdigit() else ascii_uppercase) for c in text)
 
@@ -154,3 +153,11 @@ def _key(key: str, rng: Random) -> str:
     drawn = [rng.choice(each) for each in sorted(map(alphabet, own))]
     rng.shuffle(drawn)
     return prefix + "".join(c if c in "-_.= " else drawn.pop() for c in body)
+
+
+def _fragment(found: PiiMatch, stand_in: str) -> str:
+    """What stands in for a part, given the stand-in of its whole. Of anything else, all of it."""
+    if found.kind == "account":
+        start = found.value.rindex(digits := only_digits(found.text))
+        return stand_in[start : start + len(digits)]
+    return stand_in.rpartition("@")[0] if found.kind == "mailbox" else stand_in

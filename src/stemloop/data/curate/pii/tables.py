@@ -4,18 +4,18 @@ import csv
 from collections.abc import Iterator
 from contextlib import suppress
 
-from stemloop.data.curate.pii.detect import Found, find_contacts, is_cue, may_hold_cue
+from stemloop.data.curate.pii.detect import PiiMatch, find_contacts, is_cue, may_hold_cue
 from stemloop.data.curate.text_cache import TextCache
 
 DELIMITERS = ",;\t|"
 
 
 @TextCache  # system prompts recur
-def find_in_columns(text: str) -> list[Found]:
+def find_in_columns(text: str) -> list[PiiMatch]:
     return list(_in_columns(text))
 
 
-def _in_columns(text: str) -> Iterator[Found]:
+def _in_columns(text: str) -> Iterator[PiiMatch]:
     """Columns count from the right, since a sentence may come before the first heading."""
     delimiter, width, headings = "", 0, dict[int, str]()
     for line in text.splitlines():

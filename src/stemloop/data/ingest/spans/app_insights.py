@@ -6,15 +6,21 @@ from contextlib import suppress
 
 from stemloop.chat.message_formats import as_text, first_value, parse_if_json
 from stemloop.data.ingest.spans.exports import event_span
-from stemloop.data.ingest.spans.span import CUT_AT, Span
+from stemloop.data.ingest.spans.span import TRUNCATED_LENGTHS, Span
 from stemloop.errors import Unreadable
-from stemloop.formats.times import seconds
+from stemloop.formats.times import parse_time
 from stemloop.records import Json
 
-SIGNS = {"operation_Id", "OperationId", "operation_id", "operationid"}
-SIGNS |= {"InputMessages", "inputMessages", "inputmessages", "ToolCallResult", "OutputMessages"}
-SIGNS |= {"outputMessages", "toolCallResult", "EvaluationExplanation"}
-CONTENT = {
+APP_INSIGHTS_COLUMNS = {"operation_Id", "OperationId", "operation_id", "operationid"}
+APP_INSIGHTS_COLUMNS |= {
+    "InputMessages",
+    "inputMessages",
+    "inputmessages",
+    "ToolCallResult",
+    "OutputMessages",
+}
+APP_INSIGHTS_COLUMNS |= {"outputMessages", "toolCallResult", "EvaluationExplanation"}
+CONTENT_COLUMNS = {
     "inputmessages": "gen_ai.input.messages",
     "outputmessages": "gen_ai.output.messages",
     "systeminstructions": "gen_ai.system_instructions",
@@ -40,7 +46,7 @@ def table_rows(table: Json) -> Iterator[Json]:
     return (dict(zip(names, row, strict=True)) for row in table["rows"])
 
 
-def insights_span(raw: Json) -> Span:
+def app_insights_span(raw: Json) -> Span:
     row = {re.sub(r"\[.*|[\W_]", "", key.lower()): value for key, value in raw.items()}
     attributes = (
         parse_if_json(first_value(row, "customdimensions", "properties", "attributes")) or {}
@@ -50,9 +56,9 @@ def insights_span(raw: Json) -> Span:
     attributes = _without_pointers(attributes)
     if row.get("modelname"):
         attributes["gen_ai.request.model"] = row["modelname"]
-    content = {name: row[key] for key, name in CONTENT.items() if row.get(key)}
+    content = {name: row[key] for key, name in CONTENT_COLUMNS.items() if row.get(key)}
     stamp = first_value(row, "timestamp", "timegenerated", "time")
-    if (time := seconds(stamp)) is None and stamp:
+    if (time := parse_time(stamp)) is None and stamp:
         raise Unreadable("bad_time", f"can't tell the time {stamp!r:.40}; export it as ISO 8601")
     trace = first_value(row, "operationid", "traceid")
     parent = first_value(row, "operationparentid", "parentid", "parentspanid")
@@ -74,7 +80,7 @@ def insights_span(raw: Json) -> Span:
             span.end = time and time + float(first_value(row, "durationms", "duration")) / 1000
     span.format = "appinsights"
     values = (*attributes.values(), *content.values())
-    span.lossy = any(isinstance(value, str) and len(value) in CUT_AT for value in values)
+    span.lossy = any(isinstance(value, str) and len(value) in TRUNCATED_LENGTHS for value in values)
     return span
 
 
@@ -84,7 +90,9 @@ def _without_pointers(attributes: Json) -> Json:
     Microsoft does not document its form. So a row counts as routed if all those values are short,
     and each either names the content's table or row, or is plain text where a row is named.
     """
-    values = {name: as_text(attributes[name]) for name in CONTENT.values() if attributes.get(name)}
+    values = {
+        name: as_text(attributes[name]) for name in CONTENT_COLUMNS.values() if attributes.get(name)
+    }
     row = str(attributes.get(CONTENT_ID) or "")
 
     def is_pointer(text: str) -> bool:

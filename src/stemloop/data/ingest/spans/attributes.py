@@ -7,15 +7,15 @@ from stemloop.chat.message_formats import first_value, is_message, is_truncated_
 from stemloop.chat.tool_schemas import parse_tools
 from stemloop.data.ingest.spans import printed_messages as span_text
 from stemloop.data.ingest.spans.app_insights import check_joined
-from stemloop.data.ingest.spans.content import HIDDEN, content_of
-from stemloop.data.ingest.spans.span import CUT_AT, Span
+from stemloop.data.ingest.spans.content import REDACTED, find_content
+from stemloop.data.ingest.spans.span import TRUNCATED_LENGTHS, Span
 from stemloop.errors import Unreadable
-from stemloop.formats.parsed_chat import ParsedChat, notes, said
+from stemloop.formats.parsed_chat import ParsedChat, message_meta, without_trailing_results
 from stemloop.formats.providers import parse_call, parse_usage, status_from_finish
 from stemloop.formats.request_settings import flatten_settings, reply_constraints
 from stemloop.records import Json
 
-KIND = (
+KIND_KEYS = (
     "langfuse.observation.type",
     "gen_ai.operation.name",
     "openinference.span.kind",
@@ -31,9 +31,11 @@ _KINDS = {
 }
 KINDS = {name: kind for kind, names in _KINDS.items() for name in names.split()}
 # By the last word of the Vercel AI SDK's ai.operationId.
-VERCEL = {"doGenerate": "model", "doStream": "model", "toolCall": "tool"}
-VERCEL |= dict.fromkeys(("generateText", "streamText", "generateObject", "streamObject"), "agent")
-MODELS = (
+VERCEL_KINDS = {"doGenerate": "model", "doStream": "model", "toolCall": "tool"}
+VERCEL_KINDS |= dict.fromkeys(
+    ("generateText", "streamText", "generateObject", "streamObject"), "agent"
+)
+MODEL_KEYS = (
     "gen_ai.response.model",
     "llm.model_name",
     "langfuse.observation.model.name",
@@ -41,93 +43,99 @@ MODELS = (
     "mlflow.llm.model",
     "ai.model.id",
 )
-COUNTS = ("gen_ai.usage.", "llm.token_count.", "ai.usage.")
-ENDS = ("gen_ai.response.finish_reasons", "llm.finish_reason", "ai.response.finishReason")
-THREADS = ("gen_ai.conversation.id", "gen_ai.thread.id")
-SIGNS = {"gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.request.model"}
-SIGNS |= {"gen_ai.prompt.0.role", "gen_ai.prompt.0.content", "gen_ai.prompt"}
+USAGE_PREFIXES = ("gen_ai.usage.", "llm.token_count.", "ai.usage.")
+FINISH_KEYS = ("gen_ai.response.finish_reasons", "llm.finish_reason", "ai.response.finishReason")
+THREAD_KEYS = ("gen_ai.conversation.id", "gen_ai.thread.id")
+MODEL_CALL_KEYS = {"gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.request.model"}
+MODEL_CALL_KEYS |= {"gen_ai.prompt.0.role", "gen_ai.prompt.0.content", "gen_ai.prompt"}
 # Where a span may hold a request's parameters, apart from its messages.
-PARAMETERS = ("llm.invocation_parameters", "langfuse.observation.model.parameters", "input.value")
-SCHEMAS = ("ai.schema", "gen_ai.request.structured_output_schema")
-CHOICES = ("ai.prompt.toolChoice", "gen_ai.request.tool_choice")
-SHAPING = (*PARAMETERS, *SCHEMAS, *CHOICES, "model_request_parameters")
+PARAMETER_KEYS = (
+    "llm.invocation_parameters",
+    "langfuse.observation.model.parameters",
+    "input.value",
+)
+SCHEMA_KEYS = ("ai.schema", "gen_ai.request.structured_output_schema")
+TOOL_CHOICE_KEYS = ("ai.prompt.toolChoice", "gen_ai.request.tool_choice")
+SETTING_KEYS = (*PARAMETER_KEYS, *SCHEMA_KEYS, *TOOL_CHOICE_KEYS, "model_request_parameters")
 
 
-def kind_of(span: Span) -> str:
+def span_kind(span: Span) -> str:
     """model, tool, agent, other, or step: one that might hold a conversation."""
     attributes = span.attributes
     if operation := attributes.get("ai.operationId"):
-        return VERCEL.get(str(operation).rpartition(".")[2], "other")
-    for key in KIND:
+        return VERCEL_KINDS.get(str(operation).rpartition(".")[2], "other")
+    for key in KIND_KEYS:
         if (name := attributes.get(key)) and (kind := KINDS.get(str(name).strip('"').lower())):
             return kind
     if "gen_ai.tool.call.result" in attributes:
         return "tool"
     told = any(str(name).endswith((".message", ".choice")) for _, name, _ in span.events)
-    return "model" if told or not SIGNS.isdisjoint(attributes) else "step"
+    return "model" if told or not MODEL_CALL_KEYS.isdisjoint(attributes) else "step"
 
 
-def calls_of(span: Span, kind: str, split: bool = False) -> list[ParsedChat]:
+def read_span_call(span: Span, kind: str, split: bool = False) -> list[ParsedChat]:
     """A part for each choice of a span's call, or none if its content was not captured.
 
     With `split`, a prompt that was flattened into one text is split, if that can be done.
     """
     found = span.attributes
     check_joined(found)
-    request, response, tools = content_of(span, kind == "model")
-    if HIDDEN in (request, response) or (request is None and response is None):
+    request, response, tools = find_content(span, kind == "model")
+    if REDACTED in (request, response) or (request is None and response is None):
         return []
     if kind == "step" and not _is_chat(parse_if_json(parse_if_json(request))):
         return []
     system = first_value(found, "gen_ai.system_instructions", "gen_ai.request.instructions")
     texts = (request, response, system) if span.lossy else ()
-    if any(isinstance(v, str) and len(v) in CUT_AT and parse_if_json(v) is v for v in texts):
+    if any(
+        isinstance(v, str) and len(v) in TRUNCATED_LENGTHS and parse_if_json(v) is v for v in texts
+    ):
         raise Unreadable("cut_off", "a value ends at the exporter's limit on length")
     request = parse_if_json(parse_if_json(request))
     if kind == "model" and span_text.is_transcript(request):
         if not split:
             raise Unreadable("flattened", "its messages were logged as one text")
         request = span_text.split_transcript(request, response)
-    parameters = parameters_of(found)
+    parameters = request_parameters(found)
     listed = first_value(found, "gen_ai.tool.definitions", "mlflow.chat.tools", "ai.prompt.tools")
     listed, beside = listed or tools, parameters.pop("tools", None)
-    parts = parse_call(_completed(request, system, parameters), response)
+    parts = parse_call(_complete_request(request, system, parameters), response)
     # With capture off, some instrumentations still list the roles and the tools' names.
     if request is not None and not any(message["content"] for message in parts[0].messages):
         return []
     for choice, part in enumerate(parts):
         if response is None and not span.error and "llm.input_messages.0.message.role" not in found:
             # The reply is listed with the prompt.
-            messages = said(part.messages)
+            messages = without_trailing_results(part.messages)
             part.start -= bool(messages) and messages[-1]["role"] == "assistant"
         span_text.restore_calls(part)
         span_text.check_not_printed(part)
         part.tools = part.tools or _tools(listed or beside)
-        _describe(part, span, choice)
+        _read_metadata(part, span, choice)
     return parts
 
 
 def _tools(listed: Any) -> list[Json]:
     """Most spans repeat the same text of schemas, which nothing changes once it is read."""
-    return list(_spelt_tools(listed)) if isinstance(listed, str) else parse_tools(listed)
+    return list(_cached_tools(listed)) if isinstance(listed, str) else parse_tools(listed)
 
 
-_spelt_tools = lru_cache(32)(parse_tools)
+_cached_tools = lru_cache(32)(parse_tools)
 
 
-def parameters_of(found: Json) -> Json:
+def request_parameters(found: Json) -> Json:
     """The tools, `tool_choice` and `response_format` that are logged apart from the messages."""
     known: Json = {}
-    if found.keys().isdisjoint(SHAPING):
+    if found.keys().isdisjoint(SETTING_KEYS):
         return known
-    for key in PARAMETERS:
+    for key in PARAMETER_KEYS:
         if key in found and isinstance(holder := parse_if_json(found[key]), dict):
             holder = flatten_settings(holder)
             tools = parse_if_json(holder.get("tools"))
             if tools and isinstance(tools, list) and all(isinstance(t, dict) for t in tools):
                 known.setdefault("tools", tools)
             known = reply_constraints(holder) | known
-    schema = first_value(found, *SCHEMAS)
+    schema = first_value(found, *SCHEMA_KEYS)
     if isinstance(pydantic_ai := parse_if_json(found.get("model_request_parameters")), dict):
         known["tools"] = pydantic_ai.get("function_tools", []) + pydantic_ai.get("output_tools", [])
         if pydantic_ai.get("output_mode") == "native":
@@ -135,7 +143,7 @@ def parameters_of(found: Json) -> Json:
     if isinstance(schema := parse_if_json(schema), dict):
         spec = schema if "schema" in schema else {"schema": schema}
         known |= reply_constraints({"response_format": spec | {"type": "json_schema"}})
-    if choice := first_value(found, *CHOICES):
+    if choice := first_value(found, *TOOL_CHOICE_KEYS):
         known |= reply_constraints({"tool_choice": choice})
     return known
 
@@ -151,7 +159,7 @@ def _is_chat(request: Any) -> bool:
     return isinstance(held, list) and bool(held) and is_message(held[0])
 
 
-def _completed(request: Any, system: Any, parameters: Json) -> Any:
+def _complete_request(request: Any, system: Any, parameters: Json) -> Any:
     """The request, with the instructions and parameters that the span keeps beside it."""
     if system:
         spelt = parse_if_json(system)
@@ -164,17 +172,17 @@ def _completed(request: Any, system: Any, parameters: Json) -> Any:
     return parameters | {key: value for key, value in body.items() if value is not None}
 
 
-def _describe(part: ParsedChat, span: Span, choice: int) -> None:
+def _read_metadata(part: ParsedChat, span: Span, choice: int) -> None:
     found, meta = span.attributes, part.meta
     meta["format"] = span.format
     if span.format == "otel" and "openinference.span.kind" in found:
         meta["format"] = "openinference"
     meta["source"] = span.where
-    if model := first_value(found, *MODELS):
+    if model := first_value(found, *MODEL_KEYS):
         meta.setdefault("model", parse_if_json(model))
     if usage := _usage(found):
         meta["usage"] = usage
-    ends = parse_if_json(first_value(found, *ENDS))
+    ends = parse_if_json(first_value(found, *FINISH_KEYS))
     if part.status == "ok" and ends and (isinstance(ends, str) or len(ends) == 1):
         end = ends if isinstance(ends, str) else ends[0]
         part.status = status_from_finish(str(end).strip("(),'"))  # Azure's exporter prints a tuple
@@ -185,7 +193,7 @@ def _describe(part: ParsedChat, span: Span, choice: int) -> None:
     if response := first_value(found, "gen_ai.response.id", "ai.response.id"):
         part.responses = [response]
     part.previous = part.previous or found.get("gen_ai.request.previous_response_id")
-    if str(thread := first_value(found, *THREADS)).startswith("resp_"):
+    if str(thread := first_value(found, *THREAD_KEYS)).startswith("resp_"):
         part.previous = thread
     else:
         part.thread = part.thread or thread
@@ -196,11 +204,11 @@ def _describe(part: ParsedChat, span: Span, choice: int) -> None:
         if span.time and span.end and span.end > span.time:
             own["seconds"] = round(span.end - span.time, 6)
         if own:
-            notes(replies[-1]).update(own)
+            message_meta(replies[-1]).update(own)
 
 
 def _usage(found: Json) -> Json:
-    counts = {key.split(".", 2)[2]: n for key, n in found.items() if key.startswith(COUNTS)}
+    counts = {key.split(".", 2)[2]: n for key, n in found.items() if key.startswith(USAGE_PREFIXES)}
     if counts and (usage := parse_usage(counts)):
         return usage
     whole = first_value(found, "langfuse.observation.usage_details", "mlflow.chat.tokenUsage")

@@ -7,9 +7,9 @@ from stemloop.data.ingest.spans.span import Span
 from stemloop.errors import Unreadable
 from stemloop.records import Json
 
-INPUTS = ("langfuse.observation.input", "mlflow.spanInputs", "gcp.vertex.agent.llm_request")
-OUTPUTS = ("langfuse.observation.output", "mlflow.spanOutputs", "gcp.vertex.agent.llm_response")
-FLAT = (
+INPUT_KEYS = ("langfuse.observation.input", "mlflow.spanInputs", "gcp.vertex.agent.llm_request")
+OUTPUT_KEYS = ("langfuse.observation.output", "mlflow.spanOutputs", "gcp.vertex.agent.llm_response")
+FLATTENED_PREFIXES = (
     "gen_ai.prompt.",
     "gen_ai.completion.",
     "llm.request.functions.",
@@ -18,31 +18,31 @@ FLAT = (
     "llm.output_messages.",
 )
 WRAPPERS = {"message", "tool_call", "message_content", "tool"}
-HIDDEN = "__REDACTED__"  # by OpenInference
+REDACTED = "__REDACTED__"  # by OpenInference
 
 
-def content_of(span: Span, is_model: bool) -> tuple[Any, Any, Any]:
+def find_content(span: Span, is_model: bool) -> tuple[Any, Any, Any]:
     """The request, the response and the tools, each from the first place that has it."""
     found = span.attributes
-    request = first_value(found, INPUTS[0], "gen_ai.input.messages", "ai.prompt.messages")
-    if INPUTS[0] in found and "openinference.span.kind" in found and _is_opaque(request):
+    request = first_value(found, INPUT_KEYS[0], "gen_ai.input.messages", "ai.prompt.messages")
+    if INPUT_KEYS[0] in found and "openinference.span.kind" in found and _is_opaque(request):
         request = None
     # Of a reply with text and calls, Langfuse's own output may have only the text.
     response = _vercel_reply(found) if "ai.response.toolCalls" in found else None
-    response = response or first_value(found, OUTPUTS[0])
+    response = response or first_value(found, OUTPUT_KEYS[0])
     if response is None:
         response = _outputs(found.get("gen_ai.output.messages"), found, is_model)
     if response is None:
         response = _vercel_reply(found)
     if request is not None and response is not None:
         return request, response, None
-    flat, holes = _unflattened(found)
+    flat, holes = _unflatten(found)
     asked: Any
     answered: Any
-    asked, answered = _told(span.events)
+    asked, answered = _messages_from_events(span.events)
     asked = asked or flat.get("gen_ai.prompt.") or flat.get("llm.input_messages.")
     answered = answered or flat.get("gen_ai.completion.") or flat.get("llm.output_messages.")
-    whole = first_value(found, *INPUTS[1:], "input.value", "gen_ai.prompt", "ai.prompt")
+    whole = first_value(found, *INPUT_KEYS[1:], "input.value", "gen_ai.prompt", "ai.prompt")
     if _is_opaque(whole):
         whole = parse_if_json(found.get("llm.prompts")) or (None if asked else whole)
     if (holes or span.lossy) and (asked or answered):
@@ -51,7 +51,7 @@ def content_of(span: Span, is_model: bool) -> tuple[Any, Any, Any]:
         asked = answered = None
     if chat := parse_if_json(found.get("mlflow.chat.messages")):
         asked, answered = chat[:-1], chat[-1:]
-    if asked and any(message.get("content") == HIDDEN for message in asked + (answered or [])):
+    if asked and any(message.get("content") == REDACTED for message in asked + (answered or [])):
         return None, None, None
     if response is None and answered:
         answered = [{"role": "assistant"} | message for message in answered]
@@ -59,7 +59,7 @@ def content_of(span: Span, is_model: bool) -> tuple[Any, Any, Any]:
             {"choices": answered} if len(answered) == 1 else _outputs(answered, found, is_model)
         )
     if response is None:
-        response = first_value(found, *OUTPUTS[1:], "output.value", "gen_ai.completion")
+        response = first_value(found, *OUTPUT_KEYS[1:], "output.value", "gen_ai.completion")
     if response is None and (response := found.get("gen_ai.output")) is not None:  # any-agent
         listed = parse_if_json(response)
         if isinstance(listed, list) and listed and all("tool.name" in str(c) for c in listed):
@@ -109,7 +109,7 @@ def _is_text(message: Json) -> bool:
     return not calls and all(block.get("type") == "text" for block in blocks)
 
 
-def _told(events: list[list[Any]]) -> tuple[list[Json], list[Json]]:
+def _messages_from_events(events: list[list[Any]]) -> tuple[list[Json], list[Json]]:
     """The older convention, with one event for each message."""
     asked, answered = [], []
     for _, name, attributes in events:
@@ -133,12 +133,12 @@ def _told(events: list[list[Any]]) -> tuple[list[Json], list[Json]]:
     return (asked, answered) if spoke else ([], [])
 
 
-def _unflattened(attributes: Json) -> tuple[dict[str, list[Any]], bool]:
+def _unflatten(attributes: Json) -> tuple[dict[str, list[Any]], bool]:
     """The lists that keys such as gen_ai.prompt.0.role spell, and whether any item is missing."""
     trees: Json = {}
     for key, value in attributes.items():
-        if key.startswith(FLAT):
-            prefix = next(prefix for prefix in FLAT if key.startswith(prefix))
+        if key.startswith(FLATTENED_PREFIXES):
+            prefix = next(prefix for prefix in FLATTENED_PREFIXES if key.startswith(prefix))
             *path, leaf = key[len(prefix) :].split(".")
             if path and path[0].isdigit():
                 node = trees.setdefault(prefix, {})
@@ -147,7 +147,7 @@ def _unflattened(attributes: Json) -> tuple[dict[str, list[Any]], bool]:
                         node = node.setdefault(step, {})
                 node[leaf] = value
     holes = any(str(len(tree) - 1) != max(tree, key=int) for tree in trees.values())
-    lists = {prefix: _listed(tree) for prefix, tree in trees.items()}
+    lists = {prefix: _to_lists(tree) for prefix, tree in trees.items()}
     for message in lists.get("gen_ai.prompt.", ()):
         # OpenLLMetry writes a list of blocks as JSON text.
         if str(message.get("content")).startswith('[{"type": "') and message.get("role") != "tool":
@@ -155,9 +155,9 @@ def _unflattened(attributes: Json) -> tuple[dict[str, list[Any]], bool]:
     return lists, holes
 
 
-def _listed(node: Any) -> Any:
+def _to_lists(node: Any) -> Any:
     if not isinstance(node, dict):
         return node
     if node and all(key.isdigit() for key in node):
-        return [_listed(node[key]) for key in sorted(node, key=int)]
-    return {key: _listed(value) for key, value in node.items()}
+        return [_to_lists(node[key]) for key in sorted(node, key=int)]
+    return {key: _to_lists(value) for key, value in node.items()}

@@ -4,26 +4,26 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stemloop.chat.message_formats import first_value, parse_if_json
-from stemloop.data.ingest.spans.attributes import THREADS, calls_of, parameters_of
-from stemloop.data.ingest.spans.feedback import Reply, TraceFeedback, evaluations, is_output
+from stemloop.data.ingest.spans.attributes import THREAD_KEYS, read_span_call, request_parameters
+from stemloop.data.ingest.spans.feedback import Reply, TraceFeedback, find_evaluations, is_output
 from stemloop.data.ingest.spans.model_calls import read_calls
 from stemloop.data.ingest.spans.span import Span
 from stemloop.data.ingest.spans.tool_results import ToolSpans
 from stemloop.data.ingest.spans.tree import SpanTree
 from stemloop.errors import Unreadable
-from stemloop.formats.feedback import EVALUATION
+from stemloop.formats.feedback import EVALUATION_EVENT
 from stemloop.formats.parsed_chat import (
-    MALFORMED,
+    PARSE_ERRORS,
     ParsedChat,
-    complete,
-    extend,
-    notes,
-    preamble,
-    signature,
+    count_system_messages,
+    extend_chat,
+    message_meta,
+    message_signature,
+    prepend_history,
 )
 from stemloop.records import Json
 
-MAX_OPEN = 200  # the conversations of one trace that a call is compared with
+MAX_OPEN_CHAINS = 200  # the conversations of one trace that a call is compared with
 UNFINISHED = "the call that came next in its trace could not be read"
 
 
@@ -41,38 +41,38 @@ class _Chain:
 
 
 @dataclass
-class Rebuilt:
+class RebuiltTrace:
     parts: list[ParsedChat] = field(default_factory=list)
     refused: list[tuple[Span, Exception]] = field(default_factory=list)
     # Evaluations of responses that lie in other traces.
     notes: list[tuple[str, Json]] = field(default_factory=list)
 
 
-def rebuild(pieces: list[Span]) -> Rebuilt:
-    return _Trace(pieces).rebuild()
+def rebuild_trace(pieces: list[Span]) -> RebuiltTrace:
+    return _TraceBuilder(pieces).rebuild()
 
 
-def _inherited(spans: list[Span], name: str) -> Any:
+def _first_attribute(spans: list[Span], name: str) -> Any:
     return parse_if_json(next(filter(None, (span.attributes.get(name) for span in spans)), None))
 
 
-def _note_maker(chain: _Chain, call: ParsedChat, span: Span) -> None:
-    known, head = chain.part.messages, preamble(call.messages)
-    shift = 0 if known is call.messages else preamble(known) - head
+def _record_reply_spans(chain: _Chain, call: ParsedChat, span: Span) -> None:
+    known, head = chain.part.messages, count_system_messages(call.messages)
+    shift = 0 if known is call.messages else count_system_messages(known) - head
     for index in range(call.start, min(len(call.messages), len(known) - shift)):
         if known[index + shift]["role"] == "assistant":
             chain.makers.setdefault(index - head, []).append(span)
 
 
-class _Trace:
+class _TraceBuilder:
     def __init__(self, pieces: list[Span]) -> None:
         self.tree = SpanTree(pieces)
         self.tools = ToolSpans(self.tree.of_kind("tool"))
         self.chains: list[_Chain] = []
         self.lost: list[Span] = []
-        self.result = Rebuilt()
+        self.result = RebuiltTrace()
 
-    def rebuild(self) -> Rebuilt:
+    def rebuild(self) -> RebuiltTrace:
         for span, calls in read_calls(self.tree, self.tools):
             if isinstance(calls, Exception):
                 self._lose(span, calls)
@@ -82,7 +82,9 @@ class _Trace:
                 for index, part in enumerate(calls):
                     self._add(span, part, alone=index > 0)
         self._mark_unfinished()
-        session, user = (_inherited(self.tree.ordered, key) for key in ("session.id", "user.id"))
+        session, user = (
+            _first_attribute(self.tree.ordered, key) for key in ("session.id", "user.id")
+        )
         for chain in self.chains:
             part = chain.part
             part.messages += self.tools.results(part.messages)
@@ -117,10 +119,12 @@ class _Trace:
                 chain.part.meta.setdefault("error", UNFINISHED)
 
     def _give_feedback(self) -> None:
-        if not (found := sorted(evaluations(self.tree), key=lambda one: one[1].get("time") or 0)):
+        if not (
+            found := sorted(find_evaluations(self.tree), key=lambda one: one[1].get("time") or 0)
+        ):
             return
         replies = [
-            Reply(chain.part, preamble(chain.part.messages) + place, spans)
+            Reply(chain.part, count_system_messages(chain.part.messages) + place, spans)
             for chain in self.chains
             for place, spans in chain.makers.items()
         ]
@@ -131,9 +135,9 @@ class _Trace:
             try:
                 if not feedback.give(span, note):
                     self.result.notes.append((note["gen_ai.response.id"], note))
-            except MALFORMED as error:
+            except PARSE_ERRORS as error:
                 # Only the evaluation is set aside, so the span's thread has no gap.
-                events = [[0, EVALUATION, note]]
+                events = [[0, EVALUATION_EVENT, note]]
                 alone = Span(
                     span.trace, span.id, events=events, format=span.format, where=span.where
                 )
@@ -144,66 +148,66 @@ class _Trace:
         family = {span.id, *(outer.id for outer in self.tree.above(span, past_tools=True))}
         family.add(span.parent or span.id)  # which may not have been exported
         self._inherit(part, above)
-        own = [signature(message) for message in part.messages]
-        owners = part.thread, _inherited([span, *above], "session.id")
+        own = [message_signature(message) for message in part.messages]
+        owners = part.thread, _first_attribute([span, *above], "session.id")
         if alone:
             part.responses = []
-        for chain in () if alone else self.chains[: -MAX_OPEN - 1 : -1]:
+        for chain in () if alone else self.chains[: -MAX_OPEN_CHAINS - 1 : -1]:
             others = any(a and b and a != b for a, b in zip(owners, chain.owners, strict=True))
             if others and set(part.responses).isdisjoint(chain.part.responses):
                 continue
             if self._repeats(chain, part, own):
                 chain.spans |= family
                 chain.part.tools = chain.part.tools or part.tools
-                _note_maker(chain, part, span)
+                _record_reply_spans(chain, part, span)
                 return
             if len(chain.said) <= part.start and own[: len(chain.said)] == chain.said:
                 if chain.part.start < len(chain.said):  # so its client keeps the history
                     chain.part.thread = None
                 chain.said = own
             elif self._follows(chain, part, span):
-                if part.start == preamble(part.messages):
+                if part.start == count_system_messages(part.messages):
                     if not (results := self.tools.results(chain.part.messages)):
                         continue
                     part.messages[part.start : part.start] = results
                     part.start += len(results)
-                complete(part, chain.part.messages)
-                chain.said, chain.piecemeal = [signature(m) for m in part.messages], True
+                prepend_history(part, chain.part.messages)
+                chain.said, chain.piecemeal = [message_signature(m) for m in part.messages], True
             else:
                 continue
-            extend(chain.part, part)
-            _note_maker(chain, part, span)
+            extend_chat(chain.part, part)
+            _record_reply_spans(chain, part, span)
             chain.spans |= family
             chain.last, chain.gap = span, False
             return
-        if part.start == preamble(part.messages) and not part.previous:
+        if part.start == count_system_messages(part.messages) and not part.previous:
             self._lose(
                 span, Unreadable("no_prompt", "a reply was captured, but not what it answers")
             )
             return
         part.id = f"{span.trace}/{span.id}" if self.chains else span.trace
         self.chains.append(_Chain(part, family, own, owners, span))
-        _note_maker(self.chains[-1], part, span)
+        _record_reply_spans(self.chains[-1], part, span)
 
     def _inherit(self, part: ParsedChat, above: list[Span]) -> None:
         """An agent's span may hold the instructions and tools that its model's span leaves out."""
         for outer in above:
-            if not str(thread := first_value(outer.attributes, *THREADS)).startswith("resp_"):
+            if not str(thread := first_value(outer.attributes, *THREAD_KEYS)).startswith("resp_"):
                 part.thread = part.thread or thread
             if "ai.schema" in outer.attributes and part.replies:
-                demanded = parameters_of(outer.attributes).get("response_format")
-                notes(part.replies[-1]).setdefault("response_format", demanded)
-            lacks = not preamble(part.messages) or not part.tools
+                demanded = request_parameters(outer.attributes).get("response_format")
+                message_meta(part.replies[-1]).setdefault("response_format", demanded)
+            lacks = not count_system_messages(part.messages) or not part.tools
             if lacks and self.tree.kinds[outer.id] in ("agent", "model"):
                 try:
-                    calls = calls_of(outer, "agent")
-                except MALFORMED:
+                    calls = read_span_call(outer, "agent")
+                except PARSE_ERRORS:
                     continue
                 asked = [m for m in part.messages[: part.start] if m["role"] == "user"]
                 if calls and asked and asked[-1] in calls[0].messages:
                     part.tools = part.tools or calls[0].tools
-                    if not preamble(part.messages):
-                        head = preamble(calls[0].messages)
+                    if not count_system_messages(part.messages):
+                        head = count_system_messages(calls[0].messages)
                         part.messages[:0] = calls[0].messages[:head]
                         part.start += head
         if part.thread:
@@ -211,7 +215,7 @@ class _Trace:
         # Later calls of that conversation lack them too.
         if self.chains and part.start and part.messages[0]["role"] != "system":
             known = self.chains[0].part.messages
-            head = preamble(known)
+            head = count_system_messages(known)
             if head and part.messages[0] == known[head] and part.start > 1:
                 part.messages[:0] = known[:head]
                 part.start += head
@@ -227,7 +231,7 @@ class _Trace:
         """Whether a call that holds only the newest messages, or none, carries on from here."""
         if part.previous and chain.part.responses:
             return part.previous == chain.part.responses[-1]
-        history, head = chain.part.messages, preamble(part.messages)
+        history, head = chain.part.messages, count_system_messages(part.messages)
         newest, calls = part.messages[head : part.start], history[-1].get("tool_calls", ())
         ids = {call.get("id") for call in calls}
         if newest and newest[0]["role"] == "tool" and newest[0].get("tool_call_id") in ids - {None}:
@@ -239,4 +243,4 @@ class _Trace:
             return chain.piecemeal and same and [m["role"] for m in newest] == ["user"]
         if newest and newest[0]["role"] == "tool":
             return None in ids or "tool_call_id" not in newest[0]
-        return not newest or signature(newest[0]) == chain.said[-1]
+        return not newest or message_signature(newest[0]) == chain.said[-1]

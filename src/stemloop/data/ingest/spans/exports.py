@@ -8,19 +8,19 @@ from stemloop.chat.message_formats import as_text, first_value, parse_if_json
 from stemloop.data.ingest.spans.span import Span
 from stemloop.errors import Unreadable
 from stemloop.formats import otlp
-from stemloop.formats.feedback import evaluation
-from stemloop.formats.times import seconds
+from stemloop.formats.feedback import evaluation_event
+from stemloop.formats.times import parse_time
 from stemloop.records import Json
 
 
 def otlp_spans(export: Json) -> Iterator[Span]:
-    for item in otlp.items(export):
+    for item in otlp.export_items(export):
         attributes = _attributes(item.get("attributes"))
         if "startTimeUnixNano" not in item and ("body" in item or "name" not in item):
-            yield from _logged(item, attributes)
+            yield from _log_record_spans(item, attributes)
             continue
         events = [
-            [seconds(e.get("timeUnixNano")), e.get("name"), _attributes(e.get("attributes"))]
+            [parse_time(e.get("timeUnixNano")), e.get("name"), _attributes(e.get("attributes"))]
             for e in item.get("events") or ()
         ]
         yield Span(
@@ -39,16 +39,16 @@ def otlp_spans(export: Json) -> Iterator[Span]:
 def _nanoseconds(value: Any) -> float | None:
     if isinstance(value, str) and len(value) == 19 and value.isdigit():  # the usual, read faster
         return round(int(value) / 10**9, 6)
-    return seconds(value) if value else None
+    return parse_time(value) if value else None
 
 
-def _logged(item: Json, attributes: Json) -> Iterator[Span]:
+def _log_record_spans(item: Json, attributes: Json) -> Iterator[Span]:
     name = item.get("eventName") or attributes.get("event.name")
     if str(name).startswith("gen_ai."):
         body = parse_if_json(_value(item.get("body") or {}))
-        time = seconds(first_value(item, "timeUnixNano", "observedTimeUnixNano"))
+        time = parse_time(first_value(item, "timeUnixNano", "observedTimeUnixNano"))
         ids = [_id(item[key]) if item.get(key) else None for key in ("traceId", "spanId")]
-        yield event_span(ids[0], ids[1], [time, name, attributes | object_of(body)])
+        yield event_span(ids[0], ids[1], [time, name, attributes | parse_object(body)])
 
 
 def event_span(trace: str | None, span: str | None, event: list[Any]) -> Span:
@@ -73,7 +73,7 @@ def _value(wrapped: Json) -> Any:
     return None
 
 
-def object_of(value: Any) -> Json:
+def parse_object(value: Any) -> Json:
     value = parse_if_json(parse_if_json(value))
     return value if isinstance(value, dict) else {}
 
@@ -104,26 +104,26 @@ def sdk_span(raw: Json) -> Span:
     )
     events = [
         [
-            seconds(first_value(event, "timestamp", "time_unix_nano")),
+            parse_time(first_value(event, "timestamp", "time_unix_nano")),
             first_value(event, "name", "event_name"),
-            object_of(event.get("attributes")),
+            parse_object(event.get("attributes")),
         ]
         for event in first_value(raw, "events", "span_events") or ()
     ]
-    attributes = object_of(raw.get("attributes"))
+    attributes = parse_object(raw.get("attributes"))
     if isinstance(attributes.get("llm"), dict):  # Phoenix nests them
-        attributes = dict(_flattened(attributes))
+        attributes = dict(_flatten(attributes))
     if raw.get("span_kind"):
         attributes.setdefault("openinference.span.kind", raw["span_kind"])
     return Span(
         _id(context["trace_id"], 32),
         _id(context["span_id"]),
         _id(parent) if parent else None,
-        seconds(first_value(raw, "start_time_unix_nano", "start_time")),
+        parse_time(first_value(raw, "start_time_unix_nano", "start_time")),
         {"span.name": raw.get("name")} | attributes,
         events,
         _error(raw.get("status") or raw.get("status_code")),
-        end=seconds(first_value(raw, "end_time_unix_nano", "end_time")),
+        end=parse_time(first_value(raw, "end_time_unix_nano", "end_time")),
     )
 
 
@@ -131,16 +131,16 @@ def phoenix_span(row: Json) -> Span:
     """A row of Phoenix's table of spans, which has a column for each attribute."""
     columns = {k.removeprefix("attributes."): v for k, v in row.items() if "attributes." in k}
     context = {key: row[f"context.{key}"] for key in ("trace_id", "span_id")}
-    return sdk_span(row | {"context": context, "attributes": dict(_flattened(columns))})
+    return sdk_span(row | {"context": context, "attributes": dict(_flatten(columns))})
 
 
-def _flattened(holder: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(holder: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Nested attributes under the dotted names that they were sent with."""
     for key, value in holder.items():
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
             value = {str(index): item for index, item in enumerate(value)}
         if isinstance(value, dict) and not key.endswith(("json_schema", "arguments", "value")):
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         elif value is not None:
             yield prefix + key, value
 
@@ -151,14 +151,14 @@ def javascript_span(raw: Json) -> Span:
     parent = raw.get("parentSpanId") or (raw.get("parentSpanContext") or {}).get("spanId")
 
     def time(pair: Any) -> float | None:
-        return seconds(pair[0] + pair[1] / 1e9) if pair else None
+        return parse_time(pair[0] + pair[1] / 1e9) if pair else None
 
     return Span(
         _id(context["traceId"]),
         _id(context["spanId"]),
         _id(parent) if parent else None,
         time(raw.get("startTime")),
-        object_of(raw.get("attributes")),
+        parse_object(raw.get("attributes")),
         [[time(e["time"]), e["name"], e.get("attributes") or {}] for e in raw.get("events") or ()],
         _error(raw.get("status")),
         end=time(raw.get("endTime")),
@@ -171,18 +171,18 @@ def jaeger_span(raw: Json) -> Span:
     events = []
     for log in raw.get("logs") or ():
         fields = {field["key"]: field["value"] for field in log["fields"]}
-        events.append([seconds(log["timestamp"]), fields.pop("event", None), fields])
+        events.append([parse_time(log["timestamp"]), fields.pop("event", None), fields])
     parents = (ref["spanID"] for ref in raw.get("references") or () if ref["refType"] == "CHILD_OF")
     status = {key: attributes.get(f"otel.status_{key}") for key in ("code", "description")}
     return Span(
         raw["traceID"].zfill(32),
         raw["spanID"],
         next(parents, None),
-        seconds(raw["startTime"]),
+        parse_time(raw["startTime"]),
         attributes,
         events,
         _error(status),
-        end=seconds(raw["startTime"] + raw.get("duration", 0)),
+        end=parse_time(raw["startTime"] + raw.get("duration", 0)),
     )
 
 
@@ -205,9 +205,9 @@ def mlflow_spans(trace: Json) -> Iterator[Span]:
         if expected := found.get("expectation"):
             spelt = expected.get("serialized_value")
             value = parse_if_json(spelt["value"]) if spelt else expected.get("value")
-            event = evaluation(label, value, expected=True)
+            event = evaluation_event(label, value, expected=True)
         elif (found.get("feedback") or {}).get("value") is None:  # such as from a judge that failed
             continue
         else:
-            event = evaluation(label, found["feedback"]["value"], found.get("rationale"))
+            event = evaluation_event(label, found["feedback"]["value"], found.get("rationale"))
         yield Span(name, found.get("span_id") or "", events=[event], format="mlflow")

@@ -5,16 +5,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stemloop.chat.message_formats import first_value, parse_if_json
-from stemloop.data.ingest.spans.content import INPUTS, OUTPUTS
+from stemloop.data.ingest.spans.content import INPUT_KEYS, OUTPUT_KEYS
 from stemloop.data.ingest.spans.span import Span
 from stemloop.data.ingest.spans.tree import SpanTree
 from stemloop.errors import Unreadable
-from stemloop.formats.feedback import EVALUATION, Feedback, attach_feedback, feedback_from_event
+from stemloop.formats.feedback import (
+    EVALUATION_EVENT,
+    Feedback,
+    attach_feedback,
+    feedback_from_event,
+)
 from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.records import Json
 
-TRACE_INPUTS = ("langfuse.trace.input", *INPUTS, "input.value", "gen_ai.input.messages")
-TRACE_OUTPUTS = ("langfuse.trace.output", *OUTPUTS, "output.value", "gen_ai.output.messages")
+TRACE_INPUTS = ("langfuse.trace.input", *INPUT_KEYS, "input.value", "gen_ai.input.messages")
+TRACE_OUTPUTS = ("langfuse.trace.output", *OUTPUT_KEYS, "output.value", "gen_ai.output.messages")
 RESPONSE = "gen_ai.response.id"
 MAX_DEPTH = 8  # how deep in a trace's input or output a message's text is looked for
 
@@ -32,9 +37,9 @@ class Reply:
         return self.part.messages[self.index]
 
 
-def evaluations(tree: SpanTree) -> Iterator[tuple[Span, Json]]:
+def find_evaluations(tree: SpanTree) -> Iterator[tuple[Span, Json]]:
     for span in tree.ordered:
-        yield from ((span, note) for _, name, note in span.events if name == EVALUATION)
+        yield from ((span, note) for _, name, note in span.events if name == EVALUATION_EVENT)
         if "gen_ai.evaluation.name" in span.attributes:
             yield span, span.attributes
 
@@ -111,7 +116,7 @@ class TraceFeedback:
             answers = shown if shown or may_be_lost else answers
         if len(answers) > 1:
             asked = _values(self.tree, span, TRACE_INPUTS)
-            answers = [r for r in answers if _holds(asked, _question(r))] or answers
+            answers = [r for r in answers if _contains(asked, _question(r))] or answers
         if len(answers) != 1:
             cause = "it labels or corrects a final reply, but the trace does not tell which that is"
             raise Unreadable("unpaired", cause)
@@ -126,7 +131,7 @@ class TraceFeedback:
 
 def is_output(tree: SpanTree, message: Json, span: Span | None = None) -> bool:
     """Whether the reply is what the span returned, or else what the trace did."""
-    return _holds(_values(tree, span, TRACE_OUTPUTS), message["content"])
+    return _contains(_values(tree, span, TRACE_OUTPUTS), message["content"])
 
 
 def _values(tree: SpanTree, span: Span | None, names: tuple[str, ...]) -> list[Any]:
@@ -142,7 +147,7 @@ def _question(reply: Reply) -> str:
     return next((message["content"] for message in earlier if message["role"] == "user"), "")
 
 
-def _holds(value: Any, text: str) -> bool:
+def _contains(value: Any, text: str) -> bool:
     """Whether the text, or the JSON that it spells, is the value or is somewhere inside it."""
     wanted = parse_if_json(text.strip())
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from stemloop.chat.message_formats import first_value
-from stemloop.data.ingest.spans.exports import object_of
+from stemloop.data.ingest.spans.exports import parse_object
 from stemloop.data.ingest.spans.span import Span
 from stemloop.errors import Unreadable
-from stemloop.formats.feedback import evaluation
-from stemloop.formats.times import seconds
+from stemloop.formats.feedback import evaluation_event
+from stemloop.formats.times import parse_time
 from stemloop.records import Json
 
 
@@ -35,11 +35,11 @@ def _owners(raw: Json) -> Json:
 
 
 def observation_span(raw: Json) -> Span:
-    metadata = object_of(raw.get("metadata"))
+    metadata = parse_object(raw.get("metadata"))
     # Its OpenAI wrapper keeps some of a request's parameters among the metadata.
     parameters = {key: metadata.get(key) for key in ("tools", "tool_choice", "response_format")}
-    parameters |= object_of(first_value(raw, "modelParameters", "model_parameters"))
-    attributes = object_of(metadata.get("attributes")) | {
+    parameters |= parse_object(first_value(raw, "modelParameters", "model_parameters"))
+    attributes = parse_object(metadata.get("attributes")) | {
         "langfuse.observation.model.parameters": parameters,
         "langfuse.observation.type": raw.get("type"),
         "langfuse.observation.input": raw.get("input"),
@@ -57,13 +57,13 @@ def observation_span(raw: Json) -> Span:
         trace,
         raw["id"],
         first_value(raw, "parentObservationId", "parent_observation_id"),
-        seconds(first_value(raw, "startTime", "start_time")),
+        parse_time(first_value(raw, "startTime", "start_time")),
         attributes | {key: value for key, value in _owners(raw).items() if value},
         error=str(first_value(raw, "statusMessage", "status_message") or "failed")
         if failed
         else None,
         format="langfuse",
-        end=seconds(first_value(raw, "endTime", "end_time")),
+        end=parse_time(first_value(raw, "endTime", "end_time")),
     )
 
 
@@ -75,18 +75,18 @@ def score_span(raw: Json, within: str | None = None) -> Span:
     text = first_value(raw, "longStringValue", "long_string_value", "stringValue", "string_value")
     value = text if text and kind in ("CATEGORICAL", "TEXT", "CORRECTION") else raw.get("value")
     if kind == "CORRECTION":
-        time = seconds(first_value(raw, "updatedAt", "updated_at", "timestamp"))
-        event = evaluation(
+        time = parse_time(first_value(raw, "updatedAt", "updated_at", "timestamp"))
+        event = evaluation_event(
             "correction", value or None, raw.get("comment"), expected=True, time=time
         )
     else:
-        event = evaluation(raw["name"], value, raw.get("comment"))
+        event = evaluation_event(raw["name"], value, raw.get("comment"))
     return Span(trace, span, events=[event], format="langfuse")
 
 
 def _subject(raw: Json, within: str | None) -> tuple[str, str]:
     """The ids of the trace and of the observation that a score is about."""
-    subject = object_of(raw.get("subject"))
+    subject = parse_object(raw.get("subject"))
     kind = subject.get("kind")
     if kind == "trace":
         return subject["id"], ""

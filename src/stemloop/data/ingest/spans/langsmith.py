@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from stemloop.chat.message_formats import first_value
-from stemloop.data.ingest.spans.exports import object_of
+from stemloop.data.ingest.spans.exports import parse_object
 from stemloop.data.ingest.spans.span import Span
 from stemloop.errors import Unreadable
-from stemloop.formats.feedback import evaluation
-from stemloop.formats.times import seconds
+from stemloop.formats.feedback import evaluation_event
+from stemloop.formats.times import parse_time
 from stemloop.records import Json
 
 BATCHES = ("post", "patch", "runs")
@@ -42,8 +42,8 @@ def run_spans(run: Json, within: str | None = None) -> Iterator[Span]:
     path = [step[-UUID_CHARS:] for step in str(run.get("dotted_order") or "").split(".")]
     own, parent = first_value(run, "id", "run_id") or path[-1], run.get("parent_run_id") or None
     trace = run.get("trace_id") or path[0] or within or parent or own
-    extra, inputs = object_of(run.get("extra")), object_of(run.get("inputs"))
-    metadata = object_of(extra.get("metadata") or run.get("metadata"))
+    extra, inputs = parse_object(run.get("extra")), parse_object(run.get("inputs"))
+    metadata = parse_object(extra.get("metadata") or run.get("metadata"))
     kind = run.get("run_type")
     if kind == "chain" and not parent and inputs.keys() == {"input"}:
         kind = "agent"
@@ -51,7 +51,7 @@ def run_spans(run: Json, within: str | None = None) -> Iterator[Span]:
         "langsmith.span.kind": kind,
         "span.name": run.get("name"),
         "input.value": inputs or None,
-        "output.value": _returned(object_of(run.get("outputs"))),
+        "output.value": _returned(parse_object(run.get("outputs"))),
         "llm.invocation_parameters": extra.get("invocation_params"),
         "gen_ai.request.model": metadata.get("ls_model_name"),
         "gen_ai.usage.input_tokens": run.get("prompt_tokens") or None,
@@ -60,17 +60,17 @@ def run_spans(run: Json, within: str | None = None) -> Iterator[Span]:
         "session.id": first_value(metadata, "thread_id", "session_id", "conversation_id"),
         "user.id": metadata.get("user_id"),
     }
-    stats = object_of(run.get("feedback_stats"))
+    stats = parse_object(run.get("feedback_stats"))
     yield Span(
         trace,
         own,
         parent,
-        seconds(run.get("start_time")),
+        parse_time(run.get("start_time")),
         {key: value for key, value in attributes.items() if value is not None},
-        [evaluation(key, s["avg"]) for key, s in stats.items() if s.get("avg") is not None],
+        [evaluation_event(key, s["avg"]) for key, s in stats.items() if s.get("avg") is not None],
         run.get("error") or None,
         format="langsmith",
-        end=seconds(run.get("end_time")),
+        end=parse_time(run.get("end_time")),
     )
     for child in run.get("child_runs") or ():
         yield from run_spans({"parent_run_id": own} | child, trace)
@@ -85,14 +85,14 @@ def _returned(outputs: Json) -> Any:
 def feedback_span(raw: Json) -> Span:
     if not (run := raw["run_id"]):
         raise Unreadable("unpaired", "it scores a thread or an experiment, not a run")
-    events = [evaluation(raw["key"], first_value(raw, "score", "value"), raw.get("comment"))]
+    events = [evaluation_event(raw["key"], first_value(raw, "score", "value"), raw.get("comment"))]
     if correction := raw.get("correction"):
         if isinstance(correction, dict) and correction.keys() == {"score"}:
             # A person overruled an evaluator's score.
-            events = [evaluation(raw["key"], correction["score"], raw.get("comment"))]
+            events = [evaluation_event(raw["key"], correction["score"], raw.get("comment"))]
         else:
             if isinstance(correction, dict):
                 correction = _returned(correction.get("outputs") or correction)
-            time = seconds(first_value(raw, "modified_at", "created_at"))
-            events.append(evaluation("correction", correction, expected=True, time=time))
+            time = parse_time(first_value(raw, "modified_at", "created_at"))
+            events.append(evaluation_event("correction", correction, expected=True, time=time))
     return Span(raw.get("trace_id") or run, run, events=events, format="langsmith")

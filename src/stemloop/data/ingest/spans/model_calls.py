@@ -3,21 +3,23 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from stemloop.data.ingest.spans.attributes import calls_of
+from stemloop.data.ingest.spans.attributes import read_span_call
 from stemloop.data.ingest.spans.span import Span
 from stemloop.data.ingest.spans.tool_results import ToolSpans
 from stemloop.data.ingest.spans.tree import SpanTree
 from stemloop.errors import Unreadable
-from stemloop.formats.parsed_chat import MALFORMED, ParsedChat
+from stemloop.formats.parsed_chat import PARSE_ERRORS, ParsedChat
 
-Read = list[ParsedChat] | Exception  # a part for each choice, or why the call can't be read
+CallResult = list[ParsedChat] | Exception  # a part for each choice, or why the call can't be read
 
 
-def read_calls(tree: SpanTree, tools: ToolSpans) -> Iterator[tuple[Span, Read]]:
+def read_calls(tree: SpanTree, tools: ToolSpans) -> Iterator[tuple[Span, CallResult]]:
     """In order of time, each from the innermost span that holds it whole."""
     models = tree.of_kind("model")
     found = {span.id: _read(span, "model") for span in models}
-    if all(read == [] for read in found.values()) and (agents := list(_agents(tree, tools))):
+    if all(read == [] for read in found.values()) and (
+        agents := list(_read_agent_spans(tree, tools))
+    ):
         yield from agents
         return
     outer = {span.id: [s.id for s in tree.above(span) if s.id in found] for span in models}
@@ -43,14 +45,14 @@ def read_calls(tree: SpanTree, tools: ToolSpans) -> Iterator[tuple[Span, Read]]:
         yield span, read or Unreadable("no_content", "a model was called, but no text was captured")
 
 
-def _read(span: Span, kind: str, split: bool = False) -> Read:
+def _read(span: Span, kind: str, split: bool = False) -> CallResult:
     try:
-        return calls_of(span, kind, split)
-    except MALFORMED as error:
+        return read_span_call(span, kind, split)
+    except PARSE_ERRORS as error:
         return error
 
 
-def _agents(tree: SpanTree, tools: ToolSpans) -> Iterator[tuple[Span, Read]]:
+def _read_agent_spans(tree: SpanTree, tools: ToolSpans) -> Iterator[tuple[Span, CallResult]]:
     """Where no model's span has text, an agent's own input and output are all there is."""
     taken: set[str] = set()
     for span in tree.ordered:
@@ -62,7 +64,7 @@ def _agents(tree: SpanTree, tools: ToolSpans) -> Iterator[tuple[Span, Read]]:
             taken.add(span.id)
             try:
                 tools.insert([tool for tool in tools.unused if tree.is_within(tool, span)], read[0])
-            except MALFORMED as error:
+            except PARSE_ERRORS as error:
                 read = error
         if read:
             yield span, read

@@ -42,14 +42,14 @@ def restore_calls(part: ParsedChat) -> None:
     for index, message in enumerate(part.messages):
         if index == part.start:
             start = len(messages)
-        if calls := _spelt_calls(message):
+        if calls := _calls_in_text(message):
             kept = {key: message[key] for key in ("meta", "reasoning_content") if key in message}
             message = {"role": "assistant", "content": "", "tool_calls": calls} | kept
         append_message(messages, message, piece=bool(calls) and index != part.start)
     part.messages, part.start = messages, len(messages) if start is None else start
 
 
-def _spelt_calls(message: Json) -> list[Json]:
+def _calls_in_text(message: Json) -> list[Json]:
     """A model's own JSON has no ids of calls, and a real result names the call that it answers."""
     if message["role"] not in ("assistant", "tool") or "tool_call_id" in message:
         return []

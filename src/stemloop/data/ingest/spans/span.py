@@ -6,7 +6,7 @@ from typing import Any
 from stemloop.records import Json
 
 # The lengths at which Azure's exporter cuts a property, and GenAI content.
-CUT_AT = (2**13, 2**18)
+TRUNCATED_LENGTHS = (2**13, 2**18)
 
 
 @dataclass(slots=True)

@@ -9,21 +9,21 @@ from stemloop.chat.message_formats import (
     parse_tool_call,
 )
 from stemloop.data.ingest.spans.app_insights import ROUTED
-from stemloop.data.ingest.spans.content import HIDDEN, INPUTS, OUTPUTS
+from stemloop.data.ingest.spans.content import INPUT_KEYS, OUTPUT_KEYS, REDACTED
 from stemloop.data.ingest.spans.span import Span
 from stemloop.errors import Unreadable
 from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.records import Json
 
-IDS = ("gen_ai.tool.call.id", "ai.toolCall.id", "tool.id")
-ARGUMENTS = (
+CALL_ID_KEYS = ("gen_ai.tool.call.id", "ai.toolCall.id", "tool.id")
+ARGUMENT_KEYS = (
     "gen_ai.tool.call.arguments",
     "gen_ai.tool.args",
     "ai.toolCall.args",
     "input.value",
-    *INPUTS,
+    *INPUT_KEYS,
 )
-RESULTS = ("gcp.vertex.agent.tool_response", "ai.toolCall.result")
+RESULT_KEYS = ("gcp.vertex.agent.tool_response", "ai.toolCall.result")
 
 
 class ToolSpans:
@@ -36,9 +36,9 @@ class ToolSpans:
         """What answered the calls in the last message. A call with no id is given one."""
         results = []
         for index, call in enumerate(messages[-1].get("tool_calls", ())):
-            uses = [(span, *use) for span in self.unused if (use := _use(span))]
-            if fitting := [use for use in uses if _fit(call, use[1])]:
-                span, made, result = max(fitting, key=lambda use: _fit(call, use[1]))
+            uses = [(span, *use) for span in self.unused if (use := _call_and_result(span))]
+            if fitting := [use for use in uses if _match_strength(call, use[1])]:
+                span, made, result = max(fitting, key=lambda use: _match_strength(call, use[1]))
                 self.unused.remove(span)
                 name = call.get("id") or made.get("id") or f"call_{span.id}"
                 if not call["function"]["arguments"] and "gen_ai.tool.args" in span.attributes:
@@ -60,7 +60,7 @@ class ToolSpans:
             return
         steps: list[Json] = []
         for span in spans:
-            use = _use(span)
+            use = _call_and_result(span)
             if use is None or "arguments" not in use[0]["function"]:
                 raise Unreadable("no_content", "an agent called a tool, but no text was captured")
             call = {"id": f"call_{span.id}"} | use[0]
@@ -70,7 +70,7 @@ class ToolSpans:
         part.messages[part.start : part.start] = steps
 
 
-def _use(span: Span) -> tuple[Json, Json] | None:
+def _call_and_result(span: Span) -> tuple[Json, Json] | None:
     """The call that a tool's span answers, and its result."""
     found = span.attributes
     name = parse_if_json(
@@ -78,14 +78,14 @@ def _use(span: Span) -> tuple[Json, Json] | None:
     )
     result = first_value(found, "gen_ai.tool.call.result", "gen_ai.output", "output.value")
     if result is None:
-        result = first_value(found, *RESULTS, *OUTPUTS[:2])
+        result = first_value(found, *RESULT_KEYS, *OUTPUT_KEYS[:2])
         result = spelt if isinstance(spelt := parse_if_json(result), str) else result
-    if span.lossy or result == HIDDEN or (result is None and (ROUTED in found or not span.error)):
+    if span.lossy or result == REDACTED or (result is None and (ROUTED in found or not span.error)):
         return None
     call = {
-        "id": first_value(found, *IDS),
+        "id": first_value(found, *CALL_ID_KEYS),
         "name": name,
-        "arguments": first_value(found, *ARGUMENTS),
+        "arguments": first_value(found, *ARGUMENT_KEYS),
     }
     if isinstance(message := parse_if_json(result), dict):  # LangChain's tools return a message
         message = first_value(message, "kwargs", "data") or message
@@ -99,7 +99,7 @@ def _use(span: Span) -> tuple[Json, Json] | None:
     return made, make_tool_result(span.error if result is None else result)
 
 
-def _fit(call: Json, made: Json) -> int:
+def _match_strength(call: Json, made: Json) -> int:
     """How surely a tool's span answers a call: by its id, by its arguments, or by name alone."""
     if call.get("id") and made.get("id"):
         return 3 if call["id"] == made["id"] else 0

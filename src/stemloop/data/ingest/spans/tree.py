@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from stemloop.data.ingest.spans.app_insights import join_content
-from stemloop.data.ingest.spans.attributes import kind_of
+from stemloop.data.ingest.spans.attributes import span_kind
 from stemloop.data.ingest.spans.span import Span
 
 # Events whose attributes are really the span's: OpenTelemetry's, and OpenLIT's older two.
-DETAILS = {
+ATTRIBUTE_EVENTS = {
     "gen_ai.client.inference.operation.details",
     "gen_ai.content.prompt",
     "gen_ai.content.completion",
@@ -16,9 +16,9 @@ DETAILS = {
 
 class SpanTree:
     def __init__(self, pieces: list[Span]) -> None:
-        self.spans = _merged(pieces)
+        self.spans = _merge_pieces(pieces)
         self.ordered = sorted(self.spans.values(), key=lambda span: span.time or 0)
-        self.kinds = {span.id: kind_of(span) for span in self.ordered}
+        self.kinds = {span.id: span_kind(span) for span in self.ordered}
 
     def of_kind(self, kind: str) -> list[Span]:
         return [span for span in self.ordered if self.kinds[span.id] == kind]
@@ -42,7 +42,7 @@ class SpanTree:
         return next((s.id for s in outer if self.kinds[s.id] in ("agent", "tool")), None)
 
 
-def _merged(pieces: list[Span]) -> dict[str, Span]:
+def _merge_pieces(pieces: list[Span]) -> dict[str, Span]:
     spans: dict[str, Span] = {}
     for piece in pieces:
         if (span := spans.setdefault(piece.id, piece)) is not piece:
@@ -63,6 +63,6 @@ def _merged(pieces: list[Span]) -> dict[str, Span]:
             span.events.sort(key=lambda event: event[0] or 0)
             span.time = span.time or span.events[0][0] or None
             for _, name, attributes in span.events:
-                if name in DETAILS:
+                if name in ATTRIBUTE_EVENTS:
                     span.attributes |= attributes
     return spans

@@ -10,13 +10,18 @@ from xxhash import xxh3_64_hexdigest
 from stemloop.chat.json_text import dumps
 from stemloop.errors import Unreadable, first_line
 from stemloop.formats.feedback import Feedback
-from stemloop.formats.parsed_chat import ParsedChat, preamble, said, signature
+from stemloop.formats.parsed_chat import (
+    ParsedChat,
+    count_system_messages,
+    message_signature,
+    without_trailing_results,
+)
 from stemloop.records import Json
 
 SET_ASIDE_FORMAT = 1
 
 
-class StagedPart(NamedTuple):
+class StagedChat(NamedTuple):
     """A part as JSON, with what tells its copies and finds its neighbours."""
 
     place: int  # of its first record
@@ -48,7 +53,7 @@ class SetAside(NamedTuple):
 
 
 @dataclass
-class Note:
+class FeedbackNote:
     """Feedback that names its response by id. A newer rating by a user replaces an older one.
 
     A rated call gives a note too, since the same call may be in the sources again. It has the `key`
@@ -67,13 +72,13 @@ class Note:
 
 
 @dataclass
-class Staged:
+class ParsedBatch:
     """Places count the records from the start of the batch."""
 
     read: int = 0
-    parts: list[StagedPart] = field(default_factory=list)
+    parts: list[StagedChat] = field(default_factory=list)
     pieces: list[tuple[str, str, int, bytes]] = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
+    notes: list[FeedbackNote] = field(default_factory=list)
     gaps: list[tuple[str, float | None]] = field(default_factory=list)  # lost calls, by thread
     aside: list[SetAside] = field(default_factory=list)
     unread_fields: Counter[str] = field(default_factory=Counter)
@@ -92,49 +97,49 @@ class Staged:
         sheet: bool = False,
     ) -> None:
         """With `source`, the part replaces any other of its id from there."""
-        content, links = (b"", {}) if part.whole and part.id else _links(part)
+        content, links = (b"", {}) if part.whole and part.id else _link_keys(part)
         given = None if part.id is None else str(part.id)
-        names = _names(part)
+        names = _reply_keys_by_id(part)
         part.id = given or content.hex()
         if part.whole:  # a file's own ids may repeat, and its rows are all kept
             given = None
         if ingested:  # so that it never replaces the record that it came from
             given = given and f"ingested {given}"
-        first = map(signature, part.messages[part.start : part.start + 1])
+        first = map(message_signature, part.messages[part.start : part.start + 1])
         opening = hashlib.sha256(b"".join([part.id.encode(), *first])).digest()[:8]
         rated = bool(part.scores) or any("scores" in r.get("meta", ()) for r in part.replies)
         head = given, source, content, part.time or 0, dumps(links), opening, ingested
-        self.parts.append(StagedPart(place, *head, dumps(names), rated, sheet, dumps(part)))
+        self.parts.append(StagedChat(place, *head, dumps(names), rated, sheet, dumps(part)))
 
     def set_aside(self, where: str, error: Exception, record: Any) -> None:
         self.aside.append(SetAside.of(where, error, record))
 
 
-def key_of(messages: list[Json], index: int) -> str:
+def reply_key(messages: list[Json], index: int) -> str:
     """Tells a reply from others of its id, by what it says and what it was asked."""
     asked = next((m for m in reversed(messages[:index]) if m["role"] == "user"), messages[index])
-    return xxh3_64_hexdigest(signature(asked) + signature(messages[index]))
+    return xxh3_64_hexdigest(message_signature(asked) + message_signature(messages[index]))
 
 
-def _names(part: ParsedChat) -> dict[str, str]:
+def _reply_keys_by_id(part: ParsedChat) -> dict[str, str]:
     """An id of the part itself names its last reply."""
     messages, names = part.messages, dict[str, str]()
     own = [i for i in range(part.start, len(messages)) if messages[i]["role"] == "assistant"]
     for index in reversed(own):
-        ids = names_of(messages[index])
+        ids = reply_ids(messages[index])
         if index == own[-1]:
             ids += [str(name) for name in (part.id, *part.responses) if name is not None]
         if ids:
-            names |= dict.fromkeys(ids, key_of(messages, index))
+            names |= dict.fromkeys(ids, reply_key(messages, index))
     return names
 
 
-def names_of(reply: Json) -> list[str]:
+def reply_ids(reply: Json) -> list[str]:
     own = reply.get("meta", {})
     return [own["id"], *own.get("other_ids", ())] if "id" in own else []
 
 
-def _links(part: ParsedChat) -> tuple[bytes, Json]:
+def _link_keys(part: ParsedChat) -> tuple[bytes, Json]:
     """A digest of the part, the handles that it offers, and those that it looks for.
 
     A prefix's handle covers the session, the user and the calls' ids, which tell like ones apart.
@@ -143,14 +148,18 @@ def _links(part: ParsedChat) -> tuple[bytes, Json]:
     digest.update(str(part.user or "").encode())
     marks = []
     for message in part.messages:
-        digest.update(signature(message))
+        digest.update(message_signature(message))
         for call in message.get("tool_calls", ()):
             digest.update(str(call.get("id")).encode())
         marks.append(digest.digest()[:12])
     content = digest.digest()[:12]
     if part.whole:
         return content, {}
-    messages, head, end = part.messages, preamble(part.messages), len(said(part.messages))
+    messages, head, end = (
+        part.messages,
+        count_system_messages(part.messages),
+        len(without_trailing_results(part.messages)),
+    )
     earlier = [i for i in range(part.start) if messages[i]["role"] == "assistant"]
     system = marks[head - 1].hex() if head else ""
     links: Json = {"failed": part.status == "error", "offers": []}

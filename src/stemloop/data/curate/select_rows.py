@@ -5,28 +5,30 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from stemloop.data.curate.chat import BAD_REASONS
 from stemloop.data.curate.config import CurateConfig
-from stemloop.data.curate.dedup import among, equal, is_in, near
+from stemloop.data.curate.dedup import exact_duplicates, index_mask, is_in, near_duplicates
 from stemloop.data.curate.features import (
     BROKEN,
     CODES,
     COPIES,
     GRADED,
-    MISFITS,
     RATED,
     REASONS,
+    SCHEMA_FAULTS,
     UNREADABLE,
-    Ledger,
-    has,
+    FeatureStore,
+    has_reason,
 )
-from stemloop.data.curate.minhash import Ints, Mask, runs
-from stemloop.data.curate.records import BAD
+from stemloop.data.curate.minhash import Ints, Mask, group_equal
 from stemloop.records import Json
 
 # The verdict on each of some rows, from 0 to 1, or why there is none.
-Judge = Callable[[Mask], Iterator[tuple[int, float | str]]]
+JudgeRows = Callable[[Mask], Iterator[tuple[int, float | str]]]
 
-STOCK_PHRASE = 5  # different openings that lead to one follow-up, such as "Yes, please go ahead"
+MIN_STOCK_PHRASE_USES = (
+    5  # different openings that lead to one follow-up, such as "Yes, please go ahead"
+)
 DETAILS = {
     "bad_copy": "the same reply to the same history was rated bad elsewhere",
     "weight": "another log of this response is marked as not to be learned",
@@ -35,10 +37,10 @@ DETAILS = {
 }
 
 
-class Choice:
+class RowSelection:
     """A row is dropped when it has no turn left to learn, or when another stands for it."""
 
-    def __init__(self, ledger: Ledger, config: CurateConfig, judge: Judge | None) -> None:
+    def __init__(self, ledger: FeatureStore, config: CurateConfig, judge: JudgeRows | None) -> None:
         self.ledger, self.config = ledger, config
         self.rows, self.turns = ledger.rows, ledger.turns  # the turns' masks are updated in place
         self.kept = np.ones(len(self.rows), bool)
@@ -51,7 +53,7 @@ class Choice:
         self._details: dict[int, str] = {}
 
         self._step("readable", self._faulty, *UNREADABLE)
-        self._step("structure", self._faulty, *BROKEN, *MISFITS)
+        self._step("structure", self._faulty, *BROKEN, *SCHEMA_FAULTS)
         self._step("duplicates", self._duplicates)
         self._step("feedback", self._feedback)
         self._step("grader", self._faulty, *GRADED)
@@ -74,12 +76,14 @@ class Choice:
     def usable(self) -> Mask:
         """The rows whose good turns may be references and pairs, though a copy is learned."""
         sound = self.rows["fault"] == 0
-        return sound & has(self.reasons, "", *COPIES) & ~self.replaced & ~self.excluded  # type: ignore[no-any-return]
+        return sound & has_reason(self.reasons, "", *COPIES) & ~self.replaced & ~self.excluded  # type: ignore[no-any-return]
 
     @property
     def prompts(self) -> Mask:
         """The rows that may give a task. A bad reply still leaves a good prompt."""
-        void = has(self.reasons, "diversity") | has(self.rows["fault"], "no_label", "redaction")
+        void = has_reason(self.reasons, "diversity") | has_reason(
+            self.rows["fault"], "no_label", "redaction"
+        )
         return self.rows["asks"] & ~void & ~self.replaced  # type: ignore[no-any-return]
 
     def detail(self, row: int) -> str | None:
@@ -112,7 +116,7 @@ class Choice:
         self.kept[rows] = False
 
     def _faulty(self, *reasons: str) -> None:
-        faulty = self.kept & has(self.rows["fault"], *reasons)
+        faulty = self.kept & has_reason(self.rows["fault"], *reasons)
         self.reasons[faulty], self.kept[faulty] = self.rows["fault"][faulty], False
 
     def _duplicates(self) -> None:
@@ -122,7 +126,7 @@ class Choice:
         # The last correction stands, whatever follows it. Otherwise the most evidence does.
         others = ~rows["overrules"][named]
         evidence = [-rows[name][named] * others for name in ("fields", "verdicts")]
-        old, new = equal(named[np.lexsort([*evidence, others])], rows["id"])
+        old, new = exact_duplicates(named[np.lexsort([*evidence, others])], rows["id"])
         self.replaced[old] = True
         self._drop(old, "duplicate", new)
         hosts = np.arange(len(rows)) - rows["host"]
@@ -130,19 +134,19 @@ class Choice:
         self.replaced[void] = True
         self._drop(void, "duplicate", self._twins[hosts[void]])
 
-        copies, twins = equal(self.best_first(self.kept), rows["content"])
+        copies, twins = exact_duplicates(self.best_first(self.kept), rows["content"])
         self._drop(copies, "duplicate", twins)
         # The copy that stays takes over the approvals of the others.
-        own = np.flatnonzero(among(len(rows), copies, twins)[turns["row"]])
+        own = np.flatnonzero(index_mask(len(rows), copies, twins)[turns["row"]])
         keys = turns["content"][own] ^ rows["content"][turns["row"][own]]
-        is_bad = has(turns["mask"][own], *BAD)
+        is_bad = has_reason(turns["mask"][own], *BAD_REASONS)
         good = np.isin(keys, keys[turns["approved"][own]]) & ~np.isin(keys, keys[is_bad])
         turns["approved"][own[good]] = True
 
     def _feedback(self) -> None:
         self._faulty(*RATED)
         turns = self.turns
-        bad = has(turns["mask"], *BAD) & ~self.replaced[turns["row"]]
+        bad = has_reason(turns["mask"], *BAD_REASONS) & ~self.replaced[turns["row"]]
         # A turn's own bad rating beats an approval that its copy only shares with a whole row.
         own = np.unique(turns["content"][bad & ~turns["shared"]])
         turns["approved"] &= ~(turns["shared"] & is_in(turns["content"], own))
@@ -165,19 +169,19 @@ class Choice:
         turns = self.turns
         turns["mask"][which & (turns["mask"] == 0)] = CODES[reason]
         worthwhile = turns["row"][(turns["mask"] == 0) & ~turns["stock"]]
-        emptied = ~among(len(self.rows), worthwhile) & (self.rows["fault"] == 0)
+        emptied = ~index_mask(len(self.rows), worthwhile) & (self.rows["fault"] == 0)
         self._drop(np.flatnonzero(emptied), reason)
 
     def _near_eval(self) -> None:
         again, tickets = self.ledger.asks_again, self.rows["ticket"]
         openings = Counter(where for where, _ in {(w, tickets[i]) for i, w in again.items()})
-        near = {i: where for i, where in again.items() if openings[where] < STOCK_PHRASE}
+        near = {i: where for i, where in again.items() if openings[where] < MIN_STOCK_PHRASE_USES}
         near |= self.ledger.near_eval
         self.excluded[list(near)] = True
         self._details |= {i: f"like {where}" for i, where in near.items() if self.kept[i]}
         self._drop(np.flatnonzero(self.excluded), "near_eval")
 
-    def _judge(self, judge: Judge) -> None:
+    def _judge(self, judge: JudgeRows) -> None:
         floor, passed = self.config.judge.min_score, np.zeros(len(self.rows), bool)
         for i, verdict in judge(self.kept.copy()):
             if isinstance(verdict, str):
@@ -192,7 +196,9 @@ class Choice:
 
     def _near_duplicates(self) -> None:
         sides, order = [self.ledger.requests.of, self.ledger.replies.of], self.best_first(self.kept)
-        rows, twins = near(order, self.rows["facts"], sides, self.config.duplicate_similarity)
+        rows, twins = near_duplicates(
+            order, self.rows["facts"], sides, self.config.duplicate_similarity
+        )
         self._drop(rows, "near_duplicate", twins)
 
     def _surplus(self, limit: int) -> None:
@@ -200,6 +206,6 @@ class Choice:
         rows = self.best_first(self.kept)
         crowding = np.zeros(len(rows), np.int64)
         for band in self.ledger.openings.of(rows).view(np.uint16).T:
-            order, first = runs(band)
+            order, first = group_equal(band)
             crowding[order] += np.arange(len(rows)) - first
         self._drop(rows[np.argsort(crowding, kind="stable")[limit:]], "diversity")

@@ -10,21 +10,21 @@ from typing import Any, NamedTuple
 from stemloop.chat.json_text import loads
 from stemloop.chat.message_formats import first_value, is_message
 from stemloop.data.ingest import batch_logs as halves
+from stemloop.data.ingest.database import FragmentGroup
+from stemloop.data.ingest.parsed_batch import FeedbackNote, ParsedBatch, reply_key
 from stemloop.data.ingest.spans import app_insights as insights
-from stemloop.data.ingest.spans.attributes import THREADS
-from stemloop.data.ingest.spans.conversations import rebuild
-from stemloop.data.ingest.spans.detect import spans_of
+from stemloop.data.ingest.spans.attributes import THREAD_KEYS
+from stemloop.data.ingest.spans.conversations import rebuild_trace
 from stemloop.data.ingest.spans.span import Span
-from stemloop.data.ingest.spool import Group
-from stemloop.data.ingest.staging import Note, Staged, key_of
+from stemloop.data.ingest.spans.span_formats import read_spans
 from stemloop.errors import Unreadable
 from stemloop.formats import rows
 from stemloop.formats.feedback import (
-    RESPONSE_IDS,
+    RESPONSE_ID_FIELDS,
     Feedback,
     feedback_from_event,
     feedback_from_reply,
-    is_read,
+    is_feedback_field,
 )
 from stemloop.formats.fields import (
     CHAT_FIELDS,
@@ -34,69 +34,75 @@ from stemloop.formats.fields import (
     normalize_name,
 )
 from stemloop.formats.json_stream import Batch
-from stemloop.formats.parsed_chat import MALFORMED, ParsedChat
-from stemloop.formats.scores import squeezed
-from stemloop.formats.times import seconds
+from stemloop.formats.parsed_chat import PARSE_ERRORS, ParsedChat
+from stemloop.formats.scores import compact_name
+from stemloop.formats.times import parse_time
 from stemloop.records import Json
 
-OWNERS = re.compile(
+OWNER_FIELDS = re.compile(
     "user|customer|session|conversation|thread|tenant|account|rater|reviewer|author"
 )
-BOOKKEEPING = re.compile(
+METADATA_FIELDS = re.compile(
     r"(.*_)?(id|at|date|time|timestamp|model|user|session|tokens)|metadata|finish_reason|cluster"
     r"|answer|solution|ts|response|.*_ms"
 )
-LISTS = ("data", "traces", "spans", "records", "rows", "value", "results", "observations")
+PAGE_FIELDS = ("data", "traces", "spans", "records", "rows", "value", "results", "observations")
 
 
-class Columns(NamedTuple):
+class ColumnOptions(NamedTuple):
     """The user's names of fields, by ours, and the field that they say holds ratings."""
 
     names: dict[str, str]
     feedback: str | None
 
 
-def stage(columns: Columns, given: tuple[str, Batch]) -> Staged:
+def parse_batch(columns: ColumnOptions, given: tuple[str, Batch]) -> ParsedBatch:
     """Of one batch of a source."""
-    (source, batch), staged = given, Staged()
+    (source, batch), staged = given, ParsedBatch()
     for record in batch:
         if record.error:
             staged.read += 1
             staged.set_aside(record.where, Unreadable("unreadable", record.error), record.text)
         else:
-            _take(staged, record.value, record.where, source, columns)
+            _parse_record(staged, record.value, record.where, source, columns)
     return staged
 
 
-def _take(staged: Staged, value: Any, where: str, source: str, columns: Columns) -> None:
+def _parse_record(
+    staged: ParsedBatch, value: Any, where: str, source: str, columns: ColumnOptions
+) -> None:
     try:
         if isinstance(value, list) and value and is_message(value[0]):
             value = {"messages": value}
         if isinstance(value, dict) and (
-            _spans(staged, value, where)
-            or _row(staged, _renamed(value, columns, staged), where, source, columns.feedback)
+            _parse_spans(staged, value, where)
+            or _parse_row(
+                staged, _rename_columns(value, columns, staged), where, source, columns.feedback
+            )
         ):
             staged.read += 1
             return
-        for number, item in enumerate(_inside(value), 1):
-            _take(staged, item, f"{where}, item {number}", source, columns)
-    except MALFORMED as error:
+        for number, item in enumerate(_nested_records(value), 1):
+            _parse_record(staged, item, f"{where}, item {number}", source, columns)
+    except PARSE_ERRORS as error:
         staged.read += 1
         staged.set_aside(where, error, value)
 
 
-def _renamed(row: Json, columns: Columns, staged: Staged) -> Json:
+def _rename_columns(row: Json, columns: ColumnOptions, staged: ParsedBatch) -> Json:
     for ours, theirs in columns.names.items():
-        if own := [key for key in row if squeezed(key) == squeezed(theirs)]:
+        if own := [key for key in row if compact_name(key) == compact_name(theirs)]:
             staged.renamed.add(theirs)
             others = {
-                k: v for k, v in row.items() if squeezed(k) not in map(squeezed, (ours, theirs))
+                k: v
+                for k, v in row.items()
+                if compact_name(k) not in map(compact_name, (ours, theirs))
             }
             row = others | {ours: row[own[0]]}
     return row
 
 
-def _inside(value: Any) -> Iterable[Any]:
+def _nested_records(value: Any) -> Iterable[Any]:
     """The records in a list, or in an API's page."""
     if isinstance(value, list):
         return value
@@ -106,7 +112,7 @@ def _inside(value: Any) -> Iterable[Any]:
         return [row for table in value["tables"] for row in insights.table_rows(table)]
     if "columns" in value and "rows" in value:
         return list(insights.table_rows(value))
-    for key in LISTS:
+    for key in PAGE_FIELDS:
         if isinstance(inner := value.get(key), list):
             return inner
     fields = ", ".join(value)[:200] or "none"
@@ -114,9 +120,9 @@ def _inside(value: Any) -> Iterable[Any]:
     raise Unreadable("unknown_format", f"not a known trace format; its fields are {fields}. {hint}")
 
 
-def _spans(staged: Staged, row: Json, where: str) -> bool:
+def _parse_spans(staged: ParsedBatch, row: Json, where: str) -> bool:
     """Whether a tracing tool wrote the record."""
-    if "trace_format" in row or (spans := spans_of(row)) is None:
+    if "trace_format" in row or (spans := read_spans(row)) is None:
         return False
     traces = defaultdict(list)
     for span in spans:
@@ -129,14 +135,16 @@ def _spans(staged: Staged, row: Json, where: str) -> bool:
     return True
 
 
-def _row(staged: Staged, row: Json, where: str, source: str, feedback: str | None) -> bool:
+def _parse_row(
+    staged: ParsedBatch, row: Json, where: str, source: str, feedback: str | None
+) -> bool:
     """Whether it is a conversation, a logged call or half of one, or feedback."""
     fields = Fields(row)
     answered = fields.name(*OUTPUT_FIELDS, "choices", "error")
     holds = fields.holds_conversation
-    if not (fields.name(*CHAT_FIELDS) or (holds and answered)) and (half := halves.half_of(row)):
+    if not (fields.name(*CHAT_FIELDS) or (holds and answered)) and (half := halves.read_half(row)):
         staged.add_pieces("half", half[0], [half[1] | {"where": where}])
-    elif found := rows.feedback_record(fields, feedback):
+    elif found := rows.read_feedback_record(fields, feedback):
         staged.notes.append(_record_note(fields, *found, where))
         staged.unread_fields.update(_unread_fields(fields.given.keys() - {"score"}, feedback))
     elif holds:
@@ -145,7 +153,7 @@ def _row(staged: Staged, row: Json, where: str, source: str, feedback: str | Non
             ingested = ours and "source" in part.meta
             part.meta.setdefault("source", where)
             staged.unread_fields.update(() if ours else _unread_fields(part.fields, feedback))
-            note = None if ours or part.whole else _note(part, fields, where)
+            note = None if ours or part.whole else _call_note(part, fields, where)
             staged.notes += [note] if note else []
             sheet = bool(note and note.sheet)
             staged.add_part(part, staged.read, source if ours else None, ingested, sheet)
@@ -156,13 +164,17 @@ def _row(staged: Staged, row: Json, where: str, source: str, feedback: str | Non
     return True
 
 
-def _record_note(row: Fields, response: str, found: Feedback, where: str) -> Note:
+def _record_note(row: Fields, response: str, found: Feedback, where: str) -> FeedbackNote:
     """If it has a time that can't be read, its order is unknown, so the lower rating counts."""
     stamps = [name for name in row.given if name.endswith(("_at", "date", "_time"))]
-    stamp = row.get("updated_at", *rows.TIMES, *stamps)
-    note = Note(response, found, where, stamp is None or bool(seconds(stamp)), seconds(stamp) or 0)
-    if row.name(*RESPONSE_IDS) == "id":  # which may be the table's own
-        others = (name for name in row.given if name.endswith("_id") and not OWNERS.search(name))
+    stamp = row.get("updated_at", *rows.TIME_FIELDS, *stamps)
+    note = FeedbackNote(
+        response, found, where, stamp is None or bool(parse_time(stamp)), parse_time(stamp) or 0
+    )
+    if row.name(*RESPONSE_ID_FIELDS) == "id":  # which may be the table's own
+        others = (
+            name for name in row.given if name.endswith("_id") and not OWNER_FIELDS.search(name)
+        )
         note.other_ids = [str(row.given[name]) for name in others]
     return note
 
@@ -177,42 +189,45 @@ def _is_unread(key: str, feedback: str | None) -> bool:
     name = normalize_name(key)
     if feedback and name == normalize_name(feedback):
         return False
-    return not (BOOKKEEPING.fullmatch(name) or (is_read(key) and name != "score"))
+    return not (METADATA_FIELDS.fullmatch(name) or (is_feedback_field(key) and name != "score"))
 
 
-def _note(part: ParsedChat, row: Fields, where: str) -> Note | None:
+def _call_note(part: ParsedChat, row: Fields, where: str) -> FeedbackNote | None:
     """The feedback on a call that has an id."""
     reply = part.messages[-1]
     if "id" not in (own := reply.get("meta", {})) or not (found := feedback_from_reply(reply)):
         return None
     sheet = part.meta["format"] == "chat" and row.name(*CHAT_FIELDS, *REQUEST_FIELDS) is None
-    key, certain = key_of(part.messages, len(part.messages) - 1), row.name(*RESPONSE_IDS[:-1])
-    return Note(own["id"], found, where, True, -1, key, sheet, certain is not None)
+    key, certain = (
+        reply_key(part.messages, len(part.messages) - 1),
+        row.name(*RESPONSE_ID_FIELDS[:-1]),
+    )
+    return FeedbackNote(own["id"], found, where, True, -1, key, sheet, certain is not None)
 
 
-def assemble(groups: list[Group]) -> Staged:
+def assemble_fragments(groups: list[FragmentGroup]) -> ParsedBatch:
     """Once all is read, make parts of the pieces."""
-    staged = Staged()
+    staged = ParsedBatch()
     for kind, name, place, bodies in groups:
         pieces = [piece for body in bodies for piece in loads(body)]
         where = pieces[0]["where"]
         try:
             if kind == "half":
-                parts = halves.paired(name, pieces)
+                parts = halves.pair_halves(name, pieces)
             else:
-                rebuilt = rebuild([Span(**piece) for piece in pieces])
+                rebuilt = rebuild_trace([Span(**piece) for piece in pieces])
                 parts = rebuilt.parts
                 for span, error in rebuilt.refused:
                     staged.set_aside(span.where, error, asdict(span))
-                    if (thread := first_value(span.attributes, *THREADS)) and not span.error:
+                    if (thread := first_value(span.attributes, *THREAD_KEYS)) and not span.error:
                         staged.gaps.append((str(thread), span.time))
                 for response, event in rebuilt.notes:
                     staged.notes.append(
-                        Note(str(response), feedback_from_event(event), where, False)
+                        FeedbackNote(str(response), feedback_from_event(event), where, False)
                     )
             for part in parts:
                 part.meta.setdefault("source", where)
                 staged.add_part(part, place)
-        except MALFORMED as error:
+        except PARSE_ERRORS as error:
             staged.set_aside(where, error, pieces)
     return staged

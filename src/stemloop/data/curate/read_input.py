@@ -6,65 +6,65 @@ from functools import partial
 from typing import NamedTuple
 
 from stemloop.chat.messages import strip_metadata
-from stemloop.data.curate.boilerplate import Boilerplate, Requests, requests_in
-from stemloop.data.curate.fingerprints import key_of, said
-from stemloop.data.curate.pii.earlier_surrogates import Earlier
-from stemloop.data.curate.pii.public import Sighting, Survey, sighting_of
+from stemloop.data.curate.boilerplate import Boilerplate, Requests, collect_requests
+from stemloop.data.curate.chat import Chat, looks_like_spans, read_chats
+from stemloop.data.curate.fingerprints import message_content, value_hash
+from stemloop.data.curate.pii.earlier_surrogates import EarlierSurrogates
+from stemloop.data.curate.pii.public import ContactSurvey, RowContacts, find_row_contacts
 from stemloop.data.curate.pii.redact import redact
-from stemloop.data.curate.records import Chat, chats_of, holds_spans
-from stemloop.data.curate.spool import MAX_ROW_BYTES, Spool, packed, unpacked
+from stemloop.data.curate.spool import MAX_ROW_BYTES, Spool, pack_chat, unpack_chats
 from stemloop.errors import InputError
 from stemloop.formats.json_stream import Batch, source_name
 from stemloop.formats.readers import read_batches
-from stemloop.formats.verdicts import Floors
+from stemloop.formats.verdicts import MinScores
 from stemloop.records import Json
 from stemloop.utils.parallel import ProcessPool
 
 # The id of a corrected trace, how many messages precede its reply, and a hash of those.
-Corrected = tuple[str, int, int]
+CorrectionKey = tuple[str, int, int]
 
 TOO_LARGE = f"it holds more than {MAX_ROW_BYTES // 2**20} MB, the limit for one conversation"
 
 
-class _Read(NamedTuple):
+class _ReadBatch(NamedTuple):
     chats: bytes
     readable: bool
     requests: Requests
-    sightings: list[Sighting]
-    corrected: list[Corrected]
+    sightings: list[RowContacts]
+    corrected: list[CorrectionKey]
 
 
 @dataclass(frozen=True)
-class Reader:
-    earlier: Earlier
-    floors: Floors
+class BatchReader:
+    earlier: EarlierSurrogates
+    floors: MinScores
     surveys: bool
 
-    def __call__(self, batch: Batch) -> _Read:
-        chats = [chat for record in list(batch) for chat in chats_of(record, self.floors)]
-        lines = [packed(self.earlier.link(chat)) for chat in chats]
+    def __call__(self, batch: Batch) -> _ReadBatch:
+        chats = [chat for record in list(batch) for chat in read_chats(record, self.floors)]
+        lines = [pack_chat(self.earlier.link(chat)) for chat in chats]
         for i in (i for i, line in enumerate(lines) if len(line) > MAX_ROW_BYTES):
             chats[i] = Chat(chats[i].where, reason="too_large", detail=TOO_LARGE)
-            lines[i] = packed(chats[i])
-        return _Read(
+            lines[i] = pack_chat(chats[i])
+        return _ReadBatch(
             b"".join(lines),
             any(chat.messages for chat in chats),
-            requests_in(chat.messages for chat in chats),
-            list(map(sighting_of, chats)) if self.surveys else [],
-            list(filter(None, map(corrected_by, chats))),
+            collect_requests(chat.messages for chat in chats),
+            list(map(find_row_contacts, chats)) if self.surveys else [],
+            list(filter(None, map(correction_key, chats))),
         )
 
 
-def read(
+def read_input(
     source: str,
-    reader: Reader,
+    reader: BatchReader,
     workers: ProcessPool,
     spool: Spool,
     boilerplate: Boilerplate,
-    survey: Survey,
-) -> dict[Corrected, Json]:
+    survey: ContactSurvey,
+) -> dict[CorrectionKey, Json]:
     """Fill the spool. Returns the wrong reply of each correction that was logged without it."""
-    readable, corrected = False, dict[str, set[Corrected]]()
+    readable, corrected = False, dict[str, set[CorrectionKey]]()
     for batch in workers.map(reader, read_batches(source)):
         if batch.chats:
             spool.append(batch.chats)
@@ -77,13 +77,13 @@ def read(
     if not spool:
         raise InputError(f"{source_name(source)} has no rows")
     if not readable:
-        raise InputError(_why_unreadable(source, unpacked(spool[0])[0]))
+        raise InputError(_why_unreadable(source, unpack_chats(spool[0])[0]))
     found = workers.map(partial(_wrong_replies, corrected), spool) if corrected else ()
     return {key: reply for batch in found for key, reply in batch}
 
 
 def _why_unreadable(source: str, first: Chat) -> str:
-    if holds_spans(first):
+    if looks_like_spans(first):
         return (
             f"{source_name(source)} holds spans or a provider's log, not conversations; "
             f"first run: stemloop ingest {source} --out traces.jsonl"
@@ -91,23 +91,25 @@ def _why_unreadable(source: str, first: Chat) -> str:
     return f"no row can be read. {first.where}: {redact(first).chat.detail}"
 
 
-def corrected_by(chat: Chat) -> Corrected | None:
+def correction_key(chat: Chat) -> CorrectionKey | None:
     """For a row that holds only the right reply, as `ID/corrected` of `serve --record` does."""
     if not chat.is_correction or "rejected" in chat.notes(at := len(chat.messages) - 1):
         return None
-    return str(chat.meta.get("corrects")), at, _history(chat, at)
+    return str(chat.meta.get("corrects")), at, _history_hash(chat, at)
 
 
-def _history(chat: Chat, end: int) -> int:
+def _history_hash(chat: Chat, end: int) -> int:
     """Without the system prompt, which a later request of the conversation may have changed."""
-    return key_of([said(m) for m in chat.messages[:end] if m["role"] != "system"])
+    return value_hash([message_content(m) for m in chat.messages[:end] if m["role"] != "system"])
 
 
-def _wrong_replies(wanted: dict[str, set[Corrected]], batch: bytes) -> list[tuple[Corrected, Json]]:
+def _wrong_replies(
+    wanted: dict[str, set[CorrectionKey]], batch: bytes
+) -> list[tuple[CorrectionKey, Json]]:
     found = []
-    for chat in unpacked(batch):
+    for chat in unpack_chats(batch):
         for key in (key for name in _ids(chat) for key in wanted.get(name, ())):
-            if _is_reply(chat, at := key[1]) and _history(chat, at) == key[2]:
+            if _is_reply(chat, at := key[1]) and _history_hash(chat, at) == key[2]:
                 found.append((key, strip_metadata(chat.messages[at])))
     return found
 

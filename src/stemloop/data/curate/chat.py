@@ -12,21 +12,35 @@ from stemloop.formats.feedback import feedback_from_fields
 from stemloop.formats.fields import CHAT_FIELDS, SYSTEM_FIELDS, TOOL_FIELDS, Fields
 from stemloop.formats.json_stream import Record
 from stemloop.formats.originals import Swap
-from stemloop.formats.parsed_chat import PLACE, ParsedChat, notes
-from stemloop.formats.rows import BrokenCall, check_history, feedback_record, read_row
+from stemloop.formats.parsed_chat import DATASET_FIELDS, ParsedChat, message_meta
+from stemloop.formats.rows import BrokenCall, check_history, read_feedback_record, read_row
 from stemloop.formats.scores import parse_number
 from stemloop.formats.traces import trace_to_row
 from stemloop.records import Json
 
 Fault = tuple[str, str]  # a reason and its detail
 
-BAD = ("feedback", "score", "corrected", "grader")  # the reasons that say a reply is wrong
+BAD_REASONS = ("feedback", "score", "corrected", "grader")  # the reasons that say a reply is wrong
 # Any other field is the row's own, and goes to its task.
-NO_LABELS = {"id", "cluster", *CHAT_FIELDS, *TOOL_FIELDS}
-KNOWN = {*NO_LABELS, *PLACE, *SYSTEM_FIELDS, "trace_format", "feedback", "finish_reason"}
-TASK_MARKS = ("follow_up", "label_origin", "unlabelled")
-SPANS = {"resourceSpans", "resource_spans", "resourceLogs", "batches", "spans", "observations"}
-SPANS |= {"spanId", "span_id", "SpanId", "customDimensions", "request", "choices", "tables"}
+NOT_LABELS = {"id", "cluster", *CHAT_FIELDS, *TOOL_FIELDS}
+STANDARD_FIELDS = {
+    *NOT_LABELS,
+    *DATASET_FIELDS,
+    *SYSTEM_FIELDS,
+    "trace_format",
+    "feedback",
+    "finish_reason",
+}
+TASK_FIELDS = ("follow_up", "label_origin", "unlabelled")
+SPAN_FIELDS = {
+    "resourceSpans",
+    "resource_spans",
+    "resourceLogs",
+    "batches",
+    "spans",
+    "observations",
+}
+SPAN_FIELDS |= {"spanId", "span_id", "SpanId", "customDimensions", "request", "choices", "tables"}
 
 
 @dataclass
@@ -137,16 +151,16 @@ class Chat:
 def _labels(meta: Json) -> Json:
     if not isinstance(given := meta.get("info"), dict):
         return {}
-    return {key: value for key, value in given.items() if key not in NO_LABELS}
+    return {key: value for key, value in given.items() if key not in NOT_LABELS}
 
 
-def chats_of(record: Record, floors: turns.Floors | None = None) -> list[Chat]:
+def read_chats(record: Record, floors: turns.MinScores | None = None) -> list[Chat]:
     """One, unless a logged call has several choices. With `floors`, its ratings must be clear."""
     where, row = record.where, record.value
     if record.error:
         return [Chat(where, raw=record.text, reason="unreadable", detail=record.error)]
     try:
-        parts, broken = _parts(row)
+        parts, broken = _parse_row(row)
     except ValueError as error:
         if floors is not None and _is_feedback(row):
             raise InputError(
@@ -160,19 +174,19 @@ def chats_of(record: Record, floors: turns.Floors | None = None) -> list[Chat]:
                 turns.check_ratings(part, floors)
         except ValueError as error:
             raise InputError(f"{where}: {error}") from None
-        _place_cut_off(part, bool(broken))
-        chats.append(chat := _chat(where, part))
+        _mark_truncated_reply(part, bool(broken))
+        chats.append(chat := _from_parsed(where, part))
         chat.broken, chat.detail = bool(broken), broken
         # Unless the row says where the prompt ends, its main task is its last request.
         if not ("trace_format" in row and parse_number(row.get("start"))):
             given = any(m["role"] == "assistant" for m in part.messages[: part.start])
             chat.start = part.start if given else None
-        if not row.keys().isdisjoint(TASK_MARKS) and part.messages[-1]["role"] != "assistant":
+        if not row.keys().isdisjoint(TASK_FIELDS) and part.messages[-1]["role"] != "assistant":
             chat.start = len(part.messages)  # one of our tasks, whose history may hold bad replies
     return chats
 
 
-def _parts(row: Any) -> tuple[list[ParsedChat], str]:
+def _parse_row(row: Any) -> tuple[list[ParsedChat], str]:
     """With what is wrong, if they stop before a call that can't be read."""
     try:
         parts = read_row(row)
@@ -180,7 +194,7 @@ def _parts(row: Any) -> tuple[list[ParsedChat], str]:
         if not (part := error.before) or not part.messages:
             raise
         if part.replies and feedback_from_fields(row).correction:  # it is that of the broken reply
-            notes(part.replies[-1]).pop("correction", None)
+            message_meta(part.replies[-1]).pop("correction", None)
         return [part], str(error)
     for part in parts:
         check_history(part)
@@ -190,36 +204,38 @@ def _parts(row: Any) -> tuple[list[ParsedChat], str]:
 def _is_feedback(row: Any) -> bool:
     try:
         return (
-            isinstance(row, dict) and SPANS.isdisjoint(row) and bool(feedback_record(Fields(row)))
+            isinstance(row, dict)
+            and SPAN_FIELDS.isdisjoint(row)
+            and bool(read_feedback_record(Fields(row)))
         )
     except ValueError:
         return False
 
 
-def _place_cut_off(part: ParsedChat, broken: bool) -> None:
+def _mark_truncated_reply(part: ParsedChat, broken: bool) -> None:
     """It is the last reply that was cut off, unless ingest joined calls without saying which."""
     if part.status != "truncated" or broken or len(replies := part.replies) < 2:
         return
     joined = "source" in part.meta and part.meta.get("format") not in ("chat", "sharegpt")
     if not joined and not any("status" in reply.get("meta", ()) for reply in replies):
-        notes(replies[-1])["status"] = "truncated"
+        message_meta(replies[-1])["status"] = "truncated"
 
 
-def _chat(where: str, part: ParsedChat) -> Chat:
+def _from_parsed(where: str, part: ParsedChat) -> Chat:
     fields = part.fields
-    chat = Chat(where, part.messages, part.tools, part.id, _name(fields.get("task_id")))
+    chat = Chat(where, part.messages, part.tools, part.id, _clean_id(fields.get("task_id")))
     chat.start, chat.status, chat.meta = part.start, part.status, part.meta
     chat.scores, chat.reward, chat.passed = (
         part.scores,
         parse_number(fields.get("reward")),
         part.passed,
     )
-    chat.extra = {key: value for key, value in fields.items() if key not in KNOWN}
-    chat.cluster = _name(fields.get("cluster")) or _scenario(chat)
+    chat.extra = {key: value for key, value in fields.items() if key not in STANDARD_FIELDS}
+    chat.cluster = _clean_id(fields.get("cluster")) or _scenario(chat)
     return chat
 
 
-def _part(chat: Chat) -> ParsedChat:
+def _to_parsed(chat: Chat) -> ParsedChat:
     place = {"task_id": chat.task_id, "cluster": chat.cluster, "reward": chat.reward}
     part = ParsedChat(chat.messages, chat.first_reply, chat.tools, chat.id, chat.status)
     part.scores, part.passed = chat.scores, chat.passed
@@ -227,30 +243,30 @@ def _part(chat: Chat) -> ParsedChat:
     return part
 
 
-def corrections_of(chat: Chat) -> list[Chat]:
+def correction_chats(chat: Chat) -> list[Chat]:
     """A row for each of its corrected replies, to stand right after it."""
     if not any("correction" in own for own in chat.turn_notes):
         return []
-    found = [_chat(chat.where, part) for part in turns.corrections(_part(chat))]
+    found = [_from_parsed(chat.where, part) for part in turns.corrected_chats(_to_parsed(chat))]
     for back, correction in enumerate(found, 1):
         correction.host, correction.originals = back, chat.originals
     return found
 
 
-def row_of(chat: Chat) -> Json:
+def curated_row(chat: Chat) -> Json:
     """Without `turns`: token ids would spell out what was redacted."""
-    return {"id": chat.id} | trace_to_row(traces.chat_to_trace(_part(chat))) | chat.extra
+    return {"id": chat.id} | trace_to_row(traces.chat_to_trace(_to_parsed(chat))) | chat.extra
 
 
-def holds_spans(chat: Chat) -> bool:
+def looks_like_spans(chat: Chat) -> bool:
     """Whether an unreadable row looks like an export of telemetry, or a provider's log."""
     if not isinstance(chat.raw, dict):
         return False
     inner = chat.raw.get("data")
-    return not SPANS.isdisjoint([*chat.raw, *(inner if isinstance(inner, dict) else ())])
+    return not SPAN_FIELDS.isdisjoint([*chat.raw, *(inner if isinstance(inner, dict) else ())])
 
 
-def _name(value: Any) -> str | None:
+def _clean_id(value: Any) -> str | None:
     return None if value is None else str(value).strip() or None
 
 

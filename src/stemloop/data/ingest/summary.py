@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 
 from stemloop.chat.message_formats import as_text
 from stemloop.formats.parsed_chat import ParsedChat
-from stemloop.formats.scores import decides, is_feedback, is_off_scale
+from stemloop.formats.scores import is_decisive, is_off_scale, is_user_rating
 from stemloop.formats.verdicts import Verdict, reply_verdicts
 from stemloop.records import Json
 from stemloop.utils import secrets
 
 COUNTED = ("follow_ups", "tool_calls", "corrections", "schemas", "unread_ratings", "off_scale")
-NAMES = 100  # of each kind that are counted
+MAX_NAMES = 100  # of each kind that are counted
 SHOWN_MESSAGES, SHOWN_CHARS = 12, 160
 
 
 @dataclass
-class Overview:
+class IngestSummary:
     """Each worker fills one for its batch, and they are added up in order."""
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -40,7 +40,7 @@ class Overview:
                 seen.append("schemas")
             scores = known.get("scores", part.scores)
             if scores and any(
-                is_off_scale(*pair) and is_feedback(pair[0]) for pair in scores.items()
+                is_off_scale(*pair) and is_user_rating(pair[0]) for pair in scores.items()
             ):
                 seen.append("off_scale")
             if verdict.reason == "unread_rating":
@@ -54,7 +54,7 @@ class Overview:
             seen.append("named")
         self.counts.update(seen)
         self.scores.update(
-            [name for name in row["scores"] if not decides(name) and name != feedback]
+            [name for name in row["scores"] if not is_decisive(name) and name != feedback]
         )
         self.formats[str(part.meta["format"])] += 1
         self.tools.update([tool["function"]["name"] for tool in part.tools])
@@ -63,7 +63,7 @@ class Overview:
         if (interest := len(set(seen)) + 3 * fits) > self.interest:
             self.example, self.interest = part, interest
 
-    def add(self, other: "Overview") -> None:
+    def add(self, other: "IngestSummary") -> None:
         self.counts.update(other.counts)
         self.formats.update(other.formats)
         add_counts(self.tools, other.tools)
@@ -89,7 +89,7 @@ class Overview:
             return None
         found, lines = _verdicts(part), []
         for index, message in enumerate(part.messages):
-            lines.append(line := {"role": message["role"], "text": _brief(message)})
+            lines.append(line := {"role": message["role"], "text": _one_line(message)})
             verdict = found.get(index)
             if verdict and verdict.kind == "approved" and self.counts["off_scale"]:
                 line["verdict"] = "rated"  # how many stars are good is not known yet
@@ -98,7 +98,7 @@ class Overview:
             elif message["role"] == "assistant":
                 line["verdict"] = "context"
             if correction := message.get("meta", {}).get("correction"):
-                line["correction"] = _brief(correction)
+                line["correction"] = _one_line(correction)
         shown: Json = secrets.redact(
             {
                 "source": part.meta["source"],
@@ -115,7 +115,7 @@ class Overview:
 
 def add_counts(own: Counter[str], more: Counter[str]) -> None:
     for name, count in more.items():
-        if name in own or len(own) < NAMES:
+        if name in own or len(own) < MAX_NAMES:
             own[name] += count
 
 
@@ -123,7 +123,7 @@ def _verdicts(part: ParsedChat) -> dict[int, Verdict]:
     return reply_verdicts(part.messages, part.start, part.scores, {}, part.passed, part.status)
 
 
-def _brief(message: Json) -> str:
+def _one_line(message: Json) -> str:
     calls = (call["function"] for call in message.get("tool_calls", ()))
     said = [message["content"], *(f"-> {f['name']}({as_text(f['arguments'])})" for f in calls)]
     return " ".join(" ".join(text[:2000] for text in said).split())

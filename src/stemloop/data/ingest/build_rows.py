@@ -4,19 +4,19 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stemloop.chat.json_text import dumps, is_deeper, loads
-from stemloop.data.ingest.merge_turns import Step, joined
-from stemloop.data.ingest.overview import Overview
-from stemloop.data.ingest.staging import SetAside, names_of
+from stemloop.data.ingest.merge_turns import Step, merge_steps
+from stemloop.data.ingest.parsed_batch import SetAside, reply_ids
+from stemloop.data.ingest.summary import IngestSummary
 from stemloop.errors import Unreadable
 from stemloop.formats import rows, times
 from stemloop.formats.feedback import Feedback, attach_feedback
 from stemloop.formats.fields import Fields, normalize_name
-from stemloop.formats.parsed_chat import MALFORMED, ParsedChat
+from stemloop.formats.parsed_chat import PARSE_ERRORS, ParsedChat
 from stemloop.formats.readers import MAX_DEPTH
 from stemloop.formats.traces import chat_to_row
 
 
-class Wanted(NamedTuple):
+class RowOptions(NamedTuple):
     """The range of time, if one was given, and the score that is users' feedback."""
 
     span: tuple[float, float] | None
@@ -24,18 +24,18 @@ class Wanted(NamedTuple):
 
 
 @dataclass
-class Finished:
+class BuiltRows:
     lines: list[tuple[str, bytes]] = field(default_factory=list)  # each with its id
     aside: list[SetAside] = field(default_factory=list)
-    overview: Overview = field(default_factory=Overview)
+    overview: IngestSummary = field(default_factory=IngestSummary)
 
 
-def finish(wanted: Wanted, conversations: list[list[Step]]) -> Finished:
-    done = Finished()
+def build_rows(wanted: RowOptions, conversations: list[list[Step]]) -> BuiltRows:
+    done = BuiltRows()
     for steps in conversations:
         parts = [_with_feedback(step, wanted.feedback) for step in steps]
         last_time = parts[-1].time
-        part = joined(steps, parts)
+        part = merge_steps(steps, parts)
         began = part.time if part.time and part.time >= times.EARLIEST else None
         if wanted.span and began:
             since, until = wanted.span
@@ -45,14 +45,14 @@ def finish(wanted: Wanted, conversations: list[list[Step]]) -> Finished:
         row = None
         try:
             row = chat_to_row(part)
-            rows.check(part)
+            rows.check_learnable(part)
             if wanted.span and not began:
                 cause = "a range needs its time; write times as 2026-01-31T09:00Z"
                 raise Unreadable("bad_time", cause)
             if is_deeper(row, MAX_DEPTH):
                 raise Unreadable("unreadable", f"nested more than {MAX_DEPTH} levels deep")
             done.overview.see(part, row, wanted.feedback)
-        except MALFORMED as error:
+        except PARSE_ERRORS as error:
             done.aside.append(SetAside.of(str(part.meta["source"]), error, row or part))
             continue
         done.lines.append((row["id"], dumps(row)))
@@ -64,7 +64,7 @@ def _with_feedback(step: Step, name: str | None) -> ParsedChat:
     part = ParsedChat(**loads(step.body))
     for note in map(loads, step.notes):
         replies = part.replies
-        named = [reply for reply in replies if note["response"] in names_of(reply)]
+        named = [reply for reply in replies if note["response"] in reply_ids(reply)]
         meant = named[-1:] or (replies if part.whole else replies[-1:])
         attach_feedback(part, meant, Feedback(**note["feedback"]), note["replaces"])
     if name:

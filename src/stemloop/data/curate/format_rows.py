@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from stemloop.chat.json_text import dumps
 from stemloop.chat.messages import strip_metadata
+from stemloop.data.curate.chat import Chat, curated_row
 from stemloop.data.curate.features import Table
 from stemloop.data.curate.minhash import Mask
-from stemloop.data.curate.records import Chat, row_of
-from stemloop.data.curate.spool import tools_json, unpacked
-from stemloop.data.curate.tasks import ORIGINS, Tasks
+from stemloop.data.curate.spool import tools_json, unpack_chats
+from stemloop.data.curate.tasks import ORIGINS, ChatTasks
 from stemloop.formats import originals
 from stemloop.records import Json
 
@@ -22,7 +22,7 @@ Piece = tuple[bytes, int]
 
 
 @dataclass(frozen=True)
-class Plan:
+class BatchPlan:
     """For one batch. Its dicts are by the number of a row in the whole input."""
 
     chats: bytes
@@ -50,7 +50,7 @@ class _Turn(NamedTuple):
 
 
 @dataclass
-class Written:
+class FormattedBatch:
     pieces: dict[str, list[Piece]] = field(default_factory=lambda: defaultdict(list))  # by file
     counts: Counter[str] = field(default_factory=Counter)
 
@@ -63,38 +63,38 @@ class Written:
 
 
 @dataclass(frozen=True)
-class Writer:
+class Formatter:
     follow_ups: bool | None
     unrated: str
     taken: Collection[str]  # ids of rows that look like those of follow-ups
 
-    def __call__(self, plan: Plan) -> Written:
-        out, turns = Written(), defaultdict[int, list[_Turn]](list)
+    def __call__(self, plan: BatchPlan) -> FormattedBatch:
+        out, turns = FormattedBatch(), defaultdict[int, list[_Turn]](list)
         columns = [plan.turns[name] for name in ("at", "mask")]
         columns += [plan.origins, plan.tasks, plan.pairs]
         task_ids = map(plan.task_ids.get, range(len(plan.turns)))
         each = map(_Turn, *(column.tolist() for column in columns), task_ids)
         for row, turn in zip(plan.turns["row"].tolist(), each, strict=True):
             turns[row].append(turn)
-        chats, rows = unpacked(plan.chats), range(plan.start, plan.start + len(plan.test))
+        chats, rows = unpack_chats(plan.chats), range(plan.start, plan.start + len(plan.test))
         sides = ["test" if held_out else "train" for held_out in plan.test.tolist()]
-        links = [_name(out, plan, row, chat) for row, chat in zip(rows, chats, strict=True)]
+        links = [_assign_id(out, plan, row, chat) for row, chat in zip(rows, chats, strict=True)]
         for row, chat, side, link in zip(rows, chats, sides, links, strict=True):
             if any(turn.is_task or turn.is_pair for turn in turns[row]):
                 self._tasks_and_pairs(out, side, chat, turns[row], link)
         for row, chat, side, link in zip(rows, chats, sides, links, strict=True):
             chat.meta |= link
             if row in plan.dropped:
-                out.add_row("dropped", _dropped(chat, *plan.dropped[row]))
+                out.add_row("dropped", _dropped_row(chat, *plan.dropped[row]))
             else:
-                _keep_for_sft(chat, {turn.at for turn in turns[row] if not turn.masked})
-                out.add_row(side, row_of(chat))
+                _trim_for_sft(chat, {turn.at for turn in turns[row] if not turn.masked})
+                out.add_row(side, curated_row(chat))
         return out
 
     def _tasks_and_pairs(
-        self, out: Written, side: str, chat: Chat, turns: list[_Turn], link: Json
+        self, out: FormattedBatch, side: str, chat: Chat, turns: list[_Turn], link: Json
     ) -> None:
-        history, tasks = _History(chat, turns[-1].at), Tasks(chat, self.follow_ups)
+        history, tasks = _History(chat, turns[-1].at), ChatTasks(chat, self.follow_ups)
         for number, turn in enumerate(turns, 1):
             name = str(chat.id) if turn.at == chat.cut else self._turn_id(chat, number)
             if turn.is_task:
@@ -117,7 +117,7 @@ class Writer:
         return name
 
 
-def _name(out: Written, plan: Plan, row: int, chat: Chat) -> Json:
+def _assign_id(out: FormattedBatch, plan: BatchPlan, row: int, chat: Chat) -> Json:
     """Give a row its id and cluster. Returns the field that links it to its real values."""
     if row in plan.judged:
         chat.scores["judge"] = plan.judged[row]
@@ -148,7 +148,7 @@ class _History:
         return [(head, len(head)), (self.messages, self.ends[count]), shared, (tail, len(tail))]
 
 
-def _keep_for_sft(chat: Chat, learned: set[int]) -> None:
+def _trim_for_sft(chat: Chat, learned: set[int]) -> None:
     """It ends with the last reply to learn. Every other reply before that has a weight of 0."""
     del chat.messages[max(learned) + 1 :]
     for i, message in enumerate(chat.messages):
@@ -159,10 +159,10 @@ def _keep_for_sft(chat: Chat, learned: set[int]) -> None:
     chat.status, chat.meta["curated"] = "ok", True
 
 
-def _dropped(chat: Chat, reason: str, detail: str | None) -> Json:
+def _dropped_row(chat: Chat, reason: str, detail: str | None) -> Json:
     why = {"reason": reason, "detail": detail or chat.detail, "where": chat.where}
     if chat.messages:
-        return row_of(chat) | why
+        return curated_row(chat) | why
     if isinstance(chat.raw, dict):  # token ids would spell out what was redacted
         return {key: value for key, value in chat.raw.items() if key != "turns"} | why
     return {"text": chat.raw} | why

@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
-from stemloop.data.curate.choose import Choice
-from stemloop.data.curate.dedup import among, equal, is_in, near
-from stemloop.data.curate.features import COPIES, counted, has
+from stemloop.data.curate.dedup import exact_duplicates, index_mask, is_in, near_duplicates
+from stemloop.data.curate.features import COPIES, count_reasons, has_reason
 from stemloop.data.curate.minhash import Ints, Mask
+from stemloop.data.curate.select_rows import RowSelection
 from stemloop.data.curate.tasks import ORIGINS
 from stemloop.formats.readers import MAX_FILE_BYTES
 
@@ -15,10 +15,10 @@ NONE, UNRATED, APPROVAL, CORRECTION = range(len(ORIGINS))
 MAX_TASK_BYTES = int(0.9 * MAX_FILE_BYTES)  # sizes are estimates
 
 
-class TaskChoice:
+class TaskSelection:
     """Its arrays are by turn."""
 
-    def __init__(self, choice: Choice, test: Mask) -> None:
+    def __init__(self, choice: RowSelection, test: Mask) -> None:
         """`test` says for each row whether it is held out."""
         self.choice, self.turns, self.row = choice, choice.turns, choice.turns["row"]
         self.good = choice.usable[self.row] & (self.turns["mask"] == 0)
@@ -52,12 +52,12 @@ class TaskChoice:
 
     def _candidates(self) -> Mask:
         choice, turns = self.choice, self.turns
-        tasks = choice.prompts[self.row] & ~has(turns["mask"], "no_label")
+        tasks = choice.prompts[self.row] & ~has_reason(turns["mask"], "no_label")
         # A copy may still have a label of its own, or end with another request.
-        differs = turns["own_label"] | has(turns["mask"], "no_reply")
-        tasks &= differs | ~has(choice.reasons, *COPIES)[self.row]
-        told = tasks & ~has(turns["no_task"], "stock", "elsewhere")
-        self.left_out.update(counted(turns["no_task"][told]))
+        differs = turns["own_label"] | has_reason(turns["mask"], "no_reply")
+        tasks &= differs | ~has_reason(choice.reasons, *COPIES)[self.row]
+        told = tasks & ~has_reason(turns["no_task"], "stock", "elsewhere")
+        self.left_out.update(count_reasons(turns["no_task"][told]))
         return tasks & (turns["no_task"] == 0)  # type: ignore[no-any-return]
 
     def _also_trained_on(self, test: Mask) -> Mask:
@@ -73,8 +73,8 @@ class TaskChoice:
     def _remove_copies(self) -> None:
         choice, turns = self.choice, self.turns
         order = self._best_first(self.tasks)
-        copies, twins = equal(order, turns["prompt"])
-        self._leave_out("duplicate", among(len(turns), copies))
+        copies, twins = exact_duplicates(order, turns["prompt"])
+        self._leave_out("duplicate", index_mask(len(turns), copies))
         # So that a conversation's id stays that of its main task, whichever copy is written.
         heirs = turns["main"][copies] & ~turns["main"][twins]
         for twin, copy in zip(twins[heirs].tolist(), copies[heirs].tolist(), strict=True):
@@ -82,8 +82,10 @@ class TaskChoice:
 
         order = order[self.tasks[order]]
         sides = [lambda own: choice.ledger.openings.of(self.row[own])]
-        copies, _ = near(order, turns["facts"], sides, choice.config.duplicate_similarity)
-        self._leave_out("near_duplicate", among(len(turns), copies))
+        copies, _ = near_duplicates(
+            order, turns["facts"], sides, choice.config.duplicate_similarity
+        )
+        self._leave_out("near_duplicate", index_mask(len(turns), copies))
 
     def _past_limit(self) -> Mask:
         """Follow-ups must not make a file that `grpo` refuses. Approved ones are the last to go."""
@@ -93,9 +95,9 @@ class TaskChoice:
         room = MAX_TASK_BYTES - int(turns["size"][self.tasks & ~optional].sum())
         own = np.flatnonzero(optional)
         if turns["size"][own].sum() <= room:
-            return among(len(turns))
+            return index_mask(len(turns))
         own = own[np.lexsort([turns["prompt"][own], self.origins[own] != APPROVAL])]
-        return among(len(turns), own[np.cumsum(turns["size"][own], dtype=np.int64) > room])
+        return index_mask(len(turns), own[np.cumsum(turns["size"][own], dtype=np.int64) > room])
 
     def _best_first(self, wanted: Mask) -> Ints:
         """A label first, then the better reference, then a main task, then by row."""
@@ -111,4 +113,4 @@ class TaskChoice:
         own = np.flatnonzero(self.good & (self.turns["rejected"] != 0))
         own = own[np.argsort(~self.choice.kept[self.row[own]], kind="stable")]
         keys = self.turns["content"][own] ^ self.turns["rejected"][own]
-        return among(len(self.turns), own[np.unique(keys, return_index=True)[1]])
+        return index_mask(len(self.turns), own[np.unique(keys, return_index=True)[1]])

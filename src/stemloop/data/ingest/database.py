@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from stemloop.chat.json_text import dumps, loads
-from stemloop.data.ingest.staging import SetAside, Staged, StagedPart
+from stemloop.data.ingest.parsed_batch import ParsedBatch, SetAside, StagedChat
 from stemloop.errors import Unreadable
 from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.formats.traces import chat_to_row
@@ -45,10 +45,12 @@ delete from heads where ingested and opening in (select opening from heads where
 returning n
 """
 
-Group = tuple[str, str, int, list[bytes]]  # the kind, name, place and pieces of a trace or a pair
+FragmentGroup = tuple[
+    str, str, int, list[bytes]
+]  # the kind, name, place and pieces of a trace or a pair
 
 
-class Spool:
+class IngestDatabase:
     def __init__(self) -> None:
         # With no name, SQLite unlinks the file as it opens it, so even a kill leaves nothing.
         self.db = sqlite3.connect("")
@@ -62,7 +64,7 @@ class Spool:
     def close(self) -> None:
         self.db.close()
 
-    def add(self, staged: Staged) -> None:
+    def add(self, staged: ParsedBatch) -> None:
         """The next batch. One made from pieces has read nothing, and knows its places."""
         offset = self.read if staged.read else 0
         self.read += staged.read
@@ -75,12 +77,12 @@ class Spool:
         self.db.executemany("insert or ignore into gaps values (?, ?)", staged.gaps)
         self.set_aside(staged.aside)
 
-    def _add_part(self, part: StagedPart, offset: int) -> None:
+    def _add_part(self, part: StagedChat, offset: int) -> None:
         (number,) = self.db.execute(ADD_HEAD, (offset + part.place, *part[1:8])).fetchone()
         self.db.execute(ADD_BODY, (number, part.content, *part[8:]))
         self.has_ingested |= part.ingested
 
-    def groups(self) -> Iterator[Group]:
+    def groups(self) -> Iterator[FragmentGroup]:
         self.db.execute("create index by_name on pieces (kind, name)")
         rows = self.db.execute("select * from pieces order by kind, name, rowid")
         for (kind, name), group in groupby(rows, key=lambda row: row[:2]):

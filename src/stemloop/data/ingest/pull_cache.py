@@ -48,7 +48,7 @@ class Feed(Protocol):
     def pages(self, start: float, end: float) -> Iterator[Page]: ...
 
 
-class Pulled:
+class PullCache:
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
 
@@ -86,7 +86,7 @@ class Pulled:
 
 
 @contextmanager
-def pulled(path: Path) -> Iterator[Pulled]:
+def open_pull_cache(path: Path) -> Iterator[PullCache]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with closing(sqlite3.connect(path, timeout=60)) as db:
         try:
@@ -95,4 +95,4 @@ def pulled(path: Path) -> Iterator[Pulled]:
             raise InputError(f"{path} is damaged ({error}); delete it to pull afresh") from error
         check_version(version or PULLED_FORMAT, PULLED_FORMAT, path)  # a new file has 0
         db.executescript(SCHEMA)
-        yield Pulled(db)
+        yield PullCache(db)

@@ -13,13 +13,15 @@ from stemloop.formats.fields import CHAT_FIELDS
 from stemloop.records import Json
 
 
-def spans_of(row: Json) -> Iterable[Span] | None:
+def read_spans(row: Json) -> Iterable[Span] | None:
     """None if no known tracing tool wrote the record."""
     for reader in (_open_telemetry, _mlflow, _langsmith, _langfuse):
         if (spans := reader(row)) is not None:
             return spans
-    if not row.keys().isdisjoint(insights.SIGNS) and row.keys().isdisjoint(CHAT_FIELDS):
-        return [insights.insights_span(row)]
+    if not row.keys().isdisjoint(insights.APP_INSIGHTS_COLUMNS) and row.keys().isdisjoint(
+        CHAT_FIELDS
+    ):
+        return [insights.app_insights_span(row)]
     return None
 
 
@@ -45,7 +47,7 @@ def _mlflow(row: Json) -> Iterable[Span] | None:
     if "info" in row and "data" in row and isinstance(row["info"], dict):
         return exports.mlflow_spans(row)
     if isinstance(row.get("trace"), str) and "trace_id" in row:  # mlflow.search_traces' table
-        return spans_of(parse_if_json(row["trace"]))
+        return read_spans(parse_if_json(row["trace"]))
     return None
 
 

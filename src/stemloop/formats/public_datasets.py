@@ -28,12 +28,12 @@ def read_preference(row: Fields) -> Json | None:
         return None
     if str(row.get(*REJECTED)).lower() in ("true", "false"):  # a flag in a table
         return None
-    rejected = _side(row.take(*REJECTED))
+    rejected = _side_messages(row.take(*REJECTED))
     if (
         given := row.take(*CHOSEN_FIELDS)
     ) is None:  # ms-swift: the conversation ends with the chosen
         return rejected[-1] if row.get(*CHAT_FIELDS) else None
-    chosen = _side(given)
+    chosen = _side_messages(given)
     if chosen[0]["role"] != "assistant":  # both sides repeat the prompt
         pairs = enumerate(zip(chosen, rejected, strict=False))
         cut = next((i for i, (good, bad) in pairs if good != bad), len(chosen) - 1)
@@ -48,7 +48,7 @@ def read_preference(row: Fields) -> Json | None:
     return next((m for m in rejected if m["role"] == "assistant"), None)
 
 
-def _side(value: Any) -> list[Json]:
+def _side_messages(value: Any) -> list[Json]:
     spelt = parse_if_json(value)
     raws = spelt if isinstance(spelt, list) else [spelt]
     is_chat = raws and all(map(is_message, raws))
@@ -79,26 +79,26 @@ def _xlam_tool(tool: Json) -> Json:
     return tool | {"parameters": {"type": "object", "properties": properties, "required": required}}
 
 
-def untagged(messages: list[Json], tools: list[Json]) -> list[Json]:
+def parse_hermes_tags(messages: list[Json], tools: list[Json]) -> list[Json]:
     """Calls and results that a row spells in Hermes' tags, which a chat template adds itself."""
     if not any("<tool_" in message["content"] for message in messages):
         return messages
     found: list[Json] = []
     for message, following in zip(messages, [*messages[1:], None], strict=True):
         if message["role"] == "assistant" and "tool_calls" not in message:
-            answered = following and (following["role"] == "tool" or _results(following))
+            answered = following and (following["role"] == "tool" or _tagged_results(following))
             parsed = parse_hermes(message["content"], tools)
             if parsed.calls and not parsed.broken and (tools or answered):
                 message = message | call_message(parsed.content, parsed.calls)
         awaited = found and ("tool_calls" in found[-1] or found[-1]["role"] == "tool")
-        if awaited and (results := _results(message)):
+        if awaited and (results := _tagged_results(message)):
             found += [message | {"role": "tool", "content": text} for text in results]
         else:
             found.append(message)
     return found
 
 
-def _results(message: Json) -> list[str]:
+def _tagged_results(message: Json) -> list[str]:
     text, found, at = message["content"], [], 0
     while message["role"] in ("tool", "user") and (match := _RESULT.match(text, at)):
         found.append(match[1])

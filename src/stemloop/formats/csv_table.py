@@ -1,0 +1,214 @@
+"""Splitting CSV text into rows, so that a misplaced quote costs only its own row."""
+
+import ast
+import csv
+import io
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+from statistics import median_low
+from typing import NamedTuple
+
+from stemloop.chat.json_text import loads
+from stemloop.errors import InputError
+from stemloop.formats.fields import normalize_name
+from stemloop.formats.json_stream import BAD_BYTE, NOT_UTF8, Record, broken_record
+
+ROWS_TO_RECOVER = 3  # so many whole rows after a misplaced quote show that its row has ended
+
+
+class CsvRow(NamedTuple):
+    """One row of the file: `lines[start:end]`."""
+
+    start: int
+    end: int
+    cells: list[str]
+    error: str = ""
+
+
+def _count_filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+class _Splitter:
+    def __init__(self, text: str, delimiter: str) -> None:
+        self.lines, self.delimiter = text.split("\n"), delimiter
+        self.columns = 0  # to be set once the header has been read
+        inside = f"[^{re.escape(self.delimiter)}]"
+        self.quote = re.compile(f'(?P<opens>(?<!{inside})"(?={inside}))|"(?!{inside})')
+
+    def rows(self) -> Iterator[CsvRow]:
+        start = 0
+        while (first := start) < len(self.lines):
+            rest = (self.lines[n] + "\n" for n in range(first, len(self.lines)))
+            reader = csv.reader(rest, delimiter=self.delimiter, strict=True)
+            try:
+                for cells in reader:
+                    yield CsvRow(start, first + reader.line_num, cells)
+                    start = first + reader.line_num
+            except csv.Error:
+                end = self._end_of_misquoted(start)
+                yield from self._misquoted(start, end)
+                start = end
+
+    def _quotes(self, n: int) -> list[bool]:
+        """For each quote at the edge of a cell on this line, whether it opens the cell."""
+        return [bool(m["opens"]) for m in self.quote.finditer(self.lines[n].replace('""', ""))]
+
+    def _is_short(self, n: int) -> bool:
+        """Whether a line has fewer cells than the header, even with its quotes ignored."""
+        return self.lines[n].count(self.delimiter) + 1 < self.columns
+
+    def _may_be_row(self, n: int) -> bool:
+        return not self._is_short(n) and self._quotes(n)[:1] != [False]
+
+    def _end_of_misquoted(self, start: int) -> int:
+        """A cell may hold line breaks, and what follows one must not be taken for a new row."""
+        is_open = self._quotes(start)[-1:] != [False]
+        lacks_cells = is_open and self._is_short(start)
+        end, whole_rows = start + 1, 0
+        for n in range(start + 1, len(self.lines)):
+            quotes, in_doubt = self._quotes(n), whole_rows < ROWS_TO_RECOVER
+            # Text before an opening quote may be the end of the cell that was left open.
+            goes_on = is_open and not whole_rows and (lacks_cells or end > start + 1)
+            starts_row = quotes[:1] == [True] and (self.lines[n][0] == '"' or not goes_on)
+            if starts_row or not (is_open or in_doubt):
+                break
+            if not self.lines[n].strip():
+                continue
+            misfit = not self._fits(self.lines[n].split(self.delimiter))
+            if quotes or (is_open and in_doubt and (misfit or lacks_cells)):
+                end, whole_rows, lacks_cells = n + 1, 0, False
+                is_open = quotes[-1] if quotes else True
+            else:
+                whole_rows += 1
+        return end
+
+    def rejoined(self, rows: list[CsvRow]) -> list[CsvRow]:
+        """Without its opening quote, a cell of several lines parses as rows that don't fit."""
+        kept: list[CsvRow] = []
+        for row in rows:
+            start = row.start
+            has_odd_quote = row.cells and self.lines[start].count('"') % 2
+            if has_odd_quote and self._quotes(start)[:1] == [False]:
+                while kept and kept[-1].cells and not self._fits(kept[-1].cells):
+                    start = kept.pop().start
+                if start == row.start and len(row.cells) < self.columns and kept:
+                    start = kept.pop().start
+            kept += self._misquoted(start, row.end) if start < row.start else [row]
+        return kept
+
+    def _fits(self, cells: list[str]) -> bool:
+        return len(cells) >= self.columns and not _count_filled(cells[self.columns :])
+
+    def _misquoted(self, start: int, end: int) -> Iterator[CsvRow]:
+        """A line that could be a row of its own is counted as one, so that no loss is hidden."""
+        cause = 'not valid CSV: a quote has no partner, or is inside a cell and not written as ""'
+        own = [n for n in range(start + 1, end) if self._may_be_row(n)]
+        for first, after in pairwise([start, *own, end]):
+            yield CsvRow(first, after, [], cause)
+            cause = f"may be part of line {start + 1}, whose quotes are not valid CSV"
+
+
+KNOWN_COLUMNS = {"messages", "prompt", "question", "problem", "reply", "completion", "response"}
+
+
+JSON_COLUMNS = {"messages", "conversations", "history", "tools", "tool_calls", "expected_calls"}
+
+
+LONGEST_LITERAL = 2**20
+
+
+_PYTHON_QUOTE = re.compile(r"[\[{,] ?'")
+
+
+_PRINTED_CHAT = re.compile(r"\[\{'(role|content)': ")
+
+
+class CsvTable:
+    """Gives a record for each row. A bad row comes with its error, and the rest are still read."""
+
+    def __init__(self, source: str, text: str) -> None:
+        csv.field_size_limit(max(len(text) + 1, csv.field_size_limit()))
+        named = re.match(r'"?sep=(.)"?\n', text)
+        text = "\n" + text[named.end() :] if named else text
+        self.source = source
+        self.delimiter, self.header_at = _detect_layout(
+            text[:200_000], named[1] if named else ",;\t|"
+        )
+        self.splitter = _Splitter(text, self.delimiter)
+        self.header: list[str] = []
+
+    def __iter__(self) -> Iterator[Record]:
+        found = self.splitter.rows()
+        for _ in range(self.header_at + 1):
+            top = next(found, CsvRow(0, 0, []))
+            if top.error:
+                raise InputError(f"{self._where(top)}: {top.error}")
+        self.header = header = [normalize_name(cell) for cell in top.cells]
+        if BAD_BYTE.search("".join(header)):
+            raise InputError(f"{self._where(top)}: {NOT_UTF8}")
+        if twice := [name for name in header if name and header.count(name) > 1]:
+            raise InputError(f"{self._where(top)}: two columns are named {twice[0]!r}")
+        self.splitter.columns = len(header)
+        rows = [
+            r for r in found if r.error or (_count_filled(r.cells) and not self._is_header(r.cells))
+        ]
+        # Some programs end every row with a delimiter, and some leave out empty last cells.
+        usual = median_low([len(row.cells) for row in rows if row.cells] or [0])
+        for row in self.splitter.rejoined(rows) if usual >= len(header) else rows:
+            text = "\n".join(self.splitter.lines[row.start : row.end])
+            if error := row.error or self._fault(row.cells, text, max(usual, len(header))):
+                yield broken_record(self._where(row), error, text)
+                continue
+            pairs = zip(header, row.cells + [""] * len(header), strict=False)
+            fields = {name: _parse_cell(name, cell.strip()) for name, cell in pairs if name}
+            if any(fields.values()):
+                yield Record(self._where(row), fields, delimiter=self.delimiter)
+
+    def _where(self, row: CsvRow) -> str:
+        return f"{self.source}, line {row.start + 1}"
+
+    def _is_header(self, cells: list[str]) -> bool:
+        pairs = zip(map(normalize_name, cells), self.header, strict=True)
+        return len(cells) == len(self.header) and all(cell == name for cell, name in pairs)
+
+    def _fault(self, cells: list[str], text: str, width: int) -> str:
+        headings = len(self.header)
+        if (len(cells) > width and cells[headings - 1].strip()) or _count_filled(cells[headings:]):
+            return (
+                f"{len(cells)} cells under {headings} headings; "
+                f"put quotes around text that contains {self.delimiter!r}"
+            )
+        return NOT_UTF8 if not text.isascii() and BAD_BYTE.search(text) else ""
+
+
+def _parse_cell(name: str, cell: str) -> str | None:
+    """pandas writes a list or a dict as Python prints it, which is turned into JSON."""
+    nested = cell.startswith(("[", "{")) and (name in JSON_COLUMNS or _PRINTED_CHAT.match(cell))
+    if nested and _PYTHON_QUOTE.search(cell, 0, 500) and len(cell) <= LONGEST_LITERAL:
+        faults = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
+        with suppress(*faults), warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(cell)
+            # NumPy prints no commas, and Python would join its texts into one.
+            if repr(value).replace(" ", "") == cell.replace(" ", ""):
+                return json.dumps(loads(json.dumps(value)), ensure_ascii=False)
+    return cell or None
+
+
+def _detect_layout(sample: str, delimiters: str) -> tuple[str, int]:
+    """The delimiter, and which record is the header. Rows above it are titles."""
+    readings = [(False, 0, 0, delimiters[0])]
+    for delimiter in delimiters:
+        records = list(csv.reader(io.StringIO(sample), delimiter=delimiter))[:50]
+        for index, cells in enumerate(records[:20]):
+            known = not KNOWN_COLUMNS.isdisjoint(map(normalize_name, cells))
+            below = sorted(_count_filled(row) for row in records[index + 1 :] if _count_filled(row))
+            # Failing a known name, a header spans the columns that most rows below it use.
+            if known or _count_filled(cells) >= (below[len(below) // 2] if below else 1):
+                readings.append((known, _count_filled(cells), -index, delimiter))
+    _, _, index, delimiter = max(readings, key=lambda reading: reading[:3])
+    return delimiter, -index
