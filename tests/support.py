@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -203,3 +205,15 @@ def run_benchmark(name, *options):
     """What `python -m benchmarks.NAME` prints."""
     command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, options)]
     return subprocess.check_output(command, cwd=ROOT, text=True)
+
+
+def code_blocks(page, language=r"\w+"):
+    """The fenced blocks of a Markdown file, in order, each as (language, text)."""
+    pattern = rf"^```({language})\n(.*?)^```"
+    return re.findall(pattern, (ROOT / page).read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def shell_commands(block):
+    """Each command of a shell block, as a list of words."""
+    lines = block.replace("\\\n", " ").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]

@@ -315,6 +315,6 @@ def test_the_environments_in_the_guide_pass(audit, marker):
 
 
 def test_the_reward_of_the_guides_own_agent_passes(audit):
-    verdict = re.search(r"    return (.*)", examples("any-agent.md")[0])[1]
+    verdict = re.search(r"    return (.*)", examples("agents.md")[-1])[1]
     report = audit(lambda task, trace: eval(verdict, {"task": task, "reply": trace.reply}))
     assert report["ok"] and report["policies"][0]["pass_rate"] == 1

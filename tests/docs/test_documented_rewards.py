@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
 
 import pytest
-from support import ROOT, write_jsonl
+from support import ROOT, code_blocks, write_jsonl
 
 import stemloop as sl
 
@@ -23,8 +23,8 @@ ROWS = [
 
 def programs():
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
-        blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-        yield from ((f"{page.name}-{i}", block) for i, block in enumerate(blocks))
+        blocks = code_blocks(page, "python")
+        yield from ((f"{page.name}-{i}", code) for i, (_, code) in enumerate(blocks))
     for file in sorted(ROOT.glob("examples/**/*.py")):
         yield str(file.relative_to(ROOT)), file.read_text("utf-8")
     for file in sorted(ROOT.glob("examples/**/*.ipynb")):
@@ -134,7 +134,7 @@ def test_a_documented_reward_passes_audit(name, tmp_path, parrot):
 
 
 def test_no_reward_escapes_the_search():
-    assert {"README.md-0", "any-agent.md-0", "examples/own_reward.py"} <= set(TEACHING)
+    assert {"README.md-0", "agents.md-3", "examples/own_reward.py"} <= set(TEACHING)
     outside = [
         (name, node.lineno)
         for name, tree in TREES.items()
