@@ -14,10 +14,10 @@ from typing import Any, Literal
 
 from stemloop.chat.messages import clean_messages, split_reasoning
 from stemloop.envs.judge_cache import Cache
+from stemloop.envs.judge_client import JudgeClient
 from stemloop.errors import InputError, unknown
 from stemloop.formats.originals import to_surrogates
 from stemloop.records import Json, Task, Trace
-from stemloop.utils.openai_client import Client
 
 TOP = 10
 INSTRUCTIONS = """You grade an AI assistant's work by this rubric:
@@ -65,7 +65,7 @@ class Judge:
             if not isinstance(text, str) or not text.strip():
                 raise InputError(f"the judge's {what} must be some text, not {text!r:.60}")
         key = os.environ.get("JUDGE_API_KEY", "") if api_key is None else api_key
-        self._client = Client(base_url, key, retries, timeout, concurrency)
+        self._client = JudgeClient(base_url, key, retries, timeout, concurrency)
         self._cache = Cache(cache)
         given = {"temperature": 0, **(request or {}), "model": model}
         self._request = {key: value for key, value in given.items() if value is not None}
@@ -116,10 +116,10 @@ class Judge:
             {"role": "user", "content": "\n\n".join(f"<{t}>\n{x}\n</{t}>" for t, x in blocks)},
         ]
         body = {**self._request, "messages": messages}
-        key = _digest(_quoted([self._client.address, body]))
+        key = _digest(_quoted([self._client.chat_address, body]))
         scores = self._cache.get(key)
         if scores is None or len(scores) != len(texts) or not all(0 <= s <= TOP for s in scores):
-            scores = await self._client.ask(key, body, partial(_verdicts, codes))
+            scores = await self._client.request_scores(key, body, partial(_verdicts, codes))
             self._cache.put(key, scores)
         return dict(zip(texts, scores, strict=True))
 

@@ -24,7 +24,8 @@ from stemloop.rollout.openai_messages import (
 from stemloop.rollout.request_fields import for_later_turns, how_to_leave_out, request_fields
 from stemloop.rollout.scheduler import Driver, Steps
 from stemloop.rollout.scorer import Scorer
-from stemloop.utils.openai_client import CHAT, Api, RequestError, TransientError, first_choice
+from stemloop.utils.openai_client import CHAT, Api, RequestError, first_choice
+from stemloop.utils.retry import TransientError
 from stemloop.utils.timeouts import EventLoop
 
 log = logging.getLogger("stemloop")
