@@ -46,7 +46,7 @@ def read_sft_data(
     """
     read = []
     for row, part in _parts(source):
-        with row.blamed():
+        with row.locate_errors():
             read.append((row, part, _verdicts(row, part, floors or {}, by_ratings)))
     _mark_copies(read)
     found: list[Task] = []
@@ -83,7 +83,7 @@ def _parts(source: str) -> list[tuple[Row, ParsedChat]]:
     """`serve` records a trace again with all its feedback. A log may add some with each copy."""
     found: dict[object, tuple[Row, ParsedChat]] = {}
     for row in read_rows(source):
-        with row.blamed():
+        with row.locate_errors():
             for choice, part in enumerate(read_row(row.fields)):
                 check_history(part)
                 recorded = part.meta.keys() & {"route", "corrects"} and "source" not in part.meta
