@@ -8,8 +8,9 @@ from support import read_jsonl, write_jsonl
 import stemloop as sl
 from stemloop.chat import message_formats as dialects
 from stemloop.envs.env import read_prompt
+from stemloop.formats import row_formats
 from stemloop.formats.readers import Row
-from stemloop.formats.rows import read_row
+from stemloop.formats.rows import read_row, read_task_prompt
 from stemloop.formats.sft_data import read_sft_data
 from stemloop.ui.readers import rollouts
 
@@ -381,3 +382,22 @@ def test_what_shaped_the_request_stays_with_the_reply(settings):
         "response_format": FORMAT,
         "tool_choice": NAMED,
     }
+
+
+def test_a_format_in_the_table_is_read_by_every_command(tmp_path, monkeypatch):
+    def convert(row):
+        ticket = row.take("ticket")
+        row.values |= {"prompt": ticket["asked"], "completion": ticket["answered"]}
+
+    row = {"id": "t1", "ticket": {"asked": "Where is it?", "answered": "Here."}, "rating": "up"}
+    (log := tmp_path / "log.jsonl").write_text(json.dumps(row))
+    with pytest.raises(sl.InputError):
+        sl.ingest(log, out=tmp_path / "traces.jsonl")
+
+    added = row_formats.RowFormat(lambda row: "ticket" in row.values, convert)
+    monkeypatch.setattr(row_formats, "ROW_FORMATS", [*row_formats.ROW_FORMATS, added])
+    assert sl.ingest(log, out=tmp_path / "traces.jsonl")["found"]["approved"] == 1
+    assert sl.curate(log, out=tmp_path / "data")["kept"] == 1
+    (task,), _ = read_sft_data(str(log), False)
+    assert [message["content"] for message in task.messages] == ["Where is it?", "Here."]
+    assert read_task_prompt(row)[0] == task.messages[:1]

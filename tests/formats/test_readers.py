@@ -13,7 +13,7 @@ from stemloop.data.ingest.sources import read_source
 from stemloop.envs.env import Env
 from stemloop.envs.loading import read_tasks
 from stemloop.errors import InputError
-from stemloop.formats.readers import read_bytes, read_records, read_rows
+from stemloop.formats.readers import read_batches, read_bytes, read_rows
 
 ROWS = [
     {"prompt": "Héllo, you; there", "answer": "1", "topic": "a"},
@@ -62,7 +62,7 @@ def fields(source):
 def test_files_as_people_save_them(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name])
     assert fields(tmp_path / name) == ROWS
-    assert [record.value for record in read_records(str(tmp_path / name))] == ROWS
+    assert [r.value for batch in read_batches(str(tmp_path / name)) for r in batch] == ROWS
     assert [record.value for batch in read_source(str(tmp_path / name)) for record in batch] == ROWS
     assert [row.number for row in read_rows(str(tmp_path / name))] == [0, 1]
 
@@ -130,7 +130,10 @@ def test_a_rows_own_list_is_no_wrapper(tmp_path, rows):
 
 def test_a_log_with_tabs_is_no_table(tmp_path):
     (tmp_path / "log.txt").write_text("09:00\tstarted\n" + JSONL)
-    assert [record.value for record in read_records(str(tmp_path / "log.txt"))] == [None, *ROWS]
+    assert [r.value for batch in read_batches(str(tmp_path / "log.txt")) for r in batch] == [
+        None,
+        *ROWS,
+    ]
 
 
 def test_the_size_limit_holds_after_unpacking(tmp_path):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from stemloop.formats.readers import read_records
+from stemloop.formats.readers import read_batches
 
 GOOD = [{"prompt": f"q{n}", "answer": f"a{n}", "topic": "t"} for n in range(20)]
 QUOTED = [row | {"prompt": f'Say "{n}", then\nstop, now, please'} for n, row in enumerate(GOOD)]
@@ -33,7 +33,7 @@ def written(rows):
 def read(tmp_path):
     def read(content):
         (tmp_path / "t.csv").write_bytes(b"prompt,answer,topic\n" + content)
-        found = list(read_records(str(tmp_path / "t.csv")))
+        found = [row for batch in read_batches(str(tmp_path / "t.csv")) for row in batch]
         return [r.value for r in found if not r.error], [r for r in found if r.error]
 
     return read

@@ -1,4 +1,4 @@
-"""Splitting CSV text into rows, so that a misplaced quote costs only its own row."""
+"""Reading CSV as spreadsheets and pandas write it. A misplaced quote spoils only its own row."""
 
 import ast
 import csv
@@ -17,7 +17,12 @@ from stemloop.errors import InputError
 from stemloop.formats.fields import normalize_name
 from stemloop.formats.json_stream import BAD_BYTE, NOT_UTF8, Record, broken_record
 
-ROWS_TO_RECOVER = 3  # so many whole rows after a misplaced quote show that its row has ended
+ROWS_TO_RECOVER = 3  # this many good rows after a misplaced quote show that its row has ended
+KNOWN_COLUMNS = {"messages", "prompt", "question", "problem", "reply", "completion", "response"}
+JSON_COLUMNS = {"messages", "conversations", "history", "tools", "tool_calls", "expected_calls"}
+LONGEST_LITERAL = 2**20
+_PYTHON_QUOTE = re.compile(r"[\[{,] ?'")
+_PRINTED_CHAT = re.compile(r"\[\{'(role|content)': ")
 
 
 class CsvRow(NamedTuple):
@@ -34,13 +39,24 @@ def _count_filled(cells: list[str]) -> int:
 
 
 class _Splitter:
+    """Splits CSV text into rows, and recovers after a quoting error."""
+
     def __init__(self, text: str, delimiter: str) -> None:
         self.lines, self.delimiter = text.split("\n"), delimiter
-        self.columns = 0  # to be set once the header has been read
+        self.columns = 0  # known once the header has been read
         inside = f"[^{re.escape(self.delimiter)}]"
         self.quote = re.compile(f'(?P<opens>(?<!{inside})"(?={inside}))|"(?!{inside})')
 
-    def rows(self) -> Iterator[CsvRow]:
+    def split(self, header_at: int) -> tuple[CsvRow, Iterator[CsvRow]]:
+        """The header, or a broken row above it, and the rows that follow."""
+        rows = self._rows()
+        for _ in range(header_at + 1):
+            if (top := next(rows, CsvRow(0, 0, []))).error:
+                break
+        self.columns = len(top.cells)
+        return top, rows
+
+    def _rows(self) -> Iterator[CsvRow]:
         start = 0
         while (first := start) < len(self.lines):
             rest = (self.lines[n] + "\n" for n in range(first, len(self.lines)))
@@ -66,7 +82,7 @@ class _Splitter:
         return not self._is_short(n) and self._quotes(n)[:1] != [False]
 
     def _end_of_misquoted(self, start: int) -> int:
-        """A cell may hold line breaks, and what follows one must not be taken for a new row."""
+        """The line after a misquoted row. A cell may hold line breaks, which don't start a row."""
         is_open = self._quotes(start)[-1:] != [False]
         lacks_cells = is_open and self._is_short(start)
         end, whole_rows = start + 1, 0
@@ -87,8 +103,8 @@ class _Splitter:
                 whole_rows += 1
         return end
 
-    def rejoined(self, rows: list[CsvRow]) -> list[CsvRow]:
-        """Without its opening quote, a cell of several lines parses as rows that don't fit."""
+    def merge_misquoted(self, rows: list[CsvRow]) -> list[CsvRow]:
+        """Merge the short rows that a multi-line cell gives when it lacks its opening quote."""
         kept: list[CsvRow] = []
         for row in rows:
             start = row.start
@@ -105,31 +121,16 @@ class _Splitter:
         return len(cells) >= self.columns and not _count_filled(cells[self.columns :])
 
     def _misquoted(self, start: int, end: int) -> Iterator[CsvRow]:
-        """A line that could be a row of its own is counted as one, so that no loss is hidden."""
+        """Report each line that could be a row as its own error, so that lost rows are counted."""
         cause = 'not valid CSV: a quote has no partner, or is inside a cell and not written as ""'
-        own = [n for n in range(start + 1, end) if self._may_be_row(n)]
-        for first, after in pairwise([start, *own, end]):
+        row_starts = [n for n in range(start + 1, end) if self._may_be_row(n)]
+        for first, after in pairwise([start, *row_starts, end]):
             yield CsvRow(first, after, [], cause)
             cause = f"may be part of line {start + 1}, whose quotes are not valid CSV"
 
 
-KNOWN_COLUMNS = {"messages", "prompt", "question", "problem", "reply", "completion", "response"}
-
-
-JSON_COLUMNS = {"messages", "conversations", "history", "tools", "tool_calls", "expected_calls"}
-
-
-LONGEST_LITERAL = 2**20
-
-
-_PYTHON_QUOTE = re.compile(r"[\[{,] ?'")
-
-
-_PRINTED_CHAT = re.compile(r"\[\{'(role|content)': ")
-
-
 class CsvTable:
-    """Gives a record for each row. A bad row comes with its error, and the rest are still read."""
+    """Yields a record for each row. A bad row carries its error, and reading goes on."""
 
     def __init__(self, source: str, text: str) -> None:
         csv.field_size_limit(max(len(text) + 1, csv.field_size_limit()))
@@ -143,25 +144,22 @@ class CsvTable:
         self.header: list[str] = []
 
     def __iter__(self) -> Iterator[Record]:
-        found = self.splitter.rows()
-        for _ in range(self.header_at + 1):
-            top = next(found, CsvRow(0, 0, []))
-            if top.error:
-                raise InputError(f"{self._where(top)}: {top.error}")
+        top, found = self.splitter.split(self.header_at)
+        if top.error:
+            raise InputError(f"{self._where(top)}: {top.error}")
         self.header = header = [normalize_name(cell) for cell in top.cells]
         if BAD_BYTE.search("".join(header)):
             raise InputError(f"{self._where(top)}: {NOT_UTF8}")
         if twice := [name for name in header if name and header.count(name) > 1]:
             raise InputError(f"{self._where(top)}: two columns are named {twice[0]!r}")
-        self.splitter.columns = len(header)
         rows = [
             r for r in found if r.error or (_count_filled(r.cells) and not self._is_header(r.cells))
         ]
         # Some programs end every row with a delimiter, and some leave out empty last cells.
         usual = median_low([len(row.cells) for row in rows if row.cells] or [0])
-        for row in self.splitter.rejoined(rows) if usual >= len(header) else rows:
+        for row in self.splitter.merge_misquoted(rows) if usual >= len(header) else rows:
             text = "\n".join(self.splitter.lines[row.start : row.end])
-            if error := row.error or self._fault(row.cells, text, max(usual, len(header))):
+            if error := row.error or self._row_error(row.cells, text, max(usual, len(header))):
                 yield broken_record(self._where(row), error, text)
                 continue
             pairs = zip(header, row.cells + [""] * len(header), strict=False)
@@ -176,7 +174,7 @@ class CsvTable:
         pairs = zip(map(normalize_name, cells), self.header, strict=True)
         return len(cells) == len(self.header) and all(cell == name for cell, name in pairs)
 
-    def _fault(self, cells: list[str], text: str, width: int) -> str:
+    def _row_error(self, cells: list[str], text: str, width: int) -> str:
         headings = len(self.header)
         if (len(cells) > width and cells[headings - 1].strip()) or _count_filled(cells[headings:]):
             return (
@@ -187,28 +185,28 @@ class CsvTable:
 
 
 def _parse_cell(name: str, cell: str) -> str | None:
-    """pandas writes a list or a dict as Python prints it, which is turned into JSON."""
+    """A cell's text. Lists and dicts, which pandas writes as Python literals, become JSON."""
     nested = cell.startswith(("[", "{")) and (name in JSON_COLUMNS or _PRINTED_CHAT.match(cell))
     if nested and _PYTHON_QUOTE.search(cell, 0, 500) and len(cell) <= LONGEST_LITERAL:
         faults = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
         with suppress(*faults), warnings.catch_warnings(action="ignore"):
             value = ast.literal_eval(cell)
-            # NumPy prints no commas, and Python would join its texts into one.
+            # NumPy prints no commas, so `literal_eval` would concatenate its strings.
             if repr(value).replace(" ", "") == cell.replace(" ", ""):
                 return json.dumps(loads(json.dumps(value)), ensure_ascii=False)
     return cell or None
 
 
 def _detect_layout(sample: str, delimiters: str) -> tuple[str, int]:
-    """The delimiter, and which record is the header. Rows above it are titles."""
-    readings = [(False, 0, 0, delimiters[0])]
+    """Guess the delimiter and the index of the header row. Rows above it are titles."""
+    candidates = [(False, 0, 0, delimiters[0])]
     for delimiter in delimiters:
         records = list(csv.reader(io.StringIO(sample), delimiter=delimiter))[:50]
         for index, cells in enumerate(records[:20]):
             known = not KNOWN_COLUMNS.isdisjoint(map(normalize_name, cells))
             below = sorted(_count_filled(row) for row in records[index + 1 :] if _count_filled(row))
-            # Failing a known name, a header spans the columns that most rows below it use.
+            # Without a known column name, the header is a row as wide as most rows below it.
             if known or _count_filled(cells) >= (below[len(below) // 2] if below else 1):
-                readings.append((known, _count_filled(cells), -index, delimiter))
-    _, _, index, delimiter = max(readings, key=lambda reading: reading[:3])
+                candidates.append((known, _count_filled(cells), -index, delimiter))
+    _, _, index, delimiter = max(candidates, key=lambda candidate: candidate[:3])
     return delimiter, -index

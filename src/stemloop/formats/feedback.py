@@ -1,7 +1,7 @@
-"""Ratings, labels, corrections and "do not learn" flags, wherever they were logged.
+"""Reading ratings, labels, corrections and "do not learn" flags.
 
-`Feedback` is read from a row, a message, a record of its own or a span's event. `attach` gives it
-to replies, so every source has the same result.
+`Feedback` is read from a row, a message, a separate record or a span's event. `attach_feedback`
+then stores it in the `meta` of replies, so that every source gives the same result.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from stemloop.formats.scores import (
 from stemloop.records import Json
 
 EVALUATION_EVENT = "gen_ai.evaluation.result"
-# The names below are without case and punctuation.
+# The names below are compared after `compact_name`.
 CORRECTION_FIELDS = {"correction", "corrected", "usercorrection", "humancorrection"}
 CORRECTION_FIELDS |= {
     f"{how}{what}"
@@ -32,37 +32,27 @@ CORRECTION_FIELDS |= {
     for what in ("response", "reply", "output", "answer", "completion", "text")
 }
 # How databases and spreadsheets write an empty cell. "none" in lower case may be a class.
-EMPTY_CELLS = {
-    "",
-    "-",
-    "[]",
-    "{}",
-    "\\N",
-    "N/A",
-    "n/a",
-    "#N/A",
-    "None",
-    "NULL",
-    "null",
-    "NaN",
-    "nan",
-}
+EMPTY_CELLS = {"", "-", "[]", "{}", "\\N", "N/A", "n/a", "#N/A"}
+EMPTY_CELLS |= {"None", "NULL", "null", "NaN", "nan"}
 COMMENT_FIELDS = {"comment", "feedbackcomment", "feedbacktext", "usercomment"}
-# A flag that says "do not learn" when it is off, and one that says so when it is on.
+# These mean "do not learn" when they are 0 or false. SKIP_FLAGS mean it when they are true.
 LEARN_FLAGS = {"weight", "lossweight", "lossmask", "steplossmask", "lossscale"}
 LEARN_SWITCHES = {"loss", "train", "training", "trainable", "learn"}
 SKIP_FLAGS = {"masked", "donotlearn", "donottrain", "notrain", "excludefromtraining"}
-# As a row's field these may hold the answer, such as an option's number. Only a boolean grades.
+# These may hold the answer, such as an option's number. They count as a grade only if boolean.
 BOOLEAN_GRADES = {"label", "correct", "resolved"}
 RESPONSE_ID_FIELDS: tuple[str, ...] = ("response_id", "completion_id", "message_id", "reply_id")
 RESPONSE_ID_FIELDS += ("generation_id", "request_id", "call_id", "log_id", "id")
-# Where a record is known to be feedback, these names are ratings too.
+# In a record that holds only feedback, these fields are ratings too.
 RECORD_RATINGS = {"stars": "star_rating", "verdict": "feedback"}
+KNOWN_FIELDS = {*RECORD_RATINGS, *CORRECTNESS_SCORES, *CORRECTION_FIELDS, *COMMENT_FIELDS}
+KNOWN_FIELDS |= LEARN_FLAGS | LEARN_SWITCHES | SKIP_FLAGS | BOOLEAN_GRADES
+KNOWN_FIELDS |= {"reward", "passed", "info", "score", "scores", "name", "key", "value"}
 
 
 @dataclass(slots=True)
 class Feedback:
-    """`unread` holds ratings that are no number or known word. They never count as no rating."""
+    """What is known about a reply. `unread` lists ratings that could not be parsed."""
 
     scores: dict[str, float | None] = field(default_factory=dict)
     comments: list[str] = field(default_factory=list)
@@ -72,11 +62,11 @@ class Feedback:
     masked: bool = False
 
     def __bool__(self) -> bool:
-        said = self.scores or self.comments or self.info or self.unread
-        return bool(said or self.correction or self.masked)
+        has_values = self.scores or self.comments or self.info or self.unread
+        return bool(has_values or self.correction or self.masked)
 
     def rate(self, name: str, value: Any, comment: Any = None) -> None:
-        """Add a score. A value that is no number becomes a comment."""
+        """Add a score. A value that is not a number becomes a comment."""
         from_user = is_user_rating(name)
         if isinstance(value, list) and from_user:
             for item in value:
@@ -93,11 +83,11 @@ class Feedback:
                     self.rate(name, item)
                 else:
                     self.rate(name if key in ("score", "value") else f"{name}.{key}", item)
-        elif (found := parse_number(value)) is not None:
+        elif (number := parse_number(value)) is not None:
             if name != "feedback":
-                self._lower(name, found)
-            if from_user and (mark := as_feedback(name, found)) is not None:
-                self._lower("feedback", mark)
+                self._keep_lowest(name, number)
+            if from_user and (mark := as_feedback(name, number)) is not None:
+                self._keep_lowest("feedback", mark)
         elif not is_blank(value):
             self.comments.append(f"{name}: {as_text(value)}")
             if from_user or compact_name(name) in CORRECTNESS_SCORES:
@@ -105,90 +95,70 @@ class Feedback:
         if comment:
             self.comments.append(as_text(comment) if from_user else f"{name}: {as_text(comment)}")
 
-    def correct(self, given: Any) -> None:
-        """`given` is the right reply: as text, as a message, or as the JSON that was asked for."""
-        if given is None or isinstance(given, bool) or as_text(given).strip() in EMPTY_CELLS:
+    def correct(self, value: Any) -> None:
+        """Set the correct reply, given as text, as a message, or as the JSON that was asked for."""
+        if value is None or isinstance(value, bool) or as_text(value).strip() in EMPTY_CELLS:
             return
-        spelt = parse_if_json(given)
-        spelt = spelt[0] if isinstance(spelt, list) and len(spelt) == 1 else spelt
-        keys = spelt.keys() if isinstance(spelt, dict) else {""}
-        is_reply = "tool_calls" in keys or has_role_and_body(spelt)
-        is_reply |= isinstance(given, dict) and keys == {"content"}
-        raw = spelt if is_reply else {"content": as_text(given)}
+        parsed = parse_if_json(value)
+        parsed = parsed[0] if isinstance(parsed, list) and len(parsed) == 1 else parsed
+        keys = parsed.keys() if isinstance(parsed, dict) else {""}
+        is_reply = "tool_calls" in keys or has_role_and_body(parsed)
+        is_reply |= isinstance(value, dict) and keys == {"content"}
+        raw = parsed if is_reply else {"content": as_text(value)}
         (message,) = clean_messages([raw | {"role": "assistant"}])
         if not (message["content"].strip() or message.get("tool_calls")):
             raise Unreadable("bad_message", "a correction needs content or tool_calls")
         self.correction = message
 
-    def _lower(self, name: str, value: float) -> None:
+    def _keep_lowest(self, name: str, value: float) -> None:
         old = self.scores.get(name)
         self.scores[name] = value if old is None else min(old, value)
 
 
 def feedback_from_fields(fields: Json) -> Feedback:
-    """From among the other fields of a row or a message."""
-    found = Feedback()
+    """Pick the feedback out of the fields of a row or a message."""
+    feedback = Feedback()
     scores = parse_if_json(fields.get("scores"))
     if isinstance(scores, list):
         scores = {s["name"]: s.get("value") for s in scores if isinstance(s, dict) and "name" in s}
     for name, value in scores.items() if isinstance(scores, dict) else ():
-        found.rate(name, parse_if_json(value))
+        feedback.rate(name, parse_if_json(value))
     for key, value in fields.items():
         if is_feedback_field(key) and value is not None and value != "":
-            _read_field(found, key, value)
-    return found
+            _read_field(feedback, key, value)
+    return feedback
 
 
-def _read_field(found: Feedback, key: str, value: Any) -> None:
+def _read_field(feedback: Feedback, key: str, value: Any) -> None:
     name = compact_name(key)
     if is_user_rating(key):
-        found.rate(key, parse_if_json(value))
+        feedback.rate(key, parse_if_json(value))
     elif name in BOOLEAN_GRADES:
         if _is_boolean(value):
-            found.rate("correct", value)
+            feedback.rate("correct", value)
     elif name in CORRECTNESS_SCORES:
-        found.rate(key, value)
+        feedback.rate(key, value)
     elif name in ("reward", "passed"):
-        found.rate(name, value)
+        feedback.rate(name, value)
     elif name == "corrected" and _is_flag(value):
         if parse_number(value):
-            found.rate("correct", 0)
+            feedback.rate("correct", 0)
     elif name in CORRECTION_FIELDS:
-        found.correct(value)
+        feedback.correct(value)
     elif name in COMMENT_FIELDS:
-        found.comments.append(as_text(value))
+        feedback.comments.append(as_text(value))
     elif name in LEARN_FLAGS or (name in LEARN_SWITCHES and _is_boolean(value)):
-        found.masked |= parse_number(value) == 0
+        feedback.masked |= parse_number(value) == 0
     elif name in SKIP_FLAGS:
-        found.masked |= parse_number(value) == 1
+        feedback.masked |= parse_number(value) == 1
     elif name == "info" and isinstance(info := parse_if_json(value), dict):
-        found.info |= info
+        feedback.info |= info
 
 
 @lru_cache(4096)
 def is_feedback_field(key: str) -> bool:
-    """Whether a field of this name means something to us, in a record of feedback."""
-    known = (
-        CORRECTNESS_SCORES
-        | CORRECTION_FIELDS
-        | COMMENT_FIELDS
-        | LEARN_FLAGS
-        | LEARN_SWITCHES
-        | SKIP_FLAGS
-        | BOOLEAN_GRADES
-    )
-    known |= {
-        *RECORD_RATINGS,
-        "reward",
-        "passed",
-        "info",
-        "score",
-        "scores",
-        "name",
-        "key",
-        "value",
-    }
-    return is_user_rating(key) or compact_name(key) in known
+    """Whether a field of this name is read as feedback."""
+    return is_user_rating(key) or compact_name(key) in KNOWN_FIELDS
 
 
 def _is_boolean(value: Any) -> bool:
@@ -200,104 +170,108 @@ def _is_flag(value: Any) -> bool:
 
 
 def feedback_from_record(record: Json) -> Feedback:
-    """From a record that holds nothing else, such as the body of `/v1/feedback`.
+    """Read a record that holds only feedback, such as the body of `/v1/feedback`.
 
     Its `score` is a user's rating, unless `name` says otherwise.
     """
-    found = feedback_from_fields(record)
-    for name, ours in RECORD_RATINGS.items():
+    feedback = feedback_from_fields(record)
+    for name, score_name in RECORD_RATINGS.items():
         value = record.get(name)  # "2 stars" names its scale, and a bare 2 does not
-        found.rate(
-            ours if str(value)[-1:].isdigit() and "/" not in str(value) else "feedback", value
+        feedback.rate(
+            score_name if str(value)[-1:].isdigit() and "/" not in str(value) else "feedback", value
         )
     if _is_flag(record.get("correct")):
-        found.rate("correct", record["correct"])
+        feedback.rate("correct", record["correct"])
     if (value := first_value(record, "score", "value")) is not None:
         if (
             compact_name(name := str(first_value(record, "name", "key") or "feedback"))
             in CORRECTION_FIELDS
         ):
-            found.correct(value)
+            feedback.correct(value)
         else:
-            found.rate(name, parse_if_json(value))
-    return found
+            feedback.rate(name, parse_if_json(value))
+    return feedback
 
 
 def evaluation_event(name: Any, value: Any, comment: Any = None, **more: Any) -> list[Any]:
-    """A score as an event of a span, in the words of OpenTelemetry."""
+    """Express a score as an OpenTelemetry evaluation event: [time, name, attributes]."""
     named = {"name": name, "score.value": value, "explanation": comment}
     return [0, EVALUATION_EVENT, {f"gen_ai.evaluation.{k}": v for k, v in named.items()} | more]
 
 
 def feedback_from_event(attributes: Json) -> Feedback:
-    """From such an event. With `expected`, its value is a label or a correction."""
+    """Read an evaluation event. With `expected` set, its value is a label or a correction."""
     name, value, label, comment = (
         attributes.get(f"gen_ai.evaluation.{key}")
         for key in ("name", "score.value", "score.label", "explanation")
     )
     value = attributes.get("gen_ai.evaluation.score", label) if value is None else value
-    found, name = Feedback(), str(name or "score")
+    feedback, name = Feedback(), str(name or "score")
     if compact_name(name) in (*CORRECTION_FIELDS, "expectedresponse"):
-        found.correct(value)
+        feedback.correct(value)
     if attributes.get("expected"):
-        found.info[name] = value
-    elif not found.correction:
-        found.rate(name, value, comment)
-        found.masked = compact_name(name) in SKIP_FLAGS and parse_number(value) == 1
-    return found
+        feedback.info[name] = value
+    elif not feedback.correction:
+        feedback.rate(name, value, comment)
+        feedback.masked = compact_name(name) in SKIP_FLAGS and parse_number(value) == 1
+    return feedback
 
 
 def feedback_from_reply(reply: Json) -> Feedback:
-    """What `note` has written on a message, other than its labels."""
-    own = reply.get("meta", {})
-    said = {key: own[key] for key in ("scores", "comments", "unread", "correction") if key in own}
-    return Feedback(**said, masked=reply.get("weight") == 0)
+    """Read back what `write_feedback` stored on a message, except for labels."""
+    meta = reply.get("meta", {})
+    fields = {
+        key: meta[key] for key in ("scores", "comments", "unread", "correction") if key in meta
+    }
+    return Feedback(**fields, masked=reply.get("weight") == 0)
 
 
 def attach_feedback(
-    part: ParsedChat, replies: Sequence[Json], found: Feedback, replace: bool = False
+    chat: ParsedChat, replies: Sequence[Json], feedback: Feedback, replace: bool = False
 ) -> None:
-    """Give feedback to some of a part's replies. Labels and a correction go to the last of them.
+    """Store feedback on some of a chat's replies. Labels and a correction go to the last of them.
 
-    Of two scores with one name the lower counts or, with `replace`, the newer.
+    Of two scores with the same name the lower one is kept or, with `replace`, the newer one.
     """
-    if not replies or not found:
+    if not replies or not feedback:
         return
-    spread_scores(part)
+    spread_scores(chat)
     for reply in replies:
-        write_feedback(reply, found, replace, last=reply is replies[-1])
+        write_feedback(reply, feedback, replace, last=reply is replies[-1])
 
 
-def write_feedback(reply: Json, found: Feedback, replace: bool = False, last: bool = True) -> None:
-    """Write feedback on one message."""
-    own, scores = reply.get("meta", {}), dict(found.scores)
-    if found.masked:
+def write_feedback(
+    reply: Json, feedback: Feedback, replace: bool = False, last: bool = True
+) -> None:
+    """Store feedback in one message's `meta`."""
+    meta, scores = reply.get("meta", {}), dict(feedback.scores)
+    if feedback.masked:
         reply["weight"] = 0
-    if last and found.correction:
-        if message_signature(found.correction) != message_signature(reply):
-            own["correction"] = found.correction
-            if replace or "feedback" not in own.get("scores", ()):
+    if last and feedback.correction:
+        if message_signature(feedback.correction) != message_signature(reply):
+            meta["correction"] = feedback.correction
+            if replace or "feedback" not in meta.get("scores", ()):
                 scores.setdefault("feedback", 0.0)
-        else:  # one that changes nothing says that the reply was right, on no scale
+        else:  # a correction that changes nothing means that the reply was right
             scores["correct"] = 1.0
-            if own.pop("correction", None):
-                own.get("scores", {}).pop("feedback", None)
-    if replace and found.unread and not scores and own.get("scores", {}).get("feedback"):
-        del own["scores"]["feedback"]  # the rating was changed, and we can't tell to what
-    if replace and "feedback" in found.scores and "scores" in own:
-        own["scores"] = {k: v for k, v in own["scores"].items() if not is_user_rating(k)}
+            if meta.pop("correction", None):
+                meta.get("scores", {}).pop("feedback", None)
+    if replace and feedback.unread and not scores and meta.get("scores", {}).get("feedback"):
+        del meta["scores"]["feedback"]  # the rating was changed, and we can't tell to what
+    if replace and "feedback" in feedback.scores and "scores" in meta:
+        meta["scores"] = {k: v for k, v in meta["scores"].items() if not is_user_rating(k)}
     for name, value in scores.items():
-        old = own.setdefault("scores", {}).get(name)
+        old = meta.setdefault("scores", {}).get(name)
         if old is None or (value is not None and (replace or value < old)):
-            own["scores"][name] = value
+            meta["scores"][name] = value
         if not replace and old is not None and value is not None and old != value:
-            highest = own.setdefault("highest", {})
+            highest = meta.setdefault("highest", {})
             highest[name] = max(old, value, highest.get(name, value))
-    said = {"unread": found.unread, "comments": found.comments if last else []}
-    for key, texts in said.items():
-        if new := [text for text in texts if text not in own.get(key, ())]:
-            own[key] = own.get(key, []) + new
-    if last and found.info:
-        own["info"] = own.get("info", {}) | found.info
-    if own:
-        message_meta(reply).update(own)
+    lists = {"unread": feedback.unread, "comments": feedback.comments if last else []}
+    for key, texts in lists.items():
+        if new := [text for text in texts if text not in meta.get(key, ())]:
+            meta[key] = meta.get(key, []) + new
+    if last and feedback.info:
+        meta["info"] = meta.get("info", {}) | feedback.info
+    if meta:
+        message_meta(reply).update(meta)

@@ -1,4 +1,7 @@
-"""The names under which rows hold their prompt, reply and tools."""
+"""The column names under which a row may hold its prompt, reply and tools.
+
+Each list is in order of preference.
+"""
 
 import re
 from functools import lru_cache
@@ -11,13 +14,14 @@ CHAT_FIELDS = ("messages", "conversations", "conversation", "traj")
 REQUEST_FIELDS = ("request", "request_body")
 QUESTION_FIELDS = ("prompt", "question", "problem")
 INPUT_FIELDS = (*REQUEST_FIELDS, *QUESTION_FIELDS, "instruction", "query", "input", "inputs")
-# A data set's answer is the reply to learn, and also the label of its task.
+# A data set's answer is both the reply to learn and the task's label.
 LABEL_FIELDS = ("solution", "answer")
 REPLY_FIELDS = ("completion", "target", "output", "outputs", "response", "response_body", "reply")
 OUTPUT_FIELDS = (*REPLY_FIELDS, *LABEL_FIELDS)
 CHOSEN_FIELDS = ("chosen", "preferred_output", "chosen_response", "chosen_messages")
 TOOL_FIELDS = ("tools", "available_tools", "functions")
 SYSTEM_FIELDS = ("system_prompt", "system", "system_instruction", "systeminstruction")
+# Next to a prompt these may be ordinary columns, such as the id of a conversation.
 AMBIGUOUS_FIELDS = {*CHAT_FIELDS[1:], *REQUEST_FIELDS, "functions"}
 
 
@@ -28,24 +32,23 @@ def normalize_name(key: str) -> str:
 
 
 class Fields:
-    """A row, whatever the case of its names. It remembers which fields were used up."""
+    """A row's non-empty values by normalized name. It tracks which of them have been used."""
 
     def __init__(self, raw: Json) -> None:
         self.raw = raw
-        self.given = {normalize_name(k): v for k, v in raw.items() if v is not None and v != ""}
+        self.values = {normalize_name(k): v for k, v in raw.items() if v is not None and v != ""}
         self.used: set[str] = set()
-        self.reply: list[Json] | None = None  # where a data set spells it in a way of its own
-        # Beside a prompt, these may be plain columns, such as the id of a conversation.
-        for name in self.given.keys() & AMBIGUOUS_FIELDS:
-            others = self.given.keys() & {*CHAT_FIELDS, *INPUT_FIELDS} - AMBIGUOUS_FIELDS
-            if others and not _is_structured(self.given[name]):
-                del self.given[name]
+        self.reply: list[Json] | None = None  # set if the reply is not in a standard field
+        for name in self.values.keys() & AMBIGUOUS_FIELDS:
+            others = self.values.keys() & {*CHAT_FIELDS, *INPUT_FIELDS} - AMBIGUOUS_FIELDS
+            if others and not _is_structured(self.values[name]):
+                del self.values[name]
         if (
-            "contents" in self.given and self.name(*CHAT_FIELDS, *INPUT_FIELDS) is None
+            "contents" in self.values and self.name(*CHAT_FIELDS, *INPUT_FIELDS) is None
         ):  # Gemini's messages
             contents = self.take("contents")
             is_text = isinstance(contents, str) and not contents.startswith("[{")
-            self.given["messages"] = (
+            self.values["messages"] = (
                 [{"role": "user", "content": contents}] if is_text else contents
             )
 
@@ -54,37 +57,45 @@ class Fields:
         return self.name(*CHAT_FIELDS, *INPUT_FIELDS, *CHOSEN_FIELDS) is not None
 
     def name(self, *names: str) -> str | None:
-        """The first of these fields that has a value."""
+        """The first of these names that has a value."""
         for name in names:
-            if name in self.given:
+            if name in self.values:
                 return name
         return None
 
     def get(self, *names: str) -> Any:
         for name in names:
-            if name in self.given:
-                return self.given[name]
+            if name in self.values:
+                return self.values[name]
         return None
 
     def take(self, *names: str) -> Any:
+        """Like `get`, and marks the field as used."""
         if (name := self.name(*names)) is None:
             return None
         self.used.add(name)
-        return self.given[name]
+        return self.values[name]
 
-    def blank(self, *names: str) -> str | None:
-        """The first of these fields that is there, but empty."""
+    def first_empty(self, *names: str) -> str | None:
+        """The first of these names that is present but empty."""
         present = {normalize_name(key) for key, value in self.raw.items() if value in (None, "")}
         return next((name for name in names if name in present), None)
 
-    def rest(self) -> Json:
+    def unused(self) -> Json:
+        """The fields that were not used, under their original names."""
         return {
             key: value for key, value in self.raw.items() if normalize_name(key) not in self.used
         }
 
 
 def _is_structured(value: Any) -> bool:
-    """An object or a list of objects, or text that begins like one."""
+    """Whether it is an object, a list of objects, or text that starts like one."""
     if isinstance(value, list):
         return all(isinstance(item, dict) for item in value)
     return isinstance(value, dict) or is_truncated_json(value)
+
+
+def scenario_cluster(labels: Json) -> str | None:
+    """The cluster that a `scenario_id` names. Its variants, ID_v1, ID_v2 and so on, share it."""
+    scenario = labels.get("scenario_id")
+    return re.sub(r"_v\d+$", "", str(scenario)) if scenario else None

@@ -1,4 +1,4 @@
-"""Reading JSON of any length one record at a time. A broken record costs only itself."""
+"""Streaming JSON and JSONL of any length. A broken record is reported, and reading goes on."""
 
 import gzip
 import io
@@ -11,29 +11,29 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 from stemloop.chat.json_text import is_deeper, loads
-from stemloop.chat.message_formats import is_message
 from stemloop.errors import InputError, first_line
-from stemloop.formats.json_wrappers import unwrap_rows
+from stemloop.formats.json_wrappers import is_message_list, unwrap_rows
+from stemloop.utils.batching import batched
 
 MAX_RECORD_CHARS = 2**27
 MAX_DEPTH = 128
 CHUNK = 2**20
 BATCH_RECORDS = 256
-# Logs that repeat one prompt pack up to about 150 to 1. A run of one byte packs 1,000 to 1.
+# Logs that repeat one prompt compress by up to about 150 to 1, and a gzip bomb by 1,000 to 1.
 MAX_COMPRESSION_RATIO = 300
-ALWAYS_UNPACKED = 2**24  # bytes, however well they were packed
-KEPT_CHARS = 2**16  # of a record that is too large
+ALWAYS_UNPACKED = 2**24  # bytes that are allowed at any compression ratio
+KEPT_CHARS = 2**16  # how much of an oversized record is kept for the report
 GZIP_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile)
 NOT_UTF8 = "not UTF-8 text; save the file as UTF-8"
-BAD_BYTE = re.compile(r"[\udc80-\udcff]")  # as `text_of` gives it
+BAD_BYTE = re.compile(r"[\udc80-\udcff]")  # how `open_text` decodes a byte that is not UTF-8
 
 _CONTENT = re.compile(r"[^\s,\ufeff\x1a]")
-# No JSON value holds "}" and then "{", so whatever came before has ended there.
+# A "}" followed by a "{" never occurs inside a JSON value, so it marks the end of a record.
 _LAST_BOUNDARY = re.compile(r".*\}\s*\n(?=\{)", re.DOTALL)
 _OPENING_LINE = re.compile(r"\{[ \t]*\n")
 _MARK = re.compile(r'["\[\]{},]')
@@ -42,16 +42,16 @@ _STRING = re.compile(r'(?:[^"\\\n]++|\\.)*+', re.DOTALL)
 
 @dataclass(frozen=True)
 class Record:
-    """A JSON value or, with `error` and `text`, what stood in its place."""
+    """One JSON value and where it is from. If it can't be parsed, it has `error` and `text`."""
 
     where: str
     value: Any = None
     error: str | None = None
     text: str = ""
-    delimiter: str | None = None  # of the table that it is from
+    delimiter: str | None = None  # set if it is a row of a CSV file
 
 
-# Consecutive records. A batch can be pickled, and may put off parsing until it is iterated.
+# Consecutive records. A batch can be sent to a worker, and may be parsed only when it is iterated.
 Batch = Iterable[Record]
 
 
@@ -62,7 +62,7 @@ def broken_record(where: str, cause: object, text: str) -> Record:
 
 
 def read_json_records(source: str) -> Iterator[Record]:
-    """The records of a JSON file that Stemloop wrote. `rows.read_records` reads any source."""
+    """Read a JSON file that Stemloop wrote. For users' files, see `readers.py`."""
     with open_bytes(source) as stream:
         yield from chain.from_iterable(read_json_batches(stream, source_name(source)))
 
@@ -70,14 +70,13 @@ def read_json_records(source: str) -> Iterator[Record]:
 def read_json_batches(
     stream: io.BufferedReader, name: str, limit: int | None = None
 ) -> Iterator[Batch]:
-    """`limit` is on the characters of one record."""
+    """Read JSON or JSONL in batches. `limit` caps the characters of one record."""
     with open_text(stream) as text, translate_read_errors(name):
         yield from _Reader(text, name, limit or MAX_RECORD_CHARS).batches()
 
 
-def batch_records(found: Iterable[Record]) -> Iterator[Batch]:
-    rest = iter(found)
-    return iter(lambda: list(islice(rest, BATCH_RECORDS)), [])
+def batch_records(records: Iterable[Record]) -> Iterator[Batch]:
+    return batched(records, BATCH_RECORDS)
 
 
 def source_name(source: str) -> str:
@@ -86,9 +85,9 @@ def source_name(source: str) -> str:
 
 @contextmanager
 def open_bytes(source: str, limit: int | None = None) -> Iterator[io.BufferedReader]:
-    """The bytes of a source, unzipped if need be. Reading more than `limit` of them fails.
+    """Open a file or "-", decompressing gzip. Reading more than `limit` bytes fails.
 
-    A damaged gzip file gives all that it can, and fails when the block ends.
+    A damaged gzip file yields what it can, and raises when the `with` block ends.
     """
     with ExitStack() as stack:
         with translate_read_errors(source_name(source)):
@@ -107,14 +106,14 @@ def open_bytes(source: str, limit: int | None = None) -> Iterator[io.BufferedRea
 
 @contextmanager
 def open_text(stream: io.BufferedReader) -> Iterator[IO[str]]:
-    """The one place where a user's bytes become text. A byte that is not UTF-8 is a `BAD_BYTE`."""
+    """Decode a user's file, detecting its encoding. Invalid bytes match `BAD_BYTE`."""
     encoding = json.detect_encoding(stream.peek(4)[:4])
     with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
         yield text
 
 
 class _CountingReader(io.RawIOBase):
-    """Closing it leaves `file` open, which may be standard input."""
+    """Enforces a byte limit. Closing it leaves `file` open, since that may be standard input."""
 
     damage: Exception | None = None
 
@@ -137,14 +136,14 @@ class _CountingReader(io.RawIOBase):
 
 
 class _GzipReader(_CountingReader):
-    """Refuses a gzip bomb as soon as it shows."""
+    """Decompresses, and refuses a gzip bomb as soon as the ratio gives it away."""
 
     def __init__(self, file: io.BufferedIOBase, limit: int | None) -> None:
-        self.packed = _CountingReader(file)
-        super().__init__(gzip.GzipFile(fileobj=self.packed, mode="rb"), limit)
+        self.compressed = _CountingReader(file)
+        super().__init__(gzip.GzipFile(fileobj=self.compressed, mode="rb"), limit)
 
     def readinto(self, buffer: Any) -> int:
-        if self.count > ALWAYS_UNPACKED + MAX_COMPRESSION_RATIO * self.packed.count:
+        if self.count > ALWAYS_UNPACKED + MAX_COMPRESSION_RATIO * self.compressed.count:
             raise OSError(
                 f"it unpacks to more than {MAX_COMPRESSION_RATIO} times its size, the limit; "
                 "if you trust it, gunzip it first"
@@ -163,7 +162,7 @@ def translate_read_errors(name: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _Block:
-    """Whole lines, not yet parsed, that no record runs into or out of."""
+    """Whole records as unparsed text, so that a worker can do the parsing."""
 
     name: str
     limit: int
@@ -175,46 +174,46 @@ class _Block:
 
 
 class _Reader:
-    """A window on the text: `buffer[at:]` has not been taken yet, and starts on `line`."""
+    """A sliding window on the text. `buffer[at:]` is unread, and starts on line `line`."""
 
     def __init__(self, file: IO[str], name: str, limit: int, line: int = 1, text: str = "") -> None:
         self.file, self.name, self.limit = file, name, limit
         self.buffer, self.at, self.line = text, 0, line
         self.dropped = 0  # characters before the buffer
-        self.line_start = 0  # in the file, of the buffer's first line
+        self.line_start = 0  # the file offset where the buffer's first line starts
         self.tried_line = 0
         self.decoder = json.JSONDecoder()
 
     def batches(self) -> Iterator[Batch]:
-        if self._next() == "[" and not self._is_line_of_many():
+        if self._peek() == "[" and not self._is_jsonl_of_arrays():
             self._take(1)
-            yield from self._batched(self._items())
-        elif self._next():
+            yield from self._in_chunks(self._items())
+        elif self._peek():
             first = self._document()
-            yield from batch_records(_unwrap_record(first, None if self._next() else self.name))
-        while self._next():
+            yield from batch_records(_unwrap_record(first, None if self._peek() else self.name))
+        while self._peek():
             if len(self.buffer) - self.at < CHUNK:
-                self._more()
+                self._fill()
             if cut := _LAST_BOUNDARY.match(self.buffer, self.at, self.at + CHUNK):
                 text = cut[0].rjust(len(cut[0]) + self._column(self.at) - 1)  # keeps the columns
                 yield _Block(self.name, self.limit, self.line, text)
                 self._take(len(cut[0]))
             else:
-                yield from self._batched(self.documents(self.dropped + self.at + CHUNK))
+                yield from self._in_chunks(self.documents(self.dropped + self.at + CHUNK))
 
     def documents(self, until: float = math.inf) -> Iterator[Record]:
-        while self.dropped + self.at < until and self._next():
+        while self.dropped + self.at < until and self._peek():
             yield from _unwrap_record(self._document())
 
-    def _batched(self, found: Iterator[Record]) -> Iterator[Batch]:
+    def _in_chunks(self, found: Iterator[Record]) -> Iterator[Batch]:
         for first in found:
             batch, end = [first], self.dropped + self.at + CHUNK
             while self.dropped + self.at < end and (record := next(found, None)):
                 batch.append(record)
             yield batch
 
-    def _more(self) -> bool:
-        """Widen the window, unless the text or the room for one record has run out."""
+    def _fill(self) -> bool:
+        """Read more text. False at the end of the file, or when a record exceeds the limit."""
         held = len(self.buffer) - self.at
         chunk = self.file.read(max(CHUNK, held)) if held <= self.limit else ""
         if chunk:
@@ -230,17 +229,16 @@ class _Reader:
         self.line += text.count("\n")
         return text
 
-    def _next(self) -> str:
-        """Move to the next character that matters. It is empty at the end."""
+    def _peek(self) -> str:
+        """Skip whitespace and commas, and return the next character, or "" at the end."""
         while not (found := _CONTENT.search(self.buffer, self.at)):
             self._take(len(self.buffer))
-            if not self._more():
+            if not self._fill():
                 return ""
         self._take(found.start() - self.at)
         return found[0]
 
-    def _is_line_of_many(self) -> bool:
-        """Whether the file is JSONL whose first value is an array."""
+    def _is_jsonl_of_arrays(self) -> bool:
         first, _, rest = self.buffer[self.at :].partition("\n")
         return first.rstrip().endswith("]") and rest.lstrip().startswith("[")
 
@@ -248,11 +246,11 @@ class _Reader:
         where = f"{self.name}, line {self.line}"
         if self.tried_line < self.line:  # most lines hold one value, whose end needs no search
             self.tried_line = self.line
-            while (end := self.buffer.find("\n", self.at)) < 0 and self._more():
+            while (end := self.buffer.find("\n", self.at)) < 0 and self._fill():
                 pass
             line = self.buffer[self.at : end if end >= 0 else None]
             with suppress(ValueError):
-                record = self._parsed(where, line)
+                record = self._parse(where, line)
                 self.at += len(line)
                 return record
         try:
@@ -262,11 +260,11 @@ class _Reader:
         except ValueError as error:
             # A pretty-printed document runs up to the next one.
             end_mark = "\n{" if _OPENING_LINE.match(self.buffer, self.at) else "\n"
-            return self._broken(where, error, self._until(end_mark))
+            return self._broken(where, error, self._take_until(end_mark))
 
     def _items(self) -> Iterator[Record]:
         number = 0
-        while (first := self._next()) not in ("]", ""):
+        while (first := self._peek()) not in ("]", ""):
             number += 1
             where = f"{self.name}, item {number}"
             try:
@@ -279,34 +277,34 @@ class _Reader:
             yield Record(f"{self.name}, item {number + 1}", error="cut short: the array has no end")
 
     def _value(self, where: str) -> Record:
-        """The value that starts here, on however many lines. `raw_decode` finds its end."""
+        """Parse the value that starts here, however many lines it spans."""
         while True:
             try:
                 size = self.decoder.raw_decode(self.buffer, self.at)[1] - self.at
-                if self.at + size < len(self.buffer) or not self._more():  # a number may go on
+                if self.at + size < len(self.buffer) or not self._fill():  # a number may go on
                     break
             except json.JSONDecodeError as error:
                 final = self.buffer.find("\n", error.pos) >= 0 or (
                     len(self.buffer) - error.pos > 16 and "Unterminated" not in error.msg
                 )
-                if final or not self._more():
-                    raise ValueError(f"not valid JSON: {self._explained(error)}") from None
+                if final or not self._fill():
+                    raise ValueError(f"not valid JSON: {self._describe_error(error)}") from None
             except (RecursionError, ValueError):
                 raise ValueError("a value is too deep or too long") from None
         text = self._take(size)
         try:
-            return self._parsed(where, text)
+            return self._parse(where, text)
         except ValueError as error:
             return self._broken(where, NOT_UTF8 if BAD_BYTE.search(text) else error, text)
 
-    def _parsed(self, where: str, text: str) -> Record:
+    def _parse(self, where: str, text: str) -> Record:
         if len(text) > self.limit:
             raise ValueError("too large")
         if is_deeper(value := loads(text), MAX_DEPTH):
             raise ValueError(f"nested more than {MAX_DEPTH} levels deep")
         return Record(where, value)
 
-    def _explained(self, error: json.JSONDecodeError) -> str:
+    def _describe_error(self, error: json.JSONDecodeError) -> str:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
         before, column = self.buffer[self.at : error.pos], self._column(error.pos)
         if column == 1 and "\n" not in before.rstrip():
@@ -324,16 +322,16 @@ class _Reader:
         cause = f"too large: one record may hold {self.limit // 2**20} MB; write JSONL"
         return replace(broken_record(where, cause, text[:KEPT_CHARS]), error=cause)
 
-    def _until(self, mark: str) -> str:
+    def _take_until(self, mark: str) -> str:
         text = ""
         while (end := self.buffer.find(mark, self.at)) < 0:
-            text = self._capped(text, self._take(len(self.buffer) - self.at - 1))
-            if not self._more():
-                return self._capped(text, self._take(1))
-        return self._capped(text, self._take(end - self.at))
+            text = self._append_capped(text, self._take(len(self.buffer) - self.at - 1))
+            if not self._fill():
+                return self._append_capped(text, self._take(1))
+        return self._append_capped(text, self._take(end - self.at))
 
     def _rest_of_item(self) -> str:
-        """Up to the comma or bracket that ends an item. A string ends with its line at most."""
+        """Take the rest of a broken array item. An unclosed string ends with its line."""
         text, depth, quoted = "", 0, False
         while True:
             spot, size = self.at, len(self.buffer)
@@ -346,22 +344,22 @@ class _Reader:
                 elif not (found := _MARK.search(self.buffer, spot)):
                     spot = size
                 elif depth == 0 and found[0] in ",]}":
-                    return self._capped(text, self._take(found.start() - self.at))
+                    return self._append_capped(text, self._take(found.start() - self.at))
                 else:
                     depth += (found[0] in "[{") - (found[0] in "]}")
                     spot, quoted = found.end(), found[0] == '"'
-            text = self._capped(text, self._take(spot - self.at))
-            if not self._more():
-                return self._capped(text, self._take(1))
+            text = self._append_capped(text, self._take(spot - self.at))
+            if not self._fill():
+                return self._append_capped(text, self._take(1))
 
-    def _capped(self, text: str, more: str) -> str:
+    def _append_capped(self, text: str, more: str) -> str:
         return text if len(text) > self.limit else text + more
 
 
 def _unwrap_record(record: Record, file_name: str | None = None) -> Iterable[Record]:
-    """`file_name` is given if the record is all that its file holds."""
-    if isinstance(record.value, list) and record.value and is_message(record.value[0]):
-        return (replace(record, value={"messages": record.value}),)  # one conversation
+    """The rows inside a record. `file_name` is given if the record is the whole file."""
+    if is_message_list(record.value):
+        return (replace(record, value={"messages": record.value}),)
     if (rows := unwrap_rows(record.value, whole_file=bool(file_name))) is None:
         return (record,)
     return (Record(f"{file_name or record.where}, item {i}", row) for i, row in enumerate(rows, 1))

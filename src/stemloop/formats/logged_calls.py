@@ -1,4 +1,4 @@
-"""Rows that hold a request apart from its reply: logged calls, and prompts with completions."""
+"""Reading rows that keep the request and the reply apart: API logs and prompt-completion rows."""
 
 from typing import Any
 
@@ -32,132 +32,121 @@ from stemloop.formats.streamed_responses import STREAM_STARTS
 from stemloop.formats.times import parse_time
 from stemloop.records import Json
 
-MILLISECONDS = ("latency_ms", "duration_ms", "elapsed_ms", "response_ms", "response_time_ms")
-SECONDS = ("seconds", "latency_s", "latency_seconds", "duration_s", "duration_seconds")
+LATENCY_MS = ("latency_ms", "duration_ms", "elapsed_ms", "response_ms", "response_time_ms")
+LATENCY_S = ("seconds", "latency_s", "latency_seconds", "duration_s", "duration_seconds")
 # Fields of a response that was logged in one object with its request.
-RESPONSE = {"choices", "candidates", "output", "content", "role", "type", "object", "created"}
-RESPONSE |= {"stop_reason", "stop_sequence", "system_fingerprint", "service_tier", "model"}
-# Fields of a request that the conversation and its reply's notes now hold.
-REQUEST = {"response_format", "tool_choice", "usage", "error", *SYSTEM_FIELDS}
-SHAPE = {"model", "response_format", "tool_choice", "previous_response_id", "user"}
-_CHOICE = {"message", "delta", "index", "finish_reason", "finishReason"}
-_SIGNS = ('"choices"', '"object"', '"role"', '"candidates"')
-
-
-def unwrap(row: Fields) -> None:
-    """Bedrock's invocation log has its bodies one level down."""
-    for side, ours in (("input", "request"), ("output", "response")):
-        if isinstance(outer := row.given.get(side), dict) and f"{side}ContentType" in outer:
-            if (body := outer.get(f"{side}BodyJson")) is None:
-                cause = f"Bedrock stored its {side} elsewhere, at {side}BodyS3Path, or not at all"
-                raise Unreadable("no_content", cause)
-            row.given[ours] = body
-            row.used.add(side)
-            del row.given[side]
-            for own, theirs in (("id", "requestid"), ("model", "modelid"), ("error", "errorcode")):
-                if theirs in row.given:
-                    row.given.setdefault(own, row.given[theirs])
+RESPONSE_KEYS = {"choices", "candidates", "output", "content", "role", "type", "object", "created"}
+RESPONSE_KEYS |= {"stop_reason", "stop_sequence", "system_fingerprint", "service_tier", "model"}
+# Request fields that move into the messages or the reply's meta, and so are not kept as labels.
+REQUEST_KEYS = {"response_format", "tool_choice", "usage", "error", *SYSTEM_FIELDS}
+SETTING_KEYS = {"model", "response_format", "tool_choice", "previous_response_id", "user"}
+_CHOICE_KEYS = {"message", "delta", "index", "finish_reason", "finishReason"}
+_RESPONSE_MARKERS = ('"choices"', '"object"', '"role"', '"candidates"')
 
 
 def is_call(row: Fields) -> bool:
-    if (chat := row.get(*CHAT_FIELDS)) is None:
+    """Whether the row has its reply in a field of its own, and not among its messages."""
+    if (messages := row.get(*CHAT_FIELDS)) is None:
         return row.name(*INPUT_FIELDS) is not None
-    if _is_mixed(row) or row.name("target") or row.reply:
+    if _is_combined(row) or row.name("target") or row.reply:
         return True
-    # Beside a finished conversation, an output is a label.
-    last = chat[-1] if isinstance(chat := parse_if_json(chat), list) and chat else {}
+    # If the conversation already ends with a reply, an output field is a label.
+    last = (
+        messages[-1] if isinstance(messages := parse_if_json(messages), list) and messages else {}
+    )
     speaker = str(first_value(last, "role", "from")) if isinstance(last, dict) else ""
     finished = ROLES.get(speaker.strip().lower()) == "assistant"
     return not finished and bool(
-        row.name(*OUTPUT_FIELDS, "error") or row.blank("response", "reply")
+        row.name(*OUTPUT_FIELDS, "error") or row.first_empty("response", "reply")
     )
 
 
 def read_call(row: Fields) -> list[ParsedChat]:
-    """A request and its response: side by side, each in a field, or mixed in one object."""
-    request = _request(row, whole=True)
-    if mixed := _is_mixed(row):
+    """Read a request and its response. Returns one chat for each choice."""
+    request = _read_request(row, with_context=True)
+    if combined := _is_combined(row):
         response, error = row.raw, row.get("error")
     else:
-        response, error = _response(row)
-    parts = parse_call(request, response)
-    row.used |= REQUEST | ({*RESPONSE, "instructions"} if mixed else set())
-    given = row.get("response_id", "completion_id", "request_id")
-    for index, part in enumerate(parts):
+        response, error = _read_response(row)
+    chats = parse_call(request, response)
+    row.used |= REQUEST_KEYS | ({*RESPONSE_KEYS, "instructions"} if combined else set())
+    logged_id = row.get("response_id", "completion_id", "request_id")
+    for index, chat in enumerate(chats):
         if error:
-            part.status = "error"
-            part.meta["error"] = error.get("message", error) if isinstance(error, dict) else error
-        name = row.get("id") or next(iter(part.responses), None) or given
-        part.id = None if name is None else str(name).strip() + (f"/{index}" if index else "")
-        part.meta["format"] = "bedrock" if row.name("modelid") else _api(response)
-        part.user = part.user or row.get("user", "user_id")
+            chat.status = "error"
+            chat.meta["error"] = error.get("message", error) if isinstance(error, dict) else error
+        name = row.get("id") or next(iter(chat.responses), None) or logged_id
+        chat.id = None if name is None else str(name).strip() + (f"/{index}" if index else "")
+        chat.meta["format"] = "bedrock" if row.name("modelid") else _api_name(response)
+        chat.user = chat.user or row.get("user", "user_id")
         if index:
-            part.responses = []
-        if part.replies:
-            _describe(part.replies[-1], row, index)
-    return parts
+            chat.responses = []
+        if chat.replies:
+            _add_reply_meta(chat.replies[-1], row, index)
+    return chats
 
 
-def read_prompt(row: Fields, whole: bool) -> tuple[list[Json], list[Json]]:
-    """The messages and tools of a request. With `whole`, an `input` or `context` is part of it."""
-    (part,) = parse_call(_request(row, whole), None)
-    return part.messages, part.tools
+def read_prompt(row: Fields, with_context: bool) -> tuple[list[Json], list[Json]]:
+    """A request's messages and tools. `with_context` adds its `input`, `context` and `history`."""
+    (chat,) = parse_call(_read_request(row, with_context), None)
+    return chat.messages, chat.tools
 
 
-def _is_mixed(row: Fields) -> bool:
+def _is_combined(row: Fields) -> bool:
+    """Whether the row is a response object with the request's fields added to it."""
     listed = row.get("choices", "candidates")
     head = listed[0] if isinstance(listed, list) and listed else None
-    is_choice = isinstance(head, dict) and head.keys() & _CHOICE
+    is_choice = isinstance(head, dict) and head.keys() & _CHOICE_KEYS
     is_anthropic = row.get("type") == "message" and row.get("role") == "assistant"
     return bool(is_choice) or is_anthropic or row.get("object") == "response"
 
 
 def is_api_log(row: Fields) -> bool:
-    """Whether it holds a provider's request or response, and not just texts."""
+    """Whether the row holds a provider's request or response body, and not just text."""
     request, response = (
         parse_if_json(row.get(*REQUEST_FIELDS)),
         row.get("response", "response_body"),
     )
-    # A text that spells an object may be what the model wrote.
-    is_body = isinstance(response, dict) or _is_reply(parse_if_json(response))
-    return is_body or isinstance(request, dict) or _is_mixed(row)
+    # A response that is JSON text may be the model's own output, so its fields must show otherwise.
+    is_body = isinstance(response, dict) or _is_api_response(parse_if_json(response))
+    return is_body or isinstance(request, dict) or _is_combined(row)
 
 
-def _request(row: Fields, whole: bool) -> Json:
-    """As a provider's request, with the settings that the row has beside it."""
+def _read_request(row: Fields, with_context: bool) -> Json:
+    """Build a provider-style request body from the row's prompt and settings."""
     # In a data set, a column such as `config` or `instructions` is not for the model.
-    named = {*SHAPE, "instructions"} if row.name(*INPUT_FIELDS) == "input" else SHAPE
-    settings = row.raw if is_api_log(row) else {k: row.given[k] for k in named if k in row.given}
+    keys = {*SETTING_KEYS, "instructions"} if row.name(*INPUT_FIELDS) == "input" else SETTING_KEYS
+    settings = row.raw if is_api_log(row) else {k: row.values[k] for k in keys if k in row.values}
     settings = settings | {"system": row.get(*SYSTEM_FIELDS), "tools": row.get(*TOOL_FIELDS)}
-    if (chat := row.take(*CHAT_FIELDS)) is not None:
-        return settings | {"messages": decode_json(chat, "messages")}
+    if (messages := row.take(*CHAT_FIELDS)) is not None:
+        return settings | {"messages": decode_json(messages, "messages")}
     name = row.name(*INPUT_FIELDS) or ""
     given = row.take(name)
-    spelt = parse_if_json(given)
-    head = spelt[0] if isinstance(spelt, list) and spelt else spelt
-    if is_message(head) if spelt is given else has_role_and_body(head):
-        return settings | {"messages": spelt}
+    parsed = parse_if_json(given)
+    head = parsed[0] if isinstance(parsed, list) and parsed else parsed
+    if is_message(head) if parsed is given else has_role_and_body(head):
+        return settings | {"messages": parsed}
     holds_chat = (
-        isinstance(spelt, dict) and name not in QUESTION_FIELDS and spelt.keys() & CHAT_FIELDS
+        isinstance(parsed, dict) and name not in QUESTION_FIELDS and parsed.keys() & CHAT_FIELDS
     )
-    if holds_chat or (isinstance(spelt, dict) and (spelt is given or name in REQUEST_FIELDS)):
-        body = parse_if_json(spelt.get("body", spelt))
-        beside = {key: settings[key] for key in ("system", "tools") if settings[key]}
-        return beside | {key: value for key, value in body.items() if value is not None}
+    if holds_chat or (isinstance(parsed, dict) and (parsed is given or name in REQUEST_FIELDS)):
+        body = parse_if_json(parsed.get("body", parsed))
+        shared = {key: settings[key] for key in ("system", "tools") if settings[key]}
+        return shared | {key: value for key, value in body.items() if value is not None}
     if name in REQUEST_FIELDS and is_truncated_json(given):
         raise Unreadable("cut_off", "the input is not valid JSON; the exporter may have cut it")
     if isinstance(given, list):
         return settings | {"messages": given}
     texts = [given]
-    if whole:
+    if with_context:
         lead = [row.take("instruction")] if name in ("question", "problem") else []
         texts = [*lead, given, row.take("input"), row.take("context")]  # as in Alpaca and Dolly
     text = "\n\n".join(dict.fromkeys(as_text(text) for text in texts if text is not None))
-    earlier = _history(row) if whole else []
+    earlier = _read_history(row) if with_context else []
     return settings | {"messages": [*earlier, {"role": "user", "content": text}]}
 
 
-def _history(row: Fields) -> list[Json]:
+def _read_history(row: Fields) -> list[Json]:
     given = row.get("history")
     if isinstance(given, str) and not given.lstrip().startswith("["):
         return []  # a column of text, such as a patient's
@@ -170,83 +159,86 @@ def _history(row: Fields) -> list[Json]:
     return [{"role": r, "content": c} for pair in history for r, c in zip(roles, pair, strict=True)]
 
 
-def _response(row: Fields) -> tuple[Any, Any]:
-    """With the error, if the call failed."""
+def _read_response(row: Fields) -> tuple[Any, Any]:
+    """The response body, and the error if the call failed."""
     if row.reply:
         return row.reply, None
-    rated = any(is_user_rating(key) or key in ("scores", "passed") for key in row.given)
+    rated = any(is_user_rating(key) or key in ("scores", "passed") for key in row.values)
     logged = row.name(*REQUEST_FIELDS) is not None
     names = [n for n in OUTPUT_FIELDS if n != "target" or not (rated or logged)] + ["target"]
     name = row.name(*(["response", "response_body"] if logged else []), *names) or ""
     if name in LABEL_FIELDS and row.name("question") and row.name("choices", "options"):
-        name = ""  # a letter means nothing without the choices, which the mcq environment shows
-    if name in LABEL_FIELDS and row.blank("response", "reply"):
-        name = ""  # the logged reply is empty, and the label is not its stand-in
+        name = ""  # a letter needs its choices, which only the mcq environment shows
+    if name in LABEL_FIELDS and row.first_empty("response", "reply"):
+        name = ""  # the logged reply is empty, and the label must not replace it
     response, error = row.get(name), row.get("error")
-    if rated or name not in LABEL_FIELDS:  # once it has been rated, an answer is some model's
+    if rated or name not in LABEL_FIELDS:  # a rated answer came from a model, so is no label
         row.used.add(name)
     outer = response if isinstance(response, dict) else {}
     code = str(first_value(outer, "status_code", "status") or row.get("status_code", "status"))
     if "status_code" in outer or logged:
         response = outer.get("body", response)
-    found = parse_if_json(response)
-    told = found.get("error") if isinstance(found, dict) else None
+    parsed = parse_if_json(response)
+    body_error = parsed.get("error") if isinstance(parsed, dict) else None
     if len(code) == 3 and code.isdigit() and code >= "400":
-        return None, error or told or f"HTTP {code}"
-    if (told and isinstance(response, dict) and len(response) == 1) or code == "failure":
-        return None, error or told or row.get("error_str") or "the call failed"
+        return None, error or body_error or f"HTTP {code}"
+    if (body_error and isinstance(response, dict) and len(response) == 1) or code == "failure":
+        return None, error or body_error or row.get("error_str") or "the call failed"
     if isinstance(response, list) and not all(isinstance(item, dict) for item in response):
         raise Unreadable("bad_message", f"{name} is a list; a reply must be text or messages")
     if response is None or isinstance(response, dict | list):
         return response, error
-    if _is_reply(found) or (logged and isinstance(found, dict)):
-        return found, error
-    return {"role": "assistant", "content": response}, error  # even if the text spells JSON
+    if _is_api_response(parsed) or (logged and isinstance(parsed, dict)):
+        return parsed, error
+    return {"role": "assistant", "content": response}, error  # even if the text is JSON
 
 
-def _is_reply(found: Any) -> bool:
-    """Whether a text, or what it spells, is a provider's response and not the model's words."""
-    if isinstance(found, str):
-        streamed = found.startswith(('data: {"', *(f"event: {name}" for name in STREAM_STARTS)))
+def _is_api_response(value: Any) -> bool:
+    """Whether a value is a provider's response, as opposed to text that the model wrote."""
+    if isinstance(value, str):
+        streamed = value.startswith(('data: {"', *(f"event: {name}" for name in STREAM_STARTS)))
         return streamed or (
-            is_truncated_json(found) and any(sign in found[:300] for sign in _SIGNS)
+            is_truncated_json(value) and any(sign in value[:300] for sign in _RESPONSE_MARKERS)
         )
-    head = found[0] if isinstance(found, list) and found else found
+    head = value[0] if isinstance(value, list) and value else value
     if not isinstance(head, dict):
         return False
     listed = first_value(head, "choices", "candidates")
     has_choices = isinstance(listed, list) and any(
-        isinstance(one, dict) and one.keys() & _CHOICE for one in listed
+        isinstance(one, dict) and one.keys() & _CHOICE_KEYS for one in listed
     )
-    said = head.get("role") == "assistant" and not head.keys().isdisjoint(("content", "tool_calls"))
-    return said or has_choices or head.keys() >= {"object", "id"}
+    is_assistant = head.get("role") == "assistant" and not head.keys().isdisjoint(
+        ("content", "tool_calls")
+    )
+    return is_assistant or has_choices or head.keys() >= {"object", "id"}
 
 
-def _describe(reply: Json, row: Fields, choice: int) -> None:
-    own = reply.get("meta", {})
-    names = [own.pop("id", None), *map(row.get, RESPONSE_ID_FIELDS)]
+def _add_reply_meta(reply: Json, row: Fields, choice: int) -> None:
+    """Record the response's ids, model and latency on the reply."""
+    meta = reply.get("meta", {})
+    names = [meta.pop("id", None), *map(row.get, RESPONSE_ID_FIELDS)]
     names = [str(name).strip() for name in names if name is not None]
     if ids := [f"{name}/{choice}" if choice else name for name in dict.fromkeys(names)]:
-        own = {"id": ids[0]} | own | ({"other_ids": ids[1:]} if ids[1:] else {})
+        meta = {"id": ids[0]} | meta | ({"other_ids": ids[1:]} if ids[1:] else {})
     if model := row.get("model"):
-        own.setdefault("model", model)
-    if (took := _seconds(row)) is not None:
-        own["seconds"] = round(took, 6)
-    if own:
-        reply["meta"] = own
+        meta.setdefault("model", model)
+    if (latency := _latency(row)) is not None:
+        meta["seconds"] = round(latency, 6)
+    if meta:
+        reply["meta"] = meta
 
 
-def _seconds(row: Fields) -> float | None:
-    """A field such as `latency` does not say its unit, so it stays as it is."""
-    if (took := parse_number(row.take(*MILLISECONDS))) is not None:
-        return took / 1000
-    if (took := parse_number(row.take(*SECONDS))) is not None:
-        return took
+def _latency(row: Fields) -> float | None:
+    """In seconds. A field with no unit in its name, such as `latency`, is not read."""
+    if (latency := parse_number(row.take(*LATENCY_MS))) is not None:
+        return latency / 1000
+    if (latency := parse_number(row.take(*LATENCY_S))) is not None:
+        return latency
     began, ended = (parse_time(row.get(f"{n}_time", f"{n}time")) for n in ("start", "end"))
     return ended - began if began and ended else None
 
 
-def _api(response: Any) -> str:
+def _api_name(response: Any) -> str:
     last = response[-1] if isinstance(response, list) and response else response  # of a stream
     keys = last.keys() if isinstance(last, dict) else set()
     signs = {

@@ -1,8 +1,8 @@
-"""The real values behind the stand-ins in curated tasks.
+"""Translating between the surrogates in curated tasks and the real values that they replace.
 
-A tool can't find a made-up address in a real database. So `curate` keeps each task's real values in
-a file that only its owner may read, outside the data's folder. The model sees only stand-ins, and
-the environment's code only real values.
+A surrogate, or stand-in, is a made-up value that redaction puts in place of personal data. A tool
+can't find one in a real database, so `curate` saves the real values in an owner-only file outside
+the data folder. The model sees only surrogates, and the environment's code only real values.
 """
 
 import hashlib
@@ -21,11 +21,11 @@ from stemloop.records import Json, Task, Trace
 
 FORMAT = 1
 SUFFIX = ".originals"
-ORIGINALS_KEY = "originals_key"  # of a task, or in a trace's meta: the key of its line in the file
+ORIGINALS_KEY = "originals_key"  # a field of a task or of a trace's meta: its key in the file
 HEADER = {"kind": "originals", "format": FORMAT}
 NUMBER_KINDS = ("phone", "card", "ssn", "iban", "account")
 
-Swap = tuple[str, str, str]  # a value's kind, its stand-in and its original
+Swap = tuple[str, str, str]  # (kind, surrogate, original)
 T = TypeVar("T")
 
 
@@ -39,13 +39,13 @@ def originals_path(path: Path) -> Path:
 
 
 def swaps_key(task_id: str, swaps: Sequence[Swap]) -> str:
-    """Of the stand-ins alone, since it is written into the task."""
-    named = [task_id, *(stand_in for _, stand_in, _ in swaps)]
+    """The key of a task's line in the originals file. It is public, so it hashes no original."""
+    named = [task_id, *(surrogate for _, surrogate, _ in swaps)]
     return hashlib.sha256(ascii(named).encode()).hexdigest()[:16]
 
 
 def check_originals_file(file: Path) -> None:
-    """Refuse a file of that name that `curate` did not write."""
+    """Refuse an existing file that `curate` did not write."""
     if file.exists():
         header = next(read_json_records(str(file)), None) if file.is_file() else None
         fields = header.value if header and isinstance(header.value, dict) else {}
@@ -55,67 +55,67 @@ def check_originals_file(file: Path) -> None:
 
 
 def attach_originals(tasks: list[Task], source: str, required: bool) -> list[Task]:
-    """The tasks of a file, each knowing its real values. `required` is for tasks with tools."""
+    """Load the real values of the tasks in `source`. If `required`, missing ones are an error."""
     keys = [str(task.info.get(ORIGINALS_KEY, "")) for task in tasks]
     if not any(keys):
         return tasks
     path = Path(source).expanduser().resolve()
-    found = read_originals(path)
+    swaps = read_originals(path)
     for task, key in zip(tasks, keys, strict=True):
-        if required and key and key not in found:
+        if required and key and key not in swaps:
             raise InputError(
                 f"{source}: the task {task.id!r} holds stand-ins, which its tools can't look up. "
                 f"Copy the {SUFFIX} file that curate wrote with it to {originals_path(path)} or, "
                 "if the tools need no real values, curate with --no-originals"
             )
-    return [attach_swaps(task, found.get(key, ())) for task, key in zip(tasks, keys, strict=True)]
+    return [attach_swaps(task, swaps.get(key, ())) for task, key in zip(tasks, keys, strict=True)]
 
 
 def attach_swaps(task: Task, swaps: Sequence[Swap]) -> Task:
-    own = tuple((kind, stand_in, original) for kind, stand_in, original in swaps)
-    fields: Json = vars(task) | {"swaps": own}
-    return _RedactedTask(**fields) if own else task
+    frozen = tuple((kind, surrogate, original) for kind, surrogate, original in swaps)
+    fields: Json = vars(task) | {"swaps": frozen}
+    return _RedactedTask(**fields) if frozen else task
 
 
 def find_originals(data: Path) -> Path | None:
-    """The originals of a data file lie beside it, or beside its folder."""
+    """A data file's originals are next to it, or next to its folder."""
     data = data.resolve()
     places = (originals_path(path) for path in (data, data.parent) if path.name)
     return next(filter(Path.exists, places), None)
 
 
 def read_originals(data: Path) -> dict[str, tuple[Swap, ...]]:
-    """The originals of a data file, by key."""
+    """Read a data file's swaps, by key."""
     if not (file := find_originals(data)):
         return {}
     check_originals_file(file)
-    found = {}
+    swaps = {}
     for record in islice(read_json_records(str(file)), 1, None):
         try:
-            found[record.value["key"]] = tuple((a, b, c) for a, b, c in record.value["swaps"])
+            swaps[record.value["key"]] = tuple((a, b, c) for a, b, c in record.value["swaps"])
         except (KeyError, TypeError, ValueError):
             raise InputError(f"{record.where} is damaged; run curate again") from None
-    return found
+    return swaps
 
 
 def to_originals(value: T, task: Task) -> T:
-    """A text, JSON value, task or trace with the originals in place of the task's stand-ins."""
+    """Replace the task's surrogates with real values, in a text, JSON value, task or trace."""
     if not isinstance(task, _RedactedTask):
         return value
-    return cast(T, _translated(value, _translation(task.swaps)))
+    return cast(T, _translate(value, _translation(task.swaps)))
 
 
 def to_surrogates(value: T, task: Task) -> T:
-    """The reverse of `real`."""
+    """The reverse of `to_originals`."""
     if not isinstance(task, _RedactedTask):
         return value
-    swaps = tuple((kind, original, stand_in) for kind, stand_in, original in task.swaps)
-    return cast(T, _translated(value, _translation(swaps)))
+    swaps = tuple((kind, original, surrogate) for kind, surrogate, original in task.swaps)
+    return cast(T, _translate(value, _translation(swaps)))
 
 
-def _translated(value: Any, translation: "_Translation") -> Any:
+def _translate(value: Any, translation: "_Translation") -> Any:
     def inner(item: Any) -> Any:
-        return _translated(item, translation)
+        return _translate(item, translation)
 
     if isinstance(value, str):
         return translation.text(value)
@@ -134,7 +134,7 @@ def _translated(value: Any, translation: "_Translation") -> Any:
 
 
 class _Translation:
-    """Also of a number that was given other separators, or an address in other capitals."""
+    """Replaces values in text, even a number with other separators or an address in other case."""
 
     def __init__(self, swaps: tuple[Swap, ...]) -> None:
         exact, loose = [], []
@@ -166,7 +166,7 @@ _translation = lru_cache(1024)(_Translation)
 
 
 def _number_rule(old: str, new: str) -> tuple[str, str, str]:
-    """Without the start that both share, such as a country code, which a model may leave off."""
+    """Match a number without the prefix that both share: a model may leave off a country code."""
     old, new = (re.sub(r"[\W_]", "", number) for number in (old, new))
     latest = max(len(old) - 7, 0)
     start = next((i for i in range(latest) if old[i] != new[i : i + 1]), latest)

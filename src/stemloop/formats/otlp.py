@@ -1,4 +1,4 @@
-"""OTLP, OpenTelemetry's wire format."""
+"""Parsing OTLP, OpenTelemetry's wire format, from JSON or protobuf."""
 
 import base64
 import io
@@ -11,7 +11,7 @@ from stemloop.errors import first_line, require
 from stemloop.formats.json_stream import MAX_RECORD_CHARS, Record
 from stemloop.records import Json
 
-# Where resources, scopes and their items lie: in OTLP today, before 1.0, and in Tempo's exports.
+# The keys of resources, scopes and items: in current OTLP, before 1.0, and in Tempo's exports.
 RESOURCES = ("resourceSpans", "batches", "resourceLogs")
 SCOPES = ("scopeSpans", "instrumentationLibrarySpans", "scopeLogs")
 ITEMS = ("spans", "logRecords")
@@ -20,7 +20,7 @@ _HEX = re.compile(r"[0-9a-fA-F]{16}(?:[0-9a-fA-F]{16})?")
 
 
 def parse_export(body: bytes, content_type: str) -> Json:
-    """The body of an OTLP/HTTP request as an OTLP JSON object. Raises ValueError if it is none."""
+    """Parse the body of an OTLP/HTTP request into OTLP JSON, or raise ValueError."""
     kind = content_type.partition(";")[0].strip().lower()
     if kind in ("application/x-protobuf", "application/protobuf"):
         export = from_protobuf(body)
@@ -31,7 +31,7 @@ def parse_export(body: bytes, content_type: str) -> Json:
             raise ValueError(f"not valid JSON: {first_line(error)}") from None
     else:
         raise ValueError("the content type must be application/x-protobuf or application/json")
-    if export == {}:  # how both encodings spell an export of nothing
+    if export == {}:  # an empty export, in either encoding
         return {"resourceSpans": []}
     if not isinstance(export, dict) or not isinstance(export.get("resourceSpans"), list):
         raise ValueError("not an OTLP export: it has no resourceSpans")
@@ -46,7 +46,7 @@ def parse_export(body: bytes, content_type: str) -> Json:
 
 
 def from_protobuf(body: bytes) -> Json:
-    """An export of spans or, failing that, of logs. Ids are in base64."""
+    """Parse an export of spans or, failing that, of logs. Its ids are in base64."""
     purpose, home = "reading OTLP protobuf", "opentelemetry.proto"
     kinds = (
         require(f"{home}.trace.v1.trace_pb2", "data", purpose).TracesData,
@@ -60,7 +60,7 @@ def from_protobuf(body: bytes) -> Json:
             export = MessageToDict(kind.FromString(body), use_integers_for_enums=True)
         except DecodeError:
             continue
-        # Logs can pass for spans that have no ids.
+        # An export of logs also parses as spans, but those have no ids.
         spans = export_items(export) if "resourceSpans" in export else ()
         if (export or not body) and all("traceId" in span for span in spans):
             return export
@@ -68,14 +68,14 @@ def from_protobuf(body: bytes) -> Json:
 
 
 def is_protobuf(head: bytes) -> bool:
-    """Request bodies one after another, bare or each after its length as the Collector writes."""
+    """Whether a file starts like OTLP protobuf: bare, or length-prefixed as by the Collector."""
     bare = head[:1] == b"\n" and head[1:2] != b"\0"
     framed = head[:1] < b"\x08" and head[4:5] == b"\n"
     return (bare or framed) and b"\x12" in head[:1024]
 
 
 def read_protobuf_records(stream: io.BufferedReader, name: str) -> Iterator[Record]:
-    """An export is a run of resources, each with its length, so they are read one at a time."""
+    """Stream a protobuf file one resource at a time, using the length before each."""
     number = 0
     while head := stream.read(1):
         number += 1
@@ -98,7 +98,7 @@ def read_protobuf_records(stream: io.BufferedReader, name: str) -> Iterator[Reco
 
 
 def hex_id(value: Any) -> str:
-    """OTLP JSON asks for hex, but protobuf's own JSON, Tempo and MLflow write base64."""
+    """Normalize an id to hex. Protobuf's own JSON, Tempo and MLflow write base64."""
     if isinstance(value, str) and _HEX.fullmatch(value):
         return value.lower()
     try:

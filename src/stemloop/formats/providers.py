@@ -1,4 +1,4 @@
-"""A request and its response, as the providers' APIs and the frameworks spell them."""
+"""Parsing the request and response bodies of providers' APIs and of frameworks."""
 
 from contextlib import suppress
 from typing import Any
@@ -23,13 +23,13 @@ from stemloop.formats.streamed_responses import join_stream
 from stemloop.formats.times import parse_time
 from stemloop.records import Json
 
-HISTORY = ("messages", "input", "contents", "prompt", "input_items", "request")
-SYSTEM = ("system", "instructions", "system_instruction", "systemInstruction", "system_prompt")
-CUT = {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
+MESSAGE_KEYS = ("messages", "input", "contents", "prompt", "input_items", "request")
+SYSTEM_KEYS = ("system", "instructions", "system_instruction", "systemInstruction", "system_prompt")
+TRUNCATED = {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
 FAILED = {"error", "failed", "cancelled", "content_filter", "content_filtered", "content-filter"}
 FAILED |= {"guardrail_intervened", "safety", "recitation", "prohibited_content", "blocklist"}
 FAILED |= {"malformed_function_call"}
-ENDS = ("finish_reason", "stop_reason", "finishReason", "stopReason", "done_reason")
+FINISH_KEYS = ("finish_reason", "stop_reason", "finishReason", "stopReason", "done_reason")
 # Token counts as Gemini and Bedrock name them.
 USAGE = {
     "prompt": ("promptTokenCount", "prompt_token_count", "inputTokens", "promptTokens"),
@@ -41,60 +41,60 @@ USAGE = {
     ),
 }
 
-Choice = tuple[list[Any], Any]  # a reply's messages, and why it ended
+Choice = tuple[list[Any], Any]  # (a reply's raw messages, its finish reason)
 
 
 def parse_call(request: Any, response: Any) -> list[ParsedChat]:
-    """One part for each choice."""
-    asked, answer = _payload(request, "input"), join_stream(_payload(response, "output"))
-    body: Json = asked if isinstance(asked, dict) and not is_message(asked) else {"input": asked}
-    echo: Json = answer if isinstance(answer, dict) else {}
-    if echo.get("object") == "list" and "data" in echo:
+    """Parse one model call. Returns a chat for each choice."""
+    sent, answer = _decode_body(request, "input"), join_stream(_decode_body(response, "output"))
+    body: Json = sent if isinstance(sent, dict) and not is_message(sent) else {"input": sent}
+    envelope: Json = answer if isinstance(answer, dict) else {}
+    if envelope.get("object") == "list" and "data" in envelope:
         raise Unreadable("no_model_call", "the response is a list, such as of embeddings")
-    choices = _choices(answer)
+    choices = _parse_choices(answer)
     if choices is None:  # the model itself wrote JSON
-        choices, echo = [([{"content": as_text(response)}], None)], {}
+        choices, envelope = [([{"content": as_text(response)}], None)], {}
     body = flatten_settings(body)
-    prompt, tools = _prompt(body, echo)
-    parts = []
-    for raws, end in choices or [([], None)]:
-        reply = _reply(raws, prompt)
-        part = ParsedChat(prompt + reply, len(prompt), tools, status=status_from_finish(end))
-        _describe(part, body, echo)
-        parts.append(part)
-    return parts
+    prompt, tools = _parse_prompt(body, envelope)
+    chats = []
+    for raws, finish in choices or [([], None)]:
+        reply = _parse_reply(raws, prompt)
+        chat = ParsedChat(prompt + reply, len(prompt), tools, status=status_from_finish(finish))
+        _read_metadata(chat, body, envelope)
+        chats.append(chat)
+    return chats
 
 
-def status_from_finish(end: Any) -> str:
-    end = str(end).lower()
-    return "truncated" if end in CUT else "error" if end in FAILED else "ok"
+def status_from_finish(reason: Any) -> str:
+    reason = str(reason).lower()
+    return "truncated" if reason in TRUNCATED else "error" if reason in FAILED else "ok"
 
 
-def _payload(value: Any, side: str) -> Any:
+def _decode_body(value: Any, side: str) -> Any:
     value = parse_if_json(parse_if_json(value))  # Langfuse encodes some twice
     if is_truncated_json(value):
         raise Unreadable("cut_off", f"the {side} is not valid JSON; the exporter may have cut it")
     return value
 
 
-def _prompt(body: Json, echo: Json) -> tuple[list[Json], list[Json]]:
-    given = first_value(body, *HISTORY)
-    if isinstance(given, dict) and not is_message(given):
-        return _prompt(flatten_settings(given), echo)
-    if given is None and body and not body.keys() & {*HISTORY, "model"}:
+def _parse_prompt(body: Json, envelope: Json) -> tuple[list[Json], list[Json]]:
+    history = first_value(body, *MESSAGE_KEYS)
+    if isinstance(history, dict) and not is_message(history):
+        return _parse_prompt(flatten_settings(history), envelope)
+    if history is None and body and not body.keys() & {*MESSAGE_KEYS, "model"}:
         raise Unreadable("bad_message", f"no messages among the fields {', '.join(body)[:100]}")
-    if isinstance(given, list) and len(given) == 1 and isinstance(given[0], list | str):
-        given = given[0]  # LangChain's batch of one
-    if isinstance(given, str):
-        given = [{"role": "user", "content": given}]
-    raws = given if isinstance(given, list) else [given] if given else []
-    listed = first_value(body, "tools", "functions") or echo.get("tools")
+    if isinstance(history, list) and len(history) == 1 and isinstance(history[0], list | str):
+        history = history[0]  # LangChain's batch of one
+    if isinstance(history, str):
+        history = [{"role": "user", "content": history}]
+    raws = history if isinstance(history, list) else [history] if history else []
+    listed = first_value(body, "tools", "functions") or envelope.get("tools")
     # Langfuse's LangChain handler lists each schema as a message of a tool.
     if schemas := [raw for raw in raws if _is_schema(raw)]:
         listed = listed or [raw["content"] for raw in schemas]
         raws = [raw for raw in raws if not _is_schema(raw)]
     messages = parse_messages(raws)
-    if system := first_value(body, *SYSTEM) or echo.get("instructions"):
+    if system := first_value(body, *SYSTEM_KEYS) or envelope.get("instructions"):
         text = extract_text(system)
         if not any(m["role"] == "system" and m["content"] == text for m in messages):
             messages.insert(0, {"role": "system", "content": text})
@@ -111,36 +111,36 @@ def _is_schema(raw: Any) -> bool:
     )
 
 
-def _choices(answer: Any) -> list[Choice] | None:
-    """None if the value is no response of a known shape."""
+def _parse_choices(answer: Any) -> list[Choice] | None:
+    """The choices in a response, or None if it has no known shape."""
     if answer is None or answer == []:
         return []
     if isinstance(answer, str):
         return [([{"content": answer}], None)]
     if isinstance(answer, list):
         if all(map(is_message, answer)):
-            return [(answer, _end(answer[-1]))]
-        each = [_choices(item) if isinstance(item, dict) else None for item in answer]
+            return [(answer, _finish_reason(answer[-1]))]
+        each = [_parse_choices(item) if isinstance(item, dict) else None for item in answer]
         return [c for found in each for c in found or []] if all(each) else None
     if not isinstance(answer, dict):
         return None
     if is_message(answer):
-        return [([answer], _end(answer))]
+        return [([answer], _finish_reason(answer))]
     if isinstance(listed := first_value(answer, "choices", "candidates", "generations"), list):
         listed = listed[0] if listed and isinstance(listed[0], list) else listed
         if all(isinstance(choice, dict) for choice in listed):
-            return [_choice(choice) for choice in listed]
+            return [_parse_choice(choice) for choice in listed]
     if isinstance(answer.get("output"), list) and all(map(_is_item, answer["output"])):
         end = (answer.get("incomplete_details") or {}).get("reason") or answer.get("status")
         return [(answer["output"], end)]
     if "stopReason" in answer and isinstance(answer.get("output"), dict):  # Bedrock's Converse
-        return _choices(answer["output"] | {"stopReason": answer["stopReason"]})
+        return _parse_choices(answer["output"] | {"stopReason": answer["stopReason"]})
     if "generation" in answer and "generation_token_count" in answer:  # Llama on Bedrock
-        return [([{"content": answer["generation"]}], _end(answer))]
+        return [([{"content": answer["generation"]}], _finish_reason(answer))]
     if is_message(answer.get("message")) or is_message(answer.get("content")):
-        return [_choice(answer)]
+        return [_parse_choice(answer)]
     if isinstance(answer.get("messages"), list) and all(map(is_message, answer["messages"])):
-        return _choices(answer["messages"])
+        return _parse_choices(answer["messages"])
     refused = isinstance(first_value(answer, "error", "promptFeedback", "prompt_feedback"), dict)
     return [] if refused else None
 
@@ -149,28 +149,30 @@ def _is_item(item: Any) -> bool:
     return isinstance(item, dict) and ("type" in item or "role" in item)
 
 
-def _choice(choice: Json) -> Choice:
+def _parse_choice(choice: Json) -> Choice:
     message = first_value(choice, "message", "content")
     if not isinstance(message, dict):
         message = choice
     elif choice.get("tool_calls"):
         message = message | {"tool_calls": choice["tool_calls"]}
-    return [message], _end(choice) or _end(message)
+    return [message], _finish_reason(choice) or _finish_reason(message)
 
 
-def _end(holder: Json) -> Any:
+def _finish_reason(holder: Json) -> Any:
     inner = first_value(holder, "response_metadata", "generation_info")
-    end = first_value(holder, *ENDS) or (first_value(inner, *ENDS) if inner else None)
-    return _end(end) if isinstance(end, dict) else end  # LangSmith's JS SDK keeps the last chunk
+    end = first_value(holder, *FINISH_KEYS) or (first_value(inner, *FINISH_KEYS) if inner else None)
+    return (
+        _finish_reason(end) if isinstance(end, dict) else end
+    )  # LangSmith's JS SDK keeps the last chunk
 
 
-def _reply(raws: list[Any], prompt: list[Json]) -> list[Json]:
+def _parse_reply(raws: list[Any], prompt: list[Json]) -> list[Json]:
     reply = parse_messages(raws, "assistant", _weight)
     if reply and reply[0]["role"] in ("system", "user"):  # a graph returns its whole state
-        own = [message_signature(m) for m in prompt if m["role"] != "system"]
+        history = [message_signature(m) for m in prompt if m["role"] != "system"]
         rest = [m for m in reply if m["role"] != "system"]
-        if list(map(message_signature, rest[: len(own)])) == own:
-            return rest[len(own) :]
+        if list(map(message_signature, rest[: len(history)])) == history:
+            return rest[len(history) :]
     if len(reply) > 1 and all(m["role"] == "assistant" for m in reply):
         turns: list[Json] = []
         for message in reply:
@@ -183,44 +185,45 @@ def _weight(raw: Json) -> Json:
     return {"weight": 0} if len(raw) > 2 and feedback_from_fields(raw).masked else {}
 
 
-def _reported(echo: Json) -> Json:
+def _langchain_output(envelope: Json) -> Json:
     """LangChain keeps the provider's id, model and usage apart from its generations."""
-    found = first_value(echo, "llm_output", "llmOutput")
+    found = first_value(envelope, "llm_output", "llmOutput")
     return found if isinstance(found, dict) else {}
 
 
-def _describe(part: ParsedChat, body: Json, echo: Json) -> None:
-    if not echo and len(body) == 1:  # only messages, as in most spans
+def _read_metadata(chat: ParsedChat, body: Json, envelope: Json) -> None:
+    """Copy the model, usage, ids, time and error of a call onto its chat."""
+    if not envelope and len(body) == 1:  # only messages, as in most spans
         return
-    echo = _reported(echo) | echo
+    envelope = _langchain_output(envelope) | envelope
     if model := first_value(
-        echo, "model", "modelVersion", "model_version", "model_name"
+        envelope, "model", "modelVersion", "model_version", "model_name"
     ) or body.get("model"):
-        part.meta["model"] = model
+        chat.meta["model"] = model
     if usage := parse_usage(
-        first_value(echo, "usage", "usage_metadata", "usageMetadata", "token_usage")
+        first_value(envelope, "usage", "usage_metadata", "usageMetadata", "token_usage")
     ):
-        part.meta["usage"] = usage
-    if error := echo.get("error"):
-        part.status = "error"
-        part.meta["error"] = error.get("message", error) if isinstance(error, dict) else error
-    if isinstance(name := first_value(echo, "id", "responseId", "response_id"), str):
-        part.responses = [name]
-    if part.replies:
-        metrics = echo["metrics"] if isinstance(echo.get("metrics"), dict) else {}
-        own = {"id": next(iter(part.responses), None), "model": model, "usage": usage}
-        own["seconds"] = (parse_number(metrics.get("latencyMs")) or 0) / 1000
-        if own := {key: value for key, value in own.items() if value} | reply_constraints(body):
-            message_meta(part.replies[-1]).update(own)
-    part.time = parse_time(first_value(echo, "created", "created_at")) if echo else None
-    part.previous = body.get("previous_response_id") or echo.get("previous_response_id")
-    part.user = first_value(body, "user", "user_id", "safety_identifier")
-    thread = body.get("conversation") or echo.get("conversation")
-    part.thread = thread.get("id") if isinstance(thread, dict) else thread
+        chat.meta["usage"] = usage
+    if error := envelope.get("error"):
+        chat.status = "error"
+        chat.meta["error"] = error.get("message", error) if isinstance(error, dict) else error
+    if isinstance(name := first_value(envelope, "id", "responseId", "response_id"), str):
+        chat.responses = [name]
+    if chat.replies:
+        metrics = envelope["metrics"] if isinstance(envelope.get("metrics"), dict) else {}
+        meta = {"id": next(iter(chat.responses), None), "model": model, "usage": usage}
+        meta["seconds"] = (parse_number(metrics.get("latencyMs")) or 0) / 1000
+        if meta := {key: value for key, value in meta.items() if value} | reply_constraints(body):
+            message_meta(chat.replies[-1]).update(meta)
+    chat.time = parse_time(first_value(envelope, "created", "created_at")) if envelope else None
+    chat.previous = body.get("previous_response_id") or envelope.get("previous_response_id")
+    chat.user = first_value(body, "user", "user_id", "safety_identifier")
+    thread = body.get("conversation") or envelope.get("conversation")
+    chat.thread = thread.get("id") if isinstance(thread, dict) else thread
 
 
 def parse_usage(raw: Any, prefix: str = "") -> Json:
-    """In the names of OpenAI's chat API."""
+    """Parse token counts into OpenAI's `prompt_tokens` and `completion_tokens`."""
     usage: Json = {}
     if isinstance(raw, dict):
         for ours, theirs in (("prompt", "input"), ("completion", "output")):

@@ -1,4 +1,4 @@
-"""Reading users' data files into rows that remember where they came from."""
+"""Reading users' data files (JSON, JSONL, CSV, Parquet, Hub) into rows that know their origin."""
 
 import io
 import re
@@ -11,13 +11,11 @@ from typing import Any
 
 from stemloop.chat.json_text import is_deeper
 from stemloop.errors import InputError
-from stemloop.formats import arrow
-from stemloop.formats import json_stream as stream
+from stemloop.formats import arrow, json_stream
 from stemloop.formats.csv_table import CsvTable
 from stemloop.formats.fields import normalize_name
 from stemloop.formats.json_stream import (
     Batch,
-    Record,
     batch_records,
     open_bytes,
     open_text,
@@ -37,13 +35,15 @@ Parser = Callable[[io.BufferedReader, str, int | None], Iterator[Batch]]
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a user's file. `where` names the file and line, for error messages."""
+
     number: int  # from 0, not counting blank rows
     where: str
     fields: Json
-    delimiter: str | None = None  # of the table that it is from
+    delimiter: str | None = None  # set if it is from a CSV file
 
     def get(self, *names: str) -> Any:
-        """The first of these fields that has a value, whatever the case of its name."""
+        """The value of the first of these fields that has one, whatever the case of its name."""
         for name in names:
             for key, value in self.fields.items():
                 if (
@@ -59,7 +59,7 @@ class Row:
 
     @contextmanager
     def locate_errors(self) -> Iterator[None]:
-        """Report a ValueError as a fault of this row."""
+        """Turn a ValueError into an InputError that names this row."""
         try:
             yield
         except ValueError as error:
@@ -67,7 +67,7 @@ class Row:
 
 
 def read_rows(source: str) -> list[Row]:
-    """All the rows of a source, which is refused if any record is broken."""
+    """Read all the rows of a source. Any broken record is an error."""
     if source == "-":
         raise InputError("this command can't read standard input; name a file")
     rows: list[Row] = []
@@ -87,18 +87,13 @@ def read_rows(source: str) -> list[Row]:
     return rows
 
 
-def read_records(source: str) -> Iterator[Record]:
-    """The records of a file, an hf: data set or "-". A broken one comes with its error."""
-    return chain.from_iterable(read_batches(source))
-
-
 def read_batches(
-    source: str, *, limit: int | None = None, parse: Parser = stream.read_json_batches
+    source: str, *, limit: int | None = None, parse: Parser = json_stream.read_json_batches
 ) -> Iterator[Batch]:
-    """The same records in batches, for other processes to iterate, which is what parses JSONL.
+    """Stream the records of a file, an hf: data set or "-". A broken one carries its error.
 
-    `parse` reads whatever is not a table. `limit` is on such a file's bytes, and replaces the
-    limit on one record.
+    JSONL is parsed only when a batch is iterated, so workers can share that cost. `parse` reads any
+    file that is not a table. `limit` caps such a file's bytes, in place of the cap on one record.
     """
     path, name = Path(source).expanduser(), source_name(source)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -111,14 +106,14 @@ def read_batches(
     elif suffix == ".parquet":
         yield from batch_records(arrow.parquet_rows(name, read_bytes(path), MAX_FILE_BYTES))
     elif suffix in (".csv", ".tsv") or (suffix == ".txt" and _is_tab_separated(path)):
-        yield from batch_records(CsvTable(name, _text(path, MAX_FILE_BYTES)))
+        yield from batch_records(CsvTable(name, _decode_file(path, MAX_FILE_BYTES)))
     else:
-        with _measured(path, limit) if limit else open_bytes(source) as file:
+        with _open_limited(path, limit) if limit else open_bytes(source) as file:
             yield from parse(file, name, limit)
 
 
 def _is_tab_separated(path: Path) -> bool:
-    """Excel saves "Unicode text" as .txt, which is also a name for JSONL and logs."""
+    """Excel saves "Unicode text" as .txt, but a .txt file may also be JSONL or a log."""
     if not path.is_file():
         return False
     with translate_read_errors(str(path)), open_bytes(str(path)) as file, open_text(file) as text:
@@ -127,8 +122,8 @@ def _is_tab_separated(path: Path) -> bool:
 
 
 @contextmanager
-def _measured(path: Path, limit: int) -> Iterator[io.BufferedReader]:
-    """Refuses a file past the limit before any of it is held. A pipe can be read only once."""
+def _open_limited(path: Path, limit: int) -> Iterator[io.BufferedReader]:
+    """Refuse an oversized file before loading any of it. A pipe is checked as it is read."""
     with translate_read_errors(str(path)):
         if path.is_file():
             with open_bytes(str(path), limit) as file:
@@ -139,17 +134,17 @@ def _measured(path: Path, limit: int) -> Iterator[io.BufferedReader]:
 
 
 def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
-    with _measured(path, limit) as file:
+    with _open_limited(path, limit) as file:
         return file.read()
 
 
-def _text(path: Path, limit: int) -> str:
-    with _measured(path, limit) as file, open_text(file) as text:
+def _decode_file(path: Path, limit: int) -> str:
+    with _open_limited(path, limit) as file, open_text(file) as text:
         return text.read()
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
-    if bad := stream.BAD_BYTE.search(text := _text(path, limit)):
+    if bad := json_stream.BAD_BYTE.search(text := _decode_file(path, limit)):
         line = text.count("\n", 0, bad.start()) + 1
-        raise InputError(f"{path}, line {line}: {stream.NOT_UTF8}")
+        raise InputError(f"{path}, line {line}: {json_stream.NOT_UTF8}")
     return text

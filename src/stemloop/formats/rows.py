@@ -1,4 +1,4 @@
-"""The one reader of a row: a conversation, a prompt and its reply, or a logged call."""
+"""Parsing a row into a conversation. Every command reads rows through `read_row`."""
 
 from typing import Any
 
@@ -6,8 +6,7 @@ from stemloop.chat.message_formats import first_value, parse_if_json, parse_mess
 from stemloop.chat.messages import MODEL_FIELDS, decode_messages, with_system
 from stemloop.chat.tool_schemas import parse_tools
 from stemloop.errors import Unreadable
-from stemloop.formats import public_datasets as datasets
-from stemloop.formats import traces
+from stemloop.formats import public_datasets, traces
 from stemloop.formats.feedback import (
     CORRECTION_FIELDS,
     RESPONSE_ID_FIELDS,
@@ -30,7 +29,7 @@ from stemloop.formats.fields import (
     Fields,
     normalize_name,
 )
-from stemloop.formats.logged_calls import is_api_log, is_call, read_call, read_prompt, unwrap
+from stemloop.formats.logged_calls import is_api_log, is_call, read_call, read_prompt
 from stemloop.formats.parsed_chat import (
     PARSE_ERRORS,
     ParsedChat,
@@ -39,16 +38,17 @@ from stemloop.formats.parsed_chat import (
 )
 from stemloop.formats.providers import parse_usage, status_from_finish
 from stemloop.formats.row_feedback import keep_last_reply, rate_call, rate_conversation, rate_trace
+from stemloop.formats.row_formats import find_row_format
 from stemloop.formats.scores import compact_name, parse_number
 from stemloop.formats.times import parse_time
 from stemloop.records import Json
 
-# Where a task has a plain prompt, these are further columns.
+# If a task has a plain prompt, these are ordinary columns.
 NOT_PROMPT_FIELDS = {*AMBIGUOUS_FIELDS, "system_instruction"}
 STATUSES = ("ok", "truncated", "failed", "error")
 TIME_FIELDS = ("timestamp", "time", "ts", "created", "created_at", "start_time", "starttime")
 SESSION_FIELDS = ("session", "session_id", "conversation_id", "thread_id")
-# The fields that a message's own form is made from.
+# The fields that make up a message itself. Any others are metadata.
 MESSAGE_FIELDS = {
     *MODEL_FIELDS,
     "from",
@@ -64,16 +64,16 @@ MESSAGE_FIELDS |= {"additional_kwargs", "reasoning"}
 
 
 class BrokenCall(Unreadable):
-    """`before` is the conversation up to the call that can't be read, which is still a prompt."""
+    """A tool call can't be parsed. `before` is the conversation up to it, still a valid prompt."""
 
     before: ParsedChat | None = None
 
 
 def read_row(raw: Any, keep_unknown: bool = False) -> list[ParsedChat]:
-    """What a row holds: one conversation, or one for each choice of a logged call.
+    """Parse a row into one chat, or one for each choice of a logged call.
 
-    A row with only a prompt gives a part with no replies. Raises ValueError, which is `Unreadable`
-    if it has a `reason`. With `keep_unknown`, messages keep the fields that mean nothing to us.
+    A row with only a prompt gives a chat with no replies. With `keep_unknown`, messages keep their
+    unrecognized fields. Raises ValueError, or its subclass `Unreadable`, which has a `reason`.
     """
     if not isinstance(raw, dict | Fields):
         raise ValueError(f"a row must be an object, not {type(raw).__name__}")
@@ -86,18 +86,18 @@ def read_row(raw: Any, keep_unknown: bool = False) -> list[ParsedChat]:
 
 
 def read_task_prompt(raw: Json) -> tuple[list[Json], list[Json]]:
-    """A task's row as messages, with its reply if it is a whole conversation; and its tools.
+    """The messages and tools of a task's row. A whole conversation keeps its reply.
 
-    Only the prompt has to be readable: the other fields are labels, for rewards to read.
+    Only the prompt has to be readable. The other fields are labels, for rewards to read.
     """
     row = Fields(raw)
     if row.name("messages", *QUESTION_FIELDS) and not is_api_log(row):
-        row.given = {k: v for k, v in row.given.items() if k not in NOT_PROMPT_FIELDS}
+        row.values = {k: v for k, v in row.values.items() if k not in NOT_PROMPT_FIELDS}
     try:
-        unwrap(row)
-        datasets.read_xlam(row)
+        if row_format := find_row_format(row):
+            row_format.convert(row)
         if row.name(*CHAT_FIELDS, *INPUT_FIELDS) is None:
-            datasets.read_preference(row)
+            public_datasets.read_preference(row)
         tools = parse_tools(row.get(*TOOL_FIELDS))
         if row.name(*CHAT_FIELDS):
             messages = _convert_tool_markup(
@@ -106,53 +106,53 @@ def read_task_prompt(raw: Json) -> tuple[list[Json], list[Json]]:
             messages = with_system(messages, row.get(*SYSTEM_FIELDS))
         else:
             # Beside a label, `input` and `context` may be meant for the rewards alone.
-            whole = (
+            with_context = (
                 row.name(*REPLY_FIELDS) not in (None, "target")
                 or row.name(*INPUT_FIELDS) == "instruction"
             )
-            messages, tools = read_prompt(row, whole)
+            messages, tools = read_prompt(row, with_context)
     except (TypeError, AttributeError, LookupError) as error:
         raise ValueError(f"it is not as its format says ({error})") from error
-    datasets.refuse_media(row, messages, answered=False)
+    public_datasets.refuse_media(row, messages, answered=False)
     return messages, tools
 
 
 def has_conversation(raw: Json) -> bool:
-    return Fields(raw).holds_conversation
+    return (row := Fields(raw)).holds_conversation or find_row_format(row) is not None
 
 
 def read_feedback_record(row: Fields, rating: str | None = None) -> tuple[str, Feedback] | None:
-    """For a row that only says something about a response: that response's id, and what it says.
+    """If the row is only feedback on a response, return that response's id and the feedback.
 
-    `rating` names a further field that holds a score.
+    `rating` names an extra field that holds a score.
     """
     if row.name(*CHAT_FIELDS, *CHOSEN_FIELDS) or (name := row.get(*RESPONSE_ID_FIELDS)) is None:
         return None
     if row.name(*INPUT_FIELDS) and row.name(*OUTPUT_FIELDS, "choices", "answers"):
         return None
-    found = feedback_from_record(row.given)
+    feedback = feedback_from_record(row.values)
     if rating and (value := row.get(normalize_name(rating))) is not None:
-        found.rate(rating, value)
-        if rating not in found.scores:
-            found.rate("feedback", value)  # so that it counts as unread
-    return (str(name).strip().removesuffix(".0"), found) if found else None  # as pandas writes it
+        feedback.rate(rating, value)
+        if rating not in feedback.scores:
+            feedback.rate("feedback", value)  # so that it counts as unread
+    return (str(name).strip().removesuffix(".0"), feedback) if feedback else None  # pandas adds .0
 
 
 def _read(row: Fields, keep_unknown: bool) -> list[ParsedChat]:
     if (version := row.take("trace_format")) is not None:
         traces.check_trace_version(version)
-        return [_read_conversation(row, keep_unknown, ours=True)]
-    unwrap(row)
-    datasets.read_xlam(row)
-    rejected = datasets.read_preference(row)
+        return [_read_conversation(row, keep_unknown, is_trace=True)]
+    if row_format := find_row_format(row):
+        row_format.convert(row)
+    rejected = public_datasets.read_preference(row)
     if is_call(row):
-        parts = read_call(row)
-        for index, part in enumerate(parts):
-            _read_metadata(part, row)
+        chats = read_call(row)
+        for index, chat in enumerate(chats):
+            _read_metadata(chat, row)
             if not index:  # the choice that the user saw
-                rate_call(part, row, is_api_log(row) or bool(row.name(*RESPONSE_ID_FIELDS[:-1])))
+                rate_call(chat, row, is_api_log(row) or bool(row.name(*RESPONSE_ID_FIELDS[:-1])))
     elif row.name(*CHAT_FIELDS):
-        parts = [_read_conversation(row, keep_unknown, ours=False)]
+        chats = [_read_conversation(row, keep_unknown, is_trace=False)]
     elif read_feedback_record(row):
         cause = "it is feedback on a response; join the two first: stemloop ingest LOG FEEDBACK"
         raise Unreadable("unpaired", cause)
@@ -160,38 +160,38 @@ def _read(row: Fields, keep_unknown: bool) -> list[ParsedChat]:
         raise Unreadable(
             "unknown_format",
             "a row needs messages, conversations, prompt and completion, instruction and output, "
-            f"or input and target; this one has {', '.join(row.given)[:200]}",
+            f"or input and target; this one has {', '.join(row.values)[:200]}",
         )
-    part = parts[0]
-    datasets.refuse_media(row, part.messages, answered=bool(part.replies))
-    if rejected and part.replies:
-        if part.whole:
-            keep_last_reply(part)
-        attach_feedback(part, part.replies, Feedback({"correct": 1.0}))
-        message_meta(part.replies[0])["rejected"] = rejected
-    return parts
+    chat = chats[0]
+    public_datasets.refuse_media(row, chat.messages, answered=bool(chat.replies))
+    if rejected and chat.replies:
+        if chat.whole:
+            keep_last_reply(chat)
+        attach_feedback(chat, chat.replies, Feedback({"correct": 1.0}))
+        message_meta(chat.replies[0])["rejected"] = rejected
+    return chats
 
 
-def _read_conversation(row: Fields, keep_unknown: bool, ours: bool) -> ParsedChat:
-    """A trace of ours, a chat row, or ShareGPT."""
+def _read_conversation(row: Fields, keep_unknown: bool, is_trace: bool) -> ParsedChat:
+    """Read a row that has a list of messages: a Stemloop trace, a chat row or ShareGPT."""
     raws = decode_messages(row.take(*CHAT_FIELDS))
-    start = parse_number(row.take("start") or 0) if ours else 0
+    start = parse_number(row.take("start") or 0) if is_trace else 0
     if start is None or start not in range(len(raws) + 1):
         raise ValueError(f"start must be a position in messages, not {row.get('start')!r:.40}")
     tools = parse_tools(row.take(*TOOL_FIELDS))
 
     def build(raws: list[Json]) -> ParsedChat:
-        prompt = _read_messages(raws[:cut], keep_unknown, ours) if cut else []
-        own = _read_messages(raws[cut:], keep_unknown, ours)
-        messages = prompt + own if ours else _convert_tool_markup(row, own, tools)
-        whole = with_system(messages, row.take(*SYSTEM_FIELDS)) if messages else []
-        replies = (i for i, message in enumerate(whole) if message["role"] == "assistant")
-        begins = len(prompt) + len(whole) - len(messages) if cut else next(replies, len(whole))
-        part = ParsedChat(whole, begins, tools, whole=not ours or row.get("task_id") is not None)
-        _read_metadata(part, row)
-        (rate_trace if ours else rate_conversation)(part, row)
-        part.meta.setdefault("format", "stemloop" if ours else _format_name(raws))
-        return part
+        prompt = _read_messages(raws[:cut], keep_unknown, is_trace) if cut else []
+        rest = _read_messages(raws[cut:], keep_unknown, is_trace)
+        messages = prompt + rest if is_trace else _convert_tool_markup(row, rest, tools)
+        full = with_system(messages, row.take(*SYSTEM_FIELDS)) if messages else []
+        replies = (i for i, message in enumerate(full) if message["role"] == "assistant")
+        begins = len(prompt) + len(full) - len(messages) if cut else next(replies, len(full))
+        chat = ParsedChat(full, begins, tools, whole=not is_trace or row.get("task_id") is not None)
+        _read_metadata(chat, row)
+        (rate_trace if is_trace else rate_conversation)(chat, row)
+        chat.meta.setdefault("format", "stemloop" if is_trace else _format_name(raws))
+        return chat
 
     cut = int(start)
     try:
@@ -215,7 +215,7 @@ def _is_broken(raw: Json) -> bool:
         return True
 
 
-def _read_messages(raws: list[Json], keep_unknown: bool, ours: bool) -> list[Json]:
+def _read_messages(raws: list[Json], keep_unknown: bool, is_trace: bool) -> list[Json]:
     def keep(raw: Json) -> Json:
         if raw.keys() <= MESSAGE_FIELDS:
             return {}
@@ -226,11 +226,11 @@ def _read_messages(raws: list[Json], keep_unknown: bool, ours: bool) -> list[Jso
         if not (more := message.pop("more", None)):
             continue
         if message["role"] == "assistant":
-            given = more.pop("meta", None)
-            if ours and given:
-                message["meta"] = traces.parse_reply_meta(given)
-            elif isinstance(given, dict):
-                more = given | more
+            meta = more.pop("meta", None)
+            if is_trace and meta:
+                message["meta"] = traces.parse_reply_meta(meta)
+            elif isinstance(meta, dict):
+                more = meta | more
             if (name := first_value(more, *RESPONSE_ID_FIELDS)) is not None:
                 message_meta(message).setdefault("id", str(name))
             write_feedback(message, feedback_from_fields(more))
@@ -240,65 +240,69 @@ def _read_messages(raws: list[Json], keep_unknown: bool, ours: bool) -> list[Jso
 
 
 def _convert_tool_markup(row: Fields, messages: list[Json], tools: list[Json]) -> list[Json]:
-    return datasets.parse_hermes_tags(datasets.without_tool_listing(row, messages, tools), tools)
+    return public_datasets.parse_hermes_tags(
+        public_datasets.without_tool_listing(row, messages, tools), tools
+    )
 
 
-def _read_metadata(part: ParsedChat, row: Fields) -> None:
-    """What a row says about its conversation, other than how good it is."""
-    if part.id is None and (name := row.take("id")) is not None:
-        part.id = str(name).strip() or None
+def _read_metadata(chat: ParsedChat, row: Fields) -> None:
+    """Read the row's id, meta, status, time and other fields, but not its feedback."""
+    if chat.id is None and (name := row.take("id")) is not None:
+        chat.id = str(name).strip() or None
     meta = parse_if_json(row.take("meta"))
-    part.meta |= meta if isinstance(meta, dict) else {} if meta is None else {"meta": meta}
-    if not all(isinstance(part.meta.get(key, []), list) for key in ("joined", "comments")):
+    chat.meta |= meta if isinstance(meta, dict) else {} if meta is None else {"meta": meta}
+    if not all(isinstance(chat.meta.get(key, []), list) for key in ("joined", "comments")):
         raise ValueError("meta.joined and meta.comments must be lists")
-    if not all(isinstance(value, int | float) for value in part.meta.get("highest", {}).values()):
+    if not all(isinstance(value, int | float) for value in chat.meta.get("highest", {}).values()):
         raise ValueError("meta.highest must hold numbers")
     if (status := row.take("status")) not in STATUSES and status is not None:
-        part.meta["status"] = status
-    if part.status == "ok":
+        chat.meta["status"] = status
+    if chat.status == "ok":
         # A trace's own status already says whether one of its turns was cut off.
         turns = row.get("turns") if status is None and type(row.get("turns")) is list else ()
-        ends = [row.get("finish_reason"), part.meta.get("finish_reason")]
+        ends = [row.get("finish_reason"), chat.meta.get("finish_reason")]
         ends += [turn.get("finish") for turn in turns if isinstance(turn, dict)]
-        found = [
+        statuses = [
             status if status in STATUSES else "ok",
             *map(status_from_finish, filter(None, ends)),
         ]
-        part.status = next((one for one in found if one != "ok"), "ok")
-    part.time = part.time or parse_time(part.meta.get("time") or row.get(*TIME_FIELDS))
+        chat.status = next((one for one in statuses if one != "ok"), "ok")
+    chat.time = chat.time or parse_time(chat.meta.get("time") or row.get(*TIME_FIELDS))
     row.used |= {"id", "scores", "start", "status", "meta", *CHAT_FIELDS, *TOOL_FIELDS}
-    part.fields = {k: v for k, v in row.rest().items() if compact_name(k) not in CORRECTION_FIELDS}
+    chat.fields = {
+        k: v for k, v in row.unused().items() if compact_name(k) not in CORRECTION_FIELDS
+    }
     if "trace_format" in row.used:
         return
     extra = row.get("metadata")
-    found_meta = {
+    logged = {
         "session": (isinstance(extra, dict) and first_value(extra, *SESSION_FIELDS))
         or row.get(*SESSION_FIELDS),
         "model": row.get("model"),
         "usage": parse_usage(row.get("usage")),
     }
-    part.meta = {key: value for key, value in found_meta.items() if value} | part.meta
+    chat.meta = {key: value for key, value in logged.items() if value} | chat.meta
 
 
-def check_learnable(part: ParsedChat) -> None:
-    """Refuse what no command could learn from, so that one row can't spoil a file of traces."""
-    check_history(part)
-    if part.status == "error":
+def check_learnable(chat: ParsedChat) -> None:
+    """Raise `Unreadable` if no command could learn from the chat."""
+    check_history(chat)
+    if chat.status == "error":
         return
-    messages = part.messages
-    asked = next((i for i, message in enumerate(messages) if message["role"] == "user"), None)
-    if asked is None:
+    messages = chat.messages
+    first_user = next((i for i, message in enumerate(messages) if message["role"] == "user"), None)
+    if first_user is None:
         raise Unreadable("no_prompt", "it has no message from a user")
-    replies = (m for m in messages[max(asked, part.start) :] if m["role"] == "assistant")
-    if part.status == "ok" and not any(map(_has_content, replies)):
+    replies = (m for m in messages[max(first_user, chat.start) :] if m["role"] == "assistant")
+    if chat.status == "ok" and not any(map(_has_content, replies)):
         raise Unreadable("no_reply", "it has no reply from the model, or only an empty one")
 
 
-def check_history(part: ParsedChat) -> None:
-    """For a part that nothing more will be joined to."""
-    messages, head = part.messages, count_system_messages(part.messages)
-    if part.previous or (head < len(messages) and messages[head]["role"] == "tool"):
-        raise Unreadable("no_history", "it carries on a conversation whose start was not logged")
+def check_history(chat: ParsedChat) -> None:
+    """Raise `Unreadable` if the start of the conversation is missing. Call it after merging."""
+    messages, head = chat.messages, count_system_messages(chat.messages)
+    if chat.previous or (head < len(messages) and messages[head]["role"] == "tool"):
+        raise Unreadable("no_history", "it continues a conversation whose start was not logged")
 
 
 def _has_content(reply: Json) -> bool:

@@ -1,4 +1,4 @@
-"""Ratings as people write them, as numbers, and which names of scores mean good or bad."""
+"""Parsing ratings such as "4/5" or "thumbs up" into numbers, and classifying score names."""
 
 import math
 import re
@@ -17,7 +17,7 @@ _BAD = (
 )
 WORDS = dict.fromkeys(_GOOD.split(), 1.0) | dict.fromkeys(_BAD.split(), 0.0)
 NO_RATING = {"", "none", "null", "nan", "n/a", "na", "unrated", "notrated", "neutral", "skipped"}
-# A grader's word on whether a reply is right, from 0 to 1.
+# Names of scores that say whether a reply is right, from 0 to 1.
 CORRECTNESS_SCORES = {
     "correct",
     "iscorrect",
@@ -40,6 +40,7 @@ _DECORATION = re.compile(r"[\s_!\-\ufe0f\U0001f3fb-\U0001f3ff]")  # with an emoj
 
 @lru_cache(4096)
 def compact_name(name: str) -> str:
+    """A name in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
@@ -51,22 +52,22 @@ def is_user_rating(name: str) -> bool:
 
 @lru_cache(4096)
 def is_thumb(name: str) -> bool:
-    """Whether a rating of this name is for or against, and so has no scale."""
+    """Whether a rating of this name is a yes or no, such as a thumb, and so has no scale."""
     return is_user_rating(name) and bool(re.search("thumb|like|vote|helpful", compact_name(name)))
 
 
 def is_off_scale(name: str, value: float | None) -> bool:
-    """Whether it is not on a scale of 0 to 1. One star is not full marks."""
+    """Whether a score is not on a scale of 0 to 1. A star rating never is: one star is bad."""
     return value is not None and (value > 1 or compact_name(name) == "starrating")
 
 
 def is_decisive(name: str) -> bool:
-    """Whether a score of this name says, with no floor given, if a reply is good."""
+    """Whether a score of this name decides if a reply is good, even with no minimum given."""
     return is_user_rating(name) or compact_name(name) in {*CORRECTNESS_SCORES, "reward", "passed"}
 
 
 def as_feedback(name: str, value: float) -> float | None:
-    """A true thumbs_down is a bad mark, and a false one is no mark at all."""
+    """Convert a rating to `feedback`. A true thumbs_down is 0, and a false one is no rating."""
     if re.search(r"(?<!up)down$|downvote|dislike", compact_name(name)):
         return 0.0 if value else None
     return max(value, 0.0)
@@ -77,7 +78,7 @@ def is_blank(value: Any) -> bool:
 
 
 def parse_number(value: Any) -> float | None:
-    """A rating that names its scale, as "2/5" or "4 stars" does, becomes a share of it."""
+    """Parse a score. One that names its scale, such as "2/5" or "4 stars", becomes a fraction."""
     if value is None:
         return None
     if isinstance(value, str) and re.fullmatch(r"-?\d+,\d\d?", value):  # a decimal comma

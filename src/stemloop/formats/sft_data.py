@@ -1,4 +1,4 @@
-"""Conversations to imitate. Each is a Task whose `info["trained"]` lists the messages to learn."""
+"""Reading SFT data as Tasks, each with the indices of the replies to learn in `info["trained"]`."""
 
 import hashlib
 import logging
@@ -40,94 +40,101 @@ LEFT_OUT = {
 def read_sft_data(
     source: str, last_only: bool, floors: MinScores | None = None, by_ratings: bool = True
 ) -> tuple[list[Task], dict[str, str]]:
-    """The conversations, and the file and line of each by id.
+    """Read the conversations to train on, and the file and line of each by id.
 
-    Without `by_ratings`, as for curated data, only weights and statuses keep a reply out.
+    Bad replies are left out, and corrections are added. With `by_ratings` off, and for curated
+    rows, only a reply's `weight` and status can leave it out.
     """
-    read = []
-    for row, part in _parts(source):
+    rated = []
+    for row, chat in _read_chats(source):
         with row.locate_errors():
-            read.append((row, part, _verdicts(row, part, floors or {}, by_ratings)))
-    _mark_copies(read)
-    found: list[Task] = []
+            rated.append((row, chat, _reply_verdicts(row, chat, floors or {}, by_ratings)))
+    _mask_copies_of_bad(rated)
+    tasks: list[Task] = []
     lines: dict[str, str] = {}
     left_out: Counter[str] = Counter()
-    for row, part, own in read:
+    for row, chat, verdicts in rated:
         if last_only:
-            own = {max(own): own[max(own)]}
-        left_out.update(LEFT_OUT[v.reason] for v in own.values() if not v.learnable)
-        taught = [(part, [i for i, verdict in own.items() if verdict.learnable])]
-        if by_ratings and not part.meta.get("curated"):
-            taught += [
-                (fixed, [fixed.start]) for fixed in corrected_chats(part) if fixed.start in own
+            verdicts = {max(verdicts): verdicts[max(verdicts)]}
+        left_out.update(LEFT_OUT[v.reason] for v in verdicts.values() if not v.learnable)
+        examples = [(chat, [i for i, verdict in verdicts.items() if verdict.learnable])]
+        if by_ratings and not chat.meta.get("curated"):
+            examples += [
+                (corrected, [corrected.start])
+                for corrected in corrected_chats(chat)
+                if corrected.start in verdicts
             ]
-        cluster = Fields(part.fields).get("cluster")
-        if cluster is None and len(taught) > 1:  # so that no holdout parts it from its corrections
+        cluster = Fields(chat.fields).get("cluster")
+        if cluster is None and len(examples) > 1:  # keeps it with its corrections in a holdout
             cluster = f"row {row.number}"
-        for each, trained in taught:
+        for example, trained in examples:
             if trained:
                 name = str(row.number)
-                name = f"{name}.{len(found)}" if name in lines else name
-                found.append(_task(name, each, trained, cluster))
+                name = f"{name}.{len(tasks)}" if name in lines else name
+                tasks.append(_to_task(name, example, trained, cluster))
                 lines[name] = row.where
-    total = sum(len(own) for _, _, own in read)
-    if not found:
+    total = sum(len(verdicts) for _, _, verdicts in rated)
+    if not tasks:
         causes = "; ".join(f"{count} {why}" for why, count in left_out.items())
         raise InputError(f"{source}: none of its replies can be imitated: {causes}")
     for why, count in left_out.items():
         log.warning("%s: left out %d of %d replies that %s", source, count, total, why)
-    return _joined(found), lines
+    return _merge_turns(tasks), lines
 
 
-def _parts(source: str) -> list[tuple[Row, ParsedChat]]:
-    """`serve` records a trace again with all its feedback. A log may add some with each copy."""
-    found: dict[object, tuple[Row, ParsedChat]] = {}
+def _read_chats(source: str) -> list[tuple[Row, ParsedChat]]:
+    """Read each conversation once. `serve` and other loggers repeat one when its feedback comes."""
+    chats: dict[object, tuple[Row, ParsedChat]] = {}
     for row in read_rows(source):
         with row.locate_errors():
-            for choice, part in enumerate(read_row(row.fields)):
-                check_history(part)
-                recorded = part.meta.keys() & {"route", "corrects"} and "source" not in part.meta
-                if part.id and recorded:
-                    found[part.id] = row, part
-                elif part.responses and part.replies:
-                    key = part.responses[-1], *_prefixes(part)
-                    first = found.setdefault(key, (row, part))[1]
+            for choice, chat in enumerate(read_row(row.fields)):
+                check_history(chat)
+                recorded = chat.meta.keys() & {"route", "corrects"} and "source" not in chat.meta
+                if chat.id and recorded:
+                    chats[chat.id] = row, chat
+                elif chat.responses and chat.replies:
+                    key = chat.responses[-1], *_prefix_hashes(chat)
+                    first = chats.setdefault(key, (row, chat))[1]
                     attach_feedback(
-                        first, first.replies, feedback_from_reply(part.replies[-1]), replace=True
+                        first, first.replies, feedback_from_reply(chat.replies[-1]), replace=True
                     )
                 else:
-                    found[row.number, choice] = row, part
-    return list(found.values())
+                    chats[row.number, choice] = row, chat
+    return list(chats.values())
 
 
-def _verdicts(
-    row: Row, part: ParsedChat, floors: MinScores, by_ratings: bool
+def _reply_verdicts(
+    row: Row, chat: ParsedChat, floors: MinScores, by_ratings: bool
 ) -> dict[int, Verdict]:
-    """Of the replies that answer a user and say something."""
-    messages = part.messages
-    asked = next((i for i, m in enumerate(messages) if m["role"] == "user"), len(messages))
-    start = max(asked, part.start)
-    if by_ratings and not part.meta.get("curated"):
-        check_ratings(part, floors)
-        found = reply_verdicts(messages, start, part.scores, floors, part.passed, part.status)
+    """The verdicts on the non-empty replies that follow a user's message, by index."""
+    messages = chat.messages
+    first_user = next((i for i, m in enumerate(messages) if m["role"] == "user"), len(messages))
+    start = max(first_user, chat.start)
+    if by_ratings and not chat.meta.get("curated"):
+        check_ratings(chat, floors)
+        verdicts = reply_verdicts(messages, start, chat.scores, floors, chat.passed, chat.status)
     else:
         bare = [{"role": m["role"], "weight": m.get("weight")} for m in messages]
-        found = reply_verdicts(bare, start, {}, {}, status=part.status)
-    found = {i: verdict for i, verdict in found.items() if not verdict.learnable or _says(part, i)}
-    if not found and part.status == "ok":
-        raise ValueError(_why_nothing(row))
-    # In a trace of ours, an empty message is what was logged, and no misspelt key.
+        verdicts = reply_verdicts(bare, start, {}, {}, status=chat.status)
+    verdicts = {
+        i: verdict
+        for i, verdict in verdicts.items()
+        if not verdict.learnable or _has_content(chat, i)
+    }
+    if not verdicts and chat.status == "ok":
+        raise ValueError(_explain_no_reply(row))
+    # In Stemloop's own traces an empty message is real, and not a misspelt key.
     has_text = any(m["role"] == "user" and m["content"].strip() for m in messages)
-    if found and not has_text and not row.has("trace_format"):
+    if verdicts and not has_text and not row.has("trace_format"):
         raise ValueError("the user's message is empty; its text belongs in content")
-    return found or {len(messages): Verdict("bad", "error")}
+    return verdicts or {len(messages): Verdict("bad", "error")}
 
 
-def _says(part: ParsedChat, index: int) -> bool:
-    return bool(part.messages[index]["content"].strip() or part.messages[index].get("tool_calls"))
+def _has_content(chat: ParsedChat, index: int) -> bool:
+    return bool(chat.messages[index]["content"].strip() or chat.messages[index].get("tool_calls"))
 
 
-def _why_nothing(row: Row) -> str:
+def _explain_no_reply(row: Row) -> str:
     if row.has("question") and row.get("choices", "options") is not None:
         return (
             "the model would not see these choices; first run: "
@@ -139,59 +146,61 @@ def _why_nothing(row: Row) -> str:
     return f"nothing to learn: no assistant's reply follows a user's message; it has {have[:200]}"
 
 
-def _mark_copies(read: list[tuple[Row, ParsedChat, dict[int, Verdict]]]) -> None:
-    """A bad reply takes its unrated copies with it, as in `curate`.
+def _mask_copies_of_bad(rated: list[tuple[Row, ParsedChat, dict[int, Verdict]]]) -> None:
+    """Leave out the unrated copies of a bad reply, as `curate` does.
 
-    If the rating is its own, so it does those that only share the approval of a longer row.
+    A reply's own bad rating also beats an approval that a copy only inherits from its conversation.
     """
-    bad: dict[bytes, bool] = {}  # whether it was rated by itself
-    for _, part, own in read:
-        if places := [i for i, verdict in own.items() if verdict.reason in RATED_BAD]:
+    bad: dict[bytes, bool] = {}  # by prefix hash: whether the rating is the reply's own
+    for _, chat, verdicts in rated:
+        if indices := [i for i, verdict in verdicts.items() if verdict.reason in RATED_BAD]:
             keys, shared = (
-                list(_prefixes(part)),
-                replies_without_own_rating(part.messages, part.start),
+                list(_prefix_hashes(chat)),
+                replies_without_own_rating(chat.messages, chat.start),
             )
-            for i in places:
+            for i in indices:
                 bad[keys[i]] = bad.get(keys[i]) or i not in shared
-    for _, part, own in read if bad else ():
-        shared = replies_without_own_rating(part.messages, part.start)
-        for i, key in enumerate(_prefixes(part)):
-            if key not in bad or i not in own or not own[i].learnable:
+    for _, chat, verdicts in rated if bad else ():
+        shared = replies_without_own_rating(chat.messages, chat.start)
+        for i, key in enumerate(_prefix_hashes(chat)):
+            if key not in bad or i not in verdicts or not verdicts[i].learnable:
                 continue
-            if own[i].kind == "unrated" or (bad[key] and i in shared):
-                own[i] = Verdict("bad", "feedback")
+            if verdicts[i].kind == "unrated" or (bad[key] and i in shared):
+                verdicts[i] = Verdict("bad", "feedback")
 
 
-def _prefixes(part: ParsedChat) -> Iterator[bytes]:
-    digest = hashlib.sha256(ascii(part.tools).encode())
-    for message in part.messages:
+def _prefix_hashes(chat: ParsedChat) -> Iterator[bytes]:
+    digest = hashlib.sha256(ascii(chat.tools).encode())
+    for message in chat.messages:
         digest.update(message_signature(message))
         yield digest.digest()
 
 
-def _task(name: str, part: ParsedChat, trained: list[int], cluster: object) -> Task:
-    messages = [strip_metadata(message) for message in part.messages[: trained[-1] + 1]]
+def _to_task(name: str, chat: ParsedChat, trained: list[int], cluster: object) -> Task:
+    messages = [strip_metadata(message) for message in chat.messages[: trained[-1] + 1]]
     named = None if cluster is None else str(cluster)
-    return Task(name, messages, part.tools, {"trained": trained}, named)
+    return Task(name, messages, chat.tools, {"trained": trained}, named)
 
 
-def _joined(rows: Sequence[Task]) -> list[Task]:
-    """Rows that each teach one turn of the same conversation become that conversation."""
-    hosts: dict[bytes, list[Task]] = defaultdict(list)
+def _merge_turns(rows: Sequence[Task]) -> list[Task]:
+    """Merge rows that each train one turn of the same conversation into a single row."""
+    longer: dict[bytes, list[Task]] = defaultdict(list)
     kept = []
     for row in sorted(rows, key=lambda row: -len(row.messages)):
         digest, prefixes = hashlib.sha256(ascii(row.tools).encode()), []
         for message in row.messages:
             digest.update(ascii(message).encode())
             prefixes.append(digest.digest())
-        own, free = row.info["trained"], hosts[prefixes[-1]]
-        host = next((h for h in reversed(free) if set(own).isdisjoint(h.info["trained"])), None)
-        if host:
-            host.info["trained"] = sorted(host.info["trained"] + own)
-            free.remove(host)
+        trained, candidates = row.info["trained"], longer[prefixes[-1]]
+        target = next(
+            (h for h in reversed(candidates) if set(trained).isdisjoint(h.info["trained"])), None
+        )
+        if target:
+            target.info["trained"] = sorted(target.info["trained"] + trained)
+            candidates.remove(target)
             continue
         kept.append(row)
         for i, message in enumerate(row.messages):
-            if message["role"] == "assistant" and i not in own:
-                hosts[prefixes[i]].append(row)
+            if message["role"] == "assistant" and i not in trained:
+                longer[prefixes[i]].append(row)
     return sorted(kept, key=lambda row: [int(n) for n in row.id.split(".")])

@@ -1,4 +1,4 @@
-"""A response that was logged as the events of its stream, put together again."""
+"""Reassembling a response that was logged as a list of streaming events."""
 
 from typing import Any
 
@@ -12,9 +12,9 @@ _DELTAS = {"text": "text", "thinking": "thinking", "partial_json": "input"}
 
 
 def join_stream(answer: Any) -> Any:
-    """The whole response, from a list of OpenAI's, Anthropic's or Gemini's events.
+    """Join OpenAI's, Anthropic's or Gemini's events into a response. Other values pass through.
 
-    Raises Unreadable for any other stream, which would pass for JSON that the model wrote.
+    Any other stream raises `Unreadable`, since it would be mistaken for JSON that the model wrote.
     """
     head = answer[0] if isinstance(answer, list) and answer else answer
     kind = first_value(head, "object", "type") if isinstance(head, dict) else None
@@ -33,7 +33,7 @@ def join_stream(answer: Any) -> Any:
             kind = "message_start"
     starts = ('data: {"', *(f"event: {name}" for name in STREAM_STARTS))
     is_text = isinstance(head, str) and head.startswith(starts)
-    # A logger may gather a stream into a whole reply, and leave it the name of a chunk.
+    # A logger may have joined the stream already, but still call the result a chunk.
     is_whole = (
         head is answer and kind == STREAM_STARTS[0] and "message" in (head["choices"] or [{}])[0]
     )
@@ -43,7 +43,7 @@ def join_stream(answer: Any) -> Any:
 
 
 def _join_openai(chunks: list[Json]) -> Json:
-    """A stream that breaks off before its finish reason was cut off."""
+    """A stream that ends without a finish reason counts as truncated."""
     choices: dict[int, Json] = {}
     for piece in (piece for chunk in chunks for piece in chunk.get("choices") or ()):
         empty = {"message": {"role": "assistant", "tool_calls": []}, "finish_reason": "length"}

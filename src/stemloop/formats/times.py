@@ -1,18 +1,18 @@
-"""Times as logs and users write them, as seconds since 1970."""
+"""Parsing times and durations. A time is held as seconds since 1970."""
 
 import re
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-EARLIEST = 1e5  # less is no count of seconds, but perhaps a spreadsheet's count of days
+EARLIEST = 1e5  # a smaller number is no timestamp, but may be a spreadsheet's day count
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-# The Azure portal's CSV, in the one language whose order of day and month is certain.
+# The Azure portal's CSV in US English, the only locale whose order of day and month is certain.
 AZURE_PORTAL_FORMATS = ("%m/%d/%Y, %I:%M:%S.%f %p", "%m/%d/%Y, %I:%M:%S %p")
 
 
 def parse_time(value: Any) -> float | None:
-    """Of ISO 8601, in UTC unless it says otherwise, or of a count of s, ms, µs or ns."""
+    """Parse ISO 8601 (UTC by default), or a Unix time in s, ms, µs or ns."""
     if re.fullmatch(r"20\d{6}", str(value)):  # a date, and not a second in 1970
         value = _parse_date(str(value))
     if isinstance(value, str) and not value.replace(".", "", 1).isdigit():
@@ -23,7 +23,7 @@ def parse_time(value: Any) -> float | None:
         return None
     while number > 1e11:
         number /= 1000
-    return round(number, 6)  # as it is written, so that a written time bounds a range exactly
+    return round(number, 6)  # as precise as `format_time`, so written times match exactly
 
 
 def _parse_date(text: str) -> datetime | None:
@@ -45,7 +45,7 @@ def parse_duration(text: str) -> float | None:
 
 
 def parse_time_or_age(text: str, now: float) -> float | None:
-    """A date, a time, or how long ago."""
+    """Parse a date, a time, or an age such as 7d."""
     if (ago := parse_duration(text)) is not None:
         return max(0, now - ago)
     return parse_time(text) if re.match(r"\d{4}-", text) else None

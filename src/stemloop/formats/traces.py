@@ -1,4 +1,8 @@
-"""Traces and tasks as rows: OpenAI-style chat rows with extra fields."""
+"""Stemloop's own trace and task rows: OpenAI-style chat rows with extra fields.
+
+A trace row's `scores`, `meta.info` and `meta.comments` summarize those of its replies, for programs
+that read no further. When the row is read back, anything that a reply holds belongs to that reply.
+"""
 
 import hashlib
 import re
@@ -13,6 +17,10 @@ from stemloop.formats.readers import Row
 from stemloop.formats.scores import parse_number
 from stemloop.formats.times import EARLIEST, format_time
 from stemloop.records import TRACE_FORMAT, Json, Task, Trace
+
+UNGRADED: Json = dict.fromkeys(("task_id", "group_id", "cluster", "reward")) | {"passed": False}
+META_TYPES: Json = dict.fromkeys(("scores", "highest", "info", "correction", "rejected"), dict)
+META_TYPES |= dict.fromkeys(("comments", "unread"), list)
 
 
 def _format_problem(given: object) -> str | None:
@@ -40,71 +48,62 @@ def task_to_row(task: Task) -> Json:
 
 
 def hash_tasks(tasks: Iterable[Task]) -> str:
-    """Of what was read, so moving the file or changing its line endings makes no difference."""
+    """Hash the parsed tasks, so that the file's path and line endings make no difference."""
     digest = hashlib.sha256()
     for task in tasks:
-        # By name: a field that Task gains must not change the hashes that runs have stored.
+        # The fields are listed, so that adding one to Task does not change stored hashes.
         names = ("id", "messages", "tools", "info", "cluster")
         digest.update(ascii({name: getattr(task, name) for name in names}).encode())
     return digest.hexdigest()
 
 
-UNGRADED: Json = dict.fromkeys(("task_id", "group_id", "cluster", "reward")) | {"passed": False}
+def chat_to_row(chat: ParsedChat) -> Json:
+    scores, meta = summarize_replies(chat)
+    if chat.passed is None and chat.fields.get("reward") is not None:
+        scores.pop("reward", None)  # it is a row field; as a score it would look like a grade
+    if chat.time and chat.time >= EARLIEST and "time" not in meta:
+        meta["time"] = format_time(chat.time)
+    messages = [to_openai_message(message) for message in chat.messages]
+    row = {"trace_format": TRACE_FORMAT, "id": chat.id, "messages": messages, "tools": chat.tools}
+    fields = {"scores": scores, "status": chat.status, "meta": meta, "start": chat.start}
+    return row | UNGRADED | {"turns": []} | chat.fields | fields
 
 
-NOTE_TYPES = dict.fromkeys(("scores", "highest", "info", "correction", "rejected"), dict)
-
-
-LIST_NOTES = ("comments", "unread")
-
-
-def chat_to_row(part: ParsedChat) -> Json:
-    scores, meta = summarize_replies(part)
-    if part.passed is None and part.fields.get("reward") is not None:
-        scores.pop("reward", None)  # it is a field of the row; with a score it would look graded
-    if part.time and part.time >= EARLIEST and "time" not in meta:
-        meta["time"] = format_time(part.time)
-    messages = [to_openai_message(message) for message in part.messages]
-    row = {"trace_format": TRACE_FORMAT, "id": part.id, "messages": messages, "tools": part.tools}
-    own = {"scores": scores, "status": part.status, "meta": meta, "start": part.start}
-    return row | UNGRADED | {"turns": []} | part.fields | own
-
-
-def chat_to_trace(part: ParsedChat) -> Trace:
-    scores, meta = summarize_replies(part)
+def chat_to_trace(chat: ParsedChat) -> Trace:
+    scores, meta = summarize_replies(chat)
     names = ("task_id", "group_id", "cluster")
-    given = (part.fields.get(name) for name in names)
+    given = (chat.fields.get(name) for name in names)
     task, group, cluster = (None if value is None else str(value) for value in given)
     return Trace(
-        part.messages,
-        part.tools,
+        chat.messages,
+        chat.tools,
         task,
         group,
         cluster,
         scores=scores,
-        reward=parse_number(part.fields.get("reward")),
-        passed=bool(scores.get("passed") if part.passed is None else part.passed),
-        status=part.status,  # type: ignore[arg-type]
+        reward=parse_number(chat.fields.get("reward")),
+        passed=bool(scores.get("passed") if chat.passed is None else chat.passed),
+        status=chat.status,  # type: ignore[arg-type]
         meta=meta,
-        start=part.start,
+        start=chat.start,
     )
 
 
-def summarize_replies(part: ParsedChat) -> tuple[Json, Json]:
-    """The scores and `meta` of the whole. Of several scores with one name, the lowest counts."""
-    scores, meta = dict(part.scores), dict(part.meta)
+def summarize_replies(chat: ParsedChat) -> tuple[Json, Json]:
+    """The row's `scores` and `meta`, merged from its replies. The lowest of each score is kept."""
+    scores, meta = dict(chat.scores), dict(chat.meta)
     highest = dict(meta.get("highest", {}))
-    for own in _turns(part):
-        for name, value in [*own.get("scores", {}).items(), *own.get("highest", {}).items()]:
+    for turn in chat.reply_metas:
+        for name, value in [*turn.get("scores", {}).items(), *turn.get("highest", {}).items()]:
             if (old := scores.get(name)) is None:
                 scores[name] = value
             elif value is not None and value != old:
                 scores[name] = min(old, value)
                 highest[name] = max(old, value, highest.get(name, value))
-        if labels := {k: v for k, v in own.get("info", {}).items() if k not in part.fields}:
+        if labels := {k: v for k, v in turn.get("info", {}).items() if k not in chat.fields}:
             meta["info"] = _as_dict(meta.get("info")) | labels
         old = meta.get("comments", [])
-        if new := [text for text in own.get("comments", ()) if text not in old]:
+        if new := [text for text in turn.get("comments", ()) if text not in old]:
             meta["comments"] = old + new
     return scores, meta | {"highest": highest} if highest else meta
 
@@ -116,47 +115,55 @@ def check_trace_version(given: Any) -> None:
 
 
 def parse_reply_meta(given: Any) -> Json:
-    """A reply's `meta`, as we wrote it."""
-    own = dict(given)
-    kinds: dict[str, type] = NOTE_TYPES | dict.fromkeys(LIST_NOTES, list)
-    for key, value in own.items():
-        if not isinstance(value, kinds.get(key, object)):
+    """Validate and parse the `meta` of a reply in a trace row."""
+    meta = dict(given)
+    for key, value in meta.items():
+        if not isinstance(value, META_TYPES.get(key, object)):
             raise ValueError(f"a message's meta.{key} is damaged")
-    for key in own.keys() & {"correction", "rejected"}:
-        (own[key],) = parse_messages([own[key]], "assistant")
-    for key in own.keys() & {"scores", "highest"}:
-        own[key] = _parse_scores(own[key])
-    return own
+    for key in meta.keys() & {"correction", "rejected"}:
+        (meta[key],) = parse_messages([meta[key]], "assistant")
+    for key in meta.keys() & {"scores", "highest"}:
+        meta[key] = _parse_scores(meta[key])
+    return meta
 
 
-def restore_chat(part: ParsedChat, scores: Any) -> None:
-    """Read the row's scores and grade, and take out of the summary what its replies hold."""
-    part.scores, fields = _parse_scores(parse_if_json(scores) or {}), part.fields
-    # A trace that was never graded also says that it has not passed, and may have a reward of 0.
+def restore_chat(chat: ParsedChat, scores: Any) -> Json:
+    """Read a trace row's scores and grade, undoing `summarize_replies`.
+
+    Returns feedback that is still to be attached: version 0.1.0 kept Langfuse's corrections in
+    `meta.info`.
+    """
+    chat.scores, fields = _parse_scores(parse_if_json(scores) or {}), chat.fields
+    # A trace that was never graded also has `passed` false, and may have a reward of 0.
     if (reward := parse_number(fields.get("reward"))) is not None:
-        by_us, passed = (
-            part.meta.get("format") in (None, "stemloop"),
+        is_native, passed = (
+            chat.meta.get("format") in (None, "stemloop"),
             parse_number(fields.get("passed")),
         )
-        if (by_us and part.scores) or (passed and "passed" not in part.scores):
-            part.passed = bool(passed)
-        elif not (by_us and parse_if_json(fields.get("turns"))):
-            part.scores.setdefault("reward", reward)
-    if not (turns := _turns(part)):
-        return
-    scored = {name for own in turns for name in own.get("scores", ())}
-    labelled = {name for own in turns for name in own.get("info", ())}
-    said = [text for own in turns for text in own.get("comments", ())]
-    part.scores = {name: value for name, value in part.scores.items() if name not in scored}
-    part.fields = {name: value for name, value in fields.items() if name not in labelled}
-    if labelled and (info := _as_dict(part.meta.pop("info", None))).keys() - labelled:
-        part.meta["info"] = {name: value for name, value in info.items() if name not in labelled}
-    if said and (others := [text for text in part.meta.pop("comments", ()) if text not in said]):
-        part.meta["comments"] = others
+        if (is_native and chat.scores) or (passed and "passed" not in chat.scores):
+            chat.passed = bool(passed)
+        elif not (is_native and parse_if_json(fields.get("turns"))):
+            chat.scores.setdefault("reward", reward)
+    if turns := chat.reply_metas:
+        _remove_summary(chat, turns)
+    info = _as_dict(chat.meta.get("info"))
+    if "correction" in info and all(m["role"] != "user" for m in chat.messages[chat.start :]):
+        return {"correction": info["correction"]}
+    return {}
 
 
-def _turns(part: ParsedChat) -> list[Json]:
-    return [reply["meta"] for reply in part.replies if "meta" in reply]
+def _remove_summary(chat: ParsedChat, turns: list[Json]) -> None:
+    scored = {name for turn in turns for name in turn.get("scores", ())}
+    labelled = {name for turn in turns for name in turn.get("info", ())}
+    comments = [text for turn in turns for text in turn.get("comments", ())]
+    chat.scores = {name: value for name, value in chat.scores.items() if name not in scored}
+    chat.fields = {name: value for name, value in chat.fields.items() if name not in labelled}
+    if labelled and (info := _as_dict(chat.meta.pop("info", None))).keys() - labelled:
+        chat.meta["info"] = {name: value for name, value in info.items() if name not in labelled}
+    if comments and (
+        others := [text for text in chat.meta.pop("comments", ()) if text not in comments]
+    ):
+        chat.meta["comments"] = others
 
 
 def _as_dict(value: Any) -> Json:

@@ -1,4 +1,4 @@
-"""Which replies of a conversation may be learned, and the conversations that corrections make."""
+"""Deciding from feedback which replies may be learned, and making conversations of corrections."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,17 +18,17 @@ from stemloop.formats.scores import (
 from stemloop.records import Json
 
 Scores = Mapping[str, float | None]
-MinScores = Mapping[str, float]  # the lowest good value of a score, where the user gave one
+MinScores = Mapping[str, float]  # the lowest good value of each score, where the user set one
 
-DEFAULT_MIN_SCORE = 0.5  # the floor of feedback and of verdicts on a scale of 0 to 1
+DEFAULT_MIN_SCORE = 0.5  # for feedback and correctness scores, on a scale of 0 to 1
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """A masked reply is not to be learned, though nothing says that it is wrong.
+    """The decision on one reply. A masked reply is not learned, but is not known to be wrong.
 
-    `reason` is one of error, truncated, corrected, feedback, score and grader for a bad reply,
-    and weight or unread_rating for a masked one. `detail` is for people.
+    `reason` is error, truncated, corrected, feedback, score or grader for a bad reply, and weight
+    or unread_rating for a masked one. `detail` explains it to the user.
     """
 
     kind: Literal["approved", "unrated", "bad", "masked"]
@@ -43,6 +43,21 @@ class Verdict:
 APPROVED, UNRATED = Verdict("approved"), Verdict("unrated")
 
 
+def _replies_backward(
+    messages: Sequence[Json], start: int
+) -> Iterator[tuple[int, Json, Json, int]]:
+    """Each reply's index and meta, then the meta and index of its request's final answer."""
+    answer: Json | None = None
+    for index in range(len(messages) - 1, start - 1, -1):
+        if (message := messages[index])["role"] == "user":
+            answer = None
+        elif message["role"] == "assistant":
+            meta = message.get("meta", {})
+            if answer is None:
+                answer, answer_index = meta, index
+            yield index, meta, answer, answer_index
+
+
 def reply_verdicts(
     messages: Sequence[Json],
     start: int,
@@ -51,42 +66,34 @@ def reply_verdicts(
     passed: bool | None = None,
     status: str = "ok",
 ) -> dict[int, Verdict]:
-    """For each assistant message from `start` on, by its index.
+    """The verdict on each assistant message from `start` on, by index.
 
-    `scores`, `passed` and `status` are the whole conversation's, as a `Part` has them. A user rates
-    the answer that they see, so the steps that led to it share its scores unless they have their
-    own. A grader's `passed` takes the place of scores such as `reward`, but not of feedback.
+    `scores`, `passed` and `status` are the whole conversation's. A user rates the answer that they
+    see, so the tool-calling steps before it share its scores unless they have their own. A grader's
+    `passed` overrides scores such as `reward`, but not a user's feedback.
     """
     if status == "truncated" and any("status" in m.get("meta", ()) for m in messages[start:]):
-        status = "ok"  # it is known which reply was cut off
-    found: dict[int, Verdict] = {}
-    answer: Json | None = None
-    for index in range(len(messages) - 1, start - 1, -1):
-        message = messages[index]
-        if message["role"] == "user":
-            answer = None
-        elif message["role"] == "assistant":
-            own = message.get("meta", {})
-            answer = own if answer is None else answer
-            known = {**scores, **answer.get("scores", {}), **own.get("scores", {})}
-            verdict = _failure_verdict(own, status) or _score_verdict(known, floors, passed)
-            unread = own.get("unread") or answer.get("unread")
-            is_settled = known.get("feedback") is not None or "rejected" in own
-            if unread and verdict.learnable and not is_settled:
-                detail = f"can't read the rating {unread[0]!r:.80}"
-                verdict = Verdict("masked", "unread_rating", detail)
-            elif verdict.learnable and message.get("weight") == 0:
-                verdict = Verdict("masked", "weight", "it is marked as not to be learned")
-            found[index] = verdict
-    return dict(reversed(found.items()))
+        status = "ok"  # the truncated reply is marked by itself
+    verdicts: dict[int, Verdict] = {}
+    for index, meta, answer, _ in _replies_backward(messages, start):
+        known = {**scores, **answer.get("scores", {}), **meta.get("scores", {})}
+        verdict = _failure_verdict(meta, status) or _score_verdict(known, floors, passed)
+        unread = meta.get("unread") or answer.get("unread")
+        is_settled = known.get("feedback") is not None or "rejected" in meta
+        if unread and verdict.learnable and not is_settled:
+            verdict = Verdict("masked", "unread_rating", f"can't read the rating {unread[0]!r:.80}")
+        elif verdict.learnable and messages[index].get("weight") == 0:
+            verdict = Verdict("masked", "weight", "it is marked as not to be learned")
+        verdicts[index] = verdict
+    return dict(reversed(verdicts.items()))
 
 
-def _failure_verdict(own: Json, status: str) -> Verdict | None:
+def _failure_verdict(meta: Json, status: str) -> Verdict | None:
     if status in ("failed", "error"):
         return Verdict("bad", "error", "the episode failed")
-    if "truncated" in (status, own.get("status")):
+    if "truncated" in (status, meta.get("status")):
         return Verdict("bad", "truncated", "the reply was cut off")
-    return Verdict("bad", "corrected", "a person corrected it") if "correction" in own else None
+    return Verdict("bad", "corrected", "a person corrected it") if "correction" in meta else None
 
 
 def _score_verdict(scores: Scores, floors: MinScores, passed: bool | None) -> Verdict:
@@ -94,15 +101,15 @@ def _score_verdict(scores: Scores, floors: MinScores, passed: bool | None) -> Ve
         passed = bool(scores["passed"])
     approved = bool(passed)
     if floors.get("feedback", 0) > 1 and any(map(is_thumb, scores)):
-        # The floor is for stars. `feedback`, the lowest of stars and thumbs, is on neither scale.
+        # The minimum is for stars. `feedback`, the lowest of stars and thumbs, is on neither scale.
         scores = {name: value for name, value in scores.items() if name != "feedback"}
         for name in filter(is_user_rating, scores):
             scores[name] = as_feedback(name, scores[name] or 0)
-        own = {
+        by_scale = {
             n: DEFAULT_MIN_SCORE if is_thumb(n) else floors["feedback"]
             for n in filter(is_user_rating, scores)
         }
-        floors = {**own, **floors}
+        floors = {**by_scale, **floors}
     for name, value in scores.items():
         if value is None:
             continue
@@ -113,7 +120,8 @@ def _score_verdict(scores: Scores, floors: MinScores, passed: bool | None) -> Ve
             )
         elif passed is None and compact_name(name) in CORRECTNESS_SCORES:
             floor, reason = DEFAULT_MIN_SCORE, "score"
-        elif passed is None and name == "reward" and not 0 < value < 1:  # part marks say neither
+        # Partial credit decides nothing.
+        elif passed is None and name == "reward" and not 0 < value < 1:
             floor, reason = 1, "score"
         else:
             continue
@@ -126,35 +134,29 @@ def _score_verdict(scores: Scores, floors: MinScores, passed: bool | None) -> Ve
 
 
 def replies_without_own_rating(messages: Sequence[Json], start: int) -> set[int]:
-    """The replies to earlier requests that have no rating but that of the whole conversation."""
-    found: set[int] = set()
-    answer: Json | None = None
-    requests = 0  # that were answered, counting from the end
-    for index in range(len(messages) - 1, start - 1, -1):
-        if (message := messages[index])["role"] == "user":
-            answer = None
-        elif message["role"] == "assistant":
-            own = message.get("meta", {})
-            requests, answer = (requests + 1, own) if answer is None else (requests, answer)
-            if requests > 1 and {"scores", "correction"}.isdisjoint(own | answer):
-                found.add(index)
-    return found
+    """The replies to earlier requests whose only rating is that of the whole conversation."""
+    replies = list(_replies_backward(messages, start))
+    return {
+        index
+        for index, meta, answer, answer_index in replies
+        if answer_index != replies[0][0] and {"scores", "correction"}.isdisjoint(meta | answer)
+    }
 
 
-def is_approval(found: Feedback) -> bool:
-    """Whether some feedback says nothing against its reply, whatever the scale of ratings."""
-    against = found.correction or found.masked or found.unread
+def is_approval(feedback: Feedback) -> bool:
+    """Whether the feedback has nothing against its reply, on any scale of ratings."""
+    against = feedback.correction or feedback.masked or feedback.unread
     return (
         not against
-        and _score_verdict(found.scores, {}, None).learnable
-        and ((found.scores.get("feedback") or 0) <= 1)
+        and _score_verdict(feedback.scores, {}, None).learnable
+        and ((feedback.scores.get("feedback") or 0) <= 1)
     )
 
 
-def check_ratings(part: ParsedChat, floors: MinScores) -> None:
-    """Raises ValueError for a rating whose meaning only the user can give."""
-    turns = [reply["meta"] for reply in part.replies if "meta" in reply]
-    for scores in (part.scores, *(turn.get("scores", {}) for turn in turns)):
+def check_ratings(chat: ParsedChat, floors: MinScores) -> None:
+    """Raise ValueError for a rating that can't be interpreted without the user's help."""
+    turns = chat.reply_metas
+    for scores in (chat.scores, *(turn.get("scores", {}) for turn in turns)):
         for name, value in scores.items():
             if name in floors or not is_off_scale(name, value):
                 continue
@@ -163,63 +165,62 @@ def check_ratings(part: ParsedChat, floors: MinScores) -> None:
                     f"a feedback of {value:g} is not on a scale of 0 to 1; give the lowest that is "
                     "good as min_feedback (--min-feedback 4, for five stars)"
                 )
-            if compact_name(name) in CORRECTNESS_SCORES and part.passed is None:
+            if compact_name(name) in CORRECTNESS_SCORES and chat.passed is None:
                 raise ValueError(
                     f"a {name} of {value:g} is not on a scale of 0 to 1; give the lowest that is "
                     f"good: --set min_scores.{name}=N"
                 )
-    # In a log that ingest has read, such a reply is masked and counted, since nobody can edit it.
-    if "source" in part.meta or not any("unread" in turn for turn in turns):
+    # Nobody can edit an ingested log, so there such a reply is masked and counted instead.
+    if "source" in chat.meta or not any("unread" in turn for turn in turns):
         return
-    found = reply_verdicts(part.messages, part.start, part.scores, floors, part.passed)
-    for verdict in found.values():
+    verdicts = reply_verdicts(chat.messages, chat.start, chat.scores, floors, chat.passed)
+    for verdict in verdicts.values():
         if verdict.reason == "unread_rating":
             raise ValueError(
                 f"{verdict.detail}; write a number, up or down, or 2/5. "
-                "If that field is no rating, rename it"
+                "If that field is not a rating, rename it"
             )
 
 
-def corrected_chats(part: ParsedChat) -> Iterator[ParsedChat]:
-    """For each corrected reply, its history and then the right reply, which alone is learned.
+def corrected_chats(chat: ParsedChat) -> Iterator[ParsedChat]:
+    """For each corrected reply, make a chat of its history followed by the correction.
 
-    That reply has `meta.origin` "correction", and the wrong one as its `meta.rejected`. The
-    conversation has `passed`, its id is the response's with "/corrected", and its `meta.corrects`
-    is the part's id.
+    Only the correction is learned. Its `meta.origin` is "correction", and its `meta.rejected` is
+    the wrong reply. The new chat's id ends in "/corrected", and `meta.corrects` is the old id.
     """
-    for index in range(part.start, len(part.messages)):
-        wrong = part.messages[index]
+    for index in range(chat.start, len(chat.messages)):
+        wrong = chat.messages[index]
         if "correction" not in (known := wrong.get("meta", {})):
             continue
-        own = {key: known[key] for key in ("response_format", "tool_choice") if key in known}
+        meta = {key: known[key] for key in ("response_format", "tool_choice") if key in known}
         if labels := _without_ratings(known.get("info", {})):
-            own["info"] = labels
-        own |= {"origin": "correction", "rejected": strip_metadata(wrong)}
-        name = known.get("id") or (part.id and f"{part.id}:{index}")
-        kept = {k: v for k, v in part.meta.items() if k not in ("usage", "comments", "highest")}
-        is_last = wrong is part.replies[-1]  # the row's own labels are about its last request
+            meta["info"] = labels
+        meta |= {"origin": "correction", "rejected": strip_metadata(wrong)}
+        name = known.get("id") or (chat.id and f"{chat.id}:{index}")
+        kept = {k: v for k, v in chat.meta.items() if k not in ("usage", "comments", "highest")}
+        is_last = wrong is chat.replies[-1]  # the row's own labels are about its last request
         if not is_last:
             kept.pop("info", None)
         yield replace(
-            part,
+            chat,
             messages=[
-                *map(strip_metadata, part.messages[:index]),
-                known["correction"] | {"meta": own},
+                *map(strip_metadata, chat.messages[:index]),
+                known["correction"] | {"meta": meta},
             ],
             start=index,
             id=name and f"{name}/corrected",
             status="ok",
             scores={},
             passed=True,
-            meta=kept | {"corrects": part.id},
+            meta=kept | {"corrects": chat.id},
             fields=_without_ratings(
-                {k: v for k, v in part.fields.items() if is_last or k in DATASET_FIELDS}
+                {k: v for k, v in chat.fields.items() if is_last or k in DATASET_FIELDS}
             ),
         )
 
 
 def _without_ratings(fields: Json) -> Json:
-    """Without what was said of the wrong reply."""
+    """Drop the fields that rate the wrong reply."""
     return {
         k: v for k, v in fields.items() if k != "turns" and not feedback_from_fields({k: v}).scores
     }

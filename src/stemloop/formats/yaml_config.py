@@ -27,7 +27,7 @@ _Loader.add_implicit_resolver(
 
 
 def read_yaml(path: str | Path) -> tuple[Json, dict[str, str]]:
-    """A file's keys and values, and the file and line of each dotted key."""
+    """Read a config's values, and the file and line of each dotted key."""
     text = read_text(Path(path).expanduser(), MAX_CONFIG_BYTES)
     try:
         origins = _origins(yaml.compose(text, _Loader), path)
@@ -61,11 +61,11 @@ def _origins(root: yaml.Node | None, path: str | Path) -> dict[str, str]:
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
-    """`key=value`. The value is text unless all of it is a number, a constant, a list or a map."""
+    """Parse `key=value`. The value is text unless it is a number, a constant, a list or a map."""
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
         raise InputError(f"expected key=value, got {text!r}")
-    # Left to itself, YAML would cut text at a # and read 12:30 as 750.
+    # Plain YAML would cut text at a # and read 12:30 as 750.
     number = r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?"
     if re.fullmatch(rf"{number}|(?i:true|false|null)|\[.*\]|\{{.*\}}|'.*'|\".*\"", value.strip()):
         with suppress(yaml.YAMLError, RecursionError, ValueError):

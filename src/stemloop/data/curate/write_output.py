@@ -44,6 +44,7 @@ HASH_FIELDS = {
     "dropped_sha256": ("dropped",),
 }  # by field
 FILES = {"report.json", *(f"{name}.jsonl" for names in HASH_FIELDS.values() for name in names)}
+SIDES = ("train", "test")
 
 
 def is_curated(out: Path) -> bool:
@@ -179,9 +180,6 @@ def move_originals(folder: Path, out: Path, count: int) -> None:
     else:
         written.unlink()
         target.unlink(missing_ok=True)
-
-
-SIDES = ("train", "test")
 
 
 def build_report(chosen: TaskSelection, split: Split, written: Counter[str]) -> Json:

@@ -44,10 +44,10 @@ def pair_halves(name: str, sides: list[Json]) -> list[ParsedChat]:
         lack = "response" if asked else "request"
         raise Unreadable("unpaired", f"{name!r:.60} has no {lack}; ingest the file that has it too")
     row = {"id": name, "request": asked["request"], "response": answered["response"]}
-    parts = read_row(row | {"error": answered.get("error")})
-    for part in parts:
+    chats = read_row(row | {"error": answered.get("error")})
+    for chat in chats:
         if answered.get("batch"):
-            part.meta["format"] = (
-                "anthropic-batch" if part.meta["format"] == "anthropic" else "openai-batch"
+            chat.meta["format"] = (
+                "anthropic-batch" if chat.meta["format"] == "anthropic" else "openai-batch"
             )
-    return parts
+    return chats

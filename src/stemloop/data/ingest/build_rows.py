@@ -33,10 +33,10 @@ class BuiltRows:
 def build_rows(wanted: RowOptions, conversations: list[list[Step]]) -> BuiltRows:
     done = BuiltRows()
     for steps in conversations:
-        parts = [_with_feedback(step, wanted.feedback) for step in steps]
-        last_time = parts[-1].time
-        part = merge_steps(steps, parts)
-        began = part.time if part.time and part.time >= times.EARLIEST else None
+        chats = [_with_feedback(step, wanted.feedback) for step in steps]
+        last_time = chats[-1].time
+        chat = merge_steps(steps, chats)
+        began = chat.time if chat.time and chat.time >= times.EARLIEST else None
         if wanted.span and began:
             since, until = wanted.span
             if not (since <= (last_time or began) and began < until):
@@ -44,16 +44,16 @@ def build_rows(wanted: RowOptions, conversations: list[list[Step]]) -> BuiltRows
                 continue
         row = None
         try:
-            row = chat_to_row(part)
-            rows.check_learnable(part)
+            row = chat_to_row(chat)
+            rows.check_learnable(chat)
             if wanted.span and not began:
                 cause = "a range needs its time; write times as 2026-01-31T09:00Z"
                 raise Unreadable("bad_time", cause)
             if is_deeper(row, MAX_DEPTH):
                 raise Unreadable("unreadable", f"nested more than {MAX_DEPTH} levels deep")
-            done.overview.see(part, row, wanted.feedback)
+            done.overview.see(chat, row, wanted.feedback)
         except PARSE_ERRORS as error:
-            done.aside.append(SetAside.of(str(part.meta["source"]), error, row or part))
+            done.aside.append(SetAside.of(str(chat.meta["source"]), error, row or chat))
             continue
         done.lines.append((row["id"], dumps(row)))
     return done
@@ -61,25 +61,25 @@ def build_rows(wanted: RowOptions, conversations: list[list[Step]]) -> BuiltRows
 
 def _with_feedback(step: Step, name: str | None) -> ParsedChat:
     """Before the join, while the part's own id still tells which reply is meant."""
-    part = ParsedChat(**loads(step.body))
+    chat = ParsedChat(**loads(step.body))
     for note in map(loads, step.notes):
-        replies = part.replies
+        replies = chat.replies
         named = [reply for reply in replies if note["response"] in reply_ids(reply)]
-        meant = named[-1:] or (replies if part.whole else replies[-1:])
-        attach_feedback(part, meant, Feedback(**note["feedback"]), note["replaces"])
+        meant = named[-1:] or (replies if chat.whole else replies[-1:])
+        attach_feedback(chat, meant, Feedback(**note["feedback"]), note["replaces"])
     if name:
-        _name_feedback(part, name)
-    return part
+        _name_feedback(chat, name)
+    return chat
 
 
-def _name_feedback(part: ParsedChat, name: str) -> None:
+def _name_feedback(chat: ParsedChat, name: str) -> None:
     """Make the score or field of that name the users' feedback."""
-    found = _as_rating(name, part.scores.get(name, Fields(part.fields).get(normalize_name(name))))
-    part.scores |= found.scores
-    attach_feedback(part, part.replies, Feedback(unread=found.unread))
-    for reply in part.replies:
+    found = _as_rating(name, chat.scores.get(name, Fields(chat.fields).get(normalize_name(name))))
+    chat.scores |= found.scores
+    attach_feedback(chat, chat.replies, Feedback(unread=found.unread))
+    for reply in chat.replies:
         given = reply.get("meta", {}).get("scores", {}).get(name, reply.get(name))
-        attach_feedback(part, [reply], _as_rating(name, given), replace=True)
+        attach_feedback(chat, [reply], _as_rating(name, given), replace=True)
 
 
 def _as_rating(name: str, value: object) -> Feedback:

@@ -70,17 +70,17 @@ class IngestDatabase:
         self.read += staged.read
         pieces = ((kind, name, offset + place, body) for kind, name, place, body in staged.pieces)
         self.db.executemany("insert into pieces values (?, ?, ?, ?)", pieces)
-        for part in staged.parts:
-            self._add_part(part, offset)
+        for chat in staged.chats:
+            self._add_chat(chat, offset)
         self.db.executemany("insert into notes values (?)", ((dumps(n),) for n in staged.notes))
         self.has_notes |= bool(staged.notes)
         self.db.executemany("insert or ignore into gaps values (?, ?)", staged.gaps)
         self.set_aside(staged.aside)
 
-    def _add_part(self, part: StagedChat, offset: int) -> None:
-        (number,) = self.db.execute(ADD_HEAD, (offset + part.place, *part[1:8])).fetchone()
-        self.db.execute(ADD_BODY, (number, part.content, *part[8:]))
-        self.has_ingested |= part.ingested
+    def _add_chat(self, chat: StagedChat, offset: int) -> None:
+        (number,) = self.db.execute(ADD_HEAD, (offset + chat.place, *chat[1:8])).fetchone()
+        self.db.execute(ADD_BODY, (number, chat.content, *chat[8:]))
+        self.has_ingested |= chat.ingested
 
     def groups(self) -> Iterator[FragmentGroup]:
         self.db.execute("create index by_name on pieces (kind, name)")
@@ -94,10 +94,10 @@ class IngestDatabase:
         error = Unreadable("repeated", "ingest wrote it before, from records that are here too")
         for (number,) in self.db.execute(REPEATED).fetchall() if self.has_ingested else ():
             (body,) = self.db.execute("select body from bodies where n = ?", (number,)).fetchone()
-            part = ParsedChat(**loads(body))
-            self.set_aside([SetAside.of(f"the row {part.id}", error, chat_to_row(part))])
+            chat = ParsedChat(**loads(body))
+            self.set_aside([SetAside.of(f"the row {chat.id}", error, chat_to_row(chat))])
 
-    def part(self, number: int) -> tuple[bytes, list[bytes]]:
+    def chat(self, number: int) -> tuple[bytes, list[bytes]]:
         """A part, and the notes that were matched to it, oldest first. All are JSON."""
         (body,) = self.db.execute("select body from bodies where n = ?", (number,)).fetchone()
         query = "select body from matches where n = ? order by time, note"

@@ -20,7 +20,7 @@ MOST = 100  # parts under one id. More than that, and it is no id of a response
 
 class _Named(NamedTuple):
     key: str
-    part: int
+    chat: int
     sheet: bool
 
 
@@ -35,8 +35,8 @@ def match_feedback(spool: IngestDatabase) -> None:
         named = [_Named(*row) for row in db.execute(query, (note["response"],))]
         for name in note["other_ids"] if named else ():
             named += [_Named(*row) for row in db.execute(query, (name,))]
-        parts = _of_call(spool, note, named) if note["key"] else _of_record(spool, note, named)
-        rows = ((part, note["time"], number, dumps(note)) for part in parts)
+        chats = _of_call(spool, note, named) if note["key"] else _of_record(spool, note, named)
+        rows = ((chat, note["time"], number, dumps(note)) for chat in chats)
         db.executemany("insert into matches values (?, ?, ?, ?)", rows)
 
 
@@ -45,16 +45,16 @@ def _of_call(spool: IngestDatabase, note: Json, named: list[_Named]) -> list[int
     same = [one for one in named if one.key == note["key"]]
     logged = [one for one in (named if note["certain"] else same) if not one.sheet]
     if not note["sheet"] or len({one.key for one in logged}) != 1:
-        return [one.part for one in same]
-    spool.db.executemany("delete from heads where n = ?", [(o.part,) for o in same if o.sheet])
-    return [one.part for one in logged]
+        return [one.chat for one in same]
+    spool.db.executemany("delete from heads where n = ?", [(o.chat,) for o in same if o.sheet])
+    return [one.chat for one in logged]
 
 
 def _of_record(spool: IngestDatabase, note: Json, named: list[_Named]) -> list[int]:
     """If an id names several replies, none gets the feedback, and a complaint masks them all."""
     named = [one for one in named if not one.sheet] or named
     if len({one.key for one in named}) == 1:
-        return sorted({one.part for one in named})
+        return sorted({one.chat for one in named})
     cause = "it is feedback on a response that is in no source"
     if named:
         cause = "its id names several different replies; give the response's id as response_id"
@@ -63,4 +63,4 @@ def _of_record(spool: IngestDatabase, note: Json, named: list[_Named]) -> list[i
     if is_approval(Feedback(**note["feedback"])):
         return []
     note["feedback"] = {"masked": True}
-    return sorted({one.part for one in named})
+    return sorted({one.chat for one in named})

@@ -61,7 +61,7 @@ def find_conversations(spool: IngestDatabase) -> Iterator[list[Step]]:
             path.append(parent)
         yield [
             Step(
-                *spool.part(n),
+                *spool.chat(n),
                 bool(links.appended[n]),
                 links.absorber[links.parent[n]] == n,
                 n in links.cut_off,
@@ -70,20 +70,20 @@ def find_conversations(spool: IngestDatabase) -> Iterator[list[Step]]:
         ]
 
 
-def merge_steps(steps: list[Step], parts: list[ParsedChat]) -> ParsedChat:
-    whole = parts[0]
+def merge_steps(steps: list[Step], chats: list[ParsedChat]) -> ParsedChat:
+    whole = chats[0]
     if steps[0].follows_gap:
         whole.previous = "lost"
-    for step, part in zip(steps[1:], parts[1:], strict=True):
+    for step, chat in zip(steps[1:], chats[1:], strict=True):
         if step.appended:
-            prepend_history(part, whole.messages)
-            part.tools = part.tools or whole.tools
+            prepend_history(chat, whole.messages)
+            chat.tools = chat.tools or whole.tools
         if step.carries_on:
-            ids = [*whole.meta.get("joined", [whole.id]), *part.meta.get("joined", [part.id])]
-            extend_chat(whole, part)
+            ids = [*whole.meta.get("joined", [whole.id]), *chat.meta.get("joined", [chat.id])]
+            extend_chat(whole, chat)
             whole.meta["joined"] = ids
         else:
-            part.previous, whole = whole.previous, part
+            chat.previous, whole = whole.previous, chat
     merge_split_turns(whole)
     return whole
 

@@ -146,17 +146,17 @@ def _parse_row(
         staged.add_pieces("half", half[0], [half[1] | {"where": where}])
     elif found := rows.read_feedback_record(fields, feedback):
         staged.notes.append(_record_note(fields, *found, where))
-        staged.unread_fields.update(_unread_fields(fields.given.keys() - {"score"}, feedback))
+        staged.unread_fields.update(_unread_fields(fields.values.keys() - {"score"}, feedback))
     elif holds:
         ours = "trace_format" in row
-        for part in rows.read_row(fields, keep_unknown=True):
-            ingested = ours and "source" in part.meta
-            part.meta.setdefault("source", where)
-            staged.unread_fields.update(() if ours else _unread_fields(part.fields, feedback))
-            note = None if ours or part.whole else _call_note(part, fields, where)
+        for chat in rows.read_row(fields, keep_unknown=True):
+            ingested = ours and "source" in chat.meta
+            chat.meta.setdefault("source", where)
+            staged.unread_fields.update(() if ours else _unread_fields(chat.fields, feedback))
+            note = None if ours or chat.whole else _call_note(chat, fields, where)
             staged.notes += [note] if note else []
             sheet = bool(note and note.sheet)
-            staged.add_part(part, staged.read, source if ours else None, ingested, sheet)
+            staged.add_chat(chat, staged.read, source if ours else None, ingested, sheet)
     elif fields.name("choices", "candidates", "stop_reason") or row.get("object") == "response":
         raise Unreadable("no_prompt", "a response with no request; log the two together")
     else:
@@ -166,16 +166,16 @@ def _parse_row(
 
 def _record_note(row: Fields, response: str, found: Feedback, where: str) -> FeedbackNote:
     """If it has a time that can't be read, its order is unknown, so the lower rating counts."""
-    stamps = [name for name in row.given if name.endswith(("_at", "date", "_time"))]
+    stamps = [name for name in row.values if name.endswith(("_at", "date", "_time"))]
     stamp = row.get("updated_at", *rows.TIME_FIELDS, *stamps)
     note = FeedbackNote(
         response, found, where, stamp is None or bool(parse_time(stamp)), parse_time(stamp) or 0
     )
     if row.name(*RESPONSE_ID_FIELDS) == "id":  # which may be the table's own
         others = (
-            name for name in row.given if name.endswith("_id") and not OWNER_FIELDS.search(name)
+            name for name in row.values if name.endswith("_id") and not OWNER_FIELDS.search(name)
         )
-        note.other_ids = [str(row.given[name]) for name in others]
+        note.other_ids = [str(row.values[name]) for name in others]
     return note
 
 
@@ -192,14 +192,14 @@ def _is_unread(key: str, feedback: str | None) -> bool:
     return not (METADATA_FIELDS.fullmatch(name) or (is_feedback_field(key) and name != "score"))
 
 
-def _call_note(part: ParsedChat, row: Fields, where: str) -> FeedbackNote | None:
+def _call_note(chat: ParsedChat, row: Fields, where: str) -> FeedbackNote | None:
     """The feedback on a call that has an id."""
-    reply = part.messages[-1]
+    reply = chat.messages[-1]
     if "id" not in (own := reply.get("meta", {})) or not (found := feedback_from_reply(reply)):
         return None
-    sheet = part.meta["format"] == "chat" and row.name(*CHAT_FIELDS, *REQUEST_FIELDS) is None
+    sheet = chat.meta["format"] == "chat" and row.name(*CHAT_FIELDS, *REQUEST_FIELDS) is None
     key, certain = (
-        reply_key(part.messages, len(part.messages) - 1),
+        reply_key(chat.messages, len(chat.messages) - 1),
         row.name(*RESPONSE_ID_FIELDS[:-1]),
     )
     return FeedbackNote(own["id"], found, where, True, -1, key, sheet, certain is not None)
@@ -213,10 +213,10 @@ def assemble_fragments(groups: list[FragmentGroup]) -> ParsedBatch:
         where = pieces[0]["where"]
         try:
             if kind == "half":
-                parts = halves.pair_halves(name, pieces)
+                chats = halves.pair_halves(name, pieces)
             else:
                 rebuilt = rebuild_trace([Span(**piece) for piece in pieces])
-                parts = rebuilt.parts
+                chats = rebuilt.chats
                 for span, error in rebuilt.refused:
                     staged.set_aside(span.where, error, asdict(span))
                     if (thread := first_value(span.attributes, *THREAD_KEYS)) and not span.error:
@@ -225,9 +225,9 @@ def assemble_fragments(groups: list[FragmentGroup]) -> ParsedBatch:
                     staged.notes.append(
                         FeedbackNote(str(response), feedback_from_event(event), where, False)
                     )
-            for part in parts:
-                part.meta.setdefault("source", where)
-                staged.add_part(part, place)
+            for chat in chats:
+                chat.meta.setdefault("source", where)
+                staged.add_chat(chat, place)
         except PARSE_ERRORS as error:
             staged.set_aside(where, error, pieces)
     return staged

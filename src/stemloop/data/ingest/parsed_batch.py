@@ -76,7 +76,7 @@ class ParsedBatch:
     """Places count the records from the start of the batch."""
 
     read: int = 0
-    parts: list[StagedChat] = field(default_factory=list)
+    chats: list[StagedChat] = field(default_factory=list)
     pieces: list[tuple[str, str, int, bytes]] = field(default_factory=list)
     notes: list[FeedbackNote] = field(default_factory=list)
     gaps: list[tuple[str, float | None]] = field(default_factory=list)  # lost calls, by thread
@@ -88,28 +88,28 @@ class ParsedBatch:
         """Keep what makes sense only with the rest of its trace, or of its batch request."""
         self.pieces.append((kind, str(name), self.read, dumps(pieces)))
 
-    def add_part(
+    def add_chat(
         self,
-        part: ParsedChat,
+        chat: ParsedChat,
         place: int,
         source: str | None = None,
         ingested: bool = False,
         sheet: bool = False,
     ) -> None:
         """With `source`, the part replaces any other of its id from there."""
-        content, links = (b"", {}) if part.whole and part.id else _link_keys(part)
-        given = None if part.id is None else str(part.id)
-        names = _reply_keys_by_id(part)
-        part.id = given or content.hex()
-        if part.whole:  # a file's own ids may repeat, and its rows are all kept
+        content, links = (b"", {}) if chat.whole and chat.id else _link_keys(chat)
+        given = None if chat.id is None else str(chat.id)
+        names = _reply_keys_by_id(chat)
+        chat.id = given or content.hex()
+        if chat.whole:  # a file's own ids may repeat, and its rows are all kept
             given = None
         if ingested:  # so that it never replaces the record that it came from
             given = given and f"ingested {given}"
-        first = map(message_signature, part.messages[part.start : part.start + 1])
-        opening = hashlib.sha256(b"".join([part.id.encode(), *first])).digest()[:8]
-        rated = bool(part.scores) or any("scores" in r.get("meta", ()) for r in part.replies)
-        head = given, source, content, part.time or 0, dumps(links), opening, ingested
-        self.parts.append(StagedChat(place, *head, dumps(names), rated, sheet, dumps(part)))
+        first = map(message_signature, chat.messages[chat.start : chat.start + 1])
+        opening = hashlib.sha256(b"".join([chat.id.encode(), *first])).digest()[:8]
+        rated = bool(chat.scores) or any("scores" in r.get("meta", ()) for r in chat.replies)
+        head = given, source, content, chat.time or 0, dumps(links), opening, ingested
+        self.chats.append(StagedChat(place, *head, dumps(names), rated, sheet, dumps(chat)))
 
     def set_aside(self, where: str, error: Exception, record: Any) -> None:
         self.aside.append(SetAside.of(where, error, record))
@@ -121,14 +121,14 @@ def reply_key(messages: list[Json], index: int) -> str:
     return xxh3_64_hexdigest(message_signature(asked) + message_signature(messages[index]))
 
 
-def _reply_keys_by_id(part: ParsedChat) -> dict[str, str]:
+def _reply_keys_by_id(chat: ParsedChat) -> dict[str, str]:
     """An id of the part itself names its last reply."""
-    messages, names = part.messages, dict[str, str]()
-    own = [i for i in range(part.start, len(messages)) if messages[i]["role"] == "assistant"]
+    messages, names = chat.messages, dict[str, str]()
+    own = [i for i in range(chat.start, len(messages)) if messages[i]["role"] == "assistant"]
     for index in reversed(own):
         ids = reply_ids(messages[index])
         if index == own[-1]:
-            ids += [str(name) for name in (part.id, *part.responses) if name is not None]
+            ids += [str(name) for name in (chat.id, *chat.responses) if name is not None]
         if ids:
             names |= dict.fromkeys(ids, reply_key(messages, index))
     return names
@@ -139,44 +139,44 @@ def reply_ids(reply: Json) -> list[str]:
     return [own["id"], *own.get("other_ids", ())] if "id" in own else []
 
 
-def _link_keys(part: ParsedChat) -> tuple[bytes, Json]:
+def _link_keys(chat: ParsedChat) -> tuple[bytes, Json]:
     """A digest of the part, the handles that it offers, and those that it looks for.
 
     A prefix's handle covers the session, the user and the calls' ids, which tell like ones apart.
     """
-    digest = hashlib.sha256(str(part.meta.get("session")).encode())
-    digest.update(str(part.user or "").encode())
+    digest = hashlib.sha256(str(chat.meta.get("session")).encode())
+    digest.update(str(chat.user or "").encode())
     marks = []
-    for message in part.messages:
+    for message in chat.messages:
         digest.update(message_signature(message))
         for call in message.get("tool_calls", ()):
             digest.update(str(call.get("id")).encode())
         marks.append(digest.digest()[:12])
     content = digest.digest()[:12]
-    if part.whole:
+    if chat.whole:
         return content, {}
     messages, head, end = (
-        part.messages,
-        count_system_messages(part.messages),
-        len(without_trailing_results(part.messages)),
+        chat.messages,
+        count_system_messages(chat.messages),
+        len(without_trailing_results(chat.messages)),
     )
-    earlier = [i for i in range(part.start) if messages[i]["role"] == "assistant"]
+    earlier = [i for i in range(chat.start) if messages[i]["role"] == "assistant"]
     system = marks[head - 1].hex() if head else ""
-    links: Json = {"failed": part.status == "error", "offers": []}
-    if part.start < end:
-        links["offers"] = [marks[end - 1].hex(), *(f"response {r}" for r in part.responses[-1:])]
+    links: Json = {"failed": chat.status == "error", "offers": []}
+    if chat.start < end:
+        links["offers"] = [marks[end - 1].hex(), *(f"response {r}" for r in chat.responses[-1:])]
         calls = messages[end - 1].get("tool_calls", ())
         links["offers"] += [f"call {call['id']}" for call in calls if "id" in call]
-        if part.thread:
-            links["offers"] += {f"thread {part.thread} {system}", f"thread {part.thread} "}
+        if chat.thread:
+            links["offers"] += {f"thread {chat.thread} {system}", f"thread {chat.thread} "}
     following = [*marks[1:], b""]
     links["prefixes"] = [[marks[i].hex(), following[i].hex()] for i in reversed(earlier)]
-    if part.previous:
-        links["after"] = f"response {part.previous}"
+    if chat.previous:
+        links["after"] = f"response {chat.previous}"
     elif head < len(messages) and messages[head]["role"] == "tool":
         links["after"] = f"call {messages[head].get('tool_call_id')}"
-    elif part.thread and not earlier:
-        links["after"], links["thread"] = f"thread {part.thread} {system}", str(part.thread)
-    if part.thread and 0 < part.start <= len(marks):
-        links["asked"] = marks[part.start - 1].hex()
+    elif chat.thread and not earlier:
+        links["after"], links["thread"] = f"thread {chat.thread} {system}", str(chat.thread)
+    if chat.thread and 0 < chat.start <= len(marks):
+        links["asked"] = marks[chat.start - 1].hex()
     return content, links

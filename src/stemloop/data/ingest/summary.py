@@ -28,25 +28,25 @@ class IngestSummary:
     example: ParsedChat | None = None
     interest: int = -1
 
-    def see(self, part: ParsedChat, row: Json, feedback: str | None) -> None:
-        seen = ["follow_ups" for m in part.messages[part.start :] if m["role"] == "user"]
-        for index, verdict in _verdicts(part).items():
-            reply = part.messages[index]
+    def see(self, chat: ParsedChat, row: Json, feedback: str | None) -> None:
+        seen = ["follow_ups" for m in chat.messages[chat.start :] if m["role"] == "user"]
+        for index, verdict in _verdicts(chat).items():
+            reply = chat.messages[index]
             known = reply.get("meta", {})
             seen += [verdict.kind, *["tool_calls"] * len(reply.get("tool_calls", ()))]
             if "correction" in known:
                 seen.append("corrections")
-            if "response_format" in known or "response_format" in part.fields:
+            if "response_format" in known or "response_format" in chat.fields:
                 seen.append("schemas")
-            scores = known.get("scores", part.scores)
+            scores = known.get("scores", chat.scores)
             if scores and any(
                 is_off_scale(*pair) and is_user_rating(pair[0]) for pair in scores.items()
             ):
                 seen.append("off_scale")
             if verdict.reason == "unread_rating":
                 seen.append("unread_ratings")
-                self.unread = self.unread or f"{part.meta['source']}: {verdict.detail}"
-            if model := known.get("model") or part.meta.get("model"):
+                self.unread = self.unread or f"{chat.meta['source']}: {verdict.detail}"
+            if model := known.get("model") or chat.meta.get("model"):
                 self.models[str(model)] += 1
         if row["scores"].get("feedback") is not None:
             seen.append("with_feedback")
@@ -56,12 +56,12 @@ class IngestSummary:
         self.scores.update(
             [name for name in row["scores"] if not is_decisive(name) and name != feedback]
         )
-        self.formats[str(part.meta["format"])] += 1
-        self.tools.update([tool["function"]["name"] for tool in part.tools])
+        self.formats[str(chat.meta["format"])] += 1
+        self.tools.update([tool["function"]["name"] for tool in chat.tools])
         # The conversation that shows the most kinds of thing, and fits on the screen.
-        fits = part.status == "ok" and len(part.messages) <= SHOWN_MESSAGES
+        fits = chat.status == "ok" and len(chat.messages) <= SHOWN_MESSAGES
         if (interest := len(set(seen)) + 3 * fits) > self.interest:
-            self.example, self.interest = part, interest
+            self.example, self.interest = chat, interest
 
     def add(self, other: "IngestSummary") -> None:
         self.counts.update(other.counts)
@@ -85,10 +85,10 @@ class IngestSummary:
 
     def shown(self) -> Json | None:
         """The example's last messages, each shortened to a line and without secrets."""
-        if (part := self.example) is None:
+        if (chat := self.example) is None:
             return None
-        found, lines = _verdicts(part), []
-        for index, message in enumerate(part.messages):
+        found, lines = _verdicts(chat), []
+        for index, message in enumerate(chat.messages):
             lines.append(line := {"role": message["role"], "text": _one_line(message)})
             verdict = found.get(index)
             if verdict and verdict.kind == "approved" and self.counts["off_scale"]:
@@ -101,8 +101,8 @@ class IngestSummary:
                 line["correction"] = _one_line(correction)
         shown: Json = secrets.redact(
             {
-                "source": part.meta["source"],
-                "tools": [tool["function"]["name"] for tool in part.tools],
+                "source": chat.meta["source"],
+                "tools": [tool["function"]["name"] for tool in chat.tools],
                 "earlier": max(len(lines) - SHOWN_MESSAGES, 0),
                 "messages": lines[-SHOWN_MESSAGES:],
             }
@@ -119,8 +119,8 @@ def add_counts(own: Counter[str], more: Counter[str]) -> None:
             own[name] += count
 
 
-def _verdicts(part: ParsedChat) -> dict[int, Verdict]:
-    return reply_verdicts(part.messages, part.start, part.scores, {}, part.passed, part.status)
+def _verdicts(chat: ParsedChat) -> dict[int, Verdict]:
+    return reply_verdicts(chat.messages, chat.start, chat.scores, {}, chat.passed, chat.status)
 
 
 def _one_line(message: Json) -> str:

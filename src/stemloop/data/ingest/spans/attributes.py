@@ -99,20 +99,20 @@ def read_span_call(span: Span, kind: str, split: bool = False) -> list[ParsedCha
     parameters = request_parameters(found)
     listed = first_value(found, "gen_ai.tool.definitions", "mlflow.chat.tools", "ai.prompt.tools")
     listed, beside = listed or tools, parameters.pop("tools", None)
-    parts = parse_call(_complete_request(request, system, parameters), response)
+    chats = parse_call(_complete_request(request, system, parameters), response)
     # With capture off, some instrumentations still list the roles and the tools' names.
-    if request is not None and not any(message["content"] for message in parts[0].messages):
+    if request is not None and not any(message["content"] for message in chats[0].messages):
         return []
-    for choice, part in enumerate(parts):
+    for choice, chat in enumerate(chats):
         if response is None and not span.error and "llm.input_messages.0.message.role" not in found:
             # The reply is listed with the prompt.
-            messages = without_trailing_results(part.messages)
-            part.start -= bool(messages) and messages[-1]["role"] == "assistant"
-        span_text.restore_calls(part)
-        span_text.check_not_printed(part)
-        part.tools = part.tools or _tools(listed or beside)
-        _read_metadata(part, span, choice)
-    return parts
+            messages = without_trailing_results(chat.messages)
+            chat.start -= bool(messages) and messages[-1]["role"] == "assistant"
+        span_text.restore_calls(chat)
+        span_text.check_not_printed(chat)
+        chat.tools = chat.tools or _tools(listed or beside)
+        _read_metadata(chat, span, choice)
+    return chats
 
 
 def _tools(listed: Any) -> list[Json]:
@@ -172,8 +172,8 @@ def _complete_request(request: Any, system: Any, parameters: Json) -> Any:
     return parameters | {key: value for key, value in body.items() if value is not None}
 
 
-def _read_metadata(part: ParsedChat, span: Span, choice: int) -> None:
-    found, meta = span.attributes, part.meta
+def _read_metadata(chat: ParsedChat, span: Span, choice: int) -> None:
+    found, meta = span.attributes, chat.meta
     meta["format"] = span.format
     if span.format == "otel" and "openinference.span.kind" in found:
         meta["format"] = "openinference"
@@ -183,24 +183,24 @@ def _read_metadata(part: ParsedChat, span: Span, choice: int) -> None:
     if usage := _usage(found):
         meta["usage"] = usage
     ends = parse_if_json(first_value(found, *FINISH_KEYS))
-    if part.status == "ok" and ends and (isinstance(ends, str) or len(ends) == 1):
+    if chat.status == "ok" and ends and (isinstance(ends, str) or len(ends) == 1):
         end = ends if isinstance(ends, str) else ends[0]
-        part.status = status_from_finish(str(end).strip("(),'"))  # Azure's exporter prints a tuple
+        chat.status = status_from_finish(str(end).strip("(),'"))  # Azure's exporter prints a tuple
     if error := span.error or found.get("error.type"):
-        part.status, meta["error"] = "error", error
-    part.time = span.time or part.time
-    part.user = part.user or parse_if_json(found.get("user.id"))
+        chat.status, meta["error"] = "error", error
+    chat.time = span.time or chat.time
+    chat.user = chat.user or parse_if_json(found.get("user.id"))
     if response := first_value(found, "gen_ai.response.id", "ai.response.id"):
-        part.responses = [response]
-    part.previous = part.previous or found.get("gen_ai.request.previous_response_id")
+        chat.responses = [response]
+    chat.previous = chat.previous or found.get("gen_ai.request.previous_response_id")
     if str(thread := first_value(found, *THREAD_KEYS)).startswith("resp_"):
-        part.previous = thread
+        chat.previous = thread
     else:
-        part.thread = part.thread or thread
-    if replies := part.replies:
+        chat.thread = chat.thread or thread
+    if replies := chat.replies:
         own: Json = {key: meta[key] for key in ("model", "usage") if key in meta}
-        if part.responses:
-            own["id"] = f"{part.responses[0]}/{choice}" if choice else part.responses[0]
+        if chat.responses:
+            own["id"] = f"{chat.responses[0]}/{choice}" if choice else chat.responses[0]
         if span.time and span.end and span.end > span.time:
             own["seconds"] = round(span.end - span.time, 6)
         if own:

@@ -29,7 +29,7 @@ UNFINISHED = "the call that came next in its trace could not be read"
 
 @dataclass
 class _Chain:
-    part: ParsedChat
+    chat: ParsedChat
     spans: set[str]
     said: list[bytes]
     owners: tuple[Any, Any]  # its thread and its session, where they are known
@@ -42,7 +42,7 @@ class _Chain:
 
 @dataclass
 class RebuiltTrace:
-    parts: list[ParsedChat] = field(default_factory=list)
+    chats: list[ParsedChat] = field(default_factory=list)
     refused: list[tuple[Span, Exception]] = field(default_factory=list)
     # Evaluations of responses that lie in other traces.
     notes: list[tuple[str, Json]] = field(default_factory=list)
@@ -57,7 +57,7 @@ def _first_attribute(spans: list[Span], name: str) -> Any:
 
 
 def _record_reply_spans(chain: _Chain, call: ParsedChat, span: Span) -> None:
-    known, head = chain.part.messages, count_system_messages(call.messages)
+    known, head = chain.chat.messages, count_system_messages(call.messages)
     shift = 0 if known is call.messages else count_system_messages(known) - head
     for index in range(call.start, min(len(call.messages), len(known) - shift)):
         if known[index + shift]["role"] == "assistant":
@@ -79,19 +79,19 @@ class _TraceBuilder:
                 if self.chains and not span.error:  # what follows can't be taken to follow it
                     self.chains[-1].gap = True
             else:
-                for index, part in enumerate(calls):
-                    self._add(span, part, alone=index > 0)
+                for index, chat in enumerate(calls):
+                    self._add(span, chat, alone=index > 0)
         self._mark_unfinished()
         session, user = (
             _first_attribute(self.tree.ordered, key) for key in ("session.id", "user.id")
         )
         for chain in self.chains:
-            part = chain.part
-            part.messages += self.tools.results(part.messages)
-            part.user = part.user or user
+            chat = chain.chat
+            chat.messages += self.tools.results(chat.messages)
+            chat.user = chat.user or user
             if chain.owners[1] or session:
-                part.meta["session"] = chain.owners[1] or session
-            self.result.parts.append(part)
+                chat.meta["session"] = chain.owners[1] or session
+            self.result.chats.append(chat)
         self._give_feedback()
         if not (self.chains or self.result.refused or self.result.notes):
             span = self.tree.ordered[0]
@@ -113,10 +113,10 @@ class _TraceBuilder:
                 continue
             chain = max(peers, key=lambda chain: order[chain.last.id])
             if order[chain.last.id] < order[span.id] and not is_output(
-                tree, chain.part.messages[-1]
+                tree, chain.chat.messages[-1]
             ):
-                chain.part.status = "error"
-                chain.part.meta.setdefault("error", UNFINISHED)
+                chain.chat.status = "error"
+                chain.chat.meta.setdefault("error", UNFINISHED)
 
     def _give_feedback(self) -> None:
         if not (
@@ -124,7 +124,7 @@ class _TraceBuilder:
         ):
             return
         replies = [
-            Reply(chain.part, count_system_messages(chain.part.messages) + place, spans)
+            Reply(chain.chat, count_system_messages(chain.chat.messages) + place, spans)
             for chain in self.chains
             for place, spans in chain.makers.items()
         ]
@@ -143,103 +143,103 @@ class _TraceBuilder:
                 )
                 self.result.refused.append((alone, error))
 
-    def _add(self, span: Span, part: ParsedChat, alone: bool) -> None:
+    def _add(self, span: Span, chat: ParsedChat, alone: bool) -> None:
         above = list(self.tree.above(span))
         family = {span.id, *(outer.id for outer in self.tree.above(span, past_tools=True))}
         family.add(span.parent or span.id)  # which may not have been exported
-        self._inherit(part, above)
-        own = [message_signature(message) for message in part.messages]
-        owners = part.thread, _first_attribute([span, *above], "session.id")
+        self._inherit(chat, above)
+        own = [message_signature(message) for message in chat.messages]
+        owners = chat.thread, _first_attribute([span, *above], "session.id")
         if alone:
-            part.responses = []
+            chat.responses = []
         for chain in () if alone else self.chains[: -MAX_OPEN_CHAINS - 1 : -1]:
             others = any(a and b and a != b for a, b in zip(owners, chain.owners, strict=True))
-            if others and set(part.responses).isdisjoint(chain.part.responses):
+            if others and set(chat.responses).isdisjoint(chain.chat.responses):
                 continue
-            if self._repeats(chain, part, own):
+            if self._repeats(chain, chat, own):
                 chain.spans |= family
-                chain.part.tools = chain.part.tools or part.tools
-                _record_reply_spans(chain, part, span)
+                chain.chat.tools = chain.chat.tools or chat.tools
+                _record_reply_spans(chain, chat, span)
                 return
-            if len(chain.said) <= part.start and own[: len(chain.said)] == chain.said:
-                if chain.part.start < len(chain.said):  # so its client keeps the history
-                    chain.part.thread = None
+            if len(chain.said) <= chat.start and own[: len(chain.said)] == chain.said:
+                if chain.chat.start < len(chain.said):  # so its client keeps the history
+                    chain.chat.thread = None
                 chain.said = own
-            elif self._follows(chain, part, span):
-                if part.start == count_system_messages(part.messages):
-                    if not (results := self.tools.results(chain.part.messages)):
+            elif self._follows(chain, chat, span):
+                if chat.start == count_system_messages(chat.messages):
+                    if not (results := self.tools.results(chain.chat.messages)):
                         continue
-                    part.messages[part.start : part.start] = results
-                    part.start += len(results)
-                prepend_history(part, chain.part.messages)
-                chain.said, chain.piecemeal = [message_signature(m) for m in part.messages], True
+                    chat.messages[chat.start : chat.start] = results
+                    chat.start += len(results)
+                prepend_history(chat, chain.chat.messages)
+                chain.said, chain.piecemeal = [message_signature(m) for m in chat.messages], True
             else:
                 continue
-            extend_chat(chain.part, part)
-            _record_reply_spans(chain, part, span)
+            extend_chat(chain.chat, chat)
+            _record_reply_spans(chain, chat, span)
             chain.spans |= family
             chain.last, chain.gap = span, False
             return
-        if part.start == count_system_messages(part.messages) and not part.previous:
+        if chat.start == count_system_messages(chat.messages) and not chat.previous:
             self._lose(
                 span, Unreadable("no_prompt", "a reply was captured, but not what it answers")
             )
             return
-        part.id = f"{span.trace}/{span.id}" if self.chains else span.trace
-        self.chains.append(_Chain(part, family, own, owners, span))
-        _record_reply_spans(self.chains[-1], part, span)
+        chat.id = f"{span.trace}/{span.id}" if self.chains else span.trace
+        self.chains.append(_Chain(chat, family, own, owners, span))
+        _record_reply_spans(self.chains[-1], chat, span)
 
-    def _inherit(self, part: ParsedChat, above: list[Span]) -> None:
+    def _inherit(self, chat: ParsedChat, above: list[Span]) -> None:
         """An agent's span may hold the instructions and tools that its model's span leaves out."""
         for outer in above:
             if not str(thread := first_value(outer.attributes, *THREAD_KEYS)).startswith("resp_"):
-                part.thread = part.thread or thread
-            if "ai.schema" in outer.attributes and part.replies:
+                chat.thread = chat.thread or thread
+            if "ai.schema" in outer.attributes and chat.replies:
                 demanded = request_parameters(outer.attributes).get("response_format")
-                message_meta(part.replies[-1]).setdefault("response_format", demanded)
-            lacks = not count_system_messages(part.messages) or not part.tools
+                message_meta(chat.replies[-1]).setdefault("response_format", demanded)
+            lacks = not count_system_messages(chat.messages) or not chat.tools
             if lacks and self.tree.kinds[outer.id] in ("agent", "model"):
                 try:
                     calls = read_span_call(outer, "agent")
                 except PARSE_ERRORS:
                     continue
-                asked = [m for m in part.messages[: part.start] if m["role"] == "user"]
+                asked = [m for m in chat.messages[: chat.start] if m["role"] == "user"]
                 if calls and asked and asked[-1] in calls[0].messages:
-                    part.tools = part.tools or calls[0].tools
-                    if not count_system_messages(part.messages):
+                    chat.tools = chat.tools or calls[0].tools
+                    if not count_system_messages(chat.messages):
                         head = count_system_messages(calls[0].messages)
-                        part.messages[:0] = calls[0].messages[:head]
-                        part.start += head
-        if part.thread:
-            part.meta["session"] = part.thread
+                        chat.messages[:0] = calls[0].messages[:head]
+                        chat.start += head
+        if chat.thread:
+            chat.meta["session"] = chat.thread
         # Later calls of that conversation lack them too.
-        if self.chains and part.start and part.messages[0]["role"] != "system":
-            known = self.chains[0].part.messages
+        if self.chains and chat.start and chat.messages[0]["role"] != "system":
+            known = self.chains[0].chat.messages
             head = count_system_messages(known)
-            if head and part.messages[0] == known[head] and part.start > 1:
-                part.messages[:0] = known[:head]
-                part.start += head
+            if head and chat.messages[0] == known[head] and chat.start > 1:
+                chat.messages[:0] = known[:head]
+                chat.start += head
 
-    def _repeats(self, chain: _Chain, part: ParsedChat, own: list[bytes]) -> bool:
+    def _repeats(self, chain: _Chain, chat: ParsedChat, own: list[bytes]) -> bool:
         """Whether a second instrumentation logged a call that the conversation already has."""
-        if part.responses and chain.part.responses:
-            same = part.responses[0] in chain.part.responses
-            return same and part.start < len(own) and own[-1] in chain.said
-        return part.start < len(own) and chain.said[: len(own)] == own
+        if chat.responses and chain.chat.responses:
+            same = chat.responses[0] in chain.chat.responses
+            return same and chat.start < len(own) and own[-1] in chain.said
+        return chat.start < len(own) and chain.said[: len(own)] == own
 
-    def _follows(self, chain: _Chain, part: ParsedChat, span: Span) -> bool:
+    def _follows(self, chain: _Chain, chat: ParsedChat, span: Span) -> bool:
         """Whether a call that holds only the newest messages, or none, carries on from here."""
-        if part.previous and chain.part.responses:
-            return part.previous == chain.part.responses[-1]
-        history, head = chain.part.messages, count_system_messages(part.messages)
-        newest, calls = part.messages[head : part.start], history[-1].get("tool_calls", ())
+        if chat.previous and chain.chat.responses:
+            return chat.previous == chain.chat.responses[-1]
+        history, head = chain.chat.messages, count_system_messages(chat.messages)
+        newest, calls = chat.messages[head : chat.start], history[-1].get("tool_calls", ())
         ids = {call.get("id") for call in calls}
         if newest and newest[0]["role"] == "tool" and newest[0].get("tool_call_id") in ids - {None}:
             return True
         if chain.gap or not (span.parent is None or span.parent in chain.spans):
             return False
         if not calls:
-            same = not head or part.messages[:head] == history[:head]
+            same = not head or chat.messages[:head] == history[:head]
             return chain.piecemeal and same and [m["role"] for m in newest] == ["user"]
         if newest and newest[0]["role"] == "tool":
             return None in ids or "tool_call_id" not in newest[0]

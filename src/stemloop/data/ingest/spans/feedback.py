@@ -28,13 +28,13 @@ MAX_DEPTH = 8  # how deep in a trace's input or output a message's text is looke
 class Reply:
     """An assistant message, and the spans that logged the call which made it."""
 
-    part: ParsedChat
+    chat: ParsedChat
     index: int
     spans: list[Span]
 
     @property
     def message(self) -> Json:
-        return self.part.messages[self.index]
+        return self.chat.messages[self.index]
 
 
 def find_evaluations(tree: SpanTree) -> Iterator[tuple[Span, Json]]:
@@ -95,20 +95,20 @@ class TraceFeedback:
         """The tool-calling steps before an answer share its scores, so only answers get them."""
         is_for_final = found.correction or found.info
         final = self._final(span, replies) if is_for_final else None
-        last = {id(reply.part): reply for reply in replies}
+        last = {id(reply.chat): reply for reply in replies}
         for reply in replies:
-            is_answer = "tool_calls" not in reply.message or reply is last[id(reply.part)]
+            is_answer = "tool_calls" not in reply.message or reply is last[id(reply.chat)]
             if reply is final:
-                attach_feedback(reply.part, [reply.message], found)
+                attach_feedback(reply.chat, [reply.message], found)
             elif is_answer or found.masked:
                 attach_feedback(
-                    reply.part, [reply.message], replace(found, correction=None, info={})
+                    reply.chat, [reply.message], replace(found, correction=None, info={})
                 )
 
     def _final(self, span: Span, replies: list[Reply]) -> Reply:
         """The reply that the user saw, and not that of a helper such as a guard or a titler."""
         outermost = [r for r in replies if not self._is_in_tool(r.spans[0], span)] or replies
-        answers = list({id(reply.part): reply for reply in outermost}.values())
+        answers = list({id(reply.chat): reply for reply in outermost}.values())
         lost = [s for s in self.lost if not span.id or span.id in self._family([s])]
         may_be_lost = any(not self._is_in_tool(call, span) for call in lost)
         if len(answers) > 1 or may_be_lost:
@@ -143,7 +143,7 @@ def _values(tree: SpanTree, span: Span | None, names: tuple[str, ...]) -> list[A
 
 
 def _question(reply: Reply) -> str:
-    earlier = reversed(reply.part.messages[: reply.index])
+    earlier = reversed(reply.chat.messages[: reply.index])
     return next((message["content"] for message in earlier if message["role"] == "user"), "")
 
 

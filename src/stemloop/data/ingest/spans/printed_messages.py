@@ -33,20 +33,20 @@ def split_transcript(request: str, response: Any) -> list[Json]:
     return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
 
 
-def restore_calls(part: ParsedChat) -> None:
+def restore_calls(chat: ParsedChat) -> None:
     """Koog and the Vercel AI SDK log a reply's tool calls as its text, in JSON."""
-    if "[" not in [message["content"][:1] for message in part.messages]:
+    if "[" not in [message["content"][:1] for message in chat.messages]:
         return
     messages: list[Json] = []
     start = None
-    for index, message in enumerate(part.messages):
-        if index == part.start:
+    for index, message in enumerate(chat.messages):
+        if index == chat.start:
             start = len(messages)
         if calls := _calls_in_text(message):
             kept = {key: message[key] for key in ("meta", "reasoning_content") if key in message}
             message = {"role": "assistant", "content": "", "tool_calls": calls} | kept
-        append_message(messages, message, piece=bool(calls) and index != part.start)
-    part.messages, part.start = messages, len(messages) if start is None else start
+        append_message(messages, message, piece=bool(calls) and index != chat.start)
+    chat.messages, chat.start = messages, len(messages) if start is None else start
 
 
 def _calls_in_text(message: Json) -> list[Json]:
@@ -70,8 +70,8 @@ def _is_call(raw: Any) -> bool:
     return is_openai or raw.keys() >= {"toolCallId", "toolName"}
 
 
-def check_not_printed(part: ParsedChat) -> None:
-    for message in part.replies:
+def check_not_printed(chat: ParsedChat) -> None:
+    for message in chat.replies:
         if _PRINTED_OBJECT.match(message["content"]):
             cause = f"its reply was logged as a printed object: {message['content']:.40}"
             raise Unreadable("flattened", cause)

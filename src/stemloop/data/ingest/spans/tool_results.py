@@ -48,15 +48,15 @@ class ToolSpans:
                 results.append(result | {"tool_call_id": name})
         return results
 
-    def insert(self, spans: list[Span], part: ParsedChat) -> None:
+    def insert(self, spans: list[Span], chat: ParsedChat) -> None:
         """Put an agent's calls before its answer, which would else seem to come from nowhere."""
-        if any("tool_calls" in message for message in part.messages[part.start :]):
-            messages = part.messages[: part.start + 1]
-            for message in part.messages[part.start + 1 :]:
+        if any("tool_calls" in message for message in chat.messages[chat.start :]):
+            messages = chat.messages[: chat.start + 1]
+            for message in chat.messages[chat.start + 1 :]:
                 if message["role"] == "assistant":
                     messages += self.results(messages)
                 messages.append(message)
-            part.messages = messages
+            chat.messages = messages
             return
         steps: list[Json] = []
         for span in spans:
@@ -67,7 +67,7 @@ class ToolSpans:
             steps.append({"role": "assistant", "content": "", "tool_calls": [call]})
             steps.append(use[1] | {"tool_call_id": call["id"]})
             self.unused.remove(span)
-        part.messages[part.start : part.start] = steps
+        chat.messages[chat.start : chat.start] = steps
 
 
 def _call_and_result(span: Span) -> tuple[Json, Json] | None:
