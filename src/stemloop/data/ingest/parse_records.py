@@ -35,6 +35,7 @@ from stemloop.formats.fields import (
 )
 from stemloop.formats.json_stream import Batch
 from stemloop.formats.parsed_chat import PARSE_ERRORS, ParsedChat
+from stemloop.formats.row_formats import find_row_format
 from stemloop.formats.scores import compact_name
 from stemloop.formats.times import parse_time
 from stemloop.records import Json
@@ -140,14 +141,16 @@ def _parse_row(
 ) -> bool:
     """Whether it is a conversation, a logged call or half of one, or feedback."""
     fields = Fields(row)
-    answered = fields.name(*OUTPUT_FIELDS, "choices", "error")
-    holds = fields.holds_conversation
-    if not (fields.name(*CHAT_FIELDS) or (holds and answered)) and (half := halves.read_half(row)):
+    has_reply = fields.name(*OUTPUT_FIELDS, "choices", "error")
+    has_prompt = fields.holds_conversation
+    is_complete = fields.name(*CHAT_FIELDS) or (has_prompt and has_reply)
+    is_listed = not is_complete and find_row_format(fields)
+    if not (is_complete or is_listed) and (half := halves.read_half(row)):
         staged.add_pieces("half", half[0], [half[1] | {"where": where}])
-    elif found := rows.read_feedback_record(fields, feedback):
+    elif not is_listed and (found := rows.read_feedback_record(fields, feedback)):
         staged.notes.append(_record_note(fields, *found, where))
         staged.unread_fields.update(_unread_fields(fields.values.keys() - {"score"}, feedback))
-    elif holds:
+    elif has_prompt or is_listed:
         ours = "trace_format" in row
         for chat in rows.read_row(fields, keep_unknown=True):
             ingested = ours and "source" in chat.meta
