@@ -6,6 +6,7 @@ import pytest
 from support import read_jsonl, write_jsonl
 
 import stemloop as sl
+from stemloop.data.ingest import build_rows
 from stemloop.formats.scores import parse_number
 from stemloop.formats.sft_data import read_sft_data
 
@@ -300,6 +301,33 @@ def test_an_id_of_several_replies_gives_its_feedback_to_none(rows, ingest):
     assert learned(summary["out"]) == ["z"] and summary["reasons"] == {"unpaired": 1}
     summary = ingest(log, rows({"request_id": "q", "score": 1}, name="f"))
     assert (summary["found"]["approved"], summary["found"]["unrated"]) == (0, 3)
+
+
+@pytest.mark.parametrize("different", [True, False])
+def test_a_complaint_masks_every_reply_of_its_id_however_many(rows, ingest, different):
+    shared = [
+        call(f"r{n}", chat("a", f"reply {n * different}"), request_id="q", session=f"s{n}")
+        for n in range(250)
+    ]
+    log = rows(*shared, call("z", chat("y", "z")))
+    summary = ingest(log, rows({"request_id": "q", "score": 0}, name="f"))
+    assert summary["found"]["masked"] == 250 and learned(summary["out"]) == ["z"]
+    assert ingest(log, rows({"request_id": "q", "score": 1}, name="f"))["found"]["unrated"] == 251
+
+
+@pytest.mark.parametrize("in_the_log", [True, False])
+def test_many_complaints_about_one_shared_id_take_linear_work(
+    rows, ingest, monkeypatch, in_the_log
+):
+    said = [{"id": "q", "thumb": "down", "comment": f"no {n}"} for n in range(400)]
+    log = [
+        call("q", chat("a", "b"), session=f"s{n}", **(one if in_the_log else {}))
+        for n, one in enumerate(said)
+    ]
+    attached, attach = [], build_rows.attach_feedback
+    monkeypatch.setattr(build_rows, "attach_feedback", lambda *a: attached.append(attach(*a)))
+    found = ingest(rows(*log, *([] if in_the_log else said)))["found"]
+    assert found["bad"] + found["masked"] == len(attached) == 400
 
 
 def test_a_tables_own_id_is_not_taken_for_the_replys(rows, ingest):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stemloop.chat.json_text import dumps, is_deeper, loads
 from stemloop.data.ingest.merge_turns import Step, merge_steps
-from stemloop.data.ingest.parsed_batch import SetAside, reply_ids
+from stemloop.data.ingest.parsed_batch import FeedbackNote, SetAside, reply_ids
 from stemloop.data.ingest.summary import IngestSummary
 from stemloop.errors import Unreadable
 from stemloop.formats import rows, times
@@ -62,11 +62,11 @@ def build_rows(wanted: RowOptions, conversations: list[list[Step]]) -> BuiltRows
 def _with_feedback(step: Step, name: str | None) -> ParsedChat:
     """Before the join, while the part's own id still tells which reply is meant."""
     chat = ParsedChat(**loads(step.body))
-    for note in map(loads, step.notes):
+    for note in map(FeedbackNote.load, step.notes):
         replies = chat.replies
-        named = [reply for reply in replies if note["response"] in reply_ids(reply)]
+        named = [reply for reply in replies if note.response in reply_ids(reply)]
         meant = named[-1:] or (replies if chat.whole else replies[-1:])
-        attach_feedback(chat, meant, Feedback(**note["feedback"]), note["replaces"])
+        attach_feedback(chat, meant, note.feedback, note.replaces)
     if name:
         _name_feedback(chat, name)
     return chat

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from stemloop.chat.json_text import dumps
+from stemloop.chat.json_text import dumps, loads
 from stemloop.errors import Unreadable, first_line
 from stemloop.formats.feedback import Feedback
 from stemloop.formats.parsed_chat import (
@@ -68,7 +68,12 @@ class FeedbackNote:
     key: str | None = None
     sheet: bool = False
     certain: bool = False
-    other_ids: list[str] = field(default_factory=list)  # that may be the ones that are meant
+    other_ids: list[str] = field(default_factory=list)  # the record's other ids, which may be meant
+
+    @classmethod
+    def load(cls, body: bytes) -> "FeedbackNote":
+        note = loads(body)
+        return cls(**note | {"feedback": Feedback(**note["feedback"])})
 
 
 @dataclass
