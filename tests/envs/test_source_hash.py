@@ -48,3 +48,54 @@ def test_the_rest_of_a_script_does_not(tmp_path, monkeypatch, text):
     text = "import math\ndef worth():\n    return math.pi\n" + text
     first, second = hashes(tmp_path, monkeypatch, text)
     assert first == second
+
+
+USER_FILE = '''import stemloop as sl
+
+def stock(sku: str):
+    """Look up the stock."""
+    return sl.__name__
+
+class Game:
+    def score(self, trace):
+        return 1
+
+def agent(task, base_url):
+    return 1
+
+tools = sl.Env(tools=[stock], episode=Game)
+judge = sl.Judge("Be kind.", model="m", base_url="http://127.0.0.1/v1", cache=False)
+'''
+
+
+@pytest.fixture
+def user_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "u.py").write_text(USER_FILE)
+
+
+@pytest.mark.parametrize(
+    ("options", "agent", "stored"),
+    [
+        ({"env": "mcq"}, None, "4d9288ed788d 325da6e5444a"),
+        ({"env": "toolcall"}, None, "0ee2e58fab0f 325da6e5444a"),
+        ({"env": "math"}, None, "eee37458e094 325da6e5444a"),
+        ({"env": "retail"}, None, "3d01692f4b44 55d9f91919e8"),
+        ({"env": "u.py:tools"}, None, "ea60389700b4 3fd202154b50"),
+        ({"env": "u.py:judge"}, None, "36a55231baeb 325da6e5444a"),
+        ({"env": "mcq", "rewards": {"think_format": 1}}, "u.py:agent", "e786ebab9036 1663a1b0dee6"),
+    ],
+)
+def test_hashes_equal_those_in_stored_runs(user_file, options, agent, stored):
+    """If this fails, `gate`, `loop` and resuming would take stored work for another experiment."""
+    found = hash_sources(load_env(EnvConfig(**options), agent=agent))
+    assert [digest[:12] for digest in found.values()] == stored.split()
+
+
+def test_another_checkout_of_stemloop_is_not_the_users_code(user_file, tmp_path, monkeypatch):
+    env = load_env(EnvConfig(env="u.py:tools"))
+    before = hash_sources(env)
+    (tmp_path / "src/stemloop").mkdir(parents=True)
+    (tmp_path / "src/stemloop/__init__.py").write_text("VERSION = 2")
+    monkeypatch.syspath_prepend(tmp_path / "src")
+    assert hash_sources(env) == before

@@ -1,98 +1,81 @@
-"""From the name of an environment to the environment, and from a file to its tasks."""
+"""Loading an environment by name, and its tasks from a data file."""
 
 import inspect
 import logging
 import math
+import pkgutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stemloop.envs.config import EnvConfig
-from stemloop.envs.env import Env, is_episode, row_id
+from stemloop.envs.env import Env, is_episode_class, row_id
 from stemloop.envs.format_rewards import FORMAT_REWARDS
-from stemloop.envs.math.env import Math
-from stemloop.envs.mcq.env import Mcq
-from stemloop.envs.retail.env import Retail
 from stemloop.envs.rewards import check_signature, is_reward
-from stemloop.envs.toolcall.env import ToolCall
-from stemloop.envs.triage import Triage
 from stemloop.envs.user_code import load_name, user_code_error
 from stemloop.errors import InputError, unknown
 from stemloop.formats.originals import attach_originals
 from stemloop.formats.readers import Row, read_rows
-from stemloop.records import Json, Task, Trace
+from stemloop.records import Json, Task
 
 log = logging.getLogger("stemloop")
 
 DEFAULT_TASK_COUNTS = {"train": 2000, "dev": 72, "test": 90}  # to generate, by split
-BUILT_IN: dict[str, type[Env]] = {
-    "mcq": Mcq,
-    "toolcall": ToolCall,
-    "math": Math,
-    "triage": Triage,
-    "retail": Retail,
+BUILT_IN = {
+    "mcq": "mcq.env:Mcq",
+    "toolcall": "toolcall.env:ToolCall",
+    "math": "math.env:Math",
+    "triage": "triage:Triage",
+    "retail": "retail.env:Retail",
 }
 
 
-def load_env(config: EnvConfig, given: Any = None, agent: Any = None) -> Env:
-    """`given` is an Env or a function passed from Python, which takes the place of `config.env`.
+def load_built_in(name: str) -> type[Env]:
+    """Import the class of a built-in environment. Raises KeyError for any other name."""
+    env_class: type[Env] = pkgutil.resolve_name(f"{__package__}.{BUILT_IN[name]}")
+    return env_class
 
-    `agent` is the user's own, as a function or as file.py:name.
+
+def load_env(config: EnvConfig, given: Any = None, agent: Any = None) -> Env:
+    """Build the environment that the config names, with the config's rewards added.
+
+    `given` is an Env or a function passed from Python, which takes the place of `config.env`.
+    `agent` is the user's agent, as a function or as file.py:name.
     """
     modules: dict[Path, Any] = {}
     name = config.env
     if given is None and name is not None:
         if ":" not in name and not name.endswith(".py") and name not in BUILT_IN:
             raise InputError(f"{unknown('environment', name, BUILT_IN)} (yours is file.py:name)")
-        given = BUILT_IN.get(name) or load_name(name, modules)
+        given = load_built_in(name) if name in BUILT_IN else load_name(name, modules)
     if given is None and agent is None and not any(".py:" in key for key in config.rewards):
         if getattr(config, "teacher", None) and not config.rewards and not config.env_args:
             return Env(threshold=math.inf)  # the teacher is the only signal
         raise InputError(f"env is required: pass --env ({', '.join(BUILT_IN)} or file.py:name)")
-    env = Env() if given is None else _build(given, str(name), config.env_args)
+    env = Env() if given is None else _build_env(given, str(name), config.env_args)
     if agent is not None:
         if given is None and config.env_args:
             raise InputError("--env-arg is for an environment; an agent takes (task, base_url)")
-        env = _played_by(load_name(agent, modules) if isinstance(agent, str) else agent, env)
-    short = {key: key.rpartition(":")[2] if ".py:" in key else key for key in config.rewards}
-    added = [(short[key], load_name(key, modules)) for key in config.rewards if ".py:" in key]
+        env = env.with_agent(load_name(agent, modules) if isinstance(agent, str) else agent)
+    names = {key: key.rpartition(":")[2] if ".py:" in key else key for key in config.rewards}
+    added = [(names[key], load_name(key, modules)) for key in config.rewards if ".py:" in key]
     added += [
         (k, FORMAT_REWARDS[k])
         for k in config.rewards
         if k in FORMAT_REWARDS and k not in env.rewards
     ]
-    env = env.with_rewards(added, {short[key]: weight for key, weight in config.rewards.items()})
+    env = env.with_rewards(added, {names[key]: weight for key, weight in config.rewards.items()})
     if not any(env.weights.values()):
-        raise InputError("no reward has a weight other than 0, so there is nothing to go by")
+        raise InputError("no reward has a weight other than 0; give at least one a weight")
     for label, reward in env.rewards.items():
         check_signature(label, reward)
     return env
 
 
-def _played_by(agent: Any, env: Env) -> Env:
-    """The environment gives the tasks, and its rewards are added to the agent's."""
-    try:
-        inspect.signature(agent).bind(None, None)
-    except (TypeError, ValueError) as error:
-        raise InputError("the agent must be a function that takes (task, base_url)") from error
-    if env.is_interactive:
-        raise InputError(
-            "an agent runs its own tools and turns, so its env may give only tasks and rewards"
-        )
-    env = env.with_rewards([("agent", partial(_returned, agent))], {})
-    env.external_agent = agent
-    return env
-
-
-def _returned(agent: Any, task: Task, trace: Trace) -> Any:
-    """Bound to the agent, so that a grader's fingerprint covers the code that gave the score."""
-    return trace.meta["score"]
-
-
-def _build(thing: Any, name: str, args: Json) -> Env:
-    if is_episode(thing):
-        _bind(thing, name, args)
+def _build_env(thing: Any, name: str, args: Json) -> Env:
+    if is_episode_class(thing):
+        _check_args(thing, name, args)
         return Env(episode=partial(thing, **args))
     if isinstance(thing, Env) or (callable(thing) and is_reward(thing, args)):
         if args:
@@ -100,13 +83,19 @@ def _build(thing: Any, name: str, args: Json) -> Env:
         return thing if isinstance(thing, Env) else Env(rewards=[thing])
     if not callable(thing):
         raise InputError(f"{name} must be an Env, a function that returns one, or a reward")
-    env = _call_factory(thing, name, args)
+    _check_args(thing, name, args)
+    try:
+        env = thing(**args)
+    except InputError:
+        raise
+    except Exception as error:
+        raise user_code_error(Path(name.rpartition(":")[0] or name), error) from error
     if not isinstance(env, Env):
         raise InputError(f"{name} must return an Env, or be a reward that takes (task, trace)")
     return env
 
 
-def _bind(factory: Callable[..., Any], name: str, args: Json) -> None:
+def _check_args(factory: Callable[..., Any], name: str, args: Json) -> None:
     signature = inspect.signature(factory)
     if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
         for key in args.keys() - signature.parameters.keys():
@@ -119,17 +108,8 @@ def _bind(factory: Callable[..., Any], name: str, args: Json) -> None:
         ) from error
 
 
-def _call_factory(factory: Callable[..., Any], name: str, args: Json) -> Any:
-    _bind(factory, name, args)
-    try:
-        return factory(**args)
-    except InputError:
-        raise
-    except Exception as error:
-        raise user_code_error(Path(name.rpartition(":")[0] or name), error) from error
-
-
 def read_tasks(env: Env, source: str) -> list[Task]:
+    """Read a data file and turn its rows into the environment's tasks."""
     rows = read_rows(source)
     first: dict[str, str] = {}
     for row in rows:
@@ -152,12 +132,12 @@ def read_tasks(env: Env, source: str) -> list[Task]:
 
 
 def _can_play(env: Env, row: Row) -> bool:
-    """`curate` makes a task of every turn, and marks those that may not stand alone."""
+    """`curate` makes a row of every turn, and marks those that may not work as a task."""
     is_follow_up = row.fields.get("follow_up") is True
     if is_follow_up and (env.is_interactive or env.external_agent):
         return False  # its tools would lack the state that the earlier turns left
     may_lack_label = is_follow_up or row.fields.get("unlabelled") is True
-    if may_lack_label and isinstance(env, Math | Mcq | Triage):
+    if may_lack_label and env.skips_unlabelled_rows:
         try:
             env.tasks_from_rows([row])
         except InputError:

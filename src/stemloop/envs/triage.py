@@ -142,7 +142,7 @@ def _stem() -> list[Json]:
     return messages
 
 
-def _blunder(task: Task) -> Json:
+def _wrong_call(task: Task) -> Json:
     """The message's other number, or another tool."""
     (right,) = task.info["expected_calls"]
     tool, order = right["name"], right["arguments"]["order"]
@@ -154,10 +154,8 @@ def _blunder(task: Task) -> Json:
 class Triage(ToolCall):
     default_max_new_tokens = 32
     generated_splits = ("train", "dev", "test")
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.faulty_reference = _blunder
+    skips_unlabelled_rows = True
+    faulty_reference = staticmethod(_wrong_call)
 
     def generate_tasks(self, split: str, count: int, seed: int) -> list[Task]:
         rng = random.Random(f"triage {split} {seed}")

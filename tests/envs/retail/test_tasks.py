@@ -76,7 +76,8 @@ def test_outcomes_are_balanced_and_labels_bear_them_out(generated):
 
 def test_splits_share_no_order_and_no_wording():
     orders = [
-        {t.info["order_id"] for t in Retail().generate_tasks(s, 200, 0)} for s in Retail.splits
+        {t.info["order_id"] for t in Retail().generate_tasks(s, 200, 0)}
+        for s in Retail.generated_splits
     ]
     assert len(set().union(*orders)) == sum(map(len, orders))
     tables = [*wordings.REQUESTS.values(), wordings.ORDERS, wordings.GREETINGS, wordings.VAGUE]

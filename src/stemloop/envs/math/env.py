@@ -78,8 +78,8 @@ PROBES = {
 
 class Math(Env):
     default_max_new_tokens = 512
-
     pass_reward_name = "accuracy"
+    skips_unlabelled_rows = True
 
     def __init__(self, system_prompt: str = SYSTEM) -> None:
         super().__init__(

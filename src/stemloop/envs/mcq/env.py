@@ -39,6 +39,7 @@ class Mcq(Env):
     """`answer_base` says how to read labels where the file can't: 0, 1, letter or text."""
 
     pass_reward_name = "accuracy"
+    skips_unlabelled_rows = True
 
     def __init__(self, answer_base: int | str | None = None, system_prompt: str = SYSTEM) -> None:
         super().__init__(

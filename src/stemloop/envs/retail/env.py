@@ -35,6 +35,7 @@ class Retail(Env):
     default_max_new_tokens = 1536
     default_max_episode_tokens = 16384
     generated_splits = ("train", "dev", "test")
+    faulty_reference = staticmethod(blunderer)
 
     def __init__(self, db: str | Path | None = None, grader: str = "strict") -> None:
         if grader not in GRADERS:
@@ -51,7 +52,6 @@ class Retail(Env):
             reference=expert,
             probes=PROBES,
         )
-        self.faulty_reference = blunderer
 
     def _tool(self, name: str) -> Tool:
         def bind(arguments: Json, task: Task, state: Any) -> Callable[[], Json]:

@@ -12,7 +12,7 @@ from stemloop.backends import gpu_layout as layout
 from stemloop.config import Section
 from stemloop.config_loader import load_config, merge, nested, validate
 from stemloop.envs.env import Env
-from stemloop.envs.loading import BUILT_IN
+from stemloop.envs.loading import BUILT_IN, load_built_in
 from stemloop.errors import InputError
 from stemloop.formats.yaml_config import read_yaml
 from stemloop.launchers.config import LaunchConfig
@@ -193,7 +193,7 @@ class _Planner:
             return Batch(longest, config.max_queue, longest * config.max_queue)
         limit, shared = config.max_episode_tokens, 0
         if isinstance(config, GrpoConfig):
-            env = BUILT_IN.get(config.env or "", Env)
+            env = load_built_in(config.env) if config.env and config.env in BUILT_IN else Env
             limit, reply = limit or env.default_max_episode_tokens, config.max_new_tokens
             groups, size = config.prompts_per_step, config.group_size
             shared = config.max_prompt_tokens or 0

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from stemloop.envs.env import Env
-from stemloop.envs.loading import BUILT_IN, read_tasks
+from stemloop.envs.loading import load_built_in, read_tasks
 from stemloop.envs.toolcall.matching import resolve_tool_name
 from stemloop.errors import InputError
 from stemloop.records import Json, Task, Trace
@@ -92,7 +92,7 @@ def _reading(read: Callable[..., Labels], *args: Hashable) -> Future[Labels]:
 
 def _built_in(name: str, args: str) -> Env:
     with suppress(KeyError, TypeError, ValueError, InputError):
-        return BUILT_IN[name](**json.loads(args))
+        return load_built_in(name)(**json.loads(args))
     return Env()
 
 
