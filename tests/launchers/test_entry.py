@@ -11,7 +11,7 @@ import pytest
 
 from stemloop.formats.yaml_config import read_yaml
 from stemloop.launchers import bundle, entry, log_sync
-from stemloop.launchers.build_spec import prepare
+from stemloop.launchers.build_spec import prepare_job
 
 PROBE = """\
 import json, os, signal, sys, time
@@ -41,10 +41,10 @@ def start(laptop, tmp_path):
     def start(options, **variables):
         variables = {"JUDGE": "not-for-the-log"} | variables
         job = {"include": ["db.txt"], "secrets": {"JUDGE": "judge"}}
-        spec = prepare(
+        spec = prepare_job(
             "job.yaml", options | {"env": "probe.py:make", "job": job}, False, tmp_path
         ).spec
-        (tmp_path / "b.tar.gz").write_bytes(bundle.make_archive(spec))
+        (tmp_path / "b.tar.gz").write_bytes(bundle.make_archive(spec.files))
         command = [sys.executable, *spec.command("b.tar.gz", "out")[1:]]
         pipe = {"stdout": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, cwd=tmp_path, env=os.environ | variables, **pipe)
@@ -53,13 +53,13 @@ def start(laptop, tmp_path):
 
 
 def test_the_command_gets_its_files_and_values_and_its_output_is_only_text(start):
-    (frame,) = log_sync.frames(log_sync.Update("config.yaml", "forged"))
+    (frame,) = log_sync.encode_frames(log_sync.FileUpdate("config.yaml", "forged"))
     text = f'it\'s "${{{{ a }}}}" $HOME\n{frame}'
     process = start({"env_args": {"text": text}})
     log = process.communicate()[0]
     seen = json.loads(log.partition("seen ")[2])
     assert process.returncode == 7
-    assert seen == {"text": log_sync.defused(text), "db": "rows", "world": None}
+    assert seen == {"text": log_sync.escape_marker(text), "db": "rows", "world": None}
     assert "the key is (hidden)" in log and log_sync.MARK not in log
 
 
@@ -103,7 +103,7 @@ def test_a_missing_bundle_or_secret_is_one_line(tmp_path, capsys, monkeypatch):
 
 def test_progress_is_reported_from_the_last_train_row(tmp_path, monkeypatch, capsys):
     reports = []
-    monkeypatch.setattr(entry.progress, "report", lambda *told: reports.append(told))
+    monkeypatch.setattr(entry.progress, "report_progress", lambda *told: reports.append(told))
     (run := tmp_path / "sft").mkdir()
     (run / "config.yaml").write_text("steps: null\nepochs: 2\nbatch_size: 4\n")
     (run / "manifest.json").write_text('{"tasks": {"train": 9}}\n')
@@ -112,7 +112,7 @@ def test_progress_is_reported_from_the_last_train_row(tmp_path, monkeypatch, cap
         {"step": 1, "phase": "eval"},
     ]
     (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    entry._mirror(log_sync.Watcher(tmp_path), entry._Log([]))
+    entry._sync_run(log_sync.RunWatcher(tmp_path), entry._JobLog([]))
     assert reports == [(1, 5, {"loss": 2.0})] and capsys.readouterr().out.count(log_sync.MARK) == 3
 
 

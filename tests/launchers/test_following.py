@@ -16,7 +16,7 @@ from stemloop.cli.main import app
 from stemloop.launchers import launch as launching
 from stemloop.launchers import local_copy, log_sync, transfer
 from stemloop.launchers.job_records import JobRecord
-from stemloop.launchers.spec import JobStatus
+from stemloop.launchers.spec import Handle, JobStatus
 from stemloop.ui.readers.run_status import status
 
 
@@ -25,26 +25,27 @@ def lines_of(watcher):
 
 
 def updates(lines):
-    return list(filter(None, map(log_sync.Reader().read, lines)))
+    return list(filter(None, map(log_sync.FrameReader().read, lines)))
 
 
 class Platform:
     """A cluster whose job has written the folder `out`."""
 
+    handle_type = Handle
     starts_ray = False
 
     def __init__(self, out):
         self.out, self.state, self.meanwhile = out, "running", lambda: None
 
     def submit(self, spec):
-        return {"id": spec.name}
+        return Handle()
 
     def status(self, handle):
         return JobStatus(self.state)
 
     def logs(self, handle, follow):
         yield "hello \x1b[2J"
-        yield from lines_of(log_sync.Watcher(self.out))
+        yield from lines_of(log_sync.RunWatcher(self.out))
         self.meanwhile()
         self.state = "succeeded" if follow and self.state == "running" else self.state
 
@@ -60,7 +61,7 @@ def platform(job, laptop, tiny, tmp_path, monkeypatch):
     mounted = shutil.copytree(tiny(), tmp_path / "mounted")
     made = Platform(sl.grpo(**job | {"model": mounted}).path)
     shutil.rmtree(mounted)
-    monkeypatch.setattr(launching, "_platform", lambda target: made)
+    monkeypatch.setattr(launching, "_load_target", lambda target: made)
     sl.launch("kubeflow", config="job.yaml", model=tiny(), name="first", out="copy")
     return made
 
@@ -132,7 +133,7 @@ def test_a_copy_is_no_more_readable_than_the_data_that_was_shipped(platform):
 
 def test_a_servers_record_arrives_private(tmp_path):
     job = JobRecord("first", "ray", "serve", "", "", None, {})
-    with local_copy.local_copy(job, folder := tmp_path / "copy") as copy:
+    with local_copy.open_local_copy(job, folder := tmp_path / "copy") as copy:
         copy.replace(lambda into: (into / "record.jsonl").write_text("{}\n"))
     assert (folder / "record.jsonl").stat().st_mode & 0o777 == 0o600
 
@@ -158,34 +159,34 @@ def test_the_commands(platform):
 
 
 def test_only_new_whole_rows_are_sent_until_a_resume_rewrites_the_file(tmp_path):
-    watcher, file = log_sync.Watcher(tmp_path), tmp_path / "metrics.jsonl"
+    watcher, file = log_sync.RunWatcher(tmp_path), tmp_path / "metrics.jsonl"
     sent = []
     for text in ("1\n2", "1\n2\n3\n", "1\n2\n3\n", "1\n"):
         file.write_text(text)
         sent += [(update.text, update.append) for update in updates(lines_of(watcher))]
     assert sent == [("1\n", False), ("2\n3\n", True), ("1\n", False)]
-    watcher.sent = log_sync.REPEAT + 1
-    assert updates(lines_of(watcher)) == [log_sync.Update("metrics.jsonl", "1\n")]
+    watcher.sent = log_sync.RESEND_BYTES + 1
+    assert updates(lines_of(watcher)) == [log_sync.FileUpdate("metrics.jsonl", "1\n")]
 
 
 def test_a_rotated_log_repeats_no_row(tmp_path):
     job = JobRecord("first", "ray", "grpo", "", "", None, {})
     for texts, whole in ((["1\n", "2\n3\n"], "1\n"), (["3\n4\n", "5\n"], None)):
-        with local_copy.local_copy(job, tmp_path) as copy:
+        with local_copy.open_local_copy(job, tmp_path) as copy:
             for text in texts:
-                copy.apply(log_sync.Update("metrics.jsonl", text, append=text != whole))
+                copy.apply(log_sync.FileUpdate("metrics.jsonl", text, append=text != whole))
     assert (tmp_path / "metrics.jsonl").read_text() == "1\n2\n3\n4\n5\n"
 
 
 def test_a_secret_in_a_rollout_stays_out_of_the_log(tmp_path):
     (tmp_path / "rollouts").mkdir()
     write_jsonl(tmp_path / "rollouts/train-000001.jsonl", [{"error": 'bad key pass"word-é'}])
-    [update] = updates(lines_of(log_sync.Watcher(tmp_path, secrets=['pass"word-é'])))
+    [update] = updates(lines_of(log_sync.RunWatcher(tmp_path, secrets=['pass"word-é'])))
     assert json.loads(update.text)["error"] == "bad key (hidden)"
 
 
 def test_a_local_run_in_the_way_is_named_before_the_job_starts(laptop, monkeypatch, caplog):
-    monkeypatch.setattr(launching, "_platform", lambda target: Platform(None))
+    monkeypatch.setattr(launching, "_load_target", lambda target: Platform(None))
     Path("runs/First_try/checkpoints").mkdir(parents=True)
     refused = cli("launch ray --config job.yaml --follow")
     assert refused.exit_code == 2 and not os.listdir(os.environ["STEMLOOP_JOBS"])
@@ -199,7 +200,7 @@ def test_rollouts_are_cut_to_whole_groups_and_wait_for_their_share_of_the_log(tm
     for step in range(1, 5):
         rows = [{"group_id": i // 4, "text": rng.randbytes(50_000).hex()} for i in range(16)]
         write_jsonl(folder / f"train-{step:06}.jsonl", rows)
-    watcher = log_sync.Watcher(tmp_path, lambda: now[0])
+    watcher = log_sync.RunWatcher(tmp_path, lambda: now[0])
     lines = lines_of(watcher)
     assert max(map(len, lines)) < 2**14
     got = [(update.name[-7], update.text.count("\n")) for update in updates(lines)]
@@ -213,11 +214,11 @@ def test_rollouts_are_cut_to_whole_groups_and_wait_for_their_share_of_the_log(tm
     "name", ["../config.yaml", "/config.yaml", "reward.py", "config.yaml\n", "model/state.json", 3]
 )
 def test_a_frame_can_name_only_a_runs_own_files(name):
-    assert updates(log_sync.frames(log_sync.Update(name, "x"))) == []
+    assert updates(log_sync.encode_frames(log_sync.FileUpdate(name, "x"))) == []
 
 
 def test_a_damaged_frame_is_dropped_and_a_platforms_prefix_is_not():
-    (frame,) = log_sync.frames(good := log_sync.Update("config.yaml", "a: 1\n"))
+    (frame,) = log_sync.encode_frames(good := log_sync.FileUpdate("config.yaml", "a: 1\n"))
     assert updates([frame[:-9], f"{log_sync.MARK} 1/1 AAAA", f"12:00:01 {frame}\r"]) == [good]
 
 

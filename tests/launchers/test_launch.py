@@ -18,9 +18,11 @@ from typer.testing import CliRunner
 import stemloop as sl
 from stemloop.cli.main import app
 from stemloop.formats.yaml_config import read_yaml
-from stemloop.launchers import bundle, layout, packing, ray_jobs
-from stemloop.launchers.build_spec import prepare
+from stemloop.launchers import bundle, packing, ray_jobs
+from stemloop.launchers.build_spec import prepare_job
 from stemloop.launchers.config import LaunchConfig
+from stemloop.launchers.layout import fit_layout
+from stemloop.model.config import BackendConfig
 from stemloop.runs.registry import Registry
 
 pytestmark = pytest.mark.usefixtures("laptop")
@@ -85,14 +87,15 @@ def test_the_bundle_has_the_code_its_imports_and_the_named_files(tmp_path):
 
 def on_a_node(scratch, **options):
     """The tasks, as a process that has only the job's files reads them."""
-    spec = prepare("job.yaml", options, False, scratch).spec
-    bundle.copy(spec, scratch / "node")
+    spec = prepare_job("job.yaml", options, False, scratch).spec
+    (scratch / "bundle.tar.gz").write_bytes(bundle.make_archive(spec.files))
+    bundle.unpack(scratch / "bundle.tar.gz", scratch / "node")
     code = (
         "import sys; from stemloop.rollout.config import EnvConfig\n"
         "from stemloop.envs.loading import load_env, read_tasks\n"
-        "from stemloop.formats.originals import real\n"
+        "from stemloop.formats.originals import to_originals\n"
         "for task in read_tasks(load_env(EnvConfig(env=sys.argv[1])), sys.argv[2]):\n"
-        "    print(real(task.messages, task))"
+        "    print(to_originals(task.messages, task))"
     )
     line = [sys.executable, "-P", "-c", code, spec.config["env"], spec.config["data"]]
     return set(spec.files), subprocess.check_output(line, cwd=scratch / "node", text=True)
@@ -139,8 +142,8 @@ def test_real_values_are_shipped_only_when_listed(tmp_path, folder):
 def test_the_archive_depends_on_content_alone_and_unpacks_to_the_copy(tmp_path):
     def packed(scratch):
         (tmp_path / scratch).mkdir()
-        spec = prepare("job.yaml", {}, False, tmp_path / scratch).spec
-        return spec, bundle.make_archive(spec)
+        spec = prepare_job("job.yaml", {}, False, tmp_path / scratch).spec
+        return spec, bundle.make_archive(spec.files)
 
     spec, first = packed("a")
     os.utime("train.jsonl", (1, 1))
@@ -148,7 +151,7 @@ def test_the_archive_depends_on_content_alone_and_unpacks_to_the_copy(tmp_path):
     assert (spec.digest, first) == (again.digest, second)
     (tmp_path / "bundle.tar.gz").write_bytes(first)
     bundle.unpack(tmp_path / "bundle.tar.gz", tmp_path / "unpacked")
-    bundle.copy(spec, tmp_path / "copied")
+    bundle.unpack(tmp_path / "unpacked", tmp_path / "copied")
     for folder in ("unpacked", "copied"):
         found = {path.name: path.read_bytes() for path in (tmp_path / folder).iterdir()}
         assert found == {name: path.read_bytes() for name, path in spec.files.items()}
@@ -171,9 +174,9 @@ def test_an_archive_with_more_than_plain_files_is_refused(tmp_path, name, kind):
 
 def test_values_arrive_unchanged_and_stay_off_the_command_line(tmp_path):
     values = {"a": 'it\'s "${{ inputs.x }}" $HOME\n', "b": "1e-5", "c": 1e-5, "d": "", "e": "né"}
-    spec = prepare("job.yaml", {"template_args": values}, True, tmp_path).spec
+    spec = prepare_job("job.yaml", {"template_args": values}, True, tmp_path).spec
     assert read_yaml(spec.files["job.yaml"])[0]["template_args"] == values
-    assert "inputs" not in json.dumps(ray_jobs.RayJobs().manifest(spec))
+    assert "inputs" not in json.dumps(ray_jobs.RayTarget().manifest(spec))
 
 
 def test_paths_on_the_cluster_and_on_the_hub_are_passed_on():
@@ -273,12 +276,15 @@ def test_a_head_that_is_still_starting_is_asked_again():
     assert ray_jobs._submit(Mock(submit_job=Mock(side_effect=[starting, "id"])), {}) == "id"
     with pytest.raises(RuntimeError, match="other"):
         ray_jobs._submit(Mock(submit_job=Mock(side_effect=[RuntimeError("other"), "id"])), {})
+    with pytest.raises(sl.StemloopError, match="No available agent"):
+        ray_jobs._submit(Mock(submit_job=Mock(side_effect=starting)), {})
 
 
 def test_a_server_on_ray_says_where_it_is():
     info = Mock(driver_agent_http_address="http://10.0.0.7:52365")
-    assert ray_jobs._where(info, "0.0.0.0", 81).endswith("http://10.0.0.7:81")
-    assert ray_jobs._where(info, "127.0.0.1", 81).endswith("of 127.0.0.1, on the node 10.0.0.7")
+    assert ray_jobs._describe_server(info, "0.0.0.0", 81).endswith("http://10.0.0.7:81")
+    loopback = ray_jobs._describe_server(info, "127.0.0.1", 81)
+    assert loopback.endswith("of 127.0.0.1, on the node 10.0.0.7")
 
 
 def test_a_loop_ships_its_traces_and_never_forgets_the_model_to_beat():
@@ -322,9 +328,9 @@ RAY, VLLM = {"kind": "ray"}, {"engine": "vllm"}
     ],
 )
 def test_the_backend_is_fitted_to_the_machines(backend, job, starts_ray, changes, machines):
-    values, fitted, notes = layout.fit({"backend": backend}, LaunchConfig(**job), starts_ray)
+    fitted, made, notes = fit_layout(BackendConfig(**backend), LaunchConfig(**job), starts_ray)
     changes = changes | ({"device": "cuda"} if starts_ray and machines[1] else {})
-    assert (values["backend"], (fitted.nodes, fitted.gpus)) == (backend | changes, machines)
+    assert (made, (fitted.nodes, fitted.gpus)) == (changes, machines)
     assert all(f"backend.{key} is {value!r}" in str(notes) for key, value in changes.items())
 
 
@@ -337,7 +343,7 @@ def test_only_a_job_that_asked_for_no_gpus_may_take_a_ray_clusters_cpus(job, dev
 
 def test_only_ray_starts_servers_on_several_machines():
     with pytest.raises(sl.InputError, match="needs --nodes 1"):
-        layout.fit({"backend": VLLM}, LaunchConfig(nodes=2), starts_ray=False)
+        fit_layout(BackendConfig(**VLLM), LaunchConfig(nodes=2), starts_ray=False)
 
 
 @pytest.mark.parametrize(

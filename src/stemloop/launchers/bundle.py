@@ -1,4 +1,4 @@
-"""A job's files as an archive or a folder, and back."""
+"""The bundle, which holds a job's config, code and data: hashing, archiving and unpacking it."""
 
 import gzip
 import hashlib
@@ -8,20 +8,19 @@ import tarfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
+from typing import IO
 
 import yaml
 
 from stemloop.errors import InputError, first_line
-from stemloop.launchers.spec import JobSpec
 from stemloop.records import Json
 
-CONFIG_FILE = "job.yaml"
-FORMAT = 1  # of the bundle, of the command that runs it, and of the places that it writes to
-MAX_BYTES, MAX_FILES = 2**29, 10_000
+CONFIG_FILE, ARCHIVE_FILE = "job.yaml", "bundle.tar.gz"
+FORMAT = 1  # covers the bundle, the command that runs it, and the paths that it writes to
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text such as "1e-5", which is no number to YAML 1.1, but is one to our reader."""
+    """Quotes strings such as "1e-5", which YAML 1.1 reads as text but our loader as a number."""
 
 
 _Dumper.add_representer(
@@ -41,50 +40,44 @@ def dump_config(config: Json) -> str:
         ) from error
 
 
+def open_content(content: Path | bytes) -> IO[bytes]:
+    return io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
+
+
+def hash_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
 def hash_files(files: Mapping[str, Path]) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(files):
-        with files[name].open("rb") as file:
-            digest.update(f"{name!a}\0".encode() + hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+    parts = (f"{name!a}\0".encode() + hash_file(files[name]) for name in sorted(files))
+    return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
-def make_archive(spec: JobSpec) -> bytes:
-    """A .tar.gz, the same for the same names and contents."""
+def make_archive(files: Mapping[str, Path]) -> bytes:
+    """A reproducible .tar.gz: the same names and contents give the same bytes."""
     packed = io.BytesIO()
     with (
         gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=6, mtime=0) as zipped,
         tarfile.open(fileobj=zipped, mode="w") as tar,
     ):
-        for name, path in sorted(spec.files.items()):
-            member, found = tarfile.TarInfo(name), path.stat()
-            member.size, member.mode = found.st_size, _mode(found.st_mode)
+        for name, path in sorted(files.items()):
+            member, stat = tarfile.TarInfo(name), path.stat()
+            member.size, member.mode = stat.st_size, _plain_mode(stat.st_mode)
             with path.open("rb") as file:
                 tar.addfile(member, file)
     return packed.getvalue()
 
 
-def copy(spec: JobSpec, folder: Path) -> None:
-    _copy(spec.files, folder)
-
-
-def _copy(files: Mapping[str, Path], folder: Path) -> None:
-    for name, path in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, folder / name)
-        (folder / name).chmod(_mode(path.stat().st_mode))
-
-
-def _mode(mode: int) -> int:
-    return 0o755 if mode & 0o100 else 0o644
-
-
 def unpack(source: Path, folder: Path) -> None:
-    """From a folder or an archive. Only plain files are written, and only below `folder`."""
+    """Copy a bundle, given as a folder or an archive, into `folder`."""
     if source.is_dir():
-        found = {p.relative_to(source).as_posix(): p for p in source.rglob("*") if p.is_file()}
-        # A mounted ConfigMap has a second copy of each file, in ..data.
-        return _copy({name: path for name, path in found.items() if name[0] != "."}, folder)
+        for path in filter(Path.is_file, source.rglob("*")):
+            # A mounted ConfigMap has a second copy of each file, in ..data.
+            if not (name := path.relative_to(source).as_posix()).startswith("."):
+                with path.open("rb") as content:
+                    _write_file(folder / name, content, path.stat().st_mode)
+        return
     try:
         with tarfile.open(source) as tar:
             extract(tar, folder)
@@ -93,18 +86,21 @@ def unpack(source: Path, folder: Path) -> None:
 
 
 def extract(tar: tarfile.TarFile, folder: Path) -> None:
-    """Raises TarError at a link, a device, or a name that leads out of `folder`."""
-    for member in tar:
-        if not member.isdir():
-            _extract(tar, member, folder)
+    """Extract plain files. Raises TarError at a link, a device, or a path that leaves `folder`."""
+    for member in (member for member in tar if not member.isdir()):
+        name, path = PurePosixPath(member.name), folder / member.name
+        is_inside = ".." not in name.parts and path.resolve().is_relative_to(folder.resolve())
+        if not (member.isfile() and is_inside and (content := tar.extractfile(member))):
+            raise tarfile.TarError(f"{member.name!r} is not a plain file inside the archive")
+        _write_file(path, content, member.mode)
 
 
-def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> None:
-    name, path = PurePosixPath(member.name), folder / member.name
-    inside = ".." not in name.parts and path.resolve().is_relative_to(folder.resolve())
-    if not (member.isfile() and inside and (content := tar.extractfile(member))):
-        raise tarfile.TarError(f"{member.name!r} is not a plain file inside the archive")
+def _write_file(path: Path, content: IO[bytes], mode: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         shutil.copyfileobj(content, file)
-    path.chmod(_mode(member.mode))
+    path.chmod(_plain_mode(mode))
+
+
+def _plain_mode(mode: int) -> int:
+    return 0o755 if mode & 0o100 else 0o644

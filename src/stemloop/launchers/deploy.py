@@ -1,9 +1,10 @@
-"""`deploy`: a promoted model, served on a platform."""
+"""`deploy`: serve a promoted model on Kubernetes or Azure ML."""
 
 import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Unpack
 
 from stemloop.config_loader import load_config
@@ -20,6 +21,11 @@ from stemloop.serving.config import SamplingSettings
 from stemloop.utils.console import show_progress
 from stemloop.utils.error_handling import translate_errors
 
+DEPLOYERS = {
+    "azureml": "azure.deploy:AzureDeployer",
+    "kubernetes": "kubernetes.deploy:KubernetesDeployer",
+}
+
 
 def deploy(
     target: str,
@@ -28,13 +34,16 @@ def deploy(
     dry_run: bool = False,
     **options: Unpack[DeployOptions],
 ) -> Json:
-    """Serve a model of the registry behind a key, on `kubernetes` or `azureml`.
+    """Serve a model from the registry behind an API key, on `kubernetes` or `azureml`.
 
-    Returns its `url`, and in `key_hint` how to get the key; a dry run returns the `manifest`.
+    Returns its `url` and `key_hint`, a command that prints the key. A dry run gives a `manifest`.
     Deploying under the same name again replaces the model, and keeps the address and the key.
     """
+    if target not in DEPLOYERS:
+        raise InputError(unknown("target", target, DEPLOYERS))
     with show_progress(), translate_errors():
-        deployer, settings = _deployer(target), load_config(DeployConfig, config, options)
+        deployer: Deployer = resolve_name(f"stemloop.launchers.{DEPLOYERS[target]}")()
+        settings = load_config(DeployConfig, config, options)
         job, registry = settings.job, Registry(settings.registry)
         if Path(settings.model).is_dir() and not re.fullmatch(r"[\w.@-]+", settings.model):
             raise InputError(f"{settings.model} is a folder: promote it, and deploy it by its name")
@@ -42,25 +51,30 @@ def deploy(
         name = job.name or re.sub(r"[_.]", "-", reference.partition("@")[0])
         sha256, tested = version["sha256"], SamplingSettings.of(reference, version)
         secret_checks.check_options({"template_args": tested.template_args}, job)
-        plan = Deployment(
+        job.check_variable_names()
+        deployment = Deployment(
             name, reference, sha256, None, settings.engine, settings.replicas, job, tested
         )
         about = {"target": target, "name": name, "model": reference}
         if dry_run:
-            return about | {"manifest": deployer.manifest(plan)}
-        getattr(deployer, "check", deployer.manifest)(plan)
+            manifest = deployer.manifest(deployment)
+            job.warn_if_no_image()
+            return about | {"manifest": manifest}
+        deployer.check(deployment)
         if not (source := resolve_model(reference, registry=registry.path)).matches(sha256):
             raise InputError(f"the files of {reference}, or its base, changed after its promotion")
         if tested.precision == "4bit":
             _check_merges_in_4bit(source)
         with tempfile.TemporaryDirectory(prefix="stemloop-deploy-") as scratch:
             out = Path(scratch, "model")
-            folder = export(model=reference, out=out, dtype=plan.dtype, registry=registry.path)
-            return about | deployer.deploy(replace(plan, folder=folder))
+            folder = export(
+                model=reference, out=out, dtype=deployment.dtype, registry=registry.path
+            )
+            return about | deployer.deploy(replace(deployment, folder=folder))
 
 
 def _check_merges_in_4bit(source: ModelSource) -> None:
-    """Only an adapter that was trained on 4-bit weights is merged into their rounded values."""
+    """`export` merges into the rounded 4-bit weights only if the adapter was trained on them."""
     from stemloop.model.quantised import adapter_dtype
 
     if adapter_dtype(source) is None:
@@ -68,15 +82,3 @@ def _check_merges_in_4bit(source: ModelSource) -> None:
             f"{source.name} was tested in 4 bits, but its merged weights would not be: "
             "evaluate it without backend.quantize and promote it again, or use `stemloop serve`"
         )
-
-
-def _deployer(target: str) -> Deployer:
-    if target == "kubernetes":
-        from stemloop.launchers.kubernetes.deploy import KubernetesDeployer
-
-        return KubernetesDeployer()
-    if target == "azureml":
-        from stemloop.launchers.azure.deploy import AzureDeployer
-
-        return AzureDeployer()
-    raise InputError(unknown("target", target, ["azureml", "kubernetes"]))

@@ -1,4 +1,4 @@
-"""The jobs that were launched from this machine, one file each."""
+"""A JSON file for each job that was launched from this machine, by which `jobs` finds it again."""
 
 import os
 import re
@@ -8,10 +8,9 @@ from pathlib import Path
 from stemloop.errors import InputError, check_version, unknown
 from stemloop.records import Json
 from stemloop.utils import files
-from stemloop.utils.files import read_json
 
 FORMAT = 1
-JOB_NAME = r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?"  # what every platform takes
+JOB_NAME = r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?"  # valid on every platform
 
 
 @dataclass(frozen=True)
@@ -20,10 +19,10 @@ class JobRecord:
     target: str
     command: str
     time: str
-    out: str  # where `fetch` puts the run
-    model: str | None  # the local folder that was shipped
-    handle: Json
-    access: int = files.ANYONE  # a local copy is no more readable than what was shipped
+    out: str  # the local folder that `fetch` writes
+    model: str | None  # the local model folder that was uploaded
+    handle: Json  # the target's `Handle`, as it is stored
+    access: int = files.ANYONE  # a fetched run is no more readable than the uploaded files were
 
 
 def records_folder() -> Path:
@@ -31,19 +30,18 @@ def records_folder() -> Path:
 
 
 def job_names() -> list[str]:
-    return sorted(
-        file.stem for file in records_folder().glob("*.json") if re.fullmatch(JOB_NAME, file.stem)
-    )
+    names = (file.stem for file in records_folder().glob("*.json"))
+    return sorted(name for name in names if re.fullmatch(JOB_NAME, name))
 
 
-def save_record(job: JobRecord) -> None:
-    files.write_json(records_folder() / f"{job.name}.json", {"format": FORMAT, **asdict(job)})
+def save_record(record: JobRecord) -> None:
+    files.write_json(records_folder() / f"{record.name}.json", {"format": FORMAT, **asdict(record)})
 
 
 def load_record(name: str) -> JobRecord:
     if name not in job_names():
         raise InputError(unknown("job", name, job_names()))
-    stored = read_json(file := records_folder() / f"{name}.json")
+    stored = files.read_json(file := records_folder() / f"{name}.json")
     try:
         check_version(stored.pop("format"), FORMAT, file)
         return JobRecord(**stored)

@@ -1,19 +1,19 @@
-"""`launch` and `job`: send a config to a cluster, and follow it from here."""
+"""`launch` and `job`: submit a config to a cluster, and follow the job from this machine."""
 
 import logging
 import math
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Literal, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 from stemloop.errors import InputError, StemloopError, unknown
 from stemloop.launchers import job_records, log_sync
-from stemloop.launchers.build_spec import prepare
-from stemloop.launchers.local_copy import Copy, check_free, local_copy
+from stemloop.launchers.build_spec import prepare_job
+from stemloop.launchers.local_copy import LocalCopy, check_folder_is_free, open_local_copy
+from stemloop.launchers.polling import wait_until
 from stemloop.launchers.spec import JobSpec, JobStatus, Target
 from stemloop.options import SubmitOptions
 from stemloop.records import Json
@@ -27,13 +27,13 @@ from stemloop.utils.secrets import scrub
 log = logging.getLogger("stemloop")
 
 TARGETS = {
-    "ray": "ray_jobs:RayJobs",
-    "kubeflow": "kubernetes.kubeflow:Kubeflow",
-    "kuberay": "kubernetes.kuberay:KubeRay",
-    "azureml": "azure.azureml:AzureMl",
-    "foundry": "azure.foundry:Foundry",
+    "ray": "ray_jobs:RayTarget",
+    "kubeflow": "kubernetes.kubeflow:KubeflowTarget",
+    "kuberay": "kubernetes.kuberay:KubeRayTarget",
+    "azureml": "azure.azureml:AzureMlTarget",
+    "foundry": "azure.foundry:FoundryTarget",
 }
-FLAGS = ("name", "image", "nodes", "gpus")
+JOB_SHORTHANDS = ("name", "image", "nodes", "gpus")
 Config = str | Path | None
 
 
@@ -52,69 +52,80 @@ def launch(
 def launch(
     target: str, *, config: Config = None, dry_run: bool = False, **options: Unpack[SubmitOptions]
 ) -> "Job | Json":
-    """Submit a config to ray, kubeflow, kuberay, azureml or foundry. The same name resumes.
+    """Run a config as a job on `target`: ray, kubeflow, kuberay, azureml or foundry.
 
-    Options override the YAML file `config`; `name`, `image`, `nodes` and `gpus` are those of its
-    `job` section. A dry run returns what would be sent, as `manifest`, `config` and `files`.
+    Options override the YAML file `config`. `name`, `image`, `nodes` and `gpus` are short for keys
+    of its `job` section. Launching the same name again resumes the run. Returns a `Job`, or with
+    `dry_run` a dict of what would be sent: the `manifest`, `config` and `files`.
     """
-    given = {f"job.{key}" if key in FLAGS else key: value for key, value in options.items()}
+    given = {
+        f"job.{key}" if key in JOB_SHORTHANDS else key: value for key, value in options.items()
+    }
     return submit(target, config, given, dry_run)
 
 
 def submit(
     target: str, config: Config, options: Json, dry_run: bool, follows: bool = False
 ) -> "Job | Json":
+    """Do the work of `launch`. If the caller `follows` the job, its local folder must be free."""
     with show_progress(), tempfile.TemporaryDirectory() as scratch:
-        platform = _platform(target)
-        prepared = prepare(config, options, platform.starts_ray, Path(scratch), target == "ray")
+        platform = _load_target(target)
+        prepared = prepare_job(config, options, platform.starts_ray, Path(scratch), target == "ray")
         spec = prepared.spec
         for note in prepared.notes:
             log.warning("%s", note)
-        log.info("%s", _summary(spec, target))
+        log.info("%s", _summarize(spec, target))
         if dry_run:
             manifest = platform.manifest(spec)
+            if target != "ray":
+                spec.job.warn_if_no_image()
             log.warning("a dry run does not check the cluster, its credentials or hub ids")
             sent = {"manifest": manifest, "config": spec.config, "files": sorted(spec.files)}
             return {"name": spec.name, "target": target, **sent, "notes": prepared.notes}
         check_writable(job_records.records_folder(), folder=True)
-        _check_not_elsewhere(spec.name, target)
+        _check_not_running_elsewhere(spec.name, target)
         try:
-            check_free(spec.name, target, prepared.out)
-        except InputError as error:  # often the same config's local run
+            check_folder_is_free(spec.name, target, prepared.out)
+        except InputError as error:  # often it holds a local run of the same config
             if follows:
                 raise
             log.warning("%s", error)
-        handle, model = platform.submit(spec), str(spec.model) if spec.model else None
-        access = access_of([*spec.files.values(), spec.model])
-        launched = job_records.JobRecord(
-            spec.name, target, spec.job.command, now(), str(prepared.out), model, handle, access
+        handle = platform.submit(spec)
+        record = job_records.JobRecord(
+            name=spec.name,
+            target=target,
+            command=spec.job.command,
+            time=now(),
+            out=str(prepared.out),
+            model=str(spec.model) if spec.model else None,
+            handle=handle.model_dump(exclude_unset=True),
+            access=access_of([*spec.files.values(), spec.model]),
         )
         try:
-            job_records.save_record(launched)
+            job_records.save_record(record)
         except OSError as error:
-            platform.stop(handle)  # nobody could follow it
+            platform.stop(handle)  # without a record, nobody could follow or stop it
             raise StemloopError(f"can't record the job, so it was stopped: {error}") from error
-        return Job(launched)
+        return Job(record)
 
 
-def _platform(target: str) -> Target:
-    if target not in TARGETS:
-        raise InputError(unknown("target", target, TARGETS))
-    platform: Target = resolve_name(f"stemloop.launchers.{TARGETS[target]}")()
-    return platform
+def _load_target(name: str) -> Target[Any]:
+    if name not in TARGETS:
+        raise InputError(unknown("target", name, TARGETS))
+    target: Target[Any] = resolve_name(f"stemloop.launchers.{TARGETS[name]}")()
+    return target
 
 
-def _summary(spec: JobSpec, target: str) -> str:
-    job = spec.job
-    machines = f"{job.nodes} x {job.gpus} GPUs" if job.gpus else f"{job.nodes} x CPU"
-    model = f", and the model in {spec.model}" if spec.model else ""
+def _summarize(spec: JobSpec, target: str) -> str:
+    size = math.ceil(sum(file.stat().st_size for file in spec.files.values()) / 1024)
     names = ", ".join([*spec.files][:6] + ["..."] * (len(spec.files) > 6))
-    shipping = f"shipping {math.ceil(spec.size / 1024):,} KB ({names}){model}"
-    return f"{spec.name}: {job.command} on {target}, {machines}; {shipping}"
+    model = f", and the model in {spec.model}" if spec.model else ""
+    what = f"{spec.job.command} on {target}, {spec.job.describe_machines()}"
+    return f"{spec.name}: {what}; shipping {size:,} KB ({names}){model}"
 
 
-def _check_not_elsewhere(name: str, target: str) -> None:
-    """Its record is about to be replaced, and is the only way to stop it from here."""
+def _check_not_running_elsewhere(name: str, target: str) -> None:
+    """The new record replaces the old one, without which the old job could not be stopped."""
     running = None
     with suppress(StemloopError):
         if (earlier := job(name)).target != target and not earlier.status().ended:
@@ -124,61 +135,62 @@ def _check_not_elsewhere(name: str, target: str) -> None:
 
 
 def job(name: str) -> "Job":
-    """A job that was launched from this machine."""
+    """Return the `Job` that was launched from this machine under `name`."""
     return Job(job_records.load_record(name))
 
 
 class Job:
     """A job on a cluster. `out` is the local folder that `follow` and `fetch` write by default."""
 
-    def __init__(self, launched: job_records.JobRecord) -> None:
-        self.name, self.target, self.out = launched.name, launched.target, Path(launched.out)
-        self.command, self.handle = launched.command, launched.handle
-        self._launched, self._platform = launched, _platform(launched.target)
+    def __init__(self, record: job_records.JobRecord) -> None:
+        self.name, self.target, self.out = record.name, record.target, Path(record.out)
+        self.command, self.handle = record.command, record.handle
+        self._record, self._platform = record, _load_target(record.target)
+        self._handle = self._platform.handle_type.model_construct(**record.handle)
 
     def __repr__(self) -> str:
         return f"Job({self.name!r} on {self.target})"
 
     def status(self) -> JobStatus:
-        """Its `state` is pending, running, succeeded, failed or stopped."""
-        status = self._platform.status(self.handle)
+        """The job's status, whose `state` is pending, running, succeeded, failed or stopped."""
+        status = self._platform.status(self._handle)
         return JobStatus(status.state, scrub(status.detail))
 
     def logs(self, follow: bool = False) -> Iterator[str]:
-        """The first node's lines. With `follow`, until the job has ended."""
-        return self._lines(follow, None)
+        """Yield the lines of the first node's log. With `follow`, go on until the job ends."""
+        return self._read_log(follow, None)
 
     def follow(self, out: str | Path | None = None) -> JobStatus:
-        """Show the log, and keep the metrics and rollouts in `out` current, until the job ends."""
-        with show_progress(), local_copy(self._launched, self._folder(out)) as copy:
+        """Print the log and sync metrics and rollouts to `out` until the job ends."""
+        with show_progress(), open_local_copy(self._record, self._folder(out)) as copy:
             log.info("to watch it in a browser: stemloop dashboard %s", copy.folder)
-            for line in self._lines(True, copy):
+            for line in self._read_log(True, copy):
                 log.info("%s", line)
-        while not (status := self.status()).ended:  # a log may close first
-            time.sleep(2)
-        return status
+        wait_until(lambda: self.status().ended)  # the log may close before the job ends
+        return self.status()
 
     def stop(self) -> None:
-        """The run is kept, and goes on when the job is launched again."""
-        self._platform.stop(self.handle)
+        """Stop the job. Its run is kept, and resumes when the job is launched again."""
+        self._platform.stop(self._handle)
 
     def fetch(self, out: str | Path | None = None) -> Run:
-        """The whole run, with its model; before the job's end, its metrics and rollouts so far."""
-        with show_progress(), local_copy(self._launched, self._folder(out)) as copy:
+        """Download the run to `out`. Until the job ends, that is only its metrics and rollouts."""
+        with show_progress(), open_local_copy(self._record, self._folder(out)) as copy:
             if self.status().ended:
-                copy.replace(lambda folder: self._platform.fetch(self.handle, folder))
+                copy.replace(lambda folder: self._platform.fetch(self._handle, folder))
             else:
                 log.warning("%s has not ended, so this is only its progress so far", self.name)
-                for _ in self._lines(False, copy):
+                for _ in self._read_log(False, copy):
                     pass
         return Run(copy.folder)
 
     def _folder(self, out: str | Path | None) -> Path:
         return Path(out).expanduser() if out else self.out
 
-    def _lines(self, follow: bool, copy: Copy | None) -> Iterator[str]:
-        reader = log_sync.Reader()
-        for line in self._platform.logs(self.handle, follow):
+    def _read_log(self, follow: bool, copy: LocalCopy | None) -> Iterator[str]:
+        """Yield the log's text, and apply the file updates in it to `copy`."""
+        reader = log_sync.FrameReader()
+        for line in self._platform.logs(self._handle, follow):
             if log_sync.MARK not in line:
                 yield scrub(line.rstrip("\r\n"))
             elif copy and (update := reader.read(line)):

@@ -1,21 +1,20 @@
-"""The local folder that holds a job's run: first its mirror, then all of it."""
+"""The local copy of a job's run: synced files while it runs, and the whole run at its end."""
 
-import hashlib
 import logging
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from stemloop.errors import InputError, StemloopError, check_version
 from stemloop.launchers import local_models
+from stemloop.launchers.bundle import hash_file
 from stemloop.launchers.job_records import JobRecord
-from stemloop.launchers.log_sync import NAMES, Update
-from stemloop.records import Json
+from stemloop.launchers.log_sync import SYNCED_FILES, FileUpdate
 from stemloop.runs.outputs import access_of, locked, restricted
 from stemloop.utils import files
-from stemloop.utils.files import read_json
 
 log = logging.getLogger("stemloop")
 
@@ -23,42 +22,56 @@ FORMAT = 1
 MARKER = ".job.json"
 
 
+@dataclass(frozen=True)
+class Marker:
+    """The contents of .job.json, which marks a folder as a copy of a job's run."""
+
+    job: str | None
+    target: str | None  # None in a copy made by version 0.1
+    checkpoints: list[str] | None
+    files: dict[str, str] | None  # the hash of each fetched file; None in version 0.1
+
+
 @contextmanager
-def local_copy(job: JobRecord, folder: Path) -> Iterator["Copy"]:
-    """Holds the folder's lock, by which the dashboard knows that the run goes on."""
-    with locked(folder), ExitStack() as stage:
-        check_free(job.name, job.target, folder)
-        # A server's folder holds its record and its sessions.
+def open_local_copy(job: JobRecord, folder: Path) -> Iterator["LocalCopy"]:
+    """Open the copy and hold its lock, which tells the dashboard that the run is going on."""
+    with locked(folder), ExitStack() as stage_lock:
+        check_folder_is_free(job.name, job.target, folder)
+        # A server's folder holds recorded traffic and training sessions, so it is private.
         access = 0o700 if job.command == "serve" else job.access & access_of([folder])
         with restricted(folder, access):
-            yield Copy(job, folder, stage)
+            yield LocalCopy(job, folder, stage_lock)
 
 
-def check_free(name: str, target: str, folder: Path) -> None:
-    """Refuse a folder with anything but this job's run, or with steps that were trained here."""
+def check_folder_is_free(name: str, target: str, folder: Path) -> None:
+    """Refuse a folder that is not a copy of this job's run, or was trained further locally."""
     files.check_writable(folder, folder=True)
-    was = _read_marker(folder)
-    ours = (was.get("job"), was.get("target", target)) == (name, target)
-    if any(folder.glob("[!.]*")) and not (ours and was.get("checkpoints") == _checkpoints(folder)):
+    marker = _read_marker(folder)
+    is_copy = (marker.job, marker.target or target) == (name, target)
+    if any(folder.glob("[!.]*")) and not (
+        is_copy and marker.checkpoints == _list_checkpoints(folder)
+    ):
         raise InputError(
             f"{folder} holds something other than a copy of the job {name} on {target}: move it "
             f"away, or follow the job with `stemloop jobs fetch {name} --out DIR`"
         )
 
 
-def _read_marker(folder: Path) -> Json:
-    marker = read_json(folder / MARKER) if (folder / MARKER).exists() else {}
-    check_version(marker.get("format", FORMAT), FORMAT, folder / MARKER)
-    return marker
+def _read_marker(folder: Path) -> Marker:
+    stored = files.read_json(folder / MARKER) if (folder / MARKER).exists() else {}
+    check_version(stored.get("format", FORMAT), FORMAT, folder / MARKER)
+    return Marker(*map(stored.get, ("job", "target", "checkpoints", "files")))
 
 
-def _checkpoints(folder: Path) -> list[str]:
-    found = (f"{run}checkpoints/step-*" for run in ("", "sft/", "grpo/"))
-    return sorted(p.relative_to(folder).as_posix() for each in found for p in folder.glob(each))
+def _list_checkpoints(folder: Path) -> list[str]:
+    found = (
+        p for run in local_models.RUN_FOLDERS for p in (folder / run).glob("checkpoints/step-*")
+    )
+    return sorted(path.relative_to(folder).as_posix() for path in found)
 
 
-def _hashes(folder: Path, parts: Iterable[str]) -> dict[str, str]:
-    """Of the files at and below some names in a folder. A link counts as a file."""
+def _hash_tree(folder: Path, parts: Iterable[str]) -> dict[str, str]:
+    """Hash every file at or below the entries `parts` of a folder. Links are not followed."""
     hashes = {}
     for top in (folder / part for part in parts):
         for path in [top] if top.is_symlink() else [top, *top.rglob("*")]:
@@ -66,33 +79,35 @@ def _hashes(folder: Path, parts: Iterable[str]) -> dict[str, str]:
             if path.is_symlink():
                 hashes[name] = "link"
             elif path.is_file():
-                with path.open("rb") as file:
-                    hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
+                hashes[name] = hash_file(path).hex()
     return hashes
 
 
-class Copy:
-    def __init__(self, job: JobRecord, folder: Path, stage: ExitStack) -> None:
-        self.job, self.folder, self.stage = job, folder, stage
-        self.held = folder
-        self.earlier: dict[Path, set[bytes]] = {}  # the rows that a file had before this reading
+class LocalCopy:
+    """Writes a job's files into `folder`, and never overwrites the user's own files there."""
 
-    def _mark(self, fetched: dict[str, str]) -> None:
-        """`fetched` has the hash of each file that a later fetch may replace."""
-        job = {"format": FORMAT, "job": self.job.name, "target": self.job.target}
-        saved = {"checkpoints": _checkpoints(self.folder), "files": fetched}
-        files.write_json(self.folder / MARKER, job | saved)
+    def __init__(self, job: JobRecord, folder: Path, stage_lock: ExitStack) -> None:
+        self.job, self.folder = job, folder
+        self.stage_lock, self.locked_stage = (
+            stage_lock,
+            folder,
+        )  # the lock on a loop's current stage, and its folder
+        self.earlier: dict[Path, set[bytes]] = {}  # each file's rows from before this sync
 
-    def apply(self, update: Update) -> None:
+    def _write_marker(self, fetched: dict[str, str]) -> None:
+        marker = Marker(self.job.name, self.job.target, _list_checkpoints(self.folder), fetched)
+        files.write_json(self.folder / MARKER, {"format": FORMAT, **vars(marker)})
+
+    def apply(self, update: FileUpdate) -> None:
         file = self.folder / update.name
         if not any(self.folder.glob("[!.]*")):
-            self._mark({})
-        if file.name == "metrics.jsonl" and file.parent not in (self.folder, self.held):
-            self.stage.close()  # a loop has gone on to its next stage
-            self.stage.enter_context(locked(file.parent))
-            self.held = file.parent
+            self._write_marker({})
+        if file.name == "metrics.jsonl" and file.parent not in (self.folder, self.locked_stage):
+            self.stage_lock.close()  # a loop has gone on to its next stage
+            self.stage_lock.enter_context(locked(file.parent))
+            self.locked_stage = file.parent
         if update.append and file.exists():
-            if file not in self.earlier:  # a rotated log starts among rows that are here already
+            if file not in self.earlier:  # a rotated log may start with rows that we already have
                 self.earlier[file] = set(file.read_bytes().splitlines(keepends=True))
             rows = update.text.encode(errors="backslashreplace").splitlines(keepends=True)
             with file.open("ab") as stream:
@@ -102,37 +117,38 @@ class Copy:
             files.write_text(file, [update.text])
 
     def replace(self, fetch: Callable[[Path], None]) -> None:
-        """Nothing changes until all has arrived, and what was added here, as a report, stays."""
+        """Download the whole run with `fetch`, then swap it in. Files added locally are kept."""
         with tempfile.TemporaryDirectory(prefix=".fetching-", dir=self.folder) as scratch:
             fetch(Path(scratch))
             if not (arrived := sorted(Path(scratch).glob("[!.]*"))):
                 raise StemloopError(f"{self.job.name} wrote nothing; `stemloop jobs logs` says why")
-            self._rebase(Path(scratch))
+            self._relink_adapters(Path(scratch))
             parts = [path.name for path in arrived]
-            fetched = _hashes(Path(scratch), parts)
-            for name in self._added_here(parts, fetched):
+            fetched = _hash_tree(Path(scratch), parts)
+            for name in self._find_user_files(parts, fetched):
                 (kept := Path(scratch, name)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(self.folder / name, kept, follow_symlinks=False)
-            unreplaced = _read_marker(self.folder).get("files", {})
+            unreplaced = _read_marker(self.folder).files
             try:
                 for path in arrived:
                     if path.is_dir():
                         files.remove_folder(self.folder / path.name)
                     path.replace(self.folder / path.name)
                 unreplaced = {}
-            finally:  # after a failure, a file that is as in the job needs no record
-                self._mark(unreplaced or fetched)
+            finally:  # after a failure, the old hashes still identify the files not replaced
+                self._write_marker(unreplaced or fetched)
 
-    def _added_here(self, parts: list[str], fetched: dict[str, str]) -> list[str]:
-        """The user's files among those about to be replaced. Refuses if one would be lost."""
-        here, marker = _hashes(self.folder, parts), _read_marker(self.folder)
-        # The first release kept no hashes: its files are those that the job has or has pruned.
+    def _find_user_files(self, parts: list[str], fetched: dict[str, str]) -> list[str]:
+        """The user's files in the folders that a fetch replaces. Raises if one would be lost."""
+        here, marker = _hash_tree(self.folder, parts), _read_marker(self.folder)
+        # Version 0.1 stored no hashes. Take it to have fetched the job's files and checkpoints.
         unlisted = {n: h for n, h in here.items() if n in fetched or "checkpoints/" in n}
-        earlier = marker.get("files", unlisted)
+        earlier = unlisted if marker.files is None else marker.files
         added = [
             name
             for name, found in here.items()
-            if not NAMES.fullmatch(name) and found not in (earlier.get(name), fetched.get(name))
+            if not SYNCED_FILES.fullmatch(name)
+            and found not in (earlier.get(name), fetched.get(name))
         ]
         for name in added:
             if name in fetched or any(other.startswith(f"{name}/") for other in fetched):
@@ -142,11 +158,12 @@ class Copy:
                 )
         return added
 
-    def _rebase(self, run: Path) -> None:
+    def _relink_adapters(self, run: Path) -> None:
+        """Point fetched adapters at the local base model, in place of its path on the cluster."""
         if self.job.model:
-            for adapter in local_models.folder_bases(run):
-                local_models.rebase(adapter, Path(self.job.model))
-        for base in sorted(set(local_models.folder_bases(run).values())):
+            for adapter in local_models.find_adapter_bases(run):
+                local_models.set_adapter_base(adapter, Path(self.job.model))
+        for base in sorted(set(local_models.find_adapter_bases(run).values())):
             if not Path(base).exists():
                 log.warning(
                     "the adapter's base, %s, is not on this machine: to use it here, "

@@ -1,4 +1,4 @@
-"""Models that move between this machine and a cluster. Nothing here asks the hub."""
+"""Local model folders that are uploaded with a job, and the adapters that refer to them."""
 
 import os
 import re
@@ -7,14 +7,14 @@ from pathlib import Path
 from stemloop.errors import InputError
 from stemloop.model.resolve import ADAPTER_CONFIG, SMALL_FILES, WEIGHT_FILES, resolve_model
 from stemloop.runs.registry import Registry, is_reference
-from stemloop.utils import files
-from stemloop.utils.files import read_json
+from stemloop.utils.files import read_json, write_json
 
-BASE = "base_model_name_or_path"
+BASE_KEY = "base_model_name_or_path"
+RUN_FOLDERS = ("", "sft", "grpo")  # where a job's output holds runs: at its top, or a loop's stages
 
 
-def local_model(name: str, registry: str | None) -> Path | None:
-    """The folder of a model, a run or a registry name. None for a hub id."""
+def find_local_model(name: str, registry: str | None) -> Path | None:
+    """The folder of a model, a run or a registry name, or None for a hub id. Uses no network."""
     folder = Path(name).expanduser()
     if not os.path.exists(folder) and is_reference(name):
         models = Registry(registry)
@@ -30,10 +30,10 @@ def local_model(name: str, registry: str | None) -> Path | None:
         folder /= "model"
     if not (folder / ADAPTER_CONFIG).exists():
         return resolve_model(folder).with_weights()
-    if not _is_hub_id(base := str(read_json(folder / ADAPTER_CONFIG).get(BASE))):
+    if not _is_hub_id(base := str(read_json(folder / ADAPTER_CONFIG).get(BASE_KEY))):
         raise InputError(
-            f"{name} is an adapter on the folder {base}, and a job takes one folder for a model: "
-            "merge them with `stemloop export`, and name the result"
+            f"{name} is an adapter whose base is the folder {base}, but a job can upload only one "
+            "model folder: merge them with `stemloop export`, and launch the result"
         )
     return folder.resolve()
 
@@ -42,21 +42,23 @@ def _is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not os.path.exists(name)
 
 
-def model_files(folder: Path) -> list[Path]:
-    found = {path for pattern in SMALL_FILES + WEIGHT_FILES for path in folder.glob(pattern)}
-    return sorted(path for path in found if path.name[0] != ".")
+def model_files(folder: Path | None) -> dict[str, Path]:
+    """A model's weights, config and tokenizer files, by name."""
+    patterns = SMALL_FILES + WEIGHT_FILES
+    found = [path for pattern in patterns for path in folder.glob(pattern)] if folder else []
+    return {path.name: path for path in sorted(found) if path.name[0] != "."}
 
 
-def folder_bases(out: Path) -> dict[Path, str]:
-    """The configs of those adapters of a run or a loop whose base is a folder, and that folder."""
-    runs = (out, out / "sft", out / "grpo")
+def find_adapter_bases(out: Path) -> dict[Path, str]:
+    """For each adapter config in a job's output whose base model is a folder, that folder."""
+    runs = [out / name for name in RUN_FOLDERS]
     folders = [f for run in runs for f in (run / "model", *run.glob("checkpoints/step-*"))]
     configs = [file for folder in folders if (file := folder / ADAPTER_CONFIG).is_file()]
-    bases = {file: str(read_json(file).get(BASE)) for file in configs}
+    bases = {file: str(read_json(file).get(BASE_KEY)) for file in configs}
     return {file: base for file, base in bases.items() if base.startswith("/")}
 
 
-def rebase(config: Path, model: Path) -> None:
-    """Tell an adapter where its base is now. One with other weights is still refused."""
+def set_adapter_base(config: Path, model: Path) -> None:
+    """Point an adapter at its base's new path. Loading still refuses a base with other weights."""
     if (model / "config.json").exists():
-        files.write_json(config, read_json(config) | {BASE: str(model)})
+        write_json(config, read_json(config) | {BASE_KEY: str(model)})

@@ -11,20 +11,20 @@ from stemloop.records import Json
 from stemloop.utils.secret_patterns import has_known_key
 from stemloop.utils.secrets import HIDDEN, redact
 
-FIX = "have the platform fill in a variable, with job.secrets"
-_FILES = re.compile(
+FIX = "pass it through job.secrets"
+_PRIVATE_NAMES = re.compile(
     r"\..*|.*\.(pem|key|p12|pfx|jks|env)|id_(rsa|dsa|ecdsa|ed25519)|kubeconfig|token"
     r"|(credentials?|secrets?)(\.(json|ya?ml|toml|ini|txt))?",
     re.IGNORECASE,
 )
 
 
-def is_private(file: Path) -> bool:
-    return any(_FILES.fullmatch(name) for name in (file.name, file.resolve().name))
+def is_private_file(file: Path) -> bool:
+    return any(_PRIVATE_NAMES.fullmatch(name) for name in (file.name, file.resolve().name))
 
 
 def check_code(file: Path) -> None:
-    """Code may hold a key of a well-known form, or one that this shell has too."""
+    """Refuse code that holds a key in a well-known format, or a secret of this process."""
     hidden = redact(dict(os.environ))
     known = [v for name, v in os.environ.items() if hidden[name] == HIDDEN and len(v) >= 16]
     for number, line in enumerate(file.read_text("utf-8", "replace").split("\n"), 1):
@@ -33,7 +33,8 @@ def check_code(file: Path) -> None:
 
 
 def check_options(values: Json, job: LaunchConfig) -> None:
-    # Names that refer to secrets look like secrets themselves, so only their values are judged.
+    """Refuse a config that holds a secret."""
+    # The keys of job.secrets look like the names of secrets, so check only this section's values.
     references = {"job": job.model_dump(exclude={"variables"})}
     exposed = [key for key, value in leaves(references) if redact(value) != value]
     plain = values | {"job": {"variables": job.variables}}

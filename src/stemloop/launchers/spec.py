@@ -1,55 +1,60 @@
-"""What a platform is asked to run, and what its adapter offers."""
+"""What a platform is asked to run or serve, and the interfaces that its adapter implements."""
 
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
+from pydantic import BaseModel
+
+from stemloop.errors import InputError
 from stemloop.launchers.config import LaunchConfig
+from stemloop.model.config import BackendConfig
 from stemloop.records import Json
 from stemloop.serving.config import SamplingSettings
 
 SERVE_PORT = 8000
-STOP_SECONDS = 120  # for a job that is told to stop, to finish its update and save
+STOP_SECONDS = 120  # how long a stopped job gets to finish its update and save a checkpoint
+
+Files = Mapping[str, Path | bytes]  # files to upload, by relative POSIX path
 
 
-def starts_servers(config: Json) -> bool:
-    backend = config.get("backend", {})
-    return backend.get("engine", "stemloop") != "stemloop" and not backend.get("engine_urls")
+def starts_engine_servers(backend: BackendConfig) -> bool:
+    """Whether the run starts vLLM or SGLang itself."""
+    return backend.engine != "stemloop" and not backend.engine_urls
 
 
-def runs_once(command: str, config: Json) -> bool:
-    """Whether the command is one process that starts what it needs, and not one of many ranks."""
-    kind = config.get("backend", {}).get("kind", "local")
-    return command == "serve" or kind != "local" or starts_servers(config)
+def is_single_process(command: str, backend: BackendConfig) -> bool:
+    """Whether the command is one process that starts its own workers, and not one rank of many."""
+    return command == "serve" or backend.kind != "local" or starts_engine_servers(backend)
 
 
 @dataclass(frozen=True)
 class JobSpec:
-    """`files` is the bundle, by relative POSIX path: job.yaml, the env's code, and local data.
-
-    `model` is a local model folder, if the config names one, and `size` counts `files` alone.
-    """
+    """A job that is ready to submit to any platform."""
 
     name: str
     job: LaunchConfig
-    config: Json  # what job.yaml holds; local paths in it are relative to the bundle
-    files: Mapping[str, Path]
-    size: int
+    config: Json  # the contents of job.yaml; its local paths are relative to the bundle
+    files: Mapping[str, Path]  # the bundle: job.yaml, the user's code and local data
     digest: str  # sha256 of the bundle's names and contents
-    model: Path | None = None
+    model: Path | None = None  # a local model folder, which is uploaded apart from the bundle
 
     @property
-    def processes(self) -> int:
-        """How many to start on each node, where the platform starts the ranks."""
-        return 1 if runs_once(self.job.command, self.config) else max(self.job.gpus, 1)
+    def backend(self) -> BackendConfig:
+        return BackendConfig(**self.config.get("backend", {}))
+
+    @property
+    def processes_per_node(self) -> int:
+        """For platforms that start the ranks themselves."""
+        return 1 if is_single_process(self.job.command, self.backend) else max(self.job.gpus, 1)
 
     def command(self, bundle: str, out: str, model: str | None = None) -> list[str]:
-        """What each node, or each process that the platform starts, runs.
+        """The command line for each node, or for each rank if the platform starts the ranks.
 
-        `bundle` is a folder or a .tar.gz of `files`, and may be read-only. `out` is storage that
-        all nodes share. `model` takes the place of the config's.
+        `bundle` is a folder or a .tar.gz of `files`, and may be read-only. `out` is a folder that
+        all nodes share. `model` overrides the config's model.
         """
         entry = ["python", "-m", "stemloop.launchers.entry", self.job.command]
         return [*entry, "--bundle", bundle, "--out", out, *(["--model", model] if model else [])]
@@ -57,6 +62,8 @@ class JobSpec:
 
 @dataclass(frozen=True)
 class JobStatus:
+    """A job's state, with the platform's explanation of it in `detail`."""
+
     state: Literal["pending", "running", "succeeded", "failed", "stopped"]
     detail: str = ""
 
@@ -65,46 +72,78 @@ class JobStatus:
         return self.state not in ("pending", "running")
 
 
-class Target(Protocol):
-    """A `handle` is what `submit` returned: plain JSON with no secret, which is kept on disk."""
+class Handle(BaseModel):
+    """What a target needs to find a job again. It is stored on disk, so it holds no secret."""
 
+
+H = TypeVar("H", bound=Handle)
+
+
+class Target(Protocol[H]):
+    """A platform that runs jobs."""
+
+    handle_type: type[H]
     starts_ray: bool  # whether the command runs once, on the head of a Ray cluster
 
     def manifest(self, spec: JobSpec) -> list[Json]:
-        """What `submit` would create. Needs no credential or network; refuses what it can."""
+        """What `submit` would create. Makes the checks that need no credentials or network."""
 
-    def submit(self, spec: JobSpec) -> Json:
-        """Check the platform, then create everything or, on a failure, nothing."""
+    def submit(self, spec: JobSpec) -> H:
+        """Check the platform and create the job. A failure leaves nothing behind."""
 
-    def status(self, handle: Json) -> JobStatus: ...
+    def status(self, handle: H) -> JobStatus: ...
 
-    def logs(self, handle: Json, follow: bool) -> Iterator[str]:
-        """The first rank's lines from their start; with `follow`, until the job has ended."""
+    def logs(self, handle: H, follow: bool) -> Iterator[str]:
+        """The first rank's log from its start. With `follow`, go on until the job has ended."""
 
-    def stop(self, handle: Json) -> None: ...
+    def stop(self, handle: H) -> None: ...
 
-    def fetch(self, handle: Json, folder: Path) -> None:
-        """Copy the job's `out` into an empty folder."""
+    def fetch(self, handle: H, folder: Path) -> None:
+        """Copy the job's output into an empty local folder."""
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """A promoted model to serve. `folder` holds it merged, as `export` writes it."""
+    """A promoted model to serve, and how to serve it."""
 
     name: str
     reference: str  # NAME@NUMBER in the registry
     sha256: str
-    folder: Path | None  # None in a dry run
+    folder: Path | None  # the merged model, as `export` writes it; None until it is merged
     engine: Literal["stemloop", "vllm"]
     replicas: int
     job: LaunchConfig
     tested: SamplingSettings = SamplingSettings()  # noqa: RUF009 (it is frozen)
 
+    def __post_init__(self) -> None:
+        if self.job.nodes > 1:
+            raise InputError("a replica runs on one node: leave out job.nodes, and use --replicas")
+        if self.engine == "stemloop" and self.job.gpus > 1:
+            raise InputError(
+                "the built-in server uses one GPU: pass --gpus 1 and --replicas, or --engine vllm"
+            )
+
+    @property
+    def served_name(self) -> str:
+        """The model's name in requests."""
+        return self.reference.partition("@")[0]
+
+    @property
+    def files(self) -> Files:
+        found = self.folder.iterdir() if self.folder else ()
+        return {file.name: file for file in found if file.is_file()}
+
+    @property
+    def has_key_argument(self) -> bool:
+        """Whether `job.server_args` holds an API key, which the manifest would expose."""
+        flags = ("--api-key", "--api_key", "api_key=")
+        return any(word.startswith(flags) for word in self.job.server_args)
+
     @property
     def dtype(self) -> str:
-        """The type to merge into: the one that it is served in.
+        """The dtype to merge the adapter into, which is the one that the model is served in.
 
-        A server that loads float32 weights as bfloat16 would round small updates away.
+        A server that loaded float32 weights as bfloat16 would round small updates away.
         """
         precision = self.tested.precision
         if precision == "float32" or any("float32" in word for word in self.job.server_args):
@@ -113,7 +152,7 @@ class Deployment:
 
     @property
     def server_args(self) -> list[str]:
-        """The tested settings as the engine's flags, then the user's own, which win."""
+        """The settings that the model was tested with, as flags. The user's come last and win."""
         tested = self.tested
         defaults = tested.model_dump(include={"temperature", "max_new_tokens"}, exclude_none=True)
         # The merged weights of a 4-bit version already hold the rounded values.
@@ -128,20 +167,23 @@ class Deployment:
             }
             words = [word for pair in flags.items() if pair[1] for word in pair]
         else:
-            flags = defaults | {
-                "template_args": tested.template_args or None,
-                "backend.dtype": dtype,
-            }
+            flags = {"template_args": tested.template_args or None, "backend.dtype": dtype}
             words = [
                 f"--set={key}={json.dumps(value, ensure_ascii=False)}"
-                for key, value in flags.items()
+                for key, value in (defaults | flags).items()
                 if value is not None
             ]
         return [*words, *self.job.server_args]
 
 
 class Deployer(Protocol):
-    def manifest(self, deployment: Deployment) -> list[Json]: ...
+    """A platform that serves models."""
+
+    def manifest(self, deployment: Deployment) -> list[Json]:
+        """What `deploy` would create. Needs no credentials or network."""
+
+    def check(self, deployment: Deployment) -> None:
+        """Make every check that can be made before the slow merge of the model."""
 
     def deploy(self, deployment: Deployment) -> Json:
-        """Returns at least `url`, and `key_hint`: how to get the key, never the key."""
+        """Returns at least `url` and `key_hint`, a command that prints the API key."""

@@ -1,4 +1,7 @@
-"""A folder through a job's log, for Ray, whose Jobs API returns no files."""
+"""Downloading a folder from Ray, whose Jobs API returns logs but no files.
+
+A helper job runs this module, which prints the folder as a base64 tar archive and its sha256.
+"""
 
 import base64
 import binascii
@@ -21,7 +24,9 @@ CHUNK, MAX_BYTES = 2**18, 2**33
 WAIT_SECONDS = 3600
 
 
-class _Lines:
+class _Base64Printer:
+    """A file object that prints what is written to it."""
+
     def __init__(self) -> None:
         self.digest = hashlib.sha256()
 
@@ -40,7 +45,7 @@ def send(folder: Path) -> None:
         limit = f"{MAX_BYTES // 2**30} GB, the limit"
         print(f"{REFUSED}{folder} has more than {limit}; copy it with rsync", flush=True)
     else:
-        lines = _Lines()
+        lines = _Base64Printer()
         with tarfile.open(fileobj=lines, mode="w|", bufsize=CHUNK, dereference=True) as tar:  # type: ignore[call-overload]
             for name, path in found.items():
                 tar.add(path, name.as_posix())
@@ -55,7 +60,7 @@ def receive(lines: Iterable[str], folder: Path) -> None:
                 if last.startswith((END, REFUSED)):
                     break
                 if last.startswith(DATA):
-                    with suppress(binascii.Error):  # the checksum will tell
+                    with suppress(binascii.Error):  # the checksum then fails
                         file.write(chunk := base64.b64decode(last.removeprefix(DATA)))
                         digest.update(chunk)
         if last != END + digest.hexdigest():
@@ -66,7 +71,7 @@ def receive(lines: Iterable[str], folder: Path) -> None:
 
 
 def main() -> None:
-    """The log is as large as the run, so it is emptied once the reader has stopped this job."""
+    """Print the folder, wait to be stopped, and empty the log, which is as large as the run."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         send(Path(sys.argv[1]).expanduser())

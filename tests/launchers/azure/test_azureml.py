@@ -26,7 +26,7 @@ def test_a_dry_run_needs_nothing_and_the_client_accepts_its_documents(laptop, ti
     dry = sl.launch(
         "azureml", config="job.yaml", dry_run=True, model=tiny(), nodes=2, gpus=2, **options
     )
-    made = {workspace.kind_of(d): workspace.entity(d) for d in dry["manifest"]}
+    made = {workspace.kind_of(d): workspace.to_entity(d) for d in dry["manifest"]}
     assert list(made) == ["amlCompute", "environment", "data", "model", "commandJob"]
     job, cluster = made["commandJob"], made["amlCompute"]
     assert job._validate().passed and not az.with_suffix(".calls").exists()

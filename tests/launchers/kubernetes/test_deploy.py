@@ -85,11 +85,11 @@ def test_your_own_key_and_a_failed_update(promoted, space, tiny, monkeypatch):
 
     def copy_while_it_is_used_up(*arguments):
         space.add("Secret", "last")
-        return put(*arguments)
+        return upload(*arguments)
 
-    put = Volume.put
+    upload = Volume.upload
     space.add_quota({"secrets": "2"})
-    monkeypatch.setattr(Volume, "put", copy_while_it_is_used_up)
+    monkeypatch.setattr(Volume, "upload", copy_while_it_is_used_up)
     sl.promote(model=tiny(seed=1), name="help_desk", force=True)
     with pytest.raises(sl.InputError, match="exceeded quota"):
         deploy()

@@ -59,13 +59,13 @@ def trainer(tmp_path, monkeypatch):
 
 
 def test_reports_are_few_never_wait_and_include_the_last(trainer, tmp_path):
-    progress.report(1, 4, {"loss": 0.25, "bad": float("nan"), "long" * 20: 1.0})
+    progress.report_progress(1, 4, {"loss": 0.25, "bad": float("nan"), "long" * 20: 1.0})
     token, first = trainer.posts.get(timeout=60)
     assert (token, first["progressPercentage"]) == ("Bearer first", 25)
     assert first["metrics"] == [{"name": "loss", "value": "0.25"}]
     (tmp_path / "token").write_text("second")
     for step in (2, 3, 4):  # while the first is unanswered
-        progress.report(step, 4, {})
+        progress.report_progress(step, 4, {})
     trainer.answer.set()
     token, last = trainer.posts.get(timeout=60)
     assert (token, last["progressPercentage"]) == ("Bearer second", 100)
@@ -74,12 +74,12 @@ def test_reports_are_few_never_wait_and_include_the_last(trainer, tmp_path):
 
 def test_a_failed_report_is_only_a_note(trainer, tmp_path, caplog):
     (tmp_path / "token").unlink()
-    progress.report(1, 1, {})
+    progress.report_progress(1, 1, {})
     until(lambda: "did not take the progress report" in caplog.text)
 
 
 def test_elsewhere_nothing_happens(monkeypatch):
     monkeypatch.delenv(progress.VARIABLES[0], raising=False)
     before = progress._reporter.cache_info()
-    progress.report(1, 1, {})
+    progress.report_progress(1, 1, {})
     assert progress._reporter.cache_info() == before

@@ -1,1 +1,1 @@
-"""Azure ML jobs and endpoints, and Foundry's jobs."""
+"""Jobs on Azure ML and Microsoft Foundry, and model servers as Azure ML endpoints."""

@@ -1,7 +1,7 @@
-"""Asking Azure, and what to say when it refuses."""
+"""Helpers for Azure's SDK: importing it, making an HTTP client, and translating its errors."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ from stemloop.errors import InputError, StemloopError, first_line, require
 
 T = TypeVar("T")
 
+MANAGED_BY = {"managed-by": "stemloop"}  # the tag on everything that we create
 RETRIES, CAUSE_CHARS = 8, 700
 MORE_QUOTA = "ask for more in the portal, or lower job.nodes or job.gpus, or change job.machine"
 
@@ -17,7 +18,11 @@ def sdk(module: str) -> Any:
     return require(f"azure.{module}", "azure", "Azure")
 
 
-def pipeline(url: str, credential: Any, scope: str) -> Any:
+def is_managed(tags: Mapping[str, str] | None) -> bool:
+    return MANAGED_BY.items() <= (tags or {}).items()
+
+
+def http_client(url: str, credential: Any, scope: str) -> Any:
     """A client that renews its token, waits when it is throttled, and follows no redirect."""
     policies = sdk("core.pipeline.policies")
     retry = policies.RetryPolicy(retry_status=RETRIES)
@@ -26,7 +31,7 @@ def pipeline(url: str, credential: Any, scope: str) -> Any:
 
 
 @contextmanager
-def asking(action: str) -> Iterator[None]:
+def translate_azure_errors(action: str) -> Iterator[None]:
     """Turn Azure's errors into one line. `action` completes "can't ..."."""
     errors = sdk("core.exceptions")
     try:
@@ -46,7 +51,7 @@ def asking(action: str) -> Iterator[None]:
 
 
 def _cause(error: Exception) -> str:
-    """Resource Manager often says only "The request is invalid", and why in the details."""
+    """Resource Manager often says just "The request is invalid", with the reason in `details`."""
     details = getattr(getattr(error, "error", None), "details", None) or []
     words = " ".join([first_line(error), *(each.message or "" for each in details)]).split()
     # A storage address carries its signature, which is a secret.
@@ -54,8 +59,8 @@ def _cause(error: Exception) -> str:
 
 
 @contextmanager
-def undoing(undo: Callable[..., object], *arguments: Any) -> Iterator[None]:
-    """If the block fails or is interrupted. That first failure is the one to report."""
+def undo_on_failure(undo: Callable[..., object], *arguments: Any) -> Iterator[None]:
+    """Call `undo` if the block fails or is interrupted. A failure of `undo` is not reported."""
     try:
         yield
     except BaseException:
@@ -64,7 +69,8 @@ def undoing(undo: Callable[..., object], *arguments: Any) -> Iterator[None]:
         raise
 
 
-def found(get: Callable[..., T], *names: str) -> T | None:
+def get_or_none(get: Callable[..., T], *names: str) -> T | None:
+    """Call `get`, and return None for a 404."""
     try:
         return get(*names)
     except sdk("core.exceptions").ResourceNotFoundError:

@@ -1,32 +1,29 @@
-"""What a job is on both Azure ML and Foundry: its files, its command and its states."""
+"""What the command jobs of Azure ML and Foundry share: their command line and their states."""
 
 import re
 import secrets
 import shlex
 from datetime import UTC, datetime
-from pathlib import Path
 
 from stemloop.errors import InputError
-from stemloop.launchers import local_models
-from stemloop.launchers.azure.blobs import Files
 from stemloop.launchers.spec import JobSpec, JobStatus
 
-SHARED_MEMORY = "16g"  # a container's own is too little for NCCL and for Ray's store
+SHARED_MEMORY = "16g"  # the default is too small for NCCL and for Ray's object store
 VARIABLES = {
-    # By default a node never sees a change to a file that it has looked at on the mount.
+    # By default a node caches file attributes on the mount, and misses later changes.
     "DATASET_MOUNT_ATTRIBUTE_CACHE_TTL": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PYTHONUNBUFFERED": "1",
 }
 
 
-def stamp() -> str:
-    """Tells one attempt from the next, since a job's name can be used only once."""
+def attempt_id() -> str:
+    """A suffix for a job's name, since Azure accepts each name only once."""
     return f"{datetime.now(UTC):%Y%m%d%H%M%S}{secrets.randbelow(10**4):04}"
 
 
-def status_of(state: str | None, detail: str = "") -> JobStatus:
-    """Any state that we don't know is taken to lie ahead of the end."""
+def parse_status(state: str | None, detail: str = "") -> JobStatus:
+    """Translate Azure's state. One that we don't know counts as pending."""
     detail = ": ".join(filter(None, [state, detail]))
     match state:
         case "Completed":
@@ -41,11 +38,11 @@ def status_of(state: str | None, detail: str = "") -> JobStatus:
 
 
 def has_ended(state: str | None) -> bool:
-    return status_of(state).ended
+    return parse_status(state).ended
 
 
-def check_alone(name: str, states: dict[str, str | None]) -> None:
-    """A lock on the mount holds on one machine only, so the run can't guard itself."""
+def check_not_running(name: str, states: dict[str, str | None]) -> None:
+    """Refuse to launch while an attempt is running. A run's lock does not work across nodes."""
     for attempt, state in states.items():
         if not has_ended(state):
             raise InputError(
@@ -55,12 +52,8 @@ def check_alone(name: str, states: dict[str, str | None]) -> None:
             )
 
 
-def model_files(folder: Path) -> Files:
-    return {path.name: path for path in local_models.model_files(folder)}
-
-
-def command(spec: JobSpec, links: str | None = None, ray: bool = False) -> str:
-    """A shell line, for inputs named bundle, base and start, and outputs named run and model."""
+def shell_command(spec: JobSpec, links: str | None = None, ray: bool = False) -> str:
+    """The shell command. It uses the job's inputs bundle, base, start and outputs run, model."""
     words = ["python", "-m", "stemloop.launchers.azure.node", "--out", "${{outputs.run}}"]
     words += ["--trained", "${{outputs.model}}"]
     words += ["--base", "${{inputs.base}}"] if spec.model else []
@@ -70,9 +63,9 @@ def command(spec: JobSpec, links: str | None = None, ray: bool = False) -> str:
     for name, where in spec.job.secrets.items():
         words += ["--secret", f"{name}={where}"]
     out = f"{links}/out" if links else "${{outputs.run}}"
-    return " ".join(map(_quoted, [*words, "--", *spec.command("${{inputs.bundle}}", out)]))
+    return " ".join(map(_quote, [*words, "--", *spec.command("${{inputs.bundle}}", out)]))
 
 
-def _quoted(word: str) -> str:
-    """Azure puts in a placeholder's path, or a variable that holds it, before the shell runs."""
+def _quote(word: str) -> str:
+    """Azure may replace a ${{placeholder}} with a $variable, so that needs double quotes."""
     return f'"{word}"' if re.fullmatch(r"\$\{\{[.\w]+\}\}", word) else shlex.quote(word)

@@ -1,4 +1,4 @@
-"""A command job on Microsoft Foundry (preview), which starts Ray and runs it on the head."""
+"""The `foundry` target (preview): a command job that runs on the head of a new Ray cluster."""
 
 import logging
 from collections.abc import Iterator
@@ -10,10 +10,22 @@ from urllib.parse import urlsplit
 
 from stemloop.errors import InputError, StemloopError
 from stemloop.launchers.azure import blobs, command_job, validation
-from stemloop.launchers.azure.client import asking, found, sdk, undoing
-from stemloop.launchers.azure.foundry_project import FORM, PREVIEW, WHOLE, Project, endpoint_of
-from stemloop.launchers.config import LaunchConfig
-from stemloop.launchers.spec import JobSpec, JobStatus
+from stemloop.launchers.azure.client import (
+    get_or_none,
+    is_managed,
+    sdk,
+    translate_azure_errors,
+    undo_on_failure,
+)
+from stemloop.launchers.azure.foundry_project import (
+    PREVIEW,
+    PROJECT_FORM,
+    FoundryProject,
+    parse_endpoint,
+)
+from stemloop.launchers.config import IMAGE_PLACEHOLDER, LaunchConfig
+from stemloop.launchers.local_models import model_files
+from stemloop.launchers.spec import Files, Handle, JobSpec, JobStatus
 from stemloop.model.config import UNREPORTED
 from stemloop.records import Json
 
@@ -35,16 +47,27 @@ COMPUTE_FORM = (
 class Dataset:
     name: str
     version: str
-    files: blobs.Files
+    files: Files
 
 
-class Foundry:
+class FoundryHandle(Handle):
+    project: str
+    credential: str
+    job: str
+    run: str  # the name and `version` of the dataset that the run is written to
+    version: str
+
+    def connect(self) -> FoundryProject:
+        return FoundryProject(self.project, self.credential)
+
+
+class FoundryTarget:
+    handle_type = FoundryHandle
     starts_ray = True
 
     def manifest(self, spec: JobSpec) -> list[Json]:
-        datasets, job, stamp = _datasets(spec), spec.job, command_job.stamp()
-        validation.note_image(job)
-        url = endpoint_of(job.project or FORM)
+        datasets, job, stamp = _plan_datasets(spec), spec.job, command_job.attempt_id()
+        url = parse_endpoint(job.project or PROJECT_FORM)
         account, project = urlsplit(url).netloc.partition(".")[0], url.rpartition("/")[2]
         versions = {key: (each.name, each.version) for key, each in datasets.items()}
         versions |= {"start": (f"{job.start_from}-model", "LATEST")} if job.start_from else {}
@@ -60,90 +83,96 @@ class Foundry:
             for d in datasets.values()
         ]
         route = f"{url}/jobs/{spec.name}-{stamp}?api-version={PREVIEW}"
-        return [*uploads, {"method": "PUT", "url": route, "body": _body(spec, stamp, inputs, None)}]
+        return [
+            *uploads,
+            {"method": "PUT", "url": route, "body": _job_body(spec, stamp, inputs, None)},
+        ]
 
-    def submit(self, spec: JobSpec) -> Json:
-        datasets, job = _datasets(spec), spec.job
-        validation.need_image(job)
-        project = Project(job.project, job.credential)
+    def submit(self, spec: JobSpec) -> FoundryHandle:
+        datasets, job = _plan_datasets(spec), spec.job
+        job.require_image("Azure")
+        project = FoundryProject(job.project, job.credential)
         if not job.compute:
             raise InputError(f"name the compute: --set job.compute={COMPUTE_FORM}")
-        with asking("check the project"):
-            earlier = _attempts(project, spec.name)
-            command_job.check_alone(
-                spec.name, {name: was.get("status") for name, was in earlier.items()}
+        with translate_azure_errors("check the project"):
+            earlier = _list_attempts(project, spec.name)
+            command_job.check_not_running(
+                spec.name, {name: properties.get("status") for name, properties in earlier.items()}
             )
-            run = _earlier_run(project, earlier)
-            inputs = {"start": _trained(project, job.start_from)} if job.start_from else {}
-        name = f"{spec.name}-{(stamp := command_job.stamp())}"
-        with asking("submit the job"), ExitStack() as undone:
+            run = _find_earlier_run(project, earlier)
+            inputs = (
+                {"start": _find_trained_model(project, job.start_from)} if job.start_from else {}
+            )
+        name = f"{spec.name}-{(stamp := command_job.attempt_id())}"
+        with translate_azure_errors("submit the job"), ExitStack() as undo:
             for key, each in datasets.items():
-                held = project.dataset(each.name, each.version) or {}
-                if not WHOLE.items() <= (held.get("tags") or {}).items():
-                    undone.enter_context(undoing(project.remove, each.name, each.version))
-                    held = project.upload(each.name, each.version, each.files, job.storage)
-                inputs[key] = held["id"]
-            with undoing(project.ask, "POST", f"jobs/{name}/cancel"):  # its answer may be lost
-                project.ask("PUT", f"jobs/{name}", _body(spec, stamp, inputs, run))
-        kept = {"project": project.url, "credential": job.credential}
-        return kept | {"job": name, "run": f"{spec.name}-run", "version": stamp}
+                dataset = project.find_dataset(each.name, each.version) or {}
+                if not is_managed(dataset.get("tags")):  # missing, or its upload was interrupted
+                    undo.enter_context(undo_on_failure(project.remove, each.name, each.version))
+                    dataset = project.upload(each.name, each.version, each.files, job.storage)
+                inputs[key] = dataset["id"]
+            with undo_on_failure(
+                project.request, "POST", f"jobs/{name}/cancel"
+            ):  # in case the reply is lost
+                project.request("PUT", f"jobs/{name}", _job_body(spec, stamp, inputs, run))
+        where = {"project": project.url, "credential": job.credential}
+        return FoundryHandle(**where, job=name, run=f"{spec.name}-run", version=stamp)
 
-    def status(self, handle: Json) -> JobStatus:
-        with asking(f"read the job {handle['job']}"):
-            job = _open(handle).ask("GET", f"jobs/{handle['job']}")["properties"]
+    def status(self, handle: FoundryHandle) -> JobStatus:
+        with translate_azure_errors(f"read the job {handle.job}"):
+            job = handle.connect().request("GET", f"jobs/{handle.job}")["properties"]
         cause = (job.get("error") or {}).get("message") or ""
-        return command_job.status_of(job.get("status"), " ".join(cause.split())[:500])
+        return command_job.parse_status(job.get("status"), " ".join(cause.split())[:500])
 
-    def logs(self, handle: Json, follow: bool) -> Iterator[str]:
-        project, route = _open(handle), f"jobs/{handle['job']}"
+    def logs(self, handle: FoundryHandle, follow: bool) -> Iterator[str]:
+        project, route = handle.connect(), f"jobs/{handle.job}"
         blob = sdk("storage.blob").BlobClient.from_blob_url
 
-        def look() -> tuple[bool, dict[str, Any]]:
-            ended = command_job.has_ended(project.ask("GET", route)["properties"].get("status"))
-            run = found(project.ask, "GET", f"{route}/history/runs/{handle['job']}/details") or {}
+        def poll() -> tuple[bool, dict[str, Any]]:
+            ended = command_job.has_ended(project.request("GET", route)["properties"].get("status"))
+            run = (
+                get_or_none(project.request, "GET", f"{route}/history/runs/{handle.job}/details")
+                or {}
+            )
             return ended, {name: blob(url) for name, url in (run.get("logFiles") or {}).items()}
 
-        with asking(f"read the log of {handle['job']}"):
-            yield from blobs.tail(look, follow)
+        with translate_azure_errors(f"read the log of {handle.job}"):
+            yield from blobs.tail(poll, follow)
 
-    def stop(self, handle: Json) -> None:
-        project, route = _open(handle), f"jobs/{handle['job']}"
-        with asking(f"stop {handle['job']}"):
-            if not command_job.has_ended(project.ask("GET", route)["properties"].get("status")):
-                project.ask("POST", f"{route}/cancel")
+    def stop(self, handle: FoundryHandle) -> None:
+        project, route = handle.connect(), f"jobs/{handle.job}"
+        with translate_azure_errors(f"stop {handle.job}"):
+            if not command_job.has_ended(project.request("GET", route)["properties"].get("status")):
+                project.request("POST", f"{route}/cancel")
 
-    def fetch(self, handle: Json, folder: Path) -> None:
-        with asking(f"fetch the run of {handle['job']}"):
-            if not (stored := _open(handle).files(handle["run"], handle["version"])):
+    def fetch(self, handle: FoundryHandle, folder: Path) -> None:
+        with translate_azure_errors(f"fetch the run of {handle.job}"):
+            if not (stored := handle.connect().open_dataset(handle.run, handle.version)):
                 raise StemloopError(
-                    f"Foundry has registered no output of {handle['job']}: "
+                    f"Foundry has registered no output of {handle.job}: "
                     "`stemloop jobs logs` says how far it got"
                 )
             blobs.download(*stored, folder)
 
 
-def _open(handle: Json) -> Project:
-    return Project(handle["project"], handle["credential"])
-
-
-def _datasets(spec: JobSpec) -> dict[str, Dataset]:
-    """By input, once all that needs no network has been checked."""
+def _plan_datasets(spec: JobSpec) -> dict[str, Dataset]:
+    """Make the checks that need no network, and return the datasets to upload by input name."""
     validation.check_job(spec)
     job = spec.job
-    endpoint_of(job.project or FORM)
-    if (machine := _machine(job)) in MACHINES.values() and job.gpus < PRESET_GPUS:
+    parse_endpoint(job.project or PROJECT_FORM)
+    if (machine := _machine_type(job)) in MACHINES.values() and job.gpus < PRESET_GPUS:
         note = "%s has %d GPUs, and the job uses %d: raise --gpus, or name a size in job.machine"
         log.warning(note, machine, PRESET_GPUS, job.gpus)
-    if job.compute and not validation.fits(COMPUTE, job.compute):
+    if job.compute and not validation.matches(COMPUTE, job.compute):
         raise InputError(f"on Foundry, job.compute is a resource id: {COMPUTE_FORM}")
     datasets = {"bundle": Dataset(f"{spec.name}-bundle", spec.digest[:24], spec.files)}
     if spec.model:
-        files = command_job.model_files(spec.model)
+        files = model_files(spec.model)
         datasets["base"] = Dataset("stemloop-base", blobs.digest(files), files)
     return datasets
 
 
-def _machine(job: LaunchConfig) -> str:
+def _machine_type(job: LaunchConfig) -> str:
     if not (preset := MACHINES.get(job.machine.lower())):
         return job.machine
     if job.gpus > PRESET_GPUS:
@@ -151,9 +180,9 @@ def _machine(job: LaunchConfig) -> str:
     return preset if job.gpus else CPU_MACHINE
 
 
-def _attempts(project: Project, name: str) -> dict[str, Json]:
-    """The jobs that were launched by a name, the latest first."""
-    listed = found(lambda: list(project.listed("jobs", tag=f"{TAG}={name}")))
+def _list_attempts(project: FoundryProject, name: str) -> dict[str, Json]:
+    """The properties of each job that was launched under `name`, the latest first."""
+    listed = get_or_none(lambda: list(project.list_all("jobs", tag=f"{TAG}={name}")))
     if listed is None:
         raise InputError(
             f"{project.url} has no jobs route: correct job.project, or ask Microsoft to admit "
@@ -163,34 +192,34 @@ def _attempts(project: Project, name: str) -> dict[str, Json]:
     return dict(sorted(((job["name"], job["properties"]) for job in ours), reverse=True))
 
 
-def _output(project: Project, job: Json, name: str) -> Json:
-    """The dataset that an output became, if it has."""
+def _find_output(project: FoundryProject, job: Json, name: str) -> Json:
+    """The dataset that a job's output was registered as, or {} if there is none yet."""
     output = (job.get("outputs") or {}).get(name) or {}
     asset = output.get("assetName", ""), output.get("assetVersion", "")
-    return (project.dataset(*asset) if all(asset) else None) or {}
+    return (project.find_dataset(*asset) if all(asset) else None) or {}
 
 
-def _earlier_run(project: Project, attempts: dict[str, Json]) -> str | None:
-    """Where they wrote, so that this one resumes."""
+def _find_earlier_run(project: FoundryProject, attempts: dict[str, Json]) -> str | None:
+    """The URI that earlier attempts wrote their run to, from which the new one resumes."""
     for job in attempts.values():
         given = ((job.get("outputs") or {}).get("run") or {}).get("uri")
-        if uri := given or _output(project, job, "run").get("dataUri"):
+        if uri := given or _find_output(project, job, "run").get("dataUri"):
             return str(uri)
     if attempts:
         log.warning("Foundry shows no output of %s, so the run starts afresh", next(iter(attempts)))
     return None
 
 
-def _trained(project: Project, name: str) -> str:
-    for job in _attempts(project, name).values():
-        if job.get("status") == "Completed" and (model := _output(project, job, "model")):
+def _find_trained_model(project: FoundryProject, name: str) -> str:
+    for job in _list_attempts(project, name).values():
+        if job.get("status") == "Completed" and (model := _find_output(project, job, "model")):
             return str(model["id"])
     raise InputError(
         f"job.start_from: no job named {name} has succeeded in this project; wait for it"
     )
 
 
-def _body(spec: JobSpec, stamp: str, inputs: dict[str, str], run: str | None) -> Json:
+def _job_body(spec: JobSpec, stamp: str, inputs: dict[str, str], run: str | None) -> Json:
     job = spec.job
     written = {"jobOutputType": "uri_folder", "mode": "ReadWriteMount", "assetVersion": stamp}
     scale = {"minInstanceTypeCount": job.nodes, "maxInstanceTypeCount": job.nodes}
@@ -199,13 +228,13 @@ def _body(spec: JobSpec, stamp: str, inputs: dict[str, str], run: str | None) ->
         "jobType": "Command",
         "displayName": spec.name,
         "tags": {TAG: spec.name},
-        "command": command_job.command(spec, ray=True),
-        "environmentImageReference": validation.image_of(job),
+        "command": command_job.shell_command(spec, ray=True),
+        "environmentImageReference": job.image or IMAGE_PLACEHOLDER,
         "environmentVariables": command_job.VARIABLES | UNREPORTED | job.variables,
         "computeId": job.compute or COMPUTE_FORM,
         "resources": {
             "instanceCount": job.nodes,
-            "instanceType": _machine(job),
+            "instanceType": _machine_type(job),
             "shmSize": command_job.SHARED_MEMORY,
             "properties": {
                 "AISuperComputer": tier | {"scalePolicy": scale | {"autoScaleIntervalInSec": 120}}

@@ -1,4 +1,4 @@
-"""What runs around the entry point on an Azure node: secrets, mounts, and the trained model."""
+"""Wraps entry.py on Azure: reads secrets, prepares the mounts, and saves the trained model."""
 
 import argparse
 import os
@@ -11,25 +11,25 @@ from pathlib import Path
 from typing import Any
 
 from stemloop.errors import StemloopError
-from stemloop.launchers.azure.client import asking, pipeline, sdk
-from stemloop.launchers.local_models import rebase
+from stemloop.launchers.azure.client import http_client, sdk, translate_azure_errors
+from stemloop.launchers.local_models import set_adapter_base
 from stemloop.model.resolve import ADAPTER_CONFIG
 from stemloop.utils.azure_identity import sign_in
 
-VAULT = "https://vault.azure.net/.default"
-TRAINED = ("model", "grpo/model", "sft/model")  # of a run, or of a loop's last training
+VAULT_SCOPE = "https://vault.azure.net/.default"
+MODEL_FOLDERS = ("model", "grpo/model", "sft/model")  # of a run, or of a loop's last stage
 
 
 def read_secret(url: str, credential: Any) -> str:
-    with asking(f"read {url}"):
+    with translate_azure_errors(f"read {url}"):
         request = sdk("core.rest").HttpRequest("GET", url, params={"api-version": "7.4"})
-        response = pipeline(url, credential, VAULT).send_request(request)
+        response = http_client(url, credential, VAULT_SCOPE).send_request(request)
         response.raise_for_status()
     return str(response.json()["value"])
 
 
 def check_mount(out: Path) -> None:
-    """Find out now, and not at the first checkpoint."""
+    """Test appends and renames now, so that the job does not fail at its first checkpoint."""
     trial = out / ".trial"
     shutil.rmtree(trial, ignore_errors=True)
     try:
@@ -49,8 +49,8 @@ def check_mount(out: Path) -> None:
         shutil.rmtree(trial, ignore_errors=True)
 
 
-def drop_half_moved(out: Path) -> None:
-    """Blob storage renames a folder file by file. If both names exist, it was cut short."""
+def remove_half_renamed(out: Path) -> None:
+    """Blob storage renames a folder file by file. If both names exist, it was interrupted."""
     for scratch in [*out.rglob(".*.partial"), *out.rglob(".*.removed")]:
         if scratch.is_dir() and (folder := scratch.with_name(scratch.stem[1:])).is_dir():
             shutil.rmtree(folder)
@@ -63,27 +63,29 @@ def _link(path: Path, target: Path) -> None:
 
 
 def _model_in(mount: Path) -> Path:
-    """A model that is downloaded may keep its folder's name."""
+    """Azure may put a downloaded model in a subfolder with its original name."""
     return mount / "model" if (mount / "model").is_dir() else mount
 
 
-def model_for(out: Path, base: Path | None, start: Path | None, links: Path | None) -> Path | None:
-    """Where every rank finds the model to train, if it is not the config's."""
-    given = {name: _model_in(p) for name, p in {"base": base, "start": start}.items() if p}
-    if links:  # file by file, since a model's folder is known by its real path
-        for name, folder in given.items():
+def locate_model(
+    out: Path, base: Path | None, start: Path | None, links: Path | None
+) -> Path | None:
+    """The model's path, which is the same on every rank. None leaves the config's model."""
+    mounts = {name: _model_in(p) for name, p in {"base": base, "start": start}.items() if p}
+    if links:  # link each file, because a link to the folder would be resolved to the mount
+        for name, folder in mounts.items():
             for file in folder.iterdir():
                 _link(links / name / file.name, file)
-        given = {name: links / name for name in given}
-    elif len(given) == 2 and (given["start"] / ADAPTER_CONFIG).exists():
+        mounts = {name: links / name for name in mounts}
+    elif len(mounts) == 2 and (mounts["start"] / ADAPTER_CONFIG).exists():
         # The adapter names its base by the path that it had in the earlier job.
-        given["start"] = _copy(given["start"], out / ".start")
-        rebase(given["start"] / ADAPTER_CONFIG, given["base"].absolute())
-    return given.get("start") or given.get("base")
+        mounts["start"] = _copy(mounts["start"], out / ".start")
+        set_adapter_base(mounts["start"] / ADAPTER_CONFIG, mounts["base"].absolute())
+    return mounts.get("start") or mounts.get("base")
 
 
 def _copy(source: Path, folder: Path) -> Path:
-    """Contents only: a mount has no modes or times to set."""
+    """Copy only the files' contents, since a mount can't set modes or times."""
     folder.mkdir(parents=True, exist_ok=True)
     for file in source.iterdir():
         if file.is_file():
@@ -91,28 +93,28 @@ def _copy(source: Path, folder: Path) -> Path:
     return folder
 
 
-def run(given: argparse.Namespace) -> int:
-    variables, out = dict(os.environ), given.out
-    if given.ray:
-        variables.setdefault("RAY_ADDRESS", "auto")  # or the run starts a Ray of its own, here
+def run(args: argparse.Namespace) -> int:
+    variables, out = dict(os.environ), args.out
+    if args.ray:
+        variables.setdefault("RAY_ADDRESS", "auto")  # else the run would start a second, local Ray
         variables.pop("WORLD_SIZE", None)  # no other rank will join, whatever the platform says
-    if given.secret:
+    if args.secret:
         credential = sign_in("managed")
-        for name, _, url in (each.partition("=") for each in given.secret):
+        for name, _, url in (each.partition("=") for each in args.secret):
             variables[name] = read_secret(url, credential)
-    if first := int(os.environ.get("RANK", 0)) == 0:
+    if is_first := int(os.environ.get("RANK", 0)) == 0:
         check_mount(out)
-        drop_half_moved(out)
-    if given.links:
-        _link(given.links / "out", out)
-    model = model_for(out, given.base, given.start, given.links)
-    command = [*given.command, *(["--model", str(model)] if model else [])]
+        remove_half_renamed(out)
+    if args.links:
+        _link(args.links / "out", out)
+    model = locate_model(out, args.base, args.start, args.links)
+    command = [*args.command, *(["--model", str(model)] if model else [])]
     with subprocess.Popen(command, env=variables) as process:
         signal.signal(signal.SIGTERM, lambda *_: process.terminate())
     if code := process.returncode:
         return code if code > 0 else 128 - code
-    if first and (trained := next((out / p for p in TRAINED if (out / p).is_dir()), None)):
-        _copy(trained, given.trained)  # which Azure registers
+    if is_first and (trained := next((out / p for p in MODEL_FOLDERS if (out / p).is_dir()), None)):
+        _copy(trained, args.trained)  # Azure registers this output as a model
     return 0
 
 

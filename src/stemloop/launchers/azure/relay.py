@@ -1,7 +1,7 @@
-"""The entry point of an endpoint's container: our server, behind Azure's gateway.
+"""The entry point of an endpoint's container: a proxy in front of `stemloop serve`.
 
-The gateway checks the endpoint's key, and is the only way to this port. The container is never
-told that key, so the server gets a new one of its own, which is put into each request here.
+Azure's gateway checks the endpoint's key, and nothing else can reach this port. The container never
+learns that key. So the server gets a random key, and this proxy adds it to each request.
 """
 
 import argparse
@@ -15,30 +15,32 @@ from asyncio import StreamReader, StreamWriter
 from contextlib import closing, suppress
 from functools import partial
 
-REPLACED = (b"authorization", b"x-api-key", b"connection")
-LOADING = b"HTTP/1.1 503 Service Unavailable\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
-ENDED = (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
+REPLACED_HEADERS = (b"authorization", b"x-api-key", b"connection")
+STILL_LOADING = (
+    b"HTTP/1.1 503 Service Unavailable\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
+)
+CONNECTION_ERRORS = (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
 
 
-async def _pour(source: StreamReader, sink: StreamWriter) -> None:
+async def _pipe(source: StreamReader, sink: StreamWriter) -> None:
     with closing(sink), suppress(OSError):
         while chunk := await source.read(2**16):
             sink.write(chunk)
             await sink.drain()
 
 
-async def relay(port: int, key: str, asked: StreamReader, answer: StreamWriter) -> None:
-    """One request a connection, so that a body is never read, and a stream flows as it comes."""
-    with closing(answer), suppress(*ENDED):
-        head = (await asked.readuntil(b"\r\n\r\n")).split(b"\r\n")[:-2]
+async def relay(port: int, key: str, incoming: StreamReader, outgoing: StreamWriter) -> None:
+    """Forward one request and close, so bodies need no parsing and streams are not buffered."""
+    with closing(outgoing), suppress(*CONNECTION_ERRORS):
+        head = (await incoming.readuntil(b"\r\n\r\n")).split(b"\r\n")[:-2]
         try:
             reply, request = await asyncio.open_connection("127.0.0.1", port)
         except OSError:
-            return answer.write(LOADING)
-        kept = [line for line in head if line.partition(b":")[0].lower() not in REPLACED]
-        ours = [f"x-api-key: {key}".encode(), b"connection: close", b"\r\n"]
-        request.write(b"\r\n".join([*kept, *ours]))
-        await asyncio.gather(_pour(asked, request), _pour(reply, answer))
+            return outgoing.write(STILL_LOADING)
+        kept = [line for line in head if line.partition(b":")[0].lower() not in REPLACED_HEADERS]
+        added = [f"x-api-key: {key}".encode(), b"connection: close", b"\r\n"]
+        request.write(b"\r\n".join([*kept, *added]))
+        await asyncio.gather(_pipe(incoming, request), _pipe(reply, outgoing))
 
 
 async def serve(host: str, port: int, arguments: list[str]) -> int:
@@ -60,11 +62,11 @@ def main() -> None:
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("arguments", nargs="*", help="for `stemloop serve`")
-    given = parser.parse_args()
+    args = parser.parse_args()
     if not (mounted := os.environ.get("AZUREML_MODEL_DIR")):
-        sys.exit("error: this asks for no key, so it runs only behind an endpoint of Azure ML")
-    arguments = ["--model", os.path.join(mounted, "model"), *given.arguments]
-    sys.exit(asyncio.run(serve(given.host, given.port, arguments)))
+        sys.exit("error: this proxy checks no key, so it runs only behind an endpoint of Azure ML")
+    arguments = ["--model", os.path.join(mounted, "model"), *args.arguments]
+    sys.exit(asyncio.run(serve(args.host, args.port, arguments)))
 
 
 if __name__ == "__main__":

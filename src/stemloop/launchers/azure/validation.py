@@ -1,15 +1,11 @@
-"""What Azure's client lets through, and its service would refuse late or change in silence."""
+"""Checks for options that Azure's SDK accepts, but that Azure would reject late or alter."""
 
-import logging
 import re
 
 from stemloop.errors import InputError
 from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.spec import JobSpec
 
-log = logging.getLogger("stemloop")
-
-NO_IMAGE = "YOUR-IMAGE"
 WORD = r"[A-Za-z0-9][-\w]{0,199}"
 GROUP = r"/subscriptions/[-0-9a-f]{36}/resourceGroups/[-.()\w]+/providers"
 IDENTITY = rf"{GROUP}/Microsoft\.ManagedIdentity/userAssignedIdentities/{WORD}"
@@ -17,24 +13,20 @@ SECRET = r"https://[-a-z0-9]{3,24}\.vault\.azure\.net/secrets/[-a-z0-9]+(/[0-9a-
 RESERVED = r"((LOCAL|NODE)_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|RAY_ADDRESS"
 
 
-def fits(pattern: str, text: str) -> re.Match[str] | None:
+def matches(pattern: str, text: str) -> re.Match[str] | None:
     return re.fullmatch(pattern, text, re.ASCII | re.IGNORECASE)
 
 
 def check_options(job: LaunchConfig) -> None:
-    """Those that jobs and deployments share."""
-    if job.identity and not fits(IDENTITY, job.identity):
+    """Check the options that jobs and deployments share."""
+    if job.identity and not matches(IDENTITY, job.identity):
         raise InputError("job.identity must be a resource id, as `az identity show --query id` has")
     for key in ("storage", "start_from"):
-        if (name := getattr(job, key)) and not fits(WORD, name):
+        if (name := getattr(job, key)) and not matches(WORD, name):
             raise InputError(f"job.{key}: {name!r} is not a name; use letters, digits, - and _")
-    if not fits(r"[-.\w]{1,100}", job.machine):
+    if not matches(r"[-.\w]{1,100}", job.machine):
         raise InputError(f"job.machine must be a100, h100 or a size's name, not {job.machine!r}")
-    for name in [*job.variables, *job.secrets]:
-        if not fits(r"[a-z_]\w*", name):
-            raise InputError(f"{name!r} can't name a variable: use letters, digits and _")
-        if re.fullmatch(RESERVED, name):
-            raise InputError(f"Azure sets {name} itself: remove it from the job section")
+    job.check_not_reserved(RESERVED, "Azure")
     for name, value in job.variables.items():
         if re.search(r"\$[{($\w]|[\0-\x1f]", value):
             raise InputError(
@@ -59,24 +51,10 @@ def check_job(spec: JobSpec) -> None:
                 "a control character or a last dot"
             )
     for name, where in job.secrets.items():
-        if not fits(SECRET, where):  # not quoted, since it may be the secret itself
+        if not matches(SECRET, where):  # not shown, since it may be the secret itself
             raise InputError(
                 f"job.secrets.{name} must name a secret in Key Vault, "
                 "as https://VAULT.vault.azure.net/secrets/NAME"
             )
     if job.secrets and not job.identity:
         raise InputError("job.secrets needs job.identity: a managed identity that may read them")
-
-
-def image_of(job: LaunchConfig) -> str:
-    return job.image or NO_IMAGE
-
-
-def note_image(job: LaunchConfig) -> None:
-    if not job.image:
-        log.warning("%s stands for the image, which you name with --image", NO_IMAGE)
-
-
-def need_image(job: LaunchConfig) -> None:
-    if not job.image:
-        raise InputError("Azure needs an image: build the Dockerfile, push it, pass --image")

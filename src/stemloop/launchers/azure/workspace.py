@@ -1,4 +1,4 @@
-"""An Azure ML workspace, through its official client. Documents are that client's YAML."""
+"""An Azure ML workspace, through the official SDK. A "document" is a resource as YAML."""
 
 import functools
 import io
@@ -13,19 +13,19 @@ import yaml
 
 from stemloop.errors import InputError, StemloopError, unknown
 from stemloop.launchers.azure import blobs
-from stemloop.launchers.azure.client import MORE_QUOTA, asking, found, sdk
-from stemloop.launchers.azure.validation import GROUP, WORD, fits
+from stemloop.launchers.azure.client import MORE_QUOTA, get_or_none, sdk, translate_azure_errors
+from stemloop.launchers.azure.validation import GROUP, WORD, matches
 from stemloop.launchers.config import LaunchConfig
+from stemloop.launchers.spec import Files
 from stemloop.records import Json
 from stemloop.utils.azure_identity import sign_in
 
 log = logging.getLogger("stemloop")
 
-OURS = {"managed-by": "stemloop"}
 DATASTORE = "workspaceblobstore"
 SIGNATURE_SECONDS = 1200
 SCHEMAS = "https://azuremlschemas.azureedge.net/latest/"
-# By schema: the client's loader, and its operations.
+# For each schema, the SDK's function that loads it and MLClient's attribute that manages it.
 KINDS = {
     "amlCompute": ("load_compute", "compute"),
     "commandJob": ("load_job", "jobs"),
@@ -36,7 +36,7 @@ KINDS = {
     "model": ("load_model", "models"),
 }
 CPU_SIZE = "Standard_E8s_v3"
-SIZES = {
+SIZES = {  # by `job.machine` and number of GPUs
     "a100": {
         1: "NC24ads_A100_v4",
         2: "NC48ads_A100_v4",
@@ -47,8 +47,8 @@ SIZES = {
 }
 
 
-def size_of(job: LaunchConfig) -> str:
-    """The smallest machine of a preset that has the GPUs."""
+def choose_vm_size(job: LaunchConfig) -> str:
+    """The VM size. For a100 or h100, that is the smallest with enough GPUs."""
     if (sizes := SIZES.get(job.machine.lower())) is None:
         return job.machine
     if job.gpus > max(sizes):
@@ -58,24 +58,24 @@ def size_of(job: LaunchConfig) -> str:
     return f"Standard_{sizes[min(n for n in sizes if n >= job.gpus)]}" if job.gpus else CPU_SIZE
 
 
-def document(kind: str, name: str, **fields: Any) -> Json:
+def make_document(kind: str, name: str, **fields: Any) -> Json:
     return {"$schema": f"{SCHEMAS}{kind}.schema.json", "name": name, **fields}
 
 
-def kind_of(described: Json) -> str:
-    return str(described["$schema"]).removeprefix(SCHEMAS).partition(".")[0]
+def kind_of(document: Json) -> str:
+    return str(document["$schema"]).removeprefix(SCHEMAS).partition(".")[0]
 
 
-def entity(described: Json) -> Any:
-    load = getattr(sdk("ai.ml"), KINDS[kind_of(described)][0])
-    return load(io.StringIO(yaml.safe_dump(described)))
+def to_entity(document: Json) -> Any:
+    load = getattr(sdk("ai.ml"), KINDS[kind_of(document)][0])
+    return load(io.StringIO(yaml.safe_dump(document)))
 
 
-def place(job: LaunchConfig, prefix: str) -> str:
+def datastore_uri(job: LaunchConfig, prefix: str) -> str:
     return f"azureml://datastores/{job.storage or DATASTORE}/paths/{prefix}"
 
 
-def identity_of(job: LaunchConfig) -> Json:
+def identity_fields(job: LaunchConfig) -> Json:
     assigned = {
         "type": "user_assigned",
         "user_assigned_identities": [{"resource_id": job.identity}],
@@ -84,52 +84,54 @@ def identity_of(job: LaunchConfig) -> Json:
 
 
 def lacks_identity(resource: Any, job: LaunchConfig) -> bool:
-    """Whether a cluster or an endpoint is without the one that the job names."""
-    held = getattr(getattr(resource, "identity", None), "user_assigned_identities", None) or []
-    return bool(job.identity and job.identity.lower() not in [e.resource_id.lower() for e in held])
+    """Whether a cluster or an endpoint lacks the managed identity that the job names."""
+    assigned = getattr(getattr(resource, "identity", None), "user_assigned_identities", None) or []
+    return bool(
+        job.identity and job.identity.lower() not in [e.resource_id.lower() for e in assigned]
+    )
 
 
 @dataclass(frozen=True)
 class Asset:
-    """Its version or its name is a hash of `files`, which go under `prefix` of a datastore."""
+    """An asset to register, and its `files`, which are uploaded to `prefix` in a datastore."""
 
     document: Json
     prefix: str = ""
-    files: blobs.Files | None = None
+    files: Files | None = None
 
     @property
     def reference(self) -> str:
         return f"azureml:{self.document['name']}:{self.document['version']}"
 
 
-def model_asset(job: LaunchConfig, name: str, files: blobs.Files | None, **fields: Any) -> Asset:
+def model_asset(job: LaunchConfig, name: str, files: Files | None, **fields: Any) -> Asset:
     """A model's version has to be a number, so `name` holds the hash."""
     prefix = f"stemloop/models/{name}/model/"
-    fields |= {"version": "1", "type": "custom_model", "path": place(job, prefix)}
-    return Asset(document("model", name, **fields), prefix, files)
+    fields |= {"version": "1", "type": "custom_model", "path": datastore_uri(job, prefix)}
+    return Asset(make_document("model", name, **fields), prefix, files)
 
 
-def parts_of(workspace: str | None) -> tuple[str, ...]:
+def parse_workspace(workspace: str | None) -> tuple[str, ...]:
     short = rf"([-0-9a-f]{{36}})/([-.()\w]+)/({WORD})"
-    if workspace and fits(
+    if workspace and matches(
         rf"{GROUP}/Microsoft\.MachineLearningServices/workspaces/{WORD}", workspace
     ):
         workspace = "/".join(workspace.split("/")[i] for i in (2, 4, 8))
-    if not (match := fits(short, workspace or "")):
+    if not (match := matches(short, workspace or "")):
         raise InputError(
             "name the workspace: --set job.workspace=SUBSCRIPTION_ID/RESOURCE_GROUP/WORKSPACE"
         )
     return match.groups()
 
 
-def _renewed(secret: Callable[[], Any]) -> Any:
-    """A datastore's signature lasts for an hour, and an upload or a log may take longer."""
+def _storage_credential(secret: Callable[[], Any]) -> Any:
+    """A datastore's key, or a SAS that renews itself: one lasts an hour, an upload maybe more."""
     from azure.core.credentials import AzureSasCredential
 
-    during = functools.lru_cache(1)(lambda _period: secret())
+    cached = functools.lru_cache(1)(lambda _period: secret())
 
     def latest() -> Any:
-        return during(time.time() // SIGNATURE_SECONDS)
+        return cached(time.time() // SIGNATURE_SECONDS)
 
     class Signature(AzureSasCredential):
         @property
@@ -141,17 +143,17 @@ def _renewed(secret: Callable[[], Any]) -> Any:
 
 class Workspace:
     def __init__(self, workspace: str | None, credential: str) -> None:
-        self.subscription, self.group, self.name = parts = parts_of(workspace)
+        self.subscription, self.group, self.name = parts = parse_workspace(workspace)
         self.credential = sign_in(credential)
         quiet = {"enable_telemetry": False, "show_progress": False}
         self.client = sdk("ai.ml").MLClient(self.credential, *parts, **quiet)
-        # It prints its progress, and a warning for each experimental class that it loads itself.
+        # The SDK logs its progress, and a warning for each experimental class that it loads itself.
         logging.getLogger("azure.ai.ml").setLevel(logging.WARNING)
         logging.getLogger("azure.ai.ml._utils._experimental").setLevel(logging.ERROR)
 
     def location(self) -> str:
-        with asking(f"open the workspace {self.name}"):
-            if not (workspace := found(self.client.workspaces.get, self.name)):
+        with translate_azure_errors(f"open the workspace {self.name}"):
+            if not (workspace := get_or_none(self.client.workspaces.get, self.name)):
                 raise InputError(
                     f"{self.group} has no workspace {self.name}: correct job.workspace, or run "
                     f"`az ml workspace create -g {self.group} -n {self.name}`"
@@ -159,7 +161,7 @@ class Workspace:
         return str(workspace.location)
 
     def datastore(self, name: str | None) -> Any:
-        if not (store := found(self.client.datastores.get, name := name or DATASTORE)):
+        if not (store := get_or_none(self.client.datastores.get, name := name or DATASTORE)):
             raise InputError(f"{self.name} has no datastore {name}: correct job.storage")
         return store
 
@@ -171,22 +173,29 @@ class Workspace:
         if type(store.credentials).__name__ in ("AccountKeyConfiguration", "SasTokenConfiguration"):
             # Someone who may not list its secrets may still have a role on the storage.
             with suppress(sdk("core.exceptions").HttpResponseError):
-                key = _renewed(lambda: get(store.name, include_secrets=True).credentials)
+                key = _storage_credential(lambda: get(store.name, include_secrets=True).credentials)
         account = f"https://{store.account_name}.blob.{store.endpoint}"
         return sdk("storage.blob").ContainerClient(account, folder, key or self.credential)
 
-    def check_room(self, where: str, size: str, gpus: int, count: int, quota: bool = True) -> None:
-        """A job that is over the quota is accepted, and then waits for ever."""
+    def check_capacity(
+        self, where: str, size: str, gpus: int, count: int, quota: bool = True
+    ) -> None:
+        """Check the VM size and the quota. Azure accepts a job over the quota, which then hangs."""
         sizes = {s.name.lower(): vars(s) for s in self.client.compute.list_sizes(location=where)}
         if not (machine := sizes.get(size.lower())):
             raise InputError(f"job.machine, in {where}: {unknown('size', size, sizes)}")
-        if (has := machine["gpus"] or 0) < gpus:
-            raise InputError(f"{size} has {has} GPUs, not {gpus}: change job.gpus or job.machine")
+        if (available := machine["gpus"] or 0) < gpus:
+            raise InputError(
+                f"{size} has {available} GPUs, not {gpus}: change job.gpus or job.machine"
+            )
         needed = count * (machine.get("vCPUs") or machine["v_cp_us"])
         for usage in self.client.compute.list_usage(location=where) if quota else ():
-            ours = usage.name["value"].lower() in (machine["family"].lower(), "totaldedicatedcores")
+            applies = usage.name["value"].lower() in (
+                machine["family"].lower(),
+                "totaldedicatedcores",
+            )
             if (
-                ours
+                applies
                 and "lowpriority" not in (usage.type or "").lower()
                 and 0 <= usage.limit < needed
             ):
@@ -196,33 +205,33 @@ class Workspace:
                 )
 
     def register(self, asset: Asset, datastore: str | None) -> None:
-        """Unless it is there. Files come first, so an asset that exists is whole."""
+        """Register an asset unless it exists. Its files go first, so none is ever incomplete."""
         kind, name = kind_of(asset.document), asset.document["name"]
         operations = getattr(self.client, KINDS[kind][1])
-        with asking(f"register the {kind} {name}"):
-            if found(operations.get, name, asset.document["version"]):
+        with translate_azure_errors(f"register the {kind} {name}"):
+            if get_or_none(operations.get, name, asset.document["version"]):
                 return
             log.info("registering the %s %s", kind, asset.reference.removeprefix("azureml:"))
             if asset.files:
                 blobs.upload(self.container(datastore), asset.prefix, asset.files)
-            operations.create_or_update(entity(asset.document))
+            operations.create_or_update(to_entity(asset.document))
 
     @contextmanager
-    def creating(self, described: Json, *names: str) -> Iterator[Any]:
-        """Something that costs money, and so goes again if it or the block fails."""
-        operations = getattr(self.client, KINDS[kind_of(described)][1])
-        log.info("creating %s", name := described["name"])
+    def create_or_roll_back(self, document: Json, *names: str) -> Iterator[Any]:
+        """Create a resource that costs money, and delete it if that or the block fails."""
+        operations = getattr(self.client, KINDS[kind_of(document)][1])
+        log.info("creating %s", name := document["name"])
         try:
-            with asking(f"create {name}"):
-                made = operations.begin_create_or_update(entity(described)).result()
+            with translate_azure_errors(f"create {name}"):
+                made = operations.begin_create_or_update(to_entity(document)).result()
             yield made
         except BaseException:
-            if names:  # a deployment, whose log goes with it
+            if names:  # a deployment's log is deleted with it, so show it first
                 with suppress(sdk("core.exceptions").AzureError):
                     log.warning("the end of its log:\n%s", operations.get_logs(name, *names, 30))
             try:
-                with asking(f"remove {name} again"):
-                    found(lambda: operations.begin_delete(name, *names).result())
+                with translate_azure_errors(f"remove {name} again"):
+                    get_or_none(lambda: operations.begin_delete(name, *names).result())
             except StemloopError as error:
                 log.warning("%s. Delete it in the portal", error)
             raise

@@ -1,1 +1,1 @@
-"""Kubeflow Trainer, KubeRay, and a Deployment that serves a model."""
+"""Jobs on Kubeflow Trainer and KubeRay, and model servers as Kubernetes Deployments."""

@@ -1,62 +1,66 @@
-"""Kubeflow Trainer: a TrainJob, each of whose nodes runs the command."""
+"""The `kubeflow` target: a TrainJob of Kubeflow Trainer, whose nodes each run the command."""
 
 from stemloop.errors import InputError, unknown
 from stemloop.launchers.kubernetes import pods, preflight
 from stemloop.launchers.kubernetes.client import VERSIONS, Cluster
-from stemloop.launchers.kubernetes.operator_target import KubernetesJob, Work
+from stemloop.launchers.kubernetes.operator_target import OperatorTarget, Workload
 from stemloop.launchers.spec import STOP_SECONDS, JobSpec, JobStatus
 from stemloop.records import Json
 
-NODE = "node"  # a runtime's replicated job, and its container
+NODE = "node"  # the name of a runtime's replicated job, and of its container
 RUNTIMES = f"/apis/{VERSIONS['TrainJob']}/clustertrainingruntimes"
-TO_THE_POD = ("trainingRuntimeSpec", "template", "spec", "replicatedJobs")
-TEMPLATES = ("template", "spec", "template", "spec")
+JOBS_PATH = ("trainingRuntimeSpec", "template", "spec", "replicatedJobs")
+POD_PATH = ("template", "spec", "template", "spec")
 MAX_VARIABLES = 128
-NEWER = {"securityContext", "terminationGracePeriodSeconds"}  # not every Trainer takes these
+NEWER_FIELDS = {"securityContext", "terminationGracePeriodSeconds"}  # older Trainers lack these
 
 
-class Kubeflow(KubernetesJob):
+class KubeflowTarget(OperatorTarget):
     kind = "TrainJob"
     platform = "Kubeflow Trainer"
     starts_ray = False
 
-    def _items(self, spec: JobSpec, work: Work, schema: Json | None) -> list[Json]:
+    def _manifests(self, spec: JobSpec, work: Workload, schema: Json | None) -> list[Json]:
         job = spec.job
         # JobSet refuses a name that makes a pod's longer than 63 characters.
         pods.check_name(spec.name, 63 - len(f"-{NODE}-0-{job.nodes - 1}-xxxxx"), self.kind)
         if len(work.variables) > MAX_VARIABLES:
             raise InputError(f"a TrainJob takes {MAX_VARIABLES} variables: set fewer")
-        [(pod, _)] = self._pods(spec, work)
+        [(pod, _)] = self._pod_groups(spec, work)
         [container] = pod["containers"]
         trainer = {key: container[key] for key in ("image", "command", "env")} | {
             "numNodes": job.nodes,
-            "numProcPerNode": spec.processes,
+            "numProcPerNode": spec.processes_per_node,
             "resourcesPerNode": container["resources"],
         }
         rest = {key: container[key] for key in ("name", "volumeMounts", "securityContext")}
         body = {"runtimeRef": {"name": job.runtime}, "trainer": trainer}
-        body |= _patches(pod | {"containers": [rest]}, schema)
+        body |= _pod_overrides(pod | {"containers": [rest]}, schema)
         waiting = {"suspend": True} if job.queue else {}
-        return [pods.item(self.kind, spec.name, job, queued=True, spec=body | waiting)]
+        return [pods.manifest(self.kind, spec.name, job, queued=True, spec=body | waiting)]
 
-    def _pods(self, spec: JobSpec, work: Work) -> list[preflight.Group]:
+    def _pod_groups(self, spec: JobSpec, work: Workload) -> list[preflight.PodGroup]:
         container = {
             "name": NODE,
-            "command": [pods.literal(word) for word in work.command],
+            "command": [pods.escape(word) for word in work.command],
             "env": work.variables,
-            "resources": pods.resources(spec.job),
+            "resources": pods.container_resources(spec.job),
         }
         grace = {"terminationGracePeriodSeconds": STOP_SECONDS}
-        return [(pods.pod(spec.job, container, work.mounts) | grace, spec.job.nodes)]
+        return [
+            preflight.PodGroup(
+                pods.pod_spec(spec.job, container, work.mounts) | grace, spec.job.nodes
+            )
+        ]
 
-    def _labels(self, name: str, *, speaking: bool) -> dict[str, str]:
+    def _pod_labels(self, name: str, *, for_log: bool) -> dict[str, str]:
         return {
             "jobset.sigs.k8s.io/jobset-name": name,
             "jobset.sigs.k8s.io/replicatedjob-name": NODE,
             "batch.kubernetes.io/job-completion-index": "0",
         }
 
-    def _state(self, job: Json) -> JobStatus | None:
+    def _operator_status(self, job: Json) -> JobStatus | None:
         for condition in job.get("status", {}).get("conditions", []):
             if condition["status"] == "True" and condition["type"] == "Complete":
                 return JobStatus("succeeded")
@@ -64,23 +68,25 @@ class Kubeflow(KubernetesJob):
                 return JobStatus("failed", condition["message"] or condition["reason"])
         return None
 
-    def _pod_state(self, job: Json, pod: Json) -> JobStatus:
+    def _pod_status(self, job: Json, pod: Json) -> JobStatus:
         if pod["status"].get("phase") not in ("Running", "Succeeded"):
-            return super()._pod_state(job, pod)
+            return super()._pod_status(job, pod)
         done = job.get("status", {}).get("trainerStatus", {}).get("progressPercentage")
-        return JobStatus("running", pods.trouble(pod) or ("" if done is None else f"{done}%"))
+        return JobStatus(
+            "running", pods.waiting_reason(pod) or ("" if done is None else f"{done}%")
+        )
 
-    def _check(self, cluster: Cluster, spec: JobSpec, schema: Json) -> bool:
+    def _check_operator(self, cluster: Cluster, spec: JobSpec, schema: Json) -> bool:
         fields = _pod_schema(schema)["properties"]
-        with preflight.if_allowed("the runtime"):
+        with preflight.skip_if_forbidden("the runtime"):
             _check_runtime(cluster, spec.job.runtime)
-        with preflight.if_allowed("the Services"):
+        with preflight.skip_if_forbidden("the Services"):
             _check_host_names(cluster, spec.name)
         return "securityContext" not in fields
 
 
 def _check_host_names(cluster: Cluster, name: str) -> None:
-    """JobSet leaves a Service of the job's name as it is, and the ranks would never meet."""
+    """JobSet would not replace a Service of the job's name, and the ranks could not connect."""
     if found := cluster.find(cluster.path("Service", name)):
         owners = [owner["kind"] for owner in found["metadata"].get("ownerReferences", [])]
         if "JobSet" not in owners:
@@ -108,12 +114,12 @@ def _check_runtime(cluster: Cluster, name: str) -> None:
         )
 
 
-def _patches(pod: Json, schema: Json | None) -> Json:
-    """Trainer 2.2 put runtimePatches in the place of podTemplateOverrides."""
+def _pod_overrides(pod: Json, schema: Json | None) -> Json:
+    """The pod's settings as runtimePatches, or as podTemplateOverrides before Trainer 2.2."""
     if schema:
-        pod = _known(pod, allowed := _pod_schema(schema))
+        pod = _drop_unsupported(pod, allowed := _pod_schema(schema))
         container = allowed["properties"]["containers"]["items"]
-        pod["containers"] = [_known(each, container) for each in pod["containers"]]
+        pod["containers"] = [_drop_unsupported(each, container) for each in pod["containers"]]
         if "runtimePatches" not in schema["properties"]:
             return {"podTemplateOverrides": [{"targetJobs": [{"name": NODE}], "spec": pod}]}
     job = {"name": NODE, "template": {"spec": {"template": {"spec": pod}}}}
@@ -121,15 +127,16 @@ def _patches(pod: Json, schema: Json | None) -> Json:
     return {"runtimePatches": [{"manager": "stemloop/launch", "trainingRuntimeSpec": patch}]}
 
 
-def _known(values: Json, schema: Json) -> Json:
-    """Without a security context, the image's own user applies."""
-    lacking = NEWER - schema["properties"].keys()
+def _drop_unsupported(values: Json, schema: Json) -> Json:
+    """Drop what this Trainer does not support. Without securityContext, the image's user runs."""
+    lacking = NEWER_FIELDS - schema["properties"].keys()
     return {key: value for key, value in values.items() if key not in lacking}
 
 
 def _pod_schema(schema: Json) -> Json:
+    """The part of a TrainJob's schema that lists the pod fields that a job may override."""
     if "runtimePatches" in schema["properties"]:
-        path: tuple[str, ...] = ("runtimePatches", *TO_THE_POD, *TEMPLATES)
+        path: tuple[str, ...] = ("runtimePatches", *JOBS_PATH, *POD_PATH)
     elif "podTemplateOverrides" in schema["properties"]:
         path = ("podTemplateOverrides", "spec")
     else:

@@ -1,4 +1,4 @@
-"""`python -m ... FILE COMMAND...` keeps the first node's output in FILE, which outlives its pod."""
+"""`python -m ... FILE COMMAND...` saves the first node's output in FILE, to outlive its pod."""
 
 import os
 import signal
@@ -13,20 +13,23 @@ def main(file: str, *command: str) -> int:
         os.execvp(command[0], command)
     try:
         Path(file).parent.mkdir(parents=True, exist_ok=True)
-        kept = Path(file).open("wb", buffering=0)  # noqa: SIM115
+        saved = Path(file).open("wb", buffering=0)  # noqa: SIM115
     except OSError as error:
         user, group = os.getuid(), os.getgid()
         fix = f"make room on the volume, and give its top folder to group {group} with write access"
         print(f"error: user {user} can't write {file} ({error.strerror}): {fix}", file=sys.stderr)
         return 2
-    with kept, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child:
+    with (
+        saved,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child,
+    ):
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda caught, _: child.send_signal(caught))
         for line in child.stdout or ():
             sys.stdout.buffer.write(line)
             sys.stdout.buffer.flush()
             with suppress(OSError):  # the run reports a full disk itself
-                kept.write(line)
+                saved.write(line)
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 

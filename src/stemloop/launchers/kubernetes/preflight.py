@@ -1,54 +1,58 @@
-"""What the API server would take, and a controller then fail on or wait for in silence."""
+"""Checks for mistakes that the API server accepts, after which a job would hang or fail."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
+from typing import NamedTuple
 
 from stemloop.errors import InputError
 from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.kubernetes import pods
-from stemloop.launchers.kubernetes.client import Cluster, Refused
+from stemloop.launchers.kubernetes.client import ApiRefusal, Cluster
 from stemloop.records import Json
 
 log = logging.getLogger("stemloop")
 
-Group = tuple[Json, int]  # a pod's spec, and how many run at once
+
+class PodGroup(NamedTuple):
+    spec: Json
+    replicas: int
 
 
 @contextmanager
-def if_allowed(what: str) -> Iterator[None]:
-    """Someone who may launch a job need not be allowed to read all that it uses."""
+def skip_if_forbidden(what: str) -> Iterator[None]:
+    """Skip a check, with a warning, if the user may launch jobs but not read what it needs."""
     try:
         yield
-    except Refused as error:
-        if not error.lacks_right:
+    except ApiRefusal as error:
+        if not error.is_forbidden:
             raise
         log.warning("you may not check %s; going on", what)
 
 
-def check_needs(cluster: Cluster, job: LaunchConfig, sharers: int) -> list[str]:
-    """All that the job section names. Returns the volume's access modes, where known."""
+def check_prerequisites(cluster: Cluster, job: LaunchConfig, pod_count: int) -> list[str]:
+    """Check that everything in the job section exists. Returns the volume's access modes."""
     try:
         if not cluster.find(f"/api/v1/namespaces/{cluster.namespace}"):
             raise InputError(
                 f"there is no namespace {cluster.namespace}: create it, or set job.namespace"
             )
-    except Refused as error:
-        if not error.lacks_right:
+    except ApiRefusal as error:
+        if not error.is_forbidden:
             raise
-    with if_allowed("the Secrets"):
+    with skip_if_forbidden("the Secrets"):
         _check_secrets(cluster, job)
     if job.queue:
-        with if_allowed("the queue"):
+        with skip_if_forbidden("the queue"):
             _check_queue(cluster, job.queue)
-    with if_allowed("the volume"):
-        return _check_volume(cluster, job.volume, sharers)
+    with skip_if_forbidden("the volume"):
+        return _check_volume(cluster, job.volume, pod_count)
     return []
 
 
-def _check_volume(cluster: Cluster, name: str, sharers: int) -> list[str]:
+def _check_volume(cluster: Cluster, name: str, pod_count: int) -> list[str]:
     claim = cluster.find(cluster.path("PersistentVolumeClaim", name))
     if not claim or "deletionTimestamp" in claim["metadata"]:
         raise InputError(
@@ -57,12 +61,12 @@ def _check_volume(cluster: Cluster, name: str, sharers: int) -> list[str]:
         )
     modes: list[str] = claim["spec"]["accessModes"]
     if modes == ["ReadOnlyMany"] or claim["spec"].get("volumeMode") == "Block":
-        raise InputError(f"the volume {name} is no writable file system: set another job.volume")
+        raise InputError(f"the volume {name} is not a writable file system: set another job.volume")
     if claim.get("status", {}).get("phase") == "Lost":
         raise InputError(f"the claim {name} has lost its volume: set another job.volume")
-    if sharers > 1 and "ReadWriteMany" not in modes:
+    if pod_count > 1 and "ReadWriteMany" not in modes:
         raise InputError(
-            f"{sharers} pods must share the volume {name}, which is {modes[0]}: "
+            f"{pod_count} pods must share the volume {name}, which is {modes[0]}: "
             "set job.volume to a ReadWriteMany claim"
         )
     return modes
@@ -70,9 +74,9 @@ def _check_volume(cluster: Cluster, name: str, sharers: int) -> list[str]:
 
 def _check_secrets(cluster: Cluster, job: LaunchConfig) -> None:
     for variable, where in job.secrets.items():
-        name, key = pods.secret_of(variable, where)
+        name, key = pods.parse_secret(variable, where)
         found = cluster.find(cluster.path("Secret", name))
-        if not found:  # not quoted, since it may be the secret itself
+        if not found:  # the name is not shown, since it may be the secret itself
             raise InputError(
                 f"job.secrets.{variable} names no Secret in namespace {cluster.namespace}: run "
                 f"`{cluster.kubectl()} create secret generic NAME --from-literal={variable}=...`"
@@ -101,36 +105,36 @@ def _check_queue(cluster: Cluster, queue: str) -> None:
         )
 
 
-def check_pods(cluster: Cluster, job: LaunchConfig, groups: list[Group], may_wait: bool) -> None:
-    """Rehearse the pods that a controller will make, and hold their sum to the quotas.
+def check_pods(cluster: Cluster, job: LaunchConfig, groups: list[PodGroup], may_wait: bool) -> None:
+    """Dry-run the pods that a controller will create, and check their total against the quotas.
 
-    With `may_wait`, what is in use now will be free later, so only a quota's size counts.
+    If the job `may_wait`, what is in use now will be freed, so only a quota's limit counts.
     """
     admitted = []
     for spec, count in groups:
-        with if_allowed("the pods"):
-            spec = _rehearsed(cluster, job, spec, may_wait)
-        admitted.append((spec, count))
-    with if_allowed("the quota"):
+        with skip_if_forbidden("the pods"):
+            spec = _dry_run_pod(cluster, job, spec, may_wait)
+        admitted.append(PodGroup(spec, count))
+    with skip_if_forbidden("the quota"):
         _check_quotas(cluster, admitted, may_wait)
 
 
-def _rehearsed(cluster: Cluster, job: LaunchConfig, spec: Json, may_wait: bool) -> Json:
-    """As admitted, with the namespace's default resources."""
+def _dry_run_pod(cluster: Cluster, job: LaunchConfig, spec: Json, may_wait: bool) -> Json:
+    """The pod's spec as it would be admitted, with the namespace's default resources."""
     try:
-        trial = cluster.create(pods.item("Pod", "stemloop-trial", job, spec=spec), dryRun="All")
-    except Refused as error:
+        trial = cluster.create(pods.manifest("Pod", "stemloop-trial", job, spec=spec), dryRun="All")
+    except ApiRefusal as error:
         if "must specify" in str(error):
             raise InputError(f"{error}. Set job.cpus and job.memory") from error
         if "exceeded quota" not in str(error):
             raise
         if may_wait:
             return spec
-        raise InputError(f"{error}. Ask for less, or have the quota raised") from error
+        raise InputError(f"{error}. Request less, or have the quota raised") from error
     return dict(trial["spec"])
 
 
-def _check_quotas(cluster: Cluster, groups: list[Group], may_wait: bool) -> None:
+def _check_quotas(cluster: Cluster, groups: list[PodGroup], may_wait: bool) -> None:
     from kubernetes.utils.quantity import parse_quantity
 
     def amount(text: str) -> Decimal:
@@ -144,7 +148,7 @@ def _check_quotas(cluster: Cluster, groups: list[Group], may_wait: bool) -> None
                 needed[f"{side}.{resource}"] += count * amount(text)
     for short, full in [("cpu", "requests.cpu"), ("memory", "requests.memory")]:
         needed[short] = needed[full]
-    for quota in cluster.every("ResourceQuota"):
+    for quota in cluster.list_all("ResourceQuota"):
         if quota["spec"].keys() & {"scopes", "scopeSelector"}:
             continue  # it may not cover these pods
         used = {} if may_wait else quota.get("status", {}).get("used", {})
@@ -152,8 +156,8 @@ def _check_quotas(cluster: Cluster, groups: list[Group], may_wait: bool) -> None
             free = max(amount(hard) - amount(used.get(resource, "0")), Decimal(0))
             if needed[resource] > free:
                 unit, suffix = (2**30, "Gi") if resource.endswith("memory") else (1, "")
-                asked, left = (f"{float(n) / unit:g}{suffix}" for n in (needed[resource], free))
+                wanted, left = (f"{float(n) / unit:g}{suffix}" for n in (needed[resource], free))
                 raise InputError(
-                    f"this needs {asked} of {resource}, and the quota {quota['metadata']['name']} "
-                    f"leaves {left}: ask for less, or have the quota raised"
+                    f"this needs {wanted} of {resource}, and the quota {quota['metadata']['name']} "
+                    f"leaves {left}: request less, or have the quota raised"
                 )

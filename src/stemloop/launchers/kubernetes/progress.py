@@ -1,4 +1,4 @@
-"""Progress for `kubectl get trainjob`, where Trainer's TrainJobStatus gate is on."""
+"""Reporting progress to Kubeflow Trainer, if its TrainJobStatus feature gate is on."""
 
 import functools
 import logging
@@ -20,19 +20,19 @@ INTERVAL = 5.0  # seconds between posts, as in Trainer's own SDK
 MAX_METRICS, MAX_NAME = 256, 64
 
 
-def report(step: int, steps: int, metrics: dict[str, float]) -> None:
-    """Call it on one rank. It never raises or waits, and does nothing outside such a TrainJob."""
-    url, token, authority = (os.environ.get(name) for name in VARIABLES)
-    if url and token and authority:
+def report_progress(step: int, steps: int, metrics: dict[str, float]) -> None:
+    """Post progress for `kubectl get trainjob`. Call it on one rank. It never raises or blocks."""
+    url, token, ca_file = (os.environ.get(name) for name in VARIABLES)
+    if url and token and ca_file:
         try:
-            _reporter(url, token, authority).report(step, steps, metrics)
+            _reporter(url, token, ca_file).report(step, steps, metrics)
         except Exception as error:
             log.debug("progress was not reported: %s", first_line(error))
 
 
 class _Reporter:
-    def __init__(self, url: str, token: str, authority: str) -> None:
-        self.url, self.token, self.authority = url, Path(token), authority
+    def __init__(self, url: str, token: str, ca_file: str) -> None:
+        self.url, self.token, self.ca_file = url, Path(token), ca_file
         self._first: tuple[int, float] | None = None
         self._sent = -math.inf
         self._post: threading.Thread | None = None
@@ -54,8 +54,8 @@ class _Reporter:
             "lastUpdatedTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         }
         if step > first_step:
-            pace = (now - started) / (step - first_step)
-            status["estimatedRemainingSeconds"] = round(pace * max(steps - step, 0))
+            step_seconds = (now - started) / (step - first_step)
+            status["estimatedRemainingSeconds"] = round(step_seconds * max(steps - step, 0))
         # Not a daemon, so that the last post outlives the run.
         self._sent, self._post = now, threading.Thread(target=self._send, args=(status, self._post))
         self._post.start()
@@ -70,7 +70,7 @@ class _Reporter:
                 self.url,
                 json={"trainerStatus": status},
                 headers={"Authorization": f"Bearer {self.token.read_text().strip()}"},  # it rotates
-                verify=ssl.create_default_context(cafile=self.authority),
+                verify=ssl.create_default_context(cafile=self.ca_file),
                 timeout=INTERVAL,
                 trust_env=False,
             ).raise_for_status()

@@ -12,6 +12,7 @@ from launchers.azure.mock_azure import ACCOUNT, IDENTITY, SIGNATURE, WORKSPACE, 
 
 import stemloop as sl
 from stemloop.launchers.azure import workspace
+from stemloop.launchers.azure.client import MANAGED_BY
 from stemloop.launchers.azure.deploy import AzureDeployer
 from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.spec import Deployment
@@ -35,7 +36,7 @@ def entry_point(manifest):
 
 def test_the_client_accepts_the_documents_of_a_dry_run(wish):
     plan = replace(wish(identity=IDENTITY, workspace=None, image=None), folder=None)
-    _, environment, endpoint, served = map(workspace.entity, AzureDeployer().manifest(plan))
+    _, environment, endpoint, served = map(workspace.to_entity, AzureDeployer().manifest(plan))
     assert endpoint.auth_mode == "key" and served.instance_count == 2
     assert environment.inference_config.readiness_route.path == "/health"
     assert served.readiness_probe.period and served.liveness_probe.period
@@ -65,9 +66,7 @@ def test_vllm_gets_the_model_and_its_arguments_unchanged(wish, az):
 )
 def test_refusals_come_before_anything_is_made(cloud, wish, options, message):
     cloud.create("onlineEndpoints/theirs", {"properties": {"authMode": "Key"}})
-    cloud.create(
-        "onlineEndpoints/ours", {"properties": {"authMode": "Key"}, "tags": workspace.OURS}
-    )
+    cloud.create("onlineEndpoints/ours", {"properties": {"authMode": "Key"}, "tags": MANAGED_BY})
     with pytest.raises(sl.InputError, match=message):
         AzureDeployer().deploy(wish(**options))
     assert not cloud.writes()

@@ -1,0 +1,19 @@
+"""Waiting for a platform to reach some state."""
+
+import math
+from collections.abc import Callable
+
+from stemloop.errors import StemloopError
+from stemloop.utils.retry import RetryPolicy
+
+
+class NotReady(StemloopError):
+    """The platform is not ready yet. If it never is, the user sees this error."""
+
+
+def wait_until(is_done: Callable[[], object], seconds: float = math.inf, failure: str = "") -> None:
+    """Poll with backoff. After `seconds`, raise a StemloopError with the message `failure`."""
+    for attempt in RetryPolicy(math.inf, 0.1, 2, seconds).retrying(on=NotReady):
+        with attempt:
+            if not is_done():
+                raise NotReady(failure)
