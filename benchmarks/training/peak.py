@@ -26,5 +26,5 @@ def gflops(device: str) -> float:
 def needed_gflop(model: str, row: dict) -> float:
     """Two forward passes over the step's tree and one back, without attention or the adapter."""
     shape = read_shape(resolve_model(model).root.folder, model)
-    layers = shape.layers * shape.matrices * row["computed_tokens"]
-    return 3 * 2 * (layers + shape.head * row["sampled_tokens"]) / 1e9
+    layers = shape.layers * shape.linear_params * row["computed_tokens"]
+    return 3 * 2 * (layers + shape.lm_head_params * row["sampled_tokens"]) / 1e9

@@ -15,7 +15,8 @@ import stemloop as sl
 from stemloop.cli.main import app
 from stemloop.formats.yaml_config import parse_assignment
 from stemloop.launchers.config import LaunchConfig
-from stemloop.launchers.plan.memory import Batch, Device, Memory
+from stemloop.launchers.plan.devices import Device
+from stemloop.launchers.plan.memory import Batch, Memory
 from stemloop.launchers.plan.model_shape import find_config_folder, read_shape
 from stemloop.launchers.plan.plan import check_layout
 from stemloop.learner.learner import LocalLearner
@@ -139,9 +140,9 @@ def test_activations_are_what_autograd_keeps(family, rank, dtype, tmp_path):
         Batch(128, 1, 128),
         Device("cpu", 1e9, cuda=False, bfloat16=has_onednn(torch.zeros(1).bfloat16())),
     )
-    parts = memory.learning()
+    parts = memory.forward_backward()
     assert parts["activations"] + parts["gathered"] == pytest.approx(measured, rel=0.12)
-    assert memory.trained == sum(p.numel() for p in policy.trained().values())
+    assert memory.trained_params == sum(p.numel() for p in policy.trained().values())
 
 
 def test_shards_shrink_with_ranks_but_four_bit_layers_and_the_sampler_do_not():

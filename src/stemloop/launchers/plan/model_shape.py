@@ -28,74 +28,76 @@ _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 @dataclass(frozen=True)
 class ModelShape:
-    """Any other family is read as if it were a Llama, with its experts if it has some."""
+    """A decoder's sizes. A family that is not in FAMILIES is read as a Llama, with any experts."""
 
     family: str
     layers: int
     hidden: int
-    inner: int  # the width of the MLP; of a token's experts together, if there are experts
+    intermediate: int  # the MLP's width; with experts, that of a token's active experts together
     heads: int
     kv_heads: int
     head_dim: int
     vocabulary: int
     context: int
-    tied: bool
-    norms: int  # of the hidden size, in a layer
-    head_norms: bool  # queries and keys are normalised too
-    softcap: bool
-    shares: bool  # it runs on the prefix tree
-    biases: int  # parameters in a layer
-    experts: int  # parameters in a layer, in place of its MLP's
-    vision: int  # parameters
+    tied: bool  # the LM head shares the embeddings' weights
+    norms: int  # the number of norms of the hidden size in a layer
+    qk_norm: bool
+    softcap: bool  # attention scores are soft-capped
+    supports_prefix_tree: bool
+    bias_params: int  # in one layer
+    expert_params: int  # in one layer, whose MLP they replace
+    vision_params: int
 
     @property
-    def exact(self) -> bool:
+    def is_exact(self) -> bool:
         return self.family in FAMILIES
 
     @property
     def linears(self) -> dict[str, tuple[int, int]]:
-        """A layer's linear parts, with the widths of their input and output."""
+        """The (in_features, out_features) of each linear module in a layer."""
         hidden, q, kv = self.hidden, self.heads * self.head_dim, self.kv_heads * self.head_dim
         found = {"q_proj": (hidden, q), "k_proj": (hidden, kv), "v_proj": (hidden, kv)}
         found["o_proj"] = q, hidden
-        if not self.experts:
-            found |= dict.fromkeys(("gate_proj", "up_proj"), (hidden, self.inner))
-            found["down_proj"] = self.inner, hidden
+        if not self.expert_params:
+            found |= dict.fromkeys(("gate_proj", "up_proj"), (hidden, self.intermediate))
+            found["down_proj"] = self.intermediate, hidden
         return found
 
     @property
-    def matrices(self) -> int:
-        """The weights of one layer's linear parts."""
+    def linear_params(self) -> int:
+        """The weights of one layer's linear modules."""
         return sum(rows * columns for rows, columns in self.linears.values())
 
     @property
-    def layer(self) -> int:
-        norms = self.norms * self.hidden + 2 * self.head_dim * self.head_norms
-        return self.matrices + self.experts + self.biases + norms
+    def layer_params(self) -> int:
+        norms = self.norms * self.hidden + 2 * self.head_dim * self.qk_norm
+        return self.linear_params + self.expert_params + self.bias_params + norms
 
     @property
-    def head(self) -> int:
+    def lm_head_params(self) -> int:
         return self.vocabulary * self.hidden
 
     @property
-    def root(self) -> int:
+    def outer_params(self) -> int:
         """The parameters outside the layers."""
-        return self.head * (1 if self.tied else 2) + self.hidden + self.vision
+        return self.lm_head_params * (1 if self.tied else 2) + self.hidden + self.vision_params
 
     @property
     def parameters(self) -> int:
-        return self.layers * self.layer + self.root
+        return self.layers * self.layer_params + self.outer_params
 
     @property
-    def cached(self) -> int:
-        """The numbers in one token's keys and values."""
+    def kv_size(self) -> int:
+        """The number of values in one token's KV cache, over all layers."""
         return 2 * self.layers * self.kv_heads * self.head_dim
 
 
 def read_shape(folder: Path, name: str) -> ModelShape:
     outer = read_json(folder / "config.json")
-    family, inside = str(outer.get("model_type")), outer.get("text_config")
-    config = FAMILIES.get(family, {}) | outer | (inside if isinstance(inside, dict) else {})
+    family, text_config = str(outer.get("model_type")), outer.get("text_config")
+    config = (
+        FAMILIES.get(family, {}) | outer | (text_config if isinstance(text_config, dict) else {})
+    )
     if outer.get("quantization_config"):
         raise InputError(f"{name} is quantised; use the unquantised model")
 
@@ -119,18 +121,18 @@ def read_shape(folder: Path, name: str) -> ModelShape:
     qkv = (heads + 2 * kv_heads) * dim
     biases = qkv if family == "qwen2" else (qkv + hidden) * bool(config.get("attention_bias"))
     rope = f"{config.get('rope_scaling')} {config.get('rope_parameters')}"
-    plain = "dynamic" in rope or "longrope" in rope or config.get("use_bidirectional_attention")
+    no_tree = "dynamic" in rope or "longrope" in rope or config.get("use_bidirectional_attention")
     vision = 0
     if family == "gemma3":
         tower = outer.get("vision_config")
         tower = tower if isinstance(tower, dict) else {}
         sizes = (size(key, default, tower) for key, default in _SIGLIP.items())
-        vision = _siglip(hidden, bool(tower.get("vision_use_head", True)), *sizes)
+        vision = _count_siglip_params(hidden, bool(tower.get("vision_use_head", True)), *sizes)
     return ModelShape(
         family=family,
         layers=size("num_hidden_layers"),
         hidden=hidden,
-        inner=inner,
+        intermediate=inner,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=dim,
@@ -138,12 +140,12 @@ def read_shape(folder: Path, name: str) -> ModelShape:
         context=size("max_position_embeddings", 2**31),
         tied=bool(config.get("tie_word_embeddings")),
         norms=4 if family.startswith(("gemma2", "gemma3")) else 2,
-        head_norms=family.startswith(("qwen3", "gemma3")),
+        qk_norm=family.startswith(("qwen3", "gemma3")),
         softcap=bool(config.get("attn_logit_softcapping")),
-        shares=family in FAMILIES and not plain,
-        biases=biases + (2 * inner + hidden) * bool(config.get("mlp_bias")),
-        experts=experts,
-        vision=vision,
+        supports_prefix_tree=family in FAMILIES and not no_tree,
+        bias_params=biases + (2 * inner + hidden) * bool(config.get("mlp_bias")),
+        expert_params=experts,
+        vision_params=vision,
     )
 
 
@@ -156,7 +158,7 @@ _SIGLIP = {
 }
 
 
-def _siglip(text_width: int, pooled: bool, *sizes: int) -> int:
+def _count_siglip_params(text_width: int, pooled: bool, *sizes: int) -> int:
     """The parameters of Gemma 3's vision tower and projector, which are loaded with the rest."""
     width, inner, layers, image, patch = sizes
     block = 4 * width * width + 2 * width * inner + inner + 7 * width
@@ -166,7 +168,7 @@ def _siglip(text_width: int, pooled: bool, *sizes: int) -> int:
 
 
 def find_config_folder(model: str, registry: str | None, adapter: bool = True) -> Path | None:
-    """The folder with the config.json of a model, or of its base, if it takes no network."""
+    """The local folder with a model's config.json, or its base's. None if it needs a download."""
     folder, base = Path(model).expanduser(), None
     if (folder / "manifest.json").exists() and not (folder / "config.json").exists():
         folder /= "model"
@@ -177,7 +179,7 @@ def find_config_folder(model: str, registry: str | None, adapter: bool = True) -
             folder = store.folder(version["sha256"])
             base = store.folder(version["base"]["sha256"]) if version["base"] else None
     elif not folder.exists():
-        folder = _cached(model) or folder
+        folder = _find_in_hub_cache(model) or folder
     if base and base.is_dir():
         return base
     if adapter and (folder / ADAPTER_CONFIG).exists():
@@ -186,7 +188,7 @@ def find_config_folder(model: str, registry: str | None, adapter: bool = True) -
     return folder if (folder / "config.json").exists() else None
 
 
-def _cached(name: str) -> Path | None:
+def _find_in_hub_cache(name: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     for file in (ADAPTER_CONFIG, "config.json"):

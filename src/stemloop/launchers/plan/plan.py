@@ -1,23 +1,20 @@
-"""`plan`: whether a job's layout can work, and the memory that each GPU needs. Loads no model."""
+"""`plan`: check a job's GPU layout and estimate each GPU's memory, without loading a model."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import psutil
 
 from stemloop.backends import gpu_layout as layout
-from stemloop.config import Section
-from stemloop.config_loader import load_config, merge, nested, validate
+from stemloop.config_loader import load_config, validate
 from stemloop.envs.env import Env
 from stemloop.envs.loading import BUILT_IN, load_built_in
 from stemloop.errors import InputError
-from stemloop.formats.yaml_config import read_yaml
-from stemloop.launchers.config import LaunchConfig
-from stemloop.launchers.plan.gpu_memory import read_card
-from stemloop.launchers.plan.memory import Batch, Device
+from stemloop.launchers.config import LaunchConfig, split_job_section
+from stemloop.launchers.plan.devices import Device, parse_gpu
+from stemloop.launchers.plan.memory import Batch
 from stemloop.launchers.plan.model_shape import ModelShape, find_config_folder, read_shape
 from stemloop.launchers.plan.stages import Stage
 from stemloop.model.config import BackendConfig
@@ -30,74 +27,65 @@ from stemloop.runs.registry import parse
 from stemloop.serving.config import ServeConfig
 from stemloop.train.config import GrpoConfig, SftConfig
 
-ASSUMED_TOKENS = 4096  # in an episode that nothing in the config bounds
+ASSUMED_TOKENS = 4096  # an episode's length, if nothing in the config limits it
 
-Command = GrpoConfig | SftConfig | ServeConfig
-
-
-class _File(Section):
-    job: LaunchConfig = LaunchConfig()
+StageConfig = GrpoConfig | SftConfig | ServeConfig
 
 
 def plan(*, config: str | Path | None = None, **options: Unpack[PlanOptions]) -> Json:
-    """Estimate the memory on each GPU from the model's config.json, without its weights.
+    """Estimate the memory that each GPU needs, from the model's config.json alone.
 
-    Options are those of the command that `job.command` names; `command`, `nodes` and `gpus` are
-    short for the keys of `job`, and `gpu` is a card's name or its gigabytes. A layout that can't
-    work raises InputError. If the estimate is too large, `fits` is False and the stage has a `fix`.
+    The options are those of the command that `job.command` names. `command`, `nodes` and `gpus` are
+    short for keys of `job`, and `gpu` is a card's name or its size in GB. A layout that can't work
+    raises InputError. If the estimate is too large, `fits` is False and the stage has a `fix`.
     """
     gpu = options.pop("gpu", None)
-    short = {key: options.pop(key) for key in ("command", "nodes", "gpus") if key in options}
-    given = merge(_sections(options), {"job": short} if short else {})
-    stored, origins = read_yaml(config) if config else ({}, {})
-    asked = merge(_sections(stored), given).get("job")
-    job = validate(_File, {} if asked is None else {"job": asked}, origins).job
-    given.pop("job", None)
-    sized = bool({"nodes", "gpus"} & job.model_fields_set)
-    planner = _Planner(job, sized, gpu, fetch=True)
-    stages = [_described(stage, model) for stage, model in planner.stages(config, given)]
+    shorthands = ("command", "nodes", "gpus")
+    short = {f"job.{key}": options.pop(key) for key in shorthands if key in options}
+    job, given = split_job_section(config, {**options, **short})
+    has_machines = bool({"nodes", "gpus"} & job.model_fields_set)
+    planner = _Planner(job, has_machines, gpu, may_download=True)
+    stages = [_stage_to_json(stage) for stage in planner.stages(config, given)]
     fits = all(stage["fits"] for stage in stages)
-    return {"command": job.command, "fits": fits, "stages": stages, "notes": planner.noted()}
+    return {"command": job.command, "fits": fits, "stages": stages, "notes": planner.unique_notes()}
 
 
 def check_layout(values: Json, job: LaunchConfig) -> list[str]:
-    """Refuse a layout that can't work on the job's machines, and return notes on the rest.
+    """Refuse a layout that can't work on the job's machines, and return warnings.
 
-    It never uses the network. The platform's card is unknown, so memory is only a note.
+    Uses no network. We don't know the platform's GPUs, so too little memory is only a warning.
     """
-    planner = _Planner(job, True, None, fetch=False)
-    for stage, _ in planner.stages(None, values):
+    planner = _Planner(job, True, None, may_download=False)
+    for stage in planner.stages(None, values):
         if stage.shape and stage.device.cuda and stage.excess:
-            planner.notes.append(f"{stage.name} may not fit GPUs of 80 GB: {stage.fix()}")
-    return planner.noted()
-
-
-def _sections(values: Mapping[str, Any]) -> Json:
-    return merge({}, *(nested(key, value) for key, value in values.items()))
+            planner.notes.append(f"{stage.name} may not fit GPUs of 80 GB: {stage.suggest_fix()}")
+    return planner.unique_notes()
 
 
 @dataclass
 class _Planner:
+    """Builds the `Stage`s of a job from its config, and collects notes for the user."""
+
     job: LaunchConfig
-    sized: bool  # otherwise the job gets as many GPUs as its backend asks for
+    has_machines: bool  # otherwise the job gets as many GPUs as its backend asks for
     gpu: str | float | None
-    fetch: bool
+    may_download: bool
     notes: list[str] = field(default_factory=list)
 
-    def noted(self) -> list[str]:
+    def unique_notes(self) -> list[str]:
         return list(dict.fromkeys(self.notes))
 
-    def stages(self, file: str | Path | None, options: Json) -> list[tuple[Stage, str]]:
+    def stages(self, file: str | Path | None, options: Json) -> list[Stage]:
         found = []
-        for name, config in self._commands(file, options).items():
+        for name, config in self._load_configs(file, options).items():
             if config.backend.kind == "remote":
                 self.notes.append("with backend.kind=remote, the server holds the model")
             else:
-                found.append((self._stage(name, config), config.model))
+                found.append(self._build_stage(name, config))
         return found
 
-    def _commands(self, file: str | Path | None, options: Json) -> dict[str, Command]:
-        """Where data and results go has no bearing on memory, so those may be missing."""
+    def _load_configs(self, file: str | Path | None, options: Json) -> dict[str, StageConfig]:
+        """Each stage's config. `data` and `out` don't affect memory, so they get placeholders."""
         match self.job.command:
             case "serve":
                 return {"serve": load_config(ServeConfig, file, options)}
@@ -107,11 +95,11 @@ class _Planner:
                 loop = load_config(LoopConfig, file, options | {"out": "."})
                 model = {"model": loop.model or "@".join(parse(loop.name))}
                 each = (
-                    (name, validate(STAGES[name][0], complete(name, own) | model, {}))
-                    for name, own in stage_options(loop, file, {}).items()
+                    (name, validate(STAGES[name][0], complete(name, stage) | model, {}))
+                    for name, stage in stage_options(loop, file, {}).items()
                     if name in ("sft", "grpo")
                 )
-                return {name: own for name, own in each if isinstance(own, Command)}
+                return {name: stage for name, stage in each if isinstance(stage, StageConfig)}
         try:
             return {"grpo": load_config(GrpoConfig, file, options | {"out": "."})}
         except InputError as error:
@@ -119,55 +107,62 @@ class _Planner:
                 raise
             raise InputError(f"{error} (for sft, loop or serve, set job.command)") from error
 
-    def _stage(self, name: str, config: Command) -> Stage:
-        backend, gpus = self._placed(name, config.backend)
-        shape, grpo = self._shape(config.model, config), isinstance(config, GrpoConfig) and config
+    def _build_stage(self, name: str, config: StageConfig) -> Stage:
+        backend, gpus = self._fit_to_machines(name, config.backend)
+        shape, grpo = (
+            self._load_shape(config.model, config),
+            isinstance(config, GrpoConfig) and config,
+        )
         stage = Stage(
             name,
+            config.model,
             backend,
             None if isinstance(config, ServeConfig) else config.lora,
-            self._batch(config, shape),
+            self._worst_batch(config, shape),
             shape,
-            self._device(backend, name == "grpo"),
+            self._choose_device(backend, name == "grpo"),
             gpus,
             max_staleness=grpo.max_staleness if grpo else 0,
             reference=bool(grpo and grpo.algo.kl),
-            teacher=self._shape(grpo.teacher, config) if grpo and grpo.teacher else None,
+            teacher=self._load_shape(grpo.teacher, config) if grpo and grpo.teacher else None,
         )
         stage.check()
         if gpus and (idle := gpus - layout.gpus_needed(backend, stage.samples)):
             self.notes.append(f"{name} leaves {idle} of the job's {gpus} GPUs idle")
         if shape and backend.cpu_offload and stage.device.cuda:
-            host = sum(stage.memory.state(stage.reference).values()) / 1e9
+            host = sum(stage.memory.training_state(stage.reference).values()) / 1e9
             self.notes.append(f"cpu_offload takes {host:.1f} GB of host memory for each rank")
         if isinstance(config, ServeConfig) and config.train:
             self.notes.append("training sessions are not counted: plan one as an sft job")
         return stage
 
-    def _placed(self, name: str, backend: BackendConfig) -> tuple[BackendConfig, int | None]:
+    def _fit_to_machines(
+        self, name: str, backend: BackendConfig
+    ) -> tuple[BackendConfig, int | None]:
+        """The backend as it will run on the job's machines, and their number of GPUs."""
         job = self.job
         if name == "serve":  # one process, whatever the backend says
             backend = backend.model_copy(update={"workers": 1, "cpu_offload": False})
-        elif self.sized:
-            asked = backend.workers
+        elif self.has_machines:
+            requested = backend.workers
             backend = layout.fit_to_nodes(backend, job.nodes, job.gpus, name == "grpo")
-            if 1 < asked < backend.workers:
+            if 1 < requested < backend.workers:
                 note = f"the job starts {backend.workers} ranks, in place of backend.workers"
                 self.notes.append(note)
-        counted = self.sized and backend.device != "cpu"
+        counted = self.has_machines and backend.device != "cpu"
         return backend, (job.nodes * job.gpus or None) if counted else None
 
-    def _device(self, backend: BackendConfig, samples: bool) -> Device:
+    def _choose_device(self, backend: BackendConfig, samples: bool) -> Device:
         cuda = bool(self.job.gpus) and backend.device not in ("cpu", "mps")
         if self.gpu is None and not cuda:
             processes = math.ceil(layout.gpus_needed(backend, samples) / self.job.nodes)
             return Device("cpu", psutil.virtual_memory().total / processes, False)
-        card = read_card("h100" if self.gpu is None else self.gpu)
+        card = parse_gpu("h100" if self.gpu is None else self.gpu)
         return card if cuda else replace(card, name="cpu", cuda=False)
 
-    def _shape(self, model: str, config: Command) -> ModelShape | None:
+    def _load_shape(self, model: str, config: StageConfig) -> ModelShape | None:
         folder = find_config_folder(model, config.registry)
-        if self.fetch:
+        if self.may_download:
             shape = read_shape(
                 folder or resolve_model(model, registry=config.registry).root.folder, model
             )
@@ -179,14 +174,14 @@ class _Planner:
             except InputError as error:
                 self.notes.append(f"{error}; so its heads and memory were not checked")
                 return None
-        if not shape.exact:
+        if not shape.is_exact:
             self.notes.append(
                 f"{model} ({shape.family}) is counted as if its layers were Llama's"
-                f"{', with experts' * bool(shape.experts)}: the estimate is loose"
+                f"{', with experts' * bool(shape.expert_params)}: the estimate is loose"
             )
         return shape
 
-    def _batch(self, config: Command, shape: ModelShape | None) -> Batch:
+    def _worst_batch(self, config: StageConfig, shape: ModelShape | None) -> Batch:
         context = shape.context if shape else ASSUMED_TOKENS
         if isinstance(config, ServeConfig):
             longest = min(config.max_context or context, context, 2**20)
@@ -211,7 +206,7 @@ class _Planner:
         return Batch(longest, groups * size, groups * (shared + size * (longest - shared)))
 
 
-def _described(stage: Stage, model: str) -> Json:
+def _stage_to_json(stage: Stage) -> Json:
     def gigabytes(size: float) -> float:
         return round(size / 1e9, 3)
 
@@ -227,13 +222,13 @@ def _described(stage: Stage, model: str) -> Json:
     ]
     return {
         "stage": stage.name,
-        "model": model,
+        "model": stage.model,
         "parameters": stage.memory.shape.parameters,
-        "trained": stage.memory.trained,
+        "trained": stage.memory.trained_params,
         "tokens": stage.batch.longest,
         "device": stage.device.name,
         "devices": layout.gpus_needed(stage.backend, stage.samples),
         "roles": roles,
         "fits": not stage.excess,
-        "fix": stage.fix() if stage.excess else None,
+        "fix": stage.suggest_fix() if stage.excess else None,
     }

@@ -1,4 +1,4 @@
-"""What each GPU of a stage holds, and the changes that would make it fit."""
+"""What each GPU holds during one command, and a search for settings that make it fit."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,17 +8,19 @@ from pydantic import ValidationError
 
 from stemloop.backends import gpu_layout as layout
 from stemloop.errors import InputError
-from stemloop.launchers.plan.memory import Batch, Device, Memory, Parts
+from stemloop.launchers.plan.devices import Device
+from stemloop.launchers.plan.memory import Batch, Memory, Parts
 from stemloop.launchers.plan.model_shape import ModelShape
 from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.records import Json
 
-RUNTIME = 2e9  # assumed for each process on a GPU: CUDA's context, kernels and NCCL's buffers
+# The `runtime` term, assumed for each process on a GPU: CUDA's context, kernels, NCCL's buffers.
+RUNTIME_BYTES = 2e9
 
 
 @dataclass(frozen=True)
 class Role:
-    """`count` GPUs that each hold `parts`, and may hold `limit`."""
+    """`count` GPUs with the same job. Each holds `parts`, and has room for `limit` bytes."""
 
     name: str
     count: int
@@ -32,17 +34,18 @@ class Role:
 
 @dataclass(frozen=True)
 class Stage:
-    """One command's use of a model. `gpus` is None where their number is open."""
+    """One command of a job, such as a loop's `sft`, with all that decides its memory."""
 
     name: str
+    model: str
     backend: BackendConfig
     lora: LoraConfig | None
     batch: Batch
     shape: ModelShape | None
     device: Device
-    gpus: int | None
+    gpus: int | None  # None if the job gets as many as the backend needs
     max_staleness: int = 0
-    reference: bool = False
+    reference: bool = False  # whether a KL penalty needs a reference policy
     teacher: ModelShape | None = None
 
     @property
@@ -65,63 +68,62 @@ class Stage:
     @cached_property
     def roles(self) -> list[Role]:
         memory, backend, size = self.memory, self.backend, self.device.size
-        runtime = {"runtime": RUNTIME * self.device.cuda}
-        alone = memory.sampler(own_base=True) | memory.sampling() | runtime
-        if memory.full:  # it copies the weights that it has loaded, before it has a cache
-            alone = _largest(alone, {"sampler": 2 * memory.copy} | runtime)
+        runtime = {"runtime": RUNTIME_BYTES * self.device.cuda}
+        sampler = memory.sampler_state(copies_base=True) | memory.decoding() | runtime
+        if memory.is_full:  # it copies the weights that it has loaded, before it has a cache
+            sampler = _largest(sampler, {"sampler": 2 * memory.model_bytes} | runtime)
         if self.lora is None:
-            return [Role("server", 1, alone, size)]
-        held = memory.resident(self.reference) | self._teaching() | runtime
-        work, apart = memory.learning(), layout.sampler_gpus(backend, self.samples)
-        others = []
+            return [Role("server", 1, sampler, size)]
+        # The learner's GPUs always hold `state`, and add `work` at their peak.
+        state, work = memory.device_state(self.reference), memory.forward_backward()
+        if self.teacher:  # unsharded, on the first rank; its pass needs less than the learner's
+            state["teacher"] = replace(memory, shape=self.teacher, lora=None).model_bytes
+        state |= runtime
+        sampler_gpus, others = layout.sampler_gpus(backend, self.samples), []
         if self.samples and backend.engine == "stemloop" and backend.kind == "local":
-            held |= memory.sampler(own_base=memory.sharded)
-            sampling = memory.sampling()
-            if not memory.sharded:  # dropped before each update
-                sampling["merged"] = held.pop("merged", 0)
-            # Replies stay under way during an update only when sampling runs ahead.
-            work = work | sampling if self.max_staleness else _largest(work, sampling)
-        elif apart and backend.engine == "stemloop" and backend.colocate:
-            work |= alone | {"runtime": 2 * runtime["runtime"]}  # neither process yields memory
-        elif apart and backend.engine == "stemloop":
-            others = [Role("sampler", apart, alone, size)]
-        elif apart:
-            share = backend.engine_memory * size
-            others = [Role(backend.engine, apart, {"sampler": memory.server()} | runtime, share)]
+            state |= memory.sampler_state(copies_base=memory.is_sharded)
+            decoding = memory.decoding()
+            if not memory.is_sharded:  # this copy is dropped before each update
+                decoding["merged"] = state.pop("merged", 0)
+            # Decoding overlaps an update only in asynchronous GRPO.
+            work = work | decoding if self.max_staleness else _largest(work, decoding)
+        elif sampler_gpus and backend.engine == "stemloop" and backend.colocate:
+            work |= sampler | {"runtime": 2 * runtime["runtime"]}  # neither process frees memory
+        elif sampler_gpus and backend.engine == "stemloop":
+            others = [Role("sampler", sampler_gpus, sampler, size)]
+        elif sampler_gpus:  # vLLM and SGLang take their share of a GPU, whatever they need
+            share, needed = backend.engine_memory * size, {"sampler": memory.engine_minimum()}
+            others = [Role(backend.engine, sampler_gpus, needed | runtime, share)]
             if backend.colocate:
                 work |= {"runtime": 2 * runtime["runtime"]}
                 name = f"learner, with {backend.engine} awake"
-                others.append(Role(name, apart, held | {"sampler": share}, size))
-        return [Role("learner", backend.workers, held | work, size), *others]
-
-    def _teaching(self) -> Parts:
-        """The teacher is whole, beside the first rank. Its pass needs less than the learner's."""
-        if not self.teacher:
-            return {}
-        return {"teacher": replace(self.memory, shape=self.teacher, lora=None).copy}
+                others.append(Role(name, sampler_gpus, state | {"sampler": share}, size))
+        return [Role("learner", backend.workers, state | work, size), *others]
 
     @property
     def excess(self) -> float:
         return sum(role.excess for role in self.roles)
 
-    def fix(self) -> str:
-        """Settings with which the estimate fits, or more GPUs, or both."""
+    def suggest_fix(self) -> str:
+        """Describe the settings, or the number of GPUs, with which the estimate would fit."""
         changes = self._search({"cpu_offload": True}) or self._search({"quantize": "4bit"})
-        ways = [f"set {_spelled(changes)}"] if changes else []
-        gentle: list[Json] = [{}, {"gradient_checkpointing": True}] if self.lora else []
-        gentle = [own for own in gentle if self._with(own).excess]
-        for own, times in ((own, 2**n) for own in gentle for n in range(1, 7)):
+        ways = [f"set {_format_changes(changes)}"] if changes else []
+        mild_changes: list[Json] = [{}, {"gradient_checkpointing": True}] if self.lora else []
+        mild_changes = [mild for mild in mild_changes if self._with_changes(mild).excess]
+        for mild, times in ((mild, 2**n) for mild in mild_changes for n in range(1, 7)):
             ranks = min(self.backend.workers * times, 4096)
-            if not self._with(own | {"workers": ranks}).excess:
-                also = f" with {_spelled(own)}" if own else ""
+            if not self._with_changes(mild | {"workers": ranks}).excess:
+                also = f" with {_format_changes(mild)}" if mild else ""
                 ways.append(f"give the learner {ranks} GPUs{also}")
                 break
         return "; or ".join(ways) or "use a smaller model, shorter episodes, or larger GPUs"
 
-    def _search(self, resort: Json) -> Json:
-        """Take the mildest changes that help until it fits, then drop those it can do without."""
+    def _search(self, last_resort: Json) -> Json:
+        """Greedily take each change that helps, then drop the unneeded. {} if it never fits."""
         taken: Json = {}
-        for change in [*self._changes(resort)] * 2:  # one may open the way for an earlier one
+        for change in [
+            *self._candidate_changes(last_resort)
+        ] * 2:  # a change may make an earlier one useful
             if self._excess_with(taken | change) < self._excess_with(taken):
                 taken |= change
         if self._excess_with(taken):
@@ -131,7 +133,8 @@ class Stage:
                 taken = rest
         return taken
 
-    def _changes(self, resort: Json) -> Iterator[Json]:
+    def _candidate_changes(self, last_resort: Json) -> Iterator[Json]:
+        """Changes to try, from the mildest to the most drastic."""
         backend = self.backend
         yield {"gradient_checkpointing": True}
         yield from ({"token_budget": budget} for budget in (4096, 2048, 1024))
@@ -141,28 +144,29 @@ class Stage:
             samplers = max(backend.samplers // times, 1)
             yield {"tensor_parallel": backend.tensor_parallel * times, "samplers": samplers}
         if self.lora:
-            yield from (resort, {"rank": 16})
+            yield from (last_resort, {"rank": 16})
 
     def _excess_with(self, changes: Json) -> float:
         try:
-            (changed := self._with(changes)).check()
+            (changed := self._with_changes(changes)).check()
         except (InputError, ValidationError):
             return float("inf")
         return changed.excess
 
-    def _with(self, changes: Json) -> "Stage":
-        own = {key: value for key, value in changes.items() if key != "rank"}
+    def _with_changes(self, changes: Json) -> "Stage":
+        options = {key: value for key, value in changes.items() if key != "rank"}
         lora = self.lora
         if lora and "rank" in changes:
             lora = lora.model_copy(update={"rank": changes["rank"]})
-        return replace(self, backend=BackendConfig(**self.backend.model_dump() | own), lora=lora)
+        backend = BackendConfig(**self.backend.model_dump() | options)
+        return replace(self, backend=backend, lora=lora)
 
 
 def _largest(*phases: Parts) -> Parts:
     return max(phases, key=lambda parts: sum(parts.values()))
 
 
-def _spelled(changes: Json) -> str:
+def _format_changes(changes: Json) -> str:
     return " ".join(
         f"{'lora' if key == 'rank' else 'backend'}.{key}={str(value).lower()}"
         for key, value in changes.items()

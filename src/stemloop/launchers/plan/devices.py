@@ -1,9 +1,9 @@
-"""A GPU's memory, from its name as people and nvidia-smi write it."""
+"""Looking up a GPU's memory by its name, as people and nvidia-smi write it."""
 
 import re
+from dataclasses import dataclass
 
 from stemloop.errors import InputError, unknown
-from stemloop.launchers.plan.memory import Device
 
 _BY_SIZE = {
     11: "2080ti",
@@ -22,29 +22,33 @@ _BY_SIZE = {
 }
 GIGABYTES = {name: size for size, names in _BY_SIZE.items() for name in names.split()}
 WITHOUT_BFLOAT16 = {"t4", "v100", "2080ti"}
-MOST_GIGABYTES = 512  # a larger number is a card's name
+MAX_GIGABYTES = 512  # a larger number is a card's name
 _SIZE = re.compile(r"(?<![a-z\d.])(\d+(?:\.\d+)?) ?(?:gib|gb|g)\b|(?:^|[ -])(\d{1,3}(?:\.\d+)?)$")
 _FILLER = re.compile(r"nvidia|geforce|tesla|amd|instinct|rtx|sxm\d?|pcie|hbm\de?|generation|[ _-]")
 
 
-def read_card(gpu: str | float) -> Device:
-    """Read `4090`, `RTX 4090`, `A100 40GB`, `24GB` or `24`. A stated size wins over the name."""
+@dataclass(frozen=True)
+class Device:
+    name: str
+    size: float  # the nominal size in bytes; an 80 GB card really has about 85e9, which is a margin
+    cuda: bool = True
+    bfloat16: bool = True
+
+
+def parse_gpu(gpu: str | float) -> Device:
+    """Parse `4090`, `RTX 4090`, `A100 40GB`, `24GB` or `24`. A stated size wins over the name."""
     text = str(gpu).strip().lower()
     stated = _SIZE.search(text)
-    name = _name(text.replace(stated[0], " ") if stated else text)
+    name = _FILLER.sub("", text.replace(stated[0], " ") if stated else text)
     known = name in GIGABYTES
     # A number without a unit is a size only by itself, or after a known name.
     if not known and not (stated and (stated[1] or stated[2] == text)):
         problem = unknown("gpu", text, GIGABYTES)
         raise InputError(f"{problem} (give a card's name, or its gigabytes, as 24GB)")
     size = float(stated[1] or stated[2]) if stated else GIGABYTES[name]
-    if not 0 < size <= MOST_GIGABYTES:
+    if not 0 < size <= MAX_GIGABYTES:
         raise InputError(
-            f"gpu: should be a card's name, or its gigabytes up to {MOST_GIGABYTES}; got {text!r}"
+            f"gpu: should be a card's name, or its gigabytes up to {MAX_GIGABYTES}; got {text!r}"
         )
     label = "gpu" if not known else name if size == GIGABYTES[name] else f"{name}-{size:g}"
     return Device(label, size * 1e9, cuda=True, bfloat16=name not in WITHOUT_BFLOAT16)
-
-
-def _name(text: str) -> str:
-    return _FILLER.sub("", text)
