@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-services test-cuda gpu lint docs bench bench-cuda
+.PHONY: demo test test-slow test-services test-cuda gpu lint docs generate bench bench-cuda
 
 demo: $(VENV)/.core
 	$(BIN)/stemloop demo
@@ -34,8 +34,14 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The manual as a site, in site/. A broken link or anchor fails the build.
 docs: $(VENV)/.dev
-	$(BIN)/python docs/make_options.py
+	$(BIN)/zensical build --clean --strict
+
+# The files that are made from the source: the options' types and most of docs/reference/.
+generate: $(VENV)/.dev
+	$(BIN)/python -m scripts.generate_options
+	$(BIN)/python -m scripts.generate_reference
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.training.step $(ARGS)

@@ -1,4 +1,4 @@
-"""The types that options are made of."""
+"""The base class and field types of every config. Each config lives beside its feature."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,34 +6,36 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
-def _not_bool(value: Any) -> Any:
+def _reject_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | Path) else value
 
 
-Int = Annotated[int, BeforeValidator(_not_bool)]
-Float = Annotated[float, BeforeValidator(_not_bool)]
+Int = Annotated[int, BeforeValidator(_reject_bool)]
+Float = Annotated[float, BeforeValidator(_reject_bool)]
 Location = Annotated[
     str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)
 ]
-Names = Annotated[list[str], BeforeValidator(_listed)]
-Locations = Annotated[list[Location], BeforeValidator(_listed)]
+Names = Annotated[list[str], BeforeValidator(_as_list)]
+Locations = Annotated[list[Location], BeforeValidator(_as_list)]
 
 
 class Section(BaseModel):
+    """A frozen group of options. It refuses unknown keys, and a field's docstring is its help."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
 
     @model_validator(mode="before")
     @classmethod
-    def _with_entries(cls, given: Any) -> Any:
-        """job.variables.A=x adds to the map that job.variables holds."""
+    def _collect_map_entries(cls, given: Any) -> Any:
+        """Read a key such as variables.A as the entry A of the map `variables`."""
         if not isinstance(given, dict):
             return given
         values = dict(given)

@@ -1,4 +1,4 @@
-"""Options from a YAML file, flags and `--set`, merged in that order."""
+"""Merging a YAML file, flags and `--set` into a config, or into one line on what is wrong."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,7 +18,7 @@ C = TypeVar("C", bound=Section)
 
 
 def nested(key: str, value: Any) -> Json:
-    """a.b=1 as {"a": {"b": 1}}. Only the first dot divides: rewards.my.py:fn names a file."""
+    """a.b=1 as {"a": {"b": 1}}. Only the first dot splits, since rewards.my.py:fn has two."""
     section, dot, rest = key.partition(".")
     return {section: {rest: value} if dot else value}
 
@@ -42,6 +42,7 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def load_config(kind: type[C], file: str | Path | None, options: Mapping[str, Any]) -> C:
+    """Build a config of class `kind`. `options` override the YAML `file`."""
     stored, origins = read_yaml(file) if file else ({}, {})
     given = merge({}, *(nested(key, value) for key, value in options.items()))
     for key, value in given.items():
@@ -49,7 +50,7 @@ def load_config(kind: type[C], file: str | Path | None, options: Mapping[str, An
             origins.pop(name, None)
     stored = merge({}, *(nested(key, value) for key, value in stored.items()))
     if isinstance(given.get("algo"), dict) and "preset" in given["algo"]:
-        stored["algo"] = _own_choices(stored.get("algo"))
+        stored["algo"] = _without_preset_values(stored.get("algo"))
     if "job" not in kind.model_fields:
         stored.pop("job", None)  # `launch` reads it; the same file runs here as it is
     values = merge(stored, given)
@@ -62,8 +63,8 @@ def load_config(kind: type[C], file: str | Path | None, options: Mapping[str, An
     return validate(kind, kept, origins)
 
 
-def _own_choices(algo: Any) -> Any:
-    """A run's config spells its preset out. Those values must not override another preset."""
+def _without_preset_values(algo: Any) -> Any:
+    """A run's config.yaml lists all its preset's values, which must not override a new preset."""
     if not isinstance(algo, dict) or str(algo.get("preset")) not in PRESETS:
         return algo
     implied = AlgoConfig(preset=algo["preset"]).model_dump()
@@ -97,17 +98,17 @@ TRL_NAMES = {
 }
 
 
-def keys_of(kind: type[BaseModel]) -> list[str]:
+def dotted_keys(kind: type[BaseModel]) -> list[str]:
     """All dotted keys, sections included."""
     keys = list(kind.model_fields)
     for name, field in kind.model_fields.items():
         if isinstance(field.default, Section):
-            keys += [f"{name}.{key}" for key in keys_of(type(field.default))]
+            keys += [f"{name}.{key}" for key in dotted_keys(type(field.default))]
     return keys
 
 
-def _rank(error: Any) -> tuple[bool, bool]:
-    """A misspelt key explains a missing one, and one of TRL's explains a whole foreign file."""
+def _priority(error: Any) -> tuple[bool, bool]:
+    """Report TRL's keys first, then unknown ones: they are often the cause of other errors."""
     return error["type"] != "extra_forbidden", TRL_NAMES.keys().isdisjoint(error["loc"])
 
 
@@ -116,21 +117,21 @@ def validate(kind: type[C], values: Mapping[str, Any], origins: Mapping[str, str
     try:
         return kind.model_validate(values)
     except ValidationError as failure:
-        error = min(failure.errors(), key=_rank)
+        error = min(failure.errors(), key=_priority)
     key = ".".join(map(str, error["loc"]))
     cause = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] == "extra_forbidden" and key in ("top_p", "top_k"):
         message = f"{key} is not offered: a cut distribution would bias the gradient"
-    elif error["type"] == "extra_forbidden" and key in keys_of(GrpoConfig):
+    elif error["type"] == "extra_forbidden" and key in dotted_keys(GrpoConfig):
         message = f"{key} is an option of grpo, not of this command"
     elif error["type"] == "extra_forbidden":
-        moved = [known for known in keys_of(kind) if known.split(".")[-1] == error["loc"][-1]]
+        moved = [known for known in dotted_keys(kind) if known.split(".")[-1] == error["loc"][-1]]
         if (ours := TRL_NAMES.get(key, key)) != key:
             message = f"{key!r} is TRL's name; did you mean {ours!r}? See stemloop convert --help"
         elif moved:
             message = f"unknown option {key!r}; did you mean {moved[0]!r}?"
         else:
-            message = unknown("option", key, keys_of(kind))
+            message = unknown("option", key, dotted_keys(kind))
     elif error["type"] == "missing":
         message = f"{key} is required: pass --{key.replace('_', '-')}, or put it in the config"
     elif error["type"] == "model_type":

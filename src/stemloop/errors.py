@@ -37,7 +37,7 @@ class InputError(StemloopError):
 
 
 class Unreadable(ValueError):
-    """A record can't be read. `reason` is counted, and the message is for people."""
+    """A record can't be read. `reason` is a short code, by which such records are counted."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
@@ -53,7 +53,7 @@ class RetryableError(Exception):
 
 
 class RankLost(StemloopError):
-    """A learner rank died or fell silent. The run can go on from its last checkpoint."""
+    """A learner rank died or timed out. The run can go on from its last checkpoint."""
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
@@ -67,7 +67,7 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}; the choices are: {', '.join(names) or '(none)'}"
 
 
-def version_fault(found: object, known: int) -> str | None:
+def version_problem(found: object, known: int) -> str | None:
     """Why a stored or exchanged format can't be read, if it can't."""
     if not isinstance(found, int) or found < 1:
         return f"is damaged: its format is {found!r:.40}"
@@ -75,7 +75,7 @@ def version_fault(found: object, known: int) -> str | None:
 
 
 def check_version(found: object, known: int, what: object) -> None:
-    if fault := version_fault(found, known):
+    if fault := version_problem(found, known):
         raise InputError(f"{what} {fault}")
 
 
@@ -86,7 +86,7 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch reports it as a plain error, known only by its text."""
+    """torch raises a plain RuntimeError for this, so the message has to be matched."""
     signs = "out of memory|(can't|cannot) allocate memory|bad_alloc"
     return isinstance(error, MemoryError) or bool(re.search(signs, str(error), re.IGNORECASE))
 

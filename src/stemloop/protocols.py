@@ -1,4 +1,8 @@
-"""The two interfaces that training is written against."""
+"""`Sampler` and `Learner`: the two interfaces that the training loops are written against.
+
+Every backend implements both, whether the model is in this process, on FSDP ranks, on Ray or on
+a server.
+"""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -14,47 +18,60 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Weights:
-    """The trained tensors by name, after `version` updates. Valid until the next update."""
+    """The trained tensors by name. They are not copies, so the next update changes them."""
 
     version: int
     tensors: Mapping[str, "Tensor"]
 
 
 class Loss(Protocol):
+    """A loss function. learner/losses.py has the built-in ones."""
+
     @property
-    def needs_entropy(self) -> bool: ...
+    def needs_entropy(self) -> bool:
+        """Whether the learner has to compute `entropy`, which takes extra time."""
 
     def __call__(self, datum: Datum, logprobs: "Tensor", entropy: "Tensor") -> "Tensor":
-        """One datum's share of the loss. Both tensors are [targets]; shares are summed."""
+        """The loss of one sequence, as a scalar. The learner sums these over the batch.
+
+        `logprobs` and `entropy` have the shape [targets]: one value for each trained token.
+        """
 
 
 class Sampler(Protocol):
+    """Generates replies. Submit prompts, then call `step` until their futures are done."""
+
     def submit(self, prompt: Sequence[int], seed: int, params: SamplingParams) -> Future[Turn]:
-        """Queue one reply."""
+        """Queue a prompt. The reply has its own random stream, so batching doesn't change it."""
 
     def step(self) -> bool:
-        """Do a little of the queued work in this thread, and say whether there was any."""
+        """Do some queued work in this thread, such as one forward pass. False if there was none."""
 
     def load(self, weights: Weights) -> None:
-        """Replies under way go on with these weights."""
+        """Switch to new weights. Replies that are still being generated continue with them."""
 
 
 class Learner(Protocol):
+    """Holds the model that is trained, and its optimizer."""
+
     def forward_backward(
         self, data: Sequence[Datum], loss: Loss, temperature: float
     ) -> ForwardBackwardOutput:
-        """Add the gradient of the summed loss to what the next update will apply."""
+        """Accumulate the gradient of the loss, summed over `data`."""
 
     def optim_step(self, adam: AdamParams) -> float:
-        """Apply the gradient and return its norm. One that is not finite is thrown away."""
+        """Apply the accumulated gradient, unless it is not finite, and return its norm."""
 
     def logprobs(
         self, data: Sequence[Datum], temperature: float, reference: bool = False
     ) -> ForwardBackwardOutput:
-        """Log-probs of the targets, under the current policy or the starting one."""
+        """A forward pass only. With `reference`, it uses the policy that training started from."""
 
-    def snapshot(self) -> Weights: ...
+    def snapshot(self) -> Weights:
+        """The current weights, for `Sampler.load`."""
 
-    def save(self, folder: Path, optimizer: bool) -> None: ...
+    def save(self, folder: Path, optimizer: bool) -> None:
+        """Write the trained weights, and with `optimizer` its state too."""
 
-    def restore(self, folder: Path) -> None: ...
+    def restore(self, folder: Path) -> None:
+        """Load what `save` wrote."""

@@ -1,7 +1,7 @@
-"""Provenance: the one definition of "the same experiment".
+"""Provenance: the model, data, options and code that produced a run or an evaluation.
 
-Resuming a run, reusing stored replies, the gate, promotion and the loop all compare this record.
-They differ only in which of its parts must agree.
+Resuming a run, reusing stored replies, the gate, promotion and the loop all compare this record
+to decide whether two things are the same experiment. They differ in which parts must agree.
 """
 
 import json
@@ -15,6 +15,8 @@ from stemloop.utils.secrets import HIDDEN, redact
 
 
 class Part(Flag):
+    """The groups that options fall into. Combine them with `|`."""
+
     MODEL = auto()  # compared by content, as is DATA
     DATA = auto()
     SETUP = auto()  # fixed for the whole of a run
@@ -47,7 +49,7 @@ INPUTS = Part.MODEL | Part.DATA
 REPLIES = Part.MODEL | Part.SETUP | Part.SAMPLING | Part.LIMITS | Part.ENVIRONMENT_CODE
 # These don't change what a command makes.
 INCIDENTAL = Part.RUNTIME | Part.REPORTING
-OPEN_ENDED = ("env_args", "rewards", "template_args", "request")  # the user chooses their keys
+OPEN_ENDED = ("env_args", "rewards", "template_args", "request")  # maps with the user's own keys
 
 
 def part_of(option: str) -> Part:
@@ -76,9 +78,9 @@ class Provenance:
 
     @classmethod
     def of(cls, options: Json, inputs: Mapping[str, Json], code: Json | None = None) -> Self:
-        """`inputs` each have a `name` and a `sha256`. Code that was not recorded equals any."""
+        """`inputs` each have a `name` and a `sha256`. Without `code`, code is not compared."""
         stored = json.loads(json.dumps(redact(options), default=str))
-        values = {key: v for key, v in flat(stored).items() if part_of(key) not in INPUTS}
+        values = {key: v for key, v in flatten_config(stored).items() if part_of(key) not in INPUTS}
         names = {key: str(given.get("name")) for key, given in inputs.items()}
         values |= {"teacher": None} | {key: given.get("sha256") for key, given in inputs.items()}
         if "model" in inputs and not values["model"]:  # an endpoint is known by its name and URL
@@ -86,9 +88,10 @@ class Provenance:
         return cls(values | (code or {}), names)
 
     def changes_since(self, earlier: "Provenance", parts: Part) -> list[Difference]:
-        """An option that only one of the two knows, as after an upgrade, has not changed.
+        """The differences in `parts`.
 
-        Nor has one whose earlier value was hidden as a secret.
+        An option is skipped if only one side has it, as after an upgrade, or if its earlier value
+        was hidden as a secret.
         """
         found = []
         for key in sorted(self.values.keys() | earlier.values.keys()):
@@ -108,8 +111,8 @@ class Provenance:
         return {key: value for key, value in self.values.items() if part_of(key) in parts}
 
     def section(self, name: str) -> Json:
-        own = (key for key in self.values if key.startswith(f"{name}."))
-        return {key.partition(".")[2]: self.values[key] for key in own}
+        keys = (key for key in self.values if key.startswith(f"{name}."))
+        return {key.partition(".")[2]: self.values[key] for key in keys}
 
     @property
     def sampling(self) -> Json:
@@ -124,15 +127,15 @@ class Provenance:
         }
 
 
-def of_evaluation(summary: Json) -> Provenance:
+def evaluation_provenance(summary: Json) -> Provenance:
     inputs = {key: summary.get(key) or {} for key in ("model", "data")}
     return Provenance.of(summary.get("config") or {}, inputs, summary.get("code"))
 
 
-def flat(config: Json) -> Json:
+def flatten_config(config: Json) -> Json:
+    """{"algo": {"kl": 0}} as {"algo.kl": 0}, one level deep."""
     found: Json = {}
     for key, value in config.items():
-        found |= (
-            {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
-        )
+        is_section = isinstance(value, dict)
+        found |= {f"{key}.{k}": v for k, v in value.items()} if is_section else {key: value}
     return found

@@ -1,16 +1,20 @@
-"""The records that pass between layers."""
+"""The records that all packages share: tasks, traces, and what samplers and learners exchange."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Json = dict[str, Any]
+Json = dict[str, Any]  # a JSON object that comes from outside, or goes there
 TRACE_FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Task:
-    """A prompt, the tools on offer, and `info`, which only rewards see."""
+    """One problem to solve: a prompt in `messages`, and the schemas of the `tools` it may call.
+
+    `info` holds the row's other fields, such as the right answer. The model never sees it. Tasks
+    with the same `cluster` are paraphrases, which statistics count as one observation.
+    """
 
     id: str
     messages: list[Json]
@@ -21,9 +25,10 @@ class Task:
 
 @dataclass(frozen=True)
 class Turn:
-    """One reply as it was sampled. `tokens` includes the stop token, if one was reached.
+    """One reply as token ids, exactly as it was sampled, with each token's log-prob.
 
-    `versions` has the weights' version for each token, and `version` is the oldest.
+    `tokens` includes the stop token, if one was reached. `versions` says which version of the
+    weights sampled each token, and `version` is the oldest of them.
     """
 
     prompt: Sequence[int]
@@ -36,11 +41,12 @@ class Turn:
 
 @dataclass(frozen=True)
 class Trace:
-    """A conversation and its grades. The prompt is `messages[:start]`.
+    """A conversation and its grades, from a log or an episode. The prompt is `messages[:start]`.
 
-    The status is "failed" if a reward or tool raised or hung; `reward` is then the lowest there is.
-    It is "error" if the episode is masked, as when a service is down; `reward` is then None, as it
-    is before scoring.
+    `scores` has each named reward, and `reward` is their weighted sum, or None before scoring.
+    `status` is "truncated" if the episode hit a limit. It is "failed" if a reward or tool raised
+    or hung, which gets the lowest reward. It is "error" if the model was not at fault, as when a
+    service is down. Such an episode is masked: it has no reward and is not trained on.
     """
 
     messages: list[Json]
@@ -58,20 +64,20 @@ class Trace:
 
     @property
     def graded(self) -> bool:
-        """Whether every reward gave it a score."""
+        """Whether every reward function scored this trace."""
         return self.reward is not None and self.status != "failed"
 
     @property
     def reply(self) -> str:
-        """The text of the model's last message, reasoning included, tool calls left out."""
-        own = (m for m in reversed(self.messages[self.start :]) if m["role"] == "assistant")
-        return str(next(own, {}).get("content") or "")
+        """The text of the model's last message, with its reasoning but without its tool calls."""
+        replies = (m for m in reversed(self.messages[self.start :]) if m["role"] == "assistant")
+        return str(next(replies, {}).get("content") or "")
 
     @property
     def tool_calls(self) -> list[Json]:
         """Every call that the model made, in order, each as {"name", "arguments"}."""
-        own = self.messages[self.start :]
-        return [call["function"] for m in own for call in m.get("tool_calls") or []]
+        messages = self.messages[self.start :]
+        return [call["function"] for m in messages for call in m.get("tool_calls") or []]
 
     @property
     def tool_results(self) -> list[str | None]:
@@ -84,8 +90,8 @@ class Trace:
                 waiting = {i: call.get("id") for i, call in enumerate(calls, len(results))}
                 results += [None] * len(calls)
             elif message["role"] == "tool" and waiting:
-                own = [i for i, key in waiting.items() if key == message.get("tool_call_id")]
-                del waiting[index := min(own or waiting)]
+                matching = [i for i, key in waiting.items() if key == message.get("tool_call_id")]
+                del waiting[index := min(matching or waiting)]
                 results[index] = message["content"]
         return results
 
@@ -100,19 +106,19 @@ class Request:
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How to sample. Temperature 0 is greedy. Log-probs are those before `top_p` or `top_k` cut."""
+    """How to sample. Temperature 0 is greedy. Log-probs are taken before `top_p` and `top_k`."""
 
     max_new_tokens: int
     temperature: float
     stop: frozenset[int]
-    keep_kv_cache: bool = False  # whether a later prompt is likely to extend the reply
+    keep_kv_cache: bool = False  # set when a later prompt is likely to extend this reply
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps all
-    top_logprobs: int = 0  # how many of the likeliest tokens to record at each place
+    top_logprobs: int = 0  # how many of the likeliest tokens to record at each position
 
     @property
-    def shape(self) -> tuple[float, float, int]:
-        """What turns logits into the distribution that is drawn from."""
+    def distribution(self) -> tuple[float, float, int]:
+        """The settings that turn logits into the distribution that is sampled from."""
         return self.temperature, self.top_p, self.top_k
 
 
@@ -120,8 +126,11 @@ class SamplingParams:
 class Datum:
     """One training sequence.
 
-    `weights[i]` is the weight of predicting `tokens[i]`, so `weights[0]` is 0. The log-prob
-    fields hold one value per target, that is, per token of non-zero weight. So may `advantage`.
+    `weights[i]` is the loss weight of predicting `tokens[i]`, so `weights[0]` is 0. Losses are
+    summed, so the weights include any division by the number of tokens or sequences.
+
+    A target is a token whose weight is not 0. The log-prob fields hold one value for each target.
+    `advantage` is one number, or one for each target.
     """
 
     tokens: Sequence[int]
@@ -139,18 +148,22 @@ class Datum:
         return cls([*turn.prompt, *turn.tokens], weights, advantage, turn.logprobs or None)
 
     @property
-    def _labels(self) -> Sequence[int]:
-        """What is predicted at each place."""
+    def label_tokens(self) -> Sequence[int]:
+        """The token that is predicted at each position. Tinker's requests can give other ones."""
         return self.tokens
 
     @property
     def targets(self) -> list[int]:
+        """The positions of the tokens that are trained on."""
         return [i for i, weight in enumerate(self.weights) if weight]
 
 
 @dataclass(frozen=True)
 class ForwardBackwardOutput:
-    """What a pass over some data found, and the tokens it ran without and with sharing."""
+    """The summed loss, and each datum's log-probs, one for each target.
+
+    The pass computed `computed_tokens`. Without prefix sharing it would have taken `flat_tokens`.
+    """
 
     loss: float
     logprobs: list[list[float]]

@@ -25,7 +25,7 @@ from stemloop.evals.results import HEADER, TRACES, digest
 from stemloop.formats.readers import read_rows
 from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.options import EvalOptions
-from stemloop.provenance import REPLIES, Part, of_evaluation
+from stemloop.provenance import REPLIES, Part, evaluation_provenance
 from stemloop.records import Json, Task, Trace
 from stemloop.rollout.endpoint_player import Remote, connect, is_endpoint, only_model
 from stemloop.rollout.local import Local
@@ -101,7 +101,7 @@ def evaluate(*, config: str | Path | None = None, **options: Unpack[EvalOptions]
             if isinstance(model, Remote) and model.version():
                 raise StemloopError("the server changed its model meanwhile; repeat the command")
             log.warning("the endpoint answered as several models: %s", dict(served))  # a router
-        provenance = of_evaluation(head)
+        provenance = evaluation_provenance(head)
         summary = {
             **HEADER,
             **summarise(traces),

@@ -12,7 +12,7 @@ from stemloop.evals.regrade import restored
 from stemloop.evals.results import GATE, HEADER, PROGRESS, SUMMARY, TRACES, summary_of
 from stemloop.formats.readers import Row
 from stemloop.formats.traces import trace_to_row
-from stemloop.provenance import REPLIES, Part, of_evaluation
+from stemloop.provenance import REPLIES, Part, evaluation_provenance
 from stemloop.records import Json, Task, Trace
 from stemloop.runs import outputs
 from stemloop.utils import files
@@ -80,7 +80,7 @@ class ReplyStore:
             self.too_long = by_id.keys() - seen
 
     def _has_same_provenance(self, was: Json, env: Env) -> bool:
-        now, earlier = of_evaluation(self.head), of_evaluation(was)
+        now, earlier = evaluation_provenance(self.head), evaluation_provenance(was)
         # An alias, or the folder of a run that went on, names a new model on purpose.
         same_name = was["model"]["sha256"] and (
             was["config"]["model"] == self.head["config"]["model"]

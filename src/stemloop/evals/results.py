@@ -12,7 +12,7 @@ from typing import Any
 from stemloop.errors import InputError, check_version, first_line
 from stemloop.formats.readers import Row, read_rows, read_text
 from stemloop.formats.traces import check_trace_format
-from stemloop.provenance import Provenance, of_evaluation
+from stemloop.provenance import Provenance, evaluation_provenance
 from stemloop.records import Json, Trace
 
 SUMMARY, TRACES, PROGRESS, GATE = "summary.json", "traces.jsonl", "progress.jsonl", "gate.json"
@@ -57,7 +57,7 @@ class Result:
 
     @cached_property
     def provenance(self) -> Provenance:
-        return of_evaluation(self.summary)
+        return evaluation_provenance(self.summary)
 
     @cached_property
     def rows(self) -> list[Row]:

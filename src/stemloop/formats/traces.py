@@ -11,7 +11,7 @@ from typing import Any
 
 from stemloop.chat.message_formats import parse_if_json, parse_messages
 from stemloop.chat.messages import to_openai_message
-from stemloop.errors import Unreadable, version_fault
+from stemloop.errors import Unreadable, version_problem
 from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.formats.readers import Row
 from stemloop.formats.scores import parse_number
@@ -25,7 +25,9 @@ META_TYPES |= dict.fromkeys(("comments", "unread"), list)
 
 def _format_problem(given: object) -> str | None:
     found = str(TRACE_FORMAT if given is None else given).removesuffix(".0")  # text in a table
-    fault = version_fault(int(found) if re.fullmatch("[1-9][0-9]*", found) else found, TRACE_FORMAT)
+    fault = version_problem(
+        int(found) if re.fullmatch("[1-9][0-9]*", found) else found, TRACE_FORMAT
+    )
     return fault and f"this trace {fault}"
 
 

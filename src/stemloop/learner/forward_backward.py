@@ -78,7 +78,7 @@ def tree_pass(
         layout = layout_for(pack, context, policy.device, pack.is_stem, policy.gpu_kernels)
         wanted = {
             i: [
-                (path[t - 1 - pack.depth], data[i]._labels[t])
+                (path[t - 1 - pack.depth], data[i].label_tokens[t])
                 for t in targets[i]
                 if 0 < t - pack.depth <= len(path)
             ]
@@ -159,7 +159,9 @@ def plain_pass(
         losses = []
         for own, i in zip(pace.forward(lambda: logits_of(rows, keep)), batch, strict=True):
             picked = own[[t - 1 - width for t in targets[i]]].float() / temperature
-            tokens = torch.tensor([data[i]._labels[t] for t in targets[i]], device=policy.device)
+            tokens = torch.tensor(
+                [data[i].label_tokens[t] for t in targets[i]], device=policy.device
+            )
             places = torch.arange(len(tokens), device=policy.device)
             losses.append(finish(i, score_logits(picked, places, tokens, entropy)))
         _backward(losses)

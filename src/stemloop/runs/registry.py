@@ -16,7 +16,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from stemloop.errors import InputError, check_version, unknown
-from stemloop.provenance import of_evaluation
+from stemloop.provenance import evaluation_provenance
 from stemloop.records import Json
 from stemloop.utils import files
 
@@ -55,7 +55,7 @@ def tested_settings(verdict: Json) -> Json:
         with suppress(OSError, InputError, KeyError):
             summary = files.read_json(Path(candidate["path"], "summary.json"))
             if summary["model"] == candidate["model"]:
-                settings = of_evaluation(summary).sampling
+                settings = evaluation_provenance(summary).sampling
     return {key: value for key, value in (settings or {}).items() if value is not None}
 
 

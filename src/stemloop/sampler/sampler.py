@@ -206,7 +206,7 @@ class TreeSampler(PlainSampler):
         """The prompts are run pack by pack, as they are asked for."""
         alike: dict[tuple[tuple[int, ...], object], list[Reply]] = {}
         for reply in replies:
-            alike.setdefault((tuple(reply.prompt), reply.params.shape), []).append(reply)
+            alike.setdefault((tuple(reply.prompt), reply.params.distribution), []).append(reply)
         prompts, groups = [prompt for prompt, _ in alike], list(alike.values())
         for pack in split(prompts, self.policy.token_budget):
             yield self._prefill(pack, prompts, groups)

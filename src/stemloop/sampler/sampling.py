@@ -52,14 +52,14 @@ def draw(logits: Tensor, rows: Sequence[Sequence[Reply]], version: int) -> None:
     """
     alike: dict[object, list[int]] = {}
     for i, row in enumerate(rows):
-        alike.setdefault(row[0].params.shape, []).append(i)
+        alike.setdefault(row[0].params.distribution, []).append(i)
     for own in alike.values():
         part = logits if len(alike) == 1 else logits[own]
         _draw(part, [rows[i] for i in own], version)
 
 
 def _draw(logits: Tensor, rows: list[Sequence[Reply]], version: int) -> None:
-    temperature, top_p, top_k = rows[0][0].params.shape
+    temperature, top_p, top_k = rows[0][0].params.distribution
     if temperature not in (0, 1):
         logits = logits / temperature
     logprobs = logits.log_softmax(-1)

@@ -20,7 +20,7 @@ from typing import BinaryIO
 from filelock import FileLock
 
 from stemloop.errors import first_line
-from stemloop.provenance import flat
+from stemloop.provenance import flatten_config
 from stemloop.records import Json
 from stemloop.runs.rollouts import rollout_file, samples, transcript
 from stemloop.runs.run_dir import Run
@@ -87,7 +87,9 @@ class Follower:
 
     def _open(self) -> Tracker:
         params = {
-            k: v for k, v in flat(redact(self.run.config)).items() if not k.startswith("track.")
+            k: v
+            for k, v in flatten_config(redact(self.run.config)).items()
+            if not k.startswith("track.")
         }
         name = self.track.name or self.run.path.name
         module = importlib.import_module(f"stemloop.runs.trackers.to_{self.name}")

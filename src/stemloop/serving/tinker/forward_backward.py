@@ -47,7 +47,7 @@ class Relabelled(Datum):
     labels: Sequence[int] = ()
 
     @property
-    def _labels(self) -> Sequence[int]:
+    def label_tokens(self) -> Sequence[int]:
         return self.labels
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from stemloop.chat.json_text import loads
-from stemloop.errors import InputError, version_fault
+from stemloop.errors import InputError, version_problem
 from stemloop.formats.yaml_config import read_yaml
 from stemloop.records import Json
 from stemloop.runs.health import Finding, check
@@ -63,7 +63,7 @@ class Status:
 def status(path: Path) -> Status:
     held = is_held(path / ".lock")  # first: a run that ends meanwhile must not look stopped
     manifest = read_object(path / "manifest.json")
-    kind, fault = manifest.get("kind"), version_fault(manifest.get("format"), RUN_FORMAT)
+    kind, fault = manifest.get("kind"), version_problem(manifest.get("format"), RUN_FORMAT)
     if kind not in KINDS or fault:
         note = f"It {fault}." if kind in KINDS else "manifest.json is damaged."
         return Status(path, "?", "unreadable", 0, None, [], {}, [], [note], None)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import streamlit as st
 
-from stemloop.errors import version_fault
+from stemloop.errors import version_problem
 from stemloop.evals import verdict
 from stemloop.evals.leaderboard import rank
 from stemloop.evals.results import GATE, PROGRESS, SUMMARY, TRACES
@@ -88,7 +88,7 @@ def _gate(found: Found) -> None:
     show("common.heading", "Gate", "A paired test of a candidate against a baseline.")
     newest = max(gates, key=lambda key: stamp(Path(key, GATE)) or (0,))
     gate = gates[key := choose("Verdict", names, "gate", newest) if len(gates) > 1 else newest]
-    if fault := version_fault(gate.get("format"), verdict.FORMAT):
+    if fault := version_problem(gate.get("format"), verdict.FORMAT):
         return show("common.note", f"It {fault}.")
     sides = [Path(gate[side]["path"]) for side in ("baseline", "candidate")]
     show("evals.verdict", gate, *(found.name(side) for side in sides))

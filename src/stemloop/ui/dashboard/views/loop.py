@@ -7,7 +7,7 @@ from pathlib import Path
 import streamlit as st
 
 from stemloop.data.curate.write_output import FORMAT
-from stemloop.errors import version_fault
+from stemloop.errors import version_problem
 from stemloop.formats import json_stream as stream
 from stemloop.records import Json
 from stemloop.runs.registry import Registry
@@ -50,7 +50,7 @@ def _curation(found: Found) -> None:
         with st.columns([1, 2])[0]:
             key = choose("Folder", folders, "curation", key)
     report = read_object(Path(key, "report.json"))
-    if fault := version_fault(report.get("format"), FORMAT):
+    if fault := version_problem(report.get("format"), FORMAT):
         return show("common.note", f"It {fault}.")
     left, right = st.columns([2, 3], gap="medium")
     with left:
