@@ -318,7 +318,7 @@ def test_labelled_rows_become_conversations_to_imitate(tiny, tmp_path):
     ("lacks", "options", "message"),
     [
         ("reference", {}, "no reference"),
-        ("_blunderer", {"mistakes": 0.5}, "no scripted mistakes"),
+        ("faulty_reference", {"mistakes": 0.5}, "no scripted mistakes"),
         ("", {"mistakes": 25}, "from 0 to 1"),
         ("", {"mistakes": 0.5, "traces": None}, "needs --traces"),
         ("", {"traces": "a"}, "its own file"),

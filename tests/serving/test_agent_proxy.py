@@ -310,7 +310,7 @@ def insists(url):
 @pytest.mark.parametrize(
     ("fail", "words"),
     [
-        (raises, "the agent (test_agent_calls.py, line"),
+        (raises, "the agent (test_agent_proxy.py, line"),
         (raises_in_a_group, "KeyError: 'oops'"),
         (exits_in_a_task, "it called exit"),
         (spins, "tool_timeout"),

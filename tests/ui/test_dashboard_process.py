@@ -32,10 +32,17 @@ def test_bad_input(tmp_path, busy):
             sl.dashboard(tmp_path / folder, port)
 
 
+def dashboard_process(folder):
+    # An earlier test may have left a zombie, which has no command line.
+    alive = (p for p in psutil.Process().children() if p.status() != psutil.STATUS_ZOMBIE)
+    (child,) = (p for p in alive if str(folder) in p.cmdline())
+    return child
+
+
 def test_beside_takes_another_port_and_ends_with_the_block(tmp_path, busy, monkeypatch, caplog):
     monkeypatch.setattr(viewing, "PORT", busy)
     with caplog.at_level("INFO", "stemloop"), viewing.background_dashboard(tmp_path) as url:
-        (child,) = (p for p in psutil.Process().children() if str(tmp_path) in p.cmdline())
+        child = dashboard_process(tmp_path)
         ((host, port),) = (c.laddr for c in child.net_connections() if c.status == "LISTEN")
     assert url.startswith(f"http://{host}:{port}/") and host == "127.0.0.1" and port != busy
     assert not child.is_running()
@@ -56,7 +63,7 @@ def test_every_route_needs_the_token_and_no_log_holds_it(tmp_path, caplog, capfd
         connect(f"ws{url[4:]}/_stcore/stream", proxy=None).__enter__().close()
         with pytest.raises(InvalidStatus, match="403"):
             connect(f"ws{origin[4:]}/_stcore/stream", proxy=None).__enter__()
-        (child,) = (p for p in psutil.Process().children() if str(tmp_path) in p.cmdline())
+        child = dashboard_process(tmp_path)
         assert len(token) >= 32 and token not in f"{child.cmdline()} {child.environ()}"
         file = Path(re.search(r"URL is in (\S+),", caplog.text)[1])
         assert file.read_text() == f"{url}\n" and file.stat().st_mode & 0o777 == 0o600
