@@ -297,3 +297,12 @@ def test_mlflow_traces_are_pulled_incrementally(ingest, mlflow_server, monkeypat
     assert len(pull(until=later.rows[2]["meta"]["time"]).rows) == 2
     with pytest.raises(InputError, match="no experiment 'absent'"):
         ingest("mlflow:absent", mlflow_uri=mlflow_server)
+
+
+def test_the_ids_of_cached_azure_rows_never_change():
+    times = [datetime(2026, 3, 1, 10, 0, 0, micro, UTC) for micro in (0, 1500)]
+    rows = [{"Time": time, "Ms": 1.5, "Ok": True, "Text": 'é"', "None": None} for time in times]
+    assert list(map(from_azure._row_id, rows)) == [
+        "056ce15d4834dff98dbd5a19",
+        "0fbd74cde1515a4d27852bd0",
+    ]

@@ -1,1 +1,4 @@
-"""From what tracing tools and loggers write to one row for each conversation."""
+"""`stemloop ingest`: from logs and traces to one row for each conversation. Start at ingest.py.
+
+To add a log format, see `stemloop.formats` for rows and `stemloop.data.ingest.spans` for spans.
+"""

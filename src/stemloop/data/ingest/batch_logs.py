@@ -1,4 +1,4 @@
-"""Requests and responses that are logged apart: batch files, and OpenAI's stored completions."""
+"""Pairing requests and responses that were logged apart: batch files and stored completions."""
 
 from stemloop.chat.message_formats import first_value
 from stemloop.errors import Unreadable
@@ -8,7 +8,7 @@ from stemloop.records import Json
 
 
 def read_half(row: Json) -> tuple[str, Json] | None:
-    """The name that pairs the record, and its side."""
+    """If the row is half of a call, return the id that pairs it and what it holds."""
     if (name := row.get("custom_id")) is not None:
         side: Json = {}
         if (request := first_value(row, "body", "params", "request")) is not None:
@@ -28,6 +28,8 @@ def read_half(row: Json) -> tuple[str, Json] | None:
 
 
 def pair_halves(name: str, sides: list[Json]) -> list[ParsedChat]:
+    """Parse the call that the halves with one id make up."""
+
     def only(key: str) -> Json | None:
         found = [side for side in sides if key in side]
         if any(side[key] != found[0][key] for side in found):
@@ -35,18 +37,20 @@ def pair_halves(name: str, sides: list[Json]) -> list[ParsedChat]:
             raise Unreadable("unpaired", cause)
         return found[0] if found else None
 
-    asked, answered = only("request"), only("response")
-    if listed := {side["index"]: side["message"] for side in sides if "message" in side}:
-        if sorted(listed) != list(range(len(listed))):
+    request, response = only("request"), only("response")
+    if messages := {side["index"]: side["message"] for side in sides if "message" in side}:
+        if sorted(messages) != list(range(len(messages))):
             raise Unreadable("unpaired", f"some of the messages of {name} are missing")
-        asked = {"request": {"messages": [listed[index] for index in sorted(listed)]}}
-    if not asked or not answered:
-        lack = "response" if asked else "request"
-        raise Unreadable("unpaired", f"{name!r:.60} has no {lack}; ingest the file that has it too")
-    row = {"id": name, "request": asked["request"], "response": answered["response"]}
-    chats = read_row(row | {"error": answered.get("error")})
+        request = {"request": {"messages": [messages[index] for index in sorted(messages)]}}
+    if not request or not response:
+        missing = "response" if request else "request"
+        raise Unreadable(
+            "unpaired", f"{name!r:.60} has no {missing}; ingest the file that has it too"
+        )
+    row = {"id": name, "request": request["request"], "response": response["response"]}
+    chats = read_row(row | {"error": response.get("error")})
     for chat in chats:
-        if answered.get("batch"):
+        if response.get("batch"):
             chat.meta["format"] = (
                 "anthropic-batch" if chat.meta["format"] == "anthropic" else "openai-batch"
             )

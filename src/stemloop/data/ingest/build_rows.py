@@ -1,4 +1,4 @@
-"""From the parts of each conversation and their feedback to its row. Workers run this."""
+"""Step 4: building each conversation's output row, with its feedback. This runs in the workers."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,73 +17,73 @@ from stemloop.formats.traces import chat_to_row
 
 
 class RowOptions(NamedTuple):
-    """The range of time, if one was given, and the score that is users' feedback."""
-
-    span: tuple[float, float] | None
-    feedback: str | None
+    time_range: tuple[float, float] | None
+    feedback: str | None  # the name of the score that holds users' ratings
 
 
 @dataclass
 class BuiltRows:
-    lines: list[tuple[str, bytes]] = field(default_factory=list)  # each with its id
+    lines: list[tuple[str, bytes]] = field(default_factory=list)  # (id, JSON)
     aside: list[SetAside] = field(default_factory=list)
-    overview: IngestSummary = field(default_factory=IngestSummary)
+    summary: IngestSummary = field(default_factory=IngestSummary)
 
 
-def build_rows(wanted: RowOptions, conversations: list[list[Step]]) -> BuiltRows:
-    done = BuiltRows()
+def build_rows(options: RowOptions, conversations: list[list[Step]]) -> BuiltRows:
+    built = BuiltRows()
     for steps in conversations:
-        chats = [_with_feedback(step, wanted.feedback) for step in steps]
+        chats = [_with_feedback(step, options.feedback) for step in steps]
         last_time = chats[-1].time
         chat = merge_steps(steps, chats)
         began = chat.time if chat.time and chat.time >= times.EARLIEST else None
-        if wanted.span and began:
-            since, until = wanted.span
+        if options.time_range and began:
+            since, until = options.time_range
             if not (since <= (last_time or began) and began < until):
-                done.overview.counts["outside_range"] += 1
+                built.summary.counts["outside_range"] += 1
                 continue
         row = None
         try:
             row = chat_to_row(chat)
             rows.check_learnable(chat)
-            if wanted.span and not began:
-                cause = "a range needs its time; write times as 2026-01-31T09:00Z"
+            if options.time_range and not began:
+                cause = "it has no time to compare with the range; write times as 2026-01-31T09:00Z"
                 raise Unreadable("bad_time", cause)
             if is_deeper(row, MAX_DEPTH):
                 raise Unreadable("unreadable", f"nested more than {MAX_DEPTH} levels deep")
-            done.overview.see(chat, row, wanted.feedback)
+            built.summary.count(chat, row, options.feedback)
         except PARSE_ERRORS as error:
-            done.aside.append(SetAside.of(str(chat.meta["source"]), error, row or chat))
+            built.aside.append(SetAside.of(str(chat.meta["source"]), error, row or chat))
             continue
-        done.lines.append((row["id"], dumps(row)))
-    return done
+        built.lines.append((row["id"], dumps(row)))
+    return built
 
 
 def _with_feedback(step: Step, name: str | None) -> ParsedChat:
-    """Before the join, while the part's own id still tells which reply is meant."""
+    """Attach feedback before merging, while the chat's id still identifies a single reply."""
     chat = ParsedChat(**loads(step.body))
     for note in map(FeedbackNote.load, step.notes):
         replies = chat.replies
         named = [reply for reply in replies if note.response in reply_ids(reply)]
-        meant = named[-1:] or (replies if chat.whole else replies[-1:])
-        attach_feedback(chat, meant, note.feedback, note.replaces)
+        targets = named[-1:] or (replies if chat.whole else replies[-1:])
+        attach_feedback(chat, targets, note.feedback, note.replaces)
     if name:
         _name_feedback(chat, name)
     return chat
 
 
 def _name_feedback(chat: ParsedChat, name: str) -> None:
-    """Make the score or field of that name the users' feedback."""
-    found = _as_rating(name, chat.scores.get(name, Fields(chat.fields).get(normalize_name(name))))
-    chat.scores |= found.scores
-    attach_feedback(chat, chat.replies, Feedback(unread=found.unread))
+    """Treat the score or field of this name as the users' rating."""
+    feedback = _as_rating(
+        name, chat.scores.get(name, Fields(chat.fields).get(normalize_name(name)))
+    )
+    chat.scores |= feedback.scores
+    attach_feedback(chat, chat.replies, Feedback(unread=feedback.unread))
     for reply in chat.replies:
-        given = reply.get("meta", {}).get("scores", {}).get(name, reply.get(name))
-        attach_feedback(chat, [reply], _as_rating(name, given), replace=True)
+        value = reply.get("meta", {}).get("scores", {}).get(name, reply.get(name))
+        attach_feedback(chat, [reply], _as_rating(name, value), replace=True)
 
 
 def _as_rating(name: str, value: object) -> Feedback:
-    (found := Feedback()).rate("feedback", value)
-    if "feedback" in found.scores:
-        found.scores[name] = found.scores["feedback"]
-    return found
+    (feedback := Feedback()).rate("feedback", value)
+    if "feedback" in feedback.scores:
+        feedback.scores[name] = feedback.scores["feedback"]
+    return feedback

@@ -13,22 +13,22 @@ Moment = Annotated[str, BeforeValidator(lambda v: v.isoformat() if isinstance(v,
 
 class IngestConfig(Section):
     sources: Locations = []
-    """Files, folders, `-`, `mlflow:EXPERIMENT` or `appinsights:WORKSPACE`."""
+    """What to read: files, folders, `-`, `mlflow:EXPERIMENT` or `appinsights:WORKSPACE`."""
     out: Location
     """The JSONL file to write."""
     since: Moment | None = None
-    """Only conversations from this time on: ISO 8601, or how long ago, such as 7d."""
+    """Keep only conversations from this time on: an ISO 8601 time, or an age such as 7d."""
     until: Moment | None = None
-    """Only conversations that began before this time."""
+    """Keep only conversations that began before this time: ISO 8601, or an age such as 1d."""
     overlap: str = "24h"
-    """How much of the last pull to fetch again, for late spans and feedback."""
+    """How far back before the end of the last pull to fetch again, for late spans and feedback."""
     feedback: str | None = Field(default=None, min_length=1)
-    """The score that holds users' feedback, if its name is not a usual one."""
+    """The name of the score or field that holds users' ratings, if it is not a common one."""
     fields: dict[str, str] = {}
-    """Your own names of columns, by ours: {prompt: Customer message, correction: Better answer}."""
+    """Maps standard field names to your column names, as in {prompt: Customer message}."""
     mlflow_uri: str | None = None
-    """The MLflow server. Default: MLFLOW_TRACKING_URI."""
+    """The URI of the MLflow server to pull from. Default: MLFLOW_TRACKING_URI."""
     credential: Literal["cli", "environment"] | None = None
     """How to sign in to Azure: cli or environment. From Python, also a credential object."""
     azure_endpoint: str = "https://api.loganalytics.io"
-    """The query API of another Azure cloud."""
+    """The Log Analytics query endpoint. Change it for another Azure cloud."""

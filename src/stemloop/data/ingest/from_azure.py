@@ -8,8 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlsplit
 
-import orjson
-
+from stemloop.chat.json_text import dumps
 from stemloop.data.ingest.pull_cache import Page
 from stemloop.errors import InputError, StemloopError, first_line, require
 from stemloop.formats.times import format_time, parse_time
@@ -22,7 +21,7 @@ PURPOSE = "pulling from Application Insights"
 PAGE_SIZE = 5000
 RETRIES = 8
 MAX_PAGE_SIZE = 500_000  # the service's limit on the rows of one answer
-# Each table, with its columns of time and of properties. A resource keeps the classic names.
+# Each table's columns for time and for properties. A resource uses the classic table names.
 WORKSPACE_TABLES = {
     **dict.fromkeys(
         ("AppDependencies", "AppRequests", "AppTraces", "AppEvents"),
@@ -48,15 +47,15 @@ def azure_feeds(target: str, credential: Any, endpoint: str) -> list["AzureFeed"
     address = urlsplit(endpoint)
     if address.scheme != "https" and address.hostname not in ("127.0.0.1", "localhost", "::1"):
         raise InputError(f"azure_endpoint must be an https URL, as it gets a token; got {endpoint}")
-    query = require("azure.monitor.query", "azure", PURPOSE)
-    client = query.LogsQueryClient(_credential(credential), endpoint=endpoint)
-    ask = client.query_resource if is_resource else client.query_workspace
+    sdk = require("azure.monitor.query", "azure", PURPOSE)
+    client = sdk.LogsQueryClient(_credential(credential), endpoint=endpoint)
+    query = client.query_resource if is_resource else client.query_workspace
     tables = RESOURCE_TABLES if is_resource else WORKSPACE_TABLES
     # A query is a POST, which the SDK would not repeat after a 429 that has no Retry-After.
     options: Json = {"retry_on_methods": ["POST"], "retry_status": RETRIES}
     if address.scheme != "https":
         options["enforce_https"] = False
-    return [AzureFeed(ask, target, table, *tables[table], options) for table in tables]
+    return [AzureFeed(query, target, table, *tables[table], options) for table in tables]
 
 
 def _credential(choice: Any) -> Any:
@@ -69,12 +68,12 @@ def _credential(choice: Any) -> Any:
 
 
 class AzureFeed:
-    """One table. The service has no paging, so each page starts at the last one's latest time."""
+    """One table. The service has no paging, so each page starts at the previous one's last time."""
 
     def __init__(
-        self, ask: Any, target: str, table: str, time: str, properties: str | None, options: Json
+        self, query: Any, target: str, table: str, time: str, properties: str | None, options: Json
     ) -> None:
-        self.ask, self.target, self.options = ask, target, options
+        self.query, self.target, self.options = query, target, options
         self.table, self.time, self.properties = table, time, properties
         self.name = f"appinsights:{target} {table}"
         self.is_content = properties is None
@@ -104,29 +103,29 @@ class AzureFeed:
                 )
 
     def _rows(self, start: float, end: float, size: int) -> list[Json] | str:
-        """The first rows of a range, or why the answer is partial."""
+        """The earliest rows of a time range, or the reason that the answer is partial."""
         from azure.core.exceptions import AzureError, HttpResponseError
 
         time = self.time
         steps = [self.table, f"where {time} >= datetime({format_time(start)})"]
         steps.append(f"where {time} <= datetime({format_time(end)})")
         if self.properties:
-            held = f"tostring({self.properties})"
+            text = f"tostring({self.properties})"
             steps.append(
-                "where " + " or ".join(f'{held} contains "{mark}"' for mark in GENAI_MARKERS)
+                "where " + " or ".join(f'{text} contains "{mark}"' for mark in GENAI_MARKERS)
             )
         steps.append(f"top {size} by {time} asc")
-        # A second wider, as the query sets the exact bounds.
+        # The timespan is a second wider on each side, since the query sets the exact bounds.
         span = tuple(datetime.fromtimestamp(t, UTC) for t in (max(0, start - 1), end + 1))
         try:
-            answer = self.ask(self.target, " | ".join(steps), timespan=span, **self.options)
+            answer = self.query(self.target, " | ".join(steps), timespan=span, **self.options)
         except AzureError as error:
             response = error.response if isinstance(error, HttpResponseError) else None
             if response and re.search("(?i)failed to resolve table", response.text()):
                 log.warning("%s has no table %s", self.target, self.table)
                 return []
             if response and response.status_code == 403 and self.is_content:
-                return []  # the spans that need it are set aside, with the role to ask for
+                return []  # spans that need it are set aside, naming the missing role
             raise StemloopError(f"can't pull {self.name}: {first_line(error)}") from error
         if hasattr(answer, "partial_error"):
             return str(answer.partial_error.message)
@@ -134,4 +133,6 @@ class AzureFeed:
 
 
 def _row_id(row: Json) -> str:
-    return hashlib.sha256(orjson.dumps(row, default=str)).hexdigest()[:24]
+    """A hash of the row. The pull cache stores it, so it must not change."""
+    plain = {k: v.isoformat() if isinstance(v, datetime) else v for k, v in row.items()}
+    return hashlib.sha256(dumps(plain)).hexdigest()[:24]

@@ -23,7 +23,7 @@ class MlflowFeed:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")  # its own 7 take minutes
         self.mlflow = require("mlflow", "mlflow", "pulling from MLflow")
         self.server = redact(uri).rstrip("/")
-        with self._explained():
+        with self._translate_errors():
             self.client = self.mlflow.MlflowClient(uri)
             found = self.client.get_experiment_by_name(experiment)
             if found is None and experiment.isdigit():
@@ -40,11 +40,11 @@ class MlflowFeed:
             "filter_string": f"{time} >= {int(start * 1000)} and {time} <= {int(end * 1000)}",
             "order_by": ["timestamp_ms ASC"],
             "max_results": PAGE_SIZE,
-            # A search with spans leaves out, in silence, a trace whose spans it fails to fetch.
+            # With spans, a search silently omits any trace whose spans it fails to fetch.
             "include_spans": False,
         }
         token = None
-        with self._explained(), ThreadPoolExecutor(THREADS) as pool:
+        with self._translate_errors(), ThreadPoolExecutor(THREADS) as pool:
             while True:
                 found = self.client.search_traces(**search, page_token=token)
                 infos = [trace.info for trace in found]
@@ -74,7 +74,7 @@ class MlflowFeed:
         return {"info": kept, "data": trace["data"]}
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except (self.mlflow.exceptions.MlflowException, OSError) as error:

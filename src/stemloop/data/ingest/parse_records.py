@@ -1,4 +1,4 @@
-"""Telling each record's format by its fields, and staging what it holds. Workers run this."""
+"""Steps 1 and 2: detecting each record's format and parsing it. This runs in the workers."""
 
 import re
 from collections import defaultdict
@@ -8,11 +8,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from stemloop.chat.json_text import loads
-from stemloop.chat.message_formats import first_value, is_message
-from stemloop.data.ingest import batch_logs as halves
+from stemloop.chat.message_formats import first_value
+from stemloop.data.ingest import batch_logs
 from stemloop.data.ingest.database import FragmentGroup
 from stemloop.data.ingest.parsed_batch import FeedbackNote, ParsedBatch, reply_key
-from stemloop.data.ingest.spans import app_insights as insights
+from stemloop.data.ingest.spans import app_insights
 from stemloop.data.ingest.spans.attributes import THREAD_KEYS
 from stemloop.data.ingest.spans.conversations import rebuild_trace
 from stemloop.data.ingest.spans.span import Span
@@ -34,12 +34,14 @@ from stemloop.formats.fields import (
     normalize_name,
 )
 from stemloop.formats.json_stream import Batch
+from stemloop.formats.json_wrappers import is_message_list
 from stemloop.formats.parsed_chat import PARSE_ERRORS, ParsedChat
 from stemloop.formats.row_formats import find_row_format
 from stemloop.formats.scores import compact_name
 from stemloop.formats.times import parse_time
 from stemloop.records import Json
 
+# An id of one of these, such as user_id, is never the id of a response.
 OWNER_FIELDS = re.compile(
     "user|customer|session|conversation|thread|tenant|account|rater|reviewer|author"
 )
@@ -51,55 +53,49 @@ PAGE_FIELDS = ("data", "traces", "spans", "records", "rows", "value", "results",
 
 
 class ColumnOptions(NamedTuple):
-    """The user's names of fields, by ours, and the field that they say holds ratings."""
+    """`names` maps standard fields to the user's columns. `feedback` is the column of ratings."""
 
     names: dict[str, str]
     feedback: str | None
 
 
-def parse_batch(columns: ColumnOptions, given: tuple[str, Batch]) -> ParsedBatch:
-    """Of one batch of a source."""
-    (source, batch), staged = given, ParsedBatch()
+def parse_batch(columns: ColumnOptions, item: tuple[str, Batch]) -> ParsedBatch:
+    """Parse a batch of records, given with the name of its source."""
+    (source, batch), parsed = item, ParsedBatch()
     for record in batch:
         if record.error:
-            staged.read += 1
-            staged.set_aside(record.where, Unreadable("unreadable", record.error), record.text)
+            parsed.read += 1
+            parsed.set_aside(record.where, Unreadable("unreadable", record.error), record.text)
         else:
-            _parse_record(staged, record.value, record.where, source, columns)
-    return staged
+            _parse_record(parsed, record.value, record.where, source, columns)
+    return parsed
 
 
 def _parse_record(
-    staged: ParsedBatch, value: Any, where: str, source: str, columns: ColumnOptions
+    parsed: ParsedBatch, value: Any, where: str, source: str, columns: ColumnOptions
 ) -> None:
     try:
-        if isinstance(value, list) and value and is_message(value[0]):
+        if is_message_list(value):
             value = {"messages": value}
         if isinstance(value, dict) and (
-            _parse_spans(staged, value, where)
-            or _parse_row(
-                staged, _rename_columns(value, columns, staged), where, source, columns.feedback
-            )
+            _parse_spans(parsed, value, where) or _parse_row(parsed, value, where, source, columns)
         ):
-            staged.read += 1
+            parsed.read += 1
             return
         for number, item in enumerate(_nested_records(value), 1):
-            _parse_record(staged, item, f"{where}, item {number}", source, columns)
+            _parse_record(parsed, item, f"{where}, item {number}", source, columns)
     except PARSE_ERRORS as error:
-        staged.read += 1
-        staged.set_aside(where, error, value)
+        parsed.read += 1
+        parsed.set_aside(where, error, value)
 
 
-def _rename_columns(row: Json, columns: ColumnOptions, staged: ParsedBatch) -> Json:
-    for ours, theirs in columns.names.items():
-        if own := [key for key in row if compact_name(key) == compact_name(theirs)]:
-            staged.renamed.add(theirs)
-            others = {
-                k: v
-                for k, v in row.items()
-                if compact_name(k) not in map(compact_name, (ours, theirs))
-            }
-            row = others | {ours: row[own[0]]}
+def _rename_columns(row: Json, columns: ColumnOptions, parsed: ParsedBatch) -> Json:
+    for field, column in columns.names.items():
+        if keys := [key for key in row if compact_name(key) == compact_name(column)]:
+            parsed.found_columns.add(column)
+            replaced = compact_name(field), compact_name(column)
+            others = {key: value for key, value in row.items() if compact_name(key) not in replaced}
+            row = others | {field: row[keys[0]]}
     return row
 
 
@@ -110,9 +106,9 @@ def _nested_records(value: Any) -> Iterable[Any]:
     if not isinstance(value, dict):
         raise Unreadable("unknown_format", "a record must be an object")
     if "tables" in value:
-        return [row for table in value["tables"] for row in insights.table_rows(table)]
+        return [row for table in value["tables"] for row in app_insights.table_rows(table)]
     if "columns" in value and "rows" in value:
-        return list(insights.table_rows(value))
+        return list(app_insights.table_rows(value))
     for key in PAGE_FIELDS:
         if isinstance(inner := value.get(key), list):
             return inner
@@ -121,8 +117,8 @@ def _nested_records(value: Any) -> Iterable[Any]:
     raise Unreadable("unknown_format", f"not a known trace format; its fields are {fields}. {hint}")
 
 
-def _parse_spans(staged: ParsedBatch, row: Json, where: str) -> bool:
-    """Whether a tracing tool wrote the record."""
+def _parse_spans(parsed: ParsedBatch, row: Json, where: str) -> bool:
+    """Parse a tracing tool's record. False if it is not one."""
     if "trace_format" in row or (spans := read_spans(row)) is None:
         return False
     traces = defaultdict(list)
@@ -131,35 +127,36 @@ def _parse_spans(staged: ParsedBatch, row: Json, where: str) -> bool:
         traces[span.trace].append(span)
     if not traces:
         raise Unreadable("no_spans", "it holds no spans and no GenAI events")
-    for name, found in traces.items():
-        staged.add_pieces("trace", name, found)
+    for name, group in traces.items():
+        parsed.add_fragments("trace", name, group)
     return True
 
 
 def _parse_row(
-    staged: ParsedBatch, row: Json, where: str, source: str, feedback: str | None
+    parsed: ParsedBatch, row: Json, where: str, source: str, columns: ColumnOptions
 ) -> bool:
-    """Whether it is a conversation, a logged call or half of one, or feedback."""
+    """Parse a conversation, a logged call, half of a call, or feedback. False if it is none."""
+    row, feedback = _rename_columns(row, columns, parsed), columns.feedback
     fields = Fields(row)
     has_reply = fields.name(*OUTPUT_FIELDS, "choices", "error")
     has_prompt = fields.holds_conversation
     is_complete = fields.name(*CHAT_FIELDS) or (has_prompt and has_reply)
     is_listed = not is_complete and find_row_format(fields)
-    if not (is_complete or is_listed) and (half := halves.read_half(row)):
-        staged.add_pieces("half", half[0], [half[1] | {"where": where}])
+    if not (is_complete or is_listed) and (half := batch_logs.read_half(row)):
+        parsed.add_fragments("half", half[0], [half[1] | {"where": where}])
     elif not is_listed and (found := rows.read_feedback_record(fields, feedback)):
-        staged.notes.append(_record_note(fields, *found, where))
-        staged.unread_fields.update(_unread_fields(fields.values.keys() - {"score"}, feedback))
+        parsed.notes.append(_record_note(fields, *found, where))
+        parsed.other_fields.update(_other_fields(fields.values.keys() - {"score"}, feedback))
     elif has_prompt or is_listed:
-        ours = "trace_format" in row
+        is_trace = "trace_format" in row
         for chat in rows.read_row(fields, keep_unknown=True):
-            ingested = ours and "source" in chat.meta
+            ingested = is_trace and "source" in chat.meta
             chat.meta.setdefault("source", where)
-            staged.unread_fields.update(() if ours else _unread_fields(chat.fields, feedback))
-            note = None if ours or chat.whole else _call_note(chat, fields, where)
-            staged.notes += [note] if note else []
+            parsed.other_fields.update(() if is_trace else _other_fields(chat.fields, feedback))
+            note = None if is_trace or chat.whole else _call_note(chat, fields, where)
+            parsed.notes += [note] if note else []
             sheet = bool(note and note.sheet)
-            staged.add_chat(chat, staged.read, source if ours else None, ingested, sheet)
+            parsed.add_chat(chat, parsed.read, source if is_trace else None, ingested, sheet)
     elif fields.name("choices", "candidates", "stop_reason") or row.get("object") == "response":
         raise Unreadable("no_prompt", "a response with no request; log the two together")
     else:
@@ -167,28 +164,24 @@ def _parse_row(
     return True
 
 
-def _record_note(row: Fields, response: str, found: Feedback, where: str) -> FeedbackNote:
-    """If it has a time that can't be read, its order is unknown, so the lower rating counts."""
-    stamps = [name for name in row.values if name.endswith(("_at", "date", "_time"))]
-    stamp = row.get("updated_at", *rows.TIME_FIELDS, *stamps)
-    note = FeedbackNote(
-        response, found, where, stamp is None or bool(parse_time(stamp)), parse_time(stamp) or 0
-    )
-    if row.name(*RESPONSE_ID_FIELDS) == "id":  # which may be the table's own
-        others = (
-            name for name in row.values if name.endswith("_id") and not OWNER_FIELDS.search(name)
-        )
-        note.other_ids = [str(row.values[name]) for name in others]
+def _record_note(row: Fields, response: str, feedback: Feedback, where: str) -> FeedbackNote:
+    time_fields = [name for name in row.values if name.endswith(("_at", "date", "_time"))]
+    time = parse_time(stamp := row.get("updated_at", *rows.TIME_FIELDS, *time_fields))
+    # If its time can't be read, its order is unknown, so the lower rating wins and not the newer.
+    note = FeedbackNote(response, feedback, where, stamp is None or bool(time), time or 0)
+    if row.name(*RESPONSE_ID_FIELDS) == "id":  # which may be the feedback table's own key
+        names = (n for n in row.values if n.endswith("_id") and not OWNER_FIELDS.search(n))
+        note.other_ids = [str(row.values[name]) for name in names]
     return note
 
 
-def _unread_fields(fields: Iterable[str], feedback: str | None) -> list[str]:
-    """One of them may be a rating or a correction under a name that we don't know."""
-    return sorted(key for key in fields if _is_unread(key, feedback))
+def _other_fields(fields: Iterable[str], feedback: str | None) -> list[str]:
+    """Fields to list in the summary, since one may be a rating under an unknown name."""
+    return sorted(key for key in fields if _is_other_field(key, feedback))
 
 
 @lru_cache(4096)
-def _is_unread(key: str, feedback: str | None) -> bool:
+def _is_other_field(key: str, feedback: str | None) -> bool:
     name = normalize_name(key)
     if feedback and name == normalize_name(feedback):
         return False
@@ -196,41 +189,38 @@ def _is_unread(key: str, feedback: str | None) -> bool:
 
 
 def _call_note(chat: ParsedChat, row: Fields, where: str) -> FeedbackNote | None:
-    """The feedback on a call that has an id."""
+    """The feedback on a logged call that has an id, so that its other copies get it too."""
     reply = chat.messages[-1]
-    if "id" not in (own := reply.get("meta", {})) or not (found := feedback_from_reply(reply)):
+    if "id" not in (meta := reply.get("meta", {})) or not (feedback := feedback_from_reply(reply)):
         return None
     sheet = chat.meta["format"] == "chat" and row.name(*CHAT_FIELDS, *REQUEST_FIELDS) is None
-    key, certain = (
-        reply_key(chat.messages, len(chat.messages) - 1),
-        row.name(*RESPONSE_ID_FIELDS[:-1]),
-    )
-    return FeedbackNote(own["id"], found, where, True, -1, key, sheet, certain is not None)
+    key = reply_key(chat.messages, len(chat.messages) - 1)
+    certain = row.name(*RESPONSE_ID_FIELDS[:-1])
+    return FeedbackNote(meta["id"], feedback, where, True, -1, key, sheet, certain is not None)
 
 
 def assemble_fragments(groups: list[FragmentGroup]) -> ParsedBatch:
-    """Once all is read, make parts of the pieces."""
-    staged = ParsedBatch()
-    for kind, name, place, bodies in groups:
-        pieces = [piece for body in bodies for piece in loads(body)]
-        where = pieces[0]["where"]
+    """Turn the spans of each trace, or the halves of each call, into chats."""
+    parsed = ParsedBatch()
+    for kind, name, position, bodies in groups:
+        fragments = [fragment for body in bodies for fragment in loads(body)]
+        where = fragments[0]["where"]
         try:
             if kind == "half":
-                chats = halves.pair_halves(name, pieces)
+                chats = batch_logs.pair_halves(name, fragments)
             else:
-                rebuilt = rebuild_trace([Span(**piece) for piece in pieces])
+                rebuilt = rebuild_trace([Span(**fragment) for fragment in fragments])
                 chats = rebuilt.chats
                 for span, error in rebuilt.refused:
-                    staged.set_aside(span.where, error, asdict(span))
+                    parsed.set_aside(span.where, error, asdict(span))
                     if (thread := first_value(span.attributes, *THREAD_KEYS)) and not span.error:
-                        staged.gaps.append((str(thread), span.time))
+                        parsed.gaps.append((str(thread), span.time))
                 for response, event in rebuilt.notes:
-                    staged.notes.append(
-                        FeedbackNote(str(response), feedback_from_event(event), where, False)
-                    )
+                    feedback = feedback_from_event(event)
+                    parsed.notes.append(FeedbackNote(str(response), feedback, where, False))
             for chat in chats:
                 chat.meta.setdefault("source", where)
-                staged.add_chat(chat, place)
+                parsed.add_chat(chat, position)
         except PARSE_ERRORS as error:
-            staged.set_aside(where, error, pieces)
-    return staged
+            parsed.set_aside(where, error, fragments)
+    return parsed

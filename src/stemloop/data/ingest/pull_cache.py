@@ -1,6 +1,6 @@
-"""What has been pulled from servers, and how far: a database beside the output.
+"""The local copy of records pulled from servers: a SQLite file next to the output.
 
-A page and the cursor past it are one transaction, so a kill loses nothing and repeats one page.
+Each page is saved in one transaction with its cursor, so a kill loses nothing.
 """
 
 import sqlite3
@@ -31,16 +31,16 @@ on conflict do update set body = excluded.body where body != excluded.body
 
 @dataclass(frozen=True)
 class Page:
-    """Records by id. Everything from the range's start up to `reached` has now been given."""
+    """Records by id. With this page, the range is complete up to the time `reached`."""
 
     records: dict[str, Json]
     reached: float
 
 
 class Feed(Protocol):
-    """One thing to pull. `name` identifies it, and holds no secret.
+    """A remote source of records. `name` identifies it, and must hold no secret.
 
-    A range is covered as far as its pages reach. With no page at all, it is asked for again.
+    A time range counts as pulled as far as its pages reach. With no page, it is requested again.
     """
 
     name: str
@@ -53,7 +53,7 @@ class PullCache:
         self.db = db
 
     def pull(self, feed: Feed, since: float, until: float, overlap: float) -> int:
-        """Fetch what the cursor does not cover, and its last `overlap`. Counts what is new."""
+        """Fetch what is not cached yet, and the last `overlap` seconds. Counts new records."""
         query = "select low, high from cursors where feed = ?"
         low, high = self.db.execute(query, (feed.name,)).fetchone() or (since, since)
         if since > high or until < low:  # a cursor covers one unbroken range
@@ -62,17 +62,17 @@ class PullCache:
         if since < low:
             covered = False
             for page in feed.pages(since, low):
-                new += self._keep(feed, page, low, high)
+                new += self._save(feed, page, low, high)
                 covered = page.reached >= low
             if covered:
                 low = since
-                self._keep(feed, Page({}, low), low, high)
+                self._save(feed, Page({}, low), low, high)
         if (start := max(since, high - overlap)) < until:
             for page in feed.pages(start, until):
-                new += self._keep(feed, page, low, max(high, page.reached))
+                new += self._save(feed, page, low, max(high, page.reached))
         return new
 
-    def _keep(self, feed: Feed, page: Page, low: float, high: float) -> int:
+    def _save(self, feed: Feed, page: Page, low: float, high: float) -> int:
         rows = [(feed.name, name, dumps(record)) for name, record in page.records.items()]
         with self.db:
             new = self.db.executemany(UPSERT, rows).rowcount

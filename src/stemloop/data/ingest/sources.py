@@ -1,4 +1,4 @@
-"""The files that sources name, and the records in each."""
+"""Finding the input files, and reading their records."""
 
 import io
 import logging
@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from stemloop.errors import InputError
-from stemloop.formats import json_stream as stream
-from stemloop.formats import otlp
+from stemloop.formats import json_stream, otlp
 from stemloop.formats.json_stream import Batch, Record
 from stemloop.formats.readers import read_batches
 
@@ -20,7 +19,7 @@ SET_ASIDE_SUFFIX = ".set-aside.jsonl"
 
 
 def list_files(sources: Sequence[str], out: Path) -> list[str]:
-    """Each file once. A folder gives those below it that may hold traces, in order of name."""
+    """List each file once. A folder gives the files below it that may hold traces, by name."""
     found: dict[Path | str, str] = {}
     for source in sources:
         path = Path(source).expanduser()
@@ -50,34 +49,32 @@ def _files_in(folder: Path, out: Path) -> list[Path]:
         and not file.name.endswith(SET_ASIDE_SUFFIX)
         if not any(name.startswith(".") for name in file.relative_to(folder).parts)
     ]
-    # Rotation adds to a name: traces.jsonl.1.gz.
+    # Log rotation adds suffixes, as in traces.jsonl.1.gz.
     known = [f for f in files if not SUFFIXES.isdisjoint(map(str.lower, f.suffixes))]
     if not known:
         raise InputError(f"{folder} holds no JSON, JSONL, protobuf, CSV or Parquet file")
     if others := sorted(set(files) - set(known)):
-        log.warning(
-            "%s: passed over %d other files, such as %s", folder, len(others), others[0].name
-        )
+        log.warning("%s: skipped %d other files, such as %s", folder, len(others), others[0].name)
     return known
 
 
 def read_source(source: str) -> Iterator[Batch]:
-    """A gzip file that breaks off gives what it has, and then a record of the break."""
+    """Stream a file's records. A truncated gzip file gives what it has, then an error record."""
     has_records = False
     try:
         for batch in read_batches(source, parse=_protobuf_or_json):
             has_records = True
             yield batch
     except InputError as error:
-        if not (has_records and isinstance(error.__cause__, stream.GZIP_DAMAGE)):
+        if not (has_records and isinstance(error.__cause__, json_stream.GZIP_DAMAGE)):
             raise
         log.warning("set aside, from where it breaks off: %s", error)
-        yield [Record(stream.source_name(source), error=str(error))]
+        yield [Record(json_stream.source_name(source), error=str(error))]
 
 
 def _protobuf_or_json(file: io.BufferedReader, name: str, limit: int | None) -> Iterator[Batch]:
-    with stream.translate_read_errors(name):
+    with json_stream.translate_read_errors(name):
         if otlp.is_protobuf(file.peek(1024)):
             yield from ([export] for export in otlp.read_protobuf_records(file, name))
         else:
-            yield from stream.read_json_batches(file, name, limit)
+            yield from json_stream.read_json_batches(file, name, limit)

@@ -1,4 +1,4 @@
-"""What ingest found, and one conversation as it was understood, so that a misreading shows."""
+"""Counting what ingest found, and previewing one conversation so that a misreading shows."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from stemloop.records import Json
 from stemloop.utils import secrets
 
 COUNTED = ("follow_ups", "tool_calls", "corrections", "schemas", "unread_ratings", "off_scale")
-MAX_NAMES = 100  # of each kind that are counted
+MAX_NAMES = 100  # distinct tools, models, scores or fields that are counted
 SHOWN_MESSAGES, SHOWN_CHARS = 12, 160
 
 
@@ -26,19 +26,19 @@ class IngestSummary:
     scores: Counter[str] = field(default_factory=Counter)
     unread: str | None = None  # the first rating that can't be read
     example: ParsedChat | None = None
-    interest: int = -1
+    interest: int = -1  # how good an example it is
 
-    def see(self, chat: ParsedChat, row: Json, feedback: str | None) -> None:
+    def count(self, chat: ParsedChat, row: Json, feedback: str | None) -> None:
         seen = ["follow_ups" for m in chat.messages[chat.start :] if m["role"] == "user"]
         for index, verdict in _verdicts(chat).items():
             reply = chat.messages[index]
-            known = reply.get("meta", {})
+            meta = reply.get("meta", {})
             seen += [verdict.kind, *["tool_calls"] * len(reply.get("tool_calls", ()))]
-            if "correction" in known:
+            if "correction" in meta:
                 seen.append("corrections")
-            if "response_format" in known or "response_format" in chat.fields:
+            if "response_format" in meta or "response_format" in chat.fields:
                 seen.append("schemas")
-            scores = known.get("scores", chat.scores)
+            scores = meta.get("scores", chat.scores)
             if scores and any(
                 is_off_scale(*pair) and is_user_rating(pair[0]) for pair in scores.items()
             ):
@@ -46,7 +46,7 @@ class IngestSummary:
             if verdict.reason == "unread_rating":
                 seen.append("unread_ratings")
                 self.unread = self.unread or f"{chat.meta['source']}: {verdict.detail}"
-            if model := known.get("model") or chat.meta.get("model"):
+            if model := meta.get("model") or chat.meta.get("model"):
                 self.models[str(model)] += 1
         if row["scores"].get("feedback") is not None:
             seen.append("with_feedback")
@@ -58,7 +58,7 @@ class IngestSummary:
         )
         self.formats[str(chat.meta["format"])] += 1
         self.tools.update([tool["function"]["name"] for tool in chat.tools])
-        # The conversation that shows the most kinds of thing, and fits on the screen.
+        # The example is the conversation with the most kinds of feature that fits on the screen.
         fits = chat.status == "ok" and len(chat.messages) <= SHOWN_MESSAGES
         if (interest := len(set(seen)) + 3 * fits) > self.interest:
             self.example, self.interest = chat, interest
@@ -73,7 +73,7 @@ class IngestSummary:
         if other.interest > self.interest:
             self.example, self.interest = other.example, other.interest
 
-    def found(self) -> Json:
+    def totals(self) -> Json:
         kinds = ("approved", "bad", "masked", "unrated")
         return {
             "replies": sum(self.counts[kind] for kind in kinds),
@@ -83,14 +83,14 @@ class IngestSummary:
             "models": dict(self.models.most_common()),
         }
 
-    def shown(self) -> Json | None:
-        """The example's last messages, each shortened to a line and without secrets."""
+    def preview(self) -> Json | None:
+        """The example's last messages, each cut to one line, with secrets removed."""
         if (chat := self.example) is None:
             return None
-        found, lines = _verdicts(chat), []
+        verdicts, lines = _verdicts(chat), []
         for index, message in enumerate(chat.messages):
             lines.append(line := {"role": message["role"], "text": _one_line(message)})
-            verdict = found.get(index)
+            verdict = verdicts.get(index)
             if verdict and verdict.kind == "approved" and self.counts["off_scale"]:
                 line["verdict"] = "rated"  # how many stars are good is not known yet
             elif verdict:
@@ -99,7 +99,7 @@ class IngestSummary:
                 line["verdict"] = "context"
             if correction := message.get("meta", {}).get("correction"):
                 line["correction"] = _one_line(correction)
-        shown: Json = secrets.redact(
+        preview: Json = secrets.redact(
             {
                 "source": chat.meta["source"],
                 "tools": [tool["function"]["name"] for tool in chat.tools],
@@ -107,16 +107,16 @@ class IngestSummary:
                 "messages": lines[-SHOWN_MESSAGES:],
             }
         )
-        for line in shown["messages"]:
-            for key, text in line.items():  # only now: half a key would not be known as one
+        for line in preview["messages"]:
+            for key, text in line.items():  # after redaction, which would miss half a key
                 line[key] = text if len(text) <= SHOWN_CHARS else text[: SHOWN_CHARS - 3] + "..."
-        return shown
+        return preview
 
 
-def add_counts(own: Counter[str], more: Counter[str]) -> None:
+def add_counts(total: Counter[str], more: Counter[str]) -> None:
     for name, count in more.items():
-        if name in own or len(own) < MAX_NAMES:
-            own[name] += count
+        if name in total or len(total) < MAX_NAMES:
+            total[name] += count
 
 
 def _verdicts(chat: ParsedChat) -> dict[int, Verdict]:
@@ -125,5 +125,5 @@ def _verdicts(chat: ParsedChat) -> dict[int, Verdict]:
 
 def _one_line(message: Json) -> str:
     calls = (call["function"] for call in message.get("tool_calls", ()))
-    said = [message["content"], *(f"-> {f['name']}({as_text(f['arguments'])})" for f in calls)]
-    return " ".join(" ".join(text[:2000] for text in said).split())
+    texts = [message["content"], *(f"-> {f['name']}({as_text(f['arguments'])})" for f in calls)]
+    return " ".join(" ".join(text[:2000] for text in texts).split())

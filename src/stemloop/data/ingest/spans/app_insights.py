@@ -1,4 +1,4 @@
-"""The spans in the rows of Application Insights, under the classic or the workspace's names."""
+"""Reading Application Insights rows as spans, with classic or workspace column names."""
 
 import re
 from collections.abc import Iterator
@@ -8,18 +8,19 @@ from stemloop.chat.message_formats import as_text, first_value, parse_if_json
 from stemloop.data.ingest.spans.exports import event_span
 from stemloop.data.ingest.spans.span import TRUNCATED_LENGTHS, Span
 from stemloop.errors import Unreadable
+from stemloop.formats.fields import CHAT_FIELDS
 from stemloop.formats.times import parse_time
 from stemloop.records import Json
 
-APP_INSIGHTS_COLUMNS = {"operation_Id", "OperationId", "operation_id", "operationid"}
-APP_INSIGHTS_COLUMNS |= {
+MARKERS = {"operation_Id", "OperationId", "operation_id", "operationid"}
+MARKERS |= {
     "InputMessages",
     "inputMessages",
     "inputmessages",
     "ToolCallResult",
     "OutputMessages",
 }
-APP_INSIGHTS_COLUMNS |= {"outputMessages", "toolCallResult", "EvaluationExplanation"}
+MARKERS |= {"outputMessages", "toolCallResult", "EvaluationExplanation"}
 CONTENT_COLUMNS = {
     "inputmessages": "gen_ai.input.messages",
     "outputmessages": "gen_ai.output.messages",
@@ -41,9 +42,13 @@ NO_ACCESS = (
 
 
 def table_rows(table: Json) -> Iterator[Json]:
-    """Of the query API's answer."""
+    """The rows of a table in a response from the query API."""
     names = [c["name"] if isinstance(c, dict) else c for c in table["columns"]]
     return (dict(zip(names, row, strict=True)) for row in table["rows"])
+
+
+def is_row(raw: Json) -> bool:
+    return not MARKERS.isdisjoint(raw) and raw.keys().isdisjoint(CHAT_FIELDS)
 
 
 def app_insights_span(raw: Json) -> Span:
@@ -62,20 +67,20 @@ def app_insights_span(raw: Json) -> Span:
         raise Unreadable("bad_time", f"can't tell the time {stamp!r:.40}; export it as ISO 8601")
     trace = first_value(row, "operationid", "traceid")
     parent = first_value(row, "operationparentid", "parentid", "parentspanid")
-    own = first_value(row, "spanid") or first_value(row, "id")
+    span_id = first_value(row, "spanid") or first_value(row, "id")
     names = (attributes.get("event.name"), row.get("message"), row.get("name"))
     name = next((name for name in names if str(name).startswith("gen_ai.")), None)
-    if content and own and "success" not in row:  # a row of the content table
+    if content and span_id and "success" not in row:  # a row of the content table
         event = [time, CONTENT_ROW, attributes | content | {CONTENT_ID: row.get("id")}]
-        span = Span(trace or own, own, parent, events=[event])
-    elif name and (not own or row.get("spanid")):  # a row of traces or customEvents
-        span = event_span(trace, own or parent, [time, name, attributes | content])
-    elif not own:
+        span = Span(trace or span_id, span_id, parent, events=[event])
+    elif name and (not span_id or row.get("spanid")):  # a row of traces or customEvents
+        span = event_span(trace, span_id or parent, [time, name, attributes | content])
+    elif not span_id:
         span = Span(trace or "", parent or "")
     else:
         failed = str(row.get("success")).lower() == "false"
         error = str(attributes.get("error.type") or "the call failed") if failed else None
-        span = Span(trace or own, own, parent, time, attributes | content, error=error)
+        span = Span(trace or span_id, span_id, parent, time, attributes | content, error=error)
         with suppress(TypeError, ValueError):
             span.end = time and time + float(first_value(row, "durationms", "duration")) / 1000
     span.format = "appinsights"
@@ -85,10 +90,11 @@ def app_insights_span(raw: Json) -> Span:
 
 
 def _without_pointers(attributes: Json) -> Json:
-    """With content routing on, each of a row's content attributes holds "a short pointer".
+    """Remove attributes that only point to the content table, as they do with content routing on.
 
-    Microsoft does not document its form. So a row counts as routed if all those values are short,
-    and each either names the content's table or row, or is plain text where a row is named.
+    Microsoft documents a pointer only as "short". So a row counts as routed if all its content
+    values are short, and each names the content table or row, or is plain text while a row is
+    named.
     """
     values = {
         name: as_text(attributes[name]) for name in CONTENT_COLUMNS.values() if attributes.get(name)
@@ -108,7 +114,7 @@ def _without_pointers(attributes: Json) -> Json:
 
 
 def join_content(spans: dict[str, Span]) -> None:
-    """Give each row of the content table to the span or event that names it, or to its span."""
+    """Merge each row of the content table into the span or event that names it, or its own span."""
     named = {
         holder[CONTENT_ID]: holder
         for span in spans.values()

@@ -1,11 +1,11 @@
-"""What a span says, in whichever convention: GenAI old and new, OpenInference, MLflow, Langfuse."""
+"""Reading a model call from a span, in any convention: GenAI, OpenInference, MLflow, Langfuse."""
 
 from functools import lru_cache
 from typing import Any
 
 from stemloop.chat.message_formats import first_value, is_message, is_truncated_json, parse_if_json
 from stemloop.chat.tool_schemas import parse_tools
-from stemloop.data.ingest.spans import printed_messages as span_text
+from stemloop.data.ingest.spans import printed_messages
 from stemloop.data.ingest.spans.app_insights import check_joined
 from stemloop.data.ingest.spans.content import REDACTED, find_content
 from stemloop.data.ingest.spans.span import TRUNCATED_LENGTHS, Span
@@ -60,7 +60,7 @@ SETTING_KEYS = (*PARAMETER_KEYS, *SCHEMA_KEYS, *TOOL_CHOICE_KEYS, "model_request
 
 
 def span_kind(span: Span) -> str:
-    """model, tool, agent, other, or step: one that might hold a conversation."""
+    """Classify a span as model, tool, agent, other, or step, which may hold a conversation."""
     attributes = span.attributes
     if operation := attributes.get("ai.operationId"):
         return VERCEL_KINDS.get(str(operation).rpartition(".")[2], "other")
@@ -69,83 +69,93 @@ def span_kind(span: Span) -> str:
             return kind
     if "gen_ai.tool.call.result" in attributes:
         return "tool"
-    told = any(str(name).endswith((".message", ".choice")) for _, name, _ in span.events)
-    return "model" if told or not MODEL_CALL_KEYS.isdisjoint(attributes) else "step"
+    has_message_events = any(
+        str(name).endswith((".message", ".choice")) for _, name, _ in span.events
+    )
+    return "model" if has_message_events or not MODEL_CALL_KEYS.isdisjoint(attributes) else "step"
 
 
 def read_span_call(span: Span, kind: str, split: bool = False) -> list[ParsedChat]:
-    """A part for each choice of a span's call, or none if its content was not captured.
+    """Read a span's call as a chat for each choice, or none if its content was not captured.
 
-    With `split`, a prompt that was flattened into one text is split, if that can be done.
+    With `split`, try to split a prompt that was flattened into one text.
     """
-    found = span.attributes
-    check_joined(found)
+    attributes = span.attributes
+    check_joined(attributes)
     request, response, tools = find_content(span, kind == "model")
     if REDACTED in (request, response) or (request is None and response is None):
         return []
     if kind == "step" and not _is_chat(parse_if_json(parse_if_json(request))):
         return []
-    system = first_value(found, "gen_ai.system_instructions", "gen_ai.request.instructions")
+    system = first_value(attributes, "gen_ai.system_instructions", "gen_ai.request.instructions")
     texts = (request, response, system) if span.lossy else ()
     if any(
         isinstance(v, str) and len(v) in TRUNCATED_LENGTHS and parse_if_json(v) is v for v in texts
     ):
         raise Unreadable("cut_off", "a value ends at the exporter's limit on length")
     request = parse_if_json(parse_if_json(request))
-    if kind == "model" and span_text.is_transcript(request):
+    if kind == "model" and printed_messages.is_transcript(request):
         if not split:
             raise Unreadable("flattened", "its messages were logged as one text")
-        request = span_text.split_transcript(request, response)
-    parameters = request_parameters(found)
-    listed = first_value(found, "gen_ai.tool.definitions", "mlflow.chat.tools", "ai.prompt.tools")
-    listed, beside = listed or tools, parameters.pop("tools", None)
+        request = printed_messages.split_transcript(request, response)
+    parameters = request_parameters(attributes)
+    listed = first_value(
+        attributes, "gen_ai.tool.definitions", "mlflow.chat.tools", "ai.prompt.tools"
+    )
+    listed, parameter_tools = listed or tools, parameters.pop("tools", None)
     chats = parse_call(_complete_request(request, system, parameters), response)
     # With capture off, some instrumentations still list the roles and the tools' names.
     if request is not None and not any(message["content"] for message in chats[0].messages):
         return []
     for choice, chat in enumerate(chats):
-        if response is None and not span.error and "llm.input_messages.0.message.role" not in found:
-            # The reply is listed with the prompt.
+        if (
+            response is None
+            and not span.error
+            and "llm.input_messages.0.message.role" not in attributes
+        ):
+            # The reply is the last message of the prompt.
             messages = without_trailing_results(chat.messages)
             chat.start -= bool(messages) and messages[-1]["role"] == "assistant"
-        span_text.restore_calls(chat)
-        span_text.check_not_printed(chat)
-        chat.tools = chat.tools or _tools(listed or beside)
+        printed_messages.restore_calls(chat)
+        printed_messages.check_not_printed(chat)
+        chat.tools = chat.tools or _tools(listed or parameter_tools)
         _read_metadata(chat, span, choice)
     return chats
 
 
 def _tools(listed: Any) -> list[Json]:
-    """Most spans repeat the same text of schemas, which nothing changes once it is read."""
+    """Parse tool schemas. Most spans repeat the same text, so it is cached."""
     return list(_cached_tools(listed)) if isinstance(listed, str) else parse_tools(listed)
 
 
 _cached_tools = lru_cache(32)(parse_tools)
 
 
-def request_parameters(found: Json) -> Json:
+def request_parameters(attributes: Json) -> Json:
     """The tools, `tool_choice` and `response_format` that are logged apart from the messages."""
-    known: Json = {}
-    if found.keys().isdisjoint(SETTING_KEYS):
-        return known
+    parameters: Json = {}
+    if attributes.keys().isdisjoint(SETTING_KEYS):
+        return parameters
     for key in PARAMETER_KEYS:
-        if key in found and isinstance(holder := parse_if_json(found[key]), dict):
+        if key in attributes and isinstance(holder := parse_if_json(attributes[key]), dict):
             holder = flatten_settings(holder)
             tools = parse_if_json(holder.get("tools"))
             if tools and isinstance(tools, list) and all(isinstance(t, dict) for t in tools):
-                known.setdefault("tools", tools)
-            known = reply_constraints(holder) | known
-    schema = first_value(found, *SCHEMA_KEYS)
-    if isinstance(pydantic_ai := parse_if_json(found.get("model_request_parameters")), dict):
-        known["tools"] = pydantic_ai.get("function_tools", []) + pydantic_ai.get("output_tools", [])
+                parameters.setdefault("tools", tools)
+            parameters = reply_constraints(holder) | parameters
+    schema = first_value(attributes, *SCHEMA_KEYS)
+    if isinstance(pydantic_ai := parse_if_json(attributes.get("model_request_parameters")), dict):
+        parameters["tools"] = pydantic_ai.get("function_tools", []) + pydantic_ai.get(
+            "output_tools", []
+        )
         if pydantic_ai.get("output_mode") == "native":
             schema = pydantic_ai["output_object"]["json_schema"]
     if isinstance(schema := parse_if_json(schema), dict):
         spec = schema if "schema" in schema else {"schema": schema}
-        known |= reply_constraints({"response_format": spec | {"type": "json_schema"}})
-    if choice := first_value(found, *TOOL_CHOICE_KEYS):
-        known |= reply_constraints({"tool_choice": choice})
-    return known
+        parameters |= reply_constraints({"response_format": spec | {"type": "json_schema"}})
+    if choice := first_value(attributes, *TOOL_CHOICE_KEYS):
+        parameters |= reply_constraints({"tool_choice": choice})
+    return parameters
 
 
 def _is_chat(request: Any) -> bool:
@@ -160,12 +170,12 @@ def _is_chat(request: Any) -> bool:
 
 
 def _complete_request(request: Any, system: Any, parameters: Json) -> Any:
-    """The request, with the instructions and parameters that the span keeps beside it."""
+    """Add the instructions and parameters that the span stores separately to its request."""
     if system:
-        spelt = parse_if_json(system)
-        if is_truncated_json(spelt) and spelt.lstrip().startswith("["):
+        parsed = parse_if_json(system)
+        if is_truncated_json(parsed) and parsed.lstrip().startswith("["):
             raise Unreadable("cut_off", "the instructions are not valid JSON; were they cut off?")
-        parameters = parameters | {"system": system if isinstance(spelt, dict) else spelt}
+        parameters = parameters | {"system": system if isinstance(parsed, dict) else parsed}
     if not parameters or is_truncated_json(request):
         return request
     body = request if isinstance(request, dict) and not is_message(request) else {"input": request}
@@ -173,43 +183,45 @@ def _complete_request(request: Any, system: Any, parameters: Json) -> Any:
 
 
 def _read_metadata(chat: ParsedChat, span: Span, choice: int) -> None:
-    found, meta = span.attributes, chat.meta
+    attributes, meta = span.attributes, chat.meta
     meta["format"] = span.format
-    if span.format == "otel" and "openinference.span.kind" in found:
+    if span.format == "otel" and "openinference.span.kind" in attributes:
         meta["format"] = "openinference"
     meta["source"] = span.where
-    if model := first_value(found, *MODEL_KEYS):
+    if model := first_value(attributes, *MODEL_KEYS):
         meta.setdefault("model", parse_if_json(model))
-    if usage := _usage(found):
+    if usage := _usage(attributes):
         meta["usage"] = usage
-    ends = parse_if_json(first_value(found, *FINISH_KEYS))
+    ends = parse_if_json(first_value(attributes, *FINISH_KEYS))
     if chat.status == "ok" and ends and (isinstance(ends, str) or len(ends) == 1):
         end = ends if isinstance(ends, str) else ends[0]
         chat.status = status_from_finish(str(end).strip("(),'"))  # Azure's exporter prints a tuple
-    if error := span.error or found.get("error.type"):
+    if error := span.error or attributes.get("error.type"):
         chat.status, meta["error"] = "error", error
     chat.time = span.time or chat.time
-    chat.user = chat.user or parse_if_json(found.get("user.id"))
-    if response := first_value(found, "gen_ai.response.id", "ai.response.id"):
+    chat.user = chat.user or parse_if_json(attributes.get("user.id"))
+    if response := first_value(attributes, "gen_ai.response.id", "ai.response.id"):
         chat.responses = [response]
-    chat.previous = chat.previous or found.get("gen_ai.request.previous_response_id")
-    if str(thread := first_value(found, *THREAD_KEYS)).startswith("resp_"):
+    chat.previous = chat.previous or attributes.get("gen_ai.request.previous_response_id")
+    if str(thread := first_value(attributes, *THREAD_KEYS)).startswith("resp_"):
         chat.previous = thread
     else:
         chat.thread = chat.thread or thread
     if replies := chat.replies:
-        own: Json = {key: meta[key] for key in ("model", "usage") if key in meta}
+        reply_meta: Json = {key: meta[key] for key in ("model", "usage") if key in meta}
         if chat.responses:
-            own["id"] = f"{chat.responses[0]}/{choice}" if choice else chat.responses[0]
+            reply_meta["id"] = f"{chat.responses[0]}/{choice}" if choice else chat.responses[0]
         if span.time and span.end and span.end > span.time:
-            own["seconds"] = round(span.end - span.time, 6)
-        if own:
-            message_meta(replies[-1]).update(own)
+            reply_meta["seconds"] = round(span.end - span.time, 6)
+        if reply_meta:
+            message_meta(replies[-1]).update(reply_meta)
 
 
-def _usage(found: Json) -> Json:
-    counts = {key.split(".", 2)[2]: n for key, n in found.items() if key.startswith(USAGE_PREFIXES)}
+def _usage(attributes: Json) -> Json:
+    counts = {
+        key.split(".", 2)[2]: n for key, n in attributes.items() if key.startswith(USAGE_PREFIXES)
+    }
     if counts and (usage := parse_usage(counts)):
         return usage
-    whole = first_value(found, "langfuse.observation.usage_details", "mlflow.chat.tokenUsage")
+    whole = first_value(attributes, "langfuse.observation.usage_details", "mlflow.chat.tokenUsage")
     return parse_usage(parse_if_json(whole))

@@ -1,4 +1,4 @@
-"""Where a span keeps a call's request and response, in each convention."""
+"""Finding a call's request and response among a span's attributes, in each convention."""
 
 from typing import Any
 
@@ -18,56 +18,64 @@ FLATTENED_PREFIXES = (
     "llm.output_messages.",
 )
 WRAPPERS = {"message", "tool_call", "message_content", "tool"}
-REDACTED = "__REDACTED__"  # by OpenInference
+REDACTED = "__REDACTED__"  # OpenInference's placeholder for hidden content
 
 
 def find_content(span: Span, is_model: bool) -> tuple[Any, Any, Any]:
     """The request, the response and the tools, each from the first place that has it."""
-    found = span.attributes
-    request = first_value(found, INPUT_KEYS[0], "gen_ai.input.messages", "ai.prompt.messages")
-    if INPUT_KEYS[0] in found and "openinference.span.kind" in found and _is_opaque(request):
+    attributes = span.attributes
+    request = first_value(attributes, INPUT_KEYS[0], "gen_ai.input.messages", "ai.prompt.messages")
+    if (
+        INPUT_KEYS[0] in attributes
+        and "openinference.span.kind" in attributes
+        and _is_opaque(request)
+    ):
         request = None
     # Of a reply with text and calls, Langfuse's own output may have only the text.
-    response = _vercel_reply(found) if "ai.response.toolCalls" in found else None
-    response = response or first_value(found, OUTPUT_KEYS[0])
+    response = _vercel_reply(attributes) if "ai.response.toolCalls" in attributes else None
+    response = response or first_value(attributes, OUTPUT_KEYS[0])
     if response is None:
-        response = _outputs(found.get("gen_ai.output.messages"), found, is_model)
+        response = _outputs(attributes.get("gen_ai.output.messages"), attributes, is_model)
     if response is None:
-        response = _vercel_reply(found)
+        response = _vercel_reply(attributes)
     if request is not None and response is not None:
         return request, response, None
-    flat, holes = _unflatten(found)
-    asked: Any
-    answered: Any
-    asked, answered = _messages_from_events(span.events)
-    asked = asked or flat.get("gen_ai.prompt.") or flat.get("llm.input_messages.")
-    answered = answered or flat.get("gen_ai.completion.") or flat.get("llm.output_messages.")
-    whole = first_value(found, *INPUT_KEYS[1:], "input.value", "gen_ai.prompt", "ai.prompt")
-    if _is_opaque(whole):
-        whole = parse_if_json(found.get("llm.prompts")) or (None if asked else whole)
-    if (holes or span.lossy) and (asked or answered):
-        if whole is None:
+    flat, has_gaps = _unflatten(attributes)
+    inputs: Any
+    outputs: Any
+    inputs, outputs = _messages_from_events(span.events)
+    inputs = inputs or flat.get("gen_ai.prompt.") or flat.get("llm.input_messages.")
+    outputs = outputs or flat.get("gen_ai.completion.") or flat.get("llm.output_messages.")
+    raw_request = first_value(
+        attributes, *INPUT_KEYS[1:], "input.value", "gen_ai.prompt", "ai.prompt"
+    )
+    if _is_opaque(raw_request):
+        raw_request = parse_if_json(attributes.get("llm.prompts")) or (
+            None if inputs else raw_request
+        )
+    if (has_gaps or span.lossy) and (inputs or outputs):
+        if raw_request is None:
             raise Unreadable("cut_off", "the exporter dropped or cut some of its messages")
-        asked = answered = None
-    if chat := parse_if_json(found.get("mlflow.chat.messages")):
-        asked, answered = chat[:-1], chat[-1:]
-    if asked and any(message.get("content") == REDACTED for message in asked + (answered or [])):
+        inputs = outputs = None
+    if chat := parse_if_json(attributes.get("mlflow.chat.messages")):
+        inputs, outputs = chat[:-1], chat[-1:]
+    if inputs and any(message.get("content") == REDACTED for message in inputs + (outputs or [])):
         return None, None, None
-    if response is None and answered:
-        answered = [{"role": "assistant"} | message for message in answered]
+    if response is None and outputs:
+        outputs = [{"role": "assistant"} | message for message in outputs]
         response = (
-            {"choices": answered} if len(answered) == 1 else _outputs(answered, found, is_model)
+            {"choices": outputs} if len(outputs) == 1 else _outputs(outputs, attributes, is_model)
         )
     if response is None:
-        response = first_value(found, *OUTPUT_KEYS[1:], "output.value", "gen_ai.completion")
-    if response is None and (response := found.get("gen_ai.output")) is not None:  # any-agent
+        response = first_value(attributes, *OUTPUT_KEYS[1:], "output.value", "gen_ai.completion")
+    if response is None and (response := attributes.get("gen_ai.output")) is not None:  # any-agent
         listed = parse_if_json(response)
         if isinstance(listed, list) and listed and all("tool.name" in str(c) for c in listed):
             response = {"role": "assistant", "tool_calls": listed}
         else:
             response = {"role": "assistant", "content": response}
     schemas = [tool.get("json_schema", tool) for tool in flat.get("llm.tools.", ())]
-    return request or asked or whole, response, schemas or flat.get("llm.request.functions.")
+    return request or inputs or raw_request, response, schemas or flat.get("llm.request.functions.")
 
 
 def _is_opaque(request: Any) -> bool:
@@ -80,26 +88,28 @@ def _is_opaque(request: Any) -> bool:
     return printed or "args" in body
 
 
-def _vercel_reply(found: Json) -> Json | None:
+def _vercel_reply(attributes: Json) -> Json | None:
     """The Vercel AI SDK has an attribute for each part of a reply."""
-    if "ai.operationId" not in found:
+    if "ai.operationId" not in attributes:
         return None
     reply = {
-        "content": first_value(found, "ai.response.text", "ai.response.object", "ai.result.text"),
-        "tool_calls": parse_if_json(
-            first_value(found, "ai.response.toolCalls", "ai.result.toolCalls")
+        "content": first_value(
+            attributes, "ai.response.text", "ai.response.object", "ai.result.text"
         ),
-        "reasoning_content": found.get("ai.response.reasoning"),
+        "tool_calls": parse_if_json(
+            first_value(attributes, "ai.response.toolCalls", "ai.result.toolCalls")
+        ),
+        "reasoning_content": attributes.get("ai.response.reasoning"),
     }
     return {"role": "assistant"} | reply if any(reply.values()) else None
 
 
-def _outputs(value: Any, found: Json, is_model: bool) -> Any:
-    """Several messages are a call's choices, unless they are the steps of one reply."""
+def _outputs(value: Any, attributes: Json, is_model: bool) -> Any:
+    """Several output messages are the call's choices, unless they are steps of one reply."""
     listed = parse_if_json(value)
     if not isinstance(listed, list) or len(listed) < 2:
         return listed or None
-    several = int(found.get("gen_ai.request.choice.count") or 1) > 1
+    several = int(attributes.get("gen_ai.request.choice.count") or 1) > 1
     return {"choices": listed} if is_model and (several or all(map(_is_text, listed))) else listed
 
 
@@ -110,8 +120,8 @@ def _is_text(message: Json) -> bool:
 
 
 def _messages_from_events(events: list[list[Any]]) -> tuple[list[Json], list[Json]]:
-    """The older convention, with one event for each message."""
-    asked, answered = [], []
+    """Read the older GenAI convention, which has one event for each message."""
+    inputs, outputs = [], []
     for _, name, attributes in events:
         if name == "gen_ai.choice" or str(name).endswith(".message"):
             body = parse_if_json(attributes.get("gen_ai.event.content") or attributes)
@@ -125,16 +135,16 @@ def _messages_from_events(events: list[list[Any]]) -> tuple[list[Json], list[Jso
             if first_value(message, "content", "tool_calls") is None:
                 continue
             if name == "gen_ai.choice":
-                answered.append(message)
+                outputs.append(message)
             else:
-                asked.append({"role": name.split(".")[1]} | message)
+                inputs.append({"role": name.split(".")[1]} | message)
     # With capture off, these events still name the tools that were called.
-    spoke = any(message.get("content") for message in asked + answered)
-    return (asked, answered) if spoke else ([], [])
+    has_text = any(message.get("content") for message in inputs + outputs)
+    return (inputs, outputs) if has_text else ([], [])
 
 
 def _unflatten(attributes: Json) -> tuple[dict[str, list[Any]], bool]:
-    """The lists that keys such as gen_ai.prompt.0.role spell, and whether any item is missing."""
+    """Rebuild lists from keys such as gen_ai.prompt.0.role, and say if an item is missing."""
     trees: Json = {}
     for key, value in attributes.items():
         if key.startswith(FLATTENED_PREFIXES):
@@ -146,13 +156,13 @@ def _unflatten(attributes: Json) -> tuple[dict[str, list[Any]], bool]:
                     if step not in WRAPPERS:
                         node = node.setdefault(step, {})
                 node[leaf] = value
-    holes = any(str(len(tree) - 1) != max(tree, key=int) for tree in trees.values())
+    has_gaps = any(str(len(tree) - 1) != max(tree, key=int) for tree in trees.values())
     lists = {prefix: _to_lists(tree) for prefix, tree in trees.items()}
     for message in lists.get("gen_ai.prompt.", ()):
         # OpenLLMetry writes a list of blocks as JSON text.
         if str(message.get("content")).startswith('[{"type": "') and message.get("role") != "tool":
             message["content"] = parse_if_json(message["content"])
-    return lists, holes
+    return lists, has_gaps
 
 
 def _to_lists(node: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The conversations of one trace, from its spans in any order."""
+"""Rebuilding the conversations of one trace from its spans, which may come in any order."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,21 +23,23 @@ from stemloop.formats.parsed_chat import (
 )
 from stemloop.records import Json
 
-MAX_OPEN_CHAINS = 200  # the conversations of one trace that a call is compared with
+MAX_OPEN_CHAINS = 200  # each call is compared with this many of its trace's conversations
 UNFINISHED = "the call that came next in its trace could not be read"
 
 
 @dataclass
 class _Chain:
+    """A conversation that is being built from successive model calls."""
+
     chat: ParsedChat
-    spans: set[str]
-    said: list[bytes]
+    spans: set[str]  # the ids of its calls' spans and of their ancestors
+    signatures: list[bytes]
     owners: tuple[Any, Any]  # its thread and its session, where they are known
     last: Span  # of its latest call
-    # The spans that logged each reply, by the reply's place after the system messages.
-    makers: dict[int, list[Span]] = field(default_factory=dict)
+    # The spans that logged each reply, by the reply's index after the system messages.
+    reply_spans: dict[int, list[Span]] = field(default_factory=dict)
     gap: bool = False  # a call that came after it was lost
-    piecemeal: bool = False  # its calls were logged with only the newest messages
+    incremental: bool = False  # its calls were logged with only the newest messages
 
 
 @dataclass
@@ -61,7 +63,7 @@ def _record_reply_spans(chain: _Chain, call: ParsedChat, span: Span) -> None:
     shift = 0 if known is call.messages else count_system_messages(known) - head
     for index in range(call.start, min(len(call.messages), len(known) - shift)):
         if known[index + shift]["role"] == "assistant":
-            chain.makers.setdefault(index - head, []).append(span)
+            chain.reply_spans.setdefault(index - head, []).append(span)
 
 
 class _TraceBuilder:
@@ -75,12 +77,12 @@ class _TraceBuilder:
     def rebuild(self) -> RebuiltTrace:
         for span, calls in read_calls(self.tree, self.tools):
             if isinstance(calls, Exception):
-                self._lose(span, calls)
-                if self.chains and not span.error:  # what follows can't be taken to follow it
+                self._set_aside(span, calls)
+                if self.chains and not span.error:  # the next call can't be assumed to follow it
                     self.chains[-1].gap = True
             else:
                 for index, chat in enumerate(calls):
-                    self._add(span, chat, alone=index > 0)
+                    self._add(span, chat, is_extra_choice=index > 0)
         self._mark_unfinished()
         session, user = (
             _first_attribute(self.tree.ordered, key) for key in ("session.id", "user.id")
@@ -92,19 +94,19 @@ class _TraceBuilder:
             if chain.owners[1] or session:
                 chat.meta["session"] = chain.owners[1] or session
             self.result.chats.append(chat)
-        self._give_feedback()
+        self._attach_feedback()
         if not (self.chains or self.result.refused or self.result.notes):
             span = self.tree.ordered[0]
             error = Unreadable("no_model_call", f"no span of {span.trace} calls a model")
             self.result.refused.append((span, error))
         return self.result
 
-    def _lose(self, span: Span, error: Exception) -> None:
+    def _set_aside(self, span: Span, error: Exception) -> None:
         self.result.refused.append((span, error))
         self.lost.append(span)
 
     def _mark_unfinished(self) -> None:
-        """An opening such as "Let me look that up" must not pass for a finished conversation."""
+        """If a later call was lost, "Let me look that up" must not count as a final answer."""
         tree = self.tree
         order = {span.id: index for index, span in enumerate(tree.ordered)} if self.lost else {}
         for span in self.lost:
@@ -118,7 +120,7 @@ class _TraceBuilder:
                 chain.chat.status = "error"
                 chain.chat.meta.setdefault("error", UNFINISHED)
 
-    def _give_feedback(self) -> None:
+    def _attach_feedback(self) -> None:
         if not (
             found := sorted(find_evaluations(self.tree), key=lambda one: one[1].get("time") or 0)
         ):
@@ -126,10 +128,10 @@ class _TraceBuilder:
         replies = [
             Reply(chain.chat, count_system_messages(chain.chat.messages) + place, spans)
             for chain in self.chains
-            for place, spans in chain.makers.items()
+            for place, spans in chain.reply_spans.items()
         ]
         replies.sort(key=lambda reply: reply.spans[0].time or 0)
-        found.sort(key=lambda pair: "expected" in pair[1])  # a correction defers to a rating
+        found.sort(key=lambda pair: "expected" in pair[1])  # ratings before corrections
         feedback = TraceFeedback(self.tree, replies, self.lost)
         for span, note in found:
             try:
@@ -138,33 +140,37 @@ class _TraceBuilder:
             except PARSE_ERRORS as error:
                 # Only the evaluation is set aside, so the span's thread has no gap.
                 events = [[0, EVALUATION_EVENT, note]]
-                alone = Span(
+                stub = Span(
                     span.trace, span.id, events=events, format=span.format, where=span.where
                 )
-                self.result.refused.append((alone, error))
+                self.result.refused.append((stub, error))
 
-    def _add(self, span: Span, chat: ParsedChat, alone: bool) -> None:
+    def _add(self, span: Span, chat: ParsedChat, is_extra_choice: bool) -> None:
+        """Add a call to the conversation that it repeats or continues, or start a new one."""
         above = list(self.tree.above(span))
         family = {span.id, *(outer.id for outer in self.tree.above(span, past_tools=True))}
         family.add(span.parent or span.id)  # which may not have been exported
         self._inherit(chat, above)
-        own = [message_signature(message) for message in chat.messages]
+        signatures = [message_signature(message) for message in chat.messages]
         owners = chat.thread, _first_attribute([span, *above], "session.id")
-        if alone:
+        if is_extra_choice:
             chat.responses = []
-        for chain in () if alone else self.chains[: -MAX_OPEN_CHAINS - 1 : -1]:
+        for chain in () if is_extra_choice else self.chains[: -MAX_OPEN_CHAINS - 1 : -1]:
             others = any(a and b and a != b for a, b in zip(owners, chain.owners, strict=True))
             if others and set(chat.responses).isdisjoint(chain.chat.responses):
                 continue
-            if self._repeats(chain, chat, own):
+            if self._repeats(chain, chat, signatures):
                 chain.spans |= family
                 chain.chat.tools = chain.chat.tools or chat.tools
                 _record_reply_spans(chain, chat, span)
                 return
-            if len(chain.said) <= chat.start and own[: len(chain.said)] == chain.said:
-                if chain.chat.start < len(chain.said):  # so its client keeps the history
+            if (
+                len(chain.signatures) <= chat.start
+                and signatures[: len(chain.signatures)] == chain.signatures
+            ):
+                if chain.chat.start < len(chain.signatures):  # so its client keeps the history
                     chain.chat.thread = None
-                chain.said = own
+                chain.signatures = signatures
             elif self._follows(chain, chat, span):
                 if chat.start == count_system_messages(chat.messages):
                     if not (results := self.tools.results(chain.chat.messages)):
@@ -172,7 +178,10 @@ class _TraceBuilder:
                     chat.messages[chat.start : chat.start] = results
                     chat.start += len(results)
                 prepend_history(chat, chain.chat.messages)
-                chain.said, chain.piecemeal = [message_signature(m) for m in chat.messages], True
+                chain.signatures, chain.incremental = (
+                    [message_signature(m) for m in chat.messages],
+                    True,
+                )
             else:
                 continue
             extend_chat(chain.chat, chat)
@@ -181,30 +190,30 @@ class _TraceBuilder:
             chain.last, chain.gap = span, False
             return
         if chat.start == count_system_messages(chat.messages) and not chat.previous:
-            self._lose(
+            self._set_aside(
                 span, Unreadable("no_prompt", "a reply was captured, but not what it answers")
             )
             return
         chat.id = f"{span.trace}/{span.id}" if self.chains else span.trace
-        self.chains.append(_Chain(chat, family, own, owners, span))
+        self.chains.append(_Chain(chat, family, signatures, owners, span))
         _record_reply_spans(self.chains[-1], chat, span)
 
     def _inherit(self, chat: ParsedChat, above: list[Span]) -> None:
-        """An agent's span may hold the instructions and tools that its model's span leaves out."""
+        """Copy the instructions and tools from an agent's span if the model's span lacks them."""
         for outer in above:
             if not str(thread := first_value(outer.attributes, *THREAD_KEYS)).startswith("resp_"):
                 chat.thread = chat.thread or thread
             if "ai.schema" in outer.attributes and chat.replies:
-                demanded = request_parameters(outer.attributes).get("response_format")
-                message_meta(chat.replies[-1]).setdefault("response_format", demanded)
+                response_format = request_parameters(outer.attributes).get("response_format")
+                message_meta(chat.replies[-1]).setdefault("response_format", response_format)
             lacks = not count_system_messages(chat.messages) or not chat.tools
             if lacks and self.tree.kinds[outer.id] in ("agent", "model"):
                 try:
                     calls = read_span_call(outer, "agent")
                 except PARSE_ERRORS:
                     continue
-                asked = [m for m in chat.messages[: chat.start] if m["role"] == "user"]
-                if calls and asked and asked[-1] in calls[0].messages:
+                questions = [m for m in chat.messages[: chat.start] if m["role"] == "user"]
+                if calls and questions and questions[-1] in calls[0].messages:
                     chat.tools = chat.tools or calls[0].tools
                     if not count_system_messages(chat.messages):
                         head = count_system_messages(calls[0].messages)
@@ -220,15 +229,15 @@ class _TraceBuilder:
                 chat.messages[:0] = known[:head]
                 chat.start += head
 
-    def _repeats(self, chain: _Chain, chat: ParsedChat, own: list[bytes]) -> bool:
+    def _repeats(self, chain: _Chain, chat: ParsedChat, signatures: list[bytes]) -> bool:
         """Whether a second instrumentation logged a call that the conversation already has."""
         if chat.responses and chain.chat.responses:
             same = chat.responses[0] in chain.chat.responses
-            return same and chat.start < len(own) and own[-1] in chain.said
-        return chat.start < len(own) and chain.said[: len(own)] == own
+            return same and chat.start < len(signatures) and signatures[-1] in chain.signatures
+        return chat.start < len(signatures) and chain.signatures[: len(signatures)] == signatures
 
     def _follows(self, chain: _Chain, chat: ParsedChat, span: Span) -> bool:
-        """Whether a call that holds only the newest messages, or none, carries on from here."""
+        """Whether a call that has only the newest messages, or none, continues this chain."""
         if chat.previous and chain.chat.responses:
             return chat.previous == chain.chat.responses[-1]
         history, head = chain.chat.messages, count_system_messages(chat.messages)
@@ -240,7 +249,7 @@ class _TraceBuilder:
             return False
         if not calls:
             same = not head or chat.messages[:head] == history[:head]
-            return chain.piecemeal and same and [m["role"] for m in newest] == ["user"]
+            return chain.incremental and same and [m["role"] for m in newest] == ["user"]
         if newest and newest[0]["role"] == "tool":
             return None in ids or "tool_call_id" not in newest[0]
-        return not newest or message_signature(newest[0]) == chain.said[-1]
+        return not newest or message_signature(newest[0]) == chain.signatures[-1]

@@ -1,4 +1,4 @@
-"""The spans in the exports of OpenTelemetry, Jaeger, Phoenix and MLflow."""
+"""Reading spans from OpenTelemetry's exports and SDKs, Jaeger, Phoenix and MLflow."""
 
 import hashlib
 from collections.abc import Iterator
@@ -11,6 +11,14 @@ from stemloop.formats import otlp
 from stemloop.formats.feedback import evaluation_event
 from stemloop.formats.times import parse_time
 from stemloop.records import Json
+
+
+def is_otlp(record: Json) -> bool:
+    return not record.keys().isdisjoint(otlp.RESOURCES)
+
+
+def bare_otlp_span(record: Json) -> Iterator[Span]:
+    return otlp_spans({"resourceSpans": [{"scopeSpans": [{"spans": [record]}]}]})
 
 
 def otlp_spans(export: Json) -> Iterator[Span]:
@@ -37,7 +45,7 @@ def otlp_spans(export: Json) -> Iterator[Span]:
 
 
 def _nanoseconds(value: Any) -> float | None:
-    if isinstance(value, str) and len(value) == 19 and value.isdigit():  # the usual, read faster
+    if isinstance(value, str) and len(value) == 19 and value.isdigit():  # a fast path
         return round(int(value) / 10**9, 6)
     return parse_time(value) if value else None
 
@@ -52,7 +60,7 @@ def _log_record_spans(item: Json, attributes: Json) -> Iterator[Span]:
 
 
 def event_span(trace: str | None, span: str | None, event: list[Any]) -> Span:
-    """An event that was logged apart from its span, or with none."""
+    """Wrap an event that was logged apart from its span, or that has none."""
     trace = trace or hashlib.sha256(as_text(event).encode()).hexdigest()[:32]
     return Span(trace, span or "", events=[event])
 
@@ -79,7 +87,7 @@ def parse_object(value: Any) -> Json:
 
 
 def _id(value: Any, digits: int = 16) -> str:
-    """Hex, from hex, base64 or a number. Any other text is an id as it is."""
+    """Normalize a hex, base64 or numeric id to hex. Any other text is kept as it is."""
     if isinstance(value, int) or (len(value) > 32 and value.isdigit()):
         return f"{int(value):0{digits}x}"
     try:
@@ -96,8 +104,13 @@ def _error(status: Any) -> str | None:
     return str(cause or "the call failed")
 
 
+def is_sdk_span(record: Json) -> bool:
+    context = "attributes" in record and (record.get("context") or record)
+    return isinstance(context, dict) and "trace_id" in context and "span_id" in context
+
+
 def sdk_span(raw: Json) -> Span:
-    """As the Python SDK prints a span, and as MLflow and Phoenix store one."""
+    """Read a span as the Python SDK prints it, and as MLflow and Phoenix store it."""
     context = raw.get("context") or raw
     parent = first_value(raw, "parent_span_id", "parent_id") or (raw.get("parent") or {}).get(
         "span_id"
@@ -135,7 +148,7 @@ def phoenix_span(row: Json) -> Span:
 
 
 def _flatten(holder: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested attributes under the dotted names that they were sent with."""
+    """Flatten nested attributes back to their dotted names."""
     for key, value in holder.items():
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
             value = {str(index): item for index, item in enumerate(value)}
@@ -145,8 +158,12 @@ def _flatten(holder: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + key, value
 
 
+def is_javascript_span(record: Json) -> bool:
+    return "attributes" in record and ("spanContext" in record or "_spanContext" in record)
+
+
 def javascript_span(raw: Json) -> Span:
-    """As the JavaScript SDK holds a span. Its times are [seconds, nanoseconds]."""
+    """Read a span of the JavaScript SDK. Its times are [seconds, nanoseconds]."""
     context = first_value(raw, "spanContext", "_spanContext")
     parent = raw.get("parentSpanId") or (raw.get("parentSpanContext") or {}).get("spanId")
 
@@ -166,7 +183,7 @@ def javascript_span(raw: Json) -> Span:
 
 
 def jaeger_span(raw: Json) -> Span:
-    """As Jaeger's API gives a span. Its times are in microseconds."""
+    """Read a span from Jaeger's API. Its times are in microseconds."""
     attributes = {tag["key"]: tag["value"] for tag in raw.get("tags") or ()}
     events = []
     for log in raw.get("logs") or ():
@@ -186,6 +203,11 @@ def jaeger_span(raw: Json) -> Span:
     )
 
 
+def is_mlflow_table_row(record: Json) -> bool:
+    """A row from `mlflow.search_traces` has the whole trace as JSON in one column."""
+    return "trace_id" in record and isinstance(record.get("trace"), str)
+
+
 def mlflow_spans(trace: Json) -> Iterator[Span]:
     info = trace["info"]
     name = first_value(info, "trace_id", "request_id")
@@ -198,16 +220,18 @@ def mlflow_spans(trace: Json) -> Iterator[Span]:
         "mlflow.trace.session"
     )
     yield Span(name, "", attributes={"session.id": session}, format="mlflow")
-    for found in info.get("assessments") or ():
-        if found.get("valid") is False:  # overridden
+    for assessment in info.get("assessments") or ():
+        if assessment.get("valid") is False:  # overridden
             continue
-        label = first_value(found, "assessment_name", "name")
-        if expected := found.get("expectation"):
-            spelt = expected.get("serialized_value")
-            value = parse_if_json(spelt["value"]) if spelt else expected.get("value")
+        label = first_value(assessment, "assessment_name", "name")
+        if expected := assessment.get("expectation"):
+            serialized = expected.get("serialized_value")
+            value = parse_if_json(serialized["value"]) if serialized else expected.get("value")
             event = evaluation_event(label, value, expected=True)
-        elif (found.get("feedback") or {}).get("value") is None:  # such as from a judge that failed
+        elif (assessment.get("feedback") or {}).get("value") is None:  # as from a failed judge
             continue
         else:
-            event = evaluation_event(label, found["feedback"]["value"], found.get("rationale"))
-        yield Span(name, found.get("span_id") or "", events=[event], format="mlflow")
+            event = evaluation_event(
+                label, assessment["feedback"]["value"], assessment.get("rationale")
+            )
+        yield Span(name, assessment.get("span_id") or "", events=[event], format="mlflow")

@@ -1,4 +1,4 @@
-"""Giving the scores, labels and corrections in a trace to the replies that they are about."""
+"""Attaching a trace's scores, labels and corrections to the replies that they are about."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -45,13 +45,13 @@ def find_evaluations(tree: SpanTree) -> Iterator[tuple[Span, Json]]:
 
 
 class TraceFeedback:
-    """`replies` are in the order that they were made. `lost` are calls that could not be read."""
+    """`replies` are in order of time. `lost` are the calls that could not be read."""
 
     def __init__(self, tree: SpanTree, replies: list[Reply], lost: list[Span]) -> None:
         self.tree, self.replies, self.lost = tree, replies, lost
         self.beneath: dict[str | None, list[Reply]] = {"": replies}
         for reply in replies:
-            for name in self._family(reply.spans):
+            for name in self._with_ancestors(reply.spans):
                 self.beneath.setdefault(name, []).append(reply)
         # An agent's span may have a response id of its own.
         self.responses = {
@@ -63,27 +63,27 @@ class TraceFeedback:
             if response := reply.message.get("meta", {}).get("id"):
                 self.responses[response] = reply.spans[0], [reply]
 
-    def _family(self, spans: list[Span]) -> set[str | None]:
-        """The ids of the spans and of all above them, with a parent that was not exported."""
+    def _with_ancestors(self, spans: list[Span]) -> set[str | None]:
+        """The ids of the spans and their ancestors, including a parent that was not exported."""
         found = [s for span in spans for s in (span, *self.tree.above(span, past_tools=True))]
         return {name for span in found for name in (span.id, span.parent) if name}
 
     def give(self, span: Span, note: Json) -> bool:
-        """False if the note names a response that may lie in another trace."""
+        """Attach an evaluation. False if it names a response that may be in another trace."""
         if (response := note.get(RESPONSE)) in self.responses:
             span, replies = self.responses[response]
         elif response:
             replies = self.beneath.get(span.id or None, [])
             if not replies or any("id" in reply.message.get("meta", ()) for reply in replies):
                 return False
-        elif not (replies := self._made_by(span)):
+        elif not (replies := self._replies_under(span)):
             what = f"the span {span.id}" if span.id else f"the trace {span.trace}"
             raise Unreadable("unpaired", f"it scores {what}, of which no reply was read")
         self._attach(span, replies, feedback_from_event(note))
         return True
 
-    def _made_by(self, span: Span) -> list[Reply]:
-        """A step that made no reply, such as a parser or an evaluator, stands for its parent."""
+    def _replies_under(self, span: Span) -> list[Reply]:
+        """A step with no reply of its own, such as a parser, takes those of its parent."""
         kinds = self.tree.kinds
         for outer in (span, *self.tree.above(span, past_tools=True)):
             if outer.id in self.beneath or kinds[outer.id] in ("tool", "other", "model"):
@@ -91,32 +91,32 @@ class TraceFeedback:
         # An event may name a span of the web server, which an export of GenAI spans leaves out.
         return self.replies if span.format in ("otel", "appinsights") else []
 
-    def _attach(self, span: Span, replies: list[Reply], found: Feedback) -> None:
-        """The tool-calling steps before an answer share its scores, so only answers get them."""
-        is_for_final = found.correction or found.info
+    def _attach(self, span: Span, replies: list[Reply], feedback: Feedback) -> None:
+        """Scores go to final answers only, since the tool-calling steps before them inherit."""
+        is_for_final = feedback.correction or feedback.info
         final = self._final(span, replies) if is_for_final else None
         last = {id(reply.chat): reply for reply in replies}
         for reply in replies:
             is_answer = "tool_calls" not in reply.message or reply is last[id(reply.chat)]
             if reply is final:
-                attach_feedback(reply.chat, [reply.message], found)
-            elif is_answer or found.masked:
+                attach_feedback(reply.chat, [reply.message], feedback)
+            elif is_answer or feedback.masked:
                 attach_feedback(
-                    reply.chat, [reply.message], replace(found, correction=None, info={})
+                    reply.chat, [reply.message], replace(feedback, correction=None, info={})
                 )
 
     def _final(self, span: Span, replies: list[Reply]) -> Reply:
-        """The reply that the user saw, and not that of a helper such as a guard or a titler."""
+        """The reply that the user saw, as opposed to that of a guardrail or a title generator."""
         outermost = [r for r in replies if not self._is_in_tool(r.spans[0], span)] or replies
         answers = list({id(reply.chat): reply for reply in outermost}.values())
-        lost = [s for s in self.lost if not span.id or span.id in self._family([s])]
+        lost = [s for s in self.lost if not span.id or span.id in self._with_ancestors([s])]
         may_be_lost = any(not self._is_in_tool(call, span) for call in lost)
         if len(answers) > 1 or may_be_lost:
             shown = [r for r in answers if is_output(self.tree, r.message, span)]
             answers = shown if shown or may_be_lost else answers
         if len(answers) > 1:
-            asked = _values(self.tree, span, TRACE_INPUTS)
-            answers = [r for r in answers if _contains(asked, _question(r))] or answers
+            inputs = _values(self.tree, span, TRACE_INPUTS)
+            answers = [r for r in answers if _contains(inputs, _question(r))] or answers
         if len(answers) != 1:
             cause = "it labels or corrects a final reply, but the trace does not tell which that is"
             raise Unreadable("unpaired", cause)
@@ -135,10 +135,10 @@ def is_output(tree: SpanTree, message: Json, span: Span | None = None) -> bool:
 
 
 def _values(tree: SpanTree, span: Span | None, names: tuple[str, ...]) -> list[Any]:
-    if span and (own := first_value(span.attributes, *names)) is not None:
-        return [own]
+    if span and (value := first_value(span.attributes, *names)) is not None:
+        return [value]
     roots = [s for s in tree.ordered if not s.parent or s.parent not in tree.spans]
-    # Of calls that lie side by side at the top, none stands for the trace.
+    # A model call at the top level does not stand for the whole trace.
     return [first_value(s.attributes, *names) for s in roots if tree.kinds[s.id] != "model"]
 
 
@@ -148,7 +148,7 @@ def _question(reply: Reply) -> str:
 
 
 def _contains(value: Any, text: str) -> bool:
-    """Whether the text, or the JSON that it spells, is the value or is somewhere inside it."""
+    """Whether `text`, or the JSON that it parses to, is `value` or is nested in it."""
     wanted = parse_if_json(text.strip())
 
     def search(item: Any, depth: int) -> bool:

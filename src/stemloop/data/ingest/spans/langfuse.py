@@ -1,4 +1,4 @@
-"""Langfuse's traces, observations and scores, as spans."""
+"""Reading Langfuse's traces, observations and scores as spans."""
 
 from collections.abc import Iterator
 
@@ -12,26 +12,31 @@ from stemloop.records import Json
 
 
 def trace_spans(record: Json) -> Iterator[Span]:
-    """Of a trace, with its observations and scores inside it or beside it."""
+    """Read a trace, whose observations and scores are inside it or next to it."""
     trace = record.get("trace") or record
     name = trace["id"]
-    seen = record.get("observations") or trace.get("observations") or ()
-    for observation in seen:
+    observations = record.get("observations") or trace.get("observations") or ()
+    for observation in observations:
         if isinstance(observation, dict):  # a list of traces gives only their ids
             yield observation_span({"traceId": name} | observation)
-    shown = {f"langfuse.trace.{side}": trace.get(side) for side in ("input", "output")}
-    yield Span(name, "", attributes=_owners(trace) | shown, format="langfuse")
+    trace_io = {f"langfuse.trace.{side}": trace.get(side) for side in ("input", "output")}
+    yield Span(name, "", attributes=_session_and_user(trace) | trace_io, format="langfuse")
     scores = record.get("scores") or trace.get("scores") or []
-    for found in [*scores, *(record.get("corrections") or trace.get("corrections") or ())]:
-        if isinstance(found, dict):
-            yield score_span(found, name)
+    for score in [*scores, *(record.get("corrections") or trace.get("corrections") or ())]:
+        if isinstance(score, dict):
+            yield score_span(score, name)
 
 
-def _owners(raw: Json) -> Json:
+def _session_and_user(raw: Json) -> Json:
     return {
         "session.id": first_value(raw, "sessionId", "session_id"),
         "user.id": first_value(raw, "userId", "user_id"),
     }
+
+
+def is_observation(raw: Json) -> bool:
+    has_trace = "traceId" in raw or "trace_id" in raw
+    return has_trace and "type" in raw and ("startTime" in raw or "start_time" in raw)
 
 
 def observation_span(raw: Json) -> Span:
@@ -58,7 +63,7 @@ def observation_span(raw: Json) -> Span:
         raw["id"],
         first_value(raw, "parentObservationId", "parent_observation_id"),
         parse_time(first_value(raw, "startTime", "start_time")),
-        attributes | {key: value for key, value in _owners(raw).items() if value},
+        attributes | {key: value for key, value in _session_and_user(raw).items() if value},
         error=str(first_value(raw, "statusMessage", "status_message") or "failed")
         if failed
         else None,
@@ -67,11 +72,16 @@ def observation_span(raw: Json) -> Span:
     )
 
 
+def is_score(raw: Json) -> bool:
+    markers = ("traceId", "trace_id", "dataType", "data_type")
+    return "value" in raw and "name" in raw and not raw.keys().isdisjoint(markers)
+
+
 def score_span(raw: Json, within: str | None = None) -> Span:
     """`within` is the trace that the score was listed in, if any."""
     trace, span = _subject(raw, within)
     kind = first_value(raw, "dataType", "data_type")
-    # Before version 3 of the API, `value` was always a number and a text lay beside it.
+    # Before version 3 of the API, `value` was always a number, and text had its own field.
     text = first_value(raw, "longStringValue", "long_string_value", "stringValue", "string_value")
     value = text if text and kind in ("CATEGORICAL", "TEXT", "CORRECTION") else raw.get("value")
     if kind == "CORRECTION":

@@ -1,4 +1,4 @@
-"""Each call to a model once, though several nested spans may have logged it."""
+"""Reading each model call of a trace once, although several nested spans may have logged it."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,37 +10,37 @@ from stemloop.data.ingest.spans.tree import SpanTree
 from stemloop.errors import Unreadable
 from stemloop.formats.parsed_chat import PARSE_ERRORS, ParsedChat
 
-CallResult = list[ParsedChat] | Exception  # a part for each choice, or why the call can't be read
+CallResult = list[ParsedChat] | Exception  # a chat for each choice, or why it can't be read
 
 
 def read_calls(tree: SpanTree, tools: ToolSpans) -> Iterator[tuple[Span, CallResult]]:
-    """In order of time, each from the innermost span that holds it whole."""
+    """Yield the calls in order of time, each from the innermost span that has all of it."""
     models = tree.of_kind("model")
-    found = {span.id: _read(span, "model") for span in models}
-    if all(read == [] for read in found.values()) and (
+    results = {span.id: _read(span, "model") for span in models}
+    if all(read == [] for read in results.values()) and (
         agents := list(_read_agent_spans(tree, tools))
     ):
         yield from agents
         return
-    outer = {span.id: [s.id for s in tree.above(span) if s.id in found] for span in models}
-    readable = {name for name, read in found.items() if read and isinstance(read, list)}
+    outer = {span.id: [s.id for s in tree.above(span) if s.id in results] for span in models}
+    readable = {name for name, read in results.items() if read and isinstance(read, list)}
     wrappers = {name for inner in readable for name in outer[inner]}
-    # A span around several calls that can't be read is no one call: it leaves out their steps.
-    around = Counter(names[0] for name, names in outer.items() if names and found[name] != [])
+    # A span around several unreadable calls is not itself a call: it leaves out their steps.
+    around = Counter(names[0] for name, names in outer.items() if names and results[name] != [])
     wrappers |= {name for name, count in around.items() if count > 1}
-    taken = readable - wrappers
+    innermost = readable - wrappers
     flattened: list[object] = []
     for span in models:
-        read = found[span.id]
-        if span.id in wrappers or not taken.isdisjoint(outer[span.id]):
+        read = results[span.id]
+        if span.id in wrappers or not innermost.isdisjoint(outer[span.id]):
             continue
         if isinstance(read, Unreadable) and read.reason == "flattened":
             read = _read(span, "model", split=True)
-        asked = span.attributes.get("gen_ai.input.messages")
+        prompt = span.attributes.get("gen_ai.input.messages")
         if isinstance(read, Unreadable) and read.reason == "flattened":
-            flattened.append(asked)
-        elif asked and asked in flattened:
-            # What printed a tool call as text also leaves it out of the next prompt.
+            flattened.append(prompt)
+        elif prompt and prompt in flattened:
+            # A logger that prints a tool call as text also leaves it out of the next prompt.
             read = Unreadable("flattened", "its prompt lacks the tool calls that came before it")
         yield span, read or Unreadable("no_content", "a model was called, but no text was captured")
 
@@ -53,7 +53,7 @@ def _read(span: Span, kind: str, split: bool = False) -> CallResult:
 
 
 def _read_agent_spans(tree: SpanTree, tools: ToolSpans) -> Iterator[tuple[Span, CallResult]]:
-    """Where no model's span has text, an agent's own input and output are all there is."""
+    """Fall back on agents' inputs and outputs, for a trace in which no model span has text."""
     taken: set[str] = set()
     for span in tree.ordered:
         kind = tree.kinds[span.id]

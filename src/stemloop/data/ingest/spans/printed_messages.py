@@ -1,4 +1,4 @@
-"""Messages that an instrumentation printed as text, and that would pass for what was said."""
+"""Handling messages that a logger printed as text, which must not be learned as written."""
 
 import re
 from typing import Any
@@ -22,7 +22,7 @@ def is_transcript(request: Any) -> bool:
 
 
 def split_transcript(request: str, response: Any) -> list[Json]:
-    """Only an opening can be told for certain. Later turns have lost their tool calls."""
+    """Split such a prompt. Only a first turn is safe: later ones have lost their tool calls."""
     _, *pieces = _SPEAKER.split(request)
     roles, texts = pieces[::2], pieces[1::2]
     if roles not in (["user"], ["system", "user"], ["developer", "user"]):
@@ -50,7 +50,7 @@ def restore_calls(chat: ParsedChat) -> None:
 
 
 def _calls_in_text(message: Json) -> list[Json]:
-    """A model's own JSON has no ids of calls, and a real result names the call that it answers."""
+    """Tool calls logged as text. Their ids tell them from JSON that the model wrote."""
     if message["role"] not in ("assistant", "tool") or "tool_call_id" in message:
         return []
     # Several such replies have been joined by now, one on each line.

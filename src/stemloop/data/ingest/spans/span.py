@@ -1,11 +1,11 @@
-"""The span, as ingest holds it for every tracing tool."""
+"""`Span`, the common form of every tracing tool's records."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from stemloop.records import Json
 
-# The lengths at which Azure's exporter cuts a property, and GenAI content.
+# The lengths at which Azure's exporter truncates a property and GenAI content.
 TRUNCATED_LENGTHS = (2**13, 2**18)
 
 

@@ -1,76 +1,40 @@
-"""Telling which tracing tool wrote a record."""
+"""The table of tracing tools' record formats. Add a new tool here."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from stemloop.chat.message_formats import parse_if_json
-from stemloop.data.ingest.spans import app_insights as insights
-from stemloop.data.ingest.spans import exports
-from stemloop.data.ingest.spans import langfuse as langfuse_records
-from stemloop.data.ingest.spans import langsmith as langsmith_runs
+from stemloop.data.ingest.spans import app_insights, exports, langfuse, langsmith
 from stemloop.data.ingest.spans.span import Span
-from stemloop.formats import otlp
-from stemloop.formats.fields import CHAT_FIELDS
 from stemloop.records import Json
 
 
-def read_spans(row: Json) -> Iterable[Span] | None:
-    """None if no known tracing tool wrote the record."""
-    for reader in (_open_telemetry, _mlflow, _langsmith, _langfuse):
-        if (spans := reader(row)) is not None:
-            return spans
-    if not row.keys().isdisjoint(insights.APP_INSIGHTS_COLUMNS) and row.keys().isdisjoint(
-        CHAT_FIELDS
-    ):
-        return [insights.app_insights_span(row)]
+class SpanFormat(NamedTuple):
+    matches: Callable[[Json], bool]  # runs on every record, so keep it cheap
+    read: Callable[[Json], Span | Iterable[Span] | None]
+
+
+def read_spans(record: Json) -> Iterable[Span] | None:
+    """The spans in a record, or None if no known tracing tool wrote it."""
+    for matches, read in SPAN_FORMATS:
+        if matches(record):
+            return [spans] if isinstance(spans := read(record), Span) else spans
     return None
 
 
-def _open_telemetry(row: Json) -> Iterable[Span] | None:
-    if not row.keys().isdisjoint(otlp.RESOURCES):
-        return exports.otlp_spans(row)
-    if "traceId" in row and "spanId" in row:
-        return exports.otlp_spans({"resourceSpans": [{"scopeSpans": [{"spans": [row]}]}]})
-    if "traceID" in row and "spanID" in row:
-        return [exports.jaeger_span(row)]
-    if "context.trace_id" in row and "context.span_id" in row:
-        return [exports.phoenix_span(row)]
-    if "attributes" in row:
-        if "spanContext" in row or "_spanContext" in row:
-            return [exports.javascript_span(row)]
-        context = row.get("context") or row
-        if isinstance(context, dict) and {"trace_id", "span_id"} <= context.keys():
-            return [exports.sdk_span(row)]
-    return None
-
-
-def _mlflow(row: Json) -> Iterable[Span] | None:
-    if "info" in row and "data" in row and isinstance(row["info"], dict):
-        return exports.mlflow_spans(row)
-    if isinstance(row.get("trace"), str) and "trace_id" in row:  # mlflow.search_traces' table
-        return read_spans(parse_if_json(row["trace"]))
-    return None
-
-
-def _langsmith(row: Json) -> Iterable[Span] | None:
-    if not row.keys().isdisjoint(
-        (*CHAT_FIELDS, "prompt", "request")
-    ):  # a log that also names its run
-        return None
-    if langsmith_runs.is_run(row):
-        return langsmith_runs.run_spans(row)
-    if langsmith_runs.is_feedback(row):
-        return [langsmith_runs.feedback_span(row)]
-    if runs := langsmith_runs.runs_in(row):
-        return (span for run in runs for span in langsmith_runs.run_spans(run))
-    return None
-
-
-def _langfuse(row: Json) -> Iterable[Span] | None:
-    if "observations" in row and ("trace" in row or "id" in row):
-        return langfuse_records.trace_spans(row)
-    traced = "traceId" in row or "trace_id" in row
-    if traced and "type" in row and ("startTime" in row or "start_time" in row):
-        return [langfuse_records.observation_span(row)]
-    if "name" in row and "value" in row and (traced or "dataType" in row or "data_type" in row):
-        return [langfuse_records.score_span(row)]
-    return None
+# The first that matches is used.
+SPAN_FORMATS: list[SpanFormat] = [
+    SpanFormat(exports.is_otlp, exports.otlp_spans),
+    SpanFormat(lambda r: "traceId" in r and "spanId" in r, exports.bare_otlp_span),
+    SpanFormat(lambda r: "traceID" in r and "spanID" in r, exports.jaeger_span),
+    SpanFormat(lambda r: "context.trace_id" in r and "context.span_id" in r, exports.phoenix_span),
+    SpanFormat(exports.is_javascript_span, exports.javascript_span),
+    SpanFormat(exports.is_sdk_span, exports.sdk_span),
+    SpanFormat(lambda r: "data" in r and isinstance(r.get("info"), dict), exports.mlflow_spans),
+    SpanFormat(exports.is_mlflow_table_row, lambda r: read_spans(parse_if_json(r["trace"]))),
+    SpanFormat(langsmith.is_record, langsmith.record_spans),
+    SpanFormat(lambda r: "observations" in r and ("trace" in r or "id" in r), langfuse.trace_spans),
+    SpanFormat(langfuse.is_observation, langfuse.observation_span),
+    SpanFormat(langfuse.is_score, langfuse.score_span),
+    SpanFormat(app_insights.is_row, app_insights.app_insights_span),
+]

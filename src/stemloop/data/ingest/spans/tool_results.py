@@ -1,4 +1,4 @@
-"""Results that no model's span holds, taken from the spans of the tools."""
+"""Recovering tool results that no model span has from the tools' own spans."""
 
 from contextlib import suppress
 
@@ -27,29 +27,29 @@ RESULT_KEYS = ("gcp.vertex.agent.tool_response", "ai.toolCall.result")
 
 
 class ToolSpans:
-    """Those of one trace. Each answers one call at most."""
+    """The tool spans of one trace. Each answers at most one call."""
 
     def __init__(self, spans: list[Span]) -> None:
         self.unused = spans
 
     def results(self, messages: list[Json]) -> list[Json]:
-        """What answered the calls in the last message. A call with no id is given one."""
+        """The results of the calls in the last message. A call with no id is given one."""
         results = []
         for index, call in enumerate(messages[-1].get("tool_calls", ())):
             uses = [(span, *use) for span in self.unused if (use := _call_and_result(span))]
-            if fitting := [use for use in uses if _match_strength(call, use[1])]:
-                span, made, result = max(fitting, key=lambda use: _match_strength(call, use[1]))
+            if matching := [use for use in uses if _match_strength(call, use[1])]:
+                span, logged, result = max(matching, key=lambda use: _match_strength(call, use[1]))
                 self.unused.remove(span)
-                name = call.get("id") or made.get("id") or f"call_{span.id}"
+                name = call.get("id") or logged.get("id") or f"call_{span.id}"
                 if not call["function"]["arguments"] and "gen_ai.tool.args" in span.attributes:
                     # any-agent may log a call's arguments only here.
-                    call = call | {"function": call["function"] | made["function"]}
+                    call = call | {"function": call["function"] | logged["function"]}
                 messages[-1]["tool_calls"][index] = {"id": name} | call
                 results.append(result | {"tool_call_id": name})
         return results
 
     def insert(self, spans: list[Span], chat: ParsedChat) -> None:
-        """Put an agent's calls before its answer, which would else seem to come from nowhere."""
+        """Insert an agent's tool calls and results before its answer, which depends on them."""
         if any("tool_calls" in message for message in chat.messages[chat.start :]):
             messages = chat.messages[: chat.start + 1]
             for message in chat.messages[chat.start + 1 :]:
@@ -72,38 +72,42 @@ class ToolSpans:
 
 def _call_and_result(span: Span) -> tuple[Json, Json] | None:
     """The call that a tool's span answers, and its result."""
-    found = span.attributes
+    attributes = span.attributes
     name = parse_if_json(
-        first_value(found, "gen_ai.tool.name", "tool.name", "ai.toolCall.name", "span.name")
+        first_value(attributes, "gen_ai.tool.name", "tool.name", "ai.toolCall.name", "span.name")
     )
-    result = first_value(found, "gen_ai.tool.call.result", "gen_ai.output", "output.value")
+    result = first_value(attributes, "gen_ai.tool.call.result", "gen_ai.output", "output.value")
     if result is None:
-        result = first_value(found, *RESULT_KEYS, *OUTPUT_KEYS[:2])
-        result = spelt if isinstance(spelt := parse_if_json(result), str) else result
-    if span.lossy or result == REDACTED or (result is None and (ROUTED in found or not span.error)):
+        result = first_value(attributes, *RESULT_KEYS, *OUTPUT_KEYS[:2])
+        result = parsed if isinstance(parsed := parse_if_json(result), str) else result
+    if (
+        span.lossy
+        or result == REDACTED
+        or (result is None and (ROUTED in attributes or not span.error))
+    ):
         return None
     call = {
-        "id": first_value(found, *CALL_ID_KEYS),
+        "id": first_value(attributes, *CALL_ID_KEYS),
         "name": name,
-        "arguments": first_value(found, *ARGUMENT_KEYS),
+        "arguments": first_value(attributes, *ARGUMENT_KEYS),
     }
     if isinstance(message := parse_if_json(result), dict):  # LangChain's tools return a message
         message = first_value(message, "kwargs", "data") or message
         if isinstance(message, dict) and message.keys() >= {"tool_call_id", "content"}:
             call["id"], result = message["tool_call_id"], message["content"]
     # Without its arguments, the result can still answer a call that is known from elsewhere.
-    made = {"id": call["id"], "function": {"name": name}}
+    logged = {"id": call["id"], "function": {"name": name}}
     if call["arguments"] is not None:
         with suppress(Unreadable):
-            made = parse_tool_call(call)
-    return made, make_tool_result(span.error if result is None else result)
+            logged = parse_tool_call(call)
+    return logged, make_tool_result(span.error if result is None else result)
 
 
-def _match_strength(call: Json, made: Json) -> int:
-    """How surely a tool's span answers a call: by its id, by its arguments, or by name alone."""
-    if call.get("id") and made.get("id"):
-        return 3 if call["id"] == made["id"] else 0
-    ours, theirs = call["function"], made["function"]
-    if ours["name"] != theirs["name"]:
+def _match_strength(call: Json, logged: Json) -> int:
+    """3 if a span matches a call by id, 2 by arguments, 1 by name alone, or else 0."""
+    if call.get("id") and logged.get("id"):
+        return 3 if call["id"] == logged["id"] else 0
+    function, other = call["function"], logged["function"]
+    if function["name"] != other["name"]:
         return 0
-    return 2 if ours["arguments"] == theirs.get("arguments") else 1
+    return 2 if function["arguments"] == other.get("arguments") else 1

@@ -1,4 +1,4 @@
-"""The spans of one trace, merged from their pieces, and how they are nested."""
+"""The spans of one trace as a tree, after merging the pieces of each span."""
 
 from collections.abc import Iterator
 
@@ -24,8 +24,8 @@ class SpanTree:
         return [span for span in self.ordered if self.kinds[span.id] == kind]
 
     def above(self, span: Span, past_tools: bool = False) -> Iterator[Span]:
-        """A model that a tool calls is in another conversation than those above the tool."""
-        for _ in self.spans:  # ids may form a ring
+        """A span's ancestors. They stop at a tool, whose calls are a separate conversation."""
+        for _ in self.spans:  # bounded, since ids may form a cycle
             if not span.parent or span.parent not in self.spans:
                 return
             span = self.spans[span.parent]
