@@ -2,17 +2,21 @@ import functools
 import os
 import signal
 import sys
+from contextlib import ExitStack
 from uuid import uuid4
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
+import openai
 import pytest
 import support
 from huggingface_hub.constants import HF_HOME
 
 from stemloop.errors import InputError
 from stemloop.model.resolve import resolve_model
+from stemloop.serving.config import ServeConfig
+from stemloop.serving.serve import serving
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -81,3 +85,19 @@ def mlflow_server(tmp_path_factory):
     url = f"http://127.0.0.1:{port}"
     with support.running(command, f"{url}/health", cwd=folder, env=variables):
         yield url
+
+
+@pytest.fixture
+def start(tiny):
+    """Starts a real server in this process, and gives the real client for it."""
+    with ExitStack() as stack:
+
+        def make(**options):
+            given = {"model": tiny(), "name": "m", "port": 0, "backend": {"device": "cpu"}}
+            url = stack.enter_context(serving(ServeConfig(**given | options)))["url"]
+            key = options.get("api_key", "none")
+            return stack.enter_context(
+                openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+            )
+
+        yield make
