@@ -318,9 +318,9 @@ def test_the_shortcut_for_openais_steps_changes_nothing(monkeypatch):
         {"role": "tool", "content": "set", "tool_call_id": "c"},
         {"role": "tool", "content": "", "tool_call_id": None},
     ]
-    assert all(map(dialects._plain_step, steps))
+    assert all(map(dialects._fast_openai_message, steps))
     fast = dialects.parse_messages(steps)
-    monkeypatch.setattr(dialects, "_plain_step", lambda raw: None)
+    monkeypatch.setattr(dialects, "_fast_openai_message", lambda raw: None)
     assert dialects.parse_messages(steps) == fast
 
 
@@ -334,9 +334,9 @@ def test_the_shortcut_for_opentelemetrys_messages_changes_nothing(monkeypatch):
             "parts": [{"type": "tool_call_response", "id": "c", "response": {"a": 1}}],
         },
     ]
-    assert all(map(dialects._plain_parts, steps))
+    assert all(map(dialects._fast_otel_message, steps))
     fast = dialects.parse_messages(steps)
-    monkeypatch.setattr(dialects, "_plain_parts", lambda raw: None)
+    monkeypatch.setattr(dialects, "_fast_otel_message", lambda raw: None)
     assert dialects.parse_messages(steps) == fast
 
 

@@ -1,4 +1,4 @@
-"""A conversation's tokens, turn by turn."""
+"""Token-exact multi-turn prompts: earlier replies keep the very tokens that were sampled."""
 
 import re
 from bisect import bisect_left
@@ -9,114 +9,118 @@ from stemloop.chat.template import ChatFormat
 from stemloop.records import Json
 
 EMPTY_REASONING = re.compile(r"^<think>\s*</think>\s*")
-Known = list[tuple[str, list[int]]]  # text up to a reply's end, and its tokens
+Prefixes = list[tuple[str, list[int]]]  # the text up to the end of a reply, and its tokens
 
 
 class Conversation:
-    """Each prompt is what the template writes, in the very tokens that were sampled before.
+    """Builds the prompt of each turn of one conversation.
 
-    Where the template rewrites an earlier turn, as when it strips reasoning, the prompt follows
-    it from there on: the model will be served that way.
+    A prompt is the template's text, but earlier replies keep their sampled tokens. If the template
+    rewrites an earlier turn, for example to strip its reasoning, the prompt is tokenised anew from
+    there, because that is what the model will see when served.
     """
 
     def __init__(self, chat: ChatFormat, tools: list[Json]) -> None:
         self.chat, self.tools = chat, tools
-        self.template_refused = False  # whether the template can't write one of the model's replies
+        self.template_refused = False  # whether it failed to render one of the model's replies
         self._text = ""
         self._ids: list[int] = []
-        self._known: Known = []
+        self._prefixes: Prefixes = []
 
     def prompt(self, messages: list[Json]) -> list[int]:
         self._text = self.chat.text(messages, self.tools)
-        self._ids = _continued(self.chat, self._known, self._text)
+        self._ids = _encode_with_prefix(self.chat, self._prefixes, self._text)
         return self._ids
 
     def record_sampled(self, message: Json, tokens: Sequence[int]) -> None:
-        """Record the reply to the last prompt."""
+        """Record the model's reply to the last prompt, and the tokens that it sampled."""
         texts = [self.chat.decode(tokens)]
         try:
-            texts += _as_written(self.chat, message, self.tools, texts[0])
+            texts += _template_spellings(self.chat, message, self.tools, texts[0])
         except ValueError:
             self.template_refused = True
         ids = [*self._ids, *tokens]
-        self._known += [(self._text + text, ids) for text in dict.fromkeys(texts)]
+        self._prefixes += [(self._text + text, ids) for text in dict.fromkeys(texts)]
 
     def record_target(self, message: Json) -> list[int]:
-        """Record a given reply to the last prompt, and return the tokens that would make it."""
+        """Record a given reply to the last prompt, as for SFT, and return its tokens."""
         text = self.chat.reply_text(message, self.tools)
         tokens = self.chat.encode(text, after=self._ids)
-        self._known.append((self._text + text, self._ids + tokens))
+        self._prefixes.append((self._text + text, self._ids + tokens))
         return tokens
 
 
 class AgentChatFormat(ChatFormat):
-    """A model's format for one episode of an agent, which may hold any number of conversations.
+    """A ChatFormat for one episode of an external agent, which may hold many conversations.
 
-    A reply that comes back after the text that it followed is encoded as it was sampled.
+    When the agent sends a reply back as history, it is encoded with the tokens that were sampled.
     """
 
     def __init__(self, chat: ChatFormat) -> None:
         vars(self).update(vars(chat))
-        self._plain = chat
-        self._known: Known = []
+        self._base = chat
+        self._prefixes: Prefixes = []
         self._calls: list[Json] = []
 
     def text(self, messages: list[Json], tools: list[Json], open_turn: bool = True) -> str:
         restored = [
-            {**m, "tool_calls": [self._original(call) for call in m["tool_calls"]]}
+            {**m, "tool_calls": [self._restore_arguments(call) for call in m["tool_calls"]]}
             if m.get("tool_calls")
             else m
             for m in messages
         ]
-        return self._plain.text(restored, tools, open_turn)
+        return self._base.text(restored, tools, open_turn)
 
     def encode(self, text: str, after: Sequence[int] = ()) -> list[int]:
         if after:
-            return self._plain.encode(text, after)
-        return _continued(self._plain, self._known, text)
+            return self._base.encode(text, after)
+        return _encode_with_prefix(self._base, self._prefixes, text)
 
     def record_sampled(
         self, messages: list[Json], tools: list[Json], prompt: list[int], tokens: list[int]
     ) -> None:
-        """Record a reply, the last of `messages`. `tokens` follow `prompt`."""
-        chat, reply = self._plain, messages[-1]
-        before, said = self.text(messages[:-1], tools), chat.decode(tokens)
+        """Record the last of `messages` as a reply, sampled as `tokens` after `prompt`."""
+        chat, reply = self._base, messages[-1]
+        before, decoded = self.text(messages[:-1], tools), chat.decode(tokens)
         self._calls += reply.get("tool_calls", [])
-        if said:  # or a retry of the same prompt would seem to hold this reply
-            self._known.append((before + said, prompt + tokens))
+        if decoded:  # an empty reply would match a retry of the same prompt
+            self._prefixes.append((before + decoded, prompt + tokens))
         parsed = chat.parse(prompt, tokens, tools)
         given = reply["content"], [call["function"] for call in reply.get("tool_calls", [])]
-        # Of a reply that was cut, the tokens say more or less than the template will.
+        # If the reply was cut short, its tokens differ from the message that the agent got.
         if tokens[-1] in chat.stop and given == (parsed.content, parsed.calls):
             with suppress(ValueError):
-                texts = dict.fromkeys(_as_written(chat, reply, tools, said))
-                self._known += [(before + text, prompt + tokens) for text in texts]
-        elif chat.decode(kept := _leading(chat, tokens, reply["content"])):
-            self._known.append((before + chat.decode(kept), prompt + kept))
+                texts = dict.fromkeys(_template_spellings(chat, reply, tools, decoded))
+                self._prefixes += [(before + text, prompt + tokens) for text in texts]
+        elif chat.decode(kept := _matching_tokens(chat, tokens, reply["content"])):
+            self._prefixes.append((before + chat.decode(kept), prompt + kept))
 
-    def _original(self, call: Json) -> Json:
+    def _restore_arguments(self, call: Json) -> Json:
         """A client that parses a call's arguments may write them back in another order."""
-        same = [own for own in self._calls if own["function"] == call["function"]]
-        same.sort(key=lambda own: own.get("id") == call.get("id"))
+        same = [seen for seen in self._calls if seen["function"] == call["function"]]
+        same.sort(key=lambda seen: seen.get("id") == call.get("id"))
         return {**call, "function": same[-1]["function"]} if same else call
 
 
-def _continued(chat: ChatFormat, known: Known, text: str) -> list[int]:
-    fitting = (entry for entry in reversed(known) if text.startswith(entry[0]))
-    said, ids = max(fitting, key=lambda entry: len(entry[0]), default=("", []))
-    return ids + chat.encode(text[len(said) :], after=ids)
+def _encode_with_prefix(chat: ChatFormat, prefixes: Prefixes, text: str) -> list[int]:
+    """Tokenise text, reusing the tokens of the longest recorded prefix of it."""
+    matching = (entry for entry in reversed(prefixes) if text.startswith(entry[0]))
+    decoded, ids = max(matching, key=lambda entry: len(entry[0]), default=("", []))
+    return ids + chat.encode(text[len(decoded) :], after=ids)
 
 
-def _as_written(chat: ChatFormat, message: Json, tools: list[Json], said: str) -> list[str]:
-    """The template may space a call differently, which is no reason to change its tokens."""
+def _template_spellings(
+    chat: ChatFormat, message: Json, tools: list[Json], decoded: str
+) -> list[str]:
+    """How the template may render a sampled reply. Its spacing can differ from the model's."""
     text = chat.reply_text(message, tools)
-    return [text] if "</think>" in said else [text, EMPTY_REASONING.sub("", text)]
+    return [text] if "</think>" in decoded else [text, EMPTY_REASONING.sub("", text)]
 
 
-def _leading(chat: ChatFormat, tokens: list[int], text: str) -> list[int]:
-    """The first tokens, as far as `text` has them."""
+def _matching_tokens(chat: ChatFormat, tokens: list[int], text: str) -> list[int]:
+    """The longest prefix of `tokens` that decodes to a prefix of `text`."""
 
-    def strays(count: int) -> bool:
+    def differs(count: int) -> bool:
         return not text.startswith(chat.decode(tokens[:count]))
 
-    return tokens[: bisect_left(range(1, len(tokens) + 1), True, key=strays)]
+    return tokens[: bisect_left(range(1, len(tokens) + 1), True, key=differs)]

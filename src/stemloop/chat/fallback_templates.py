@@ -1,7 +1,6 @@
-"""Jinja that makes up for what a model's chat template lacks.
+"""Jinja snippets that add what a model's chat template lacks.
 
-Each piece is added to the model's own template, so it is saved with the tokenizer, and works
-wherever that is loaded.
+They become part of the tokenizer's template, so they work wherever the saved model is loaded.
 """
 
 import json
@@ -66,7 +65,7 @@ SYSTEM = r"""{#- stemloop: the system prompt opens the first user turn #}
 
 
 def with_reply_end(template: str, header: str, old: str, new: str) -> str:
-    """The template, with `new` for the first `old` after each `header`, which opens a reply."""
+    """Wrap a template so that replies, which start with `header`, end with `new`, not `old`."""
     body = template.removesuffix("\n")  # as Jinja does at the end of a template
     return (
         "{#- stemloop: replies end with a token that the base model knows #}\n"
@@ -78,7 +77,7 @@ def with_reply_end(template: str, header: str, old: str, new: str) -> str:
 
 
 def with_defaults(template: str, variables: dict[str, Any]) -> str:
-    """The template, with these values for variables that its caller does not give."""
+    """Add default values for a template's variables."""
     for name, value in variables.items():
         text = repr(json.loads(json.dumps(value, default=str)))  # Jinja has None, but no null
         line = f"{{%- set {name} = {name} if {name} is defined else {text} -%}}\n"

@@ -1,4 +1,4 @@
-"""Fast JSON text in which integers stay exact, up to Python's own limit of 4,300 digits."""
+"""Fast JSON parsing and encoding. Integers stay exact, up to Python's limit of 4,300 digits."""
 
 import gc
 import json
@@ -13,18 +13,18 @@ _STRING_OR_CONSTANT = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(NaN|-?Infinity)', re.
 _ESCAPE = re.compile(rb"(?i)\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f][0-9a-f]{2})|\\.")
 
 
-def _finite(text: str) -> float | None:
+def _finite_or_none(text: str) -> float | None:
     return number if math.isfinite(number := float(text)) else None
 
 
-def _plain(value: Any) -> float | str:
+def _encode_unknown(value: Any) -> float | str:
     return float(value) if isinstance(value, float) else str(value)
 
 
 _decode = msgspec.json.Decoder().decode
-_decode_overflow = msgspec.json.Decoder(float_hook=_finite).decode
-_encode = msgspec.json.Encoder(enc_hook=_plain).encode
-_encode_sorted = msgspec.json.Encoder(enc_hook=_plain, order="sorted").encode
+_decode_overflow = msgspec.json.Decoder(float_hook=_finite_or_none).decode
+_encode = msgspec.json.Encoder(enc_hook=_encode_unknown).encode
+_encode_sorted = msgspec.json.Encoder(enc_hook=_encode_unknown, order="sorted").encode
 
 
 def loads(text: str | bytes) -> Any:
@@ -37,12 +37,14 @@ def loads(text: str | bytes) -> Any:
         try:
             return _decode(text)
         except msgspec.DecodeError:
-            return _decode_overflow(_standard(text.encode() if isinstance(text, str) else text))
+            return _decode_overflow(
+                _to_standard_json(text.encode() if isinstance(text, str) else text)
+            )
     except RecursionError:
         raise ValueError("a value is too deep") from None
 
 
-def _standard(text: bytes) -> bytes:
+def _to_standard_json(text: bytes) -> bytes:
     text = _ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], text)
     return _STRING_OR_CONSTANT.sub(lambda found: b"null" if found[1] else found[0], text)
 
@@ -53,11 +55,11 @@ def dumps(value: Any, *, sort_keys: bool = False) -> bytes:
     try:
         return encode(value)
     except UnicodeEncodeError:  # a lone surrogate, in text that did not come through `loads`
-        return encode(loads(json.dumps(msgspec.to_builtins(value, enc_hook=_plain))))
+        return encode(loads(json.dumps(msgspec.to_builtins(value, enc_hook=_encode_unknown))))
 
 
 def is_deeper(value: Any, limit: int) -> bool:
-    """Whether a value made of JSON's types has more than `limit` levels of lists and objects."""
+    """Whether a JSON value is nested more than `limit` levels deep."""
     level = [value]
     for _ in range(limit):
         # The children of a whole level in one C call: a loop would cost more than the parsing.

@@ -1,4 +1,4 @@
-"""Messages in each provider's and framework's dialect, brought to OpenAI's chat form."""
+"""Converting each provider's and framework's messages to OpenAI's chat format."""
 
 import ast
 import json
@@ -11,7 +11,7 @@ from stemloop.errors import Unreadable, unknown
 from stemloop.records import Json
 
 # smolagents sends its tool-call and tool-response messages as the assistant's and the user's text.
-_NAMES = {
+_ROLE_ALIASES = {
     "system": "system developer systemmessage",
     "user": "user human humanmessage tool-response",
     "assistant": "assistant ai gpt model bot agent aimessage aimessagechunk "
@@ -19,22 +19,23 @@ _NAMES = {
     "tool": "tool function observation tool_response function_response toolmessage ipython",
 }
 # The content of a message with one of these roles is a call.
-CALLERS = ("function_call", "tool_call")
-LONGEST_LITERAL = 2**20
-ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
-TEXTS = {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"}
-THOUGHTS = {"reasoning", "thinking", "redacted_thinking"}
-THOUGHTS |= {"Microsoft.Extensions.AI.TextReasoningContent"}
-CALLS = {"tool_call", "tool_use", "function_call", "tool-call"}
-RESULTS = {"tool_call_response", "tool_result", "function_call_output", "tool-result"}
+CALL_ROLES = ("function_call", "tool_call")
+MAX_LITERAL_CHARS = 2**20
+ROLES = {name: role for role, names in _ROLE_ALIASES.items() for name in names.split()}
+TEXT_TYPES = {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"}
+REASONING_TYPES = {"reasoning", "thinking", "redacted_thinking"}
+REASONING_TYPES |= {"Microsoft.Extensions.AI.TextReasoningContent"}
+CALL_TYPES = {"tool_call", "tool_use", "function_call", "tool-call"}
+RESULT_TYPES = {"tool_call_response", "tool_result", "function_call_output", "tool-result"}
 # Gemini and Bedrock name a block by its only key.
-KEYED = dict.fromkeys(("function_call", "functionCall", "toolUse"), "tool_call")
-KEYED |= dict.fromkeys(("function_response", "functionResponse", "toolResult"), "tool_result")
-IDS = ("call_id", "tool_call_id", "tool_use_id", "toolUseId", "toolCallId", "id")
-_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"')
+TYPE_BY_KEY = dict.fromkeys(("function_call", "functionCall", "toolUse"), "tool_call")
+TYPE_BY_KEY |= dict.fromkeys(("function_response", "functionResponse", "toolResult"), "tool_result")
+ID_KEYS = ("call_id", "tool_call_id", "tool_use_id", "toolUseId", "toolCallId", "id")
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 def first_value(holder: Json, *keys: str) -> Any:
+    """The value of the first of these keys that is neither missing, None nor ""."""
     for key in keys:
         if (value := holder.get(key)) is not None and value != "":
             return value
@@ -42,7 +43,7 @@ def first_value(holder: Json, *keys: str) -> Any:
 
 
 def parse_if_json(value: Any) -> Any:
-    """What a text spells, if it is JSON."""
+    """Parse a string that holds a JSON object, list or string. Return anything else as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{", '"'):
         try:
             return loads(value)
@@ -52,7 +53,7 @@ def parse_if_json(value: Any) -> Any:
 
 
 def decode_json(value: Any, what: str) -> Any:
-    """The value itself, or what it spells if it is JSON text, as in a CSV cell."""
+    """Parse a string, such as a CSV cell, as JSON or raise ValueError. Other types are kept."""
     if not isinstance(value, str):
         return value
     try:
@@ -62,8 +63,8 @@ def decode_json(value: Any, what: str) -> Any:
 
 
 def is_truncated_json(value: Any) -> bool:
-    """Whether what `unpacked` left as text begins like JSON."""
-    return isinstance(value, str) and bool(_OPENING.match(value))
+    """Whether a string that `parse_if_json` could not parse starts like a JSON object or list."""
+    return isinstance(value, str) and bool(_JSON_START.match(value))
 
 
 def as_text(value: Any) -> str:
@@ -81,7 +82,7 @@ def is_message(value: Any) -> bool:
 
 
 def has_role_and_body(value: Any) -> bool:
-    """A stricter test, for JSON within a text, which may well be what someone said."""
+    """A stricter `is_message`, for JSON found inside text, which a user may have typed."""
     has_role = isinstance(value, dict) and str(value.get("role")).lower() in ROLES
     return has_role and not value.keys().isdisjoint(("content", "parts", "tool_calls"))
 
@@ -89,27 +90,33 @@ def has_role_and_body(value: Any) -> bool:
 def parse_messages(
     raws: list[Any], role: str | None = "user", keep: Callable[[Json], Json] | None = None
 ) -> list[Json]:
-    """`role` is for those that name none. `keep` picks further fields from a raw message."""
+    """Convert raw messages. `role` is the default role, and `keep` picks extra fields to copy."""
     messages: list[Json] = []
     for raw in raws:
         if not isinstance(raw, dict):
             raise Unreadable("bad_message", f"a message must be an object, not {raw!r:.60}")
-        if len(raw) == 2 and str(raw.get("role")) in _NAMES and type(raw.get("content")) is str:
+        if (
+            len(raw) == 2
+            and str(raw.get("role")) in _ROLE_ALIASES
+            and type(raw.get("content")) is str
+        ):
             append_message(messages, {"role": raw["role"], "content": raw["content"]})
-        elif plain := _plain_step(raw) or _plain_parts(raw):
+        elif plain := _fast_openai_message(raw) or _fast_otel_message(raw):
             append_message(messages, plain)
-        elif result := _named_result(raw, messages):
+        elif result := _parse_named_result(raw, messages):
             messages.append(result)
         else:
-            for message in _messages(raw, role):
+            for message in _parse_message(raw, role):
                 append_message(
-                    messages, keep(raw) | message if keep else message, piece=_is_piece(raw)
+                    messages,
+                    keep(raw) | message if keep else message,
+                    piece=_is_partial_turn(raw),
                 )
     return messages
 
 
-def _plain_step(raw: Json) -> Json | None:
-    """A shortcut for a call or a result in OpenAI's chat form, which most logs are full of."""
+def _fast_openai_message(raw: Json) -> Json | None:
+    """A fast path for a tool call or result in OpenAI's chat format, which most logs use."""
     role, content, keys = raw.get("role"), raw.get("content"), raw.keys()
     if role == "tool" and type(content) is str and keys == {"role", "content", "tool_call_id"}:
         return make_tool_result(content, raw["tool_call_id"])
@@ -124,8 +131,8 @@ def _plain_step(raw: Json) -> Json | None:
     return None
 
 
-def _plain_parts(raw: Json) -> Json | None:
-    """A shortcut for OpenTelemetry's usual messages, which every later span repeats."""
+def _fast_otel_message(raw: Json) -> Json | None:
+    """A fast path for OpenTelemetry's usual messages, which every later span repeats."""
     parts, role = raw.get("parts"), raw.get("role")
     if type(parts) is not list or len(parts) != 1 or len(raw) != 2 + ("finish_reason" in raw):
         return None
@@ -146,7 +153,7 @@ def _plain_parts(raw: Json) -> Json | None:
     return None
 
 
-def _named_result(raw: Json, earlier: list[Json]) -> Json | None:
+def _parse_named_result(raw: Json, earlier: list[Json]) -> Json | None:
     """Langfuse's handler for LangChain JS logs a result with the tool's name as its role."""
     name = raw.get("role")
     if not isinstance(name, str) or name in ROLES:
@@ -165,7 +172,7 @@ def _named_result(raw: Json, earlier: list[Json]) -> Json | None:
     return None
 
 
-def _is_piece(raw: Json) -> bool:
+def _is_partial_turn(raw: Json) -> bool:
     """The Responses API, the legacy chat form and Toucan spread one turn over several items."""
     return (
         raw.get("type") in ("function_call", "mcp_call", "message")
@@ -187,18 +194,25 @@ def merge_messages(one: Json, other: Json) -> Json:
 
 
 def append_message(messages: list[Json], message: Json, piece: bool = False) -> None:
-    """Text after a call stays apart: as one turn, they would hide that nothing answered it."""
+    """Append a message, or merge it into the last one if it is a `piece` of that assistant turn.
+
+    Text after a tool call is not merged, since that would hide that the call has no result.
+    """
     last = messages[-1] if messages else {}
     thinking = "reasoning_content" in last and not last["content"] and "tool_calls" not in last
-    apart = "tool_calls" in last and message["content"]
-    if (piece or thinking) and not apart and last.get("role") == message["role"] == "assistant":
+    follows_call = "tool_calls" in last and message["content"]
+    if (
+        (piece or thinking)
+        and not follows_call
+        and last.get("role") == message["role"] == "assistant"
+    ):
         messages[-1] = merge_messages(last, message)
     else:
         messages.append(message)
 
 
-def _messages(raw: Json, default: str | None) -> list[Json]:
-    """Results come first: Anthropic and OpenTelemetry put them inside another's message."""
+def _parse_message(raw: Json, default: str | None) -> list[Json]:
+    """One raw message may give several: Anthropic and OpenTelemetry nest tool results in it."""
     if "lc" in raw and "kwargs" in raw:  # as LangChain serialises its classes
         raw = {"type": raw["id"][-1], **raw["kwargs"]}
     elif isinstance(raw.get("data"), dict) and "content" not in raw:
@@ -210,23 +224,23 @@ def _messages(raw: Json, default: str | None) -> list[Json]:
     if kind == "mcp_call":
         call = {"role": "assistant", "content": "", "tool_calls": [parse_tool_call(raw)]}
         return [call, make_tool_result(first_value(raw, "output", "error"), raw.get("id"))]
-    if not named and "type" in raw and (kind in CALLS or kind not in {*ROLES, "message"}):
+    if not named and "type" in raw and (kind in CALL_TYPES or kind not in {*ROLES, "message"}):
         raw, named = {"content": [raw]}, "assistant"  # an item of the Responses API
     speaker = str(named or (kind if kind in ROLES else default)).strip().lower()
     if not (role := ROLES.get(speaker)):
         absent = f"a message has no role; its fields are {', '.join(raw)[:100]}"
-        cause = unknown("role", str(named)[:40], _NAMES) if named else absent
+        cause = unknown("role", str(named)[:40], _ROLE_ALIASES) if named else absent
         raise Unreadable("bad_message", cause)
     content = first_value(raw, "content", "parts", "contents", "value", "text", "refusal")
-    if speaker in CALLERS:
-        raw, content = {"tool_calls": _printed(content)}, None
+    if speaker in CALL_ROLES:
+        raw, content = {"tool_calls": _parse_printed_call(content)}, None
     if role == "tool" and not _has_results(content):
-        return [make_tool_result(content, first_value(raw, *IDS), raw.get("name"))]
+        return [make_tool_result(content, first_value(raw, *ID_KEYS), raw.get("name"))]
     message: Json = {"role": role, "content": ""}
     results: list[Json] = []
     if isinstance(content, list | dict):
         for block in content if isinstance(content, list) else [content]:
-            _block(block, message, results)
+            _add_block(block, message, results)
     elif content is not None:
         message["content"] = as_text(content)
     extra = raw.get("additional_kwargs") or {}
@@ -247,10 +261,10 @@ def _messages(raw: Json, default: str | None) -> list[Json]:
     return [message, *results] if "tool_calls" in message else [*results, message]
 
 
-def _printed(call: Any) -> Any:
-    """A call as JSON or, as in Toucan, as Python prints a dict."""
+def _parse_printed_call(call: Any) -> Any:
+    """Parse a tool call that is JSON or, as in the Toucan data set, a printed Python dict."""
     found = parse_if_json(call)
-    if isinstance(found, str) and len(found) <= LONGEST_LITERAL:
+    if isinstance(found, str) and len(found) <= MAX_LITERAL_CHARS:
         try:
             return json.loads(json.dumps(ast.literal_eval(found)))
         except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
@@ -262,41 +276,42 @@ def _printed(call: Any) -> Any:
 
 def _has_results(content: Any) -> bool:
     return isinstance(content, list) and any(
-        isinstance(block, dict) and (block.get("type") in RESULTS or KEYED.keys() & block.keys())
+        isinstance(block, dict)
+        and (block.get("type") in RESULT_TYPES or TYPE_BY_KEY.keys() & block.keys())
         for block in content
     )
 
 
-def _block(block: Any, message: Json, results: list[Json]) -> None:
+def _add_block(block: Any, message: Json, results: list[Json]) -> None:
     if isinstance(block, str):
-        _write(message, block)
+        _append_text(message, block)
         return
     kind = block.get("type")
-    if kind in CALLS and "value" in block:  # LLaMA-Factory
-        block = _printed(block["value"])
+    if kind in CALL_TYPES and "value" in block:  # LLaMA-Factory
+        block = _parse_printed_call(block["value"])
     elif kind is None:
-        key = next((key for key in KEYED if block.get(key)), None)
+        key = next((key for key in TYPE_BY_KEY if block.get(key)), None)
         if key:
-            kind, block = KEYED[key], block[key]
+            kind, block = TYPE_BY_KEY[key], block[key]
         elif block.get("text") is not None:
             kind = "reasoning" if block.get("thought") else "text"
-    if kind in TEXTS:
+    if kind in TEXT_TYPES:
         text = first_value(block, "text", "content", "refusal", "value") or ""
-        _write(message, as_text(text.get("value", text) if type(text) is dict else text))
-    elif kind in THOUGHTS:
+        _append_text(message, as_text(text.get("value", text) if type(text) is dict else text))
+    elif kind in REASONING_TYPES:
         text = block.get("content") or first_value(block, "thinking", "text", "summary", "value")
         if text := extract_text(text or ""):
             message["reasoning_content"] = message.get("reasoning_content", "") + text
-    elif kind in CALLS:
+    elif kind in CALL_TYPES:
         message.setdefault("tool_calls", []).append(parse_tool_call(block))
-    elif kind in RESULTS:
+    elif kind in RESULT_TYPES:
         value = first_value(block, "response", "result", "output", "content")
         if kind == "tool-result" and isinstance(value, dict) and value.keys() >= {"type", "value"}:
             # The Vercel AI SDK's wrapper, which the model never saw.
             value = extract_text(value["value"]) if value["type"] == "content" else value["value"]
         results.append(
             make_tool_result(
-                value, first_value(block, *IDS), first_value(block, "name", "toolName")
+                value, first_value(block, *ID_KEYS), first_value(block, "name", "toolName")
             )
         )
     else:
@@ -305,15 +320,17 @@ def _block(block: Any, message: Json, results: list[Json]) -> None:
         raise Unreadable("not_text", f"{cause}; images and audio are not supported")
 
 
-def _write(message: Json, text: str) -> None:
-    """A model's blocks may break in mid-sentence, at a citation. Others' are separate texts."""
+def _append_text(message: Json, text: str) -> None:
+    """Join an assistant's blocks directly, since a citation may split a sentence. Others get a
+    newline.
+    """
     before = message["content"]
-    glued = before[-1:].strip() and text[:1].strip() and message.get("role") != "assistant"
-    message["content"] = f"{before}\n{text}" if glued else before + text
+    needs_break = before[-1:].strip() and text[:1].strip() and message.get("role") != "assistant"
+    message["content"] = f"{before}\n{text}" if needs_break else before + text
 
 
 def extract_text(content: Any) -> str:
-    """Of a text, or of blocks of text."""
+    """The text of a message's content, which is a string or a list of blocks."""
     if isinstance(content, str):
         return content
     blocks = content if isinstance(content, list) else [content]
@@ -321,7 +338,7 @@ def extract_text(content: Any) -> str:
     message = {"content": ""}
     for holder in holders:
         for block in holder.get("parts") or [holder]:
-            _block(block, message, [])
+            _add_block(block, message, [])
     return message["content"]
 
 
@@ -339,7 +356,7 @@ def parse_tool_call(raw: Any) -> Json:
     if not isinstance(arguments, dict):
         raise Unreadable("bad_call", f"the arguments of {name} must be an object")
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
-    return {"id": call_id, **call} if (call_id := first_value(raw, *IDS)) else call
+    return {"id": call_id, **call} if (call_id := first_value(raw, *ID_KEYS)) else call
 
 
 def make_tool_result(value: Any, call_id: Any = None, name: Any = None) -> Json:
@@ -351,7 +368,7 @@ def make_tool_result(value: Any, call_id: Any = None, name: Any = None) -> Json:
         bare = all(block.keys() == {"text"} for block in value)  # Bedrock's
         if len(value) == 1 and value[0].keys() == {"json"}:
             value = value[0]["json"]
-        elif bare or kinds <= TEXTS | {"image", "input_image", "image_url"}:
+        elif bare or kinds <= TEXT_TYPES | {"image", "input_image", "image_url"}:
             value = extract_text(value)
     message = {"role": "tool", "content": "" if value is None else as_text(value)}
     return message | {k: v for k, v in (("tool_call_id", call_id), ("name", name)) if v}

@@ -1,6 +1,6 @@
-"""Chat messages and tool schemas as people store them, brought to one form.
+"""Helpers for messages and tool schemas in Stemloop's normal form.
 
-Content is text, a call's arguments are an object, and a tool's reply has the role `tool`.
+In that form, content is text, a call's arguments are an object, and a result has the role `tool`.
 """
 
 import json
@@ -12,23 +12,23 @@ from stemloop.chat.tool_schemas import parse_tools
 from stemloop.errors import Unreadable
 from stemloop.records import Json
 
-# What a model is shown of a message. Runs store hashes that depend on this order.
+# The fields of a message that a model sees. Stored hashes depend on this order.
 MODEL_FIELDS = ("role", "content", "name", "tool_call_id", "reasoning_content", "tool_calls")
 _as_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str).encode
 
 
 def clean_messages(raw: Any) -> list[Json]:
-    """Raises ValueError for what is no conversation."""
+    """Convert messages in any supported format to the normal form, or raise ValueError."""
     try:
         return [
             strip_metadata(message) for message in parse_messages(decode_messages(raw), role=None)
         ]
     except (TypeError, AttributeError, LookupError) as error:
-        raise ValueError(f"a message is not as its format says ({error})") from error
+        raise ValueError(f"a message is malformed ({error})") from error
 
 
 def decode_messages(raw: Any) -> list[Json]:
-    """Raw messages, which a table holds as JSON text."""
+    """Check that this is a list of messages. A table's cell may hold it as JSON text."""
     raw = decode_json(raw, "messages")
     if not isinstance(raw, list) or not raw or not all(isinstance(m, dict) for m in raw):
         cause = 'messages must be a list of {"role", "content"} objects'
@@ -37,7 +37,7 @@ def decode_messages(raw: Any) -> list[Json]:
 
 
 def strip_metadata(message: Json) -> Json:
-    """Without its weight, ratings and other notes."""
+    """The message without its weight, ratings and other fields that a model does not see."""
     return {key: message[key] for key in MODEL_FIELDS if key == "content" or message.get(key)}
 
 
@@ -49,7 +49,7 @@ def with_system(messages: list[Json], system: Any) -> list[Json]:
 
 
 def clean_tools(raw: Any) -> list[Json]:
-    """Unlike a log, a task or a request may hold only tools that a model can be shown."""
+    """Convert tool schemas to OpenAI's form. Unlike `parse_tools`, reject any that has no name."""
     raw = decode_json(raw or [], "tools") or []
     if not isinstance(raw, list):
         raise ValueError("tools must be a list of function schemas")
@@ -71,9 +71,9 @@ def call_message(content: str, calls: list[Json]) -> Json:
 
 
 def split_parallel_calls(messages: list[Json]) -> list[tuple[int, Json]]:
-    """Parallel calls as successive turns, each followed by its result.
+    """Split parallel tool calls into one turn each, followed by its result.
 
-    Each message comes with the index of the one that it was made from.
+    Each message is returned with the index of the message that it came from.
     """
     split: list[tuple[int, Json]] = []
     moved: set[int] = set()
@@ -98,7 +98,7 @@ def split_parallel_calls(messages: list[Json]) -> list[tuple[int, Json]]:
 
 
 def to_openai_message(message: Json) -> Json:
-    """OpenAI's rows hold a call's arguments as JSON text."""
+    """The message with its calls' arguments as JSON text, as OpenAI's format has them."""
     for key in ("correction", "rejected") if "meta" in message else ():
         if other := message["meta"].get(key):
             message = message | {"meta": message["meta"] | {key: to_openai_message(other)}}
@@ -111,7 +111,7 @@ def to_openai_message(message: Json) -> Json:
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """The reasoning with its tags, and what follows. Unfinished reasoning takes the whole text."""
+    """Split a reply into its reasoning, with tags, and its answer, which may be empty."""
     head, tag, tail = text.partition("</think>")
     if tag:
         return head + tag, tail

@@ -1,9 +1,9 @@
-"""The tokens and loss masks of a long conversation, with each turn tokenised about once.
+"""SFT tokens and loss masks for a long conversation, tokenising each turn about once.
 
-The result is that of `Conversation` and `data_of`, which go through the whole history for each
-turn. A row grows while each prompt continues the reply before it. Where the template rewrites an
-earlier turn, a new row starts with a copy of the history. If it does so at every turn, as Qwen3's
-does, the rows themselves are quadratic in size, though rendering and tokenising stay linear.
+The result equals that of `Conversation`, which goes through the whole history for each turn. A row
+(one training sequence) grows while each prompt extends the one before. When the template rewrites
+an earlier turn, a new row starts with a copy of the history. If it does so at every turn, as
+Qwen3's does, the rows are quadratic in size, but rendering and tokenising stay linear.
 """
 
 import re
@@ -22,21 +22,21 @@ TAIL = 16  # characters or tokens to compare first, since all rows start alike
 
 
 @dataclass
-class Row:
+class TokenRow:
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     mask: bytearray = field(default_factory=bytearray)
     text: str = ""  # set when the row ends
 
-    def add(self, tokens: Sequence[int], learned: bool) -> None:
+    def add(self, tokens: Sequence[int], in_loss: bool) -> None:
         self.tokens.extend(tokens)
-        self.mask += bytes([learned]) * len(tokens)
+        self.mask += bytes([in_loss]) * len(tokens)
 
 
 class Reply(NamedTuple):
-    """A learned reply, and where in its row it starts (in characters) and ends (in tokens)."""
+    """A reply to train on. In its row, `start` counts characters and `end` counts tokens."""
 
     text: str
-    row: Row
+    row: TokenRow
     start: int
     end: int
 
@@ -46,10 +46,10 @@ def tokenize_conversation(
 ) -> list[tuple[Sequence[int], bytes]]:
     """Rows of tokens, each with a mask that is 1 on the replies at the indexes in `trained`.
 
-    Raises NeedsWholeHistory if only the plain way can be trusted with this conversation.
+    Raises NeedsWholeHistory if the conversation must go through `Conversation` instead.
     """
     prompts, encoder = Prompts(chat, messages, tools, trained), PieceEncoder(chat)
-    rows: list[Row] = []
+    rows: list[TokenRow] = []
     replies: list[Reply] = []
     length = 0  # of the prompt, in characters
     for index, (removed, added) in zip(trained, prompts, strict=True):
@@ -67,9 +67,11 @@ def tokenize_conversation(
     return [(row.tokens, bytes(row.mask)) for row in rows]
 
 
-def _new_row(text: str, rows: list[Row], replies: list[Reply], encoder: "PieceEncoder") -> Row:
-    """A prompt keeps the tokens up to the furthest reply that it still holds unchanged."""
-    row, kept = Row(), 0
+def _new_row(
+    text: str, rows: list[TokenRow], replies: list[Reply], encoder: "PieceEncoder"
+) -> TokenRow:
+    """Start a row for a prompt, reusing the tokens up to its last reply that is unchanged."""
+    row, kept = TokenRow(), 0
     likely = [reply for reply in replies if text.startswith(reply.text, reply.start)]
     for reply in sorted(likely, key=lambda reply: reply.start + len(reply.text))[::-1]:
         if text.startswith(reply.row.text[: reply.start]):
@@ -77,41 +79,42 @@ def _new_row(text: str, rows: list[Row], replies: list[Reply], encoder: "PieceEn
             kept = reply.start + len(reply.text)
             break
     row.add(encoder.encode(text[kept:], row.tokens), False)
-    if any(_nested(text, old.text) or _nested(row.tokens, old.tokens) for old in rows):
+    if any(
+        _one_is_prefix(text, old.text) or _one_is_prefix(row.tokens, old.tokens) for old in rows
+    ):
         raise NeedsWholeHistory("a prompt returns to an earlier row")
     return row
 
 
-def _nested(a: Sequence[object], b: Sequence[object]) -> bool:
-    """Whether one starts with the other."""
+def _one_is_prefix(a: Sequence[object], b: Sequence[object]) -> bool:
     end = min(len(a), len(b))
     tail = slice(max(end - TAIL, 0), end)
     return a[tail] == b[tail] and a[:end] == b[:end]
 
 
 class PieceEncoder:
-    """Tokenises long texts that have most in common, and remembers each message's tokens.
+    """Tokenises long, similar texts by caching the tokens of each message.
 
-    Tokenizers split a text at their added tokens before all else, so it is cut at those that end
-    a message. Each cut is checked once.
+    A tokenizer first splits text at its added tokens, so it is safe to cut at those that end a
+    message. Each cut is checked once.
     """
 
     def __init__(self, chat: ChatFormat) -> None:
         added = chat.tokenizer.added_tokens_decoder
         stops = [re.escape(added[token].content) for token in chat.stop if token in added]
         self.chat, self._cuts = chat, re.compile(f"(?={'|'.join(stops) or '(?!)'})")
-        self._following = cache(self._encode_following)
+        self._encode_next = cache(self._encode_after)
 
     def encode(self, text: str, after: Sequence[int]) -> Sequence[int]:
         """The same as `ChatFormat.encode`."""
         pieces = [piece for piece in self._cuts.split(text) if piece] or [""]
         tokens = array("i", self.chat.encode(pieces[0], after))
         for pair in pairwise(pieces):
-            tokens += self._following(*pair)
+            tokens += self._encode_next(*pair)
         return tokens
 
-    def _encode_following(self, before: str, piece: str) -> "array[int]":
-        own, both = self.chat.encode(before), self.chat.encode(before + piece)
-        if both[: len(own)] != own:
+    def _encode_after(self, before: str, piece: str) -> "array[int]":
+        head, both = self.chat.encode(before), self.chat.encode(before + piece)
+        if both[: len(head)] != head:
             raise NeedsWholeHistory("a token spans the end of a message")
-        return array("i", both[len(own) :])
+        return array("i", both[len(head) :])

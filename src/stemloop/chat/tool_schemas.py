@@ -1,4 +1,4 @@
-"""Tool schemas in each provider's dialect, brought to OpenAI's chat form."""
+"""Converting each provider's tool schemas to OpenAI's chat format."""
 
 from typing import Any
 
@@ -6,18 +6,18 @@ from stemloop.chat.message_formats import first_value, parse_if_json
 from stemloop.errors import Unreadable
 from stemloop.records import Json
 
-SCHEMAS = (
+SCHEMA_KEYS = (
     "parameters",
     "input_schema",
     "inputSchema",
     "parameters_json_schema",
     "parametersJsonSchema",
 )
-_FOREIGN = {"type", *SCHEMAS[1:]}
+_NON_OPENAI_KEYS = {"type", *SCHEMA_KEYS[1:]}
 
 
 def parse_tools(raws: Any) -> list[Json]:
-    """Schemas of functions. A provider's own tools, such as web search, have none."""
+    """The schemas of function tools. A provider's built-in ones, like web search, are skipped."""
     raws = parse_if_json(raws) or []
     if isinstance(raws, str) and not raws.startswith(("[", "{")):
         return []  # how a logger prints an SDK's NOT_GIVEN
@@ -27,8 +27,12 @@ def parse_tools(raws: Any) -> list[Json]:
     for raw in raws if isinstance(raws, list) else [raws]:
         if isinstance(raw, str) and isinstance(raw := parse_if_json(raw), str):
             raise Unreadable("cut_off", "a tool's schema is not valid JSON; was it cut off?")
-        if type(own := raw.get("function")) is dict and own.get("name") and _is_plain(own):
-            tools.append({"type": "function", "function": own})
+        if (
+            type(inner := raw.get("function")) is dict
+            and inner.get("name")
+            and _is_openai_function(inner)
+        ):
+            tools.append({"type": "function", "function": inner})
         elif spec := raw.get("toolSpec"):  # Bedrock
             schema = spec.get("inputSchema") or {}
             tools += parse_tools(spec | {"input_schema": schema.get("json", schema)})
@@ -36,24 +40,24 @@ def parse_tools(raws: Any) -> list[Json]:
             tools += parse_tools(lowercase_types(declared))
         elif raw.get("type") == "namespace":
             tools += parse_tools(raw.get("tools"))
-        elif str(raw.get("type"))[-8:].isdigit():  # Anthropic dates its own: web_search_20250305
+        elif str(raw.get("type"))[-8:].isdigit():  # Anthropic's, such as web_search_20250305
             continue
         elif (function := raw.get("function") or raw).get("name"):
-            tools.append({"type": "function", "function": _function(function)})
+            tools.append({"type": "function", "function": _to_openai_function(function)})
     if not all(isinstance(tool["function"]["name"], str) for tool in tools):
         raise ValueError("a tool's name must be text")
     return tools
 
 
-def _is_plain(function: Json) -> bool:
-    return type(function.get("parameters", {})) is dict and _FOREIGN.isdisjoint(function)
+def _is_openai_function(function: Json) -> bool:
+    return type(function.get("parameters", {})) is dict and _NON_OPENAI_KEYS.isdisjoint(function)
 
 
-def _function(raw: Json) -> Json:
-    if _is_plain(raw):
+def _to_openai_function(raw: Json) -> Json:
+    if _is_openai_function(raw):
         return raw
     kept = {key: raw[key] for key in ("name", "description") if raw.get(key) is not None}
-    if (schema := first_value(raw, *SCHEMAS)) is not None:
+    if (schema := first_value(raw, *SCHEMA_KEYS)) is not None:
         kept["parameters"] = parse_if_json(schema)
         if not isinstance(kept["parameters"], dict):
             raise Unreadable("cut_off", f"the schema of {kept['name']} is not valid JSON")

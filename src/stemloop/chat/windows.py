@@ -1,11 +1,9 @@
-"""The prompts of a long conversation, without rendering its whole history for each.
+"""Rendering each prompt of a long conversation without rendering its whole history.
 
-The template renders a window: the system prompt and a few turns. What changes in the window's text
-from one prompt to the next is then changed in the whole text. That is right only if the template
-does not look further back, so it is checked on the conversation itself, in two ways:
-
-- Neighbouring windows share a turn, and must agree on what it changes.
-- After windows 2, 4, 8, ... and the last one, the text must equal a render of the whole history.
+The template renders only a window: the system prompt and a few turns. The edit between two prompts
+in the window is then applied to the full text. That is correct only if the template looks no
+further back, which is checked in two ways. Neighbouring windows overlap by a turn and must agree on
+its edit. And after windows 2, 4, 8, ... and the last, the text must equal a full render.
 """
 
 from bisect import bisect_left
@@ -16,15 +14,15 @@ from typing import NamedTuple
 from stemloop.chat.template import ChatFormat
 from stemloop.records import Json
 
-TURNS = 8  # new prompts in each window
+WINDOW_TURNS = 8  # the number of new prompts in each window
 
 
 class NeedsWholeHistory(ValueError):
-    """The shortcut can't be shown to be exact for this template and conversation."""
+    """The fast path may be inexact for this template and conversation, so use the plain one."""
 
 
 class Edit(NamedTuple):
-    """How a prompt's end differs from that of the prompt before."""
+    """The change from one prompt to the next: text removed from its end, and text then added."""
 
     removed: str
     added: str
@@ -36,9 +34,9 @@ class Edit(NamedTuple):
 
 
 class Prompts:
-    """Iterating gives an edit for each index in `replies`, and `text()` the prompt so far.
+    """Yields an Edit for each message index in `replies`. `text()` is the current prompt.
 
-    A failed check raises NeedsWholeHistory, so no result is final until the iteration has ended.
+    A later check may raise NeedsWholeHistory, so no result is final until the iteration ends.
     """
 
     def __init__(
@@ -48,10 +46,10 @@ class Prompts:
         self._pieces: list[str] = []
         roles = [message["role"] for message in messages]
         self._system = next(i for i, role in enumerate(roles) if role != "system")
-        # By index: how many calls come before it, and where the last message of each role is.
+        # For each index: the number of tool calls before it, and the last message of each role.
         self._calls = [0, *accumulate(len(m.get("tool_calls") or []) for m in messages)]
         self._last_user, self._last_reply = (
-            [-1, *accumulate((i if own == role else -1 for i, own in enumerate(roles)), max)]
+            [-1, *accumulate((i if other == role else -1 for i, other in enumerate(roles)), max)]
             for role in ("user", "assistant")
         )
 
@@ -60,11 +58,13 @@ class Prompts:
         return self._pieces[0]
 
     def __iter__(self) -> Iterator[Edit]:
-        whole = [self.chat.text(self.messages[:end], self.tools) for end in self.replies[:TURNS]]
+        whole = [
+            self.chat.text(self.messages[:end], self.tools) for end in self.replies[:WINDOW_TURNS]
+        ]
         edits = [Edit.between(*pair) for pair in pairwise(["", *whole])]
         yield from map(self._apply, edits)
-        for number, first in enumerate(range(TURNS, len(self.replies), TURNS), 2):
-            ends, expected = self.replies[first - 2 : first + TURNS], edits[-1]
+        for number, first in enumerate(range(WINDOW_TURNS, len(self.replies), WINDOW_TURNS), 2):
+            ends, expected = self.replies[first - 2 : first + WINDOW_TURNS], edits[-1]
             shared, *edits = (Edit.between(*pair) for pair in pairwise(self._window(ends)))
             if shared != expected:
                 raise NeedsWholeHistory("two windows disagree")

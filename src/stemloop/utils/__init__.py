@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of training: files, secrets, timeouts and the console."""
+"""Utilities that know nothing of training: files, secrets, retries, timeouts and the console."""

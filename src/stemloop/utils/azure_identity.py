@@ -1,4 +1,4 @@
-"""Signing in to Azure. Never by the default chain: it probes the machine's metadata address."""
+"""Azure credentials. DefaultAzureCredential is never used, since it probes the metadata address."""
 
 import logging
 import os
@@ -6,20 +6,23 @@ from typing import Any
 
 from stemloop.errors import InputError, require
 
-PRINCIPAL = ("AZURE_TENANT_ID", "AZURE_CLIENT_ID")
-PROOFS = ("AZURE_CLIENT_SECRET", "AZURE_CLIENT_CERTIFICATE_PATH")
+PRINCIPAL_VARIABLES = ("AZURE_TENANT_ID", "AZURE_CLIENT_ID")
+SECRET_VARIABLES = ("AZURE_CLIENT_SECRET", "AZURE_CLIENT_CERTIFICATE_PATH")
 
 
 def sign_in(choice: str) -> Any:
+    """The credential for `choice`: "cli", "managed" or "environment"."""
     identity = require("azure.identity", "azure", "Azure")
-    if not (its_log := logging.getLogger("azure.identity")).handlers:
-        its_log.addHandler(logging.NullHandler())  # or it prints each failure before we do
+    if not (sdk_log := logging.getLogger("azure.identity")).handlers:
+        sdk_log.addHandler(logging.NullHandler())  # or it prints each failure before we do
     if choice == "cli":
         return identity.AzureCliCredential(process_timeout=30)
     if choice == "managed":
         client = os.environ.get("AZURE_CLIENT_ID") or os.environ.get("DEFAULT_IDENTITY_CLIENT_ID")
         return identity.ManagedIdentityCredential(client_id=client)
-    if not all(map(os.environ.get, PRINCIPAL)) or not any(map(os.environ.get, PROOFS)):
-        needed = f"{', '.join(PRINCIPAL)}, and {' or '.join(PROOFS)}"
+    if not all(map(os.environ.get, PRINCIPAL_VARIABLES)) or not any(
+        map(os.environ.get, SECRET_VARIABLES)
+    ):
+        needed = f"{', '.join(PRINCIPAL_VARIABLES)}, and {' or '.join(SECRET_VARIABLES)}"
         raise InputError(f"the credential `environment` needs {needed}")
     return identity.EnvironmentCredential()

@@ -1,4 +1,4 @@
-"""Progress and notes, on standard error."""
+"""Progress and log messages on standard error."""
 
 import logging
 import re
@@ -16,12 +16,12 @@ log = logging.getLogger("stemloop")
 
 
 def escape_controls(text: str) -> str:
-    """Text from a model or a file must not steer the terminal."""
+    """Escape control characters, so that text from a model or a file can't control the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
 
 
-class _Scrubber(logging.Filter):
-    """On the logger, so that it also covers the handlers of a program that calls us."""
+class _ScrubFilter(logging.Filter):
+    """Hides secrets. It is on the logger, so it also covers a calling program's handlers."""
 
     def filter(self, record: logging.LogRecord) -> bool:
         if (text := scrub(message := record.getMessage())) != message:
@@ -29,7 +29,7 @@ class _Scrubber(logging.Filter):
         return True
 
 
-class _Notes(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "note: " if record.levelno >= logging.WARNING else ""
         print(escape_controls(prefix + record.getMessage()), file=sys.stderr, flush=True)
@@ -37,8 +37,8 @@ class _Notes(logging.Handler):
 
 @contextmanager
 def show_progress() -> Iterator[Callable[[str], None]]:
-    """Show the log, unless the program has set logging up itself; yield a status line's setter."""
-    handler, scrubber, level = _Notes(), _Scrubber(), log.level
+    """Print the log, unless the caller has set up logging. Yields a function to set the status."""
+    handler, scrubber, level = _StderrHandler(), _ScrubFilter(), log.level
     log.addFilter(scrubber)
     if not log.hasHandlers():
         log.addHandler(handler)
@@ -61,7 +61,7 @@ def format_number(value: float | None, form: str = ".3f") -> str:
 
 
 def format_metrics(row: Json) -> str:
-    """A summary or a metrics row, in one line."""
+    """Format an evaluation summary or a metrics row as one line."""
     if "reward" not in row:
         seconds = f"  {row['step_seconds']:4.1f}s" if "step_seconds" in row else ""
         return f"loss {format_number(row['loss'])}{seconds}"

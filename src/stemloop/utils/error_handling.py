@@ -1,4 +1,4 @@
-"""How a command fails: in one line if the machine is at fault, and never quoting a secret."""
+"""Error handling for commands: plain messages for a full disk or memory, and no secrets."""
 
 import errno
 import re
@@ -11,9 +11,10 @@ from stemloop.utils.secrets import scrub, secret_scope
 
 @contextmanager
 def translate_errors() -> Iterator[None]:
+    """Turn a full disk or memory into a StemloopError, and scrub secrets from every error."""
     with secret_scope():
         try:
-            with _machine_failures():
+            with _translate_resource_errors():
                 yield
         except Exception as error:
             _scrub_chain(error)
@@ -25,22 +26,22 @@ def _scrub_chain(error: BaseException | None) -> None:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        error.args = tuple(map(_scrubbed, error.args))
+        error.args = tuple(map(_scrub_argument, error.args))
         error = error.__cause__ or error.__context__
 
 
-def _scrubbed(argument: object) -> object:
+def _scrub_argument(argument: object) -> object:
     return argument if (text := scrub(str(argument))) == str(argument) else text
 
 
 @contextmanager
-def _machine_failures() -> Iterator[None]:
+def _translate_resource_errors() -> Iterator[None]:
     try:
         yield
     except StemloopError:
         raise
     except Exception as error:
-        # safetensors and tokenizers report it as a plain error, known only by its text.
+        # safetensors and tokenizers report a full disk only in the text of a plain error.
         text = str(error)
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         if full or re.search("No space left|quota exceeded|File too large", text):

@@ -1,4 +1,4 @@
-"""Our own files. A crash or a full disk leaves the old content or the new, never a mix."""
+"""Atomic file writes: after a crash or a full disk, a file has its old content or its new."""
 
 import glob
 import json
@@ -13,7 +13,7 @@ from typing import Any
 from stemloop.errors import InputError, first_line
 from stemloop.records import Json
 
-ANYONE = 0o777  # the `access` that leaves a new file's mode to the umask
+ANYONE = 0o777  # `access` is a mask of permission bits; this one leaves them to the umask
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -31,11 +31,11 @@ def read_json(path: Path) -> Json:
     return parse_json(path.read_bytes(), path)
 
 
-def _scratch(path: Path, kind: str = "partial") -> Path:
+def _scratch_path(path: Path, kind: str = "partial") -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.{kind}")
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     if os.name == "posix":
         handle = os.open(path, os.O_RDONLY)
         try:
@@ -45,15 +45,14 @@ def _sync(path: Path) -> None:
 
 
 def write_text(path: Path, parts: Iterable[str], access: int = ANYONE) -> None:
-    """`access` holds the permission bits that the file may have, here and below."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = _scratch(path)
+    scratch = _scratch_path(path)
     try:
         scratch.touch(0o666 & access)
         # A lone surrogate is written as its JSON escape.
         with scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             file.writelines(parts)
-        _sync(scratch)
+        _fsync(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
@@ -68,16 +67,16 @@ def write_jsonl(path: Path, rows: Iterable[Any], access: int = ANYONE) -> None:
 
 
 def append_jsonl(path: Path, row: Any) -> None:
-    """Readers must ignore a last line that has no newline: a kill can leave one."""
+    """Append one row. A kill can leave a last line with no newline, which readers must ignore."""
     with path.open("ab") as file:
         file.write(to_json(row).encode() + b"\n")
-    _sync(path)
+    _fsync(path)
 
 
 @contextmanager
 def atomic_folder(path: Path, access: int = ANYONE) -> Iterator[Path]:
-    """A scratch folder that takes the place of `path` once the block has filled it."""
-    scratch = _scratch(path)
+    """Yield a scratch folder, which replaces `path` if the block ends without an error."""
+    scratch = _scratch_path(path)
     scratch.mkdir(access, parents=True)
     try:
         yield scratch
@@ -86,18 +85,18 @@ def atomic_folder(path: Path, access: int = ANYONE) -> Iterator[Path]:
             # Libraries differ: safetensors writes files that only their owner can read.
             with suppress(PermissionError):  # some network drives have no modes
                 file.chmod(mode & (0o7777 if file.is_dir() else 0o666))
-            _sync(file)
+            _fsync(file)
         remove_folder(path)
         scratch.rename(path)
-        _sync(path.parent)
+        _fsync(path.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 def remove_folder(path: Path) -> None:
-    """Rename first, so that no half-deleted folder keeps the name."""
+    """Delete a folder. It is renamed first, so that a crash leaves no half of it at `path`."""
     if path.exists():
-        shutil.rmtree(path.rename(_scratch(path, "removed")))
+        shutil.rmtree(path.rename(_scratch_path(path, "removed")))
 
 
 def remove_scratch_files(folder: Path, name: str | None = None) -> None:
@@ -111,7 +110,7 @@ def remove_scratch_files(folder: Path, name: str | None = None) -> None:
 
 
 def check_writable(path: Path, *, folder: bool) -> None:
-    """Find out before the work, not after it."""
+    """Raise InputError if the path can't be written. Call this before starting the work."""
     if path.exists() and path.is_dir() != folder:
         raise InputError(f"{path} is {'not ' if folder else ''}a folder; choose another path")
     parent = next(p for p in (path if folder else path.parent, *path.parents) if p.exists())

@@ -173,8 +173,8 @@ class _SizeLimitedClient(httpx2.AsyncClient):
     """Stops reading a response at MAX_RESPONSE_BYTES, counted after decompression."""
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        content = bytearray()
-        async with aclosing(await super().send(request, **options | {"stream": True})) as response:
+        content, options["stream"] = bytearray(), True
+        async with aclosing(await super().send(request, **options)) as response:
             async for chunk in response.aiter_bytes():
                 content += chunk
                 if len(content) > MAX_RESPONSE_BYTES:

@@ -28,15 +28,15 @@ from stemloop.errors import StemloopError
 Batch = TypeVar("Batch")
 Result = TypeVar("Result")
 
-FEW_BATCHES = 8  # so little work is done before a worker would have started
+FEW_BATCHES = 8  # up to this many are done in-process, faster than workers could start
 READY = b"stemloop worker ready\n"
-# Or glibc gives memory back after each batch, and every page of the next one faults.
-KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**26), "MALLOC_MMAP_THRESHOLD_": str(2**24)}
+# Without these, glibc frees memory after each batch, and every page of the next one faults.
+MALLOC_OPTIONS = {"MALLOC_TRIM_THRESHOLD_": str(2**26), "MALLOC_MMAP_THRESHOLD_": str(2**24)}
 PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
 def usable_cores() -> int:
-    """By CPU affinity, the cgroup's quota and $LOKY_MAX_CPU_COUNT."""
+    """The number of cores, within CPU affinity, the cgroup's quota and $LOKY_MAX_CPU_COUNT."""
     from joblib import cpu_count  # slow to import
 
     return int(cpu_count())
@@ -48,7 +48,7 @@ class ProcessPool:
     def __init__(self, count: int | None = None) -> None:
         self._count = count
         self._threads: ThreadPoolExecutor | None = None  # each thread waits on one worker
-        self._own = threading.local()
+        self._local = threading.local()
         self._started: list[_Worker] = []
 
     def __enter__(self) -> Self:
@@ -78,11 +78,13 @@ class ProcessPool:
         count = (self._count or usable_cores()) if len(first) > FEW_BATCHES else 1
         every = chain(iter(first), rest)
         del first
-        yield from self._spread(function, every, count) if count > 1 else map(function, every)
+        yield from (
+            self._map_in_workers(function, every, count) if count > 1 else map(function, every)
+        )
         if failures:
             raise failures[0]
 
-    def _spread(
+    def _map_in_workers(
         self, function: Callable[[Batch], Result], batches: Iterable[Batch], count: int
     ) -> Iterator[Result]:
         self._threads = self._threads or ThreadPoolExecutor(count, "stemloop-worker")
@@ -96,14 +98,14 @@ class ProcessPool:
             yield pending.popleft().result()
 
     def _call(self, function: bytes, batch: Any) -> Any:
-        if not hasattr(self._own, "worker"):
-            self._own.worker = _Worker()
-            self._started.append(self._own.worker)
-        return self._own.worker.call(function, batch)
+        if not hasattr(self._local, "worker"):
+            self._local.worker = _Worker()
+            self._started.append(self._local.worker)
+        return self._local.worker.call(function, batch)
 
 
 def _until_failure(batches: Iterable[Batch], failures: list[Exception]) -> Iterator[Batch]:
-    """Reading ahead must not raise an error before the results that precede it."""
+    """Hold back an error from reading ahead, so that earlier results are yielded first."""
     try:
         yield from batches
     except Exception as error:
@@ -116,7 +118,7 @@ class _Worker:
             [sys.executable, "-c", PROGRAM, *map(str, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=KEEP_MEMORY
+            env=MALLOC_OPTIONS
             | dict(os.environ)
             | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
             # Ctrl-C goes to the main process alone, which then stops its workers.
@@ -167,13 +169,13 @@ def serve() -> None:
                 function = pickle.loads(new) if new else function
                 reply = pickle.dumps((function(batch), None))
             except Exception as error:
-                reply = pickle.dumps((None, _portable(error)))
+                reply = pickle.dumps((None, _make_picklable(error)))
             gc.enable()
             replies.write(reply)
             replies.flush()
 
 
-def _portable(error: Exception) -> Exception:
+def _make_picklable(error: Exception) -> Exception:
     """The error with its traceback as a note, or a stand-in if it can't be pickled."""
     frames = "".join(traceback.format_tb(error.__traceback__))
     try:

@@ -1,4 +1,4 @@
-"""A quick test of which patterns are worth trying on a text."""
+"""Finding many keywords in one pass, to decide which regular expressions are worth running."""
 
 from collections.abc import Iterable
 
@@ -6,19 +6,18 @@ from ahocorasick_rs import AhoCorasick, Implementation
 
 
 class KeywordSet:
-    """Short strings in ASCII, all of which are looked for in one pass, by Aho-Corasick."""
+    """ASCII keywords, searched for with the Aho-Corasick algorithm."""
 
-    def __init__(self, signs: Iterable[str]) -> None:
-        self.keywords = tuple(signs)
+    def __init__(self, keywords: Iterable[str]) -> None:
+        self.keywords = tuple(keywords)
         self._find = AhoCorasick(
             self.keywords, implementation=Implementation.DFA
         ).find_matches_as_strings
 
     def find_in(self, text: str) -> set[str]:
-        """Those that the text holds."""
         return set(self._find(text if text.isascii() else in_ascii(text), overlapping=True))
 
 
 def in_ascii(text: str) -> str:
-    """With ? for every other character, so that positions hold."""
+    """Replace each non-ASCII character with ?, which keeps the offsets."""
     return text if text.isascii() else text.encode("ascii", "replace").decode()

@@ -1,4 +1,8 @@
-"""What a password or key looks like, by its name or in text. Logs and redaction share this."""
+"""Finding passwords and keys in text, by their format or by the name before them.
+
+This is shared by log scrubbing and PII redaction. Each pattern has a "sign", a short string that
+must be in the text for it to match, so that most patterns are never tried.
+"""
 
 import re
 from collections.abc import Iterator
@@ -8,9 +12,9 @@ from typing import Literal
 from stemloop.utils.prefilter import KeywordSet, in_ascii
 
 Span = tuple[int, int]
-# password and key: any value is a secret. maybe: only a value that looks like one.
+# What a name says of its value. With "maybe", the value is secret only if it looks random.
 Kind = Literal["password", "key", "maybe"]
-# Where a named value stands: ?key=x, KEY=x or --key x, key: "x", key=x, the key is x, key x.
+# The syntax around a named value: ?key=x, KEY=x or --key x, key: "x", key=x, the key is x, key x.
 Place = Literal["url", "setting", "quoted", "code", "sentence", "beside"]
 
 _PASSWORD = re.compile(
@@ -23,14 +27,14 @@ _KEY = re.compile(
     r"|secrets?|credentials?|authorization|(^|_)(cookies?|creds?))(_?\d+)?$"
 )
 _MAYBE = re.compile(r"(^|_)(keys?|tokens?|auth|sig)(_?\d+)?$")
-# A tool's or a metric's name, such as reset_password, or a key that opens nothing.
+# Names of tools and metrics, such as reset_password, and keys that are no credentials.
 _HARMLESS = re.compile(
     r"^(reset|change|update|forgot|verify|check|has|is|no|leaks?|use)_"
     r"|(^|_)(sort|primary|foreign|partition|cache|label|idempotency|public|page|next|continuation"
     r"|eos|bos|pad|unk|stop|special|max|min|num)_(key|token)s?$"
 )
 
-# Each format is tried only on text that holds one of its signs, in lower case.
+# Key formats, by their signs in lower case. Group 1 is the issuer's prefix.
 _FORMATS = {
     "sk- pk-lf": r"([sp]k-(?:proj-|ant-|lf-)?)(?=[\w-]{0,40}[0-9A-Z]|[\w-]{0,20}\w{32})"
     r"(?=[\w-]{0,100}\w{12})[\w-]{16,}",
@@ -100,7 +104,7 @@ _VARIABLE = re.compile(r"[A-Za-z]*+(?:[_.]++[A-Za-z]++\d?)+")
 _RANDOM = re.compile(r"(?=\D*\d)[\w+/~-][\w+/.~-]{14,}[\w+/~-]=*", re.ASCII)
 
 _VALUE_PATTERNS = {"bearer": _BEARER, "curl": _CURL, "basic": _BASIC, "hook": _WEBHOOK}
-_ESCAPES = {"\\n": "\n\n", "\\t": "  ", "\\r": "\n\n"}  # of the same length, so positions hold
+_ESCAPES = {"\\n": "\n\n", "\\t": "  ", "\\r": "\n\n"}  # same length, so offsets are kept
 _SIGNS = KeywordSet(
     [*_FORMAT_PATTERNS, *_NAME_SIGNS, *_VALUE_PATTERNS, *_ESCAPES, "cookie", "private key-", "@"]
 )
@@ -108,7 +112,7 @@ _SIGNS = KeywordSet(
 
 @lru_cache(4096)
 def name_kind(name: str) -> Kind | None:
-    """What a name such as dbPassword or X-Api-Key says of its value."""
+    """Whether a name such as dbPassword or X-Api-Key suggests a password, a key or neither."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name[-100:]).lower()
     if _HARMLESS.search(name):
         return None
@@ -122,19 +126,19 @@ def looks_random(value: str) -> bool:
 
 
 def key_prefix(key: str) -> str:
-    """The start that says who issued a key, such as sk-proj-, or nothing."""
+    """The prefix that identifies a key's issuer, such as sk-proj-, or ""."""
     return next((m[1] for pattern in _FORMAT_PATTERNS.values() if (m := pattern.match(key))), "")
 
 
 def find_secrets(text: str) -> list[Span]:
-    """Where the secrets are. They may overlap. JSON is searched as it is, however it is quoted."""
+    """The spans of the secrets in the text, which may overlap. JSON needs no unescaping first."""
     signs = _SIGNS.find_in(in_ascii(text).lower())
     if signs <= _ESCAPES.keys():
         return []
     for escape in filter(signs.__contains__, _ESCAPES):
         text = text.replace(escape, _ESCAPES[escape])
-    spans = _known_keys(text, signs) if not signs.isdisjoint(_FORMAT_PATTERNS) else []
-    spans += _named(text, signs) if not signs.isdisjoint(_NAME_SIGNS) else ()
+    spans = _find_known_keys(text, signs) if not signs.isdisjoint(_FORMAT_PATTERNS) else []
+    spans += _find_named_values(text, signs) if not signs.isdisjoint(_NAME_SIGNS) else ()
     for sign, pattern in _VALUE_PATTERNS.items():
         if sign in signs:
             spans += [match.span(1) for match in pattern.finditer(text)]
@@ -166,29 +170,29 @@ def find_logins(text: str) -> Iterator[tuple[Span, Span]]:
 
 
 def has_known_key(text: str) -> bool:
-    """Whether it holds a key that is known by its format alone."""
-    return bool(_known_keys(text, _SIGNS.find_in(text.lower())) or _PEM.search(text))
+    """Whether the text holds a key that its format alone gives away."""
+    return bool(_find_known_keys(text, _SIGNS.find_in(text.lower())) or _PEM.search(text))
 
 
-def _known_keys(text: str, signs: set[str]) -> list[Span]:
+def _find_known_keys(text: str, signs: set[str]) -> list[Span]:
     patterns = (pattern for sign, pattern in _FORMAT_PATTERNS.items() if sign in signs)
     return [match.span() for pattern in patterns for match in pattern.finditer(text)]
 
 
-def _named(text: str, signs: set[str]) -> Iterator[Span]:
+def _find_named_values(text: str, signs: set[str]) -> Iterator[Span]:
     """Values after a name, as in DB_PASS=..., "password": "..." or ?api_key=..."""
     lower = in_ascii(text).lower()
     for sign in filter(signs.__contains__, _NAME_SIGNS):
         at = lower.find(sign)
         while at >= 0:
             end = at + len(sign)
-            if (found := _ASSIGNMENT.match(text, at)) and (span := _value(text, found)):
+            if (found := _ASSIGNMENT.match(text, at)) and (span := _secret_span(text, found)):
                 yield span
                 end = span[1]
             at = lower.find(sign, end)
 
 
-def _value(text: str, found: re.Match[str]) -> Span | None:
+def _secret_span(text: str, found: re.Match[str]) -> Span | None:
     if not _may_end_name(found["name"]):
         return None
     start = _NAME_START.search(text, max(found.start() - 40, 0), found.start())
@@ -201,17 +205,17 @@ def _value(text: str, found: re.Match[str]) -> Span | None:
     is_folder = name.upper().endswith("PWD") and value.startswith("/")
     if not value or is_folder or _PLACEHOLDER.fullmatch(value):
         return None
-    place = _place(text, start.start(), name, found)
+    place = _classify_place(text, start.start(), name, found)
     is_secret = _is_secret(kind, place, value, name)
     return (found.start(group), found.start(group) + len(value)) if is_secret else None
 
 
 def _may_end_name(end: str) -> bool:
-    """Finding where a name starts is slow, and no start makes a secret's name of "keyboard"."""
+    """A cheap test of a name's ending, such as "keyboard", before the slow search for its start."""
     return name_kind(f"auth_{end}") is not None
 
 
-def _place(text: str, start: int, name: str, found: re.Match[str]) -> Place:
+def _classify_place(text: str, start: int, name: str, found: re.Match[str]) -> Place:
     link, after = found["link"], text[found.end() : found.end() + 1]
     if link == "=" and text[start - 1 : start] in ("?", "&", ";"):
         return "url"
@@ -226,9 +230,9 @@ def _place(text: str, start: int, name: str, found: re.Match[str]) -> Place:
 
 
 def _is_secret(kind: Kind, place: Place, value: str, name: str) -> bool:
-    """The less a name and its place say, the more the value must look like a secret."""
+    """The weaker the evidence from the name and the syntax, the more random the value must look."""
     if kind == "maybe" and not (name.isupper() and name.endswith(("_KEY", "_KEYS", "_TOKEN"))):
-        # Alone, "key" is as often that of a dictionary.
+        # A bare "key" is often a dictionary key.
         if name.lower() == "key":
             return place == "url" and looks_random(value)
         return place == "url" or looks_random(value)
@@ -248,5 +252,5 @@ def _is_secret(kind: Kind, place: Place, value: str, name: str) -> bool:
 
 
 def _is_literal(value: str) -> bool:
-    """In code, password=args.password names a variable."""
+    """Whether a value in code is a literal, unlike the variable in password=args.password."""
     return len(value) > 3 and not _VARIABLE.fullmatch(value)

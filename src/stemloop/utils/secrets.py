@@ -17,14 +17,14 @@ from stemloop.utils.secret_patterns import (
 )
 
 HIDDEN = "(hidden)"
-SHORTEST = 4  # characters; hiding a shorter secret wherever it occurs would garble messages
+MIN_SECRET_CHARS = 4  # hiding a shorter one wherever it occurs would garble messages
 
-# Options are hidden more eagerly than text: a name need only contain one of these words.
+# An option is secret if its name contains one of these words. Free text has stricter rules.
 _SECRET_WORD = re.compile(
     r"(api|access|auth|private|hf)_?(key|token)$|secret|password|credential|authorization$"
 )
-# Under these names, a value of this shape holds a password, and auth=basic or db=shop does not.
-_BY_SHAPE = [
+# Under these names, only a value of the given shape holds a password: auth=basic does not.
+_LOGIN_SHAPES = [
     (re.compile(rf"(?:^|_)(?:{names})$"), re.compile(shape))
     for names, shape in {
         "auth|login|user|account": r"[^\s:/]+:(?!//)(.+)",
@@ -35,34 +35,34 @@ _BY_SHAPE = [
 _PLAIN_LOGIN = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
 
 # The secrets in the options of each command that is running. Any thread may log, so it is global.
-_running: dict[object, set[str]] = {}
+_active_secrets: dict[object, set[str]] = {}
 
 
 @contextmanager
 def secret_scope() -> Iterator[None]:
-    """Until the block ends, `scrub` also hides the secrets that `remember` is shown."""
-    _running[command := object()] = set()
+    """Within this block, `scrub` also hides the secrets passed to `register_secrets`."""
+    _active_secrets[command := object()] = set()
     try:
         yield
     finally:
-        del _running[command]
+        del _active_secrets[command]
 
 
 def register_secrets(options: Mapping[str, Any]) -> None:
     found = set(secrets_in(options))
-    for command in list(_running):
-        if (known := _running.get(command)) is not None:
+    for command in list(_active_secrets):
+        if (known := _active_secrets.get(command)) is not None:
             known |= found
 
 
 def scrub(text: str, options: Mapping[str, Any] | None = None) -> str:
-    """Hide what looks like a secret, and the secrets of the environment and the options."""
-    known = set(secrets_in(options or {})).union(*list(_running.values()))
+    """Hide secrets in text: known patterns, and the values of secret variables and options."""
+    known = set(secrets_in(options or {})).union(*list(_active_secrets.values()))
     return _hide_patterns(scrub_environment(_hide_values(text, known)))
 
 
 def scrub_environment(text: str) -> str:
-    """Hide only the environment's secrets and logins in URLs, in text that a model acts on."""
+    """A lighter `scrub` for text that a model reads: only secret variables and logins in URLs."""
     for name, value in os.environ.items():
         if len(value) >= 8 and value in text and _is_secret(name, value):
             text = text.replace(value, HIDDEN)
@@ -70,19 +70,19 @@ def scrub_environment(text: str) -> str:
 
 
 def redact(value: Any) -> Any:
-    """A copy of some options without their secrets. Redacting it again changes nothing."""
-    return _redacted(value, "", [])
+    """A copy of some options with their secrets hidden. Redacting it again changes nothing."""
+    return _redact(value, "", [])
 
 
 def secrets_in(options: Mapping[str, Any]) -> list[str]:
     """The values that `redact` hides, at any depth."""
     found: list[str] = []
-    _redacted(dict(options), "", found)
+    _redact(dict(options), "", found)
     return found
 
 
 def _is_secret(name: str, value: object) -> bool:
-    """judge_key=sk-4f9... is one; label_key=gold and max_tokens=512 are not."""
+    """judge_key=sk-4f9... is a secret, but label_key=gold and max_tokens=512 are not."""
     kind, plain = name_kind(name), name.lower().replace("-", "_")
     if isinstance(value, int | float) and not isinstance(value, bool):
         if kind == "maybe":
@@ -103,24 +103,24 @@ def _is_secret(name: str, value: object) -> bool:
 
 def _passwords_in(name: str, value: str) -> list[str]:
     plain = name.lower().replace("-", "_")
-    matches = (shape.fullmatch(value) for names, shape in _BY_SHAPE if names.search(plain))
+    matches = (shape.fullmatch(value) for names, shape in _LOGIN_SHAPES if names.search(plain))
     return [match[1] for match in matches if match]
 
 
-def _redacted(value: Any, name: str, found: list[str]) -> Any:
-    """`name` is the value's key. What is hidden is added to `found`."""
+def _redact(value: Any, name: str, found: list[str]) -> Any:
+    """Redact a value whose key is `name`, and add each hidden secret to `found`."""
     if isinstance(value, dict):
-        copy = {key: _redacted(item, str(key), found) for key, item in value.items()}
+        copy = {key: _redact(item, str(key), found) for key, item in value.items()}
         if not name_kind(name):
             return copy
         # In api_keys: {openai: ...}, the outer name says what the values are.
-        return {key: _inherited(item, name, found) for key, item in copy.items()}
+        return {key: _redact_child(item, name, found) for key, item in copy.items()}
     if isinstance(value, list | tuple):
-        items = [_redacted(item, name, found) for item in value]
-        flags = [_flag(value, i) for i in range(len(value))]
+        items = [_redact(item, name, found) for item in value]
+        flags = [_flag_name(value, i) for i in range(len(value))]
         if len(value) == 2 and name.lower().endswith(("auth", "login")):  # a user and a password
             flags[1] = "password"
-        items = [_redacted(x, f, found) if f else x for x, f in zip(items, flags, strict=True)]
+        items = [_redact(x, f, found) if f else x for x, f in zip(items, flags, strict=True)]
         return items if isinstance(value, list) else tuple(items)
     if _is_secret(name, value):
         text = str(value)
@@ -134,16 +134,16 @@ def _redacted(value: Any, name: str, found: list[str]) -> Any:
         return value
     found += [value[start:end] for start, end in find_secrets(value)]
     hidden = _hide_patterns(scrub_environment(value))
-    return value if hidden == value else _redacted(hidden, name, found)  # until nothing changes
+    return value if hidden == value else _redact(hidden, name, found)  # until nothing changes
 
 
-def _inherited(value: Any, name: str, found: list[str]) -> Any:
-    """Numbers are left, since in {"password": {"n": 120}} they are results."""
-    return value if isinstance(value, int | float) else _redacted(value, name, found)
+def _redact_child(value: Any, name: str, found: list[str]) -> Any:
+    """Redact by the parent's name. Numbers stay: in {"password": {"n": 120}} they are results."""
+    return value if isinstance(value, int | float) else _redact(value, name, found)
 
 
-def _flag(items: list[Any] | tuple[Any, ...], i: int) -> str:
-    """The name of an item in ["--api-key", "..."] or ["Authorization", "..."]."""
+def _flag_name(items: list[Any] | tuple[Any, ...], i: int) -> str:
+    """The name before item i, as in ["--api-key", "..."] or ["Authorization", "..."], or ""."""
     before = items[i - 1] if i else None
     if not isinstance(before, str) or str(items[i]).startswith("--"):
         return ""
@@ -152,12 +152,12 @@ def _flag(items: list[Any] | tuple[Any, ...], i: int) -> str:
 
 
 def _hide_values(text: str, secrets: Iterable[str]) -> str:
-    """In the spellings that an error may quote them in."""
+    """Hide each secret, also where it is escaped or URL-encoded."""
     spellings = {
         spelling
         for secret in secrets
-        for spelling in (secret, repr(secret)[1:-1], unquote(secret), _in_url(secret))
-        if len(spelling) >= SHORTEST and spelling not in HIDDEN and spelling in text
+        for spelling in (secret, repr(secret)[1:-1], unquote(secret), _url_quote(secret))
+        if len(spelling) >= MIN_SECRET_CHARS and spelling not in HIDDEN and spelling in text
     }
     for secret in sorted(spellings, key=lambda secret: (-len(secret), secret)):
         whole = rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])"
@@ -165,12 +165,12 @@ def _hide_values(text: str, secrets: Iterable[str]) -> str:
     return text
 
 
-def _in_url(secret: str) -> str:
+def _url_quote(secret: str) -> str:
     return quote(secret, safe="", errors="replace")
 
 
 def _hide_patterns(text: str) -> str:
-    # A login that was hidden up to an @ in its password is read as a login again.
+    # A password that contains @ may be only partly hidden so far. This makes it match again.
     text = text.replace(f"://{HIDDEN}@", f"://:{HIDDEN}@")
     spans: list[Span] = [login for login, _ in find_logins(text)] + find_secrets(text)
     pieces, done = [], 0

@@ -1,4 +1,4 @@
-"""Intervals of a mean over values that come in clusters."""
+"""Confidence intervals for the mean of clustered values."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -12,10 +12,9 @@ Floats = NDArray[np.float64]
 def confidence_interval(
     values: Sequence[float], clusters: Sequence[Hashable]
 ) -> tuple[float, float] | None:
-    """A 95% interval of the mean, or None with fewer than two clusters.
+    """A 95% confidence interval of the mean, or None with fewer than two clusters.
 
-    Values between 0 and 1 get Wilson's interval, at the sample size that their spread is worth.
-    Others get Student's.
+    Values from 0 to 1 get Wilson's interval at their effective sample size. Others get Student's.
     """
     from scipy.special import stdtrit
 
@@ -23,15 +22,15 @@ def confidence_interval(
     if len(sizes) < 2:
         return None
     mean, error = float(sums.sum() / sizes.sum()), standard_error(sums, sizes)
-    even = float(sizes.sum() ** 2 / (sizes**2).sum())  # as many equal clusters are worth as much
-    t = float(stdtrit(max(even - 1, 1), 0.975))
+    effective_clusters = float(sizes.sum() ** 2 / (sizes**2).sum())
+    t = float(stdtrit(max(effective_clusters - 1, 1), 0.975))
     distinct = set(values)
-    if distinct in ({0}, {1}):  # no spread to go by, so a cluster counts as one draw
-        return _wilson(mean, even, 1.96)
+    if distinct in ({0}, {1}):  # no variance, so each cluster counts as one draw
+        return _wilson(mean, effective_clusters, 1.96)
     if min(distinct) < 0 or max(distinct) > 1:
         return mean - t * error, mean + t * error
-    worth = mean * (1 - mean) / error**2 if error else math.inf
-    return _wilson(mean, min(worth, len(values)) if distinct == {0, 1} else worth, t)
+    effective_n = mean * (1 - mean) / error**2 if error else math.inf
+    return _wilson(mean, min(effective_n, len(values)) if distinct == {0, 1} else effective_n, t)
 
 
 def cluster_totals(values: Sequence[float], clusters: Sequence[Hashable]) -> tuple[Floats, Floats]:
@@ -43,7 +42,7 @@ def cluster_totals(values: Sequence[float], clusters: Sequence[Hashable]) -> tup
 
 
 def standard_error(sums: Floats, sizes: Floats) -> float:
-    """Of the mean. A large cluster pulls the mean its way, so its residual is scaled up (CR2)."""
+    """The cluster-robust standard error of the mean, with the CR2 correction for large clusters."""
     n = sizes.sum()
     residuals = sums - sizes * sums.sum() / n
     return float(np.sqrt((residuals**2 / (1 - sizes / n)).sum()) / n)
@@ -52,7 +51,7 @@ def standard_error(sums: Floats, sizes: Floats) -> float:
 def _wilson(mean: float, n: float, t: float) -> tuple[float, float]:
     if not n:
         return 0.0, 1.0
-    pull = t * t / n
-    centre = (mean + pull / 2) / (1 + pull)
-    half = math.sqrt(pull * mean * (1 - mean) + pull * pull / 4) / (1 + pull)
+    shrink = t * t / n
+    centre = (mean + shrink / 2) / (1 + shrink)
+    half = math.sqrt(shrink * mean * (1 - mean) + shrink * shrink / 4) / (1 + shrink)
     return min(max(centre - half, 0.0), mean), max(min(centre + half, 1.0), mean)
