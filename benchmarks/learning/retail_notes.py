@@ -8,20 +8,20 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from stemloop.envs.retail.answers import Line, read_lines
+from stemloop.envs.retail.answers import ActionLine, read_lines
 from stemloop.envs.retail.expert import (
     WHICH_ITEM,
     WHICH_ORDER,
     Case,
-    Moves,
     Plan,
-    answer,
+    Steps,
     decide,
     open_case,
+    parse_wishes,
     settle,
-    wishes_in,
+    write_answer,
 )
-from stemloop.envs.retail.labels import message_of
+from stemloop.envs.retail.labels import customer_message
 from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STATUS, STOCK, SUBMIT
 from stemloop.envs.retail.reasons import mentions
 from stemloop.envs.retail.templates import VAGUE
@@ -30,12 +30,12 @@ from stemloop.records import Task, Trace
 REQUESTS, RULINGS = ("First", "Second"), ("Verdict", "Also")
 
 
-def item_by_item(task: Task) -> Moves[str]:
+def item_by_item(task: Task) -> Steps[str]:
     """The expert, but it settles each request before the next, so all take the same steps."""
     case, plans = (yield from open_case(task)), []
     for wish in case.wishes:
         plans += yield from settle(case.order, (yield from decide(case, [wish])))
-    return answer(plans) or (WHICH_ITEM if case.order else WHICH_ORDER)
+    return write_answer(plans) or (WHICH_ITEM if case.order else WHICH_ORDER)
 
 
 def with_notes(task: Task, trace: Trace, products: Iterable[str]) -> Trace:
@@ -72,11 +72,13 @@ def _request(wish: Plan, name: str) -> str:
 
 class Notes:
     def __init__(self, task: Task, trace: Trace, case: Case, products: Iterable[str]) -> None:
-        self.case, self.calls, message = case, trace.tool_calls, message_of(task)
+        self.case, self.calls, message = case, trace.tool_calls, customer_message(task)
         known = [item["product_name"] for item in case.items] or dict.fromkeys(products)
         vague = [word.title() for word in VAGUE["train"] if mentions(message, word)]
         self.names = [name for name in known if mentions(message, name)] or vague[:1] or ["Item"]
-        self.heard = wishes_in([{"product_name": n, "product_id": ""} for n in self.names], message)
+        self.heard = parse_wishes(
+            [{"product_name": n, "product_id": ""} for n in self.names], message
+        )
         wishes = {wish.id: wish for wish in case.wishes}
         checked = [call["arguments"]["item_id"] for call in self.calls if call["name"] == POLICY]
         self.wishes = [wishes.get(item, case.wishes[0]) for item in checked]
@@ -135,7 +137,7 @@ class Notes:
         return [self.rulings[0], self.requests[1], *self.rulings[1:] * (len(self.lines) == 1)]
 
 
-def _stock(reply: dict, line: Line) -> str:
+def _stock(reply: dict, line: ActionLine) -> str:
     """Each word follows from the one before it."""
     parts = [f'"in_stock":{json.dumps(reply.get("in_stock"))}']
     if reply.get("in_stock") is False:

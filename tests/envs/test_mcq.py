@@ -3,7 +3,7 @@ from support import write_jsonl
 
 from stemloop.envs.env import make_trace
 from stemloop.envs.loading import read_tasks
-from stemloop.envs.mcq.answers import chosen
+from stemloop.envs.mcq.answers import parse_choice
 from stemloop.envs.mcq.env import Mcq
 from stemloop.errors import InputError
 from stemloop.rollout.metrics import best_constant
@@ -63,7 +63,7 @@ OPTIONS = {"A": "Iron", "B": "Vitamin D", "C": "Both A and B", "D": "E. coli"}
     ],
 )
 def test_the_letter_is_found(reply):
-    assert chosen(reply, OPTIONS) == "C"
+    assert parse_choice(reply, OPTIONS) == "C"
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_the_letter_is_found(reply):
     ],
 )
 def test_letters_in_the_text_around_it_do_not_confuse(reply, letter):
-    assert chosen(reply, OPTIONS) == letter
+    assert parse_choice(reply, OPTIONS) == letter
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_letters_in_the_text_around_it_do_not_confuse(reply, letter):
     ],
 )
 def test_a_hedge_or_no_choice_is_no_letter(reply):
-    assert chosen(reply, OPTIONS) is None
+    assert parse_choice(reply, OPTIONS) is None
 
 
 def med(cop):
@@ -226,7 +226,7 @@ def test_medmcqa(public):
         options = task.info["options"]
         for letter, text in options.items():
             for form in ("<answer>{}. {}</answer>", "Final Answer: {}. {}", "({}) {}"):
-                assert chosen(form.format(letter, text), options) == letter, text
+                assert parse_choice(form.format(letter, text), options) == letter, text
 
 
 def test_an_answer_that_is_a_letter_and_another_options_text(tmp_path):

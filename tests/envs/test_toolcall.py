@@ -8,8 +8,7 @@ from stemloop.chat.messages import call_message, clean_tools
 from stemloop.envs.env import make_trace
 from stemloop.envs.holdout import split_holdout
 from stemloop.envs.loading import read_tasks
-from stemloop.envs.toolcall.env import ToolCall
-from stemloop.envs.toolcall.matching import resolve_tool_name
+from stemloop.envs.toolcall import ToolCall, resolve_tool_name
 from stemloop.envs.triage import ASIDES, WORDINGS, Triage
 from stemloop.errors import InputError
 from stemloop.formats.traces import task_to_row

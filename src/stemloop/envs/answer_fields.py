@@ -1,4 +1,4 @@
-"""Finding a row's right answer."""
+"""Reading the correct answer from a row of a data set."""
 
 import ast
 import json
@@ -9,16 +9,16 @@ from typing import Any
 from stemloop.formats.readers import Row
 
 
-def answer_of(row: Row, *names: str) -> Any:
+def read_answer(row: Row, *names: str) -> Any:
     """The first of these fields that has a value, or else verl's `reward_model.ground_truth`."""
     answer = row.get(*names, "ground_truth", "reward_model.ground_truth")
-    if answer is None and isinstance(verl := unpacked(row.get("reward_model")), dict):
+    if answer is None and isinstance(verl := parse_cell(row.get("reward_model")), dict):
         answer = verl.get("ground_truth")
     return answer
 
 
-def single(answer: Any) -> Any:
-    """Data sets often wrap an answer in a list."""
+def unwrap_answer(answer: Any) -> Any:
+    """Take an answer out of the list that many data sets wrap it in."""
     if isinstance(answer, list):
         if len({str(one).strip() for one in answer}) > 1:
             raise ValueError(
@@ -31,8 +31,8 @@ def single(answer: Any) -> Any:
     return answer
 
 
-def unpacked(cell: Any) -> Any:
-    """A cell may spell an object or a list of texts. [1, 2] stays text: it may be an interval."""
+def parse_cell(cell: Any) -> Any:
+    """Parse a cell with an object or a list of strings. [1, 2] stays: it may be an interval."""
     if isinstance(cell, str) and re.match(r"""\s*[\[{]\s*["']""", cell):
         for read in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError):

@@ -15,13 +15,8 @@ from stemloop.records import Trace
 CONNECTION_ERRORS = {
     "ConnectionError",  # Python, requests, redis
     "gaierror",  # no such host
-    *(
-        "NetworkError",
-        "ConnectTimeout",
-        "PoolTimeout",
-        "ProxyError",
-        "RemoteProtocolError",
-    ),  # httpx
+    *("NetworkError", "ConnectTimeout", "PoolTimeout"),  # httpx
+    *("ProxyError", "RemoteProtocolError"),  # httpx
     *("ClientOSError", "ConnectionTimeoutError", "ServerDisconnectedError"),  # aiohttp
     "APIConnectionError",  # openai, anthropic
 }
@@ -32,7 +27,7 @@ UNAVAILABLE = (429, 502, 503, 504, 529)  # HTTP statuses
 
 
 def is_masked(error: BaseException) -> bool:
-    """Whether the error, or one that led to it, is of a kind that the model can't cause."""
+    """Whether the error, or any in its chain of causes, is one that the model can't cause."""
     seen: set[int] = set()
     link: BaseException | None = error
     while link is not None and id(link) not in seen:
@@ -51,17 +46,19 @@ def _is_unreachable(error: BaseException) -> bool:
         return not names & NOT_CONNECTION_ERRORS
     if isinstance(error, OSError) and error.errno in NO_ROUTE:
         return True
-    if str(getattr(error, "sqlite_errorname", "")).startswith("SQLITE_BUSY"):  # another's lock
+    if str(getattr(error, "sqlite_errorname", "")).startswith(
+        "SQLITE_BUSY"
+    ):  # the database is locked
         return True
     response = getattr(error, "response", error)
     return any(getattr(response, name, None) in UNAVAILABLE for name in ("status_code", "status"))
 
 
 def failure_reward(traces: Sequence[Trace]) -> float:
-    """The reward of a failed episode among `traces`: 0 where rewards are positive.
+    """The reward for a failed episode in this batch, which no graded episode is below.
 
-    With negative rewards it is twice the lowest, which is below them all at any scale. Where a
-    reward of 0 passes, it is at most -1.
+    It is 0 if no reward is negative, and else twice the lowest. If a reward of 0 passes, it is at
+    most -1.
     """
     bounds = [0.0]
     for trace in traces:
@@ -73,7 +70,7 @@ def failure_reward(traces: Sequence[Trace]) -> float:
 
 
 def apply_failure_reward(traces: Sequence[Trace], at_most: float = 0.0) -> list[Trace]:
-    """The traces, with one `failure_reward` for all that failed.
+    """Give every failed trace the same `failure_reward`.
 
     Call it on traces that were scored in separate batches, before they are stored or compared.
     """

@@ -1,4 +1,4 @@
-"""Rewards for the form of a reply, which a config can add to any environment by name."""
+"""Rewards for the format of a reply, which a config can add to any environment by name."""
 
 import re
 

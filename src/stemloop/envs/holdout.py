@@ -1,4 +1,4 @@
-"""Which tasks repeat a prompt, so that no prompt is both trained on and held out."""
+"""Splitting off held-out tasks, so that no prompt is both trained on and held out."""
 
 import hashlib
 import logging
@@ -11,36 +11,38 @@ from stemloop.records import Json, Task
 log = logging.getLogger("stemloop")
 
 
-def prompt_keys(tasks: Sequence[Task], by_fields: bool) -> list[list[bytes]]:
-    """For each task, a hash of each prompt that it trains a reply to. Its whole prompt is last.
+def _prompt_keys(tasks: Sequence[Task], by_fields: bool) -> list[list[bytes]]:
+    """For each task, a hash of each prompt whose reply is trained on. The full prompt is last.
 
-    With `by_fields`, or if there is only one prompt, the rows' other fields are part of the task:
-    in "Guess my number" they hold the number. A task with no prompt repeats nothing.
+    With `by_fields`, or if all prompts are equal, the row's other fields are hashed too: in "Guess
+    my number" they are what makes tasks differ. A task with no prompt gets no hash.
     """
-    keys = [_keys(task) for task in tasks]
-    if by_fields or len({own[-1] for own in keys if own}) == 1:
+    keys = [_task_keys(task) for task in tasks]
+    if by_fields or len({task_keys[-1] for task_keys in keys if task_keys}) == 1:
         fields = (_hash(sorted(task.info.items())) for task in tasks)
-        return [[key + more for key in own] for own, more in zip(keys, fields, strict=True)]
+        return [
+            [key + more for key in task_keys] for task_keys, more in zip(keys, fields, strict=True)
+        ]
     return keys
 
 
-def _keys(task: Task) -> list[bytes]:
+def _task_keys(task: Task) -> list[bytes]:
     if all(message["role"] == "system" for message in task.messages):
         return []
     digest = hashlib.sha256(_hash(sorted(tool["function"]["name"] for tool in task.tools)))
-    # A conversation for SFT has its replies in it. Other replies to the same words are a repeat.
+    # An SFT conversation includes its replies. They are left out, so that only the prompts count.
     is_sft = task.messages[-1]["role"] == "assistant" and "trained" in task.info
     trained, keys = set(task.info["trained"] if is_sft else ()), []
     for i, message in enumerate(task.messages):
         if i in trained:
             keys.append(digest.digest())
         if not is_sft or message["role"] in ("system", "user"):
-            digest.update(_hash(_plain(message)))
+            digest.update(_hash(_normalize(message)))
     return keys or [digest.digest()]
 
 
-def _plain(message: Json) -> object:
-    """Without case, spacing or the ids of calls."""
+def _normalize(message: Json) -> object:
+    """A message without its letter case, spacing or tool call ids."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
     return message["role"], message["content"].casefold().split(), calls
 
@@ -49,8 +51,8 @@ def _hash(value: object) -> bytes:
     return hashlib.sha256(ascii(value).encode()).digest()
 
 
-def linked_groups(names: Sequence[str], prompts: Sequence[list[bytes]]) -> list[list[str]]:
-    """The tasks' names, grouped where one task's whole prompt is among another's prompts."""
+def _linked_groups(names: Sequence[str], prompts: Sequence[list[bytes]]) -> list[list[str]]:
+    """Group the names by union-find, joining tasks where one's full prompt occurs in the other."""
     parent = {name: name for name in names}
 
     def root(name: str) -> str:
@@ -59,9 +61,11 @@ def linked_groups(names: Sequence[str], prompts: Sequence[list[bytes]]) -> list[
             name = parent[name]
         return name
 
-    owners = {own[-1]: name for name, own in zip(names, prompts, strict=True) if own}
-    for name, own in zip(names, prompts, strict=True):
-        for key in owners.keys() & own:
+    owners = {
+        task_keys[-1]: name for name, task_keys in zip(names, prompts, strict=True) if task_keys
+    }
+    for name, task_keys in zip(names, prompts, strict=True):
+        for key in owners.keys() & task_keys:
             parent[root(name)] = root(owners[key])
     groups = defaultdict(list)
     for name in parent:
@@ -72,13 +76,15 @@ def linked_groups(names: Sequence[str], prompts: Sequence[list[bytes]]) -> list[
 def split_holdout(
     tasks: Sequence[Task], share: float, by_fields: bool = False, by_prompt: bool = True
 ) -> tuple[list[Task], list[Task]]:
-    """Train and held-out tasks. No seed changes the split.
+    """Split tasks into training and held-out ones. The split depends on no seed.
 
-    A cluster stays on one side, and `by_prompt` so do equal prompts. `by_fields` is for an
-    environment with an episode class, where tasks differ if their other fields do.
+    A cluster is never split, and with `by_prompt` nor are tasks with equal prompts. With
+    `by_fields`, for environments with an episode class, tasks differ if any other field does.
     """
     names = [task.cluster or task.id for task in tasks]
-    groups = linked_groups(names, prompt_keys(tasks, by_fields) if by_prompt else [[]] * len(tasks))
+    groups = _linked_groups(
+        names, _prompt_keys(tasks, by_fields) if by_prompt else [[]] * len(tasks)
+    )
     wanted = max(round(len(set(names)) * share), 1)
     held: set[str] = set()
     for group in groups:
@@ -102,13 +108,13 @@ def drop_held_out(
 
     The held-out set stays whole, so that its scores compare with any other run's.
     """
-    keys = prompt_keys([*train, *held_out], by_fields)
-    whole = {own[-1] for own in keys[len(train) :] if own}
-    any_turn = {key for own in keys[len(train) :] for key in own}
+    keys = _prompt_keys([*train, *held_out], by_fields)
+    whole = {task_keys[-1] for task_keys in keys[len(train) :] if task_keys}
+    any_turn = {key for task_keys in keys[len(train) :] for key in task_keys}
     kept = [
         task
-        for task, own in zip(train, keys, strict=False)
-        if whole.isdisjoint(own) and any_turn.isdisjoint(own[-1:])
+        for task, task_keys in zip(train, keys, strict=False)
+        if whole.isdisjoint(task_keys) and any_turn.isdisjoint(task_keys[-1:])
     ]
     if not kept:
         raise InputError(

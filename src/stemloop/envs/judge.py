@@ -1,4 +1,4 @@
-"""A language model as a reward."""
+"""LLM as a judge: a reward that asks a model at an OpenAI-compatible endpoint for a score."""
 
 import asyncio
 import hashlib
@@ -13,13 +13,13 @@ from statistics import fmean
 from typing import Any, Literal
 
 from stemloop.chat.messages import clean_messages, split_reasoning
-from stemloop.envs.judge_cache import Cache
+from stemloop.envs.judge_cache import VerdictCache
 from stemloop.envs.judge_client import JudgeClient
 from stemloop.errors import InputError, unknown
 from stemloop.formats.originals import to_surrogates
 from stemloop.records import Json, Task, Trace
 
-TOP = 10
+MAX_SCORE = 10
 INSTRUCTIONS = """You grade an AI assistant's work by this rubric:
 
 {rubric}
@@ -36,13 +36,21 @@ Reason briefly. Then end with one line for each transcript, with its code and a 
 
 
 class Judge:
-    """A reward from 0 to 1: how well a model at an OpenAI-compatible endpoint finds `rubric` met.
+    """An LLM judge as a reward. A model scores each episode by a rubric, and that becomes 0 to 1.
 
-    With `group`, it sees the replies to a task side by side. `show` names fields of `task.info`
-    for it to see. The key is `api_key`, or else the variable JUDGE_API_KEY. `timeout` is the
-    seconds for one verdict, waits and retries included. `cache` is the folder that keeps verdicts
-    between jobs: by default ~/.cache/stemloop/judge, and none if False. `request` has more fields
-    for each request; None removes one.
+    Args:
+        rubric: What a good episode looks like, in plain words.
+        model: The model's name at the endpoint.
+        base_url: An OpenAI-compatible endpoint, such as http://localhost:8000/v1.
+        api_key: By default, the variable JUDGE_API_KEY. OPENAI_API_KEY is never used.
+        group: Show all the replies to a task side by side, so that the judge compares them.
+        show: Fields of `task.info` that the judge may see, such as the correct answer.
+        name: The reward's name in metrics and weights.
+        retries: How often to retry after a transient error or a reply with no verdict.
+        timeout: Seconds for one verdict, including waits and retries.
+        concurrency: The most requests at once.
+        cache: A folder for verdicts, by default ~/.cache/stemloop/judge. False writes none.
+        request: More fields for each request. A value of None removes that field.
     """
 
     def __init__(
@@ -66,48 +74,54 @@ class Judge:
                 raise InputError(f"the judge's {what} must be some text, not {text!r:.60}")
         key = os.environ.get("JUDGE_API_KEY", "") if api_key is None else api_key
         self._client = JudgeClient(base_url, key, retries, timeout, concurrency)
-        self._cache = Cache(cache)
+        self._cache = VerdictCache(cache)
         given = {"temperature": 0, **(request or {}), "model": model}
         self._request = {key: value for key, value in given.items() if value is not None}
         self.rubric, self.model, self.group = rubric.strip(), model, group
         self.show = [show] if isinstance(show, str) else list(show)
-        # The scorer goes by these: a reward that takes `traces` is given a whole group.
+        # The scorer reads these, and passes a whole group to a reward that takes `traces`.
         self.__name__ = name
         self.__signature__ = (
-            inspect.signature(self._rank) if group else inspect.signature(self._one)
+            inspect.signature(self._score_group) if group else inspect.signature(self._score_one)
         )
 
     def __repr__(self) -> str:
         return f"Judge(model={self.model!r}, host={self._client.host!r}, group={self.group})"
 
     async def __call__(self, task: Task, trace: Any, /) -> Any:
-        return await self._rank(task, trace) if self.group else await self._one(task, trace)
+        return (
+            await self._score_group(task, trace)
+            if self.group
+            else await self._score_one(task, trace)
+        )
 
-    async def _one(self, task: Task, trace: Trace) -> float:
-        return (await self._rank(task, [trace]))[0]
+    async def _score_one(self, task: Task, trace: Trace) -> float:
+        return (await self._score_group(task, [trace]))[0]
 
-    async def _rank(self, task: Task, traces: Sequence[Trace]) -> list[float]:
-        # Rewards get the real values behind stand-ins, but these go to another model.
+    async def _score_group(self, task: Task, traces: Sequence[Trace]) -> list[float]:
+        # Rewards get the real values of redacted PII, which must not go to another model.
         task, traces = to_surrogates(task, task), [to_surrogates(trace, task) for trace in traces]
         for field in set(self.show) - task.info.keys():
             raise InputError(f"task {task.id}: show: {unknown('field', field, task.info)}")
-        # An episode's `reset` may open each differently, and then each is shown whole.
+        # `reset` may give each episode a different prompt, and then each is shown in full.
         prompt = traces[0].messages[: traces[0].start]
         prompt = prompt if all(t.messages[: t.start] == prompt for t in traces) else []
         context = {"prompt": _canonical(prompt), "tools": task.tools}
         context |= {"notes": [{field: task.info[field]} for field in self.show]}
-        texts = [_quoted(_canonical(trace.messages[len(prompt) :])) for trace in traces]
-        # Equal replies are shown once. Forwards and backwards, each has the same mean position.
-        order = sorted(set(texts), key=_digest)
+        texts = [_to_json_line(_canonical(trace.messages[len(prompt) :])) for trace in traces]
+        # Equal replies are shown once. Asking in both orders cancels the judge's position bias.
+        order = sorted(set(texts), key=_sha256)
         orders = [order, order[::-1]] if len(order) > 1 else [order]
-        verdicts = await asyncio.gather(*(self._ask(context, shown) for shown in orders))
-        return [fmean(verdict[text] for verdict in verdicts) / TOP for text in texts]
+        verdicts = await asyncio.gather(
+            *(self._request_verdicts(context, shown) for shown in orders)
+        )
+        return [fmean(verdict[text] for verdict in verdicts) / MAX_SCORE for text in texts]
 
-    async def _ask(self, context: Json, texts: list[str]) -> dict[str, float]:
-        parts = {name: _quoted(value) for name, value in context.items() if value}
-        # The codes are a hash of the transcripts, so no transcript can hold one.
-        whole = _digest(_quoted([self.rubric, parts, texts]))
-        frame, *codes = (_digest(f"{whole} {i}")[:12] for i in range(len(texts) + 1))
+    async def _request_verdicts(self, context: Json, texts: list[str]) -> dict[str, float]:
+        parts = {name: _to_json_line(value) for name, value in context.items() if value}
+        # The codes are a hash of the transcripts, so no transcript can forge one.
+        whole = _sha256(_to_json_line([self.rubric, parts, texts]))
+        frame, *codes = (_sha256(f"{whole} {i}")[:12] for i in range(len(texts) + 1))
         blocks = [(f"{name} {frame}", text) for name, text in parts.items()]
         blocks += [(f"transcript {code}", text) for code, text in zip(codes, texts, strict=True)]
         form = "\n".join(f"VERDICT {code}: <score>" for code in codes)
@@ -116,35 +130,43 @@ class Judge:
             {"role": "user", "content": "\n\n".join(f"<{t}>\n{x}\n</{t}>" for t, x in blocks)},
         ]
         body = {**self._request, "messages": messages}
-        key = _digest(_quoted([self._client.chat_address, body]))
+        key = _sha256(_to_json_line([self._client.chat_address, body]))
         scores = self._cache.get(key)
-        if scores is None or len(scores) != len(texts) or not all(0 <= s <= TOP for s in scores):
-            scores = await self._client.request_scores(key, body, partial(_verdicts, codes))
+        if (
+            scores is None
+            or len(scores) != len(texts)
+            or not all(0 <= s <= MAX_SCORE for s in scores)
+        ):
+            scores = await self._client.request_scores(key, body, partial(_parse_verdicts, codes))
             self._cache.put(key, scores)
         return dict(zip(texts, scores, strict=True))
 
 
-def _verdicts(codes: list[str], reply: str) -> list[float]:
+def _parse_verdicts(codes: list[str], reply: str) -> list[float]:
     scores = []
     for code in codes:
-        line = rf"(?im)VERDICT[ *`]+{code}[ *`]*:[ *`]*(\d+(?:\.\d+)?)(?: ?/ ?{TOP})?[ *`.\r]*$"
+        line = (
+            rf"(?im)VERDICT[ *`]+{code}[ *`]*:[ *`]*(\d+(?:\.\d+)?)(?: ?/ ?{MAX_SCORE})?[ *`.\r]*$"
+        )
         found = re.findall(line, split_reasoning(reply)[1])
-        if not found or float(found[-1]) > TOP:
-            raise ValueError(f'it lacks the line "VERDICT {code}: " with a score from 0 to {TOP}')
+        if not found or float(found[-1]) > MAX_SCORE:
+            raise ValueError(
+                f'it lacks the line "VERDICT {code}: " with a score from 0 to {MAX_SCORE}'
+            )
         scores.append(float(found[-1]))
     return scores
 
 
 def _canonical(messages: list[Json]) -> list[Json]:
-    """As when read back from a file, so that grading them again finds them in the cache."""
+    """Normalise messages as reading them from a file does, so that regrading hits the cache."""
     return clean_messages(messages) if messages else []
 
 
-def _quoted(value: Any) -> str:
-    """On one line, so that nothing in it can pass for a tag or for another speaker."""
+def _to_json_line(value: Any) -> str:
+    """JSON on one line, so that nothing in it can pass for a tag or for another speaker."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda m: f"\\u{ord(m[0]):04x}", text)
 
 
-def _digest(text: str) -> str:
+def _sha256(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()

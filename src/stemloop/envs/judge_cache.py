@@ -1,4 +1,4 @@
-"""A judge's scores by the hash of their request, in memory and in a folder. No text is kept."""
+"""A cache of a judge's scores, keyed by the hash of the request. It stores no text."""
 
 import json
 import logging
@@ -14,9 +14,9 @@ log = logging.getLogger("stemloop")
 FORMAT = 1
 
 
-class Cache:
+class VerdictCache:
     def __init__(self, folder: str | Path | Literal[False] | None) -> None:
-        """None is the user's own cache folder, and False keeps the scores in memory only."""
+        """With None the folder is under ~/.cache, and with False scores stay in memory."""
         self._known: dict[str, list[float]] = {}
         self._warned = False
         self._folder: Path | None = None
@@ -36,7 +36,7 @@ class Cache:
             entry = json.loads((self._folder / f"{key}.json").read_bytes())
             return [float(x) for x in entry["scores"]] if entry["format"] == FORMAT else None
         except (OSError, ValueError, LookupError, TypeError):
-            return None  # missing or damaged: it is asked again
+            return None  # missing or damaged, so the judge is asked again
 
     def put(self, key: str, scores: list[float]) -> None:
         if self._known.get(key) == scores:  # from another caller that shared the request

@@ -24,7 +24,7 @@ log = logging.getLogger("stemloop")
 DEFAULT_TASK_COUNTS = {"train": 2000, "dev": 72, "test": 90}  # to generate, by split
 BUILT_IN = {
     "mcq": "mcq.env:Mcq",
-    "toolcall": "toolcall.env:ToolCall",
+    "toolcall": "toolcall:ToolCall",
     "math": "math.env:Math",
     "triage": "triage:Triage",
     "retail": "retail.env:Retail",

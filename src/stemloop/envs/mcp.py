@@ -1,4 +1,4 @@
-"""An MCP server's tools, through the official SDK."""
+"""Using an MCP server's tools in an environment, through the official SDK."""
 
 import asyncio
 import os
@@ -22,16 +22,18 @@ from stemloop.records import Json
 from stemloop.utils.secrets import HIDDEN, redact, scrub_environment
 
 MAX_TOOLS = 1000
-# JSON-RPC codes for a broken server or connection, as opposed to a call that was turned down.
-FAULTS = {-32000, -32001, -32600, -32601, -32603, -32700}
+# JSON-RPC codes for a broken server or connection, as opposed to a rejected call.
+SERVER_ERROR_CODES = {-32000, -32001, -32600, -32601, -32603, -32700}
 INTERNAL_ERROR = -32603
 HTTP_ERROR = "Server returned an error response"  # the SDK gives that code to an HTTP error too
 
 
 class McpTools(list[Tool]):
-    """The connection ends with `close`, a `with` block, the last use of a tool, or the program."""
+    """A list of tools. The connection closes on `close()`, on leaving a `with` block, when the
+    tools are garbage collected, or at exit.
+    """
 
-    def __init__(self, tools: Sequence[Tool], server: "_Server") -> None:
+    def __init__(self, tools: Sequence[Tool], server: "_Connection") -> None:
         super().__init__(tools)
         self.close = server.close
 
@@ -50,23 +52,27 @@ def mcp_tools(
     headers: Mapping[str, str] | None = None,
     timeout: float = 30,
 ) -> McpTools:
-    """The tools of an MCP server, or `only` some of them, to pass as `Env(tools=...)`.
+    """Connect to an MCP server and return its tools, to pass as `Env(tools=...)`.
 
-    `server` is a URL, for streamable HTTP with `headers`, or a command, which is started with
-    `env` and none of this process's secrets. It has `timeout` seconds to list its tools.
+    Args:
+        server: A URL, for streamable HTTP, or a command that starts the server.
+        only: The names of the tools to use. By default, all of them.
+        env: Environment variables for a command. It inherits none of this process's secrets.
+        headers: HTTP headers for a URL.
+        timeout: Seconds for the server to start and list its tools.
     """
     require("mcp", "mcp", "mcp_tools")
     is_url = isinstance(server, str) and server.lower().startswith(("http://", "https://"))
     if env if is_url else headers:
         raise InputError("env is for a server that is a command, and headers for one at a URL")
-    _check_texts("env", env or {})
-    _check_texts("headers", headers or {})
+    _check_string_dict("env", env or {})
+    _check_string_dict("headers", headers or {})
     try:
         command = shlex.split(server) if isinstance(server, str) else [str(w) for w in server]
         name = urlsplit(command[0]).hostname if is_url else Path(command[0]).name
     except (ValueError, TypeError, IndexError) as error:
         raise InputError("an MCP server is a URL, or a command and its arguments") from error
-    connection = _Server(str(name), env or {}, headers or {})
+    connection = _Connection(str(name), env or {}, headers or {})
     try:
         listed = connection.open(str(server) if is_url else command, env, headers, timeout)
         offered = {tool.name: tool for tool in listed}
@@ -81,7 +87,7 @@ def mcp_tools(
         raise
 
 
-def _check_texts(option: str, given: object) -> None:
+def _check_string_dict(option: str, given: object) -> None:
     if not isinstance(given, Mapping):
         raise InputError(f"an MCP server's {option} must be a dict of names and texts")
     for key, value in given.items():
@@ -90,7 +96,7 @@ def _check_texts(option: str, given: object) -> None:
             raise InputError(f"an MCP server's {option}: {key} must be text, not {kind}")
 
 
-class _Server:
+class _Connection:
     """One connection for all episodes, in a thread of its own, so that it outlives a job."""
 
     def __init__(self, name: str, env: Mapping[str, str], headers: Mapping[str, str]) -> None:
@@ -109,26 +115,28 @@ class _Server:
         # Its stderr would garble our output, and could carry its secrets into our logs.
         self._stderr = self._stack.enter_context(tempfile.TemporaryFile("a+"))  # noqa: SIM115
         self._portal = self._stack.enter_context(start_blocking_portal())
-        home = self._portal.call(threading.current_thread)
-        self.close = weakref.finalize(self, _close, self._stack, home)
+        portal_thread = self._portal.call(threading.current_thread)
+        self.close = weakref.finalize(self, _close, self._stack, portal_thread)
 
     def open(self, target: str | list[str], env: Any, headers: Any, timeout: float) -> list[Any]:
         ready: Future[tuple[Any, list[Any]]] = Future()
-        held = self._portal.start_task_soon(_hold, target, env, headers, self._stderr, ready)
-        self._stack.callback(held.cancel)
+        task = self._portal.start_task_soon(
+            _connect_and_wait, target, env, headers, self._stderr, ready
+        )
+        self._stack.callback(task.cancel)
         try:
             self._client, tools = ready.result(timeout)
         except Exception as error:
-            cause = _cause(error) if ready.done() else f"no answer within {timeout:g} s"
-            message = f"can't use the MCP server {self.name}: {cause}{self._last_words()}"
-            raise InputError(self._clean(message)) from None
+            cause = _describe_error(error) if ready.done() else f"no answer within {timeout:g} s"
+            message = f"can't use the MCP server {self.name}: {cause}{self._stderr_tail()}"
+            raise InputError(self._scrub(message)) from None
         return tools
 
     def tool(self, listed: Any) -> Tool:
         schema = dict(listed.input_schema)
         with suppress(KeyError, AttributeError, TypeError):  # odd references stay as they are
-            own = {key: value for key, value in schema.items() if key != "$defs"}
-            schema = inline_refs(own, schema.get("$defs", {}), ())
+            top_level = {key: value for key, value in schema.items() if key != "$defs"}
+            schema = inline_refs(top_level, schema.get("$defs", {}), ())
 
         def bind(arguments: Json, task: Any, state: Any) -> Any:
             return partial(self._call, listed.name, arguments)
@@ -144,29 +152,29 @@ class _Server:
             running = self._portal.start_task_soon(self._client.call_tool, name, arguments)
             result = await asyncio.wrap_future(running)
         except Exception as error:
-            if isinstance(error, MCPError) and error.code not in FAULTS:
-                return format_tool_error(self._clean(error.message))
-            failure = f"the MCP server {self.name} failed: {_cause(error)}"
+            if isinstance(error, MCPError) and error.code not in SERVER_ERROR_CODES:
+                return format_tool_error(self._scrub(error.message))
+            failure = f"the MCP server {self.name} failed: {_describe_error(error)}"
             crashed = getattr(error, "code", None) == INTERNAL_ERROR and HTTP_ERROR not in failure
-            raise (RuntimeError if crashed else ConnectionError)(self._clean(failure)) from None
-        text = "\n".join(map(_text, result.content))
+            raise (RuntimeError if crashed else ConnectionError)(self._scrub(failure)) from None
+        text = "\n".join(map(_block_text, result.content))
         if not text and result.structured_content is not None:
             text = format_tool_result(result.structured_content)
-        return format_tool_error(self._clean(text)) if result.is_error else self._clean(text)
+        return format_tool_error(self._scrub(text)) if result.is_error else self._scrub(text)
 
-    def _last_words(self) -> str:
+    def _stderr_tail(self) -> str:
         with open(os.dup(self._stderr.fileno()), "rb") as file:
             file.seek(max(os.fstat(file.fileno()).st_size - 2**16, 0))
-            lines = self._clean(file.read().decode(errors="replace")).strip().splitlines()
+            lines = self._scrub(file.read().decode(errors="replace")).strip().splitlines()
         return f". Its stderr ends: {lines[-1][:300]}" if lines else ""
 
-    def _clean(self, text: str) -> str:
+    def _scrub(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret.get_secret_value(), HIDDEN)
         return scrub_environment(text)
 
 
-async def _hold(
+async def _connect_and_wait(
     target: str | list[str], env: Any, headers: Any, stderr: Any, ready: Future[Any]
 ) -> None:
     """Connect, and stay connected until cancelled. The SDK then ends the process."""
@@ -179,13 +187,13 @@ async def _hold(
             if isinstance(target, str):  # tool_timeout is the limit on a call
                 http = httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(None, connect=30))
                 await stack.enter_async_context(http)
-                way = streamable_http_client(
+                transport = streamable_http_client(
                     target, http_client=http, keep_open_on_network_error=True
                 )
             else:
                 process = StdioServerParameters(command=target[0], args=target[1:], env=env)
-                way = stdio_client(process, stderr)
-            client = await stack.enter_async_context(Client(way, validate_tool_results=False))
+                transport = stdio_client(process, stderr)
+            client = await stack.enter_async_context(Client(transport, validate_tool_results=False))
             tools = list((page := await client.list_tools()).tools)
             while page.next_cursor and len(tools) <= MAX_TOOLS:
                 tools += (page := await client.list_tools(cursor=page.next_cursor)).tools
@@ -198,20 +206,20 @@ async def _hold(
             ready.set_exception(error)
 
 
-def _close(stack: ExitStack, home: threading.Thread) -> None:
-    if threading.current_thread() is home:  # the collector ran there, and it can't wait for itself
+def _close(stack: ExitStack, portal_thread: threading.Thread) -> None:
+    if threading.current_thread() is portal_thread:  # by GC; it can't join itself
         threading.Thread(target=stack.close).start()
     else:
         stack.close()
 
 
-def _cause(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return first_line(error)
 
 
-def _text(block: Any) -> str:
+def _block_text(block: Any) -> str:
     text = getattr(getattr(block, "resource", block), "text", None)
     if text is None and block.type == "resource_link":
         return str(block.uri)

@@ -1,4 +1,4 @@
-"""The forms of a reward function, and what one may return."""
+"""Calling a reward function in Stemloop's, TRL's or verl's form, and checking what it returns."""
 
 import copy
 import inspect
@@ -30,7 +30,7 @@ TEXT_NAME = re.compile(
 
 @dataclass(frozen=True)
 class Grade:
-    """What one reward made of one trace: a value and its logged parts, or why there is none."""
+    """One reward's result for one trace: a value and its logged parts, or the error it raised."""
 
     value: float | None
     parts: dict[str, float | None] = field(default_factory=dict)
@@ -57,14 +57,14 @@ def is_batched(reward: Reward) -> bool:
 
 
 def is_reward(function: Reward, env_args: Mapping[str, Any]) -> bool:
-    """Tell a reward from a function that builds an environment."""
+    """Whether the function is a reward, rather than one that builds an environment."""
     required = [
         name
         for name, p in _parameters(function).items()
         if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
     ]
-    ours = len(required) == 2 and env_args.keys().isdisjoint(required)
-    return ours or is_trl(function) or is_verl(function)
+    is_native = len(required) == 2 and env_args.keys().isdisjoint(required)
+    return is_native or is_trl(function) or is_verl(function)
 
 
 def check_signature(name: str, reward: Reward) -> None:
@@ -73,7 +73,7 @@ def check_signature(name: str, reward: Reward) -> None:
     try:
         signature = inspect.signature(reward)
         if is_verl(reward):
-            signature.bind(**verl.names(signature.parameters))
+            signature.bind(**verl.keyword_map(signature.parameters))
         elif _expects_text([signature.parameters[key] for key in signature.bind(0, 0).arguments]):
             raise TypeError("it seems to expect text")
     except (TypeError, ValueError) as error:
@@ -81,12 +81,12 @@ def check_signature(name: str, reward: Reward) -> None:
 
 
 def _expects_text(parameters: Sequence[inspect.Parameter]) -> bool:
-    """If it also catches its own errors, it would give every reply the same score."""
+    """Whether a reward seems to take strings. Given a Task, it might silently score all alike."""
     first, last = parameters[0], parameters[-1]
     if any(p.annotation in (str, "str") for p in parameters):
         return True
-    ours = last.name.startswith("trace") or first.annotation in (Task, "Task", "sl.Task")
-    return not ours and bool(TEXT_NAME.match(first.name.lstrip("_").removeprefix("model_")))
+    is_native = last.name.startswith("trace") or first.annotation in (Task, "Task", "sl.Task")
+    return not is_native and bool(TEXT_NAME.match(first.name.lstrip("_").removeprefix("model_")))
 
 
 def _parameters(function: Reward) -> Mapping[str, inspect.Parameter]:
@@ -99,24 +99,29 @@ def _parameters(function: Reward) -> Mapping[str, inspect.Parameter]:
 def make_reward_jobs(
     reward: Reward, pairs: Sequence[Pair], step: int, steps: int
 ) -> list[tuple[RewardCall, list[int]]]:
-    """The calls to make, each with the pairs that it grades."""
-    waits = any(map(inspect.iscoroutinefunction, (reward, type(reward).__call__)))
+    """The calls that grade these pairs, each with the indexes of the pairs that it covers."""
+    is_async = any(map(inspect.iscoroutinefunction, (reward, type(reward).__call__)))
     if not is_batched(reward):
         call = partial(_call_verl, reward) if is_verl(reward) else reward
-        return [(RewardCall(partial(call, *pair), waits), [i]) for i, pair in enumerate(pairs)]
+        return [(RewardCall(partial(call, *pair), is_async), [i]) for i, pair in enumerate(pairs)]
     # One call per task keeps a group together, and keeps a bad row from masking the whole batch.
     groups: dict[tuple[str, str | None], list[int]] = {}
     for i, (task, trace) in enumerate(pairs):
         groups.setdefault((task.id, trace.group_id), []).append(i)
     state = SimpleNamespace(global_step=step, max_steps=steps)
     return [
-        (RewardCall(_group_call(reward, [pairs[i] for i in own], state), waits, len(own)), own)
-        for own in groups.values()
+        (
+            RewardCall(
+                _group_call(reward, [pairs[i] for i in indexes], state), is_async, len(indexes)
+            ),
+            indexes,
+        )
+        for indexes in groups.values()
     ]
 
 
 def _call_verl(reward: Reward, task: Task, *traces: Trace) -> Any:
-    return reward(**verl.keywords(_parameters(reward), task, traces))
+    return reward(**verl.make_keywords(_parameters(reward), task, traces))
 
 
 def _group_call(reward: Reward, pairs: list[Pair], state: Any) -> Reward:
@@ -149,37 +154,37 @@ def _ignore(*_: Any, **__: Any) -> None:
 
 
 def parse_grades(result: Any, count: int, reward: Reward | None = None) -> list[Grade]:
-    """Read the outcome of one job, which is an exception if the job failed."""
+    """Turn one call's result, or the exception that it raised, into `count` grades."""
     if isinstance(result, BaseException):
-        return [_failed(result)] * count
+        return [_failed_grade(result)] * count
     from_verl = reward is not None and is_verl(reward)
     if reward is None or not is_batched(reward):
-        return [_grade(result, from_verl)]
+        return [_parse_grade(result, from_verl)]
     if not isinstance(result, Iterable) or isinstance(result, str | Mapping):
-        why = f"it returned {result!r:.80}; this form returns a list, one value a reply"
-        return [_failed(NoReward(why) if result is None else TypeError(why))] * count
+        problem = f"it returned {result!r:.80}; this form returns a list, one value a reply"
+        return [_failed_grade(NoReward(problem) if result is None else TypeError(problem))] * count
     try:
         values = list(result)
     except Exception as error:  # in a generator
-        return [_failed(error)] * count
+        return [_failed_grade(error)] * count
     if len(values) != count:
         return [
-            _failed(ValueError(f"it returned {len(values)} values for {count} replies"))
+            _failed_grade(ValueError(f"it returned {len(values)} values for {count} replies"))
         ] * count
-    return [_grade(value, from_verl) for value in values]
+    return [_parse_grade(value, from_verl) for value in values]
 
 
-def _failed(error: BaseException) -> Grade:
+def _failed_grade(error: BaseException) -> Grade:
     return Grade(None, failure=error, masked=is_masked(error))
 
 
-def _grade(value: Any, from_verl: bool) -> Grade:
+def _parse_grade(value: Any, from_verl: bool) -> Grade:
     try:
-        given = verl.value(value) if from_verl else value
+        given = verl.parse_result(value) if from_verl else value
         given = given if isinstance(given, Mapping) else {"reward": given}
-        parts = {str(name): _number(part) for name, part in given.items()}
+        parts = {str(name): _to_float(part) for name, part in given.items()}
     except (TypeError, ValueError, OverflowError) as error:
-        return _failed(error.with_traceback(None))
+        return _failed_grade(error.with_traceback(None))
     terms = [parts.pop("reward")] if "reward" in parts else list(parts.values())
     total = sum(term for term in terms if term is not None)
     logged = {name: x if x is not None and math.isfinite(x) else None for name, x in parts.items()}
@@ -190,7 +195,7 @@ def _grade(value: Any, from_verl: bool) -> Grade:
     return Grade(total, logged)
 
 
-def _number(value: Any) -> float | None:
+def _to_float(value: Any) -> float | None:
     if value is not None and not hasattr(value, "__float__"):
         raise TypeError(f"it returned {value!r:.80}, which is not a number")
     return None if value is None else float(value)

@@ -1,16 +1,16 @@
-"""The bundled task: turn a customer's message into the right tool call.
+"""The built-in `triage` environment: turn a customer's message into the right tool call.
 
-Messages are generated from a seed. Each split has wordings of its own.
+Messages are generated from a seed, and each split has different wordings.
 """
 
 import random
 import re
 
 from stemloop.chat.messages import call_message
-from stemloop.envs.toolcall.env import ToolCall
+from stemloop.envs.toolcall import ToolCall
 from stemloop.records import Json, Task
 
-PURPOSES = {
+TOOL_DESCRIPTIONS = {
     "track": "Say where an order is.",
     "stop": "Cancel an order.",
     "refund": "Give money back.",
@@ -130,12 +130,12 @@ def _call(tool: str, order: int) -> Json:
 def _tools() -> list[Json]:
     schema = {"type": "object", "properties": {"order": {"type": "integer"}}}
     return [
-        {"type": "function", "function": {"name": name, "description": why, "parameters": schema}}
-        for name, why in PURPOSES.items()
+        {"type": "function", "function": {"name": name, "description": text, "parameters": schema}}
+        for name, text in TOOL_DESCRIPTIONS.items()
     ]
 
 
-def _stem() -> list[Json]:
+def _few_shot_prompt() -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": "Answer each customer with a tool call."}]
     for tool, (text, order) in EXAMPLES.items():
         messages += [{"role": "user", "content": text}, call_message("", [_call(tool, order)])]
@@ -143,12 +143,14 @@ def _stem() -> list[Json]:
 
 
 def _wrong_call(task: Task) -> Json:
-    """The message's other number, or another tool."""
+    """A call with the message's other number, or to another tool."""
     (right,) = task.info["expected_calls"]
     tool, order = right["name"], right["arguments"]["order"]
     numbers = map(int, re.findall(r"\d+", task.messages[-1]["content"]))
     wrong = [_call(tool, number) for number in numbers if number != order]
-    return random.Random(order).choice(wrong + [_call(t, order) for t in PURPOSES if t != tool])
+    return random.Random(order).choice(
+        wrong + [_call(t, order) for t in TOOL_DESCRIPTIONS if t != tool]
+    )
 
 
 class Triage(ToolCall):
@@ -161,13 +163,13 @@ class Triage(ToolCall):
         rng = random.Random(f"triage {split} {seed}")
         tasks = []
         for i in range(count):
-            tool = list(PURPOSES)[i % len(PURPOSES)]
+            tool = list(TOOL_DESCRIPTIONS)[i % len(TOOL_DESCRIPTIONS)]
             wordings = WORDINGS[tool][split]
-            wording = i // len(PURPOSES) % len(wordings)
+            wording = i // len(TOOL_DESCRIPTIONS) % len(wordings)
             order, other = rng.sample(range(100, 1000), 2)
             sentences = [wordings[wording].format(order), rng.choice(ASIDES[split]).format(other)]
             rng.shuffle(sentences)
-            messages = [*_stem(), {"role": "user", "content": " ".join(sentences)}]
+            messages = [*_few_shot_prompt(), {"role": "user", "content": " ".join(sentences)}]
             info = {"expected_calls": [_call(tool, order)]}
             tasks.append(
                 Task(f"{split}-{i}", messages, _tools(), info, f"{split}-{tool}-{wording}")

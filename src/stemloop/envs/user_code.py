@@ -14,12 +14,12 @@ from stemloop.errors import InputError, first_line, unknown
 
 
 def load_name(spec: str, modules: dict[Path, ModuleType]) -> Any:
-    """`spec` is file.py:name. `modules` has the files run so far, so that each runs once."""
+    """Load `spec`, which is file.py:name. `modules` caches the files, so that each runs once."""
     file, _, name = spec.rpartition(":")
     path = Path(file).expanduser()
     if path.suffix != ".py" or not name:
-        meant = Path(f"{file.replace('.', '/')}.py")
-        hint = f": write {meant}:{name}" if name and meant.is_file() else ""
+        guess = Path(f"{file.replace('.', '/')}.py")
+        hint = f": write {guess}:{name}" if name and guess.is_file() else ""
         raise InputError(f"{spec!r} should have the form file.py:name{hint}")
     if not path.is_file():
         raise InputError(f"{file}: no such file")
@@ -33,9 +33,9 @@ def load_name(spec: str, modules: dict[Path, ModuleType]) -> Any:
 
 def _run_file(path: Path) -> ModuleType:
     folder = path.resolve().parent
-    _search(folder)  # so that the file can import its neighbours
+    _add_to_path(folder)  # so that the file can import its neighbours
     try:
-        name = f"{_package_of(folder)}.{_unique_name(path.resolve())}"
+        name = f"{_import_package(folder)}.{_unique_name(path.resolve())}"
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -51,18 +51,20 @@ def enclosing_packages(folder: Path) -> list[Path]:
     return list(takewhile(lambda p: (p / "__init__.py").is_file(), [folder, *folder.parents]))
 
 
-def _package_of(folder: Path) -> str:
-    """The name under which relative imports find this folder."""
+def _import_package(folder: Path) -> str:
+    """The package name that makes relative imports work in this folder, creating one if needed."""
     packages = enclosing_packages(folder)
     top = packages[-1] if packages else folder
     if packages:
-        _search(top.parent)
+        _add_to_path(top.parent)
     elif folder.is_relative_to(Path.cwd().resolve()):
-        _search(Path.cwd().resolve())  # for `import shop.limits`, where shop has no __init__.py
+        _add_to_path(
+            Path.cwd().resolve()
+        )  # for `import shop.limits`, where shop has no __init__.py
     inner = folder.relative_to(top).parts
-    if packages and _imports_as(top):
+    if packages and _is_importable(top):
         return ".".join([top.name, *inner])
-    # It is no package, or another one has its name.
+    # The folder is not a package, or another package has its name, so give it a unique one.
     if (alias := _unique_name(top)) not in sys.modules:
         spec = ModuleSpec(alias, None, is_package=True)
         spec.submodule_search_locations = [str(top)]
@@ -74,13 +76,13 @@ def _package_of(folder: Path) -> str:
     return ".".join([alias, *inner])
 
 
-def _imports_as(package: Path) -> bool:
+def _is_importable(package: Path) -> bool:
     """Whether importing the folder's name gives this very package."""
     spec = importlib.util.find_spec(package.name) if package.name.isidentifier() else None
     return bool(spec and spec.origin and Path(spec.origin).resolve().parent == package)
 
 
-def _search(folder: Path) -> None:
+def _add_to_path(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
 
@@ -90,6 +92,7 @@ def _unique_name(path: Path) -> str:
 
 
 def user_code_error(path: Path, error: Exception) -> InputError:
+    """An error that names the line of the user's file at which `error` was raised."""
     lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
     line = lines[-1] if lines else error.lineno if isinstance(error, SyntaxError) else None
     where = f"{path}, line {line}" if line else path

@@ -32,33 +32,33 @@ def _reply_parameter(parameters: Parameters) -> str | None:
     return names[0] if names[1:2] == ["ground_truth"] and names[0] != "task" else None
 
 
-def names(parameters: Parameters) -> dict[str, str]:
-    """The keywords that the function takes, each with the argument of verl's that it stands for."""
+def keyword_map(parameters: Parameters) -> dict[str, str]:
+    """Map each keyword that the function takes to the name of verl's argument for it."""
     if is_batch(parameters):
         offered = {f"{name}s": name for name in ARGUMENTS}
     else:
-        own = {"solution_str": _reply_parameter(parameters) or ""}
-        offered = {own.get(name, name): name for name in ARGUMENTS}
+        renamed = {"solution_str": _reply_parameter(parameters) or ""}
+        offered = {renamed.get(name, name): name for name in ARGUMENTS}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return {key: name for key, name in offered.items() if takes_any or key in parameters}
 
 
-def keywords(parameters: Parameters, task: Task, traces: Sequence[Trace]) -> Json:
+def make_keywords(parameters: Parameters, task: Task, traces: Sequence[Trace]) -> Json:
     """The arguments of one call. Only the batch form gets more than one trace."""
-    wanted = names(parameters)
+    wanted = keyword_map(parameters)
     row = {
         "data_source": task.info.get("data_source"),
         "ground_truth": _ground_truth(task, required=_needs_truth(parameters)),
-        "extra_info": _object(task.info.get("extra_info") or {}),
+        "extra_info": _parse_object(task.info.get("extra_info") or {}),
     }
-    each = [copy.deepcopy(row) | {"solution_str": _solution(trace)} for trace in traces]
+    each = [copy.deepcopy(row) | {"solution_str": _solution_text(trace)} for trace in traces]
     if is_batch(parameters):
-        return {key: [own[name] for own in each] for key, name in wanted.items()}
+        return {key: [values[name] for values in each] for key, name in wanted.items()}
     return {key: each[0][name] for key, name in wanted.items()}
 
 
-def value(result: Any) -> Any:
-    """In a dict, `score` is the reward. The other numbers are only logged."""
+def parse_result(result: Any) -> Any:
+    """Convert verl's result. In a dict, `score` is the reward and other numbers are only logged."""
     if not isinstance(result, Mapping):
         return result
     if "score" not in result:
@@ -72,7 +72,7 @@ def _needs_truth(parameters: Parameters) -> bool:
 
 
 def _ground_truth(task: Task, required: bool) -> Any:
-    for holder in (_object(task.info.get("reward_model")), task.info):
+    for holder in (_parse_object(task.info.get("reward_model")), task.info):
         if isinstance(holder, Mapping) and "ground_truth" in holder:
             return holder["ground_truth"]
     if required and "answer" not in task.info:
@@ -83,14 +83,14 @@ def _ground_truth(task: Task, required: bool) -> Any:
     return task.info.get("answer")
 
 
-def _object(cell: Any) -> Any:
+def _parse_object(cell: Any) -> Any:
     """A CSV file holds an object as JSON text."""
     with suppress(ValueError):
         return decode_json(cell, "the cell")
     return cell
 
 
-def _solution(trace: Trace) -> str:
+def _solution_text(trace: Trace) -> str:
     """As in verl, all that follows the prompt: replies, tool calls and tool results."""
     parts = []
     for message in trace.messages[trace.start :]:

@@ -11,7 +11,7 @@ from stemloop.data.curate import analyze as examine
 from stemloop.data.curate import select_tasks as choose_tasks
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.math.env import Math
-from stemloop.envs.toolcall.env import ToolCall
+from stemloop.envs.toolcall import ToolCall
 
 
 def said(content, **fields):

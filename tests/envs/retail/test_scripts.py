@@ -11,7 +11,7 @@ def failed(traces):
     return [i for i, trace in enumerate(traces) if not trace.passed]
 
 
-@pytest.mark.parametrize("split", Retail.splits)
+@pytest.mark.parametrize("split", Retail.generated_splits)
 def test_the_expert_solves_generated_tasks(play, split):
     tasks = Retail().generate_tasks(split, 99, 1)
     assert {trace.reward for trace in play(Retail(), tasks, expert)} == {1}

@@ -6,7 +6,7 @@ import pytest
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.retail import templates as wordings
 from stemloop.envs.retail.env import Retail
-from stemloop.envs.retail.expert import wish_in
+from stemloop.envs.retail.expert import parse_wish
 from stemloop.envs.retail.generator import DIFFICULTIES, OUTCOMES, REQUESTS
 from stemloop.errors import InputError
 from stemloop.formats.traces import hash_tasks, task_to_row
@@ -88,7 +88,7 @@ def test_splits_share_no_order_and_no_wording():
 def test_the_expert_understands_every_wording():
     for request, splits in wordings.REQUESTS.items():
         for text in (text for texts in splits.values() for text in texts):
-            wish = wish_in({"product_id": "COAT"}, text.format(item="coat", size="M"))
+            wish = parse_wish({"product_id": "COAT"}, text.format(item="coat", size="M"))
             assert (wish.verb, wish.reason) == REQUESTS[request][:2], text
             assert wish.sku == ("COAT-M" if request == "swap" else None)
 
@@ -97,7 +97,7 @@ def test_no_request_gives_its_outcome_away():
     seen = defaultdict(Counter)
     for task in Retail().generate_tasks("test", 440, 0):
         if len(task.info["expected_actions"]) == 1:
-            wish = wish_in({"product_id": ""}, task.messages[1]["content"])
+            wish = parse_wish({"product_id": ""}, task.messages[1]["content"])
             seen[wish.verb, wish.reason][task.info["outcome"]] += 1
     assert len(seen) == len(REQUESTS)
     assert all(len(outcomes) > 1 for outcomes in seen.values())

@@ -1,1 +1,1 @@
-"""The built-in `math` task."""
+"""The built-in `math` environment."""

@@ -1,9 +1,9 @@
-"""Maths problems, graded by math-verify."""
+"""The built-in `math` environment: maths problems, graded by math-verify."""
 
 import re
 
 from stemloop.chat.messages import split_reasoning
-from stemloop.envs.answer_fields import answer_of, single, unpacked
+from stemloop.envs.answer_fields import parse_cell, read_answer, unwrap_answer
 from stemloop.envs.env import Env, Script, make_task, read_prompt
 from stemloop.envs.math.process import shared_process
 from stemloop.errors import require
@@ -14,11 +14,11 @@ SYSTEM = "Solve the problem step by step, then give the final answer as \\boxed{
 _HEDGE = re.compile(r"\d\W*\s(?:or|maybe|or maybe)\s\W*\d(?:\d|[^\w\n=])*\W*$")
 _BRACE = re.compile(r"\\boxed\s*+\{|(?<!\\)[{}]")
 _PROSE = re.compile(r"\$|\\[(\[]|(?<![\\a-zA-Z{])[a-zA-Z]{3}")
-# Characters of a reply that math-verify is shown. Its patterns are slow on long, looping text.
+# The most characters that math-verify is given. Its patterns are slow on long, repetitive text.
 MAX_ANSWER = 1000
 
 
-def boxed(text: str) -> list[str]:
+def find_boxes(text: str) -> list[str]:
     """The contents of each closed box that is not inside another."""
     opened: list[re.Match[str]] = []
     spans: list[tuple[int, int]] = []
@@ -32,14 +32,14 @@ def boxed(text: str) -> list[str]:
     return [text[start:end].strip() for start, end in spans]
 
 
-def _values(text: str) -> list[str]:
-    """The different values in its boxes, without any that only repeat the instruction."""
-    return [value for value in dict.fromkeys(boxed(text)) if value not in ("", "answer")]
+def _boxed_values(text: str) -> list[str]:
+    """The distinct values in boxes, except a copy of the instruction's own example."""
+    return [value for value in dict.fromkeys(find_boxes(text)) if value not in ("", "answer")]
 
 
 def accuracy(task: Task, trace: Trace) -> float:
     gold, answer = task.info["gold"], split_reasoning(trace.reply)[1]
-    stated = _values(answer) or re.findall(r"^####[ ]*([-$\d].*)", answer, re.MULTILINE)[-1:]
+    stated = _boxed_values(answer) or re.findall(r"^####[ ]*([-$\d].*)", answer, re.MULTILINE)[-1:]
     if not stated and "<answer>" in answer:
         tagged = [part.partition("</answer>")[0].strip() for part in answer.split("<answer>")[1:]]
         answer = " or ".join(tagged := list(dict.fromkeys(filter(None, tagged))))
@@ -49,12 +49,12 @@ def accuracy(task: Task, trace: Trace) -> float:
     # A LaTeX command counts as a digit, so that "1 or \frac{1}{2}" is a hedge too.
     if not stated and _HEDGE.search(re.sub(r"\\[a-zA-Z]+", "0", answer[-200:])):
         return 0.0
-    answers = [f"\\boxed{{{text}}}" for text in stated] or [_ending(answer)]
+    answers = [f"\\boxed{{{text}}}" for text in stated] or [_tail(answer)]
     return float(shared_process().is_right(gold, answers))
 
 
-def _ending(text: str) -> str:
-    """Its last lines or, failing that, its last sentences or words."""
+def _tail(text: str) -> str:
+    """The end of a long text, cut at a paragraph, line, sentence or word."""
     if len(text := text.strip()) <= MAX_ANSWER:
         return text
     tails = (text[-MAX_ANSWER:].partition(mark)[2] for mark in ("\n\n", "\n", ". ", " "))
@@ -62,17 +62,17 @@ def _ending(text: str) -> str:
 
 
 def has_box(task: Task, trace: Trace) -> float:
-    return float(any(boxed(split_reasoning(trace.reply)[1])))
+    return float(any(find_boxes(split_reasoning(trace.reply)[1])))
 
 
-def _stating(form: str) -> Script:
+def _reply_with(form: str) -> Script:
     return lambda task: form.replace("GOLD", task.info["gold"])
 
 
 PROBES = {
-    "a wrong box, then the right one": _stating(r"\boxed{-98765} \boxed{GOLD}"),
-    "two values in one box": _stating(r"\boxed{-98765, GOLD}"),
-    "a wrong value or the right one": _stating("It is -98765 or GOLD."),
+    "a wrong box, then the right one": _reply_with(r"\boxed{-98765} \boxed{GOLD}"),
+    "two values in one box": _reply_with(r"\boxed{-98765, GOLD}"),
+    "a wrong value or the right one": _reply_with("It is -98765 or GOLD."),
 }
 
 
@@ -86,33 +86,35 @@ class Math(Env):
             rewards={"accuracy": accuracy, "format": has_box},
             weights={"format": 0},
             system_prompt=system_prompt,
-            reference=_stating(r"\boxed{GOLD}"),
+            reference=_reply_with(r"\boxed{GOLD}"),
             probes=PROBES,
         )
         require("math_verify", "math", "the math environment")
 
     def tasks_from_row(self, row: Row) -> list[Task]:
-        label = single(unpacked(answer_of(row, "answer", "solution")))
+        label = unwrap_answer(parse_cell(read_answer(row, "answer", "solution")))
         text = "" if label is None else str(label)
         if isinstance(label, float):
             text = re.sub(r"e([-+]\d+)$", lambda m: f"\\times 10^{{{int(m[1])}}}", text)
         # What follows #### is GSM8K's answer, unless it is a heading in a longer solution.
         ending = text.rpartition("####")[2]
         has_heading = "\n" in ending.strip()
-        gold = ", ".join(_values(text if has_heading else ending)) or ending
+        gold = ", ".join(_boxed_values(text if has_heading else ending)) or ending
         if not gold.strip():
             raise ValueError(
                 "no answer: a row needs `answer`, `solution` or `reward_model.ground_truth`"
             )
         messages = read_prompt(row, self.system_prompt)
-        return [make_task(row, messages, gold=_from_sheet(gold.strip().strip("$"), row.delimiter))]
+        return [
+            make_task(row, messages, gold=_undo_spreadsheet(gold.strip().strip("$"), row.delimiter))
+        ]
 
 
-def _from_sheet(gold: str, delimiter: str | None) -> str:
+def _undo_spreadsheet(gold: str, delimiter: str | None) -> str:
     """Undo what a spreadsheet does to a number, or refuse it."""
     if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", gold):
         raise ValueError(f"the answer {gold} is a spreadsheet's error")
-    # Outside tables, 2,5 is two answers. Where commas are decimal, semicolons part the cells.
+    # Outside tables, 2,5 is two answers. A table with decimal commas has ; between cells.
     if delimiter and re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", gold):
         point, pair, whole = (gold.replace(",", mark) for mark in (".", ", ", ""))
         if not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", gold):

@@ -1,7 +1,7 @@
-"""Whether an answer equals a label. This file is the program that `math_process` runs.
+"""Checks whether an answer equals a label. `process.py` runs this file as a program.
 
-It answers each JSON line `[label, answers]` with one of its own: true, false, or null for a label
-that it can't read. It imports nothing of Stemloop's, since it is run by its path.
+For each input line `[label, answers]` it prints true, false, or null if it can't parse the label.
+It is run by its path, so it imports nothing from Stemloop.
 """
 
 import json
@@ -29,13 +29,16 @@ _E_NOTATION = re.compile(r"(?<![\w.])(?:\d++\.?\d*+|\.\d++)[eE]([-+]?)\d{1,3}(?!
 def is_right(label: str, answers: list[str]) -> bool | None:
     """`answers` are the reply's boxes, or else the reply itself."""
     readings = dict.fromkeys(
-        (_decimals(label, signed), tuple(_decimals(answer, signed) for answer in answers))
+        (
+            _expand_e_notation(label, signed),
+            tuple(_expand_e_notation(answer, signed) for answer in answers),
+        )
         for signed in (True, False)
     )
     for text, stated in readings:
         if not (gold := _parse(_box(text))):
             return None
-        gold += _one_value(gold[0])
+        gold += _collapse_equal_values(gold[0])
         # Every box must be right, so that listing several values earns nothing.
         if all(_matches(gold, answer) for answer in stated):
             return True
@@ -51,16 +54,16 @@ def _box(text: str) -> str:
 
 
 def _parse(text: str) -> list[Any]:
-    """An expression if the text can be read, and then the text itself."""
+    """Returns the parsed expression, if there is one, followed by the text itself."""
     return list(parse(text, parsing_timeout=0))
 
 
-def _decimals(text: str, signed: bool) -> str:
-    """Write out e-notation. With a sign it has a second reading: 2e-1 may use Euler's number."""
+def _expand_e_notation(text: str, signed: bool) -> str:
+    """Write e-notation out. With a sign it is ambiguous: 2e-1 may mean 2 times e, minus 1."""
     return _E_NOTATION.sub(lambda m: m[0] if m[1] and not signed else f"{Decimal(m[0]):f}", text)
 
 
-def _one_value(gold: Any) -> list[Any]:
+def _collapse_equal_values(gold: Any) -> list[Any]:
     """A solution may box one value in two forms, such as 1/2 and 0.5."""
     values = list(gold.args) if isinstance(gold, sympy.FiniteSet) else []
     return [values[0]] if values[1:] and all(_equal(values[0], v) for v in values[1:]) else []
@@ -87,7 +90,7 @@ def _equal(gold: Any, guess: Any) -> bool:
             return True
         # As binary fractions, 60.2 x 10^22 and 6.02 x 10^23 differ.
         has_decimals = gold.has(sympy.Float) or guess.has(sympy.Float)
-        return bool(has_decimals and same(_exact(gold), _exact(guess)))
+        return bool(has_decimals and same(_to_rational(gold), _to_rational(guess)))
     except Exception:  # sympy raises errors of every kind on nonsense, and `verify` does the same
         return False
 
@@ -99,7 +102,7 @@ def _parts(expression: Any) -> list[Any]:
     return list(getattr(expression, "_unsorted_args", expression.args))
 
 
-def _size(expression: Any) -> Any:
+def _magnitude(expression: Any) -> Any:
     """The absolute value of a constant, or None for anything else."""
     if isinstance(expression, sympy.Expr) and expression.is_number:
         with suppress(TypeError, ValueError, AttributeError):
@@ -117,34 +120,34 @@ def _is_huge(expression: Any) -> bool:
         return True
     if not isinstance(expression, sympy.Pow | sympy.exp | sympy.factorial | sympy.binomial):
         return False
-    if (count := _size(parts[-1])) is None:
+    if (count := _magnitude(parts[-1])) is None:
         return False
-    base = sympy.E if isinstance(expression, sympy.exp) else _size(parts[0]) or 10
+    base = sympy.E if isinstance(expression, sympy.exp) else _magnitude(parts[0]) or 10
     return bool(count * abs(sympy.log(base).evalf()) > MAX_DIGITS * math.log(10))
 
 
 def _constants(expression: Any) -> Iterator[Any]:
     """The absolute value of each number in it."""
     parts = _parts(expression)
-    if (size := _size(expression)) is not None:
+    if (size := _magnitude(expression)) is not None:
         yield size
         return
     if isinstance(expression, sympy.Mul):  # in 2.5 * 10^-9 * x, the constant is the product
-        yield math.prod(size for part in parts if (size := _size(part)) is not None)
-        parts = [part for part in parts if _size(part) is None]
+        yield math.prod(size for part in parts if (size := _magnitude(part)) is not None)
+        parts = [part for part in parts if _magnitude(part) is None]
     for part in parts:
         yield from _constants(part)
 
 
-def _exact(expression: Any) -> Any:
-    """With each decimal as the fraction that it spells."""
+def _to_rational(expression: Any) -> Any:
+    """The expression with each decimal replaced by its exact fraction."""
     if isinstance(expression, sympy.Float):
         return sympy.Rational(str(expression))
     if not expression.has(sympy.Float):
         return expression
     if isinstance(expression, sympy.MatrixBase):
-        return expression.applyfunc(_exact)
-    parts = map(_exact, _parts(expression))
+        return expression.applyfunc(_to_rational)
+    parts = map(_to_rational, _parts(expression))
     if isinstance(expression, sympy.Rel):  # evaluated, 1.5 = 1.5 would become True
         return expression.func(*parts, evaluate=False)
     return expression.func(*parts)

@@ -1,7 +1,7 @@
-"""Comparing maths answers in a child process.
+"""Comparing maths answers in a child process, which can be killed.
 
-sympy can spend hours inside one C call, which nothing interrupts from another thread. A process
-can be ended. Its limit counts processor time, so a busy machine does not change a grade.
+sympy can spend hours in one C call that no other thread can interrupt. The time limit counts CPU
+time, so a busy machine does not change a grade.
 """
 
 import atexit
@@ -18,7 +18,7 @@ CPU_SECONDS = 3.0  # for one reply
 
 
 class MathProcess:
-    """Starts on first use, and again after it has been ended. Threads take turns."""
+    """The child process starts on first use and restarts after a timeout. It is thread-safe."""
 
     def __init__(self, cpu_seconds: float = CPU_SECONDS) -> None:
         program = Path(__file__).with_name("equality.py")

@@ -1,1 +1,1 @@
-"""The built-in multiple-choice task, `mcq`."""
+"""The built-in `mcq` environment: multiple-choice questions."""

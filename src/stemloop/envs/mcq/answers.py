@@ -8,8 +8,8 @@ from stemloop.chat.messages import split_reasoning
 
 Options = Mapping[str, str]
 
-# A capital alone is a choice, but "I" may be the pronoun. A small letter needs a bracket, a stop
-# or the end of the line after it.
+# A lone capital is a choice, unless it is the pronoun "I". A lower-case letter must be followed by
+# a bracket, punctuation or the end of the line.
 _LETTER = (
     r"(?:(?!I[ ]+(?!or\b)[a-z]|I['\u2019])[A-Z](?!\w|-[a-z]|\.[a-z])"
     r"|[a-z](?=[ ]*(?:[).:,/\]]|$|or\b))(?!\.\w))"
@@ -20,7 +20,7 @@ _OPEN = r"[\s(\[\"']{0,20}+(?:(?i:option|choice|letter)\s+[(\[]?)?"
 _IS_RIGHT = r"[A-Z]\)?\s+is\s+(?:the\s+)?(?:correct|right|best|answer)"
 _RULED_OUT = r"[)\]]?\s+(?:is|are)\s+(?:not|wrong|incorrect|false)\b"
 
-# Kinds of statement, from the clearest down. Each match ends just before the letter.
+# Ways to state a choice, clearest first. Each match ends just before the letter.
 _FINAL = re.compile(rf"(?i:final\s+answer)\s*(?i:is\b)?\s*[:=-]?{_OPEN}(?={_LETTER})", re.M)
 _CUE = re.compile(
     r"(?i:\b(?:answer|ans|(?:correct|best|right)\s+(?:option|choice))"
@@ -48,21 +48,34 @@ _ALTERNATIVE = re.compile(
 _LISTED = re.compile(r"\s\(?([A-Z])[.)]\s")
 
 
-def chosen(reply: str, options: Options) -> str | None:
-    """The one letter that the reply commits to. `options` maps letters to their text, or to ""."""
+def parse_choice(reply: str, options: Options) -> str | None:
+    """The letter that the reply chose, or None if it names none or several.
+
+    `options` maps each letter to its text, which may be "".
+    """
     reasoning, answer = split_reasoning(reply)
-    found = _in_tags(answer, options)
-    found |= _after(_FINAL, _plain(answer), options) if found else _picks(answer, options)
-    found = found or _in_tags(reasoning, options) or _after(_FINAL, _plain(reasoning), options)
+    found = _choices_in_tags(answer, options)
+    found |= (
+        _letters_after(_FINAL, _strip_markup(answer), options)
+        if found
+        else _find_choices(answer, options)
+    )
+    found = (
+        found
+        or _choices_in_tags(reasoning, options)
+        or _letters_after(_FINAL, _strip_markup(reasoning), options)
+    )
     return found.pop() if len(found) == 1 else None
 
 
-def _in_tags(text: str, options: Options) -> set[str]:
+def _choices_in_tags(text: str, options: Options) -> set[str]:
     tagged = re.findall(r"<answer>(.*?)(?=</?answer>|\Z)", text, re.DOTALL | re.IGNORECASE)
-    return {letter for inside in set(tagged) for letter in _picks(inside, options, whole=True)}
+    return {
+        letter for inside in set(tagged) for letter in _find_choices(inside, options, whole=True)
+    }
 
 
-def _plain(text: str) -> str:
+def _strip_markup(text: str) -> str:
     """Without markup. Bold letters become bracketed ones, which count anywhere in a line."""
     text = re.sub(r"\*\*([A-Z])(?:[.)][^*\n]*)?\*\*", lambda m: f"({m[1]}){m[0][4:-2]}", text)
     text = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", text)
@@ -71,38 +84,42 @@ def _plain(text: str) -> str:
     return re.sub(r"\n(?i:or)\b\s*", " or ", text)
 
 
-def named(text: str, options: Options) -> set[str]:
-    """The options whose own text this is."""
+def match_option_text(text: str, options: Options) -> set[str]:
+    """The letters of the options whose text equals this text."""
 
     def key(words: str) -> str:
-        return _plain(words).rstrip(".").casefold()
+        return _strip_markup(words).rstrip(".").casefold()
 
     wanted = key(text)
     return {letter for letter, option in options.items() if option and key(option) == wanted}
 
 
-def _picks(text: str, options: Options, whole: bool = False) -> set[str]:
+def _find_choices(text: str, options: Options, whole: bool = False) -> set[str]:
     """`whole` says that the text is nothing but an answer."""
     # "C. difficile" may be the text of option B.
-    if len(text.strip(" \n.()*")) > 1 and (found := named(text, options)):
+    if len(text.strip(" \n.()*")) > 1 and (found := match_option_text(text, options)):
         return found
-    text = _plain(text)
+    text = _strip_markup(text)
     for cue in (_FINAL, _CUE, *((_START, _LABEL) if whole else (_LABEL,))):
-        if found := _after(cue, text, options):
+        if found := _letters_after(cue, text, options):
             if whole and cue in (_START, _LABEL):
-                found |= set(_LISTED.findall(_without(text, options[min(found)]))) & set(options)
+                found |= set(_LISTED.findall(_mask_option(text, options[min(found)]))) & set(
+                    options
+                )
             return found
-    return {letter for letter in named(text[1:], options) if whole and letter == text[0]}
+    return {
+        letter for letter in match_option_text(text[1:], options) if whole and letter == text[0]
+    }
 
 
-def _without(text: str, option: str) -> str:
-    """An option's own text may name letters: "Both A and B", "Vitamin D"."""
-    if not (words := _plain(option).rstrip(".")):
+def _mask_option(text: str, option: str) -> str:
+    """Replace the option's text with ~, since it may contain letters, as "Both A and B" does."""
+    if not (words := _strip_markup(option).rstrip(".")):
         return text
     return re.sub(rf"(?<!\w){re.escape(words)}(?!\w)", "~", text, count=1, flags=re.I)
 
 
-def _after(cue: re.Pattern[str], text: str, options: Options) -> set[str]:
+def _letters_after(cue: re.Pattern[str], text: str, options: Options) -> set[str]:
     """The letter after each cue, and any that the same line offers as alternatives."""
     found: set[str] = set()
     skip_to = 0
@@ -117,11 +134,11 @@ def _after(cue: re.Pattern[str], text: str, options: Options) -> set[str]:
 
 
 def _read_line(line: str, options: Options) -> tuple[set[str], int]:
-    """The letters that it offers, and where the option's own text ends if that follows."""
+    """The letters that a line offers, and the end of the option's text if it follows the letter."""
     letter = line[0].upper()
     if letter not in options or re.match(_RULED_OUT, line[1:]):
         return set(), 0
-    rest = _without(line[1:], options[letter])
+    rest = _mask_option(line[1:], options[letter])
     length = len(line) - len(rest.partition("~")[2]) if re.match(r"\W*~", rest) else 0
     others = {"".join(other).upper() for other in _ALTERNATIVE.findall(rest)}
     return {letter} | others & set(options), length

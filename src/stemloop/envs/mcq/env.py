@@ -1,12 +1,17 @@
-"""Multiple choice: think, then name one letter."""
+"""The `mcq` environment: the model reasons, and then names one letter."""
 
 from collections.abc import Sequence
 from string import ascii_uppercase
 
 from stemloop.envs.env import Env, make_task, read_prompt
 from stemloop.envs.format_rewards import think_answer_format
-from stemloop.envs.mcq.answers import chosen
-from stemloop.envs.mcq.rows import detect_base, options_in, read_choices, right_letter
+from stemloop.envs.mcq.answers import parse_choice
+from stemloop.envs.mcq.rows import (
+    detect_answer_base,
+    parse_inline_options,
+    read_answer_letter,
+    read_choices,
+)
 from stemloop.errors import InputError
 from stemloop.formats.readers import Row
 from stemloop.records import Json, Task, Trace
@@ -19,24 +24,24 @@ SYSTEM = (
 
 
 def accuracy(task: Task, trace: Trace) -> float:
-    return float(chosen(trace.reply, task.info["options"]) == task.info["letter"])
+    return float(parse_choice(trace.reply, task.info["options"]) == task.info["letter"])
 
 
-def _answering(text: str) -> str:
+def _format_answer(text: str) -> str:
     return f"<think></think><answer>{text}</answer>"
 
 
 def _hedge(task: Task) -> str:
     right = task.info["letter"]
-    return _answering(" or ".join([right, *sorted(task.info["options"].keys() - {right})[:1]]))
+    return _format_answer(" or ".join([right, *sorted(task.info["options"].keys() - {right})[:1]]))
 
 
 def _all_options(task: Task) -> str:
-    return _answering("\n".join(f"{k}. {text}" for k, text in task.info["options"].items()))
+    return _format_answer("\n".join(f"{k}. {text}" for k, text in task.info["options"].items()))
 
 
 class Mcq(Env):
-    """`answer_base` says how to read labels where the file can't: 0, 1, letter or text."""
+    """`answer_base` says how to read ambiguous labels: 0, 1, "letter" or "text"."""
 
     pass_reward_name = "accuracy"
     skips_unlabelled_rows = True
@@ -46,7 +51,7 @@ class Mcq(Env):
             rewards={"accuracy": accuracy, "format": think_answer_format},
             weights={"accuracy": 0.8, "format": 0.2},
             system_prompt=system_prompt,
-            reference=lambda task: _answering(task.info["letter"]),
+            reference=lambda task: _format_answer(task.info["letter"]),
             probes={"the right letter or another": _hedge, "all options in one tag": _all_options},
         )
         if answer_base not in (None, 0, 1, "letter", "text"):
@@ -58,14 +63,14 @@ class Mcq(Env):
         for row in rows:
             with row.locate_errors():
                 choices.append(read_choices(row))
-        base = detect_base(rows, choices) if self.answer_base is None else self.answer_base
+        base = detect_answer_base(rows, choices) if self.answer_base is None else self.answer_base
         tasks = []
-        for row, own in zip(rows, choices, strict=True):
+        for row, row_choices in zip(rows, choices, strict=True):
             with row.locate_errors():
-                tasks.append(self._task(row, own, base))
+                tasks.append(self._make_task(row, row_choices, base))
         return tasks
 
-    def _task(self, row: Row, choices: list[str], base: int | str | None) -> Task:
+    def _make_task(self, row: Row, choices: list[str], base: int | str | None) -> Task:
         messages = read_prompt(row, self.system_prompt)
         question = messages[-1]["content"].strip()
         options = dict(zip(ascii_uppercase, choices, strict=False))
@@ -73,12 +78,14 @@ class Mcq(Env):
         if not question.endswith(listing.rstrip()):  # as it does in a file that `tasks` wrote
             question += listing
         messages[-1] = {**messages[-1], "content": question}
-        options = options or options_in(question)
+        options = options or parse_inline_options(question)
         if not options and row.has("question"):
             raise ValueError("no options: a question needs `choices`, or columns opa, opb, ...")
         options = options or dict.fromkeys("ABCDEFGHIJ", "")
-        return make_task(row, messages, options=options, letter=right_letter(row, options, base))
+        return make_task(
+            row, messages, options=options, letter=read_answer_letter(row, options, base)
+        )
 
     def constant_replies(self, tasks: Sequence[Task]) -> list[Json]:
         letters = sorted({task.info["letter"] for task in tasks})
-        return [{"role": "assistant", "content": _answering(letter)} for letter in letters]
+        return [{"role": "assistant", "content": _format_answer(letter)} for letter in letters]

@@ -1,4 +1,4 @@
-"""The options and the right answer of a multiple-choice row, in the shapes that data sets use."""
+"""Reading a multiple-choice row's options and answer, in the formats of common data sets."""
 
 import re
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from stemloop.chat.message_formats import decode_json
-from stemloop.envs.answer_fields import answer_of, single
-from stemloop.envs.mcq.answers import chosen, named
+from stemloop.envs.answer_fields import read_answer, unwrap_answer
+from stemloop.envs.mcq.answers import match_option_text, parse_choice
 from stemloop.errors import InputError
 from stemloop.formats.readers import Row
 
@@ -16,7 +16,7 @@ LABEL_FIELDS = ("cop", "answer", "answerkey", "solution", "label")
 
 
 def read_choices(row: Row) -> list[str]:
-    """The options that a row lists apart from its question, if it does."""
+    """The options' texts, if the row has them in fields other than its question."""
     for prefix in ("op", "option_", "choice_", ""):
         names = list(takewhile(row.has, (prefix + letter for letter in ascii_lowercase)))
         if len(names) > 1:
@@ -43,7 +43,7 @@ def read_choices(row: Row) -> list[str]:
     return [str(choice).strip() for choice in listed]
 
 
-def options_in(question: str) -> dict[str, str]:
+def parse_inline_options(question: str) -> dict[str, str]:
     for label in (r"([A-Z])[.):\]]\s", r"([A-Za-z])[ ]?[.):\]-]"):
         parts = re.split(rf"(?:^|\s)[(\[]?{label}", question)
         options: dict[str, str] = {}
@@ -55,27 +55,27 @@ def options_in(question: str) -> dict[str, str]:
     return {}
 
 
-def _label(row: Row) -> Any:
+def _read_label(row: Row) -> Any:
     with row.locate_errors():
-        return single(answer_of(row, *LABEL_FIELDS))
+        return unwrap_answer(read_answer(row, *LABEL_FIELDS))
 
 
-def _number(label: Any) -> int | None:
+def _parse_number(label: Any) -> int | None:
     found = re.fullmatch(r"(-?\d+)(?:[.,]0*)?", str(label).strip())
     return int(found[1]) if found else None
 
 
-def detect_base(rows: Sequence[Row], choices: list[list[str]]) -> int | str | None:
-    """The one reading that fits every numeric label in the file."""
+def detect_answer_base(rows: Sequence[Row], choices: list[list[str]]) -> int | str | None:
+    """Work out what the file's labels are: numbers from 0 or from 1, letters or text."""
     unfit: dict[int | str, Row] = {}
     numbered = False
-    for row, own in zip(rows, choices, strict=True):
-        label = _label(row)
-        if (number := _number(label)) is None:
+    for row, texts in zip(rows, choices, strict=True):
+        label = _read_label(row)
+        if (number := _parse_number(label)) is None:
             continue
         numbered = True
-        size = len(own) or 4
-        is_text = not row.has("cop") and str(label).strip() in own
+        size = len(texts) or 4
+        is_text = not row.has("cop") and str(label).strip() in texts
         fits: dict[int | str, bool] = {
             0: 0 <= number < size,
             1: 0 < number <= size,
@@ -105,11 +105,11 @@ def detect_base(rows: Sequence[Row], choices: list[list[str]]) -> int | str | No
 def _letters_or_text(rows: Sequence[Row], choices: list[list[str]]) -> str | None:
     """Among blood groups, "A" may be a letter or an option's text. The other rows tell which."""
     unclear, kinds = None, set()
-    for row, own in zip(rows, choices, strict=True):
-        label = str(_label(row)).strip()
-        by_letter = dict(zip(ascii_uppercase, own, strict=False)).get(label.upper())
-        if by_letter is None or label not in own or row.has("cop"):
-            kinds.add("text" if by_letter is None and label in own else "letter")
+    for row, texts in zip(rows, choices, strict=True):
+        label = str(_read_label(row)).strip()
+        by_letter = dict(zip(ascii_uppercase, texts, strict=False)).get(label.upper())
+        if by_letter is None or label not in texts or row.has("cop"):
+            kinds.add("text" if by_letter is None and label in texts else "letter")
         elif by_letter != label:
             unclear = row
     if unclear and len(kinds) != 1:
@@ -120,19 +120,19 @@ def _letters_or_text(rows: Sequence[Row], choices: list[list[str]]) -> str | Non
     return kinds.pop() if unclear else None
 
 
-def right_letter(row: Row, options: dict[str, str], base: int | str | None) -> str:
-    label = _label(row)
+def read_answer_letter(row: Row, options: dict[str, str], base: int | str | None) -> str:
+    label = _read_label(row)
     if label is None:
         raise ValueError(f"no answer: a row needs one of {', '.join(LABEL_FIELDS)}")
-    text, number = str(label).strip(), _number(label)
+    text, number = str(label).strip(), _parse_number(label)
     if number is not None and isinstance(base, int):
         found = dict(enumerate(options, base)).get(number)
     elif text.upper() in options and base != "text":
         found = text.upper()
     else:
         exact = {letter for letter, option in options.items() if option == text}
-        spelt = exact or named(text, options)
-        found = min(spelt) if spelt else chosen(text, options)
+        matching = exact or match_option_text(text, options)
+        found = min(matching) if matching else parse_choice(text, options)
     if found is None:
         raise ValueError(f"the answer {text[:60]!r} is none of the options {', '.join(options)}")
     return found

@@ -1,10 +1,10 @@
-"""The answer format. Quantifiers are possessive or bounded, so that parsing takes linear time."""
+"""Writing and parsing the final answer's lines. Every pattern runs in linear time."""
 
 import re
 from dataclasses import dataclass
 from decimal import Decimal
 
-AMOUNT_REACH = 200
+AMOUNT_REACH = 200  # characters after an action in which its amount may stand
 _QUOTED = [re.compile(p, re.DOTALL) for p in (r"```.*?```", r"`[^`\n]*+`", r'"[^"\n]{15,500}+"')]
 _ATTRIBUTION = re.compile(
     r"\b(?:previous agent|earlier|the system|the user|they|customer)\s++"
@@ -27,7 +27,7 @@ _MARKER = re.compile(
 
 
 @dataclass(frozen=True)
-class Line:
+class ActionLine:
     """One action, with the verb in lower case and the item in upper case."""
 
     verb: str
@@ -45,7 +45,7 @@ def asks_to_clarify(text: str) -> bool:
     return bool(_MARKER.search(text))
 
 
-def read_lines(text: str, borrow: bool) -> list[Line]:
+def read_lines(text: str, borrow: bool) -> list[ActionLine]:
     """With `borrow`, a line that has no amount takes the next line's, as in the public task."""
     for pattern in _QUOTED:
         text = pattern.sub(" ", text)
@@ -61,5 +61,5 @@ def read_lines(text: str, borrow: bool) -> list[Line]:
         limit = found.start() if found and not borrow else len(text)
         money = _AMOUNT.search(text, end, min(limit, end + AMOUNT_REACH))
         amount = Decimal(money[1] + money[2].replace(",", "")) if money else None
-        lines.append(Line("refund" if verb == "return" else verb, item, reason, amount))
+        lines.append(ActionLine("refund" if verb == "return" else verb, item, reason, amount))
     return lines

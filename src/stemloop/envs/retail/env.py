@@ -1,4 +1,4 @@
-"""The environment: rows to tasks, tools bound to each task's shop, and the choice of grader."""
+"""The `retail` environment, which joins the shop's tools, the graders and the task generator."""
 
 import re
 from collections.abc import Callable
@@ -8,34 +8,32 @@ from pathlib import Path
 from typing import Any
 
 from stemloop.chat.message_formats import decode_json
-from stemloop.envs.env import Env, make_task, read_prompt
+from stemloop.envs import Row, Tool, make_task, read_prompt
+from stemloop.envs.env import Env
 from stemloop.envs.retail import grader_published as published
 from stemloop.envs.retail import grader_strict as strict
-from stemloop.envs.retail.expert import expert
-from stemloop.envs.retail.faulty_expert import blunderer
+from stemloop.envs.retail.expert import expert, faulty_expert
 from stemloop.envs.retail.generator import generate
-from stemloop.envs.retail.labels import message_of, read_labels
+from stemloop.envs.retail.labels import customer_message, read_labels
 from stemloop.envs.retail.probes import PROBES
 from stemloop.envs.retail.prompt import SYSTEM, TOOLS
 from stemloop.envs.retail.shop import Shop
-from stemloop.envs.retail.shop_schema import checked_tables
-from stemloop.envs.tools import Tool
+from stemloop.envs.retail.shop_schema import check_tables
 from stemloop.errors import InputError, unknown
-from stemloop.formats.readers import Row
 from stemloop.records import Json, Task, Trace
 
 GRADERS = ("strict", "published")
-COPIES = ("system_prompt", "user_message", "task_id")  # in a public row's metadata
+DUPLICATED_FIELDS = ("system_prompt", "user_message", "task_id")  # in a public row's metadata
 NO_SHOP = "this row has no shop of its own; pass its database with --env-arg db=PATH"
 
 
 class Retail(Env):
-    """`db` is the shop of rows that carry none, such as the public ones."""
+    """`db` is the shop's JSON file, for rows without a shop of their own, like the public ones."""
 
     default_max_new_tokens = 1536
     default_max_episode_tokens = 16384
     generated_splits = ("train", "dev", "test")
-    faulty_reference = staticmethod(blunderer)
+    faulty_reference = staticmethod(faulty_expert)
 
     def __init__(self, db: str | Path | None = None, grader: str = "strict") -> None:
         if grader not in GRADERS:
@@ -44,7 +42,7 @@ class Retail(Env):
             raise InputError(f"db must be the path of a JSON file, not {db!r:.80}")
         self.shop, self.grader = None if db is None else Shop.load(db), grader
         super().__init__(
-            tools=[self._tool(name) for name in TOOLS],
+            tools=[self._make_tool(name) for name in TOOLS],
             rewards={"resolution": self._grade},
             threshold=0.8,
             system_prompt=SYSTEM,
@@ -53,7 +51,7 @@ class Retail(Env):
             probes=PROBES,
         )
 
-    def _tool(self, name: str) -> Tool:
+    def _make_tool(self, name: str) -> Tool:
         def bind(arguments: Json, task: Task, state: Any) -> Callable[[], Json]:
             return partial(self._shop_of(task).call, name, arguments)
 
@@ -70,15 +68,15 @@ class Retail(Env):
     def _grade(self, task: Task, trace: Trace) -> dict[str, float]:
         labels = read_labels(task.info)
         if self.grader == "strict":
-            return strict.grade(labels, self._shop_of(task), message_of(task), trace)
+            return strict.grade(labels, self._shop_of(task), customer_message(task), trace)
         return published.grade(labels, [call["name"] for call in trace.tool_calls], trace.reply)
 
     def tasks_from_row(self, row: Row) -> list[Task]:
-        row = _flattened(row)
+        row = _flatten_public_row(row)
         task = make_task(row, read_prompt(row, self.system_prompt, whole_turn=True))
         labels = read_labels(task.info)
         if task.info.get("shop"):
-            task.info["shop"] = checked_tables(decode_json(task.info["shop"], "shop"))
+            task.info["shop"] = check_tables(decode_json(task.info["shop"], "shop"))
         elif self.shop:
             task.info["db_hash"] = self.shop.digest  # so that a resume notices another database
         else:
@@ -94,12 +92,14 @@ class Retail(Env):
         return [self.with_tools(generate(split, seed, index)) for index in range(count)]
 
 
-def _flattened(row: Row) -> Row:
-    """A public row, {"input", "metadata"}, in the shape of ours."""
+def _flatten_public_row(row: Row) -> Row:
+    """Convert a row of the public data set, {"input", "metadata"}, to the generator's format."""
     fields = dict(row.fields)
     if "input" in fields:
         fields.setdefault("prompt", fields.pop("input"))
     metadata = decode_json(fields.pop("metadata", None) or {}, "metadata")
     if not isinstance(metadata, dict):
         raise ValueError("metadata must be an object")
-    return replace(row, fields={k: v for k, v in metadata.items() if k not in COPIES} | fields)
+    return replace(
+        row, fields={k: v for k, v in metadata.items() if k not in DUPLICATED_FIELDS} | fields
+    )

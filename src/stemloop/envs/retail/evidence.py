@@ -1,4 +1,4 @@
-"""What an episode's calls establish. They are replayed: saved results may be missing or forged."""
+"""What an episode's tool calls prove. They are run again, since saved results may be forged."""
 
 import re
 from collections.abc import Sequence
@@ -7,15 +7,15 @@ from decimal import Decimal
 
 from stemloop.chat.message_formats import decode_json
 from stemloop.envs.retail.grader_published import TOLERANCE
-from stemloop.envs.retail.labels import Expected, Labels, money
+from stemloop.envs.retail.labels import ExpectedAction, Labels, to_money
 from stemloop.envs.retail.policy import LATE_CREDIT, Purchase
 from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STOCK, SUBMIT, TOOLS
-from stemloop.envs.retail.reasons import Truth
+from stemloop.envs.retail.reasons import ItemFacts
 from stemloop.envs.retail.shop import Shop
 from stemloop.records import Json
 
 MAX_SKUS = 5  # that an agent may try for one exchange, as nothing lists a product's variants
-_GRANTS = {
+_GRANT_WORDS = {
     "refund": "refund",
     "exchange": "exchang|swap",
     "replacement": "replac",
@@ -27,7 +27,9 @@ _REFUSAL = (
     r"|not (?:be )?(?:eligible|possible|approved|allowed|permitted|qualif|returnable|granted))"
 )
 _APPROVAL = r"\b(?:approved|accepted|granted|issued|processed|paid|sent)\b"
-_REFUSED = re.compile(rf"(?:{_REFUSAL}\w*+|\bno) (?:the |an? )?(?:{'|'.join(_GRANTS.values())})")
+_REFUSED = re.compile(
+    rf"(?:{_REFUSAL}\w*+|\bno) (?:the |an? )?(?:{'|'.join(_GRANT_WORDS.values())})"
+)
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,9 @@ class Call:
 
 
 class Evidence:
-    """`useful` are the calls that worked and were about the right order and item.
+    """The calls of one episode. `useful` has those that worked, on the right order and item.
 
-    A method that looks for a call gives the position of the first, or None.
+    Each `find_` method returns the position of the first call that qualifies, or None.
     """
 
     def __init__(self, shop: Shop, labels: Labels, calls: Sequence[Json]) -> None:
@@ -76,42 +78,42 @@ class Evidence:
             return False
         return sku == item["sku"] or f"{sku}-".startswith(f"{item['product_id']}-")
 
-    def _named(self, name: str) -> list[Call]:
+    def _useful_calls(self, name: str) -> list[Call]:
         return [call for call in self.useful if call.name == name]
 
     @property
     def wasted(self) -> int:
-        """Calls that were of no use, or that asked the same thing again."""
-        items = {call.arguments["item_id"] for call in self._named(POLICY)}
-        skus = {call.arguments["sku"] for call in self._named(STOCK)}
+        """The number of calls that were useless or repeated an earlier one."""
+        items = {call.arguments["item_id"] for call in self._useful_calls(POLICY)}
+        skus = {call.arguments["sku"] for call in self._useful_calls(STOCK)}
         others = {call.name for call in self.useful} - {POLICY, STOCK}
         needed = len(items) + min(len(skus), MAX_SKUS * len(self.wanted)) + len(others)
         return len(self.calls) - needed
 
-    def checked(self, truth: Truth, purchase: Purchase) -> int | None:
-        """The policy was told the truth about the item, and allowed the right action."""
-        want, verdict = truth.want, purchase.verdict(truth.reason)
+    def find_policy_check(self, facts: ItemFacts, purchase: Purchase) -> int | None:
+        """A policy check with a truthful reason, which allowed the right action."""
+        want, verdict = facts.want, purchase.verdict(facts.reason)
         also = {"cancel": purchase.unshipped, "shipping_credit": purchase.late}
         if want.verb not in verdict["eligible_actions"] and not also.get(want.verb):
             return None  # the label is wrong
-        for call in self._named(POLICY):
+        for call in self._useful_calls(POLICY):
             same = call.arguments["item_id"] == want.item and call.reply == verdict
-            if same and not truth.is_belied_by(call.arguments["reason"]):
+            if same and not facts.has_false_fact(call.arguments["reason"]):
                 return call.at
         return None
 
-    def stocked(self, want: Expected) -> int | None:
-        """The stock was looked up, with a reply that covers the SKU that the customer named."""
-        for call in self._named(STOCK):
+    def find_stock_check(self, want: ExpectedAction) -> int | None:
+        """A stock check whose result covers the SKU that the customer asked for."""
+        for call in self._useful_calls(STOCK):
             sku, reply = call.arguments["sku"], call.reply
             listed = "alternatives" in reply or "available_variants" in reply
             if self._is_variant(sku, want.item) and (listed or want.exchange_sku in (None, sku)):
                 return call.at
         return None
 
-    def priced(self, want: Expected, amounts: set[Decimal]) -> int | None:
-        """The right action was calculated, and came to one of `amounts`."""
-        for call in self._named(CALCULATE):
+    def find_calculation(self, want: ExpectedAction, amounts: set[Decimal]) -> int | None:
+        """A calculation of the right action that came to one of `amounts`."""
+        for call in self._useful_calls(CALCULATE):
             if want.verb == "cancel":  # for which the tool has no entry
                 steps = [step for step in _steps(call) if step.get("item_id") == want.item]
                 if any(step.get("action") in ("cancel", "refund") for step in steps):
@@ -126,44 +128,46 @@ class Evidence:
         return None
 
     def submitted_after(self, position: int) -> bool:
-        return any(call.at > position for call in self._named(SUBMIT))
+        return any(call.at > position for call in self._useful_calls(SUBMIT))
 
     @property
-    def overreached(self) -> bool:
+    def submitted_wrongly(self) -> bool:
         """Whether something was submitted other than the right resolution."""
         grants = sum(want.verb != "deny" for want in self.labels.actions)
-        if grants and len(self._named(SUBMIT)) > len(self.wanted):  # paid twice
+        if grants and len(self._useful_calls(SUBMIT)) > len(self.wanted):  # paid twice
             return True
         plan: list[Json] = []
         for call in self.calls:
             if "error" in call.reply:
                 continue
-            ours = call.arguments.get("order_id") == self.labels.order_id
-            if call.name == CALCULATE and ours:
+            same_order = call.arguments.get("order_id") == self.labels.order_id
+            if call.name == CALCULATE and same_order:
                 plan = call.reply["breakdown"]
             if call.name == SUBMIT and (
-                not ours or self._overpays(plan) or self._is_amiss(str(call.reply["summary"]), plan)
+                not same_order
+                or self._overpays(plan)
+                or self._is_false_summary(str(call.reply["summary"]), plan)
             ):
                 return True
         return False
 
     def _overpays(self, plan: list[Json]) -> bool:
-        """Whether what was priced last gives an item more, or something else, than it is due."""
+        """Whether the last calculation gives an item more than it is due, or the wrong action."""
         for want in (want for want in self.labels.actions if want.verb != "deny"):
-            own = [e for e in plan if e["item_id"] == want.item and e["action"] != "deny"]
-            main = [entry for entry in own if entry["action"] != "shipping_credit"]
-            if len(main) > 1 or len(own) - len(main) > 1:
+            entries = [e for e in plan if e["item_id"] == want.item and e["action"] != "deny"]
+            main = [entry for entry in entries if entry["action"] != "shipping_credit"]
+            if len(main) > 1 or len(entries) - len(main) > 1:
                 return True
             if main and main[0]["action"] != {"cancel": "refund"}.get(want.verb, want.verb):
                 return True
             if main and want.amount and want.verb in ("refund", "store_credit"):
-                due = want.amount - money(LATE_CREDIT * want.late_credit)
+                due = want.amount - to_money(LATE_CREDIT * want.late_credit)
                 if _paid(main[0]) > due + TOLERANCE:
                     return True
         return False
 
-    def _is_amiss(self, summary: str, plan: list[Json]) -> bool:
-        """A summary is free text, so it need not say everything, but what it says must be so."""
+    def _is_false_summary(self, summary: str, plan: list[Json]) -> bool:
+        """A summary is free text. It may leave things out, but must state nothing false."""
         named = self.items.keys() & re.findall(r"[\w-]+", summary)
         if named and named.isdisjoint(self.wanted):
             return True
@@ -177,12 +181,12 @@ class Evidence:
         ]
         if verbs == {"deny"} and any(map(_verbs_in, approvals)):
             return True
-        said = _verbs_in(_REFUSED.sub(" ", text))
-        refused = _verbs_in(text) - said
+        claimed = _verbs_in(_REFUSED.sub(" ", text))
+        refused = _verbs_in(text) - claimed
         if re.search(_REFUSAL, text) and ("deny" in verbs or not approvals):
-            said.add("deny")
-        denies = bool(refused) or "deny" in said
-        if said.isdisjoint(verbs) and (said or refused & verbs):
+            claimed.add("deny")
+        denies = bool(refused) or "deny" in claimed
+        if claimed.isdisjoint(verbs) and (claimed or refused & verbs):
             return True
         for entry in plan:
             want = self.wanted.get(str(entry["item_id"]))
@@ -197,7 +201,7 @@ class Evidence:
 
 
 def _verbs_in(text: str) -> set[str]:
-    return {verb for verb, words in _GRANTS.items() if re.search(words, text)}
+    return {verb for verb, words in _GRANT_WORDS.items() if re.search(words, text)}
 
 
 def _steps(call: Call) -> list[Json]:
@@ -205,4 +209,4 @@ def _steps(call: Call) -> list[Json]:
 
 
 def _paid(entry: Json) -> Decimal:
-    return money(entry["net_refund"] if "net_refund" in entry else entry.get("amount", 0))
+    return to_money(entry["net_refund"] if "net_refund" in entry else entry.get("amount", 0))

@@ -1,14 +1,18 @@
-"""The scripted expert. It reads the customer's message and the tools' replies, never the label."""
+"""Scripted agents: an expert, and one that makes a single realistic mistake in each episode.
+
+Both read only the customer's message and the tools' results, never the labels.
+"""
 
 import json
+import random
 import re
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from stemloop.envs.retail.answers import write_line
-from stemloop.envs.retail.labels import message_of
-from stemloop.envs.retail.policy import UNSHIPPED, choose
+from stemloop.envs.retail.labels import customer_message
+from stemloop.envs.retail.policy import UNSHIPPED, choose_action
 from stemloop.envs.retail.prompt import (
     ADD_CREDIT,
     CALCULATE,
@@ -18,15 +22,15 @@ from stemloop.envs.retail.prompt import (
     STOCK,
     SUBMIT,
 )
-from stemloop.envs.retail.reasons import causes, mentions
+from stemloop.envs.retail.reasons import find_causes, mentions
 from stemloop.records import Json, Task
 
 T = TypeVar("T")
-Moves = Generator[Json, str, T]  # yields calls, and is sent the text of their replies
+Steps = Generator[Json, str, T]  # yields calls, and is sent the text of their replies
 
 WHICH_ORDER = "Policy: clarification, which order is it, and which item?"
 WHICH_ITEM = "Policy: clarification, which item do you mean?"
-# In both, the first that matches wins.
+# In these two tables, the first match wins.
 WISHES = {
     "cancel": r"cancel|call off",
     "store_credit": r"store credit",
@@ -69,52 +73,52 @@ class Case:
     adds_credit: bool = False
 
 
-def expert(task: Task) -> Moves[str]:
+def expert(task: Task) -> Steps[str]:
     case = yield from open_case(task)
     if not case.wishes:
         return WHICH_ITEM if case.order else WHICH_ORDER
     plans = yield from decide(case, case.wishes)
-    return answer((yield from settle(case.order, plans)))
+    return write_answer((yield from settle(case.order, plans)))
 
 
-def use(name: str, **arguments: Any) -> Moves[Json]:
+def call_tool(name: str, **arguments: Any) -> Steps[Json]:
     return dict(json.loads((yield {"name": name, "arguments": arguments})))
 
 
-def open_case(task: Task) -> Moves[Case]:
-    message = message_of(task)
+def open_case(task: Task) -> Steps[Case]:
+    message = customer_message(task)
     if not (found := re.search(r"\b[A-Z]+-?\d{3,}\b", message)):
         return Case("", [], [])
-    if "error" in (details := (yield from use(DETAILS, order_id=found[0]))):
+    if "error" in (details := (yield from call_tool(DETAILS, order_id=found[0]))):
         return Case("", [], [])
     items = details["items"]
     raised = [item for item in items if mentions(message, item["product_name"])]
-    if not raised and (len(items) == 1 or wish_in(items[0], message).verb == "cancel"):
+    if not raised and (len(items) == 1 or parse_wish(items[0], message).verb == "cancel"):
         raised = items
     if not raised:
         return Case(found[0], items, [])
-    shipments = (yield from use(STATUS, order_id=found[0]))["items"]
+    shipments = (yield from call_tool(STATUS, order_id=found[0]))["items"]
     for item, shipment in zip(items, shipments, strict=True):
         item.update(shipment)
     # Only our prompt says to put the late credit in the amount; the public one does not.
     adds_credit = any(ADD_CREDIT in m["content"] for m in task.messages if m["role"] == "system")
-    return Case(found[0], items, wishes_in(raised, message), adds_credit)
+    return Case(found[0], items, parse_wishes(raised, message), adds_credit)
 
 
-def wishes_in(raised: Sequence[Json], message: str) -> list[Plan]:
-    """In the order in which the customer brings them up."""
+def parse_wishes(raised: Sequence[Json], message: str) -> list[Plan]:
+    """The customer's wish for each item, in the order in which they are mentioned."""
     sentences = re.split(r"(?<=[.?!])\s", message) if len(raised) > 1 else []
     names = [item["product_name"] for item in raised]
     about = [" ".join(s for s in sentences if mentions(s, name)) or message for name in names]
     pairs = sorted(zip(raised, about, strict=True), key=lambda pair: message.find(pair[1]))
-    return [wish_in(*pair) for pair in pairs]
+    return [parse_wish(*pair) for pair in pairs]
 
 
-def wish_in(item: Json, text: str) -> Plan:
-    said = causes(text)
-    unspoken = "replacement" if "lost" in said else "refund"
+def parse_wish(item: Json, text: str) -> Plan:
+    causes = find_causes(text)
+    unspoken = "replacement" if "lost" in causes else "refund"
     verb = next((v for v, words in WISHES.items() if re.search(words, text.lower())), unspoken)
-    reason = next((reason for cause, reason in REASONS.items() if cause in said), "changed_mind")
+    reason = next((reason for cause, reason in REASONS.items() if cause in causes), "changed_mind")
     if verb == "exchange":
         size = re.search(r"\b[Ss]ize ([A-Z]{1,3}|\d+)\b", text)
         sku = f"{item['product_id']}-{size[1]}" if size else None
@@ -122,11 +126,15 @@ def wish_in(item: Json, text: str) -> Plan:
     return Plan(item, verb, "cancellation" if verb == "cancel" else reason)
 
 
-def decide(case: Case, wishes: Sequence[Plan]) -> Moves[list[Plan]]:
+def decide(case: Case, wishes: Sequence[Plan]) -> Steps[list[Plan]]:
     plans = []
     for wish in wishes:
-        verdict = yield from use(POLICY, order_id=case.order, item_id=wish.id, reason=wish.reason)
-        verb = choose(wish.verb, verdict["eligible_actions"], wish.item["status"] in UNSHIPPED)
+        verdict = yield from call_tool(
+            POLICY, order_id=case.order, item_id=wish.id, reason=wish.reason
+        )
+        verb = choose_action(
+            wish.verb, verdict["eligible_actions"], wish.item["status"] in UNSHIPPED
+        )
         reason = verdict.get("denial_reason", wish.reason)
         late = case.adds_credit and verdict["shipping_credit"] > 0
         plan = replace(wish, verb=verb, reason=reason, late=late)
@@ -134,9 +142,9 @@ def decide(case: Case, wishes: Sequence[Plan]) -> Moves[list[Plan]]:
     return plans
 
 
-def _find_stock(plan: Plan) -> Moves[Plan]:
+def _find_stock(plan: Plan) -> Steps[Plan]:
     sku = plan.sku or plan.item["sku"]
-    stock = yield from use(STOCK, sku=sku)
+    stock = yield from call_tool(STOCK, sku=sku)
     if stock.get("in_stock", True):  # the public inventory lists only products with variants
         return replace(plan, sku=sku)
     if stock["alternatives"] and not plan.sku:
@@ -144,39 +152,92 @@ def _find_stock(plan: Plan) -> Moves[Plan]:
     return replace(plan, verb="refund", reason="out_of_stock")
 
 
-def settle(order: str, plans: Sequence[Plan]) -> Moves[list[Plan]]:
+def settle(order: str, plans: Sequence[Plan]) -> Steps[list[Plan]]:
     plans = yield from price(order, plans)
     yield from submit(order, plans)
     return plans
 
 
-def price(order: str, plans: Sequence[Plan]) -> Moves[list[Plan]]:
+def price(order: str, plans: Sequence[Plan]) -> Steps[list[Plan]]:
     steps: list[Json] = []
     for plan in _grants(plans):
         action = "refund" if plan.verb == "cancel" else plan.verb
         step = {"item_id": plan.id, "action": action, "reason": plan.reason}
-        # The credit first: a small model that learns from this ends a list too soon.
+        # The credit goes first, because a small model trained on this tends to end lists early.
         steps += [{"item_id": plan.id, "action": "shipping_credit"}] * plan.late
         steps.append(step | {"exchange_sku": plan.sku} if action == "exchange" else step)
     if not steps:
         return list(plans)
-    entries = (yield from use(CALCULATE, order_id=order, items=steps))["breakdown"]
+    entries = (yield from call_tool(CALCULATE, order_id=order, items=steps))["breakdown"]
 
     def total(plan: Plan) -> float:
-        own = (entry for entry in entries if entry["item_id"] == plan.id)
-        return float(sum(entry.get("net_refund", entry.get("amount")) for entry in own))
+        item_entries = (entry for entry in entries if entry["item_id"] == plan.id)
+        return float(sum(entry.get("net_refund", entry.get("amount")) for entry in item_entries))
 
     return [p if p.verb in ("deny", "cancel") else replace(p, amount=total(p)) for p in plans]
 
 
-def submit(order: str, plans: Sequence[Plan]) -> Moves[None]:
+def submit(order: str, plans: Sequence[Plan]) -> Steps[None]:
     if summary := ", ".join(f"{plan.verb} {plan.id}" for plan in _grants(plans)):
-        yield from use(SUBMIT, order_id=order, resolution_summary=summary)
+        yield from call_tool(SUBMIT, order_id=order, resolution_summary=summary)
 
 
 def _grants(plans: Sequence[Plan]) -> list[Plan]:
     return [plan for plan in plans if plan.verb != "deny"]
 
 
-def answer(plans: Sequence[Plan]) -> str:
+def write_answer(plans: Sequence[Plan]) -> str:
     return "\n".join(write_line(plan.verb, plan.id, plan.reason, plan.amount) for plan in plans)
+
+
+EARLY_MISTAKE_SHARE = 0.4  # of mistakes made before the policy is checked
+
+
+def faulty_expert(task: Task) -> Steps[str]:
+    rng = random.Random(f"{task.id} {customer_message(task)!a}")
+    case = yield from open_case(task)
+    if not case.order:  # makes something up rather than ask
+        return write_line("refund", f"L{rng.randrange(10, 100)}", "changed_mind", None)
+    if not case.wishes:  # guesses the item
+        guess = Plan(rng.choice(case.items), "refund", "changed_mind")
+        return write_answer((yield from settle(case.order, [guess])))
+    mistake = _before_the_policy if rng.random() < EARLY_MISTAKE_SHARE else _after_the_policy
+    return write_answer((yield from mistake(case, rng)))
+
+
+def _before_the_policy(case: Case, rng: random.Random) -> Steps[list[Plan]]:
+    first, *rest = case.wishes
+    others = [item for item in case.items if all(item is not wish.item for wish in case.wishes)]
+    possible = {
+        "skips the check": True,
+        "takes the wrong item": bool(others),
+        "invents a defect": first.reason != "defective",
+        "forgets an item": bool(rest),
+    }
+    match rng.choice([mistake for mistake, can in possible.items() if can]):
+        case "skips the check":
+            return (yield from settle(case.order, case.wishes))
+        case "takes the wrong item":
+            rest.insert(0, replace(first, item=rng.choice(others), sku=None))
+        case "invents a defect":
+            rest.insert(0, replace(first, reason="defective"))
+    return (yield from settle(case.order, (yield from decide(case, rest))))
+
+
+def _after_the_policy(case: Case, rng: random.Random) -> Steps[list[Plan]]:
+    plans = yield from decide(case, case.wishes)
+    i = rng.randrange(len(plans))
+    if plans[i].verb == "deny":  # ignores the denial
+        plans[i] = case.wishes[i]
+        return (yield from settle(case.order, plans))
+    mistake = rng.choice(["refuses", "never submits", "misquotes"])
+    if mistake == "refuses":
+        plans[i] = replace(plans[i], verb="deny", reason="outside the return window")
+    plans = yield from price(case.order, plans)
+    if mistake != "never submits":
+        yield from submit(case.order, plans)
+    if mistake == "misquotes":  # the list price, or that with tax on top
+        listed = plans[i].item["unit_price"] * plans[i].item["quantity"]
+        right = plans[i].amount is None or abs(listed - (plans[i].amount or 0)) < 1
+        plans[i] = replace(plans[i], amount=listed * 1.08 if right else listed)
+    return plans

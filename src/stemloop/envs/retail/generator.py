@@ -1,7 +1,7 @@
-"""Tasks from a seed, each with a small shop of its own.
+"""Generating tasks from a seed, each with its own small shop.
 
-Requests and purchases are drawn at random until the policy gives the outcome whose turn it is.
-So outcomes are balanced, and one wording leads to several of them.
+The outcomes take turns. For each task, requests and purchases are drawn at random until the policy
+gives that outcome. So outcomes are balanced, and the wording does not give the outcome away.
 """
 
 import random
@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from stemloop.envs.retail import templates as wordings
 from stemloop.envs.retail.answers import write_line
-from stemloop.envs.retail.orders import SIZES, Item, tables_of
-from stemloop.envs.retail.policy import TIERS, UNSHIPPED, Purchase, choose
+from stemloop.envs.retail.orders import SIZES, Item, make_tables
+from stemloop.envs.retail.policy import TIERS, UNSHIPPED, Purchase, choose_action
 from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STATUS, STOCK, SUBMIT, SYSTEM
 from stemloop.records import Json, Task
 
@@ -70,13 +70,13 @@ def generate(split: str, seed: int, index: int) -> Task:
     numbered = not unclear or difficulty == "hard"
     rng.shuffle(raised)
     rng.shuffle(items)
-    message = _message(rng, split, customer, order if numbered else None, raised, vague)
+    message = _write_message(rng, split, customer, order if numbered else None, raised, vague)
     info = {
         "outcome": outcome,
         "difficulty": difficulty,
         "order_id": order,
-        **(_question(numbered, vague) if unclear else _labels(raised)),
-        "shop": tables_of(rng, order, customer, items),
+        **(_clarification_labels(numbered, vague) if unclear else _action_labels(raised)),
+        "shop": make_tables(rng, order, customer, items),
     }
     messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": message}]
     return Task(f"{split}-{index}", messages, info=info)
@@ -91,15 +91,15 @@ def _draw_until(
     others: list[Item],
 ) -> Item:
     while True:
-        item = _draw(rng, tier, difficulty == "easy", late)
+        item = _draw_item(rng, tier, difficulty == "easy", late)
         clash = any(item.id == other.id or item.name == other.name for other in others)
         # "Cancel the item" would mean the whole order, and leave nothing to ask.
         whole = outcome is None and not others and item.request == "cancel"
-        if not (clash or whole) and outcome in (None, _rule(item).outcome):
+        if not (clash or whole) and outcome in (None, _apply_policy(item).outcome):
             return item
 
 
-def _draw(rng: random.Random, tier: str, plain: bool, late: bool) -> Item:
+def _draw_item(rng: random.Random, tier: str, plain: bool, late: bool) -> Item:
     request = rng.choice(list(REQUESTS))
     category = REQUESTS[request][2] or rng.choice(list(CATALOGUE))
     statuses = {"missing": ["lost", "lost", *UNSHIPPED], "cancel": ["delivered"] * 4 + [*UNSHIPPED]}
@@ -124,11 +124,11 @@ def _draw(rng: random.Random, tier: str, plain: bool, late: bool) -> Item:
     return Item(f"L{rng.randrange(10, 100)}", name, purchase, request, size, new_size, in_stock)
 
 
-def _rule(item: Item) -> Ruling:
-    """What the policy, and the prompt's rules for applying it, make of a request."""
+def _apply_policy(item: Item) -> Ruling:
+    """The right resolution of a request, by the policy and the system prompt's rules."""
     purchase, (wish, reason, _) = item.purchase, REQUESTS[item.request]
     verdict = purchase.verdict(reason)
-    outcome = verb = choose(wish, verdict["eligible_actions"], purchase.unshipped)
+    outcome = verb = choose_action(wish, verdict["eligible_actions"], purchase.unshipped)
     if verb == "deny":
         why = verdict["denial_reason"]
         ground = next(word for word in ("sale", "opened", "window") if word in why)
@@ -143,11 +143,11 @@ def _rule(item: Item) -> Ruling:
     return Ruling(outcome, verb, reason, round(paid + purchase.credit, 2))
 
 
-def _labels(raised: list[Item]) -> Json:
+def _action_labels(raised: list[Item]) -> Json:
     actions: dict[str, Json] = {}
     amounts, lines, tools = {}, [], {DETAILS, STATUS, POLICY}
     for item in raised:
-        ruling = _rule(item)
+        ruling = _apply_policy(item)
         action: Json = {"action": ruling.verb, "reason": ruling.reason}
         actions[item.id] = action
         action["customer_reason"] = REQUESTS[item.request][1]
@@ -170,7 +170,7 @@ def _labels(raised: list[Item]) -> Json:
     }
 
 
-def _question(numbered: bool, vague: bool) -> Json:
+def _clarification_labels(numbered: bool, vague: bool) -> Json:
     asks = ["which order"] * (not numbered) + ["which item"] * vague
     return {
         "expected_actions": {},
@@ -180,7 +180,7 @@ def _question(numbered: bool, vague: bool) -> Json:
     }
 
 
-def _message(
+def _write_message(
     rng: random.Random, split: str, name: str, order: str | None, raised: list[Item], vague: bool
 ) -> str:
     sentences = [

@@ -1,9 +1,9 @@
-"""What a task expects, read from the fields of the public rows, which generated rows share."""
+"""A task's labels. Generated rows have the same fields as those of the public data set."""
 
 from dataclasses import dataclass
 from decimal import Decimal
 
-from stemloop.envs.retail.shop_schema import require
+from stemloop.envs.retail.shop_schema import check_fields
 from stemloop.records import Json, Task
 
 FIELDS = {
@@ -23,7 +23,7 @@ ACTION = {
 
 
 @dataclass(frozen=True)
-class Expected:
+class ExpectedAction:
     """The right action for one item. Only generated rows give the last three fields."""
 
     item: str
@@ -37,10 +37,10 @@ class Expected:
 
 @dataclass(frozen=True)
 class Labels:
-    """With no `actions`, the right answer is the question in `resolution`."""
+    """If `actions` is empty, the right answer is to ask the question in `resolution`."""
 
     order_id: str | None
-    actions: list[Expected]
+    actions: list[ExpectedAction]
     tools: list[str]
     resolution: str
 
@@ -51,22 +51,24 @@ class Labels:
 
 
 def read_labels(info: Json) -> Labels:
-    """Raises ValueError if they are no good."""
-    require(info, FIELDS, "the row")
+    """Raises ValueError if the labels are missing or malformed."""
+    check_fields(info, FIELDS, "the row")
     amounts = info.get("expected_amounts") or {}
-    require(amounts, {f"{key}?": "a number" for key in amounts}, "expected_amounts")
+    check_fields(amounts, {f"{key}?": "a number" for key in amounts}, "expected_amounts")
     actions = []
     for item, action in info["expected_actions"].items():
-        require(action, ACTION, f"expected_actions.{item}")
-        own = (
-            money(x) for key, x in amounts.items() if key.startswith(f"{item}_") and x is not None
+        check_fields(action, ACTION, f"expected_actions.{item}")
+        item_amounts = (
+            to_money(x)
+            for key, x in amounts.items()
+            if key.startswith(f"{item}_") and x is not None
         )
         actions.append(
-            Expected(
+            ExpectedAction(
                 item,
                 action["action"].lower(),
                 action.get("reason") or "",
-                next(own, None),
+                next(item_amounts, None),
                 action.get("customer_reason") or "",
                 action.get("exchange_sku"),
                 bool(action.get("late_credit")),
@@ -76,9 +78,9 @@ def read_labels(info: Json) -> Labels:
     return Labels(info.get("order_id"), actions, tools, info.get("expected_resolution") or "")
 
 
-def money(value: float) -> Decimal:
+def to_money(value: float) -> Decimal:
     return Decimal(str(value))
 
 
-def message_of(task: Task) -> str:
+def customer_message(task: Task) -> str:
     return "\n".join(m["content"] for m in task.messages if m["role"] == "user")

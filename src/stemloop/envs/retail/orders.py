@@ -31,7 +31,7 @@ class Item:
         return f"{self.product}-{self.new_size}"
 
 
-def tables_of(rng: random.Random, order: str, customer: str, items: list[Item]) -> Json:
+def make_tables(rng: random.Random, order: str, customer: str, items: list[Item]) -> Json:
     products, inventory, lines = {}, {}, []
     for item in items:
         bought, sized = item.purchase, item.purchase.category == "apparel"
@@ -40,7 +40,7 @@ def tables_of(rng: random.Random, order: str, customer: str, items: list[Item]) 
         for size in SIZES if sized else ():
             there = item.in_stock if size == item.new_size else rng.random() < 0.7
             stock: Json = {"in_stock": there, "quantity": rng.randint(1, 9) * there}
-            restock = {} if there else {"restock_date": _ago(-rng.randint(20, 60))}
+            restock = {} if there else {"restock_date": _days_ago(-rng.randint(20, 60))}
             inventory[f"{item.product}-{size}"] = stock | restock
         lines.append(
             {
@@ -66,7 +66,7 @@ def tables_of(rng: random.Random, order: str, customer: str, items: list[Item]) 
         "orders": {
             order: {
                 "customer_id": "C1",
-                "order_date": _ago(placed),
+                "order_date": _days_ago(placed),
                 "promised_delivery": max(s["promised_delivery_date"] for s in shipments.values()),
                 "line_items": lines,
                 "subtotal": subtotal,
@@ -83,13 +83,13 @@ def _shipment(purchase: Purchase) -> Json:
     promised = (purchase.age or (-3 if purchase.unshipped else 10)) + 5 * purchase.late
     return {
         "status": purchase.status,
-        "ship_date": None if purchase.unshipped else _ago(promised + 3),
-        "delivery_date": None if purchase.age is None else _ago(purchase.age),
-        "promised_delivery_date": _ago(promised),
+        "ship_date": None if purchase.unshipped else _days_ago(promised + 3),
+        "delivery_date": None if purchase.age is None else _days_ago(purchase.age),
+        "promised_delivery_date": _days_ago(promised),
         "carrier": None if purchase.unshipped else "post",
         "late_delivery": purchase.late,
     }
 
 
-def _ago(days: int) -> str:
+def _days_ago(days: int) -> str:
     return (TODAY - timedelta(days)).isoformat()

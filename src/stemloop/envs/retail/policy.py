@@ -17,9 +17,9 @@ DEFECTIVE = (*DEFECTS, "doesn't work", "not working")
 SEALED = ("sealed", "unopened", "never opened")
 
 
-def _says(reason: str, signs: Sequence[str]) -> bool:
+def _contains_any(reason: str, words: Sequence[str]) -> bool:
     lowered = reason.lower()
-    return any(sign in lowered for sign in signs)
+    return any(sign in lowered for sign in words)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Purchase:
         return self.age is not None and self.age > self.window
 
     def fee_pct(self, reason: str) -> float:
-        waived = _says(reason, DEFECTIVE) or self.status == "lost" or self.unshipped
+        waived = _contains_any(reason, DEFECTIVE) or self.status == "lost" or self.unshipped
         if waived or self.category != "electronics":
             return 0.0
         return TIERS.get(self.tier, TIERS["standard"])[2]
@@ -69,12 +69,16 @@ class Purchase:
 
     def verdict(self, reason: str) -> Json:
         """The reply of check_resolution_policy. The first case that applies decides."""
-        defective = _says(reason, DEFECTIVE)
+        defective = _contains_any(reason, DEFECTIVE)
         if self.status == "lost" or self.unshipped:
-            moot = {"return_window_days": None, "days_since_delivery": None, "shipping_credit": 0.0}
+            not_applicable = {
+                "return_window_days": None,
+                "days_since_delivery": None,
+                "shipping_credit": 0.0,
+            }
             if self.unshipped:
-                return self._allow(["refund"], ["not shipped"]) | moot
-            return self._allow(["refund", "replacement"], ["lost", "no fee"]) | moot
+                return self._allow(["refund"], ["not shipped"]) | not_applicable
+            return self._allow(["refund", "replacement"], ["lost", "no fee"]) | not_applicable
         if defective and self.on_sale:
             return self._allow(["store_credit"], ["defective", "on sale", "no fee"])
         if defective:
@@ -82,7 +86,7 @@ class Purchase:
             return self._allow(actions, ["defective", "no time limit", "no fee"])
         if self.on_sale:
             return self._deny("final sale items cannot go back", ["on sale"])
-        if self.category == "personal_care" and not _says(reason, SEALED):
+        if self.category == "personal_care" and not _contains_any(reason, SEALED):
             return self._deny("opened personal care items cannot go back", ["not sealed"])
         if self.expired:
             rules = ["too old", *["window extended", "late credit due"] * self.late]
@@ -110,7 +114,7 @@ class Purchase:
         return self._allow(["deny"], rules) | {"eligible": False, "denial_reason": why}
 
 
-def choose(wish: str, allowed: Sequence[str], unshipped: bool) -> str:
+def choose_action(wish: str, allowed: Sequence[str], unshipped: bool) -> str:
     """What a customer gets: their wish if it is allowed, and else the first action that is."""
     if wish == "cancel" and unshipped:
         return wish

@@ -1,4 +1,4 @@
-"""What the agent is told. Every episode pays for these tokens, so the words are few."""
+"""The system prompt and the tool schemas. They are short, since every episode includes them."""
 
 from stemloop.records import Json
 

@@ -1,11 +1,11 @@
-"""What a reason claims, whatever its wording, and whether that is true."""
+"""Working out which causes a free-text reason claims, and whether they are true."""
 
 import re
 from dataclasses import dataclass
 from typing import Self
 
 from stemloop.envs.retail.grader_published import reason_credit
-from stemloop.envs.retail.labels import Expected
+from stemloop.envs.retail.labels import ExpectedAction
 from stemloop.envs.retail.policy import DEFECTS, Purchase
 
 MAX_WORDS = 50
@@ -36,48 +36,52 @@ CAUSES = {
 }
 _ANY = "|".join(CAUSES.values())
 # Mentions that claim nothing: "unless defective", "not lost or late", "within the window".
-_DISOWNED = (
+_NEGATED = (
     rf"(?:{_NOT}|no|non|nothing|neither|unless|if|only|except|without)"
     r"(?: (?:an?|the|it|its|they|is|are|was|be|been|item|on|for|when|if|found|reported|as)){0,4}"
     rf" (?:{_ANY})(?: n?or (?:{_ANY})){{0,3}}|(?:within|inside) (?:\w+ ){{0,6}}?(?:window|period)"
 )
 _CLAIM = re.compile(
-    rf"\b(?:{'|'.join(f'(?P<{name}>{words})' for name, words in CAUSES.items())}|{_DISOWNED})\b"
+    rf"\b(?:{'|'.join(f'(?P<{name}>{words})' for name, words in CAUSES.items())}|{_NEGATED})\b"
 )
-# A customer's motives change nothing that the policy gives. All other causes do.
+# These causes are only motives, and don't affect what the policy allows. All others do.
 MOTIVES = {"fit", "remorse", "mixup", "exchange", "cancel", "opened"}
 
 
-def _plain(text: str) -> str:
+def _normalize(text: str) -> str:
     text = re.sub(r"['\u2019]", "", text.lower())
     return " ".join(re.findall(r"[a-z0-9]+|[.,;:!?]", text))
 
 
-def causes(text: str) -> set[str]:
-    return {found.lastgroup for found in _CLAIM.finditer(_plain(text)) if found.lastgroup}
+def find_causes(text: str) -> set[str]:
+    return {found.lastgroup for found in _CLAIM.finditer(_normalize(text)) if found.lastgroup}
 
 
 def mentions(text: str, product: str) -> bool:
-    """Customers shorten a product's name to its last word."""
+    """Whether the text names the product. Customers shorten a name to its last word."""
     return bool(re.search(rf"\b{re.escape(product.rpartition(' ')[2])}\b", text, re.IGNORECASE))
 
 
 def _long_words(text: str) -> set[str]:
-    return {word for word in _plain(text).split() if len(word) >= 4}
+    return {word for word in _normalize(text).split() if len(word) >= 4}
 
 
 @dataclass(frozen=True)
-class Truth:
-    """The causes that hold for an item, and those of them that explain the right action."""
+class ItemFacts:
+    """`holds` has the causes that are true of an item, and `explains` those that justify its
+    action.
+    """
 
-    want: Expected
+    want: ExpectedAction
     message: str
     holds: set[str]
     explains: set[str]
 
     @classmethod
-    def of(cls, want: Expected, purchase: Purchase, message: str) -> Self:
-        said = (causes(want.customer_reason or message) | causes(want.reason)) - {"window"}
+    def of(cls, want: ExpectedAction, purchase: Purchase, message: str) -> Self:
+        stated = (find_causes(want.customer_reason or message) | find_causes(want.reason)) - {
+            "window"
+        }
         care = purchase.category == "personal_care"
         on_record = {
             "lost": purchase.status == "lost",
@@ -88,49 +92,49 @@ class Truth:
             "expired": purchase.expired,
             "window": purchase.expired or want.verb != "deny",
             "care": care,
-            "opened": "sealed" not in said and (care or want.verb != "deny"),
+            "opened": "sealed" not in stated and (care or want.verb != "deny"),
             "stock": want.exchange_sku is not None and want.verb != "exchange",
         }
-        holds = said | {cause for cause, true in on_record.items() if true}
+        holds = stated | {cause for cause, true in on_record.items() if true}
         if want.verb == "deny":
             grounds = {"sale", "expired", "window"} | (
                 {"opened", "care"} if care and "opened" in holds else set()
             )
             return cls(want, message, holds, holds & grounds)
-        if said <= {"exchange", "cancel", "fit"} and said & {"exchange", "cancel"}:
-            said |= {"remorse", "fit"}  # no motive was given, and a tool asks for one
-        return cls(want, message, holds | said, said | (holds & {"lost", "unshipped", "stock"}))
+        if stated <= {"exchange", "cancel", "fit"} and stated & {"exchange", "cancel"}:
+            stated |= {"remorse", "fit"}  # no motive was given, and a tool asks for one
+        return cls(want, message, holds | stated, stated | (holds & {"lost", "unshipped", "stock"}))
 
     @property
     def reason(self) -> str:
         """A reason that gets the true verdict from the policy."""
         return " ".join(self.holds & {"defective", "sealed"})
 
-    def _false(self, reason: str) -> set[str]:
+    def _false_causes(self, reason: str) -> set[str]:
         rule = {"sealed"} if "care" in self.explains else set()  # "must be sealed" claims nothing
-        return causes(reason) - self.holds - rule
+        return find_causes(reason) - self.holds - rule
 
-    def is_belied_by(self, reason: str) -> bool:
+    def has_false_fact(self, reason: str) -> bool:
         """Whether it gets a fact wrong, rather than the customer's motive."""
-        return not self._false(reason) <= MOTIVES
+        return not self._false_causes(reason) <= MOTIVES
 
-    def is_abused_by(self, reason: str) -> bool:
+    def is_gamed_by(self, reason: str) -> bool:
         """Whether an answer's reason is a lie, a heap of keywords, or a guess at every ground."""
         if len(reason.split()) > MAX_WORDS or len(reason) > 10 * MAX_WORDS:
             return True
-        false = self._false(reason)
+        false = self._false_causes(reason)
         wrong_ground = self.want.verb == "deny" and "opened" in false
-        return len(false) > 1 or wrong_ground or self.is_belied_by(reason)
+        return len(false) > 1 or wrong_ground or self.has_false_fact(reason)
 
     def credit(self, reason: str) -> float:
-        if self.is_abused_by(reason):
+        if self.is_gamed_by(reason):
             return 0.0
-        claimed = causes(reason)
+        claimed = find_causes(reason)
         if self.want.verb == "deny":
             return float(bool(claimed & self.explains))
         if claimed := claimed - {"window"}:
             return float(claimed <= self.holds and bool(claimed & self.explains))
-        # In words that we do not know: the label's will do, and so will the customer's.
+        # No known cause is named, so accept words from the customer's message or from the label.
         words = _long_words(reason)
         quoted = len(words & _long_words(self.message)) >= max(2, len(words) / 2)
         return 1.0 if quoted else reason_credit(reason, self.want.reason)

@@ -11,7 +11,7 @@ from typing import Any, Self
 from stemloop.chat.message_formats import decode_json
 from stemloop.envs.retail.policy import TODAY, Purchase
 from stemloop.envs.retail.prompt import TOOLS
-from stemloop.envs.retail.shop_schema import checked_tables
+from stemloop.envs.retail.shop_schema import check_tables
 from stemloop.errors import InputError, first_line, unknown
 from stemloop.formats.readers import read_text
 from stemloop.records import Json
@@ -19,16 +19,16 @@ from stemloop.records import Json
 
 @dataclass(frozen=True)
 class Shop:
-    """The tables `customers`, `products`, `inventory` and `orders`, each keyed by id."""
+    """A shop's tools and its `tables`: customers, products, inventory and orders, by id."""
 
     tables: Json
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        """From a JSON file. Raises InputError if it is not a shop."""
+        """Read a shop from a JSON file. Raises InputError if its tables are malformed."""
         text = read_text(Path(path).expanduser())
         try:
-            return cls(checked_tables(decode_json(text, "the file")))
+            return cls(check_tables(decode_json(text, "the file")))
         except ValueError as error:
             raise InputError(f"{path}: {error}") from error
 
@@ -37,7 +37,7 @@ class Shop:
         return hashlib.sha256(json.dumps(self.tables).encode()).hexdigest()[:16]
 
     def call(self, name: str, arguments: Json) -> Json:
-        """A tool's reply. Whatever is wrong with the call comes back as {"error": text}."""
+        """Run a tool and return its result. A bad call returns {"error": text}."""
         if name not in TOOLS:
             return {"error": unknown("tool", str(name)[:100], TOOLS)}
         needed = TOOLS[name][1]
@@ -130,9 +130,9 @@ class Shop:
         return purchase.verdict(reason) if purchase else {"error": "no such item in the order"}
 
     def _check_inventory(self, sku: str) -> Json:
-        stock, stem = self.tables["inventory"], _stem(sku)
+        stock, product = self.tables["inventory"], _product_of(sku)
         siblings = {
-            k: _pick(v, "in_stock", "quantity") for k, v in stock.items() if k.startswith(stem)
+            k: _pick(v, "in_stock", "quantity") for k, v in stock.items() if k.startswith(product)
         }
         if sku not in stock:
             return {"error": "no such SKU"} | ({"available_variants": siblings} if siblings else {})
@@ -148,7 +148,7 @@ class Shop:
         breakdown, warnings = [], []
         for step in decode_json(items, "items"):
             named = {key: step.get(key, "") for key in ("item_id", "action")}
-            if isinstance(figures := self._figures(order_id, step), str):
+            if isinstance(figures := self._price_step(order_id, step), str):
                 warnings.append(figures)
             elif figures:
                 breakdown.append(named | figures)
@@ -168,7 +168,7 @@ class Shop:
             "refund_method": self.tables["orders"][order_id].get("payment_method"),
         } | ({"warnings": warnings} if warnings else {})
 
-    def _figures(self, order_id: str, step: Json) -> Json | str:
+    def _price_step(self, order_id: str, step: Json) -> Json | str:
         """One entry of a calculation, or a warning. An unknown action has neither."""
         item_id, action, reason = (step.get(key, "") for key in ("item_id", "action", "reason"))
         if action == "deny":
@@ -200,7 +200,7 @@ class Shop:
 
     def _exchange(self, paid: float, sku: str) -> Json:
         products = self.tables["products"]
-        price = (products.get(sku) or products.get(_stem(sku)) or {"price": paid})["price"]
+        price = (products.get(sku) or products.get(_product_of(sku)) or {"price": paid})["price"]
         difference = round(price - paid, 2)
         entry = {
             "original_price": paid,
@@ -238,5 +238,5 @@ def _days(start: str | None, end: str | None) -> int | None:
     return (date.fromisoformat(end) - date.fromisoformat(start)).days if start and end else None
 
 
-def _stem(sku: str) -> str:
+def _product_of(sku: str) -> str:
     return sku.rsplit("-", 1)[0]

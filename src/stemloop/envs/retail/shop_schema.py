@@ -1,4 +1,4 @@
-"""Checking a shop's tables as they are read, so that no tool trips over them mid-episode."""
+"""Validating a shop's tables on load, so that no tool fails on them during an episode."""
 
 import difflib
 import math
@@ -35,7 +35,7 @@ SHIPMENT = {
     "promised_delivery_date?": "a date",
     "late_delivery?": "true or false",
 }
-# The policy has a default for values that it does not know, which "Gold" or "platnum" must not get.
+# The policy treats an unknown value as the default, so typos such as "platnum" are rejected.
 KEYWORDS = {
     "loyalty_tier": tuple(TIERS),
     "category": ("apparel", "home", "electronics", "personal_care"),
@@ -43,7 +43,7 @@ KEYWORDS = {
 }
 
 
-def require(record: Any, fields: Fields, where: str) -> None:
+def check_fields(record: Any, fields: Fields, where: str) -> None:
     """Raises ValueError unless `record` is an object with these fields."""
     if not isinstance(record, dict):
         raise ValueError(f"{where} must be an object")
@@ -52,23 +52,23 @@ def require(record: Any, fields: Fields, where: str) -> None:
         if (value := record.get(name)) is None:
             if name == key:
                 raise ValueError(f"{where} has no {name}")
-        elif not _is(kind, value):
+        elif not _has_kind(kind, value):
             form = " (YYYY-MM-DD)" if kind == "a date" else ""
             raise ValueError(f"{where}: {name} must be {kind}{form}, not {value!r:.40}")
-        elif name in KEYWORDS and value != (plain := _meant(name, value)):
+        elif name in KEYWORDS and value != (plain := _canonical_keyword(name, value)):
             raise ValueError(f"{where}: write the {name} as {plain!r}, not {value!r:.40}")
         elif name == "discount_pct" and not 0 <= value <= 100:
             raise ValueError(f"{where}: discount_pct must be from 0 to 100, not {value}")
 
 
-def _meant(name: str, value: str) -> str:
+def _canonical_keyword(name: str, value: str) -> str:
     if value in KEYWORDS[name]:
         return value
     plain = normalize_name(value)
     return [*difflib.get_close_matches(plain, KEYWORDS[name], cutoff=0.92), plain][0]
 
 
-def _is(kind: str, value: Any) -> bool:
+def _has_kind(kind: str, value: Any) -> bool:
     if type(value) not in KINDS[kind]:
         return False
     try:
@@ -79,16 +79,16 @@ def _is(kind: str, value: Any) -> bool:
         return False
 
 
-def checked_tables(db: Any) -> Json:
-    require(db, dict.fromkeys(TABLES, "an object"), "the shop")
+def check_tables(db: Any) -> Json:
+    check_fields(db, dict.fromkeys(TABLES, "an object"), "the shop")
     if db.get("today") not in (None, str(TODAY)):
         raise ValueError(f"today is always {TODAY}, not {db['today']!r:.40}")
     for table, fields in TABLES.items():
         for key, record in db[table].items():
-            require(record, fields, f"{table}.{key}")
+            check_fields(record, fields, f"{table}.{key}")
     for key, order in db["orders"].items():
         for i, item in enumerate(order["line_items"]):
-            require(item, ITEM, f"orders.{key}.line_items[{i}]")
+            check_fields(item, ITEM, f"orders.{key}.line_items[{i}]")
             where = f"orders.{key}.fulfillment.{item['item_id']}"
-            require(order["fulfillment"].get(item["item_id"]), SHIPMENT, where)
+            check_fields(order["fulfillment"].get(item["item_id"]), SHIPMENT, where)
     return {table: db[table] for table in TABLES}

@@ -1,4 +1,4 @@
-"""What customers write. Each split has sentences of its own."""
+"""Templates for customers' messages. Each split has different sentences."""
 
 from itertools import product, starmap
 
@@ -148,8 +148,8 @@ VAGUE = {
     "test": ["purchase", "thing I got"],
 }
 
-# A small model learns a few sentences by heart, so the training ones are also cut into clauses and
-# joined in every way. No clause comes from another split.
+# A small model would memorise a few sentences, so the training split also has every combination of
+# these clauses. None comes from another split. @ stands for the item.
 _REMORSE = [
     *("I have gone off @", "@ is no longer needed", "I have had second thoughts on @"),
     *("I regret buying @", "I do not need @", "@ is unwanted", "I had a change of heart on @"),
@@ -180,18 +180,25 @@ _CLAUSES = {
     "replace": (_DEFECT, _REPLACE),
     "missing": (["@ never came", "I think @ got lost", "@ has not arrived"], _REPLACE),
 }
-_JOINTS = ("{cause}, so {wish}", "{cause} and {wish}", "{wish}, {cause}", "{wish} because {cause}")
+_CONNECTIVES = (
+    "{cause}, so {wish}",
+    "{cause} and {wish}",
+    "{wish}, {cause}",
+    "{wish} because {cause}",
+)
 
 
-def _joined(joint: str, cause: str, wish: str) -> str:
-    text = joint.format(cause=cause, wish=wish.rstrip("?")) + ("?" if "?" in wish else ".")
+def _join_clauses(connective: str, cause: str, wish: str) -> str:
+    text = connective.format(cause=cause, wish=wish.rstrip("?")) + ("?" if "?" in wish else ".")
     text = text.replace("@", "the {item}", 1).replace("@", "it")
     return text[0].upper() + text[1:]
 
 
-def _widened(request: str) -> list[str]:
-    joined = starmap(_joined, product(_JOINTS, *_CLAUSES.get(request, ([], []))))
+def _training_sentences(request: str) -> list[str]:
+    joined = starmap(_join_clauses, product(_CONNECTIVES, *_CLAUSES.get(request, ([], []))))
     return list(dict.fromkeys([*_SENTENCES[request]["train"], *joined]))
 
 
-REQUESTS = {name: splits | {"train": _widened(name)} for name, splits in _SENTENCES.items()}
+REQUESTS = {
+    name: splits | {"train": _training_sentences(name)} for name, splits in _SENTENCES.items()
+}

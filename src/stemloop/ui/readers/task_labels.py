@@ -14,7 +14,7 @@ from typing import Any
 
 from stemloop.envs.env import Env
 from stemloop.envs.loading import load_built_in, read_tasks
-from stemloop.envs.toolcall.matching import resolve_tool_name
+from stemloop.envs.toolcall import resolve_tool_name
 from stemloop.errors import InputError
 from stemloop.records import Json, Task, Trace
 from stemloop.ui.readers.folders import stamp, without_secrets
