@@ -18,7 +18,7 @@ from stemloop.launchers.config import LaunchConfig, split_job_section
 from stemloop.launchers.layout import fit_layout
 from stemloop.launchers.packing import STAGES, Packer
 from stemloop.launchers.plan.plan import check_layout
-from stemloop.launchers.spec import SERVE_PORT, JobSpec
+from stemloop.launchers.spec import KEY_VARIABLE, SERVE_PORT, JobSpec
 from stemloop.model.config import BackendConfig
 from stemloop.recipes.loop_config import LoopConfig
 from stemloop.recipes.loop_options import OBJECTS, stage_options
@@ -135,8 +135,8 @@ def _check_variables(job: LaunchConfig) -> None:
     job.check_variable_names()
     if both := job.variables.keys() & job.secrets.keys():
         raise InputError(f"{min(both)} is in both job.variables and job.secrets; keep one")
-    if job.command == "serve" and "STEMLOOP_API_KEY" not in job.secrets:
-        raise InputError("a server on a cluster needs a key: add STEMLOOP_API_KEY to job.secrets")
+    if job.command == "serve" and KEY_VARIABLE not in job.secrets:
+        raise InputError(f"a server on a cluster needs a key: add {KEY_VARIABLE} to job.secrets")
 
 
 def _check_stages(stages: dict[str, Json], shared: BackendConfig) -> None:
@@ -150,9 +150,7 @@ def _check_stages(stages: dict[str, Json], shared: BackendConfig) -> None:
                 )
 
 
-def _adapt_to_cluster(
-    values: Json, job: LaunchConfig, packer: Packer, shared_cluster: bool
-) -> list[str]:
+def _adapt_to_cluster(values: Json, job: LaunchConfig, packer: Packer, shared: bool) -> list[str]:
     """Change, in place, the options that only make sense on this machine. Returns notes."""
     notes = []
     sections = [values, *filter(None, map(values.get, STAGES))]
@@ -164,7 +162,7 @@ def _adapt_to_cluster(
     if job.command == "serve":
         # The platform expects this address. Only jobs that share a cluster may need another port.
         for key, default in {"host": "0.0.0.0", "port": SERVE_PORT}.items():
-            values[key] = (shared_cluster and values.get(key)) or default
+            values[key] = (shared and values.get(key)) or default
         values["train"] = True
         for key in ("checkpoints", "record"):
             if values.get(key) and not packer.is_on_cluster(values[key]):
@@ -196,10 +194,8 @@ def _check_tasks(settings: Section, packer: Packer) -> None:
         for source in (options.get("data"), options.get("eval_data"))
         if source and not source.startswith("hf:") and not packer.is_on_cluster(source)
     ]
-    code_options = str([options.get(key) for key in ("env", "agent", "rewards", "env_args")])
-    uses_user_code = ".py:" in code_options or any(
-        root.rstrip("/") in code_options for root in packer.cluster_paths
-    )
+    code = str([options.get(key) for key in ("env", "agent", "rewards", "env_args")])
+    uses_user_code = ".py:" in code or any(p.rstrip("/") in code for p in packer.cluster_paths)
     env = load_env(settings) if isinstance(settings, EnvConfig) and not uses_user_code else None
     for source in sources:
         if env:

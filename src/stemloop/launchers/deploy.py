@@ -66,10 +66,8 @@ def deploy(
         if tested.precision == "4bit":
             _check_merges_in_4bit(source)
         with tempfile.TemporaryDirectory(prefix="stemloop-deploy-") as scratch:
-            out = Path(scratch, "model")
-            folder = export(
-                model=reference, out=out, dtype=deployment.dtype, registry=registry.path
-            )
+            out, dtype = Path(scratch, "model"), deployment.dtype
+            folder = export(model=reference, out=out, dtype=dtype, registry=registry.path)
             return about | deployer.deploy(replace(deployment, folder=folder))
 
 

@@ -103,11 +103,8 @@ def _unpack_bundle(source: Path, out: Path) -> Iterator[tuple[Path, Json]]:
 def _output_paths(command: str, values: Json, out: Path) -> Json:
     """The options that put a command's output below `out`. Absolute paths stay as they are."""
     if command == "serve":
-        named = {
-            "checkpoints": values.get("checkpoints", "sessions"),
-            "record": values.get("record"),
-        }
-        return {key: str(out / path) for key, path in named.items() if path}
+        paths = {"checkpoints": "sessions"} | values
+        return {key: str(out / paths[key]) for key in ("checkpoints", "record") if paths.get(key)}
     if command == "loop" and not (values.get("registry") or os.environ.get("STEMLOOP_REGISTRY")):
         return {"out": str(out), "registry": str(out / "registry")}
     return {"out": str(out)}

@@ -33,7 +33,7 @@ TARGETS = {
     "azureml": "azure.azureml:AzureMlTarget",
     "foundry": "azure.foundry:FoundryTarget",
 }
-JOB_SHORTHANDS = ("name", "image", "nodes", "gpus")
+JOB_KEYS = ("name", "image", "nodes", "gpus")
 Config = str | Path | None
 
 
@@ -58,9 +58,7 @@ def launch(
     of its `job` section. Launching the same name again resumes the run. Returns a `Job`, or with
     `dry_run` a dict of what would be sent: the `manifest`, `config` and `files`.
     """
-    given = {
-        f"job.{key}" if key in JOB_SHORTHANDS else key: value for key, value in options.items()
-    }
+    given = {f"job.{key}" if key in JOB_KEYS else key: value for key, value in options.items()}
     return submit(target, config, given, dry_run)
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stemloop.errors import InputError, StemloopError, check_version
-from stemloop.launchers import local_models
 from stemloop.launchers.bundle import hash_file
 from stemloop.launchers.job_records import JobRecord
+from stemloop.launchers.local_models import RUN_FOLDERS, find_adapter_bases, set_adapter_base
 from stemloop.launchers.log_sync import SYNCED_FILES, FileUpdate
 from stemloop.runs.outputs import access_of, locked, restricted
 from stemloop.utils import files
@@ -48,9 +48,8 @@ def check_folder_is_free(name: str, target: str, folder: Path) -> None:
     files.check_writable(folder, folder=True)
     marker = _read_marker(folder)
     is_copy = (marker.job, marker.target or target) == (name, target)
-    if any(folder.glob("[!.]*")) and not (
-        is_copy and marker.checkpoints == _list_checkpoints(folder)
-    ):
+    is_untouched = marker.checkpoints == _list_checkpoints(folder)
+    if any(folder.glob("[!.]*")) and not (is_copy and is_untouched):
         raise InputError(
             f"{folder} holds something other than a copy of the job {name} on {target}: move it "
             f"away, or follow the job with `stemloop jobs fetch {name} --out DIR`"
@@ -64,9 +63,7 @@ def _read_marker(folder: Path) -> Marker:
 
 
 def _list_checkpoints(folder: Path) -> list[str]:
-    found = (
-        p for run in local_models.RUN_FOLDERS for p in (folder / run).glob("checkpoints/step-*")
-    )
+    found = (p for run in RUN_FOLDERS for p in (folder / run).glob("checkpoints/step-*"))
     return sorted(path.relative_to(folder).as_posix() for path in found)
 
 
@@ -88,10 +85,7 @@ class LocalCopy:
 
     def __init__(self, job: JobRecord, folder: Path, stage_lock: ExitStack) -> None:
         self.job, self.folder = job, folder
-        self.stage_lock, self.locked_stage = (
-            stage_lock,
-            folder,
-        )  # the lock on a loop's current stage, and its folder
+        self.stage_lock, self.locked_stage = stage_lock, folder  # a loop's current stage
         self.earlier: dict[Path, set[bytes]] = {}  # each file's rows from before this sync
 
     def _write_marker(self, fetched: dict[str, str]) -> None:
@@ -161,9 +155,9 @@ class LocalCopy:
     def _relink_adapters(self, run: Path) -> None:
         """Point fetched adapters at the local base model, in place of its path on the cluster."""
         if self.job.model:
-            for adapter in local_models.find_adapter_bases(run):
-                local_models.set_adapter_base(adapter, Path(self.job.model))
-        for base in sorted(set(local_models.find_adapter_bases(run).values())):
+            for adapter in find_adapter_bases(run):
+                set_adapter_base(adapter, Path(self.job.model))
+        for base in sorted(set(find_adapter_bases(run).values())):
             if not Path(base).exists():
                 log.warning(
                     "the adapter's base, %s, is not on this machine: to use it here, "

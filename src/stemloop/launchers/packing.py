@@ -24,7 +24,7 @@ log = logging.getLogger("stemloop")
 MAX_BYTES, MAX_FILES = 2**29, 10_000
 STAGES = ("curate", "audit", "sft", "grpo", "eval")
 DATA_OPTIONS = ("data", "eval_data", "tools", "traces", "exclude")
-CLUSTER_PATHS_HINT = "put it on the cluster, and list its folder in job.cluster_paths"
+UPLOAD_HINT = "put it on the cluster, and list its folder in job.cluster_paths"
 
 
 class Packer:
@@ -55,13 +55,10 @@ class Packer:
             return value
         if key in STAGES:
             return self.add_options(value)
+        if key in DATA_OPTIONS and isinstance(value, list):
+            return [self._add_data(key, each) for each in value]
         if key in DATA_OPTIONS:
-            listed = isinstance(value, list)
-            return (
-                [self._add_data(key, each) for each in value]
-                if listed
-                else self._add_data(key, value)
-            )
+            return self._add_data(key, value)
         if key in ("env", "agent"):
             return self._add_code(value)
         if key == "rewards":
@@ -126,23 +123,19 @@ class Packer:
         if self.is_on_cluster(given):
             return given
         if not os.path.exists(path := _absolute(given)):
-            raise InputError(
-                f"{key}: there is no {given} here. Fix the path, or {CLUSTER_PATHS_HINT}"
-            )
+            raise InputError(f"{key}: there is no {given} here. Fix the path, or {UPLOAD_HINT}")
         if path.is_file() and is_private_file(path):
             raise InputError(
                 f"{key}: {given} is hidden or looks like a credential, and is never shipped. "
-                f"Rename it, use job.secrets, or {CLUSTER_PATHS_HINT}"
+                f"Rename it, use job.secrets, or {UPLOAD_HINT}"
             )
         found = list(_walk_files(path)) if path.is_dir() else [path]
         if not found:
             raise InputError(f"{key}: {given} holds no file to ship")
+        name = _bundle_name(path)
         for file in found:
-            self._add_file(
-                posixpath.normpath(f"{_bundle_name(path)}/{file.relative_to(path).as_posix()}"),
-                file,
-            )
-        return _bundle_name(path)
+            self._add_file(posixpath.normpath(f"{name}/{file.relative_to(path).as_posix()}"), file)
+        return name
 
     def _add_code(self, spec: str) -> str:
         """Add the file of a `file.py:name`, with the modules that it may import."""
@@ -172,7 +165,7 @@ class Packer:
         if self.size > MAX_BYTES or len(self.files) > MAX_FILES:
             raise InputError(
                 f"with {path}, the job has more than {MAX_BYTES // 2**20} MB or {MAX_FILES} files "
-                f"to ship, the limit: {CLUSTER_PATHS_HINT}"
+                f"to ship, the limit: {UPLOAD_HINT}"
             )
         if path.suffix == ".py":
             check_code(path)

@@ -59,9 +59,8 @@ class RayTarget:
                 )
         if not job.ray_runs.startswith(("/", "~")):
             raise InputError("job.ray_runs should be an absolute path on the cluster")
-        if (
-            size := sum(file.stat().st_size for file in model_files(spec.model).values())
-        ) > MAX_UPLOAD:
+        size = sum(file.stat().st_size for file in model_files(spec.model).values())
+        if size > MAX_UPLOAD:
             raise _upload_size_error(size)
         if job.image:
             log.warning("job.image is not used: a Ray cluster's nodes must have Stemloop already")
@@ -72,9 +71,8 @@ class RayTarget:
             )
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS), **job.variables}
         variables |= {name: f"${{{source}}}" for name, source in job.secrets.items()}
-        command = spec.command(
-            bundle.ARCHIVE_FILE, _run_folder(spec), MODEL_FOLDER if spec.model else None
-        )
+        model = MODEL_FOLDER if spec.model else None
+        command = spec.command(bundle.ARCHIVE_FILE, _run_folder(spec), model)
         request = {
             "submission_id": spec.name,
             "entrypoint": shlex.join(command),
@@ -87,19 +85,18 @@ class RayTarget:
 
     def submit(self, spec: JobSpec) -> RayHandle:
         (request,) = self.manifest(spec)
+        runtime = request["runtime_env"]
         given = spec.job.ray_address or next(filter(None, map(os.getenv, ADDRESS_VARIABLES)), None)
         with tempfile.TemporaryDirectory() as scratch:
-            package = Path(scratch, request["runtime_env"]["working_dir"])
+            package = Path(scratch, runtime["working_dir"])
             _write_package(spec, package)
-            request["runtime_env"]["working_dir"] = str(package)
+            runtime["working_dir"] = str(package)
             with _connect(given or "http://127.0.0.1:8265") as client:
                 address = client.get_address()
                 request["submission_id"] = _unused_id(client, spec.name)
                 if not _check_gpus(address, spec):
                     request.pop("entrypoint_num_gpus", None)
-                request["runtime_env"]["env_vars"] = (
-                    _local_python_path(address) | request["runtime_env"]["env_vars"]
-                )
+                runtime["env_vars"] = _local_python_path(address) | runtime["env_vars"]
                 job_id = _submit(client, request)
         listens = ("host", "port") if spec.job.command == "serve" else ()
         server = {key: spec.config[key] for key in listens}
@@ -223,9 +220,8 @@ def _connect(address: str) -> Iterator[Any]:
 def _unused_id(client: Any, name: str) -> str:
     """Ray accepts each id only once, so a job that is launched again gets a numbered one."""
     known = client.list_jobs()
-    if any(
-        (j.metadata or {}).get(NAME_LABEL) == name and not j.status.is_terminal() for j in known
-    ):
+    active = (job for job in known if not job.status.is_terminal())
+    if any((job.metadata or {}).get(NAME_LABEL) == name for job in active):
         raise InputError(f"{name} is still running: `stemloop jobs stop {name}`, or use --name")
     taken = {job.submission_id for job in known}
     ids = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))

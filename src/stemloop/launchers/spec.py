@@ -15,6 +15,7 @@ from stemloop.records import Json
 from stemloop.serving.config import SamplingSettings
 
 SERVE_PORT = 8000
+KEY_VARIABLE = "STEMLOOP_API_KEY"
 STOP_SECONDS = 120  # how long a stopped job gets to finish its update and save a checkpoint
 
 Files = Mapping[str, Path | bytes]  # files to upload, by relative POSIX path

@@ -7,13 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from stemloop.errors import InputError
-from stemloop.launchers.azure import blobs, command_job, validation
-from stemloop.launchers.azure.client import (
-    MANAGED_BY,
-    get_or_none,
-    translate_azure_errors,
-    undo_on_failure,
-)
+from stemloop.launchers.azure import blobs, command_job
+from stemloop.launchers.azure.client import MANAGED_BY, azure_errors, get_or_none, undo_on_failure
+from stemloop.launchers.azure.validation import matches
 from stemloop.launchers.azure.workspace import (
     Asset,
     Workspace,
@@ -72,24 +68,21 @@ class AzureMlTarget:
         plan, job = _plan_resources(spec), spec.job
         job.require_image("Azure")
         workspace = Workspace(job.workspace, job.credential)
-        with translate_azure_errors(f"check the workspace {workspace.name}"):
+        with azure_errors(f"check the workspace {workspace.name}"):
             has_cluster = _check_workspace(workspace, spec, plan.cluster)
         with ExitStack() as undo:
             if not has_cluster:
                 undo.enter_context(workspace.create_or_roll_back(plan.cluster))
             for asset in plan.assets:
                 workspace.register(asset, job.storage)
-            # If the reply is lost, the job may have started all the same, so cancel it.
-            with (
-                translate_azure_errors("submit the job"),
-                undo_on_failure(_cancel, workspace, plan.job["name"]),
-            ):
+            name = plan.job["name"]  # if the reply is lost, the job may have started all the same
+            with azure_errors("submit the job"), undo_on_failure(_cancel, workspace, name):
                 made = workspace.client.jobs.create_or_update(to_entity(plan.job))
         where = job.model_dump(include={"workspace", "credential", "storage"})
         return AzureMlHandle(**where, job=made.name, run=_run_folder(spec), url=made.studio_url)
 
     def status(self, handle: AzureMlHandle) -> JobStatus:
-        with translate_azure_errors(f"read the job {handle.job}"):
+        with azure_errors(f"read the job {handle.job}"):
             state = _read_state(handle.connect().client.jobs.get(handle.job))
         return command_job.parse_status(state, handle.url or "")
 
@@ -101,16 +94,16 @@ class AzureMlTarget:
             names = store.list_blob_names(name_starts_with=f"{prefix}user_logs/")
             return ended, {name.removeprefix(prefix): store.get_blob_client(name) for name in names}
 
-        with translate_azure_errors(f"read the log of {handle.job}"):
+        with azure_errors(f"read the log of {handle.job}"):
             store = workspace.container("workspaceartifactstore")
             yield from blobs.tail(poll, follow)
 
     def stop(self, handle: AzureMlHandle) -> None:
-        with translate_azure_errors(f"stop {handle.job}"):
+        with azure_errors(f"stop {handle.job}"):
             _cancel(handle.connect(), handle.job)
 
     def fetch(self, handle: AzureMlHandle, folder: Path) -> None:
-        with translate_azure_errors(f"fetch the run of {handle.job}"):
+        with azure_errors(f"fetch the run of {handle.job}"):
             blobs.download(handle.connect().container(handle.storage), handle.run, folder)
 
 
@@ -134,15 +127,12 @@ def _tag(spec: JobSpec) -> str:
 
 
 def _plan_resources(spec: JobSpec) -> JobResources:
-    validation.check_job(spec)
+    command_job.check_job(spec)
     job = spec.job
     if job.workspace:
         parse_workspace(job.workspace)
-    cluster, bundle, image = (
-        _cluster_document(job),
-        _bundle_asset(spec),
-        job.image or IMAGE_PLACEHOLDER,
-    )
+    cluster, bundle = _cluster_document(job), _bundle_asset(spec)
+    image = job.image or IMAGE_PLACEHOLDER
     version = blobs.digest({"image": image.encode()})
     environment = Asset(make_document("environment", "stemloop", version=version, image=image))
     assets = [environment, bundle]
@@ -154,6 +144,7 @@ def _plan_resources(spec: JobSpec) -> JobResources:
         inputs["base"] = model | {"path": assets[-1].reference}
     if job.start_from:
         inputs["start"] = model | {"path": f"azureml:{job.start_from}@latest"}
+    run_uri = datastore_uri(job, _run_folder(spec))
     job_document = make_document(
         "commandJob",
         f"{spec.name}-{command_job.attempt_id()}",
@@ -169,11 +160,7 @@ def _plan_resources(spec: JobSpec) -> JobResources:
         resources={"instance_count": job.nodes, "shm_size": command_job.SHARED_MEMORY},
         inputs=inputs,
         outputs={
-            "run": {
-                "type": "uri_folder",
-                "mode": "rw_mount",
-                "path": datastore_uri(job, _run_folder(spec)),
-            },
+            "run": {"type": "uri_folder", "mode": "rw_mount", "path": run_uri},
             "model": {"type": "custom_model", "mode": "rw_mount", "name": spec.name},
         },
         distribution={"type": "pytorch", "process_count_per_instance": spec.processes_per_node},
@@ -185,7 +172,7 @@ def _cluster_document(job: LaunchConfig) -> Json:
     size = choose_vm_size(job)
     shape = blobs.digest({"": f"{size} {job.nodes} {job.identity}".lower().encode()})
     name = job.compute or f"stemloop-{shape[:7]}"
-    if not validation.matches("[a-z][-a-z0-9]{0,30}[a-z0-9]", name) or name.lower() == "local":
+    if not matches("[a-z][-a-z0-9]{0,30}[a-z0-9]", name) or name.lower() == "local":
         raise InputError(
             f"job.compute: {name!r} can't name a cluster; use 2 to 32 letters, digits and hyphens"
         )
@@ -230,13 +217,10 @@ def _check_workspace(workspace: Workspace, spec: JobSpec, wanted: Json) -> bool:
     """Check everything that could make the job fail. Returns whether its cluster exists."""
     client, job, location = workspace.client, spec.job, workspace.location()
     workspace.container(job.storage)
-    earlier = (each for each in client.jobs.list(tag=_tag(spec)) if each)
-    command_job.check_not_running(
-        spec.name, {e.name: _read_state(e) for e in earlier if _tag(spec) in e.tags}
-    )
-    if job.start_from and not get_or_none(
-        lambda: next(iter(client.models.list(job.start_from)), None)
-    ):
+    earlier = [e for e in client.jobs.list(tag=_tag(spec)) if e and _tag(spec) in e.tags]
+    command_job.check_not_running(spec.name, {each.name: _read_state(each) for each in earlier})
+    start = job.start_from
+    if start and not get_or_none(lambda: next(iter(client.models.list(start)), None)):
         raise InputError(
             f"job.start_from: {workspace.name} has no model {job.start_from}; "
             "it is registered once the job of that name has succeeded"

@@ -62,11 +62,8 @@ def tail(poll: Callable[[], tuple[bool, Mapping[str, Any]]], follow: bool) -> It
         ended, logs = poll()
         attempts = {name: int(m[1] or 0) for name in logs if (m := FIRST_RANK_LOG.fullmatch(name))}
         for name in sorted(attempts, key=attempts.__getitem__):
-            size = (
-                properties.size
-                if (properties := get_or_none(logs[name].get_blob_properties))
-                else 0
-            )
+            properties = get_or_none(logs[name].get_blob_properties)
+            size = properties.size if properties else 0
             while (start := offsets.get(name, 0)) < size:
                 # Keep each read to one request: a longer one fails if the log grows during it.
                 chunk = logs[name].download_blob(start, min(CHUNK, size - start)).readall()

@@ -31,7 +31,7 @@ def http_client(url: str, credential: Any, scope: str) -> Any:
 
 
 @contextmanager
-def translate_azure_errors(action: str) -> Iterator[None]:
+def azure_errors(action: str) -> Iterator[None]:
     """Turn Azure's errors into one line. `action` completes "can't ..."."""
     errors = sdk("core.exceptions")
     try:

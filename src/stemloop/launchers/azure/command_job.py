@@ -1,4 +1,4 @@
-"""What the command jobs of Azure ML and Foundry share: their command line and their states."""
+"""What the command jobs of Azure ML and Foundry share: checks, the command line, and states."""
 
 import re
 import secrets
@@ -6,8 +6,10 @@ import shlex
 from datetime import UTC, datetime
 
 from stemloop.errors import InputError
+from stemloop.launchers.azure.validation import check_options, matches
 from stemloop.launchers.spec import JobSpec, JobStatus
 
+SECRET = r"https://[-a-z0-9]{3,24}\.vault\.azure\.net/secrets/[-a-z0-9]+(/[0-9a-f]{32})?"
 SHARED_MEMORY = "16g"  # the default is too small for NCCL and for Ray's object store
 VARIABLES = {
     # By default a node caches file attributes on the mount, and misses later changes.
@@ -15,6 +17,31 @@ VARIABLES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PYTHONUNBUFFERED": "1",
 }
+
+
+def check_job(spec: JobSpec) -> None:
+    check_options(job := spec.job)
+    if job.command == "serve":
+        raise InputError(
+            "nothing outside can reach a server in an Azure job: use `stemloop deploy azureml` to "
+            "serve a model, or launch `serve --train` on ray, kuberay or kubeflow"
+        )
+    if job.start_from == spec.name:
+        raise InputError("job.start_from names this job; to resume it, just launch it again")
+    for name in spec.files:
+        if re.search(r"[\\\0-\x1f\x7f\ud800-\udfff]|\.(/|$)", name):
+            raise InputError(
+                f"blob storage would change the name {name!r}: rename it, without a backslash, "
+                "a control character or a last dot"
+            )
+    for name, where in job.secrets.items():
+        if not matches(SECRET, where):  # not shown, since it may be the secret itself
+            raise InputError(
+                f"job.secrets.{name} must name a secret in Key Vault, "
+                "as https://VAULT.vault.azure.net/secrets/NAME"
+            )
+    if job.secrets and not job.identity:
+        raise InputError("job.secrets needs job.identity: a managed identity that may read them")
 
 
 def attempt_id() -> str:

@@ -9,13 +9,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from stemloop.errors import InputError
-from stemloop.launchers.azure import blobs, validation
-from stemloop.launchers.azure.client import (
-    MANAGED_BY,
-    get_or_none,
-    is_managed,
-    translate_azure_errors,
-)
+from stemloop.launchers.azure import blobs
+from stemloop.launchers.azure.client import MANAGED_BY, azure_errors, get_or_none, is_managed
+from stemloop.launchers.azure.validation import check_options, matches
 from stemloop.launchers.azure.workspace import (
     DATASTORE,
     Asset,
@@ -26,7 +22,6 @@ from stemloop.launchers.azure.workspace import (
     make_document,
     model_asset,
     parse_workspace,
-    to_entity,
 )
 from stemloop.launchers.config import IMAGE_PLACEHOLDER
 from stemloop.launchers.spec import SERVE_PORT, Deployment
@@ -63,18 +58,15 @@ class AzureDeployer:
         workspace, endpoint = _check_workspace(deployment, plan := _plan_resources(deployment))
         client, new = workspace.client, plan.deployment["name"]
         # The SDK prints a dot to stdout each time that it polls.
-        with redirect_stdout(sys.stderr), translate_azure_errors(f"deploy to {name}"):
+        with redirect_stdout(sys.stderr), azure_errors(f"deploy to {name}"):
             workspace.register(plan.model, job.storage)
             workspace.register(_with_build_context(plan.environment, workspace), DATASTORE)
             exists = endpoint and _prepare_update(client, endpoint, new)
             with ExitStack() as undo:
-                endpoint = endpoint or undo.enter_context(
-                    workspace.create_or_roll_back(plan.endpoint)
-                )
+                if not endpoint:
+                    endpoint = undo.enter_context(workspace.create_or_roll_back(plan.endpoint))
                 if exists:
-                    client.online_deployments.begin_create_or_update(
-                        to_entity(plan.deployment)
-                    ).result()
+                    workspace.create_or_update(plan.deployment)
                 else:
                     undo.enter_context(workspace.create_or_roll_back(plan.deployment, name))
                 endpoint.traffic = {new: 100}
@@ -104,9 +96,7 @@ def _delete_old_deployments(client: Any, endpoint: str, kept: str) -> None:
     for each in list(client.online_deployments.list(endpoint)):
         if each.name != kept and is_managed(each.tags):
             log.info("removing the earlier deployment %s", each.name)
-            with translate_azure_errors(
-                f"remove {each.name}, although {kept} now has all the traffic"
-            ):
+            with azure_errors(f"remove {each.name}, although {kept} now has all the traffic"):
                 client.online_deployments.begin_delete(each.name, endpoint).result()
 
 
@@ -115,7 +105,7 @@ def _check_workspace(deployment: Deployment, plan: EndpointResources) -> tuple[W
     job, name = deployment.job, deployment.name
     job.require_image("Azure")
     workspace = Workspace(job.workspace, job.credential)
-    with translate_azure_errors(f"check the workspace {workspace.name}"):
+    with azure_errors(f"check the workspace {workspace.name}"):
         location, size = workspace.location(), plan.deployment["instance_type"]
         workspace.container(job.storage)
         workspace.check_capacity(location, size, job.gpus, deployment.replicas)
@@ -134,10 +124,10 @@ def _check_workspace(deployment: Deployment, plan: EndpointResources) -> tuple[W
 
 def _plan_resources(deployment: Deployment) -> EndpointResources:
     job, name = deployment.job, deployment.name
-    validation.check_options(job)
+    check_options(job)
     if job.workspace:
         parse_workspace(job.workspace)
-    if not validation.matches("[a-z][-a-z0-9]{1,30}[a-z0-9]", name):
+    if not matches("[a-z][-a-z0-9]{1,30}[a-z0-9]", name):
         raise InputError(
             f"{name!r} can't name an endpoint: choose a --name of 3 to 32 letters, digits and "
             "inner hyphens that starts with a letter"
@@ -158,14 +148,9 @@ def _plan_resources(deployment: Deployment) -> EndpointResources:
     probes = {"liveness_probe": LIVENESS, "readiness_probe": PROBE}
     scale = {"instance_count": deployment.replicas, "scale_settings": {"type": "default"}}
     rest = tags | probes | scale | {"request_settings": REQUESTS}
-    return EndpointResources(
-        model,
-        environment,
-        make_document(
-            "managedOnlineEndpoint", name, auth_mode="key", tags=MANAGED_BY, **identity_fields(job)
-        ),
-        make_document("managedOnlineDeployment", hashed_name, **fields, **rest),
-    )
+    endpoint = make_document("managedOnlineEndpoint", name, auth_mode="key", tags=MANAGED_BY)
+    served = make_document("managedOnlineDeployment", hashed_name, **fields, **rest)
+    return EndpointResources(model, environment, endpoint | identity_fields(job), served)
 
 
 def _command(deployment: Deployment) -> list[str]:

@@ -3,26 +3,26 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from stemloop.errors import InputError, StemloopError
-from stemloop.launchers.azure import blobs, command_job, validation
+from stemloop.launchers.azure import blobs, command_job
 from stemloop.launchers.azure.client import (
+    azure_errors,
     get_or_none,
     is_managed,
     sdk,
-    translate_azure_errors,
     undo_on_failure,
 )
 from stemloop.launchers.azure.foundry_project import (
     PREVIEW,
-    PROJECT_FORM,
+    URL_FORM,
     FoundryProject,
     parse_endpoint,
 )
+from stemloop.launchers.azure.validation import GROUP, WORD, matches
 from stemloop.launchers.config import IMAGE_PLACEHOLDER, LaunchConfig
 from stemloop.launchers.local_models import model_files
 from stemloop.launchers.spec import Files, Handle, JobSpec, JobStatus
@@ -34,17 +34,14 @@ log = logging.getLogger("stemloop")
 TAG, PRESET_GPUS = "stemloop", 8
 MACHINES = {"a100": "Singularity.ND96amsr_A100_v4", "h100": "Singularity.ND96r_H100_v5"}
 CPU_MACHINE = "Singularity.D4_v3"
-COMPUTE = (
-    rf"{validation.GROUP}/Microsoft\.CognitiveServices/accounts/[-.\w]+/computes/{validation.WORD}"
-)
+COMPUTE = rf"{GROUP}/Microsoft\.CognitiveServices/accounts/[-.\w]+/computes/{WORD}"
 COMPUTE_FORM = (
     "/subscriptions/ID/resourceGroups/GROUP/providers/Microsoft.CognitiveServices"
     "/accounts/ACCOUNT/computes/NAME"
 )
 
 
-@dataclass(frozen=True)
-class Dataset:
+class Dataset(NamedTuple):
     name: str
     version: str
     files: Files
@@ -67,26 +64,19 @@ class FoundryTarget:
 
     def manifest(self, spec: JobSpec) -> list[Json]:
         datasets, job, stamp = _plan_datasets(spec), spec.job, command_job.attempt_id()
-        url = parse_endpoint(job.project or PROJECT_FORM)
+        url = parse_endpoint(job.project or URL_FORM)
         account, project = urlsplit(url).netloc.partition(".")[0], url.rpartition("/")[2]
         versions = {key: (each.name, each.version) for key, each in datasets.items()}
         versions |= {"start": (f"{job.start_from}-model", "LATEST")} if job.start_from else {}
         data = f"azureai://accounts/{account}/projects/{project}/data"
         inputs = {key: f"{data}/{name}/versions/{at}" for key, (name, at) in versions.items()}
         uploads = [
-            {
-                "dataset": d.name,
-                "version": d.version,
-                "connection": job.storage,
-                "files": [*d.files],
-            }
-            for d in datasets.values()
+            {"dataset": name, "version": version, "connection": job.storage, "files": [*files]}
+            for name, version, files in datasets.values()
         ]
         route = f"{url}/jobs/{spec.name}-{stamp}?api-version={PREVIEW}"
-        return [
-            *uploads,
-            {"method": "PUT", "url": route, "body": _job_body(spec, stamp, inputs, None)},
-        ]
+        body = _job_body(spec, stamp, inputs, None)
+        return [*uploads, {"method": "PUT", "url": route, "body": body}]
 
     def submit(self, spec: JobSpec) -> FoundryHandle:
         datasets, job = _plan_datasets(spec), spec.job
@@ -94,59 +84,51 @@ class FoundryTarget:
         project = FoundryProject(job.project, job.credential)
         if not job.compute:
             raise InputError(f"name the compute: --set job.compute={COMPUTE_FORM}")
-        with translate_azure_errors("check the project"):
+        with azure_errors("check the project"):
             earlier = _list_attempts(project, spec.name)
-            command_job.check_not_running(
-                spec.name, {name: properties.get("status") for name, properties in earlier.items()}
-            )
-            run = _find_earlier_run(project, earlier)
-            inputs = (
-                {"start": _find_trained_model(project, job.start_from)} if job.start_from else {}
-            )
+            states = {name: each.get("status") for name, each in earlier.items()}
+            command_job.check_not_running(spec.name, states)
+            run, start = _find_earlier_run(project, earlier), job.start_from
+            inputs = {"start": _find_trained_model(project, start)} if start else {}
         name = f"{spec.name}-{(stamp := command_job.attempt_id())}"
-        with translate_azure_errors("submit the job"), ExitStack() as undo:
+        with azure_errors("submit the job"), ExitStack() as undo:
             for key, each in datasets.items():
                 dataset = project.find_dataset(each.name, each.version) or {}
                 if not is_managed(dataset.get("tags")):  # missing, or its upload was interrupted
                     undo.enter_context(undo_on_failure(project.remove, each.name, each.version))
                     dataset = project.upload(each.name, each.version, each.files, job.storage)
                 inputs[key] = dataset["id"]
-            with undo_on_failure(
-                project.request, "POST", f"jobs/{name}/cancel"
-            ):  # in case the reply is lost
+            with undo_on_failure(project.cancel, name):  # if the reply is lost, it may have started
                 project.request("PUT", f"jobs/{name}", _job_body(spec, stamp, inputs, run))
         where = {"project": project.url, "credential": job.credential}
         return FoundryHandle(**where, job=name, run=f"{spec.name}-run", version=stamp)
 
     def status(self, handle: FoundryHandle) -> JobStatus:
-        with translate_azure_errors(f"read the job {handle.job}"):
-            job = handle.connect().request("GET", f"jobs/{handle.job}")["properties"]
+        with azure_errors(f"read the job {handle.job}"):
+            job = handle.connect().read_job(handle.job)
         cause = (job.get("error") or {}).get("message") or ""
         return command_job.parse_status(job.get("status"), " ".join(cause.split())[:500])
 
     def logs(self, handle: FoundryHandle, follow: bool) -> Iterator[str]:
-        project, route = handle.connect(), f"jobs/{handle.job}"
+        project, details = handle.connect(), f"jobs/{handle.job}/history/runs/{handle.job}/details"
         blob = sdk("storage.blob").BlobClient.from_blob_url
 
         def poll() -> tuple[bool, dict[str, Any]]:
-            ended = command_job.has_ended(project.request("GET", route)["properties"].get("status"))
-            run = (
-                get_or_none(project.request, "GET", f"{route}/history/runs/{handle.job}/details")
-                or {}
-            )
+            ended = command_job.has_ended(project.read_job(handle.job).get("status"))
+            run = get_or_none(project.request, "GET", details) or {}
             return ended, {name: blob(url) for name, url in (run.get("logFiles") or {}).items()}
 
-        with translate_azure_errors(f"read the log of {handle.job}"):
+        with azure_errors(f"read the log of {handle.job}"):
             yield from blobs.tail(poll, follow)
 
     def stop(self, handle: FoundryHandle) -> None:
-        project, route = handle.connect(), f"jobs/{handle.job}"
-        with translate_azure_errors(f"stop {handle.job}"):
-            if not command_job.has_ended(project.request("GET", route)["properties"].get("status")):
-                project.request("POST", f"{route}/cancel")
+        project = handle.connect()
+        with azure_errors(f"stop {handle.job}"):
+            if not command_job.has_ended(project.read_job(handle.job).get("status")):
+                project.cancel(handle.job)
 
     def fetch(self, handle: FoundryHandle, folder: Path) -> None:
-        with translate_azure_errors(f"fetch the run of {handle.job}"):
+        with azure_errors(f"fetch the run of {handle.job}"):
             if not (stored := handle.connect().open_dataset(handle.run, handle.version)):
                 raise StemloopError(
                     f"Foundry has registered no output of {handle.job}: "
@@ -157,13 +139,13 @@ class FoundryTarget:
 
 def _plan_datasets(spec: JobSpec) -> dict[str, Dataset]:
     """Make the checks that need no network, and return the datasets to upload by input name."""
-    validation.check_job(spec)
+    command_job.check_job(spec)
     job = spec.job
-    parse_endpoint(job.project or PROJECT_FORM)
+    parse_endpoint(job.project or URL_FORM)
     if (machine := _machine_type(job)) in MACHINES.values() and job.gpus < PRESET_GPUS:
         note = "%s has %d GPUs, and the job uses %d: raise --gpus, or name a size in job.machine"
         log.warning(note, machine, PRESET_GPUS, job.gpus)
-    if job.compute and not validation.matches(COMPUTE, job.compute):
+    if job.compute and not matches(COMPUTE, job.compute):
         raise InputError(f"on Foundry, job.compute is a resource id: {COMPUTE_FORM}")
     datasets = {"bundle": Dataset(f"{spec.name}-bundle", spec.digest[:24], spec.files)}
     if spec.model:

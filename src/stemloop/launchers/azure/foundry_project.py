@@ -8,13 +8,7 @@ from urllib.parse import urlsplit
 
 from stemloop.errors import InputError, StemloopError
 from stemloop.launchers.azure import blobs
-from stemloop.launchers.azure.client import (
-    MANAGED_BY,
-    get_or_none,
-    http_client,
-    sdk,
-    translate_azure_errors,
-)
+from stemloop.launchers.azure.client import MANAGED_BY, azure_errors, get_or_none, http_client, sdk
 from stemloop.launchers.azure.validation import matches
 from stemloop.launchers.spec import Files
 from stemloop.records import Json
@@ -24,7 +18,7 @@ log = logging.getLogger("stemloop")
 
 SCOPE = "https://ai.azure.com/.default"
 PREVIEW, FEATURE = "2026-01-15-preview", {"Foundry-Features": "Jobs=V1Preview"}
-PROJECT_FORM = "https://ACCOUNT.services.ai.azure.com/api/projects/PROJECT"
+URL_FORM = "https://ACCOUNT.services.ai.azure.com/api/projects/PROJECT"
 MAX_PAGES = 1000
 # The user's token is sent to this host, so a typo must not lead to someone else's domain.
 HOST = r"[-a-z0-9]+\.(services\.ai|cognitiveservices)\.azure\.com|127\.0\.0\.1:\d+"
@@ -32,7 +26,7 @@ HOST = r"[-a-z0-9]+\.(services\.ai|cognitiveservices)\.azure\.com|127\.0\.0\.1:\
 
 def parse_endpoint(project: str | None) -> str:
     if not matches(rf"https://({HOST})/api/projects/[-.\w]+/?", project or ""):
-        raise InputError(f"name the project: --set job.project={PROJECT_FORM}")
+        raise InputError(f"name the project: --set job.project={URL_FORM}")
     return str(project).rstrip("/")
 
 
@@ -56,11 +50,10 @@ class FoundryProject:
             if response.status_code != 401:
                 break
         errors = sdk("core.exceptions")
+        if response.status_code == 404:
+            raise errors.ResourceNotFoundError(response=response)
         if response.status_code >= 300:
-            missing = response.status_code == 404
-            raise (errors.ResourceNotFoundError if missing else errors.HttpResponseError)(
-                response=response
-            )
+            raise errors.HttpResponseError(response=response)
         try:
             return dict(response.json()) if response.content else {}
         except (ValueError, TypeError) as error:
@@ -80,21 +73,26 @@ class FoundryProject:
             page = self._send("GET", link, None, {})
         raise StemloopError(f"the project's list of {route} has over {MAX_PAGES} pages")
 
+    def read_job(self, name: str) -> Json:
+        return dict(self.request("GET", f"jobs/{name}")["properties"])
+
+    def cancel(self, name: str) -> None:
+        self.request("POST", f"jobs/{name}/cancel")
+
     def find_dataset(self, name: str, version: str) -> Json | None:
         return get_or_none(self.request, "GET", _dataset_route(name, version))
 
     def upload(self, name: str, version: str, files: Files, connection: str | None) -> Json:
         """Upload a dataset version, replacing an unfinished one. Its tag marks it as complete."""
         route = _dataset_route(name, version)
-        with translate_azure_errors(f"upload the dataset {name}"):
+        with azure_errors(f"upload the dataset {name}"):
             if self.find_dataset(name, version):
                 self.remove(name, version)
             log.info("uploading the dataset %s:%s", name, version)
             body = {"pendingUploadType": "BlobReference"}
             body |= {"connectionName": connection} if connection else {}
-            store, prefix, uri = _open_storage(
-                self.request("POST", f"{route}/startPendingUpload", body)
-            )
+            pending = self.request("POST", f"{route}/startPendingUpload", body)
+            store, prefix, uri = _open_storage(pending)
             blobs.upload(store, prefix, files)
             version_info = {"type": "uri_folder", "dataUri": uri, "tags": MANAGED_BY}
             return self.request("PATCH", route, version_info)
@@ -120,9 +118,8 @@ def _origin(url: str) -> tuple[str, str]:
 def _open_storage(response: Json) -> tuple[Any, str, str]:
     """A container client, a prefix and a URI. The client uses a SAS, never the user's token."""
     reference = response["blobReference"]
-    store = sdk("storage.blob").ContainerClient.from_container_url(
-        reference["credential"]["sasUri"]
-    )
+    sas_url = reference["credential"]["sasUri"]
+    store = sdk("storage.blob").ContainerClient.from_container_url(sas_url)
     path = urlsplit(uri := reference["blobUri"]).path
     inside = path.removeprefix(urlsplit(store.url).path).strip("/")
     return store, f"{inside}/" if inside else "", uri

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stemloop.errors import StemloopError
-from stemloop.launchers.azure.client import http_client, sdk, translate_azure_errors
+from stemloop.launchers.azure.client import azure_errors, http_client, sdk
 from stemloop.launchers.local_models import set_adapter_base
 from stemloop.model.resolve import ADAPTER_CONFIG
 from stemloop.utils.azure_identity import sign_in
@@ -21,7 +21,7 @@ MODEL_FOLDERS = ("model", "grpo/model", "sft/model")  # of a run, or of a loop's
 
 
 def read_secret(url: str, credential: Any) -> str:
-    with translate_azure_errors(f"read {url}"):
+    with azure_errors(f"read {url}"):
         request = sdk("core.rest").HttpRequest("GET", url, params={"api-version": "7.4"})
         response = http_client(url, credential, VAULT_SCOPE).send_request(request)
         response.raise_for_status()
@@ -67,9 +67,7 @@ def _model_in(mount: Path) -> Path:
     return mount / "model" if (mount / "model").is_dir() else mount
 
 
-def locate_model(
-    out: Path, base: Path | None, start: Path | None, links: Path | None
-) -> Path | None:
+def find_model(out: Path, base: Path | None, start: Path | None, links: Path | None) -> Path | None:
     """The model's path, which is the same on every rank. None leaves the config's model."""
     mounts = {name: _model_in(p) for name, p in {"base": base, "start": start}.items() if p}
     if links:  # link each file, because a link to the folder would be resolved to the mount
@@ -107,7 +105,7 @@ def run(args: argparse.Namespace) -> int:
         remove_half_renamed(out)
     if args.links:
         _link(args.links / "out", out)
-    model = locate_model(out, args.base, args.start, args.links)
+    model = find_model(out, args.base, args.start, args.links)
     command = [*args.command, *(["--model", str(model)] if model else [])]
     with subprocess.Popen(command, env=variables) as process:
         signal.signal(signal.SIGTERM, lambda *_: process.terminate())

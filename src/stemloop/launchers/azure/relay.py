@@ -16,9 +16,7 @@ from contextlib import closing, suppress
 from functools import partial
 
 REPLACED_HEADERS = (b"authorization", b"x-api-key", b"connection")
-STILL_LOADING = (
-    b"HTTP/1.1 503 Service Unavailable\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
-)
+NOT_READY = b"HTTP/1.1 503 Service Unavailable\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
 CONNECTION_ERRORS = (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
 
 
@@ -36,7 +34,7 @@ async def relay(port: int, key: str, incoming: StreamReader, outgoing: StreamWri
         try:
             reply, request = await asyncio.open_connection("127.0.0.1", port)
         except OSError:
-            return outgoing.write(STILL_LOADING)
+            return outgoing.write(NOT_READY)
         kept = [line for line in head if line.partition(b":")[0].lower() not in REPLACED_HEADERS]
         added = [f"x-api-key: {key}".encode(), b"connection: close", b"\r\n"]
         request.write(b"\r\n".join([*kept, *added]))

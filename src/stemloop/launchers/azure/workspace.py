@@ -13,7 +13,7 @@ import yaml
 
 from stemloop.errors import InputError, StemloopError, unknown
 from stemloop.launchers.azure import blobs
-from stemloop.launchers.azure.client import MORE_QUOTA, get_or_none, sdk, translate_azure_errors
+from stemloop.launchers.azure.client import MORE_QUOTA, azure_errors, get_or_none, sdk
 from stemloop.launchers.azure.validation import GROUP, WORD, matches
 from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.spec import Files
@@ -76,19 +76,15 @@ def datastore_uri(job: LaunchConfig, prefix: str) -> str:
 
 
 def identity_fields(job: LaunchConfig) -> Json:
-    assigned = {
-        "type": "user_assigned",
-        "user_assigned_identities": [{"resource_id": job.identity}],
-    }
-    return {"identity": assigned} if job.identity else {}
+    assigned = {"user_assigned_identities": [{"resource_id": job.identity}]}
+    return {"identity": {"type": "user_assigned", **assigned}} if job.identity else {}
 
 
 def lacks_identity(resource: Any, job: LaunchConfig) -> bool:
     """Whether a cluster or an endpoint lacks the managed identity that the job names."""
     assigned = getattr(getattr(resource, "identity", None), "user_assigned_identities", None) or []
-    return bool(
-        job.identity and job.identity.lower() not in [e.resource_id.lower() for e in assigned]
-    )
+    ids = [each.resource_id.lower() for each in assigned]
+    return bool(job.identity and job.identity.lower() not in ids)
 
 
 @dataclass(frozen=True)
@@ -113,9 +109,8 @@ def model_asset(job: LaunchConfig, name: str, files: Files | None, **fields: Any
 
 def parse_workspace(workspace: str | None) -> tuple[str, ...]:
     short = rf"([-0-9a-f]{{36}})/([-.()\w]+)/({WORD})"
-    if workspace and matches(
-        rf"{GROUP}/Microsoft\.MachineLearningServices/workspaces/{WORD}", workspace
-    ):
+    resource_id = rf"{GROUP}/Microsoft\.MachineLearningServices/workspaces/{WORD}"
+    if workspace and matches(resource_id, workspace):
         workspace = "/".join(workspace.split("/")[i] for i in (2, 4, 8))
     if not (match := matches(short, workspace or "")):
         raise InputError(
@@ -152,7 +147,7 @@ class Workspace:
         logging.getLogger("azure.ai.ml._utils._experimental").setLevel(logging.ERROR)
 
     def location(self) -> str:
-        with translate_azure_errors(f"open the workspace {self.name}"):
+        with azure_errors(f"open the workspace {self.name}"):
             if not (workspace := get_or_none(self.client.workspaces.get, self.name)):
                 raise InputError(
                     f"{self.group} has no workspace {self.name}: correct job.workspace, or run "
@@ -184,21 +179,13 @@ class Workspace:
         sizes = {s.name.lower(): vars(s) for s in self.client.compute.list_sizes(location=where)}
         if not (machine := sizes.get(size.lower())):
             raise InputError(f"job.machine, in {where}: {unknown('size', size, sizes)}")
-        if (available := machine["gpus"] or 0) < gpus:
-            raise InputError(
-                f"{size} has {available} GPUs, not {gpus}: change job.gpus or job.machine"
-            )
+        if (have := machine["gpus"] or 0) < gpus:
+            raise InputError(f"{size} has {have} GPUs, not {gpus}: change job.gpus or job.machine")
         needed = count * (machine.get("vCPUs") or machine["v_cp_us"])
+        quotas = (machine["family"].lower(), "totaldedicatedcores")
         for usage in self.client.compute.list_usage(location=where) if quota else ():
-            applies = usage.name["value"].lower() in (
-                machine["family"].lower(),
-                "totaldedicatedcores",
-            )
-            if (
-                applies
-                and "lowpriority" not in (usage.type or "").lower()
-                and 0 <= usage.limit < needed
-            ):
+            is_dedicated = "lowpriority" not in (usage.type or "").lower()
+            if usage.name["value"].lower() in quotas and is_dedicated and 0 <= usage.limit < needed:
                 raise InputError(
                     f"{count} x {size} needs {needed} cores, and the quota of "
                     f"{usage.name['value']} in {where} is {usage.limit}: {MORE_QUOTA}"
@@ -208,7 +195,7 @@ class Workspace:
         """Register an asset unless it exists. Its files go first, so none is ever incomplete."""
         kind, name = kind_of(asset.document), asset.document["name"]
         operations = getattr(self.client, KINDS[kind][1])
-        with translate_azure_errors(f"register the {kind} {name}"):
+        with azure_errors(f"register the {kind} {name}"):
             if get_or_none(operations.get, name, asset.document["version"]):
                 return
             log.info("registering the %s %s", kind, asset.reference.removeprefix("azureml:"))
@@ -216,21 +203,25 @@ class Workspace:
                 blobs.upload(self.container(datastore), asset.prefix, asset.files)
             operations.create_or_update(to_entity(asset.document))
 
+    def create_or_update(self, document: Json) -> Any:
+        operations = getattr(self.client, KINDS[kind_of(document)][1])
+        return operations.begin_create_or_update(to_entity(document)).result()
+
     @contextmanager
     def create_or_roll_back(self, document: Json, *names: str) -> Iterator[Any]:
         """Create a resource that costs money, and delete it if that or the block fails."""
         operations = getattr(self.client, KINDS[kind_of(document)][1])
         log.info("creating %s", name := document["name"])
         try:
-            with translate_azure_errors(f"create {name}"):
-                made = operations.begin_create_or_update(to_entity(document)).result()
+            with azure_errors(f"create {name}"):
+                made = self.create_or_update(document)
             yield made
         except BaseException:
             if names:  # a deployment's log is deleted with it, so show it first
                 with suppress(sdk("core.exceptions").AzureError):
                     log.warning("the end of its log:\n%s", operations.get_logs(name, *names, 30))
             try:
-                with translate_azure_errors(f"remove {name} again"):
+                with azure_errors(f"remove {name} again"):
                     get_or_none(lambda: operations.begin_delete(name, *names).result())
             except StemloopError as error:
                 log.warning("%s. Delete it in the portal", error)

@@ -1,9 +1,9 @@
 """`deploy kubernetes`: a model server as a Deployment and a Service, behind an API key."""
 
 from stemloop.errors import InputError
-from stemloop.launchers.kubernetes import apply, pods, preflight, volume
+from stemloop.launchers.kubernetes import client, pods, preflight, volume
 from stemloop.launchers.kubernetes.client import Cluster
-from stemloop.launchers.spec import SERVE_PORT, Deployment
+from stemloop.launchers.spec import KEY_VARIABLE, SERVE_PORT, Deployment
 from stemloop.records import Json
 
 MODEL_MOUNT = "/mnt/model"
@@ -21,7 +21,7 @@ class KubernetesDeployer:
         (cluster, items), name = _check_cluster(deployment), deployment.name
         with volume.open_volume(cluster, volume.copier_pod(deployment.job)) as store:
             store.upload(f"{pods.STORE}/{_model_folder(deployment)}", deployment.files)
-        apply.apply_all(cluster, items)
+        client.apply_all(cluster, items)
         watch = {"status_hint": f"{cluster.kubectl()} rollout status deployment/{name}"}
         return pods.describe_access(name, deployment.job, cluster.namespace) | watch
 
@@ -36,9 +36,9 @@ def _check_cluster(deployment: Deployment) -> tuple[Cluster, list[Json]]:
     cluster = Cluster(job.context, job.namespace)
     modes = preflight.check_prerequisites(cluster, job, deployment.replicas)
     items = _manifests(deployment, shared="ReadWriteMany" in modes or deployment.replicas > 1)
-    may_wait = bool(job.queue or apply.find_existing(cluster, items[0]))
+    may_wait = bool(job.queue or client.find_existing(cluster, items[0]))
     preflight.check_pods(cluster, job, [preflight.PodGroup(pod, deployment.replicas)], may_wait)
-    apply.dry_run(cluster, items)
+    client.dry_run(cluster, items)
     return cluster, items
 
 
@@ -47,9 +47,8 @@ def _manifests(deployment: Deployment, shared: bool) -> list[Json]:
     name, job = deployment.name, deployment.job
     pods.check_name(name, 63 - len(pods.SERVICE_SUFFIX), "Deployment")
     model = pods.store_volume(job) | {"subPath": _model_folder(deployment), "readOnly": True}
-    pod = pods.pod_spec(
-        job, _container(deployment), {MODEL_MOUNT: model, **pods.shared_memory()}
-    ) | {
+    mounts = {MODEL_MOUNT: model, **pods.shared_memory()}
+    pod = pods.pod_spec(job, _container(deployment), mounts) | {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
         "terminationGracePeriodSeconds": 120,
@@ -70,25 +69,21 @@ def _manifests(deployment: Deployment, shared: bool) -> list[Json]:
 def _container(deployment: Deployment) -> Json:
     job, served = deployment.job, deployment.served_name
     if deployment.has_key_argument:
-        raise InputError(
-            f"job.server_args appears in the manifest: use job.secrets.{pods.KEY_VARIABLE}"
-        )
-    secrets = {name: where for name, where in job.secrets.items() if name != pods.KEY_VARIABLE}
-    key = "/".join(pods.parse_secret(pods.KEY_VARIABLE, pods.key_secret(deployment.name, job)))
+        raise InputError(f"job.server_args appears in the manifest: use job.secrets.{KEY_VARIABLE}")
+    secrets = {name: where for name, where in job.secrets.items() if name != KEY_VARIABLE}
+    key = "/".join(pods.parse_secret(KEY_VARIABLE, pods.key_secret(deployment.name, job)))
     if deployment.engine == "vllm":
         command = ["vllm", "serve", MODEL_MOUNT, "--served-model-name", served]
         command += ["--tensor-parallel-size", str(max(job.gpus, 1)), "--generation-config", "vllm"]
-        variables = pods.container_env(
-            job, {"VLLM_NO_USAGE_STATS": "1"}, secrets | {"VLLM_API_KEY": key}
-        )
+        defaults, key_variable = {"VLLM_NO_USAGE_STATS": "1"}, "VLLM_API_KEY"
     else:
         command = ["python", "-m", "stemloop", "serve", "--model", MODEL_MOUNT, "--name", served]
-        variables = pods.container_env(job, {}, secrets | {pods.KEY_VARIABLE: key})
+        defaults, key_variable = {}, KEY_VARIABLE
     command += ["--host", "0.0.0.0", "--port", str(SERVE_PORT), *deployment.server_args]
     return {
         "name": "server",
         "command": [pods.escape(word) for word in command],
-        "env": variables,
+        "env": pods.container_env(job, defaults, secrets | {key_variable: key}),
         "resources": pods.container_resources(job),
         "ports": [{"name": "http", "containerPort": SERVE_PORT}],
         "startupProbe": _probe(every=5, failures=LOAD_SECONDS // 5),

@@ -4,6 +4,7 @@ from stemloop.errors import InputError, unknown
 from stemloop.launchers.kubernetes import pods, preflight
 from stemloop.launchers.kubernetes.client import VERSIONS, Cluster
 from stemloop.launchers.kubernetes.operator_target import OperatorTarget, Workload
+from stemloop.launchers.kubernetes.preflight import PodGroup
 from stemloop.launchers.spec import STOP_SECONDS, JobSpec, JobStatus
 from stemloop.records import Json
 
@@ -39,19 +40,15 @@ class KubeflowTarget(OperatorTarget):
         waiting = {"suspend": True} if job.queue else {}
         return [pods.manifest(self.kind, spec.name, job, queued=True, spec=body | waiting)]
 
-    def _pod_groups(self, spec: JobSpec, work: Workload) -> list[preflight.PodGroup]:
+    def _pod_groups(self, spec: JobSpec, work: Workload) -> list[PodGroup]:
         container = {
             "name": NODE,
             "command": [pods.escape(word) for word in work.command],
             "env": work.variables,
             "resources": pods.container_resources(spec.job),
         }
-        grace = {"terminationGracePeriodSeconds": STOP_SECONDS}
-        return [
-            preflight.PodGroup(
-                pods.pod_spec(spec.job, container, work.mounts) | grace, spec.job.nodes
-            )
-        ]
+        pod = pods.pod_spec(spec.job, container, work.mounts)
+        return [PodGroup(pod | {"terminationGracePeriodSeconds": STOP_SECONDS}, spec.job.nodes)]
 
     def _pod_labels(self, name: str, *, for_log: bool) -> dict[str, str]:
         return {
@@ -72,9 +69,8 @@ class KubeflowTarget(OperatorTarget):
         if pod["status"].get("phase") not in ("Running", "Succeeded"):
             return super()._pod_status(job, pod)
         done = job.get("status", {}).get("trainerStatus", {}).get("progressPercentage")
-        return JobStatus(
-            "running", pods.waiting_reason(pod) or ("" if done is None else f"{done}%")
-        )
+        progress = "" if done is None else f"{done}%"
+        return JobStatus("running", pods.waiting_reason(pod) or progress)
 
     def _check_operator(self, cluster: Cluster, spec: JobSpec, schema: Json) -> bool:
         fields = _pod_schema(schema)["properties"]

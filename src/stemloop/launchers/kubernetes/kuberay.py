@@ -55,11 +55,8 @@ class KubeRayTarget(OperatorTarget):
         # Without this file in HOME, Ray's head probes the metadata addresses of three clouds.
         config_map = {"name": "ray", "configMap": {"name": f"{spec.name}-ray"}}
         mounts = {f"{pods.HOME}/{CLUSTER_CONFIG}": config_map | {"subPath": CLUSTER_CONFIG}}
-        node = {
-            "name": "ray",
-            "env": [*variables, *no_telemetry],
-            "resources": pods.container_resources(job),
-        }
+        env = [*variables, *no_telemetry]
+        node = {"name": "ray", "env": env, "resources": pods.container_resources(job)}
         submitter = {
             "name": "submitter",
             "env": [{"name": "HOME", "value": pods.HOME}, *no_telemetry],
@@ -78,10 +75,8 @@ class KubeRayTarget(OperatorTarget):
         deployment_state, ray_state = status.get("jobDeploymentStatus"), status.get("jobStatus")
         if ray_state == "STOPPED":
             return JobStatus("stopped", "stopped through Ray")
-        if deployment_state in ("Failed", "ValidationFailed") or (deployment_state, ray_state) == (
-            "Complete",
-            "FAILED",
-        ):
+        command_failed = deployment_state == "Complete" and ray_state == "FAILED"
+        if deployment_state in ("Failed", "ValidationFailed") or command_failed:
             return JobStatus("failed", (status.get("message") or deployment_state).splitlines()[0])
         if deployment_state == "Complete":
             return JobStatus("succeeded")

@@ -19,10 +19,8 @@ def main(file: str, *command: str) -> int:
         fix = f"make room on the volume, and give its top folder to group {group} with write access"
         print(f"error: user {user} can't write {file} ({error.strerror}): {fix}", file=sys.stderr)
         return 2
-    with (
-        saved,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child,
-    ):
+    child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    with saved, child:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda caught, _: child.send_signal(caught))
         for line in child.stdout or ():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stemloop.errors import InputError, StemloopError
 from stemloop.launchers import bundle, local_models
-from stemloop.launchers.kubernetes import apply, pods, preflight, volume
+from stemloop.launchers.kubernetes import client, pods, preflight, volume
 from stemloop.launchers.kubernetes.client import ApiRefusal, Cluster
 from stemloop.launchers.polling import wait_until
 from stemloop.launchers.spec import Files, Handle, JobSpec, JobStatus
@@ -90,34 +90,27 @@ class OperatorTarget(ABC):
         preflight.check_prerequisites(cluster, job, job.nodes)
         needs_fs_group = self._check_operator(cluster, spec, schema)
         items = self._all_manifests(spec, work, schema)
-        old = apply.find_existing(cluster, items[0])
+        old = client.find_existing(cluster, items[0])
         if old and not self._read_status(cluster, old).ended:
             raise InputError(
                 f"the {self.kind} {spec.name} has not ended: run `stemloop jobs stop {spec.name}`, "
                 "or choose another --name"
             )
-        is_being_deleted = bool(old and "deletionTimestamp" in old["metadata"])
-        preflight.check_pods(
-            cluster, job, self._pod_groups(spec, work), bool(job.queue) or is_being_deleted
-        )
-        apply.dry_run(cluster, items)
+        may_wait = bool(job.queue or (old and "deletionTimestamp" in old["metadata"]))
+        preflight.check_pods(cluster, job, self._pod_groups(spec, work), may_wait)
+        client.dry_run(cluster, items)
         copier = volume.copier_pod(job)
-        if (
-            work.copies or needs_fs_group
-        ):  # the copier sets fsGroup, which makes the volume writable
+        if work.copies or needs_fs_group:  # the copier sets fsGroup, which grants write access
             with volume.open_volume(cluster, copier) as store:
                 store.check_writable()
                 for folder, files in work.copies.items():
                     store.upload(folder, files)
         self._delete_previous(cluster, items)
-        apply.apply_all(cluster, items)
-        server = (
-            pods.describe_access(spec.name, job, cluster.namespace)
-            if job.command == "serve"
-            else {}
-        )
-        where: Json = {"context": cluster.context, "namespace": cluster.namespace}
-        return KubernetesHandle(**where, name=spec.name, **server, copier=copier)
+        client.apply_all(cluster, items)
+        fields: Json = {"context": cluster.context, "namespace": cluster.namespace}
+        if job.command == "serve":
+            fields |= pods.describe_access(spec.name, job, cluster.namespace)
+        return KubernetesHandle(**fields, name=spec.name, copier=copier)
 
     def status(self, handle: KubernetesHandle) -> JobStatus:
         return self._find_status(handle.connect(), handle.name)
@@ -128,11 +121,8 @@ class OperatorTarget(ABC):
         while True:
             ended = self._find_status(cluster, name).ended
             log_pods = cluster.list_all("Pod", self._pod_labels(name, for_log=True))
-            log_pods = [pod for pod in log_pods if _has_output(pod)]
-            if log_pods:
-                yield from _read_new_lines(
-                    cluster, _newest(log_pods), follow and not ended, cursors
-                )
+            if started := [pod for pod in log_pods if _has_output(pod)]:
+                yield from _read_new_lines(cluster, _newest(started), follow and not ended, cursors)
             elif ended and not cursors:
                 yield from _read_saved_log(cluster, handle)
             if ended or not follow:
@@ -141,7 +131,7 @@ class OperatorTarget(ABC):
 
     def stop(self, handle: KubernetesHandle) -> None:
         cluster, name = handle.connect(), handle.name
-        if (job := cluster.find(cluster.path(self.kind, name))) and pods.is_managed(job):
+        if (job := cluster.find(cluster.path(self.kind, name))) and client.is_managed(job):
             # The job then exists until its pods are gone, which blocks an early relaunch.
             cluster.delete(self.kind, name, propagationPolicy="Foreground")
 
@@ -154,9 +144,8 @@ class OperatorTarget(ABC):
     def _all_manifests(self, spec: JobSpec, work: Workload, schema: Json | None) -> list[Json]:
         items = [*self._manifests(spec, work, schema), *work.items]
         if spec.job.command == "serve":
-            items += pods.service_manifests(
-                spec.name, spec.job, self._pod_labels(spec.name, for_log=False)
-            )
+            selector = self._pod_labels(spec.name, for_log=False)
+            items += pods.service_manifests(spec.name, spec.job, selector)
         return items
 
     def _delete_previous(self, cluster: Cluster, items: list[Json]) -> None:
@@ -171,12 +160,12 @@ class OperatorTarget(ABC):
             )
             wait_until(lambda: not cluster.find(path), DELETE_SECONDS, failure)
         for item in items[1:]:
-            if apply.find_existing(cluster, item):
+            if client.find_existing(cluster, item):
                 cluster.delete(item["kind"], item["metadata"]["name"])
 
     def _find_status(self, cluster: Cluster, name: str) -> JobStatus:
         job = cluster.find(cluster.path(self.kind, name))
-        if not job or not pods.is_managed(job):
+        if not job or not client.is_managed(job):
             return JobStatus("stopped", "deleted from the cluster; its files stay on the volume")
         return self._read_status(cluster, job)
 
@@ -215,10 +204,8 @@ def _plan_workload(spec: JobSpec) -> Workload:
     copies: dict[str, Files] = {}
     if len(packed) <= CONFIG_MAP_BYTES:
         folder, name = "/mnt/bundle", f"{spec.name}-bundle"
-        encoded = base64.b64encode(packed).decode()
-        items.append(
-            pods.manifest("ConfigMap", name, job, binaryData={bundle.ARCHIVE_FILE: encoded})
-        )
+        data = {bundle.ARCHIVE_FILE: base64.b64encode(packed).decode()}
+        items.append(pods.manifest("ConfigMap", name, job, binaryData=data))
         mounts[folder] = {"name": "bundle", "configMap": {"name": name}}
     else:
         copies[folder := f"{pods.STORE}/bundles/{spec.digest}"] = {bundle.ARCHIVE_FILE: packed}

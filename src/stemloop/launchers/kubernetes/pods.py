@@ -4,16 +4,14 @@ import re
 
 from stemloop.errors import InputError
 from stemloop.launchers.config import IMAGE_PLACEHOLDER, KUBERNETES_NAME, LaunchConfig
-from stemloop.launchers.kubernetes.client import VERSIONS
-from stemloop.launchers.spec import SERVE_PORT
+from stemloop.launchers.kubernetes.client import MANAGED_BY, VERSIONS
+from stemloop.launchers.spec import KEY_VARIABLE, SERVE_PORT
 from stemloop.records import Json
 
 USER = 1000  # the Dockerfile's user and group
 STORE, HOME = "/mnt/stemloop", "/mnt/home"
-MANAGED_BY = {"app.kubernetes.io/managed-by": "stemloop"}
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 GPU = "nvidia.com/gpu"
-KEY_VARIABLE = "STEMLOOP_API_KEY"
 SERVICE_SUFFIX = "-api"  # JobSet creates a Service with a TrainJob's own name
 RESERVED_VARIABLES = (
     r"PET_.*|KUBEFLOW_TRAINER_.*|RAY_(ADDRESS|AUTH_.*)|HOME|(LOCAL_)?RANK|WORLD_SIZE|MASTER_.*"
@@ -49,10 +47,6 @@ def manifest(
     where = {"namespace": job.namespace} if job.namespace else {}
     metadata = {"name": name, **where, "labels": labels}
     return {"apiVersion": VERSIONS.get(kind, "v1"), "kind": kind, "metadata": metadata, **fields}
-
-
-def is_managed(found: Json) -> bool:
-    return bool(MANAGED_BY.items() <= found["metadata"].get("labels", {}).items())
 
 
 def parse_secret(variable: str, where: str) -> tuple[str, str]:
@@ -109,11 +103,8 @@ def pod_spec(job: LaunchConfig, container: Json, mounts: dict[str, Json] | None 
         options: Json = {key: volume[key] for key in ("subPath", "readOnly") if key in volume}
         mounted.append({"name": volume["name"], "mountPath": path, **options})
         volumes.append({key: value for key, value in volume.items() if key not in options})
-    unprivileged = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-    container = container | {
-        "image": job.image or IMAGE_PLACEHOLDER,
-        "securityContext": unprivileged,
-    }
+    security = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    container = container | {"image": job.image or IMAGE_PLACEHOLDER, "securityContext": security}
     spec = {
         "containers": [container | {"volumeMounts": mounted}],
         "volumes": volumes,
@@ -149,14 +140,9 @@ def key_secret(name: str, job: LaunchConfig) -> str:
 def service_manifests(name: str, job: LaunchConfig, selector: dict[str, str]) -> list[Json]:
     """A server's Service and Secret. The key is added later, so no dry run shows it."""
     ports = [{"name": "http", "port": SERVE_PORT, "targetPort": SERVE_PORT}]
-    made = [
-        manifest("Service", name + SERVICE_SUFFIX, job, spec={"selector": selector, "ports": ports})
-    ]
-    return (
-        made
-        if KEY_VARIABLE in job.secrets
-        else [*made, manifest("Secret", key_secret(name, job), job)]
-    )
+    spec = {"selector": selector, "ports": ports}
+    secret = [] if KEY_VARIABLE in job.secrets else [manifest("Secret", key_secret(name, job), job)]
+    return [manifest("Service", name + SERVICE_SUFFIX, job, spec=spec), *secret]
 
 
 def describe_access(name: str, job: LaunchConfig, namespace: str) -> Json:

@@ -68,10 +68,8 @@ def open_volume(cluster: Cluster, pod: Json) -> Iterator["Volume"]:
 
 
 def _claims(pod: Json) -> list[str]:
-    volumes = pod["spec"].get("volumes", [])
-    return [
-        v["persistentVolumeClaim"]["claimName"] for v in volumes if "persistentVolumeClaim" in v
-    ]
+    claims = (volume.get("persistentVolumeClaim") for volume in pod["spec"].get("volumes", []))
+    return [claim["claimName"] for claim in claims if claim]
 
 
 def _wait_for_pod(cluster: Cluster, name: str) -> None:
@@ -115,9 +113,8 @@ class Volume:
             return
         self.check_writable()
         size = sum(map(_size, files.values()))
-        free = 1024 * int(
-            self._run_for_text('df -Pk "$1"', pods.STORE).splitlines()[-1].split()[-3]
-        )
+        usage = self._run_for_text('df -Pk "$1"', pods.STORE).splitlines()[-1]
+        free = 1024 * int(usage.split()[-3])
         if size > free:
             raise InputError(
                 f"the volume {self.claim} has {free / 1e9:.2f} GB free, and {size / 1e9:.2f} GB "
@@ -173,9 +170,8 @@ class Volume:
         query = [("command", word) for word in ["sh", "-c", script, "sh", *arguments]]
         query += [(name, "true") for name in ["stdout", "stderr", *(["stdin"] if stdin else [])]]
         received = {STDERR: b"", RESULT: b""}
-        with self.cluster.open_socket(
-            f"{self.cluster.path('Pod', self.pod)}/exec", query
-        ) as socket:
+        path = f"{self.cluster.path('Pod', self.pod)}/exec"
+        with self.cluster.open_socket(path, query) as socket:
             for chunk in stdin or ():
                 socket.send_binary(b"\0" + chunk)
             while not received[RESULT] and isinstance(message := socket.recv(), bytes):

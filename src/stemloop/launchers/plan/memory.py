@@ -125,10 +125,9 @@ class Memory:
         if self.uses_tree:
             # The worst case: the prefix is so long that the episodes' own tokens fill one pack.
             pack = min(self.token_budget, batch.tokens)
-            prefix = max(batch.longest - pack // batch.episodes, 0) * (pack < batch.tokens)
-            prefix = (
-                min(prefix, batch.tokens - pack) if batch.episodes > 1 else batch.longest - pack
-            )
+            limit = max(batch.longest - pack // batch.episodes, 0) * (pack < batch.tokens)
+            rest = batch.tokens - pack
+            prefix = min(limit, rest) if batch.episodes > 1 else batch.longest - pack
         else:
             prefix = 0
             pack = min(max(self.token_budget, batch.longest), batch.episodes * batch.longest)

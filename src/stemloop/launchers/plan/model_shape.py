@@ -94,10 +94,8 @@ class ModelShape:
 
 def read_shape(folder: Path, name: str) -> ModelShape:
     outer = read_json(folder / "config.json")
-    family, text_config = str(outer.get("model_type")), outer.get("text_config")
-    config = (
-        FAMILIES.get(family, {}) | outer | (text_config if isinstance(text_config, dict) else {})
-    )
+    family, nested = str(outer.get("model_type")), outer.get("text_config")
+    config = FAMILIES.get(family, {}) | outer | (nested if isinstance(nested, dict) else {})
     if outer.get("quantization_config"):
         raise InputError(f"{name} is quantised; use the unquantised model")
 

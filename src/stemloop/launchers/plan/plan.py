@@ -108,11 +108,9 @@ class _Planner:
             raise InputError(f"{error} (for sft, loop or serve, set job.command)") from error
 
     def _build_stage(self, name: str, config: StageConfig) -> Stage:
-        backend, gpus = self._fit_to_machines(name, config.backend)
-        shape, grpo = (
-            self._load_shape(config.model, config),
-            isinstance(config, GrpoConfig) and config,
-        )
+        backend, gpus = self._fit_backend(name, config.backend)
+        shape = self._load_shape(config.model, config)
+        grpo = config if isinstance(config, GrpoConfig) else None
         stage = Stage(
             name,
             config.model,
@@ -136,9 +134,7 @@ class _Planner:
             self.notes.append("training sessions are not counted: plan one as an sft job")
         return stage
 
-    def _fit_to_machines(
-        self, name: str, backend: BackendConfig
-    ) -> tuple[BackendConfig, int | None]:
+    def _fit_backend(self, name: str, backend: BackendConfig) -> tuple[BackendConfig, int | None]:
         """The backend as it will run on the job's machines, and their number of GPUs."""
         job = self.job
         if name == "serve":  # one process, whatever the backend says
@@ -163,9 +159,8 @@ class _Planner:
     def _load_shape(self, model: str, config: StageConfig) -> ModelShape | None:
         folder = find_config_folder(model, config.registry)
         if self.may_download:
-            shape = read_shape(
-                folder or resolve_model(model, registry=config.registry).root.folder, model
-            )
+            folder = folder or resolve_model(model, registry=config.registry).root.folder
+            shape = read_shape(folder, model)
         else:
             try:
                 if folder is None:

@@ -121,9 +121,8 @@ class Stage:
     def _search(self, last_resort: Json) -> Json:
         """Greedily take each change that helps, then drop the unneeded. {} if it never fits."""
         taken: Json = {}
-        for change in [
-            *self._candidate_changes(last_resort)
-        ] * 2:  # a change may make an earlier one useful
+        changes = list(self._candidate_changes(last_resort))
+        for change in changes * 2:  # twice, since a change may make an earlier one useful
             if self._excess_with(taken | change) < self._excess_with(taken):
                 taken |= change
         if self._excess_with(taken):
