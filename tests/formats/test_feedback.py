@@ -232,7 +232,7 @@ def test_stars_need_a_floor(rows):
     file = rows(*({"prompt": f"q{n}", "completion": f"{n}", "rating": n} for n in (1, 3, 5)))
     with pytest.raises(sl.InputError, match=r"line 2: a feedback of 3 .*--min-feedback"):
         learned(file)
-    assert learned(file, floors={"feedback": 4}) == ["5"]
+    assert learned(file, min_scores={"feedback": 4}) == ["5"]
 
 
 def test_a_released_trace_is_rated_as_a_whole(rows):
@@ -377,7 +377,7 @@ def test_thumbs_and_pairs_are_not_held_to_the_floor_of_stars(rows, ingest):
     pair = {"prompt": "?", "chosen": "chosen", "rejected": "no"}
     log = rows(pair, *(call(name, chat(f"{name}?", name)) for name in said))
     out = ingest(log, rows(*({"id": name} | own for name, own in said.items()), name="f"))["out"]
-    assert learned(out, floors={"feedback": 4}) == ["5", "chosen", "same", "up"]
+    assert learned(out, min_scores={"feedback": 4}) == ["5", "chosen", "same", "up"]
     with pytest.raises(sl.InputError, match="a feedback of 1 is not on a scale"):
         learned(out)
 

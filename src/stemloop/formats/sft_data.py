@@ -38,7 +38,7 @@ LEFT_OUT = {
 
 
 def read_sft_data(
-    source: str, last_only: bool, floors: MinScores | None = None, by_ratings: bool = True
+    source: str, last_only: bool, min_scores: MinScores | None = None, by_ratings: bool = True
 ) -> tuple[list[Task], dict[str, str]]:
     """Read the conversations to train on, and the file and line of each by id.
 
@@ -48,7 +48,7 @@ def read_sft_data(
     rated = []
     for row, chat in _read_chats(source):
         with row.locate_errors():
-            rated.append((row, chat, _reply_verdicts(row, chat, floors or {}, by_ratings)))
+            rated.append((row, chat, _reply_verdicts(row, chat, min_scores or {}, by_ratings)))
     _mask_copies_of_bad(rated)
     tasks: list[Task] = []
     lines: dict[str, str] = {}
@@ -104,15 +104,17 @@ def _read_chats(source: str) -> list[tuple[Row, ParsedChat]]:
 
 
 def _reply_verdicts(
-    row: Row, chat: ParsedChat, floors: MinScores, by_ratings: bool
+    row: Row, chat: ParsedChat, min_scores: MinScores, by_ratings: bool
 ) -> dict[int, Verdict]:
     """The verdicts on the non-empty replies that follow a user's message, by index."""
     messages = chat.messages
     first_user = next((i for i, m in enumerate(messages) if m["role"] == "user"), len(messages))
     start = max(first_user, chat.start)
     if by_ratings and not chat.meta.get("curated"):
-        check_ratings(chat, floors)
-        verdicts = reply_verdicts(messages, start, chat.scores, floors, chat.passed, chat.status)
+        check_ratings(chat, min_scores)
+        verdicts = reply_verdicts(
+            messages, start, chat.scores, min_scores, chat.passed, chat.status
+        )
     else:
         bare = [{"role": m["role"], "weight": m.get("weight")} for m in messages]
         verdicts = reply_verdicts(bare, start, {}, {}, status=chat.status)

@@ -62,7 +62,7 @@ def reply_verdicts(
     messages: Sequence[Json],
     start: int,
     scores: Scores,
-    floors: MinScores,
+    min_scores: MinScores,
     passed: bool | None = None,
     status: str = "ok",
 ) -> dict[int, Verdict]:
@@ -77,7 +77,7 @@ def reply_verdicts(
     verdicts: dict[int, Verdict] = {}
     for index, meta, answer, _ in _replies_backward(messages, start):
         known = {**scores, **answer.get("scores", {}), **meta.get("scores", {})}
-        verdict = _failure_verdict(meta, status) or _score_verdict(known, floors, passed)
+        verdict = _failure_verdict(meta, status) or _score_verdict(known, min_scores, passed)
         unread = meta.get("unread") or answer.get("unread")
         is_settled = known.get("feedback") is not None or "rejected" in meta
         if unread and verdict.learnable and not is_settled:
@@ -96,37 +96,37 @@ def _failure_verdict(meta: Json, status: str) -> Verdict | None:
     return Verdict("bad", "corrected", "a person corrected it") if "correction" in meta else None
 
 
-def _score_verdict(scores: Scores, floors: MinScores, passed: bool | None) -> Verdict:
+def _score_verdict(scores: Scores, min_scores: MinScores, passed: bool | None) -> Verdict:
     if passed is None and scores.get("passed") is not None:
         passed = bool(scores["passed"])
     approved = bool(passed)
-    if floors.get("feedback", 0) > 1 and any(map(is_thumb, scores)):
+    if min_scores.get("feedback", 0) > 1 and any(map(is_thumb, scores)):
         # The minimum is for stars. `feedback`, the lowest of stars and thumbs, is on neither scale.
         scores = {name: value for name, value in scores.items() if name != "feedback"}
         for name in filter(is_user_rating, scores):
             scores[name] = as_feedback(name, scores[name] or 0)
         by_scale = {
-            n: DEFAULT_MIN_SCORE if is_thumb(n) else floors["feedback"]
+            n: DEFAULT_MIN_SCORE if is_thumb(n) else min_scores["feedback"]
             for n in filter(is_user_rating, scores)
         }
-        floors = {**by_scale, **floors}
+        min_scores = {**by_scale, **min_scores}
     for name, value in scores.items():
         if value is None:
             continue
-        if name in floors or name == "feedback":
-            floor, reason = (
-                floors.get(name, DEFAULT_MIN_SCORE),
+        if name in min_scores or name == "feedback":
+            minimum, reason = (
+                min_scores.get(name, DEFAULT_MIN_SCORE),
                 "feedback" if is_user_rating(name) else "score",
             )
         elif passed is None and compact_name(name) in CORRECTNESS_SCORES:
-            floor, reason = DEFAULT_MIN_SCORE, "score"
+            minimum, reason = DEFAULT_MIN_SCORE, "score"
         # Partial credit decides nothing.
         elif passed is None and name == "reward" and not 0 < value < 1:
-            floor, reason = 1, "score"
+            minimum, reason = 1, "score"
         else:
             continue
-        if value < floor:
-            return Verdict("bad", reason, f"{name} is {value:g}, below {floor:g}")
+        if value < minimum:
+            return Verdict("bad", reason, f"{name} is {value:g}, below {minimum:g}")
         approved = True
     if passed is False:
         return Verdict("bad", "grader", "it did not pass")
@@ -153,14 +153,14 @@ def is_approval(feedback: Feedback) -> bool:
     )
 
 
-def check_ratings(chat: ParsedChat, floors: MinScores) -> None:
+def check_ratings(chat: ParsedChat, min_scores: MinScores) -> None:
     """Raise ValueError for a rating that can't be interpreted without the user's help."""
     turns = chat.reply_metas
     for scores in (chat.scores, *(turn.get("scores", {}) for turn in turns)):
         for name, value in scores.items():
-            if name in floors or not is_off_scale(name, value):
+            if name in min_scores or not is_off_scale(name, value):
                 continue
-            if is_user_rating(name) and "feedback" not in floors:
+            if is_user_rating(name) and "feedback" not in min_scores:
                 raise ValueError(
                     f"a feedback of {value:g} is not on a scale of 0 to 1; give the lowest that is "
                     "good as min_feedback (--min-feedback 4, for five stars)"
@@ -173,7 +173,7 @@ def check_ratings(chat: ParsedChat, floors: MinScores) -> None:
     # Nobody can edit an ingested log, so there such a reply is masked and counted instead.
     if "source" in chat.meta or not any("unread" in turn for turn in turns):
         return
-    verdicts = reply_verdicts(chat.messages, chat.start, chat.scores, floors, chat.passed)
+    verdicts = reply_verdicts(chat.messages, chat.start, chat.scores, min_scores, chat.passed)
     for verdict in verdicts.values():
         if verdict.reason == "unread_rating":
             raise ValueError(

@@ -229,3 +229,15 @@ def test_each_similarity_is_an_option(curated, make):
     assert len(every.kept) == 4 and every.report["clusters"]["count"] == 1
     apart = curated(rows, duplicate_similarity=1, paraphrase_similarity=1)
     assert apart.report["clusters"]["count"] == 4
+
+
+def test_the_variants_of_a_scenario_stay_in_one_cluster(curated, make):
+    names = [f"S{n}{suffix}" for n in range(10) for suffix in ("", "_v1", "_v12")]
+    rows = [
+        make.chat(make.prose(name), "Done.", id=name, **fields)
+        for i, name in enumerate(names)
+        for fields in [{"metadata": {"scenario_id": name}} if i % 2 else {"scenario_id": name}]
+    ]
+    got = curated(rows, holdout=0.5)
+    assert {row["id"]: row["cluster"] for row in got.kept} == {name: name[:2] for name in names}
+    assert got.train and got.test

@@ -11,10 +11,10 @@ from stemloop.data.curate.pii.public import ContactSurvey, tools_and_system
 
 WORKER = """
 import pickle, sys
-from stemloop.data.curate.pii.public import sighting_of
-from stemloop.data.curate.boilerplate import requests_in
+from stemloop.data.curate.pii.public import find_row_contacts
+from stemloop.data.curate.boilerplate import collect_requests
 batches = [
-    (requests_in(chat.messages for chat in batch), [sighting_of(chat) for chat in batch])
+    (collect_requests(chat.messages for chat in batch), [find_row_contacts(chat) for chat in batch])
     for batch in pickle.load(sys.stdin.buffer)
 ]
 pickle.dump(batches, sys.stdout.buffer)
@@ -38,15 +38,15 @@ def test_batches_that_another_process_read_add_up(make):
         boilerplate.add(requests)
         for sighting in sightings:
             survey.add(sighting)
-    boilerplate.settle()
+    boilerplate.finalize()
     assert survey.public() == ["(415) 555-0199"]
     assert survey.usual() == set(map(text_hash, tools_and_system(chats[0])))
 
     settled = pickle.dumps(boilerplate)
     assert len(settled) < 2000
     boilerplate, messages = pickle.loads(settled), chats[3].messages
-    assert boilerplate.stems(messages) == (3, 3)
-    assert boilerplate.lead(messages[3]["content"]) == "Translate this: "
+    assert boilerplate.shared_prefixes(messages) == (3, 3)
+    assert boilerplate.instruction(messages[3]["content"]) == "Translate this: "
     assert boilerplate.requests(messages, 3) == {3: split_words(make.prose(3, 5))}
 
 

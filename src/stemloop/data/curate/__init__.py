@@ -1,1 +1,1 @@
-"""From traces to SFT data and GRPO tasks: checks, redaction, duplicates and the split."""
+"""`stemloop curate`: from traces to SFT data and GRPO tasks. Start at curate.py."""

@@ -1,4 +1,7 @@
-"""The words that are a conversation's own, without those that an application adds to them all."""
+"""Finding the text that an application adds to every request: few-shot turns and templates.
+
+Requests are compared without it, or they would all look alike.
+"""
 
 import re
 import unicodedata
@@ -16,11 +19,9 @@ from stemloop.records import Json
 
 Words = list[bytes]
 
-MIN_FEW_SHOT_USES = 3  # different requests after the same turns, which makes those turns few-shot
-MIN_TEMPLATE_USES = (
-    20  # different messages with the same passage, which make it a template (or most do)
-)
-TEMPLATE_WORDS = 30
+MIN_FEW_SHOT_USES = 3  # turns that lead to this many different requests are few-shot examples
+MIN_TEMPLATE_USES = 20  # a passage in this many different messages, or in most, is a template
+TEMPLATE_WORDS = 30  # the shortest template
 SAMPLE_WORDS = 500_000
 SAMPLE_REQUESTS = 20_000
 MAX_COLONS = 20
@@ -44,8 +45,8 @@ _COLON = re.compile(r":\s|\uff1a")
 
 
 def text_hash(text: str, seed: int = 0) -> int:
-    """64 bits that, unlike `hash`, are the same in every process."""
-    return xxh3_64_intdigest(text.encode(errors="surrogatepass"), seed)
+    """A 64-bit hash that, unlike `hash`, is the same in every process."""
+    return xxh3_64_intdigest(text.encode(), seed)
 
 
 def split_words(text: str) -> Words:
@@ -58,12 +59,12 @@ def split_words(text: str) -> Words:
 
 
 def has_digit(word: bytes) -> bool:
-    """An amount, a date or an id."""
+    """Whether a word has a digit, as an amount, a date or an id does."""
     return not word.isalpha() and len(word.translate(None, b"0123456789")) < len(word)
 
 
 def symbols(text: str) -> str:
-    """What `words` leaves out, though 2 + 2 is not 2 * 2."""
+    """The symbols that `split_words` drops. They tell 2 + 2 from 2 * 2."""
     if text.isascii():
         return text.encode().translate(None, _NO_SYMBOLS).decode()
     return "".join(_SYMBOL.findall(text))
@@ -74,7 +75,7 @@ def mask_numbers(text: Words) -> Words:
 
 
 def _follow_ups(messages: Sequence[Json]) -> Iterator[tuple[int, int]]:
-    """Each user message that follows a reply, with a hash of all before it but system prompts."""
+    """The index of each user message after a reply, and a hash of the turns before it."""
     roles = [message["role"] for message in messages]
     if "assistant" not in roles or "user" not in roles[(reply := roles.index("assistant")) :]:
         return
@@ -93,7 +94,7 @@ def _trigrams(text: Words) -> Iterator[int]:
 
 
 def _instruction_prefixes(text: str) -> Iterator[tuple[int, int]]:
-    """Where each of the first colons ends, with a hash of the text up to there."""
+    """For each of the first colons, where it ends and a hash of the text before it."""
     if ":" not in text and "\uff1a" not in text:
         return
     for colon in islice(_COLON.finditer(text), MAX_COLONS):
@@ -108,7 +109,7 @@ class Requests(NamedTuple):
 
 
 def collect_requests(conversations: Iterable[Sequence[Json]]) -> Requests:
-    """Needs no state, so that any process may do it."""
+    """Summarize a batch for `Boilerplate.add`. This runs in the workers."""
     steps, texts = array("Q"), list[str]()
     for messages in conversations:
         for i, before in _follow_ups(messages):
@@ -118,9 +119,9 @@ def collect_requests(conversations: Iterable[Sequence[Json]]) -> Requests:
 
 
 class Boilerplate:
-    """Learns few-shot turns and prompt templates: `add` every batch in order, then `settle`.
+    """Learns few-shot turns and prompt templates. `add` every batch in order, then `finalize`.
 
-    Once settled it is small, and may be sent to another process.
+    After that it is small enough to send to the workers.
     """
 
     def __init__(self) -> None:
@@ -128,58 +129,65 @@ class Boilerplate:
         self._sampled: set[int] = set()
         self._passages: Counter[int] = Counter()
         self._room = SAMPLE_WORDS
-        self._asked: set[int] = set()
-        self._leads: Counter[int] = Counter()  # how many different requests open with each
-        self._forks: dict[int, int] = {}
+        self._seen: set[int] = set()
+        self._instructions: Counter[int] = Counter()  # how many requests start with each
+        self._branches: dict[int, int] = {}  # how many different requests follow each history
         self._template: dict[int, int] = {}  # how many messages hold each common trigram
 
     def add(self, batch: Requests) -> None:
         self._steps += batch.steps
         for text in batch.texts:
-            if len(self._asked) < SAMPLE_REQUESTS and (key := text_hash(text)) not in self._asked:
-                self._asked.add(key)
-                self._leads.update(lead for _, lead in _instruction_prefixes(text))
+            if len(self._seen) < SAMPLE_REQUESTS and (key := text_hash(text)) not in self._seen:
+                self._seen.add(key)
+                self._instructions.update(
+                    instruction for _, instruction in _instruction_prefixes(text)
+                )
             if self._room > 0 and len(text) > 150 and (key := text_hash(text)) not in self._sampled:
                 self._sampled.add(key)
                 self._passages.update(trigrams := set(_trigrams(split_words(text)[:5000])))
                 self._room -= len(trigrams)
 
-    def settle(self) -> None:
+    def finalize(self) -> None:
         steps = np.unique(np.array(self._steps, np.uint64).reshape(-1, 2), axis=0)
         before, counts = np.unique(steps[:, 0], return_counts=True)
         forks = counts > 1
-        self._forks = dict(zip(before[forks].tolist(), counts[forks].tolist(), strict=True))
-        needed = min(MIN_TEMPLATE_USES, max(MIN_FEW_SHOT_USES, len(self._asked) // 2 + 1))
+        self._branches = dict(zip(before[forks].tolist(), counts[forks].tolist(), strict=True))
+        needed = min(MIN_TEMPLATE_USES, max(MIN_FEW_SHOT_USES, len(self._seen) // 2 + 1))
         self._template = {key: n for key, n in self._passages.items() if n >= needed}
-        self._leads = Counter({lead: n for lead, n in self._leads.items() if n >= needed})
+        self._instructions = Counter(
+            {instruction: n for instruction, n in self._instructions.items() if n >= needed}
+        )
         self._steps, self._passages = array("Q"), Counter()
-        self._sampled, self._asked = set(), set()
+        self._sampled, self._seen = set(), set()
 
-    def stems(self, messages: Sequence[Json]) -> tuple[int, int]:
-        """How many of the first messages many conversations share, and how many any other does."""
+    def shared_prefixes(self, messages: Sequence[Json]) -> tuple[int, int]:
+        """How many leading messages are shared with many conversations, and with any other."""
         many = any_other = 0
-        for i, before in _follow_ups(messages) if self._forks else ():
-            if count := self._forks.get(before):
+        for i, before in _follow_ups(messages) if self._branches else ():
+            if count := self._branches.get(before):
                 many, any_other = i if count >= MIN_FEW_SHOT_USES else many, i
         return many, any_other
 
-    def own_words(self, text: str) -> Words:
-        """Without a template, unless next to nothing would be left."""
-        whole = split_words(text.removeprefix(self.lead(text)))
+    def distinct_words(self, text: str) -> Words:
+        """The words of a text without its template, unless almost nothing would be left."""
+        whole = split_words(text.removeprefix(self.instruction(text)))
         if len(whole) <= TEMPLATE_WORDS or not self._template:
             return whole
         uses = list(map(self._template.get, _trigrams(whole), repeat(0)))
         if not (usual := median_low(uses)):
             return whole
         # What fills a template may be common too, but is far less so than the template.
-        own = [word for i, word in enumerate(whole) if max(uses[i : i + 3]) < usual / 2]
-        return own if 3 <= len(own) <= len(whole) - TEMPLATE_WORDS else whole
+        rest = [word for i, word in enumerate(whole) if max(uses[i : i + 3]) < usual / 2]
+        return rest if 3 <= len(rest) <= len(whole) - TEMPLATE_WORDS else whole
 
-    def lead(self, text: str) -> str:
-        """A common instruction that opens the text, such as "Translate into French: "."""
+    def instruction(self, text: str) -> str:
+        """The common instruction that starts the text, such as "Translate into French: "."""
         uses = (
-            [(end, self._leads[lead]) for end, lead in _instruction_prefixes(text)]
-            if self._leads
+            [
+                (end, self._instructions[instruction])
+                for end, instruction in _instruction_prefixes(text)
+            ]
+            if self._instructions
             else []
         )
         # A popular question within a template is far less common than the template.
@@ -188,14 +196,14 @@ class Boilerplate:
                 return text[:end]
         return ""
 
-    def requests(self, messages: Sequence[Json], stem: int) -> dict[int, Words]:
-        """What the user said after the stem, by position."""
-        asked = (i for i in range(stem, len(messages)) if messages[i]["role"] == "user")
-        return {i: self.own_words(messages[i]["content"]) for i in asked}
+    def requests(self, messages: Sequence[Json], few_shot_end: int) -> dict[int, Words]:
+        """The distinct words of each user message after the few-shot turns, by index."""
+        indices = (i for i in range(few_shot_end, len(messages)) if messages[i]["role"] == "user")
+        return {i: self.distinct_words(messages[i]["content"]) for i in indices}
 
 
 def opening_request(requests: dict[int, Words]) -> int:
-    """The position of the first request that is more than a greeting."""
+    """The index of the first request that is more than a greeting."""
     return next(
         (i for i, text in requests.items() if not SMALL_TALK.issuperset(text)), min(requests)
     )

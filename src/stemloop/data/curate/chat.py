@@ -1,15 +1,19 @@
-"""The record that curation works on, from a row and back."""
+"""`Chat`, the record that curation works on, and its conversion from and to a row."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from stemloop.errors import InputError
-from stemloop.formats import traces
-from stemloop.formats import verdicts as turns
+from stemloop.formats import traces, verdicts
 from stemloop.formats.feedback import feedback_from_fields
-from stemloop.formats.fields import CHAT_FIELDS, SYSTEM_FIELDS, TOOL_FIELDS, Fields
+from stemloop.formats.fields import (
+    CHAT_FIELDS,
+    SYSTEM_FIELDS,
+    TOOL_FIELDS,
+    Fields,
+    scenario_cluster,
+)
 from stemloop.formats.json_stream import Record
 from stemloop.formats.originals import Swap
 from stemloop.formats.parsed_chat import DATASET_FIELDS, ParsedChat, message_meta
@@ -21,7 +25,7 @@ from stemloop.records import Json
 Fault = tuple[str, str]  # a reason and its detail
 
 BAD_REASONS = ("feedback", "score", "corrected", "grader")  # the reasons that say a reply is wrong
-# Any other field is the row's own, and goes to its task.
+# Any other field is a label, and is copied to the row's task.
 NOT_LABELS = {"id", "cluster", *CHAT_FIELDS, *TOOL_FIELDS}
 STANDARD_FIELDS = {
     *NOT_LABELS,
@@ -45,7 +49,7 @@ SPAN_FIELDS |= {"spanId", "span_id", "SpanId", "customDimensions", "request", "c
 
 @dataclass
 class Chat:
-    """A row under curation. `reason` is set once it has nothing left to learn."""
+    """A conversation being curated. `reason` is set once it has nothing left to learn."""
 
     where: str
     messages: list[Json] = field(default_factory=list)
@@ -59,21 +63,21 @@ class Chat:
     passed: bool | None = None  # None until graded
     status: str = "ok"
     meta: Json = field(default_factory=dict)
-    extra: Json = field(default_factory=dict)
-    raw: Any = None  # what stood in the file, if no messages could be read from it
-    broken: bool = False  # whether it went on with a call that can't be read
+    extra: Json = field(default_factory=dict)  # the row's non-standard fields
+    raw: Any = None  # the row as it was, if no messages could be read from it
+    broken: bool = False  # it continued with a tool call that can't be parsed
     reason: str = ""
     detail: str = ""
     originals: list[Swap] = field(default_factory=list)  # what redaction replaced
-    name: str = ""  # its id or, if it has none, what stands for one
-    host: int = 0  # for a correction that curate made, how many rows back its conversation is
+    name: str = ""  # its id or, if it has none, a hash
+    rows_back: int = 0  # for a correction that curate made, how many rows back its conversation is
 
-    # Places among the messages, which `check_structure` finds.
-    stem: int = 0  # many conversations share the messages before it
-    fork: int = 0  # some other conversation does
-    own: int = 0  # the first reply that is no few-shot example
-    cut: int = 0  # the main task's prompt is messages[:cut]
-    intact: int = 0  # before it, calls and results pair up
+    # Indices into `messages`, which `check_structure` sets.
+    few_shot_end: int = 0  # many conversations share the messages before it
+    shared_end: int = 0  # at least one other conversation shares the messages before it
+    first_real: int = 0  # the first reply that is not a few-shot example
+    prompt_end: int = 0  # where the main task's prompt ends
+    paired_end: int = 0  # before it, calls and results pair up
     replies: list[int] = field(default_factory=list)  # those that might be learned
     masks: list[str] = field(default_factory=list)  # for each message, why it is not learned
     approved: list[int] = field(default_factory=list)
@@ -84,18 +88,18 @@ class Chat:
         """The labels and fields of the whole conversation."""
         return self.extra | _labels(self.meta)
 
-    def notes(self, at: int) -> Json:
-        """What is known of one reply."""
-        found: Json = self.messages[at].get("meta", {}) if at < len(self.messages) else {}
-        return found
+    def meta_at(self, at: int) -> Json:
+        """The `meta` of one reply."""
+        meta: Json = self.messages[at].get("meta", {}) if at < len(self.messages) else {}
+        return meta
 
     @property
-    def turn_notes(self) -> list[Json]:
+    def message_metas(self) -> list[Json]:
         return [message["meta"] for message in self.messages if "meta" in message]
 
     def labels(self, at: int) -> Json:
         """The labels and fields of one reply."""
-        return _labels(self.notes(at))
+        return _labels(self.meta_at(at))
 
     @property
     def first_reply(self) -> int:
@@ -106,7 +110,7 @@ class Chat:
 
     @property
     def may_use_tools(self) -> bool:
-        """False only if it was answered with no tool on offer."""
+        """False only if it was answered without tools."""
         if self.tools:
             return True
         replies = [message for message in self.messages if message["role"] == "assistant"]
@@ -114,26 +118,26 @@ class Chat:
 
     @property
     def is_correction(self) -> bool:
-        """Whether its one reply is what a person said that another should have been."""
+        """Whether its only reply is a person's correction of another reply."""
         if self.start != (last := len(self.messages) - 1):
             return False
-        return "corrects" in self.meta or self.notes(last).get("origin") == "correction"
+        return "corrects" in self.meta or self.meta_at(last).get("origin") == "correction"
 
     @property
     def is_rated(self) -> bool:
-        rated = any("scores" in own for own in self.turn_notes)
+        rated = any("scores" in meta for meta in self.message_metas)
         return rated or bool(self.scores) or self.passed is not None
 
-    def is_stock(self, at: int) -> bool:
-        """A few-shot example or a stock opening, which is learned only beside a real reply."""
-        return at < self.own and not self.notes(at)
+    def is_canned(self, at: int) -> bool:
+        """Whether a reply is a few-shot example or fixed greeting, learned only with a real one."""
+        return at < self.first_real and not self.meta_at(at)
 
     @property
     def learnable(self) -> list[int]:
-        return [at for at in self.replies if not (self.masks[at] or self.is_stock(at))]
+        return [at for at in self.replies if not (self.masks[at] or self.is_canned(at))]
 
     def mask(self, faults: Mapping[int, Fault]) -> None:
-        """A reply keeps its first fault. If none is left to learn, the last is the row's."""
+        """Mask replies, each keeping its first fault. If none is left to learn, fail the row."""
         if not faults:
             return
         new = {at: fault for at, fault in faults.items() if not self.masks[at]}
@@ -143,7 +147,7 @@ class Chat:
             self.fail(*new[max(new, key=lambda at: (new[at][0] != "weight", at))])
 
     def fail(self, reason: str, detail: str) -> None:
-        """The first fault is the one reported."""
+        """Record why the row has nothing to learn, unless it already has a reason."""
         if not self.reason:
             self.reason, self.detail = reason, detail
 
@@ -154,51 +158,53 @@ def _labels(meta: Json) -> Json:
     return {key: value for key, value in given.items() if key not in NOT_LABELS}
 
 
-def read_chats(record: Record, floors: turns.MinScores | None = None) -> list[Chat]:
-    """One, unless a logged call has several choices. With `floors`, its ratings must be clear."""
+def read_chats(record: Record, min_scores: verdicts.MinScores | None = None) -> list[Chat]:
+    """Parse a record into a chat for each choice. With `min_scores`, unclear ratings are errors."""
     where, row = record.where, record.value
     if record.error:
         return [Chat(where, raw=record.text, reason="unreadable", detail=record.error)]
     try:
-        parts, broken = _parse_row(row)
+        choices, broken = _parse_row(row)
     except ValueError as error:
-        if floors is not None and _is_feedback(row):
+        if min_scores is not None and _is_feedback(row):
             raise InputError(
                 f"{where} is feedback on another row; first join them with stemloop ingest"
             ) from None
         return [Chat(where, raw=row, reason="unreadable", detail=str(error))]
     chats = []
-    for part in parts:
+    for parsed in choices:
         try:
-            if floors is not None:
-                turns.check_ratings(part, floors)
+            if min_scores is not None:
+                verdicts.check_ratings(parsed, min_scores)
         except ValueError as error:
             raise InputError(f"{where}: {error}") from None
-        _mark_truncated_reply(part, bool(broken))
-        chats.append(chat := _from_parsed(where, part))
+        _mark_truncated_reply(parsed, bool(broken))
+        chats.append(chat := _from_parsed(where, parsed))
         chat.broken, chat.detail = bool(broken), broken
         # Unless the row says where the prompt ends, its main task is its last request.
         if not ("trace_format" in row and parse_number(row.get("start"))):
-            given = any(m["role"] == "assistant" for m in part.messages[: part.start])
-            chat.start = part.start if given else None
-        if not row.keys().isdisjoint(TASK_FIELDS) and part.messages[-1]["role"] != "assistant":
-            chat.start = len(part.messages)  # one of our tasks, whose history may hold bad replies
+            given = any(m["role"] == "assistant" for m in parsed.messages[: parsed.start])
+            chat.start = parsed.start if given else None
+        if not row.keys().isdisjoint(TASK_FIELDS) and parsed.messages[-1]["role"] != "assistant":
+            chat.start = len(
+                parsed.messages
+            )  # one of our tasks, whose history may hold bad replies
     return chats
 
 
 def _parse_row(row: Any) -> tuple[list[ParsedChat], str]:
-    """With what is wrong, if they stop before a call that can't be read."""
+    """Parse a row. If a tool call is broken, return the messages before it and the error."""
     try:
-        parts = read_row(row)
+        choices = read_row(row)
     except BrokenCall as error:
-        if not (part := error.before) or not part.messages:
+        if not (parsed := error.before) or not parsed.messages:
             raise
-        if part.replies and feedback_from_fields(row).correction:  # it is that of the broken reply
-            message_meta(part.replies[-1]).pop("correction", None)
-        return [part], str(error)
-    for part in parts:
-        check_history(part)
-    return parts, ""
+        if parsed.replies and feedback_from_fields(row).correction:  # it corrects the broken reply
+            message_meta(parsed.replies[-1]).pop("correction", None)
+        return [parsed], str(error)
+    for parsed in choices:
+        check_history(parsed)
+    return choices, ""
 
 
 def _is_feedback(row: Any) -> bool:
@@ -212,23 +218,23 @@ def _is_feedback(row: Any) -> bool:
         return False
 
 
-def _mark_truncated_reply(part: ParsedChat, broken: bool) -> None:
-    """It is the last reply that was cut off, unless ingest joined calls without saying which."""
-    if part.status != "truncated" or broken or len(replies := part.replies) < 2:
+def _mark_truncated_reply(parsed: ParsedChat, broken: bool) -> None:
+    """Mark the last reply as the truncated one, unless ingest merged calls and it may be any."""
+    if parsed.status != "truncated" or broken or len(replies := parsed.replies) < 2:
         return
-    joined = "source" in part.meta and part.meta.get("format") not in ("chat", "sharegpt")
+    joined = "source" in parsed.meta and parsed.meta.get("format") not in ("chat", "sharegpt")
     if not joined and not any("status" in reply.get("meta", ()) for reply in replies):
         message_meta(replies[-1])["status"] = "truncated"
 
 
-def _from_parsed(where: str, part: ParsedChat) -> Chat:
-    fields = part.fields
-    chat = Chat(where, part.messages, part.tools, part.id, _clean_id(fields.get("task_id")))
-    chat.start, chat.status, chat.meta = part.start, part.status, part.meta
+def _from_parsed(where: str, parsed: ParsedChat) -> Chat:
+    fields = parsed.fields
+    chat = Chat(where, parsed.messages, parsed.tools, parsed.id, _clean_id(fields.get("task_id")))
+    chat.start, chat.status, chat.meta = parsed.start, parsed.status, parsed.meta
     chat.scores, chat.reward, chat.passed = (
-        part.scores,
+        parsed.scores,
         parse_number(fields.get("reward")),
-        part.passed,
+        parsed.passed,
     )
     chat.extra = {key: value for key, value in fields.items() if key not in STANDARD_FIELDS}
     chat.cluster = _clean_id(fields.get("cluster")) or _scenario(chat)
@@ -237,24 +243,26 @@ def _from_parsed(where: str, part: ParsedChat) -> Chat:
 
 def _to_parsed(chat: Chat) -> ParsedChat:
     place = {"task_id": chat.task_id, "cluster": chat.cluster, "reward": chat.reward}
-    part = ParsedChat(chat.messages, chat.first_reply, chat.tools, chat.id, chat.status)
-    part.scores, part.passed = chat.scores, chat.passed
-    part.meta, part.fields = chat.meta, chat.extra | place
-    return part
+    parsed = ParsedChat(chat.messages, chat.first_reply, chat.tools, chat.id, chat.status)
+    parsed.scores, parsed.passed = chat.scores, chat.passed
+    parsed.meta, parsed.fields = chat.meta, chat.extra | place
+    return parsed
 
 
 def correction_chats(chat: Chat) -> list[Chat]:
-    """A row for each of its corrected replies, to stand right after it."""
-    if not any("correction" in own for own in chat.turn_notes):
+    """A new chat for each corrected reply, to follow the original in the batch."""
+    if not any("correction" in meta for meta in chat.message_metas):
         return []
-    found = [_from_parsed(chat.where, part) for part in turns.corrected_chats(_to_parsed(chat))]
-    for back, correction in enumerate(found, 1):
-        correction.host, correction.originals = back, chat.originals
-    return found
+    chats = [
+        _from_parsed(chat.where, parsed) for parsed in verdicts.corrected_chats(_to_parsed(chat))
+    ]
+    for back, correction in enumerate(chats, 1):
+        correction.rows_back, correction.originals = back, chat.originals
+    return chats
 
 
 def curated_row(chat: Chat) -> Json:
-    """Without `turns`: token ids would spell out what was redacted."""
+    """The output row. It has no `turns`, since token ids would reveal what was redacted."""
     return {"id": chat.id} | trace_to_row(traces.chat_to_trace(_to_parsed(chat))) | chat.extra
 
 
@@ -271,8 +279,9 @@ def _clean_id(value: Any) -> str | None:
 
 
 def _scenario(chat: Chat) -> str | None:
-    """Retail's public rows name a scenario's paraphrases S, S_v1, S_v2 and so on."""
-    info = chat.info | chat.labels(len(chat.messages) - 1)
-    inner = info.get("metadata")
-    scenario = (inner | info if isinstance(inner, dict) else info).get("scenario_id")
-    return re.sub(r"_v\d+$", "", str(scenario)) if scenario else None
+    return scenario_cluster(with_metadata(chat.info | chat.labels(len(chat.messages) - 1)))
+
+
+def with_metadata(info: Json) -> Json:
+    """Labels may also be nested under `metadata`."""
+    return inner | info if isinstance(inner := info.get("metadata"), dict) else info

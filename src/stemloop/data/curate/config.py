@@ -10,17 +10,17 @@ from stemloop.envs.config import EnvConfig
 
 class JudgeConfig(Section):
     rubric: str | None = None
-    """What a good conversation is like. Giving it turns the judge on."""
+    """A description of a good conversation, for an LLM judge to score by. Turns the judge on."""
     model: str | None = None
-    """The judge's model."""
+    """The name of the judge's model."""
     base_url: str | None = None
-    """Its OpenAI-compatible endpoint. The key is $JUDGE_API_KEY."""
+    """The judge's OpenAI-compatible endpoint. Its API key is read from $JUDGE_API_KEY."""
     min_score: Float = Field(default=0.7, ge=0, le=1)
-    """The lowest verdict to keep."""
+    """Conversations that the judge scores below this, from 0 to 1, are dropped."""
     concurrency: Int = Field(default=16, ge=1, le=256)
-    """Most requests at once."""
+    """The maximum number of concurrent requests to the judge."""
     cache: Location | None = None
-    """The folder that keeps verdicts for later rounds. Default: ~/.cache/stemloop/judge."""
+    """The folder that caches the judge's scores between runs. Default: ~/.cache/stemloop/judge."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -34,31 +34,31 @@ class CurateConfig(EnvConfig):
     out: Location
     """The folder to write or replace."""
     exclude: Locations = []
-    """Evaluation sets. Nothing near one of their prompts is kept."""
+    """Evaluation sets to decontaminate against. Rows similar to their prompts are dropped."""
     holdout: Float = Field(default=0.1, ge=0, lt=1)
-    """The share of clusters that are held out."""
+    """The fraction of clusters (groups of paraphrases) that go to the test set."""
     min_feedback: Float = 0.5
-    """The lowest `scores.feedback` that is good. It must be given if any is above 1."""
+    """The lowest user rating that counts as good. Required if any rating is above 1."""
     min_scores: dict[str, Float] = {}
-    """The lowest value to keep of other scores, by name."""
+    """The lowest acceptable value of other scores, by name, as in {helpfulness: 3}."""
     unrated: Literal["keep", "drop", "trust"] = "keep"
-    """Replies with no feedback or grade. trust also makes their calls the labels of tasks."""
+    """What to do with unrated replies. trust keeps them, and uses their tool calls as labels."""
     follow_ups: bool | None = None
     """Make a task of every reply. Default: yes, unless the whole conversation has one label."""
     duplicate_similarity: Float = Field(default=0.8, ge=0.5, le=1)
-    """How alike both requests and replies must be for a near duplicate. 1 keeps them all."""
+    """The Jaccard similarity of requests and of replies that makes a near duplicate. 1 is off."""
     paraphrase_similarity: Float = Field(default=0.6, ge=0.4, le=1)
-    """How alike two requests must be to share a cluster, or to count as near an evaluation set."""
+    """The Jaccard similarity at which requests share a cluster, or match an evaluation set."""
     limit: Int | None = Field(default=None, ge=1)
-    """Keep at most N conversations, chosen to be unlike one another."""
+    """Keep at most this many conversations, chosen for diversity."""
     redact: bool = True
-    """Replace e-mail addresses, phone, card, bank and social security numbers, and secrets."""
+    """Replace secrets and PII (e-mail addresses; phone, card, bank, social security numbers)."""
     public: list[str] | None = None
-    """Addresses and numbers that stay. Default: those that many replies give as the company's."""
+    """Contacts not to redact. Default: those that many replies give as the company's own."""
     presidio: str | None = None
-    """A spaCy pipeline, such as en_core_web_lg, with which Presidio finds people's names too."""
+    """A spaCy pipeline, such as en_core_web_lg, for Presidio to redact people's names too."""
     originals: bool = True
-    """Keep the real values of tasks with tools in OUT.originals, so that lookups still work."""
+    """Save redacted values in OUT.originals, so that a task's tools can still look them up."""
     judge: JudgeConfig = JudgeConfig()
 
     @model_validator(mode="after")

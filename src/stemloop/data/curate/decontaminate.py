@@ -1,4 +1,4 @@
-"""Evaluation sets, and what comes near them."""
+"""Decontamination: finding the traces that are similar to a prompt in an evaluation set."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,11 +23,11 @@ from stemloop.formats.readers import read_rows
 
 View = tuple[int, Chat, dict[int, Words]]  # a row's number, its chat, and its requests
 
-MIN_REQUEST_WORDS = 6  # words, from which a request means something outside its own conversation
+MIN_REQUEST_WORDS = 6  # a shorter follow-up means nothing outside its own conversation
 
 
 def read_eval_set(source: str) -> list[Chat]:
-    """A row that can't be read is refused: it would go unprotected."""
+    """Read an evaluation set. An unreadable row is an error, since it would go unprotected."""
     chats = []
     for row in read_rows(source):
         chat = read_chats(Record(row.where, row.fields))[0]
@@ -35,21 +35,23 @@ def read_eval_set(source: str) -> list[Chat]:
             with row.locate_errors():
                 chat = Chat(row.where, read_prompt(row))
         if not any(message["role"] == "user" for message in chat.messages):
-            raise InputError(f"{row.where}: no user's message, so nothing to keep away from")
+            raise InputError(f"{row.where}: it has no user message to compare traces with")
         if len(dumps(chat.messages)) > MAX_ROW_BYTES:
             raise InputError(f"{row.where}: more than {MAX_ROW_BYTES // 2**20} MB, the limit")
         chats.append(chat)
-        # A short question is known by its options, which a trace would show after it.
+        # A short question is recognized by its options, which a trace would show after it.
         with suppress(ValueError):
-            asked = row.get(*PROMPT_FIELDS)
-            if isinstance(asked, str) and (choices := read_choices(row)):
+            question = row.get(*PROMPT_FIELDS)
+            if isinstance(question, str) and (choices := read_choices(row)):
                 lines = [f"{chr(65 + i)}. {choice}" for i, choice in enumerate(choices)]
-                content = "\n".join([asked, *lines])
+                content = "\n".join([question, *lines])
                 chats.append(Chat(row.where, [{"role": "user", "content": content}]))
     return chats
 
 
 class EvalSets:
+    """An index of the evaluation sets' first requests and follow-ups."""
+
     def __init__(
         self,
         chats: Sequence[Chat],
@@ -61,10 +63,10 @@ class EvalSets:
         self.exact: dict[bytes, str] = {}
         openings, follow_ups = [], []
         for chat in chats:
-            stem, _ = boilerplate.stems(chat.messages)
-            # Masked, a prompt is the same with real values and with any stand-ins.
+            few_shot_end, _ = boilerplate.shared_prefixes(chat.messages)
+            # A masked prompt is the same whether it had real values or surrogates.
             for view in (chat, redact(chat, rules).masked) if rules else (chat,):
-                if not (requests := boilerplate.requests(view.messages, stem)):
+                if not (requests := boilerplate.requests(view.messages, few_shot_end)):
                     raise InputError(f"{chat.where}: can't compare it with traces: {view.detail}")
                 first = opening_request(requests)
                 self.exact[b" ".join(requests[first])] = chat.where
@@ -78,19 +80,19 @@ class EvalSets:
         self.follow_ups = _PromptIndex(follow_ups, threshold)
 
     def near(self, views: Sequence[View]) -> tuple[dict[int, str], dict[int, str]]:
-        """By row, where an evaluation set has something like one of its requests.
+        """For each row that matches an evaluation set, the place of the match.
 
-        The second result has the rows in which only a follow-up is like a follow-up, since that
-        may be a stock phrase.
+        The second result has the rows where only a follow-up matches a follow-up, which may be a
+        stock phrase.
         """
         near, later = dict[int, str](), dict[int, str]()
         owners, texts = [], []
-        for n, chat, own in views:
+        for n, chat, requests in views:
             where = self.clusters.get(chat.cluster or "")
-            if where := where or self._in_stem(chat, min(own, default=0)):
+            if where := where or self._in_few_shot(chat, min(requests, default=0)):
                 near.setdefault(n, where)
-            first = opening_request(own) if own else 0
-            for i, text in own.items():
+            first = opening_request(requests) if requests else 0
+            for i, text in requests.items():
                 if len(text) >= MIN_REQUEST_WORDS or i == first:
                     owners.append((n, i == first))
                     texts.append((text, split_words(chat.messages[i]["content"])))
@@ -101,15 +103,15 @@ class EvalSets:
                 (near if like_opening or is_first else later).setdefault(n, where)
         return near, later
 
-    def _in_stem(self, chat: Chat, end: int) -> str | None:
-        """A popular question with a stock answer passes for a few-shot turn, yet is learned."""
+    def _in_few_shot(self, chat: Chat, end: int) -> str | None:
+        """A popular question with a canned answer looks like a few-shot turn, but is learned."""
         learned = chat.messages[max(chat.first_reply - 1, 0) : end]
-        asked = (b" ".join(split_words(m["content"])) for m in learned if m["role"] == "user")
-        return next(filter(None, map(self.exact.get, asked)), None)
+        texts = (b" ".join(split_words(m["content"])) for m in learned if m["role"] == "user")
+        return next(filter(None, map(self.exact.get, texts)), None)
 
 
 class _PromptIndex:
-    """Requests of an evaluation set, each with its place."""
+    """Finds prompts that are similar to a request, or quoted in it."""
 
     def __init__(self, prompts: Sequence[tuple[Words, str]], threshold: float) -> None:
         self.threshold = threshold
@@ -126,19 +128,19 @@ class _PromptIndex:
     def find(
         self, texts: Sequence[tuple[Words, Words]], signatures: Signatures
     ) -> list[str | None]:
-        """Each text has its own words and all of them: a question can pass for a template."""
+        """Each text comes with and without its template, as a question can look like one."""
         if not self.places:
             return [None] * len(texts)
         hits = self.references.near(signatures, self.threshold).tolist()
         return [
-            self._quoted(own)
-            or (self._quoted(whole) if whole != own else None)
+            self._find_quoted(distinct)
+            or (self._find_quoted(whole) if whole != distinct else None)
             or (self.places[hit] if hit >= 0 else None)
-            for (own, whole), hit in zip(texts, hits, strict=True)
+            for (distinct, whole), hit in zip(texts, hits, strict=True)
         ]
 
-    def _quoted(self, text: Words) -> str | None:
-        """A prompt that stands word for word in a longer request."""
+    def _find_quoted(self, text: Words) -> str | None:
+        """The place of a prompt that appears word for word in `text`."""
         for at, head in enumerate(zip(*(text[i:] for i in range(MIN_REQUEST_WORDS)), strict=False)):
             if head in self.quotes:
                 for length, prompts in self.quotes[head].items():

@@ -1,4 +1,4 @@
-"""Finding equal and nearly equal rows or turns, given their keys."""
+"""Finding exact and near duplicates among rows or turns."""
 
 from collections.abc import Callable, Sequence
 
@@ -18,8 +18,8 @@ MAX_ROUNDS = 6
 
 def index_mask(count: int, *indices: Ints) -> Mask:
     mask = np.zeros(count, bool)
-    for own in indices:
-        mask[own] = True
+    for some in indices:
+        mask[some] = True
     return mask
 
 
@@ -31,7 +31,7 @@ def is_in(keys: Ints, known: Ints) -> Mask:
 
 
 def _with_repeated_keys(items: Ints, keys: Ints) -> Ints:
-    """Those whose key is not unique. Most are, so this saves memory."""
+    """The items whose key is not unique. Most are unique, so this saves memory."""
     ranked = keys[items]
     ranked.sort()
     ranked = ranked[1:][ranked[1:] == ranked[:-1]]
@@ -39,7 +39,7 @@ def _with_repeated_keys(items: Ints, keys: Ints) -> Ints:
 
 
 def exact_duplicates(items: Ints, keys: Ints) -> tuple[Ints, Ints]:
-    """Those of `items` that have the key of an earlier one, and the first that had it."""
+    """The items with the same key as an earlier item, and for each, the first with that key."""
     items = _with_repeated_keys(items, keys)
     order, first = group_equal(keys[items])
     later = first < np.arange(len(items))
@@ -49,24 +49,27 @@ def exact_duplicates(items: Ints, keys: Ints) -> tuple[Ints, Ints]:
 def near_duplicates(
     items: Ints, keys: Ints, sides: Sequence[Callable[[Ints], Signatures]], threshold: float
 ) -> tuple[Ints, Ints]:
-    """Those of `items` that have an earlier one's key and are like it on every side, and those."""
-    copies, twins = [items[:0]], [items[:0]]
+    """The items that are near duplicates of an earlier item, and for each, that item.
+
+    Two items match if their keys are equal and every function in `sides` gives similar signatures.
+    """
+    copies, originals = [items[:0]], [items[:0]]
     for _ in range(MAX_ROUNDS if threshold < 1 else 0):
         items = _with_repeated_keys(items, keys)
         earliest = _earliest_similar([side(items) for side in sides], keys[items], threshold)
         stays = earliest == np.arange(len(items))
-        # One that is like one that goes waits for the next round, so that no chain is lost whole.
+        # An item that is like a removed one waits a round, so that a chain is not removed whole.
         goes = ~stays & stays[earliest]
         copies.append(items[goes])
-        twins.append(items[earliest[goes]])
+        originals.append(items[earliest[goes]])
         if (stays | goes).all():
             break
         items = items[~goes]
-    return np.concatenate(copies), np.concatenate(twins)
+    return np.concatenate(copies), np.concatenate(originals)
 
 
 def _earliest_similar(sides: Sequence[Signatures], keys: Ints, threshold: float) -> Ints:
-    """For each, the first that it is found to be like, which may be itself."""
+    """For each item, the earliest that it is found similar to, which may be itself."""
     earliest = np.arange(len(keys))
     for later, earlier in candidate_pairs(sides[0], keys):
         hits = earlier < earliest[later]

@@ -1,4 +1,4 @@
-"""The few numbers that memory keeps of each row and each turn. The rest waits on disk."""
+"""The features of each row and turn: the few numbers that are kept in memory."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -21,51 +21,51 @@ RATED = ("feedback", "score", "corrected", "weight", "unread_rating")
 GRADED = ("grader", "no_label", "ungraded")
 COPIES = ("duplicate", "near_duplicate")
 OTHERS = ("bad_copy", "near_eval", "judge", "unrated", "diversity")
-NO_TASK = ("follow_up", "broken_history", "episode", "too_long", "stock", "elsewhere")
-# Tables hold a reason as its place in here, and 0 for none.
+NO_TASK = ("follow_up", "broken_history", "episode", "too_long", "canned", "elsewhere")
+# The tables store a reason as its index here, and 0 for none.
 REASONS = ("", *UNREADABLE, *BROKEN, *SCHEMA_FAULTS, *RATED, *GRADED, *COPIES, *OTHERS, *NO_TASK)
 CODES = {reason: code for code, reason in enumerate(REASONS)}
 
 ROW_FEATURES = np.dtype(
     [
-        ("fault", "u1"),  # why, by itself, it has nothing to learn
-        ("host", "i4"),  # for a correction, how many rows back its conversation is, or 0
-        ("name", "i8"),  # what its id is made from
+        ("fault", "u1"),  # why it has nothing to learn, whatever the other rows are
+        ("rows_back", "i4"),  # for a correction, how many rows back its conversation is, or 0
+        ("name", "i8"),  # a hash of `Chat.name`
         ("content", "i8"),  # equal for exact duplicates
-        ("facts", "i8"),  # what near duplicates must agree in: turns, calls and figures
+        ("near_key", "i8"),  # must be equal for near duplicates: turns, calls and numbers
         ("id", "i8"),  # equal for versions of one row, or 0
         ("call", "i8"),  # the id of its last response or else its own, or 0
-        ("family", "i8"),  # its cluster, or 0
-        ("task", "i8"),  # its task_id, or 0
-        ("session", "i8"),  # its meta.session, or 0
-        ("ticket", "u8"),  # decides the side of a cluster that it founds
+        ("cluster", "i8"),  # a hash of its cluster, or 0
+        ("task", "i8"),  # a hash of its task_id, or 0
+        ("session", "i8"),  # a hash of its meta.session, or 0
+        ("split_hash", "u8"),  # decides the split of a cluster that starts with this row
         ("named", "?"),  # whether its cluster's name may be written
-        ("verdicts", "i4"),
-        ("quality", "f4"),
+        ("evidence", "i4"),  # how many ratings and grades it has
+        ("quality", "f4"),  # the sum of its reward and feedback
         ("fields", "i4"),  # how many scores and labels of any name it has
         ("labelled", "?"),
         ("correction", "?"),
-        ("overrules", "?"),  # it gives or withdraws a correction, so older versions are void
-        ("asks", "?"),  # whether it has a request at all
+        ("is_update", "?"),  # it gives or withdraws a correction, replacing older versions
+        ("has_request", "?"),
     ]
 )
-# A reply, or the place of one after a last request. In the order of rows, then of messages.
+# A turn is a reply, or the missing reply to a last request. Sorted by row, then by message.
 TURN_FEATURES = np.dtype(
     [
         ("row", "i4"),
-        ("at", "i4"),  # its place among the messages
+        ("at", "i4"),  # its index among the messages
         ("content", "i8"),  # equal for the same reply to the same history
         ("prompt", "i8"),  # equal for the same task
-        ("facts", "i8"),  # what nearly equal tasks must agree in
+        ("near_key", "i8"),  # must be equal for near-duplicate tasks
         ("rejected", "u4"),  # a hash of the worse reply that it is paired with, or 0
-        ("size", "u4"),  # roughly, and rather too many: the bytes of its task
+        ("size", "u4"),  # an overestimate of its task's bytes
         ("mask", "u1"),  # why it is not learned
-        ("no_task", "u1"),  # why it is no task
+        ("no_task", "u1"),  # why it is not a task
         ("approved", "?"),
-        ("stock", "?"),  # few-shot, or a stock opening: alone it is not worth a row
+        ("canned", "?"),  # see `Chat.is_canned`
         ("main", "?"),  # its task has the conversation's id
         ("labelled", "?"),
-        ("own_label", "?"),  # it has a label or a correction, not through its conversation
+        ("own_label", "?"),  # it has a label or a correction of its own
         ("corrected", "?"),
         ("shared", "?"),  # an earlier turn with no rating but that of its whole row
         ("withheld", "?"),  # marked as not to be learned, and not just as context
@@ -80,21 +80,21 @@ def has_reason(codes: Table, *reasons: str) -> NDArray[np.bool_]:
 
 
 def count_reasons(codes: Table) -> dict[str, int]:
-    """By reason, the commonest first."""
+    """Count codes by reason, most common first."""
     counts = dict(zip(REASONS[1:], np.bincount(codes).tolist()[1:], strict=False))
     return dict((+Counter(counts)).most_common())
 
 
 class BatchFeatures(NamedTuple):
-    """What a worker found in one batch. Its rows count from 0."""
+    """What a worker found in one batch. Its rows are numbered from 0."""
 
     chats: bytes  # redacted
     rows: Table
     turns: Table
-    signatures: Signatures  # (3, rows, HASHES): of openings, requests and replies
-    names: list[bytes]  # for each row, the JSON of `RowNames`
+    signatures: Signatures  # (3, rows, NUM_HASHES): of openings, requests and replies
+    names: list[bytes]  # `RowNames` as JSON, for each row
     near_eval: dict[int, str]
-    asks_again: dict[int, str]  # rows with a follow-up like one of an evaluation set
+    near_eval_follow_ups: dict[int, str]  # rows with a follow-up like one of an evaluation set
     turn_names: list[str]  # ids that a follow-up task might be given too
     redactions: Counter[str]
 
@@ -106,7 +106,7 @@ class RowNames(NamedTuple):
 
 
 class SignatureFile:
-    """128 bytes for each row are too many to hold, and most are never compared."""
+    """MinHash signatures on disk. They take 128 bytes a row, and most are never compared."""
 
     def __init__(self, spool: Spool, starts: list[int]) -> None:
         self.spool, self._starts = spool, starts
@@ -115,14 +115,14 @@ class SignatureFile:
         found, order = np.empty((len(rows), NUM_HASHES), np.uint8), np.argsort(rows)
         edges = np.searchsorted(rows[order], self._starts)
         for batch in np.flatnonzero(np.diff(edges)).tolist():
-            own = order[edges[batch] : edges[batch + 1]]
+            wanted = order[edges[batch] : edges[batch + 1]]
             stored = np.frombuffer(self.spool[batch], np.uint8).reshape(-1, NUM_HASHES)
-            found[own] = stored[rows[own] - self._starts[batch]]
+            found[wanted] = stored[rows[wanted] - self._starts[batch]]
         return found
 
 
 class FeatureStore:
-    """`add` every batch in order, and only then look at `rows` and `turns`."""
+    """The features of all rows. `add` every batch in order before using `rows` and `turns`."""
 
     def __init__(self, new_spool: Callable[[], Spool]) -> None:
         self.starts = [0]  # the first row of each batch, and then the number of rows
@@ -132,7 +132,7 @@ class FeatureStore:
         )
         self._rows, self._turns = bytearray(), bytearray()  # which grow without a copy
         self.near_eval: dict[int, str] = {}
-        self.asks_again: dict[int, str] = {}
+        self.near_eval_follow_ups: dict[int, str] = {}
         self.turn_names: set[str] = set()
         self.redactions: Counter[str] = Counter()
 
@@ -148,7 +148,9 @@ class FeatureStore:
         for file, signatures in zip(files, batch.signatures, strict=True):
             file.spool.append(signatures.tobytes())
         self.near_eval |= {start + i: where for i, where in batch.near_eval.items()}
-        self.asks_again |= {start + i: where for i, where in batch.asks_again.items()}
+        self.near_eval_follow_ups |= {
+            start + i: where for i, where in batch.near_eval_follow_ups.items()
+        }
         self.turn_names.update(batch.turn_names)
         self.redactions.update(batch.redactions)
 

@@ -1,4 +1,4 @@
-"""What makes a reply unfit to imitate. A fault costs only the replies that it spoils."""
+"""Checks that make a reply unfit to learn. A fault masks only the replies that it affects."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from stemloop.formats.request_settings import reply_constraints
 from stemloop.formats.verdicts import MinScores, Verdict, reply_verdicts
 from stemloop.records import Json
 
-# All of the reply: one that gives a reason or an alternative is an answer.
+# It must match the whole reply: a refusal that gives a reason or an alternative is an answer.
 REFUSAL = re.compile(
     r"(?:(?:(?:i'm |i am )?(?:so |really |very )?sorry|i apologi[sz]e|unfortunately|i'm afraid"
     r"|as an ai(?: language model)?)[,.!]? (?:but )?)*"
@@ -29,25 +29,27 @@ REFUSAL = re.compile(
 )
 
 
-def check_structure(chat: Chat, stems: tuple[int, int]) -> None:
-    """Find where the model's own replies start and the main task ends, and mask the broken ones."""
-    messages, (chat.stem, chat.fork) = chat.messages, stems
-    asked = [i for i in range(chat.stem, len(messages)) if messages[i]["role"] == "user"]
-    if not any(messages[i]["content"].strip() for i in asked):
-        return chat.fail("no_prompt", "no user asks anything")
+def check_structure(chat: Chat, prefixes: tuple[int, int]) -> None:
+    """Set the chat's message indices (see `Chat`), and mask its broken replies."""
+    messages, (chat.few_shot_end, chat.shared_end) = chat.messages, prefixes
+    requests = [i for i in range(chat.few_shot_end, len(messages)) if messages[i]["role"] == "user"]
+    if not any(messages[i]["content"].strip() for i in requests):
+        return chat.fail("no_prompt", "it has no request from a user")
     ends = [i for i, m in enumerate(messages) if m["role"] == "assistant"] + [len(messages)]
-    chat.own = next(i for i in ends if i > asked[0] and i >= (chat.start or 0))
-    if chat.own < len(messages) and not chat.broken and chat.is_rated:
-        asked = [i for i in asked if i < ends[-2]]  # a last "Thanks!" is no request
-    chat.cut = chat.own if chat.start else next(i for i in ends if i > asked[-1])
-    if chat.cut == len(messages) and not chat.broken and find_labels(chat.info):
-        chat.start = chat.own = chat.cut  # a labelled prompt, whose history may hold bad replies
-    if _find_unpaired(messages, chat.first_reply, chat.own):
-        chat.start = chat.own  # few-shot calls, which have no results, are not to be learned
+    chat.first_real = next(i for i in ends if i > requests[0] and i >= (chat.start or 0))
+    if chat.first_real < len(messages) and not chat.broken and chat.is_rated:
+        requests = [i for i in requests if i < ends[-2]]  # a last "Thanks!" is no request
+    chat.prompt_end = chat.first_real if chat.start else next(i for i in ends if i > requests[-1])
+    if chat.prompt_end == len(messages) and not chat.broken and find_labels(chat.info):
+        chat.start = chat.first_real = (
+            chat.prompt_end
+        )  # a labelled prompt, whose history may hold bad replies
+    if _find_unpaired(messages, chat.first_reply, chat.first_real):
+        chat.start = chat.first_real  # few-shot calls, which have no results, are not to be learned
     first = max(chat.first_reply, next(i for i, m in enumerate(messages) if m["role"] == "user"))
     chat.replies, chat.masks = [i for i in ends[:-1] if i >= first], [""] * len(messages)
 
-    chat.intact, unpaired = _find_unpaired(messages, chat.own, len(messages)) or (
+    chat.paired_end, unpaired = _find_unpaired(messages, chat.first_real, len(messages)) or (
         len(messages),
         None,
     )
@@ -55,7 +57,7 @@ def check_structure(chat: Chat, stems: tuple[int, int]) -> None:
     faults = {
         i: unfinished.get(i)
         or _reply_fault(chat, i)
-        or (unpaired if i >= chat.intact else None)
+        or (unpaired if i >= chat.paired_end else None)
         or call_fault([messages[i]], chat.tools)
         or format_fault(messages[i], _response_format(chat, i))
         for i in chat.replies
@@ -68,16 +70,18 @@ def check_structure(chat: Chat, stems: tuple[int, int]) -> None:
     chat.fail(*(("bad_call", chat.detail) if chat.broken else ("no_reply", "it has no reply")))
 
 
-def _verdicts(chat: Chat, floors: MinScores) -> dict[int, Verdict]:
+def _verdicts(chat: Chat, min_scores: MinScores) -> dict[int, Verdict]:
     status = chat.status
-    # In a log, a last call that failed or can't be read spoils no reply before it.
+    # In a log, a last call that failed or is unreadable does not affect earlier replies.
     if not chat.task_id and (chat.broken or chat.messages[-1]["role"] != "assistant"):
         status = "ok" if status == "error" or (chat.broken and status == "truncated") else status
-    return reply_verdicts(chat.messages, chat.first_reply, chat.scores, floors, chat.passed, status)
+    return reply_verdicts(
+        chat.messages, chat.first_reply, chat.scores, min_scores, chat.passed, status
+    )
 
 
 def _unfinished_replies(chat: Chat) -> dict[int, Fault]:
-    if chat.status == "ok" and not any("status" in own for own in chat.turn_notes):
+    if chat.status == "ok" and not any("status" in meta for meta in chat.message_metas):
         return {}
     reasons = ((i, verdict.reason) for i, verdict in _verdicts(chat, {}).items())
     return {
@@ -105,17 +109,17 @@ def _reply_fault(chat: Chat, at: int) -> Fault | None:
     if answer.rfind("<tool_call>") > answer.rfind("</tool_call>"):
         return "truncated", "a <tool_call> never ends"
     if len(answer) < 200 and REFUSAL.fullmatch(answer.lower().replace("\u2019", "'")):
-        chosen = chat.is_correction or "rejected" in chat.notes(at)
+        is_preferred = chat.is_correction or "rejected" in chat.meta_at(at)
         labels = chat.info | chat.labels(at)
-        if not chosen and labels.get("expected_calls") != []:
+        if not is_preferred and labels.get("expected_calls") != []:
             return "refusal", "the reply is a bare refusal"
     return None
 
 
 def _find_unpaired(messages: Sequence[Json], start: int, end: int) -> tuple[int, Fault] | None:
-    """The first message whose call has no result, or result no call. It spoils all that follows.
+    """The index and fault of the first call with no result, or result with no call.
 
-    Calls in the last reply are the answer itself, and need no result.
+    It invalidates all that follows. Calls in the last reply are the answer, and need no result.
     """
     caller = start
     waiting: list[Json] = []
@@ -140,11 +144,11 @@ def _name(call: Json) -> str:
 
 
 def call_fault(messages: Sequence[Json], tools: list[Json]) -> Fault | None:
-    """A log without schemas can't be checked."""
+    """Check tool calls against their schemas, if the log has any."""
     for call in _calls(messages) if tools else ():
         name = call["name"]
         if name not in (offered := _schemas(tools)):
-            return "unknown_tool", f"{name} is not on offer"
+            return "unknown_tool", f"{name} is not among the tools"
         if mismatch := _schema_error(call["arguments"], offered[name]):
             return "bad_call", f"{name}: {mismatch}"
     return None
@@ -156,15 +160,15 @@ def _schemas(tools: list[Json]) -> dict[str, bytes]:
 
 
 def _response_format(chat: Chat, at: int) -> Any:
-    """The reply's own or, for the last one, the row's."""
-    own = chat.notes(at).get("response_format")
-    if own or at != chat.replies[-1]:
-        return own
+    """The reply's `response_format` or, for the last reply, the row's."""
+    requested = chat.meta_at(at).get("response_format")
+    if requested or at != chat.replies[-1]:
+        return requested
     return chat.extra.get("response_format") or chat.meta.get("response_format")
 
 
 def format_fault(reply: Json, response_format: Any) -> Fault | None:
-    """A `response_format` binds only an answer, and not a step that calls tools."""
+    """Check an answer against its `response_format`. A step that calls tools is exempt."""
     if not response_format or reply.get("tool_calls"):
         return None
     if not (
@@ -195,7 +199,7 @@ def _calls(messages: Sequence[Json]) -> list[Json]:
 
 @lru_cache(4096)
 def _validator(text: bytes) -> jsonschema_rs.Validator | None:
-    """None for what is not JSON Schema, or points to a schema elsewhere."""
+    """None if it is not valid JSON Schema, or refers to a remote schema."""
     if not isinstance(schema := loads(text), dict):
         return None
     if "json-schema.org/draft" not in str(schema.get("$schema")):
@@ -210,18 +214,20 @@ def _never_fetch(uri: str) -> NoReturn:
     raise ValueError(f"{uri} is not fetched")
 
 
-def apply_ratings(chat: Chat, floors: MinScores) -> None:
+def apply_ratings(chat: Chat, min_scores: MinScores) -> None:
     """Mask the replies that are known to be bad, and note those that are approved."""
     marked = any("weight" in message for message in chat.messages) or "corrects" in chat.meta
-    if not chat.cut or not (marked or chat.turn_notes or chat.scores or chat.passed is not None):
+    if not chat.prompt_end or not (
+        marked or chat.message_metas or chat.scores or chat.passed is not None
+    ):
         return
-    found = _verdicts(chat, floors)
+    verdicts = _verdicts(chat, min_scores)
     good = ("approved", "unrated") if chat.is_correction else ("approved",)
-    chat.approved = [i for i in chat.replies if found[i].kind in good]
-    chat.mask({i: (v.reason, v.detail) for i in chat.replies if not (v := found[i]).learnable})
+    chat.approved = [i for i in chat.replies if verdicts[i].kind in good]
+    chat.mask({i: (v.reason, v.detail) for i in chat.replies if not (v := verdicts[i]).learnable})
 
 
 def configured_min_scores(config: CurateConfig) -> dict[str, float]:
-    """Those that the user gave. Feedback has a default, but only on a scale of 0 to 1."""
+    """The minimums that the user set. Feedback has a default, but only on a scale of 0 to 1."""
     given = "min_feedback" in config.model_fields_set
     return ({"feedback": config.min_feedback} if given else {}) | config.min_scores

@@ -1,4 +1,4 @@
-"""The hashes and words by which conversations and their turns are compared."""
+"""The hashes and word lists by which conversations and tasks are compared."""
 
 import hashlib
 from collections.abc import Sequence
@@ -25,20 +25,18 @@ from stemloop.records import Json
 
 MessageContent = tuple[str, str, list[Json]]
 
-SHORT_REQUEST_WORDS = (
-    80  # words, up to which every figure, symbol and negation in a request matters
-)
-SHORT_REPLY_WORDS = 8  # words, up to which all of a reply matters
+SHORT_REQUEST_WORDS = 80  # up to this length, every number, symbol and negation must match
+SHORT_REPLY_WORDS = 8  # up to this length, the whole reply must match
 NEGATIONS = frozenset(b"no not never cannot t".split())  # t is the end of "can't"
 
 
 def stable_digest(value: Any) -> bytes:
-    """For ids and for the split, so it must never change."""
+    """The hash behind ids and the train/test split. It must never change."""
     return hashlib.blake2b(dumps(value), digest_size=8).digest()
 
 
 def value_hash(value: Any) -> int:
-    """For equality, whatever the order of an object's keys. It fits a signed 64-bit integer."""
+    """A 63-bit hash of a JSON value, whatever the order of its keys."""
     return xxh3_64_intdigest(dumps(value, sort_keys=True)) >> 1
 
 
@@ -46,38 +44,38 @@ _tools_hash = cache_last(value_hash)
 
 
 def message_content(message: Json) -> MessageContent:
-    """Without the ids of calls, which differ each time."""
+    """A message's role, text and tool calls, without the calls' ids, which vary."""
     calls = [call["function"] for call in message["tool_calls"]] if "tool_calls" in message else []
     return message["role"], message["content"].strip(), calls
 
 
 class DuplicateKeys(NamedTuple):
-    content: int  # the key of its duplicates
-    facts: int  # what its near duplicates must agree in
-    asked: Words
-    replied: Words
+    content: int  # equal for exact duplicates
+    near_key: int  # must be equal for near duplicates
+    request_words: Words
+    reply_words: Words
 
 
 class Fingerprints:
-    """Of one conversation, with its private values masked. Takes time linear in its length."""
+    """The hashes of one conversation, with its PII masked. They take time linear in its length."""
 
     def __init__(
         self, redacted: Redacted, requests: dict[int, Words], boilerplate: Boilerplate
     ) -> None:
         self.clean, self.chat, self.requests = redacted.chat, redacted.masked, requests
-        self.said = list(map(message_content, self.chat.messages))
+        self.contents = list(map(message_content, self.chat.messages))
         self.first = opening_request(requests)
         self.topic = mask_numbers(requests[self.first])
-        request = self.said[self.first][1]
-        self.lead = boilerplate.lead(request)  # the same text may be put to two uses
+        request = self.contents[self.first][1]
+        self.instruction = boilerplate.instruction(request)  # the same text may be put to two uses
         self.request = text_hash(" ".join(request.casefold().split()))
-        own = requests[self.first]
-        self._details = _details(own, request)
-        self.details = value_hash([self.lead, self._details or _numbers(own)])
+        words = requests[self.first]
+        self._details = _details(words, request)
+        self.details = value_hash([self.instruction, self._details or _numbers(words)])
 
-        # By the length of a prefix: its hash, that without the opening request, and its bytes.
-        # Unlike that of a text, the `hash` of integers is the same in every process.
-        texts = [dumps(turn, sort_keys=True) for turn in self.said]
+        # By prefix length: its hash, its hash without the opening request, and its bytes. Python's
+        # `hash` of integers, unlike that of text, is the same in every process.
+        texts = [dumps(turn, sort_keys=True) for turn in self.contents]
         keys = [_tools_hash(self.chat.tools), *map(xxh3_64_intdigest, texts)]
         self.prefixes = list(accumulate(keys, _chain_hash))
         keys[self.first + 1] = 0
@@ -87,38 +85,56 @@ class Fingerprints:
         self._searched = 0
 
     def conversation(self) -> DuplicateKeys:
-        """What follows the last reply is not learned, and so does not count."""
-        chat, fork = self.chat, self.chat.fork
-        end = chat.replies[-1] + 1 if chat.replies else len(self.said)
-        own = self.said[fork:end]
-        asked = [word for i, text in self.requests.items() if fork <= i < end for word in text]
-        ask = " ".join([text for role, text, _ in own if role == "user"])
-        reply = " ".join([text for role, text, _ in own if role == "assistant"])
-        replied = split_words(reply)
-        gist = (
-            (*replied, symbols(reply)) if len(replied) <= SHORT_REPLY_WORDS else _numbers(replied)
+        """The keys of the conversation up to its last reply. What follows is not learned."""
+        chat, shared_end = self.chat, self.chat.shared_end
+        end = chat.replies[-1] + 1 if chat.replies else len(self.contents)
+        turns = self.contents[shared_end:end]
+        request_words = [
+            word for i, text in self.requests.items() if shared_end <= i < end for word in text
+        ]
+        request = " ".join([text for role, text, _ in turns if role == "user"])
+        reply = " ".join([text for role, text, _ in turns if role == "assistant"])
+        reply_words = split_words(reply)
+        reply_key = (
+            (*reply_words, symbols(reply))
+            if len(reply_words) <= SHORT_REPLY_WORDS
+            else _numbers(reply_words)
         )
-        # Copies that each teach another turn are no duplicates.
-        taught = chat.start, [i for i in chat.replies if chat.messages[i].get("weight") == 0]
-        shared = [turn for turn in self.said[:fork] if turn[0] != "system"]
-        steps = [(role, calls) for role, _, calls in own]
-        is_opening = (asked, ask) == (self.requests[self.first], self.said[self.first][1])
-        details = self._details if is_opening else _details(asked, ask)
-        facts = [shared, steps, taught, _system_hashes(self.said), self.lead, details, gist]
+        # Copies that each train a different turn are not duplicates.
+        learned = chat.start, [i for i in chat.replies if chat.messages[i].get("weight") == 0]
+        shared = [turn for turn in self.contents[:shared_end] if turn[0] != "system"]
+        steps = [(role, calls) for role, _, calls in turns]
+        is_opening = (request_words, request) == (
+            self.requests[self.first],
+            self.contents[self.first][1],
+        )
+        details = self._details if is_opening else _details(request_words, request)
+        near_key = [
+            shared,
+            steps,
+            learned,
+            _system_hashes(self.contents),
+            self.instruction,
+            details,
+            reply_key,
+        ]
         return DuplicateKeys(
-            value_hash([self.prefixes[end], taught]), value_hash(facts), asked, replied
+            value_hash([self.prefixes[end], learned]),
+            value_hash(near_key),
+            request_words,
+            reply_words,
         )
 
     def task(self, at: int, answer: Any) -> tuple[int, int]:
-        """The same two keys for the task whose prompt has `at` messages. `at` must not fall."""
-        # To a tool that looks them up, two customers who ask the same are two tasks.
+        """The exact and near-duplicate keys of the task at message `at`. Call in order of `at`."""
+        # For a tool that looks customers up, the same request from two customers is two tasks.
         if len(self._people) < len(self.clean.originals):
             new = list(map(message_content, self.clean.messages[self._searched : at]))
             self._people |= {text_hash(old.lower()) for _, _, old in originals_in(new, self.clean)}
         self._searched, asks = at, self.first < at
         around = hash((self.contexts[at], self._people, asks))
-        facts = hash((around, self.details, value_hash(answer) if answer else 0))
-        return hash((around, asks and self.request)), facts
+        near_key = hash((around, self.details, value_hash(answer) if answer else 0))
+        return hash((around, asks and self.request)), near_key
 
 
 def _chain_hash(before: int, key: int) -> int:
@@ -129,15 +145,15 @@ def _numbers(text: Words) -> tuple[bytes, ...]:
     return tuple(filter(has_digit, filterfalse(bytes.isalpha, text)))
 
 
-def _details(own: Words, text: str) -> tuple[Any, ...]:
-    """What changes a short text's meaning, but hardly its wording."""
-    if len(own) > SHORT_REQUEST_WORDS:
+def _details(words: Words, text: str) -> tuple[Any, ...]:
+    """The parts of a short text that change its meaning but hardly its wording."""
+    if len(words) > SHORT_REQUEST_WORDS:
         return ()
-    return _numbers(own), symbols(text), sum(map(NEGATIONS.__contains__, own))
+    return _numbers(words), symbols(text), sum(map(NEGATIONS.__contains__, words))
 
 
 def _system_hashes(turns: Sequence[MessageContent]) -> list[int]:
-    """A system prompt may hold the document that is asked about. Its clock doesn't count."""
+    """A system prompt may hold the document in question. Digits are ignored, as in a clock."""
     return [
         key for role, text, _ in turns if role == "system" for key in _hash_without_digits(text)
     ]
@@ -145,11 +161,11 @@ def _system_hashes(turns: Sequence[MessageContent]) -> list[int]:
 
 @TextCache
 def _hash_without_digits(text: str) -> list[int]:
-    return [xxh3_64_intdigest(text.encode(errors="replace").translate(None, b"0123456789"))]
+    return [xxh3_64_intdigest(text.encode().translate(None, b"0123456789"))]
 
 
 def row_name(redacted: Redacted) -> str:
-    """What its id is made from. A hash is of the masked messages, so no stand-in changes it."""
+    """The basis of a row's id: its own, or a hash of the masked messages, which has no PII."""
     if name := redacted.chat.id or redacted.chat.task_id:
         return name
     messages = redacted.masked.messages

@@ -1,4 +1,4 @@
-"""The third pass: a batch of chats, with what was decided about them, becomes lines of files."""
+"""Pass 3: formatting a batch of chats as lines of the output files. This runs in the workers."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -16,14 +16,14 @@ from stemloop.data.curate.tasks import ORIGINS, ChatTasks
 from stemloop.formats import originals
 from stemloop.records import Json
 
-# The start of a text. A conversation's tasks share one text of its messages, so that a batch's
-# result is no larger than the batch, however often they repeat its history.
+# (text, length) stands for text[:length]. A conversation's tasks share one text of its messages, so
+# a batch's result stays small however often they repeat its history.
 Piece = tuple[bytes, int]
 
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """For one batch. Its dicts are by the number of a row in the whole input."""
+    """What was decided about one batch. Its dicts are keyed by row number in the whole input."""
 
     chats: bytes
     start: int  # the number of its first row
@@ -96,7 +96,7 @@ class Formatter:
     ) -> None:
         history, tasks = _History(chat, turns[-1].at), ChatTasks(chat, self.follow_ups)
         for number, turn in enumerate(turns, 1):
-            name = str(chat.id) if turn.at == chat.cut else self._turn_id(chat, number)
+            name = str(chat.id) if turn.at == chat.prompt_end else self._turn_id(chat, number)
             if turn.is_task:
                 origin = ORIGINS[turn.origin]
                 info = tasks.info(turn.at, origin, origin != "unrated" or self.unrated == "trust")
@@ -106,7 +106,7 @@ class Formatter:
                     out.counts["unlabelled"] += 1
                 out.counts["follow_ups"] += info.get("follow_up") is True
             if turn.is_pair:
-                good, bad = chat.messages[turn.at], chat.notes(turn.at)["rejected"]
+                good, bad = chat.messages[turn.at], chat.meta_at(turn.at)["rejected"]
                 pair = {"chosen": [strip_metadata(good)], "rejected": [strip_metadata(bad)]}
                 out.add(f"{side}_preferences", history.line(name, "prompt", turn.at, pair))
 
@@ -118,7 +118,7 @@ class Formatter:
 
 
 def _assign_id(out: FormattedBatch, plan: BatchPlan, row: int, chat: Chat) -> Json:
-    """Give a row its id and cluster. Returns the field that links it to its real values."""
+    """Give a row its id and cluster. Returns the field that links it to its original values."""
     if row in plan.judged:
         chat.scores["judge"] = plan.judged[row]
     if is_written := plan.written[row - plan.start]:
@@ -131,7 +131,7 @@ def _assign_id(out: FormattedBatch, plan: BatchPlan, row: int, chat: Chat) -> Js
 
 
 class _History:
-    """The first messages of a chat, as the prompt of several rows."""
+    """A chat's messages, serialized once and used as the prompt of several rows."""
 
     def __init__(self, chat: Chat, longest: int) -> None:
         each = [dumps(strip_metadata(message)) for message in chat.messages[:longest]]
@@ -141,7 +141,7 @@ class _History:
         self.shared = b']%b,"cluster":%b' % (tools, dumps(chat.cluster))
 
     def line(self, name: str, key: str, count: int, fields: Json) -> list[Piece]:
-        """The first `count` messages are the row's field `key`."""
+        """A JSON line whose field `key` holds the first `count` messages."""
         head = b'{"id":%b,"%b":[' % (dumps(name), key.encode())
         tail = b",%b\n" % dumps(fields)[1:] if fields else b"}\n"
         shared = self.shared, len(self.shared)
@@ -149,12 +149,12 @@ class _History:
 
 
 def _trim_for_sft(chat: Chat, learned: set[int]) -> None:
-    """It ends with the last reply to learn. Every other reply before that has a weight of 0."""
+    """End the chat at its last learned reply, and give the other replies a weight of 0."""
     del chat.messages[max(learned) + 1 :]
     for i, message in enumerate(chat.messages):
         if message["role"] == "assistant" and i not in learned:
             message["weight"] = 0
-            chat.notes(i).pop("correction", None)  # it has a row of its own
+            chat.meta_at(i).pop("correction", None)  # it has a row of its own
     chat.meta.pop("error", None)
     chat.status, chat.meta["curated"] = "ok", True
 

@@ -1,8 +1,7 @@
-"""An environment and a judge, as filters for `curate`."""
+"""Grading conversations for `curate`, with an environment's rewards or an LLM judge."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
 
 from stemloop.chat.messages import strip_metadata
 from stemloop.data.curate.chat import Chat
@@ -22,12 +21,13 @@ from stemloop.formats.parsed_chat import message_meta
 from stemloop.formats.readers import Row
 from stemloop.records import TRACE_FORMAT, Json, Task, Trace
 from stemloop.rollout.scorer import Scorer
+from stemloop.utils.batching import batched
 
 JUDGE_BATCH_SIZE = 256
 
 
 class EnvGrader:
-    """Grades chats by the labels of their task in `data`, or else by their own."""
+    """Grades chats with an environment, using their task in `--data` or else their own labels."""
 
     def __init__(self, scorer: Scorer) -> None:
         self.scorer, self.env, self.data = scorer, scorer.env, scorer.config.data
@@ -40,7 +40,12 @@ class EnvGrader:
         self.failure: str | None = None
 
     def __call__(self, chats: list[Chat]) -> list[Chat]:
-        work = [(chat, *own) for chat in chats if chat.cut for own in self._attempts(chat)]
+        work = [
+            (chat, *attempt)
+            for chat in chats
+            if chat.prompt_end
+            for attempt in self._attempts(chat)
+        ]
         pairs = [(task, self._trace(chat, replies, task)) for chat, replies, task in work]
         traces = replay_traces(self.scorer, pairs, [False] * len(pairs))
         scored = self.scorer.score([(p[0], t) for p, t in zip(pairs, traces, strict=True)])
@@ -49,33 +54,33 @@ class EnvGrader:
         return chats
 
     def _attempts(self, chat: Chat) -> Iterator[tuple[list[int], Task]]:
-        """The replies that are graded together, each time with their task."""
+        """Each group of replies that is graded together, with its task."""
         infos = turn_infos(chat)
-        listed = self._listed(chat, chat.cut, chat.info | infos.get(chat.cut, {}))
+        listed = self._find_task(chat, chat.prompt_end, chat.info | infos.get(chat.prompt_end, {}))
         # An environment with tools or a class of its own plays a conversation as one episode.
         if self.env.is_interactive or listed or is_episode(chat) or not chat.replies:
-            groups = [(chat.cut, chat.replies)]
+            groups = [(chat.prompt_end, chat.replies)]
             if self.env.is_interactive and (labels := _merge_labels(infos.values())):
                 chat.meta["info"] = labels | chat.info
             chat.graded_whole = True
         else:
-            groups = [(own[0], own) for own in _reply_groups(chat)]
-        for cut, replies in groups:
+            groups = [(group[0], group) for group in _reply_groups(chat)]
+        for prompt_end, replies in groups:
             try:
-                task = self._task(chat, cut, infos.get(cut, {}))
+                task = self._task(chat, prompt_end, infos.get(prompt_end, {}))
             except (ValueError, InputError) as error:
-                self._unlabelled(chat, replies, str(error).removeprefix("this row: "))
+                self._mask_unlabelled(chat, replies, str(error).removeprefix("this row: "))
                 continue
             self.labelled += 1
             if not set(replies).isdisjoint(chat.learnable):
                 yield replies, attach_swaps(task, chat.originals)
 
-    def _unlabelled(self, chat: Chat, replies: list[int], cause: str) -> None:
-        """Over any other fault, since this one also rules the task out."""
+    def _mask_unlabelled(self, chat: Chat, replies: list[int], cause: str) -> None:
+        """This overrides any other fault, since it also rules out the task."""
         self.failure = self.failure or f"{chat.where}: {cause}"
         for at in replies:
             chat.masks[at] = "no_label"
-        if all(chat.masks[at] == "no_label" for at in chat.replies if not chat.is_stock(at)):
+        if all(chat.masks[at] == "no_label" for at in chat.replies if not chat.is_canned(at)):
             chat.reason, chat.detail = "no_label", cause
         elif not chat.learnable:
             chat.fail("ungraded", cause)
@@ -87,55 +92,56 @@ class EnvGrader:
                 "Put them in each trace's meta.info, or pass --data, the tasks that were answered"
             )
 
-    def _task(self, chat: Chat, cut: int, own: Json) -> Task:
-        prompt, name, info = chat.messages[:cut], chat.id or chat.where, chat.info | own
-        if task := self._listed(chat, cut, info):
+    def _task(self, chat: Chat, prompt_end: int, labels: Json) -> Task:
+        prompt, name, info = chat.messages[:prompt_end], chat.id or chat.where, chat.info | labels
+        if task := self._find_task(chat, prompt_end, info):
             if chat.graded_whole:
                 chat.meta["info"] = chat.info | task.info
             else:
-                message_meta(chat.messages[cut])["info"] = own | task.info
+                message_meta(chat.messages[prompt_end])["info"] = labels | task.info
             chat.cluster = chat.cluster or task.cluster
             return task
-        fields = info | {
-            "id": name,
-            "messages": list(map(strip_metadata, prompt)),
-            "tools": chat.tools,
-        }
+        messages = list(map(strip_metadata, prompt))
+        fields = info | {"id": name, "messages": messages, "tools": chat.tools}
         # Without a label, toolcall would make tasks of the calls within the prompt.
         for task in self.env.tasks_from_rows([Row(0, "this row", fields)]):
             if task.id == name:
                 return task
         raise ValueError("it has no label" + (f", and no task in {self.data}" if self.data else ""))
 
-    def _listed(self, chat: Chat, cut: int, info: Json) -> Task | None:
-        """Production traces have ids of their own, so a task is also found by its request."""
+    def _find_task(self, chat: Chat, prompt_end: int, info: Json) -> Task | None:
+        """Find the task in `--data` by id or, since production has its own ids, by its request."""
         if not self.index:
             return None
-        prompt = chat.messages[:cut]
+        prompt = chat.messages[:prompt_end]
         with suppress(ValueError):
             row = Row(0, chat.where, info | {"id": chat.id, "task_id": chat.task_id})
             # A follow-up holds the words of the first request, but is not that task.
-            task = self.index.task_of(row) if cut == chat.cut else None
+            task = self.index.task_of(row) if prompt_end == chat.prompt_end else None
             if task and asks_the_same(task, prompt):
                 return task
         same = self.by_request.get(_user_text(prompt), [])
         return same[0] if len(same) == 1 else None
 
     def _trace(self, chat: Chat, replies: list[int], task: Task) -> Trace:
-        cut = chat.cut if chat.graded_whole else replies[0]
+        prompt_end = chat.prompt_end if chat.graded_whole else replies[0]
         end = None if self.env.is_interactive else replies[-1] + 1
         messages = list(map(strip_metadata, chat.messages[:end]))
-        ours = {"trace_format": TRACE_FORMAT, "start": min(cut, replies[-1]), "meta": chat.meta}
-        has_calls = any(message.get("tool_calls") for message in messages[cut:])
+        as_trace = {
+            "trace_format": TRACE_FORMAT,
+            "start": min(prompt_end, replies[-1]),
+            "meta": chat.meta,
+        }
+        has_calls = any(message.get("tool_calls") for message in messages[prompt_end:])
         # Any other row may have its calls written as text, which `trace_of` then reads.
-        fields = {"messages": messages} | (ours if chat.start or has_calls else {})
+        fields = {"messages": messages} | (as_trace if chat.start or has_calls else {})
         return trace_of(Row(0, chat.where, fields), task, self.env.is_interactive)
 
 
 def _reply_groups(chat: Chat) -> Iterator[list[int]]:
-    """The replies to each request together, except that a step with labelled calls stands alone."""
+    """Group the replies by request. If steps have labelled calls, each is its own group."""
     for run in replies_by_request(chat):
-        if run := [at for at in run if not chat.is_stock(at)]:
+        if run := [at for at in run if not chat.is_canned(at)]:
             by_step = any(not chat.labels(at).keys().isdisjoint(CALL_LABELS) for at in run)
             yield from ([at] for at in run) if by_step else [run]
 
@@ -149,14 +155,14 @@ def _record_grade(chat: Chat, replies: list[int], trace: Trace) -> None:
     scores = {name: value for name, value in trace.scores.items() if name != "feedback"}
     if not trace.graded:
         chat.mask(dict.fromkeys(replies, ("ungraded", trace.meta["error"])))
-    if len(replies) == sum(not chat.is_stock(at) for at in chat.replies) or chat.graded_whole:
+    if len(replies) == sum(not chat.is_canned(at) for at in chat.replies) or chat.graded_whole:
         chat.scores = trace.scores | chat.scores | scores
         chat.reward, chat.passed = (trace.reward, trace.passed) if trace.graded else (None, None)
         return
     chat.reward = chat.passed = None
     for at in replies if trace.graded else ():
-        own = message_meta(chat.messages[at])
-        own["scores"] = own.get("scores", {}) | scores | {"passed": float(trace.passed)}
+        meta = message_meta(chat.messages[at])
+        meta["scores"] = meta.get("scores", {}) | scores | {"passed": float(trace.passed)}
 
 
 def _user_text(messages: Sequence[Json]) -> str:
@@ -172,10 +178,10 @@ def make_judge(config: JudgeConfig) -> Judge | None:
 def judge_rows(
     judge: Judge, config: CurateConfig, chats: Iterable[Chat], wanted: Mask
 ) -> Iterator[tuple[int, float | str]]:
-    """Each wanted chat's verdict, or why it has none."""
+    """Yield the judge's score for each wanted row, or the reason that it has none."""
     todo = ((i, chat) for i, chat in enumerate(chats) if wanted[i])
     with Scorer(Env(rewards=[judge]), config) as scorer:
-        while batch := list(islice(todo, JUDGE_BATCH_SIZE)):
+        for batch in batched(todo, JUDGE_BATCH_SIZE):
             traces = scorer.score([_judge_input(i, chat) for i, chat in batch])
             for (i, _), trace in zip(batch, traces, strict=True):
                 yield i, (trace.reward or 0.0) if trace.graded else trace.meta["error"]
@@ -185,10 +191,6 @@ def _judge_input(number: int, chat: Chat) -> Pair:
     """The judge sees every reply that SFT would learn."""
     start, *_ = learned = [at for at in chat.replies if not chat.masks[at]]
     messages = list(map(strip_metadata, chat.messages[: learned[-1] + 1]))
-    task = Task(
-        str(number),
-        messages[:start],
-        chat.tools,
-        chat.info | _merge_labels(map(chat.labels, learned)),
-    )
+    info = chat.info | _merge_labels(map(chat.labels, learned))
+    task = Task(str(number), messages[:start], chat.tools, info)
     return task, Trace(messages, chat.tools, start=start)

@@ -1,4 +1,4 @@
-"""Similar texts among millions, by MinHash and banding. `jaccard` is what it estimates."""
+"""MinHash and locality-sensitive hashing (LSH), to find similar texts among millions."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
@@ -9,19 +9,19 @@ from numpy.typing import NDArray
 
 from stemloop.data.curate.boilerplate import Words
 
-Signatures = NDArray[np.uint8]  # (texts, HASHES): one byte of each minimum
+Signatures = NDArray[np.uint8]  # (texts, NUM_HASHES): one byte of each minimum
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 NUM_HASHES = 128
 PAIRS_AT_ONCE = 2**15
-MAX_BUCKET_CANDIDATES = 16  # the references in one bucket that a text is compared with
+MAX_BUCKET_CANDIDATES = 16  # how many texts of one bucket a query is compared with
 
 
 def jaccard(a: Words, b: Words) -> float:
-    """The share of their words and pairs of words that two texts have in common."""
-    ours, theirs = ({*text, *pairwise(text)} for text in (a or [b""], b or [b""]))
-    return len(ours & theirs) / len(ours | theirs)
+    """The Jaccard similarity of two texts' words and word pairs, which MinHash estimates."""
+    left, right = ({*text, *pairwise(text)} for text in (a or [b""], b or [b""]))
+    return len(left & right) / len(left | right)
 
 
 def _mix(values: NDArray[np.uint32]) -> NDArray[np.uint32]:
@@ -50,7 +50,7 @@ def minhash_signatures(texts: Sequence[Words]) -> Signatures:
 
 
 def similarity(a: Signatures, b: Signatures) -> NDArray[np.float64]:
-    """Row by row. Unrelated bytes agree once in 256 times."""
+    """Estimate the Jaccard similarity row by row. Unrelated bytes agree once in 256 times."""
     agreed: NDArray[np.float64] = (a == b).sum(axis=1, dtype=np.uint8) / NUM_HASHES
     return (agreed - 1 / 256) / (1 - 1 / 256)
 
@@ -64,17 +64,17 @@ def are_similar(a: Signatures, rows: Ints, b: Signatures, others: Ints, threshol
 
 
 def group_equal(keys: NDArray[np.integer]) -> tuple[Ints, Ints]:
-    """The order that brings equal keys together, earliest first, and where each run starts."""
+    """A stable sort order of the keys, and for each sorted position, where its group starts."""
     order = np.argsort(keys, kind="stable")
     ranked, places = keys[order], np.arange(len(keys))
     return order, np.maximum.accumulate(np.where(ranked != np.roll(ranked, 1), places, 0))
 
 
 def candidate_pairs(signatures: Signatures, groups: Ints) -> Iterator[tuple[Ints, Ints]]:
-    """Rows, each with an earlier one of its group that agrees with it in some band.
+    """Yield arrays of (later, earlier) rows that are in the same group and share an LSH band.
 
-    A row meets only the first of its bucket and the one before it. So a huge bucket takes linear
-    time, and rows that are added later change no earlier pair.
+    A row is paired only with the first of its bucket and the one before it. So a huge bucket takes
+    linear time, and adding rows changes no earlier pair.
     """
     for band in signatures.view(np.uint32).T:
         order, first = group_equal(groups ^ band)
@@ -85,7 +85,7 @@ def candidate_pairs(signatures: Signatures, groups: Ints) -> Iterator[tuple[Ints
 
 
 class LshIndex:
-    """Texts that others are looked up in."""
+    """A fixed set of signatures to search."""
 
     def __init__(self, signatures: Signatures) -> None:
         self.signatures = signatures
@@ -94,7 +94,7 @@ class LshIndex:
         self._bands = np.take_along_axis(bands, self._orders, axis=1)
 
     def near(self, signatures: Signatures, threshold: float) -> Ints:
-        """For each row, a reference that is alike, or -1."""
+        """For each query, the index of a similar signature, or -1."""
         found = np.full(len(signatures), -1)
         bands = signatures.view(np.uint32).T
         for band, known, order in zip(bands, self._bands, self._orders, strict=True):

@@ -1,4 +1,4 @@
-"""The first pass: rows become chats, and what they have in common is counted."""
+"""Pass 1: parsing rows into chats on disk, and counting what they have in common."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from typing import NamedTuple
 from stemloop.chat.messages import strip_metadata
 from stemloop.data.curate.boilerplate import Boilerplate, Requests, collect_requests
 from stemloop.data.curate.chat import Chat, looks_like_spans, read_chats
+from stemloop.data.curate.config import CurateConfig
+from stemloop.data.curate.filters import configured_min_scores
 from stemloop.data.curate.fingerprints import message_content, value_hash
 from stemloop.data.curate.pii.earlier_surrogates import EarlierSurrogates
 from stemloop.data.curate.pii.public import ContactSurvey, RowContacts, find_row_contacts
@@ -20,7 +22,7 @@ from stemloop.formats.verdicts import MinScores
 from stemloop.records import Json
 from stemloop.utils.parallel import ProcessPool
 
-# The id of a corrected trace, how many messages precede its reply, and a hash of those.
+# Identifies a corrected reply: its trace's id, its index, and a hash of the messages before it.
 CorrectionKey = tuple[str, int, int]
 
 TOO_LARGE = f"it holds more than {MAX_ROW_BYTES // 2**20} MB, the limit for one conversation"
@@ -30,18 +32,18 @@ class _ReadBatch(NamedTuple):
     chats: bytes
     readable: bool
     requests: Requests
-    sightings: list[RowContacts]
+    contacts: list[RowContacts]
     corrected: list[CorrectionKey]
 
 
 @dataclass(frozen=True)
-class BatchReader:
+class _BatchReader:
     earlier: EarlierSurrogates
-    floors: MinScores
-    surveys: bool
+    min_scores: MinScores
+    finds_contacts: bool
 
     def __call__(self, batch: Batch) -> _ReadBatch:
-        chats = [chat for record in list(batch) for chat in read_chats(record, self.floors)]
+        chats = [chat for record in list(batch) for chat in read_chats(record, self.min_scores)]
         lines = [pack_chat(self.earlier.link(chat)) for chat in chats]
         for i in (i for i, line in enumerate(lines) if len(line) > MAX_ROW_BYTES):
             chats[i] = Chat(chats[i].where, reason="too_large", detail=TOO_LARGE)
@@ -50,28 +52,29 @@ class BatchReader:
             b"".join(lines),
             any(chat.messages for chat in chats),
             collect_requests(chat.messages for chat in chats),
-            list(map(find_row_contacts, chats)) if self.surveys else [],
+            list(map(find_row_contacts, chats)) if self.finds_contacts else [],
             list(filter(None, map(correction_key, chats))),
         )
 
 
 def read_input(
-    source: str,
-    reader: BatchReader,
-    workers: ProcessPool,
-    spool: Spool,
-    boilerplate: Boilerplate,
-    survey: ContactSurvey,
-) -> dict[CorrectionKey, Json]:
-    """Fill the spool. Returns the wrong reply of each correction that was logged without it."""
+    source: str, config: CurateConfig, workers: ProcessPool, spool: Spool
+) -> tuple[Boilerplate, ContactSurvey, dict[CorrectionKey, Json]]:
+    """Fill the spool with batches of chats, and return what was learned about them.
+
+    The last result has the wrong reply of each correction that was logged without it.
+    """
+    earlier = EarlierSurrogates(source, config.data, config.originals)
+    reader = _BatchReader(earlier, configured_min_scores(config), config.redact)
+    boilerplate, survey = Boilerplate(), ContactSurvey()
     readable, corrected = False, dict[str, set[CorrectionKey]]()
     for batch in workers.map(reader, read_batches(source)):
         if batch.chats:
             spool.append(batch.chats)
         readable |= batch.readable
         boilerplate.add(batch.requests)
-        for sighting in batch.sightings:
-            survey.add(sighting)
+        for row in batch.contacts:
+            survey.add(row)
         for key in batch.corrected:
             corrected.setdefault(key[0], set()).add(key)
     if not spool:
@@ -79,7 +82,7 @@ def read_input(
     if not readable:
         raise InputError(_why_unreadable(source, unpack_chats(spool[0])[0]))
     found = workers.map(partial(_wrong_replies, corrected), spool) if corrected else ()
-    return {key: reply for batch in found for key, reply in batch}
+    return boilerplate, survey, {key: reply for batch in found for key, reply in batch}
 
 
 def _why_unreadable(source: str, first: Chat) -> str:
@@ -92,14 +95,14 @@ def _why_unreadable(source: str, first: Chat) -> str:
 
 
 def correction_key(chat: Chat) -> CorrectionKey | None:
-    """For a row that holds only the right reply, as `ID/corrected` of `serve --record` does."""
-    if not chat.is_correction or "rejected" in chat.notes(at := len(chat.messages) - 1):
+    """The reply that a row corrects, if it has only the correction, as `serve --record` writes."""
+    if not chat.is_correction or "rejected" in chat.meta_at(at := len(chat.messages) - 1):
         return None
     return str(chat.meta.get("corrects")), at, _history_hash(chat, at)
 
 
 def _history_hash(chat: Chat, end: int) -> int:
-    """Without the system prompt, which a later request of the conversation may have changed."""
+    """It leaves out the system prompt, which a later request may have changed."""
     return value_hash([message_content(m) for m in chat.messages[:end] if m["role"] != "system"])
 
 
@@ -119,6 +122,6 @@ def _is_reply(chat: Chat, at: int) -> bool:
 
 
 def _ids(chat: Chat) -> Iterator[str]:
-    """Its own, and those of the requests that it was joined from."""
+    """The chat's id, and those of the requests that it was merged from."""
     joined = chat.meta.get("joined")
     yield from map(str, [chat.id, *(joined if isinstance(joined, list) else ())])

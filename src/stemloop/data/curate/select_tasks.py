@@ -1,4 +1,4 @@
-"""Which turns are written as tasks and as preference pairs, each once and on one side."""
+"""Selecting the turns to write as tasks and preference pairs, each once and in one split."""
 
 from collections import Counter
 
@@ -16,34 +16,34 @@ MAX_TASK_BYTES = int(0.9 * MAX_FILE_BYTES)  # sizes are estimates
 
 
 class TaskSelection:
-    """Its arrays are by turn."""
+    """`tasks`, `pairs` and `origins` (of the reference answer) have an entry for each turn."""
 
-    def __init__(self, choice: RowSelection, test: Mask) -> None:
+    def __init__(self, selection: RowSelection, test: Mask) -> None:
         """`test` says for each row whether it is held out."""
-        self.choice, self.turns, self.row = choice, choice.turns, choice.turns["row"]
-        self.good = choice.usable[self.row] & (self.turns["mask"] == 0)
+        self.selection, self.turns, self.row = selection, selection.turns, selection.turns["row"]
+        self.good = selection.usable[self.row] & (self.turns["mask"] == 0)
         self.origins = self._origins()
         self.left_out: Counter[str] = Counter()
-        self.named_after: dict[int, int] = {}  # a task that takes the id of another row's
+        self.named_after: dict[int, int] = {}  # turn -> the row whose id its task takes
         self.tasks = self._candidates()
-        self._leave_out("near_eval", choice.excluded[self.row])
+        self._leave_out("near_eval", selection.excluded[self.row])
         self._leave_out("duplicate", self._also_trained_on(test[self.row]))
         self._remove_copies()
-        if not choice.config.follow_ups:
+        if not selection.config.follow_ups:
             self._leave_out("file_limit", self._past_limit())
         self.pairs = self._pairs()
 
     def _origins(self) -> np.ndarray:
-        turns, rows = self.turns, self.choice.rows
+        turns, rows = self.turns, self.selection.rows
         origins = np.zeros(len(turns), np.int8)
         origins[self.good] = UNRATED
         origins[self.good & turns["approved"]] = APPROVAL
         corrections = np.flatnonzero(self.good & rows["correction"][self.row])
         origins[corrections] = CORRECTION
-        # A corrected reply's task has the correction, if that passed the checks in its own row.
-        hosts = self.row[corrections] - rows["host"][self.row[corrections]]
+        # A corrected reply's task gets the correction, if that passed the checks in its own row.
+        sources = self.row[corrections] - rows["rows_back"][self.row[corrections]]
         wrong = np.flatnonzero(turns["corrected"])
-        fixed = np.isin(self._places(self.row[wrong], wrong), self._places(hosts, corrections))
+        fixed = np.isin(self._places(self.row[wrong], wrong), self._places(sources, corrections))
         origins[wrong[fixed]] = CORRECTION
         return origins
 
@@ -51,18 +51,18 @@ class TaskSelection:
         return rows.astype(np.int64) << 32 | self.turns["at"][turns]  # type: ignore[no-any-return]
 
     def _candidates(self) -> Mask:
-        choice, turns = self.choice, self.turns
-        tasks = choice.prompts[self.row] & ~has_reason(turns["mask"], "no_label")
+        selection, turns = self.selection, self.turns
+        tasks = selection.prompts[self.row] & ~has_reason(turns["mask"], "no_label")
         # A copy may still have a label of its own, or end with another request.
         differs = turns["own_label"] | has_reason(turns["mask"], "no_reply")
-        tasks &= differs | ~has_reason(choice.reasons, *COPIES)[self.row]
-        told = tasks & ~has_reason(turns["no_task"], "stock", "elsewhere")
-        self.left_out.update(count_reasons(turns["no_task"][told]))
+        tasks &= differs | ~has_reason(selection.reasons, *COPIES)[self.row]
+        reported = tasks & ~has_reason(turns["no_task"], "canned", "elsewhere")
+        self.left_out.update(count_reasons(turns["no_task"][reported]))
         return tasks & (turns["no_task"] == 0)  # type: ignore[no-any-return]
 
     def _also_trained_on(self, test: Mask) -> Mask:
-        """Conversations on both sides may open alike, as with a greeting or a popular question."""
-        trained = self.turns["prompt"][~test & (self.tasks | self.choice.learned)]
+        """Test turns whose prompt is also in the training set, such as a popular question."""
+        trained = self.turns["prompt"][~test & (self.tasks | self.selection.learned)]
         trained.sort()
         return test & is_in(self.turns["prompt"], trained)
 
@@ -71,46 +71,48 @@ class TaskSelection:
         self.tasks &= ~which
 
     def _remove_copies(self) -> None:
-        choice, turns = self.choice, self.turns
+        selection, turns = self.selection, self.turns
         order = self._best_first(self.tasks)
-        copies, twins = exact_duplicates(order, turns["prompt"])
+        copies, kept = exact_duplicates(order, turns["prompt"])
         self._leave_out("duplicate", index_mask(len(turns), copies))
-        # So that a conversation's id stays that of its main task, whichever copy is written.
-        heirs = turns["main"][copies] & ~turns["main"][twins]
-        for twin, copy in zip(twins[heirs].tolist(), copies[heirs].tolist(), strict=True):
-            self.named_after.setdefault(twin, int(self.row[copy]))
+        # A main task keeps its conversation's id, whichever copy of it is written.
+        inherits = turns["main"][copies] & ~turns["main"][kept]
+        for kept_turn, copy in zip(kept[inherits].tolist(), copies[inherits].tolist(), strict=True):
+            self.named_after.setdefault(kept_turn, int(self.row[copy]))
 
         order = order[self.tasks[order]]
-        sides = [lambda own: choice.ledger.openings.of(self.row[own])]
+        sides = [lambda indices: selection.features.openings.of(self.row[indices])]
         copies, _ = near_duplicates(
-            order, turns["facts"], sides, choice.config.duplicate_similarity
+            order, turns["near_key"], sides, selection.config.duplicate_similarity
         )
         self._leave_out("near_duplicate", index_mask(len(turns), copies))
 
     def _past_limit(self) -> Mask:
-        """Follow-ups must not make a file that `grpo` refuses. Approved ones are the last to go."""
+        """The follow-ups that would make the file too large for `grpo`. Approved ones go last."""
         turns = self.turns
         optional = self.tasks & ~turns["main"] & ~turns["own_label"]
         optional[list(self.named_after)] = False
         room = MAX_TASK_BYTES - int(turns["size"][self.tasks & ~optional].sum())
-        own = np.flatnonzero(optional)
-        if turns["size"][own].sum() <= room:
+        indices = np.flatnonzero(optional)
+        if turns["size"][indices].sum() <= room:
             return index_mask(len(turns))
-        own = own[np.lexsort([turns["prompt"][own], self.origins[own] != APPROVAL])]
-        return index_mask(len(turns), own[np.cumsum(turns["size"][own], dtype=np.int64) > room])
+        indices = indices[np.lexsort([turns["prompt"][indices], self.origins[indices] != APPROVAL])]
+        return index_mask(
+            len(turns), indices[np.cumsum(turns["size"][indices], dtype=np.int64) > room]
+        )
 
     def _best_first(self, wanted: Mask) -> Ints:
-        """A label first, then the better reference, then a main task, then by row."""
-        choice, turns = self.choice, self.turns
-        ranks = np.empty(len(choice.rows), np.int32)
-        ranks[choice.best_first(np.ones(len(ranks), bool))] = np.arange(len(ranks))
+        """Sort turns: labelled first, then by better reference, main tasks, and better rows."""
+        selection, turns = self.selection, self.turns
+        ranks = np.empty(len(selection.rows), np.int32)
+        ranks[selection.best_first(np.ones(len(ranks), bool))] = np.arange(len(ranks))
         merit = turns["labelled"] * np.int8(len(ORIGINS)) + self.origins
         merit = merit * np.int8(2) + turns["main"]
-        own = np.flatnonzero(wanted)
-        return own[np.lexsort([ranks[self.row[own]], -merit[own]])]
+        indices = np.flatnonzero(wanted)
+        return indices[np.lexsort([ranks[self.row[indices]], -merit[indices]])]
 
     def _pairs(self) -> Mask:
-        own = np.flatnonzero(self.good & (self.turns["rejected"] != 0))
-        own = own[np.argsort(~self.choice.kept[self.row[own]], kind="stable")]
-        keys = self.turns["content"][own] ^ self.turns["rejected"][own]
-        return index_mask(len(self.turns), own[np.unique(keys, return_index=True)[1]])
+        indices = np.flatnonzero(self.good & (self.turns["rejected"] != 0))
+        indices = indices[np.argsort(~self.selection.kept[self.row[indices]], kind="stable")]
+        keys = self.turns["content"][indices] ^ self.turns["rejected"][indices]
+        return index_mask(len(self.turns), indices[np.unique(keys, return_index=True)[1]])

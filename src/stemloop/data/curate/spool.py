@@ -1,4 +1,4 @@
-"""Records on disk between passes, so that memory holds only a few numbers for each row."""
+"""Temporary files that hold the chats between passes, so that memory stays small."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -18,13 +18,13 @@ from stemloop.records import Json
 
 MAX_ROW_BYTES = 2**23  # about two million tokens; comparing a text takes 30 times its size
 
-tools_json = cache_last(dumps)  # rows that `unpacked` gives share one list of equal tools
+tools_json = cache_last(dumps)  # `unpack_chats` gives rows with equal tools the same list
 # By position, which is several times faster to read back than by name.
 _others = attrgetter(*(field.name for field in fields(Chat) if field.name != "tools"))
 
 
 def pack_chat(chat: Chat) -> bytes:
-    """One line. A batch is such lines, which are cheap both to store and to send to a worker."""
+    """Serialize a chat as one line. A batch of lines is cheap to store and to send to a worker."""
     return b"%b\t%b\n" % (tools_json(chat.tools), dumps(_others(chat)))
 
 
@@ -44,7 +44,7 @@ def _tools(text: bytes) -> list[Json]:
 
 
 class Spool:
-    """A list of byte strings."""
+    """A list of byte strings, stored in a file."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._starts = file, array("q", [0])

@@ -1,11 +1,11 @@
-"""Which turns of a conversation become tasks, and what each task knows."""
+"""Turning a conversation's turns into tasks, each with its labels and reference answer."""
 
 import re
 from collections.abc import Iterator
 from itertools import islice
 
 from stemloop.chat.messages import strip_metadata
-from stemloop.data.curate.chat import Chat
+from stemloop.data.curate.chat import Chat, with_metadata
 from stemloop.formats import originals
 from stemloop.formats.scores import compact_name, is_user_rating
 from stemloop.records import Json
@@ -19,7 +19,7 @@ LABEL_PREFIXES = (
     "ground_truth",
 )
 CALL_LABELS = ("expected_calls", "target_tool_name", "target_arguments", "accepted_arguments")
-# Fields that hold no right answer. Any other may, since a user's reward can read any field.
+# Fields that are never labels. Any other may be one, since a user's reward can read any field.
 METADATA_FIELDS = re.compile(
     r"(user|session|conversation|thread|trace|request|response)id|user|session|model|usage"
     r"|(start|end)?time|timestamp|created(at)?|latency(ms)?|source|channel|locale|comment"
@@ -33,9 +33,9 @@ def find_labels(info: Json) -> Json:
     """The fields that hold a right answer, by the names that the built-in environments use."""
     if not info:
         return {}
-    inner = info.get("metadata")
-    fields = inner | info if isinstance(inner, dict) else info
-    return {key: value for key, value in fields.items() if key.startswith(LABEL_PREFIXES)}
+    return {
+        key: value for key, value in with_metadata(info).items() if key.startswith(LABEL_PREFIXES)
+    }
 
 
 def replies_by_request(chat: Chat) -> Iterator[list[int]]:
@@ -51,8 +51,8 @@ def replies_by_request(chat: Chat) -> Iterator[list[int]]:
 
 
 def turn_infos(chat: Chat) -> dict[int, Json]:
-    """Each reply's own labels and fields. An answer's also go to the step that opens its run."""
-    if not any("info" in own for own in chat.turn_notes):
+    """Each reply's labels and fields. An answer's also go to the first step of its request."""
+    if not any("info" in meta for meta in chat.message_metas):
         return {}
     infos = {at: chat.labels(at) for at in chat.replies}
     for run in replies_by_request(chat):
@@ -62,15 +62,15 @@ def turn_infos(chat: Chat) -> dict[int, Json]:
 
 
 def is_episode(chat: Chat) -> bool:
-    """Whether it is one attempt at a labelled task, so that a later turn alone has no label."""
+    """Whether the whole chat is one attempt at a labelled task, so later turns have no label."""
     info = chat.info
     if chat.task_id or chat.graded_whole or chat.meta.get("info") or find_labels(info):
         return True
     if all(map(_is_metadata, info)):
         return False
     # Another field may be a label too, unless the row is plainly rated turn by turn.
-    scores = [chat.notes(at).get("scores") for at in chat.replies]
-    return all(own == scores[0] for own in scores)
+    scores = [chat.meta_at(at).get("scores") for at in chat.replies]
+    return all(one == scores[0] for one in scores)
 
 
 def _is_metadata(name: str) -> bool:
@@ -78,67 +78,70 @@ def _is_metadata(name: str) -> bool:
 
 
 class ChatTasks:
-    """The tasks of one conversation. Each is known by how many messages its prompt has.
+    """The tasks of one conversation. `at` identifies one by the number of messages in its prompt.
 
-    The main one, at `chat.cut`, has the conversation's id, labels and fields.
+    The main task, at `chat.prompt_end`, has the conversation's id, labels and fields.
     """
 
     def __init__(self, chat: Chat, follow_ups: bool | None) -> None:
         self.chat, self.follow_ups = chat, follow_ups
-        self.infos, self.whole = turn_infos(chat), chat.info
+        self.infos, self.chat_info = turn_infos(chat), chat.info
         self.is_episode = is_episode(chat)
         self.has_labels = any(map(find_labels, self.infos.values()))
-        self.whole_labels = find_labels(self.whole)
+        self.chat_labels = find_labels(self.chat_info)
 
-    def why_not(self, at: int) -> str:
-        """Why a turn is no task, or else nothing."""
+    def exclusion(self, at: int) -> str:
+        """Why a turn is not a task, or "" if it is one."""
         chat = self.chat
-        if at == chat.cut:
+        if at == chat.prompt_end:
             return ""
         if self.follow_ups is False:
             return "follow_up"
-        if at > chat.intact:
+        if at > chat.paired_end:
             return "broken_history"
         if self.is_episode and not self.follow_ups and not self.has_own_label(at):
             return "episode"
         return ""
 
     def has_own_label(self, at: int) -> bool:
-        return "correction" in self.chat.notes(at) or bool(find_labels(self.infos.get(at, {})))
+        return "correction" in self.chat.meta_at(at) or bool(find_labels(self.infos.get(at, {})))
 
     def labels(self, at: int) -> Json:
-        return find_labels(self.given(at)) if self.whole_labels or self.has_labels else {}
+        return find_labels(self.input_fields(at)) if self.chat_labels or self.has_labels else {}
 
-    def given(self, at: int) -> Json:
+    def input_fields(self, at: int) -> Json:
         """The fields that came with the input."""
-        whole = self.whole
-        if at != self.chat.cut and whole:
+        chat_info = self.chat_info
+        if at != self.chat.prompt_end and chat_info:
             # With follow_ups on, the user says that the other fields hold for every turn.
-            plain = (key for key in whole if not find_labels({key: whole[key]}))
+            plain = (key for key in chat_info if not find_labels({key: chat_info[key]}))
             shared = (key for key in plain if key not in CALL_LABELS)
-            whole = {key: whole[key] for key in shared if self.follow_ups or _is_metadata(key)}
-        info = whole | self.infos.get(at, {})
-        info.pop(originals.ORIGINALS_KEY, None)  # that of its task in `--data`
+            chat_info = {
+                key: chat_info[key] for key in shared if self.follow_ups or _is_metadata(key)
+            }
+        info = chat_info | self.infos.get(at, {})
+        info.pop(originals.ORIGINALS_KEY, None)  # it belongs to the task in `--data`
         return info
 
     def info(self, at: int, origin: str, trusted: bool) -> Json:
-        """All of a task's fields. `trusted` makes the calls of its reference its label."""
-        chat, info = self.chat, self.given(at)
-        ours = self._request(at)
+        """All of a task's fields. With `trusted`, the reference's tool calls become its label."""
+        chat, info = self.chat, self.input_fields(at)
+        added = self._request(at)
         reference = None
         if origin != "none":
-            reference = strip_metadata(chat.notes(at).get("correction") or chat.messages[at])
+            reference = strip_metadata(chat.meta_at(at).get("correction") or chat.messages[at])
             if "reference" not in info:
-                ours |= {"reference": reference, "label_origin": origin}
+                added |= {"reference": reference, "label_origin": origin}
         if "expected_calls" not in info and "target_tool_name" not in info:
             if reference and trusted and chat.tools:
                 calls = reference.get("tool_calls", ())
-                ours["expected_calls"] = [call["function"] for call in calls]
+                added["expected_calls"] = [call["function"] for call in calls]
             elif self._has_calls(at) or (self.has_labels and not find_labels(info)):
-                ours["unlabelled"] = True  # and the calls within its prompt are no labels
+                # So that the calls in its prompt are not taken as labels.
+                added["unlabelled"] = True
         if self._is_follow_up(at):
-            ours["follow_up"] = True
-        return info | {key: value for key, value in ours.items() if info.get(key) in (None, "")}
+            added["follow_up"] = True
+        return info | {key: value for key, value in added.items() if info.get(key) in (None, "")}
 
     def _has_calls(self, end: int) -> bool:
         return any("tool_calls" in message for message in islice(self.chat.messages, end))
@@ -146,19 +149,23 @@ class ChatTasks:
     def _is_follow_up(self, at: int) -> bool:
         """Whether its history holds replies of the same episode."""
         chat = self.chat
-        if at == chat.cut and (self.is_episode or self.follow_ups is False):  # it stands for all
+        if at == chat.prompt_end and (
+            self.is_episode or self.follow_ups is False
+        ):  # it stands for all
             return False
-        if at > chat.own:
+        if at > chat.first_real:
             return True
-        since = chat.stem if chat.is_correction else 0 if at < chat.own else at
+        since = chat.few_shot_end if chat.is_correction else 0 if at < chat.first_real else at
         return any(chat.messages[i]["role"] == "assistant" for i in range(since, at))
 
     def _request(self, at: int) -> Json:
-        """What shaped the logged call, and what it cost."""
+        """The logged call's constraints, model, usage and latency."""
         chat = self.chat
         # A conversation's usage and time are sums over its calls.
-        whole = chat.meta if chat.replies == [at] else {"model": chat.meta.get("model")}
-        known = {key: value for key, value in (whole | chat.notes(at)).items() if value is not None}
+        totals = chat.meta if chat.replies == [at] else {"model": chat.meta.get("model")}
+        known = {
+            key: value for key, value in (totals | chat.meta_at(at)).items() if value is not None
+        }
         if not known:
             return {}
         logged = {key: known[key] for key in ("model", "usage", "seconds") if key in known}

@@ -1,4 +1,4 @@
-"""Remembering what was found in something that recurs, such as a system prompt or tools."""
+"""Caches for work on values that recur, such as a system prompt or tool schemas."""
 
 import sys
 from collections.abc import Callable
@@ -12,7 +12,7 @@ ITEM_BYTES = 400  # an allowance for each entry, and for each item of its result
 
 
 class TextCache(Generic[T]):
-    """Unlike `lru_cache`, it is bounded in bytes. When it is full it starts again."""
+    """A cache that, unlike `lru_cache`, is bounded in bytes. When full, it is emptied."""
 
     def __init__(self, function: Callable[[str], list[T]], max_bytes: int = MAX_BYTES) -> None:
         self._function, self._max_bytes = function, max_bytes
@@ -32,7 +32,7 @@ class TextCache(Generic[T]):
 
 
 def cache_last(function: Callable[[Given], T]) -> Callable[[Given], T]:
-    """Reuse the last result for the very same object, which must never be changed in place."""
+    """Reuse the last result if the argument is the same object, which must never be mutated."""
     last: tuple[Given, T] | None = None
 
     def cached(given: Given) -> T:

@@ -1,4 +1,4 @@
-"""The files that curation leaves."""
+"""Writing the output folder: the data files and `report.json`."""
 
 import hashlib
 import os
@@ -32,6 +32,7 @@ from stemloop.data.curate.tasks import ORIGINS
 from stemloop.errors import InputError, check_version
 from stemloop.formats import originals
 from stemloop.records import Json
+from stemloop.utils.batching import batched
 from stemloop.utils.parallel import ProcessPool
 
 FORMAT = 1
@@ -48,13 +49,15 @@ SIDES = ("train", "test")
 
 
 def is_curated(out: Path) -> bool:
-    """The folder is replaced whole, so it must hold nothing but an unchanged curation."""
+    """Check that a folder holds only an unchanged earlier output, since it is replaced whole."""
     names = {path.name for path in out.glob("*")} - {".DS_Store"}
     report: Json = {}
     with suppress(OSError, ValueError, TypeError):
         report |= loads((out / "report.json").read_bytes())
-    ours = FILES if "preferences_sha256" in report else FILES - {f"{n}.jsonl" for n in PAIR_FILES}
-    if foreign := sorted(names - ours if report.get("kind") == "curate" else names):
+    expected = (
+        FILES if "preferences_sha256" in report else FILES - {f"{n}.jsonl" for n in PAIR_FILES}
+    )
+    if foreign := sorted(names - expected if report.get("kind") == "curate" else names):
         raise InputError(f"{out} holds {foreign[0]}, which curate did not write; choose another")
     check_version(report.get("format", FORMAT), FORMAT, out)
     for field, parts in HASH_FIELDS.items():
@@ -79,21 +82,23 @@ def _combined_hash(hashes: Iterable[bytes]) -> str:
 
 
 def write_rows(
-    folder: Path, chosen: TaskSelection, split: Split, workers: ProcessPool
+    folder: Path, selected: TaskSelection, split: Split, workers: ProcessPool
 ) -> tuple[Counter[str], Json]:
-    """Write the rows. Returns what `Writer` counted, and the hashes for the report."""
-    choice = chosen.choice
-    writer = Formatter(choice.config.follow_ups, choice.config.unrated, choice.ledger.turn_names)
+    """Write the data files. Returns the formatter's counts, and the hashes for the report."""
+    selection = selected.selection
+    writer = Formatter(
+        selection.config.follow_ups, selection.config.unrated, selection.features.turn_names
+    )
     counts: Counter[str] = Counter()
     hashes = {name: hashlib.sha256() for names in HASH_FIELDS.values() for name in names}
     with ExitStack() as stack:
         files = {
             name: stack.enter_context((folder / f"{name}.jsonl").open("wb")) for name in hashes
         }
-        (real := folder / originals.SUFFIX).touch(0o600)
-        files["originals"] = stack.enter_context(real.open("wb"))
+        (private := folder / originals.SUFFIX).touch(0o600)
+        files["originals"] = stack.enter_context(private.open("wb"))
         files["originals"].write(dumps(originals.HEADER) + b"\n")
-        for written in workers.map(writer, _plans(chosen, split)):
+        for written in workers.map(writer, _plans(selected, split)):
             counts.update(written.counts)
             for name, pieces in written.pieces.items():
                 for chunk in _chunks(pieces):
@@ -108,36 +113,30 @@ def write_rows(
 
 
 def _chunks(pieces: list[Piece]) -> Iterator[bytes]:
-    """Few large writes are faster, but all of a long conversation's tasks would fill memory."""
-    held, size = [], 0
-    for text, length in pieces:
-        held.append(text[:length])
-        if (size := size + length) >= WRITE_BYTES:
-            yield b"".join(held)
-            held, size = [], 0
-    yield b"".join(held)
+    """A few large writes are faster, but all of a long conversation's tasks would fill memory."""
+    return map(b"".join, batched((text[:length] for text, length in pieces), WRITE_BYTES, len))
 
 
 def _start_writeback(file: IO[bytes]) -> None:
-    """Have Linux write to disk while we work, so that the final sync waits for little."""
+    """Ask Linux to start writing to disk now, so that the final sync is short."""
     if sys.platform == "linux":
         with suppress(OSError):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _plans(chosen: TaskSelection, split: Split) -> Iterator[BatchPlan]:
-    choice, ledger, turns = chosen.choice, chosen.choice.ledger, chosen.turns
-    heirs = np.array(list(chosen.named_after.values()), np.int64)
-    written = index_mask(len(choice.kept), turns["row"][chosen.tasks | chosen.pairs], heirs)
-    written |= choice.kept
-    renamed = _unique_ids(ledger, written)
-    edges = np.searchsorted(turns["row"], np.array(ledger.starts, np.int32)).tolist()
-    ranges = zip(ledger.batches, pairwise(ledger.starts), pairwise(edges), strict=True)
+def _plans(selected: TaskSelection, split: Split) -> Iterator[BatchPlan]:
+    selection, features, turns = selected.selection, selected.selection.features, selected.turns
+    donors = np.array(list(selected.named_after.values()), np.int64)
+    written = index_mask(len(selection.kept), turns["row"][selected.tasks | selected.pairs], donors)
+    written |= selection.kept
+    renamed = _unique_ids(features, written)
+    edges = np.searchsorted(turns["row"], np.array(features.starts, np.int32)).tolist()
+    ranges = zip(features.batches, pairwise(features.starts), pairwise(edges), strict=True)
     for chats, (start, end), (first, last) in ranges:
-        rows, own = slice(start, end), slice(first, last)
-        dropped = (start + np.flatnonzero(~choice.kept[rows])).tolist()
-        heirs_of = {
-            i: row for i in range(first, last) if (row := chosen.named_after.get(i)) is not None
+        rows, in_batch = slice(start, end), slice(first, last)
+        dropped = (start + np.flatnonzero(~selection.kept[rows])).tolist()
+        donor_of = {
+            i: row for i in range(first, last) if (row := selected.named_after.get(i)) is not None
         }
         yield BatchPlan(
             chats,
@@ -146,24 +145,24 @@ def _plans(chosen: TaskSelection, split: Split) -> Iterator[BatchPlan]:
             written=written[rows],
             clusters=split.names(rows),
             ids={i: renamed[i] for i in range(start, end) if i in renamed},
-            dropped={i: (REASONS[choice.reasons[i]], choice.detail(i)) for i in dropped},
-            judged={i: choice.judged[i] for i in range(start, end) if i in choice.judged},
-            turns=turns[own],
-            origins=chosen.origins[own],
-            tasks=chosen.tasks[own],
-            pairs=chosen.pairs[own],
+            dropped={i: (REASONS[selection.reasons[i]], selection.detail(i)) for i in dropped},
+            judged={i: selection.judged[i] for i in range(start, end) if i in selection.judged},
+            turns=turns[in_batch],
+            origins=selected.origins[in_batch],
+            tasks=selected.tasks[in_batch],
+            pairs=selected.pairs[in_batch],
             task_ids={
-                i - first: renamed.get(row) or ledger.names(row).id for i, row in heirs_of.items()
+                i - first: renamed.get(row) or features.names(row).id for i, row in donor_of.items()
             },
         )
 
 
-def _unique_ids(ledger: FeatureStore, written: Mask) -> dict[int, str]:
-    """A repeated id gets -2, -3 and so on: `grpo` and `eval` refuse a file in which one recurs."""
-    keys, renamed, uses = ledger.rows["name"], {}, dict[int, int]()
+def _unique_ids(features: FeatureStore, written: Mask) -> dict[int, str]:
+    """Add -2, -3 and so on to repeated ids, which `grpo` and `eval` would refuse."""
+    keys, renamed, uses = features.rows["name"], {}, dict[int, int]()
     taken = np.sort(keys[written])
     for row, first in zip(*exact_duplicates(np.flatnonzero(written), keys), strict=True):
-        base = name = ledger.names(row).id
+        base = name = features.names(row).id
         while name == base or is_in(np.array([value_hash(name)]), taken)[0]:
             uses[first] = uses.get(first, 1) + 1
             name = f"{base}-{uses[first]}"
@@ -172,7 +171,7 @@ def _unique_ids(ledger: FeatureStore, written: Mask) -> dict[int, str]:
 
 
 def move_originals(folder: Path, out: Path, count: int) -> None:
-    """Out of the new folder, so that sharing the data does not share them."""
+    """Move the original values out of the folder, so that sharing the data does not share them."""
     written, target = folder / originals.SUFFIX, originals.originals_path(out)
     originals.check_originals_file(target)
     if count:
@@ -182,51 +181,51 @@ def move_originals(folder: Path, out: Path, count: int) -> None:
         target.unlink(missing_ok=True)
 
 
-def build_report(chosen: TaskSelection, split: Split, written: Counter[str]) -> Json:
-    choice, turns = chosen.choice, chosen.turns
-    read, kept, learned = len(choice.kept), int(choice.kept.sum()), choice.learned
-    sizes = np.bincount(split.clusters[choice.kept], minlength=1)
+def build_report(selected: TaskSelection, split: Split, written: Counter[str]) -> Json:
+    selection, turns = selected.selection, selected.turns
+    read, kept, learned = len(selection.kept), int(selection.kept.sum()), selection.learned
+    sizes = np.bincount(split.clusters[selection.kept], minlength=1)
     rated = index_mask(read, turns["row"][learned & turns["approved"]])
-    # A reply with no fault of its own went with its row.
-    masks = np.where(turns["mask"] == 0, choice.reasons[turns["row"]], turns["mask"])
-    corrections = choice.rows["correction"] & ~choice.replaced
+    # A reply with no fault of its own was dropped with its row.
+    masks = np.where(turns["mask"] == 0, selection.reasons[turns["row"]], turns["mask"])
+    corrections = selection.rows["correction"] & ~selection.replaced
     return {
         "format": FORMAT,
         "kind": "curate",
         "read": read,
         "kept": kept,
         "dropped": read - kept,
-        "unrated": int((choice.kept & ~rated).sum()),
+        "unrated": int((selection.kept & ~rated).sum()),
         "clusters": {"count": int((sizes > 0).sum()), "largest": int(sizes.max())},
-        "reasons": count_reasons(choice.reasons),
-        "funnel": choice.funnel,
-        "redactions": dict(sorted(choice.ledger.redactions.items())),
+        "reasons": count_reasons(selection.reasons),
+        "funnel": selection.funnel,
+        "redactions": dict(sorted(selection.features.redactions.items())),
         **{name: written[name] for name in (*SIDES, "originals")},
         "turns": {
-            "learned": _by_origin(chosen.origins[learned]),
+            "learned": _by_origin(selected.origins[learned]),
             "masked": count_reasons(masks[masks != CODES["no_reply"]]),
         },
         "corrections": {
             "found": int(corrections.sum()),
-            "added": int((choice.rows["host"] > 0).sum()),
+            "added": int((selection.rows["rows_back"] > 0).sum()),
             "learned": int(
-                (corrections & (choice.kept | has_reason(choice.reasons, *COPIES))).sum()
+                (corrections & (selection.kept | has_reason(selection.reasons, *COPIES))).sum()
             ),
         },
         "preferences": {side: written[f"{side}_preferences"] for side in SIDES},
-        "tasks": _task_counts(chosen, split, written),
+        "tasks": _task_counts(selected, split, written),
     }
 
 
-def _task_counts(chosen: TaskSelection, split: Split, written: Counter[str]) -> Json:
-    rows = chosen.row[chosen.tasks]
-    held_out = split.test[rows[~chosen.choice.kept[rows]]]
+def _task_counts(selected: TaskSelection, split: Split, written: Counter[str]) -> Json:
+    rows = selected.row[selected.tasks]
+    held_out = split.test[rows[~selected.selection.kept[rows]]]
     return {side: written[f"{side}_tasks"] for side in SIDES} | {
         "from_dropped": {"train": int((~held_out).sum()), "test": int(held_out.sum())},
         "follow_ups": written["follow_ups"],
-        "label_origins": _by_origin(chosen.origins[chosen.tasks]),
+        "label_origins": _by_origin(selected.origins[selected.tasks]),
         "unlabelled": written["unlabelled"],
-        "left_out": dict(+chosen.left_out),
+        "left_out": dict(+selected.left_out),
     }
 
 

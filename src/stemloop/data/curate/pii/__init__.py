@@ -1,1 +1,1 @@
-"""Finding personal data (PII) and secrets, and replacing them."""
+"""Finding personal data (PII) and secrets, and replacing them. Start at redact.py."""

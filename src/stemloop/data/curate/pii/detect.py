@@ -14,12 +14,12 @@ from stemloop.utils.secret_patterns import Span, find_logins, find_secrets
 
 
 class PiiMatch(NamedTuple):
-    kind: str  # empty for a number that is private only if it is known from elsewhere
+    kind: str  # empty for a number that is private only if it is found to be so elsewhere
     text: str
-    value: str  # the same for every spelling
+    value: str  # normalized, so the same for every way of writing it
 
 
-_LETTER = rf"[^\W{SPACELESS}]"  # no space parts an address from the Chinese before it
+_LETTER = rf"[^\W{SPACELESS}]"  # Chinese has no space before an address
 _NAME = rf"{_LETTER}(?:{_LETTER}|[.%+-]){{0,63}}"
 _MAILBOX = re.compile(rf"{_NAME}(?:'{_NAME})?$")
 _DOMAIN = re.compile(
@@ -27,7 +27,7 @@ _DOMAIN = re.compile(
 )
 _DOMAIN_IN_URL = re.compile(_DOMAIN.pattern.replace("@", "(?:@|%40)"))  # slower
 
-# For a text whose digits were all made 0, since `re` finds one character much faster than a class.
+# Searched after all digits are made 0, since `re` finds one character much faster than a class.
 _DIGIT_RUN = re.compile(rb"0(?=[0 ]{6})(?: {0,3}+0){6,}+")
 _SHAPES = bytes.maketrans(b"123456789()./-", b"000000000     ")
 # Models and word processors write these within numbers.
@@ -70,13 +70,13 @@ _PHONE_CUE = re.compile(
     rf"""(?:{_LINK}|'s|at|on|back|home|work|e164|\d(?=\\*["':])|[号码是])*$""",
     re.IGNORECASE,
 )
-# A shorter number after these is as likely a record's id.
+# After these words, a short number is just as likely to be a record's id.
 _WEAK_PHONE_CUE = re.compile(rf"(?:contacts?|caller)(?:{_LINK})*$", re.IGNORECASE)
 _SSN_CUE = re.compile(
     rf"(?<![a-z])(?:ssn|itin|social(?:.?security)?|tax(?:payer)?.?id)(?:{_LINK}|'s)*$",
     re.IGNORECASE,
 )
-# Each of those three cues holds one of these, if it is in ASCII.
+# An ASCII match of any of the three cue patterns contains one of these words.
 _CUE_WORDS = (
     "phone tel mob whatsapp cell fax msisdn landline handy nummer number call contact sms text "
     "reach ring message dial ssn itin social tax"
@@ -103,7 +103,7 @@ _IBAN = re.compile(
 _IBAN_START = re.compile(r"[A-Za-z][A-Za-z]\d\d")
 IBAN_LENGTHS = range(15, 35)
 
-# What an assistant asks for, which tells what a bare value in the answer is.
+# An assistant's question shows what a bare value in the user's answer is.
 _ASKS_PHONE = re.compile(
     r"(?:phone|mobile|cell|contact|call-?back|whatsapp|best|good) (?:number|no\b|#)"
     r"|your number|your (?:tele|cell ?)?(?:phone|mobile|cell)(?:\?|,| please| and| or)"
@@ -132,7 +132,7 @@ _LONE_WORD = re.compile(r"(?i:it's |it is )?(?=\S*(?:\d|\w[!@#$%^&*]+\w))(\S{3,6
 
 
 def find_pii(text: str) -> list[PiiMatch]:
-    """JSON may be searched as it stands, however deeply it is quoted."""
+    """Find secrets and contacts in a text, which may be JSON at any depth of quoting."""
     secrets = [text[start:end] for start, end in find_secrets(text)]
     if signs := _SIGNS.find_in(text):
         for escape in filter(signs.__contains__, _ESCAPES):
@@ -142,13 +142,15 @@ def find_pii(text: str) -> list[PiiMatch]:
         if "\\u" in signs:
             text = _UNICODE_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), text)
     keys = [
-        PiiMatch("key", own, _unescape(raw)) for raw in secrets for own in (_unescape(raw), raw)
+        PiiMatch("key", spelling, _unescape(raw))
+        for raw in secrets
+        for spelling in (_unescape(raw), raw)
     ]
     return keys + find_contacts(text)
 
 
 def find_contacts(text: str) -> list[PiiMatch]:
-    """Addresses and numbers."""
+    """Find e-mail addresses and numbers."""
     return [*_emails(text), *_numbers(text)]
 
 
@@ -168,7 +170,7 @@ def only_digits(text: str) -> str:
 
 
 def find_answers(messages: Sequence[Json]) -> Iterator[PiiMatch]:
-    """Values that are known only by the question before them."""
+    """Find values that only the assistant's question shows to be private."""
     question = ""
     for message in messages:
         if message["role"] == "assistant":
@@ -179,15 +181,15 @@ def find_answers(messages: Sequence[Json]) -> Iterator[PiiMatch]:
 
 def _answers(question: str, answer: str) -> Iterator[PiiMatch]:
     if _digit_runs(answer):
-        asked = "ssn" if _ASKS_SSN.search(question) else ""
+        ssn_kind = "ssn" if _ASKS_SSN.search(question) else ""
         phone = "phone" if _ASKS_PHONE.search(question) else ""
-        yield from _numbers(answer, {asked, phone}) if asked or phone else ()
+        yield from _numbers(answer, {ssn_kind, phone}) if ssn_kind or phone else ()
     if (word := _LONE_WORD.fullmatch(answer.strip())) and _ASKS_PASSWORD.search(question):
         yield PiiMatch("key", word[1], word[1])
 
 
 def _unescape(secret: str) -> str:
-    """Without the escapes of the JSON that it was found in."""
+    """Remove the escapes of the JSON that a secret was found in."""
     if "\\" not in secret:
         return secret
     secret = re.sub(r"\\+u(?!d[89a-f])([0-9a-f]{4})", lambda m: chr(int(m[1], 16)), secret)
@@ -213,14 +215,14 @@ def _emails(text: str) -> Iterator[PiiMatch]:
 
 
 def _digit_runs(text: str) -> list[Span]:
-    """Where seven digits or more stand, with up to three separators between any two."""
+    """The spans of seven or more digits, with up to three separators between any two."""
     shapes = text.encode("ascii", "replace").translate(_SHAPES)  # a byte for each character
     return [run.span() for run in _DIGIT_RUN.finditer(shapes)]
 
 
-def _numbers(given: str, asked: Collection[str] = ()) -> Iterator[PiiMatch]:
-    """`asked` has the kinds that the text answers a question for."""
-    text = given
+def _numbers(original: str, expected: Collection[str] = ()) -> Iterator[PiiMatch]:
+    """`expected` holds the kinds of number that the assistant asked for."""
+    text = original
     if not text.isascii():
         for odd, plain in _SEPARATORS.items():
             text = text.replace(odd, plain)
@@ -230,7 +232,7 @@ def _numbers(given: str, asked: Collection[str] = ()) -> Iterator[PiiMatch]:
             continue
         if begin >= done and (account := _iban_around(text, begin)):
             start, done = account
-            yield PiiMatch("iban", given[start:done], iban.compact(text[start:done]))
+            yield PiiMatch("iban", original[start:done], iban.compact(text[start:done]))
         for number in _NUMBER.finditer(text, max(begin - 1, done), end + 7):
             start, stop = number.span()
             if start >= end:
@@ -241,10 +243,10 @@ def _numbers(given: str, asked: Collection[str] = ()) -> Iterator[PiiMatch]:
             if not (alike and _NEXT_IN_LIST.fullmatch(text, last_end, start)):
                 before = text[max(start - 32, 0) : start]
             last_end, last_length = stop, len(digits)
-            kind = _number_kind(number, digits, before, asked)
+            kind = _number_kind(number, digits, before, expected)
             times = kind == "phone" and _TIMES.match(text, begin)
             if not (times and stop <= times.end()):
-                yield PiiMatch(kind, given[start:stop], _canonical_number(number[0], digits))
+                yield PiiMatch(kind, original[start:stop], _canonical_number(number[0], digits))
 
 
 def _iban_around(text: str, digit: int) -> tuple[int, int] | None:
@@ -264,7 +266,7 @@ def _iban_around(text: str, digit: int) -> tuple[int, int] | None:
                 account = account[:2] + iban.calc_check_digits(account) + account[4:]
             if iban.is_valid(account, check_country=False):
                 return start, start + group.end()
-            # After the word IBAN, so is one with a digit too few or too many.
+            # After the word IBAN, one with a missing or extra digit is private too.
             if "iban" in before.lower() and account[8:].isdigit():
                 named_end = start + group.end()
         if named_end:
@@ -272,13 +274,13 @@ def _iban_around(text: str, digit: int) -> tuple[int, int] | None:
     return None
 
 
-def _number_kind(number: re.Match[str], digits: str, before: str, asked: Collection[str]) -> str:
-    """Ids and amounts can look like any of these, and are told apart by the words before them."""
+def _number_kind(number: re.Match[str], digits: str, before: str, expected: Collection[str]) -> str:
+    """Classify a number. The words before it tell PII from an id or an amount."""
     has_cue = may_hold_cue(before)
-    if not (has_cue or asked or number.lastgroup):  # nothing marks it, not even its layout
+    if not (has_cue or expected or number.lastgroup):  # nothing marks it, not even its layout
         return ""
     is_id = bool(_ID_CUE.search(before) or before.endswith("#"))
-    if len(digits) == 9 and (_SSN_CUE.search(before) or ("ssn" in asked and not is_id)):
+    if len(digits) == 9 and (_SSN_CUE.search(before) or ("ssn" in expected and not is_id)):
         return "ssn"
     if has_cue and len(digits) <= 15 and _PHONE_CUE.search(before):
         return "phone"
@@ -290,11 +292,11 @@ def _number_kind(number: re.Match[str], digits: str, before: str, asked: Collect
         return "card" if not is_id or number["gap"] or _PAYMENT_CUE.search(before) else ""
     if number["ssn"] and not is_id and (number["space"] == "-" or ssn.is_valid(digits)):
         return "ssn"
-    return "phone" if "phone" in asked and len(digits) <= 15 and not is_id else ""
+    return "phone" if "phone" in expected and len(digits) <= 15 and not is_id else ""
 
 
 def _canonical_number(number: str, digits: str) -> str:
-    """The digits that every spelling ends with: +33 6 12 34 56 78 is 06 12 34 56 78."""
+    """The last digits, which all spellings share: +33 6 12 34 56 78 is 06 12 34 56 78."""
     if number.startswith(("+", "00")) and (code := _COUNTRY_CODE.match(digits.lstrip("0"))):
         national = digits.lstrip("0")[code.end() :]
         digits = national if len(national) > 6 else digits

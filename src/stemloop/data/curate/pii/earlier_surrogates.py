@@ -1,4 +1,4 @@
-"""Input that holds the stand-ins of an earlier curation: its own rows, or traces of its tasks."""
+"""Handling input that was redacted before: curated rows, or traces of curated tasks."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -12,14 +12,14 @@ from stemloop.utils.files import read_json
 
 
 class EarlierSurrogates:
-    """`tasks` is the file of the tasks that the traces in `source` answered, if it was given."""
+    """Finds their original values. `tasks` is the file of tasks that the traces answered."""
 
     def __init__(self, source: str, tasks: str | None, wanted: bool) -> None:
         self.source, self.wanted = Path(source).expanduser().resolve(), wanted
         self.tasks = Path(tasks).expanduser() if tasks else _evaluated_tasks(self.source.parent)
 
     def link(self, chat: Chat) -> Chat:
-        """Give a chat the real values behind its stand-ins."""
+        """Set `chat.originals` to the real values behind its surrogates."""
         keys = [fields.pop(originals.ORIGINALS_KEY, None) for fields in (chat.meta, chat.extra)]
         if not self.wanted:
             return chat
@@ -36,7 +36,7 @@ class EarlierSurrogates:
 
     @cached_property
     def _keys(self) -> dict[str, str]:
-        """By task id."""
+        """The originals key of each task, by id."""
         if not (self.tasks and self.tasks.suffix == ".jsonl" and self.tasks.is_file()):
             return {}
         rows = (
@@ -56,7 +56,7 @@ class EarlierSurrogates:
 
 
 def _evaluated_tasks(folder: Path) -> Path | None:
-    """The tasks of the evaluation in a folder, if it is one."""
+    """If the folder holds an evaluation, the path of its tasks."""
     with suppress(InputError, OSError, KeyError, TypeError):
         summary = read_json(folder / "summary.json")
         return Path(folder, summary["grader"]["cwd"], Path(summary["data"]["name"]).expanduser())

@@ -1,4 +1,4 @@
-"""Parts of a private value that a row repeats: an address's mailbox, an IBAN's account number."""
+"""Finding repeated parts of a private value: an address's mailbox, an IBAN's account number."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,8 +8,8 @@ from stemloop.data.curate.pii.detect import PiiMatch, only_digits
 FRAGMENT_KINDS = (
     "mailbox",
     "account",
-)  # each has the `value` of the whole, and part of its stand-in
-MIN_MAILBOX_CHARS = 5  # characters of a mailbox
+)  # each has the whole's `value`, and part of its surrogate
+MIN_MAILBOX_CHARS = 5
 _USERNAME = r"""(?i:user ?name|login|handle)(?:[\s"'\\:=*`]|is){1,8}"""
 
 
@@ -21,8 +21,8 @@ def find_fragments(
         if whole.kind == "email":
             yield from _mailboxes(whole, text)
         elif whole.kind == "iban":
-            own = (one for one in unknown if only_digits(one.text) in whole.value[4:])
-            yield from (PiiMatch("account", one.text, whole.value) for one in own)
+            inside = (one for one in unknown if only_digits(one.text) in whole.value[4:])
+            yield from (PiiMatch("account", one.text, whole.value) for one in inside)
 
 
 def _mailboxes(address: PiiMatch, text: str) -> Iterator[PiiMatch]:

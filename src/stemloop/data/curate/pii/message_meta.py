@@ -1,7 +1,7 @@
-"""The `meta` of messages, taken off them for redaction and then put back.
+"""Separating messages from their `meta` for redaction, and putting it back afterwards.
 
 Corrections, comments and labels are redacted like the messages. Token counts, latencies and scores
-are not: one of them may equal a PIN by chance.
+are not, since one may equal a PIN by chance.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,35 +18,34 @@ class MessageMeta:
     def __init__(self, messages: Sequence[Json]) -> None:
         self.messages = list(messages)  # without their meta
         self.notes: list[Json] = []  # of each meta, the fields that may hold any text
-        self._facts: dict[int, Json] = {}  # and its other fields, by the message's index
+        self._exempt: dict[int, Json] = {}  # and its other fields, by the message's index
         for i, message in enumerate(messages):
             if "meta" in message:
-                self.messages[i] = own = dict(message)
-                notes, facts = dict(own.pop("meta")), {}
+                self.messages[i] = bare = dict(message)
+                notes, exempt = dict(bare.pop("meta")), {}
                 for key, value in message["meta"].items():
-                    if (
-                        isinstance(value, str)
-                        if key in NAME_FIELDS
-                        else key in NUMERIC_FIELDS and _is_numeric(value)
-                    ):
-                        facts[key] = notes.pop(key)
-                self._facts[i] = facts
+                    is_name = key in NAME_FIELDS and isinstance(value, str)
+                    if is_name or (key in NUMERIC_FIELDS and _is_numeric(value)):
+                        exempt[key] = notes.pop(key)
+                self._exempt[i] = exempt
                 self.notes.append(notes)
 
     def names(self) -> list[str]:
         """The ids of the responses, and the names of their models."""
-        return [facts[key] for facts in self._facts.values() for key in NAME_FIELDS if key in facts]
+        return [
+            exempt[key] for exempt in self._exempt.values() for key in NAME_FIELDS if key in exempt
+        ]
 
     def restored(
         self, messages: list[Json], notes: list[Json], renamed: Mapping[str, str]
     ) -> list[Json]:
-        """`messages` and `notes` are redacted copies of ours. `renamed` maps some of `names`."""
+        """Put the meta back on redacted `messages`. `renamed` maps redacted ids and model names."""
         messages = list(messages)
-        for (i, facts), own in zip(self._facts.items(), notes, strict=True):
-            meta = facts | own
+        for (i, exempt), note in zip(self._exempt.items(), notes, strict=True):
+            meta = exempt | note
             if renamed:
                 meta |= {
-                    key: renamed[facts[key]] for key in NAME_FIELDS if facts.get(key) in renamed
+                    key: renamed[exempt[key]] for key in NAME_FIELDS if exempt.get(key) in renamed
                 }
             messages[i] = messages[i] | {"meta": meta}
         return messages
@@ -54,14 +53,14 @@ class MessageMeta:
     def comparable(self, messages: list[Json], notes: list[Json]) -> list[Json]:
         """Like `restored`, but without what differs between two logs of the same conversation."""
         messages = list(messages)
-        for (i, facts), own in zip(self._facts.items(), notes, strict=True):
-            if meta := {key: item for key, item in (facts | own).items() if key not in VOLATILE}:
+        for (i, exempt), note in zip(self._exempt.items(), notes, strict=True):
+            if meta := {key: item for key, item in (exempt | note).items() if key not in VOLATILE}:
                 messages[i] = messages[i] | {"meta": meta}
         return messages
 
 
 def numeric_meta(meta: Json) -> Json:
-    """A row's own meta sums up those of its turns."""
+    """The numeric fields of a row's own meta, which are not redacted either."""
     return {key: meta[key] for key in NUMERIC_FIELDS if key in meta and _is_numeric(meta[key])}
 
 

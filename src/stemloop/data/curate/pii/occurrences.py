@@ -1,4 +1,4 @@
-"""Every place where some values stand in a JSON text."""
+"""Finding and replacing every occurrence of some private values in a JSON text."""
 
 import json
 import re
@@ -8,8 +8,8 @@ from stemloop.data.curate.pii.detect import PiiMatch
 from stemloop.formats.originals import NUMBER_KINDS
 
 MAX_JSON_NESTING = 3  # JSON within a string within JSON, and so on
-SHORT_SECRET_CHARS = 12  # characters, below which a secret may be part of another word by chance
-# As passwords these go, but not from the sentences around them.
+SHORT_SECRET_CHARS = 12  # a shorter secret may be part of another word by chance
+# These are replaced where they are a password's value, but not in ordinary sentences.
 COMMON_WORDS = {"password", "pass", "secret", "user", "test", "root", "guest"}
 _ESCAPE = re.compile(r"\\(?:[nrtbf]|u[0-9a-fA-F]{4})$")
 _ENDING_CUE = re.compile(
@@ -17,7 +17,7 @@ _ENDING_CUE = re.compile(
     r"""(?: are| is)?|[*x\u2022]{2})[\s"'\\:*#-]*$""",
     re.IGNORECASE,
 )
-# Words that shape the row: a key, a role, or a URL's scheme.
+# A word that is part of the row's structure must stay: a key, a role, or a URL's scheme.
 _AFTER_STRUCTURE = re.compile(r'\\*":|://')
 _BEFORE_VALUE = re.compile(r"""[:="'] ?$""")
 _BEFORE_STRUCTURE = ('"role":"', '"type":"')
@@ -27,20 +27,20 @@ class Occurrences:
     def __init__(self, content: bytes, found: list[PiiMatch]) -> None:
         self.text, self.found = content.decode(), found
         spans = [(*span, one) for one in found for span in self._spans(one)]
-        # "The card ending in 1111" must agree with the card's stand-in.
+        # "The card ending in 1111" must agree with the card's surrogate.
         self.endings: list[PiiMatch] = []
         for value in dict.fromkeys(one.value for one in found if one.kind in NUMBER_KINDS):
             ending = PiiMatch("ending", value[-4:], value)
-            if own := [(at, at + 4, ending) for at in self._ends_of_number(ending.text)]:
+            if places := [(at, at + 4, ending) for at in self._ends_of_number(ending.text)]:
                 self.endings.append(ending)
-                spans += own
+                spans += places
         self._spans_in_order = sorted(spans, key=lambda span: (span[0], -span[1]))
 
     def holds(self, text: str) -> bool:
         return text in self.text
 
-    def filled(self, values: Mapping[PiiMatch, str]) -> bytes:
-        """The JSON with each occurrence replaced. Of two that overlap, the first or longer is."""
+    def replace(self, values: Mapping[PiiMatch, str]) -> bytes:
+        """Replace each occurrence. Of two that overlap, the first or longer one wins."""
         pieces, done = [], 0
         for start, end, one in self._spans_in_order:
             if start >= done:
@@ -58,9 +58,13 @@ class Occurrences:
                 before, after = self._before(start), self.text[end : end + 1]
                 if one.kind == "key" and one.text.lower() in COMMON_WORDS:
                     is_value = _BEFORE_VALUE.search(self.text, start - 2, start)
-                    fits = bool(is_value) and not (after.isalnum() or self._shapes(start, end))
+                    fits = bool(is_value) and not (
+                        after.isalnum() or self._is_structure(start, end)
+                    )
                 elif is_word:
-                    fits = not (before.isalnum() or after.isalnum() or self._shapes(start, end))
+                    fits = not (
+                        before.isalnum() or after.isalnum() or self._is_structure(start, end)
+                    )
                 else:  # digits that are part of a longer number are not the same value
                     fits = one.kind not in NUMBER_KINDS or not (before.isdigit() or after.isdigit())
                 if fits:
@@ -83,7 +87,7 @@ class Occurrences:
         is_escape = before.isalnum() and _ESCAPE.search(self.text, max(start - 6, 0), start)
         return "" if is_escape else before
 
-    def _shapes(self, start: int, end: int) -> bool:
+    def _is_structure(self, start: int, end: int) -> bool:
         is_fixed = self.text.endswith(_BEFORE_STRUCTURE, 0, start)
         return is_fixed or bool(_AFTER_STRUCTURE.match(self.text, end))
 

@@ -1,4 +1,4 @@
-"""Whether a contact is a person's or the company's, judged by itself and the words around it."""
+"""Telling a person's contact details from the company's, by their form and the words nearby."""
 
 import re
 from functools import cache
@@ -44,12 +44,12 @@ _TOLL_FREE = re.compile(
 
 
 def is_toll_free(found: PiiMatch) -> bool:
-    """Or one of Europe's 116 helplines. Other emergency numbers are too short to be found."""
+    """Whether it is toll-free or a European 116 helpline. Emergency numbers are never matched."""
     return found.kind == "phone" and bool(_TOLL_FREE.fullmatch(found.text))
 
 
 def words_around(found: PiiMatch, text: str) -> tuple[str, str]:
-    """Those just before and after it, within its sentence."""
+    """The text just before and just after a match, within its sentence."""
     at = max(text.find(found.text), 0)
     end = at + len(found.text)
     before, after = text[max(at - 80, 0) : at], text[end : end + 60]
@@ -57,7 +57,7 @@ def words_around(found: PiiMatch, text: str) -> tuple[str, str]:
 
 
 def is_personal(found: PiiMatch, before: str, after: str) -> bool:
-    """It is a consumer's mailbox, is called someone's, or stands beside a person."""
+    """Whether it is a consumer mailbox, is called someone's, or is next to a person's name."""
     if _ROLE.match(found.value):
         return bool("your" in before.lower() and _THEIRS.search(before))
     # In "Dear Ann, call us on ...", the name is not the owner's.
@@ -75,7 +75,7 @@ def mentions_company(before: str) -> bool:
 
 
 def is_offered(found: PiiMatch, before: str) -> bool:
-    """It is a mailbox such as support@, or follows words such as "contact us"."""
+    """Whether it is a mailbox such as support@, or follows words such as "contact us"."""
     return bool(_ROLE.match(found.value) or mentions_company(before) or _INVITATION.search(before))
 
 

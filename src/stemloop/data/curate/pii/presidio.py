@@ -38,15 +38,15 @@ class Presidio:
         # of domains. So it gets a loaded pipeline, and only the recognizers that are used.
         engine = presidio.nlp_engine.SpacyNlpEngine()
         engine.nlp = {self.language: pipeline}
-        own = [
+        used = [
             getattr(recognizers, name)(supported_language=self.language)
             for name in ("SpacyRecognizer", *ID_RECOGNIZERS)
         ]
         languages = [self.language]
-        registry = presidio.RecognizerRegistry(own, supported_languages=languages)
-        self.entities = ["PERSON", *(each.supported_entities[0] for each in own[1:])]
+        registry = presidio.RecognizerRegistry(used, supported_languages=languages)
+        self.entities = ["PERSON", *(each.supported_entities[0] for each in used[1:])]
         self.analyzer = presidio.AnalyzerEngine(registry, engine, supported_languages=languages)
-        self._find_again = TextCache(self._find)  # system prompts recur
+        self._find_cached = TextCache(self._find)  # system prompts recur
 
     def __reduce__(self) -> tuple[Callable[[str], "Presidio"], tuple[str]]:
         """Only its name is sent to a worker process, which loads the pipeline once."""
@@ -55,7 +55,7 @@ class Presidio:
     def __call__(self, texts: Iterable[str]) -> Iterator[PiiMatch]:
         for text in texts:
             for start in range(0, len(text), CHUNK):
-                yield from self._find_again(text[start : start + CHUNK + OVERLAP])
+                yield from self._find_cached(text[start : start + CHUNK + OVERLAP])
 
     def _find(self, text: str) -> list[PiiMatch]:
         found = []

@@ -1,4 +1,4 @@
-"""What conversations have in common: the company's own contacts, and its usual prompt."""
+"""Learning which contacts are the company's own, and so need no redaction."""
 
 import re
 from collections import Counter, defaultdict
@@ -24,14 +24,12 @@ from stemloop.data.curate.text_cache import TextCache
 from stemloop.errors import InputError
 from stemloop.records import Json
 
-MIN_CONVERSATIONS = 5  # conversations
+MIN_CONVERSATIONS = 5  # that must give a contact as the company's
 MAX_CONTACTS = 20  # that are examined in one conversation's replies, and in its system prompt
 MAX_PROMPT = 2**16  # characters of a system prompt that are examined
-MIN_PER_USER_VALUES = (
-    3  # values after the same words of a system prompt, which make that a per-user field
-)
+MIN_PER_USER_VALUES = 3  # different values after the same words mark a per-user field
 MAX_REPORTED = 5  # recurring values in the report
-SAMPLE_ROWS = 1000  # the first rows, of which a fifth make a system prompt or a set of tools usual
+SAMPLE_ROWS = 1000  # a system prompt or tool list in a fifth of these is "usual"
 _SEPARATORS = str.maketrans("", "", " \t\r\n\xa0\u2009\u202f()./-\u2010\u2011\u2012\u2013")
 
 
@@ -53,19 +51,21 @@ class RowContacts(NamedTuple):
 
 
 def find_row_contacts(chat: Chat) -> RowContacts:
-    """Needs no state, so that any process may do it."""
+    """Summarize a row for `ContactSurvey.add`. This runs in the workers."""
     hashes = tuple(map(text_hash, tools_and_system(chat))) if chat.messages else ()
     return RowContacts(chat.where, hashes, [*_in_prompt(chat), *_in_replies(chat)])
 
 
 class ContactSurvey:
-    """`add` every row in order, then ask for the results. Contacts are known by their value."""
+    """Counts contacts by their normalized value. `add` every row before asking for results."""
 
     def __init__(self) -> None:
         self._seen: Counter[str] = Counter()  # rows whose system prompt or replies have it
-        self._common: dict[str, tuple[PiiMatch, str]] = {}  # with a place, once MANY rows have
-        self._given: dict[str, tuple[int, ...]] = {}  # conversations that give it as the company's
-        self._lead: Counter[str] = Counter()  # times given so, less those as a person's
+        self._common: dict[str, tuple[PiiMatch, str]] = {}  # frequent ones, with a place
+        self._endorsed_by: dict[
+            str, tuple[int, ...]
+        ] = {}  # conversations that give it as the company's
+        self._votes: Counter[str] = Counter()  # mentions as the company's, less those as a person's
         self._fields: defaultdict[str, set[str]] = defaultdict(set)  # by the words before them
         self._field_of: dict[str, str] = {}
         self._preambles: Counter[int] = Counter()
@@ -81,9 +81,9 @@ class ContactSurvey:
                 self._common[value] = found, row.where
         for (_, _, value), vote, conversation, field in row.mentions:
             if vote and value in self._common:
-                self._lead[value] += vote
-            if vote > 0 and len(given := self._given.get(value, ())) < MIN_CONVERSATIONS:
-                self._given[value] = tuple({*given, conversation})
+                self._votes[value] += vote
+            if vote > 0 and len(given := self._endorsed_by.get(value, ())) < MIN_CONVERSATIONS:
+                self._endorsed_by[value] = tuple({*given, conversation})
             if vote > 0 and field:
                 self._field_of.setdefault(value, field)
                 if len(self._fields[field]) < MIN_PER_USER_VALUES:
@@ -94,13 +94,13 @@ class ContactSurvey:
         return sorted(
             found.text
             for value, (found, _) in self._common.items()
-            if len(self._given.get(value, ())) >= MIN_CONVERSATIONS
-            and self._lead[value] > 0
+            if len(self._endorsed_by.get(value, ())) >= MIN_CONVERSATIONS
+            and self._votes[value] > 0
             and len(self._fields.get(self._field_of.get(value, ""), ())) < MIN_PER_USER_VALUES
         )
 
     def recurring(self, public: Collection[str]) -> list[Json]:
-        """The commonest contacts that are replaced, each named by a place and not by its value."""
+        """The most common contacts that get redacted, reported by place and not by value."""
         replaced = [
             {"kind": found.kind, "rows": self._seen[value], "where": where}
             for value, (found, where) in self._common.items()
@@ -121,7 +121,7 @@ def tools_and_system(chat: Chat) -> tuple[str, str]:
 
 
 def contact_values(contacts: Iterable[str]) -> frozenset[str]:
-    """So that a number is known in any spelling."""
+    """Normalize contacts, so that a number is recognized however it is written."""
     values = set()
     for contact in contacts:
         if not (found := find_contacts(contact)):
@@ -131,12 +131,12 @@ def contact_values(contacts: Iterable[str]) -> frozenset[str]:
 
 
 def _in_prompt(chat: Chat) -> Iterator[Mention]:
-    """Each counts as given in answer to the first request."""
+    """The contacts in the system prompt. They count as a reply to the first request."""
     if not chat.messages or chat.messages[0]["role"] != "system":
         return
     if contacts := _in_system(chat.messages[0]["content"][:MAX_PROMPT]):
-        asked = next((i for i, m in enumerate(chat.messages) if m["role"] == "user"), 0)
-        conversation = _conversation_hash(chat, asked + 1)
+        first_user = next((i for i, m in enumerate(chat.messages) if m["role"] == "user"), 0)
+        conversation = _conversation_hash(chat, first_user + 1)
         yield from (Mention(found, vote, conversation, field) for found, vote, field in contacts)
 
 
@@ -182,7 +182,7 @@ def _in_replies(chat: Chat) -> Iterator[Mention]:
 
 
 def _replies(chat: Chat) -> Iterator[tuple[int, str]]:
-    """Corrections too: the company's right number may be just what a reply got wrong."""
+    """The text of each reply and correction. A correction may hold the company's right number."""
     for i, message in enumerate(chat.messages):
         if message["role"] == "assistant":
             if message["content"]:
@@ -200,12 +200,12 @@ def _plain(text: str) -> str:
 
 
 def _conversation_hash(chat: Chat, i: int) -> int:
-    """Rows of one person, or of one conversation as it grew, count once."""
+    """A key by which the rows of one person, or of one growing conversation, count once."""
     fields = chat.extra | chat.meta
     for name in ("user", "user_id", "session", "session_id", "conversation_id"):
         if fields.get(name):
             return xxh3_64_intdigest(dumps(fields[name]))
     if not any(message["role"] == "user" for message in chat.messages[i:]):
         return text_hash(chat.id or chat.where)
-    said = [(m["role"], m["content"], m.get("tool_calls")) for m in chat.messages[:i]]
-    return xxh3_64_intdigest(dumps(said))
+    history = [(m["role"], m["content"], m.get("tool_calls")) for m in chat.messages[:i]]
+    return xxh3_64_intdigest(dumps(history))

@@ -1,8 +1,8 @@
-"""Replacing private values with stand-ins.
+"""Redaction: replacing private values with surrogates, made-up values of the same shape.
 
-A chat's stand-ins are drawn from a hash of the chat with its private values taken out. So the same
-chat always gets the same ones, different chats get different ones, and no guess at an original can
-be checked against its stand-in.
+A chat's surrogates are seeded by a hash of the chat without its private values. So the same chat
+always gets the same ones, different chats get different ones, and a guess at an original can't be
+checked against its surrogate.
 """
 
 import hashlib
@@ -33,7 +33,7 @@ from stemloop.records import Json
 FIELDS = ("messages", "meta", "extra", "raw", "detail", "id", "task_id", "cluster")
 MAX_VALUES = 2000  # each is looked for in all of its row
 MAX_DRAWS = 20
-MIN_CHARS_IN_ID = 9  # characters, from which a value is in no id or model's name by chance
+MIN_CHARS_IN_ID = 9  # a value this long is not in an id or a model's name by chance
 _CONTENT_HASH = re.compile(r"[0-9a-f]{24}(~\d+)?((:\d+)?/corrected)?")
 
 _fields_of = attrgetter(*FIELDS)
@@ -42,7 +42,7 @@ _find_cached = TextCache(find_pii)  # system prompts and tools recur
 
 @dataclass(frozen=True)
 class RedactionRules:
-    """Small enough to send to another process."""
+    """What redaction has learned from the whole input, and any extra detector."""
 
     public: frozenset[str] = frozenset()  # values that stay
     usual: frozenset[int] = frozenset()  # hashes of the system prompts and tools that many share
@@ -50,12 +50,13 @@ class RedactionRules:
 
 
 class Redacted(NamedTuple):
-    chat: Chat  # with stand-ins
-    masked: Chat  # for comparing chats: with [EMAIL_1], and without a turn's id, usage and latency
-    kinds: Sequence[str] = ()  # that of each value
+    chat: Chat  # with surrogates
+    masked: Chat  # for comparisons: with labels such as [EMAIL_1], and no ids, usage or latency
+    kinds: Sequence[str] = ()  # the kind of each replaced value
 
 
 def redact(chat: Chat, rules: RedactionRules = RedactionRules()) -> Redacted:
+    """Replace a chat's private values. If that would break it, the result has a `reason`."""
     tools, system = tools_and_system(chat)
     metas = MessageMeta(chat.messages)
     fields = dict(zip(FIELDS, _fields_of(chat), strict=True), messages=metas.messages)
@@ -68,33 +69,33 @@ def redact(chat: Chat, rules: RedactionRules = RedactionRules()) -> Redacted:
         return Redacted(chat, _with(chat, {"messages": messages}))
     if len(found) > MAX_VALUES and len({one.value for one in found}) > MAX_VALUES:
         return _discard(chat, f"it holds more than {MAX_VALUES} private values, the limit")
-    staying = _values_to_keep(chat, found, rules)
+    kept = _values_to_keep(chat, found, rules)
     private = {
-        x.value: x.kind for x in found if x.value not in staying and x.kind not in FRAGMENT_KINDS
+        x.value: x.kind for x in found if x.value not in kept and x.kind not in FRAGMENT_KINDS
     }
     if private and "source" in chat.meta:
         fields |= _without_content_hashes(fields)
     if _find_cached(tools):
         fields["tools"] = chat.tools
-    places, names = Occurrences(dumps([fields, metas.notes]), found), metas.names()
+    occurrences, names = Occurrences(dumps([fields, metas.notes]), found), metas.names()
     try:
-        masked, masked_notes = _mask(chat, places)
+        masked, masked_notes = _mask(chat, occurrences)
         usual = [
             text
             for text in (tools, system)
             if _find_cached(text) and text_hash(text) in rules.usual
         ]
         name = None if chat.id in names else masked.id  # a row may be named after a response
-        stand_ins = _draw_surrogates(places, usual, staying, dumps([name, masked.messages]))
-        clean, notes = _rebuild(chat, places.filled(stand_ins))
+        surrogates = _draw_surrogates(occurrences, usual, kept, dumps([name, masked.messages]))
+        clean, notes = _rebuild(chat, occurrences.replace(surrogates))
     except ValueError:
         return _discard(chat, "a private value can't be replaced without breaking its JSON")
     masked.messages = metas.comparable(masked.messages, masked_notes)
-    clean.messages = metas.restored(clean.messages, notes, _redact_names(names, stand_ins))
+    clean.messages = metas.restored(clean.messages, notes, _redact_names(names, surrogates))
     clean.meta |= measures
     masked.meta |= measures
     clean.originals = chat.originals + [
-        (one.kind, new, one.text) for one, new in stand_ins.items() if new != one.text
+        (one.kind, new, one.text) for one, new in surrogates.items() if new != one.text
     ]
     if detail := _broken_schema(chat, clean):
         clean.fail("redaction", detail)
@@ -102,28 +103,28 @@ def redact(chat: Chat, rules: RedactionRules = RedactionRules()) -> Redacted:
 
 
 def originals_in(part: Any, chat: Chat) -> list[Swap]:
-    """Those of a redacted chat whose stand-ins are in a part of it."""
+    """The swaps of a redacted chat whose surrogates occur in `part` of it."""
     text = dumps(part) if chat.originals else b""
     return [swap for swap in chat.originals if swap[1].encode() in text]
 
 
 def _values_to_keep(chat: Chat, found: list[PiiMatch], rules: RedactionRules) -> set[str]:
-    """The values that are nobody's own: public ones, and the stand-ins of an earlier curation."""
+    """Public values, and the surrogates from an earlier curation."""
     values = {one.value for one in found if one.value in rules.public or is_toll_free(one)}
-    for kind, stand_in, _ in chat.originals:
-        values |= {stand_in.lower() if kind == "name" else stand_in}
-        values |= {one.value for one in find_contacts(stand_in)}
+    for kind, surrogate, _ in chat.originals:
+        values |= {surrogate.lower() if kind == "name" else surrogate}
+        values |= {one.value for one in find_contacts(surrogate)}
     return values
 
 
 def _find_all(
     chat: Chat, fields: Json, metas: MessageMeta, tools: str, rules: RedactionRules
 ) -> list[PiiMatch]:
-    """Each spelling once. A number that is private anywhere in the chat is so everywhere.
+    """Find each spelling once. A number that is private anywhere in the chat is so everywhere.
 
-    What only a message's meta holds comes last, so that it changes no other value's stand-in.
+    Values found only in a message's meta come last, so that they change no other surrogate.
     """
-    messages, notes = metas.messages, [own for own in metas.notes if own]
+    messages, notes = metas.messages, [group for group in metas.notes if group]
     head = messages[0]["content"] if messages else ""
     first = [{**message, "content": ""} for message in messages[:1]]
     rest = [first, messages[1:], *list(fields.values())[1:]]
@@ -144,9 +145,9 @@ def _find_all(
     kinds = {one.value: one.kind for one in late + found if one.kind}
     if rules.find_more:
         known = {one.text for one in found + late if one.value in kinds}
-        for own, texts in ((found, [messages, chat.info, chat.raw, chat.meta]), (late, notes)):
+        for group, texts in ((found, [messages, chat.info, chat.raw, chat.meta]), (late, notes)):
             more = list(rules.find_more(_texts(texts)))
-            own += [one for one in more if one.text not in known]
+            group += [one for one in more if one.text not in known]
             kinds = {one.value: one.kind for one in more} | kinds
     found += late
     private = {x.text: PiiMatch(kinds[x.value], x.text, x.value) for x in found if x.value in kinds}
@@ -173,25 +174,25 @@ def _in_names(names: list[str]) -> list[PiiMatch]:
     return [one for one in found if one.kind in ("email", "key") or one.text[0] == "+"]
 
 
-def _redact_names(names: list[str], stand_ins: dict[PiiMatch, str]) -> dict[str, str]:
-    """The ids and models' names that hold a private value, each with that replaced."""
+def _redact_names(names: list[str], surrogates: dict[PiiMatch, str]) -> dict[str, str]:
+    """Map each id or model name that holds a private value to its redacted form."""
     renamed: dict[str, str] = {}
     every = "\n".join(names)
-    held = [one for one in stand_ins if one.text in every]
+    held = [one for one in surrogates if one.text in every]
     for one in sorted(held, key=lambda one: -len(one.text)):
         if one.kind == "email" or (one.kind != "name" and len(one.text) >= MIN_CHARS_IN_ID):
             for name in (name for name in set(names) if one.text in name):
-                renamed[name] = renamed.get(name, name).replace(one.text, stand_ins[one])
+                renamed[name] = renamed.get(name, name).replace(one.text, surrogates[one])
     return renamed
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """The texts that someone wrote, also within a tool's JSON."""
+    """The human-written texts in a value, including those inside a tool's JSON."""
     if isinstance(value, dict):
         structure = ("role", "id", "type", "tool_call_id", "source", "format", "model")
-        own = {key: item for key, item in value.items() if key not in structure}
-        is_call = own.keys() == {"name", "arguments"}
-        yield from _texts(own["arguments"] if is_call else list(own.values()))
+        content = {key: item for key, item in value.items() if key not in structure}
+        is_call = content.keys() == {"name", "arguments"}
+        yield from _texts(content["arguments"] if is_call else list(content.values()))
     elif isinstance(value, list):
         yield from (text for item in value for text in _texts(item))
     elif isinstance(value, str):
@@ -202,63 +203,69 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _without_content_hashes(fields: Json) -> Json:
-    """`ingest` names a row without an id by a hash of its text, which would confirm a guess."""
-    meta, own = dict(fields["meta"]), fields["id"]
+    """Drop ids that `ingest` made by hashing the text, since they would confirm a guess."""
+    meta, row_id = dict(fields["meta"]), fields["id"]
     if isinstance(joined := meta.get("joined"), list):
         meta["joined"] = [name for name in joined if not _CONTENT_HASH.fullmatch(str(name))]
     if _CONTENT_HASH.fullmatch(str(meta.get("corrects"))):
         del meta["corrects"]
-    return {"meta": meta, "id": None if _CONTENT_HASH.fullmatch(own or "") else own}
+    return {"meta": meta, "id": None if _CONTENT_HASH.fullmatch(row_id or "") else row_id}
 
 
-def _mask(chat: Chat, places: Occurrences) -> tuple[Chat, list[Json]]:
+def _mask(chat: Chat, occurrences: Occurrences) -> tuple[Chat, list[Json]]:
+    """Replace private values with numbered labels, such as [EMAIL_1]."""
     numbers: dict[str, dict[str, int]] = {}
     labels, numerals = {}, {}
-    for one in places.found:
-        own = numbers.setdefault(one.kind, {})
-        n = own.setdefault(one.value, len(own) + 1)
+    for one in occurrences.found:
+        of_kind = numbers.setdefault(one.kind, {})
+        n = of_kind.setdefault(one.value, len(of_kind) + 1)
         labels[one] = f"[{one.kind.upper()}_{n}]"
         if one.text.isdigit():
             numerals[one] = str(10 ** (len(one.text) - 1) + n)
-    endings = dict.fromkeys(places.endings, "1000")
+    endings = dict.fromkeys(occurrences.endings, "1000")
     try:
-        return _rebuild(chat, places.filled(labels | endings))
+        return _rebuild(chat, occurrences.replace(labels | endings))
     except ValueError:  # a label in brackets can't stand where a JSON number stood
-        return _rebuild(chat, places.filled(labels | numerals | endings))
+        return _rebuild(chat, occurrences.replace(labels | numerals | endings))
 
 
 def _draw_surrogates(
-    places: Occurrences, usual: list[str], staying: set[str], seed: bytes
+    occurrences: Occurrences, usual: list[str], kept: set[str], seed: bytes
 ) -> dict[PiiMatch, str]:
-    """The usual system prompt and tools get the same ones in every chat, and so stay shared."""
-    maker, values = SurrogateGenerator(), {value: value for value in staying}
-    own = {one.text: one for one in places.found}
-    shared = [own[one.text] for text in usual for one in _find_cached(text) if one.text in own]
-    for group, group_seed in ((shared, b""), (places.found, seed)):
+    """Values in the usual system prompt and tools get the same surrogates in every chat."""
+    generator, values = SurrogateGenerator(), {value: value for value in kept}
+    by_text = {one.text: one for one in occurrences.found}
+    shared = [
+        by_text[one.text] for text in usual for one in _find_cached(text) if one.text in by_text
+    ]
+    for group, group_seed in ((shared, b""), (occurrences.found, seed)):
         if all(one.value in values for one in group):
             continue  # seeding takes as long as a draw
         rng = Random(hashlib.sha256(group_seed).digest())
         for one in group:
             if one.value not in values:
-                draws = (maker.draw(one, rng) for _ in range(MAX_DRAWS))
-                values[one.value] = _first_unused(one, draws, places, values.values())
+                draws = (generator.draw(one, rng) for _ in range(MAX_DRAWS))
+                values[one.value] = _first_unused(one, draws, occurrences, values.values())
     texts = {
-        one: one.text if one.value in staying else format_like(one, values[one.value])
-        for one in places.found
+        one: one.text if one.value in kept else format_like(one, values[one.value])
+        for one in occurrences.found
     }
-    return texts | {ending: values[ending.value][-4:] for ending in places.endings}
+    return texts | {ending: values[ending.value][-4:] for ending in occurrences.endings}
 
 
 def _first_unused(
-    one: PiiMatch, draws: Iterable[str], places: Occurrences, taken: Iterable[str]
+    one: PiiMatch, draws: Iterable[str], occurrences: Occurrences, taken: Iterable[str]
 ) -> str:
-    """A stand-in must not be mistaken for anything else in the chat, least of all its original."""
-    own = [one, *(x for x in places.found if x.value == one.value and x.kind in FRAGMENT_KINDS)]
+    """The first draw that can't be mistaken for anything in the chat, including its original."""
+    forms = [
+        one,
+        *(x for x in occurrences.found if x.value == one.value and x.kind in FRAGMENT_KINDS),
+    ]
     for value in draws:
-        texts = [format_like(each, value) for each in own]
+        texts = [format_like(each, value) for each in forms]
         # A part may be a number in JSON, which can't start with 0.
         fits = all(part[0] != "0" for part in texts[1:])
-        if fits and value not in taken and not any(map(places.holds, texts)):
+        if fits and value not in taken and not any(map(occurrences.holds, texts)):
             break
     return value
 
@@ -282,7 +289,7 @@ def _discard(chat: Chat, why: str) -> Redacted:
 
 
 def _broken_schema(chat: Chat, clean: Chat) -> str | None:
-    """What is wrong with a reply or a correction that matched its schema before."""
+    """The fault of a reply or correction that matched its schema before redaction."""
     for old, new in zip(chat.messages, clean.messages, strict=True):
         if old["role"] != "assistant" or old == new:
             continue

@@ -1,6 +1,6 @@
-"""Made-up values with the shape of real ones.
+"""Generating surrogates: made-up values with the same shape as real ones.
 
-Only a value's shape is read here. The rest is drawn from a generator that never saw the value.
+Only a value's shape is used. The rest comes from a random generator that never saw the value.
 """
 
 import importlib
@@ -44,14 +44,14 @@ def _name(part: str, rng: Random) -> str:
 
 
 class SurrogateGenerator:
-    """The stand-ins of one conversation."""
+    """Generates the surrogates of one conversation."""
 
     def __init__(self) -> None:
         self._domains: dict[str, str] = {}
-        self._mailboxes: dict[str, tuple[str, str]] = {}  # its first address, and its stand-in
+        self._mailboxes: dict[str, tuple[str, str]] = {}  # its first address and its surrogate
 
     def draw(self, found: PiiMatch, rng: Random) -> str:
-        """What takes the place of `found.value`."""
+        """A random replacement for `found.value`."""
         if found.kind == "email":
             return self._email(found.value, rng)
         if found.kind == "key":
@@ -72,14 +72,14 @@ class SurrogateGenerator:
         mailbox, _, domain = address.rpartition("@")
         if domain not in self._domains:
             self._domains[domain] = _domain(domain, rng)
-        # One mailbox at two domains keeps its stand-in. A second draw for an address does not.
+        # The same mailbox at another domain keeps its surrogate. A redraw gets a new one.
         if self._mailboxes.get(mailbox, (address,))[0] == address:
             self._mailboxes[mailbox] = address, _mailbox(mailbox, rng)
         return f"{self._mailboxes[mailbox][1]}@{self._domains[domain]}"
 
 
 def format_like(found: PiiMatch, value: str) -> str:
-    """The stand-in `value`, with the capitals and separators of `found.text`."""
+    """Write the surrogate `value` with the capitals and separators of `found.text`."""
     text, value = found.text, _fragment(found, value)
     if found.kind == "key":
         return value
@@ -112,8 +112,8 @@ def _domain(domain: str, rng: Random) -> str:
         return domain
     labels = domain.split(".")
     kept = 2 if len(labels) > 2 and labels[-2] in SECOND_LEVELS else 1
-    own = [_name("last", rng) for _ in labels[:-kept]]
-    return ".".join([*own[:-1], own[-1] + rng.choice(DOMAIN_SUFFIXES), *labels[-kept:]])
+    names = [_name("last", rng) for _ in labels[:-kept]]
+    return ".".join([*names[:-1], names[-1] + rng.choice(DOMAIN_SUFFIXES), *labels[-kept:]])
 
 
 def _number(found: PiiMatch, rng: Random) -> str:
@@ -138,11 +138,11 @@ def _same_shape(text: str, rng: Random) -> str:
 
 
 def _key(key: str, rng: Random) -> str:
-    """As many capitals, digits and symbols, in another order. Separators stay where they are."""
+    """A key with as many capitals, digits and symbols, shuffled. Separators stay in place."""
     prefix = key_prefix(key)
     body = key.removeprefix(prefix)
-    own = [c for c in body if c not in "-_.= "]
-    letters = 6 if len(own) >= 16 and all(c in hexdigits for c in own) else 26
+    characters = [c for c in body if c not in "-_.= "]
+    letters = 6 if len(characters) >= 16 and all(c in hexdigits for c in characters) else 26
     numerals = digits[1:] if body.isdigit() else digits  # it may be a number in JSON
 
     def alphabet(c: str) -> str:
@@ -150,14 +150,14 @@ def _key(key: str, rng: Random) -> str:
             return (ascii_uppercase if c.isupper() else ascii_lowercase)[:letters]
         return numerals if c.isdigit() else c if c in "+/" else SYMBOLS
 
-    drawn = [rng.choice(each) for each in sorted(map(alphabet, own))]
+    drawn = [rng.choice(each) for each in sorted(map(alphabet, characters))]
     rng.shuffle(drawn)
     return prefix + "".join(c if c in "-_.= " else drawn.pop() for c in body)
 
 
-def _fragment(found: PiiMatch, stand_in: str) -> str:
-    """What stands in for a part, given the stand-in of its whole. Of anything else, all of it."""
+def _fragment(found: PiiMatch, surrogate: str) -> str:
+    """The part of a surrogate that replaces a fragment, or all of it for any other match."""
     if found.kind == "account":
         start = found.value.rindex(digits := only_digits(found.text))
-        return stand_in[start : start + len(digits)]
-    return stand_in.rpartition("@")[0] if found.kind == "mailbox" else stand_in
+        return surrogate[start : start + len(digits)]
+    return surrogate.rpartition("@")[0] if found.kind == "mailbox" else surrogate

@@ -1,4 +1,4 @@
-"""Numbers in a pasted table, which only the heading of their column shows to be private."""
+"""Finding numbers in a pasted table that only their column's heading shows to be private."""
 
 import csv
 from collections.abc import Iterator
@@ -25,10 +25,13 @@ def _in_columns(text: str) -> Iterator[PiiMatch]:
                 yield from find_contacts(f"{heading}: {cells[i]}") if i < len(cells) else ()
             if len(cells) == width:
                 continue
-        if may_hold_cue(line.replace('"', "")) and (own := max(DELIMITERS, key=line.count)) in line:
-            cells = _cells(line, own)
+        if (
+            may_hold_cue(line.replace('"', ""))
+            and (likely := max(DELIMITERS, key=line.count)) in line
+        ):
+            cells = _cells(line, likely)
             if marked := {i: cell for i, cell in enumerate(cells) if is_cue(cell)}:
-                delimiter, width, headings = own, len(cells), marked
+                delimiter, width, headings = likely, len(cells), marked
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
