@@ -1,6 +1,5 @@
 """The `retail` environment, which joins the shop's tools, the graders and the task generator."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -20,6 +19,7 @@ from stemloop.envs.retail.prompt import SYSTEM, TOOLS
 from stemloop.envs.retail.shop import Shop
 from stemloop.envs.retail.shop_schema import check_tables
 from stemloop.errors import InputError, unknown
+from stemloop.formats.fields import scenario_cluster
 from stemloop.records import Json, Task, Trace
 
 GRADERS = ("strict", "published")
@@ -84,8 +84,8 @@ class Retail(Env):
         known = labels.order_id in self._shop_of(task).tables["orders"]
         if self.grader == "strict" and labels.actions and not known:
             raise ValueError(f"its order_id, {labels.order_id!r}, is not in the shop's database")
-        if task.cluster is None and (scenario := task.info.get("scenario_id")):
-            task = replace(task, cluster=re.sub(r"_v\d+$", "", str(scenario)))
+        if task.cluster is None and (cluster := scenario_cluster(task.info)):
+            task = replace(task, cluster=cluster)
         return [self.with_tools(task)]
 
     def generate_tasks(self, split: str, count: int, seed: int) -> list[Task]:
