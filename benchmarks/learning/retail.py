@@ -22,7 +22,7 @@ from stemloop.envs.retail.env import Retail
 from stemloop.envs.retail.prompt import SYSTEM
 from stemloop.formats.traces import task_to_row, trace_to_row
 from stemloop.formats.yaml_config import read_yaml
-from stemloop.recipes.loop_stages import Stages
+from stemloop.recipes.loop_state import LoopState
 from stemloop.records import Task
 from stemloop.utils.files import read_json, write_json, write_jsonl
 
@@ -161,7 +161,7 @@ def main() -> None:
     parser.add_argument("--traces", type=int, default=320, help="whole generated ones")
     parser.add_argument("--tests", type=int, help="measure on only so many tasks of each kind")
     args, start = parser.parse_args(), time.monotonic()
-    Stages(args.out).note()  # or the loop would refuse a folder that has our files in it
+    LoopState(args.out).save()  # or the loop would refuse a folder that has our files in it
     files = prepare(args)
     has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16")  # without it, fp32 is faster
     sl.loop(

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from stemloop.envs.mcp import mcp_tools
     from stemloop.evals.audit.audit import audit
     from stemloop.evals.evaluate import evaluate
-    from stemloop.evals.gate import gate, leaderboard
+    from stemloop.evals.gate import gate
+    from stemloop.evals.leaderboard import leaderboard
     from stemloop.evals.score import score
     from stemloop.launchers.deploy import deploy
     from stemloop.launchers.launch import Job, job, launch
@@ -99,7 +100,7 @@ _HOMES = {
     "ingest": "data.ingest.ingest",
     "job": "launchers.launch",
     "launch": "launchers.launch",
-    "leaderboard": "evals.gate",
+    "leaderboard": "evals.leaderboard",
     "loop": "recipes.loop",
     "mcp_tools": "envs.mcp",
     "models": "release.promote",

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import stemloop as sl
 from stemloop.cli.main import app
-from stemloop.evals.breakdown import pass_at, pass_hat
+from stemloop.evals.breakdown import pass_at_k, pass_hat_k
 from stemloop.evals.reply_store import ReplyStore
 from stemloop.rollout.local import Local
 from stemloop.serving.config import ServeConfig
@@ -144,8 +144,8 @@ def test_its_traces_teach_a_local_model(server, tiny):
 def test_pass_at_k_and_pass_hat_k_are_unbiased():
     for passes, k in itertools.product(range(6), range(1, 6)):
         picks = list(itertools.combinations([1] * passes + [0] * (5 - passes), k))
-        assert pass_at(5, passes, k) == pytest.approx(sum(map(any, picks)) / len(picks))
-        assert pass_hat(5, passes, k) == pytest.approx(sum(map(all, picks)) / len(picks))
+        assert pass_at_k(5, passes, k) == pytest.approx(sum(map(any, picks)) / len(picks))
+        assert pass_hat_k(5, passes, k) == pytest.approx(sum(map(all, picks)) / len(picks))
 
 
 def test_several_samples(server):

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import stemloop as sl
 from stemloop.cli.main import app
 from stemloop.evals import evaluate as evaluation
-from stemloop.evals import regrade_pair as regrading
+from stemloop.evals import regrade
 
 READS_A_FILE = """
 from pathlib import Path
@@ -102,7 +102,7 @@ def test_the_gate_takes_a_secret_again_and_does_not_store_it(server, monkeypatch
     )
     for out in "ab":
         server.evaluate(env="g.py:env", env_args={"api_key": "hunter2hunter2"}, out=out)
-    monkeypatch.setattr(regrading, "_GRADERS", {})  # as in another process
+    monkeypatch.setattr(regrade, "_GRADERS", {})  # as in another process
     line = ["gate", "--candidate=a", "--baseline=b"]
     assert CliRunner().invoke(app, line).exit_code == 2
     assert CliRunner().invoke(app, [*line, "--env-arg=api_key=hunter2hunter2"]).exit_code == 4
@@ -123,7 +123,7 @@ def test_a_grader_from_python_grades_both_sides_too(server, monkeypatch):
     server.evaluate(env=make(1.0), out="a")
     server.evaluate(env=make(0.5), out="b")
     assert sl.gate(candidate="a", baseline="b")["difference"] == 0
-    monkeypatch.setattr(regrading, "_GRADERS", {})  # as in another process
+    monkeypatch.setattr(regrade, "_GRADERS", {})  # as in another process
     with pytest.raises(sl.InputError, match="a Python object of another process"):
         sl.gate(candidate="a", baseline="b")
     assert sl.gate(candidate="a", baseline="b", env=make(0.25))["baseline"]["mean"] == 0.25

@@ -9,7 +9,7 @@ import pytest
 from support import read_jsonl, write_jsonl
 
 import stemloop as sl
-from stemloop.recipes.loop_stages import Stages
+from stemloop.recipes.loop_state import LoopState
 from stemloop.runs.outputs import locked
 from stemloop.ui.curves import Point, build_panels
 from stemloop.ui.dashboard import charts, templating
@@ -72,7 +72,7 @@ def test_a_loops_stages(tmp_path):
         raise RuntimeError
 
     with locked(tmp_path), pytest.raises(RuntimeError):
-        (stages := Stages(tmp_path)).run("curate", "key", lambda folder: {"kept": 1})
+        (stages := LoopState(tmp_path)).run("curate", "key", lambda folder: {"kept": 1})
         stages.run("sft", "key", crash)
     assert folders.scan(tmp_path)["loop"] == [tmp_path]
     assert run_status.stages(tmp_path) == {"curate": "done", "sft": "stopped"}

@@ -9,7 +9,7 @@ import numpy as np
 
 from stemloop.envs.failures import apply_failure_reward
 from stemloop.errors import InputError, unknown
-from stemloop.evals.results import Outcome, is_label, label
+from stemloop.evals.results import Outcome, is_label, to_label
 from stemloop.formats.fields import normalize_name
 from stemloop.records import Json, Task, Trace
 from stemloop.rollout.metrics import is_truncated, mean, part_scores
@@ -20,7 +20,7 @@ USUAL = ("difficulty", "level", "subject", "subject_name", "scenario", "category
 MAX_USUAL_VALUES = 100  # a field with more is no slice, unless it is asked for
 
 
-def slices_of(tasks: Sequence[Task], asked: Sequence[str]) -> dict[str, dict[str, str]]:
+def assign_slices(tasks: Sequence[Task], asked: Sequence[str]) -> dict[str, dict[str, str]]:
     """Each task's value in each field that the results are broken down by."""
     labels = {task.id: _labels(task) for task in tasks}
     values: dict[str, set[str]] = defaultdict(set)
@@ -39,10 +39,10 @@ def _labels(task: Task) -> dict[str, str]:
     # The public retail rows number each paraphrase of a scenario, and the cluster is its name.
     given = {"cluster": task.cluster, "scenario": task.info.get("scenario_id") and task.cluster}
     given |= {normalize_name(str(key)): value for key, value in task.info.items()}
-    return {key: label(value) for key, value in given.items() if is_label(value)}
+    return {key: to_label(value) for key, value in given.items() if is_label(value)}
 
 
-def headline(outcomes: Sequence[Outcome]) -> Json:
+def summarise_outcomes(outcomes: Sequence[Outcome]) -> Json:
     """The reward leaves masked episodes out, and the pass rate counts them as not passed."""
     rewards, passes = [o.reward for o in outcomes], [float(o.passed) for o in outcomes]
     families = [outcome.family for outcome in outcomes]
@@ -54,13 +54,13 @@ def headline(outcomes: Sequence[Outcome]) -> Json:
     }
 
 
-def details(traces: Sequence[Trace]) -> Json:
+def compute_breakdown(traces: Sequence[Trace]) -> Json:
     traces = apply_failure_reward(traces)
     outcomes = [
         Outcome(str(t.task_id), t.cluster, t.reward, t.passed, t.meta["slices"]) for t in traces
     ]
     families = [outcome.family for outcome in outcomes]
-    tasks = list(grouped(outcomes, lambda outcome: outcome.task_id).values())
+    tasks = list(group_by(outcomes, lambda outcome: outcome.task_id).values())
     parts = dict.fromkeys(name for trace in traces for name in trace.scores)
     usage = [trace.meta.get("usage", {}) for trace in traces]
     columns = {
@@ -71,13 +71,13 @@ def details(traces: Sequence[Trace]) -> Json:
         "completion_tokens": [used.get("completion_tokens") for used in usage],
         "latency": [trace.meta.get("seconds") for trace in traces],
     }
-    intervals = headline(outcomes)["intervals"]
+    intervals = summarise_outcomes(outcomes)["intervals"]
     intervals |= {name: _range(column, families) for name, column in columns.items()}
     intervals["rewards"] = {p: _range(part_scores(traces, p), families) for p in parts}
     samples, repeated = len(tasks[0]), {}
     ks = sorted({samples, *(2**i for i in range(samples.bit_length()))})
     wins = [sum(outcome.passed for outcome in own) for own in tasks]
-    for name, estimate in (("pass_at_k", pass_at), ("pass_hat_k", pass_hat)):
+    for name, estimate in (("pass_at_k", pass_at_k), ("pass_hat_k", pass_hat_k)):
         by_k = {str(k): [estimate(samples, won, k) for won in wins] for k in ks}
         repeated[name] = {k: mean(values) for k, values in by_k.items()}
         intervals[name] = {k: _range(v, [own[0].family for own in tasks]) for k, v in by_k.items()}
@@ -94,17 +94,17 @@ def details(traces: Sequence[Trace]) -> Json:
     }
 
 
-def pass_at(n: int, passes: int, k: int) -> float:
+def pass_at_k(n: int, passes: int, k: int) -> float:
     """The chance that any of k tries passes, estimated without bias from n."""
     return 1 - comb(n - passes, k) / comb(n, k)
 
 
-def pass_hat(n: int, passes: int, k: int) -> float:
+def pass_hat_k(n: int, passes: int, k: int) -> float:
     """The chance that all of k tries pass, estimated without bias from n."""
     return comb(passes, k) / comb(n, k)
 
 
-def grouped(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
+def group_by(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
     groups: dict[str, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
@@ -116,7 +116,7 @@ def _by_slice(outcomes: Sequence[Outcome]) -> Json:
     for outcome in outcomes:
         for field, value in outcome.slices.items():
             members[field][value].append(outcome)
-    return {f: {v: headline(own[v]) for v in sorted(own)} for f, own in members.items()}
+    return {f: {v: summarise_outcomes(own[v]) for v in sorted(own)} for f, own in members.items()}
 
 
 def _range(values: Sequence[float | None], families: Sequence[Hashable]) -> list[float] | None:

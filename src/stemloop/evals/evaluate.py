@@ -15,13 +15,12 @@ from stemloop.envs.env import Env, row_id
 from stemloop.envs.loading import load_tasks
 from stemloop.envs.source_hash import hash_sources
 from stemloop.errors import InputError, StemloopError
-from stemloop.evals.breakdown import details, slices_of
+from stemloop.evals.breakdown import assign_slices, compute_breakdown
 from stemloop.evals.config import EvalConfig
 from stemloop.evals.playing import Player, play
-from stemloop.evals.regrade import rescored
-from stemloop.evals.regrade_pair import remember
+from stemloop.evals.regrade import refresh_by_replay, remember_grader
 from stemloop.evals.reply_store import ReplyStore, check_folder, read_stored_header
-from stemloop.evals.results import HEADER, TRACES, digest
+from stemloop.evals.results import HEADER, TRACES, hash_json
 from stemloop.formats.readers import read_rows
 from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.options import EvalOptions
@@ -58,7 +57,7 @@ def evaluate(*, config: str | Path | None = None, **options: Unpack[EvalOptions]
         _check_options(settings)
         tasks = load_tasks(env, settings.data, "test", 0)[: settings.limit]
         fields = _request_fields(settings, tasks)
-        slices, out = slices_of(tasks, settings.slices), Path(settings.out).expanduser()
+        slices, out = assign_slices(tasks, settings.slices), Path(settings.out).expanduser()
         check_folder(out, [settings.data])
         stack.enter_context(outputs.locked(out))
         scorer = stack.enter_context(Scorer(env, settings))
@@ -106,13 +105,13 @@ def evaluate(*, config: str | Path | None = None, **options: Unpack[EvalOptions]
             **HEADER,
             **summarise(traces),
             "best_constant": best_constant(env, kept),
-            **details(traces),
+            **compute_breakdown(traces),
             "too_long": len(tasks) - len(kept),
             **head,
-            "identity": digest(provenance.of_parts(REPLIES | Part.DATA)),
+            "identity": hash_json(provenance.of_parts(REPLIES | Part.DATA)),
         }
         journal.finish(traces, summary)
-        remember(out, summary, env, settings)
+        remember_grader(out, summary, env, settings)
     return summary
 
 
@@ -155,7 +154,7 @@ def _describe(
         "data": dataset_info(settings.data, tasks),
         "grader": {
             "name": " + ".join(filter(None, [settings.env, settings.agent, *added])),
-            "sha256": digest([code, redact(settings.env_args)]),
+            "sha256": hash_json([code, redact(settings.env_args)]),
             "cwd": os.path.relpath(Path.cwd(), out.resolve()),  # where its relative paths start
         },
         "code": code,
@@ -182,7 +181,7 @@ def _drop_asked_differently(journal: ReplyStore, fields: dict[str, Json]) -> Non
 def _drop_outdated(journal: ReplyStore, scorer: Scorer, tasks: list[Task]) -> None:
     by_id, keys = {task.id: task for task in tasks}, list(journal.traces)
     pairs = [(by_id[key[0]], journal.traces[key]) for key in keys]
-    found = dict(zip(keys, rescored(scorer, pairs, journal.code), strict=True))
+    found = dict(zip(keys, refresh_by_replay(scorer, pairs, journal.code), strict=True))
     journal.traces |= {key: trace for key, trace in found.items() if trace}
     if outdated := [key for key, trace in found.items() if not trace]:
         log.warning("%d episodes go another way now, and are played again", len(outdated))

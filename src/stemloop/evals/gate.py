@@ -7,11 +7,10 @@ from typing import Unpack
 from stemloop.config_loader import load_config
 from stemloop.env_options import object_label
 from stemloop.errors import InputError
+from stemloop.evals.comparability import check_comparable, check_stored_grades
 from stemloop.evals.config import GateConfig
-from stemloop.evals.fairness import check_comparable, check_stored_grades
-from stemloop.evals.leaderboard import rank
-from stemloop.evals.regrade_pair import Unavailable, regrade
-from stemloop.evals.results import GATE, PROGRESS, SUMMARY, TRACES, Result
+from stemloop.evals.regrade import Unavailable, regrade
+from stemloop.evals.results import GATE, PROGRESS, SUMMARY, TRACES, Evaluation
 from stemloop.evals.verdict import decide
 from stemloop.options import GateOptions
 from stemloop.records import Json
@@ -38,7 +37,7 @@ def gate(
         given = {k: v for k, v in options.items() if v or k not in ("candidate", "baseline")}
         settings = load_config(GateConfig, config, given | named)
         grader = {"env": env or settings.env, "env_args": settings.env_args}
-        new, old = Result(settings.candidate), Result(settings.baseline)
+        new, old = Evaluation(settings.candidate), Evaluation(settings.baseline)
         out = Path(settings.out).expanduser() if settings.out else new.path / GATE
         if out.name in (SUMMARY, TRACES, PROGRESS):
             raise InputError(f"--out can't be named {out.name}, which belongs to an evaluation")
@@ -53,7 +52,9 @@ def gate(
     return verdict
 
 
-def _grade_again(candidate: Result, baseline: Result, grader: Json, trusting: bool) -> list[str]:
+def _grade_again(
+    candidate: Evaluation, baseline: Evaluation, grader: Json, trusting: bool
+) -> list[str]:
     """Returns notes for the verdict."""
     sides = {"candidate": candidate, "baseline": baseline}
     stored = {name: side.outcomes for name, side in sides.items()}
@@ -81,23 +82,10 @@ def _grade_again(candidate: Result, baseline: Result, grader: Json, trusting: bo
     return notes
 
 
-def _may_be_stale(candidate: Result, baseline: Result) -> bool:
+def _may_be_stale(candidate: Evaluation, baseline: Evaluation) -> bool:
     """The user's own grader may read anything. Two evaluations from before `gate` graded again,
     which record no `code`, give the verdict that they always gave."""
     sides, config = (candidate, baseline), candidate.part("config")
     own_code = ":" in candidate.part("grader").get("name", "") or config.get("env_args")
     recent = any(side.part("code") for side in sides)
     return bool(own_code and recent and all(side.is_ours for side in sides))
-
-
-def leaderboard(*folders: str | Path) -> Json:
-    """Rank the evaluations in or below some folders: one board for each set of tasks and grader."""
-    with show_progress():
-        ranking = rank(folders)
-        reasons = [entry["reason"] for entry in ranking["skipped"]]
-        if not ranking["boards"]:
-            where = ", ".join(map(str, folders)) or "no folder"
-            raise InputError(reasons[0] if reasons else f"no evaluation found in {where}")
-        for reason in reasons:
-            log.warning("left out: %s", reason)
-    return ranking

@@ -5,18 +5,20 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from stemloop.errors import InputError
-from stemloop.evals.breakdown import grouped, headline
-from stemloop.evals.results import PROGRESS, SUMMARY, TRACES, Result, digest
+from stemloop.evals.breakdown import group_by, summarise_outcomes
+from stemloop.evals.gate import log
+from stemloop.evals.results import PROGRESS, SUMMARY, TRACES, Evaluation, hash_json
 from stemloop.provenance import Part
 from stemloop.records import Json
 from stemloop.rollout.metrics import mean
 from stemloop.runs.outputs import EARLIER
+from stemloop.utils.console import show_progress
 
 MAX_DEPTH = 6
 SHOWN = ("n", "reward", "pass_rate", "errors", "intervals", "tokens", "latency", "pass_at_k")
 
 
-def rank(folders: Iterable[str | Path]) -> Json:
+def rank_evaluations(folders: Iterable[str | Path]) -> Json:
     """{"boards": [{"data", "grader", "rows"}], "skipped": [{"path", "reason"}]}, best row first."""
     found: dict[Path, Path] = {}
     for folder in (Path(folder).expanduser() for folder in folders):
@@ -26,7 +28,7 @@ def rank(folders: Iterable[str | Path]) -> Json:
     entries, skipped = [], []
     for path in found.values():
         try:
-            result = Result(path)
+            result = Evaluation(path)
             entries.append((_board_of(result), result, _row(result)))
         except InputError as error:
             skipped.append({"path": str(path), "reason": str(error)})
@@ -37,7 +39,7 @@ def rank(folders: Iterable[str | Path]) -> Json:
             | own[0][1].part("grader"),
             "rows": _ranked([row for _, _, row in own]),
         }
-        for own in grouped(entries, lambda entry: entry[0]).values()
+        for own in group_by(entries, lambda entry: entry[0]).values()
     ]
     boards.sort(key=lambda board: -len(board["rows"]))
     return {"format": 1, "kind": "leaderboard", "boards": boards, "skipped": skipped}
@@ -52,17 +54,17 @@ def evaluations_in(folder: Path) -> Iterator[Path]:
             yield Path(parent)
 
 
-def _board_of(result: Result) -> str:
+def _board_of(result: Evaluation) -> str:
     tasks = result.part("data").get("sha256") or sorted({o.task_id for o in result.outcomes})
     grader = result.part("grader").get("sha256") or result.provenance.of_parts(Part.GRADER)
-    return digest([tasks, grader])
+    return hash_json([tasks, grader])
 
 
-def _row(result: Result) -> Json:
+def _row(result: Evaluation) -> Json:
     figures = result.summary
     if "intervals" not in figures:
         errors = mean(outcome.reward is None for outcome in result.outcomes)
-        figures = figures | headline(result.outcomes) | {"errors": errors}
+        figures = figures | summarise_outcomes(result.outcomes) | {"errors": errors}
         if figures.get("sampled_tokens"):
             figures["tokens"] = {
                 "prompt": None,
@@ -89,3 +91,16 @@ def _ranked(rows: list[Json]) -> list[Json]:
         row["score"] = round((row["reward"] or 0) * row["graded"] + worst * (1 - row["graded"]), 12)
     rows = sorted(rows, key=lambda row: (-row["score"], -row["graded"], row["path"]))
     return [{"rank": 1 + sum(r["score"] > row["score"] for r in rows), **row} for row in rows]
+
+
+def leaderboard(*folders: str | Path) -> Json:
+    """Rank the evaluations in or below some folders: one board for each set of tasks and grader."""
+    with show_progress():
+        ranking = rank_evaluations(folders)
+        reasons = [entry["reason"] for entry in ranking["skipped"]]
+        if not ranking["boards"]:
+            where = ", ".join(map(str, folders)) or "no folder"
+            raise InputError(reasons[0] if reasons else f"no evaluation found in {where}")
+        for reason in reasons:
+            log.warning("left out: %s", reason)
+    return ranking

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from stemloop.errors import InputError
-from stemloop.evals.results import Outcome, Result
+from stemloop.evals.results import Evaluation, Outcome
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Pair:
 
 
 def pair_up(
-    candidate: Result, baseline: Result, metric: str, unfinished: Sequence[Outcome]
+    candidate: Evaluation, baseline: Evaluation, metric: str, unfinished: Sequence[Outcome]
 ) -> tuple[list[Pair], float, float]:
     """The pairs, and the worst and the best score. A prompt dropped as too long has errored.
 

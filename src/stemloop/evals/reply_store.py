@@ -8,8 +8,8 @@ from pathlib import Path
 
 from stemloop.envs.env import Env
 from stemloop.errors import InputError
-from stemloop.evals.regrade import restored
-from stemloop.evals.results import GATE, HEADER, PROGRESS, SUMMARY, TRACES, summary_of
+from stemloop.evals.regrade import restore_trace
+from stemloop.evals.results import GATE, HEADER, PROGRESS, SUMMARY, TRACES, read_summary
 from stemloop.formats.readers import Row
 from stemloop.formats.traces import trace_to_row
 from stemloop.provenance import REPLIES, Part, evaluation_provenance
@@ -25,7 +25,7 @@ PROGRESS_HEADER = {"format": 2, "kind": "eval progress"}
 
 def check_folder(folder: Path, inputs: outputs.Inputs) -> None:
     """The folder may hold other files, but none by a name that an evaluation writes."""
-    finished = summary_of(folder).get("kind") == "eval"
+    finished = read_summary(folder).get("kind") == "eval"
     unfinished = next(_lines(folder / PROGRESS), {}).get("kind") == PROGRESS_HEADER["kind"]
     for name, ours in {SUMMARY: finished, TRACES: finished, PROGRESS: unfinished}.items():
         outputs.check_replaceable(folder / name, inputs, lambda _: ours)  # noqa: B023
@@ -37,7 +37,7 @@ def read_stored_header(folder: Path) -> tuple[Json, str]:
     if header.get("format") == PROGRESS_HEADER["format"]:
         return header, PROGRESS
     # Version 1 of the progress file has only a hash, which a finished evaluation may explain.
-    summary = summary_of(folder)
+    summary = read_summary(folder)
     goes_on = header and header.get("identity") == summary.get("identity")
     return summary, PROGRESS if goes_on else TRACES
 
@@ -71,7 +71,7 @@ class ReplyStore:
                 key, task = (row["task_id"], row["meta"]["sample"]), by_id.get(row["task_id"])
                 if row["meta"].get("stopped") == "error":
                     continue
-                trace = task and restored(Row(number, file, row), task, env)
+                trace = task and restore_trace(Row(number, file, row), task, env)
                 if trace and key[1] < samples and (same_tasks or _asks(task, trace, row, env)):
                     self.traces[key] = trace
                 else:

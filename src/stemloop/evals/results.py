@@ -17,6 +17,7 @@ from stemloop.records import Json, Trace
 
 SUMMARY, TRACES, PROGRESS, GATE = "summary.json", "traces.jsonl", "progress.jsonl", "gate.json"
 HEADER: Json = {"format": 1, "kind": "eval"}
+GATE_FORMAT = 1
 MAX_REWARD = 1e100
 STATUSES = ("ok", "truncated", "error")
 
@@ -40,11 +41,11 @@ class Outcome:
         return ("task", self.task_id) if self.cluster is None else ("cluster", self.cluster)
 
 
-class Result:
+class Evaluation:
     def __init__(self, folder: str | Path) -> None:
         path = Path(folder).expanduser()
         self.path = path.parent if path.name in (TRACES, SUMMARY) else path
-        self.summary = summary_of(self.path)
+        self.summary = read_summary(self.path)
         if (self.path / PROGRESS).exists() or self.summary.get("incomplete"):
             raise InputError(f"the evaluation in {folder} is unfinished; repeat its command")
         if not (self.path / TRACES).is_file():
@@ -73,7 +74,7 @@ class Result:
         outcomes = []
         for row in self.rows:
             with row.locate_errors():
-                outcomes.append(outcome_of(row))
+                outcomes.append(parse_outcome(row))
         return outcomes
 
     @property
@@ -96,7 +97,7 @@ class Result:
         ]
 
 
-def summary_of(folder: Path) -> Json:
+def read_summary(folder: Path) -> Json:
     """Empty if the folder has none."""
     if not (path := folder / SUMMARY).is_file():
         return {}
@@ -112,7 +113,7 @@ def summary_of(folder: Path) -> Json:
     return summary
 
 
-def outcome_of(row: Row) -> Outcome:
+def parse_outcome(row: Row) -> Outcome:
     check_trace_format(row)
     if (task_id := row.get("task_id")) is None:
         raise ValueError("no task_id, so it can't be paired")
@@ -136,12 +137,12 @@ def outcome_of(row: Row) -> Outcome:
     messages = row.get("messages")
     prompt = messages[:start] if isinstance(messages, list) and isinstance(start, int) else None
     return Outcome(
-        label(task_id),
-        None if cluster is None else label(cluster),
+        to_label(task_id),
+        None if cluster is None else to_label(cluster),
         reward,
         reward is not None and (reward >= 1 - 1e-9 if passed is None else bool(passed)),
-        {key: label(value) for key, value in labels.items() if is_label(value)},
-        digest(prompt) if prompt else None,
+        {key: to_label(value) for key, value in labels.items() if is_label(value)},
+        hash_json(prompt) if prompt else None,
         failed,
         _cut(row, status),
     )
@@ -160,7 +161,7 @@ def is_label(value: Any) -> bool:
     return isinstance(value, str | int | float) and bool(str(value).strip())
 
 
-def label(value: Any) -> str:
+def to_label(value: Any) -> str:
     """7, 7.0 and "7" are one id, as pandas may write any of them."""
     whole = isinstance(value, float) and value.is_integer()
     return (
@@ -170,7 +171,7 @@ def label(value: Any) -> str:
     )
 
 
-def digest(value: Any) -> str:
+def hash_json(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 

@@ -17,7 +17,7 @@ REPLY_FIELDS = ("reply", "completion", "response", "final_text", "final_response
 CALL_FIELDS = ("tool_calls", "output_tools")
 
 
-def trace_of(row: Row, task: Task, interactive: bool) -> Trace:
+def parse_saved_reply(row: Row, task: Task, interactive: bool) -> Trace:
     """Raises ValueError if the row is no good."""
     check_trace_format(row)
     if (messages := _conversation(row)) is not None:

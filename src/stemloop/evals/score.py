@@ -14,9 +14,9 @@ from stemloop.errors import InputError
 from stemloop.evals.changes import change, compare
 from stemloop.evals.config import ScoreConfig
 from stemloop.evals.replay import replay_traces
-from stemloop.evals.results import digest
-from stemloop.evals.saved_replies import lacks_results, trace_of
-from stemloop.evals.task_index import Index
+from stemloop.evals.results import hash_json
+from stemloop.evals.saved_replies import lacks_results, parse_saved_reply
+from stemloop.evals.task_index import TaskIndex
 from stemloop.formats.readers import Row, read_rows
 from stemloop.options import ScoreOptions
 from stemloop.records import Json, Trace
@@ -59,7 +59,7 @@ def score(
 def _scored_earlier(rows: Sequence[Row]) -> outputs.IsOurs:
     """The episodes of an evaluation or a run look like scored rows, and may have cost money.
     So a file of episodes is replaced only by the same ones."""
-    given = {digest(row.get("messages")) for row in rows}
+    given = {hash_json(row.get("messages")) for row in rows}
 
     def is_scored(row: Json) -> bool:
         graded = row["scores"] and row["reward"] is not None and "passed" in row
@@ -67,7 +67,7 @@ def _scored_earlier(rows: Sequence[Row]) -> outputs.IsOurs:
         if not (graded or broken):
             return False
         is_episode = row.get("group_id") or "script" in (row.get("meta") or {})
-        return not is_episode or digest(row["messages"]) in given
+        return not is_episode or hash_json(row["messages"]) in given
 
     return outputs.every_row(is_scored)
 
@@ -92,11 +92,11 @@ def _pairs(rows: Sequence[Row], env: Env, data: str, own: bool) -> list[Pair]:
     """`own` says that the rows are also the tasks."""
     tasks = read_tasks(env, data)
     if not own or len(tasks) != len(rows):
-        tasks = Index(tasks, rows, data, env.is_interactive).pair()
+        tasks = TaskIndex(tasks, rows, data, env.is_interactive).pair()
     pairs = []
     for row, task in zip(rows, tasks, strict=True):
         with row.locate_errors():
-            pairs.append((task, trace_of(row, task, env.is_interactive)))
+            pairs.append((task, parse_saved_reply(row, task, env.is_interactive)))
     return pairs
 
 

@@ -17,7 +17,7 @@ from stemloop.records import Json, Task
 LABEL_NAMES = r"answer|label|target|solution|gold|expected|truth|reference"
 
 
-class Index:
+class TaskIndex:
     """By id, else by prompt, else by a field that tells the tasks apart, else by position."""
 
     def __init__(
@@ -106,7 +106,7 @@ class Index:
         # "Add 1" is part of "Add 1 and 2", but not the same task if both are listed.
         if _text(task.messages) and (same := self.by_prompt.get(_text(prompt))):
             return task in same
-        return asks_the_same(task, prompt)
+        return has_same_prompt(task, prompt)
 
     def _with_prompt(self, asked: list[Json]) -> Task | None:
         # In an episode, the user may have spoken again after the prompt.
@@ -129,7 +129,7 @@ def _look_up(row: Row, ways: Iterable[tuple[str, Mapping[Any, Task]]]) -> Task |
     return next(filter(None, (tasks.get(_key(row.get(name))) for name, tasks in ways)), None)
 
 
-def asks_the_same(task: Task, prompt: Sequence[Json]) -> bool:
+def has_same_prompt(task: Task, prompt: Sequence[Json]) -> bool:
     """Either prompt may hold more, such as the options of a question."""
     theirs = _text(prompt)
     return any(ours in theirs or theirs in ours for ours in _texts(task))

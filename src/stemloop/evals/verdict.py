@@ -4,22 +4,23 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from stemloop.errors import InputError, unknown
+from stemloop.evals.comparability import handicaps, other_settings, unfairly_cut
 from stemloop.evals.config import GateConfig
-from stemloop.evals.fairness import handicaps, other_settings, unfairly_cut
 from stemloop.evals.paired_test import MIN_CLUSTERS, bounds, more_tasks, unseen
 from stemloop.evals.pairing import Pair, pair_up
-from stemloop.evals.results import Outcome, Result
+from stemloop.evals.results import GATE_FORMAT, Evaluation, Outcome
 from stemloop.formats.fields import normalize_name
 from stemloop.records import Json
 from stemloop.utils.secrets import redact
 
-FORMAT = 1
 SEVERITY = ("pass", "inconclusive", "fail")
 TIE = 1e-9
 Finding = tuple[str, str]  # a verdict and its reason
 
 
-def decide(candidate: Result, baseline: Result, config: GateConfig, notes: list[str]) -> Json:
+def decide(
+    candidate: Evaluation, baseline: Evaluation, config: GateConfig, notes: list[str]
+) -> Json:
     """`notes` say what else a reader of the verdict should know."""
     cut = unfairly_cut(candidate, baseline)
     pairs, worst, best = pair_up(candidate, baseline, config.metric, cut)
@@ -57,7 +58,7 @@ def decide(candidate: Result, baseline: Result, config: GateConfig, notes: list[
         more = more_tasks(differences, families, config.min_gain, spread)
     worse = [pair for pair in pairs if pair.candidate < pair.baseline_low - TIE]
     return {
-        "format": FORMAT,
+        "format": GATE_FORMAT,
         "kind": "gate",
         "verdict": findings[0][0],
         **{key: whole[key] for key in ("difference", "interval", "n", "clusters")},
@@ -101,7 +102,7 @@ def compare(pairs: Sequence[Pair], spread: float, bar: float = 0.0) -> Json:
 
 
 def _pass_rate(
-    candidate: Result, baseline: Result, cut: Sequence[Outcome], config: GateConfig
+    candidate: Evaluation, baseline: Evaluation, cut: Sequence[Outcome], config: GateConfig
 ) -> tuple[Json, Finding | None]:
     """A higher reward is no gain if fewer tasks are solved, as when only the format got better."""
     pairs = pair_up(candidate, baseline, "pass_rate", cut)[0]
@@ -111,7 +112,9 @@ def _pass_rate(
     return figures, None if verdict == "pass" else (verdict, f"the pass rate {why}")
 
 
-def _notes(candidate: Result, baseline: Result, cut: int, worst: float, best: float) -> list[str]:
+def _notes(
+    candidate: Evaluation, baseline: Evaluation, cut: int, worst: float, best: float
+) -> list[str]:
     notes = [
         f"{change.key} is {change.now} for the candidate, and {change.was} for the baseline"
         for change in other_settings(candidate, baseline)
@@ -177,7 +180,7 @@ def _protected(pairs: Sequence[Pair], rules: Sequence[str]) -> dict[tuple[str, s
     return chosen
 
 
-def _side(result: Result) -> Json:
+def _side(result: Evaluation) -> Json:
     return {
         "path": str(result.path.resolve()),
         "model": result.model,

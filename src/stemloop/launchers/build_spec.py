@@ -20,8 +20,7 @@ from stemloop.launchers.packing import STAGES, Packer
 from stemloop.launchers.plan.plan import check_layout
 from stemloop.launchers.spec import KEY_VARIABLE, SERVE_PORT, JobSpec
 from stemloop.model.config import BackendConfig
-from stemloop.recipes.loop_config import LoopConfig
-from stemloop.recipes.loop_options import OBJECTS, stage_options
+from stemloop.recipes.loop_config import OBJECT_OPTIONS, LoopConfig, resolve_stage_options
 from stemloop.records import Json
 from stemloop.runs.registry import Registry, is_reference
 from stemloop.serving.config import SamplingSettings, ServeConfig
@@ -54,7 +53,7 @@ def prepare_job(
     job.yaml is written into `scratch`, which must outlive the spec. A `shared_cluster` already
     exists and runs other jobs too.
     """
-    for key in OBJECTS:
+    for key in OBJECT_OPTIONS:
         if not isinstance(options.get(key), str | None):
             raise InputError(f"a Python object can't be shipped: give {key} as file.py:name")
     job, given = split_job_section(config, options)
@@ -75,7 +74,7 @@ def prepare_job(
     _check_variables(job)
     backend = BackendConfig(**values.get("backend", {}))
     if isinstance(settings, LoopConfig):
-        _check_stages(stage_options(settings, config, {}), backend)
+        _check_stages(resolve_stage_options(settings, config, {}), backend)
 
     packer = Packer(job.cluster_paths, values.get("registry"))
     job = job.model_copy(update={"name": name})

@@ -17,7 +17,7 @@ from stemloop.envs.loading import read_tasks
 from stemloop.envs.source_hash import hash_sources
 from stemloop.errors import InputError, StemloopError
 from stemloop.evals.audit.audit import audit
-from stemloop.evals.breakdown import slices_of
+from stemloop.evals.breakdown import assign_slices
 from stemloop.evals.evaluate import evaluate
 from stemloop.evals.gate import gate
 from stemloop.evals.reply_store import read_stored_header
@@ -26,9 +26,15 @@ from stemloop.model.resolve import resolve_model
 from stemloop.options import LoopOptions
 from stemloop.provenance import INCIDENTAL, Provenance
 from stemloop.recipes.grpo import grpo, load_training_tasks
-from stemloop.recipes.loop_config import LoopConfig
-from stemloop.recipes.loop_options import OBJECTS, STAGES, complete, decisive, stage_options
-from stemloop.recipes.loop_stages import Stages, content_of, key_of
+from stemloop.recipes.loop_config import (
+    OBJECT_OPTIONS,
+    STAGES,
+    LoopConfig,
+    decisive,
+    resolve_stage_options,
+    with_placeholders,
+)
+from stemloop.recipes.loop_state import LoopState, content_of, key_of
 from stemloop.recipes.sft import sft
 from stemloop.records import Json, Task
 from stemloop.release.promote import alias_of, promote
@@ -53,8 +59,8 @@ def loop(*, config: str | Path | None = None, **options: Unpack[LoopOptions]) ->
     with show_progress(), translate_errors():
         settings, env = load_config_and_env(LoopConfig, config, options)
         join_torchrun(settings.backend)
-        given = {k: v for k in OBJECTS if not isinstance(v := options.get(k), str | None)}
-        each = stage_options(settings, config, given)
+        given = {k: v for k in OBJECT_OPTIONS if not isinstance(v := options.get(k), str | None)}
+        each = resolve_stage_options(settings, config, given)
         registry, name = Registry(settings.registry), "@".join(alias_of(settings.name))
         registry.check_writable()
         if settings.model is None and registry.current(name) is None:
@@ -71,7 +77,7 @@ def loop(*, config: str | Path | None = None, **options: Unpack[LoopOptions]) ->
             if out.is_relative_to(Path(source).expanduser().resolve()):
                 raise InputError(f"{out} lies in {source}, and would be read as traces; move it")
         with locked(out):
-            stages = Stages(out)
+            stages = LoopState(out)
             try:
                 with restricted(
                     out, access_of([*settings.traces, settings.data, settings.eval_data], out)
@@ -79,9 +85,9 @@ def loop(*, config: str | Path | None = None, **options: Unpack[LoopOptions]) ->
                     result = Round(settings, each, env, stages, registry, name).run()
             except InputError:
                 if stages.file.exists():
-                    stages.note(training=False)  # more traces may be the cure
+                    stages.save(training=False)  # more traces may be the cure
                 raise
-            stages.note(training=False, outcome=result["outcome"])
+            stages.save(training=False, outcome=result["outcome"])
         blank: Json = {"out": str(out), "name": name, "version": None, "gate": None, "holes": []}
         return blank | result | {"stages": stages.shown}
 
@@ -91,7 +97,7 @@ class Round:
     config: LoopConfig
     options: dict[str, Json]
     env: Env
-    stages: Stages
+    stages: LoopState
     registry: Registry
     name: str
 
@@ -106,7 +112,7 @@ class Round:
             raise InputError("too few traces to hold any out for the gate; set eval_data")
         own_tasks, gate_tasks = (read_tasks(self.env, source) for source in (tasks, held_out))
         hashes = [hash_tasks(own_tasks), hash_tasks(gate_tasks)]
-        slices_of(gate_tasks, self.options["eval"]["slices"])
+        assign_slices(gate_tasks, self.options["eval"]["slices"])
         if self.config.data and "grpo" in self.options:  # curate has kept its own tasks apart
             _check_apart(own_tasks, gate_tasks, self.env, tasks, held_out)
         graders = {stage: self._grader(stage) for stage in ("grpo", "eval")}  # both must load
@@ -114,7 +120,7 @@ class Round:
             return {"outcome": "hole", "holes": holes}
 
         start = model = self._start(report["sha256"], hashes[0])
-        self.stages.note(training=True, outcome=None)
+        self.stages.save(training=True, outcome=None)
         if report["train"]:
             curve = folder / "test.jsonl" if report["test"] else None
             model = self._train("sft", sft, model, folder / "train.jsonl", curve, report["sha256"])
@@ -155,7 +161,9 @@ class Round:
             return ""
         kind: Any = STAGES[stage][0]
         return key_of(
-            hash_sources(load_config_and_env(kind, None, complete(stage, self.options[stage]))[1])
+            hash_sources(
+                load_config_and_env(kind, None, with_placeholders(stage, self.options[stage]))[1]
+            )
         )
 
     def _ingest(self) -> Path:
@@ -175,7 +183,7 @@ class Round:
             return {"sha256": content_of(file)}
 
         self._stage("ingest", inputs, work, kept=state.get("sources") == asked)
-        self.stages.note(sources=asked)
+        self.stages.save(sources=asked)
         return file
 
     def _curate(self, traces: Path) -> Json:
@@ -218,7 +226,7 @@ class Round:
         if pinned and pinned["key"] == key and not self._rolled_back(pinned["name"], name):
             name = pinned["name"]
         source = resolve_model(name, registry=self.registry.path)
-        self.stages.note(start={"key": key, "name": source.name})
+        self.stages.save(start={"key": key, "name": source.name})
         return {"name": source.name, "sha256": source.fingerprint}
 
     def _rolled_back(self, version: str, followed: str) -> bool:
@@ -287,7 +295,7 @@ class Round:
             raise StemloopError(f"{self.name} moved during the evaluation; repeat the command")
         evidence: Json = {"verdict": self.stages.path / "gate", "registry": self.registry.path}
         event = promote(model=model["name"], name=self.name, **evidence)
-        self.stages.note(promoted={"model": [self.name, model["sha256"]]})
+        self.stages.save(promoted={"model": [self.name, model["sha256"]]})
         self.stages.shown["promote"] = "done"
         return {"outcome": "promoted", "version": event["version"], "gate": verdict}
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from stemloop.errors import InputError, StemloopError, check_version
-from stemloop.evals.verdict import FORMAT as VERDICT_FORMAT
+from stemloop.evals.results import GATE_FORMAT
 from stemloop.model.lineage import lineage
 from stemloop.model.resolve import (
     ADAPTER_CONFIG,
@@ -108,7 +108,7 @@ def _evidence(path: Path) -> Json:
     found = files.read_json(file)
     if found.get("kind") != "gate":
         raise InputError(f"{file} is not a verdict of stemloop gate")
-    check_version(found.get("format"), VERDICT_FORMAT, file)
+    check_version(found.get("format"), GATE_FORMAT, file)
     return {"path": str(file.resolve()), **{key: found.get(key) for key in EVIDENCE}}
 
 

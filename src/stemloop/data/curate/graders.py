@@ -14,8 +14,8 @@ from stemloop.envs.loading import read_tasks
 from stemloop.envs.rewards import Pair
 from stemloop.errors import InputError
 from stemloop.evals.replay import replay_traces
-from stemloop.evals.saved_replies import trace_of
-from stemloop.evals.task_index import Index, asks_the_same
+from stemloop.evals.saved_replies import parse_saved_reply
+from stemloop.evals.task_index import TaskIndex, has_same_prompt
 from stemloop.formats.originals import attach_swaps
 from stemloop.formats.parsed_chat import message_meta
 from stemloop.formats.readers import Row
@@ -32,7 +32,7 @@ class EnvGrader:
     def __init__(self, scorer: Scorer) -> None:
         self.scorer, self.env, self.data = scorer, scorer.env, scorer.config.data
         tasks = read_tasks(self.env, self.data) if self.data else []
-        self.index = Index(tasks, [], self.data) if self.data else None
+        self.index = TaskIndex(tasks, [], self.data) if self.data else None
         self.by_request: dict[str, list[Task]] = {}
         for task in tasks:
             self.by_request.setdefault(_user_text(task.messages), []).append(task)
@@ -118,7 +118,7 @@ class EnvGrader:
             row = Row(0, chat.where, info | {"id": chat.id, "task_id": chat.task_id})
             # A follow-up holds the words of the first request, but is not that task.
             task = self.index.task_of(row) if prompt_end == chat.prompt_end else None
-            if task and asks_the_same(task, prompt):
+            if task and has_same_prompt(task, prompt):
                 return task
         same = self.by_request.get(_user_text(prompt), [])
         return same[0] if len(same) == 1 else None
@@ -135,7 +135,7 @@ class EnvGrader:
         has_calls = any(message.get("tool_calls") for message in messages[prompt_end:])
         # Any other row may have its calls written as text, which `trace_of` then reads.
         fields = {"messages": messages} | (as_trace if chat.start or has_calls else {})
-        return trace_of(Row(0, chat.where, fields), task, self.env.is_interactive)
+        return parse_saved_reply(Row(0, chat.where, fields), task, self.env.is_interactive)
 
 
 def _reply_groups(chat: Chat) -> Iterator[list[int]]:

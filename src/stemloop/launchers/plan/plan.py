@@ -20,8 +20,12 @@ from stemloop.launchers.plan.stages import Stage
 from stemloop.model.config import BackendConfig
 from stemloop.model.resolve import resolve_model
 from stemloop.options import PlanOptions
-from stemloop.recipes.loop_config import LoopConfig
-from stemloop.recipes.loop_options import STAGES, complete, stage_options
+from stemloop.recipes.loop_config import (
+    STAGES,
+    LoopConfig,
+    resolve_stage_options,
+    with_placeholders,
+)
 from stemloop.records import Json
 from stemloop.runs.registry import parse
 from stemloop.serving.config import ServeConfig
@@ -95,8 +99,8 @@ class _Planner:
                 loop = load_config(LoopConfig, file, options | {"out": "."})
                 model = {"model": loop.model or "@".join(parse(loop.name))}
                 each = (
-                    (name, validate(STAGES[name][0], complete(name, stage) | model, {}))
-                    for name, stage in stage_options(loop, file, {}).items()
+                    (name, validate(STAGES[name][0], with_placeholders(name, stage) | model, {}))
+                    for name, stage in resolve_stage_options(loop, file, {}).items()
                     if name in ("sft", "grpo")
                 )
                 return {name: stage for name, stage in each if isinstance(stage, StageConfig)}

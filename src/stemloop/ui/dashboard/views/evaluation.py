@@ -6,9 +6,8 @@ from pathlib import Path
 import streamlit as st
 
 from stemloop.errors import version_problem
-from stemloop.evals import verdict
-from stemloop.evals.leaderboard import rank
-from stemloop.evals.results import GATE, PROGRESS, SUMMARY, TRACES
+from stemloop.evals.leaderboard import rank_evaluations
+from stemloop.evals.results import GATE, GATE_FORMAT, PROGRESS, SUMMARY, TRACES
 from stemloop.records import Json
 from stemloop.ui.dashboard.templating import number, tail
 from stemloop.ui.dashboard.views.task import pair
@@ -42,7 +41,7 @@ def draw(found: Found) -> None:
 
 @functools.lru_cache(4)
 def _ranking(stamps: tuple[tuple[Path, ...], ...]) -> Json:
-    return dict(redact(rank(entry[0] for entry in stamps)))
+    return dict(redact(rank_evaluations(entry[0] for entry in stamps)))
 
 
 def _title(board: Json) -> str:
@@ -88,7 +87,7 @@ def _gate(found: Found) -> None:
     show("common.heading", "Gate", "A paired test of a candidate against a baseline.")
     newest = max(gates, key=lambda key: stamp(Path(key, GATE)) or (0,))
     gate = gates[key := choose("Verdict", names, "gate", newest) if len(gates) > 1 else newest]
-    if fault := version_problem(gate.get("format"), verdict.FORMAT):
+    if fault := version_problem(gate.get("format"), GATE_FORMAT):
         return show("common.note", f"It {fault}.")
     sides = [Path(gate[side]["path"]) for side in ("baseline", "candidate")]
     show("evals.verdict", gate, *(found.name(side) for side in sides))

@@ -3,13 +3,13 @@
 from pathlib import PurePath
 
 from stemloop.errors import InputError
-from stemloop.evals.results import Outcome, Result
+from stemloop.evals.results import Evaluation, Outcome
 from stemloop.provenance import Difference, Part
 
 SETTINGS = Part.SAMPLING | Part.LIMITS | Part.SETUP
 
 
-def check_comparable(candidate: Result, baseline: Result) -> None:
+def check_comparable(candidate: Evaluation, baseline: Evaluation) -> None:
     """Refuse other tasks, other tools and another choice of grader."""
     _check_tasks(candidate, baseline)
     both = f"{candidate.path} and {baseline.path}"
@@ -28,7 +28,7 @@ def check_comparable(candidate: Result, baseline: Result) -> None:
             )
 
 
-def check_stored_grades(candidate: Result, baseline: Result, why: str) -> None:
+def check_stored_grades(candidate: Evaluation, baseline: Evaluation, why: str) -> None:
     """For grades that can't be worked out again: the grader's code must have been the same."""
     new, old = (side.part("grader") for side in (candidate, baseline))
     if new.get("sha256") and old.get("sha256") and new["sha256"] != old["sha256"]:
@@ -39,7 +39,7 @@ def check_stored_grades(candidate: Result, baseline: Result, why: str) -> None:
         )
 
 
-def _check_tasks(candidate: Result, baseline: Result) -> None:
+def _check_tasks(candidate: Evaluation, baseline: Evaluation) -> None:
     refusal = f"{candidate.path} and {baseline.path} are of different tasks"
     advice = "evaluate both with the same --data and --limit"
     new, old = candidate.part("data"), baseline.part("data")
@@ -58,18 +58,18 @@ def _check_tasks(candidate: Result, baseline: Result) -> None:
             raise InputError(f"{refusal} (task {task_id!r} has two prompts); {advice}")
 
 
-def other_settings(candidate: Result, baseline: Result) -> list[Difference]:
+def other_settings(candidate: Evaluation, baseline: Evaluation) -> list[Difference]:
     """`was` is the baseline's value, and `now` the candidate's."""
     return _changes(candidate, baseline, SETTINGS)
 
 
-def _changes(candidate: Result, baseline: Result, parts: Part) -> list[Difference]:
+def _changes(candidate: Evaluation, baseline: Evaluation, parts: Part) -> list[Difference]:
     if not (candidate.part("config") and baseline.part("config")):
         return []
     return candidate.provenance.changes_since(baseline.provenance, parts)
 
 
-def handicaps(candidate: Result, baseline: Result, min_gain: float) -> list[str]:
+def handicaps(candidate: Evaluation, baseline: Evaluation, min_gain: float) -> list[str]:
     """Why a gain might come from the settings and not from the model."""
     new, old = candidate.provenance.sampling, baseline.provenance.sampling
     found = []
@@ -97,7 +97,7 @@ def handicaps(candidate: Result, baseline: Result, min_gain: float) -> list[str]
     return found
 
 
-def unfairly_cut(candidate: Result, baseline: Result) -> list[Outcome]:
+def unfairly_cut(candidate: Evaluation, baseline: Evaluation) -> list[Outcome]:
     """The baseline's episodes that might have been right, had they been allowed to finish.
 
     A local model that rambles up to a limit which the candidate had too has simply failed. One

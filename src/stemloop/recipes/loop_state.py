@@ -27,7 +27,7 @@ def content_of(path: Path) -> str:
     return digest.hexdigest()
 
 
-class Stages:
+class LoopState:
     """Use inside `locked`. What an outdated stage made is moved to earlier/, never deleted."""
 
     def __init__(self, path: Path) -> None:
@@ -57,7 +57,7 @@ class Stages:
         self.shown[name] = "unchanged" if result == before else "done"
         return result
 
-    def note(self, **state: Any) -> None:
+    def save(self, **state: Any) -> None:
         self.state |= state
         files.write_json(self.file, self.state)
 
@@ -76,10 +76,10 @@ class Stages:
         if not same and not kept:
             self.retire(name)
         self.state["stages"][name] = stage = {"key": key, "extent": extent, "result": None}
-        self.note()
+        self.save()
         stage["result"] = result = work(folder)
         self.shown[name] = "done"
-        self.note()
+        self.save()
         return result
 
     def retire(self, name: str) -> None:
