@@ -65,7 +65,7 @@ def test_the_quick_tests_rule_out_only_what_no_pattern_would_find(monkeypatch):
     kinds = {one.kind for found, _ in fast for one in found}
     assert kinds == {"", "email", "phone", "card", "ssn", "iban", "key"}
     assert any(columns for _, columns in fast)
-    monkeypatch.setattr(KeywordSet, "within", lambda self, text: set(self.all))
+    monkeypatch.setattr(KeywordSet, "find_in", lambda self, text: set(self.keywords))
     monkeypatch.setattr(secret_patterns, "_may_end_name", lambda end: True)
     monkeypatch.setattr(private, "_IBAN_START", re.compile(""))
     assert everything() == fast

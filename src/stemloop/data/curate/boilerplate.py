@@ -46,7 +46,7 @@ _COLON = re.compile(r":\s|\uff1a")
 
 def text_hash(text: str, seed: int = 0) -> int:
     """A 64-bit hash that, unlike `hash`, is the same in every process."""
-    return xxh3_64_intdigest(text.encode(), seed)
+    return xxh3_64_intdigest(text.encode(errors="surrogatepass"), seed)
 
 
 def split_words(text: str) -> Words:
