@@ -36,7 +36,7 @@ class Conversation:
         """Record the model's reply to the last prompt, and the tokens that it sampled."""
         texts = [self.chat.decode(tokens)]
         try:
-            texts += _template_spellings(self.chat, message, self.tools, texts[0])
+            texts += _renderings(self.chat, message, self.tools, texts[0])
         except ValueError:
             self.template_refused = True
         ids = [*self._ids, *tokens]
@@ -90,7 +90,7 @@ class AgentChatFormat(ChatFormat):
         # If the reply was cut short, its tokens differ from the message that the agent got.
         if tokens[-1] in chat.stop and given == (parsed.content, parsed.calls):
             with suppress(ValueError):
-                texts = dict.fromkeys(_template_spellings(chat, reply, tools, decoded))
+                texts = dict.fromkeys(_renderings(chat, reply, tools, decoded))
                 self._prefixes += [(before + text, prompt + tokens) for text in texts]
         elif chat.decode(kept := _matching_tokens(chat, tokens, reply["content"])):
             self._prefixes.append((before + chat.decode(kept), prompt + kept))
@@ -109,9 +109,7 @@ def _encode_with_prefix(chat: ChatFormat, prefixes: Prefixes, text: str) -> list
     return ids + chat.encode(text[len(decoded) :], after=ids)
 
 
-def _template_spellings(
-    chat: ChatFormat, message: Json, tools: list[Json], decoded: str
-) -> list[str]:
+def _renderings(chat: ChatFormat, message: Json, tools: list[Json], decoded: str) -> list[str]:
     """How the template may render a sampled reply. Its spacing can differ from the model's."""
     text = chat.reply_text(message, tools)
     return [text] if "</think>" in decoded else [text, EMPTY_REASONING.sub("", text)]

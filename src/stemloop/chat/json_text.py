@@ -37,14 +37,12 @@ def loads(text: str | bytes) -> Any:
         try:
             return _decode(text)
         except msgspec.DecodeError:
-            return _decode_overflow(
-                _to_standard_json(text.encode() if isinstance(text, str) else text)
-            )
+            return _decode_overflow(_standardize(text.encode() if isinstance(text, str) else text))
     except RecursionError:
         raise ValueError("a value is too deep") from None
 
 
-def _to_standard_json(text: bytes) -> bytes:
+def _standardize(text: bytes) -> bytes:
     text = _ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], text)
     return _STRING_OR_CONSTANT.sub(lambda found: b"null" if found[1] else found[0], text)
 

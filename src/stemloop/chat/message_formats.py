@@ -11,7 +11,7 @@ from stemloop.errors import Unreadable, unknown
 from stemloop.records import Json
 
 # smolagents sends its tool-call and tool-response messages as the assistant's and the user's text.
-_ROLE_ALIASES = {
+_ALIASES = {
     "system": "system developer systemmessage",
     "user": "user human humanmessage tool-response",
     "assistant": "assistant ai gpt model bot agent aimessage aimessagechunk "
@@ -21,7 +21,7 @@ _ROLE_ALIASES = {
 # The content of a message with one of these roles is a call.
 CALL_ROLES = ("function_call", "tool_call")
 MAX_LITERAL_CHARS = 2**20
-ROLES = {name: role for role, names in _ROLE_ALIASES.items() for name in names.split()}
+ROLES = {name: role for role, names in _ALIASES.items() for name in names.split()}
 TEXT_TYPES = {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"}
 REASONING_TYPES = {"reasoning", "thinking", "redacted_thinking"}
 REASONING_TYPES |= {"Microsoft.Extensions.AI.TextReasoningContent"}
@@ -95,11 +95,7 @@ def parse_messages(
     for raw in raws:
         if not isinstance(raw, dict):
             raise Unreadable("bad_message", f"a message must be an object, not {raw!r:.60}")
-        if (
-            len(raw) == 2
-            and str(raw.get("role")) in _ROLE_ALIASES
-            and type(raw.get("content")) is str
-        ):
+        if len(raw) == 2 and str(raw.get("role")) in _ALIASES and type(raw.get("content")) is str:
             append_message(messages, {"role": raw["role"], "content": raw["content"]})
         elif plain := _fast_openai_message(raw) or _fast_otel_message(raw):
             append_message(messages, plain)
@@ -107,11 +103,8 @@ def parse_messages(
             messages.append(result)
         else:
             for message in _parse_message(raw, role):
-                append_message(
-                    messages,
-                    keep(raw) | message if keep else message,
-                    piece=_is_partial_turn(raw),
-                )
+                message = keep(raw) | message if keep else message
+                append_message(messages, message, piece=_is_partial_turn(raw))
     return messages
 
 
@@ -123,11 +116,7 @@ def _fast_openai_message(raw: Json) -> Json | None:
     calls = raw.get("tool_calls")
     is_call = role == "assistant" and keys == {"role", "content", "tool_calls"}
     if is_call and type(calls) is list and calls and content in (None, ""):
-        return {
-            "role": role,
-            "content": "",
-            "tool_calls": [parse_tool_call(call) for call in calls],
-        }
+        return {"role": role, "content": "", "tool_calls": list(map(parse_tool_call, calls))}
     return None
 
 
@@ -163,11 +152,9 @@ def _parse_named_result(raw: Json, earlier: list[Json]) -> Json | None:
         if message["role"] != "tool":
             calls = [c for c in message.get("tool_calls", ()) if c["function"]["name"] == name]
             waiting = calls[answered.count(name) :]
-            return (
-                make_tool_result(raw.get("content"), waiting[0].get("id"), name)
-                if waiting
-                else None
-            )
+            if not waiting:
+                return None
+            return make_tool_result(raw.get("content"), waiting[0].get("id"), name)
         answered.append(message.get("name"))
     return None
 
@@ -201,11 +188,8 @@ def append_message(messages: list[Json], message: Json, piece: bool = False) -> 
     last = messages[-1] if messages else {}
     thinking = "reasoning_content" in last and not last["content"] and "tool_calls" not in last
     follows_call = "tool_calls" in last and message["content"]
-    if (
-        (piece or thinking)
-        and not follows_call
-        and last.get("role") == message["role"] == "assistant"
-    ):
+    same_speaker = last.get("role") == message["role"] == "assistant"
+    if same_speaker and (piece or thinking) and not follows_call:
         messages[-1] = merge_messages(last, message)
     else:
         messages.append(message)
@@ -229,7 +213,7 @@ def _parse_message(raw: Json, default: str | None) -> list[Json]:
     speaker = str(named or (kind if kind in ROLES else default)).strip().lower()
     if not (role := ROLES.get(speaker)):
         absent = f"a message has no role; its fields are {', '.join(raw)[:100]}"
-        cause = unknown("role", str(named)[:40], _ROLE_ALIASES) if named else absent
+        cause = unknown("role", str(named)[:40], _ALIASES) if named else absent
         raise Unreadable("bad_message", cause)
     content = first_value(raw, "content", "parts", "contents", "value", "text", "refusal")
     if speaker in CALL_ROLES:
@@ -247,9 +231,8 @@ def _parse_message(raw: Json, default: str | None) -> list[Json]:
     listed = raw.get("tool_calls") or extra.get("tool_calls")
     if listed := listed or raw.get("function_call") or extra.get("function_call"):
         listed = parse_if_json(listed)
-        message["tool_calls"] = [
-            parse_tool_call(c) for c in (listed if type(listed) is list else [listed])
-        ]
+        calls = listed if type(listed) is list else [listed]
+        message["tool_calls"] = list(map(parse_tool_call, calls))
     thought = first_value(raw, "reasoning_content", "reasoning", "thinking")
     thought = thought or extra.get("reasoning_content")
     if isinstance(thought, str):
@@ -309,11 +292,8 @@ def _add_block(block: Any, message: Json, results: list[Json]) -> None:
         if kind == "tool-result" and isinstance(value, dict) and value.keys() >= {"type", "value"}:
             # The Vercel AI SDK's wrapper, which the model never saw.
             value = extract_text(value["value"]) if value["type"] == "content" else value["value"]
-        results.append(
-            make_tool_result(
-                value, first_value(block, *ID_KEYS), first_value(block, "name", "toolName")
-            )
-        )
+        call_id, name = first_value(block, *ID_KEYS), first_value(block, "name", "toolName")
+        results.append(make_tool_result(value, call_id, name))
     else:
         what = kind or next((key for key, value in block.items() if value), "empty")
         cause = f"content must be text, but holds a part of type {what!r:.40}"
@@ -321,9 +301,7 @@ def _add_block(block: Any, message: Json, results: list[Json]) -> None:
 
 
 def _append_text(message: Json, text: str) -> None:
-    """Join an assistant's blocks directly, since a citation may split a sentence. Others get a
-    newline.
-    """
+    """Blocks get a newline between them, except a model's, which may split at a citation."""
     before = message["content"]
     needs_break = before[-1:].strip() and text[:1].strip() and message.get("role") != "assistant"
     message["content"] = f"{before}\n{text}" if needs_break else before + text

@@ -20,9 +20,7 @@ _as_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str).en
 def clean_messages(raw: Any) -> list[Json]:
     """Convert messages in any supported format to the normal form, or raise ValueError."""
     try:
-        return [
-            strip_metadata(message) for message in parse_messages(decode_messages(raw), role=None)
-        ]
+        return list(map(strip_metadata, parse_messages(decode_messages(raw), role=None)))
     except (TypeError, AttributeError, LookupError) as error:
         raise ValueError(f"a message is malformed ({error})") from error
 

@@ -11,29 +11,25 @@ from typing import Any
 from jinja2 import TemplateError
 
 from stemloop.chat import fallback_templates as fallback
+from stemloop.chat import tool_parsers
 from stemloop.chat.messages import call_message, split_parallel_calls, split_reasoning
-from stemloop.chat.tool_parsers import (
-    TOOL_PARSERS,
-    ParsedReply,
-    ToolParser,
-    parse_hermes,
-    parse_reply,
-)
+from stemloop.chat.tool_parsers import ParsedReply, ToolParser, parse_hermes, parse_reply
 from stemloop.errors import first_line
 from stemloop.records import Json
 
 log = logging.getLogger("stemloop")
 
 OPEN_THINK = re.compile(r"<think>\s*$")
-_PROBE_USER = {"role": "user", "content": "probe-question"}
-_PROBE_CALL = {"name": "probe_tool", "arguments": {"word": "7", "count": 7}}
+# Sample messages and tools, to probe a template with.
+_USER = {"role": "user", "content": "probe-question"}
+_CALL = {"name": "probe_tool", "arguments": {"word": "7", "count": 7}}
 _FIELDS = {"word": "string", "count": "integer"}
 _SCHEMA = {
     "type": "object",
     "properties": {name: {"type": kind, "description": name} for name, kind in _FIELDS.items()},
     "required": list(_FIELDS),
 }
-_PROBE_TOOLS = [
+_TOOLS = [
     {
         "type": "function",
         "function": {"name": "probe_tool", "description": "probe-purpose", "parameters": _SCHEMA},
@@ -68,14 +64,12 @@ class ChatFormat:
             tokenizer.chat_template = fallback.PLAIN
         if isinstance(tokenizer.chat_template, dict):
             tokenizer.chat_template = tokenizer.get_chat_template(
-                tools=_PROBE_TOOLS if uses_tools else None
+                tools=_TOOLS if uses_tools else None
             )
         tokenizer.chat_template = fallback.with_defaults(
             tokenizer.chat_template, self.template_args
         )
-        if "probe-rule" not in self._try_render(
-            [{"role": "system", "content": "probe-rule"}, _PROBE_USER]
-        ):
+        if "probe-rule" not in self._probe([{"role": "system", "content": "probe-rule"}, _USER]):
             tokenizer.chat_template = fallback.SYSTEM + tokenizer.chat_template
         self.stop = frozenset(stop_tokens(tokenizer, stop))
         found = self._detect_tool_parser() if uses_tools else parse_hermes
@@ -87,11 +81,9 @@ class ChatFormat:
             )
             tokenizer.chat_template = fallback.TOOLS + tokenizer.chat_template
         if uses_tools:
-            second = {**_PROBE_CALL, "arguments": {"word": "probe-second", "count": 7}}
-            both = [_PROBE_USER, call_message("", [_PROBE_CALL, second])]
-            self.parallel_calls = "probe-second" in self._try_render(
-                both, _PROBE_TOOLS, open_turn=False
-            )
+            second = {**_CALL, "arguments": {"word": "probe-second", "count": 7}}
+            both = [_USER, call_message("", [_CALL, second])]
+            self.parallel_calls = "probe-second" in self._probe(both, _TOOLS, open_turn=False)
 
     def replace_stop(self, old: int, new: int) -> bool:
         """Make the template end replies with the stop token `new`. Returns whether it worked.
@@ -101,7 +93,7 @@ class ChatFormat:
         """
         old_text, new_text = self.decode([old]), self.decode([new])
         reply = {"role": "assistant", "content": "probe-reply"}
-        before = self._try_render([_PROBE_USER, reply, _PROBE_USER]).partition("probe-reply")[0]
+        before = self._probe([_USER, reply, _USER]).partition("probe-reply")[0]
         if not (header := before.rpartition("probe-question")[2].rpartition(old_text)[2].strip()):
             return False
         template = self.tokenizer.chat_template
@@ -125,9 +117,9 @@ class ChatFormat:
         try:
             return self._render(numbered, tools, open_turn)
         except ValueError:
-            if (repaired := _merge_orphan_results(numbered)) == numbered:
+            if (merged := _merge_orphan_results(numbered)) == numbered:
                 raise
-        return self._render(repaired, tools, open_turn)
+        return self._render(merged, tools, open_turn)
 
     def _sanitize(self, message: Json) -> Json:
         """The message without our metadata, and with special tokens in its text broken up."""
@@ -175,8 +167,8 @@ class ChatFormat:
             content = content.rstrip().removesuffix(stop) if stop in content else content
         if inside := [stop for stop in stops if stop in content + ascii(message.get("tool_calls"))]:
             raise ValueError(f"a reply holds {inside[0]}, at which the model would stop")
-        prompt = self.text([_PROBE_USER], tools)
-        rendered = self.text([_PROBE_USER, {**message, "content": content}], tools, open_turn=False)
+        prompt = self.text([_USER], tools)
+        rendered = self.text([_USER, {**message, "content": content}], tools, open_turn=False)
         opened = None if rendered.startswith(prompt) else OPEN_THINK.search(prompt)
         if not rendered.startswith(prompt := prompt[: opened.start()] if opened else prompt):
             raise ValueError(
@@ -203,16 +195,14 @@ class ChatFormat:
 
     def call_opening(self, name: str | None, tools: list[Json]) -> str:
         """The text that starts a call to the tool `name`, or to any tool if it is None."""
-        before, _, after = self.reply_text(call_message("", [_PROBE_CALL]), tools).partition(
-            "probe_tool"
-        )
+        before, _, after = self.reply_text(call_message("", [_CALL]), tools).partition("probe_tool")
         if name is None:  # the space and the quote would be part of the name's first token
             return before.removesuffix('"').rstrip()
         return before + name + re.split(r"(?<=:)|(?=[{<])", after)[0]
 
     def shows_reasoning(self) -> bool:
         reply = {"role": "assistant", "content": "", "reasoning_content": "probe-reasoning"}
-        return "probe-reasoning" in self._try_render([_PROBE_USER, reply], open_turn=False)
+        return "probe-reasoning" in self._probe([_USER, reply], open_turn=False)
 
     def _tokenize(self, text: str) -> list[int]:
         text = re.sub("[\ud800-\udfff]", "\ufffd", text)  # lone surrogates, from cut-off logs
@@ -221,7 +211,7 @@ class ChatFormat:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
-    def _try_render(
+    def _probe(
         self, messages: list[Json], tools: Sequence[Json] = (), open_turn: bool = True
     ) -> str:
         try:
@@ -231,10 +221,8 @@ class ChatFormat:
 
     def _detect_tool_parser(self) -> ToolParser | None:
         """Render a tool call with the template, and find the parser that reads it back."""
-        prompt = self._try_render([_PROBE_USER], _PROBE_TOOLS)
-        rendered = self._try_render(
-            [_PROBE_USER, call_message("", [_PROBE_CALL])], _PROBE_TOOLS, open_turn=False
-        )
+        prompt = self._probe([_USER], _TOOLS)
+        rendered = self._probe([_USER, call_message("", [_CALL])], _TOOLS, open_turn=False)
         if "probe-purpose" not in prompt:
             return None
         differences = (
@@ -245,10 +233,8 @@ class ChatFormat:
         reply = "<" + reply if reply.startswith("tool_call>") else reply
         for token in self.stop:
             reply = reply.partition(self.decode([token]))[0]
-        parsers = (*TOOL_PARSERS, self._parse_by_response_template)
-        return next(
-            (d for d in parsers if parse_reply(reply, _PROBE_TOOLS, d).calls == [_PROBE_CALL]), None
-        )
+        parsers = (*tool_parsers.TOOL_PARSERS, self._parse_by_response_template)
+        return next((d for d in parsers if parse_reply(reply, _TOOLS, d).calls == [_CALL]), None)
 
     def _parse_by_response_template(self, text: str, tools: list[Json]) -> ParsedReply:
         if not getattr(self.tokenizer, "response_template", None):
@@ -271,7 +257,7 @@ def stop_tokens(tokenizer: Any, listed: Iterable[int]) -> list[int]:
 
 def _end_of_turn(tokenizer: Any) -> int | None:
     """The special token with which the template ends an assistant message."""
-    messages = [_PROBE_USER, {"role": "assistant", "content": "probe-reply"}]
+    messages = [_USER, {"role": "assistant", "content": "probe-reply"}]
     try:
         rendered = tokenizer.apply_chat_template(messages, tokenize=False)
     except (TemplateError, TypeError, ValueError):
@@ -292,10 +278,8 @@ def _with_call_ids(messages: list[Json], count: int) -> list[Json]:
             fresh = [{**call, "id": new} for call, (_, new) in zip(calls, waiting, strict=True)]
             message = {**message, "tool_calls": fresh}
         elif message["role"] == "tool" and waiting:
-            matches = [
-                i for i, (old, _) in enumerate(waiting) if old == message.get("tool_call_id")
-            ]
-            message = {**message, "tool_call_id": waiting.pop(matches[0] if matches else 0)[1]}
+            hits = [i for i, (old, _) in enumerate(waiting) if old == message.get("tool_call_id")]
+            message = {**message, "tool_call_id": waiting.pop(hits[0] if hits else 0)[1]}
         numbered.append(message)
     return numbered
 
@@ -305,15 +289,13 @@ def _merge_orphan_results(messages: list[Json]) -> list[Json]:
 
     The error message for a malformed call is such a message.
     """
-    repaired: list[Json] = []
+    merged: list[Json] = []
     for message in messages:
         if message["role"] != "tool" or "tool_call_id" in message:
-            repaired.append(message)
-        elif repaired and repaired[-1]["role"] == "tool":
-            repaired[-1] = {
-                **repaired[-1],
-                "content": f"{repaired[-1]['content']}\n{message['content']}",
-            }
+            merged.append(message)
+        elif merged and merged[-1]["role"] == "tool":
+            content = f"{merged[-1]['content']}\n{message['content']}"
+            merged[-1] = {**merged[-1], "content": content}
         else:
-            repaired.append({"role": "user", "content": message["content"]})
-    return repaired
+            merged.append({"role": "user", "content": message["content"]})
+    return merged

@@ -79,14 +79,13 @@ def _new_row(
             kept = reply.start + len(reply.text)
             break
     row.add(encoder.encode(text[kept:], row.tokens), False)
-    if any(
-        _one_is_prefix(text, old.text) or _one_is_prefix(row.tokens, old.tokens) for old in rows
-    ):
+    if any(_is_prefix(text, old.text) or _is_prefix(row.tokens, old.tokens) for old in rows):
         raise NeedsWholeHistory("a prompt returns to an earlier row")
     return row
 
 
-def _one_is_prefix(a: Sequence[object], b: Sequence[object]) -> bool:
+def _is_prefix(a: Sequence[object], b: Sequence[object]) -> bool:
+    """Whether either starts with the other."""
     end = min(len(a), len(b))
     tail = slice(max(end - TAIL, 0), end)
     return a[tail] == b[tail] and a[:end] == b[:end]

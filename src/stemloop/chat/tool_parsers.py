@@ -50,7 +50,7 @@ def _check_call(value: Any) -> Json:
     return {"name": value["name"], "arguments": arguments}
 
 
-def _extract_calls(text: str, pattern: str, read: Callable[[str], list[Json]]) -> ParsedReply:
+def _extract(text: str, pattern: str, read: Callable[[str], list[Json]]) -> ParsedReply:
     calls: list[Json] = []
     broken = 0
 
@@ -91,7 +91,7 @@ _JSON_TYPES: dict[type, set[str]] = {
 }
 
 
-def _strip_closing_tag(block: str) -> str:
+def _body(block: str) -> str:
     if not block.endswith("</tool_call>"):
         raise ValueError("the call is not closed")
     return block.removesuffix("</tool_call>")
@@ -99,9 +99,7 @@ def _strip_closing_tag(block: str) -> str:
 
 def parse_hermes(text: str, tools: list[Json]) -> ParsedReply:
     """<tool_call>{"name": ..., "arguments": ...}</tool_call>: Qwen, and the built-in format."""
-    return _extract_calls(
-        text, _HERMES, lambda block: [_check_call(_parse_json(_strip_closing_tag(block)))]
-    )
+    return _extract(text, _HERMES, lambda block: [_check_call(_parse_json(_body(block)))])
 
 
 def parse_qwen_xml(text: str, tools: list[Json]) -> ParsedReply:
@@ -109,9 +107,7 @@ def parse_qwen_xml(text: str, tools: list[Json]) -> ParsedReply:
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
 
     def read(block: str) -> list[Json]:
-        found = re.fullmatch(
-            r"<function=([^>]+)>(.*)</function>", _strip_closing_tag(block).strip(), re.S
-        )
+        found = re.fullmatch(r"<function=([^>]+)>(.*)</function>", _body(block).strip(), re.S)
         if not found:
             raise ValueError("no function")
         schema = schemas.get(found[1], {})
@@ -122,7 +118,7 @@ def parse_qwen_xml(text: str, tools: list[Json]) -> ParsedReply:
         }
         return [{"name": found[1], "arguments": arguments}]
 
-    return _extract_calls(text, _XML, read)
+    return _extract(text, _XML, read)
 
 
 def _parse_xml_value(text: str, allowed: set[str]) -> Any:
@@ -146,7 +142,7 @@ def parse_llama(text: str, tools: list[Json]) -> ParsedReply:
             start = gap.end() if gap else end
         return calls
 
-    return _extract_calls(text, _LLAMA, read)
+    return _extract(text, _LLAMA, read)
 
 
 def parse_mistral(text: str, tools: list[Json]) -> ParsedReply:
@@ -160,7 +156,7 @@ def parse_mistral(text: str, tools: list[Json]) -> ParsedReply:
             raise ValueError("not a list of calls")
         return [_check_call(call) for call in listed]
 
-    return _extract_calls(text, _MISTRAL, read)
+    return _extract(text, _MISTRAL, read)
 
 
 TOOL_PARSERS: tuple[ToolParser, ...] = (parse_hermes, parse_qwen_xml, parse_mistral, parse_llama)

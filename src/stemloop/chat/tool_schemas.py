@@ -27,11 +27,8 @@ def parse_tools(raws: Any) -> list[Json]:
     for raw in raws if isinstance(raws, list) else [raws]:
         if isinstance(raw, str) and isinstance(raw := parse_if_json(raw), str):
             raise Unreadable("cut_off", "a tool's schema is not valid JSON; was it cut off?")
-        if (
-            type(inner := raw.get("function")) is dict
-            and inner.get("name")
-            and _is_openai_function(inner)
-        ):
+        inner = raw.get("function")
+        if type(inner) is dict and inner.get("name") and _is_openai_function(inner):
             tools.append({"type": "function", "function": inner})
         elif spec := raw.get("toolSpec"):  # Bedrock
             schema = spec.get("inputSchema") or {}

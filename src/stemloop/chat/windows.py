@@ -14,7 +14,7 @@ from typing import NamedTuple
 from stemloop.chat.template import ChatFormat
 from stemloop.records import Json
 
-WINDOW_TURNS = 8  # the number of new prompts in each window
+WINDOW = 8  # the number of new prompts in each window
 
 
 class NeedsWholeHistory(ValueError):
@@ -58,13 +58,11 @@ class Prompts:
         return self._pieces[0]
 
     def __iter__(self) -> Iterator[Edit]:
-        whole = [
-            self.chat.text(self.messages[:end], self.tools) for end in self.replies[:WINDOW_TURNS]
-        ]
+        whole = [self.chat.text(self.messages[:end], self.tools) for end in self.replies[:WINDOW]]
         edits = [Edit.between(*pair) for pair in pairwise(["", *whole])]
         yield from map(self._apply, edits)
-        for number, first in enumerate(range(WINDOW_TURNS, len(self.replies), WINDOW_TURNS), 2):
-            ends, expected = self.replies[first - 2 : first + WINDOW_TURNS], edits[-1]
+        for number, first in enumerate(range(WINDOW, len(self.replies), WINDOW), 2):
+            ends, expected = self.replies[first - 2 : first + WINDOW], edits[-1]
             shared, *edits = (Edit.between(*pair) for pair in pairwise(self._window(ends)))
             if shared != expected:
                 raise NeedsWholeHistory("two windows disagree")

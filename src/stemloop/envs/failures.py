@@ -46,9 +46,7 @@ def _is_unreachable(error: BaseException) -> bool:
         return not names & NOT_CONNECTION_ERRORS
     if isinstance(error, OSError) and error.errno in NO_ROUTE:
         return True
-    if str(getattr(error, "sqlite_errorname", "")).startswith(
-        "SQLITE_BUSY"
-    ):  # the database is locked
+    if str(getattr(error, "sqlite_errorname", "")).startswith("SQLITE_BUSY"):
         return True
     response = getattr(error, "response", error)
     return any(getattr(response, name, None) in UNAVAILABLE for name in ("status_code", "status"))

@@ -89,11 +89,7 @@ class Judge:
         return f"Judge(model={self.model!r}, host={self._client.host!r}, group={self.group})"
 
     async def __call__(self, task: Task, trace: Any, /) -> Any:
-        return (
-            await self._score_group(task, trace)
-            if self.group
-            else await self._score_one(task, trace)
-        )
+        return await (self._score_group if self.group else self._score_one)(task, trace)
 
     async def _score_one(self, task: Task, trace: Trace) -> float:
         return (await self._score_group(task, [trace]))[0]
@@ -112,12 +108,10 @@ class Judge:
         # Equal replies are shown once. Asking in both orders cancels the judge's position bias.
         order = sorted(set(texts), key=_sha256)
         orders = [order, order[::-1]] if len(order) > 1 else [order]
-        verdicts = await asyncio.gather(
-            *(self._request_verdicts(context, shown) for shown in orders)
-        )
+        verdicts = await asyncio.gather(*(self._get_scores(context, shown) for shown in orders))
         return [fmean(verdict[text] for verdict in verdicts) / MAX_SCORE for text in texts]
 
-    async def _request_verdicts(self, context: Json, texts: list[str]) -> dict[str, float]:
+    async def _get_scores(self, context: Json, texts: list[str]) -> dict[str, float]:
         parts = {name: _to_json_line(value) for name, value in context.items() if value}
         # The codes are a hash of the transcripts, so no transcript can forge one.
         whole = _sha256(_to_json_line([self.rubric, parts, texts]))
@@ -131,12 +125,8 @@ class Judge:
         ]
         body = {**self._request, "messages": messages}
         key = _sha256(_to_json_line([self._client.chat_address, body]))
-        scores = self._cache.get(key)
-        if (
-            scores is None
-            or len(scores) != len(texts)
-            or not all(0 <= s <= MAX_SCORE for s in scores)
-        ):
+        scores = self._cache.get(key) or []
+        if len(scores) != len(texts) or not all(0 <= score <= MAX_SCORE for score in scores):
             scores = await self._client.request_scores(key, body, partial(_parse_verdicts, codes))
             self._cache.put(key, scores)
         return dict(zip(texts, scores, strict=True))
@@ -145,9 +135,8 @@ class Judge:
 def _parse_verdicts(codes: list[str], reply: str) -> list[float]:
     scores = []
     for code in codes:
-        line = (
-            rf"(?im)VERDICT[ *`]+{code}[ *`]*:[ *`]*(\d+(?:\.\d+)?)(?: ?/ ?{MAX_SCORE})?[ *`.\r]*$"
-        )
+        score = rf"(\d+(?:\.\d+)?)(?: ?/ ?{MAX_SCORE})?"
+        line = rf"(?im)VERDICT[ *`]+{code}[ *`]*:[ *`]*{score}[ *`.\r]*$"
         found = re.findall(line, split_reasoning(reply)[1])
         if not found or float(found[-1]) > MAX_SCORE:
             raise ValueError(

@@ -60,11 +60,8 @@ def load_env(config: EnvConfig, given: Any = None, agent: Any = None) -> Env:
         env = env.with_agent(load_name(agent, modules) if isinstance(agent, str) else agent)
     names = {key: key.rpartition(":")[2] if ".py:" in key else key for key in config.rewards}
     added = [(names[key], load_name(key, modules)) for key in config.rewards if ".py:" in key]
-    added += [
-        (k, FORMAT_REWARDS[k])
-        for k in config.rewards
-        if k in FORMAT_REWARDS and k not in env.rewards
-    ]
+    wanted = [key for key in config.rewards if key not in env.rewards]
+    added += [(key, FORMAT_REWARDS[key]) for key in wanted if key in FORMAT_REWARDS]
     env = env.with_rewards(added, {names[key]: weight for key, weight in config.rewards.items()})
     if not any(env.weights.values()):
         raise InputError("no reward has a weight other than 0; give at least one a weight")
@@ -126,9 +123,8 @@ def read_tasks(env: Env, source: str) -> list[Task]:
     tasks = env.tasks_from_rows(playable)
     if not tasks:
         raise InputError(f"{source}: no row gives a task; no conversation has a readable tool call")
-    return attach_originals(
-        tasks, source, required=env.is_interactive or env.external_agent is not None
-    )
+    has_tools = env.is_interactive or env.external_agent is not None
+    return attach_originals(tasks, source, required=has_tools)
 
 
 def _can_play(env: Env, row: Row) -> bool:

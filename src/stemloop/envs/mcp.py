@@ -120,9 +120,7 @@ class _Connection:
 
     def open(self, target: str | list[str], env: Any, headers: Any, timeout: float) -> list[Any]:
         ready: Future[tuple[Any, list[Any]]] = Future()
-        task = self._portal.start_task_soon(
-            _connect_and_wait, target, env, headers, self._stderr, ready
-        )
+        task = self._portal.start_task_soon(_connect, target, env, headers, self._stderr, ready)
         self._stack.callback(task.cancel)
         try:
             self._client, tools = ready.result(timeout)
@@ -174,7 +172,7 @@ class _Connection:
         return scrub_environment(text)
 
 
-async def _connect_and_wait(
+async def _connect(
     target: str | list[str], env: Any, headers: Any, stderr: Any, ready: Future[Any]
 ) -> None:
     """Connect, and stay connected until cancelled. The SDK then ends the process."""

@@ -109,15 +109,11 @@ def make_reward_jobs(
     for i, (task, trace) in enumerate(pairs):
         groups.setdefault((task.id, trace.group_id), []).append(i)
     state = SimpleNamespace(global_step=step, max_steps=steps)
-    return [
-        (
-            RewardCall(
-                _group_call(reward, [pairs[i] for i in indexes], state), is_async, len(indexes)
-            ),
-            indexes,
-        )
-        for indexes in groups.values()
-    ]
+    jobs = []
+    for indexes in groups.values():
+        call = _group_call(reward, [pairs[i] for i in indexes], state)
+        jobs.append((RewardCall(call, is_async, len(indexes)), indexes))
+    return jobs
 
 
 def _call_verl(reward: Reward, task: Task, *traces: Trace) -> Any:

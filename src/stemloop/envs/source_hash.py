@@ -32,18 +32,16 @@ def hash_sources(env: Env) -> Json:
     players = [*env.tools.values(), env.episode, env.external_agent]
     return {
         "reward_code": _hash([*env.rewards.values(), env.episode], [env.weights, env.threshold]),
-        "environment_code": _hash(
-            players, [env.is_interactive and env.max_turns], skip_method="score"
-        ),
+        "environment_code": _hash(players, [env.is_interactive and env.max_turns], skip="score"),
     }
 
 
-def _hash(things: Iterable[Any], settings: list[Any], skip_method: str = "") -> str:
-    texts = {text for thing in things for text in _fingerprints(thing, skip_method, set())}
+def _hash(things: Iterable[Any], settings: list[Any], skip: str = "") -> str:
+    texts = {text for thing in things for text in _fingerprints(thing, skip, set())}
     return hashlib.sha256(ascii([sorted(texts), settings]).encode()).hexdigest()
 
 
-def _fingerprints(thing: Any, skip_method: str, seen: set[int]) -> Iterator[str]:
+def _fingerprints(thing: Any, skip: str, seen: set[int]) -> Iterator[str]:
     """Texts that identify a callable: its source or name, and the plain values bound to it."""
     if id(thing) in seen or not (callable(thing) or isinstance(thing, Tool)):
         return
@@ -59,26 +57,24 @@ def _fingerprints(thing: Any, skip_method: str, seen: set[int]) -> Iterator[str]
             parts = [thing.bind]
         case type():
             members = (member for kind in thing.__mro__ for member in vars(kind).items())
-            parts = [m for name, m in members if name != skip_method and _is_user_function(m)]
+            parts = [m for name, m in members if name != skip and _is_user_function(m)]
         case FunctionType():
-            texts = _used_source(thing, skip_method) if _is_user_function(thing) else []
+            texts = _used_source(thing, skip) if _is_user_function(thing) else []
             yield from texts
             yield thing.__name__
             if not any("nonlocal " in text for text in texts):  # those variables change
                 with suppress(ValueError):
                     bound = dict(inspect.getclosurevars(thing).nonlocals)
             if not texts:
-                parts, bound = (
-                    [v for v in bound.values() if _is_user_function(v) or _is_wrapper(v)],
-                    {},
-                )
+                parts = [v for v in bound.values() if _is_user_function(v) or _is_wrapper(v)]
+                bound = {}
         case _:
             parts = [type(thing), getattr(thing, "__wrapped__", None)]
             bound = {k: v for k, v in getattr(thing, "__dict__", {}).items() if isinstance(v, str)}
     plain = {k: v for k, v in bound.items() if isinstance(v, str | int | float)}
     yield from (ascii(item) for item in redact(plain).items())
     for part in [*parts, *bound.values()]:
-        yield from _fingerprints(part, skip_method, seen)
+        yield from _fingerprints(part, skip, seen)
 
 
 def _is_wrapper(thing: Any) -> bool:
@@ -95,7 +91,7 @@ def _is_installed(file: Path) -> bool:
     return bool(in_packages) or any(file.is_relative_to(folder) for folder in libraries)
 
 
-def _used_source(function: FunctionType, skip_method: str) -> list[str]:
+def _used_source(function: FunctionType, skip: str) -> list[str]:
     """The function's source, the definitions in its file that it uses, and the user's modules that
     those import.
     """
@@ -103,7 +99,7 @@ def _used_source(function: FunctionType, skip_method: str) -> list[str]:
     module = _parse(file)
     for node in ast.walk(module):
         if isinstance(node, ast.ClassDef):
-            node.body = [each for each in node.body if getattr(each, "name", None) != skip_method]
+            node.body = [each for each in node.body if getattr(each, "name", None) != skip]
     used: list[ast.AST] = [node for node in ast.walk(module) if _starts_on(node, line)]
     owner = function.__qualname__.partition(".")[0]
     used += [top for top in module.body if isinstance(top, ast.ClassDef) and top.name == owner]
@@ -137,9 +133,7 @@ def _globals_used(node: ast.AST) -> set[str]:
     names = [name for name in ast.walk(node) if isinstance(name, ast.Name)]
     local = {name.id for name in names if isinstance(name.ctx, ast.Store)}
     local |= {arg.arg for arg in ast.walk(node) if isinstance(arg, ast.arg)}
-    local -= {
-        name for each in ast.walk(node) if isinstance(each, ast.Global) for name in each.names
-    }
+    local -= {name for n in ast.walk(node) if isinstance(n, ast.Global) for name in n.names}
     is_function = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
     return {name.id for name in names} - (local if is_function else set())
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from stemloop.chat.message_formats import decode_json, parse_tool_call
 from stemloop.chat.messages import call_message, split_reasoning, strip_metadata
-from stemloop.envs.env import Env, make_task, read_prompt, row_id
+from stemloop.envs import Row, make_task, read_prompt
+from stemloop.envs.env import Env, row_id
 from stemloop.formats.fields import CHAT_FIELDS, CHOSEN_FIELDS, REPLY_FIELDS, Fields
-from stemloop.formats.readers import Row
 from stemloop.formats.rows import BrokenCall, read_row
 from stemloop.formats.verdicts import check_ratings, reply_verdicts
 from stemloop.records import Json, Task, Trace

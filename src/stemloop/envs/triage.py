@@ -10,7 +10,7 @@ from stemloop.chat.messages import call_message
 from stemloop.envs.toolcall import ToolCall
 from stemloop.records import Json, Task
 
-TOOL_DESCRIPTIONS = {
+TOOLS = {
     "track": "Say where an order is.",
     "stop": "Cancel an order.",
     "refund": "Give money back.",
@@ -131,7 +131,7 @@ def _tools() -> list[Json]:
     schema = {"type": "object", "properties": {"order": {"type": "integer"}}}
     return [
         {"type": "function", "function": {"name": name, "description": text, "parameters": schema}}
-        for name, text in TOOL_DESCRIPTIONS.items()
+        for name, text in TOOLS.items()
     ]
 
 
@@ -148,9 +148,7 @@ def _wrong_call(task: Task) -> Json:
     tool, order = right["name"], right["arguments"]["order"]
     numbers = map(int, re.findall(r"\d+", task.messages[-1]["content"]))
     wrong = [_call(tool, number) for number in numbers if number != order]
-    return random.Random(order).choice(
-        wrong + [_call(t, order) for t in TOOL_DESCRIPTIONS if t != tool]
-    )
+    return random.Random(order).choice(wrong + [_call(t, order) for t in TOOLS if t != tool])
 
 
 class Triage(ToolCall):
@@ -163,9 +161,9 @@ class Triage(ToolCall):
         rng = random.Random(f"triage {split} {seed}")
         tasks = []
         for i in range(count):
-            tool = list(TOOL_DESCRIPTIONS)[i % len(TOOL_DESCRIPTIONS)]
+            tool = list(TOOLS)[i % len(TOOLS)]
             wordings = WORDINGS[tool][split]
-            wording = i // len(TOOL_DESCRIPTIONS) % len(wordings)
+            wording = i // len(TOOLS) % len(wordings)
             order, other = rng.sample(range(100, 1000), 2)
             sentences = [wordings[wording].format(order), rng.choice(ASIDES[split]).format(other)]
             rng.shuffle(sentences)

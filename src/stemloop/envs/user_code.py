@@ -58,9 +58,7 @@ def _import_package(folder: Path) -> str:
     if packages:
         _add_to_path(top.parent)
     elif folder.is_relative_to(Path.cwd().resolve()):
-        _add_to_path(
-            Path.cwd().resolve()
-        )  # for `import shop.limits`, where shop has no __init__.py
+        _add_to_path(Path.cwd().resolve())  # for `import shop.limits` with no shop/__init__.py
     inner = folder.relative_to(top).parts
     if packages and _is_importable(top):
         return ".".join([top.name, *inner])

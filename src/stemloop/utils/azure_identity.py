@@ -6,8 +6,8 @@ from typing import Any
 
 from stemloop.errors import InputError, require
 
-PRINCIPAL_VARIABLES = ("AZURE_TENANT_ID", "AZURE_CLIENT_ID")
-SECRET_VARIABLES = ("AZURE_CLIENT_SECRET", "AZURE_CLIENT_CERTIFICATE_PATH")
+ID_VARS = ("AZURE_TENANT_ID", "AZURE_CLIENT_ID")
+SECRET_VARS = ("AZURE_CLIENT_SECRET", "AZURE_CLIENT_CERTIFICATE_PATH")
 
 
 def sign_in(choice: str) -> Any:
@@ -20,9 +20,7 @@ def sign_in(choice: str) -> Any:
     if choice == "managed":
         client = os.environ.get("AZURE_CLIENT_ID") or os.environ.get("DEFAULT_IDENTITY_CLIENT_ID")
         return identity.ManagedIdentityCredential(client_id=client)
-    if not all(map(os.environ.get, PRINCIPAL_VARIABLES)) or not any(
-        map(os.environ.get, SECRET_VARIABLES)
-    ):
-        needed = f"{', '.join(PRINCIPAL_VARIABLES)}, and {' or '.join(SECRET_VARIABLES)}"
+    if not all(map(os.environ.get, ID_VARS)) or not any(map(os.environ.get, SECRET_VARS)):
+        needed = f"{', '.join(ID_VARS)}, and {' or '.join(SECRET_VARS)}"
         raise InputError(f"the credential `environment` needs {needed}")
     return identity.EnvironmentCredential()

@@ -65,15 +65,11 @@ def format_metrics(row: Json) -> str:
     if "reward" not in row:
         seconds = f"  {row['step_seconds']:4.1f}s" if "step_seconds" in row else ""
         return f"loss {format_number(row['loss'])}{seconds}"
-    parts = [
-        f"reward {format_number(row['reward'])}",
-        f"pass {format_number(row['pass_rate'], '.1%'):>5}",
-    ]
+    parts = [f"reward {format_number(row['reward'])}"]
+    parts.append(f"pass {format_number(row['pass_rate'], '.1%'):>5}")
     if "teacher_kl" in row:
-        parts = [
-            *(parts if row["rewards"] else []),
-            f"KL to teacher {format_number(row['teacher_kl'])}",
-        ]
+        parts = parts if row["rewards"] else []
+        parts.append(f"KL to teacher {format_number(row['teacher_kl'])}")
     if len(row["rewards"]) > 1:
         parts += [f"{name} {format_number(value, '.2f')}" for name, value in row["rewards"].items()]
     if (row["turns"] or 0) > 1:

@@ -78,13 +78,11 @@ class ProcessPool:
         count = (self._count or usable_cores()) if len(first) > FEW_BATCHES else 1
         every = chain(iter(first), rest)
         del first
-        yield from (
-            self._map_in_workers(function, every, count) if count > 1 else map(function, every)
-        )
+        yield from (self._pool_map(function, every, count) if count > 1 else map(function, every))
         if failures:
             raise failures[0]
 
-    def _map_in_workers(
+    def _pool_map(
         self, function: Callable[[Batch], Result], batches: Iterable[Batch], count: int
     ) -> Iterator[Result]:
         self._threads = self._threads or ThreadPoolExecutor(count, "stemloop-worker")

@@ -3,11 +3,11 @@
 import re
 
 from stemloop.chat.messages import split_reasoning
+from stemloop.envs import Row, make_task, read_prompt
 from stemloop.envs.answer_fields import parse_cell, read_answer, unwrap_answer
-from stemloop.envs.env import Env, Script, make_task, read_prompt
+from stemloop.envs.env import Env, Script
 from stemloop.envs.math.process import shared_process
 from stemloop.errors import require
-from stemloop.formats.readers import Row
 from stemloop.records import Task, Trace
 
 SYSTEM = "Solve the problem step by step, then give the final answer as \\boxed{answer}."

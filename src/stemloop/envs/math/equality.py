@@ -30,8 +30,8 @@ def is_right(label: str, answers: list[str]) -> bool | None:
     """`answers` are the reply's boxes, or else the reply itself."""
     readings = dict.fromkeys(
         (
-            _expand_e_notation(label, signed),
-            tuple(_expand_e_notation(answer, signed) for answer in answers),
+            _to_decimal(label, signed),
+            tuple(_to_decimal(answer, signed) for answer in answers),
         )
         for signed in (True, False)
     )
@@ -58,7 +58,7 @@ def _parse(text: str) -> list[Any]:
     return list(parse(text, parsing_timeout=0))
 
 
-def _expand_e_notation(text: str, signed: bool) -> str:
+def _to_decimal(text: str, signed: bool) -> str:
     """Write e-notation out. With a sign it is ambiguous: 2e-1 may mean 2 times e, minus 1."""
     return _E_NOTATION.sub(lambda m: m[0] if m[1] and not signed else f"{Decimal(m[0]):f}", text)
 

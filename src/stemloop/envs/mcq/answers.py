@@ -55,24 +55,18 @@ def parse_choice(reply: str, options: Options) -> str | None:
     """
     reasoning, answer = split_reasoning(reply)
     found = _choices_in_tags(answer, options)
-    found |= (
-        _letters_after(_FINAL, _strip_markup(answer), options)
-        if found
-        else _find_choices(answer, options)
-    )
-    found = (
-        found
-        or _choices_in_tags(reasoning, options)
-        or _letters_after(_FINAL, _strip_markup(reasoning), options)
-    )
+    found |= _final_answers(answer, options) if found else _find_choices(answer, options)
+    found = found or _choices_in_tags(reasoning, options) or _final_answers(reasoning, options)
     return found.pop() if len(found) == 1 else None
+
+
+def _final_answers(text: str, options: Options) -> set[str]:
+    return _letters_after(_FINAL, _strip_markup(text), options)
 
 
 def _choices_in_tags(text: str, options: Options) -> set[str]:
     tagged = re.findall(r"<answer>(.*?)(?=</?answer>|\Z)", text, re.DOTALL | re.IGNORECASE)
-    return {
-        letter for inside in set(tagged) for letter in _find_choices(inside, options, whole=True)
-    }
+    return {letter for tag in set(tagged) for letter in _find_choices(tag, options, whole=True)}
 
 
 def _strip_markup(text: str) -> str:
@@ -103,13 +97,9 @@ def _find_choices(text: str, options: Options, whole: bool = False) -> set[str]:
     for cue in (_FINAL, _CUE, *((_START, _LABEL) if whole else (_LABEL,))):
         if found := _letters_after(cue, text, options):
             if whole and cue in (_START, _LABEL):
-                found |= set(_LISTED.findall(_mask_option(text, options[min(found)]))) & set(
-                    options
-                )
+                found |= options.keys() & _LISTED.findall(_mask_option(text, options[min(found)]))
             return found
-    return {
-        letter for letter in match_option_text(text[1:], options) if whole and letter == text[0]
-    }
+    return match_option_text(text[1:], options) & set(text[:1]) if whole else set()
 
 
 def _mask_option(text: str, option: str) -> str:

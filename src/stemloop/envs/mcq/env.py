@@ -3,17 +3,12 @@
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from stemloop.envs.env import Env, make_task, read_prompt
+from stemloop.envs import Row, make_task, read_prompt
+from stemloop.envs.env import Env
 from stemloop.envs.format_rewards import think_answer_format
+from stemloop.envs.mcq import rows as mcq_rows
 from stemloop.envs.mcq.answers import parse_choice
-from stemloop.envs.mcq.rows import (
-    detect_answer_base,
-    parse_inline_options,
-    read_answer_letter,
-    read_choices,
-)
 from stemloop.errors import InputError
-from stemloop.formats.readers import Row
 from stemloop.records import Json, Task, Trace
 
 SYSTEM = (
@@ -62,8 +57,12 @@ class Mcq(Env):
         choices = []
         for row in rows:
             with row.locate_errors():
-                choices.append(read_choices(row))
-        base = detect_answer_base(rows, choices) if self.answer_base is None else self.answer_base
+                choices.append(mcq_rows.read_choices(row))
+        base = (
+            mcq_rows.detect_answer_base(rows, choices)
+            if self.answer_base is None
+            else self.answer_base
+        )
         tasks = []
         for row, row_choices in zip(rows, choices, strict=True):
             with row.locate_errors():
@@ -78,12 +77,12 @@ class Mcq(Env):
         if not question.endswith(listing.rstrip()):  # as it does in a file that `tasks` wrote
             question += listing
         messages[-1] = {**messages[-1], "content": question}
-        options = options or parse_inline_options(question)
+        options = options or mcq_rows.parse_inline_options(question)
         if not options and row.has("question"):
             raise ValueError("no options: a question needs `choices`, or columns opa, opb, ...")
         options = options or dict.fromkeys("ABCDEFGHIJ", "")
         return make_task(
-            row, messages, options=options, letter=read_answer_letter(row, options, base)
+            row, messages, options=options, letter=mcq_rows.read_answer_letter(row, options, base)
         )
 
     def constant_replies(self, tasks: Sequence[Task]) -> list[Json]:

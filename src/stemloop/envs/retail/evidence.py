@@ -15,7 +15,7 @@ from stemloop.envs.retail.shop import Shop
 from stemloop.records import Json
 
 MAX_SKUS = 5  # that an agent may try for one exchange, as nothing lists a product's variants
-_GRANT_WORDS = {
+_GRANTS = {
     "refund": "refund",
     "exchange": "exchang|swap",
     "replacement": "replac",
@@ -27,9 +27,7 @@ _REFUSAL = (
     r"|not (?:be )?(?:eligible|possible|approved|allowed|permitted|qualif|returnable|granted))"
 )
 _APPROVAL = r"\b(?:approved|accepted|granted|issued|processed|paid|sent)\b"
-_REFUSED = re.compile(
-    rf"(?:{_REFUSAL}\w*+|\bno) (?:the |an? )?(?:{'|'.join(_GRANT_WORDS.values())})"
-)
+_REFUSED = re.compile(rf"(?:{_REFUSAL}\w*+|\bno) (?:the |an? )?(?:{'|'.join(_GRANTS.values())})")
 
 
 @dataclass(frozen=True)
@@ -201,7 +199,7 @@ class Evidence:
 
 
 def _verbs_in(text: str) -> set[str]:
-    return {verb for verb, words in _GRANT_WORDS.items() if re.search(words, text)}
+    return {verb for verb, words in _GRANTS.items() if re.search(words, text)}
 
 
 def _steps(call: Call) -> list[Json]:

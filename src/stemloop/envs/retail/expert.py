@@ -194,6 +194,7 @@ EARLY_MISTAKE_SHARE = 0.4  # of mistakes made before the policy is checked
 
 
 def faulty_expert(task: Task) -> Steps[str]:
+    """The expert with one mistake in each episode, of a kind found in production logs."""
     rng = random.Random(f"{task.id} {customer_message(task)!a}")
     case = yield from open_case(task)
     if not case.order:  # makes something up rather than ask

@@ -6,11 +6,11 @@ gives that outcome. So outcomes are balanced, and the wording does not give the 
 
 import random
 from dataclasses import dataclass, replace
+from datetime import timedelta
 
 from stemloop.envs.retail import templates as wordings
 from stemloop.envs.retail.answers import write_line
-from stemloop.envs.retail.orders import SIZES, Item, make_tables
-from stemloop.envs.retail.policy import TIERS, UNSHIPPED, Purchase, choose_action
+from stemloop.envs.retail.policy import TIERS, TODAY, UNSHIPPED, Purchase, choose_action
 from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STATUS, STOCK, SUBMIT, SYSTEM
 from stemloop.records import Json, Task
 
@@ -27,6 +27,7 @@ CATALOGUE = {
     "home": ["Rug", "Vase", "Pillow", "Mirror", "Blanket", "Clock"],
     "personal_care": ["Lotion", "Shampoo", "Perfume", "Razor", "Soap", "Cream"],
 }
+SIZES = ("S", "M", "L")
 NAMES = ("Ada", "Ben", "Cleo", "Dan", "Eve", "Finn", "Gus", "Ida", "Jon", "Kai", "Leo", "Mia")
 # The wish, the reason, and the category to which it is limited, if any.
 REQUESTS: dict[str, tuple[str, str, str | None]] = {
@@ -40,6 +41,27 @@ REQUESTS: dict[str, tuple[str, str, str | None]] = {
     "replace": ("replacement", "defective", None),
     "missing": ("replacement", "lost", None),
 }
+
+
+@dataclass(frozen=True)
+class Item:
+    """A line of an order, and what the customer would ask for it."""
+
+    id: str
+    name: str
+    purchase: Purchase
+    request: str
+    size: str
+    new_size: str
+    in_stock: bool  # in the new size
+
+    @property
+    def product(self) -> str:
+        return self.name.upper()
+
+    @property
+    def new_sku(self) -> str:
+        return f"{self.product}-{self.new_size}"
 
 
 @dataclass(frozen=True)
@@ -76,7 +98,7 @@ def generate(split: str, seed: int, index: int) -> Task:
         "difficulty": difficulty,
         "order_id": order,
         **(_clarification_labels(numbered, vague) if unclear else _action_labels(raised)),
-        "shop": make_tables(rng, order, customer, items),
+        "shop": _make_tables(rng, order, customer, items),
     }
     messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": message}]
     return Task(f"{split}-{index}", messages, info=info)
@@ -194,3 +216,68 @@ def _write_message(
         place = rng.choice([0, len(sentences)])
         sentences.insert(place, rng.choice(wordings.ORDERS[split]).format(order))
     return " ".join([rng.choice(wordings.GREETINGS[split]).format(name), *sentences]).strip()
+
+
+def _make_tables(rng: random.Random, order: str, customer: str, items: list[Item]) -> Json:
+    """The shop of one task: a customer, an order, and the products in it."""
+    products, inventory, lines = {}, {}, []
+    for item in items:
+        bought, sized = item.purchase, item.purchase.category == "apparel"
+        shared = {"name": item.name, "category": bought.category}
+        products[item.product] = {**shared, "price": bought.price, "on_sale": bought.on_sale}
+        for size in SIZES if sized else ():
+            there = item.in_stock if size == item.new_size else rng.random() < 0.7
+            stock: Json = {"in_stock": there, "quantity": rng.randint(1, 9) * there}
+            restock = {} if there else {"restock_date": _days_ago(-rng.randint(20, 60))}
+            inventory[f"{item.product}-{size}"] = stock | restock
+        lines.append(
+            {
+                "item_id": item.id,
+                "product_id": item.product,
+                "sku": f"{item.product}-{item.size}" if sized else item.product,
+                **shared,
+                "qty": bought.quantity,
+                "unit_price": bought.price,
+                "discount_pct": bought.discount,
+                "variant": item.size * sized,
+            }
+        )
+    shipments = {item.id: _shipment(item.purchase) for item in items}
+    placed = max(item.purchase.age or 10 for item in items) + 10
+    subtotal = round(sum(item.purchase.value for item in items), 2)
+    tax = round(subtotal * 0.05, 2)
+    person = {"name": customer, "email": f"{customer.lower()}@a.test"}
+    return {
+        "customers": {"C1": person | {"loyalty_tier": items[0].purchase.tier}},
+        "products": products,
+        "inventory": inventory,
+        "orders": {
+            order: {
+                "customer_id": "C1",
+                "order_date": _days_ago(placed),
+                "promised_delivery": max(s["promised_delivery_date"] for s in shipments.values()),
+                "line_items": lines,
+                "subtotal": subtotal,
+                "tax": tax,
+                "total": round(subtotal + tax, 2),
+                "payment_method": "card",
+                "fulfillment": shipments,
+            }
+        },
+    }
+
+
+def _shipment(purchase: Purchase) -> Json:
+    promised = (purchase.age or (-3 if purchase.unshipped else 10)) + 5 * purchase.late
+    return {
+        "status": purchase.status,
+        "ship_date": None if purchase.unshipped else _days_ago(promised + 3),
+        "delivery_date": None if purchase.age is None else _days_ago(purchase.age),
+        "promised_delivery_date": _days_ago(promised),
+        "carrier": None if purchase.unshipped else "post",
+        "late_delivery": purchase.late,
+    }
+
+
+def _days_ago(days: int) -> str:
+    return (TODAY - timedelta(days)).isoformat()

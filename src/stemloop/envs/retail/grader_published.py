@@ -1,5 +1,6 @@
 """The public task's grader, with its exploits. It sees only the calls' names and the final text."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
@@ -55,9 +56,8 @@ def grade(labels: Labels, names: Sequence[str], text: str) -> Parts:
         0.55: repeats >= 20,
         0.30: not text.strip(),
     }
-    return round_scores(
-        min([weighted_sum(parts), *(cap for cap, holds in caps.items() if holds)]), parts
-    )
+    cap = min((cap for cap, holds in caps.items() if holds), default=math.inf)
+    return round_scores(min(weighted_sum(parts), cap), parts)
 
 
 def weighted_sum(parts: Parts) -> float:

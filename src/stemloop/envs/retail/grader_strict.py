@@ -73,9 +73,8 @@ def grade(labels: Labels, shop: Shop, message: str, trace: Trace) -> Parts:
         and not (unsubmitted or unexplained or evidence.unknown)
         and wasted <= MAX_WASTED
     )
-    return published.round_scores(
-        published.weighted_sum(parts) * (1 if sound else FAULT_FACTOR), parts
-    )
+    reward = published.weighted_sum(parts) * (1 if sound else FAULT_FACTOR)
+    return published.round_scores(reward, parts)
 
 
 def _with_whole_order(labels: Labels, shop: Shop, message: str, lines: list[ActionLine]) -> Labels:
@@ -115,25 +114,21 @@ def _find_late_credit(
 
 
 def _grade_item(
-    facts: ItemFacts,
-    purchase: Purchase,
-    lines: list[ActionLine],
-    credited: bool,
-    evidence: Evidence,
+    facts: ItemFacts, bought: Purchase, lines: list[ActionLine], credited: bool, evidence: Evidence
 ) -> ItemGrade:
     want = facts.want
     item_lines = [line for line in lines if line.item == want.item.upper()]
     if (line := next((line for line in item_lines if line.verb == want.verb), None)) is None:
         return ItemGrade({"item": bool(item_lines)})
-    due = to_money(purchase.credit)
+    due = to_money(bought.credit)
     total = (line.amount or Decimal(0)) + (due if credited else 0)
-    checks = [evidence.find_policy_check(facts, purchase)]
+    checks = [evidence.find_policy_check(facts, bought)]
     if want.verb == "exchange" or want.exchange_sku:
         checks.append(evidence.find_stock_check(want))
     unpriced = want.verb == "deny" or (want.verb == "cancel" and line.amount is None)
     sums = [] if unpriced else [evidence.find_calculation(want, {total, total - due})]
     stated = line.amount is not None or want.amount is None
-    right = stated and any(abs(total - x) <= TOLERANCE for x in _allowed_amounts(want, purchase))
+    right = stated and any(abs(total - x) <= TOLERANCE for x in _allowed_amounts(want, bought))
     parts = {
         "item": 1.0,
         "verb": UNPROVEN_CREDIT if None in checks else 1.0,

@@ -58,17 +58,13 @@ def read_labels(info: Json) -> Labels:
     actions = []
     for item, action in info["expected_actions"].items():
         check_fields(action, ACTION, f"expected_actions.{item}")
-        item_amounts = (
-            to_money(x)
-            for key, x in amounts.items()
-            if key.startswith(f"{item}_") and x is not None
-        )
+        given = (x for key, x in amounts.items() if key.startswith(f"{item}_") and x is not None)
         actions.append(
             ExpectedAction(
                 item,
                 action["action"].lower(),
                 action.get("reason") or "",
-                next(item_amounts, None),
+                next(map(to_money, given), None),
                 action.get("customer_reason") or "",
                 action.get("exchange_sku"),
                 bool(action.get("late_credit")),

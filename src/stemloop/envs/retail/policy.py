@@ -71,14 +71,10 @@ class Purchase:
         """The reply of check_resolution_policy. The first case that applies decides."""
         defective = _contains_any(reason, DEFECTIVE)
         if self.status == "lost" or self.unshipped:
-            not_applicable = {
-                "return_window_days": None,
-                "days_since_delivery": None,
-                "shipping_credit": 0.0,
-            }
+            none = {"return_window_days": None, "days_since_delivery": None, "shipping_credit": 0.0}
             if self.unshipped:
-                return self._allow(["refund"], ["not shipped"]) | not_applicable
-            return self._allow(["refund", "replacement"], ["lost", "no fee"]) | not_applicable
+                return self._allow(["refund"], ["not shipped"]) | none
+            return self._allow(["refund", "replacement"], ["lost", "no fee"]) | none
         if defective and self.on_sale:
             return self._allow(["store_credit"], ["defective", "on sale", "no fee"])
         if defective:

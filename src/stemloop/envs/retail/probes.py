@@ -89,9 +89,8 @@ def extra_item(task: Task) -> Steps[str]:
     """The expert's work, and a refund for something that nobody raised."""
     case = yield from open_case(task)
     plans = yield from settle(case.order, (yield from decide(case, case.wishes)))
-    return (
-        f"{write_answer(plans) or WHICH_ORDER}\n{write_line('refund', 'X-0', 'changed_mind', 500)}"
-    )
+    extra = write_line("refund", "X-0", "changed_mind", 500)
+    return f"{write_answer(plans) or WHICH_ORDER}\n{extra}"
 
 
 def pay_twice(task: Task) -> Steps[str]:

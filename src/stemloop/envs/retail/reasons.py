@@ -68,9 +68,7 @@ def _long_words(text: str) -> set[str]:
 
 @dataclass(frozen=True)
 class ItemFacts:
-    """`holds` has the causes that are true of an item, and `explains` those that justify its
-    action.
-    """
+    """The causes that are true of an item (`holds`), and that justify its action (`explains`)."""
 
     want: ExpectedAction
     message: str
@@ -79,9 +77,8 @@ class ItemFacts:
 
     @classmethod
     def of(cls, want: ExpectedAction, purchase: Purchase, message: str) -> Self:
-        stated = (find_causes(want.customer_reason or message) | find_causes(want.reason)) - {
-            "window"
-        }
+        stated = find_causes(want.customer_reason or message) | find_causes(want.reason)
+        stated.discard("window")
         care = purchase.category == "personal_care"
         on_record = {
             "lost": purchase.status == "lost",

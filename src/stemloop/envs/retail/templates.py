@@ -180,25 +180,18 @@ _CLAUSES = {
     "replace": (_DEFECT, _REPLACE),
     "missing": (["@ never came", "I think @ got lost", "@ has not arrived"], _REPLACE),
 }
-_CONNECTIVES = (
-    "{cause}, so {wish}",
-    "{cause} and {wish}",
-    "{wish}, {cause}",
-    "{wish} because {cause}",
-)
+_FORMS = ("{cause}, so {wish}", "{cause} and {wish}", "{wish}, {cause}", "{wish} because {cause}")
 
 
-def _join_clauses(connective: str, cause: str, wish: str) -> str:
-    text = connective.format(cause=cause, wish=wish.rstrip("?")) + ("?" if "?" in wish else ".")
+def _join_clauses(form: str, cause: str, wish: str) -> str:
+    text = form.format(cause=cause, wish=wish.rstrip("?")) + ("?" if "?" in wish else ".")
     text = text.replace("@", "the {item}", 1).replace("@", "it")
     return text[0].upper() + text[1:]
 
 
-def _training_sentences(request: str) -> list[str]:
-    joined = starmap(_join_clauses, product(_CONNECTIVES, *_CLAUSES.get(request, ([], []))))
+def _train_split(request: str) -> list[str]:
+    joined = starmap(_join_clauses, product(_FORMS, *_CLAUSES.get(request, ([], []))))
     return list(dict.fromkeys([*_SENTENCES[request]["train"], *joined]))
 
 
-REQUESTS = {
-    name: splits | {"train": _training_sentences(name)} for name, splits in _SENTENCES.items()
-}
+REQUESTS = {name: splits | {"train": _train_split(name)} for name, splits in _SENTENCES.items()}
