@@ -17,7 +17,7 @@ from stemloop.launchers import launch as launching
 from stemloop.launchers import local_copy, log_sync, transfer
 from stemloop.launchers.job_records import JobRecord
 from stemloop.launchers.spec import Handle, JobStatus
-from stemloop.ui.readers.run_status import status
+from stemloop.ui.readers.run_status import read_status
 
 
 def lines_of(watcher):
@@ -72,7 +72,7 @@ def cli(line):
 
 def test_a_run_is_mirrored_while_it_goes_on_and_fetched_whole_at_its_end(platform, tiny):
     seen = []
-    platform.meanwhile = lambda: seen.append(status(Path("copy")))
+    platform.meanwhile = lambda: seen.append(read_status(Path("copy")))
     assert sl.job("first").follow().state == "succeeded"
     assert (seen[0].state, seen[0].metrics) == ("running", sl.Run(platform.out).metrics)
     assert sl.Run("copy").config == sl.Run(platform.out).config
@@ -83,7 +83,7 @@ def test_a_run_is_mirrored_while_it_goes_on_and_fetched_whole_at_its_end(platfor
     Path("copy/notes.txt").write_text("mine")
     run = sl.job("first").fetch()
     assert read_jsonl(run.path / name) == whole and Path("copy/notes.txt").exists()
-    assert status(run.path).state == "finished"
+    assert read_status(run.path).state == "finished"
     options = {"env": "reward.py:noise", "data": "train.jsonl", "max_new_tokens": 2, "limit": 1}
     assert sl.evaluate(model=run.path, out="eval", **options)["n"] == 1
 

@@ -184,7 +184,7 @@ def test_rollouts(page, root):
     last.click()
     shows(page, ".reply[open] .chip.bad", f"{MARKUP} · not called")
     page.get_by_text("Tree", exact=True).click()
-    shows(page, ".tree", "good and bad replies part here")
+    shows(page, ".tree", "good and bad replies diverge here")
     page.get_by_text("Side by side").click()
     shows(page, ".side", f"reward {worst['reward']:.3f}")
     page.get_by_text("eval", exact=True).click()

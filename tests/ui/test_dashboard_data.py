@@ -13,7 +13,7 @@ from stemloop.recipes.loop_state import LoopState
 from stemloop.runs.outputs import locked
 from stemloop.ui.curves import Point, build_panels
 from stemloop.ui.dashboard import charts, templating
-from stemloop.ui.dashboard.reply_tree import pieces, tree
+from stemloop.ui.dashboard.reply_tree import build_tree, split_into_pieces
 from stemloop.ui.readers import folders, rollouts, run_status, task_labels
 from stemloop.ui.readers.rollouts import Filter
 
@@ -24,12 +24,12 @@ def said(text, reward=None, **fields):
 
 
 def trace(text, reward=None):
-    return rollouts.trace_from(said(text, reward))
+    return rollouts.parse_trace(said(text, reward))
 
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
-    monkeypatch.setattr(task_labels, "PATIENCE", 60)
+    monkeypatch.setattr(task_labels, "WAIT_SECONDS", 60)
 
 
 @pytest.fixture
@@ -42,10 +42,13 @@ def test_a_run_is_seen_running_finished_stopped_and_damaged(job, monkeypatch, lo
     if not lock_list:
         monkeypatch.setattr(run_status, "LOCKS", job["out"] / "none")
     seen = []
-    run = sl.grpo(**job, on_step=lambda _: seen.append(run_status.status(job["out"]))).path
+    run = sl.grpo(**job, on_step=lambda _: seen.append(run_status.read_status(job["out"]))).path
     assert [(s.state, s.step, s.steps) for s in seen] == [("running", 1, 2), ("running", 2, 2)]
     assert seen[0].seconds_left > 0
-    assert (run_status.status(run).state, run_status.status(run).notes) == ("finished", [])
+    assert (run_status.read_status(run).state, run_status.read_status(run).notes) == (
+        "finished",
+        [],
+    )
 
     def crash(row):
         raise RuntimeError
@@ -54,28 +57,28 @@ def test_a_run_is_seen_running_finished_stopped_and_damaged(job, monkeypatch, lo
         sl.grpo(**job | {"steps": 5}, on_step=crash)
     with (run / "metrics.jsonl").open("a") as file:
         file.write('[]\n{"step": 4, "pha')
-    found = run_status.status(run)
+    found = run_status.read_status(run)
     assert (found.state, found.step, found.steps) == ("stopped", 3, 5)
     assert "after step 3" in found.notes[0] and "half written" in found.notes[1]
     assert found.notes[2].endswith(f"left out: {len(found.metrics) + 1}.")
     with locked(run):
-        assert not any("half written" in note for note in run_status.status(run).notes)
+        assert not any("half written" in note for note in run_status.read_status(run).notes)
     manifests = {'{"format": 2, "kind": "grpo"}': "newer", '{"form': "damaged"}
     for text, note in (manifests | {'{"format": "x", "kind": "grpo"}': "damaged"}).items():
         (run / "manifest.json").write_text(text)
-        assert folders.scan(run)["run"] == [run] and note in run_status.status(run).notes[0]
+        assert folders.scan(run)["run"] == [run] and note in run_status.read_status(run).notes[0]
 
 
 def test_a_loops_stages(tmp_path):
     def crash(folder):
-        assert run_status.stages(tmp_path) == {"curate": "done", "sft": "running"}
+        assert run_status.read_stages(tmp_path) == {"curate": "done", "sft": "running"}
         raise RuntimeError
 
     with locked(tmp_path), pytest.raises(RuntimeError):
         (stages := LoopState(tmp_path)).run("curate", "key", lambda folder: {"kept": 1})
         stages.run("sft", "key", crash)
     assert folders.scan(tmp_path)["loop"] == [tmp_path]
-    assert run_status.stages(tmp_path) == {"curate": "done", "sft": "stopped"}
+    assert run_status.read_stages(tmp_path) == {"curate": "done", "sft": "stopped"}
 
 
 def test_scanning_finds_ours_at_depth_and_survives_a_cycle(run, tmp_path, monkeypatch):
@@ -87,27 +90,27 @@ def test_scanning_finds_ours_at_depth_and_survives_a_cycle(run, tmp_path, monkey
     write_jsonl(root / "log.jsonl", [said("x")])
     found = folders.scan(root)
     assert found.folders == {"run": [run]} and found.traces == [root / "log.jsonl"]
-    assert found.whole and found.name(run) == "a/b"
+    assert found.is_complete and found.name(run) == "a/b"
     assert folders.scan(root / "missing").folders == {}
     monkeypatch.setattr(folders, "MAX_FOLDERS", 2)
-    assert not folders.scan(root).whole
+    assert not folders.scan(root).is_complete
 
 
 def test_a_step_agrees_with_its_file_and_a_task_is_found_in_every_step(run):
-    rows = read_jsonl(file := rollouts.steps(run, "train")[2])
+    rows = read_jsonl(file := rollouts.list_steps(run, "train")[2])
     part = rollouts.read_page(file)
     assert [len(group.rollouts) for group in part.groups] == [4, 4]
     assert [(r.trace.reward, r.advantage, r.tokens) for r in part.rollouts] == [
         (row["reward"], row["meta"]["advantage"], len(row["turns"][0]["tokens"])) for row in rows
     ]
     for phase in ("train", "eval"):
-        files = rollouts.steps(run, phase)
+        files = rollouts.list_steps(run, phase)
         ids = {step: {row["task_id"] for row in read_jsonl(f)} for step, f in files.items()}
         for task in set().union(*ids.values()):
             expected = [step for step in ids if task in ids[step]]
-            assert list(rollouts.steps_with(run, phase, task)) == expected
+            assert list(rollouts.steps_with_task(run, phase, task)) == expected
     assert rollouts.read_page(file) is part
-    shutil.copy(rollouts.steps(run, "eval")[0], file)  # as after a resume
+    shutil.copy(rollouts.list_steps(run, "eval")[0], file)  # as after a resume
     assert len(rollouts.read_page(file).rollouts) == 3
 
 
@@ -130,14 +133,14 @@ def test_only_conversations_are_read_from_a_file(tmp_path, monkeypatch):
 
 
 def test_a_long_file_comes_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(rollouts, "PART", 2)
+    monkeypatch.setattr(rollouts, "PAGE_ROWS", 2)
     write_jsonl(file := tmp_path / "a.jsonl", [said(str(i), task_id=i) for i in range(4)])
     parts = [rollouts.read_page(file, at) for at in range(2)]
-    assert [([g.key for g in p.groups], p.more) for p in parts] == [
+    assert [([g.key for g in p.groups], p.has_more) for p in parts] == [
         (["0", "1"], True),
         (["2", "3"], False),
     ]
-    assert rollouts.find(file, "3").rollouts[0].row == 4
+    assert rollouts.find_group(file, "3").rollouts[0].row == 4
 
 
 @pytest.mark.parametrize(
@@ -155,7 +158,7 @@ def test_a_long_file_comes_in_parts(tmp_path, monkeypatch):
 )
 def test_filters(wanted, kept):
     rows = [said("Red", 1, passed=True), said("blue", 0.5), said("red", 0, status="truncated")]
-    found = [rollouts.Rollout(rollouts.trace_from(r)) for r in [*rows, said("", status="error")]]
+    found = [rollouts.Rollout(rollouts.parse_trace(r)) for r in [*rows, said("", status="error")]]
     allowed = [str(i) for i, r in enumerate(found) if wanted.allows(r, {"level": str(i)})]
     assert "".join(allowed) == kept
 
@@ -205,14 +208,14 @@ def test_a_verdict_shows_its_pass_rates_and_notes_if_it_has_them():
 
 def test_the_tree_marks_the_fork_that_decides():
     replies = {"Well, say A": 1, "Well, say B": 0, "Well, say A.": 1, "Well, say B!": 0, "So": 0.5}
-    root = tree([trace(*pair) for pair in replies.items()])
+    root = build_tree([trace(*pair) for pair in replies.items()])
     stem = next(child for child in root.children if child.children)
     assert stem.decisive and not root.decisive and stem.spans == [("text", "Well, say")]
     assert [(b.spans, b.members, b.reward) for b in stem.children] == [
         ([("text", "A")], [0, 2], 1),
         ([("text", "B")], [1, 3], 0),
     ]
-    assert not tree([trace("a", 1), trace("b", 1), trace("c")]).decisive
+    assert not build_tree([trace("a", 1), trace("b", 1), trace("c")]).decisive
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -229,8 +232,8 @@ def test_each_reply_is_one_path_of_the_tree(seed):
             walk(child, path + branch.pieces)
         ends.update(dict.fromkeys([] if starts else branch.members, path + branch.pieces))
 
-    walk(tree(traces), [])
-    assert ends == dict(enumerate(map(pieces, traces)))
+    walk(build_tree(traces), [])
+    assert ends == dict(enumerate(map(split_into_pieces, traces)))
     assert ["".join(text for _, text in ends[i]) for i in range(12)] == texts
 
 
@@ -239,28 +242,28 @@ def test_expected_tools_and_slices_come_from_the_tasks(tmp_path):
     tasks = sl.tasks(env="retail", count=6, out=tmp_path / "tasks.jsonl", traces=log)
     traces, run = [r.trace for r in rollouts.read_page(log).rollouts], tmp_path / "runs" / "a"
     for config in ({"data": "tasks.jsonl"}, {"seed": 0}):
-        known = task_labels.labels(run, config | {"env": "retail"}, "train", 6)
+        known = task_labels.load_labels(run, config | {"env": "retail"}, "train", 6)
         for task, played in zip(tasks, traces, strict=True):
             label = known.of(played)
             assert [call["name"] for call in label.calls] == task.info["expected_tools"]
             assert label.slices["difficulty"] == task.info["difficulty"]
     # Another seed gives the same ids to other tasks.
     assert (
-        task_labels.labels(run, {"env": "retail", "seed": 1}, "train", 6).of(traces[0]).calls
+        task_labels.load_labels(run, {"env": "retail", "seed": 1}, "train", 6).of(traces[0]).calls
         is None
     )
-    assert "gone.jsonl" in task_labels.labels(run, {"data": "gone.jsonl"}, "train", 6).missing
+    assert "gone.jsonl" in task_labels.load_labels(run, {"data": "gone.jsonl"}, "train", 6).missing
     calls = [[{"name": name} for name in names] for names in ("aab", "ac")]
-    assert task_labels.tool_marks(*calls) == ([True, False, False], [True, False])
+    assert task_labels.match_calls(*calls) == ([True, False, False], [True, False])
 
 
 def test_the_users_environment_is_not_run(tmp_path):
     (tmp_path / "env.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     data = write_jsonl(tmp_path / "tasks.jsonl", [{"prompt": "q", "answer": 4}])
-    known = task_labels.labels(
+    known = task_labels.load_labels(
         tmp_path, {"env": f"{tmp_path}/env.py:env", "data": data}, "train", 0
     )
-    assert known.of(rollouts.trace_from(said("x", task_id=0))).answer == "4"
+    assert known.of(rollouts.parse_trace(said("x", task_id=0))).answer == "4"
     assert not (tmp_path / "ran").exists()
 
 
@@ -268,7 +271,7 @@ def test_results_go_to_their_calls_and_reasoning_is_set_apart():
     calls = [{"id": key, "function": {"name": key, "arguments": {}}} for key in "ab"]
     messages = [{"role": "assistant", "content": "<think>hm</think> ok", "tool_calls": calls}]
     messages += [{"role": "tool", "tool_call_id": key, "content": key * 2} for key in "bac"]
-    first, stray = templating.blocks(messages)
+    first, stray = templating.to_blocks(messages)
     assert (first.reasoning, first.text, stray.text) == ("hm", "ok", "cc")
     assert [call["result"] for call in first.calls] == ["aa", "bb"]
 
@@ -278,19 +281,19 @@ def test_options_that_differ():
         {"out": "a", "lr": 1, "algo": {"kl": 0, "x": 1}},
         {"out": "b", "algo": {"kl": 2, "x": 1}},
     ]
-    assert run_status.differences(configs) == {"lr": ["1", None], "algo.kl": ["0", "2"]}
+    assert run_status.diff_options(configs) == {"lr": ["1", None], "algo.kl": ["0", "2"]}
 
 
 def test_a_long_curve_keeps_its_spike_and_ends():
     points = [Point(step, 9 if step == 4321 else step % 7) for step in range(10_000)]
-    thin = charts.thinned(points)
+    thin = charts.downsample(points)
     assert len(thin) <= charts.MAX_POINTS + 2 and {points[i] for i in (0, 4321, -1)} <= set(thin)
 
 
 def test_overlaid_runs_get_a_chart_for_each_reward_part():
     row = {"step": 1, "phase": "train", "reward": 1, "rewards": dict.fromkeys("abc", 1)}
     sft = [{"step": 1, "phase": "train", "loss": 1}]
-    found = charts.overlaid(
+    found = charts.overlay_runs(
         {"s": build_panels(sft), "x": build_panels([row]), "y": build_panels([row])}
     )
     assert list(found) == ["Reward", *(f"Reward parts: {name}" for name in "abc"), "Loss"]
@@ -314,14 +317,14 @@ def test_a_row_with_wrong_types_is_a_damaged_line(run):
     faults += [{"phase": []}, {"best_constant": 1}]
     nulls = dict.fromkeys(rows[1]) | {"step": 3, "phase": "train", "n": 8, "flat_tokens": 9}
     write_jsonl(run / "metrics.jsonl", [*(rows[1] | fault for fault in faults), *rows, nulls])
-    found = run_status.status(run)
+    found = run_status.read_status(run)
     assert found.metrics == [*rows, nulls] and found.notes[-1].endswith("1, 2, 3, 4, 5, 6.")
     assert [p.title for p in build_panels(found.metrics)] == [p.title for p in build_panels(rows)]
 
 
 def test_a_run_with_a_teacher_alone_shows_no_reward(job, tiny):
     run = sl.grpo(**job | {"env": None, "teacher": tiny(seed=1)})
-    listing = templating.render("runs.listing", {"a": run_status.status(run.path)})
+    listing = templating.render("runs.listing", {"a": run_status.read_status(run.path)})
     assert f"{run.metrics[-1]['teacher_kl']:.3f}" in listing and "KL to teacher" in listing
     found = rollouts.read_page(run.path / "rollouts/train-000001.jsonl").rollouts
     assert {rollout.trace.reward for rollout in found} == {None}
@@ -336,11 +339,11 @@ def test_an_agents_reply_comes_with_its_own_prompt_and_other_conversations(tmp_p
     (group,) = rollouts.read_page(file).groups
     shown, label = group.rollouts[0].trace, task_labels.Label()
     first, second = (templating.render("chat.reply", r, label, shown) for r in group.rollouts)
-    assert "another prompt" not in first and "other conversation" not in first
+    assert "a different prompt" not in first and "other conversation" not in first
     assert "a summary" in second and "&lt;b&gt;aside" in second
     assert [Filter(text="aside").allows(r, {}) for r in group.rollouts] == [False, True]
 
 
 def test_a_runs_model_is_named_by_its_run():
-    assert templating.tail("runs/week-1/grpo/model") == "week-1/grpo"
-    assert templating.tail("someone/model") == "someone/model"
+    assert templating.short_name("runs/week-1/grpo/model") == "week-1/grpo"
+    assert templating.short_name("someone/model") == "someone/model"

@@ -17,7 +17,7 @@ from websockets.sync.client import connect
 
 import stemloop as sl
 from stemloop.ui.dashboard import dashboard as viewing
-from stemloop.ui.dashboard.server import guarded
+from stemloop.ui.dashboard.server import require_token
 
 
 @pytest.fixture
@@ -125,5 +125,7 @@ def test_only_our_own_page_reaches_streamlit(kind, host, origin, allowed):
         sent.append(message)
 
     headers = [(k, v.encode()) for k, v in ((b"host", host), (b"origin", origin)) if v]
-    asyncio.run(guarded(app, "t")({"type": kind, "path": "/t/", "headers": headers}, None, send))
+    asyncio.run(
+        require_token(app, "t")({"type": kind, "path": "/t/", "headers": headers}, None, send)
+    )
     assert (bool(reached), bool(sent)) == (allowed, not allowed)

@@ -152,16 +152,16 @@ def test_a_run_that_has_just_started(run, quick):
     assert len(list(out.iterdir())) == 5 and run._repr_png_() is None
 
 
-def test_rows_of_the_first_release_lack_only_the_new_curves(run, quick):
+def test_rows_without_some_metrics_lack_only_those_curves(run, quick):
     new = {"reward_interval", "reply_tokens", "same_answer", "all_right", "mixed", "all_wrong"}
     now = {panel.title: panel for panel in build_panels(run.metrics)}
     write_jsonl(
         run.path / "metrics.jsonl", [{k: r[k] for k in r.keys() - new} for r in run.metrics]
     )
     old = {panel.title: panel for panel in build_panels(run.metrics)}
-    assert now.keys() - old.keys() == {"Groups", "Same answer"}
+    assert now.keys() - old.keys() == {"Groups", "Same answer", "Reply length"}
     assert now["Reward"].curves[0].points[0].low and not old["Reward"].curves[0].points[0].low
-    assert "Reply length" in Page(sl.report(run)).text
+    assert "Entropy" in Page(sl.report(run)).text
 
 
 def test_an_sft_run_shows_its_loss(tiny, tmp_path, quick):

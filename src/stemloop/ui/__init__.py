@@ -1,1 +1,1 @@
-"""Read-only views of run folders: the dashboard and reports."""
+"""Read-only views of run folders: the live dashboard and the static report."""

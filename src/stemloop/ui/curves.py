@@ -1,7 +1,7 @@
-"""Which curves a run has. Plain data: the dashboard and the report each draw it their own way."""
+"""A run's metrics as panels of curves, which the dashboard and the report both draw."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,86 +29,80 @@ class Curve:
 
 @dataclass(frozen=True)
 class Panel:
-    """Curves on one pair of axes. `share`: values run from 0 to 1. `stacked`: they add up."""
+    """The curves of one chart."""
 
     title: str
     note: str
     curves: list[Curve]
-    share: bool = False
+    is_fraction: bool = False  # its values run from 0 to 1
     stacked: bool = False
 
 
-def main_figure(metrics: Sequence[Json]) -> str:
-    """What a run is judged by. With a teacher alone, the rewards on record are all 0."""
+def main_metric(metrics: Sequence[Json]) -> str:
+    """The metric that a run is judged by. In pure distillation, every reward is 0."""
     if any("teacher_kl" in row for row in metrics) and not any(r.get("rewards") for r in metrics):
         return "teacher_kl"
     return "reward" if any("reward" in row for row in metrics) else "loss"
 
 
 def build_panels(metrics: Sequence[Json]) -> list[Panel]:
-    """Those that have points. The first is the run's main one: reward, or loss for SFT."""
+    """The panels that have any data. The first shows the run's main metric."""
     rows = {phase: [r for r in metrics if r.get("phase") == phase] for phase in ("train", "eval")}
 
-    def train(curves: dict[str, Reader], phase: str = "train") -> list[Curve]:
-        found = (Curve(name, phase, _points(rows[phase], read)) for name, read in curves.items())
+    def curves(readers: Mapping[str, Reader], phase: str = "train") -> list[Curve]:
+        found = (Curve(name, phase, _points(rows[phase], read)) for name, read in readers.items())
         return [curve for curve in found if curve.points]
 
     def both(read: Reader) -> list[Curve]:
-        return train({"train": read}) + train({"eval": read}, "eval")
+        return curves({"train": read}) + curves({"eval": read}, "eval")
 
-    names = dict.fromkeys(name for row in metrics for name in row.get("rewards") or ())
-    parts: dict[str, Reader] = {name: _part(name) for name in names if len(names) > 1}
-    groups = train({"all right": "all_right", "mixed": "mixed", "all wrong": "all_wrong"})
-    times = train(
-        {"sampling": "sample_seconds", "scoring": "score_seconds", "update": "update_seconds"}
-    )
-    tokens = train({"without sharing": "flat_tokens", "computed": "computed_tokens"})
-    found = [
-        Panel("Reward", "Mean reward. Evaluation is greedy.", both("reward")),
-        Panel("Pass rate", "Share of episodes that passed.", both("pass_rate"), share=True),
-        Panel("Reward parts", "Each part's mean in training, unweighted.", train(parts)),
-        Panel("Reward parts, held out", "The same on held-out tasks.", train(parts, "eval")),
-        Panel("Groups", "By which of a group's episodes passed.", groups, True, stacked=True),
-        Panel(
-            "Groups that teach nothing",
-            "Share of groups whose rewards were all equal.",
-            train({"train": "flat_groups"}),
-            share=True,
-        ),
-        Panel("Loss", "Per trained token.", both("loss")),
+    names = reward_names(metrics)
+    parts = {name: _reward_reader(name) for name in names if len(names) > 1}
+    groups = curves({"all right": "all_right", "mixed": "mixed", "all wrong": "all_wrong"})
+    equal, saved = curves({"train": "flat_groups"}), curves({"train": _share_saved})
+    ends = curves({"cut off": "truncated", "failed": "failed", "masked": "errors"})
+    phases = {"sampling": "sample_seconds", "scoring": "score_seconds", "update": "update_seconds"}
+    times, total = curves(phases), curves({"step": "step_seconds"})
+    tokens = curves({"without sharing": "flat_tokens", "computed": "computed_tokens"})
+    reward_panels = [
+        Panel("Reward", "Mean reward. Evaluation uses greedy decoding.", both("reward")),
+        Panel("Pass rate", "Share of episodes that passed.", both("pass_rate"), is_fraction=True),
+        Panel("Reward parts", "Each reward's unweighted mean in training.", curves(parts)),
+        Panel("Reward parts, held out", "Each reward's unweighted mean.", curves(parts, "eval")),
+        Panel("Groups", "Share of groups, by how many episodes passed.", groups, True, True),
+        Panel("Zero-variance groups", "Equal rewards give a group no gradient.", equal, True),
+    ]
+    panels = [
+        Panel("Loss", "Mean loss per trained token.", both("loss")),
         Panel("Entropy", "Mean negative log-prob of the sampled tokens.", both("entropy")),
-        Panel("KL", "To the policy that the run started from.", both("kl")),
+        Panel("KL", "KL divergence from the policy that the run started with.", both("kl")),
         Panel("KL to the teacher", "Reverse KL per sampled token.", both("teacher_kl")),
-        Panel("Log-prob gap", "Between sampler and learner, per token.", both("logprob_gap")),
+        Panel("Log-prob gap", "How much sampler and learner differ.", both("logprob_gap")),
         Panel("Gradient norm", "Before clipping.", both("grad_norm")),
-        Panel("Learning rate", "As scheduled.", both("lr")),
-        Panel("Reply length", "Sampled tokens in an episode.", both(_reply_tokens)),
-        Panel("Turns", "The model's messages in an episode.", both("turns")),
+        Panel("Learning rate", "With warmup and decay applied.", both("lr")),
+        Panel("Reply length", "Sampled tokens per episode.", both("reply_tokens")),
+        Panel("Turns", "Assistant messages per episode.", both("turns")),
         Panel(
             "Cut off, failed and masked",
-            "Share that met a limit, whose reward or tool raised, or that got no reward.",
-            train({"cut off": "truncated", "failed": "failed", "masked": "errors"}),
-            share=True,
+            "Share of episodes that hit a limit, raised in a reward or tool, or got no reward.",
+            ends,
+            is_fraction=True,
         ),
-        Panel("Same answer", "Share that gave the commonest answer.", both("same_answer"), True),
+        Panel("Same answer", "Share that gave the most common answer.", both("same_answer"), True),
         Panel("Staleness", "Most steps between sampling and training.", both("staleness")),
-        Panel(
-            "Step time",
-            "Seconds.",
-            times or train({"step": "step_seconds"}),
-            stacked=bool(times),
-        ),
-        Panel("Tokens trained", "In one pass, without and with shared prefixes.", tokens),
-        Panel(
-            "Tokens saved by sharing",
-            "Share of the training pass that was not computed.",
-            train({"train": _saved}),
-            share=True,
-        ),
+        Panel("Step time", "Seconds.", times or total, stacked=bool(times)),
+        Panel("Tokens trained", "In one pass, without and with prefix sharing.", tokens),
+        Panel("Tokens saved by sharing", "Share of tokens that were not recomputed.", saved, True),
     ]
-    if main_figure(metrics) == "teacher_kl":
-        found = sorted(found[6:], key=lambda panel: panel.title != "KL to the teacher")
-    return [panel for panel in found if panel.curves]
+    if main_metric(metrics) == "teacher_kl":
+        panels.sort(key=lambda panel: panel.title != "KL to the teacher")
+    else:
+        panels = reward_panels + panels
+    return [panel for panel in panels if panel.curves]
+
+
+def reward_names(metrics: Sequence[Json]) -> list[str]:
+    return list(dict.fromkeys(name for row in metrics for name in row.get("rewards") or ()))
 
 
 def _points(rows: Sequence[Json], read: Reader) -> list[Point]:
@@ -121,16 +115,10 @@ def _points(rows: Sequence[Json], read: Reader) -> list[Point]:
     return points
 
 
-def _part(name: str) -> Reader:
+def _reward_reader(name: str) -> Reader:
     return lambda row: (row.get("rewards") or {}).get(name)
 
 
-def _reply_tokens(row: Json) -> Any:
-    """Worked out, since older runs did not record it."""
-    tokens, count = row.get("sampled_tokens"), row.get("n")
-    return tokens / count if count and tokens is not None else None
-
-
-def _saved(row: Json) -> Any:
-    computed, whole = row.get("computed_tokens"), row.get("flat_tokens")
-    return 1 - computed / whole if whole and computed is not None else None
+def _share_saved(row: Json) -> Any:
+    computed, unshared = row.get("computed_tokens"), row.get("flat_tokens")
+    return 1 - computed / unshared if unshared and computed is not None else None

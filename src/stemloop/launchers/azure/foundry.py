@@ -1,5 +1,6 @@
 """The `foundry` target (preview): a command job that runs on the head of a new Ray cluster."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -8,26 +9,15 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from stemloop.errors import InputError, StemloopError
-from stemloop.launchers.azure import blobs, command_job
-from stemloop.launchers.azure.client import (
-    azure_errors,
-    get_or_none,
-    is_managed,
-    sdk,
-    undo_on_failure,
-)
-from stemloop.launchers.azure.foundry_project import (
-    PREVIEW,
-    URL_FORM,
-    FoundryProject,
-    parse_endpoint,
-)
+from stemloop.launchers.azure import blobs, client, command_job
+from stemloop.launchers.azure.client import azure_errors, get_or_none, sdk, undo_on_failure
 from stemloop.launchers.azure.validation import GROUP, WORD, matches
 from stemloop.launchers.config import IMAGE_PLACEHOLDER, LaunchConfig
 from stemloop.launchers.local_models import model_files
 from stemloop.launchers.spec import Files, Handle, JobSpec, JobStatus
 from stemloop.model.config import UNREPORTED
 from stemloop.records import Json
+from stemloop.utils.azure_identity import sign_in
 
 log = logging.getLogger("stemloop")
 
@@ -39,6 +29,96 @@ COMPUTE_FORM = (
     "/subscriptions/ID/resourceGroups/GROUP/providers/Microsoft.CognitiveServices"
     "/accounts/ACCOUNT/computes/NAME"
 )
+SCOPE = "https://ai.azure.com/.default"
+PREVIEW, FEATURE = "2026-01-15-preview", {"Foundry-Features": "Jobs=V1Preview"}
+URL_FORM = "https://ACCOUNT.services.ai.azure.com/api/projects/PROJECT"
+MAX_PAGES = 1000
+# The user's token is sent to this host, so a typo must not lead to someone else's domain.
+HOST = r"[-a-z0-9]+\.(services\.ai|cognitiveservices)\.azure\.com|127\.0\.0\.1:\d+"
+
+
+def parse_endpoint(project: str | None) -> str:
+    if not matches(rf"https://({HOST})/api/projects/[-.\w]+/?", project or ""):
+        raise InputError(f"name the project: --set job.project={URL_FORM}")
+    return str(project).rstrip("/")
+
+
+class FoundryProject:
+    """A REST client for a project. Its jobs API is in preview, and has no public SDK."""
+
+    def __init__(self, project: str | None, credential: str) -> None:
+        self.url = parse_endpoint(project)
+        self._client = client.http_client(self.url, sign_in(credential), SCOPE)
+
+    def request(self, method: str, route: str, body: Json | None = None, **query: str) -> Json:
+        query["api-version"] = PREVIEW if route.startswith("jobs") else "v1"
+        return self._send(method, f"{self.url}/{route}", body, query)
+
+    def _send(self, method: str, url: str, body: Json | None, query: dict[str, str]) -> Json:
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        options = {"headers": FEATURE | {"Content-Type": kind}, "params": query}
+        content = None if body is None else json.dumps(body)
+        for _ in range(2):  # after a 401 the client asks for a new token
+            request = sdk("core.rest").HttpRequest(method, url, content=content, **options)
+            # All our requests are idempotent. By default the SDK retries no POST or PATCH.
+            response = self._client.send_request(request, retry_on_methods=[method])
+            if response.status_code != 401:
+                break
+        errors = sdk("core.exceptions")
+        if response.status_code == 404:
+            raise errors.ResourceNotFoundError(response=response)
+        if response.status_code >= 300:
+            raise errors.HttpResponseError(response=response)
+        try:
+            return dict(response.json()) if response.content else {}
+        except (ValueError, TypeError) as error:
+            raise StemloopError(f"{self.url} did not answer as a Foundry project does") from error
+
+    def list_all(self, route: str, **query: str) -> Iterator[Json]:
+        page = self.request("GET", route, None, **query)
+        for _ in range(MAX_PAGES):
+            yield from page.get("value", [])
+            if not (link := page.get("nextLink")):
+                return
+            if _origin(link) != _origin(self.url):
+                raise StemloopError(
+                    f"the next page is linked at {urlsplit(link).netloc or link[:80]!r}, which "
+                    "is not the project's address, so no request or token was sent there"
+                )
+            page = self._send("GET", link, None, {})
+        raise StemloopError(f"the project's list of {route} has over {MAX_PAGES} pages")
+
+    def read_job(self, name: str) -> Json:
+        return dict(self.request("GET", f"jobs/{name}")["properties"])
+
+    def cancel(self, name: str) -> None:
+        self.request("POST", f"jobs/{name}/cancel")
+
+    def find_dataset(self, name: str, version: str) -> Json | None:
+        return get_or_none(self.request, "GET", _dataset_route(name, version))
+
+    def upload(self, name: str, version: str, files: Files, connection: str | None) -> Json:
+        """Upload a dataset version, replacing an unfinished one. Its tag marks it as complete."""
+        route = _dataset_route(name, version)
+        with azure_errors(f"upload the dataset {name}"):
+            if self.find_dataset(name, version):
+                self.remove(name, version)
+            log.info("uploading the dataset %s:%s", name, version)
+            body = {"pendingUploadType": "BlobReference"}
+            body |= {"connectionName": connection} if connection else {}
+            pending = self.request("POST", f"{route}/startPendingUpload", body)
+            store, prefix, uri = _open_storage(pending)
+            blobs.upload(store, prefix, files)
+            version_info = {"type": "uri_folder", "dataUri": uri, "tags": client.MANAGED_BY}
+            return self.request("PATCH", route, version_info)
+
+    def remove(self, name: str, version: str) -> None:
+        get_or_none(self.request, "DELETE", _dataset_route(name, version))
+
+    def open_dataset(self, name: str, version: str) -> tuple[Any, str] | None:
+        """The blob container that holds a dataset, and the dataset's prefix in it."""
+        response = get_or_none(self.request, "POST", f"{_dataset_route(name, version)}/credentials")
+        return _open_storage(response)[:2] if response else None
 
 
 class Dataset(NamedTuple):
@@ -94,7 +174,9 @@ class FoundryTarget:
         with azure_errors("submit the job"), ExitStack() as undo:
             for key, each in datasets.items():
                 dataset = project.find_dataset(each.name, each.version) or {}
-                if not is_managed(dataset.get("tags")):  # missing, or its upload was interrupted
+                if not client.is_managed(
+                    dataset.get("tags")
+                ):  # missing, or its upload was interrupted
                     undo.enter_context(undo_on_failure(project.remove, each.name, each.version))
                     dataset = project.upload(each.name, each.version, each.files, job.storage)
                 inputs[key] = dataset["id"]
@@ -234,3 +316,22 @@ def _job_body(spec: JobSpec, stamp: str, inputs: dict[str, str], run: str | None
     }
     identity = {"userAssignedIdentityId": job.identity} if job.identity else {}
     return {"properties": properties | identity}
+
+
+def _dataset_route(name: str, version: str) -> str:
+    return f"datasets/{name}/versions/{version}"
+
+
+def _origin(url: str) -> tuple[str, str]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.netloc.lower().removesuffix(":443")
+
+
+def _open_storage(response: Json) -> tuple[Any, str, str]:
+    """A container client, a prefix and a URI. The client uses a SAS, never the user's token."""
+    reference = response["blobReference"]
+    sas_url = reference["credential"]["sasUri"]
+    store = sdk("storage.blob").ContainerClient.from_container_url(sas_url)
+    path = urlsplit(uri := reference["blobUri"]).path
+    inside = path.removeprefix(urlsplit(store.url).path).strip("/")
+    return store, f"{inside}/" if inside else "", uri

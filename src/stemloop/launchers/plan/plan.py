@@ -43,10 +43,10 @@ def plan(*, config: str | Path | None = None, **options: Unpack[PlanOptions]) ->
     short for keys of `job`, and `gpu` is a card's name or its size in GB. A layout that can't work
     raises InputError. If the estimate is too large, `fits` is False and the stage has a `fix`.
     """
-    gpu = options.pop("gpu", None)
-    shorthands = ("command", "nodes", "gpus")
-    short = {f"job.{key}": options.pop(key) for key in shorthands if key in options}
-    job, given = split_job_section(config, {**options, **short})
+    given: Json = dict(options)
+    gpu = given.pop("gpu", None)
+    given |= {f"job.{key}": given.pop(key) for key in ("command", "nodes", "gpus") if key in given}
+    job, given = split_job_section(config, given)
     has_machines = bool({"nodes", "gpus"} & job.model_fields_set)
     planner = _Planner(job, has_machines, gpu, may_download=True)
     stages = [_stage_to_json(stage) for stage in planner.stages(config, given)]

@@ -1,10 +1,10 @@
-"""`dashboard`: the page's server, alone or beside a training run."""
+"""`dashboard`: start the dashboard's server process, by itself or for a training run."""
 
 import logging
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,9 +26,9 @@ def dashboard(
     *,
     on_ready: Callable[[str], object] | None = None,
 ) -> None:
-    """Show what is in and below `folder`, on loopback, until interrupted.
+    """Serve a dashboard of the runs and evaluations below `folder` on 127.0.0.1, until Ctrl-C.
 
-    Port 0 takes any free one. `on_ready` gets the page's URL, which holds its secret token.
+    Port 0 picks a free port. `on_ready` is called with the URL, which holds a secret token.
     """
     path = Path(folder).expanduser()
     if not path.exists():
@@ -36,40 +36,41 @@ def dashboard(
     if not isinstance(port, int) or not 0 <= port <= 65535:
         raise InputError(f"port must be a whole number from 0 to 65535, not {port!r}")
     check_dashboard()
-    with _serving(path, [port]) as (process, url), ExitStack() as stack:
+    with _run_server(path, [port]) as (process, url), ExitStack() as stack:
         if on_ready:
             on_ready(url)
         else:
             with show_progress():
-                stack.enter_context(_announced(url))
+                stack.enter_context(_announce_url(url))
         if code := process.wait():
             raise StemloopError(f"the dashboard ended with code {code}")
 
 
 def check_dashboard() -> None:
-    """Raise InputError if the extra is missing."""
+    """Raise InputError if the `dashboard` extra is not installed."""
     if find_spec("streamlit") is None:  # importing it takes a second
         require("streamlit", "dashboard", "the dashboard")
 
 
 @contextmanager
 def background_dashboard(run_folder: str | os.PathLike[str]) -> Iterator[str | None]:
-    """Serve a run's dashboard during the block, and yield its URL. A failure is only a note."""
+    """Serve a run's dashboard during the block, and yield its URL. A failure only warns."""
     with ExitStack() as stack:
         url = None
         try:
             check_dashboard()
-            _, url = stack.enter_context(_serving(Path(run_folder), [*range(PORT, PORT + 20), 0]))
-            stack.enter_context(_announced(url))
+            ports = [*range(PORT, PORT + 20), 0]
+            _, url = stack.enter_context(_run_server(Path(run_folder), ports))
+            stack.enter_context(_announce_url(url))
         except (StemloopError, OSError) as error:
             log.warning("going on without the dashboard: %s", error)
         yield url
 
 
 @contextmanager
-def _announced(url: str) -> Iterator[None]:
+def _announce_url(url: str) -> Iterator[None]:
     """Show the URL to the user, and keep its token out of logs, which others may read."""
-    console = Console(stderr=True)  # its file is the real one, also under a status line
+    console = Console(stderr=True)  # its file is the real stderr, even under a progress display
     if console.file.isatty() or console.is_jupyter:
         print(f"the dashboard is at {url}", file=sys.stderr, flush=True)
         yield
@@ -81,15 +82,15 @@ def _announced(url: str) -> Iterator[None]:
 
 
 @contextmanager
-def _serving(folder: Path, ports: Sequence[int]) -> Iterator[tuple["subprocess.Popen[str]", str]]:
-    # -P: a streamlit.py in the working folder is not imported.
+def _run_server(folder: Path, ports: list[int]) -> Iterator[tuple["subprocess.Popen[str]", str]]:
+    # -P keeps a streamlit.py in the working folder from being imported.
     command = [sys.executable, "-P", "-m", "stemloop.ui.dashboard.server", str(os.getpid())]
     with subprocess.Popen(
         [*command, os.path.abspath(folder), *map(str, ports)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         text=True,
-        start_new_session=True,  # Ctrl-C is for us to handle
+        start_new_session=True,  # so that Ctrl-C reaches only this process
     ) as process:
         try:
             assert process.stdout

@@ -1,4 +1,4 @@
-"""A group's replies as a tree: what they say alike is one branch, until they part."""
+"""A group's replies as a prefix tree of words, which shows where good and bad ones diverge."""
 
 import re
 from collections.abc import Sequence
@@ -15,40 +15,40 @@ _WORD = re.compile(r"\s*(?:[\w$]+(?:[.-]\w+)*|\S)|\s+")
 
 @dataclass
 class Branch:
-    """`members` are positions in the group. A branch with no pieces is where they end."""
+    """Words that the replies at the indices `members` share. No pieces means that they end."""
 
     pieces: list[Piece]
     members: list[int]
     reward: float | None
     children: list["Branch"] = field(default_factory=list)
-    decisive: bool = False  # whether its fork is the one that explains most of the rewards
+    decisive: bool = False  # whether its fork explains the most variance in reward
 
     @property
     def spans(self) -> list[Piece]:
-        """The pieces, with the words of one stretch joined."""
+        """The pieces, with neighbours of the same kind joined."""
         runs = groupby(self.pieces, lambda piece: piece[0])
         return [(kind, "".join(text for _, text in run).strip()) for kind, run in runs]
 
 
-def pieces(trace: Trace) -> list[Piece]:
-    """The model's part word by word. What others say is one piece, since it chose none of it."""
+def split_into_pieces(trace: Trace) -> list[Piece]:
+    """Split the assistant's messages into words. Any other message is a single piece."""
     found: list[Piece] = []
     for message in trace.messages[trace.start :]:
         if message["role"] != "assistant":
             kind = "result" if message["role"] == "tool" else "user"
             found.append((kind, message["content"] + " "))
             continue
-        said = [("reasoning", str(message.get("reasoning_content") or ""))]
-        said.append(("text", message["content"]))
+        parts = [("reasoning", str(message.get("reasoning_content") or ""))]
+        parts.append(("text", message["content"]))
         for call in (call["function"] for call in message.get("tool_calls") or []):
-            said.append(("call", f" {call['name']}({to_json(call['arguments'])})"))
-        found += [(kind, word) for kind, text in said for word in _WORD.findall(text)]
+            parts.append(("call", f" {call['name']}({to_json(call['arguments'])})"))
+        found += [(kind, word) for kind, text in parts for word in _WORD.findall(text)]
     return found
 
 
-def tree(traces: Sequence[Trace]) -> Branch:
-    """The better branch of a fork comes first."""
-    rows = [pieces(trace) for trace in traces]
+def build_tree(traces: Sequence[Trace]) -> Branch:
+    """Build the tree. Each fork's branches are sorted by mean reward, the best first."""
+    rows = [split_into_pieces(trace) for trace in traces]
     forks: list[tuple[float, Branch]] = []
 
     def grow(members: list[int], at: int) -> Branch:
@@ -56,16 +56,16 @@ def tree(traces: Sequence[Trace]) -> Branch:
         shared = next((n for n, piece in enumerate(low) if piece != high[n]), len(low))
         branch = Branch(low[:shared], members, mean(traces[i].reward for i in members))
         if low != high:
-            ways: dict[tuple[Piece, ...], list[int]] = {}
+            splits: dict[tuple[Piece, ...], list[int]] = {}
             for i in members:
-                ways.setdefault(tuple(rows[i][at + shared : at + shared + 1]), []).append(i)
-            children = [grow(way, at + shared) for way in ways.values()]
+                splits.setdefault(tuple(rows[i][at + shared : at + shared + 1]), []).append(i)
+            children = [grow(each, at + shared) for each in splits.values()]
             branch.children = sorted(children, key=lambda b: (b.reward is None, -(b.reward or 0)))
-            forks.append((explained(branch), branch))
+            forks.append((explained_variance(branch), branch))
         return branch
 
-    def explained(fork: Branch) -> float:
-        """The sum of squares between its branches."""
+    def explained_variance(fork: Branch) -> float:
+        """The between-groups sum of squares of the rewards in a fork's branches."""
         return sum(
             (child.reward - (fork.reward or 0)) ** 2
             for child in fork.children

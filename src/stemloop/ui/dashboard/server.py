@@ -1,6 +1,6 @@
 """The dashboard's process: `python -m stemloop.ui.dashboard.server PARENT FOLDER PORT...`.
 
-It takes the first free port and prints its URL, before the slow imports, and ends with its parent.
+It takes the first free port, prints its URL before the slow imports, and exits with its parent.
 The URL's path is a random token, so every request carries it. A cookie would not do: browsers send
 it to every port of a host, and so to the servers of the machine's other users.
 """
@@ -24,15 +24,15 @@ if TYPE_CHECKING:
 
 HERE = Path(__file__).parent
 LOOPBACK = ("127.0.0.1", "localhost")
-# The browser itself refuses any other host, whatever gets into the page.
-POLICY = (
+# A Content-Security-Policy: whatever gets into the page, the browser contacts no other host.
+CSP = (
     b"default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; "
     b"frame-ancestors 'self'; form-action 'none'"
 )
 REFUSAL = b"Open the whole URL that Stemloop printed, with its token, as 127.0.0.1 or localhost."
 OPTIONS: dict[str, Any] = {
     "browser.gatherUsageStats": False,
-    "client.disableDataExport": True,  # its CSV would keep a cell's formula
+    "client.disableDataExport": True,  # its CSV export does not escape formulas
     "client.showErrorDetails": "type",
     "client.showErrorLinks": False,
     "client.toolbarMode": "viewer",
@@ -59,9 +59,9 @@ def listen(ports: list[int]) -> socket.socket:
 
 
 def is_local(host: str, origin: str | None) -> bool:
-    """Whether a request is for this machine by name, and comes from our own page."""
-    own = origin is None or origin.partition("://")[2] == host
-    return own and host.partition(":")[0] in LOOPBACK
+    """Whether a request's Host is loopback, and its Origin, if any, is our own page."""
+    same_origin = origin is None or origin.partition("://")[2] == host
+    return same_origin and host.partition(":")[0] in LOOPBACK
 
 
 def has_token(path: str, token: str) -> bool:
@@ -69,16 +69,16 @@ def has_token(path: str, token: str) -> bool:
     return secrets.compare_digest(given.encode(errors="replace"), token.encode())
 
 
-def guarded(app: "ASGIApp", token: str) -> "ASGIApp":
+def require_token(app: "ASGIApp", token: str) -> "ASGIApp":
     """Refuse every request that lacks the token or comes from another site.
 
-    Streamlit's own check of the site would first ask an outside host for our address.
+    Streamlit's own origin check would contact an outside host to learn our IP address.
     """
 
     async def guard(scope: "Scope", receive: "Receive", send: "Send") -> None:
         async def with_policy(message: "Message") -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"content-security-policy", POLICY)]
+                message["headers"] = [*message["headers"], (b"content-security-policy", CSP)]
             await send(message)
 
         headers = {key: value.decode("latin-1") for key, value in scope.get("headers", [])}
@@ -97,21 +97,20 @@ def guarded(app: "ASGIApp", token: str) -> "ASGIApp":
 
 
 def _configure(port: int, token: str) -> None:
-    """Ours are the only options: the user's could name fonts, themes or addresses elsewhere."""
-    own = {key: value for key, value in os.environ.items() if not key.startswith("STREAMLIT_")}
+    """Load only our options. The user's Streamlit config could name remote fonts or themes."""
+    variables = {k: v for k, v in os.environ.items() if not k.startswith("STREAMLIT_")}
     os.environ.clear()
-    os.environ.update(own, HOME=str(HERE), USERPROFILE=str(HERE))
+    os.environ.update(variables, HOME=str(HERE), USERPROFILE=str(HERE))
     with contextlib.chdir(HERE):
         from streamlit import config
 
-        config.get_config_options(
-            True, OPTIONS | {"server.port": port, "server.baseUrlPath": token}
-        )
+        address = {"server.port": port, "server.baseUrlPath": token}
+        config.get_config_options(True, OPTIONS | address)
     os.environ.clear()
-    os.environ.update(own)
+    os.environ.update(variables)
 
 
-def _end_with(parent: int) -> None:
+def _exit_with(parent: int) -> None:
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(parent)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
@@ -120,7 +119,7 @@ def _end_with(parent: int) -> None:
 
 
 def main(parent: str, folder: str, *ports: str) -> None:
-    threading.Thread(target=_end_with, args=[int(parent)], daemon=True).start()
+    threading.Thread(target=_exit_with, args=[int(parent)], daemon=True).start()
     try:
         listener = listen([int(port) for port in ports])
     except OSError as error:
@@ -129,20 +128,20 @@ def main(parent: str, folder: str, *ports: str) -> None:
     port, token = listener.getsockname()[1], secrets.token_hex(16)
     print(f"http://{LOOPBACK[0]}:{port}/{token}", flush=True)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    # Remarks on a data file were made when it was trained on.
+    # Warnings about a data file were already shown when it was trained on.
     logging.getLogger("stemloop").setLevel(logging.ERROR)
     _configure(port, token)
     import streamlit
     import uvicorn
 
-    from stemloop.ui.dashboard.app import page
+    from stemloop.ui.dashboard.app import draw_page
 
     def script() -> None:
-        page(Path(folder))
+        draw_page(Path(folder))
 
-    # The first chart needs it, and it loads while the browser does.
+    # The first chart needs pandas, so import it while the browser opens.
     threading.Thread(target=importlib.import_module, args=["pandas"], daemon=True).start()
-    app = guarded(streamlit.App(script), token)
+    app = require_token(streamlit.App(script), token)
     uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])
 
 

@@ -1,7 +1,7 @@
-"""The page's HTML. All text of users and models goes through these templates, which escape it."""
+"""Rendering the page's HTML. Users' and models' text always goes through here, to be escaped."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -11,7 +11,8 @@ import jinja2
 
 from stemloop.chat.messages import split_reasoning
 from stemloop.records import Json
-from stemloop.ui.readers.task_labels import tool_marks
+from stemloop.ui.readers.folders import printable
+from stemloop.ui.readers.task_labels import match_calls
 from stemloop.utils.files import to_json
 
 HERE = Path(__file__).parent
@@ -20,7 +21,7 @@ MAX_CHARS = 20_000  # of one message
 
 @dataclass
 class Block:
-    """A message as it is shown: a call has its result beside it."""
+    """A message as it is displayed, with each tool result attached to its call."""
 
     role: str
     text: str
@@ -28,13 +29,13 @@ class Block:
     calls: list[Json] = field(default_factory=list)
 
 
-def blocks(messages: Sequence[Json]) -> list[Block]:
+def to_blocks(messages: Sequence[Json]) -> list[Block]:
     found: list[Block] = []
     for message in messages:
         waiting = [c for c in found[-1].calls if c["result"] is None] if found else []
         if message["role"] == "tool" and waiting:
-            own = [call for call in waiting if call["id"] == message.get("tool_call_id")]
-            (own or waiting)[0]["result"] = message["content"]
+            matching = [call for call in waiting if call["id"] == message.get("tool_call_id")]
+            (matching or waiting)[0]["result"] = message["content"]
             continue
         thought, text = "", message["content"]
         if message["role"] == "assistant":
@@ -49,9 +50,9 @@ def blocks(messages: Sequence[Json]) -> list[Block]:
     return found
 
 
-def gist(messages: Sequence[Json]) -> str:
-    """The end of a reply, in a line."""
-    for block in reversed(blocks(messages)):
+def summarize(messages: Sequence[Json]) -> str:
+    """A one-line summary of the last assistant message."""
+    for block in reversed(to_blocks(messages)):
         if block.role == "assistant":
             return short(block.text or " ".join(map(call_text, block.calls)) or block.reasoning)
     return ""
@@ -69,23 +70,23 @@ def short(text: object, limit: int = 200) -> str:
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
-def tail(name: object) -> str:
-    """Enough of a model's path or hub id to know it by."""
+def short_name(name: object) -> str:
+    """The last two parts of a model's path or hub id."""
     parts = str(name).rstrip("/").split("/")
-    if parts[2:][-1:] == ["model"]:  # every run has one
+    if parts[2:][-1:] == ["model"]:  # every run has a model/, so it says nothing
         parts.pop()
     return short("/".join(parts[-2:]), 50)
 
 
-def clipped(text: str, limit: int = MAX_CHARS) -> str:
-    """Both ends of a long text."""
+def clip(text: str, limit: int = MAX_CHARS) -> str:
+    """Cut the middle out of a long text."""
     if len(text) <= limit:
         return text
-    head, tail = text[: limit * 2 // 3], text[-limit // 3 :]
-    return f"{head} [… {len(text) - len(head) - len(tail):,} characters …] {tail}"
+    head, end = text[: limit * 2 // 3], text[-limit // 3 :]
+    return f"{head} [… {len(text) - len(head) - len(end):,} characters …] {end}"
 
 
-def pretty(text: str) -> str:
+def indent_json(text: str) -> str:
     try:
         return json.dumps(json.loads(text), indent=2, ensure_ascii=False)
     except (ValueError, RecursionError):
@@ -103,24 +104,30 @@ def duration(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
-def when(moment: float | str | None) -> str:
+def timestamp(moment: float | str | None) -> str:
     if isinstance(moment, str):
         moment = datetime.fromisoformat(moment).timestamp()
     return f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M}" if moment else "-"
 
 
-def share(value: Any, low: float = 0, high: float = 1) -> float:
-    """Where a value lies between two others, from 0 to 1."""
+def fraction(value: Any, low: float = 0, high: float = 1) -> float:
+    """Where a value lies between `low` and `high`, from 0 to 1."""
     if not isinstance(value, int | float):
         return 0
     return round(min(max((value - low) / (high - low), 0), 1), 4) if high > low else 0.5
 
 
-def tint(value: Any, low: float = 0, high: float = 1) -> str:
-    """From orange through grey to teal, which colour-blind readers can tell apart."""
+def value_range(values: Iterable[float | None]) -> tuple[float, float]:
+    """A scale from 0 to 1, widened to include every value."""
+    known = [value for value in values if value is not None]
+    return min([0, *known]), max([1, *known])
+
+
+def colour(value: Any, low: float = 0, high: float = 1) -> str:
+    """A value's colour, from orange through grey to teal, which suits colour-blind readers."""
     if not isinstance(value, int | float):
         return "#8b929c"
-    place = share(value, low, high) * 2 - 1
+    place = fraction(value, low, high) * 2 - 1
     end = (13, 148, 136) if place > 0 else (224, 88, 42)
     mixed = (g + abs(place) * (e - g) for g, e in zip((139, 146, 156), end, strict=True))
     return "#" + "".join(f"{round(part):02x}" for part in mixed)
@@ -133,15 +140,14 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-for _helper in (blocks, gist, call_text, short, clipped, pretty, number, duration, when, share):
-    _TEMPLATES.filters[_helper.__name__] = _helper
-_TEMPLATES.filters.update(tint=tint, tail=tail)
-_TEMPLATES.globals.update(tool_marks=tool_marks, zip=zip)
+_TEXT_FILTERS = (to_blocks, summarize, call_text, short, short_name, clip, indent_json)
+for _filter in (*_TEXT_FILTERS, number, duration, timestamp, fraction, colour):
+    _TEMPLATES.filters[_filter.__name__] = _filter
+_TEMPLATES.globals.update(match_calls=match_calls, zip=zip)
 
 
 def render(macro: str, *args: Any, **options: Any) -> str:
-    """`macro` is FILE.NAME, of a file in templates/."""
+    """Render the macro FILE.NAME of templates/FILE.html."""
     file, name = macro.split(".")
     body = getattr(_TEMPLATES.get_template(f"{file}.html").module, name)(*args, **options)
-    # Half an emoji can't be sent.
-    return f'<div class="sl">{body}</div>'.encode(errors="replace").decode()
+    return printable(f'<div class="sl">{body}</div>')

@@ -1,6 +1,6 @@
-"""Streamlit's controls, made to keep their choice while options grow and views change.
+"""Streamlit controls that remember the user's choice when their options or the view change.
 
-Labels are Markdown, so they are always our own words. A list's options are plain text.
+Streamlit renders labels as Markdown, so they never hold users' text. A list's options are safe.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -17,42 +17,41 @@ def show(macro: str, *args: Any, **options: Any) -> None:
     st.html(render(macro, *args, **options))
 
 
-def kept() -> dict[str, Any]:
-    """Streamlit forgets a control as soon as it is not on the page."""
+def saved_choices() -> dict[str, Any]:
+    """The user's choices by key. Streamlit forgets a control's value once it leaves the page."""
     choices: dict[str, Any] = st.session_state.setdefault("kept", {})
     return choices
 
 
-def bound(key: str, value: Any) -> dict[str, Any]:
-    """The arguments that make a control show `value`, and keep what the user picks."""
+def _bind(key: str, value: Any) -> dict[str, Any]:
+    """The arguments that make a control show `value`, and save what the user picks."""
     st.session_state[key] = value
-    return {"key": key, "on_change": lambda: kept().update({key: st.session_state[key]})}
+    return {"key": key, "on_change": lambda: saved_choices().update({key: st.session_state[key]})}
 
 
-def remembered(key: str, default: Any) -> dict[str, Any]:
-    return bound(key, kept().get(key, default))
+def remember(key: str, default: Any) -> dict[str, Any]:
+    return _bind(key, saved_choices().get(key, default))
 
 
 def choose(
     label: str, options: Mapping[T, str], key: str, default: T | None = None, arrows: bool = False
 ) -> T:
-    """One of `options`, which must not be empty. The first default stays, though a newer comes."""
+    """A select box of non-empty `options`. A later change of `default` does not move it."""
     values = list(options)
-    wishes: list[Any] = [kept().get(key), default, values[0]]
-    value: T = next(wish for wish in wishes if wish in options)
+    candidates: list[Any] = [saved_choices().get(key), default, values[0]]
+    value: T = next(each for each in candidates if each in options)
     if value == default:
-        kept().setdefault(key, value)
+        saved_choices().setdefault(key, value)
     with st.container(horizontal=True, vertical_alignment="bottom", gap="xxsmall", wrap=False):
-        st.selectbox(label, values, format_func=options.__getitem__, **bound(key, value))
+        st.selectbox(label, values, format_func=options.__getitem__, **_bind(key, value))
         at = values.index(value)
-        for to, way, name in ((at - 1, "left", "previous"), (at + 1, "right", "next"))[
-            : 2 * arrows
-        ]:
+        buttons = [(at - 1, "left", "previous"), (at + 1, "right", "next")] if arrows else []
+        for to, direction, name in buttons:
             st.button(
-                f":material/chevron_{way}:",
+                f":material/chevron_{direction}:",
                 key=f"{name}-{key}",
                 disabled=not 0 <= to < len(values),
-                on_click=kept().update,
+                on_click=saved_choices().update,
                 args=[{key: values[to % len(values)]}],
             )
     return value
@@ -67,18 +66,18 @@ def choose_many(
     empty: str = "Any",
 ) -> list[T]:
     if default:
-        kept().setdefault(key, list(default))
-    chosen = [value for value in kept().get(key, ()) if value in options]
-    st.multiselect(label, options, format_func=text, placeholder=empty, **bound(key, chosen))
+        saved_choices().setdefault(key, list(default))
+    chosen = [value for value in saved_choices().get(key, ()) if value in options]
+    st.multiselect(label, options, format_func=text, placeholder=empty, **_bind(key, chosen))
     return chosen
 
 
 def switch(label: str, options: Sequence[str], key: str, named: bool = False) -> str:
-    """Between options that are our own words."""
-    value: str = kept()[key] if kept().get(key) in options else options[0]
-    kept().setdefault(key, value)
+    """A row of buttons. The options are rendered as Markdown, so they must not be users' text."""
+    value: str = saved_choices()[key] if saved_choices().get(key) in options else options[0]
+    saved_choices().setdefault(key, value)
     visibility: Any = "visible" if named else "collapsed"
     st.segmented_control(
-        label, options, required=True, label_visibility=visibility, **bound(key, value)
+        label, options, required=True, label_visibility=visibility, **_bind(key, value)
     )
     return value

@@ -1,4 +1,4 @@
-"""Finding what Stemloop has written below a folder, and reading it as it may be found: damaged."""
+"""Finding the runs, evaluations and registries below a folder, and caching what is read."""
 
 import functools
 import os
@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from stemloop.chat.json_text import dumps, is_deeper, loads
 from stemloop.errors import InputError
@@ -18,64 +18,67 @@ from stemloop.utils.secrets import redact, scrub
 
 MAX_DEPTH, MAX_FOLDERS, MAX_TRACE_FILES = 6, 5000, 500
 TRACE_ENDINGS = (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz")
+# The file that marks a kind of folder, if its `kind` field agrees.
 MARKS = {"summary.json": "eval", "gate.json": "gate", "report.json": "curate", "loop.json": "loop"}
-OPAQUE = {"node_modules", "__pycache__", "site-packages", "wandb", "mlruns"}
+SKIPPED = {"node_modules", "__pycache__", "site-packages", "wandb", "mlruns"}
 RUN_PARTS = {"checkpoints", "model", "rollouts", "report", "metrics.jsonl"}
 
-T = TypeVar("T")
-P = ParamSpec("P")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-def stamp(path: Path) -> tuple[int, int, int] | None:
-    """Changes whenever the file does."""
+class FileStamp(NamedTuple):
+    mtime_ns: int
+    size: int
+    inode: int
+
+
+def stamp(path: Path) -> FileStamp | None:
+    """A value that changes whenever the file does. None if there is no such file."""
     try:
-        found = path.stat()
+        stat = path.stat()
     except (OSError, ValueError):
         return None
-    return found.st_mtime_ns, found.st_size, found.st_ino
+    return FileStamp(stat.st_mtime_ns, stat.st_size, stat.st_ino)
 
 
-def cached(
-    size: int,
-) -> Callable[[Callable[Concatenate[Path, P], T]], Callable[Concatenate[Path, P], T]]:
-    """Keep what was read from a file until the file changes."""
+def cached(size: int) -> Callable[[F], F]:
+    """An LRU cache for a function whose first argument is a file, valid until the file changes."""
 
-    def wrap(read: Callable[Concatenate[Path, P], T]) -> Callable[Concatenate[Path, P], T]:
-        @functools.lru_cache(size)
-        def kept(_: object, path: Path, *args: Any, **options: Any) -> T:
-            return read(path, *args, **options)
-
-        return lambda path, /, *args, **options: kept(stamp(path), path, *args, **options)
+    def wrap(read: F) -> F:
+        lookup = functools.lru_cache(size)(lambda _stamp, *args: read(*args))
+        return cast(F, lambda path, *args: lookup(stamp(path), path, *args))
 
     return wrap
 
 
 def without_secrets(value: Any) -> Any:
-    """One look at the whole is much quicker than one at each string."""
+    """A fast `redact`: one scan of the whole JSON text usually shows that it has no secret."""
     text = dumps(value).decode()
     return value if scrub(text) == text else redact(value)
 
 
 @cached(4096)
 def read_object(path: Path) -> Json:
-    """Empty if the file is missing or holds no object."""
+    """A JSON file's object with its secrets hidden, or {} if the file is missing or damaged."""
     try:
         value = loads(read_text(path, stream.MAX_RECORD_CHARS)) if path.is_file() else None
     except (InputError, ValueError):
         return {}
-    is_sound = isinstance(value, dict) and not is_deeper(value, stream.MAX_DEPTH)
-    return redact(value) if is_sound else {}
+    is_valid = isinstance(value, dict) and not is_deeper(value, stream.MAX_DEPTH)
+    return redact(value) if is_valid else {}
 
 
 @dataclass
-class Found:
+class FolderIndex:
+    """What `scan` found below `root`."""
+
     root: Path
     folders: dict[str, list[Path]] = field(default_factory=dict)  # by kind
     traces: list[Path] = field(default_factory=list)  # files that may hold traces
-    whole: bool = True  # whether every folder was looked at
+    is_complete: bool = True  # False if the scan stopped at MAX_FOLDERS
 
     def __getitem__(self, kind: str) -> list[Path]:
-        """run, eval, gate, curate, loop or registry."""
+        """The folders of a kind: run, eval, gate, curate, loop or registry."""
         return self.folders.get(kind, [])
 
     def name(self, path: Path) -> str:
@@ -84,18 +87,18 @@ class Found:
 
 
 def printable(text: str) -> str:
-    """A file's name need not be UTF-8, but the page must be."""
+    """Replace what UTF-8 can't encode, such as a stray byte in a file name or half an emoji."""
     return text.encode(errors="replace").decode()
 
 
-def scan(root: Path) -> Found:
-    """Breadth first, so that a huge tree loses only its depths."""
-    found, seen = Found(root), set[str]()
+def scan(root: Path) -> FolderIndex:
+    """Search breadth first, so that in a huge tree only the deepest folders are missed."""
+    found, seen = FolderIndex(root), set[str]()
     if root.is_file():
         found.traces.append(root)
-    waiting = deque([(root, 0)])
-    while waiting and len(seen) < MAX_FOLDERS:
-        folder, depth = waiting.popleft()
+    queue = deque([(root, 0)])
+    while queue and len(seen) < MAX_FOLDERS:
+        folder, depth = queue.popleft()
         if (real := os.path.realpath(folder)) in seen:
             continue
         seen.add(real)
@@ -104,35 +107,32 @@ def scan(root: Path) -> Found:
                 entries = {entry.name: entry.is_dir() for entry in listing}
         except OSError:
             continue
-        kinds = _kinds(folder, set(entries))
+        kinds = _folder_kinds(folder, set(entries))
         for kind in kinds:
             found.folders.setdefault(kind, []).append(folder)
         if "registry" in kinds:
             continue
-        for name in sorted(entries.keys() - OPAQUE - (RUN_PARTS if "run" in kinds else set())):
+        for name in sorted(entries.keys() - SKIPPED - (RUN_PARTS if "run" in kinds else set())):
             if name.startswith("."):
                 continue
             if entries[name] and depth < MAX_DEPTH:
-                waiting.append((folder / name, depth + 1))
+                queue.append((folder / name, depth + 1))
             elif name.endswith((".jsonl", ".jsonl.gz")) and len(found.traces) < MAX_TRACE_FILES:
                 found.traces.append(folder / name)
-    found.whole = not waiting
+    found.is_complete = not queue
     for paths in found.folders.values():
         paths.sort()
     return found
 
 
-def _kinds(folder: Path, names: set[str]) -> list[str]:
-    kinds = [
-        kind
-        for name, kind in MARKS.items()
-        if name in names and read_object(folder / name).get("kind") == kind
-    ]
-    if "registry.json" in names:  # ours, if it says so or is damaged and has models beside it
+def _folder_kinds(folder: Path, names: set[str]) -> list[str]:
+    stated = {name: read_object(folder / name).get("kind") for name in names & MARKS.keys()}
+    kinds = [kind for name, kind in MARKS.items() if stated.get(name) == kind]
+    if "registry.json" in names:  # it is ours if it says so, or is damaged and has models/
         mark = read_object(folder / "registry.json")
         if mark.get("kind") == "registry" or (not mark and "models" in names):
             kinds.append("registry")
-    ours = "manifest.json" in names and read_object(folder / "manifest.json").get("kind") in KINDS
-    if ours or {"manifest.json", "config.yaml", "metrics.jsonl"} <= names:
+    is_run = "manifest.json" in names and read_object(folder / "manifest.json").get("kind") in KINDS
+    if is_run or {"manifest.json", "config.yaml", "metrics.jsonl"} <= names:
         kinds.append("run")
     return kinds

@@ -1,4 +1,4 @@
-"""Reading a step's rollouts, or any trace file, without the token ids; grouping and filtering."""
+"""Reading, grouping and filtering a step's rollouts, or the traces of any other file."""
 
 import json
 import os
@@ -22,7 +22,7 @@ from stemloop.rollout.metrics import mean
 from stemloop.ui.readers.folders import TRACE_ENDINGS, cached, without_secrets
 from stemloop.utils.files import to_json
 
-PART = 5000  # rows of a file that are held at once
+PAGE_ROWS = 5000  # rows of a file that are in memory at once
 FIELDS = ("messages", "task_id", "group_id", "scores", "reward", "passed", "status", "meta")
 STATUSES = ("passed", "not passed", "failed", "cut off", "masked", "unscored")
 _TASK_ID = re.compile(rb'"task_id": ?("(?:[^"\\]|\\.)*"), ?"group_id":')
@@ -30,7 +30,7 @@ _TASK_ID = re.compile(rb'"task_id": ?("(?:[^"\\]|\\.)*"), ?"group_id":')
 
 @dataclass(frozen=True)
 class Rollout:
-    """A trace without its turns. `row` counts from 1; `tokens` is how many were sampled."""
+    """A trace without its token ids. `row` counts from 1, and `tokens` is the number sampled."""
 
     trace: Trace
     row: int = 0
@@ -48,36 +48,36 @@ class Rollout:
 
     @property
     def advantage(self) -> float | None:
-        return _number(self.trace.meta.get("advantage"))
+        return _to_number(self.trace.meta.get("advantage"))
 
     @property
     def question(self) -> str:
-        """The user's last message before the model's first."""
+        """The last user message of the prompt."""
         prompt = reversed(self.trace.messages[: self.trace.start])
         return next((str(m["content"]) for m in prompt if m["role"] == "user"), "")
 
     @cached_property
     def others(self) -> list[Trace]:
-        """The conversations that a user's agent held beside this one."""
+        """The other conversations that a user's agent had in the same episode."""
         rows = self.trace.meta.get("conversations")
         rows = [row for row in rows if isinstance(row, dict)] if isinstance(rows, list) else []
-        return list(filter(None, map(trace_from, rows)))
+        return list(filter(None, map(parse_trace, rows)))
 
     @cached_property
     def text(self) -> str:
-        """What a search looks through. System prompts and worked examples would always match."""
+        """The text to search. It omits system prompts and examples, which always match."""
         traces = [self.trace, *self.others]
-        own = [message for trace in traces for message in trace.messages[trace.start :]]
+        replies = [message for trace in traces for message in trace.messages[trace.start :]]
         calls = [call for trace in traces for call in trace.tool_calls]
         parts = [self.trace.task_id, self.question, self.trace.meta.get("error")]
-        parts += [m.get(key) for m in own for key in ("reasoning_content", "content")]
+        parts += [m.get(key) for m in replies for key in ("reasoning_content", "content")]
         parts += [f"{call['name']}({to_json(call['arguments'])})" for call in calls]
         return "\n".join(str(part) for part in parts if part).casefold()
 
 
 @dataclass(frozen=True)
 class Group:
-    """The replies to one task. `key` is its id, with a count if a step holds it again."""
+    """The rollouts of one task. `key` is its id, numbered if the task recurs in the same file."""
 
     key: str
     rollouts: list[Rollout]
@@ -101,19 +101,19 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Part:
-    """Up to PART rows of a file. `skipped` has the numbers of those that are not traces."""
+class Page:
+    """Up to PAGE_ROWS rows of a file. `skipped` has the numbers of those that are not traces."""
 
     groups: list[Group]
     skipped: list[int]
-    more: bool
+    has_more: bool
 
     @property
     def rollouts(self) -> list[Rollout]:
         return [rollout for group in self.groups for rollout in group.rollouts]
 
 
-def steps(run: Path, phase: str) -> dict[int, Path]:
+def list_steps(run: Path, phase: str) -> dict[int, Path]:
     try:
         names = os.listdir(run / "rollouts")
     except OSError:
@@ -123,53 +123,53 @@ def steps(run: Path, phase: str) -> dict[int, Path]:
 
 
 @cached(8)
-def read_page(file: Path, part: int = 0) -> Part:
-    """Of a file that holds anything but conversations, nothing is kept or quoted."""
+def read_page(file: Path, number: int = 0) -> Page:
+    """Read one page of a file. Rows that are not conversations are never kept or quoted."""
     if not file.name.lower().endswith(TRACE_ENDINGS) or not os.path.isfile(file):
         raise InputError("There is no such trace file. Its name must end in .jsonl or .json.")
-    first, slim = part * PART, []
-    for record in islice(stream.read_json_records(str(file)), first, first + PART + 1):
+    first, rows = number * PAGE_ROWS, []
+    for record in islice(stream.read_json_records(str(file)), first, first + PAGE_ROWS + 1):
         row = record.value if isinstance(record.value, dict) else {}
-        if row.get("messages") and (_number(row.get("trace_format")) or 0) > TRACE_FORMAT:
+        if row.get("messages") and (_to_number(row.get("trace_format")) or 0) > TRACE_FORMAT:
             raise InputError("These traces were written by a newer Stemloop; upgrade to read them.")
         if "trace_format" not in row:
-            row = _as_trace(row)
-        slim.append({key: row.get(key) for key in (*FIELDS, "start")} | {"n": _tokens(row)})
+            row = _to_trace_row(row)
+        rows.append({key: row.get(key) for key in (*FIELDS, "start")} | {"n": _count_tokens(row)})
         no_scores = row.get("scores") == {} and row.get("status") != "failed"
-        if slim[-1]["n"] and no_scores and row.get("reward") == 0:
-            slim[-1]["reward"] = None  # sampled for a teacher alone: nothing graded it
+        if rows[-1]["n"] and no_scores and row.get("reward") == 0:
+            rows[-1]["reward"] = None  # pure distillation: no reward graded it
     found, skipped = [], []
-    for number, row in enumerate(without_secrets(slim[:PART]), first + 1):
-        if trace := trace_from(row):
-            found.append(Rollout(trace, number, row["n"]))
+    for row_number, row in enumerate(without_secrets(rows[:PAGE_ROWS]), first + 1):
+        if trace := parse_trace(row):
+            found.append(Rollout(trace, row_number, row["n"]))
         else:
-            skipped.append(number)
-    return Part(grouped(found), skipped, len(slim) > PART)
+            skipped.append(row_number)
+    return Page(group_by_task(found), skipped, len(rows) > PAGE_ROWS)
 
 
-def _as_trace(row: Json) -> Json:
-    """As every command reads it or, if they can't, as it stands."""
+def _to_trace_row(row: Json) -> Json:
+    """Parse a row of any format as the other commands do. If that fails, return it unchanged."""
     with suppress(ValueError):
         if (part := read_row(row)[0]).whole or part.replies:
             return trace_to_row(chat_to_trace(part))
     return row
 
 
-def _tokens(row: Json) -> int | None:
+def _count_tokens(row: Json) -> int | None:
     with suppress(TypeError, KeyError):
         return sum(len(turn["tokens"]) for turn in row["turns"]) or None
     return None
 
 
-def trace_from(row: Json) -> Trace | None:
-    """More lenient than training is: a broken conversation is worth seeing too."""
+def parse_trace(row: Json) -> Trace | None:
+    """Parse a trace more leniently than training does, so that a broken one can be inspected."""
     raw = row.get("messages")
     try:
         messages = clean_messages(raw)
     except ValueError:
         if not isinstance(raw, list) or not all(isinstance(m, dict) and "role" in m for m in raw):
             return None
-        messages = [_as_it_is(message) for message in raw]
+        messages = [_keep_message(message) for message in raw]
     if not messages:
         return None
     start = row.get("start")
@@ -182,8 +182,8 @@ def trace_from(row: Json) -> Trace | None:
         messages,
         task_id=task,
         group_id=group,
-        scores={name: _number(value) for name, value in parts["scores"].items()},
-        reward=_number(row.get("reward")),
+        scores={name: _to_number(value) for name, value in parts["scores"].items()},
+        reward=_to_number(row.get("reward")),
         passed=str(row.get("passed")).lower() in ("true", "1", "1.0"),
         status=row["status"] if row.get("status") in ("truncated", "failed", "error") else "ok",
         meta=parts["meta"],
@@ -191,7 +191,7 @@ def trace_from(row: Json) -> Trace | None:
     )
 
 
-def _as_it_is(message: Json) -> Json:
+def _keep_message(message: Json) -> Json:
     try:
         return clean_messages([message])[0]
     except ValueError:
@@ -199,13 +199,13 @@ def _as_it_is(message: Json) -> Json:
         return {"role": str(message["role"]), "content": to_json(rest)}
 
 
-def _number(value: Any) -> float | None:
+def _to_number(value: Any) -> float | None:
     with suppress(TypeError, ValueError, OverflowError):
         return number if abs(number := float(value)) <= MAX_REWARD else None
     return None
 
 
-def grouped(rollouts: Iterable[Rollout]) -> list[Group]:
+def group_by_task(rollouts: Iterable[Rollout]) -> list[Group]:
     members: dict[tuple[str, str | None], list[Rollout]] = {}
     for rollout in rollouts:
         task = rollout.trace.task_id or rollout.trace.group_id or f"row {rollout.row}"
@@ -238,24 +238,25 @@ class Filter:
         )
 
 
-def find(file: Path, task_id: str | None) -> Group:
-    """A task's first group, in whichever part of the file it lies."""
+def find_group(file: Path, task_id: str | None) -> Group:
+    """A task's first group, on whichever page of the file it is."""
     for at in count():
-        part = read_page(file, at)
-        if found := [group for group in part.groups if group.task_id == task_id]:
+        page = read_page(file, at)
+        if found := [group for group in page.groups if group.task_id == task_id]:
             return found[0]
-        if not part.more:
+        if not page.has_more:
             break
     raise InputError(f"{file.name} has no rollout of the task {task_id!r}.")
 
 
-def steps_with(run: Path, phase: str, task_id: str) -> dict[int, Path]:
-    return {step: file for step, file in steps(run, phase).items() if task_id in _task_ids(file)}
+def steps_with_task(run: Path, phase: str, task_id: str) -> dict[int, Path]:
+    steps = list_steps(run, phase)
+    return {step: file for step, file in steps.items() if task_id in _task_ids(file)}
 
 
 @cached(2**14)
 def _task_ids(file: Path) -> frozenset[str]:
-    """Found without parsing, since a run's rollouts can fill gigabytes."""
+    """Search by regex and skip JSON parsing, since a run's rollouts can fill gigabytes."""
     with suppress(OSError, ValueError), file.open("rb", buffering=2**20) as lines:
         return frozenset(json.loads(found[1]) for found in map(_TASK_ID.search, lines) if found)
     return frozenset()

@@ -1,1 +1,1 @@
-"""The files of `stemloop report`."""
+"""`stemloop report`: a run as a static HTML page, a picture and CSV tables."""

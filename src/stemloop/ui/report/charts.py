@@ -1,4 +1,4 @@
-"""Panels as pictures. Without pyplot, so no window opens and a notebook's own plots stay as set."""
+"""Drawing panels as PNGs. pyplot is avoided: it may open windows or alter other plots."""
 
 import io
 import warnings
@@ -13,26 +13,25 @@ from stemloop.records import Json
 from stemloop.ui.curves import Curve, Panel, build_panels
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#64748b")
-FIXED = {"train": 0, "eval": 1, "all right": 2, "mixed": 0, "all wrong": 1}
+COLOUR_INDEX = {"train": 0, "eval": 1, "all right": 2, "mixed": 0, "all wrong": 1}
 INK, GRID = "#475569", "#e2e8f0"
-MOST_NAMES, MOST_MARKERS = 12, 40
+MAX_NAMES, MAX_MARKERS = 12, 40
 
 
 def preview(metrics: Sequence[Json]) -> bytes | None:
-    """The main curve, at a size for a notebook."""
+    """A PNG of a run's main panel, at a size for a notebook."""
     found = build_panels(metrics)
     return draw(found[0], (7, 3.4), 100, found[0].title) if found else None
 
 
 def draw(panel: Panel, inches: tuple[float, float], dpi: int, title: str = "") -> bytes:
-    """A PNG."""
     figure = Figure(inches, dpi, layout="constrained", facecolor="white")
     axes = figure.add_subplot(facecolor="white")
-    marks = _stack(axes, panel.curves) if panel.stacked else _lines(axes, panel.curves)
+    marks = _draw_stack(axes, panel.curves) if panel.stacked else _draw_lines(axes, panel.curves)
     axes.set_title(title, loc="left", fontweight="bold", parse_math=False)
     axes.set_xlabel("step", color=INK, fontsize=9)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
-    if panel.share:
+    if panel.is_fraction:
         axes.set_ylim(-0.02, 1.02)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_axisbelow(True)
@@ -44,9 +43,9 @@ def draw(panel: Panel, inches: tuple[float, float], dpi: int, title: str = "") -
         axes.set_axis_off()
         axes.text(0.5, 0.5, "No step has been recorded yet", ha="center", color=INK)
     elif len(marks) > 1 or panel.curves[0].name != "train":
-        names = [curve.name[:24] for curve in panel.curves[:MOST_NAMES]]
+        names = [curve.name[:24] for curve in panel.curves[:MAX_NAMES]]
         legend = figure.legend(
-            marks[:MOST_NAMES],
+            marks[:MAX_NAMES],
             names,
             loc="outside lower center",
             ncols=3,
@@ -62,21 +61,21 @@ def draw(panel: Panel, inches: tuple[float, float], dpi: int, title: str = "") -
     return picture.getvalue()
 
 
-def _colour(curve: Curve, place: int) -> str:
-    return COLOURS[FIXED.get(curve.name, place) % len(COLOURS)]
+def _colour(curve: Curve, index: int) -> str:
+    return COLOURS[COLOUR_INDEX.get(curve.name, index) % len(COLOURS)]
 
 
-def _lines(axes: Axes, curves: Sequence[Curve]) -> list[Any]:
+def _draw_lines(axes: Axes, curves: Sequence[Curve]) -> list[Any]:
     marks = []
-    for place, curve in enumerate(curves):
-        colour, points = _colour(curve, place), curve.points
+    for index, curve in enumerate(curves):
+        colour, points = _colour(curve, index), curve.points
         marks += axes.plot(
             [p.step for p in points],
             [p.value for p in points],
             color=colour,
             linewidth=1.6 if len(points) < 200 else 0.8,
-            linestyle="--" if curve.name == "eval" else "-" if place < len(COLOURS) else ":",
-            marker="o" if len(points) <= MOST_MARKERS else "",
+            linestyle="--" if curve.name == "eval" else "-" if index < len(COLOURS) else ":",
+            marker="o" if len(points) <= MAX_MARKERS else "",
             markersize=5 if curve.phase == "eval" else 3,
         )
         bounds: list[Any] = [(p.step, p.low, p.high) for p in points if None not in (p.low, p.high)]
@@ -88,13 +87,13 @@ def _lines(axes: Axes, curves: Sequence[Curve]) -> list[Any]:
     return marks
 
 
-def _stack(axes: Axes, curves: Sequence[Curve]) -> list[Any]:
-    """Like bars that touch, but one shape a curve, however many steps there are."""
+def _draw_stack(axes: Axes, curves: Sequence[Curve]) -> list[Any]:
+    """Draw what looks like stacked bars, but with one shape per curve, however many steps."""
     steps = sorted({point.step for curve in curves for point in curve.points})
     edges = [steps[0] - 0.5, *(step + 0.5 for step in steps)]
     values = [{point.step: point.value for point in curve.points} for curve in curves]
     heights = [[found.get(step, 0) for step in [*steps, steps[-1]]] for found in values]
-    colours = [_colour(curve, place) for place, curve in enumerate(curves)]
+    colours = [_colour(curve, index) for index, curve in enumerate(curves)]
     return list(
         axes.stackplot(edges, heights, colors=colours, step="post", alpha=0.75, linewidth=0)
     )

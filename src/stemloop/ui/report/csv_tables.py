@@ -1,4 +1,4 @@
-"""Curves and grades as CSV, written row by row."""
+"""The report's CSV files: a row for each step's metrics, and a row for each rollout."""
 
 import csv
 import re
@@ -9,6 +9,7 @@ from typing import Any
 
 from stemloop.records import Json
 from stemloop.runs.rollouts import rollout_file, rollouts, transcript
+from stemloop.ui.curves import reward_names
 from stemloop.utils.secrets import scrub
 
 CELL_CHARS = 2000
@@ -20,7 +21,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
 def write_csv(file: Path, rows: Iterable[Iterable[Any]]) -> None:
-    """The BOM tells Excel that this is UTF-8."""
+    """Write rows with secrets hidden and formulas escaped. The BOM tells Excel it is UTF-8."""
     hide = lru_cache(4096)(scrub)  # ids and statuses repeat
 
     def cell(value: Any) -> Any:
@@ -34,13 +35,13 @@ def write_csv(file: Path, rows: Iterable[Iterable[Any]]) -> None:
 
 
 def curve_rows(metrics: Sequence[Json]) -> Iterator[Iterable[Any]]:
-    rows = [_spread_out(row) for row in metrics]
+    rows = [_flatten_row(row) for row in metrics]
     columns = list(dict.fromkeys(["step", "phase", *(key for row in rows for key in row)]))
     yield columns
     yield from (map(row.get, columns) for row in rows)
 
 
-def _spread_out(row: Json) -> Json:
+def _flatten_row(row: Json) -> Json:
     plain = {key: value for key, value in row.items() if not isinstance(value, dict | list)}
     plain.pop("reward_interval", None)
     plain |= zip(("reward_low", "reward_high"), row.get("reward_interval") or (), strict=False)
@@ -50,8 +51,8 @@ def _spread_out(row: Json) -> Json:
 
 
 def grade_rows(run: Path, metrics: Sequence[Json], notes: list[str]) -> Iterator[Iterable[Any]]:
-    """Of the steps in `metrics`, so that a run that is training gives tables that agree."""
-    parts = list(dict.fromkeys(name for row in metrics for name in row.get("rewards") or ()))
+    """Only for the steps in `metrics`, so that both tables agree while the run is training."""
+    parts = reward_names(metrics)
     scores = [f"rewards.{name}" for name in parts]
     yield ["step", "phase", *GRADES, "advantage", *scores, "tokens", "error", "reply"]
     for row in metrics:

@@ -1,8 +1,9 @@
-"""The report's page. The template escapes everything, and the page may load and run nothing."""
+"""Rendering index.html. The template escapes all text, and the page loads and runs nothing."""
 
 from base64 import b64encode
 from collections.abc import Iterator
 from importlib.resources import files
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -12,66 +13,65 @@ from stemloop.chat.messages import split_reasoning
 from stemloop.records import Json
 from stemloop.runs.rollouts import calls_of, rollout_file, samples
 from stemloop.ui.curves import Panel
-from stemloop.ui.readers.run_status import Status, flat
+from stemloop.ui.readers.run_status import RunStatus, flatten_options
 from stemloop.ui.report.charts import draw
 from stemloop.utils.secrets import scrub
 
-SAMPLES, TEXT_CHARS, MOST_MESSAGES = 4, 6000, 60
-DULL = {"Turns": {1}, "Staleness": {0}}  # panels that say nothing if these are their only values
+SAMPLES, TEXT_CHARS, MAX_MESSAGES = 4, 6000, 60
+TRIVIAL = {"Turns": {1}, "Staleness": {0}}  # a panel with only these values is left out
 
 
-def render(run: Status, name: str, panels: list[Panel], notes: list[str]) -> str:
-    def shown(value: Any) -> Any:
-        """Runs on every value before it is escaped."""
-        return scrub(value) if type(value) is str else value  # a macro's Markup is done
+def render(run: RunStatus, name: str, panels: list[Panel], notes: list[str]) -> str:
+    def hide(value: Any) -> Any:
+        """Jinja calls this on every value before escaping it."""
+        return scrub(value) if type(value) is str else value  # a macro's Markup is already clean
 
     def cut(text: str) -> str:
         more = len(text := scrub(text)) - TEXT_CHARS
         return f"{text[:TEXT_CHARS]}\n[and {more:,} more characters]" if more > 0 else text
 
-    jinja = Environment(
-        autoescape=True, undefined=StrictUndefined, finalize=shown, trim_blocks=True
-    )
+    jinja = Environment(autoescape=True, undefined=StrictUndefined, finalize=hide, trim_blocks=True)
     jinja.filters |= {"figure": _figure, "cut": cut}
     template = jinja.from_string((files(__package__) / "page.html").read_text("utf-8"))
-    panels = [
-        p for p in panels if {x.value for c in p.curves for x in c.points} != DULL.get(p.title)
-    ]
-    sizes = [(11, 3.8), *[(4.4, 2.8)] * len(panels)]
-    pictures = [
-        b64encode(draw(p, size, 130)).decode() for p, size in zip(panels, sizes, strict=False)
-    ]
+    panels = [panel for panel in panels if not _is_trivial(panel)]
+    sizes = chain([(11, 3.8)], repeat((4.4, 2.8)))  # the main panel is wide
+    pictures = [b64encode(png).decode() for png in map(draw, panels, sizes, repeat(130))]
     return template.render(
         run=run,
         name=name,
         notes=notes,
-        headlines=list(_headlines(run.metrics, run.figure)),
+        headlines=list(_headlines(run)),
         charts=list(zip(panels, pictures, strict=True)),
         sections=list(_sections(run.path, run.metrics)),
-        options=flat(run.config),
+        options=flatten_options(run.config),
     )
+
+
+def _is_trivial(panel: Panel) -> bool:
+    values = {point.value for curve in panel.curves for point in curve.points}
+    return values == TRIVIAL.get(panel.title)
 
 
 def _figure(value: Any) -> str:
     return f"{value:.3f}" if isinstance(value, int | float) else "none"
 
 
-def _headlines(metrics: list[Json], main: str) -> Iterator[tuple[str, str, str]]:
-    """A title, a figure's first and last value, and their steps."""
+def _headlines(run: RunStatus) -> Iterator[tuple[str, str, str]]:
+    """For each main metric: a title, its first and last value, and their steps."""
+    main = run.main_metric
     name = "KL to the teacher" if main == "teacher_kl" else main
     for title, phase, key, form in (
         (f"Held-out {name}", "eval", main, ".3f"),
         ("Held-out pass rate", "eval", "pass_rate", ".1%"),
         (f"Train {name}", "train", main, ".3f"),
     ):
-        rows = [r for r in metrics if r["phase"] == phase and isinstance(r.get(key), int | float)]
-        if (ends := rows[:1] + rows[1:][-1:]) and (key == main or main == "reward"):
+        if (ends := run.end_rows(phase, key)) and (key == main or main == "reward"):
             steps = " to ".join(str(row["step"]) for row in ends)
             yield title, " → ".join(format(row[key], form) for row in ends), f"step {steps}"
 
 
 def _sections(run: Path, metrics: list[Json]) -> Iterator[tuple[str, list[Json]]]:
-    """Episodes of the last step, and of the last and the first evaluation."""
+    """Sample episodes from the last evaluation, the last training step and the first evaluation."""
     train, evals = ([row for row in metrics if row["phase"] == p] for p in ("train", "eval"))
     for row in [*evals[1:][-1:], *train[-1:], *evals[:1]]:
         if found := samples(rollout_file(run, row["phase"], row["step"]), SAMPLES):
@@ -80,9 +80,9 @@ def _sections(run: Path, metrics: list[Json]) -> Iterator[tuple[str, list[Json]]
 
 
 def _episode(trace: Json) -> Json:
-    """All that comes before the task's last message is folded away."""
-    messages, asked = trace["messages"], max(trace["start"] - 1, 0)
-    before, after = messages[:asked][-MOST_MESSAGES:], messages[asked:][:MOST_MESSAGES]
+    """Split a trace's messages at the prompt's last one. The page folds away those before it."""
+    messages, split = trace["messages"], max(trace["start"] - 1, 0)
+    before, after = messages[:split][-MAX_MESSAGES:], messages[split:][:MAX_MESSAGES]
     return trace | {
         "before": [_message(message) for message in before],
         "after": [_message(message) for message in after],

@@ -1,1 +1,1 @@
-"""One module for each view. Each has `draw(found)`."""
+"""The dashboard's views. Each has a `draw` function, which Streamlit calls on every redraw."""

@@ -1,4 +1,4 @@
-"""Loop: what curation kept and dropped, and the registry with each model's lineage."""
+"""The Loop view: a loop's stages, what curation dropped, and each registry version's lineage."""
 
 from dataclasses import asdict
 from itertools import islice
@@ -12,21 +12,21 @@ from stemloop.formats import json_stream as stream
 from stemloop.records import Json
 from stemloop.runs.registry import Registry
 from stemloop.ui.dashboard.widgets import choose, show
-from stemloop.ui.readers.folders import Found, cached, read_object, stamp, without_secrets
-from stemloop.ui.readers.rollouts import trace_from
-from stemloop.ui.readers.run_status import stages
+from stemloop.ui.readers.folders import FolderIndex, cached, read_object, stamp, without_secrets
+from stemloop.ui.readers.rollouts import parse_trace
+from stemloop.ui.readers.run_status import read_stages
 from stemloop.utils.secrets import redact
 
-PAGE, MAX_PAGES = 8, 50
+PAGE_ROWS, MAX_PAGES = 8, 50
 
 
-def draw(found: Found) -> None:
+def draw(found: FolderIndex) -> None:
     for path in found["loop"]:
         outcome = read_object(path / "loop.json").get("outcome")
-        show("loop.stages", found.name(path), stages(path), outcome)
-    show("common.heading", "Curation", "What each step left of the traces.")
+        show("loop.stages", found.name(path), read_stages(path), outcome)
+    show("common.heading", "Curation", "How many traces are left after each step.")
     if found["curate"]:
-        _curation(found)
+        _draw_curation(found)
     else:
         show("common.note", "Nothing has been curated here yet: stemloop curate does that.")
     show("common.heading", "Registry", "Each version, and what it was made from.")
@@ -43,7 +43,7 @@ def draw(found: Found) -> None:
     show("loop.versions", entry, lambda text: found.name(Path(text)))
 
 
-def _curation(found: Found) -> None:
+def _draw_curation(found: FolderIndex) -> None:
     folders = {str(path): found.name(path) for path in found["curate"]}
     key = max(folders, key=lambda key: stamp(Path(key, "report.json")) or (0,))
     if len(folders) > 1:
@@ -61,16 +61,17 @@ def _curation(found: Found) -> None:
         first, second = st.columns([3, 2])
         with first:
             reason = choose("Dropped for", {r: f"{r} ({n:,})" for r, n in counts.items()}, "reason")
-        starts = range(0, counts[reason], PAGE)[:MAX_PAGES]
-        pages = {at: f"{at + 1} to {min(at + PAGE, counts[reason])}" for at in starts}
+        starts = range(0, counts[reason], PAGE_ROWS)[:MAX_PAGES]
+        pages = {at: f"{at + 1} to {min(at + PAGE_ROWS, counts[reason])}" for at in starts}
         with second:
             at = choose("Examples", pages, f"dropped-{reason}", arrows=True)
-        rows = dropped(Path(key, "dropped.jsonl"), reason, at)
-        show("loop.dropped", [(row, trace_from(row)) for row in rows])
+        rows = _read_dropped(Path(key, "dropped.jsonl"), reason, at)
+        show("loop.dropped", [(row, parse_trace(row)) for row in rows])
 
 
 @cached(16)
-def dropped(file: Path, reason: str, start: int) -> list[Json]:
+def _read_dropped(file: Path, reason: str, start: int) -> list[Json]:
+    """One page of the rows that curation dropped for `reason`."""
     rows = (record.value for record in stream.read_json_records(str(file)))
-    own = (row for row in rows if isinstance(row, dict) and row.get("reason") == reason)
-    return list(without_secrets(list(islice(own, start, start + PAGE))))
+    matching = (row for row in rows if isinstance(row, dict) and row.get("reason") == reason)
+    return list(without_secrets(list(islice(matching, start, start + PAGE_ROWS))))
