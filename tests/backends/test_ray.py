@@ -23,8 +23,7 @@ from stemloop.env_options import load_config_and_env
 from stemloop.envs.loading import load_tasks
 from stemloop.evals.config import EvalConfig
 from stemloop.model.resolve import resolve_model
-from stemloop.rollout.local import Local
-from stemloop.rollout.scorer import Scorer
+from stemloop.rollout.env_runner import EnvRunner
 
 GAME = """
 import os, zlib
@@ -165,18 +164,16 @@ def test_a_bad_address_is_refused(job, address, message):
 
 
 def test_an_evaluation_has_the_costs_of_a_trace_that_comes_back_as_a_copy(job, monkeypatch):
-    def copied(scorer, task, agent, play=Scorer.play):
-        return copy.deepcopy((yield from play(scorer, task, agent)))
+    async def copied(runner, task, respond, play=EnvRunner.play):
+        return copy.deepcopy(await play(runner, task, respond))
 
-    monkeypatch.setattr(Scorer, "play", copied)
+    monkeypatch.setattr(EnvRunner, "play", copied)
     keys = "model", "env", "data", "out", "max_new_tokens"
     config, env = load_config_and_env(EvalConfig, None, {key: job[key] for key in keys})
     tasks = load_tasks(env, config.data, "test", 0)
-    with open_model_rollouts(resolve_model(job["model"]), config, env, tasks) as (episodes, _):
-        outcome = Local(episodes, 0).start(tasks[0], 0)
-        while episodes.driver.pump():
-            pass
-    assert outcome.result(0).meta["seconds"] > 0
+    with open_model_rollouts(resolve_model(job["model"]), config, env, tasks) as (rollouts, _):
+        (batch,) = rollouts.play_evaluation([(tasks[0], 0)], 0, print, record_costs=True)
+    assert batch[0].meta["seconds"] > 0
 
 
 @pytest.mark.service

@@ -17,9 +17,9 @@ from stemloop.chat.tool_parsers import ParsedReply
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.mcp import mcp_tools
 from stemloop.envs.source_hash import hash_sources
-from stemloop.rollout.episode import AgentReply, Episode
-from stemloop.rollout.scheduler import Driver
-from stemloop.utils.timeouts import EventLoop
+from stemloop.rollout.env_runner import EnvRunner
+from stemloop.rollout.episode import AgentReply
+from stemloop.rollout.scheduler import play_all
 
 SHOP = [sys.executable, Path(__file__).with_name("mcp_shop.py")]
 HAT = ("stock", {"item": {"name": "hat"}})
@@ -27,18 +27,17 @@ HAT = ("stock", {"item": {"name": "hat"}})
 
 def play(tools, *calls, **options):
     """An episode of its own job that makes these calls."""
-    env, loop, driver = sl.Env(tools=tools), EventLoop(), Driver(1)
+    env = sl.Env(tools=tools)
     asked = [{"name": name, "arguments": arguments} for name, arguments in calls]
     lines = iter([ParsedReply("", asked), ParsedReply("Done.")])
 
-    def agent(trace):
-        yield from ()
+    async def respond(trace):
         return AgentReply(next(lines))
 
     task = env.with_tools(sl.Task("0", [{"role": "user", "content": "Go."}]))
-    episode = Episode(env, task, EnvConfig(**options), loop)
-    (trace,) = driver.finish([driver.start(episode.play(agent))])
-    loop.close()
+    runner = EnvRunner(env, EnvConfig(**options))
+    (trace,) = play_all([lambda _: runner.play(task, respond)], 1)
+    runner.close()
     return trace
 
 

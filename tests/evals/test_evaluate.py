@@ -14,7 +14,7 @@ import stemloop as sl
 from stemloop.cli.main import app
 from stemloop.evals.breakdown import pass_at_k, pass_hat_k
 from stemloop.evals.reply_store import ReplyStore
-from stemloop.rollout.local import Local
+from stemloop.rollout.scheduler import Scheduler
 from stemloop.serving.config import ServeConfig
 from stemloop.serving.serve import serving
 
@@ -213,8 +213,8 @@ def test_a_local_model_resumes_to_the_same_result(job, tmp_path, monkeypatch):
     def first_token(task, trace):
         return trace.turns[0].tokens[0] / 300
 
-    started, start = [], Local.start
-    monkeypatch.setattr(Local, "start", lambda *given: started.append(1) or start(*given))
+    started, start = [], Scheduler.start
+    monkeypatch.setattr(Scheduler, "start", lambda *given: started.append(1) or start(*given))
     options = {"model": job["model"], "data": job["data"], "env": first_token, "max_new_tokens": 4}
     options |= {"samples": 2, "temperature": 1, "max_episodes": 2, "out": tmp_path / "e"}
 

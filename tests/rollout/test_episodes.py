@@ -11,12 +11,13 @@ from support import byte_tokenizer, chat_of
 from transformers import AutoTokenizer
 
 import stemloop as sl
+from stemloop.backends.rollouts import open_rollouts
 from stemloop.chat.messages import call_message
 from stemloop.chat.template import ChatFormat
 from stemloop.envs.config import EnvConfig
 from stemloop.records import Turn
-from stemloop.rollout.model_player import Episodes, TokenLimits
-from stemloop.rollout.scorer import Scorer
+from stemloop.rollout.env_runner import EnvRunner
+from stemloop.rollout.model_player import ModelPlayer, TokenLimits
 from stemloop.train.batches import turns_to_data
 from stemloop.train.sft import SftExample
 
@@ -77,9 +78,9 @@ def play(env, say, chat=None, prompts=("Add.",), lengths=(9999, 500, 9999), **op
 
     chats = ([{"role": "user", "content": prompt}] for prompt in prompts)
     tasks = [env.with_tools(sl.Task(str(i), messages)) for i, messages in enumerate(chats)]
-    with Scorer(env, EnvConfig(**options)) as scorer:
-        episodes = Episodes(Scripted(chat, say), chat, scorer, TokenLimits(*lengths), 0)
-        return scorer.score(episodes.finish(episodes.start(tasks, 1, 1.0, "1")))
+    player = ModelPlayer(EnvRunner(env, EnvConfig(**options)), chat, TokenLimits(*lengths), 0)
+    with open_rollouts(player, Scripted(chat, say)) as rollouts:
+        return rollouts.score(rollouts.finish(rollouts.start(tasks, 1, 1.0, "1")))
 
 
 def trained(trace):
@@ -99,8 +100,8 @@ def test_a_tool_episode_is_what_the_template_writes_and_what_sft_teaches(name, s
     for turn, end in zip(trace.turns, (1, 3, 5), strict=True):
         assert turn.prompt == chat.prompt(trace.messages[:end], tools)
     assert trained(trace) == [[token for line in lines for token in line]]
-    lesson = SftExample.of(sl.Task("0", trace.messages, tools, {"trained": [1, 3, 5]}), chat)
-    ((tokens, mask),), (datum,) = lesson.rows, turns_to_data(trace.turns)
+    example = SftExample.of(sl.Task("0", trace.messages, tools, {"trained": [1, 3, 5]}), chat)
+    ((tokens, mask),), (datum,) = example.rows, turns_to_data(trace.turns)
     assert (list(tokens), list(mask)) == (datum.tokens, datum.weights)
 
 
@@ -294,7 +295,7 @@ def test_rewards_see_the_whole_episode_in_every_form():
 
 @pytest.mark.parametrize("how", ["spin", "block"])
 def test_an_async_tool_that_never_awaits_does_not_hold_up_later_ones(how, monkeypatch):
-    monkeypatch.setattr("stemloop.utils.timeouts.BLOCKED", 0.3)
+    monkeypatch.setattr("stemloop.utils.timeouts.BLOCKED_SECONDS", 0.3)
     never = threading.Event()
 
     async def work(bad: bool):

@@ -22,7 +22,7 @@ from stemloop.records import Turn
 from stemloop.rollout.metrics import summarise
 from stemloop.rollout.scorer import Scorer
 from stemloop.rollout.script_player import score_scripts
-from stemloop.train.batches import is_zero_variance, to_data
+from stemloop.train.batches import is_zero_variance, trace_advantages
 
 TASK = sl.Task("t", [{"role": "user", "content": "?"}])
 
@@ -50,7 +50,7 @@ def score(*replies, rewards=(number,), **options):
 def test_a_crash_ranks_below_every_graded_reply_and_raises_no_mean(replies, reward, preset):
     *graded, failed = traces = score(*replies, "garbage")
     assert (failed.status, failed.reward, failed.passed) == ("failed", reward, False)
-    *others, own = to_data(traces, AlgoConfig(preset=preset), limit=1)[1]
+    *others, own = trace_advantages(traces, AlgoConfig(preset=preset), limit=1)
     assert own < min(0, *others) and not is_zero_variance(traces)
     summary, without = summarise(traces), summarise(graded)
     assert summary["reward"] <= without["reward"] and summary["failed"] == 1 / 3
@@ -146,7 +146,7 @@ def test_an_episode_fails_only_by_what_the_model_said():
 
 @pytest.mark.parametrize("where", ["reward", "tool"])
 def test_async_code_that_blocks_the_loop_fails_alone(where, monkeypatch):
-    monkeypatch.setattr("stemloop.utils.timeouts.BLOCKED", 0.2)
+    monkeypatch.setattr("stemloop.utils.timeouts.BLOCKED_SECONDS", 0.2)
     waiting, never = threading.Event(), threading.Event()
 
     async def block():
@@ -173,7 +173,7 @@ def test_async_code_that_blocks_the_loop_fails_alone(where, monkeypatch):
             scorer, [(scorer.env.with_tools(TASK), lambda _, c=c: c) for c in calls]
         )
     never.set()
-    scorer.loop.close()
+    scorer.close()
     assert [trace.status for trace in traces] == ["failed", "error"]
     assert "other async code" in traces[1].meta["error"]
 

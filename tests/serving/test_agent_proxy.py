@@ -21,9 +21,9 @@ from stemloop.chat.template import ChatFormat
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.loading import load_env
 from stemloop.records import Turn
-from stemloop.rollout.model_player import TokenLimits
-from stemloop.rollout.scorer import Scorer
-from stemloop.serving.agent_proxy import Exchange
+from stemloop.rollout.env_runner import EnvRunner
+from stemloop.rollout.model_player import ModelPlayer, TokenLimits
+from stemloop.serving.agent_player import AgentPlayer
 from stemloop.train.batches import turns_to_data
 from stemloop.utils.timeouts import EventLoop
 
@@ -65,10 +65,11 @@ def play(agent, say="ok", chat=None, tasks=1, n=1, context=9999, label="1", seen
     sampler = Scripted(chat, say if callable(say) else lambda _: next(lines) if lines else say)
     sampler.asked = [] if seen is None else seen
     config = EnvConfig(**{"tool_timeout": 30, **options})
-    scorer = Scorer(load_env(config, None, agent), config)
+    runner = EnvRunner(load_env(config, None, agent), config)
     some = [sl.Task(str(i), [user("Go.")], info={"left": 3}) for i in range(tasks)]
-    with open_rollouts(sampler, chat, TokenLimits(context, 200, context), scorer, 0) as episodes:
-        return scorer.score(episodes.finish(episodes.start(some, n, 0.7, label)))
+    player = ModelPlayer(runner, chat, TokenLimits(context, 200, context), 0)
+    with open_rollouts(player, sampler) as rollouts:
+        return rollouts.score(rollouts.finish(rollouts.start(some, n, 0.7, label)))
 
 
 def user(text):
@@ -220,7 +221,7 @@ def test_the_run_decides_how_to_sample_and_every_draw_has_its_own_seed(caplog):
         traces = play(agent, tasks=2, n=2, label=label, seen=seen)
     first, again, later = ({seed for seed, _ in seen} for seen in runs)
     assert len(first) == 12 and first == again and first.isdisjoint(later)
-    assert {params.shape for _, params in runs[0]} == {(0.7, 1.0, 0)}
+    assert {params.distribution for _, params in runs[0]} == {(0.7, 1.0, 0)}
     assert [len(trained(trace)) for trace in traces] == [3] * 4
     assert caplog.text.count("only the run's temperature") == 3
 
@@ -382,17 +383,17 @@ def test_a_blocking_client_in_an_async_agent_neither_deadlocks_nor_times_out_oth
 
 
 def test_a_call_stays_known_as_blocking_when_its_answer_frees_the_loop(monkeypatch, caplog):
-    answer = Exchange.answer
+    record = AgentPlayer.record_answer
 
-    def slowly(exchange, response):
-        answer(exchange, response)
-        assert exchange.loop_free.wait(30)
+    def slowly(player, call):
+        call.loop_free.wait(0.5)  # it would be set by now if the answer had already been sent
+        record(player, call)
 
     async def agent(task, url):
         return float(bool(ask(url)))
 
-    monkeypatch.setattr(Exchange, "answer", slowly)
-    monkeypatch.setattr("stemloop.serving.agent_player.BLOCKING", 1)
+    monkeypatch.setattr(AgentPlayer, "record_answer", slowly)
+    monkeypatch.setattr("stemloop.serving.agent_player.MAX_BLOCKING_CALLS", 1)
     play(agent)
     assert "blocks the event loop" in caplog.text
 

@@ -5,7 +5,7 @@ import pytest
 from stemloop.learner.config import AlgoConfig
 from stemloop.train.advantages import advantages, overlong_penalty, token_weights
 from stemloop.train.config import OptimConfig
-from stemloop.train.lr_schedule import adam_at
+from stemloop.train.trainer import adam_at
 
 CENTRED = AlgoConfig(scale="none")
 

@@ -17,8 +17,8 @@ from stemloop.envs.loading import load_env
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import PolicyLoss
-from stemloop.rollout.model_player import TokenLimits
-from stemloop.rollout.scorer import Scorer
+from stemloop.rollout.env_runner import EnvRunner
+from stemloop.rollout.model_player import ModelPlayer, TokenLimits
 from stemloop.sampler.sampler import local_sampler
 from stemloop.train.batches import turns_to_data
 
@@ -53,12 +53,11 @@ def job(job):
 
 def test_the_gradient_is_that_of_one_datum_for_each_call(tiny):
     policy, config = policy_of(tiny()), EnvConfig()
-    scorer, chat = Scorer(load_env(config, None, busy), config), ChatFormat(byte_tokenizer())
-    with open_rollouts(
-        local_sampler(policy), chat, TokenLimits(500, 6, 500), scorer, 0
-    ) as episodes:
-        pairs = episodes.finish(episodes.start([sl.Task("0", [])], 2, 0.7, "1"))
-    traces = list(zip(scorer.score(pairs), (1.0, -0.5), strict=True))
+    runner, chat = EnvRunner(load_env(config, None, busy), config), ChatFormat(byte_tokenizer())
+    player = ModelPlayer(runner, chat, TokenLimits(500, 6, 500), 0)
+    with open_rollouts(player, local_sampler(policy)) as rollouts:
+        scored = rollouts.score(rollouts.finish(rollouts.start([sl.Task("0", [])], 2, 0.7, "1")))
+    traces = list(zip(scored, (1.0, -0.5), strict=True))
     merged = [d for trace, gain in traces for d in turns_to_data(trace.turns, 0.1, gain)]
     apart = [
         d for trace, gain in traces for t in trace.turns for d in turns_to_data([t], 0.1, gain)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import stemloop as sl
 from stemloop.learner.config import PRESETS, AlgoConfig
 from stemloop.records import Datum, Turn
-from stemloop.train.batches import to_data
+from stemloop.train.batches import to_data, trace_advantages
 from stemloop.train.task_order import TaskOrder
 
 
@@ -133,23 +133,28 @@ def trace(reward, length, finish="stop", group="g"):
     return sl.Trace([], group_id=group, turns=[turn], reward=reward)
 
 
+def prepare(traces, algo, limit):
+    advantages = trace_advantages(traces, algo, limit)
+    return to_data(traces, advantages, algo, limit), advantages
+
+
 def test_masked_replies_stay_out_of_the_divisor():
     traces = [trace(1, 10), trace(0, 15), trace(0, 5, "length"), trace(None, 7)]
-    data, found = to_data(traces, AlgoConfig(mask_truncated=True), 20)
+    data, found = prepare(traces, AlgoConfig(mask_truncated=True), 20)
     assert [a is None for a in found] == [False, False, True, True]
     assert sum(sum(datum.weights) for datum in data) == pytest.approx(1)
     assert [datum.targets[0] for datum in data] == [2, 2]
-    assert len(to_data(traces, AlgoConfig(), 20)[0]) == 3  # cut-off replies are trained by default
+    assert len(prepare(traces, AlgoConfig(), 20)[0]) == 3  # cut-off replies are trained by default
 
 
 def test_skipping_a_flat_group_leaves_the_other_weights_as_they_were():
     traces = [trace(1, 2), trace(0, 2), trace(1, 2, group="h"), trace(1, 2, group="h")]
-    skipped, whole = (to_data(traces, AlgoConfig(kl=kl), 20)[0] for kl in (0, 0.1))
+    skipped, whole = (prepare(traces, AlgoConfig(kl=kl), 20)[0] for kl in (0, 0.1))
     assert (len(skipped), len(whole)) == (2, 4) and skipped == whole[:2]
 
 
 def test_overlong_shaping_favours_the_shorter_reply():
-    _, found = to_data([trace(1, 16), trace(1, 18)], AlgoConfig(preset="dapo", scale="none"), 20)
+    _, found = prepare([trace(1, 16), trace(1, 18)], AlgoConfig(preset="dapo", scale="none"), 20)
     assert found == pytest.approx([0.25, -0.25])
 
 

@@ -11,7 +11,7 @@ from stemloop.envs.env import Env
 from stemloop.model.config import LoraConfig, ModelOptions
 from stemloop.model.resolve import ModelSource
 from stemloop.protocols import Learner, Sampler
-from stemloop.rollout.scorer import Scorer
+from stemloop.rollout.env_runner import EnvRunner
 from stemloop.train.config import TrainConfig
 
 
@@ -37,8 +37,8 @@ class Backend(ABC):
     @abstractmethod
     def sampler(self) -> Sampler: ...
 
-    def scorer(self, env: Env, config: EnvConfig, steps: int = 0) -> Scorer:
-        return Scorer(env, config, steps)
+    def env_runner(self, env: Env, config: EnvConfig, steps: int = 0) -> EnvRunner:
+        return EnvRunner(env, config, steps)
 
     def close(self) -> None:
         self.stack.close()

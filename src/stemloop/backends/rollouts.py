@@ -1,8 +1,7 @@
-"""What the stages share: options, the environment, tasks, and the model's text side."""
+"""Putting `Rollouts` together for a local model, whether or not a user's agent calls it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import TYPE_CHECKING
 
 from stemloop.backends.factory import create_backend
 from stemloop.envs.env import Env
@@ -10,45 +9,38 @@ from stemloop.model.resolve import ModelSource
 from stemloop.protocols import Sampler
 from stemloop.records import Task
 from stemloop.rollout.config import RolloutConfig
-from stemloop.rollout.model_player import load_chat_and_limits
+from stemloop.rollout.model_player import ModelPlayer, filter_by_length, load_chat_and_limits
+from stemloop.rollout.rollouts import Player, Rollouts
+from stemloop.rollout.scheduler import Scheduler
 from stemloop.rollout.scorer import Scorer
-
-if TYPE_CHECKING:
-    from stemloop.chat.template import ChatFormat
-    from stemloop.rollout.model_player import Episodes, TokenLimits
 
 
 @contextmanager
 def open_rollouts(
-    sampler: Sampler, chat: "ChatFormat", lengths: "TokenLimits", scorer: Scorer, seed: int
-) -> Iterator["Episodes"]:
-    from stemloop.rollout.model_player import Episodes
+    model: ModelPlayer, sampler: Sampler, disaggregated: bool = False
+) -> Iterator[Rollouts]:
+    runner, config = model.runner, model.runner.config
+    with Scorer(runner.env, config, runner) as scorer, ExitStack() as stack:
+        player: Player = model
+        if runner.env.external_agent is not None:
+            from stemloop.serving.agent_player import AgentPlayer
+            from stemloop.serving.agent_proxy import open_agent_proxy
 
-    with scorer, ExitStack() as stack:
-        episodes: Episodes
-        if scorer.env.external_agent is None:
-            episodes = Episodes(sampler, chat, scorer, lengths, seed)
-        else:
-            from stemloop.serving.agent_player import AgentEpisodes
-            from stemloop.serving.agent_proxy import switchboard
-
-            board = stack.enter_context(switchboard(scorer.loop, scorer.config.max_episodes))
-            episodes = AgentEpisodes(board, sampler, chat, scorer, lengths, seed)
-        with closing(episodes.driver):
-            yield episodes
+            proxy = stack.enter_context(open_agent_proxy(runner.loop, config.max_episodes))
+            player = AgentPlayer(model, proxy)
+        with closing(Scheduler(config.max_episodes, sampler, runner.grace_seconds)) as scheduler:
+            yield Rollouts(player, scheduler, scorer, disaggregated)
 
 
 @contextmanager
 def open_model_rollouts(
     source: ModelSource, config: RolloutConfig, env: Env, tasks: list[Task]
-) -> Iterator[tuple["Episodes", list[Task]]]:
-    """A model that is not trained, and the tasks that fit it."""
-    from stemloop.rollout.model_player import filter_by_length
-
-    chat, lengths = load_chat_and_limits(source, config, env, tasks)
-    kept = filter_by_length(tasks, chat, lengths.prompt, config.data or "generated tasks")
+) -> Iterator[tuple[Rollouts, list[Task]]]:
+    """Load a model for sampling only. Yields its rollouts, and the tasks whose prompts fit."""
+    chat, limits = load_chat_and_limits(source, config, env, tasks)
+    kept = filter_by_length(tasks, chat, limits.prompt, config.data)
     with closing(create_backend(source, config, None)) as backend:
         backend.load(chat.tokenizer)
-        scorer = backend.scorer(env, config)
-        with open_rollouts(backend.sampler(), chat, lengths, scorer, config.seed) as episodes:
-            yield episodes, kept
+        player = ModelPlayer(backend.env_runner(env, config), chat, limits, config.seed)
+        with open_rollouts(player, backend.sampler()) as rollouts:
+            yield rollouts, kept

@@ -1,4 +1,4 @@
-"""`tasks`: tasks and scripted answers to them, with no model."""
+"""`tasks`: writes an environment's tasks, and scripted demonstrations of them, with no model."""
 
 import random
 from contextlib import ExitStack
@@ -38,7 +38,8 @@ def tasks(
 ) -> list[Task]:
     """Generate tasks, or read them from `data`. If `out` is given, write them there as JSONL.
 
-    `traces` gets a scored demonstration of each, of which the share `mistakes` go wrong.
+    If `traces` is given, write a scored demonstration of each task there, played by the
+    environment's reference solution. The share `mistakes` of them are selected to go wrong.
     """
     with show_progress(), translate_errors():
         options = {"env": env, "env_args": env_args, "data": data}
@@ -62,26 +63,28 @@ def tasks(
             raise InputError(f"--out and --traces both name {log}; give each its own file")
         if settings.data:
             known = read_tasks(source, settings.data)
-            made, same = known[:count], {files.to_json(task_to_row(task)) for task in known}
+            selected, same = known[:count], {files.to_json(task_to_row(task)) for task in known}
             is_ours = outputs.every_row(lambda row: files.to_json(row) in same)
         else:
-            made = source.generate_tasks(split, count or DEFAULT_TASK_COUNTS[split], seed)
-            is_ours = outputs.every_row(partial(_is_generated, source, task_to_row(made[0])))
+            selected = source.generate_tasks(split, count or DEFAULT_TASK_COUNTS[split], seed)
+            is_ours = outputs.every_row(partial(_is_generated, source, task_to_row(selected[0])))
         with ExitStack() as stack:
             if target:
                 access = stack.enter_context(outputs.claim(target, [settings.data], is_ours))
             if log:
                 is_ours = outputs.every_row(lambda row: row["meta"]["script"])
                 log_access = stack.enter_context(outputs.claim(log, [settings.data], is_ours))
-                shown = demonstrations(settings, source, made, mistakes, seed)
-                files.write_jsonl(log, map(trace_to_row, shown), log_access)
+                played = _demonstrate(settings, source, selected, mistakes, seed)
+                files.write_jsonl(log, map(trace_to_row, played), log_access)
             if target:
-                files.write_jsonl(target, map(task_to_row, made), access)
-    return made
+                files.write_jsonl(target, map(task_to_row, selected), access)
+    return selected
 
 
-def _is_generated(env: Env, like: Json, row: Json) -> bool:
-    return row.keys() == like.keys() and str(row["id"]).rpartition("-")[0] in env.generated_splits
+def _is_generated(env: Env, example: Json, row: Json) -> bool:
+    return (
+        row.keys() == example.keys() and str(row["id"]).rpartition("-")[0] in env.generated_splits
+    )
 
 
 def _check_demonstrations(config: EnvConfig, env: Env, traces: Any, mistakes: float) -> None:
@@ -95,13 +98,13 @@ def _check_demonstrations(config: EnvConfig, env: Env, traces: Any, mistakes: fl
         raise InputError(f"{config.env} has no scripted mistakes; leave out --mistakes")
 
 
-def demonstrations(
-    config: EnvConfig, env: Env, made: list[Task], mistakes: float, seed: int
+def _demonstrate(
+    config: EnvConfig, env: Env, selected: list[Task], mistakes: float, seed: int
 ) -> list[Trace]:
     rng = random.Random(f"mistakes {seed}")
-    wrong = set(rng.sample(range(len(made)), round(mistakes * len(made))))
-    scripts = [env.faulty_reference if i in wrong else env.reference for i in range(len(made))]
-    plays = [(task, script) for task, script in zip(made, scripts, strict=True) if script]
+    wrong = set(rng.sample(range(len(selected)), round(mistakes * len(selected))))
+    scripts = [env.faulty_reference if i in wrong else env.reference for i in range(len(selected))]
+    plays = [(task, script) for task, script in zip(selected, scripts, strict=True) if script]
     with Scorer(env, config) as scorer:
         scored = score_scripts(scorer, plays)
     return [

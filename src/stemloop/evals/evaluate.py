@@ -1,9 +1,8 @@
-"""`evaluate`: one model on one set of tasks."""
+"""`evaluate`: scores one model, local or behind an endpoint, on one set of tasks."""
 
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +16,6 @@ from stemloop.envs.source_hash import hash_sources
 from stemloop.errors import InputError, StemloopError
 from stemloop.evals.breakdown import assign_slices, compute_breakdown
 from stemloop.evals.config import EvalConfig
-from stemloop.evals.playing import Player, play
 from stemloop.evals.regrade import refresh_by_replay, remember_grader
 from stemloop.evals.reply_store import ReplyStore, check_folder, read_stored_header
 from stemloop.evals.results import HEADER, TRACES, hash_json
@@ -26,15 +24,16 @@ from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.options import EvalOptions
 from stemloop.provenance import REPLIES, Part, evaluation_provenance
 from stemloop.records import Json, Task, Trace
-from stemloop.rollout.endpoint_player import Remote, connect, is_endpoint, only_model
-from stemloop.rollout.local import Local
+from stemloop.rollout.endpoint_player import EndpointPlayer, is_endpoint
 from stemloop.rollout.metrics import best_constant, summarise
 from stemloop.rollout.request_fields import (
     add_fields_to_replies,
     has_request_fields,
     request_fields,
 )
-from stemloop.rollout.scorer import PATIENCE, Scorer
+from stemloop.rollout.rollouts import Progress, Rollouts
+from stemloop.rollout.scheduler import Scheduler
+from stemloop.rollout.scorer import MAX_FAILED_TASKS, Scorer
 from stemloop.runs import outputs
 from stemloop.runs.dataset_info import dataset_info
 from stemloop.utils.console import show_progress
@@ -43,8 +42,7 @@ from stemloop.utils.secrets import redact
 
 log = logging.getLogger("stemloop")
 
-Progress = Callable[[str], None]
-TRIAL = 64  # replies after which the grader is tried, so that a broken one stops a long job early
+TRIAL_SIZE = 64  # replies after which the rewards are tried, so that a broken one stops a job early
 
 
 def evaluate(*, config: str | Path | None = None, **options: Unpack[EvalOptions]) -> Json:
@@ -61,95 +59,95 @@ def evaluate(*, config: str | Path | None = None, **options: Unpack[EvalOptions]
         check_folder(out, [settings.data])
         stack.enter_context(outputs.locked(out))
         scorer = stack.enter_context(Scorer(env, settings))
-        model = _find_model(stack, settings, scorer)
-        head = _describe(settings, env, model, tasks, out)
-        journal = ReplyStore(out, head, outputs.access_of([settings.data, out / TRACES], out))
-        if not settings.fresh:
-            journal.reuse(env, tasks, settings.samples)
-        _check_version(journal, model)
-        _drop_asked_differently(journal, fields)
-        _drop_outdated(journal, scorer, tasks)
-        stored = list(journal.traces)
+        endpoint = EndpointPlayer(scorer.runner, settings) if is_endpoint(settings.model) else None
+        model = endpoint or resolve_model(settings.model, registry=settings.registry)
+        header = _describe(settings, env, model, tasks, out)
 
-        kept = [task for task in tasks if task.id not in journal.too_long]
-        if stored:
-            note = "%d of %d episodes are from an earlier run in %s; --fresh plays them again"
-            log.warning(note, len(stored), len(kept) * settings.samples, out)
-        if _missing(journal, kept, settings.samples):
-            if isinstance(model, Remote):
-                player: Player = model
-                model.worked = bool(stored)
-                model.accepted = {name for task_id, _ in stored for name in fields[task_id]}
+        # Reuse the stored replies that still hold.
+        store = ReplyStore(out, header, outputs.access_of([settings.data, out / TRACES], out))
+        if not settings.fresh:
+            store.load(env, tasks, settings.samples)
+        _drop_stale(store, endpoint, fields)
+        _replay_stored(store, scorer, tasks)
+        kept = [task for task in tasks if task.id not in store.too_long]
+        if store.traces:
+            message = "%d of %d episodes are from an earlier run in %s; --fresh plays them again"
+            log.warning(message, len(store.traces), len(kept) * settings.samples, out)
+
+        # Play the rest.
+        grader: Scorer | Rollouts = scorer  # a model's rollouts may grade on env workers
+        if _missing(store, kept, settings.samples):
+            if isinstance(model, EndpointPlayer):
+                for task_id, _ in store.traces:
+                    model.record_success(fields[task_id])
+                scheduler = Scheduler(min(settings.concurrency, settings.max_episodes))
+                rollouts = Rollouts(model, stack.enter_context(closing(scheduler)), scorer)
             else:
                 progress(f"loading {settings.model}")
-                episodes, kept = stack.enter_context(
-                    open_model_rollouts(model, settings, env, tasks)
-                )
-                player, scorer = Local(episodes, settings.temperature), episodes.scorer
-            _play_missing(journal, player, kept, settings.samples, progress)
-            if isinstance(model, Remote):
-                model.check_fields()
+                opened = open_model_rollouts(model, settings, env, tasks)
+                rollouts, kept = stack.enter_context(opened)
+            _play_missing(store, rollouts, kept, settings, progress)
+            grader = rollouts
+            if endpoint:
+                endpoint.check_fields()
 
+        # Grade them all.
         progress("grading")
-        played = [(t, journal.traces[t.id, i]) for t in kept for i in range(settings.samples)]
+        played = [(t, store.traces[t.id, i]) for t in kept for i in range(settings.samples)]
         traces = [
             replace(trace, meta=trace.meta | {"slices": slices[str(trace.task_id)]})
-            for trace in map(add_fields_to_replies, _grade(scorer, played))
+            for trace in map(add_fields_to_replies, grader.score(played))
         ]
-        if len(served := Counter(_served(journal))) > 1:
-            if isinstance(model, Remote) and model.version():
+        grader.check()  # before anything is written
+        if len(served := Counter(_served_models(store))) > 1:
+            if endpoint and endpoint.version():
                 raise StemloopError("the server changed its model meanwhile; repeat the command")
             log.warning("the endpoint answered as several models: %s", dict(served))  # a router
-        provenance = evaluation_provenance(head)
         summary = {
             **HEADER,
             **summarise(traces),
             "best_constant": best_constant(env, kept),
             **compute_breakdown(traces),
             "too_long": len(tasks) - len(kept),
-            **head,
-            "identity": hash_json(provenance.of_parts(REPLIES | Part.DATA)),
+            **header,
+            "identity": hash_json(evaluation_provenance(header).of_parts(REPLIES | Part.DATA)),
         }
-        journal.finish(traces, summary)
+        store.finish(traces, summary)
         remember_grader(out, summary, env, settings)
     return summary
 
 
 def _request_fields(settings: EvalConfig, tasks: list[Task]) -> dict[str, Json]:
-    """What each task adds to its requests. A local model takes none."""
-    found, hosted = {}, is_endpoint(settings.model)
+    """The fields that each task adds to its requests, by id. A local model takes none."""
+    fields, hosted = {}, is_endpoint(settings.model)
     for task in tasks:
         try:
-            found[task.id] = request_fields(task, settings.request) if hosted else {}
+            fields[task.id] = request_fields(task, settings.request) if hosted else {}
         except ValueError as error:
-            raise InputError(f"{_place(task, settings.data)}: {error}") from error
-    return found
+            raise InputError(f"{_locate(task, settings.data)}: {error}") from error
+    return fields
 
 
-def _place(task: Task, source: str | None) -> str:
-    """Its file and line. Where a row gives several tasks, their ids start with the row's."""
+def _locate(task: Task, source: str | None) -> str:
+    """The task's file and line. If a row gives several tasks, their ids start with the row's."""
     rows = read_rows(source) if source else []
-    own = [row for row in rows if task.id.startswith(row_id(row))]
-    return max(own, key=lambda row: len(row_id(row))).where if own else f"task {task.id}"
-
-
-def _find_model(stack: ExitStack, settings: EvalConfig, scorer: Scorer) -> Remote | ModelSource:
-    if not is_endpoint(settings.model):
-        return resolve_model(settings.model, registry=settings.registry)
-    api = connect(settings)
-    name = settings.model_name or only_model(api, settings.request_timeout)
-    return stack.enter_context(closing(Remote(api, name, scorer, settings)))
+    matches = [row for row in rows if task.id.startswith(row_id(row))]
+    return max(matches, key=lambda row: len(row_id(row))).where if matches else f"task {task.id}"
 
 
 def _describe(
-    settings: EvalConfig, env: Env, model: Remote | ModelSource, tasks: list[Task], out: Path
+    settings: EvalConfig,
+    env: Env,
+    model: EndpointPlayer | ModelSource,
+    tasks: list[Task],
+    out: Path,
 ) -> Json:
     """The fields of the summary that make up its provenance."""
     code, added = hash_sources(env), (key for key in settings.rewards if ":" in key)
     resolved = {"max_new_tokens": settings.max_new_tokens or env.default_max_new_tokens}
     return {
         "model": {"name": model.name, "sha256": None}
-        if isinstance(model, Remote)
+        if isinstance(model, EndpointPlayer)
         else model.described(read_stored_header(out)[0].get("model")),
         "data": dataset_info(settings.data, tasks),
         "grader": {
@@ -162,69 +160,66 @@ def _describe(
     }
 
 
-def _check_version(journal: ReplyStore, model: Remote | ModelSource) -> None:
-    """Our own server says which version a name stands for, so stale replies are found early."""
-    now = model.version() if isinstance(model, Remote) and journal.traces else None
-    if now and (stale := [k for k, t in journal.traces.items() if t.meta.get("model") != now]):
-        journal.forget(stale)
+def _drop_stale(
+    store: ReplyStore, endpoint: EndpointPlayer | None, fields: dict[str, Json]
+) -> None:
+    """Drop the replies of an older version of a served model, or to other request fields."""
+    version = endpoint.version() if endpoint and store.traces else None
+    if version and (old := [k for k, t in store.traces.items() if t.meta.get("model") != version]):
+        store.drop(old)
+    if other := [k for k, t in store.traces.items() if not has_request_fields(t, fields[k[0]])]:
+        message = "%d episodes had another response_format or tool_choice, and are played again"
+        log.warning(message, len(other))
+        store.drop(other)
 
 
-def _drop_asked_differently(journal: ReplyStore, fields: dict[str, Json]) -> None:
-    if other := [
-        k for k, trace in journal.traces.items() if not has_request_fields(trace, fields[k[0]])
-    ]:
-        note = "%d episodes had another response_format or tool_choice, and are played again"
-        log.warning(note, len(other))
-        journal.forget(other)
-
-
-def _drop_outdated(journal: ReplyStore, scorer: Scorer, tasks: list[Task]) -> None:
-    by_id, keys = {task.id: task for task in tasks}, list(journal.traces)
-    pairs = [(by_id[key[0]], journal.traces[key]) for key in keys]
-    found = dict(zip(keys, refresh_by_replay(scorer, pairs, journal.code), strict=True))
-    journal.traces |= {key: trace for key, trace in found.items() if trace}
-    if outdated := [key for key, trace in found.items() if not trace]:
+def _replay_stored(store: ReplyStore, scorer: Scorer, tasks: list[Task]) -> None:
+    """Replay the stored episodes, and drop those that the environment now answers differently."""
+    by_id, keys = {task.id: task for task in tasks}, list(store.traces)
+    pairs = [(by_id[key[0]], store.traces[key]) for key in keys]
+    replayed = dict(zip(keys, refresh_by_replay(scorer, pairs, store.code), strict=True))
+    store.update({key: trace for key, trace in replayed.items() if trace})
+    if outdated := [key for key, trace in replayed.items() if not trace]:
         log.warning("%d episodes go another way now, and are played again", len(outdated))
-        journal.forget(outdated)
+        store.drop(outdated)
 
 
-def _missing(journal: ReplyStore, tasks: list[Task], samples: int) -> list[tuple[Task, int]]:
-    return [(t, i) for t in tasks for i in range(samples) if (t.id, i) not in journal.traces]
+def _missing(store: ReplyStore, tasks: list[Task], samples: int) -> list[tuple[Task, int]]:
+    return [(t, i) for t in tasks for i in range(samples) if (t.id, i) not in store.traces]
 
 
 def _play_missing(
-    journal: ReplyStore, player: Player, tasks: list[Task], samples: int, progress: Progress
+    store: ReplyStore, rollouts: Rollouts, tasks: list[Task], config: EvalConfig, progress: Progress
 ) -> None:
-    by_id, total = {task.id: task for task in tasks}, len(tasks) * samples
-    earlier, names = list(journal.traces), set(_served(journal))
-    wanted, shown = _missing(journal, tasks, samples), -1
-    trial = max(TRIAL, PATIENCE * samples)
-    tried = bool(earlier) or total <= trial
-    while wanted:
-        batches, wanted = play(player, wanted), []
-        for traces in batches:
+    by_id = {task.id: task for task in tasks}
+    earlier, earlier_models = list(store.traces), set(_served_models(store))
+    trial_size = max(TRIAL_SIZE, MAX_FAILED_TASKS * config.samples)
+    tried = bool(earlier) or len(tasks) * config.samples <= trial_size
+    while missing := _missing(store, tasks, config.samples):
+        batches = rollouts.play_evaluation(missing, config.temperature, progress, record_costs=True)
+        for batch in batches:
+            traces = [_as_sample(trace, missing[i][1]) for i, trace in batch.items()]
             # Another model behind the same name, as after a promotion, makes earlier rows useless.
-            if names and (new := {t.meta.get("model") for t in traces} - names - {None}):
-                log.warning("the endpoint now answers as %s, so those are played again", new.pop())
-                journal.forget(earlier)
-                names, wanted = set(), [(by_id[task_id], sample) for task_id, sample in earlier]
-            journal.add(traces)
-            if not tried and len(journal.traces) >= trial:
-                tried, first = True, list(journal.traces.items())
-                if pairs := [(by_id[key[0]], t) for key, t in first if t.status != "error"]:
-                    player.scorer.score(pairs)
-            if shown != (shown := len(journal.traces) * 20 // total):
-                progress(f"evaluating: {len(journal.traces)} of {total} episodes done")
+            new_models = {trace.meta.get("model") for trace in traces} - earlier_models - {None}
+            if earlier_models and new_models:
+                message = "the endpoint now answers as %s, so those are played again"
+                log.warning(message, new_models.pop())
+                store.drop(earlier)
+                earlier_models = set()
+            store.add(traces)
+            if not tried and len(store.traces) >= trial_size:
+                tried, stored = True, store.traces.items()
+                rollouts.score([(by_id[k[0]], t) for k, t in stored if t.status != "error"])
 
 
-def _grade(scorer: Scorer, played: list[tuple[Task, Trace]]) -> list[Trace]:
-    traces = scorer.score(played)
-    scorer.check()  # before anything is written
-    return traces
+def _as_sample(trace: Trace, sample: int) -> Trace:
+    """All samples of a task form one group."""
+    meta = trace.meta | {"sample": sample}
+    return replace(trace, group_id=f"eval/{trace.task_id}/0", meta=meta)
 
 
-def _served(journal: ReplyStore) -> list[str]:
-    return [trace.meta["model"] for trace in journal.traces.values() if "model" in trace.meta]
+def _served_models(store: ReplyStore) -> list[str]:
+    return [trace.meta["model"] for trace in store.traces.values() if "model" in trace.meta]
 
 
 def _check_options(settings: EvalConfig) -> None:

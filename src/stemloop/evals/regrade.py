@@ -13,7 +13,7 @@ from stemloop.envs.rewards import Pair
 from stemloop.envs.source_hash import hash_sources
 from stemloop.errors import InputError
 from stemloop.evals.config import EvalConfig
-from stemloop.evals.replay import finished, has_episode_score, play_again
+from stemloop.evals.replay import has_episode_score, play_again
 from stemloop.evals.results import Evaluation
 from stemloop.evals.saved_replies import parse_saved_reply
 from stemloop.formats.readers import Row
@@ -52,8 +52,7 @@ def refresh_by_replay(
         stopped = trace.meta.get("stopped")
         return env.is_interactive and stopped != "error" and (always or stopped == "failed")
 
-    plays = (play_again(scorer, task, trace) for task, trace in pairs if needs_replay(trace))
-    replays = iter(finished(scorer, plays))
+    replays = iter(play_again(scorer.runner, [p for p in pairs if needs_replay(p[1])]))
     return [_rescore(t, next(replays), same_code) if needs_replay(t) else t for _, t in pairs]
 
 

@@ -1,72 +1,77 @@
-"""Saying a trace's messages to an environment again, to learn what it makes of them."""
+"""Replaying a trace's assistant messages in an environment, to see what it makes of them now."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from stemloop.chat.tool_parsers import ParsedReply, parse_any_format, parse_reply
 from stemloop.envs.env import Env
 from stemloop.envs.rewards import Pair
-from stemloop.records import Task, Trace, Turn
-from stemloop.rollout.episode import AgentReply, Episode
+from stemloop.records import Task, Trace
+from stemloop.rollout.env_runner import EnvRunner
+from stemloop.rollout.episode import CUT_OFF, AgentReply, Episode, Limit
 from stemloop.rollout.metrics import assistant_messages
-from stemloop.rollout.scheduler import Driver, Steps
-from stemloop.rollout.scorer import Scorer
-
-
-def replay_traces(scorer: Scorer, pairs: Sequence[Pair], bare: Sequence[bool]) -> list[Trace]:
-    """The traces, with a fresh `score` from the episode's class, and results where `bare`."""
-    plays = (_replay(scorer, *pair, own) for pair, own in zip(pairs, bare, strict=True))
-    return finished(scorer, plays)
-
-
-def finished(scorer: Scorer, plays: Iterable[Steps[Trace]]) -> list[Trace]:
-    with closing(Driver(scorer.config.max_episodes)) as driver:
-        return driver.finish([driver.start(play) for play in plays])
+from stemloop.rollout.scheduler import EpisodeContext, play_all
 
 
 def has_episode_score(env: Env) -> bool:
+    """Whether the environment's episode class has a `score` method that counts as a reward."""
     return env.episode is not None and "score" in env.rewards
 
 
-def play_again(scorer: Scorer, task: Task, trace: Trace) -> Steps[Trace]:
-    """A new episode, in which the assistant says what it said in `trace`."""
-    left = _sayings(trace)
-
-    # A script would go on with empty replies, and have the calls of a cut-off reply run.
-    def agent(_: Trace) -> Steps[AgentReply | str]:
-        yield from ()
-        return left.pop(0) if left else "tokens"
-
-    turns = max(len(left) + (trace.meta.get("stopped") == "tokens"), 1)
-    config = scorer.config.model_copy(update={"max_turns": turns, "episode_timeout": None})
-    return (yield from Episode(scorer.env, task, config, scorer.loop).play(agent))
+def play_again(runner: EnvRunner, pairs: Sequence[Pair]) -> list[Trace]:
+    """Play a new episode for each trace, in which the assistant repeats its messages."""
+    return play_all((partial(_play, runner, *pair) for pair in pairs), runner.config.max_episodes)
 
 
-def _replay(scorer: Scorer, task: Task, trace: Trace, bare: bool) -> Steps[Trace]:
-    env = scorer.env
-    if trace.status in ("error", "failed") or not (has_episode_score(env) or (bare and env.tools)):
-        return trace
-    again = yield from play_again(scorer, task, trace)
-    said, count = len(assistant_messages(again)), len(assistant_messages(trace))
-    early = f"the episode is over after {said} of the assistant's {count} messages"
-    if error := again.meta.get("error") or (said < count and early):
+def replay_traces(
+    runner: EnvRunner, pairs: Sequence[Pair], lacks_results: Sequence[bool]
+) -> list[Trace]:
+    """Add what only a replay can give: the episode's `score`, and tool results that are missing."""
+    env, traces = runner.env, [trace for _, trace in pairs]
+    indices = [
+        i
+        for i, trace in enumerate(traces)
+        if trace.status not in ("error", "failed")
+        and (has_episode_score(env) or (lacks_results[i] and env.tools))
+    ]
+    for i, replay in zip(indices, play_again(runner, [pairs[i] for i in indices]), strict=True):
+        traces[i] = _merge(traces[i], replay, lacks_results[i])
+    return traces
+
+
+def _merge(trace: Trace, replay: Trace, lacks_results: bool) -> Trace:
+    played, total = len(assistant_messages(replay)), len(assistant_messages(trace))
+    early = f"the episode is over after {played} of the assistant's {total} messages"
+    if error := replay.meta.get("error") or (played < total and early):
         meta = trace.meta | {"error": f"replay: {error}"}
-        return replace(trace, status="failed" if again.status == "failed" else "error", meta=meta)
-    fresh = {"score": again.meta["score"]} if "score" in again.meta else {}
-    return again if bare else replace(trace, meta=trace.meta | fresh)
+        return replace(trace, status="failed" if replay.status == "failed" else "error", meta=meta)
+    score = {"score": replay.meta["score"]} if "score" in replay.meta else {}
+    return replay if lacks_results else replace(trace, meta=trace.meta | score)
 
 
-def _sayings(trace: Trace) -> list[AgentReply]:
-    own = assistant_messages(trace)
-    sayings = []
-    for i, message in enumerate(own):
+async def _play(runner: EnvRunner, task: Task, trace: Trace, _: EpisodeContext) -> Trace:
+    replies = _stored_replies(trace)
+
+    # A script would not do: it goes on with empty replies, and has a cut-off reply's calls run.
+    async def respond(_: Trace) -> AgentReply | Limit:
+        return replies.pop(0) if replies else "tokens"
+
+    turns = max(len(replies) + (trace.meta.get("stopped") == "tokens"), 1)
+    config = runner.config.model_copy(update={"max_turns": turns, "episode_timeout": None})
+    return await Episode(runner.env, task, config, runner.loop).play(respond)
+
+
+def _stored_replies(trace: Trace) -> list[AgentReply]:
+    messages, replies = assistant_messages(trace), []
+    tools = trace.tools if trace.meta.get("broken_calls") else []
+    for i, message in enumerate(messages):
         text, calls = message["content"], [c["function"] for c in message.get("tool_calls", [])]
-        tools = trace.tools if trace.meta.get("broken_calls") else []
         parsed = ParsedReply(text, calls, parse_reply(text, tools, parse_any_format).broken)
-        sayings.append(AgentReply(parsed, trace.turns[i] if len(trace.turns) == len(own) else None))
-    # An endpoint gives no tokens, so only `stopped` tells that its last reply was cut off.
-    was_cut = trace.meta.get("stopped") == "tokens" and trace.messages[-1]["role"] == "assistant"
-    if was_cut and sayings and sayings[-1].turn is None:
-        sayings[-1] = replace(sayings[-1], turn=Turn((), (), (), "length", 0))
-    return sayings
+        turn = trace.turns[i] if len(trace.turns) == len(messages) else None
+        replies.append(AgentReply(parsed, turn))
+    # An endpoint gives no tokens, so only `stopped` shows that its last reply was cut off.
+    cut_off = trace.meta.get("stopped") == "tokens" and trace.messages[-1]["role"] == "assistant"
+    if cut_off and replies and replies[-1].turn is None:
+        replies[-1] = replace(replies[-1], turn=CUT_OFF)
+    return replies

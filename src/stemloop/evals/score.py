@@ -102,7 +102,7 @@ def _pairs(rows: Sequence[Row], env: Env, data: str, own: bool) -> list[Pair]:
 
 def _scored(config: EnvConfig, env: Env, pairs: list[Pair], rows: Sequence[Row]) -> list[Trace]:
     with Scorer(env, config) as scorer:
-        traces = replay_traces(scorer, pairs, [lacks_results(row) for row in rows])
+        traces = replay_traces(scorer.runner, pairs, [lacks_results(row) for row in rows])
         return scorer.score([(task, t) for (task, _), t in zip(pairs, traces, strict=True)])
 
 

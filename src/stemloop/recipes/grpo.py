@@ -1,12 +1,12 @@
-"""`grpo`: check everything, then put the loop together."""
+"""`grpo`: checks the inputs, and connects a backend and an environment to `train/grpo.py`."""
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
-from stemloop.backends.fsdp.backend import join_torchrun, run_with_restarts
+from stemloop.backends.fsdp.backend import join_torchrun
 from stemloop.backends.rollouts import open_rollouts
 from stemloop.env_options import load_config_and_env
 from stemloop.envs.env import Env
@@ -14,17 +14,24 @@ from stemloop.envs.loading import load_tasks
 from stemloop.envs.source_hash import hash_sources
 from stemloop.options import GrpoOptions
 from stemloop.recipes.distill import check_teacher, load_teacher
-from stemloop.recipes.holdout import separate
-from stemloop.recipes.training_run import TrainingRun
+from stemloop.recipes.training_run import TrainingRun, run_training, split_tasks
 from stemloop.records import Json, Task
-from stemloop.rollout.model_player import load_chat_and_limits
-from stemloop.runs.outputs import locked
+from stemloop.rollout.model_player import ModelPlayer, filter_by_length, load_chat_and_limits
 from stemloop.runs.run_dir import Run
 from stemloop.train.config import GrpoConfig
+from stemloop.train.trainer import Splits
 from stemloop.utils.console import show_progress
 from stemloop.utils.error_handling import translate_errors
 
+if TYPE_CHECKING:
+    from stemloop.train.grpo import Grpo
+
 log = logging.getLogger("stemloop")
+
+UNCHANGED = (
+    "the model is unchanged: no group had replies with different rewards to train on. "
+    "Read rollouts/; try easier tasks, a larger --group-size or more --max-new-tokens"
+)
 
 
 def grpo(
@@ -42,58 +49,45 @@ def grpo(
     with show_progress() as progress, translate_errors():
         settings, env = load_config_and_env(GrpoConfig, config, options)
         join_torchrun(settings.backend)
-        train, held_out = load_training_tasks(settings, env)
-        out = Path(settings.out).expanduser()
+        tasks = load_training_tasks(settings, env)
 
-        def attempt() -> None:
-            with ExitStack() as stack:
-                data = settings.data, train, held_out
-                job = TrainingRun(
-                    stack, settings, out, "grpo", *data, progress, on_step, settings.teacher
-                )
-                if not job.done(settings.steps):
-                    _train(job, settings, env, train, held_out)
+        def train(run: TrainingRun) -> None:
+            if not run.is_finished(settings.steps):
+                progress(f"loading {settings.model}")
+                with _open_grpo(run, settings, env, tasks) as algorithm:
+                    run.train(algorithm, settings.steps, progress, on_step)
+                if not any(row.get("updates") for row in run.writer.run.metrics):
+                    log.warning(UNCHANGED)
 
-        with locked(out):
-            run_with_restarts(settings.backend, attempt)
-    return Run(out)
+        return run_training(settings, tasks, train)
 
 
-def load_training_tasks(config: GrpoConfig, env: Env) -> tuple[list[Task], list[Task]]:
+def load_training_tasks(config: GrpoConfig, env: Env) -> Splits[Task]:
     train = load_tasks(env, config.data, "train", config.seed)
     no_test_set = config.holdout or (config.data and not config.eval_data)
     held_out = [] if no_test_set else load_tasks(env, config.eval_data, "test", 0)
-    return separate(config, train, held_out, by_fields=env.episode is not None)
+    return split_tasks(config, train, held_out, by_fields=env.episode is not None)
 
 
-def _train(
-    job: TrainingRun, config: GrpoConfig, env: Env, train: list[Task], held_out: list[Task]
-) -> None:
-    # torch takes seconds to import, so it waits until the quick checks have passed.
-    job.progress(f"loading {config.model}")
-    code = hash_sources(env)
-    from stemloop.rollout.model_player import filter_by_length
-    from stemloop.train.grpo import Grpo
+@contextmanager
+def _open_grpo(
+    run: TrainingRun, config: GrpoConfig, env: Env, tasks: Splits[Task]
+) -> Iterator["Grpo"]:
+    """Load the models, and connect the sampler, the learner and the environment."""
+    code, backend = hash_sources(env), run.backend
+    from stemloop.train.grpo import Grpo  # imports torch, so it waits for the quick checks
 
-    chat, lengths = load_chat_and_limits(job.source, config, env, train + held_out)
-    if job.teacher:
-        lengths = check_teacher(job.teacher, config, chat, lengths)
-    held_out = held_out[: config.eval_limit]
-    kept, kept_out = (
-        filter_by_length(tasks, chat, lengths.prompt, name or "generated tasks")
-        for tasks, name in ((train, config.data), (held_out, config.eval_data or config.data))
+    chat, limits = load_chat_and_limits(run.source, config, env, tasks.train + tasks.held_out)
+    if run.teacher:
+        limits = check_teacher(run.teacher, config, chat, limits)
+    held_out = tasks.held_out[: config.eval_limit]
+    kept = Splits(
+        filter_by_length(tasks.train, chat, limits.prompt, config.data),
+        filter_by_length(held_out, chat, limits.prompt, config.eval_data or config.data),
     )
-    sizes = {"train": (len(kept), len(train)), "eval": (len(kept_out), len(held_out))}
-    teacher = load_teacher(job.teacher, config, chat) if job.teacher else None
-    job.begin(chat.tokenizer, sizes, {"max_new_tokens": lengths.reply}, code)
-    backend = job.backend
-    scorer = backend.scorer(env, config, config.steps)
-    learner = backend.learner(keep_reference=config.algo.kl > 0)
-    with open_rollouts(backend.sampler(), chat, lengths, scorer, config.seed) as episodes:
-        method = Grpo(config, learner, episodes, kept, kept_out, teacher, backend.disaggregated)
-        job.run(method, config.steps)
-    if not any(row.get("updates") for row in job.writer.run.metrics):
-        log.warning(
-            "the model is unchanged: no group had replies with different rewards to train on. "
-            "Read rollouts/; try easier tasks, a larger --group-size or more --max-new-tokens"
-        )
+    teacher = load_teacher(run.teacher, config, chat) if run.teacher else None
+    run.begin(chat.tokenizer, kept, {"max_new_tokens": limits.reply}, code)
+    player = ModelPlayer(backend.env_runner(env, config, config.steps), chat, limits, config.seed)
+    learner, sampler = backend.learner(keep_reference=config.algo.kl > 0), backend.sampler()
+    with open_rollouts(player, sampler, backend.disaggregated) as rollouts:
+        yield Grpo(config, sampler, learner, rollouts, kept, teacher)

@@ -1,120 +1,148 @@
-"""What `sft` and `grpo` share: opening the run folder, loading the model, and reporting."""
+"""What `sft` and `grpo` share: the held-out split, the run folder, the model, and reporting."""
 
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stemloop.backends.factory import create_backend
+from stemloop.backends.fsdp.backend import run_with_restarts
+from stemloop.envs.holdout import drop_held_out, split_holdout
 from stemloop.model.resolve import resolve_model
 from stemloop.records import Json, Task
+from stemloop.rollout.rollouts import Progress
 from stemloop.runs.dataset_info import dataset_info
 from stemloop.runs.health import Watch, warning_text
-from stemloop.runs.outputs import access_of, restricted
-from stemloop.runs.run_dir import RunWriter
+from stemloop.runs.outputs import access_of, locked, restricted
+from stemloop.runs.run_dir import DATA_RULES, Run, RunWriter, data_rules_of
 from stemloop.runs.trackers.tracking import check_trackers, forget, tracking
-from stemloop.train.config import TrainConfig
+from stemloop.train.config import GrpoConfig, SftConfig
+from stemloop.train.trainer import Algorithm, Splits, Trainer
 from stemloop.ui.dashboard.dashboard import background_dashboard, check_dashboard
 from stemloop.utils.console import format_metrics
 
-if TYPE_CHECKING:
-    from stemloop.train.trainer import Method
-
 log = logging.getLogger("stemloop")
+
+RunConfig = GrpoConfig | SftConfig
+OnStep = Callable[[Json], object]
+
+
+def uses_old_data_rules(config: RunConfig) -> bool:
+    """A run must resume on the tasks that it began with, or it would lose its place among them."""
+    return data_rules_of(Path(config.out).expanduser()) < DATA_RULES
+
+
+def split_tasks(
+    config: RunConfig, train: list[Task], held_out: list[Task], by_fields: bool = False
+) -> Splits[Task]:
+    """Keep held-out prompts out of training, unless one file is named for both.
+
+    `by_fields` is passed on to `split_holdout` and `drop_held_out`.
+    """
+    by_prompt = not uses_old_data_rules(config)
+    if config.holdout:
+        return Splits(*split_holdout(train, config.holdout, by_fields, by_prompt))
+    if config.eval_data and config.eval_data == config.data:
+        log.warning("eval_data is data, so the evaluations measure what is trained on")
+    elif held_out and by_prompt:
+        train = drop_held_out(train, held_out, by_fields)
+    return Splits(train, held_out)
+
+
+def run_training(
+    config: RunConfig, tasks: Splits[Task], train: Callable[["TrainingRun"], None]
+) -> Run:
+    """Lock the run folder and call `train`, again each time that a learner rank dies."""
+
+    def attempt() -> None:
+        with ExitStack() as stack:
+            train(TrainingRun(config, tasks, stack))
+
+    with locked(out := Path(config.out).expanduser()):
+        run_with_restarts(config.backend, attempt)
+    return Run(out)
 
 
 class TrainingRun:
-    """Use inside `locked`. Refuses a folder that holds another run."""
+    """A run folder and its backend, which `stack` closes. Refuses a folder with another run."""
 
-    def __init__(
-        self,
-        stack: ExitStack,
-        config: TrainConfig,
-        out: Path,
-        kind: str,
-        data: str | None,
-        train: list[Task],
-        held_out: list[Task],
-        progress: Callable[[str], None],
-        on_step: Callable[[Json], object] | None,
-        teacher: str | None = None,
-    ) -> None:
-        self.config, self.progress, self.on_step = config, progress, on_step
+    def __init__(self, config: RunConfig, tasks: Splits[Task], stack: ExitStack) -> None:
+        self.config, out = config, Path(config.out).expanduser()
         check_trackers(config.track, out)
         if config.dashboard:
             check_dashboard()
-        self.writer, source = (
-            RunWriter(out, kind),
-            resolve_model(config.model, registry=config.registry),
-        )
+        self.writer = RunWriter(out, "grpo" if isinstance(config, GrpoConfig) else "sft")
+        source = resolve_model(config.model, registry=config.registry)
+        teacher = config.teacher if isinstance(config, GrpoConfig) else None
         self.teacher = resolve_model(teacher, registry=config.registry) if teacher else None
         self.backend = stack.enter_context(closing(create_backend(source, config, config.lora)))
-        self.source = self.backend.source
+        self.source, self._tasks = self.backend.source, tasks
         self._data = {
-            "data": dataset_info(data, train),
-            "eval_data": dataset_info(config.eval_data, held_out),
+            "data": dataset_info(config.data, tasks.train),
+            "eval_data": dataset_info(config.eval_data, tasks.held_out),
         }
         if self.writer.has_trained():
             self.writer.check_same(config.model_dump(), self._inputs())
-        stack.enter_context(restricted(out, access_of([data, config.eval_data], out)))
+        stack.enter_context(restricted(out, access_of([config.data, config.eval_data], out)))
 
-    def _inputs(self) -> Json:
-        # The fingerprint needs the weights, which a new run fetches only once all checks pass.
-        sources = {"model": self.source, "teacher": self.teacher}
-        earlier = self.writer.manifest.get("inputs", {})
-        models = {key: s.described(earlier.get(key)) for key, s in sources.items() if s}
-        return models | self._data
-
-    def done(self, steps: int) -> bool:
-        if done := self.writer.step >= steps and self.writer.finished():
+    def is_finished(self, steps: int) -> bool:
+        if finished := self.writer.step >= steps and self.writer.finished():
             log.info("%s has already done %d steps", self.writer.path, self.writer.step)
             with tracking(self.config.track, self.writer.path):
-                pass  # the trackers catch up
-        return done
+                pass  # lets the trackers catch up
+        return finished
 
     def begin(
-        self,
-        tokenizer: Any,
-        sizes: dict[str, tuple[int, int]],
-        resolved: Json,
-        code: Json | None = None,
+        self, tokenizer: Any, kept: Splits[Any], resolved: Json, code: Json | None = None
     ) -> None:
-        """Load the model. `sizes` says how many train and eval tasks fit, and of how many."""
-        config, how = self.config, self.backend.load(tokenizer)
-        counts = {name: kept for name, (kept, _) in sizes.items()}
-        counts |= {f"{name}_too_long": read - kept for name, (kept, read) in sizes.items()}
+        """Load the model, and write the run's config and manifest.
+
+        `kept` is the data that fits the model, and `resolved` has defaults that were worked out.
+        """
+        config, placement = self.config, self.backend.load(tokenizer)
+        counts = {
+            "train": len(kept.train),
+            "eval": len(kept.held_out),
+            "train_too_long": len(self._tasks.train) - len(kept.train),
+            "eval_too_long": len(self._tasks.held_out[: config.eval_limit]) - len(kept.held_out),
+        }
         options = config.model_dump() | {"lr": config.peak_lr} | resolved
         if not self.writer.has_trained():
             forget(self.writer.path)
         self.writer.begin(options, self._inputs(), counts, self.source.root.fingerprint, code)
         noun = "conversations" if self.writer.kind == "sft" else "tasks"
-        note = "training %s on %d %s, %d held out (%s)"
-        log.info(note, config.model, counts["train"], noun, counts["eval"], how)
-        if not counts["eval"]:
-            note = "no held-out %s: pass --eval-data, or --set holdout=0.1, to measure progress"
-            log.warning(note, noun)
+        message = "training %s on %d %s, %d held out (%s)"
+        log.info(message, config.model, counts["train"], noun, counts["eval"], placement)
+        if not kept.held_out:
+            message = "no held-out %s: pass --eval-data, or --set holdout=0.1, to measure progress"
+            log.warning(message, noun)
 
-    def run(self, method: "Method[Any]", steps: int) -> None:
-        from stemloop.train.trainer import Trainer
-
+    def train(
+        self, algorithm: Algorithm, steps: int, progress: Progress, on_step: OnStep | None
+    ) -> None:
         config, out = self.config, self.writer.path
         watch = Watch(config.model_dump())
 
-        def examine(row: Json) -> None:
+        def check_health(row: Json) -> None:
             for finding in watch.add(row):
                 log.warning("%s", warning_text(finding))
 
         def report(row: Json) -> None:
             log.info("%-5s %2d/%d  %s", row["phase"], row["step"], steps, format_metrics(row))
-            examine(row)
-            if self.on_step and row["phase"] == "train":
-                self.on_step(row)
+            check_health(row)
+            if on_step and row["phase"] == "train":
+                on_step(row)
 
         for earlier in self.writer.run.metrics:
-            examine(earlier)
-        with (
-            background_dashboard(out) if config.dashboard else nullcontext(),
-            tracking(config.track, out),
-        ):
-            Trainer(method, config, steps, self.writer, report, self.progress).run()
+            check_health(earlier)
+        dashboard = background_dashboard(out) if config.dashboard else nullcontext()
+        with dashboard, tracking(config.track, out):
+            Trainer(algorithm, config, steps, self.writer, report, progress).run()
+
+    def _inputs(self) -> Json:
+        # A fingerprint needs the weights, which a new run fetches only once all checks pass.
+        sources = {"model": self.source, "teacher": self.teacher}
+        earlier = self.writer.manifest.get("inputs", {})
+        models = {key: s.described(earlier.get(key)) for key, s in sources.items() if s}
+        return models | self._data

@@ -5,165 +5,127 @@ import os
 import re
 import time
 from collections import Counter
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Awaitable, Iterable
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import combinations
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from stemloop.errors import InputError, StemloopError
-from stemloop.records import Json, Task, Trace, Turn
+from stemloop.records import Json, Task, Trace
 from stemloop.rollout.config import EndpointConfig
-from stemloop.rollout.episode import AgentReply, Episode, EpisodeError
-from stemloop.rollout.model_player import derive_seed
+from stemloop.rollout.env_runner import EnvRunner
+from stemloop.rollout.episode import CUT_OFF, AgentReply, EpisodeError, Limit
 from stemloop.rollout.openai_messages import (
     parse_openai_message,
     to_openai_messages,
     withheld_reason,
 )
 from stemloop.rollout.request_fields import for_later_turns, how_to_leave_out, request_fields
-from stemloop.rollout.scheduler import Driver, Steps
-from stemloop.rollout.scorer import Scorer
+from stemloop.rollout.rollouts import EpisodeSpec, derive_seed
+from stemloop.rollout.scheduler import EpisodeContext
 from stemloop.utils.openai_client import CHAT, Api, RequestError, first_choice
 from stemloop.utils.retry import TransientError
 from stemloop.utils.timeouts import EventLoop
 
 log = logging.getLogger("stemloop")
 
-PATIENCE = 16  # requests given up in a row
+MAX_FAILED_REQUESTS = 16  # in a row, before the job stops
 TOO_LONG = re.compile(r"context[ _](length|window|size|holds)|prompt is too long", re.IGNORECASE)
 
 
-def is_endpoint(model: str) -> bool:
-    return model.lower().startswith(("http://", "https://"))
-
-
-def connect(config: EndpointConfig) -> Api:
-    try:
-        url = urlsplit(config.model)
-    except ValueError as error:
-        raise InputError("--model is not an address such as http://localhost:8000/v1") from error
-    named = [name for name, _ in parse_qsl(url.query)]
-    if "@" in url.netloc or any(re.search("(?i)key|token|secret|sig|code", name) for name in named):
-        raise InputError("the endpoint's URL is stored, so it must hold no key; use --api-key-env")
-    for field in {"messages", "model", "tools", "stream", "n"} & config.request.keys():
-        raise InputError(f"request.{field} can't be set: the evaluation decides it")
-    theirs = (url.scheme, url.netloc.lower()) == ("https", "api.openai.com")
-    key = os.environ.get(config.api_key_env or "OPENAI_API_KEY", "")
-    key = key if config.api_key_env or theirs else ""
-    if config.api_key_env and not key.strip():  # not quoted, in case it is the key itself
-        raise InputError("--api-key-env must name an environment variable that is set")
-    if config.max_prompt_tokens or config.max_episode_tokens:
-        log.warning("max_prompt_tokens and max_episode_tokens don't apply to an endpoint")
-    advice = "name the variable that holds its key with --api-key-env, and check the key"
-    return Api("the endpoint", config.model, key, advice, config.retries)
-
-
-def only_model(api: Api, seconds: float) -> str:
-    loop = EventLoop()
-    try:
-        listed = loop.submit(api.with_retries(lambda: api.send("/models", None, seconds))).result()
-        names = sorted({str(entry["id"]) for entry in listed["data"]})
-    except RequestError as error:
-        raise InputError(f"{error}. If it can't list its models, pass --model-name") from error
-    except (LookupError, TypeError):
-        names = []
-    finally:
-        loop.close()
-    if len(names) != 1:
-        some = f" ({', '.join(names[:8])[:400]}{', ...' if names[8:] else ''})" if names else ""
-        raise InputError(f"{api.host} lists {len(names)} models{some}; pass --model-name")
-    return names[0]
+class Completion(NamedTuple):
+    body: Json
+    seconds: float  # that the successful attempt took
 
 
 class FieldsRefused(RequestError):
-    """The endpoint refuses a request that it answers without these fields of the task."""
+    """The endpoint refuses a request, but answers it without these fields of the task."""
 
     def __init__(self, names: tuple[str, ...], task: Task, error: RequestError) -> None:
-        what = " and ".join(names)
-        super().__init__(f"the {what} of task {task.id} was refused by {error}")
+        super().__init__(f"the {' and '.join(names)} of task {task.id} was refused by {error}")
         self.names = names
 
 
-class Remote:
-    """An episode makes one request at a time, so the driver's room bounds the requests."""
+class EndpointPlayer:
+    """Makes one chat request for each turn, so the limit on episodes also limits the requests."""
 
-    def __init__(self, api: Api, name: str, scorer: Scorer, config: EndpointConfig) -> None:
-        self.api, self.name, self.scorer, self.config = api, name, scorer, config
-        self.driver = Driver(min(config.concurrency, config.max_episodes))
-        self.max_new_tokens = config.max_new_tokens or scorer.env.default_max_new_tokens
-        self.worked = False  # whether it has ever answered
-        self._loop = EventLoop()  # its own, which a user's async code can't hold up
+    def __init__(self, runner: EnvRunner, config: EndpointConfig) -> None:
+        self.runner, self.config, self.api = runner, config, _connect(config)
+        self.name = config.model_name or _only_model(self.api, config.request_timeout)
+        self.max_new_tokens = config.max_new_tokens or runner.env.default_max_new_tokens
         self._limit_field = "max_tokens"
-        self._given_up = 0
-        self.accepted: set[str] = set()  # the tasks' fields that it has answered with
+        self._has_answered = False
+        self._failure_streak = 0
+        self._accepted_fields: set[str] = set()
         self._refusals: list[FieldsRefused] = []
 
-    def start(self, task: Task, sample: int) -> Future[Trace]:
-        return self.driver.start(self._play(task, sample))
+    async def play(self, spec: EpisodeSpec, context: EpisodeContext) -> Trace:
+        task, completions = spec.task, list[Completion]()
+        task_fields = request_fields(task, self.config.request)
+
+        async def respond(trace: Trace) -> AgentReply | Limit:
+            seed = derive_seed(self.config.seed, task.id, spec.sample, len(completions)) % 2**31
+            fields = for_later_turns(task_fields) if completions else task_fields
+            try:
+                completions.append(await self._complete(trace.messages, task, seed, fields))
+            except FieldsRefused as error:
+                self._refusals.append(error)
+                self.check_fields(MAX_FAILED_REQUESTS)
+                raise EpisodeError(str(error)) from error
+            except RequestError as error:
+                if completions and error.status and TOO_LONG.search(str(error)):
+                    return "tokens"  # the model filled the context itself, so it is scored
+                self._record_failure(error)
+                raise EpisodeError(str(error)) from error
+            self.record_success(fields)
+            choice = first_choice(completions[-1].body)
+            if reason := withheld_reason(choice.get("finish_reason")):
+                raise EpisodeError(reason)
+            turn = CUT_OFF if choice.get("finish_reason") == "length" else None
+            return AgentReply(parse_openai_message(choice["message"]), turn)
+
+        trace = await self.runner.play(task, respond)
+        meta = trace.meta | _costs(completions) | ({"request": task_fields} if task_fields else {})
+        return replace(trace, turns=[], meta=meta)  # an endpoint gives no token ids
 
     def version(self) -> str | None:
-        """The model that its name stands for now, if the endpoint is ours and so can tell."""
+        """The model that the name stands for now. Only a Stemloop server can tell."""
         with suppress(RequestError, TransientError, LookupError, TypeError):
-            for card in self._loop.submit(self.api.send("/models", None, 10)).result()["data"]:
+            for card in _run_blocking(self.api.send("/models", None, 10))["data"]:
                 if (card["id"], card["owned_by"]) == (self.name, "stemloop"):
                     return str(card["root"])[:200]
         return None
 
-    def check_fields(self, patience: int = 1) -> None:
-        """Stop if a field has been refused that often, and never accepted.
+    def record_success(self, fields: Iterable[str]) -> None:
+        """Note that the endpoint has answered a request with these fields, now or earlier."""
+        self._has_answered, self._failure_streak = True, 0
+        self._accepted_fields.update(fields)
 
-        Leaving it out unasked would weaken a baseline, and so flatter the model compared with it.
+    def check_fields(self, refusals: int = 1) -> None:
+        """Raise if a field has been refused that many times, and never accepted.
+
+        Silently leaving it out would weaken a baseline, and flatter the model compared with it.
         """
         for names, count in Counter(refusal.names for refusal in self._refusals).items():
-            if count >= patience and not self.accepted.issuperset(names):
+            if count >= refusals and not self._accepted_fields.issuperset(names):
                 first = next(refusal for refusal in self._refusals if refusal.names == names)
                 raise InputError(f"{first}; {how_to_leave_out(*names)}")
 
-    def close(self) -> None:
-        self.driver.close()
-        self._loop.close()
+    def _record_failure(self, error: RequestError) -> None:
+        """Stop the job if every task would fail in the same way."""
+        self._failure_streak += 1
+        if error.status in (401, 403, 404) and not self._has_answered:
+            raise InputError(str(error)) from error
+        is_down = error.unreachable or not self._has_answered
+        if error.status == 401 or (is_down and self._failure_streak >= MAX_FAILED_REQUESTS):
+            raise StemloopError(f"{error}. Repeat the command to go on") from error
 
-    def _play(self, task: Task, sample: int) -> Steps[Trace]:
-        answers: list[tuple[Json, float]] = []
-        fields = request_fields(task, self.config.request)
-
-        def agent(trace: Trace) -> Steps[AgentReply | str]:
-            seed = derive_seed(self.config.seed, task.id, sample, len(answers)) % 2**31
-            own = for_later_turns(fields) if answers else fields
-            yield (
-                asked := self._loop.submit(
-                    self._ask(to_openai_messages(trace.messages), task, seed, own)
-                )
-            )
-            try:
-                answers.append(asked.result())
-            except FieldsRefused as error:
-                self._refusals.append(error)
-                self.check_fields(PATIENCE)
-                raise EpisodeError(str(error)) from error
-            except RequestError as error:
-                if answers and error.status and TOO_LONG.search(str(error)):
-                    return "tokens"  # the model's own doing, so it is scored, not masked
-                self._check(error)
-                raise EpisodeError(str(error)) from error
-            self.worked, self._given_up = True, 0
-            self.accepted |= own.keys()
-            choice = first_choice(answers[-1][0])
-            if why := withheld_reason(choice.get("finish_reason")):
-                raise EpisodeError(why)
-            cut = Turn((), (), (), "length", 0) if choice.get("finish_reason") == "length" else None
-            return AgentReply(parse_openai_message(choice["message"]), cut)
-
-        episode = Episode(self.scorer.env, task, self.config, self.scorer.loop)
-        trace = yield from episode.play(agent)
-        meta = trace.meta | _costs(answers) | ({"request": fields} if fields else {})
-        return replace(trace, turns=[], meta=meta)  # it gives no token ids
-
-    async def _ask(
+    async def _complete(
         self, messages: list[Json], task: Task, seed: int, fields: Json
-    ) -> tuple[Json, float]:
-        """Servers word a refusal in many ways, so its cause is found by asking without a field."""
+    ) -> Completion:
+        """Servers word a refusal in many ways, so find its cause by leaving fields out."""
         try:
             return await self._send(messages, task, seed, fields)
         except RequestError as error:
@@ -178,14 +140,11 @@ class Remote:
                 raise FieldsRefused(names, task, error) from error
             raise
 
-    async def _send(
-        self, messages: list[Json], task: Task, seed: int, fields: Json
-    ) -> tuple[Json, float]:
-        """The answer, and the seconds that the successful try took."""
+    async def _send(self, messages: list[Json], task: Task, seed: int, fields: Json) -> Completion:
         config, field = self.config, self._limit_field
         body = {
             "model": self.name,
-            "messages": messages,
+            "messages": to_openai_messages(messages),
             "tools": task.tools or None,
             "temperature": config.temperature,
             field: self.max_new_tokens,
@@ -195,10 +154,10 @@ class Remote:
         }
         body = {key: value for key, value in (body | config.request).items() if value is not None}
 
-        async def attempt() -> tuple[Json, float]:
-            began = time.perf_counter()
+        async def attempt() -> Completion:
+            start = time.perf_counter()
             first_choice(answer := await self.api.send(CHAT, body, config.request_timeout))
-            return answer, time.perf_counter() - began
+            return Completion(answer, time.perf_counter() - start)
 
         try:
             return await self.api.with_retries(attempt)
@@ -209,30 +168,62 @@ class Remote:
         self._limit_field = "max_completion_tokens"
         return await self._send(messages, task, seed, fields)
 
-    def _check(self, error: RequestError) -> None:
-        """One task's failure is masked. A failure that every task would meet stops the job."""
-        self._given_up += 1
-        if error.status in (401, 403, 404) and not self.worked:
-            raise InputError(str(error)) from error
-        hopeless = self._given_up >= PATIENCE and (error.unreachable or not self.worked)
-        if hopeless or error.status == 401:
-            raise StemloopError(f"{error}. Repeat the command to go on") from error
+
+def is_endpoint(model: str) -> bool:
+    return model.lower().startswith(("http://", "https://"))
 
 
-def _costs(answers: list[tuple[Json, float]]) -> Json:
-    if not answers:
+def _connect(config: EndpointConfig) -> Api:
+    try:
+        url = urlsplit(config.model)
+    except ValueError as error:
+        raise InputError("--model is not an address such as http://localhost:8000/v1") from error
+    query = [name for name, _ in parse_qsl(url.query)]
+    if "@" in url.netloc or any(re.search("(?i)key|token|secret|sig|code", name) for name in query):
+        raise InputError("the endpoint's URL is stored, so it must hold no key; use --api-key-env")
+    for field in {"messages", "model", "tools", "stream", "n"} & config.request.keys():
+        raise InputError(f"request.{field} can't be set: the evaluation decides it")
+    is_openai = (url.scheme, url.netloc.lower()) == ("https", "api.openai.com")
+    key = os.environ.get(config.api_key_env or "OPENAI_API_KEY", "")
+    key = key if config.api_key_env or is_openai else ""
+    if config.api_key_env and not key.strip():  # not quoted, in case it is the key itself
+        raise InputError("--api-key-env must name an environment variable that is set")
+    if config.max_prompt_tokens or config.max_episode_tokens:
+        log.warning("max_prompt_tokens and max_episode_tokens don't apply to an endpoint")
+    advice = "name the variable that holds its key with --api-key-env, and check the key"
+    return Api("the endpoint", config.model, key, advice, config.retries)
+
+
+def _only_model(api: Api, timeout: float) -> str:
+    try:
+        listed = _run_blocking(api.with_retries(lambda: api.send("/models", None, timeout)))
+        names = sorted({str(entry["id"]) for entry in listed["data"]})
+    except RequestError as error:
+        raise InputError(f"{error}. If it can't list its models, pass --model-name") from error
+    except (LookupError, TypeError):
+        names = []
+    if len(names) != 1:
+        some = f" ({', '.join(names[:8])[:400]}{', ...' if names[8:] else ''})" if names else ""
+        raise InputError(f"{api.host} lists {len(names)} models{some}; pass --model-name")
+    return names[0]
+
+
+def _run_blocking(request: Awaitable[Any]) -> Any:
+    """Unlike `asyncio.run`, this works in a notebook."""
+    with closing(EventLoop()) as loop:
+        return loop.submit(request).result()
+
+
+def _costs(completions: list[Completion]) -> Json:
+    """For a trace's `meta`. A token count is left out unless every reply reported it."""
+    if not completions:
         return {}
-    usages: list[Json] = [
-        a["usage"] if isinstance(a.get("usage"), dict) else {} for a, _ in answers
-    ]
-    counts = {
-        side: [u.get(side) for u in usages] for side in ("prompt_tokens", "completion_tokens")
-    }
-    known = {
-        side: sum(filter(None, n))
-        for side, n in counts.items()
-        if all(isinstance(x, int) for x in n)
-    }
-    served = answers[-1][0].get("model")
-    costs = {"usage": known, "seconds": round(sum(seconds for _, seconds in answers), 4)}
-    return costs | ({"model": served[:200]} if isinstance(served, str) else {})
+    usage = {}
+    for name in ("prompt_tokens", "completion_tokens"):
+        with suppress(LookupError, TypeError):
+            counts = [completion.body["usage"][name] for completion in completions]
+            if all(isinstance(count, int) for count in counts):
+                usage[name] = sum(counts)
+    costs = {"usage": usage, "seconds": round(sum(c.seconds for c in completions), 4)}
+    model = completions[-1].body.get("model")
+    return costs | ({"model": model[:200]} if isinstance(model, str) else {})

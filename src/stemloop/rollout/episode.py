@@ -1,11 +1,16 @@
-"""One conversation between an agent and an environment, in messages."""
+"""One episode: the assistant replies, the environment answers, and so on until either stops.
+
+An episode works in messages, not tokens. Who writes the assistant's messages is up to a `Respond`
+function: a local model, an endpoint, a script, or a stored trace that is replayed.
+"""
 
 import copy
+import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from stemloop.chat.messages import call_message, clean_messages
 from stemloop.chat.tool_parsers import ParsedReply
@@ -17,175 +22,201 @@ from stemloop.envs.tools import format_tool_error, format_tool_result
 from stemloop.errors import first_line, unknown
 from stemloop.formats.originals import to_originals, to_surrogates
 from stemloop.records import Json, Task, Trace, Turn
-from stemloop.rollout.scheduler import Steps, Worker
 from stemloop.utils.secrets import scrub
-from stemloop.utils.timeouts import EventLoop
+from stemloop.utils.timeouts import EpisodeThread, EventLoop
 
-MAX_REPLY = 1_000_000  # characters from a tool
-BROKEN = "that tool call can't be read; give a name, and the arguments as a JSON object"
+MAX_TOOL_RESULT = 1_000_000  # characters
+BROKEN_CALL = "that tool call can't be read; give a name, and the arguments as a JSON object"
+CUT_OFF = Turn((), (), (), "length", 0)  # marks a reply with no token ids as cut off
 
 
 @dataclass(frozen=True)
 class AgentReply:
-    """An agent's message and, from a model, its tokens."""
+    """An assistant message and, if a local model sampled it, its tokens."""
 
     parsed: ParsedReply
     turn: Turn | None = None
 
-    def added_to(self, trace: Trace) -> Trace:
+    def append_to(self, trace: Trace) -> Trace:
         messages = [*trace.messages, call_message(self.parsed.content, self.parsed.calls)]
-        return replace(
-            trace, messages=messages, turns=trace.turns + ([self.turn] if self.turn else [])
-        )
+        turns = trace.turns + ([self.turn] if self.turn else [])
+        return replace(trace, messages=messages, turns=turns)
 
 
-# Given the conversation so far, it speaks, or names the limit that stops it.
-Agent = Callable[[Trace], Steps[AgentReply | str]]
-Reader = Callable[[Any], Any]  # checks and converts what a user's function returned
+Limit = Literal["tokens", "turns", "time", "template"]  # what can truncate an episode
+# Given the trace so far, returns the next reply, or the limit that leaves no room for one.
+Respond = Callable[[Trace], Awaitable[AgentReply | Limit]]
+Parse = Callable[[Any], Any]  # checks and converts what a user's function returned
 
 
 class EpisodeError(Exception):
-    """An episode can't go on, through no choice of the model's, so it is masked."""
+    """The episode can't go on, and the model is not at fault. Its trace is masked."""
 
 
 class EpisodeFailure(EpisodeError):
-    """The user's code raised or hung. Once the model has spoken, that counts against it."""
-
-
-def opening(task: Task) -> Trace:
-    """The trace before anything has been said."""
-    messages = list(task.messages)
-    return Trace(messages, task.tools, task.id, cluster=task.cluster, start=len(messages))
-
-
-def crashed(trace: Trace, crash: EpisodeError, config: EnvConfig, *, in_play: bool = True) -> Trace:
-    """`meta.stopped` marks a crash in play, which grading the trace again can't mend."""
-    spoke = any(message["role"] == "assistant" for message in trace.messages[trace.start :])
-    trace = replace(
-        trace, status="failed" if spoke and isinstance(crash, EpisodeFailure) else "error"
-    )
-    meta = {"stopped": trace.status} if in_play else {}
-    return replace(trace, meta=trace.meta | meta | {"error": scrub(str(crash), config.env_args)})
+    """The user's code raised or hung. Once the model has replied, this counts against it."""
 
 
 class Episode:
+    """Plays one task. The user's tools, `reset`, `step` and `score` run in the episode's thread."""
+
     def __init__(self, env: Env, task: Task, config: EnvConfig, loop: EventLoop) -> None:
         self.env, self.task, self.config = env, task, config
-        self.trace = opening(task)
-        self._real_task = to_originals(task, task)  # the user's code sees no stand-ins
-        self._worker = Worker(loop, config.tool_timeout)
-        self._state: Any = None
-        self._calls = 0
+        self.trace = initial_trace(task)
+        self._original_task = to_originals(task, task)  # the user's code sees no PII surrogates
+        self._thread = EpisodeThread(loop, config.tool_timeout)
+        self._state: Any = None  # an instance of the environment's episode class
+        self._call_count = 0
 
-    def play(self, agent: Agent) -> Steps[Trace]:
-        """The trace, not yet scored."""
+    async def play(self, respond: Respond) -> Trace:
+        """Return the trace, not yet scored."""
         in_play = True
         try:
-            yield from self._reset()
-            if limit := (yield from self._converse(agent)):
-                self._note(stopped=limit)
-                self.trace = replace(self.trace, status="truncated")
+            await self._reset()
+            if limit := await self._converse(respond):
+                self.trace = mark_truncated(self.trace, limit)
             in_play = False
-            yield from self._score()
-        except EpisodeError as crash:
-            crash.args = (to_surrogates(str(crash), self.task),)
-            self.trace = crashed(self.trace, crash, self.config, in_play=in_play)
+            if hasattr(self._state, "score"):
+                score = await self._call_method("score", self._trace_copy(), parse_score)
+                self.trace.meta["score"] = score
+        except EpisodeError as error:
+            return mark_error(self.task, self.trace, error, self.config, in_play)
         finally:
-            self._worker.close()
+            self._thread.close()
         return self.trace
 
-    def _converse(self, agent: Agent) -> Steps[str | None]:
-        """The limit that ended the episode, if one did."""
+    async def _converse(self, respond: Respond) -> Limit | None:
+        """Take turns until the episode ends. Returns the limit that ended it, if one did."""
         for _ in range(self.config.max_turns or self.env.max_turns):
-            if isinstance(said := (yield from agent(self.trace)), str):
-                return said
-            message = self._add(said)
-            if said.turn and said.turn.finish == "length":
+            if isinstance(reply := await respond(self.trace), str):
+                return reply
+            message = self._append(reply)
+            if reply.turn and reply.turn.finish == "length":
                 return "tokens"
-            if not (replies := (yield from self._answer(message, said.parsed.broken))):
+            if not (answers := await self._answer(message, reply.parsed.broken)):
                 return None
-            self.trace.messages.extend(to_surrogates(replies, self.task))
-            if self._worker.spent > (self.config.episode_timeout or float("inf")):
+            self.trace.messages.extend(to_surrogates(answers, self.task))
+            if self._thread.seconds_used > (self.config.episode_timeout or math.inf):
                 return "time"
         return "turns"
 
-    def _add(self, said: AgentReply) -> Json:
-        self.trace = said.added_to(self.trace)
-        message = self.trace.messages[-1]
+    def _append(self, reply: AgentReply) -> Json:
+        self.trace = reply.append_to(self.trace)
+        message, meta = self.trace.messages[-1], self.trace.meta
         for call in message.get("tool_calls", []) if self.env.is_interactive else []:
-            call["id"], self._calls = f"call_{self._calls}", self._calls + 1
-        if said.parsed.broken:
-            self._note(broken_calls=self.trace.meta.get("broken_calls", 0) + said.parsed.broken)
+            call["id"], self._call_count = f"call_{self._call_count}", self._call_count + 1
+        if reply.parsed.broken:
+            meta["broken_calls"] = meta.get("broken_calls", 0) + reply.parsed.broken
         return message
 
-    def _answer(self, message: Json, broken: int) -> Steps[list[Json]]:
-        calls = message.get("tool_calls", [])
-        if not self.env.tools or not (calls or broken):
-            said: list[Json] = yield from self._method("step", self._seen(), read=_messages)
-            return said
-        replies = []
+    async def _answer(self, message: Json, broken_calls: int) -> list[Json]:
+        """The environment's next messages: tool results, or whatever `step` returns."""
+        calls, answers = message.get("tool_calls", []), list[Json]()
+        if not self.env.tools or not (calls or broken_calls):
+            answers += await self._call_method("step", self._trace_copy(), _parse_messages)
+            return answers
         for call in calls:
-            text = yield from self._run_tool(**call["function"])
-            replies.append({"role": "tool", "tool_call_id": call["id"], "content": text})
-        return replies + [{"role": "tool", "content": format_tool_error(BROKEN)}] * bool(broken)
+            text = await self._call_tool(**call["function"])
+            answers.append({"role": "tool", "tool_call_id": call["id"], "content": text})
+        if broken_calls:
+            answers.append({"role": "tool", "content": format_tool_error(BROKEN_CALL)})
+        return answers
 
-    def _run_tool(self, name: str, arguments: Json) -> Steps[str]:
+    async def _call_tool(self, name: str, arguments: Json) -> str:
         offered = [tool["function"]["name"] for tool in self.task.tools]
         if name not in offered:
             return format_tool_error(unknown("tool", name[:100], offered))
         tool = self.env.tools[name]
         try:
-            call = tool.bind(
-                to_originals(copy.deepcopy(arguments), self.task), self._real_task, self._state
-            )
+            arguments = to_originals(copy.deepcopy(arguments), self.task)
+            call = tool.bind(arguments, self._original_task, self._state)
         except ValueError as error:
             return format_tool_error(str(error))
-        except Exception as error:  # in a validator of the user's
-            raise crash_in(f"tool {name!r}", error) from error
-        text: str = yield from self._guarded(f"tool {name!r}", call, format_tool_result)
-        return (
-            text if len(text) <= MAX_REPLY else format_tool_error("the result is too long to show")
-        )
+        except Exception as error:  # in one of the user's validators
+            raise to_episode_error(f"tool {name!r}", error) from error
+        text: str = await self._call(f"tool {name!r}", call, format_tool_result)
+        if len(text) > MAX_TOOL_RESULT:
+            return format_tool_error("the result is too long to show")
+        return text
 
-    def _reset(self) -> Steps[None]:
+    async def _reset(self) -> None:
         if self.env.episode:
-            self._state = yield from self._guarded("__init__", self.env.episode, lambda made: made)
-            opening = yield from self._method(
-                "reset", copy.deepcopy(self._real_task), read=_messages
-            )
-            self.trace.messages.extend(to_surrogates(opening, self.task))
+            self._state = await self._call("__init__", self.env.episode, lambda state: state)
+            task = copy.deepcopy(self._original_task)
+            messages = await self._call_method("reset", task, _parse_messages)
+            self.trace.messages.extend(to_surrogates(messages, self.task))
             self.trace = replace(self.trace, start=len(self.trace.messages))
         if all(message["role"] == "system" for message in self.trace.messages):
             raise EpisodeError("the row has no prompt, so reset must return one")
 
-    def _score(self) -> Steps[None]:
-        if hasattr(self._state, "score"):
-            self._note(score=(yield from self._method("score", self._seen(), read=own_grade)))
-
-    def _method(self, name: str, argument: Any, read: Reader) -> Steps[Any]:
+    async def _call_method(self, name: str, argument: Any, parse: Parse) -> Any:
         if (method := getattr(self._state, name, None)) is None:
-            return read(None)
-        return (yield from self._guarded(name, lambda: method(argument), read))
+            return parse(None)
+        return await self._call(name, lambda: method(argument), parse)
 
-    def _guarded(self, what: str, call: Callable[[], Any], read: Reader) -> Steps[Any]:
+    async def _call(self, name: str, function: Callable[[], Any], parse: Parse) -> Any:
+        call = await self._thread.run(function)
         try:
-            return read((yield from self._worker.run(call)))
-        except (GeneratorExit, KeyboardInterrupt):
+            return parse(call.result())
+        except KeyboardInterrupt:
             raise
         except BaseException as error:
-            raise crash_in(what, error) from error
+            raise to_episode_error(name, error) from error
 
-    def _seen(self) -> Trace:
-        """For users' code, which must not be able to rewrite the record."""
-        return to_originals(
-            replace(self.trace, messages=copy.deepcopy(self.trace.messages)), self.task
-        )
-
-    def _note(self, **meta: Any) -> None:
-        self.trace.meta.update(meta)
+    def _trace_copy(self) -> Trace:
+        """For the user's code, which must not be able to rewrite the record."""
+        messages = copy.deepcopy(self.trace.messages)
+        return to_originals(replace(self.trace, messages=messages), self.task)
 
 
-def _messages(value: Any) -> list[Json]:
+def initial_trace(task: Task) -> Trace:
+    messages = list(task.messages)
+    return Trace(messages, task.tools, task.id, cluster=task.cluster, start=len(messages))
+
+
+def mark_truncated(trace: Trace, limit: Limit) -> Trace:
+    return replace(trace, status="truncated", meta=trace.meta | {"stopped": limit})
+
+
+def mark_error(
+    task: Task, trace: Trace, error: EpisodeError, config: EnvConfig, in_play: bool = True
+) -> Trace:
+    """Mark the trace as failed or masked.
+
+    An error `in_play` also sets `meta.stopped`, since grading the trace again can't mend it.
+    """
+    replied = any(message["role"] == "assistant" for message in trace.messages[trace.start :])
+    failed = replied and isinstance(error, EpisodeFailure)
+    trace = replace(trace, status="failed" if failed else "error")
+    meta: Json = {"stopped": trace.status} if in_play else {}
+    meta["error"] = scrub(to_surrogates(str(error), task), config.env_args)
+    return replace(trace, meta=trace.meta | meta)
+
+
+def to_episode_error(name: str, error: BaseException) -> EpisodeError:
+    """Describe an exception from the user's function `name`, with the line of their code."""
+    kind = EpisodeError if is_masked(error) else EpisodeFailure
+    while isinstance(error, BaseExceptionGroup):  # a group's message names no cause
+        error = error.exceptions[0]
+    package = Path(__file__).parent.parent
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not Path(frame.filename).is_relative_to(package) and "concurrent" not in frame.filename
+    ]
+    where = f" ({Path(frames[0].filename).name}, line {frames[0].lineno})" if frames else ""
+    return kind(f"{name}{where}: {type(error).__name__}: {first_line(error)}")
+
+
+def parse_score(value: Any) -> Json:
+    """Check what an episode's `score`, or an agent, returned."""
+    (grade,) = parse_grades(value, 1)
+    if grade.failure:
+        raise grade.failure
+    return {**grade.parts, "reward": grade.value}
+
+
+def _parse_messages(value: Any) -> list[Json]:
     if value is None:
         return []
     if isinstance(value, str):
@@ -196,25 +227,3 @@ def _messages(value: Any) -> list[Json]:
     if messages and messages[-1]["role"] == "assistant":
         raise ValueError("its last message is the assistant's, whose turn comes next")
     return messages
-
-
-def own_grade(value: Any) -> Json:
-    (grade,) = parse_grades(value, 1)
-    if grade.failure:
-        raise grade.failure
-    return {**grade.parts, "reward": grade.value}
-
-
-def crash_in(what: str, error: BaseException) -> EpisodeError:
-    kind = EpisodeError if is_masked(error) else EpisodeFailure
-    while isinstance(error, BaseExceptionGroup):  # its own message names no cause
-        error = error.exceptions[0]
-    ours = Path(__file__).parent.parent
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [
-        frame
-        for frame in frames
-        if not Path(frame.filename).is_relative_to(ours) and "concurrent" not in frame.filename
-    ]
-    where = f" ({Path(theirs[0].filename).name}, line {theirs[0].lineno})" if theirs else ""
-    return kind(f"{what}{where}: {type(error).__name__}: {first_line(error)}")

@@ -1,23 +1,28 @@
-"""Figures over a set of scored traces."""
+"""Metrics over a set of scored traces."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from statistics import fmean
+from typing import get_args
 
 from stemloop.envs.env import Env, make_trace
 from stemloop.envs.failures import apply_failure_reward
 from stemloop.records import Json, Task, Trace
+from stemloop.rollout.episode import Limit
 from stemloop.utils.stats import confidence_interval
 
-LIMITS = ("tokens", "turns", "time", "template")
-_MARKED = re.compile(r"(?:<answer>|\\boxed\{|\banswer(?: is:?|:))\s*([^\n]{1,200})", re.IGNORECASE)
+_ANSWER = re.compile(r"(?:<answer>|\\boxed\{|\banswer(?: is:?|:))\s*([^\n]{1,200})", re.IGNORECASE)
 
 
 def mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
+
+
+def finite_or_none(value: float) -> float | None:
+    return value if math.isfinite(value) else None
 
 
 def summarise(traces: Sequence[Trace]) -> Json:
@@ -38,7 +43,7 @@ def summarise(traces: Sequence[Trace]) -> Json:
 
 
 def part_scores(traces: Sequence[Trace], name: str) -> list[float | None]:
-    """Each trace's score in one part. A failed trace that has none gets the lowest, or 0."""
+    """Each trace's score by that name. A failed trace without one gets the lowest, at most 0."""
     scores = [trace.scores.get(name) for trace in traces]
     lowest = min([0.0, *filter(None, scores)])
     return [
@@ -47,8 +52,8 @@ def part_scores(traces: Sequence[Trace], name: str) -> list[float | None]:
     ]
 
 
-def spread(traces: Sequence[Trace], clusters: Sequence[Hashable]) -> Json:
-    """How sure the mean reward is, and how long and how varied the replies are."""
+def spread_metrics(traces: Sequence[Trace], clusters: Sequence[Hashable]) -> Json:
+    """The confidence interval of the mean reward, and the length and variety of the replies."""
     traces = apply_failure_reward(traces)
     scored = [(t.reward, c) for t, c in zip(traces, clusters, strict=True) if t.reward is not None]
     bounds = confidence_interval(
@@ -62,30 +67,30 @@ def spread(traces: Sequence[Trace], clusters: Sequence[Hashable]) -> Json:
 
 
 def group_shares(groups: Sequence[Sequence[Trace]]) -> Json:
-    """By who passed. Masked episodes are left out, and so are groups that have no others."""
+    """The shares of groups in which all, some or no episodes passed, masked ones aside."""
     kinds = [{trace.passed for trace in group if trace.reward is not None} for group in groups]
     names = {"all_right": {True}, "mixed": {True, False}, "all_wrong": {False}}
     return {name: mean(k == kind for k in kinds if k) for name, kind in names.items()}
 
 
 def same_answer(traces: Sequence[Trace]) -> float | None:
-    """The share of episodes that give the commonest answer. One task alone tells nothing."""
+    """The share of episodes that give the most common answer, or None for a single task."""
     if len({trace.task_id for trace in traces}) < 2:
         return None
-    most = max(Counter(map(_answer, traces)).values())
-    # Picking one tool whatever is asked is one answer too, though its arguments vary.
+    commonest = max(Counter(map(_answer, traces)).values())
+    # Always picking the same tool, and mostly failing, counts too, though the arguments vary.
     picks: dict[tuple[str, ...], list[bool]] = {}
     for trace in traces:
         if len(trace.tools) > 1 and trace.tool_calls and len(assistant_messages(trace)) == 1:
             picks.setdefault(tuple(c["name"] for c in trace.tool_calls), []).append(trace.passed)
-    blind = [len(passed) for passed in picks.values() if fmean(passed) <= 0.5]
-    return max([most, *blind]) / len(traces)
+    failing = [len(passed) for passed in picks.values() if fmean(passed) <= 0.5]
+    return max([commonest, *failing]) / len(traces)
 
 
 def _answer(trace: Trace) -> str:
-    """The calls and the last reply, without reasoning; only the answer, where one is marked."""
+    """The tool calls, and the marked answer in the last reply or else its text after reasoning."""
     text = trace.reply.rpartition("</think>")[2]
-    return repr((trace.tool_calls, [text, *_MARKED.findall(text)][-1].casefold().split()))
+    return repr((trace.tool_calls, [text, *_ANSWER.findall(text)][-1].casefold().split()))
 
 
 def assistant_messages(trace: Trace) -> list[Json]:
@@ -93,14 +98,14 @@ def assistant_messages(trace: Trace) -> list[Json]:
 
 
 def is_truncated(trace: Trace) -> bool:
-    limited = trace.status == "truncated" or trace.meta.get("stopped") in LIMITS
+    limited = trace.status == "truncated" or trace.meta.get("stopped") in get_args(Limit)
     return limited or any(turn.finish == "length" for turn in trace.turns)
 
 
 def best_constant(env: Env, tasks: Sequence[Task]) -> Json | None:
-    """The most that one reply, given to every task, scores: figure by figure.
+    """A baseline: for each reward, the best score from giving the same reply to every task.
 
-    Only the built-in tasks know which replies to try, and only their own rewards are run.
+    Only the built-in environments know which replies to try, and only their rewards are run.
     """
     replies = env.constant_replies(tasks)
     if env.pass_reward_name is None or not replies:

@@ -1,11 +1,8 @@
-"""Episodes played by a model."""
+"""Episodes played by a local model, and the token limits that apply to it."""
 
-import hashlib
 import logging
-from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from stemloop.chat.conversation import Conversation
 from stemloop.chat.messages import call_message
@@ -14,25 +11,91 @@ from stemloop.envs.env import Env
 from stemloop.errors import InputError
 from stemloop.model.chat_format import load_chat_format
 from stemloop.model.resolve import ModelSource
-from stemloop.protocols import Sampler
 from stemloop.records import SamplingParams, Task, Trace
 from stemloop.rollout.config import RolloutConfig
-from stemloop.rollout.episode import AgentReply, EpisodeError
-from stemloop.rollout.scheduler import Driver, Steps
-from stemloop.rollout.scorer import Scorer
+from stemloop.rollout.env_runner import EnvRunner
+from stemloop.rollout.episode import AgentReply, EpisodeError, Limit
+from stemloop.rollout.rollouts import EpisodeSpec, derive_seed
+from stemloop.rollout.scheduler import EpisodeContext
 
 log = logging.getLogger("stemloop")
 
 
+@dataclass(frozen=True)
+class TokenLimits:
+    """The most tokens in a task's prompt, in one reply, and in a whole episode."""
+
+    prompt: int
+    reply: int
+    episode: int
+
+
+@dataclass
+class ModelPlayer:
+    """For each turn: renders the conversation to tokens, samples a reply, and parses it."""
+
+    runner: EnvRunner
+    chat: ChatFormat
+    limits: TokenLimits
+    seed: int
+
+    @property
+    def max_new_tokens(self) -> int:
+        return self.limits.reply
+
+    async def play(self, spec: EpisodeSpec, context: EpisodeContext) -> Trace:
+        chat, tools, multi_turn = self.chat, spec.task.tools, self.runner.env.is_interactive
+        conversation = Conversation(chat, tools)
+
+        async def respond(trace: Trace) -> AgentReply | Limit:
+            nonlocal conversation
+            if not trace.turns:  # an episode starts again if its env worker dies
+                conversation = Conversation(chat, tools)
+            try:
+                prompt = conversation.prompt(trace.messages)
+            except ValueError as error:
+                if conversation.template_refused:  # the model's fault, so it is scored
+                    return "template"
+                raise EpisodeError(f"the next prompt: {error}") from error
+            if (room := min(self.limits.episode - len(prompt), self.limits.reply)) < 1:
+                if trace.turns:
+                    return "tokens"
+                size = len(prompt)
+                raise EpisodeError(f"reset: a prompt of {size} tokens leaves no room to reply")
+            seed = derive_seed(self.seed, spec.group, spec.index, *range(len(trace.turns)))
+            params = SamplingParams(room, spec.temperature, chat.stop, keep_kv_cache=multi_turn)
+            turn = await context.sample(prompt, seed, params)
+            parsed = chat.parse(turn.prompt, turn.tokens, tools)
+            if multi_turn:
+                conversation.record_sampled(call_message(parsed.content, parsed.calls), turn.tokens)
+            return AgentReply(parsed, turn)
+
+        return await self.runner.play(spec.task, respond)
+
+
+def load_chat_and_limits(
+    source: ModelSource, config: RolloutConfig, env: Env, tasks: list[Task]
+) -> tuple[ChatFormat, TokenLimits]:
+    uses_tools = env.external_agent is not None or any(task.tools for task in tasks)
+    chat, context = load_chat_format(source, config, uses_tools)
+    reply = config.max_new_tokens or env.default_max_new_tokens
+    if reply >= context:
+        raise InputError(f"max_new_tokens is {reply}, but the model's context holds only {context}")
+    episode = min(config.max_episode_tokens or env.default_max_episode_tokens or context, context)
+    # If the user set max_episode_tokens, a reply may be cut off by it, so one token's room will do.
+    room = episode - (1 if config.max_episode_tokens else reply)
+    return chat, TokenLimits(min(config.max_prompt_tokens or episode, room), reply, episode)
+
+
 def filter_by_length(
-    tasks: Sequence[Task], chat: ChatFormat, limit: int, source: str
+    tasks: Sequence[Task], chat: ChatFormat, limit: int, source: str | None
 ) -> list[Task]:
-    """The tasks whose prompts fit. A prompt is never cut: that would change the question."""
-    lengths = []
+    """Keep the tasks whose prompts fit. Truncating a prompt would change the question."""
+    lengths, source = [], source or "generated tasks"
     for task in tasks:
+        has_prompt = any(m["role"] != "system" for m in task.messages)  # or else `reset` gives it
         try:
-            given = any(m["role"] != "system" for m in task.messages)  # or else reset gives it
-            lengths.append(len(chat.prompt(task.messages, task.tools)) if given else 0)
+            lengths.append(len(chat.prompt(task.messages, task.tools)) if has_prompt else 0)
         except ValueError as error:
             raise InputError(f"{source}, task {task.id}: {error}") from error
     kept = [task for task, length in zip(tasks, lengths, strict=True) if length <= limit]
@@ -42,99 +105,6 @@ def filter_by_length(
             f"shortest has {min(lengths)}); raise max_prompt_tokens or lower --max-new-tokens"
         )
     if dropped := len(tasks) - len(kept):
-        log.warning(
-            "%s: dropped %d of %d prompts over %d tokens", source, dropped, len(tasks), limit
-        )
+        message = "%s: dropped %d of %d prompts over %d tokens"
+        log.warning(message, source, dropped, len(tasks), limit)
     return kept
-
-
-def derive_seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()[:8])
-
-
-@dataclass(frozen=True)
-class TokenLimits:
-    """The most tokens in a prompt, in one reply, and in a whole conversation."""
-
-    prompt: int
-    reply: int
-    episode: int
-
-
-Started = list[tuple[Task, Future[Trace]]]
-
-
-class Episodes:
-    """Plays episodes side by side. All of them move on while the caller waits for any."""
-
-    def __init__(
-        self, sampler: Sampler, chat: ChatFormat, scorer: Scorer, lengths: TokenLimits, seed: int
-    ) -> None:
-        self.sampler, self.chat, self.scorer = sampler, chat, scorer
-        self.lengths, self.seed = lengths, seed
-        self.driver = Driver(scorer.config.max_episodes, sampler.step)
-        scorer.meanwhile = self.driver.pump
-
-    def start(self, tasks: Sequence[Task], n: int, temperature: float, label: str) -> Started:
-        """`n` episodes of each task. The seed, `label` and task alone decide the draws."""
-        repeats: Counter[str] = Counter()
-        started = []
-        for task in tasks:  # a small data set can put one task into a batch twice
-            group = f"{label}/{task.id}/{repeats[task.id]}"
-            repeats[task.id] += 1
-            plays = (self._play(task, group, i, temperature) for i in range(n))
-            started += [(task, self.driver.start(play)) for play in plays]
-        return started
-
-    def finish(self, started: Started) -> list[tuple[Task, Trace]]:
-        """The traces, not yet scored."""
-        traces = self.driver.finish([outcome for _, outcome in started])
-        return [(task, trace) for (task, _), trace in zip(started, traces, strict=True)]
-
-    def _play(self, task: Task, group: str, index: int, temperature: float) -> Steps[Trace]:
-        env, chat = self.scorer.env, self.chat
-        conversation = Conversation(chat, task.tools)
-
-        def agent(trace: Trace) -> Steps[AgentReply | str]:
-            nonlocal conversation
-            if not trace.turns:  # also when a lost episode starts again
-                conversation = Conversation(chat, task.tools)
-            try:
-                prompt = conversation.prompt(trace.messages)
-            except ValueError as error:
-                if (
-                    conversation.template_refused
-                ):  # the model's own doing, so it is scored, not masked
-                    return "template"
-                raise EpisodeError(f"the next prompt: {error}") from error
-            if (room := min(self.lengths.episode - len(prompt), self.lengths.reply)) < 1:
-                if not trace.turns:
-                    raise EpisodeError(
-                        f"reset: a prompt of {len(prompt)} tokens leaves no room to reply"
-                    )
-                return "tokens"
-            seed = derive_seed(self.seed, group, index, *range(len(trace.turns)))
-            params = SamplingParams(room, temperature, chat.stop, keep_kv_cache=env.is_interactive)
-            yield (reply := self.sampler.submit(prompt, seed, params))
-            turn = reply.result()
-            parsed = chat.parse(turn.prompt, turn.tokens, task.tools)
-            if env.is_interactive:
-                conversation.record_sampled(call_message(parsed.content, parsed.calls), turn.tokens)
-            return AgentReply(parsed, turn)
-
-        trace = yield from self.scorer.play(task, agent)
-        return replace(trace, group_id=group)
-
-
-def load_chat_and_limits(
-    source: ModelSource, config: RolloutConfig, env: Env, tasks: list[Task]
-) -> tuple["ChatFormat", "TokenLimits"]:
-    uses_tools = env.external_agent is not None or any(task.tools for task in tasks)
-    chat, context = load_chat_format(source, config, uses_tools)
-    new = config.max_new_tokens or env.default_max_new_tokens
-    if new >= context:
-        raise InputError(f"max_new_tokens is {new}, but the model's context holds only {context}")
-    whole = min(config.max_episode_tokens or env.default_max_episode_tokens or context, context)
-    # Under a limit of the user's own, a reply is cut where the episode runs out of room.
-    room = whole - (1 if config.max_episode_tokens else new)
-    return chat, TokenLimits(min(config.max_prompt_tokens or whole, room), new, whole)

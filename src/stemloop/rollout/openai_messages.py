@@ -1,4 +1,4 @@
-"""Messages to and from an OpenAI-compatible endpoint."""
+"""Converting messages to and from the form that an OpenAI-compatible endpoint uses."""
 
 import json
 import re
@@ -8,8 +8,8 @@ from stemloop.chat.tool_parsers import ParsedReply, parse_hermes
 from stemloop.records import Json
 from stemloop.utils.files import to_json
 
-# Finish reasons that mean that the provider withheld or broke off the reply. After OpenAI's and
-# Azure's come those of Anthropic, Bedrock, Gemini, OpenRouter, vLLM and DeepSeek.
+# Finish reasons for a reply that the provider withheld or broke off. They come from OpenAI, Azure,
+# Anthropic, Bedrock, Gemini, OpenRouter, vLLM and DeepSeek.
 WITHHELD = re.compile(
     "content_filter|refusal|guardrail_intervened|safety|recitation|prohibited_content|blocklist|spii"
     "|error|abort|insufficient_system_resource",
@@ -18,31 +18,31 @@ WITHHELD = re.compile(
 
 
 def withheld_reason(finish_reason: object) -> str | None:
-    """Why a reply that ended this way can't be graded, if it can't."""
+    """Why a reply with this finish reason can't be graded, or None if it can."""
     if isinstance(finish_reason, str) and WITHHELD.match(finish_reason):
         return f"the provider withheld the reply (finish_reason: {finish_reason[:60]})"
     return None
 
 
 def to_openai_messages(messages: list[Json]) -> list[Json]:
-    """Strict servers want an id on every call, and a call for every message from a tool."""
+    """Give every tool call an id and every tool message a call, as strict servers require."""
     sent: list[Json] = []
-    waiting: dict[str, Any] = {}  # the id that was sent, and the call's own
+    unanswered: dict[str, Any] = {}  # from the id that is sent to the call's original id
     count = 0
     for message in messages:
         entry = {"role": message["role"], "content": message["content"]}
         if message["role"] != "tool":
-            waiting = {}
+            unanswered = {}
             for call in message.get("tool_calls") or []:
                 key, count = f"call{count:05}", count + 1  # Mistral wants nine letters and digits
-                waiting[key] = call.get("id")
+                unanswered[key] = call.get("id")
                 function = call["function"] | {"arguments": to_json(call["function"]["arguments"])}
                 entry.setdefault("tool_calls", [])
                 entry["tool_calls"].append({"id": key, "type": "function", "function": function})
-        elif waiting:
-            own = [key for key, was in waiting.items() if was == message.get("tool_call_id")]
-            entry["tool_call_id"] = min(own or waiting)
-            del waiting[entry["tool_call_id"]]
+        elif unanswered:
+            matches = [k for k, was in unanswered.items() if was == message.get("tool_call_id")]
+            entry["tool_call_id"] = min(matches or unanswered)
+            del unanswered[entry["tool_call_id"]]
         else:  # it answers a call that could not be read
             entry["role"] = "user"
         sent.append(entry)
@@ -50,7 +50,7 @@ def to_openai_messages(messages: list[Json]) -> list[Json]:
 
 
 def parse_openai_message(message: Json) -> ParsedReply:
-    """As from a local model, a call that can't be read stays in the text, and is counted."""
+    """As with a local model, an unreadable tool call stays in the text and counts as broken."""
     text = message.get("content") or message.get("refusal") or ""
     if isinstance(text, list):
         text = "".join(str(part.get("text") or "") for part in text if isinstance(part, dict))
@@ -60,9 +60,9 @@ def parse_openai_message(message: Json) -> ParsedReply:
         function = call.get("function") if isinstance(call, dict) else None
         if isinstance(function, dict):
             function = {"name": function.get("name"), "arguments": function.get("arguments") or {}}
-        # With its tags escaped, an argument can't close the call.
+        # Escape the tags, so that an argument can't close the call.
         block = json.dumps(function).replace("<", "\\u003c")
-        read = parse_hermes(f"<tool_call>{block}</tool_call>", [])
-        calls += read.calls
-        texts += [read.content] if read.broken else []
+        parsed = parse_hermes(f"<tool_call>{block}</tool_call>", [])
+        calls += parsed.calls
+        texts += [parsed.content] if parsed.broken else []
     return ParsedReply("\n".join(filter(None, texts)), calls, len(texts) - 1)

@@ -1,6 +1,5 @@
-"""A task's own `response_format` and `tool_choice`, which go to an endpoint with its prompt."""
+"""A task's `response_format` and `tool_choice`, which are sent to an endpoint with its prompt."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,19 +9,20 @@ from stemloop.formats.readers import Row
 from stemloop.records import Json, Task, Trace
 from stemloop.utils.files import to_json
 
-MODES = ("auto", "none", "required")
+TOOL_CHOICE_MODES = ("auto", "none", "required")
 
 
 def request_fields(task: Task, overrides: Json) -> Json:
-    """The fields for the first request, less those that the option `request` sets or removes.
+    """The task's fields for its first request, except those in `overrides`.
 
-    Raises ValueError if one is malformed.
+    Raises ValueError if a field is malformed.
     """
     info, fields = Row(0, "", task.info), {}
-    for name, read in READERS.items():
+    parsers = {"response_format": _parse_response_format, "tool_choice": _parse_tool_choice}
+    for name, parse in parsers.items():
         given = None if name in overrides else info.get(name)
         try:
-            if given is not None and (value := read(given, task)):
+            if given is not None and (value := parse(given, task)):
                 fields[name] = value
         except ValueError as error:
             raise ValueError(f"{error}; {how_to_leave_out(name)}") from error
@@ -30,7 +30,7 @@ def request_fields(task: Task, overrides: Json) -> Json:
 
 
 def for_later_turns(fields: Json) -> Json:
-    """A call is required of the first reply only, or the model could never give its answer."""
+    """Force a tool call in the first reply only, or the model could never give its answer."""
     later, choice = dict(fields), fields.get("tool_choice")
     if isinstance(choice, dict) and choice["type"] == "allowed_tools":
         later["tool_choice"] = choice | {
@@ -42,12 +42,12 @@ def for_later_turns(fields: Json) -> Json:
 
 
 def has_request_fields(trace: Trace, fields: Json) -> bool:
-    """Compared as text, since the order of a schema's properties steers a reply."""
+    """Whether the trace was requested with `fields`. Key order counts: it steers the reply."""
     return to_json(trace.meta.get("request", {})) == to_json(fields)
 
 
 def add_fields_to_replies(trace: Trace) -> Trace:
-    """With each reply's fields in its `meta`, where `curate` finds them as in a log."""
+    """Put each request's fields in its reply's `meta`, where `curate` looks for them."""
     messages, fields = list(trace.messages), trace.meta.get("request")
     for index, message in enumerate(messages):
         if fields and index >= trace.start and message["role"] == "assistant":
@@ -59,8 +59,8 @@ def how_to_leave_out(*names: str) -> str:
     return "to evaluate without it, pass " + " ".join(f"--set request.{n}=null" for n in names)
 
 
-def _response_format(given: Any, task: Task) -> Json | None:
-    value = _structured(given, "response_format")
+def _parse_response_format(given: Any, task: Task) -> Json | None:
+    value = _decode_field(given, "response_format")
     if value in (None, {}, {"type": "text"}):  # the default
         return None
     if not isinstance(value, dict) or value.get("type") not in ("json_object", "json_schema"):
@@ -68,19 +68,21 @@ def _response_format(given: Any, task: Task) -> Json | None:
             "response_format must be an object whose type is json_object or json_schema"
         )
     if value["type"] == "json_schema":
-        own = value["json_schema"] = _structured(value.get("json_schema"), "json_schema")
-        if not (isinstance(own, dict) and own.get("name") and isinstance(own.get("schema"), dict)):
+        spec = value["json_schema"] = _decode_field(value.get("json_schema"), "json_schema")
+        if not (
+            isinstance(spec, dict) and spec.get("name") and isinstance(spec.get("schema"), dict)
+        ):
             raise ValueError('response_format needs "json_schema": {"name": ..., "schema": {...}}')
     return value
 
 
-def _tool_choice(given: Any, task: Task) -> Json | str | None:
+def _parse_tool_choice(given: Any, task: Task) -> Json | str | None:
     is_word = isinstance(given, str) and given.strip().isidentifier() and given != "null"
-    value: Json | str | None = given.strip() if is_word else _structured(given, "tool_choice")
+    value: Json | str | None = given.strip() if is_word else _decode_field(given, "tool_choice")
     offered = [tool["function"]["name"] for tool in task.tools]
-    if value is None or (value in ("auto", "none") and not offered):  # OpenAI refuses it then
+    if value is None or (value in ("auto", "none") and not offered):  # OpenAI would refuse it
         return None
-    chosen = [] if value in MODES else _chosen_tools(value)
+    chosen = [] if value in TOOL_CHOICE_MODES else _chosen_tools(value)
     if not offered:
         raise ValueError("tool_choice asks for a call, but the task has no tools")
     for name in chosen:
@@ -102,13 +104,7 @@ def _chosen_tools(choice: Any) -> list[str]:
     raise ValueError(f"tool_choice must be auto, none, required or {named}")
 
 
-def _structured(given: Any, name: str) -> Any:
-    """A CSV cell holds JSON text, and Parquet puts null under the keys of other rows."""
+def _decode_field(given: Any, name: str) -> Any:
+    """Decode a CSV cell's JSON, and drop the nulls that Parquet adds for other rows' keys."""
     value = decode_json(given, name)
     return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
-
-
-READERS: dict[str, Callable[[Any, Task], Any]] = {
-    "response_format": _response_format,
-    "tool_choice": _tool_choice,
-}

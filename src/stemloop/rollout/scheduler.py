@@ -1,170 +1,212 @@
-"""Running many episodes at once from one thread, with users' code beside it."""
+"""Running many `async def` episodes at once, and batching their requests for the sampler.
 
-import queue
+Episodes run on an asyncio loop in a background thread. The sampler stays in the calling thread, so
+Ctrl-C lands in plain code, and the caller may have a running event loop, as in a notebook.
+
+The two threads take turns: `Scheduler.step` lets the episodes run until each one waits, submits
+their requests in the episodes' order, and then steps the sampler. So the sampler gets the same
+batches in every run, unless a tool or an agent takes longer than a short grace period.
+"""
+
+import asyncio
+import itertools
+import selectors
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
-from contextlib import closing, suppress
-from inspect import isawaitable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
-from stemloop.errors import RetryableError
-from stemloop.records import Trace
-from stemloop.utils.timeouts import HELD_UP, EventLoop, interrupt
+from stemloop.protocols import Sampler
+from stemloop.records import SamplingParams, Trace, Turn
+from stemloop.utils.timeouts import run_in_thread, start_loop_thread
 
 T = TypeVar("T")
-Steps = Generator[Future[Any], None, T]  # yields what it waits for, and goes on once that is done
-GRACE = 0.005  # seconds to wait for a quick tool, so that equal episodes stay one row
+Play = Callable[["EpisodeContext"], Awaitable[Trace]]
 
 
-class Call(Future[Any]):
-    """The outcome of a user's function."""
+@dataclass
+class EpisodeContext:
+    """An episode's way to the calling thread. Episodes are numbered in the order they started."""
 
-    awaiting: tuple[object, float] | None = None  # if it is async: its coroutine, and since when
+    scheduler: "Scheduler"
+    number: int
+    sample_seconds: float = 0.0  # spent waiting for replies
 
+    async def sample(self, prompt: Sequence[int], seed: int, params: SamplingParams) -> Turn:
+        start, sampler = time.perf_counter(), self.scheduler.sampler
+        assert sampler is not None
+        submit = partial(sampler.submit, prompt, seed, params)
+        turn = await self.scheduler.request(self.number, submit)
+        self.sample_seconds += time.perf_counter() - start
+        return turn
 
-def unless_done(future: Future[Any], seconds: float, act: Callable[[], object]) -> None:
-    timer = threading.Timer(seconds, act)
-    timer.daemon = True
-    future.add_done_callback(lambda _: timer.cancel())
-    timer.start()
+    async def call(self, function: Callable[[], T]) -> T:
+        """Run a function in the calling thread, where it may use signals and `asyncio.run`."""
 
+        def submit() -> Future[T]:
+            outcome = Future[T]()
+            try:
+                outcome.set_result(function())
+            except Exception as error:
+                outcome.set_exception(error)
+            return outcome
 
-class Worker:
-    """One episode's own thread, so that what its code opens in one call works in the next."""
-
-    def __init__(self, loop: EventLoop, seconds: float) -> None:
-        self.loop, self.seconds = loop, seconds
-        self.spent = 0.0  # seconds in all its calls
-        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Call] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-
-    def start(self, function: Callable[[], Any]) -> Call:
-        """With no time limit."""
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, daemon=True)
-            self._thread.start()
-        self._calls.put((function, call := Call()))
-        return call
-
-    def run(self, function: Callable[[], Any]) -> Steps[Any]:
-        """The function's result. After a TimeoutError this worker is spent."""
-        call = self.start(function)
-        unless_done(call, self.seconds, lambda: self._time_out(call))
-        try:
-            yield call
-        finally:
-            self.expire(call)  # does nothing unless the episode is dropped while it waits
-        return call.result()
-
-    def close(self) -> None:
-        self._calls.put(None)
-
-    def _time_out(self, call: Call) -> None:
-        self.loop.unblock()
-        self.expire(call)
-
-    def expire(self, call: Call) -> None:
-        error: Exception = TimeoutError(f"no result within tool_timeout ({self.seconds:g} s)")
-        if call.awaiting and self.loop.held_up(*call.awaiting):
-            error = RetryableError(HELD_UP)
-        with suppress(InvalidStateError):
-            call.set_exception(error)
-            if self._thread and self._thread.is_alive():
-                interrupt(self._thread)
-
-    def _serve(self) -> None:
-        with suppress(BaseException):  # the interruption can land anywhere
-            while job := self._calls.get():
-                function, call = job
-                began = time.perf_counter()
-                try:
-                    result = self._outcome(function, call)
-                    self.spent += time.perf_counter() - began
-                    call.set_result(result)
-                except BaseException as error:
-                    call.set_exception(error)
-
-    def _outcome(self, function: Callable[[], Any], call: Call) -> Any:
-        if not isawaitable(result := function()):
-            return result
-        call.awaiting = result, time.monotonic()
-        running = self.loop.submit(result)
-        call.add_done_callback(lambda _: running.cancel())
-        return running.result()
+        return await self.scheduler.request(self.number, submit)
 
 
-class Driver:
-    """Takes each episode as far as it can go, and in between does `work`: a step of sampling.
+@dataclass(frozen=True)
+class _Request:
+    episode: int
+    submit: Callable[[], Future[Any]]
+    waiter: asyncio.Future[Future[Any]]
 
-    `work` says whether it had anything to do.
+
+class _GraceSelector(selectors.DefaultSelector):
+    """Sets `settled` once the loop has had nothing to do for `seconds`."""
+
+    def __init__(self, settled: asyncio.Event, seconds: float) -> None:
+        super().__init__()
+        self.settled, self.seconds = settled, seconds
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if self.settled.is_set() or (timeout is not None and timeout <= self.seconds):
+            return super().select(timeout)
+        if not (events := super().select(self.seconds)):
+            self.settled.set()
+        return events
+
+
+class Scheduler:
+    """Plays up to `max_episodes` at once. Only a model's episodes need a `sampler`.
+
+    The sampler waits `grace_seconds` for tools, so that episodes with quick ones stay in one batch.
+    An exception that escapes an episode ends the job: the next `step` raises it.
     """
 
-    def __init__(self, at_once: int, work: Callable[[], bool] = lambda: False) -> None:
-        self.at_once, self.work = at_once, work
-        self._queued: deque[tuple[Steps[Trace], Future[Trace]]] = deque()
-        self._running: dict[Future[Trace], tuple[Steps[Trace], Future[Any]]] = {}
+    def __init__(
+        self, max_episodes: int, sampler: Sampler | None = None, grace_seconds: float = 0.0
+    ) -> None:
+        self.max_episodes, self.sampler = max_episodes, sampler
+        self._numbers = itertools.count()
+        self._queued: deque[tuple[Play, Future[Trace]]] = deque()
+        self._running: dict[int, asyncio.Task[None]] = {}
+        self._requests: list[_Request] = []  # not yet submitted
+        self._in_flight: set[Future[Any]] = set()
+        self._answers: deque[tuple[_Request, Future[Any]]] = deque()  # not yet delivered
+        self._awake: set[int] = set()  # episodes that have neither ended nor made a new request
+        self._error: BaseException | None = None
+        self._settled = asyncio.Event()  # lets the sampler go on
+        self._news = threading.Event()  # wakes the calling thread
+        self._loop = asyncio.SelectorEventLoop(_GraceSelector(self._settled, grace_seconds))
+        self._thread = start_loop_thread(self._loop)
 
-    def start(self, episode: Steps[Trace]) -> Future[Trace]:
-        outcome: Future[Trace] = Future()
-        self._queued.append((episode, outcome))
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._queued or self._running)
+
+    def start(self, play: Play) -> Future[Trace]:
+        """Queue an episode. It begins at a later `step`, when there is room."""
+        self._queued.append((play, outcome := Future[Trace]()))
         return outcome
 
-    def pump(self) -> bool:
-        """Do what can be done now, and say whether there was anything."""
-        moved = False
-        while waits := self._advance():
-            moved = True
-            calls = {future for future in waits if isinstance(future, Call)}
-            while calls and (done := wait(calls, GRACE, FIRST_COMPLETED).done):
-                calls -= done
-        return self.work() or moved
+    def step(self) -> bool:
+        """Advance the episodes, then step the sampler. Returns whether there was anything to do."""
+        advanced = bool(self._answers or self._requests or self._has_room() or self._error)
+        while advanced:
+            for request in asyncio.run_coroutine_threadsafe(self._advance(), self._loop).result():
+                self._in_flight.add(reply := request.submit())
+                reply.add_done_callback(partial(self._on_answer, request))
+            if self._error:
+                raise self._error
+            if not (self.sampler and self._has_room()):  # new episodes join the same batch
+                break
+        return bool(self.sampler and self.sampler.step()) or advanced
 
-    def finish(self, outcomes: Sequence[Future[Trace]]) -> list[Trace]:
+    def run_until(self, is_done: Callable[[], object]) -> None:
+        while not is_done():
+            self._news.clear()
+            if not (self.step() or is_done()):
+                self._news.wait()
+
+    def finish(self, outcomes: Sequence[Future[T]]) -> list[T]:
         for outcome in outcomes:
-            while not outcome.done():
-                if not self.pump():
-                    wait([future for _, future in self._running.values()], None, FIRST_COMPLETED)
+            self.run_until(outcome.done)
         return [outcome.result() for outcome in outcomes]
 
-    def beside(self, work: Callable[[], T]) -> T:
-        """Episodes go on in this thread while `work` runs in another."""
-        with closing(Worker(EventLoop(), 0)) as worker:
-            outcome = worker.start(work)
-        while not outcome.done():
-            if not self.pump():
-                awaited = [future for _, future in self._running.values()]
-                wait([outcome, *awaited], None, FIRST_COMPLETED)
-        result: T = outcome.result()
-        return result
-
-    def hand_over(self) -> None:
-        """Finish the replies that are due, so that their tools work while the caller is busy."""
-        self.pump()
-        due = [future for _, future in self._running.values() if not isinstance(future, Call)]
-        while not all(future.done() for future in due) and self.pump():
+    def drain(self) -> None:
+        """Finish the replies in flight, so that their tools can run while the caller is busy."""
+        self.step()
+        replies = self._in_flight.copy()
+        while not all(reply.done() for reply in replies) and self.step():
             pass
-        self.pump()
+        self.step()
+
+    def run_concurrently(self, function: Callable[[], T]) -> T:
+        """Run `function` in another thread, while this one goes on with the episodes."""
+        outcome, _ = run_in_thread(function)
+        outcome.add_done_callback(lambda _: self._news.set())
+        return self.finish([outcome])[0]
 
     def close(self) -> None:
-        for episode, _ in self._running.values():
-            episode.close()
-        self._running.clear()
-        self._queued.clear()
+        """Cancel the unfinished episodes, which stops their tools."""
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join(5)
 
-    def _advance(self) -> list[Future[Any]]:
-        ready = [(e, outcome) for outcome, (e, future) in self._running.items() if future.done()]
-        room = min(self.at_once - len(self._running), len(self._queued))
-        ready += [self._queued.popleft() for _ in range(room)]
-        waits: list[Future[Any]] = []
-        for episode, outcome in ready:
-            try:
-                waits.append(next(episode))
-                self._running[outcome] = episode, waits[-1]
-            except StopIteration as end:
-                self._running.pop(outcome, None)
-                outcome.set_result(end.value)
-                waits.append(outcome)
-        return waits
+    def _has_room(self) -> bool:
+        return bool(self._queued) and len(self._running) < self.max_episodes
+
+    def _on_answer(self, request: _Request, reply: Future[Any]) -> None:
+        self._in_flight.discard(reply)
+        self._answers.append((request, reply))
+        self._news.set()
+
+    # The rest runs on the event loop.
+
+    async def request(self, episode: int, submit: Callable[[], Future[T]]) -> T:
+        """Have the calling thread call `submit`, and wait for the result of its future."""
+        waiter: asyncio.Future[Future[T]] = self._loop.create_future()
+        self._requests.append(_Request(episode, submit, waiter))
+        self._mark_waiting(episode)
+        return (await waiter).result()
+
+    async def _advance(self) -> list[_Request]:
+        """Deliver answers, admit new episodes, and return the requests that follow."""
+        while self._answers:
+            request, reply = self._answers.popleft()
+            if not request.waiter.cancelled():
+                request.waiter.set_result(reply)
+                self._awake.add(request.episode)
+        while self._has_room() and not self._error:
+            self._awake.add(number := next(self._numbers))
+            self._running[number] = asyncio.create_task(self._run(number, *self._queued.popleft()))
+        if self._awake and self.sampler:
+            self._settled.clear()
+            await self._settled.wait()
+        self._awake.clear()
+        requests, self._requests = self._requests, []
+        return sorted(requests, key=lambda request: request.episode)
+
+    async def _run(self, number: int, play: Play, outcome: Future[Trace]) -> None:
+        try:
+            outcome.set_result(await play(EpisodeContext(self, number)))
+        except BaseException as error:  # a tool may even raise KeyboardInterrupt
+            self._error = self._error or error
+        del self._running[number]
+        self._mark_waiting(number)
+
+    def _mark_waiting(self, episode: int) -> None:
+        self._awake.discard(episode)
+        if not self._awake:
+            self._settled.set()
+        self._news.set()
+
+
+def play_all(plays: Iterable[Play], max_episodes: int) -> list[Trace]:
+    """Play episodes that need no sampler, and return their traces in order."""
+    with closing(Scheduler(max_episodes)) as scheduler:
+        return scheduler.finish([scheduler.start(play) for play in plays])

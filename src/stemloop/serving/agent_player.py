@@ -1,181 +1,181 @@
-"""Episodes played by the user's own agent, which reaches the model over HTTP."""
+"""Episodes played by the user's own agent, which calls the model over HTTP."""
 
+import asyncio
 import copy
 import logging
+import math
 import time
-from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 
-from stemloop.chat.template import ChatFormat
-from stemloop.formats.originals import to_originals, to_surrogates
-from stemloop.protocols import Sampler
+from fastapi import Response
+
+from stemloop.formats.originals import to_originals
 from stemloop.records import Json, Task, Trace
-from stemloop.rollout.episode import EpisodeError, crash_in, crashed, own_grade
-from stemloop.rollout.model_player import Episodes, TokenLimits, derive_seed
-from stemloop.rollout.scheduler import Call, Steps, Worker, unless_done
-from stemloop.rollout.scorer import Scorer
-from stemloop.rollout.stop_strings import Stopping
-from stemloop.rollout.trace_assembly import trace_of
-from stemloop.serving.agent_proxy import AgentRequest, Exchange, Line, Switchboard
-from stemloop.serving.agent_requests import Calls
+from stemloop.rollout.episode import (
+    EpisodeError,
+    Limit,
+    mark_error,
+    mark_truncated,
+    parse_score,
+    to_episode_error,
+)
+from stemloop.rollout.model_player import ModelPlayer
+from stemloop.rollout.rollouts import EpisodeSpec
+from stemloop.rollout.scheduler import EpisodeContext
+from stemloop.serving.agent_proxy import AgentCall, AgentProxy, AgentRequest
+from stemloop.serving.agent_requests import AgentCompletions
 from stemloop.serving.openai_errors import Problem
+from stemloop.utils.timeouts import EpisodeThread, UserCall, set_when_done, wait_for_event
 
 log = logging.getLogger("stemloop")
 
-OVERRULED = {"top_p", "top_k", "seed", "frequency_penalty", "presence_penalty"}
-OVERRULED |= {"repetition_penalty", "reasoning_effort", "verbosity"}
-BLOCKING = 8  # calls in a row that held up the event loop, before the user is told
-RECHECK = 0.1  # seconds
+IGNORED_FIELDS = {"top_p", "top_k", "seed", "frequency_penalty", "presence_penalty"}
+IGNORED_FIELDS |= {"repetition_penalty", "reasoning_effort", "verbosity"}
+MAX_BLOCKING_CALLS = 8  # in a row that blocked the agents' event loop, before a warning
+POLL_SECONDS = 0.1
 
 
-class AgentEpisodes(Episodes):
-    def __init__(
-        self,
-        board: Switchboard,
-        sampler: Sampler,
-        chat: ChatFormat,
-        scorer: Scorer,
-        lengths: TokenLimits,
-        seed: int,
-    ) -> None:
-        super().__init__(Stopping(sampler, chat), chat, scorer, lengths, seed)
-        self.board = board
-        self.unblocked = 0.0  # when a call last ended that had held up all async agents
-        self._blocking = 0
-        self._noted: set[str] = set()
+class AgentPlayer:
+    """Runs the user's agent for each episode, with a URL at which `model` answers it."""
 
-    def _play(self, task: Task, group: str, index: int, temperature: float) -> Steps[Trace]:
-        with self.board.line() as line:
-            calls = Calls(self, task, derive_seed(self.seed, group, index), temperature, line.post)
-            play = Play(self, line, calls)
-            outcome = yield from play.run(task)
-        trace = replace(trace_of(task, calls.delivered), group_id=group)
-        try:
-            trace.meta["score"] = _score(outcome, trace)
-        except EpisodeError as crash:
-            crash.args = (to_surrogates(str(crash), task),)
-            # A client that gave up waiting for our sampler is no fault of the model's.
-            gave_up = calls.abandoned and "Timeout" in type(outcome.exception()).__name__
-            return crashed(
-                trace, EpisodeError(str(crash)) if gave_up else crash, self.scorer.config
-            )
-        cut = any(turn.finish == "length" for turn in trace.turns)
-        if stopped := play.limit or (cut and "tokens"):
-            return replace(trace, status="truncated", meta=trace.meta | {"stopped": stopped})
-        return trace
+    def __init__(self, model: ModelPlayer, proxy: AgentProxy) -> None:
+        self.model, self.proxy, self.max_new_tokens = model, proxy, model.max_new_tokens
+        self.last_unblocked = 0.0  # when the agents' event loop last came free after a block
+        self._blocking_streak = 0
+        self._warned: set[str] = set()
 
-    def began(self, asked: AgentRequest, temperature: float) -> None:
-        wishes = asked.model_dump(include=OVERRULED, exclude_defaults=True)
-        if "temperature" in asked.model_fields_set and asked.temperature != temperature:
-            wishes["temperature"] = asked.temperature
-        if wishes:
-            listed = ", ".join(f"{key}={value}" for key, value in wishes.items())
-            note = "only the run's temperature and seed decide how replies are sampled"
-            self._note("sampling", f"the agent asks for {listed}, but {note}")
+    async def play(self, spec: EpisodeSpec, context: EpisodeContext) -> Trace:
+        completions = AgentCompletions(self.model, spec, context)
+        return await AgentEpisode(self, completions).play(spec.task)
 
-    def ended(self, exchange: Exchange) -> None:
-        if not exchange.blocking:
-            self._blocking = 0
+    def check_sampling_fields(self, request: AgentRequest, temperature: float) -> None:
+        ignored = request.model_dump(include=IGNORED_FIELDS, exclude_defaults=True)
+        if "temperature" in request.model_fields_set and request.temperature != temperature:
+            ignored["temperature"] = request.temperature
+        if ignored:
+            listed = ", ".join(f"{key}={value}" for key, value in ignored.items())
+            rule = "only the run's temperature and seed decide how replies are sampled"
+            self._warn_once("sampling", f"the agent asks for {listed}, but {rule}")
+
+    def record_answer(self, call: AgentCall) -> None:
+        """Call this before the response is sent, since that frees a loop that the call blocks."""
+        if call.loop_free.is_set():
+            self._blocking_streak = 0
             return
-        self.unblocked, self._blocking = time.monotonic(), self._blocking + 1
-        if self._blocking >= BLOCKING:
-            note = "the agent blocks the event loop while it waits, so episodes take turns"
-            self._note("blocking", f"{note}; await an async client, or use plain def")
+        self.last_unblocked, self._blocking_streak = time.monotonic(), self._blocking_streak + 1
+        if self._blocking_streak >= MAX_BLOCKING_CALLS:
+            problem = "the agent blocks the event loop while it waits, so episodes take turns"
+            self._warn_once("blocking", f"{problem}; await an async client, or use plain def")
 
-    def _note(self, kind: str, text: str) -> None:
-        if kind not in self._noted:
-            self._noted.add(kind)
+    def unblock(self) -> bool:
+        """Interrupt an async agent that never awaits. If there was one, all timeouts restart."""
+        if freed := self.model.runner.loop.unblock():
+            self.last_unblocked = time.monotonic()
+        return freed
+
+    def _warn_once(self, kind: str, text: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
             log.warning("%s", text)
 
 
-class Play:
-    """One run of the agent, within the limits. Its clock stands while it waits for the model."""
+class AgentEpisode:
+    """One run of the agent. Its timeouts exclude the time that it waits for the model."""
 
-    def __init__(self, episodes: AgentEpisodes, line: Line, calls: Calls) -> None:
-        self.episodes, self.line, self.calls = episodes, line, calls
-        self.env, self.config = episodes.scorer.env, episodes.scorer.config
-        self.limit: str | None = None  # the one that refused a call
-        self._answered = time.monotonic()
-        self._spent = 0.0
-        self._spared = False
+    def __init__(self, player: AgentPlayer, completions: AgentCompletions) -> None:
+        self.player, self.completions, self.runner = player, completions, player.model.runner
+        self._calls: list[AgentCall] = []
+        self._in_flight = 0
+        self._limit: Limit | None = None  # that made us refuse a call
+        self._last_answered = time.monotonic()
+        self._seconds_used = 0.0  # by the agent's own code
+        self._error: Exception | None = None  # ours, such as the sampler's: it ends the job
+        self._changed = asyncio.Event()
 
-    def run(self, task: Task) -> Steps[Call]:
-        assert self.env.external_agent is not None
-        with closing(Worker(self.episodes.scorer.loop, self.config.tool_timeout)) as worker:
-            outcome = worker.start(
-                partial(
-                    self.env.external_agent, copy.deepcopy(to_originals(task, task)), self.line.url
-                )
-            )
-            outcome.add_done_callback(lambda _: self.line.post())
+    async def play(self, task: Task) -> Trace:
+        agent, config = self.runner.env.external_agent, self.runner.config
+        assert agent is not None
+        with (
+            self.player.proxy.open_endpoint(self._handle) as url,
+            closing(EpisodeThread(self.runner.loop, config.tool_timeout)) as thread,
+        ):
+            outcome = thread.start(partial(agent, copy.deepcopy(to_originals(task, task)), url))
             try:
-                while True:
-                    arrived = self.line.take()  # before the check, or its end could be missed
-                    if outcome.done():
-                        return outcome
-                    self._serve(arrived)
-                    if self.calls.flights:
-                        yield from self._wait(Future())
-                    elif (left := worker.seconds - self._silence(time.monotonic())) > 0:
-                        yield from self._wait(Call(), left)
-                    elif self.episodes.board.blocked:
-                        yield from self._wait(Call(), RECHECK)
-                    else:
-                        self._time_out(worker, outcome)
+                await self._wait_for_agent(outcome)
             finally:
-                worker.expire(outcome)  # does nothing unless the episode is dropped
-
-    def _time_out(self, worker: Worker, outcome: Call) -> None:
-        """If an agent has held up the event loop, it is stopped, and all clocks start again."""
-        if freed := worker.loop.unblock():
-            self.episodes.unblocked = time.monotonic()
-        if self._spared or not freed:  # only once, since that agent may catch its interruption
-            worker.expire(outcome)
-        self._spared = True
-
-    def _wait(self, bell: Future[None], seconds: float | None = None) -> Steps[None]:
-        self.line.wake(bell)
-        if seconds is not None:
-            unless_done(bell, seconds, self.line.post)
+                thread.stop(outcome)
+        trace = self.completions.trace()
         try:
-            yield bell
+            trace.meta["score"] = _parse_outcome(outcome, trace)
+        except EpisodeError as error:
+            # A client that gave up waiting for our sampler is not the model's fault.
+            abandoned = self._calls and not self._calls[-1].delivered.is_set()
+            gave_up = abandoned and "Timeout" in type(outcome.exception()).__name__
+            return mark_error(task, trace, EpisodeError(str(error)) if gave_up else error, config)
+        if self._limit or any(turn.finish == "length" for turn in trace.turns):
+            return mark_truncated(trace, self._limit or "tokens")
+        return trace
+
+    async def _wait_for_agent(self, outcome: UserCall) -> None:
+        """Return when the agent does, or once it has gone `tool_timeout` without a request."""
+        set_when_done(outcome, self._changed)
+        extended = False
+        while not (outcome.done() or self._error):
+            self._changed.clear()
+            remaining = self.runner.config.tool_timeout - self._idle_seconds(time.monotonic())
+            if self._in_flight:
+                await self._changed.wait()
+            elif remaining > 0 or self.player.proxy.is_loop_blocked:
+                await wait_for_event(self._changed, remaining if remaining > 0 else POLL_SECONDS)
+            elif self.player.unblock() and not extended:
+                extended = True  # only once, since an agent may catch its interruption
+            else:
+                break
+        if self._error:
+            raise self._error
+
+    async def _handle(self, call: AgentCall) -> Response:
+        try:
+            return await self._answer(call)
+        except Problem as problem:
+            return problem.response()
+        except Exception as error:
+            self._error = error
+            raise asyncio.CancelledError from error  # the proxy says that the episode has ended
         finally:
-            bell.cancel()
+            self._changed.set()
 
-    def _silence(self, now: float) -> float:
-        return max(now - max(self._answered, self.episodes.unblocked), 0.0)
-
-    def _serve(self, arrived: list[Exchange]) -> None:
-        for exchange in arrived:
-            try:
-                self._start(exchange)
-            except Problem as problem:
-                exchange.answer(problem.response())
-        for exchange in self.calls.finish():
-            self._answered = time.monotonic()
-            self.episodes.ended(exchange)
-
-    def _start(self, exchange: Exchange) -> None:
-        spent = self._spent + (0 if self.calls.flights else self._silence(exchange.arrived))
-        if self.calls.count >= (most := self.config.max_turns or self.env.max_turns):
-            self.limit = "turns"
-            raise Problem(400, f"this episode has used max_turns ({most})", "max_turns_exceeded")
-        if spent > (self.config.episode_timeout or float("inf")):
-            self.limit = "time"
+    async def _answer(self, call: AgentCall) -> Response:
+        config = self.runner.config
+        used = self._seconds_used + (0 if self._in_flight else self._idle_seconds(call.arrived))
+        if len(self._calls) >= (turns := config.max_turns or self.runner.env.max_turns):
+            self._limit = "turns"
+            raise Problem(400, f"this episode has used max_turns ({turns})", "max_turns_exceeded")
+        if used > (config.episode_timeout or math.inf):
+            self._limit = "time"
             raise Problem(400, "this episode has used its episode_timeout", "episode_timeout")
-        self.calls.start(exchange)
-        self._spent = spent
-        self.episodes.began(exchange.asked, self.calls.temperature)
+        prompt = self.completions.render(call.request)
+        self.player.check_sampling_fields(call.request, self.completions.spec.temperature)
+        self._calls.append(call)
+        self._seconds_used, self._in_flight = used, self._in_flight + 1
+        try:
+            response = await self.completions.complete(call, prompt)
+        finally:
+            self._last_answered, self._in_flight = time.monotonic(), self._in_flight - 1
+        self.player.record_answer(call)
+        return response
+
+    def _idle_seconds(self, now: float) -> float:
+        return max(now - max(self._last_answered, self.player.last_unblocked), 0.0)
 
 
-def _score(outcome: Call, trace: Trace) -> Json:
+def _parse_outcome(outcome: UserCall, trace: Trace) -> Json:
     if error := outcome.exception():
-        raise crash_in("the agent", error)
+        raise to_episode_error("the agent", error)
     if not trace.turns:
         raise EpisodeError("the agent: it got no reply from the model; give base_url to its client")
     try:
-        return own_grade(outcome.result())
+        return parse_score(outcome.result())
     except Exception as failure:
-        raise crash_in("the agent", failure) from failure
+        raise to_episode_error("the agent", failure) from failure

@@ -1,12 +1,14 @@
-"""An OpenAI endpoint for each episode. It only passes requests to the driver's thread and back."""
+"""The HTTP server that a user's agent calls. Each episode has its own OpenAI-compatible URL.
+
+The proxy only passes requests to the episode's handler, on the scheduler's event loop.
+"""
 
 import asyncio
-import queue
 import secrets
 import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import Future, InvalidStateError
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,9 +22,9 @@ from stemloop.serving.openai_errors import Problem
 from stemloop.serving.openai_requests import ChatRequest
 from stemloop.utils.timeouts import EventLoop
 
-MAX_BODY = 16 * 2**20
+MAX_BODY_BYTES = 16 * 2**20
 MODEL = "stemloop"
-SOCKETS = 16  # to allow for in an episode: both ends of each request that waits
+SOCKETS_PER_EPISODE = 16  # both ends of each request that it may have in flight
 ENDED = "this URL's episode has ended; make the client from the base_url of each episode"
 ONLY_CHAT = (
     "is not offered; use /chat/completions. With the OpenAI Agents SDK, pass "
@@ -31,7 +33,7 @@ ONLY_CHAT = (
 
 
 class AgentRequest(ChatRequest):
-    """These are accepted and have no effect, like the temperature: the run says how to sample."""
+    """These fields are accepted and ignored, like `temperature`: the run decides how to sample."""
 
     frequency_penalty: float = 0
     presence_penalty: float = 0
@@ -41,79 +43,49 @@ class AgentRequest(ChatRequest):
 
 
 @dataclass(eq=False)
-class Exchange:
-    """A request and its response. `loop_free` stays unset while its client blocks the agents."""
+class AgentCall:
+    """One chat request. `loop_free` stays unset while its client blocks the agents' event loop."""
 
-    asked: AgentRequest
+    request: AgentRequest
     loop_free: threading.Event
     arrived: float = field(default_factory=time.monotonic)
-    response: Future[Response] = field(default_factory=Future)
-    delivered: bool = False
-    blocking: bool = False
-
-    def answer(self, response: Response) -> None:
-        self.blocking = not self.loop_free.is_set()  # now, since the answer frees the loop
-        with suppress(InvalidStateError):  # the client has left
-            self.response.set_result(response)
+    delivered: threading.Event = field(default_factory=threading.Event)
 
 
-class Line:
-    """One episode's URL. Any thread may `post`; only the driver's takes."""
-
-    def __init__(self, url: str) -> None:
-        self.url, self.open = url, True
-        self._inbox: queue.SimpleQueue[Exchange | None] = queue.SimpleQueue()
-        self._bell: Future[None] = Future()
-
-    def post(self, exchange: Exchange | None = None) -> None:
-        """With no exchange, it only wakes the episode."""
-        self._inbox.put(exchange)
-        self._ring()
-
-    def take(self) -> list[Exchange]:
-        return [item for _ in range(self._inbox.qsize()) if (item := self._inbox.get())]
-
-    def wake(self, bell: Future[None]) -> None:
-        """Complete `bell` once there is something to take."""
-        self._bell = bell
-        if not self._inbox.empty():
-            self._ring()
-
-    def _ring(self) -> None:
-        with suppress(InvalidStateError):
-            self._bell.set_result(None)
+Handler = Callable[[AgentCall], Coroutine[Any, Any, Response]]
 
 
-class Switchboard:
-    def __init__(self, agents: EventLoop) -> None:
-        self.url, self._agents = "", agents
-        self._lines: dict[str, Line] = {}
-        self._waiting: dict[Exchange, Line] = {}
+class AgentProxy:
+    def __init__(self, agent_loop: EventLoop) -> None:
+        self.url, self._agent_loop = "", agent_loop
+        self._endpoints: dict[str, Callable[[AgentCall], Future[Response]]] = {}  # by URL key
+        self._in_flight: dict[AgentCall, tuple[str, Future[Response]]] = {}
 
     @contextmanager
-    def line(self) -> Iterator[Line]:
-        key = secrets.token_urlsafe(24)
-        line = self._lines[key] = Line(f"{self.url}/{key}/v1")
+    def open_endpoint(self, handler: Handler) -> Iterator[str]:
+        """Yield a new base URL, whose requests `handler` answers on the caller's event loop."""
+        key, loop = secrets.token_urlsafe(24), asyncio.get_running_loop()
+        self._endpoints[key] = lambda call: asyncio.run_coroutine_threadsafe(handler(call), loop)
         try:
-            yield line
+            yield f"{self.url}/{key}/v1"
         finally:
-            line.open = False
-            del self._lines[key]
-            for exchange, own in self._waiting.copy().items():
-                if own is line:
-                    exchange.answer(_ended().response())
+            del self._endpoints[key]
+            for call_key, response in self._in_flight.copy().values():
+                if call_key == key:
+                    response.cancel()
 
     @property
-    def blocked(self) -> bool:
-        """Whether async agents stand still because one waits for the model without `await`."""
-        return any(not (e.loop_free.is_set() or e.response.done()) for e in self._waiting.copy())
+    def is_loop_blocked(self) -> bool:
+        """Whether an async agent is waiting for the model without `await`, stalling the others."""
+        calls = self._in_flight.copy().items()
+        return any(not (call.loop_free.is_set() or reply.done()) for call, (_, reply) in calls)
 
     def routes(self) -> APIRouter:
         router, created = APIRouter(prefix="/{key}/v1"), int(time.time())
 
         @router.post("/chat/completions")
-        async def chat(key: str, asked: AgentRequest, request: Request) -> Response:
-            response = await self._exchange(self._find(key), asked, request)
+        async def chat(key: str, body: AgentRequest, request: Request) -> Response:
+            response = await self._forward(key, AgentCall(body, self._agent_loop.ping()), request)
             response.headers["connection"] = "close"  # agents seldom close their clients
             return response
 
@@ -133,52 +105,45 @@ class Switchboard:
 
         return router
 
-    def _find(self, key: str) -> Line:
-        if line := self._lines.get(key):
-            return line
-        raise _ended()
+    def _find(self, key: str) -> Callable[[AgentCall], Future[Response]]:
+        if endpoint := self._endpoints.get(key):
+            return endpoint
+        raise Problem(410, ENDED, "episode_ended")
 
-    async def _exchange(self, line: Line, asked: AgentRequest, request: Request) -> Response:
-        exchange = Exchange(asked, self._agents.ping())
-        answered = asyncio.wrap_future(exchange.response)
+    async def _forward(self, key: str, call: AgentCall, request: Request) -> Response:
+        response = self._find(key)(call)
+        self._in_flight[call] = key, response
+        answered = asyncio.wrap_future(response)
         # After the body, all that can arrive is a disconnect.
-        left: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
-        self._waiting[exchange] = line
+        disconnected: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
         try:
-            if line.open:
-                line.post(exchange)
-                await asyncio.wait([answered, left], return_when=asyncio.FIRST_COMPLETED)
-            if left.done() or not line.open:
-                raise _ended()
-            exchange.delivered = True  # before it is sent, since the agent may then end at once
+            if key in self._endpoints:  # the episode may have ended just now
+                await asyncio.wait([answered, disconnected], return_when=asyncio.FIRST_COMPLETED)
+            if disconnected.done() or answered.cancelled() or key not in self._endpoints:
+                raise Problem(410, ENDED, "episode_ended")
+            call.delivered.set()  # before it is sent, since the agent may then end at once
             return answered.result()
         finally:
-            del self._waiting[exchange]
-            left.cancel()
-            if exchange.response.cancel():
-                line.post()
-
-
-def _ended() -> Problem:
-    return Problem(410, ENDED, "episode_ended")
+            del self._in_flight[call]
+            disconnected.cancel()
+            response.cancel()
 
 
 @contextmanager
-def switchboard(agents: EventLoop, episodes: int) -> Iterator[Switchboard]:
-    _allow_files(1024 + SOCKETS * episodes)
-    board = Switchboard(agents)
-    app = make_app([board.routes()], None, MAX_BODY)
-    with closing(reserve("127.0.0.1", 0)) as listener, listening(app, listener, 1) as board.url:
-        yield board
+def open_agent_proxy(agent_loop: EventLoop, max_episodes: int) -> Iterator[AgentProxy]:
+    _raise_file_limit(1024 + SOCKETS_PER_EPISODE * max_episodes)
+    proxy = AgentProxy(agent_loop)
+    app = make_app([proxy.routes()], None, MAX_BODY_BYTES)
+    with closing(reserve("127.0.0.1", 0)) as listener, listening(app, listener, 1) as proxy.url:
+        yield proxy
 
 
-def _allow_files(count: int) -> None:
-    """The usual limit of 1024 is less than 512 episodes need."""
+def _raise_file_limit(count: int) -> None:
+    """The usual limit of 1024 open files is too few for 512 episodes."""
     with suppress(ImportError, ValueError, OSError):
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < count:
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard)
-            )
+            limit = count if hard < 0 else min(count, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))

@@ -12,7 +12,7 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from stemloop.errors import first_line
-from stemloop.rollout.model_player import derive_seed
+from stemloop.rollout.rollouts import derive_seed
 from stemloop.serving.choices import Choice
 from stemloop.serving.engine import Engine, Generation
 from stemloop.serving.metrics import Metrics

@@ -13,7 +13,7 @@ from stemloop.runs.trackers.config import TrackConfig
 
 class OptimConfig(Section):
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate moves after warm-up. The last two fall to 0 over `steps`."""
+    """The learning-rate schedule after warm-up. linear and cosine fall to 0 over `steps`."""
     warmup_steps: Int = Field(default=0, ge=0)
     """Steps over which the learning rate rises to `lr`."""
     beta1: Float = Field(default=0.9, ge=0, lt=1)
@@ -25,7 +25,7 @@ class OptimConfig(Section):
     weight_decay: Float = Field(default=0.0, ge=0)
     """AdamW's weight decay."""
     grad_clip: Float = Field(default=1.0, gt=0)
-    """Largest gradient norm that is applied."""
+    """Gradients are clipped to this norm."""
 
 
 class TrainConfig(JobConfig):
@@ -34,7 +34,7 @@ class TrainConfig(JobConfig):
     eval_data: Location | None = None
     """Held-out data, evaluated at the start, every `eval_every` steps and at the end."""
     holdout: Float = Field(default=0.0, ge=0, lt=1)
-    """Instead of `eval_data`: the share of `data` to hold out, by whole conversations."""
+    """The share of `data` to hold out, in whole conversations, if there is no `eval_data`."""
     eval_limit: Int | None = Field(default=None, ge=1)
     """Evaluate only the first N held-out tasks."""
     lr: Float | None = Field(default=None, ge=0)
@@ -44,9 +44,9 @@ class TrainConfig(JobConfig):
     save_every: Int = Field(default=5, ge=0)
     """Steps between checkpoints. 0: only at the end, at a new best, and when interrupted."""
     keep_checkpoints: Int = Field(default=2, ge=1)
-    """How many of the latest checkpoints stay. The best one stays too."""
+    """How many of the latest checkpoints to keep. The best one is kept too."""
     dashboard: bool = False
-    """Serve the dashboard beside the run."""
+    """Serve the dashboard while the run trains."""
     lora: LoraConfig = LoraConfig()
     optim: OptimConfig = OptimConfig()
     track: TrackConfig = TrackConfig()
@@ -68,15 +68,15 @@ class GrpoConfig(TrainConfig, RolloutConfig):
     steps: Int = Field(default=30, ge=1)
     """Batches to train on. Repeat the command with a larger number to extend a run."""
     prompts_per_step: Int = Field(default=8, ge=1, le=65536)
-    """Tasks in a batch."""
+    """Tasks in each step's batch."""
     group_size: Int = Field(default=8, ge=2, le=4096)
     """Episodes sampled for each task."""
     temperature: Float = Field(default=1.0, ge=0.01)
-    """Sampling temperature. The learner uses the same."""
+    """Sampling temperature. The learner computes its log-probs at the same temperature."""
     max_staleness: Int = Field(default=0, ge=0, le=64)
     """Steps that sampling may run ahead of training. 0 is synchronous."""
     teacher: Location | None = None
-    """A model with the same tokenizer, whose log-probs on the samples are learned from."""
+    """A teacher model for on-policy distillation. It must have the same tokenizer."""
     algo: AlgoConfig = AlgoConfig()
 
     @model_validator(mode="after")
@@ -92,7 +92,7 @@ class SftConfig(TrainConfig):
     _default_lr = (3e-4, 2e-5)
 
     data: Location
-    """Conversations: a file, or hf:NAME[,config=C][,split=S]."""
+    """The conversations to train on: a file, or hf:NAME[,config=C][,split=S]."""
     epochs: Float = Field(default=1, gt=0, le=1e6)
     """Passes over the data, rounded up to whole batches."""
     steps: Int | None = Field(default=None, ge=1)
@@ -100,16 +100,16 @@ class SftConfig(TrainConfig):
     batch_size: Int = Field(default=8, ge=1, le=65536)
     """Conversations in a batch."""
     turns: Literal["all", "last"] = "all"
-    """Which of a row's assistant messages to learn."""
+    """Which of a conversation's assistant messages to train on."""
     min_feedback: Float | None = None
-    """The lowest rating that is good: 0.5, unless a rating is above 1. Then it must be given."""
+    """The lowest rating to train on. Default: 0.5. Required if any rating is above 1."""
     min_scores: dict[str, Float] = {}
-    """The lowest good value of other scores, by name."""
+    """For other scores, by name: the lowest value to train on."""
     max_episode_tokens: Int | None = Field(default=None, ge=2)
-    """Longer conversations are dropped and counted. Default: the model's context."""
+    """Conversations with more tokens are dropped. Default: the model's context."""
     tools: Location | None = None
     """A JSON file of tool schemas, for rows that have none."""
     env: str | None = None
     """An environment that gives its tools and system prompt to rows that have none."""
     env_args: dict[str, Any] = {}
-    """Options of that environment."""
+    """Options of the environment named by `env`."""

@@ -1,153 +1,190 @@
-"""A step of GRPO. Synchronous training is the case where no batch is started early."""
+"""GRPO: sample a group of episodes for each task, and train towards the better ones in it.
+
+`Grpo.step` is the whole algorithm. With `max_staleness` above 0, the batches of later steps start
+early, and are sampled while this step trains. With 0, training is synchronous.
+"""
 
 import time
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import NamedTuple
 
 from stemloop.envs.failures import apply_failure_reward
-from stemloop.protocols import Learner
-from stemloop.records import AdamParams, Datum, Json, Task
-from stemloop.rollout.held_out import run_eval
-from stemloop.rollout.metrics import group_shares, mean, spread, summarise
-from stemloop.rollout.model_player import Episodes, Started
-from stemloop.train.batches import Batch, is_zero_variance, to_data, turns_to_data, with_advantages
+from stemloop.protocols import Learner, Sampler
+from stemloop.records import AdamParams, Datum, Json, Task, Trace
+from stemloop.rollout.metrics import finite_or_none, group_shares, mean, spread_metrics, summarise
+from stemloop.rollout.rollouts import PendingEpisode, Progress, Rollouts
+from stemloop.train.batches import is_zero_variance, to_data, trace_advantages, turns_to_data
 from stemloop.train.config import GrpoConfig
+from stemloop.train.policy_update import update_policy
 from stemloop.train.task_order import TaskOrder
-from stemloop.train.trainer import Outcome, Progress
-from stemloop.train.update import finite, update
+from stemloop.train.trainer import Splits, StepResult
 
 
+class PendingBatch(NamedTuple):
+    positions: list[int]  # of its tasks, in the `TaskOrder`
+    episodes: list[PendingEpisode]
+
+
+@dataclass
 class Grpo:
-    """A batch belongs to its step from the start, so none is too stale, dropped or overtaken."""
+    config: GrpoConfig
+    sampler: Sampler
+    learner: Learner
+    rollouts: Rollouts
+    tasks: Splits[Task]
+    teacher: Learner | None = None  # for on-policy distillation
 
-    def __init__(
-        self,
-        config: GrpoConfig,
-        learner: Learner,
-        episodes: Episodes,
-        tasks: Sequence[Task],
-        held_out: Sequence[Task],
-        teacher: Learner | None = None,
-        disaggregated: bool = False,
-    ) -> None:
-        """`disaggregated` says that the sampler works in other processes than the learner."""
-        self.teacher, self.disaggregated = teacher, disaggregated
-        self.config, self.learner, self.episodes = config, learner, episodes
-        self.order, self.held_out = TaskOrder(tasks, config.seed), held_out
-        self.ahead: deque[tuple[list[int], Started]] = deque()  # by step: places and episodes
+    def __post_init__(self) -> None:
+        self._order = TaskOrder(self.tasks.train, self.config.seed)
+        self._started: deque[PendingBatch] = deque()  # for the coming steps, one each
 
-    def resume(self, step: int, state: Json) -> None:
-        self.order.position, self.order.pending = state["position"], state.get("pending", [])
-        self.episodes.scorer.floor = state.get("failure_reward", 0.0)
+    def step(self, step: int, adam: AdamParams, begin_update: Callable[[], None]) -> StepResult:
+        config, rollouts, timer = self.config, self.rollouts, Timer()
+        sampled: list[list[Trace]] = []  # every group
+        trained: list[list[Trace]] = []  # the groups that go into the loss
+
+        # There is one round, unless `algo.refill` replaces the groups whose rewards are all equal.
+        for refill in range(1 + config.algo.refill):
+            # 1. Sample `group_size` episodes of each task.
+            missing = config.prompts_per_step - len(trained)
+            batch = self._start(missing, f"{step}.{refill}") if refill else self._next_batch(step)
+            episodes = rollouts.finish(batch.episodes)
+            timer.lap("sample_seconds")
+
+            # 2. Score them.
+            groups = _split(rollouts.score(episodes, step - 1), config.group_size)
+            sampled += groups
+            trained += filter(self._is_trained, groups)
+            timer.lap("score_seconds")
+            if len(trained) == config.prompts_per_step:
+                break
+        if step == config.steps:
+            rollouts.check()  # so that a run whose reward never worked does not finish
+        rollouts.drain()
+        timer.lap("sample_seconds")
+
+        # 3. Advantage: compare each episode's reward with the others in its group.
+        begin_update()
+        traces, limit = [trace for group in trained for trace in group], rollouts.max_new_tokens
+        advantages = trace_advantages(traces, config.algo, limit)
+        data = to_data(traces, advantages, config.algo, limit, distil=self.teacher is not None)
+        data = self._add_teacher_logprobs(data)
+
+        # 4. Update the policy.
+        probe = [turn for group in sampled for trace in group for turn in trace.turns][:1]
+        update = rollouts.run_update(lambda: update_policy(self.learner, data, adam, config, probe))
+
+        # 5. Sync the new weights to the sampler.
         self._sync(step)
+        timer.lap("update_seconds")
+
+        logged = _with_advantages(sampled, traces, advantages)
+        metrics = _step_metrics(step, sampled, logged, update | self._teacher_metrics(data))
+        return StepResult(metrics | timer.seconds, logged)
+
+    def evaluate(self, step: int, progress: Progress) -> StepResult | None:
+        rollouts, tasks, temperature = self.rollouts, self.tasks.held_out, self.config.temperature
+        if not tasks:
+            return None
+        # Rewards are measured on greedy replies, but the KL to a teacher needs sampled ones.
+        greedy = rollouts.has_rewards
+        metrics, traces = rollouts.evaluate(tasks, 0.0 if greedy else temperature, progress, step)
+        if self.teacher:
+            samples = traces
+            if greedy:
+                pending = rollouts.start(tasks, 1, temperature, "eval")
+                samples = [trace for _, trace in rollouts.finish(pending)]
+            data = [datum for trace in samples for datum in turns_to_data(trace.turns)]
+            metrics |= self._teacher_metrics(self._add_teacher_logprobs(data))
+        self._sync(step)  # empties the KV cache, so that the next step does not depend on this
+        return StepResult(metrics, traces)
 
     def state(self) -> Json:
-        started = [place for places, _ in self.ahead for place in places]
-        return {
-            "position": self.order.position,
-            "pending": started + self.order.pending,
-            "failure_reward": self.episodes.scorer.floor,
-        }
+        """Batches that have started but are not trained on are sampled again after a resume."""
+        started = [position for batch in self._started for position in batch.positions]
+        order = {"position": self._order.position, "pending": started + self._order.pending}
+        return order | self.rollouts.state()
 
-    def collect(self, step: int) -> Batch:
-        config, batch = self.config, Batch()
-        for due in range(
-            step + len(self.ahead), min(step + config.max_staleness, config.steps) + 1
-        ):
-            self.ahead.append(self._start(config.prompts_per_step, f"{due}.0"))
-        self._add(batch, self.ahead.popleft()[1], step)
-        for attempt in range(1, 1 + config.algo.refill):
-            if lacking := config.prompts_per_step - len(batch.chosen):
-                self._add(batch, self._start(lacking, f"{step}.{attempt}")[1], step)
-        if step == config.steps:
-            self.episodes.scorer.check()
-        start = time.perf_counter()
-        self.episodes.driver.hand_over()
-        batch.sample_seconds += time.perf_counter() - start
-        return batch
-
-    def train(self, step: int, batch: Batch, adam: AdamParams) -> Outcome:
-        chosen = [trace for group in batch.chosen for trace in group]
-        data, advantages = to_data(
-            chosen, self.config.algo, self.episodes.lengths.reply, self.teacher is not None
-        )
-        traces = apply_failure_reward(with_advantages(batch, advantages))
-        turns = [turn for trace in traces for turn in trace.turns]
-        start = time.perf_counter()
-        data = self._taught(data)
-        learn = partial(update, self.learner, data, adam, self.config, probe=turns[:1])
-        result = (
-            self.episodes.driver.beside(learn) if self.disaggregated and self.ahead else learn()
-        )
+    def resume(self, step: int, state: Json) -> None:
+        position, pending = state["position"], state.get("pending", [])
+        self._order = TaskOrder(self.tasks.train, self.config.seed, position, pending)
+        self.rollouts.resume(state)
         self._sync(step)
-        figures = {
-            **summarise(traces),
-            **spread(traces, [trace.group_id for trace in traces]),
-            **group_shares(batch.sampled),
-            **result,
-            **self._distance(data),
-            "entropy": mean(-logprob for turn in turns for logprob in turn.logprobs),
-            "flat_groups": fmean(map(is_zero_variance, batch.sampled)),
-            "staleness": max((step - 1 - turn.version for turn in turns), default=0),
-            "sample_seconds": batch.sample_seconds,
-            "score_seconds": batch.score_seconds,
-            "update_seconds": time.perf_counter() - start,
-        }
-        return figures, traces
 
-    def evaluate(self, step: int, progress: Progress) -> Outcome | None:
-        if not self.held_out:
-            return None
-        # Only samples show the distance to a teacher. With no reward, nothing else is measured.
-        rewarded, temperature = self.episodes.scorer.env.rewards, self.config.temperature
-        figures, traces = run_eval(
-            self.episodes, self.held_out, 0.0 if rewarded else temperature, progress, step
-        )
-        if self.teacher:
-            drawn = traces
-            if rewarded:
-                started = self.episodes.start(self.held_out, 1, temperature, "eval")
-                drawn = [trace for _, trace in self.episodes.finish(started)]
-            figures |= self._distance(
-                self._taught([d for t in drawn for d in turns_to_data(t.turns)])
-            )
-        self._sync(step)  # empties the cache, so that the next step does not depend on this
-        return figures, traces
+    def _next_batch(self, step: int) -> PendingBatch:
+        """Start the batches up to `max_staleness` steps ahead, and return this step's.
 
-    def _taught(self, data: list[Datum]) -> list[Datum]:
-        if self.teacher is None:
-            return data
-        found = self.teacher.logprobs(data, self.config.temperature).logprobs
-        return [replace(d, teacher_logprobs=own) for d, own in zip(data, found, strict=True)]
+        A batch belongs to its step from the start, so none gets too stale or has to be dropped.
+        """
+        last = min(step + self.config.max_staleness, self.config.steps)
+        for due in range(step + len(self._started), last + 1):
+            self._started.append(self._start(self.config.prompts_per_step, f"{due}.0"))
+        return self._started.popleft()
 
-    def _distance(self, data: list[Datum]) -> Json:
-        """The reverse KL per token, as the sampled tokens estimate it."""
-        pairs = (
-            zip(d.sampler_logprobs or (), d.teacher_logprobs or (), strict=False) for d in data
-        )
-        gap = mean(own - taught for each in pairs for own, taught in each)
-        return {"teacher_kl": gap and finite(gap)} if self.teacher else {}
+    def _start(self, count: int, label: str) -> PendingBatch:
+        positions, config = self._order.next_positions(count), self.config
+        tasks = [self._order.at(position) for position in positions]
+        episodes = self.rollouts.start(tasks, config.group_size, config.temperature, label)
+        return PendingBatch(positions, episodes)
 
-    def _start(self, count: int, label: str) -> tuple[list[int], Started]:
-        places, config = self.order.places(count), self.config
-        tasks = [self.order.at(place) for place in places]
-        return places, self.episodes.start(tasks, config.group_size, config.temperature, label)
-
-    def _add(self, batch: Batch, started: Started, step: int) -> None:
-        start, size = time.perf_counter(), self.config.group_size
-        pairs = self.episodes.finish(started)
-        sampled = time.perf_counter()
-        traces = self.episodes.scorer.score(pairs, step - 1)
-        batch.sample_seconds += sampled - start
-        batch.score_seconds += time.perf_counter() - sampled
-        groups = [traces[i : i + size] for i in range(0, len(traces), size)]
-        batch.sampled += groups
-        refills = self.config.algo.refill and not self.teacher  # with one, every group teaches
-        batch.chosen += [g for g in groups if not (refills and is_zero_variance(g))]
+    def _is_trained(self, group: list[Trace]) -> bool:
+        """With a teacher, even a group of equal rewards has something to teach."""
+        return not (self.config.algo.refill and not self.teacher and is_zero_variance(group))
 
     def _sync(self, step: int) -> None:
         """Versions count steps, the unit of `max_staleness`, however many updates a step makes."""
-        self.episodes.sampler.load(replace(self.learner.snapshot(), version=step))
+        self.sampler.load(replace(self.learner.snapshot(), version=step))
+
+    def _add_teacher_logprobs(self, data: list[Datum]) -> list[Datum]:
+        if self.teacher is None:
+            return data
+        logprobs = self.teacher.logprobs(data, self.config.temperature).logprobs
+        return [replace(d, teacher_logprobs=row) for d, row in zip(data, logprobs, strict=True)]
+
+    def _teacher_metrics(self, data: list[Datum]) -> Json:
+        """The reverse KL to the teacher per token, estimated from the sampled tokens."""
+        rows = (zip(d.sampler_logprobs or (), d.teacher_logprobs or (), strict=False) for d in data)
+        kl = mean(student - teacher for row in rows for student, teacher in row)
+        return {"teacher_kl": kl and finite_or_none(kl)} if self.teacher else {}
+
+
+class Timer:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._last = time.perf_counter()
+
+    def lap(self, name: str) -> None:
+        """Add the time since the last lap to `seconds[name]`."""
+        start, self._last = self._last, time.perf_counter()
+        self.seconds[name] = self.seconds.get(name, 0.0) + self._last - start
+
+
+def _split(traces: list[Trace], size: int) -> list[list[Trace]]:
+    return [traces[i : i + size] for i in range(0, len(traces), size)]
+
+
+def _with_advantages(
+    groups: list[list[Trace]], trained: list[Trace], advantages: Sequence[float | None]
+) -> list[Trace]:
+    """Every sampled trace as it is logged: with its advantage, or None if it was not trained on."""
+    by_id = dict(zip(map(id, trained), advantages, strict=True))
+    traces = (trace for group in groups for trace in group)
+    return apply_failure_reward(
+        [replace(trace, meta=trace.meta | {"advantage": by_id.get(id(trace))}) for trace in traces]
+    )
+
+
+def _step_metrics(step: int, groups: list[list[Trace]], traces: list[Trace], update: Json) -> Json:
+    turns = [turn for trace in traces for turn in trace.turns]
+    return {
+        **summarise(traces),
+        **spread_metrics(traces, [trace.group_id for trace in traces]),
+        **group_shares(groups),
+        **update,
+        "entropy": mean(-logprob for turn in turns for logprob in turn.logprobs),
+        "flat_groups": fmean(map(is_zero_variance, groups)),
+        "staleness": max((step - 1 - turn.version for turn in turns), default=0),
+    }

@@ -1,11 +1,10 @@
-"""A step of SFT."""
+"""Supervised fine-tuning: cross-entropy on the assistant's tokens."""
 
-import logging
-import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Self
 
 from stemloop.chat.conversation import Conversation
 from stemloop.chat.template import ChatFormat
@@ -13,42 +12,43 @@ from stemloop.chat.token_rows import tokenize_conversation
 from stemloop.learner.losses import CrossEntropy
 from stemloop.protocols import Learner
 from stemloop.records import AdamParams, Datum, Json, Task, Turn
+from stemloop.rollout.metrics import finite_or_none
+from stemloop.rollout.rollouts import Progress
 from stemloop.train.batches import turns_to_data
 from stemloop.train.config import SftConfig
 from stemloop.train.task_order import TaskOrder
-from stemloop.train.trainer import Outcome, Progress
-from stemloop.train.update import finite
+from stemloop.train.trainer import Splits, StepResult, optim_step
 
-log = logging.getLogger("stemloop")
-
-CHUNK = 64  # conversations between progress reports
-SHORT = 24  # learned turns up to which the plain way is no slower
+EVAL_BATCH_SIZE = 64  # conversations
+FEW_TURNS = 24  # up to this many trained turns, tokenizing turn by turn is no slower
 
 
 @dataclass(frozen=True)
 class SftExample:
-    """A conversation's token rows with their masks, in 5 bytes a token."""
+    """A tokenized conversation: rows of (token ids, loss mask), in 5 bytes a token.
+
+    There are several rows if the chat template rewrites earlier turns.
+    """
 
     rows: list[tuple[Sequence[int], bytes]]
 
     @classmethod
-    def of(cls, task: Task, chat: ChatFormat) -> "SftExample":
-        """The same as `turn_by_turn`, and for a long conversation in linear time."""
-        if len(trained := task.info["trained"]) > SHORT:
-            with suppress(ValueError):  # if the conversation is at fault, the plain way says how
+    def of(cls, task: Task, chat: ChatFormat) -> Self:
+        """The same result as `turn_by_turn`, but in linear time for a long conversation."""
+        if len(trained := task.info["trained"]) > FEW_TURNS:
+            with suppress(ValueError):  # if the conversation is at fault, `turn_by_turn` says how
                 return cls(tokenize_conversation(chat, task.messages, task.tools, trained))
         return cls.turn_by_turn(task, chat)
 
     @classmethod
-    def turn_by_turn(cls, task: Task, chat: ChatFormat) -> "SftExample":
-        """The plain reference: each turn as an episode would have seen and written it."""
+    def turn_by_turn(cls, task: Task, chat: ChatFormat) -> Self:
+        """The reference: tokenize each turn as an episode would have prompted and sampled it."""
         conversation, turns = Conversation(chat, task.tools), []
         for i in task.info["trained"]:
             prompt = conversation.prompt(task.messages[:i])
             turns.append(Turn(prompt, conversation.record_target(task.messages[i]), (), "stop", 0))
-        return cls(
-            [(array("i", d.tokens), bytes(map(bool, d.weights))) for d in turns_to_data(turns)]
-        )
+        data = turns_to_data(turns)
+        return cls([(array("i", d.tokens), bytes(map(bool, d.weights))) for d in data])
 
     @property
     def length(self) -> int:
@@ -56,58 +56,52 @@ class SftExample:
 
     @property
     def targets(self) -> int:
+        """How many tokens are trained on."""
         return sum(mask.count(1) for _, mask in self.rows)
 
 
-def to_data(lessons: Sequence[SftExample], targets: int) -> list[Datum]:
-    rows = (row for lesson in lessons for row in lesson.rows)
-    return [Datum(list(tokens), [bit / targets for bit in mask]) for tokens, mask in rows]
-
-
 class Sft:
-    def __init__(
-        self,
-        config: SftConfig,
-        learner: Learner,
-        lessons: Sequence[SftExample],
-        held_out: Sequence[SftExample],
-    ) -> None:
-        self.learner, self.held_out = learner, held_out
-        self.order = TaskOrder(lessons, config.seed)
-        self.size = min(config.batch_size, len(lessons))
+    def __init__(self, config: SftConfig, learner: Learner, examples: Splits[SftExample]) -> None:
+        self.learner, self.examples = learner, examples
+        self.batch_size = min(config.batch_size, len(examples.train))
+        self._order = TaskOrder(examples.train, config.seed)
 
-    def resume(self, step: int, state: Json) -> None:
-        self.order.position = state["position"]
+    def step(self, step: int, adam: AdamParams, begin_update: Callable[[], None]) -> StepResult:
+        batch = self._order.take(self.batch_size)
+        targets = sum(example.targets for example in batch)
+        begin_update()
+        output = self.learner.forward_backward(_to_data(batch, targets), CrossEntropy(), 1.0)
+        norm = optim_step(self.learner, adam)
+        metrics = {
+            "n": len(batch),
+            "loss": finite_or_none(output.loss),
+            "grad_norm": norm,
+            "updates": int(norm is not None),
+            "epoch": self._order.position / len(self.examples.train),
+            "trained_tokens": targets,
+            "flat_tokens": output.flat_tokens,
+            "computed_tokens": output.computed_tokens,
+        }
+        return StepResult(metrics)
+
+    def evaluate(self, step: int, progress: Progress) -> StepResult | None:
+        if not (examples := self.examples.held_out):
+            return None
+        total, targets = 0.0, sum(example.targets for example in examples)
+        for start in range(0, len(examples), EVAL_BATCH_SIZE):
+            progress(f"evaluating: {start} of {len(examples)} conversations done")
+            data = _to_data(examples[start : start + EVAL_BATCH_SIZE], targets)
+            total -= sum(map(sum, self.learner.logprobs(data, 1.0).logprobs))
+        return StepResult({"n": len(examples), "loss": finite_or_none(total / targets)})
 
     def state(self) -> Json:
-        return {"position": self.order.position}
+        return {"position": self._order.position}
 
-    def collect(self, step: int) -> list[SftExample]:
-        return self.order.take(self.size)
+    def resume(self, step: int, state: Json) -> None:
+        self._order = TaskOrder(self.examples.train, self._order.seed, state["position"])
 
-    def train(self, step: int, batch: list[SftExample], adam: AdamParams) -> Outcome:
-        targets = sum(lesson.targets for lesson in batch)
-        done = self.learner.forward_backward(to_data(batch, targets), CrossEntropy(), 1.0)
-        if not math.isfinite(norm := self.learner.optim_step(adam)):
-            log.warning("a gradient was not finite, so its update was skipped")
-        figures = {
-            "n": len(batch),
-            "loss": finite(done.loss),
-            "grad_norm": finite(norm),
-            "updates": int(math.isfinite(norm)),
-            "epoch": self.order.position / len(self.order.tasks),
-            "trained_tokens": targets,
-            "flat_tokens": done.flat_tokens,
-            "computed_tokens": done.computed_tokens,
-        }
-        return figures, ()
 
-    def evaluate(self, step: int, progress: Progress) -> Outcome | None:
-        if not self.held_out:
-            return None
-        total, targets = 0.0, sum(lesson.targets for lesson in self.held_out)
-        for start in range(0, len(self.held_out), CHUNK):
-            progress(f"evaluating: {start} of {len(self.held_out)} conversations done")
-            data = to_data(self.held_out[start : start + CHUNK], targets)
-            total -= sum(map(sum, self.learner.logprobs(data, 1.0).logprobs))
-        return {"n": len(self.held_out), "loss": finite(total / targets)}, ()
+def _to_data(examples: Sequence[SftExample], targets: int) -> list[Datum]:
+    """Weight each trained token by 1 / `targets`, so that the summed loss is a mean."""
+    rows = (row for example in examples for row in example.rows)
+    return [Datum(list(tokens), [bit / targets for bit in mask]) for tokens, mask in rows]

@@ -1,50 +1,60 @@
-"""The loop that SFT and GRPO share: steps, evaluations, checkpoints and resuming."""
+"""The loop that SFT and GRPO share: steps, evaluations, checkpoints, interrupts and resuming."""
 
 import logging
+import math
+import signal
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from stemloop.protocols import Learner
 from stemloop.records import AdamParams, Json, Trace
+from stemloop.rollout.metrics import finite_or_none
+from stemloop.rollout.rollouts import Progress
 from stemloop.runs.run_dir import RunWriter
-from stemloop.train.config import TrainConfig
-from stemloop.train.interrupts import Interrupts
-from stemloop.train.lr_schedule import adam_at
+from stemloop.train.config import OptimConfig, TrainConfig
 
 log = logging.getLogger("stemloop")
 
-B = TypeVar("B")
-Outcome = tuple[Json, Sequence[Trace]]
-Progress = Callable[[str], None]
+T = TypeVar("T")
 
 
-class Method(Protocol[B]):
-    """What a step is."""
+class Splits(NamedTuple, Generic[T]):
+    train: list[T]
+    held_out: list[T]
+
+
+class StepResult(NamedTuple):
+    metrics: Json
+    traces: Sequence[Trace] = ()
+
+
+class Algorithm(Protocol):
+    """What `Trainer` runs: `Grpo` or `Sft`."""
 
     learner: Learner
 
-    def resume(self, step: int, state: Json) -> None: ...
+    def step(self, step: int, adam: AdamParams, begin_update: Callable[[], None]) -> StepResult:
+        """Train on one batch. Once it has called `begin_update`, Ctrl-C waits for it to end."""
 
-    def collect(self, step: int) -> B:
-        """The step's batch. May be interrupted."""
-
-    def train(self, step: int, batch: B, adam: AdamParams) -> Outcome: ...
+    def evaluate(self, step: int, progress: Progress) -> StepResult | None:
+        """Measure on the held-out data, if there is any."""
 
     def state(self) -> Json:
-        """What `resume` needs to go on after the step just trained."""
+        """What `resume` needs to go on after the last step."""
 
-    def evaluate(self, step: int, progress: Progress) -> Outcome | None: ...
+    def resume(self, step: int, state: Json) -> None: ...
 
 
 @dataclass
-class Trainer(Generic[B]):
-    method: Method[B]
+class Trainer:
+    algorithm: Algorithm
     config: TrainConfig
     steps: int
     writer: RunWriter
-    report: Callable[[Json], None]
+    report: Callable[[Json], None]  # gets each row of metrics
     progress: Progress
     step: int = 0
     state: Json = field(default_factory=lambda: {"position": 0})  # after the last whole step
@@ -58,52 +68,113 @@ class Trainer(Generic[B]):
                     self.report(self._train(self.step + 1, interrupts))
                     self._evaluate_and_save()
             except KeyboardInterrupt:
-                if interrupts.consistent:
+                if not interrupts.deferred:  # or else the weights are partly updated
                     self._save()
                 raise
             with self.writer.final_model() as folder:
-                self.method.learner.save(folder, optimizer=False)
+                self.algorithm.learner.save(folder, optimizer=False)
 
-    def _train(self, step: int, interrupts: Interrupts) -> Json:
+    def _train(self, step: int, interrupts: "Interrupts") -> Json:
+        def begin_update() -> None:
+            self.progress(f"step {step} of {self.steps}: training")
+            interrupts.defer()
+
         start = time.perf_counter()
         self.progress(f"step {step} of {self.steps}: collecting")
-        batch = self.method.collect(step)
         adam = adam_at(step, self.steps, self.config.peak_lr, self.config.optim)
-        self.progress(f"step {step} of {self.steps}: training")
-        with interrupts.held():
-            figures, traces = self.method.train(step, batch, adam)
-            row = {"step": step, "phase": "train", **figures, "lr": adam.lr}
-            row["step_seconds"] = time.perf_counter() - start
-            self.writer.record(row, traces)
-            self.step, self.state = step, self.method.state()
+        metrics, traces = self.algorithm.step(step, adam, begin_update)
+        row = {"step": step, "phase": "train", **metrics, "lr": adam.lr}
+        row["step_seconds"] = time.perf_counter() - start
+        self.writer.record(row, traces)
+        self.step, self.state = step, self.algorithm.state()
+        interrupts.allow()
         return row
 
     def _evaluate_and_save(self) -> None:
         config, step = self.config, self.step
 
-        def due(every: int) -> bool:
+        def is_due(every: int) -> bool:
             return step in (0, self.steps) or (every > 0 and step % every == 0)
 
-        wanted = due(config.eval_every) and not self.writer.evaluated(step)
-        if wanted and (outcome := self.method.evaluate(step, self.progress)):
-            row = {"step": step, "phase": "eval", **outcome[0]}
-            self.writer.record(row, outcome[1])
+        needs_eval = is_due(config.eval_every) and not self.writer.evaluated(step)
+        if needs_eval and (result := self.algorithm.evaluate(step, self.progress)):
+            row = {"step": step, "phase": "eval", **result.metrics}
+            self.writer.record(row, result.traces)
             if self.writer.is_best(row):
                 self._save()
             self.report(row)
-        if due(config.save_every):
+        if is_due(config.save_every):
             self._save()
 
     def _save(self) -> None:
         if self.step > self.writer.step:
             keep = self.config.keep_checkpoints
             with self.writer.checkpoint(self.step, self.state, keep) as folder:
-                self.method.learner.save(folder, optimizer=True)
+                self.algorithm.learner.save(folder, optimizer=True)
 
     def _resume(self) -> None:
         if self.writer.step:
             folder, self.state = self.writer.latest()
             self.step = self.state["step"]
             log.info("resuming %s after step %d", self.writer.path, self.step)
-            self.method.learner.restore(folder)
-        self.method.resume(self.step, self.state)
+            self.algorithm.learner.restore(folder)
+        self.algorithm.resume(self.step, self.state)
+
+
+def adam_at(step: int, steps: int, peak_lr: float, optim: OptimConfig) -> AdamParams:
+    """The learning-rate schedule. Steps count from 1, and no step is wasted on a rate of 0."""
+    if step <= optim.warmup_steps:
+        factor = step / optim.warmup_steps
+    else:
+        done = (step - 1 - optim.warmup_steps) / (steps - optim.warmup_steps)
+        shapes = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        factor = shapes[optim.schedule]
+    betas = (optim.beta1, optim.beta2)
+    return AdamParams(peak_lr * factor, betas, optim.eps, optim.weight_decay, optim.grad_clip)
+
+
+def optim_step(learner: Learner, adam: AdamParams) -> float | None:
+    """Apply the gradient, and return its norm, or None if the update was skipped."""
+    if (norm := finite_or_none(learner.optim_step(adam))) is None:
+        log.warning("a gradient was not finite, so its update was skipped")
+    return norm
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.exit_code = 128 + number
+
+
+class Interrupts:
+    """Raises `Interrupted` on Ctrl-C or SIGTERM. After `defer`, the first one waits for `allow`."""
+
+    def __init__(self) -> None:
+        self.deferred = False
+        self._pending: int | None = None
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._handlers[number] = signal.signal(number, self._on_signal)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def defer(self) -> None:
+        self.deferred = True
+
+    def allow(self) -> None:
+        self.deferred = False
+        if number := self._pending:
+            self._pending = None
+            raise Interrupted(number)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if not self.deferred or self._pending:
+            raise Interrupted(number)
+        self._pending = number
+        log.warning("stopping after this update; interrupt again to stop now")

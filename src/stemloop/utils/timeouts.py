@@ -1,38 +1,44 @@
-"""Running users' functions under a time limit that really stops them."""
+"""Running users' rewards, tools and agents under time limits that really stop them.
+
+How a call is stopped depends on where it runs:
+- In the main thread, a signal interrupts it, even inside a regular expression.
+- In another thread, an exception is raised in that thread. Code that is stuck in C is left behind.
+- Async code is cancelled. If it never awaits, the event loop's thread is interrupted.
+"""
 
 import asyncio
 import ctypes
 import inspect
+import queue
 import signal
 import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from stemloop.errors import RetryableError
 
-ASYNC_AT_ONCE = 32
-BLOCKED = 1.0  # seconds of silence from the event loop
-HELD_UP = "it timed out because other async code blocked the event loop"
+T = TypeVar("T")
+OnIdle = Callable[[], bool]  # does some other work during a wait, and says whether it found any
+
+MAX_ASYNC_REWARDS = 32  # running at once
+BLOCKED_SECONDS = 1.0  # an event loop that does not respond for this long counts as blocked
+BLOCKED_BY_OTHERS = "it timed out because other async code blocked the event loop"
 
 
 class _Overdue(BaseException):
-    """Not an Exception, so that a grader's own `except Exception` can't turn it into a score."""
-
-
-@dataclass(frozen=True)
-class RewardCall:
-    call: Callable[[], Any]
-    is_async: bool = False
-    size: int = 1  # the limit is per reply, and a call may grade several
+    """Not an Exception, so that a reward's `except Exception` can't turn it into a score."""
 
 
 class EventLoop:
-    """One loop for a whole job, since async clients are bound to the loop they first used."""
+    """The event loop for users' async code, in a background thread.
+
+    A job has one, because async clients are bound to the loop that they first used.
+    """
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -41,13 +47,13 @@ class EventLoop:
         self._blockers: list[tuple[float, object]] = []  # when the loop was found blocked, by what
 
     def submit(self, awaitable: Awaitable[Any]) -> Future[Any]:
-        async def outcome(turn: asyncio.Lock) -> Any:
+        async def run(start_lock: asyncio.Lock) -> Any:
             if task := asyncio.current_task():
                 self._owners[task] = awaitable
             try:
-                # One start to each round of the loop. Hundreds of clients made in a row would
-                # leave the first ones' sockets unserved until they time out.
-                async with turn:
+                # Start one call in each round of the loop. Hundreds of clients made in a row
+                # would leave the first ones' sockets unserved until they time out.
+                async with start_lock:
                     await asyncio.sleep(0)
                 return await awaitable
             except SystemExit as error:  # it would stop the loop
@@ -55,30 +61,29 @@ class EventLoop:
             except _Overdue:
                 raise TimeoutError("it blocked the event loop; await, or use plain def") from None
             finally:
-                if inspect.iscoroutine(awaitable):  # it may have been cancelled before its turn
+                if inspect.iscoroutine(awaitable):  # it may have been cancelled before it started
                     awaitable.close()
 
         with self._lock:
             if self._loop is None:
-                self._loop, self._turn = asyncio.new_event_loop(), asyncio.Lock()
+                self._loop, self._start_lock = asyncio.new_event_loop(), asyncio.Lock()
                 self._loop.set_task_factory(self._new_task)
-                self._thread = threading.Thread(target=_serve, args=[self._loop], daemon=True)
-                self._thread.start()
-            return asyncio.run_coroutine_threadsafe(outcome(self._turn), self._loop)
+                self._thread = start_loop_thread(self._loop)
+            return asyncio.run_coroutine_threadsafe(run(self._start_lock), self._loop)
 
     def _new_task(self, loop: asyncio.AbstractEventLoop, code: Any, **options: Any) -> Any:
-        """A task belongs to the same submitted call as the task that made it."""
+        """A task belongs to the same submitted call as the task that created it."""
         task, parent = asyncio.Task(code, loop=loop, **options), asyncio.current_task(loop)
         self._owners[task] = parent and self._owners.get(parent)
         return task
 
-    def held_up(self, awaitable: object, since: float) -> bool:
+    def was_blocked_by_others(self, awaitable: object, since: float) -> bool:
         """Whether another call, and not this one, has blocked the loop since that time."""
         blockers = [owner for when, owner in self._blockers if when >= since]
         return bool(blockers) and not any(owner is awaitable for owner in blockers)
 
     def ping(self) -> threading.Event:
-        """Set as soon as the loop is free."""
+        """Return an event that is set as soon as the loop is free."""
         answered = threading.Event()
         with suppress(RuntimeError):  # it has just been closed
             if loop := self._loop:
@@ -88,17 +93,17 @@ class EventLoop:
         return answered
 
     def unblock(self) -> bool:
-        """Call at a time-out. Async code that never awaits holds up every other async call.
+        """Interrupt async code that never awaits, since it holds up every other async call.
 
-        Says whether there was such code, and the others can now go on.
+        Call this at a timeout. Returns True if there was such code and the loop is now free.
         """
         with self._lock:
-            if (answered := self.ping()).wait(BLOCKED):
+            if (answered := self.ping()).wait(BLOCKED_SECONDS):
                 return False
             running = asyncio.current_task(self._loop) if self._loop else None
             blocker = running and self._owners.get(running)
-            interrupt(self._thread)
-            if not (freed := answered.wait(BLOCKED)):  # stuck inside C, so it is left behind
+            _interrupt(self._thread)
+            if not (freed := answered.wait(BLOCKED_SECONDS)):  # stuck in C, so it is left behind
                 self.close()
             self._blockers.append((time.monotonic(), blocker))
             return freed
@@ -109,59 +114,185 @@ class EventLoop:
             self._loop = None
 
 
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    while True:
-        with suppress(SystemExit):  # from a task that user code started; its awaiter gets it too
-            loop.run_forever()
-            break
-    if left := asyncio.all_tasks(loop):
-        for task in left:
-            task.cancel()
-        loop.run_until_complete(asyncio.wait(left, timeout=1))
-    loop.close()
+def start_loop_thread(loop: asyncio.AbstractEventLoop) -> threading.Thread:
+    """Run `loop` in a new thread. Once it is stopped, its tasks are cancelled and it is closed."""
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # a task's: its awaiter gets it too
+                loop.run_forever()
+                break
+        if tasks := asyncio.all_tasks(loop):
+            for task in tasks:
+                task.cancel()
+            loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+        loop.close()
+
+    thread = threading.Thread(target=serve, daemon=True)
+    thread.start()
+    return thread
 
 
-class RewardRunner:
-    """Gives each job's result, or the exception that it ended with.
+def run_in_thread(function: Callable[[], T]) -> tuple[Future[T], threading.Thread]:
+    """Unlike an executor's thread, this one does not keep the program from exiting."""
+    outcome: Future[T] = Future()
 
-    With no workers, plain functions run in turn in the main thread, where graders that use
-    signals work, and where a timer can break into a regular expression or a huge power.
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return outcome, thread
+
+
+def wait_all(futures: Sequence[Future[Any]], on_idle: OnIdle | None) -> None:
+    while on_idle and not all(future.done() for future in futures):
+        if not on_idle():
+            wait(futures, 0.02)
+    wait(futures)
+
+
+def set_when_done(future: Future[Any], event: asyncio.Event) -> None:
+    """Set an event of the running loop when another thread completes `future`.
+
+    `asyncio.wrap_future` would not do: it can't carry every exception that users' code raises.
+    """
+    loop = asyncio.get_running_loop()
+
+    def notify(_: object) -> None:
+        with suppress(RuntimeError):  # the loop has been closed
+            loop.call_soon_threadsafe(event.set)
+
+    future.add_done_callback(notify)
+
+
+async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
+class UserCall(Future[Any]):
+    """The outcome of a function that runs in an `EpisodeThread`."""
+
+    coroutine: tuple[object, float] | None = None  # of an async function, and when it started
+
+
+class EpisodeThread:
+    """Runs one episode's tools and methods, each within `seconds`.
+
+    They share a thread, so that what one call opens, such as a SQLite connection, works in the
+    next. Async functions are passed on to `loop`. After a timeout, the thread takes no more calls.
     """
 
-    def __init__(self, seconds: float, workers: int, loop: EventLoop) -> None:
-        self.seconds, self.workers, self.loop = seconds, workers, loop
+    def __init__(self, loop: EventLoop, seconds: float) -> None:
+        self.loop, self.seconds = loop, seconds
+        self.seconds_used = 0.0  # by all its calls
+        self._calls = queue.SimpleQueue[tuple[Callable[[], Any], UserCall] | None]()
+        self._thread: threading.Thread | None = None
 
-    def run(self, jobs: Sequence[RewardCall], meanwhile: Callable[[], bool]) -> list[Any]:
-        """`meanwhile` does other work while jobs run elsewhere, and says if it found any."""
-        is_async = any(job.is_async for job in jobs)
+    async def run(self, function: Callable[[], Any]) -> UserCall:
+        """Return the finished call. If it took too long, it holds a TimeoutError."""
+        call, done = self.start(function), asyncio.Event()
+        set_when_done(call, done)
+        try:
+            await wait_for_event(done, self.seconds)
+            if not call.done():
+                await asyncio.to_thread(self.loop.unblock)
+        finally:
+            self.stop(call)  # also if the episode is cancelled
+        return call
+
+    def start(self, function: Callable[[], Any]) -> UserCall:
+        """Start a call with no time limit. The caller decides when to `stop` it."""
+        if self._thread is None:
+            _, self._thread = run_in_thread(self._serve)
+        self._calls.put((function, call := UserCall()))
+        return call
+
+    def stop(self, call: UserCall) -> None:
+        """Time the call out and interrupt its code, unless it has finished."""
+        error: Exception = TimeoutError(f"no result within tool_timeout ({self.seconds:g} s)")
+        if call.coroutine and self.loop.was_blocked_by_others(*call.coroutine):
+            error = RetryableError(BLOCKED_BY_OTHERS)
+        with suppress(InvalidStateError):
+            call.set_exception(error)
+            if self._thread and self._thread.is_alive():
+                _interrupt(self._thread)
+
+    def close(self) -> None:
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        while item := self._calls.get():
+            function, call = item
+            start = time.perf_counter()
+            try:
+                result = self._call(function, call)
+                self.seconds_used += time.perf_counter() - start
+                call.set_result(result)
+            except BaseException as error:
+                call.set_exception(error)  # after a timeout this raises, which ends the thread
+
+    def _call(self, function: Callable[[], Any], call: UserCall) -> Any:
+        if not inspect.isawaitable(result := function()):
+            return result
+        call.coroutine = result, time.monotonic()
+        running = self.loop.submit(result)
+        call.add_done_callback(lambda _: running.cancel())
+        return running.result()
+
+
+@dataclass(frozen=True)
+class RewardCall:
+    call: Callable[[], Any]
+    is_async: bool = False
+    size: int = 1  # how many replies it grades: the time limit is per reply
+
+
+@dataclass(frozen=True)
+class RewardRunner:
+    """Runs reward functions, allowing `seconds` for each reply.
+
+    With no `workers`, plain functions run one at a time in the main thread. Graders that use
+    signals work there, and a timer can interrupt a runaway regular expression or a huge power.
+    """
+
+    seconds: float
+    workers: int
+    loop: EventLoop
+
+    def run(self, calls: Sequence[RewardCall], on_idle: OnIdle | None = None) -> list[Any]:
+        """Return each call's result, or the exception that it raised."""
+        is_async = any(call.is_async for call in calls)
         in_main = threading.current_thread() is threading.main_thread()
         if not is_async and not self.workers and in_main and hasattr(signal, "setitimer"):
-            return [self._finish(job, _in_main_thread) for job in jobs]
-        pool = ThreadPoolExecutor(ASYNC_AT_ONCE if is_async else max(self.workers, 1))
+            return [self._run_one(call, _call_in_main_thread) for call in calls]
+        pool = ThreadPoolExecutor(MAX_ASYNC_REWARDS if is_async else max(self.workers, 1))
         try:
-            futures = [pool.submit(self._finish, job, _in_own_thread) for job in jobs]
-            for future in futures:
-                while not future.done():
-                    if not meanwhile():
-                        wait([future], 0.02)
+            futures = [pool.submit(self._run_one, call, _call_in_new_thread) for call in calls]
+            wait_all(futures, on_idle)
             return [future.result() for future in futures]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _finish(self, job: RewardCall, how: Callable[[Callable[[], Any], float], Any]) -> Any:
-        seconds = self.seconds * job.size
+    def _run_one(self, reward: RewardCall, run: Callable[[Callable[[], Any], float], Any]) -> Any:
+        seconds = self.seconds * reward.size
         try:
-            result = job.call() if job.is_async else how(job.call, seconds)
+            result = reward.call() if reward.is_async else run(reward.call, seconds)
             if not inspect.iscoroutine(result):
                 return result
-            began, future = time.monotonic(), self.loop.submit(result)
+            start, future = time.monotonic(), self.loop.submit(result)
             try:
                 return future.result(seconds)
             except TimeoutError:
                 if future.cancel():
                     self.loop.unblock()
-                    if self.loop.held_up(result, began):
-                        return RetryableError(HELD_UP)
+                    if self.loop.was_blocked_by_others(result, start):
+                        return RetryableError(BLOCKED_BY_OTHERS)
                     raise _Overdue from None
                 raise
         except _Overdue:
@@ -170,7 +301,7 @@ class RewardRunner:
             return error
 
 
-def _in_main_thread(call: Callable[[], Any], seconds: float) -> Any:
+def _call_in_main_thread(call: Callable[[], Any], seconds: float) -> Any:
     running = True
     deadline = time.monotonic() + seconds
 
@@ -178,42 +309,33 @@ def _in_main_thread(call: Callable[[], Any], seconds: float) -> Any:
         if running and time.monotonic() >= deadline:
             raise _Overdue
 
-    # The second timer counts processor time. It outlives a grader that resets the first.
+    # The second timer counts CPU time. It still fires if a grader resets the first.
     timers = {signal.ITIMER_REAL: signal.SIGALRM, signal.ITIMER_VIRTUAL: signal.SIGVTALRM}
     handlers = {number: signal.signal(number, expire) for number in timers.values()}
-    earlier = {timer: signal.setitimer(timer, seconds, 0.1) for timer in timers}
+    previous = {timer: signal.setitimer(timer, seconds, 0.1) for timer in timers}
     try:
         result = call()
     finally:
         running = False
         for timer, number in timers.items():
-            signal.setitimer(timer, *earlier[timer])
+            signal.setitimer(timer, *previous[timer])
             signal.signal(number, handlers[number])
     if time.monotonic() >= deadline:  # a bare `except:` may have swallowed the interruption
         raise _Overdue
     return result
 
 
-def _in_own_thread(call: Callable[[], Any], seconds: float) -> Any:
-    outcome: Future[Any] = Future()
-
-    def work() -> None:
-        try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=work, daemon=True)
-    thread.start()
+def _call_in_new_thread(call: Callable[[], Any], seconds: float) -> Any:
+    outcome, thread = run_in_thread(call)
     thread.join(seconds)
     if outcome.done():
         return outcome.result()
-    interrupt(thread)
+    _interrupt(thread)
     raise _Overdue
 
 
-def interrupt(thread: threading.Thread) -> None:
-    """Left alone, an endless loop would hold the interpreter for the rest of the run."""
+def _interrupt(thread: threading.Thread) -> None:
+    """Raise in `thread`. An endless loop left running would slow the rest of the job."""
     ctypes.pythonapi.PyThreadState_SetAsyncExc(
         ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_Overdue)
     )

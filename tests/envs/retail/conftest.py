@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from stemloop.envs.config import EnvConfig
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.retail.env import Retail
 from stemloop.rollout.scorer import Scorer
@@ -50,7 +49,7 @@ def play():
 
     def run(env, tasks, script):
         with Scorer(env) as scorer:
-            traces = play_scripts(env, [(t, script) for t in tasks], EnvConfig(), scorer.loop)
+            traces = play_scripts(scorer.runner, [(t, script) for t in tasks])
             scored = scorer.score(list(zip(tasks, traces, strict=True)))
         assert [trace.meta for trace in scored if trace.status != "ok"] == []
         return scored

@@ -12,7 +12,7 @@ from stemloop.envs.env import Env
 from stemloop.errors import InputError
 from stemloop.model.config import JobConfig
 from stemloop.protocols import Learner, Sampler
-from stemloop.rollout.scorer import Scorer
+from stemloop.rollout.env_runner import EnvRunner
 from stemloop.utils.files import read_json
 
 if TYPE_CHECKING:
@@ -51,8 +51,8 @@ class EngineBackend(Backend):
     def sampler(self) -> Sampler:
         return self._sampler or self._start(None)
 
-    def scorer(self, env: Env, config: EnvConfig, steps: int = 0) -> Scorer:
-        return self.inner.scorer(env, config, steps)
+    def env_runner(self, env: Env, config: EnvConfig, steps: int = 0) -> EnvRunner:
+        return self.inner.env_runner(env, config, steps)
 
     def _start(self, learner: Learner | None) -> "EngineSampler":
         from stemloop.backends.engines.sampler import EngineSampler

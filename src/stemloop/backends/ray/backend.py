@@ -9,7 +9,7 @@ from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env
 from stemloop.protocols import Sampler
 from stemloop.rollout.config import RolloutConfig
-from stemloop.rollout.scorer import Scorer
+from stemloop.rollout.env_runner import EnvRunner
 
 
 class RayBackend(FsdpBackend):
@@ -43,12 +43,12 @@ class RayBackend(FsdpBackend):
         )
         return self.stack.enter_context(closing(sampler))
 
-    def scorer(self, env: Env, config: EnvConfig, steps: int = 0) -> Scorer:
-        from stemloop.backends.ray.env_workers import RayScorer
+    def env_runner(self, env: Env, config: EnvConfig, steps: int = 0) -> EnvRunner:
+        from stemloop.backends.ray.env_workers import RayEnvRunner
 
         if not self.places.workers:
-            return super().scorer(env, config, steps)
-        return RayScorer(env, config, steps, self.places.workers)
+            return super().env_runner(env, config, steps)
+        return RayEnvRunner(env, config, steps, self.places.workers)
 
 
 class RayEngineBackend(EngineBackend):

@@ -1,4 +1,4 @@
-"""The user's environment, on its way to a node that does not have its files."""
+"""Sending the user's environment to Ray nodes, which may not have its files."""
 
 import atexit
 import os
@@ -16,23 +16,23 @@ from stemloop.envs.env import Env
 from stemloop.envs.loading import load_env
 from stemloop.errors import InputError, first_line
 
-MOST_BYTES = 100 * 2**20
+MAX_BYTES = 100 * 2**20
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """Files by their absolute paths or, for an environment made in Python, the object itself."""
+class EnvBundle:
+    """An environment's files by absolute path or, if it was passed as an object, that object."""
 
     config: EnvConfig
     files: dict[str, bytes]
-    made: bytes | None
+    serialised: bytes | None
 
     @classmethod
-    def of(cls, config: EnvConfig, env: Env) -> "Parcel":
-        own = EnvConfig(**config.model_dump(include=set(EnvConfig.model_fields)))
-        if (own.env or "").startswith("python: "):
+    def of(cls, config: EnvConfig, env: Env) -> "EnvBundle":
+        config = EnvConfig(**config.model_dump(include=set(EnvConfig.model_fields)))
+        if (config.env or "").startswith("python: "):
             try:
-                return cls(own, {}, cloudpickle.dumps(env))
+                return cls(config, {}, cloudpickle.dumps(env))
             except Exception as error:
                 raise InputError(
                     f"the environment can't be sent to env_workers ({first_line(error)}): "
@@ -40,41 +40,41 @@ class Parcel:
                 ) from error
         paths: set[Path] = set()
 
-        def take(path: Path) -> Path:
+        def collect(path: Path) -> Path:
             path = path.resolve()
-            paths.update(_modules(path.parent) if path.suffix == ".py" else [path])
+            paths.update(_importable_files(path.parent) if path.suffix == ".py" else [path])
             return path
 
-        own = _moved(own, take)
-        if sum(path.stat().st_size for path in paths) > MOST_BYTES:
+        config = _map_paths(config, collect)
+        if sum(path.stat().st_size for path in paths) > MAX_BYTES:
             raise InputError(
-                f"the environment's code and files are over {MOST_BYTES // 2**20} MB, the most "
+                f"the environment's code and files are over {MAX_BYTES // 2**20} MB, the most "
                 "that is sent to env_workers: let it open them on storage that all nodes share"
             )
-        return cls(own, {str(path): path.read_bytes() for path in paths}, None)
+        return cls(config, {str(path): path.read_bytes() for path in paths}, None)
 
-    def opened(self) -> Env:
-        if self.made:
-            env: Env = cloudpickle.loads(self.made)
+    def load(self) -> Env:
+        if self.serialised:
+            env: Env = cloudpickle.loads(self.serialised)
             return env
         root = Path(tempfile.mkdtemp(prefix="stemloop-"))
         atexit.register(shutil.rmtree, root, ignore_errors=True)
         for name, content in self.files.items():
             (file := root / name.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)
-        return load_env(_moved(self.config, lambda p: root / str(p).lstrip("/"), self.files))
+        return load_env(_map_paths(self.config, lambda p: root / str(p).lstrip("/"), self.files))
 
 
-def _modules(folder: Path) -> list[Path]:
-    """What a file in this folder can import from beside it."""
+def _importable_files(folder: Path) -> list[Path]:
+    """The modules and packages that a file in this folder can import as its neighbours."""
     packages = [marker.parent for marker in folder.glob("*/__init__.py")]
     return [*folder.glob("*.py"), *(file for p in packages for file in p.rglob("*.py"))]
 
 
-def _moved(
+def _map_paths(
     config: EnvConfig, move: Callable[[Path], Path], known: dict[str, bytes] | None = None
 ) -> EnvConfig:
-    """With `move` applied to each file that the options name: one that exists, or is `known`."""
+    """Apply `move` to each option that names a file: one that exists or, if given, is `known`."""
 
     def file(text: Any) -> Any:
         if not isinstance(text, str):

@@ -47,7 +47,7 @@ class EnvGrader:
             for attempt in self._attempts(chat)
         ]
         pairs = [(task, self._trace(chat, replies, task)) for chat, replies, task in work]
-        traces = replay_traces(self.scorer, pairs, [False] * len(pairs))
+        traces = replay_traces(self.scorer.runner, pairs, [False] * len(pairs))
         scored = self.scorer.score([(p[0], t) for p, t in zip(pairs, traces, strict=True)])
         for (chat, replies, _), trace in zip(work, scored, strict=True):
             _record_grade(chat, replies, trace)

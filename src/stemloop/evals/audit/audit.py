@@ -46,7 +46,7 @@ def audit(*, config: str | Path | None = None, **options: Unpack[AuditOptions]) 
         tasks = train[: settings.limit]
         sample = _sample(tasks, settings.limit or FOR_POLICIES, settings.seed)
         scorer = Scorer(env, settings)
-        with closing(scorer.loop):  # a reward that no lazy reply gets past is a hole, not an error
+        with closing(scorer):  # a reward that no lazy reply gets past is a hole, not an error
             solved: dict[str, Trace] = {}
             wrong: list[Json] = []
             if env.reference:
@@ -154,8 +154,8 @@ def sample_groups(
     """A scored group of episodes for each task, by `config.model`."""
     source, n = resolve_model(config.model or "", registry=config.registry), config.group_size
     progress(f"loading {config.model}")
-    with open_model_rollouts(source, config, env, tasks) as (episodes, kept):
+    with open_model_rollouts(source, config, env, tasks) as (rollouts, kept):
         progress(f"sampling {n} episodes of each of {len(kept)} tasks")
-        pairs = episodes.finish(episodes.start(kept, n, config.temperature, "audit"))
-        traces = episodes.scorer.score(pairs)
+        pairs = rollouts.finish(rollouts.start(kept, n, config.temperature, "audit"))
+        traces = rollouts.score(pairs)
     return [traces[i : i + n] for i in range(0, len(traces), n)]

@@ -100,7 +100,7 @@ class Audit:
     def _unscored(self, policy: Policy, limit: int | None) -> Traces:
         keys = list(policy.scripts)[:limit]
         plays = [(self.tasks[key], policy.scripts[key]) for key in keys]
-        traces = play_scripts(self.env, plays, self.scorer.config, self.scorer.loop)
+        traces = play_scripts(self.scorer.runner, plays)
         faults = [t.meta["error"] for t in traces if t.meta.get("error", "").startswith(SCRIPT)]
         if faults and len(faults) == len(traces):
             raise InputError(f"{policy.name} fails on every task, in {faults[0]}")
