@@ -47,12 +47,8 @@ def hub_rows(source: str) -> Iterator[Record]:
     require("huggingface_hub.constants", "data", source).HF_HUB_DISABLE_TELEMETRY = True  # type: ignore[attr-defined]
     try:
         # With a limit, stream the data set, to avoid downloading all of it.
-        table = datasets.load_dataset(
-            name,
-            options.get("config"),
-            split=options.get("split", "train"),
-            streaming="limit" in options,
-        )
+        config, split = options.get("config"), options.get("split", "train")
+        table = datasets.load_dataset(name, config, split=split, streaming="limit" in options)
         rows = list(table.take(int(options["limit"])) if "limit" in options else table)
     except Exception as error:  # datasets raises many kinds, with no common base
         raise InputError(f"can't load {source}: {first_line(error)}") from error
@@ -62,16 +58,14 @@ def hub_rows(source: str) -> Iterator[Record]:
 def _to_records(source: str, rows: list[Any], schema: Any) -> Iterator[Record]:
     types = {field.name: field.type for field in schema}
     for number, row in enumerate(rows, 1):
-        fields = {key: _drop_null_padding(value, types.get(key)) for key, value in row.items()}
+        fields = {key: _unpad(value, types.get(key)) for key, value in row.items()}
         yield Record(f"{source}, row {number}", fields)
 
 
-def _drop_null_padding(value: Any, kind: Any) -> Any:
+def _unpad(value: Any, kind: Any) -> Any:
     """Remove the nulls that Arrow adds to give every struct in a column the same keys."""
     if isinstance(value, dict) and hasattr(kind, "fields"):
-        return {
-            k: _drop_null_padding(v, kind.field(k).type) for k, v in value.items() if v is not None
-        }
+        return {k: _unpad(v, kind.field(k).type) for k, v in value.items() if v is not None}
     if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_drop_null_padding(item, kind.value_type) for item in value]
+        return [_unpad(item, kind.value_type) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

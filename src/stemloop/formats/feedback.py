@@ -12,7 +12,7 @@ from typing import Any
 from stemloop.chat.message_formats import as_text, first_value, has_role_and_body, parse_if_json
 from stemloop.chat.messages import clean_messages
 from stemloop.errors import Unreadable
-from stemloop.formats.parsed_chat import ParsedChat, message_meta, message_signature, spread_scores
+from stemloop.formats.parsed_chat import ParsedChat, message_meta, signature, spread_scores
 from stemloop.formats.scores import (
     CORRECTNESS_SCORES,
     as_feedback,
@@ -26,11 +26,8 @@ from stemloop.records import Json
 EVALUATION_EVENT = "gen_ai.evaluation.result"
 # The names below are compared after `compact_name`.
 CORRECTION_FIELDS = {"correction", "corrected", "usercorrection", "humancorrection"}
-CORRECTION_FIELDS |= {
-    f"{how}{what}"
-    for how in ("corrected", "edited")
-    for what in ("response", "reply", "output", "answer", "completion", "text")
-}
+_OUTPUTS = ("response", "reply", "output", "answer", "completion", "text")
+CORRECTION_FIELDS |= {how + what for how in ("corrected", "edited") for what in _OUTPUTS}
 # How databases and spreadsheets write an empty cell. "none" in lower case may be a class.
 EMPTY_CELLS = {"", "-", "[]", "{}", "\\N", "N/A", "n/a", "#N/A"}
 EMPTY_CELLS |= {"None", "NULL", "null", "NaN", "nan"}
@@ -177,16 +174,13 @@ def feedback_from_record(record: Json) -> Feedback:
     feedback = feedback_from_fields(record)
     for name, score_name in RECORD_RATINGS.items():
         value = record.get(name)  # "2 stars" names its scale, and a bare 2 does not
-        feedback.rate(
-            score_name if str(value)[-1:].isdigit() and "/" not in str(value) else "feedback", value
-        )
+        is_bare = str(value)[-1:].isdigit() and "/" not in str(value)
+        feedback.rate(score_name if is_bare else "feedback", value)
     if _is_flag(record.get("correct")):
         feedback.rate("correct", record["correct"])
     if (value := first_value(record, "score", "value")) is not None:
-        if (
-            compact_name(name := str(first_value(record, "name", "key") or "feedback"))
-            in CORRECTION_FIELDS
-        ):
+        name = str(first_value(record, "name", "key") or "feedback")
+        if compact_name(name) in CORRECTION_FIELDS:
             feedback.correct(value)
         else:
             feedback.rate(name, parse_if_json(value))
@@ -201,10 +195,8 @@ def evaluation_event(name: Any, value: Any, comment: Any = None, **more: Any) ->
 
 def feedback_from_event(attributes: Json) -> Feedback:
     """Read an evaluation event. With `expected` set, its value is a label or a correction."""
-    name, value, label, comment = (
-        attributes.get(f"gen_ai.evaluation.{key}")
-        for key in ("name", "score.value", "score.label", "explanation")
-    )
+    keys = ("name", "score.value", "score.label", "explanation")
+    name, value, label, comment = (attributes.get(f"gen_ai.evaluation.{key}") for key in keys)
     value = attributes.get("gen_ai.evaluation.score", label) if value is None else value
     feedback, name = Feedback(), str(name or "score")
     if compact_name(name) in (*CORRECTION_FIELDS, "expectedresponse"):
@@ -220,9 +212,7 @@ def feedback_from_event(attributes: Json) -> Feedback:
 def feedback_from_reply(reply: Json) -> Feedback:
     """Read back what `write_feedback` stored on a message, except for labels."""
     meta = reply.get("meta", {})
-    fields = {
-        key: meta[key] for key in ("scores", "comments", "unread", "correction") if key in meta
-    }
+    fields = {k: meta[k] for k in ("scores", "comments", "unread", "correction") if k in meta}
     return Feedback(**fields, masked=reply.get("weight") == 0)
 
 
@@ -248,7 +238,7 @@ def write_feedback(
     if feedback.masked:
         reply["weight"] = 0
     if last and feedback.correction:
-        if message_signature(feedback.correction) != message_signature(reply):
+        if signature(feedback.correction) != signature(reply):
             meta["correction"] = feedback.correction
             if replace or "feedback" not in meta.get("scores", ()):
                 scores.setdefault("feedback", 0.0)

@@ -43,14 +43,11 @@ class Fields:
             others = self.values.keys() & {*CHAT_FIELDS, *INPUT_FIELDS} - AMBIGUOUS_FIELDS
             if others and not _is_structured(self.values[name]):
                 del self.values[name]
-        if (
-            "contents" in self.values and self.name(*CHAT_FIELDS, *INPUT_FIELDS) is None
-        ):  # Gemini's messages
+        if "contents" in self.values and not self.name(*CHAT_FIELDS, *INPUT_FIELDS):  # Gemini
             contents = self.take("contents")
             is_text = isinstance(contents, str) and not contents.startswith("[{")
-            self.values["messages"] = (
-                [{"role": "user", "content": contents}] if is_text else contents
-            )
+            messages = [{"role": "user", "content": contents}] if is_text else contents
+            self.values["messages"] = messages
 
     @property
     def holds_conversation(self) -> bool:
@@ -83,9 +80,7 @@ class Fields:
 
     def unused(self) -> Json:
         """The fields that were not used, under their original names."""
-        return {
-            key: value for key, value in self.raw.items() if normalize_name(key) not in self.used
-        }
+        return {k: value for k, value in self.raw.items() if normalize_name(k) not in self.used}
 
 
 def _is_structured(value: Any) -> bool:

@@ -39,8 +39,6 @@ def _pandas_rows(columns: Json) -> list[Json] | None:
     index = next(iter(columns.values()), None)
     if not isinstance(index, dict) or not index or not all(map(str.isdigit, index)):
         return None
-    if not all(
-        isinstance(cells, dict) and cells.keys() == index.keys() for cells in columns.values()
-    ):
+    if not all(isinstance(col, dict) and col.keys() == index.keys() for col in columns.values()):
         return None
     return [{name: cells[number] for name, cells in columns.items()} for number in index]

@@ -51,14 +51,12 @@ def is_call(row: Fields) -> bool:
     if _is_combined(row) or row.name("target") or row.reply:
         return True
     # If the conversation already ends with a reply, an output field is a label.
-    last = (
-        messages[-1] if isinstance(messages := parse_if_json(messages), list) and messages else {}
-    )
+    messages = parse_if_json(messages)
+    last = messages[-1] if isinstance(messages, list) and messages else {}
     speaker = str(first_value(last, "role", "from")) if isinstance(last, dict) else ""
     finished = ROLES.get(speaker.strip().lower()) == "assistant"
-    return not finished and bool(
-        row.name(*OUTPUT_FIELDS, "error") or row.first_empty("response", "reply")
-    )
+    has_output = row.name(*OUTPUT_FIELDS, "error") or row.first_empty("response", "reply")
+    return not finished and bool(has_output)
 
 
 def read_call(row: Fields) -> list[ParsedChat]:
@@ -92,21 +90,22 @@ def read_prompt(row: Fields, with_context: bool) -> tuple[list[Json], list[Json]
     return chat.messages, chat.tools
 
 
+def _is_choice(value: Any) -> bool:
+    return isinstance(value, dict) and not _CHOICE_KEYS.isdisjoint(value)
+
+
 def _is_combined(row: Fields) -> bool:
     """Whether the row is a response object with the request's fields added to it."""
     listed = row.get("choices", "candidates")
     head = listed[0] if isinstance(listed, list) and listed else None
-    is_choice = isinstance(head, dict) and head.keys() & _CHOICE_KEYS
     is_anthropic = row.get("type") == "message" and row.get("role") == "assistant"
-    return bool(is_choice) or is_anthropic or row.get("object") == "response"
+    return _is_choice(head) or is_anthropic or row.get("object") == "response"
 
 
 def is_api_log(row: Fields) -> bool:
     """Whether the row holds a provider's request or response body, and not just text."""
-    request, response = (
-        parse_if_json(row.get(*REQUEST_FIELDS)),
-        row.get("response", "response_body"),
-    )
+    request = parse_if_json(row.get(*REQUEST_FIELDS))
+    response = row.get("response", "response_body")
     # A response that is JSON text may be the model's own output, so its fields must show otherwise.
     is_body = isinstance(response, dict) or _is_api_response(parse_if_json(response))
     return is_body or isinstance(request, dict) or _is_combined(row)
@@ -126,9 +125,8 @@ def _read_request(row: Fields, with_context: bool) -> Json:
     head = parsed[0] if isinstance(parsed, list) and parsed else parsed
     if is_message(head) if parsed is given else has_role_and_body(head):
         return settings | {"messages": parsed}
-    holds_chat = (
-        isinstance(parsed, dict) and name not in QUESTION_FIELDS and parsed.keys() & CHAT_FIELDS
-    )
+    is_body = isinstance(parsed, dict) and name not in QUESTION_FIELDS
+    holds_chat = is_body and parsed.keys() & CHAT_FIELDS
     if holds_chat or (isinstance(parsed, dict) and (parsed is given or name in REQUEST_FIELDS)):
         body = parse_if_json(parsed.get("body", parsed))
         shared = {key: settings[key] for key in ("system", "tools") if settings[key]}
@@ -197,19 +195,14 @@ def _is_api_response(value: Any) -> bool:
     """Whether a value is a provider's response, as opposed to text that the model wrote."""
     if isinstance(value, str):
         streamed = value.startswith(('data: {"', *(f"event: {name}" for name in STREAM_STARTS)))
-        return streamed or (
-            is_truncated_json(value) and any(sign in value[:300] for sign in _RESPONSE_MARKERS)
-        )
+        is_cut = is_truncated_json(value) and any(mark in value[:300] for mark in _RESPONSE_MARKERS)
+        return streamed or is_cut
     head = value[0] if isinstance(value, list) and value else value
     if not isinstance(head, dict):
         return False
     listed = first_value(head, "choices", "candidates")
-    has_choices = isinstance(listed, list) and any(
-        isinstance(one, dict) and one.keys() & _CHOICE_KEYS for one in listed
-    )
-    is_assistant = head.get("role") == "assistant" and not head.keys().isdisjoint(
-        ("content", "tool_calls")
-    )
+    has_choices = isinstance(listed, list) and any(map(_is_choice, listed))
+    is_assistant = head.get("role") == "assistant" and ("content" in head or "tool_calls" in head)
     return is_assistant or has_choices or head.keys() >= {"object", "id"}
 
 

@@ -63,12 +63,16 @@ def attach_originals(tasks: list[Task], source: str, required: bool) -> list[Tas
     swaps = read_originals(path)
     for task, key in zip(tasks, keys, strict=True):
         if required and key and key not in swaps:
-            raise InputError(
-                f"{source}: the task {task.id!r} holds stand-ins, which its tools can't look up. "
-                f"Copy the {SUFFIX} file that curate wrote with it to {originals_path(path)} or, "
-                "if the tools need no real values, curate with --no-originals"
-            )
+            what = f"{source}: the task {task.id!r}"
+            raise missing_originals(what, path, "curate with --no-originals")
     return [attach_swaps(task, swaps.get(key, ())) for task, key in zip(tasks, keys, strict=True)]
+
+
+def missing_originals(what: str, data: Path, advice: str) -> InputError:
+    return InputError(
+        f"{what} holds stand-ins, which tools can't look up. Copy the {SUFFIX} file that curate "
+        f"wrote with it to {originals_path(data)} or, if no tool needs the real values, {advice}"
+    )
 
 
 def attach_swaps(task: Task, swaps: Sequence[Swap]) -> Task:

@@ -46,13 +46,13 @@ class ParsedChat:
         return [reply["meta"] for reply in self.replies if "meta" in reply]
 
 
-def message_signature(message: Json) -> bytes:
+def signature(message: Json) -> bytes:
     """The parts of a message that are unchanged when a client sends it back as history."""
-    signature = f"\0{message['role']}\0{message['content'].strip()}".encode()
+    result = f"\0{message['role']}\0{message['content'].strip()}".encode()
     for call in message.get("tool_calls", ()):
         function = call["function"]
-        signature += dumps([function["name"], function["arguments"]], sort_keys=True)
-    return signature
+        result += dumps([function["name"], function["arguments"]], sort_keys=True)
+    return result
 
 
 def merge_split_turns(chat: ParsedChat) -> None:
@@ -62,21 +62,17 @@ def merge_split_turns(chat: ParsedChat) -> None:
         if "tool_calls" in messages[index] and messages[index + 1]["role"] == "assistant":
             ids = [call.get("id") for call in messages[index]["tool_calls"]]
             following = messages[index + 2 :]
-            if (
-                following
-                and following[0]["role"] == "tool"
-                and following[0].get("tool_call_id", "") in ids
-            ):
+            if following[0]["role"] == "tool" and following[0].get("tool_call_id", "") in ids:
                 messages[index : index + 2] = [merge_messages(*messages[index : index + 2])]
                 chat.start -= chat.start > index
 
 
-def count_system_messages(messages: list[Json]) -> int:
+def count_system(messages: list[Json]) -> int:
     """How many system messages the conversation starts with."""
     return next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
 
 
-def without_trailing_results(messages: list[Json]) -> list[Json]:
+def up_to_last_reply(messages: list[Json]) -> list[Json]:
     """Drop the tool results after the last reply, which a client may send back reworded."""
     end = len(messages)
     while end and messages[end - 1]["role"] == "tool":
@@ -86,18 +82,12 @@ def without_trailing_results(messages: list[Json]) -> list[Json]:
 
 def prepend_history(chat: ParsedChat, history: list[Json]) -> None:
     """Put the history in front of a chat that holds only the newest messages."""
-    head = count_system_messages(chat.messages)
+    head = count_system(chat.messages)
     system, newest = chat.messages[:head], chat.messages[head:]
-    before = (
-        without_trailing_results(history) if newest and newest[0]["role"] != "user" else history
-    )
-    if (
-        head < chat.start
-        and before
-        and message_signature(newest[0]) == message_signature(before[-1])
-    ):
+    before = up_to_last_reply(history) if newest and newest[0]["role"] != "user" else history
+    if head < chat.start and before and signature(newest[0]) == signature(before[-1]):
         before = before[:-1]  # the call, sent again with its result
-    messages = (system + before[count_system_messages(before) :] if system else before) + newest
+    messages = (system + before[count_system(before) :] if system else before) + newest
     chat.start += len(messages) - len(chat.messages)
     chat.messages = messages
 
@@ -137,7 +127,7 @@ def extend_chat(first: ParsedChat, later: ParsedChat) -> None:
     """Extend `first` in place with `later`, a request that contains all of its history."""
     _move_meta_to_replies(first)
     _move_meta_to_replies(later)
-    shift = count_system_messages(later.messages) - count_system_messages(first.messages)
+    shift = count_system(later.messages) - count_system(first.messages)
     for index, old in enumerate(first.messages[first.start :], first.start + shift):
         # A reply that is sent back as history has lost its reasoning and its meta.
         kept = {key: old[key] for key in ("reasoning_content", "weight", "meta") if key in old}

@@ -16,7 +16,7 @@ from stemloop.chat.message_formats import (
 from stemloop.chat.tool_schemas import parse_tools
 from stemloop.errors import Unreadable
 from stemloop.formats.feedback import feedback_from_fields
-from stemloop.formats.parsed_chat import ParsedChat, message_meta, message_signature
+from stemloop.formats.parsed_chat import ParsedChat, message_meta, signature
 from stemloop.formats.request_settings import flatten_settings, reply_constraints
 from stemloop.formats.scores import parse_number
 from stemloop.formats.streamed_responses import join_stream
@@ -48,19 +48,19 @@ def parse_call(request: Any, response: Any) -> list[ParsedChat]:
     """Parse one model call. Returns a chat for each choice."""
     sent, answer = _decode_body(request, "input"), join_stream(_decode_body(response, "output"))
     body: Json = sent if isinstance(sent, dict) and not is_message(sent) else {"input": sent}
-    envelope: Json = answer if isinstance(answer, dict) else {}
-    if envelope.get("object") == "list" and "data" in envelope:
+    outer: Json = answer if isinstance(answer, dict) else {}
+    if outer.get("object") == "list" and "data" in outer:
         raise Unreadable("no_model_call", "the response is a list, such as of embeddings")
     choices = _parse_choices(answer)
     if choices is None:  # the model itself wrote JSON
-        choices, envelope = [([{"content": as_text(response)}], None)], {}
+        choices, outer = [([{"content": as_text(response)}], None)], {}
     body = flatten_settings(body)
-    prompt, tools = _parse_prompt(body, envelope)
+    prompt, tools = _parse_prompt(body, outer)
     chats = []
     for raws, finish in choices or [([], None)]:
         reply = _parse_reply(raws, prompt)
         chat = ParsedChat(prompt + reply, len(prompt), tools, status=status_from_finish(finish))
-        _read_metadata(chat, body, envelope)
+        _read_metadata(chat, body, outer)
         chats.append(chat)
     return chats
 
@@ -77,10 +77,10 @@ def _decode_body(value: Any, side: str) -> Any:
     return value
 
 
-def _parse_prompt(body: Json, envelope: Json) -> tuple[list[Json], list[Json]]:
+def _parse_prompt(body: Json, outer: Json) -> tuple[list[Json], list[Json]]:
     history = first_value(body, *MESSAGE_KEYS)
     if isinstance(history, dict) and not is_message(history):
-        return _parse_prompt(flatten_settings(history), envelope)
+        return _parse_prompt(flatten_settings(history), outer)
     if history is None and body and not body.keys() & {*MESSAGE_KEYS, "model"}:
         raise Unreadable("bad_message", f"no messages among the fields {', '.join(body)[:100]}")
     if isinstance(history, list) and len(history) == 1 and isinstance(history[0], list | str):
@@ -88,13 +88,13 @@ def _parse_prompt(body: Json, envelope: Json) -> tuple[list[Json], list[Json]]:
     if isinstance(history, str):
         history = [{"role": "user", "content": history}]
     raws = history if isinstance(history, list) else [history] if history else []
-    listed = first_value(body, "tools", "functions") or envelope.get("tools")
+    listed = first_value(body, "tools", "functions") or outer.get("tools")
     # Langfuse's LangChain handler lists each schema as a message of a tool.
     if schemas := [raw for raw in raws if _is_schema(raw)]:
         listed = listed or [raw["content"] for raw in schemas]
         raws = [raw for raw in raws if not _is_schema(raw)]
     messages = parse_messages(raws)
-    if system := first_value(body, *SYSTEM_KEYS) or envelope.get("instructions"):
+    if system := first_value(body, *SYSTEM_KEYS) or outer.get("instructions"):
         text = extract_text(system)
         if not any(m["role"] == "system" and m["content"] == text for m in messages):
             messages.insert(0, {"role": "system", "content": text})
@@ -161,17 +161,16 @@ def _parse_choice(choice: Json) -> Choice:
 def _finish_reason(holder: Json) -> Any:
     inner = first_value(holder, "response_metadata", "generation_info")
     end = first_value(holder, *FINISH_KEYS) or (first_value(inner, *FINISH_KEYS) if inner else None)
-    return (
-        _finish_reason(end) if isinstance(end, dict) else end
-    )  # LangSmith's JS SDK keeps the last chunk
+    # LangSmith's JS SDK keeps the whole last chunk there.
+    return _finish_reason(end) if isinstance(end, dict) else end
 
 
 def _parse_reply(raws: list[Any], prompt: list[Json]) -> list[Json]:
     reply = parse_messages(raws, "assistant", _weight)
     if reply and reply[0]["role"] in ("system", "user"):  # a graph returns its whole state
-        history = [message_signature(m) for m in prompt if m["role"] != "system"]
+        history = [signature(m) for m in prompt if m["role"] != "system"]
         rest = [m for m in reply if m["role"] != "system"]
-        if list(map(message_signature, rest[: len(history)])) == history:
+        if list(map(signature, rest[: len(history)])) == history:
             return rest[len(history) :]
     if len(reply) > 1 and all(m["role"] == "assistant" for m in reply):
         turns: list[Json] = []
@@ -185,40 +184,38 @@ def _weight(raw: Json) -> Json:
     return {"weight": 0} if len(raw) > 2 and feedback_from_fields(raw).masked else {}
 
 
-def _langchain_output(envelope: Json) -> Json:
+def _langchain_output(outer: Json) -> Json:
     """LangChain keeps the provider's id, model and usage apart from its generations."""
-    found = first_value(envelope, "llm_output", "llmOutput")
+    found = first_value(outer, "llm_output", "llmOutput")
     return found if isinstance(found, dict) else {}
 
 
-def _read_metadata(chat: ParsedChat, body: Json, envelope: Json) -> None:
+def _read_metadata(chat: ParsedChat, body: Json, outer: Json) -> None:
     """Copy the model, usage, ids, time and error of a call onto its chat."""
-    if not envelope and len(body) == 1:  # only messages, as in most spans
+    if not outer and len(body) == 1:  # only messages, as in most spans
         return
-    envelope = _langchain_output(envelope) | envelope
-    if model := first_value(
-        envelope, "model", "modelVersion", "model_version", "model_name"
-    ) or body.get("model"):
+    outer = _langchain_output(outer) | outer
+    model = first_value(outer, "model", "modelVersion", "model_version", "model_name")
+    if model := model or body.get("model"):
         chat.meta["model"] = model
-    if usage := parse_usage(
-        first_value(envelope, "usage", "usage_metadata", "usageMetadata", "token_usage")
-    ):
+    counts = first_value(outer, "usage", "usage_metadata", "usageMetadata", "token_usage")
+    if usage := parse_usage(counts):
         chat.meta["usage"] = usage
-    if error := envelope.get("error"):
+    if error := outer.get("error"):
         chat.status = "error"
         chat.meta["error"] = error.get("message", error) if isinstance(error, dict) else error
-    if isinstance(name := first_value(envelope, "id", "responseId", "response_id"), str):
+    if isinstance(name := first_value(outer, "id", "responseId", "response_id"), str):
         chat.responses = [name]
     if chat.replies:
-        metrics = envelope["metrics"] if isinstance(envelope.get("metrics"), dict) else {}
+        metrics = outer["metrics"] if isinstance(outer.get("metrics"), dict) else {}
         meta = {"id": next(iter(chat.responses), None), "model": model, "usage": usage}
         meta["seconds"] = (parse_number(metrics.get("latencyMs")) or 0) / 1000
         if meta := {key: value for key, value in meta.items() if value} | reply_constraints(body):
             message_meta(chat.replies[-1]).update(meta)
-    chat.time = parse_time(first_value(envelope, "created", "created_at")) if envelope else None
-    chat.previous = body.get("previous_response_id") or envelope.get("previous_response_id")
+    chat.time = parse_time(first_value(outer, "created", "created_at")) if outer else None
+    chat.previous = body.get("previous_response_id") or outer.get("previous_response_id")
     chat.user = first_value(body, "user", "user_id", "safety_identifier")
-    thread = body.get("conversation") or envelope.get("conversation")
+    thread = body.get("conversation") or outer.get("conversation")
     chat.thread = thread.get("id") if isinstance(thread, dict) else thread
 
 

@@ -27,9 +27,7 @@ def read_preference(row: Fields) -> Json | None:
     if str(row.get(*REJECTED_FIELDS)).lower() in ("true", "false"):  # a flag in a table
         return None
     rejected = _side_messages(row.take(*REJECTED_FIELDS))
-    if (
-        given := row.take(*CHOSEN_FIELDS)
-    ) is None:  # ms-swift: the conversation ends with the chosen
+    if (given := row.take(*CHOSEN_FIELDS)) is None:  # in ms-swift, the chosen ends the conversation
         return rejected[-1] if row.get(*CHAT_FIELDS) else None
     chosen = _side_messages(given)
     if chosen[0]["role"] != "assistant":  # both sides repeat the prompt
@@ -64,9 +62,8 @@ def parse_hermes_tags(messages: list[Json], tools: list[Json]) -> list[Json]:
             parsed = parse_hermes(message["content"], tools)
             if parsed.calls and not parsed.broken and (tools or answered):
                 message = message | call_message(parsed.content, parsed.calls)
-        expects_result = converted and (
-            "tool_calls" in converted[-1] or converted[-1]["role"] == "tool"
-        )
+        last = converted[-1] if converted else {}
+        expects_result = "tool_calls" in last or last.get("role") == "tool"
         if expects_result and (results := _tagged_results(message)):
             converted += [message | {"role": "tool", "content": text} for text in results]
         else:

@@ -46,11 +46,7 @@ class Row:
         """The value of the first of these fields that has one, whatever the case of its name."""
         for name in names:
             for key, value in self.fields.items():
-                if (
-                    (key == name or normalize_name(key) == name)
-                    and value is not None
-                    and value != ""
-                ):
+                if (key == name or normalize_name(key) == name) and value not in (None, ""):
                     return value
         return None
 

@@ -17,6 +17,7 @@ NESTED_SETTINGS = (
     "output_config",
 )
 GEMINI_SCHEMAS = ("response_json_schema", "responseJsonSchema", "response_schema", "responseSchema")
+GEMINI_MIME_TYPES = ("response_mime_type", "responseMimeType")
 TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "required": "required"}
 
 
@@ -41,10 +42,7 @@ def _response_format(settings: Json) -> Json | None:
     value = parse_if_json(value or (text.get("format") if isinstance(text, dict) else None))
     if isinstance(schema := first_value(settings, *GEMINI_SCHEMAS), dict):
         value = {"type": "json_schema", "schema": lowercase_types(schema)}
-    elif value == "json" or "application/json" in (
-        settings.get("response_mime_type"),
-        settings.get("responseMimeType"),
-    ):
+    elif value == "json" or "application/json" in map(settings.get, GEMINI_MIME_TYPES):
         value = {"type": "json_object"}
     if not isinstance(value, dict):
         return None
@@ -58,9 +56,8 @@ def _response_format(settings: Json) -> Json | None:
 
 def _tool_choice(settings: Json) -> str | Json | None:
     gemini = ("functionCallingConfig", "function_calling_config")
-    value = parse_if_json(
-        first_value(settings, "tool_choice", "toolChoice", "function_call", *gemini)
-    )
+    names = ("tool_choice", "toolChoice", "function_call", *gemini)
+    value = parse_if_json(first_value(settings, *names))
     if isinstance(value, str):
         return TOOL_CHOICES.get(value.lower())
     if not isinstance(value, dict) or not value:

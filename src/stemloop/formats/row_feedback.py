@@ -1,5 +1,7 @@
 """Attaching the feedback in a row's fields to the replies that it is about."""
 
+from dataclasses import replace
+
 from stemloop.formats import traces
 from stemloop.formats.feedback import (
     CORRECTION_FIELDS,
@@ -8,10 +10,7 @@ from stemloop.formats.feedback import (
     feedback_from_fields,
     feedback_from_record,
 )
-from stemloop.formats.fields import (
-    Fields,
-    normalize_name,
-)
+from stemloop.formats.fields import Fields, normalize_name
 from stemloop.formats.parsed_chat import ParsedChat, spread_scores
 from stemloop.formats.scores import compact_name, is_user_rating, parse_number
 from stemloop.records import Json, Trace
@@ -21,9 +20,8 @@ TRACE_FIELDS = {"trace_format", "id", "finish_reason", *vars(Trace([]))}
 
 def _feedback_fields(chat: ParsedChat, row: Fields) -> Json:
     fields = {k: v for k, v in row.values.items() if k not in row.used or k == "scores"}
-    if "label" in fields and parse_number(chat.messages[-1]["content"]) == parse_number(
-        fields["label"]
-    ):
+    label = fields.get("label")
+    if label is not None and parse_number(chat.messages[-1]["content"]) == parse_number(label):
         del fields["label"]  # it is a classifier's answer, and not a grade
     listed = fields.get("scores", {})
     if not isinstance(listed, dict) and not feedback_from_fields({"scores": listed}):
@@ -38,9 +36,8 @@ def rate_call(chat: ParsedChat, row: Fields, logged: bool) -> None:
         if isinstance(extra := fields.get("metadata"), dict):
             fields = {k: v for k, v in extra.items() if is_user_rating(k)} | fields
         chat.fields = {k: v for k, v in chat.fields.items() if normalize_name(k) != "score"}
-        feedback = feedback_from_record(
-            {k: v for k, v in fields.items() if k not in ("name", "key", "value")}
-        )
+        record = {k: v for k, v in fields.items() if k not in ("name", "key", "value")}
+        feedback = feedback_from_record(record)
     else:
         feedback = feedback_from_fields(fields)
     attach_feedback(chat, chat.replies, feedback)
@@ -69,9 +66,7 @@ def _rate_chat(chat: ParsedChat, feedback: Feedback) -> None:
     if feedback.info:
         chat.meta.setdefault("info", feedback.info)
     replies = chat.replies
-    per_reply = Feedback(
-        unread=feedback.unread, correction=feedback.correction, masked=feedback.masked
-    )
+    per_reply = replace(feedback, scores={}, comments=[], info={})
     attach_feedback(chat, replies, per_reply)
     if chat.scores and any("scores" in reply.get("meta", ()) for reply in replies):
         spread_scores(chat)

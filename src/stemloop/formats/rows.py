@@ -30,12 +30,7 @@ from stemloop.formats.fields import (
     normalize_name,
 )
 from stemloop.formats.logged_calls import is_api_log, is_call, read_call, read_prompt
-from stemloop.formats.parsed_chat import (
-    PARSE_ERRORS,
-    ParsedChat,
-    count_system_messages,
-    message_meta,
-)
+from stemloop.formats.parsed_chat import PARSE_ERRORS, ParsedChat, count_system, message_meta
 from stemloop.formats.providers import parse_usage, status_from_finish
 from stemloop.formats.row_feedback import keep_last_reply, rate_call, rate_conversation, rate_trace
 from stemloop.formats.row_formats import find_row_format
@@ -49,18 +44,8 @@ STATUSES = ("ok", "truncated", "failed", "error")
 TIME_FIELDS = ("timestamp", "time", "ts", "created", "created_at", "start_time", "starttime")
 SESSION_FIELDS = ("session", "session_id", "conversation_id", "thread_id")
 # The fields that make up a message itself. Any others are metadata.
-MESSAGE_FIELDS = {
-    *MODEL_FIELDS,
-    "from",
-    "value",
-    "parts",
-    "type",
-    "data",
-    "kwargs",
-    "lc",
-    "function_call",
-}
-MESSAGE_FIELDS |= {"additional_kwargs", "reasoning"}
+MESSAGE_FIELDS = {*MODEL_FIELDS, "from", "value", "parts", "type", "data", "kwargs", "lc"}
+MESSAGE_FIELDS |= {"function_call", "additional_kwargs", "reasoning"}
 
 
 class BrokenCall(Unreadable):
@@ -100,16 +85,13 @@ def read_task_prompt(raw: Json) -> tuple[list[Json], list[Json]]:
             public_datasets.read_preference(row)
         tools = parse_tools(row.get(*TOOL_FIELDS))
         if row.name(*CHAT_FIELDS):
-            messages = _convert_tool_markup(
-                row, parse_messages(decode_messages(row.get(*CHAT_FIELDS)), None), tools
-            )
+            messages = parse_messages(decode_messages(row.get(*CHAT_FIELDS)), None)
+            messages = _convert_tool_markup(row, messages, tools)
             messages = with_system(messages, row.get(*SYSTEM_FIELDS))
         else:
             # Beside a label, `input` and `context` may be meant for the rewards alone.
-            with_context = (
-                row.name(*REPLY_FIELDS) not in (None, "target")
-                or row.name(*INPUT_FIELDS) == "instruction"
-            )
+            has_reply = row.name(*REPLY_FIELDS) not in (None, "target")
+            with_context = has_reply or row.name(*INPUT_FIELDS) == "instruction"
             messages, tools = read_prompt(row, with_context)
     except (TypeError, AttributeError, LookupError) as error:
         raise ValueError(f"it is not as its format says ({error})") from error
@@ -240,9 +222,8 @@ def _read_messages(raws: list[Json], keep_unknown: bool, is_trace: bool) -> list
 
 
 def _convert_tool_markup(row: Fields, messages: list[Json], tools: list[Json]) -> list[Json]:
-    return public_datasets.parse_hermes_tags(
-        public_datasets.without_tool_listing(row, messages, tools), tools
-    )
+    messages = public_datasets.without_tool_listing(row, messages, tools)
+    return public_datasets.parse_hermes_tags(messages, tools)
 
 
 def _read_metadata(chat: ParsedChat, row: Fields) -> None:
@@ -262,10 +243,8 @@ def _read_metadata(chat: ParsedChat, row: Fields) -> None:
         turns = row.get("turns") if status is None and type(row.get("turns")) is list else ()
         ends = [row.get("finish_reason"), chat.meta.get("finish_reason")]
         ends += [turn.get("finish") for turn in turns if isinstance(turn, dict)]
-        statuses = [
-            status if status in STATUSES else "ok",
-            *map(status_from_finish, filter(None, ends)),
-        ]
+        statuses = [status if status in STATUSES else "ok"]
+        statuses += map(status_from_finish, filter(None, ends))
         chat.status = next((one for one in statuses if one != "ok"), "ok")
     chat.time = chat.time or parse_time(chat.meta.get("time") or row.get(*TIME_FIELDS))
     row.used |= {"id", "scores", "start", "status", "meta", *CHAT_FIELDS, *TOOL_FIELDS}
@@ -300,12 +279,11 @@ def check_learnable(chat: ParsedChat) -> None:
 
 def check_history(chat: ParsedChat) -> None:
     """Raise `Unreadable` if the start of the conversation is missing. Call it after merging."""
-    messages, head = chat.messages, count_system_messages(chat.messages)
+    messages, head = chat.messages, count_system(chat.messages)
     if chat.previous or (head < len(messages) and messages[head]["role"] == "tool"):
         raise Unreadable("no_history", "it continues a conversation whose start was not logged")
 
 
 def _has_content(reply: Json) -> bool:
-    return bool(
-        reply["content"].strip() or "tool_calls" in reply or "correction" in reply.get("meta", ())
-    )
+    has_correction = "correction" in reply.get("meta", ())
+    return bool(reply["content"].strip()) or "tool_calls" in reply or has_correction

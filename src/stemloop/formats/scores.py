@@ -18,15 +18,8 @@ _BAD = (
 WORDS = dict.fromkeys(_GOOD.split(), 1.0) | dict.fromkeys(_BAD.split(), 0.0)
 NO_RATING = {"", "none", "null", "nan", "n/a", "na", "unrated", "notrated", "neutral", "skipped"}
 # Names of scores that say whether a reply is right, from 0 to 1.
-CORRECTNESS_SCORES = {
-    "correct",
-    "iscorrect",
-    "correctness",
-    "accuracy",
-    "exactmatch",
-    "resolved",
-    "ktotag",
-}
+CORRECTNESS_SCORES = {"correct", "iscorrect", "correctness", "accuracy", "exactmatch"}
+CORRECTNESS_SCORES |= {"resolved", "ktotag"}
 _FEEDBACK = re.compile(
     r"(end)?(user|customer|human)?"
     r"(feedback|thumbs?(up|down|updown)?|rating|starrating|(dis)?liked?|vote|(up|down)voted?|csat|(was|is)?helpful)"
@@ -86,11 +79,7 @@ def parse_number(value: Any) -> float | None:
     try:
         return found if math.isfinite(found := float(value)) else None
     except (ValueError, TypeError, OverflowError):
-        return (
-            _parse_words(_strip_decoration(value))
-            if isinstance(value, str) and len(value) < 40
-            else None
-        )
+        return _parse_words(value) if isinstance(value, str) and len(value) < 40 else None
 
 
 def _strip_decoration(text: str) -> str:
@@ -98,7 +87,7 @@ def _strip_decoration(text: str) -> str:
 
 
 def _parse_words(text: str) -> float | None:
-    if _STARS.fullmatch(text):
+    if _STARS.fullmatch(text := _strip_decoration(text)):
         return len(text.rstrip("\N{WHITE STAR}")) / 5
     if (found := _OUT_OF.fullmatch(text)) and (found[2] or found[3]):
         scale = int(found[2] or (100 if found[3] == "%" else 5))

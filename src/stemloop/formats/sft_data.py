@@ -9,7 +9,7 @@ from stemloop.chat.messages import strip_metadata
 from stemloop.errors import InputError
 from stemloop.formats.feedback import attach_feedback, feedback_from_reply
 from stemloop.formats.fields import OUTPUT_FIELDS, Fields
-from stemloop.formats.parsed_chat import ParsedChat, message_signature
+from stemloop.formats.parsed_chat import ParsedChat, signature
 from stemloop.formats.readers import Row, read_rows
 from stemloop.formats.rows import check_history, read_row
 from stemloop.formats.verdicts import (
@@ -59,11 +59,7 @@ def read_sft_data(
         left_out.update(LEFT_OUT[v.reason] for v in verdicts.values() if not v.learnable)
         examples = [(chat, [i for i, verdict in verdicts.items() if verdict.learnable])]
         if by_ratings and not chat.meta.get("curated"):
-            examples += [
-                (corrected, [corrected.start])
-                for corrected in corrected_chats(chat)
-                if corrected.start in verdicts
-            ]
+            examples += [(c, [c.start]) for c in corrected_chats(chat) if c.start in verdicts]
         cluster = Fields(chat.fields).get("cluster")
         if cluster is None and len(examples) > 1:  # keeps it with its corrections in a holdout
             cluster = f"row {row.number}"
@@ -95,9 +91,8 @@ def _read_chats(source: str) -> list[tuple[Row, ParsedChat]]:
                 elif chat.responses and chat.replies:
                     key = chat.responses[-1], *_prefix_hashes(chat)
                     first = chats.setdefault(key, (row, chat))[1]
-                    attach_feedback(
-                        first, first.replies, feedback_from_reply(chat.replies[-1]), replace=True
-                    )
+                    feedback = feedback_from_reply(chat.replies[-1])
+                    attach_feedback(first, first.replies, feedback, replace=True)
                 else:
                     chats[row.number, choice] = row, chat
     return list(chats.values())
@@ -118,11 +113,7 @@ def _reply_verdicts(
     else:
         bare = [{"role": m["role"], "weight": m.get("weight")} for m in messages]
         verdicts = reply_verdicts(bare, start, {}, {}, status=chat.status)
-    verdicts = {
-        i: verdict
-        for i, verdict in verdicts.items()
-        if not verdict.learnable or _has_content(chat, i)
-    }
+    verdicts = {i: v for i, v in verdicts.items() if not v.learnable or _has_content(chat, i)}
     if not verdicts and chat.status == "ok":
         raise ValueError(_explain_no_reply(row))
     # In Stemloop's own traces an empty message is real, and not a misspelt key.
@@ -156,10 +147,8 @@ def _mask_copies_of_bad(rated: list[tuple[Row, ParsedChat, dict[int, Verdict]]])
     bad: dict[bytes, bool] = {}  # by prefix hash: whether the rating is the reply's own
     for _, chat, verdicts in rated:
         if indices := [i for i, verdict in verdicts.items() if verdict.reason in RATED_BAD]:
-            keys, shared = (
-                list(_prefix_hashes(chat)),
-                replies_without_own_rating(chat.messages, chat.start),
-            )
+            keys = list(_prefix_hashes(chat))
+            shared = replies_without_own_rating(chat.messages, chat.start)
             for i in indices:
                 bad[keys[i]] = bad.get(keys[i]) or i not in shared
     for _, chat, verdicts in rated if bad else ():
@@ -174,7 +163,7 @@ def _mask_copies_of_bad(rated: list[tuple[Row, ParsedChat, dict[int, Verdict]]])
 def _prefix_hashes(chat: ParsedChat) -> Iterator[bytes]:
     digest = hashlib.sha256(ascii(chat.tools).encode())
     for message in chat.messages:
-        digest.update(message_signature(message))
+        digest.update(signature(message))
         yield digest.digest()
 
 
@@ -194,9 +183,8 @@ def _merge_turns(rows: Sequence[Task]) -> list[Task]:
             digest.update(ascii(message).encode())
             prefixes.append(digest.digest())
         trained, candidates = row.info["trained"], longer[prefixes[-1]]
-        target = next(
-            (h for h in reversed(candidates) if set(trained).isdisjoint(h.info["trained"])), None
-        )
+        disjoint = (c for c in reversed(candidates) if set(trained).isdisjoint(c.info["trained"]))
+        target = next(disjoint, None)
         if target:
             target.info["trained"] = sorted(target.info["trained"] + trained)
             candidates.remove(target)

@@ -8,6 +8,7 @@ from stemloop.records import Json
 
 STREAM_STARTS = ("chat.completion.chunk", "message_start", "response.created")
 _RESPONSE_ENDS = ("response.completed", "response.incomplete", "response.failed")
+_TEXT_FIELDS = ("content", "refusal", "reasoning_content", "reasoning")
 _DELTAS = {"text": "text", "thinking": "thinking", "partial_json": "input"}
 
 
@@ -21,9 +22,8 @@ def join_stream(answer: Any) -> Any:
     if head is not answer and isinstance(head, dict):
         if kind == "message_start" and answer[-1].get("type") == "message_stop":
             return _join_anthropic(answer)
-        if any(
-            one.get("object") == STREAM_STARTS[0] for one in answer[:2]
-        ):  # Azure's first has no name
+        # Azure's first chunk has no `object`.
+        if any(one.get("object") == STREAM_STARTS[0] for one in answer[:2]):
             return _join_openai(answer)
         if kind == "response.created" and answer[-1].get("type") in _RESPONSE_ENDS:
             return answer[-1]["response"]
@@ -34,9 +34,8 @@ def join_stream(answer: Any) -> Any:
     starts = ('data: {"', *(f"event: {name}" for name in STREAM_STARTS))
     is_text = isinstance(head, str) and head.startswith(starts)
     # A logger may have joined the stream already, but still call the result a chunk.
-    is_whole = (
-        head is answer and kind == STREAM_STARTS[0] and "message" in (head["choices"] or [{}])[0]
-    )
+    is_chunk = head is answer and kind == STREAM_STARTS[0]
+    is_whole = is_chunk and "message" in (head["choices"] or [{}])[0]
     if is_text or (kind in STREAM_STARTS and not is_whole):
         raise Unreadable("streamed", "the response is a stream of events; log the whole reply")
     return answer
@@ -49,9 +48,7 @@ def _join_openai(chunks: list[Json]) -> Json:
         empty = {"message": {"role": "assistant", "tool_calls": []}, "finish_reason": "length"}
         choice, delta = choices.setdefault(piece.get("index") or 0, empty), piece.get("delta") or {}
         choice["finish_reason"] = piece.get("finish_reason") or choice["finish_reason"]
-        _append_delta(
-            choice["message"], delta, "content", "refusal", "reasoning_content", "reasoning"
-        )
+        _append_delta(choice["message"], delta, *_TEXT_FIELDS)
         calls = choice["message"]["tool_calls"]
         for call in delta.get("tool_calls") or ():
             if call["index"] == len(calls):

@@ -25,9 +25,8 @@ META_TYPES |= dict.fromkeys(("comments", "unread"), list)
 
 def _format_problem(given: object) -> str | None:
     found = str(TRACE_FORMAT if given is None else given).removesuffix(".0")  # text in a table
-    fault = version_problem(
-        int(found) if re.fullmatch("[1-9][0-9]*", found) else found, TRACE_FORMAT
-    )
+    version = int(found) if re.fullmatch("[1-9][0-9]*", found) else found
+    fault = version_problem(version, TRACE_FORMAT)
     return fault and f"this trace {fault}"
 
 
@@ -37,9 +36,7 @@ def check_trace_format(row: Row) -> None:
 
 
 def trace_to_row(trace: Trace) -> Json:
-    turns = [
-        {**vars(turn), "logprobs": [round(x, 6) for x in turn.logprobs]} for turn in trace.turns
-    ]
+    turns = [{**vars(t), "logprobs": [round(x, 6) for x in t.logprobs]} for t in trace.turns]
     messages = [to_openai_message(message) for message in trace.messages]
     return {"trace_format": TRACE_FORMAT, **vars(trace), "messages": messages, "turns": turns}
 
@@ -138,10 +135,8 @@ def restore_chat(chat: ParsedChat, scores: Any) -> Json:
     chat.scores, fields = _parse_scores(parse_if_json(scores) or {}), chat.fields
     # A trace that was never graded also has `passed` false, and may have a reward of 0.
     if (reward := parse_number(fields.get("reward"))) is not None:
-        is_native, passed = (
-            chat.meta.get("format") in (None, "stemloop"),
-            parse_number(fields.get("passed")),
-        )
+        is_native = chat.meta.get("format") in (None, "stemloop")
+        passed = parse_number(fields.get("passed"))
         if (is_native and chat.scores) or (passed and "passed" not in chat.scores):
             chat.passed = bool(passed)
         elif not (is_native and parse_if_json(fields.get("turns"))):
@@ -162,9 +157,7 @@ def _remove_summary(chat: ParsedChat, turns: list[Json]) -> None:
     chat.fields = {name: value for name, value in chat.fields.items() if name not in labelled}
     if labelled and (info := _as_dict(chat.meta.pop("info", None))).keys() - labelled:
         chat.meta["info"] = {name: value for name, value in info.items() if name not in labelled}
-    if comments and (
-        others := [text for text in chat.meta.pop("comments", ()) if text not in comments]
-    ):
+    if comments and (others := [c for c in chat.meta.pop("comments", ()) if c not in comments]):
         chat.meta["comments"] = others
 
 
@@ -175,9 +168,7 @@ def _as_dict(value: Any) -> Json:
 def _parse_scores(given: Any) -> Json:
     if not isinstance(given, dict):
         raise ValueError("scores must be an object")
-    scores = {
-        name: value if type(value) is int else parse_number(value) for name, value in given.items()
-    }
+    scores = {name: v if type(v) is int else parse_number(v) for name, v in given.items()}
     for name, value in scores.items():
         if value is None and given[name] is not None:
             raise ValueError(f"the score {name} must be a number")

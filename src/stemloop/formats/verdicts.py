@@ -105,19 +105,15 @@ def _score_verdict(scores: Scores, min_scores: MinScores, passed: bool | None) -
         scores = {name: value for name, value in scores.items() if name != "feedback"}
         for name in filter(is_user_rating, scores):
             scores[name] = as_feedback(name, scores[name] or 0)
-        by_scale = {
-            n: DEFAULT_MIN_SCORE if is_thumb(n) else min_scores["feedback"]
-            for n in filter(is_user_rating, scores)
-        }
+        stars, names = min_scores["feedback"], filter(is_user_rating, scores)
+        by_scale = {name: DEFAULT_MIN_SCORE if is_thumb(name) else stars for name in names}
         min_scores = {**by_scale, **min_scores}
     for name, value in scores.items():
         if value is None:
             continue
         if name in min_scores or name == "feedback":
-            minimum, reason = (
-                min_scores.get(name, DEFAULT_MIN_SCORE),
-                "feedback" if is_user_rating(name) else "score",
-            )
+            minimum = min_scores.get(name, DEFAULT_MIN_SCORE)
+            reason = "feedback" if is_user_rating(name) else "score"
         elif passed is None and compact_name(name) in CORRECTNESS_SCORES:
             minimum, reason = DEFAULT_MIN_SCORE, "score"
         # Partial credit decides nothing.
@@ -146,11 +142,8 @@ def replies_without_own_rating(messages: Sequence[Json], start: int) -> set[int]
 def is_approval(feedback: Feedback) -> bool:
     """Whether the feedback has nothing against its reply, on any scale of ratings."""
     against = feedback.correction or feedback.masked or feedback.unread
-    return (
-        not against
-        and _score_verdict(feedback.scores, {}, None).learnable
-        and ((feedback.scores.get("feedback") or 0) <= 1)
-    )
+    is_on_scale = (feedback.scores.get("feedback") or 0) <= 1
+    return not against and is_on_scale and _score_verdict(feedback.scores, {}, None).learnable
 
 
 def check_ratings(chat: ParsedChat, min_scores: MinScores) -> None:
@@ -221,6 +214,5 @@ def corrected_chats(chat: ParsedChat) -> Iterator[ParsedChat]:
 
 def _without_ratings(fields: Json) -> Json:
     """Drop the fields that rate the wrong reply."""
-    return {
-        k: v for k, v in fields.items() if k != "turns" and not feedback_from_fields({k: v}).scores
-    }
+    ratings = {key for key, value in fields.items() if feedback_from_fields({key: value}).scores}
+    return {key: value for key, value in fields.items() if key != "turns" and key not in ratings}

@@ -9,11 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from stemloop.data.curate import boilerplate as wording
-from stemloop.data.curate import write_output as output
+from stemloop.data.curate import boilerplate, write_output
 from stemloop.data.curate.chat import Chat
-from stemloop.data.curate.pii import detect as private
-from stemloop.data.curate.pii import redact, tables
+from stemloop.data.curate.pii import detect, redact
 from stemloop.data.curate.text_cache import ITEM_BYTES, TextCache
 from stemloop.utils import secret_patterns
 from stemloop.utils.prefilter import KeywordSet
@@ -57,9 +55,7 @@ def spy(monkeypatch, module, name):
 
 def test_the_quick_tests_rule_out_only_what_no_pattern_would_find(monkeypatch):
     def everything():
-        return [
-            (set(private.find_pii(text)), list(tables._in_columns(text))) for text in texts(700)
-        ]
+        return [(set(detect.find_pii(text)), list(detect._in_columns(text))) for text in texts(700)]
 
     fast = everything()
     kinds = {one.kind for found, _ in fast for one in found}
@@ -67,21 +63,21 @@ def test_the_quick_tests_rule_out_only_what_no_pattern_would_find(monkeypatch):
     assert any(columns for _, columns in fast)
     monkeypatch.setattr(KeywordSet, "find_in", lambda self, text: set(self.keywords))
     monkeypatch.setattr(secret_patterns, "_may_end_name", lambda end: True)
-    monkeypatch.setattr(private, "_IBAN_START", re.compile(""))
+    monkeypatch.setattr(detect, "_IBAN_START", re.compile(""))
     assert everything() == fast
 
 
 def test_ordinary_text_meets_none_of_the_slow_patterns(monkeypatch):
     slow = {
-        private: ("_PHONE_CUE", "_ID_CUE", "_IBAN", "_CVV"),
+        detect: ("_PHONE_CUE", "_ID_CUE", "_IBAN", "_CVV"),
         secret_patterns: ("_NAME_START", "_BEARER", "_COOKIES", "_PEM"),
     }
     calls = {name: spy(monkeypatch, module, name) for module in slow for name in slow[module]}
-    monkeypatch.setattr(tables, "_cells", None)
+    monkeypatch.setattr(detect, "_cells", None)
     text = 'The keyboard, 2 of them, came.\n{"item": "1801728040", "credit": 12}'
-    assert private.find_pii(text) == [("", "1801728040", "801728040")]
-    assert not list(tables._in_columns(text)) and not any(calls.values())
-    private.find_pii("phone 4155550132, password: hunter22")
+    assert detect.find_pii(text) == [("", "1801728040", "801728040")]
+    assert not list(detect._in_columns(text)) and not any(calls.values())
+    detect.find_pii("phone 4155550132, password: hunter22")
     assert calls["_PHONE_CUE"] and calls["_NAME_START"]
 
 
@@ -95,25 +91,25 @@ def test_runs_of_digits_are_those_of_the_plain_pattern():
     plain, rng = re.compile(r"[0-9](?:[ ()./-]{0,3}[0-9]){6,}"), random.Random(0)
     for _ in range(500):
         text = "".join(rng.choices("01234567890123 ()./-a\u0661\U0001f44d\ud83d", k=60))
-        assert private._digit_runs(text) == [run.span() for run in plain.finditer(text)]
+        assert detect._digit_runs(text) == [run.span() for run in plain.finditer(text)]
 
 
 def test_ascii_has_the_words_and_symbols_of_any_text(monkeypatch):
     text = "".join(f"{chr(c)}aB{chr(c)} " for c in range(128))
-    slow = wording.split_words(f"{text} \xe9")[:-1], wording.symbols(f"{text} \xe9")
-    monkeypatch.setattr(wording, "_WORD", None)
-    monkeypatch.setattr(wording, "_SYMBOL", None)
-    assert (wording.split_words(text), wording.symbols(text)) == slow
+    slow = boilerplate.split_words(f"{text} \xe9")[:-1], boilerplate.symbols(f"{text} \xe9")
+    monkeypatch.setattr(boilerplate, "_WORD", None)
+    monkeypatch.setattr(boilerplate, "_SYMBOL", None)
+    assert (boilerplate.split_words(text), boilerplate.symbols(text)) == slow
 
 
 def test_a_system_prompt_and_tools_are_searched_once(monkeypatch):
     searched = []
-    cache = TextCache(lambda text: searched.append(text) or private.find_pii(text))
+    cache = TextCache(lambda text: searched.append(text) or detect.find_pii(text))
     system = {"role": "system", "content": "Write to jo@gmail.com. " + "Be kind. " * 10_000}
     tools = [{"function": {"name": "mail", "description": "As in al@x.org"}}]
     chats = [Chat("", [system, {"role": "user", "content": str(n)}], tools) for n in range(3)]
     results = []
-    for find in (cache, private.find_pii):
+    for find in (cache, detect.find_pii):
         monkeypatch.setattr(redact, "_find_cached", find)
         results.append([redact.redact(chat) for chat in chats])
     assert results[0] == results[1] and results[0][2].kinds == ["email"] * 2 and len(searched) == 2
@@ -140,6 +136,6 @@ def test_each_row_is_checked_against_its_own_tools(curated, make):
 def test_output_is_written_in_chunks_of_bounded_size():
     text = bytes(range(256)) * 40
     pieces = [(text, length) for length in range(0, len(text), 50)]
-    chunks = list(output._chunks(pieces))
+    chunks = list(write_output._chunks(pieces))
     assert b"".join(chunks) == b"".join(text[:length] for _, length in pieces)
-    assert len(chunks) > 2 and max(map(len, chunks)) < output.WRITE_BYTES + len(text)
+    assert len(chunks) > 2 and max(map(len, chunks)) < write_output.WRITE_BYTES + len(text)

@@ -1,12 +1,17 @@
 import json
 import random
-from itertools import combinations
+from itertools import combinations, pairwise
 
 import numpy as np
 import pytest
 
-from stemloop.data.curate import minhash
+from stemloop.data.curate import dedup
 from stemloop.data.curate.boilerplate import split_words
+
+
+def jaccard(a, b):
+    left, right = ({*text, *pairwise(text)} for text in (a, b))
+    return len(left & right) / len(left | right)
 
 
 def edited(text, changes, rng):
@@ -20,26 +25,24 @@ def test_signatures_and_bands_agree_with_exact_jaccard(make):
     rng = random.Random(0)
     texts = [split_words(edited(make.prose(i // 2, 40), rng.randrange(7), rng)) for i in range(300)]
     signatures, pairs = (
-        minhash.minhash_signatures(texts),
+        dedup.minhash_signatures(texts),
         np.array(list(combinations(range(300), 2))),
     )
     pairs = pairs[pairs[:, 1] - pairs[:, 0] < 4]
-    exact = np.array([minhash.jaccard(texts[a], texts[b]) for a, b in pairs])
-    errors = minhash.similarity(*signatures[pairs.T]) - exact
+    exact = np.array([jaccard(texts[a], texts[b]) for a, b in pairs])
+    errors = dedup.similarity(*signatures[pairs.T]) - exact
     assert abs(errors).max() < 0.15 and abs(errors[exact > 0.3].mean()) < 0.01
 
-    bands = minhash.candidate_pairs(signatures, np.zeros(300, np.int64))
+    bands = dedup.candidate_pairs(signatures, np.zeros(300, np.int64))
     met = {pair for later, earlier in bands for pair in zip(earlier, later, strict=True)}
     assert met >= set(map(tuple, pairs[exact >= 0.7])) and (exact >= 0.7).sum() > 30
     assert len(met) < 300
 
 
 def test_one_huge_bucket_takes_linear_work():
-    signatures = minhash.minhash_signatures([[b"same"]] * 2000)
-    work = sum(
-        len(rows) for rows, _ in minhash.candidate_pairs(signatures, np.zeros(2000, np.int64))
-    )
-    assert 2000 < work <= 2000 * minhash.NUM_HASHES // 2
+    signatures = dedup.minhash_signatures([[b"same"]] * 2000)
+    work = sum(len(rows) for rows, _ in dedup.candidate_pairs(signatures, np.zeros(2000, np.int64)))
+    assert 2000 < work <= 2000 * dedup.NUM_HASHES // 2
 
 
 def test_near_duplicates_go_and_the_rated_one_stays(curated, make):

@@ -5,22 +5,18 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from stemloop.chat.json_text import dumps
+from stemloop.data.curate import features
 from stemloop.data.curate.boilerplate import Boilerplate, Words
 from stemloop.data.curate.chat import BAD_REASONS, Chat, correction_chats
 from stemloop.data.curate.config import CurateConfig
 from stemloop.data.curate.decontaminate import EvalSets
-from stemloop.data.curate.features import (
-    CODES,
-    ROW_FEATURES,
-    TURN_FEATURES,
-    BatchFeatures,
-    RowNames,
-)
+from stemloop.data.curate.dedup import NUM_HASHES, minhash_signatures
 from stemloop.data.curate.filters import apply_ratings, check_structure, configured_min_scores
 from stemloop.data.curate.fingerprints import (
     DuplicateKeys,
@@ -30,7 +26,6 @@ from stemloop.data.curate.fingerprints import (
     stable_digest,
     value_hash,
 )
-from stemloop.data.curate.minhash import NUM_HASHES, minhash_signatures
 from stemloop.data.curate.pii.redact import Redacted, RedactionRules, redact
 from stemloop.data.curate.read_input import CorrectionKey, correction_key
 from stemloop.data.curate.spool import pack_chat, unpack_chats
@@ -43,6 +38,7 @@ TableRow = tuple[Any, ...]  # a row of ROW_FEATURES or TURN_FEATURES, or some of
 
 # Each task repeats its history, so a conversation's tasks grow quadratically with its length.
 MAX_FOLLOW_UP_BYTES = 2**26
+_INDEX_FIELDS = ("few_shot_end", "shared_end", "prompt_end", "replies")
 _TURN_NAME = re.compile(r"/turn-\d+\+*$")
 
 
@@ -70,13 +66,11 @@ class Analyzer:
             check_structure(chat, self.boilerplate.shared_prefixes(chat.messages))
         return chats
 
-    def __call__(self, batch: bytes) -> BatchFeatures:
+    def __call__(self, batch: bytes) -> features.BatchFeatures:
         """Each step runs over the whole batch, which is faster than going chat by chat."""
         raw = self.load(batch)
         results = [self._redact(chat) for chat in raw]
-        expanded = [
-            one for pair in zip(raw, results, strict=True) for one in self._with_corrections(*pair)
-        ]
+        expanded = list(chain.from_iterable(map(self._with_corrections, raw, results)))
         raw, results = [chat for chat, _ in expanded], [result for _, result in expanded]
         chats = [result.chat for result in results]
         for result in results:
@@ -87,7 +81,7 @@ class Analyzer:
 
         fingerprints = [Fingerprints(results[i], requests[i], self.boilerplate) for i in asking]
         compared = [one.conversation() for one in fingerprints]
-        rows = np.zeros(len(chats), ROW_FEATURES)
+        rows = np.zeros(len(chats), features.ROW_FEATURES)
         rows[asking] = [
             (
                 0,
@@ -99,7 +93,7 @@ class Analyzer:
             )
             for i, one, keys in zip(asking, fingerprints, compared, strict=True)
         ]
-        rows["fault"] = [CODES[chat.reason] for chat in chats]
+        rows["fault"] = [features.CODES[chat.reason] for chat in chats]
         rows["rows_back"] = [chat.rows_back for chat in raw]
         rows["name"] = [value_hash(one.id) for one in names]
         signatures = np.zeros((3, len(chats), NUM_HASHES), np.uint8)
@@ -108,10 +102,10 @@ class Analyzer:
         signatures[2, asking] = minhash_signatures([one.reply_words for one in compared])
         lines, pairs = list(map(pack_chat, chats)), zip(asking, fingerprints, strict=True)
         turns = [turn for i, one in pairs for turn in self._turns(i, one, len(lines[i]))]
-        return BatchFeatures(
+        return features.BatchFeatures(
             b"".join(lines),
             rows,
-            np.array(turns, TURN_FEATURES),
+            np.array(turns, features.TURN_FEATURES),
             signatures,
             list(map(dumps, names)),
             *self._near_eval(raw, results, requests),
@@ -135,18 +129,13 @@ class Analyzer:
         yield chat, result
         if not (corrections := correction_chats(result.chat)):
             return
-        views = zip(
-            correction_chats(chat), corrections, correction_chats(result.masked), strict=True
-        )
-        for raw, clean, masked in views:
+        views = zip(corrections, *map(correction_chats, (chat, result.masked)), strict=True)
+        for clean, raw, masked in views:
             if result.chat.reason == "redaction":
                 clean.fail("redaction", result.chat.detail)
             check_structure(clean, self.boilerplate.shared_prefixes(raw.messages))
             apply_ratings(clean, self.min_scores)
-            positions = {
-                name: getattr(clean, name)
-                for name in ("few_shot_end", "shared_end", "prompt_end", "replies")
-            }
+            positions = {name: getattr(clean, name) for name in _INDEX_FIELDS}
             yield replace(raw, **positions), Redacted(clean, replace(masked, **positions))
 
     def _near_eval(
@@ -160,9 +149,9 @@ class Analyzer:
         return self.eval_sets.near(views)
 
     def _requests(self, chat: Chat) -> dict[int, Words]:
-        return (
-            self.boilerplate.requests(chat.messages, chat.few_shot_end) if chat.prompt_end else {}
-        )
+        if not chat.prompt_end:
+            return {}
+        return self.boilerplate.requests(chat.messages, chat.few_shot_end)
 
     def _evidence(self, chat: Chat) -> TableRow:
         """The columns from "evidence" on, which decide which of several duplicates is kept."""
@@ -176,19 +165,12 @@ class Analyzer:
         grades = [chat.reward, *[one.get("feedback") for one in scores]]
         quality = max(min(sum(filter(None, grades)), 1e30), -1e30)
         fields, labelled = sum(map(len, scores + infos)), any(map(find_labels, infos))
-        return (
-            filters + rated,
-            quality,
-            fields,
-            labelled,
-            chat.is_correction,
-            _is_correction_update(chat),
-            True,
-        )
+        is_update = _is_correction_update(chat)
+        return filters + rated, quality, fields, labelled, chat.is_correction, is_update, True
 
     def _turns(self, row: int, fingerprints: Fingerprints, size: int) -> list[TableRow]:
         """The chat's rows of TURN_FEATURES. `size` is its bytes when packed."""
-        chat, end = fingerprints.clean, len(fingerprints.contents)
+        chat, contents, end = fingerprints.clean, fingerprints.contents, len(fingerprints.contents)
         tasks, approved = ChatTasks(fingerprints.chat, self.config.follow_ups), set(chat.approved)
         indices = chat.replies + [chat.prompt_end] * (chat.prompt_end == end)
         no_task = _task_exclusions(chat, tasks, indices, fingerprints.sizes)
@@ -198,18 +180,12 @@ class Analyzer:
             meta, labels = fingerprints.chat.meta_at(at), tasks.labels(at)
             mask = chat.masks[at] if at < end else "no_reply"
             content = fingerprints.prefixes[at + 1] if at < end else 0
-            keys = (
-                content,
-                *fingerprints.task(at, labels or ([] if mask else fingerprints.contents[at][2])),
-            )
+            answer = labels or ([] if mask else contents[at][2])
+            keys = content, *fingerprints.task(at, answer)
             rejected = "rejected" in meta and message_content(meta["rejected"])
-            pair = (
-                value_hash(rejected) % 2**32 | 1
-                if rejected and rejected != fingerprints.contents[at]
-                else 0
-            )
+            pair = value_hash(rejected) % 2**32 | 1 if rejected and rejected != contents[at] else 0
             later = fingerprints.sizes[-1] - fingerprints.sizes[min(at + 1, end)]
-            state = pair, max(size - later, 0), CODES[mask], CODES[no_task[at]]
+            state = pair, max(size - later, 0), features.CODES[mask], features.CODES[no_task[at]]
             kind = at in approved, no_task[at] == "canned", at == chat.prompt_end
             known = bool(labels), tasks.has_own_label(at), "correction" in meta
             withheld = withholds and at < end and chat.messages[at].get("weight") == 0
@@ -217,10 +193,10 @@ class Analyzer:
         return turns
 
 
-def _names(raw: Chat, chat: Chat) -> RowNames:
+def _names(raw: Chat, chat: Chat) -> features.RowNames:
     # A redacted name could be shared by many clusters, and a hash of the original would leak it.
     cluster = raw.cluster if raw.cluster == chat.cluster else None
-    return RowNames(chat.where.rpartition(", ")[2], chat.name, cluster)
+    return features.RowNames(chat.where.rpartition(", ")[2], chat.name, cluster)
 
 
 def _ids(chat: Chat, fingerprints: Fingerprints, content: int) -> TableRow:
@@ -237,8 +213,8 @@ def _is_correction_update(chat: Chat) -> bool:
     """`serve` records a correction that was withdrawn as the score `correct`."""
     served = "route" in chat.meta
     return chat.is_correction or any(
-        "correction" in own or (served and "correct" in own.get("scores", ()))
-        for own in chat.message_metas
+        "correction" in meta or (served and "correct" in meta.get("scores", ()))
+        for meta in chat.message_metas
     )
 
 
@@ -248,13 +224,12 @@ def _without_own_rating(chat: Chat) -> set[int]:
 
 
 def _group_keys(
-    chat: Chat, names: RowNames, fingerprints: Fingerprints, keys: DuplicateKeys
+    chat: Chat, names: features.RowNames, fingerprints: Fingerprints, keys: DuplicateKeys
 ) -> TableRow:
     """The columns from "id" to "named"."""
     groups = (chat.cluster, chat.task_id, chat.meta.get("session"))
-    split_hash = int.from_bytes(
-        stable_digest(names.cluster or b" ".join(fingerprints.topic).decode())
-    )
+    name = names.cluster or b" ".join(fingerprints.topic).decode()
+    split_hash = int.from_bytes(stable_digest(name))
     hashes = [value_hash(name) if name else 0 for name in groups]
     return *_ids(chat, fingerprints, keys.content), *hashes, split_hash, bool(names.cluster)
 

@@ -139,9 +139,7 @@ class Boilerplate:
         for text in batch.texts:
             if len(self._seen) < SAMPLE_REQUESTS and (key := text_hash(text)) not in self._seen:
                 self._seen.add(key)
-                self._instructions.update(
-                    instruction for _, instruction in _instruction_prefixes(text)
-                )
+                self._instructions.update(key for _, key in _instruction_prefixes(text))
             if self._room > 0 and len(text) > 150 and (key := text_hash(text)) not in self._sampled:
                 self._sampled.add(key)
                 self._passages.update(trigrams := set(_trigrams(split_words(text)[:5000])))
@@ -154,9 +152,7 @@ class Boilerplate:
         self._branches = dict(zip(before[forks].tolist(), counts[forks].tolist(), strict=True))
         needed = min(MIN_TEMPLATE_USES, max(MIN_FEW_SHOT_USES, len(self._seen) // 2 + 1))
         self._template = {key: n for key, n in self._passages.items() if n >= needed}
-        self._instructions = Counter(
-            {instruction: n for instruction, n in self._instructions.items() if n >= needed}
-        )
+        self._instructions = Counter({k: n for k, n in self._instructions.items() if n >= needed})
         self._steps, self._passages = array("Q"), Counter()
         self._sampled, self._seen = set(), set()
 
@@ -182,14 +178,8 @@ class Boilerplate:
 
     def instruction(self, text: str) -> str:
         """The common instruction that starts the text, such as "Translate into French: "."""
-        uses = (
-            [
-                (end, self._instructions[instruction])
-                for end, instruction in _instruction_prefixes(text)
-            ]
-            if self._instructions
-            else []
-        )
+        prefixes = _instruction_prefixes(text) if self._instructions else ()
+        uses = [(end, self._instructions[key]) for end, key in prefixes]
         # A popular question within a template is far less common than the template.
         for end in reversed([end for end, n in uses if n > uses[0][1] / 2]):
             if sum(not has_digit(word) for word in split_words(text[end:])) > 1:
@@ -204,6 +194,5 @@ class Boilerplate:
 
 def opening_request(requests: dict[int, Words]) -> int:
     """The index of the first request that is more than a greeting."""
-    return next(
-        (i for i, text in requests.items() if not SMALL_TALK.issuperset(text)), min(requests)
-    )
+    substantial = (i for i, text in requests.items() if not SMALL_TALK.issuperset(text))
+    return next(substantial, min(requests))

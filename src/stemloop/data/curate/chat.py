@@ -27,24 +27,12 @@ Fault = tuple[str, str]  # a reason and its detail
 BAD_REASONS = ("feedback", "score", "corrected", "grader")  # the reasons that say a reply is wrong
 # Any other field is a label, and is copied to the row's task.
 NOT_LABELS = {"id", "cluster", *CHAT_FIELDS, *TOOL_FIELDS}
-STANDARD_FIELDS = {
-    *NOT_LABELS,
-    *DATASET_FIELDS,
-    *SYSTEM_FIELDS,
-    "trace_format",
-    "feedback",
-    "finish_reason",
-}
+STANDARD_FIELDS = {*NOT_LABELS, *DATASET_FIELDS, *SYSTEM_FIELDS}
+STANDARD_FIELDS |= {"trace_format", "feedback", "finish_reason"}
 TASK_FIELDS = ("follow_up", "label_origin", "unlabelled")
-SPAN_FIELDS = {
-    "resourceSpans",
-    "resource_spans",
-    "resourceLogs",
-    "batches",
-    "spans",
-    "observations",
-}
-SPAN_FIELDS |= {"spanId", "span_id", "SpanId", "customDimensions", "request", "choices", "tables"}
+SPAN_FIELDS = {"resourceSpans", "resource_spans", "resourceLogs", "batches", "spans", "tables"}
+SPAN_FIELDS |= {"observations", "spanId", "span_id", "SpanId", "customDimensions"}
+SPAN_FIELDS |= {"request", "choices"}  # of a provider's log
 
 
 @dataclass
@@ -186,9 +174,7 @@ def read_chats(record: Record, min_scores: verdicts.MinScores | None = None) -> 
             given = any(m["role"] == "assistant" for m in parsed.messages[: parsed.start])
             chat.start = parsed.start if given else None
         if not row.keys().isdisjoint(TASK_FIELDS) and parsed.messages[-1]["role"] != "assistant":
-            chat.start = len(
-                parsed.messages
-            )  # one of our tasks, whose history may hold bad replies
+            chat.start = len(parsed.messages)  # a curated task, whose history may have bad replies
     return chats
 
 
@@ -209,11 +195,8 @@ def _parse_row(row: Any) -> tuple[list[ParsedChat], str]:
 
 def _is_feedback(row: Any) -> bool:
     try:
-        return (
-            isinstance(row, dict)
-            and SPAN_FIELDS.isdisjoint(row)
-            and bool(read_feedback_record(Fields(row)))
-        )
+        is_row = isinstance(row, dict) and SPAN_FIELDS.isdisjoint(row)
+        return is_row and bool(read_feedback_record(Fields(row)))
     except ValueError:
         return False
 
@@ -231,11 +214,8 @@ def _from_parsed(where: str, parsed: ParsedChat) -> Chat:
     fields = parsed.fields
     chat = Chat(where, parsed.messages, parsed.tools, parsed.id, _clean_id(fields.get("task_id")))
     chat.start, chat.status, chat.meta = parsed.start, parsed.status, parsed.meta
-    chat.scores, chat.reward, chat.passed = (
-        parsed.scores,
-        parse_number(fields.get("reward")),
-        parsed.passed,
-    )
+    chat.scores, chat.passed = parsed.scores, parsed.passed
+    chat.reward = parse_number(fields.get("reward"))
     chat.extra = {key: value for key, value in fields.items() if key not in STANDARD_FIELDS}
     chat.cluster = _clean_id(fields.get("cluster")) or _scenario(chat)
     return chat
@@ -253,9 +233,7 @@ def correction_chats(chat: Chat) -> list[Chat]:
     """A new chat for each corrected reply, to follow the original in the batch."""
     if not any("correction" in meta for meta in chat.message_metas):
         return []
-    chats = [
-        _from_parsed(chat.where, parsed) for parsed in verdicts.corrected_chats(_to_parsed(chat))
-    ]
+    chats = [_from_parsed(chat.where, one) for one in verdicts.corrected_chats(_to_parsed(chat))]
     for back, correction in enumerate(chats, 1):
         correction.rows_back, correction.originals = back, chat.originals
     return chats

@@ -67,9 +67,8 @@ def curate(
         # Load everything that the options name, so that a mistake shows before the slow work.
         grader = None
         if settings.env or settings.rewards or settings.data or settings.env_args:
-            grader = EnvGrader(
-                stack.enter_context(Scorer(load_env(settings, env_object), settings))
-            )
+            scorer = Scorer(load_env(settings, env_object), settings)
+            grader = EnvGrader(stack.enter_context(scorer))
         judge = make_judge(settings.judge)
         contact_values(settings.public or ())
         presidio = Presidio(settings.presidio) if settings.presidio else None

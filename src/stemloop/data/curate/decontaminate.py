@@ -12,7 +12,7 @@ from stemloop.data.curate.boilerplate import (
     split_words,
 )
 from stemloop.data.curate.chat import Chat, read_chats
-from stemloop.data.curate.minhash import LshIndex, Signatures, minhash_signatures
+from stemloop.data.curate.dedup import LshIndex, Signatures, minhash_signatures
 from stemloop.data.curate.pii.redact import RedactionRules, redact
 from stemloop.data.curate.spool import MAX_ROW_BYTES
 from stemloop.envs.env import PROMPT_FIELDS, read_prompt

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from stemloop.chat.json_text import loads
 from stemloop.data.curate.chat import Chat
-from stemloop.data.curate.minhash import NUM_HASHES, Ints, Signatures
+from stemloop.data.curate.dedup import NUM_HASHES, Ints, Signatures
 from stemloop.data.curate.spool import Spool, unpack_chats
 
 Table = NDArray[Any]
@@ -127,9 +127,8 @@ class FeatureStore:
     def __init__(self, new_spool: Callable[[], Spool]) -> None:
         self.starts = [0]  # the first row of each batch, and then the number of rows
         self.batches, self._names = new_spool(), new_spool()
-        self.openings, self.requests, self.replies = (
-            SignatureFile(new_spool(), self.starts) for _ in range(3)
-        )
+        files = [SignatureFile(new_spool(), self.starts) for _ in range(3)]
+        self.openings, self.requests, self.replies = files
         self._rows, self._turns = bytearray(), bytearray()  # which grow without a copy
         self.near_eval: dict[int, str] = {}
         self.near_eval_follow_ups: dict[int, str] = {}
@@ -148,9 +147,7 @@ class FeatureStore:
         for file, signatures in zip(files, batch.signatures, strict=True):
             file.spool.append(signatures.tobytes())
         self.near_eval |= {start + i: where for i, where in batch.near_eval.items()}
-        self.near_eval_follow_ups |= {
-            start + i: where for i, where in batch.near_eval_follow_ups.items()
-        }
+        self.near_eval_follow_ups |= {start + i: at for i, at in batch.near_eval_follow_ups.items()}
         self.turn_names.update(batch.turn_names)
         self.redactions.update(batch.redactions)
 

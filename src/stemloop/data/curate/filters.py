@@ -41,24 +41,21 @@ def check_structure(chat: Chat, prefixes: tuple[int, int]) -> None:
         requests = [i for i in requests if i < ends[-2]]  # a last "Thanks!" is no request
     chat.prompt_end = chat.first_real if chat.start else next(i for i in ends if i > requests[-1])
     if chat.prompt_end == len(messages) and not chat.broken and find_labels(chat.info):
-        chat.start = chat.first_real = (
-            chat.prompt_end
-        )  # a labelled prompt, whose history may hold bad replies
+        # A labelled prompt, whose history may hold bad replies.
+        chat.start = chat.first_real = chat.prompt_end
     if _find_unpaired(messages, chat.first_reply, chat.first_real):
         chat.start = chat.first_real  # few-shot calls, which have no results, are not to be learned
     first = max(chat.first_reply, next(i for i, m in enumerate(messages) if m["role"] == "user"))
     chat.replies, chat.masks = [i for i in ends[:-1] if i >= first], [""] * len(messages)
 
-    chat.paired_end, unpaired = _find_unpaired(messages, chat.first_real, len(messages)) or (
-        len(messages),
-        None,
-    )
+    found = _find_unpaired(messages, chat.first_real, len(messages))
+    chat.paired_end, unpaired = found or (len(messages), None)
     unfinished = _unfinished_replies(chat)
     faults = {
         i: unfinished.get(i)
         or _reply_fault(chat, i)
         or (unpaired if i >= chat.paired_end else None)
-        or call_fault([messages[i]], chat.tools)
+        or call_fault(messages[i], chat.tools)
         or format_fault(messages[i], _response_format(chat, i))
         for i in chat.replies
     }
@@ -75,18 +72,15 @@ def _verdicts(chat: Chat, min_scores: MinScores) -> dict[int, Verdict]:
     # In a log, a last call that failed or is unreadable does not affect earlier replies.
     if not chat.task_id and (chat.broken or chat.messages[-1]["role"] != "assistant"):
         status = "ok" if status == "error" or (chat.broken and status == "truncated") else status
-    return reply_verdicts(
-        chat.messages, chat.first_reply, chat.scores, min_scores, chat.passed, status
-    )
+    start = chat.first_reply
+    return reply_verdicts(chat.messages, start, chat.scores, min_scores, chat.passed, status)
 
 
 def _unfinished_replies(chat: Chat) -> dict[int, Fault]:
     if chat.status == "ok" and not any("status" in meta for meta in chat.message_metas):
         return {}
     reasons = ((i, verdict.reason) for i, verdict in _verdicts(chat, {}).items())
-    return {
-        i: _status_fault(chat, reason) for i, reason in reasons if reason in ("error", "truncated")
-    }
+    return {i: _status_fault(chat, why) for i, why in reasons if why in ("error", "truncated")}
 
 
 def _status_fault(chat: Chat, status: str) -> Fault:
@@ -126,7 +120,8 @@ def _find_unpaired(messages: Sequence[Json], start: int, end: int) -> tuple[int,
     for i in range(start, end):
         if (message := messages[i])["role"] != "tool":
             if waiting:
-                return caller, ("dangling_call", f"nothing answers the call of {_name(waiting[0])}")
+                name = waiting[0]["function"]["name"]
+                return caller, ("dangling_call", f"nothing answers the call of {name}")
             caller, waiting = i, list(message.get("tool_calls", ()))
             continue
         key = message.get("tool_call_id")
@@ -139,17 +134,13 @@ def _find_unpaired(messages: Sequence[Json], start: int, end: int) -> tuple[int,
     return None
 
 
-def _name(call: Json) -> str:
-    return str(call["function"]["name"])
-
-
-def call_fault(messages: Sequence[Json], tools: list[Json]) -> Fault | None:
+def call_fault(reply: Json, tools: list[Json]) -> Fault | None:
     """Check tool calls against their schemas, if the log has any."""
-    for call in _calls(messages) if tools else ():
-        name = call["name"]
+    for call in reply.get("tool_calls", ()) if tools else ():
+        name = call["function"]["name"]
         if name not in (offered := _schemas(tools)):
             return "unknown_tool", f"{name} is not among the tools"
-        if mismatch := _schema_error(call["arguments"], offered[name]):
+        if mismatch := _schema_error(call["function"]["arguments"], offered[name]):
             return "bad_call", f"{name}: {mismatch}"
     return None
 
@@ -171,9 +162,8 @@ def format_fault(reply: Json, response_format: Any) -> Fault | None:
     """Check an answer against its `response_format`. A step that calls tools is exempt."""
     if not response_format or reply.get("tool_calls"):
         return None
-    if not (
-        wanted := reply_constraints({"response_format": response_format}).get("response_format")
-    ):
+    wanted = reply_constraints({"response_format": response_format}).get("response_format")
+    if not wanted:
         return None
     try:  # not `loads`, which would let NaN pass
         value = msgspec.json.decode(split_reasoning(reply["content"])[1])
@@ -191,10 +181,6 @@ def _schema_error(value: Any, schema: bytes) -> str | None:
         return None
     error = next(validator.iter_errors(value))
     return ".".join(["$", *map(str, error.instance_path)]) + f": {error.message}"
-
-
-def _calls(messages: Sequence[Json]) -> list[Json]:
-    return [call["function"] for m in messages for call in m.get("tool_calls", ())]
 
 
 @lru_cache(4096)
@@ -217,9 +203,8 @@ def _never_fetch(uri: str) -> NoReturn:
 def apply_ratings(chat: Chat, min_scores: MinScores) -> None:
     """Mask the replies that are known to be bad, and note those that are approved."""
     marked = any("weight" in message for message in chat.messages) or "corrects" in chat.meta
-    if not chat.prompt_end or not (
-        marked or chat.message_metas or chat.scores or chat.passed is not None
-    ):
+    has_ratings = marked or chat.message_metas or chat.scores or chat.passed is not None
+    if not (chat.prompt_end and has_ratings):
         return
     verdicts = _verdicts(chat, min_scores)
     good = ("approved", "unrated") if chat.is_correction else ("approved",)

@@ -43,6 +43,10 @@ def value_hash(value: Any) -> int:
 _tools_hash = cache_last(value_hash)
 
 
+def _chain_hash(before: int, key: int) -> int:
+    return hash((before, key))
+
+
 def message_content(message: Json) -> MessageContent:
     """A message's role, text and tool calls, without the calls' ids, which vary."""
     calls = [call["function"] for call in message["tool_calls"]] if "tool_calls" in message else []
@@ -89,41 +93,25 @@ class Fingerprints:
         chat, shared_end = self.chat, self.chat.shared_end
         end = chat.replies[-1] + 1 if chat.replies else len(self.contents)
         turns = self.contents[shared_end:end]
-        request_words = [
-            word for i, text in self.requests.items() if shared_end <= i < end for word in text
-        ]
+        request_words = [w for i, ws in self.requests.items() if shared_end <= i < end for w in ws]
         request = " ".join([text for role, text, _ in turns if role == "user"])
         reply = " ".join([text for role, text, _ in turns if role == "assistant"])
         reply_words = split_words(reply)
-        reply_key = (
-            (*reply_words, symbols(reply))
-            if len(reply_words) <= SHORT_REPLY_WORDS
-            else _numbers(reply_words)
-        )
+        is_short = len(reply_words) <= SHORT_REPLY_WORDS
+        reply_key = (*reply_words, symbols(reply)) if is_short else _numbers(reply_words)
         # Copies that each train a different turn are not duplicates.
         learned = chat.start, [i for i in chat.replies if chat.messages[i].get("weight") == 0]
         shared = [turn for turn in self.contents[:shared_end] if turn[0] != "system"]
         steps = [(role, calls) for role, _, calls in turns]
-        is_opening = (request_words, request) == (
-            self.requests[self.first],
-            self.contents[self.first][1],
-        )
+        opening = self.requests[self.first], self.contents[self.first][1]
+        is_opening = (request_words, request) == opening
         details = self._details if is_opening else _details(request_words, request)
-        near_key = [
-            shared,
-            steps,
-            learned,
-            _system_hashes(self.contents),
-            self.instruction,
-            details,
-            reply_key,
-        ]
-        return DuplicateKeys(
-            value_hash([self.prefixes[end], learned]),
-            value_hash(near_key),
-            request_words,
-            reply_words,
+        system = _system_hashes(self.contents)
+        near_key = value_hash(
+            [shared, steps, learned, system, self.instruction, details, reply_key]
         )
+        content = value_hash([self.prefixes[end], learned])
+        return DuplicateKeys(content, near_key, request_words, reply_words)
 
     def task(self, at: int, answer: Any) -> tuple[int, int]:
         """The exact and near-duplicate keys of the task at message `at`. Call in order of `at`."""
@@ -135,10 +123,6 @@ class Fingerprints:
         around = hash((self.contexts[at], self._people, asks))
         near_key = hash((around, self.details, value_hash(answer) if answer else 0))
         return hash((around, asks and self.request)), near_key
-
-
-def _chain_hash(before: int, key: int) -> int:
-    return hash((before, key))
 
 
 def _numbers(text: Words) -> tuple[bytes, ...]:
@@ -154,9 +138,7 @@ def _details(words: Words, text: str) -> tuple[Any, ...]:
 
 def _system_hashes(turns: Sequence[MessageContent]) -> list[int]:
     """A system prompt may hold the document in question. Digits are ignored, as in a clock."""
-    return [
-        key for role, text, _ in turns if role == "system" for key in _hash_without_digits(text)
-    ]
+    return [h for role, text, _ in turns if role == "system" for h in _hash_without_digits(text)]
 
 
 @TextCache
@@ -169,6 +151,5 @@ def row_name(redacted: Redacted) -> str:
     if name := redacted.chat.id or redacted.chat.task_id:
         return name
     messages = redacted.masked.messages
-    return stable_digest(
-        [strip_metadata(m) | ({"weight": 0} if m.get("weight") == 0 else {}) for m in messages]
-    ).hex()
+    plain = [strip_metadata(m) | ({"weight": 0} if m.get("weight") == 0 else {}) for m in messages]
+    return stable_digest(plain).hex()

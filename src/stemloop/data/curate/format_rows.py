@@ -9,8 +9,8 @@ from typing import NamedTuple
 from stemloop.chat.json_text import dumps
 from stemloop.chat.messages import strip_metadata
 from stemloop.data.curate.chat import Chat, curated_row
+from stemloop.data.curate.dedup import Mask
 from stemloop.data.curate.features import Table
-from stemloop.data.curate.minhash import Mask
 from stemloop.data.curate.spool import tools_json, unpack_chats
 from stemloop.data.curate.tasks import ORIGINS, ChatTasks
 from stemloop.formats import originals

@@ -6,7 +6,7 @@ from contextlib import suppress
 from stemloop.chat.messages import strip_metadata
 from stemloop.data.curate.chat import Chat
 from stemloop.data.curate.config import CurateConfig, JudgeConfig
-from stemloop.data.curate.minhash import Mask
+from stemloop.data.curate.dedup import Mask
 from stemloop.data.curate.tasks import CALL_LABELS, is_episode, replies_by_request, turn_infos
 from stemloop.envs.env import Env
 from stemloop.envs.judge import Judge
@@ -40,12 +40,7 @@ class EnvGrader:
         self.failure: str | None = None
 
     def __call__(self, chats: list[Chat]) -> list[Chat]:
-        work = [
-            (chat, *attempt)
-            for chat in chats
-            if chat.prompt_end
-            for attempt in self._attempts(chat)
-        ]
+        work = [(chat, *one) for chat in chats if chat.prompt_end for one in self._attempts(chat)]
         pairs = [(task, self._trace(chat, replies, task)) for chat, replies, task in work]
         traces = replay_traces(self.scorer.runner, pairs, [False] * len(pairs))
         scored = self.scorer.score([(p[0], t) for p, t in zip(pairs, traces, strict=True)])
@@ -127,11 +122,8 @@ class EnvGrader:
         prompt_end = chat.prompt_end if chat.graded_whole else replies[0]
         end = None if self.env.is_interactive else replies[-1] + 1
         messages = list(map(strip_metadata, chat.messages[:end]))
-        as_trace = {
-            "trace_format": TRACE_FORMAT,
-            "start": min(prompt_end, replies[-1]),
-            "meta": chat.meta,
-        }
+        start = min(prompt_end, replies[-1])
+        as_trace = {"trace_format": TRACE_FORMAT, "start": start, "meta": chat.meta}
         has_calls = any(message.get("tool_calls") for message in messages[prompt_end:])
         # Any other row may have its calls written as text, which `trace_of` then reads.
         fields = {"messages": messages} | (as_trace if chat.start or has_calls else {})

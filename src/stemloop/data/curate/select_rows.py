@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from stemloop.data.curate import dedup
 from stemloop.data.curate.chat import BAD_REASONS
 from stemloop.data.curate.config import CurateConfig
-from stemloop.data.curate.dedup import exact_duplicates, index_mask, is_in, near_duplicates
 from stemloop.data.curate.features import (
     BROKEN,
     CODES,
@@ -20,11 +20,10 @@ from stemloop.data.curate.features import (
     FeatureStore,
     has_reason,
 )
-from stemloop.data.curate.minhash import Ints, Mask, group_equal
 from stemloop.records import Json
 
 # Gives each of the wanted rows a score from 0 to 1, or the reason that it has none.
-JudgeRows = Callable[[Mask], Iterator[tuple[int, float | str]]]
+JudgeRows = Callable[[dedup.Mask], Iterator[tuple[int, float | str]]]
 
 MIN_STOCK_PHRASE_USES = 5  # a follow-up to this many different openings is a stock phrase
 DETAILS = {
@@ -42,10 +41,7 @@ class RowSelection:
         self, features: FeatureStore, config: CurateConfig, judge: JudgeRows | None
     ) -> None:
         self.features, self.config = features, config
-        self.rows, self.turns = (
-            features.rows,
-            features.turns,
-        )  # the turns' masks are updated in place
+        self.rows, self.turns = features.rows, features.turns  # turns are masked in place
         self.kept = np.ones(len(self.rows), bool)
         self.replaced = np.zeros(len(self.rows), bool)  # by a later row with the same id
         self.excluded = np.zeros(len(self.rows), bool)
@@ -65,30 +61,28 @@ class RowSelection:
         if judge:
             self._run_filter("judge", self._apply_judge, judge)
         if config.unrated == "drop":
-            self._run_filter(
-                "unrated", self._mask_unrated, np.ones(len(self.turns), bool), "unrated"
-            )
+            every_turn = np.ones(len(self.turns), bool)
+            self._run_filter("unrated", self._mask_unrated, every_turn, "unrated")
         self._run_filter("near duplicates", self._drop_near_duplicates)
         if config.limit:
             self._run_filter("diversity", self._keep_diverse, config.limit)
 
     @property
-    def learned(self) -> Mask:
+    def learned(self) -> dedup.Mask:
         """For each turn, whether SFT learns it."""
         return self.kept[self.turns["row"]] & (self.turns["mask"] == 0)  # type: ignore[no-any-return]
 
     @property
-    def usable(self) -> Mask:
+    def usable(self) -> dedup.Mask:
         """The rows whose good turns may be references or preference pairs, duplicates included."""
         sound = self.rows["fault"] == 0
         return sound & has_reason(self.reasons, "", *COPIES) & ~self.replaced & ~self.excluded  # type: ignore[no-any-return]
 
     @property
-    def prompts(self) -> Mask:
+    def prompts(self) -> dedup.Mask:
         """The rows that may give a task. A bad reply still leaves a good prompt."""
-        obsolete = has_reason(self.reasons, "diversity") | has_reason(
-            self.rows["fault"], "no_label", "redaction"
-        )
+        unfit = has_reason(self.rows["fault"], "no_label", "redaction")
+        obsolete = unfit | has_reason(self.reasons, "diversity")
         return self.rows["has_request"] & ~obsolete & ~self.replaced  # type: ignore[no-any-return]
 
     def detail(self, row: int) -> str | None:
@@ -100,7 +94,7 @@ class RowSelection:
         place = self.features.names(self._kept_copy[row]).place
         return f"{'replaced by' if self.replaced[row] else how} {place}"
 
-    def best_first(self, wanted: Mask) -> Ints:
+    def best_first(self, wanted: dedup.Mask) -> dedup.Ints:
         """Sort rows: corrections first, then by evidence, by quality, and by position."""
         rows = self.rows
         keys = [rows["correction"], rows["evidence"], rows["fault"] == 0, rows["quality"]]
@@ -114,7 +108,7 @@ class RowSelection:
         left = int(self.kept.sum())
         self.funnel.append({"step": name, "dropped": before - left, "left": left})
 
-    def _drop(self, rows: Ints, reason: str, originals: Ints | None = None) -> None:
+    def _drop(self, rows: dedup.Ints, reason: str, originals: dedup.Ints | None = None) -> None:
         if originals is not None:
             self._kept_copy[rows] = originals
         self.reasons[rows[self.kept[rows]]] = CODES[reason]
@@ -131,20 +125,18 @@ class RowSelection:
         # The latest correction wins over any later version. Otherwise the most evidence wins.
         others = ~rows["is_update"][named]
         evidence = [-rows[name][named] * others for name in ("fields", "evidence")]
-        old, new = exact_duplicates(named[np.lexsort([*evidence, others])], rows["id"])
+        old, new = dedup.exact_duplicates(named[np.lexsort([*evidence, others])], rows["id"])
         self.replaced[old] = True
         self._drop(old, "duplicate", new)
         sources = np.arange(len(rows)) - rows["rows_back"]
-        obsolete = np.flatnonzero(
-            self.replaced[sources] & ~self.replaced
-        )  # its corrections go with it
+        obsolete = np.flatnonzero(self.replaced[sources] & ~self.replaced)  # their corrections
         self.replaced[obsolete] = True
         self._drop(obsolete, "duplicate", self._kept_copy[sources[obsolete]])
 
-        copies, originals = exact_duplicates(self.best_first(self.kept), rows["content"])
+        copies, originals = dedup.exact_duplicates(self.best_first(self.kept), rows["content"])
         self._drop(copies, "duplicate", originals)
         # The copy that is kept inherits the approvals of the others.
-        involved = np.flatnonzero(index_mask(len(rows), copies, originals)[turns["row"]])
+        involved = np.flatnonzero(dedup.index_mask(len(rows), copies, originals)[turns["row"]])
         keys = turns["content"][involved] ^ rows["content"][turns["row"][involved]]
         is_bad = has_reason(turns["mask"][involved], *BAD_REASONS)
         good = np.isin(keys, keys[turns["approved"][involved]]) & ~np.isin(keys, keys[is_bad])
@@ -156,10 +148,10 @@ class RowSelection:
         bad = has_reason(turns["mask"], *BAD_REASONS) & ~self.replaced[turns["row"]]
         # A turn's own bad rating beats an approval that a copy only inherits from its row.
         rated_bad = np.unique(turns["content"][bad & ~turns["shared"]])
-        turns["approved"] &= ~(turns["shared"] & is_in(turns["content"], rated_bad))
+        turns["approved"] &= ~(turns["shared"] & dedup.is_in(turns["content"], rated_bad))
         self._mask_withheld()
         known = np.unique(turns["content"][bad])
-        self._mask_unrated(is_in(turns["content"], known), "bad_copy")
+        self._mask_unrated(dedup.is_in(turns["content"], known), "bad_copy")
 
     def _mask_withheld(self) -> None:
         """A "do not learn" flag holds for every log of that response."""
@@ -167,16 +159,18 @@ class RowSelection:
         if turns["withheld"].any():
             calls = self.rows["call"][turns["row"]]
             keys = calls ^ turns["content"]
-            self._mask(is_in(keys, np.unique(keys[turns["withheld"] & (calls != 0)])), "weight")
+            self._mask(
+                dedup.is_in(keys, np.unique(keys[turns["withheld"] & (calls != 0)])), "weight"
+            )
 
-    def _mask_unrated(self, which: Mask, reason: str) -> None:
+    def _mask_unrated(self, which: dedup.Mask, reason: str) -> None:
         self._mask(which & ~self.turns["approved"], reason)
 
-    def _mask(self, which: Mask, reason: str) -> None:
+    def _mask(self, which: dedup.Mask, reason: str) -> None:
         turns = self.turns
         turns["mask"][which & (turns["mask"] == 0)] = CODES[reason]
         worthwhile = turns["row"][(turns["mask"] == 0) & ~turns["canned"]]
-        emptied = ~index_mask(len(self.rows), worthwhile) & (self.rows["fault"] == 0)
+        emptied = ~dedup.index_mask(len(self.rows), worthwhile) & (self.rows["fault"] == 0)
         self._drop(np.flatnonzero(emptied), reason)
 
     def _drop_near_eval(self) -> None:
@@ -202,13 +196,9 @@ class RowSelection:
         self.turns["approved"] |= passed[self.turns["row"]] & (self.turns["mask"] == 0)
 
     def _drop_near_duplicates(self) -> None:
-        sides, order = (
-            [self.features.requests.of, self.features.replies.of],
-            self.best_first(self.kept),
-        )
-        rows, originals = near_duplicates(
-            order, self.rows["near_key"], sides, self.config.duplicate_similarity
-        )
+        sides = [self.features.requests.of, self.features.replies.of]
+        order, threshold = self.best_first(self.kept), self.config.duplicate_similarity
+        rows, originals = dedup.near_duplicates(order, self.rows["near_key"], sides, threshold)
         self._drop(rows, "near_duplicate", originals)
 
     def _keep_diverse(self, limit: int) -> None:
@@ -216,6 +206,6 @@ class RowSelection:
         rows = self.best_first(self.kept)
         crowding = np.zeros(len(rows), np.int64)
         for band in self.features.openings.of(rows).view(np.uint16).T:
-            order, first = group_equal(band)
+            order, first = dedup.group_equal(band)
             crowding[order] += np.arange(len(rows)) - first
         self._drop(rows[np.argsort(crowding, kind="stable")[limit:]], "diversity")

@@ -4,9 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from stemloop.data.curate.dedup import exact_duplicates, index_mask, is_in, near_duplicates
+from stemloop.data.curate import dedup
 from stemloop.data.curate.features import COPIES, count_reasons, has_reason
-from stemloop.data.curate.minhash import Ints, Mask
 from stemloop.data.curate.select_rows import RowSelection
 from stemloop.data.curate.tasks import ORIGINS
 from stemloop.formats.readers import MAX_FILE_BYTES
@@ -18,7 +17,7 @@ MAX_TASK_BYTES = int(0.9 * MAX_FILE_BYTES)  # sizes are estimates
 class TaskSelection:
     """`tasks`, `pairs` and `origins` (of the reference answer) have an entry for each turn."""
 
-    def __init__(self, selection: RowSelection, test: Mask) -> None:
+    def __init__(self, selection: RowSelection, test: dedup.Mask) -> None:
         """`test` says for each row whether it is held out."""
         self.selection, self.turns, self.row = selection, selection.turns, selection.turns["row"]
         self.good = selection.usable[self.row] & (self.turns["mask"] == 0)
@@ -47,10 +46,10 @@ class TaskSelection:
         origins[wrong[fixed]] = CORRECTION
         return origins
 
-    def _places(self, rows: Ints, turns: Ints) -> Ints:
+    def _places(self, rows: dedup.Ints, turns: dedup.Ints) -> dedup.Ints:
         return rows.astype(np.int64) << 32 | self.turns["at"][turns]  # type: ignore[no-any-return]
 
-    def _candidates(self) -> Mask:
+    def _candidates(self) -> dedup.Mask:
         selection, turns = self.selection, self.turns
         tasks = selection.prompts[self.row] & ~has_reason(turns["mask"], "no_label")
         # A copy may still have a label of its own, or end with another request.
@@ -60,21 +59,21 @@ class TaskSelection:
         self.left_out.update(count_reasons(turns["no_task"][reported]))
         return tasks & (turns["no_task"] == 0)  # type: ignore[no-any-return]
 
-    def _also_trained_on(self, test: Mask) -> Mask:
+    def _also_trained_on(self, test: dedup.Mask) -> dedup.Mask:
         """Test turns whose prompt is also in the training set, such as a popular question."""
         trained = self.turns["prompt"][~test & (self.tasks | self.selection.learned)]
         trained.sort()
-        return test & is_in(self.turns["prompt"], trained)
+        return test & dedup.is_in(self.turns["prompt"], trained)
 
-    def _leave_out(self, reason: str, which: Mask) -> None:
+    def _leave_out(self, reason: str, which: dedup.Mask) -> None:
         self.left_out[reason] += int((self.tasks & which).sum())
         self.tasks &= ~which
 
     def _remove_copies(self) -> None:
         selection, turns = self.selection, self.turns
         order = self._best_first(self.tasks)
-        copies, kept = exact_duplicates(order, turns["prompt"])
-        self._leave_out("duplicate", index_mask(len(turns), copies))
+        copies, kept = dedup.exact_duplicates(order, turns["prompt"])
+        self._leave_out("duplicate", dedup.index_mask(len(turns), copies))
         # A main task keeps its conversation's id, whichever copy of it is written.
         inherits = turns["main"][copies] & ~turns["main"][kept]
         for kept_turn, copy in zip(kept[inherits].tolist(), copies[inherits].tolist(), strict=True):
@@ -82,12 +81,11 @@ class TaskSelection:
 
         order = order[self.tasks[order]]
         sides = [lambda indices: selection.features.openings.of(self.row[indices])]
-        copies, _ = near_duplicates(
-            order, turns["near_key"], sides, selection.config.duplicate_similarity
-        )
-        self._leave_out("near_duplicate", index_mask(len(turns), copies))
+        threshold = selection.config.duplicate_similarity
+        copies, _ = dedup.near_duplicates(order, turns["near_key"], sides, threshold)
+        self._leave_out("near_duplicate", dedup.index_mask(len(turns), copies))
 
-    def _past_limit(self) -> Mask:
+    def _past_limit(self) -> dedup.Mask:
         """The follow-ups that would make the file too large for `grpo`. Approved ones go last."""
         turns = self.turns
         optional = self.tasks & ~turns["main"] & ~turns["own_label"]
@@ -95,13 +93,12 @@ class TaskSelection:
         room = MAX_TASK_BYTES - int(turns["size"][self.tasks & ~optional].sum())
         indices = np.flatnonzero(optional)
         if turns["size"][indices].sum() <= room:
-            return index_mask(len(turns))
+            return dedup.index_mask(len(turns))
         indices = indices[np.lexsort([turns["prompt"][indices], self.origins[indices] != APPROVAL])]
-        return index_mask(
-            len(turns), indices[np.cumsum(turns["size"][indices], dtype=np.int64) > room]
-        )
+        sizes = np.cumsum(turns["size"][indices], dtype=np.int64)
+        return dedup.index_mask(len(turns), indices[sizes > room])
 
-    def _best_first(self, wanted: Mask) -> Ints:
+    def _best_first(self, wanted: dedup.Mask) -> dedup.Ints:
         """Sort turns: labelled first, then by better reference, main tasks, and better rows."""
         selection, turns = self.selection, self.turns
         ranks = np.empty(len(selection.rows), np.int32)
@@ -111,8 +108,8 @@ class TaskSelection:
         indices = np.flatnonzero(wanted)
         return indices[np.lexsort([ranks[self.row[indices]], -merit[indices]])]
 
-    def _pairs(self) -> Mask:
+    def _pairs(self) -> dedup.Mask:
         indices = np.flatnonzero(self.good & (self.turns["rejected"] != 0))
         indices = indices[np.argsort(~self.selection.kept[self.row[indices]], kind="stable")]
         keys = self.turns["content"][indices] ^ self.turns["rejected"][indices]
-        return index_mask(len(self.turns), indices[np.unique(keys, return_index=True)[1]])
+        return dedup.index_mask(len(self.turns), indices[np.unique(keys, return_index=True)[1]])

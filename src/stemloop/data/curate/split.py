@@ -5,8 +5,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from stemloop.data.curate.config import CurateConfig
+from stemloop.data.curate.dedup import Ints, Mask, are_similar, candidate_pairs, group_equal
 from stemloop.data.curate.features import FeatureStore
-from stemloop.data.curate.minhash import Ints, Mask, are_similar, candidate_pairs, group_equal
 
 
 class Split:
@@ -29,9 +29,8 @@ class Split:
         self._join_paraphrases(np.flatnonzero(rows["has_request"]), config.paraphrase_similarity)
 
         hashes = np.zeros(len(rows))
-        np.maximum.at(
-            hashes, self.clusters[self._is_founder], rows["split_hash"][self._is_founder] / 2**64
-        )
+        founders = self._is_founder
+        np.maximum.at(hashes, self.clusters[founders], rows["split_hash"][founders] / 2**64)
         self.test = _held_out(hashes[self.clusters], wanted, config.holdout)
         first_rows = np.unique(self.clusters, return_index=True)[1]
         self._hashes = rows["split_hash"][first_rows]

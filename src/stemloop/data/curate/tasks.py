@@ -10,14 +10,8 @@ from stemloop.formats import originals
 from stemloop.formats.scores import compact_name, is_user_rating
 from stemloop.records import Json
 
-LABEL_PREFIXES = (
-    "expected_",
-    "target_tool_name",
-    "answer",
-    "solution",
-    "reference",
-    "ground_truth",
-)
+# A field is a label if its name starts with one of these.
+LABEL_NAMES = ("expected_", "target_tool_name", "answer", "solution", "reference", "ground_truth")
 CALL_LABELS = ("expected_calls", "target_tool_name", "target_arguments", "accepted_arguments")
 # Fields that are never labels. Any other may be one, since a user's reward can read any field.
 METADATA_FIELDS = re.compile(
@@ -33,9 +27,7 @@ def find_labels(info: Json) -> Json:
     """The fields that hold a right answer, by the names that the built-in environments use."""
     if not info:
         return {}
-    return {
-        key: value for key, value in with_metadata(info).items() if key.startswith(LABEL_PREFIXES)
-    }
+    return {k: value for k, value in with_metadata(info).items() if k.startswith(LABEL_NAMES)}
 
 
 def replies_by_request(chat: Chat) -> Iterator[list[int]]:
@@ -116,9 +108,7 @@ class ChatTasks:
             # With follow_ups on, the user says that the other fields hold for every turn.
             plain = (key for key in chat_info if not find_labels({key: chat_info[key]}))
             shared = (key for key in plain if key not in CALL_LABELS)
-            chat_info = {
-                key: chat_info[key] for key in shared if self.follow_ups or _is_metadata(key)
-            }
+            chat_info = {k: chat_info[k] for k in shared if self.follow_ups or _is_metadata(k)}
         info = chat_info | self.infos.get(at, {})
         info.pop(originals.ORIGINALS_KEY, None)  # it belongs to the task in `--data`
         return info
@@ -149,9 +139,8 @@ class ChatTasks:
     def _is_follow_up(self, at: int) -> bool:
         """Whether its history holds replies of the same episode."""
         chat = self.chat
-        if at == chat.prompt_end and (
-            self.is_episode or self.follow_ups is False
-        ):  # it stands for all
+        # The main task may stand for the whole conversation.
+        if at == chat.prompt_end and (self.is_episode or self.follow_ups is False):
             return False
         if at > chat.first_real:
             return True
@@ -163,13 +152,9 @@ class ChatTasks:
         chat = self.chat
         # A conversation's usage and time are sums over its calls.
         totals = chat.meta if chat.replies == [at] else {"model": chat.meta.get("model")}
-        known = {
-            key: value for key, value in (totals | chat.meta_at(at)).items() if value is not None
-        }
+        known = {k: value for k, value in (totals | chat.meta_at(at)).items() if value is not None}
         if not known:
             return {}
         logged = {key: known[key] for key in ("model", "usage", "seconds") if key in known}
-        shape: Json = {
-            key: known[key] for key in ("response_format", "tool_choice") if key in known
-        }
+        shape: Json = {k: known[k] for k in ("response_format", "tool_choice") if k in known}
         return shape | {"logged": logged} if logged else shape

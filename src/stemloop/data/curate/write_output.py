@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 
 from stemloop.chat.json_text import dumps, loads
-from stemloop.data.curate.dedup import exact_duplicates, index_mask, is_in
+from stemloop.data.curate.dedup import Mask, exact_duplicates, index_mask, is_in
 from stemloop.data.curate.features import (
     CODES,
     COPIES,
@@ -25,7 +25,6 @@ from stemloop.data.curate.features import (
 )
 from stemloop.data.curate.fingerprints import value_hash
 from stemloop.data.curate.format_rows import BatchPlan, Formatter, Piece
-from stemloop.data.curate.minhash import Mask
 from stemloop.data.curate.select_tasks import TaskSelection
 from stemloop.data.curate.split import Split
 from stemloop.data.curate.tasks import ORIGINS
@@ -39,11 +38,9 @@ FORMAT = 1
 WRITE_BYTES = 2**18  # bytes
 DATA_FILES = ("train", "test", "train_tasks", "test_tasks")
 PAIR_FILES = ("train_preferences", "test_preferences")
-HASH_FIELDS = {
-    "sha256": DATA_FILES,
-    "preferences_sha256": PAIR_FILES,
-    "dropped_sha256": ("dropped",),
-}  # by field
+# The report's hash fields, each with the files that it covers.
+HASH_FIELDS = {"sha256": DATA_FILES, "preferences_sha256": PAIR_FILES}
+HASH_FIELDS |= {"dropped_sha256": ("dropped",)}
 FILES = {"report.json", *(f"{name}.jsonl" for names in HASH_FIELDS.values() for name in names)}
 SIDES = ("train", "test")
 
@@ -54,16 +51,13 @@ def is_curated(out: Path) -> bool:
     report: Json = {}
     with suppress(OSError, ValueError, TypeError):
         report |= loads((out / "report.json").read_bytes())
-    expected = (
-        FILES if "preferences_sha256" in report else FILES - {f"{n}.jsonl" for n in PAIR_FILES}
-    )
+    pair_files = {f"{name}.jsonl" for name in PAIR_FILES}
+    expected = FILES if "preferences_sha256" in report else FILES - pair_files
     if foreign := sorted(names - expected if report.get("kind") == "curate" else names):
         raise InputError(f"{out} holds {foreign[0]}, which curate did not write; choose another")
     check_version(report.get("format", FORMAT), FORMAT, out)
     for field, parts in HASH_FIELDS.items():
-        if field in report and report[field] != _combined_hash(
-            _file_hash(out, name) for name in parts
-        ):
+        if field in report and report[field] != _combined_hash(_file_hash(out, n) for n in parts):
             raise InputError(
                 f"{out} was changed after curate wrote it, and replacing it would lose that; "
                 "move it away, or choose another --out"
@@ -86,15 +80,12 @@ def write_rows(
 ) -> tuple[Counter[str], Json]:
     """Write the data files. Returns the formatter's counts, and the hashes for the report."""
     selection = selected.selection
-    writer = Formatter(
-        selection.config.follow_ups, selection.config.unrated, selection.features.turn_names
-    )
+    config = selection.config
+    writer = Formatter(config.follow_ups, config.unrated, selection.features.turn_names)
     counts: Counter[str] = Counter()
     hashes = {name: hashlib.sha256() for names in HASH_FIELDS.values() for name in names}
     with ExitStack() as stack:
-        files = {
-            name: stack.enter_context((folder / f"{name}.jsonl").open("wb")) for name in hashes
-        }
+        files = {n: stack.enter_context((folder / f"{n}.jsonl").open("wb")) for n in hashes}
         (private := folder / originals.SUFFIX).touch(0o600)
         files["originals"] = stack.enter_context(private.open("wb"))
         files["originals"].write(dumps(originals.HEADER) + b"\n")
@@ -136,7 +127,7 @@ def _plans(selected: TaskSelection, split: Split) -> Iterator[BatchPlan]:
         rows, in_batch = slice(start, end), slice(first, last)
         dropped = (start + np.flatnonzero(~selection.kept[rows])).tolist()
         donor_of = {
-            i: row for i in range(first, last) if (row := selected.named_after.get(i)) is not None
+            i: selected.named_after[i] for i in range(first, last) if i in selected.named_after
         }
         yield BatchPlan(
             chats,

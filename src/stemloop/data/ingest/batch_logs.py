@@ -44,14 +44,12 @@ def pair_halves(name: str, sides: list[Json]) -> list[ParsedChat]:
         request = {"request": {"messages": [messages[index] for index in sorted(messages)]}}
     if not request or not response:
         missing = "response" if request else "request"
-        raise Unreadable(
-            "unpaired", f"{name!r:.60} has no {missing}; ingest the file that has it too"
-        )
+        cause = f"{name!r:.60} has no {missing}; ingest the file that has it too"
+        raise Unreadable("unpaired", cause)
     row = {"id": name, "request": request["request"], "response": response["response"]}
     chats = read_row(row | {"error": response.get("error")})
     for chat in chats:
         if response.get("batch"):
-            chat.meta["format"] = (
-                "anthropic-batch" if chat.meta["format"] == "anthropic" else "openai-batch"
-            )
+            provider = "anthropic" if chat.meta["format"] == "anthropic" else "openai"
+            chat.meta["format"] = f"{provider}-batch"
     return chats

@@ -72,9 +72,8 @@ def _with_feedback(step: Step, name: str | None) -> ParsedChat:
 
 def _name_feedback(chat: ParsedChat, name: str) -> None:
     """Treat the score or field of this name as the users' rating."""
-    feedback = _as_rating(
-        name, chat.scores.get(name, Fields(chat.fields).get(normalize_name(name)))
-    )
+    value = chat.scores.get(name, Fields(chat.fields).get(normalize_name(name)))
+    feedback = _as_rating(name, value)
     chat.scores |= feedback.scores
     attach_feedback(chat, chat.replies, Feedback(unread=feedback.unread))
     for reply in chat.replies:

@@ -73,9 +73,7 @@ class IngestDatabase:
         """Store the next batch. One assembled from fragments already has absolute positions."""
         offset = self.read if parsed.read else 0
         self.read += parsed.read
-        fragments = (
-            (kind, name, offset + position, body) for kind, name, position, body in parsed.fragments
-        )
+        fragments = ((kind, name, offset + i, body) for kind, name, i, body in parsed.fragments)
         self.db.executemany("insert into fragments values (?, ?, ?, ?)", fragments)
         for chat in parsed.chats:
             self._add_chat(chat, offset)
@@ -100,8 +98,7 @@ class IngestDatabase:
         """Set aside rows from an earlier ingest whose original records are in the input too."""
         error = Unreadable("repeated", "ingest wrote it before, from records that are here too")
         for (number,) in self.db.execute(REPEATED).fetchall() if self.has_ingested else ():
-            (body,) = self.db.execute("select body from bodies where n = ?", (number,)).fetchone()
-            chat = ParsedChat(**loads(body))
+            chat = ParsedChat(**loads(self.load(number)[0]))
             self.set_aside([SetAside.of(f"the row {chat.id}", error, chat_to_row(chat))])
 
     def load(self, number: int) -> tuple[bytes, list[bytes]]:

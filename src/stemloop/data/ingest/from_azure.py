@@ -111,9 +111,8 @@ class AzureFeed:
         steps.append(f"where {time} <= datetime({format_time(end)})")
         if self.properties:
             text = f"tostring({self.properties})"
-            steps.append(
-                "where " + " or ".join(f'{text} contains "{mark}"' for mark in GENAI_MARKERS)
-            )
+            conditions = (f'{text} contains "{marker}"' for marker in GENAI_MARKERS)
+            steps.append("where " + " or ".join(conditions))
         steps.append(f"top {size} by {time} asc")
         # The timespan is a second wider on each side, since the query sets the exact bounds.
         span = tuple(datetime.fromtimestamp(t, UTC) for t in (max(0, start - 1), end + 1))

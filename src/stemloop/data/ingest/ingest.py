@@ -68,9 +68,8 @@ def ingest(
         all_inputs = [source for group in lists for source in group]
         is_object = not isinstance(options.get("credential"), str | None)
         credential = options.pop("credential") if is_object else None
-        settings = load_config(
-            IngestConfig, config, options | ({"sources": all_inputs} if all_inputs else {})
-        )
+        overrides = options | ({"sources": all_inputs} if all_inputs else {})
+        settings = load_config(IngestConfig, config, overrides)
         try:
             with closing(IngestDatabase()) as database, ProcessPool() as workers:
                 ingestion = _Ingestion(settings, database, workers, status)

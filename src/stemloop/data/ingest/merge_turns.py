@@ -60,15 +60,7 @@ def find_conversations(database: IngestDatabase) -> Iterator[list[Step]]:
             if links.absorber[parent] != path[-1] and not links.appended[path[-1]]:
                 break
             path.append(parent)
-        yield [
-            Step(
-                *database.load(n),
-                bool(links.appended[n]),
-                links.absorber[links.parent[n]] == n,
-                n in links.after_gap,
-            )
-            for n in reversed(path)
-        ]
+        yield [links.step(n, *database.load(n)) for n in reversed(path)]
 
 
 def merge_steps(steps: list[Step], chats: list[ParsedChat]) -> ParsedChat:
@@ -119,6 +111,10 @@ class _Links:
                 self._extend(key, order)
             elif "after" in links and not key:
                 self._append(links, order)
+
+    def step(self, n: int, body: bytes, notes: list[bytes]) -> Step:
+        continues = self.absorber[self.parent[n]] == n
+        return Step(body, notes, bool(self.appended[n]), continues, n in self.after_gap)
 
     def _heads(self) -> Iterator[tuple[list[float], LinkKeys]]:
         for *order, text in self.db.execute(f"select time, position, n, links from heads {LINKED}"):

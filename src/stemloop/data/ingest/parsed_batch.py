@@ -10,12 +10,7 @@ from xxhash import xxh3_64_hexdigest
 from stemloop.chat.json_text import dumps, loads
 from stemloop.errors import Unreadable, first_line
 from stemloop.formats.feedback import Feedback
-from stemloop.formats.parsed_chat import (
-    ParsedChat,
-    count_system_messages,
-    message_signature,
-    without_trailing_results,
-)
+from stemloop.formats.parsed_chat import ParsedChat, count_system, signature, up_to_last_reply
 from stemloop.records import Json
 
 SET_ASIDE_FORMAT = 1
@@ -119,7 +114,7 @@ class ParsedBatch:
             key = None
         if ingested:  # so that it never replaces the record that it came from
             key = key and f"ingested {key}"
-        first = map(message_signature, chat.messages[chat.start : chat.start + 1])
+        first = map(signature, chat.messages[chat.start : chat.start + 1])
         opening = hashlib.sha256(b"".join([chat.id.encode(), *first])).digest()[:8]
         rated = bool(chat.scores) or any("scores" in r.get("meta", ()) for r in chat.replies)
         head = key, source, content, chat.time or 0, dumps(links), opening, ingested
@@ -132,7 +127,7 @@ class ParsedBatch:
 def reply_key(messages: list[Json], index: int) -> str:
     """A hash of a reply and its question, which tells apart replies that share an id."""
     question = next((m for m in reversed(messages[:index]) if m["role"] == "user"), messages[index])
-    return xxh3_64_hexdigest(message_signature(question) + message_signature(messages[index]))
+    return xxh3_64_hexdigest(signature(question) + signature(messages[index]))
 
 
 def _reply_keys_by_id(chat: ParsedChat) -> dict[str, str]:
@@ -162,18 +157,15 @@ def _link_keys(chat: ParsedChat) -> tuple[bytes, LinkKeys]:
     digest.update(str(chat.user or "").encode())
     hashes = []
     for message in chat.messages:
-        digest.update(message_signature(message))
+        digest.update(signature(message))
         for call in message.get("tool_calls", ()):
             digest.update(str(call.get("id")).encode())
         hashes.append(digest.digest()[:12])
     content = digest.digest()[:12]
     if chat.whole:
         return content, {}
-    messages, head, end = (
-        chat.messages,
-        count_system_messages(chat.messages),
-        len(without_trailing_results(chat.messages)),
-    )
+    messages = chat.messages
+    head, end = count_system(messages), len(up_to_last_reply(messages))
     earlier = [i for i in range(chat.start) if messages[i]["role"] == "assistant"]
     system = hashes[head - 1].hex() if head else ""
     links: LinkKeys = {"failed": chat.status == "error", "offers": []}

@@ -39,9 +39,7 @@ class IngestSummary:
             if "response_format" in meta or "response_format" in chat.fields:
                 seen.append("schemas")
             scores = meta.get("scores", chat.scores)
-            if scores and any(
-                is_off_scale(*pair) and is_user_rating(pair[0]) for pair in scores.items()
-            ):
+            if scores and any(is_off_scale(k, v) and is_user_rating(k) for k, v in scores.items()):
                 seen.append("off_scale")
             if verdict.reason == "unread_rating":
                 seen.append("unread_ratings")
@@ -53,9 +51,7 @@ class IngestSummary:
         if feedback in row["scores"]:
             seen.append("named")
         self.counts.update(seen)
-        self.scores.update(
-            [name for name in row["scores"] if not is_decisive(name) and name != feedback]
-        )
+        self.scores.update([k for k in row["scores"] if not is_decisive(k) and k != feedback])
         self.formats[str(chat.meta["format"])] += 1
         self.tools.update([tool["function"]["name"] for tool in chat.tools])
         # The example is the conversation with the most kinds of feature that fits on the screen.

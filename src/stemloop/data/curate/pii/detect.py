@@ -1,23 +1,19 @@
 """Finding e-mail addresses, phone, card, bank and social security numbers, and secrets."""
 
+import csv
 import re
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from stdnum import iban, luhn
 from stdnum.us import ssn
 
 from stemloop.data.curate.boilerplate import SPACELESS
+from stemloop.data.curate.text_cache import TextCache
 from stemloop.records import Json
 from stemloop.utils.prefilter import KeywordSet
 from stemloop.utils.secret_patterns import Span, find_logins, find_secrets
-
-
-class PiiMatch(NamedTuple):
-    kind: str  # empty for a number that is private only if it is found to be so elsewhere
-    text: str
-    value: str  # normalized, so the same for every way of writing it
-
 
 _LETTER = rf"[^\W{SPACELESS}]"  # Chinese has no space before an address
 _NAME = rf"{_LETTER}(?:{_LETTER}|[.%+-]){{0,63}}"
@@ -26,14 +22,12 @@ _DOMAIN = re.compile(
     r"@(?!\d+\.\d)(?:[^\W_][\w-]{0,62}\.){1,8}(?!(?:png|jpe?g|gif|svg|webp)\b)[a-zA-Z]{2,24}"
 )
 _DOMAIN_IN_URL = re.compile(_DOMAIN.pattern.replace("@", "(?:@|%40)"))  # slower
-
 # Searched after all digits are made 0, since `re` finds one character much faster than a class.
 _DIGIT_RUN = re.compile(rb"0(?=[0 ]{6})(?: {0,3}+0){6,}+")
 _SHAPES = bytes.maketrans(b"123456789()./-", b"000000000     ")
 # Models and word processors write these within numbers.
-_SEPARATORS = dict.fromkeys("\u2010\u2011\u2012\u2013", "-") | dict.fromkeys(
-    "\xa0\u2009\u202f", " "
-)
+_SEPARATORS = dict.fromkeys("\u2010\u2011\u2012\u2013", "-")
+_SEPARATORS |= dict.fromkeys("\xa0\u2009\u202f", " ")
 _NUMBER = re.compile(
     r"""(?<![0-9A-Za-z_$€£])(?<![0-9][.-])(?<![A-Za-z]-)(?:
       (?P<card>[2-6]\d{3}(?P<gap>[ .-])(?:\d{4}(?P=gap)\d{4}(?P=gap)\d{3,4}|\d{6}(?P=gap)\d{4,5})
@@ -102,7 +96,6 @@ _IBAN = re.compile(
 )
 _IBAN_START = re.compile(r"[A-Za-z][A-Za-z]\d\d")
 IBAN_LENGTHS = range(15, 35)
-
 # An assistant's question shows what a bare value in the user's answer is.
 _ASKS_PHONE = re.compile(
     r"(?:phone|mobile|cell|contact|call-?back|whatsapp|best|good) (?:number|no\b|#)"
@@ -129,6 +122,16 @@ _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r"}
 _UNICODE_ESCAPE = re.compile(r"\\\\?u([0-9a-fA-F]{4})")
 _SIGNS = KeywordSet([*_PINS, *_CVV_SIGNS, *_ESCAPES, "\\u"])
 _LONE_WORD = re.compile(r"(?i:it's |it is )?(?=\S*(?:\d|\w[!@#$%^&*]+\w))(\S{3,64}?)\.?")
+DELIMITERS = ",;\t|"
+FRAGMENT_KINDS = ("mailbox", "account")  # these have the `value` of the whole
+MIN_MAILBOX_CHARS = 5
+_USERNAME = r"""(?i:user ?name|login|handle)(?:[\s"'\\:=*`]|is){1,8}"""
+
+
+class PiiMatch(NamedTuple):
+    kind: str  # empty for a number that is private only if it is found to be so elsewhere
+    text: str
+    value: str  # normalized, so the same for every way of writing it
 
 
 def find_pii(text: str) -> list[PiiMatch]:
@@ -141,11 +144,7 @@ def find_pii(text: str) -> list[PiiMatch]:
         secrets += _CVV.findall(text) if not signs.isdisjoint(_CVV_SIGNS) else []
         if "\\u" in signs:
             text = _UNICODE_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), text)
-    keys = [
-        PiiMatch("key", spelling, _unescape(raw))
-        for raw in secrets
-        for spelling in (_unescape(raw), raw)
-    ]
+    keys = [PiiMatch("key", s, _unescape(raw)) for raw in secrets for s in (_unescape(raw), raw)]
     return keys + find_contacts(text)
 
 
@@ -303,3 +302,61 @@ def _canonical_number(number: str, digits: str) -> str:
     elif len(digits) > 13:
         return digits
     return (digits.lstrip("0") if len(digits.lstrip("0")) > 6 else digits)[-9:]
+
+
+@TextCache  # system prompts recur
+def find_in_columns(text: str) -> list[PiiMatch]:
+    return list(_in_columns(text))
+
+
+def _in_columns(text: str) -> Iterator[PiiMatch]:
+    """Find numbers in a pasted table that only their column's heading shows to be private.
+
+    Columns are counted from the right, since a sentence may come before the first heading.
+    """
+    delimiter, width, headings = "", 0, dict[int, str]()
+    for line in text.splitlines():
+        if headings:
+            cells = _cells(line, delimiter)
+            for i, heading in headings.items():
+                yield from find_contacts(f"{heading}: {cells[i]}") if i < len(cells) else ()
+            if len(cells) == width:
+                continue
+        has_cue = may_hold_cue(line.replace('"', ""))
+        if has_cue and (likely := max(DELIMITERS, key=line.count)) in line:
+            cells = _cells(line, likely)
+            if marked := {i: cell for i, cell in enumerate(cells) if is_cue(cell)}:
+                delimiter, width, headings = likely, len(cells), marked
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    with suppress(csv.Error):  # a cell of over 128 kB
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))][::-1]
+    return []
+
+
+def find_fragments(
+    private: Sequence[PiiMatch], unknown: Sequence[PiiMatch], text: str
+) -> Iterator[PiiMatch]:
+    """Find repeated parts of private values: an address's mailbox, an IBAN's account number.
+
+    `unknown` has the numbers in the row's `text` that are not private by themselves.
+    """
+    for whole in private:
+        if whole.kind == "email":
+            yield from _mailboxes(whole, text)
+        elif whole.kind == "iban":
+            inside = (one for one in unknown if only_digits(one.text) in whole.value[4:])
+            yield from (PiiMatch("account", one.text, whole.value) for one in inside)
+
+
+def _mailboxes(address: PiiMatch, text: str) -> Iterator[PiiMatch]:
+    written = address.text.replace("%40", "@").rpartition("@")[0]
+    if len(written) < MIN_MAILBOX_CHARS:
+        return
+    for name in dict.fromkeys((written, written.lower())):
+        if text.count(name) == text.count(f"{name}@"):
+            continue
+        # A plain word, such as "sales", has other uses.
+        if not name.isalpha() or re.search(_USERNAME + name, text):
+            yield PiiMatch("mailbox", name, address.value)

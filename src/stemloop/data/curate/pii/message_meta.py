@@ -32,9 +32,7 @@ class MessageMeta:
 
     def names(self) -> list[str]:
         """The ids of the responses, and the names of their models."""
-        return [
-            exempt[key] for exempt in self._exempt.values() for key in NAME_FIELDS if key in exempt
-        ]
+        return [meta[key] for meta in self._exempt.values() for key in NAME_FIELDS if key in meta]
 
     def restored(
         self, messages: list[Json], notes: list[Json], renamed: Mapping[str, str]
@@ -44,9 +42,7 @@ class MessageMeta:
         for (i, exempt), note in zip(self._exempt.items(), notes, strict=True):
             meta = exempt | note
             if renamed:
-                meta |= {
-                    key: renamed[exempt[key]] for key in NAME_FIELDS if exempt.get(key) in renamed
-                }
+                meta |= {k: renamed[exempt[k]] for k in NAME_FIELDS if exempt.get(k) in renamed}
             messages[i] = messages[i] | {"meta": meta}
         return messages
 

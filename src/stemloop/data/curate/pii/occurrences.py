@@ -58,13 +58,9 @@ class Occurrences:
                 before, after = self._before(start), self.text[end : end + 1]
                 if one.kind == "key" and one.text.lower() in COMMON_WORDS:
                     is_value = _BEFORE_VALUE.search(self.text, start - 2, start)
-                    fits = bool(is_value) and not (
-                        after.isalnum() or self._is_structure(start, end)
-                    )
+                    fits = bool(is_value) and not (after.isalnum() or self._is_syntax(start, end))
                 elif is_word:
-                    fits = not (
-                        before.isalnum() or after.isalnum() or self._is_structure(start, end)
-                    )
+                    fits = not (before.isalnum() or after.isalnum() or self._is_syntax(start, end))
                 else:  # digits that are part of a longer number are not the same value
                     fits = one.kind not in NUMBER_KINDS or not (before.isdigit() or after.isdigit())
                 if fits:
@@ -87,7 +83,7 @@ class Occurrences:
         is_escape = before.isalnum() and _ESCAPE.search(self.text, max(start - 6, 0), start)
         return "" if is_escape else before
 
-    def _is_structure(self, start: int, end: int) -> bool:
+    def _is_syntax(self, start: int, end: int) -> bool:
         is_fixed = self.text.endswith(_BEFORE_STRUCTURE, 0, start)
         return is_fixed or bool(_AFTER_STRUCTURE.match(self.text, end))
 

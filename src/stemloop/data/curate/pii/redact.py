@@ -18,14 +18,19 @@ from stemloop.chat.json_text import dumps, loads
 from stemloop.data.curate.boilerplate import text_hash
 from stemloop.data.curate.chat import Chat
 from stemloop.data.curate.filters import call_fault, format_fault
-from stemloop.data.curate.pii.detect import PiiMatch, find_answers, find_contacts, find_pii
-from stemloop.data.curate.pii.fragments import FRAGMENT_KINDS, find_fragments
+from stemloop.data.curate.pii.detect import (
+    FRAGMENT_KINDS,
+    PiiMatch,
+    find_answers,
+    find_contacts,
+    find_fragments,
+    find_in_columns,
+    find_pii,
+)
 from stemloop.data.curate.pii.message_meta import MessageMeta, numeric_meta
 from stemloop.data.curate.pii.occurrences import Occurrences
-from stemloop.data.curate.pii.owners import is_toll_free
-from stemloop.data.curate.pii.public import tools_and_system
+from stemloop.data.curate.pii.public import is_toll_free, tools_and_system
 from stemloop.data.curate.pii.surrogates import SurrogateGenerator, format_like
-from stemloop.data.curate.pii.tables import find_in_columns
 from stemloop.data.curate.text_cache import TextCache
 from stemloop.formats.originals import Swap
 from stemloop.records import Json
@@ -70,9 +75,8 @@ def redact(chat: Chat, rules: RedactionRules = RedactionRules()) -> Redacted:
     if len(found) > MAX_VALUES and len({one.value for one in found}) > MAX_VALUES:
         return _discard(chat, f"it holds more than {MAX_VALUES} private values, the limit")
     kept = _values_to_keep(chat, found, rules)
-    private = {
-        x.value: x.kind for x in found if x.value not in kept and x.kind not in FRAGMENT_KINDS
-    }
+    wholes = (one for one in found if one.kind not in FRAGMENT_KINDS)
+    private = {one.value: one.kind for one in wholes if one.value not in kept}
     if private and "source" in chat.meta:
         fields |= _without_content_hashes(fields)
     if _find_cached(tools):
@@ -80,11 +84,7 @@ def redact(chat: Chat, rules: RedactionRules = RedactionRules()) -> Redacted:
     occurrences, names = Occurrences(dumps([fields, metas.notes]), found), metas.names()
     try:
         masked, masked_notes = _mask(chat, occurrences)
-        usual = [
-            text
-            for text in (tools, system)
-            if _find_cached(text) and text_hash(text) in rules.usual
-        ]
+        usual = [t for t in (tools, system) if _find_cached(t) and text_hash(t) in rules.usual]
         name = None if chat.id in names else masked.id  # a row may be named after a response
         surrogates = _draw_surrogates(occurrences, usual, kept, dumps([name, masked.messages]))
         clean, notes = _rebuild(chat, occurrences.replace(surrogates))
@@ -94,9 +94,8 @@ def redact(chat: Chat, rules: RedactionRules = RedactionRules()) -> Redacted:
     clean.messages = metas.restored(clean.messages, notes, _redact_names(names, surrogates))
     clean.meta |= measures
     masked.meta |= measures
-    clean.originals = chat.originals + [
-        (one.kind, new, one.text) for one, new in surrogates.items() if new != one.text
-    ]
+    swaps = [(one.kind, new, one.text) for one, new in surrogates.items() if new != one.text]
+    clean.originals = chat.originals + swaps
     if detail := _broken_schema(chat, clean):
         clean.fail("redaction", detail)
     return Redacted(clean, masked, list(private.values()))
@@ -129,12 +128,8 @@ def _find_all(
     first = [{**message, "content": ""} for message in messages[:1]]
     rest = [first, messages[1:], *list(fields.values())[1:]]
     noted = dumps(notes).decode() if notes else ""
-    found = [
-        *_find_cached(head),
-        *find_pii(text := dumps(rest).decode()),
-        *_find_cached(tools),
-        *find_answers(messages),
-    ]
+    text = dumps(rest).decode()
+    found = [*_find_cached(head), *find_pii(text), *_find_cached(tools), *find_answers(messages)]
     late = find_pii(noted) if noted else []
     if unsure := {one.text for one in found + late if not one.kind}:
         contents = (message["content"] for message in messages)
@@ -235,9 +230,7 @@ def _draw_surrogates(
     """Values in the usual system prompt and tools get the same surrogates in every chat."""
     generator, values = SurrogateGenerator(), {value: value for value in kept}
     by_text = {one.text: one for one in occurrences.found}
-    shared = [
-        by_text[one.text] for text in usual for one in _find_cached(text) if one.text in by_text
-    ]
+    shared = [by_text[x.text] for text in usual for x in _find_cached(text) if x.text in by_text]
     for group, group_seed in ((shared, b""), (occurrences.found, seed)):
         if all(one.value in values for one in group):
             continue  # seeding takes as long as a draw
@@ -257,10 +250,8 @@ def _first_unused(
     one: PiiMatch, draws: Iterable[str], occurrences: Occurrences, taken: Iterable[str]
 ) -> str:
     """The first draw that can't be mistaken for anything in the chat, including its original."""
-    forms = [
-        one,
-        *(x for x in occurrences.found if x.value == one.value and x.kind in FRAGMENT_KINDS),
-    ]
+    fragments = (x for x in occurrences.found if x.value == one.value and x.kind in FRAGMENT_KINDS)
+    forms = [one, *fragments]
     for value in draws:
         texts = [format_like(each, value) for each in forms]
         # A part may be a number in JSON, which can't start with 0.
@@ -303,5 +294,5 @@ def _broken_schema(chat: Chat, clean: Chat) -> str | None:
 
 
 def _schema_fault(reply: Json, tools: list[Json], response_format: Json | None) -> str | None:
-    fault = call_fault([reply], tools) or format_fault(reply, response_format)
+    fault = call_fault(reply, tools) or format_fault(reply, response_format)
     return fault[1] if fault else None

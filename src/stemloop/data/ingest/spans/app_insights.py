@@ -13,13 +13,7 @@ from stemloop.formats.times import parse_time
 from stemloop.records import Json
 
 MARKERS = {"operation_Id", "OperationId", "operation_id", "operationid"}
-MARKERS |= {
-    "InputMessages",
-    "inputMessages",
-    "inputmessages",
-    "ToolCallResult",
-    "OutputMessages",
-}
+MARKERS |= {"InputMessages", "inputMessages", "inputmessages", "ToolCallResult", "OutputMessages"}
 MARKERS |= {"outputMessages", "toolCallResult", "EvaluationExplanation"}
 CONTENT_COLUMNS = {
     "inputmessages": "gen_ai.input.messages",
@@ -53,14 +47,12 @@ def is_row(raw: Json) -> bool:
 
 def app_insights_span(raw: Json) -> Span:
     row = {re.sub(r"\[.*|[\W_]", "", key.lower()): value for key, value in raw.items()}
-    attributes = (
-        parse_if_json(first_value(row, "customdimensions", "properties", "attributes")) or {}
-    )
-    if not isinstance(attributes, dict):
+    attrs = parse_if_json(first_value(row, "customdimensions", "properties", "attributes")) or {}
+    if not isinstance(attrs, dict):
         raise Unreadable("cut_off", "customDimensions is not valid JSON; was it cut off?")
-    attributes = _without_pointers(attributes)
+    attrs = _without_pointers(attrs)
     if row.get("modelname"):
-        attributes["gen_ai.request.model"] = row["modelname"]
+        attrs["gen_ai.request.model"] = row["modelname"]
     content = {name: row[key] for key, name in CONTENT_COLUMNS.items() if row.get(key)}
     stamp = first_value(row, "timestamp", "timegenerated", "time")
     if (time := parse_time(stamp)) is None and stamp:
@@ -68,38 +60,36 @@ def app_insights_span(raw: Json) -> Span:
     trace = first_value(row, "operationid", "traceid")
     parent = first_value(row, "operationparentid", "parentid", "parentspanid")
     span_id = first_value(row, "spanid") or first_value(row, "id")
-    names = (attributes.get("event.name"), row.get("message"), row.get("name"))
+    names = (attrs.get("event.name"), row.get("message"), row.get("name"))
     name = next((name for name in names if str(name).startswith("gen_ai.")), None)
     if content and span_id and "success" not in row:  # a row of the content table
-        event = [time, CONTENT_ROW, attributes | content | {CONTENT_ID: row.get("id")}]
+        event = [time, CONTENT_ROW, attrs | content | {CONTENT_ID: row.get("id")}]
         span = Span(trace or span_id, span_id, parent, events=[event])
     elif name and (not span_id or row.get("spanid")):  # a row of traces or customEvents
-        span = event_span(trace, span_id or parent, [time, name, attributes | content])
+        span = event_span(trace, span_id or parent, [time, name, attrs | content])
     elif not span_id:
         span = Span(trace or "", parent or "")
     else:
         failed = str(row.get("success")).lower() == "false"
-        error = str(attributes.get("error.type") or "the call failed") if failed else None
-        span = Span(trace or span_id, span_id, parent, time, attributes | content, error=error)
+        error = str(attrs.get("error.type") or "the call failed") if failed else None
+        span = Span(trace or span_id, span_id, parent, time, attrs | content, error=error)
         with suppress(TypeError, ValueError):
             span.end = time and time + float(first_value(row, "durationms", "duration")) / 1000
     span.format = "appinsights"
-    values = (*attributes.values(), *content.values())
+    values = (*attrs.values(), *content.values())
     span.lossy = any(isinstance(value, str) and len(value) in TRUNCATED_LENGTHS for value in values)
     return span
 
 
-def _without_pointers(attributes: Json) -> Json:
+def _without_pointers(attrs: Json) -> Json:
     """Remove attributes that only point to the content table, as they do with content routing on.
 
     Microsoft documents a pointer only as "short". So a row counts as routed if all its content
     values are short, and each names the content table or row, or is plain text while a row is
     named.
     """
-    values = {
-        name: as_text(attributes[name]) for name in CONTENT_COLUMNS.values() if attributes.get(name)
-    }
-    row = str(attributes.get(CONTENT_ID) or "")
+    values = {k: as_text(attrs[k]) for k in CONTENT_COLUMNS.values() if attrs.get(k)}
+    row = str(attrs.get(CONTENT_ID) or "")
 
     def is_pointer(text: str) -> bool:
         if len(text) > MAX_POINTER_CHARS or '"role"' in text:
@@ -109,8 +99,8 @@ def _without_pointers(attributes: Json) -> Json:
         return bool(row) and (row in text or not isinstance(parse_if_json(text), dict | list))
 
     if not values or not all(map(is_pointer, values.values())):
-        return dict(attributes)
-    return {k: v for k, v in attributes.items() if k not in values} | {ROUTED: list(values)}
+        return dict(attrs)
+    return {k: v for k, v in attrs.items() if k not in values} | {ROUTED: list(values)}
 
 
 def join_content(spans: dict[str, Span]) -> None:
@@ -132,6 +122,6 @@ def join_content(spans: dict[str, Span]) -> None:
             del spans[span.id]
 
 
-def check_joined(attributes: Json) -> None:
-    if any(name not in attributes for name in attributes.get(ROUTED, ())):
+def check_joined(attrs: Json) -> None:
+    if any(name not in attrs for name in attrs.get(ROUTED, ())):
         raise Unreadable("no_access", NO_ACCESS)

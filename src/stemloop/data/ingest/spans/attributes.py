@@ -10,7 +10,8 @@ from stemloop.data.ingest.spans.app_insights import check_joined
 from stemloop.data.ingest.spans.content import REDACTED, find_content
 from stemloop.data.ingest.spans.span import TRUNCATED_LENGTHS, Span
 from stemloop.errors import Unreadable
-from stemloop.formats.parsed_chat import ParsedChat, message_meta, without_trailing_results
+from stemloop.formats.json_wrappers import is_message_list
+from stemloop.formats.parsed_chat import ParsedChat, message_meta, up_to_last_reply
 from stemloop.formats.providers import parse_call, parse_usage, status_from_finish
 from stemloop.formats.request_settings import flatten_settings, reply_constraints
 from stemloop.records import Json
@@ -49,30 +50,24 @@ THREAD_KEYS = ("gen_ai.conversation.id", "gen_ai.thread.id")
 MODEL_CALL_KEYS = {"gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.request.model"}
 MODEL_CALL_KEYS |= {"gen_ai.prompt.0.role", "gen_ai.prompt.0.content", "gen_ai.prompt"}
 # Where a span may hold a request's parameters, apart from its messages.
-PARAMETER_KEYS = (
-    "llm.invocation_parameters",
-    "langfuse.observation.model.parameters",
-    "input.value",
-)
+PARAMS_KEYS = ("llm.invocation_parameters", "langfuse.observation.model.parameters", "input.value")
 SCHEMA_KEYS = ("ai.schema", "gen_ai.request.structured_output_schema")
 TOOL_CHOICE_KEYS = ("ai.prompt.toolChoice", "gen_ai.request.tool_choice")
-SETTING_KEYS = (*PARAMETER_KEYS, *SCHEMA_KEYS, *TOOL_CHOICE_KEYS, "model_request_parameters")
+SETTING_KEYS = (*PARAMS_KEYS, *SCHEMA_KEYS, *TOOL_CHOICE_KEYS, "model_request_parameters")
 
 
 def span_kind(span: Span) -> str:
     """Classify a span as model, tool, agent, other, or step, which may hold a conversation."""
-    attributes = span.attributes
-    if operation := attributes.get("ai.operationId"):
+    attrs = span.attributes
+    if operation := attrs.get("ai.operationId"):
         return VERCEL_KINDS.get(str(operation).rpartition(".")[2], "other")
     for key in KIND_KEYS:
-        if (name := attributes.get(key)) and (kind := KINDS.get(str(name).strip('"').lower())):
+        if (name := attrs.get(key)) and (kind := KINDS.get(str(name).strip('"').lower())):
             return kind
-    if "gen_ai.tool.call.result" in attributes:
+    if "gen_ai.tool.call.result" in attrs:
         return "tool"
-    has_message_events = any(
-        str(name).endswith((".message", ".choice")) for _, name, _ in span.events
-    )
-    return "model" if has_message_events or not MODEL_CALL_KEYS.isdisjoint(attributes) else "step"
+    has_messages = any(str(event[1]).endswith((".message", ".choice")) for event in span.events)
+    return "model" if has_messages or not MODEL_CALL_KEYS.isdisjoint(attrs) else "step"
 
 
 def read_span_call(span: Span, kind: str, split: bool = False) -> list[ParsedChat]:
@@ -80,41 +75,35 @@ def read_span_call(span: Span, kind: str, split: bool = False) -> list[ParsedCha
 
     With `split`, try to split a prompt that was flattened into one text.
     """
-    attributes = span.attributes
-    check_joined(attributes)
+    attrs = span.attributes
+    check_joined(attrs)
     request, response, tools = find_content(span, kind == "model")
     if REDACTED in (request, response) or (request is None and response is None):
         return []
     if kind == "step" and not _is_chat(parse_if_json(parse_if_json(request))):
         return []
-    system = first_value(attributes, "gen_ai.system_instructions", "gen_ai.request.instructions")
+    system = first_value(attrs, "gen_ai.system_instructions", "gen_ai.request.instructions")
     texts = (request, response, system) if span.lossy else ()
-    if any(
-        isinstance(v, str) and len(v) in TRUNCATED_LENGTHS and parse_if_json(v) is v for v in texts
-    ):
+    at_limit = (text for text in texts if isinstance(text, str) and len(text) in TRUNCATED_LENGTHS)
+    if any(parse_if_json(text) is text for text in at_limit):
         raise Unreadable("cut_off", "a value ends at the exporter's limit on length")
     request = parse_if_json(parse_if_json(request))
     if kind == "model" and printed_messages.is_transcript(request):
         if not split:
             raise Unreadable("flattened", "its messages were logged as one text")
         request = printed_messages.split_transcript(request, response)
-    parameters = request_parameters(attributes)
-    listed = first_value(
-        attributes, "gen_ai.tool.definitions", "mlflow.chat.tools", "ai.prompt.tools"
-    )
+    parameters = request_parameters(attrs)
+    listed = first_value(attrs, "gen_ai.tool.definitions", "mlflow.chat.tools", "ai.prompt.tools")
     listed, parameter_tools = listed or tools, parameters.pop("tools", None)
     chats = parse_call(_complete_request(request, system, parameters), response)
     # With capture off, some instrumentations still list the roles and the tools' names.
     if request is not None and not any(message["content"] for message in chats[0].messages):
         return []
     for choice, chat in enumerate(chats):
-        if (
-            response is None
-            and not span.error
-            and "llm.input_messages.0.message.role" not in attributes
-        ):
+        has_no_output = response is None and not span.error
+        if has_no_output and "llm.input_messages.0.message.role" not in attrs:
             # The reply is the last message of the prompt.
-            messages = without_trailing_results(chat.messages)
+            messages = up_to_last_reply(chat.messages)
             chat.start -= bool(messages) and messages[-1]["role"] == "assistant"
         printed_messages.restore_calls(chat)
         printed_messages.check_not_printed(chat)
@@ -131,42 +120,36 @@ def _tools(listed: Any) -> list[Json]:
 _cached_tools = lru_cache(32)(parse_tools)
 
 
-def request_parameters(attributes: Json) -> Json:
+def request_parameters(attrs: Json) -> Json:
     """The tools, `tool_choice` and `response_format` that are logged apart from the messages."""
     parameters: Json = {}
-    if attributes.keys().isdisjoint(SETTING_KEYS):
+    if attrs.keys().isdisjoint(SETTING_KEYS):
         return parameters
-    for key in PARAMETER_KEYS:
-        if key in attributes and isinstance(holder := parse_if_json(attributes[key]), dict):
+    for key in PARAMS_KEYS:
+        if key in attrs and isinstance(holder := parse_if_json(attrs[key]), dict):
             holder = flatten_settings(holder)
             tools = parse_if_json(holder.get("tools"))
             if tools and isinstance(tools, list) and all(isinstance(t, dict) for t in tools):
                 parameters.setdefault("tools", tools)
             parameters = reply_constraints(holder) | parameters
-    schema = first_value(attributes, *SCHEMA_KEYS)
-    if isinstance(pydantic_ai := parse_if_json(attributes.get("model_request_parameters")), dict):
-        parameters["tools"] = pydantic_ai.get("function_tools", []) + pydantic_ai.get(
-            "output_tools", []
-        )
+    schema = first_value(attrs, *SCHEMA_KEYS)
+    if isinstance(pydantic_ai := parse_if_json(attrs.get("model_request_parameters")), dict):
+        tools = pydantic_ai.get("function_tools", []) + pydantic_ai.get("output_tools", [])
+        parameters["tools"] = tools
         if pydantic_ai.get("output_mode") == "native":
             schema = pydantic_ai["output_object"]["json_schema"]
     if isinstance(schema := parse_if_json(schema), dict):
         spec = schema if "schema" in schema else {"schema": schema}
         parameters |= reply_constraints({"response_format": spec | {"type": "json_schema"}})
-    if choice := first_value(attributes, *TOOL_CHOICE_KEYS):
+    if choice := first_value(attrs, *TOOL_CHOICE_KEYS):
         parameters |= reply_constraints({"tool_choice": choice})
     return parameters
 
 
 def _is_chat(request: Any) -> bool:
-    held = (
-        first_value(request, "messages", "input", "request")
-        if isinstance(request, dict)
-        else request
-    )
-    if isinstance(held, dict):
-        return _is_chat(held)
-    return isinstance(held, list) and bool(held) and is_message(held[0])
+    if isinstance(request, dict):
+        return _is_chat(first_value(request, "messages", "input", "request"))
+    return is_message_list(request)
 
 
 def _complete_request(request: Any, system: Any, parameters: Json) -> Any:
@@ -183,27 +166,27 @@ def _complete_request(request: Any, system: Any, parameters: Json) -> Any:
 
 
 def _read_metadata(chat: ParsedChat, span: Span, choice: int) -> None:
-    attributes, meta = span.attributes, chat.meta
+    attrs, meta = span.attributes, chat.meta
     meta["format"] = span.format
-    if span.format == "otel" and "openinference.span.kind" in attributes:
+    if span.format == "otel" and "openinference.span.kind" in attrs:
         meta["format"] = "openinference"
     meta["source"] = span.where
-    if model := first_value(attributes, *MODEL_KEYS):
+    if model := first_value(attrs, *MODEL_KEYS):
         meta.setdefault("model", parse_if_json(model))
-    if usage := _usage(attributes):
+    if usage := _usage(attrs):
         meta["usage"] = usage
-    ends = parse_if_json(first_value(attributes, *FINISH_KEYS))
+    ends = parse_if_json(first_value(attrs, *FINISH_KEYS))
     if chat.status == "ok" and ends and (isinstance(ends, str) or len(ends) == 1):
         end = ends if isinstance(ends, str) else ends[0]
         chat.status = status_from_finish(str(end).strip("(),'"))  # Azure's exporter prints a tuple
-    if error := span.error or attributes.get("error.type"):
+    if error := span.error or attrs.get("error.type"):
         chat.status, meta["error"] = "error", error
     chat.time = span.time or chat.time
-    chat.user = chat.user or parse_if_json(attributes.get("user.id"))
-    if response := first_value(attributes, "gen_ai.response.id", "ai.response.id"):
+    chat.user = chat.user or parse_if_json(attrs.get("user.id"))
+    if response := first_value(attrs, "gen_ai.response.id", "ai.response.id"):
         chat.responses = [response]
-    chat.previous = chat.previous or attributes.get("gen_ai.request.previous_response_id")
-    if str(thread := first_value(attributes, *THREAD_KEYS)).startswith("resp_"):
+    chat.previous = chat.previous or attrs.get("gen_ai.request.previous_response_id")
+    if str(thread := first_value(attrs, *THREAD_KEYS)).startswith("resp_"):
         chat.previous = thread
     else:
         chat.thread = chat.thread or thread
@@ -217,11 +200,9 @@ def _read_metadata(chat: ParsedChat, span: Span, choice: int) -> None:
             message_meta(replies[-1]).update(reply_meta)
 
 
-def _usage(attributes: Json) -> Json:
-    counts = {
-        key.split(".", 2)[2]: n for key, n in attributes.items() if key.startswith(USAGE_PREFIXES)
-    }
+def _usage(attrs: Json) -> Json:
+    counts = {key.split(".", 2)[2]: n for key, n in attrs.items() if key.startswith(USAGE_PREFIXES)}
     if counts and (usage := parse_usage(counts)):
         return usage
-    whole = first_value(attributes, "langfuse.observation.usage_details", "mlflow.chat.tokenUsage")
+    whole = first_value(attrs, "langfuse.observation.usage_details", "mlflow.chat.tokenUsage")
     return parse_usage(parse_if_json(whole))

@@ -23,52 +23,43 @@ REDACTED = "__REDACTED__"  # OpenInference's placeholder for hidden content
 
 def find_content(span: Span, is_model: bool) -> tuple[Any, Any, Any]:
     """The request, the response and the tools, each from the first place that has it."""
-    attributes = span.attributes
-    request = first_value(attributes, INPUT_KEYS[0], "gen_ai.input.messages", "ai.prompt.messages")
-    if (
-        INPUT_KEYS[0] in attributes
-        and "openinference.span.kind" in attributes
-        and _is_opaque(request)
-    ):
+    attrs = span.attributes
+    request = first_value(attrs, INPUT_KEYS[0], "gen_ai.input.messages", "ai.prompt.messages")
+    if INPUT_KEYS[0] in attrs and "openinference.span.kind" in attrs and _is_opaque(request):
         request = None
     # Of a reply with text and calls, Langfuse's own output may have only the text.
-    response = _vercel_reply(attributes) if "ai.response.toolCalls" in attributes else None
-    response = response or first_value(attributes, OUTPUT_KEYS[0])
+    response = _vercel_reply(attrs) if "ai.response.toolCalls" in attrs else None
+    response = response or first_value(attrs, OUTPUT_KEYS[0])
     if response is None:
-        response = _outputs(attributes.get("gen_ai.output.messages"), attributes, is_model)
+        response = _outputs(attrs.get("gen_ai.output.messages"), attrs, is_model)
     if response is None:
-        response = _vercel_reply(attributes)
+        response = _vercel_reply(attrs)
     if request is not None and response is not None:
         return request, response, None
-    flat, has_gaps = _unflatten(attributes)
+    flat, has_gaps = _unflatten(attrs)
     inputs: Any
     outputs: Any
     inputs, outputs = _messages_from_events(span.events)
     inputs = inputs or flat.get("gen_ai.prompt.") or flat.get("llm.input_messages.")
     outputs = outputs or flat.get("gen_ai.completion.") or flat.get("llm.output_messages.")
-    raw_request = first_value(
-        attributes, *INPUT_KEYS[1:], "input.value", "gen_ai.prompt", "ai.prompt"
-    )
+    raw_request = first_value(attrs, *INPUT_KEYS[1:], "input.value", "gen_ai.prompt", "ai.prompt")
     if _is_opaque(raw_request):
-        raw_request = parse_if_json(attributes.get("llm.prompts")) or (
-            None if inputs else raw_request
-        )
+        raw_request = parse_if_json(attrs.get("llm.prompts")) or (None if inputs else raw_request)
     if (has_gaps or span.lossy) and (inputs or outputs):
         if raw_request is None:
             raise Unreadable("cut_off", "the exporter dropped or cut some of its messages")
         inputs = outputs = None
-    if chat := parse_if_json(attributes.get("mlflow.chat.messages")):
+    if chat := parse_if_json(attrs.get("mlflow.chat.messages")):
         inputs, outputs = chat[:-1], chat[-1:]
     if inputs and any(message.get("content") == REDACTED for message in inputs + (outputs or [])):
         return None, None, None
     if response is None and outputs:
         outputs = [{"role": "assistant"} | message for message in outputs]
-        response = (
-            {"choices": outputs} if len(outputs) == 1 else _outputs(outputs, attributes, is_model)
-        )
+        choices = {"choices": outputs}
+        response = choices if len(outputs) == 1 else _outputs(outputs, attrs, is_model)
     if response is None:
-        response = first_value(attributes, *OUTPUT_KEYS[1:], "output.value", "gen_ai.completion")
-    if response is None and (response := attributes.get("gen_ai.output")) is not None:  # any-agent
+        response = first_value(attrs, *OUTPUT_KEYS[1:], "output.value", "gen_ai.completion")
+    if response is None and (response := attrs.get("gen_ai.output")) is not None:  # any-agent
         listed = parse_if_json(response)
         if isinstance(listed, list) and listed and all("tool.name" in str(c) for c in listed):
             response = {"role": "assistant", "tool_calls": listed}
@@ -88,28 +79,26 @@ def _is_opaque(request: Any) -> bool:
     return printed or "args" in body
 
 
-def _vercel_reply(attributes: Json) -> Json | None:
+def _vercel_reply(attrs: Json) -> Json | None:
     """The Vercel AI SDK has an attribute for each part of a reply."""
-    if "ai.operationId" not in attributes:
+    if "ai.operationId" not in attrs:
         return None
     reply = {
-        "content": first_value(
-            attributes, "ai.response.text", "ai.response.object", "ai.result.text"
-        ),
+        "content": first_value(attrs, "ai.response.text", "ai.response.object", "ai.result.text"),
         "tool_calls": parse_if_json(
-            first_value(attributes, "ai.response.toolCalls", "ai.result.toolCalls")
+            first_value(attrs, "ai.response.toolCalls", "ai.result.toolCalls")
         ),
-        "reasoning_content": attributes.get("ai.response.reasoning"),
+        "reasoning_content": attrs.get("ai.response.reasoning"),
     }
     return {"role": "assistant"} | reply if any(reply.values()) else None
 
 
-def _outputs(value: Any, attributes: Json, is_model: bool) -> Any:
+def _outputs(value: Any, attrs: Json, is_model: bool) -> Any:
     """Several output messages are the call's choices, unless they are steps of one reply."""
     listed = parse_if_json(value)
     if not isinstance(listed, list) or len(listed) < 2:
         return listed or None
-    several = int(attributes.get("gen_ai.request.choice.count") or 1) > 1
+    several = int(attrs.get("gen_ai.request.choice.count") or 1) > 1
     return {"choices": listed} if is_model and (several or all(map(_is_text, listed))) else listed
 
 
@@ -122,15 +111,15 @@ def _is_text(message: Json) -> bool:
 def _messages_from_events(events: list[list[Any]]) -> tuple[list[Json], list[Json]]:
     """Read the older GenAI convention, which has one event for each message."""
     inputs, outputs = [], []
-    for _, name, attributes in events:
+    for _, name, attrs in events:
         if name == "gen_ai.choice" or str(name).endswith(".message"):
-            body = parse_if_json(attributes.get("gen_ai.event.content") or attributes)
+            body = parse_if_json(attrs.get("gen_ai.event.content") or attrs)
             if isinstance(body, str):
                 raise Unreadable("cut_off", f"a {name} event is not valid JSON; was it cut off?")
             inner = parse_if_json(body.get("message"))
-            message = body | (
-                inner if isinstance(inner, dict) else {"content": inner} if inner else {}
-            )
+            if not isinstance(inner, dict):
+                inner = {"content": inner} if inner else {}
+            message = body | inner
             message.pop("message", None)
             if first_value(message, "content", "tool_calls") is None:
                 continue
@@ -143,10 +132,10 @@ def _messages_from_events(events: list[list[Any]]) -> tuple[list[Json], list[Jso
     return (inputs, outputs) if has_text else ([], [])
 
 
-def _unflatten(attributes: Json) -> tuple[dict[str, list[Any]], bool]:
+def _unflatten(attrs: Json) -> tuple[dict[str, list[Any]], bool]:
     """Rebuild lists from keys such as gen_ai.prompt.0.role, and say if an item is missing."""
     trees: Json = {}
-    for key, value in attributes.items():
+    for key, value in attrs.items():
         if key.startswith(FLATTENED_PREFIXES):
             prefix = next(prefix for prefix in FLATTENED_PREFIXES if key.startswith(prefix))
             *path, leaf = key[len(prefix) :].split(".")

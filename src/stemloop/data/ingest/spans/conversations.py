@@ -15,11 +15,11 @@ from stemloop.formats.feedback import EVALUATION_EVENT
 from stemloop.formats.parsed_chat import (
     PARSE_ERRORS,
     ParsedChat,
-    count_system_messages,
+    count_system,
     extend_chat,
     message_meta,
-    message_signature,
     prepend_history,
+    signature,
 )
 from stemloop.records import Json
 
@@ -59,8 +59,8 @@ def _first_attribute(spans: list[Span], name: str) -> Any:
 
 
 def _record_reply_spans(chain: _Chain, call: ParsedChat, span: Span) -> None:
-    known, head = chain.chat.messages, count_system_messages(call.messages)
-    shift = 0 if known is call.messages else count_system_messages(known) - head
+    known, head = chain.chat.messages, count_system(call.messages)
+    shift = 0 if known is call.messages else count_system(known) - head
     for index in range(call.start, min(len(call.messages), len(known) - shift)):
         if known[index + shift]["role"] == "assistant":
             chain.reply_spans.setdefault(index - head, []).append(span)
@@ -84,9 +84,8 @@ class _TraceBuilder:
                 for index, chat in enumerate(calls):
                     self._add(span, chat, is_extra_choice=index > 0)
         self._mark_unfinished()
-        session, user = (
-            _first_attribute(self.tree.ordered, key) for key in ("session.id", "user.id")
-        )
+        session = _first_attribute(self.tree.ordered, "session.id")
+        user = _first_attribute(self.tree.ordered, "user.id")
         for chain in self.chains:
             chat = chain.chat
             chat.messages += self.tools.results(chat.messages)
@@ -114,19 +113,17 @@ class _TraceBuilder:
             if not peers:
                 continue
             chain = max(peers, key=lambda chain: order[chain.last.id])
-            if order[chain.last.id] < order[span.id] and not is_output(
-                tree, chain.chat.messages[-1]
-            ):
+            last_message = chain.chat.messages[-1]
+            if order[chain.last.id] < order[span.id] and not is_output(tree, last_message):
                 chain.chat.status = "error"
                 chain.chat.meta.setdefault("error", UNFINISHED)
 
     def _attach_feedback(self) -> None:
-        if not (
-            found := sorted(find_evaluations(self.tree), key=lambda one: one[1].get("time") or 0)
-        ):
+        found = sorted(find_evaluations(self.tree), key=lambda pair: pair[1].get("time") or 0)
+        if not found:
             return
         replies = [
-            Reply(chain.chat, count_system_messages(chain.chat.messages) + place, spans)
+            Reply(chain.chat, count_system(chain.chat.messages) + place, spans)
             for chain in self.chains
             for place, spans in chain.reply_spans.items()
         ]
@@ -151,7 +148,7 @@ class _TraceBuilder:
         family = {span.id, *(outer.id for outer in self.tree.above(span, past_tools=True))}
         family.add(span.parent or span.id)  # which may not have been exported
         self._inherit(chat, above)
-        signatures = [message_signature(message) for message in chat.messages]
+        signatures = [signature(message) for message in chat.messages]
         owners = chat.thread, _first_attribute([span, *above], "session.id")
         if is_extra_choice:
             chat.responses = []
@@ -164,24 +161,19 @@ class _TraceBuilder:
                 chain.chat.tools = chain.chat.tools or chat.tools
                 _record_reply_spans(chain, chat, span)
                 return
-            if (
-                len(chain.signatures) <= chat.start
-                and signatures[: len(chain.signatures)] == chain.signatures
-            ):
+            known = len(chain.signatures)
+            if known <= chat.start and signatures[:known] == chain.signatures:
                 if chain.chat.start < len(chain.signatures):  # so its client keeps the history
                     chain.chat.thread = None
                 chain.signatures = signatures
             elif self._follows(chain, chat, span):
-                if chat.start == count_system_messages(chat.messages):
+                if chat.start == count_system(chat.messages):
                     if not (results := self.tools.results(chain.chat.messages)):
                         continue
                     chat.messages[chat.start : chat.start] = results
                     chat.start += len(results)
                 prepend_history(chat, chain.chat.messages)
-                chain.signatures, chain.incremental = (
-                    [message_signature(m) for m in chat.messages],
-                    True,
-                )
+                chain.signatures, chain.incremental = list(map(signature, chat.messages)), True
             else:
                 continue
             extend_chat(chain.chat, chat)
@@ -189,10 +181,9 @@ class _TraceBuilder:
             chain.spans |= family
             chain.last, chain.gap = span, False
             return
-        if chat.start == count_system_messages(chat.messages) and not chat.previous:
-            self._set_aside(
-                span, Unreadable("no_prompt", "a reply was captured, but not what it answers")
-            )
+        if chat.start == count_system(chat.messages) and not chat.previous:
+            error = Unreadable("no_prompt", "a reply was captured, but not what it answers")
+            self._set_aside(span, error)
             return
         chat.id = f"{span.trace}/{span.id}" if self.chains else span.trace
         self.chains.append(_Chain(chat, family, signatures, owners, span))
@@ -206,7 +197,7 @@ class _TraceBuilder:
             if "ai.schema" in outer.attributes and chat.replies:
                 response_format = request_parameters(outer.attributes).get("response_format")
                 message_meta(chat.replies[-1]).setdefault("response_format", response_format)
-            lacks = not count_system_messages(chat.messages) or not chat.tools
+            lacks = not count_system(chat.messages) or not chat.tools
             if lacks and self.tree.kinds[outer.id] in ("agent", "model"):
                 try:
                     calls = read_span_call(outer, "agent")
@@ -215,8 +206,8 @@ class _TraceBuilder:
                 questions = [m for m in chat.messages[: chat.start] if m["role"] == "user"]
                 if calls and questions and questions[-1] in calls[0].messages:
                     chat.tools = chat.tools or calls[0].tools
-                    if not count_system_messages(chat.messages):
-                        head = count_system_messages(calls[0].messages)
+                    if not count_system(chat.messages):
+                        head = count_system(calls[0].messages)
                         chat.messages[:0] = calls[0].messages[:head]
                         chat.start += head
         if chat.thread:
@@ -224,7 +215,7 @@ class _TraceBuilder:
         # Later calls of that conversation lack them too.
         if self.chains and chat.start and chat.messages[0]["role"] != "system":
             known = self.chains[0].chat.messages
-            head = count_system_messages(known)
+            head = count_system(known)
             if head and chat.messages[0] == known[head] and chat.start > 1:
                 chat.messages[:0] = known[:head]
                 chat.start += head
@@ -240,7 +231,7 @@ class _TraceBuilder:
         """Whether a call that has only the newest messages, or none, continues this chain."""
         if chat.previous and chain.chat.responses:
             return chat.previous == chain.chat.responses[-1]
-        history, head = chain.chat.messages, count_system_messages(chat.messages)
+        history, head = chain.chat.messages, count_system(chat.messages)
         newest, calls = chat.messages[head : chat.start], history[-1].get("tool_calls", ())
         ids = {call.get("id") for call in calls}
         if newest and newest[0]["role"] == "tool" and newest[0].get("tool_call_id") in ids - {None}:
@@ -252,4 +243,4 @@ class _TraceBuilder:
             return chain.incremental and same and [m["role"] for m in newest] == ["user"]
         if newest and newest[0]["role"] == "tool":
             return None in ids or "tool_call_id" not in newest[0]
-        return not newest or message_signature(newest[0]) == chain.signatures[-1]
+        return not newest or signature(newest[0]) == chain.signatures[-1]

@@ -112,9 +112,8 @@ def is_sdk_span(record: Json) -> bool:
 def sdk_span(raw: Json) -> Span:
     """Read a span as the Python SDK prints it, and as MLflow and Phoenix store it."""
     context = raw.get("context") or raw
-    parent = first_value(raw, "parent_span_id", "parent_id") or (raw.get("parent") or {}).get(
-        "span_id"
-    )
+    parent = first_value(raw, "parent_span_id", "parent_id")
+    parent = parent or (raw.get("parent") or {}).get("span_id")
     events = [
         [
             parse_time(first_value(event, "timestamp", "time_unix_nano")),
@@ -216,9 +215,8 @@ def mlflow_spans(trace: Json) -> Iterator[Span]:
     for span in map(sdk_span, spans):
         span.trace, span.format = name, "mlflow"
         yield span
-    session = (first_value(info, "trace_metadata", "request_metadata") or {}).get(
-        "mlflow.trace.session"
-    )
+    metadata = first_value(info, "trace_metadata", "request_metadata") or {}
+    session = metadata.get("mlflow.trace.session")
     yield Span(name, "", attributes={"session.id": session}, format="mlflow")
     for assessment in info.get("assessments") or ():
         if assessment.get("valid") is False:  # overridden
@@ -231,7 +229,6 @@ def mlflow_spans(trace: Json) -> Iterator[Span]:
         elif (assessment.get("feedback") or {}).get("value") is None:  # as from a failed judge
             continue
         else:
-            event = evaluation_event(
-                label, assessment["feedback"]["value"], assessment.get("rationale")
-            )
+            value = assessment["feedback"]["value"]
+            event = evaluation_event(label, value, assessment.get("rationale"))
         yield Span(name, assessment.get("span_id") or "", events=[event], format="mlflow")

@@ -36,6 +36,11 @@ class Reply:
     def message(self) -> Json:
         return self.chat.messages[self.index]
 
+    @property
+    def question(self) -> str:
+        earlier = reversed(self.chat.messages[: self.index])
+        return next((message["content"] for message in earlier if message["role"] == "user"), "")
+
 
 def find_evaluations(tree: SpanTree) -> Iterator[tuple[Span, Json]]:
     for span in tree.ordered:
@@ -101,9 +106,8 @@ class TraceFeedback:
             if reply is final:
                 attach_feedback(reply.chat, [reply.message], feedback)
             elif is_answer or feedback.masked:
-                attach_feedback(
-                    reply.chat, [reply.message], replace(feedback, correction=None, info={})
-                )
+                scores_only = replace(feedback, correction=None, info={})
+                attach_feedback(reply.chat, [reply.message], scores_only)
 
     def _final(self, span: Span, replies: list[Reply]) -> Reply:
         """The reply that the user saw, as opposed to that of a guardrail or a title generator."""
@@ -116,7 +120,7 @@ class TraceFeedback:
             answers = shown if shown or may_be_lost else answers
         if len(answers) > 1:
             inputs = _values(self.tree, span, TRACE_INPUTS)
-            answers = [r for r in answers if _contains(inputs, _question(r))] or answers
+            answers = [r for r in answers if _contains(inputs, r.question)] or answers
         if len(answers) != 1:
             cause = "it labels or corrects a final reply, but the trace does not tell which that is"
             raise Unreadable("unpaired", cause)
@@ -140,11 +144,6 @@ def _values(tree: SpanTree, span: Span | None, names: tuple[str, ...]) -> list[A
     roots = [s for s in tree.ordered if not s.parent or s.parent not in tree.spans]
     # A model call at the top level does not stand for the whole trace.
     return [first_value(s.attributes, *names) for s in roots if tree.kinds[s.id] != "model"]
-
-
-def _question(reply: Reply) -> str:
-    earlier = reversed(reply.chat.messages[: reply.index])
-    return next((message["content"] for message in earlier if message["role"] == "user"), "")
 
 
 def _contains(value: Any, text: str) -> bool:

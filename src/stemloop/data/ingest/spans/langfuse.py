@@ -86,9 +86,8 @@ def score_span(raw: Json, within: str | None = None) -> Span:
     value = text if text and kind in ("CATEGORICAL", "TEXT", "CORRECTION") else raw.get("value")
     if kind == "CORRECTION":
         time = parse_time(first_value(raw, "updatedAt", "updated_at", "timestamp"))
-        event = evaluation_event(
-            "correction", value or None, raw.get("comment"), expected=True, time=time
-        )
+        comment = raw.get("comment")
+        event = evaluation_event("correction", value or None, comment, expected=True, time=time)
     else:
         event = evaluation_event(raw["name"], value, raw.get("comment"))
     return Span(trace, span, events=[event], format="langfuse")

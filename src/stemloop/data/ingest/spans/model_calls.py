@@ -17,9 +17,8 @@ def read_calls(tree: SpanTree, tools: ToolSpans) -> Iterator[tuple[Span, CallRes
     """Yield the calls in order of time, each from the innermost span that has all of it."""
     models = tree.of_kind("model")
     results = {span.id: _read(span, "model") for span in models}
-    if all(read == [] for read in results.values()) and (
-        agents := list(_read_agent_spans(tree, tools))
-    ):
+    has_no_text = all(read == [] for read in results.values())
+    if has_no_text and (agents := list(_read_agent_spans(tree, tools))):
         yield from agents
         return
     outer = {span.id: [s.id for s in tree.above(span) if s.id in results] for span in models}

@@ -15,6 +15,7 @@ from stemloop.errors import Unreadable
 from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.records import Json
 
+NAME_KEYS = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "span.name")
 CALL_ID_KEYS = ("gen_ai.tool.call.id", "ai.toolCall.id", "tool.id")
 ARGUMENT_KEYS = (
     "gen_ai.tool.call.arguments",
@@ -72,25 +73,17 @@ class ToolSpans:
 
 def _call_and_result(span: Span) -> tuple[Json, Json] | None:
     """The call that a tool's span answers, and its result."""
-    attributes = span.attributes
-    name = parse_if_json(
-        first_value(attributes, "gen_ai.tool.name", "tool.name", "ai.toolCall.name", "span.name")
-    )
-    result = first_value(attributes, "gen_ai.tool.call.result", "gen_ai.output", "output.value")
+    attrs = span.attributes
+    name = parse_if_json(first_value(attrs, *NAME_KEYS))
+    result = first_value(attrs, "gen_ai.tool.call.result", "gen_ai.output", "output.value")
     if result is None:
-        result = first_value(attributes, *RESULT_KEYS, *OUTPUT_KEYS[:2])
+        result = first_value(attrs, *RESULT_KEYS, *OUTPUT_KEYS[:2])
         result = parsed if isinstance(parsed := parse_if_json(result), str) else result
-    if (
-        span.lossy
-        or result == REDACTED
-        or (result is None and (ROUTED in attributes or not span.error))
-    ):
+    is_missing = result is None and (ROUTED in attrs or not span.error)
+    if span.lossy or result == REDACTED or is_missing:
         return None
-    call = {
-        "id": first_value(attributes, *CALL_ID_KEYS),
-        "name": name,
-        "arguments": first_value(attributes, *ARGUMENT_KEYS),
-    }
+    arguments = first_value(attrs, *ARGUMENT_KEYS)
+    call = {"id": first_value(attrs, *CALL_ID_KEYS), "name": name, "arguments": arguments}
     if isinstance(message := parse_if_json(result), dict):  # LangChain's tools return a message
         message = first_value(message, "kwargs", "data") or message
         if isinstance(message, dict) and message.keys() >= {"tool_call_id", "content"}:
