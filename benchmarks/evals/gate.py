@@ -8,9 +8,9 @@ import argparse
 
 import numpy as np
 
-from stemloop.evals.paired_test import bounds
+from stemloop.evals.paired_test import permutation_interval
 
-KINDS = ("0/1", "skewed", "all or nothing", "rare collapse")
+KINDS = ("0/1", "skewed", "all or nothing", "rare collapse", "both collapse")
 CLUSTERS = (3, 5, 8, 12, 17, 60)
 GAINS = (0.1, 0.2, 0.4)
 
@@ -30,14 +30,18 @@ def differences(rng, kind, count, gain):
             return luck[cluster] + rng.lognormal(-2.5, 1, len(cluster)) + lift
         return (rng.random(count) < 0.3 + ease + lift)[cluster] * 1.0
 
-    if kind == "rare collapse":  # equal means, but not equal models
-        shift = np.where(rng.random(count) < 0.1, -0.45, 0.05) + gain
+    def collapses():
+        return np.where(rng.random(count) < 0.1, -0.45, 0.05)
+
+    if "collapse" in kind:
+        # In "rare collapse" only the candidate collapses: the means are equal, the models are not.
+        shift = collapses() - (collapses() if kind == "both collapse" else 0) + gain
         return shift[cluster] + rng.normal(0, 0.2, len(cluster)), cluster
     return scores(gain) - scores(0), cluster
 
 
 def passes(values, cluster):
-    found = bounds(values, cluster.tolist())
+    found = permutation_interval(values, cluster.tolist())
     return bool(found and found[0] > 0)
 
 

@@ -5,12 +5,13 @@ import sys
 
 import numpy as np
 import pytest
+from scipy.stats import binom
 from support import ROOT, write_jsonl
 from typer.testing import CliRunner
 
 import stemloop as sl
 from stemloop.cli.main import app
-from stemloop.evals.paired_test import bounds, more_tasks
+from stemloop.evals.paired_test import estimate_more_tasks, permutation_interval
 from stemloop.utils.stats import confidence_interval
 
 SIMULATION = runpy.run_path(str(ROOT / "benchmarks/evals/gate.py"))
@@ -40,12 +41,35 @@ def gate(folder):
     return run
 
 
-@pytest.mark.parametrize("kind", ["0/1", "skewed", "all or nothing"])
-@pytest.mark.parametrize("count", [3, 5, 8, 17])
-def test_equal_models_pass_at_most_one_time_in_twenty(kind, count):
-    rng = np.random.default_rng(count)
-    draws = (SIMULATION["differences"](rng, kind, count, 0) for _ in range(500))
-    assert np.mean([SIMULATION["passes"](*draw) for draw in draws]) <= 0.05
+def false_passes(kind, count, trials):
+    rng = np.random.default_rng([SIMULATION["KINDS"].index(kind), count])
+    draws = (SIMULATION["differences"](rng, kind, count, 0) for _ in range(trials))
+    return sum(SIMULATION["passes"](*draw) for draw in draws)
+
+
+@pytest.mark.parametrize("kind", [k for k in SIMULATION["KINDS"] if k != "rare collapse"])
+@pytest.mark.parametrize("count", SIMULATION["CLUSTERS"])
+def test_equal_models_pass_no_more_often_than_promised(kind, count):
+    """A gate that keeps the promise exceeds this bound, 3.7% at 2.5%, on one seed in 1,000."""
+    promised, trials = 1 / 32 if count == 5 else 0.025, 2000
+    assert false_passes(kind, count, trials) <= binom.ppf(0.999, trials, promised)
+
+
+@pytest.mark.parametrize("count", [5, 6, 7, 8, 9])
+def test_the_promise_holds_exactly_over_all_swaps_of_the_hardest_case(count):
+    """Between equal models every swap of clusters is as likely, so this needs no sampling."""
+    values, cluster = SIMULATION["differences"](np.random.default_rng(0), "rare collapse", count, 0)
+    swaps = 1 - 2 * (np.arange(2**count)[:, None] >> np.arange(count) & 1)
+    rate = np.mean([SIMULATION["passes"](values * signs[cluster], cluster) for signs in swaps])
+    assert 0 < rate <= (1 / 32 if count == 5 else 0.025)
+
+
+@pytest.mark.parametrize("count", SIMULATION["CLUSTERS"])
+def test_a_rare_collapse_passes_as_often_as_the_docs_warn(count):
+    """The means are equal but the models are not, so the 2.5% does not hold."""
+    documented, trials = {3: 0, 5: 0.097, 8: 0.106, 12: 0.128, 17: 0.115, 60: 0.089}[count], 1000
+    low, high = binom.interval(0.998, trials, documented)
+    assert low <= false_passes("rare collapse", count, trials) <= high
 
 
 def test_the_interval_holds_the_values_that_swapping_clusters_accepts():
@@ -57,13 +81,13 @@ def test_the_interval_holds_the_values_that_swapping_clusters_accepts():
         sums = side * np.bincount(cluster, values - shift)
         return np.mean(signs @ sums >= sums.sum() - 1e-12)
 
-    for end, side in zip(bounds(values, cluster.tolist()), (1, -1), strict=True):
+    for end, side in zip(permutation_interval(values, cluster.tolist()), (1, -1), strict=True):
         assert p_value(end - side * 1e-6, side) <= 0.025 < p_value(end + side * 1e-6, side)
 
 
 def test_very_many_clusters_give_the_usual_interval():
     values = np.random.default_rng(0).normal(0, 1, 10_000)
-    low, high = bounds(values, range(10_000))
+    low, high = permutation_interval(values, range(10_000))
     assert low < values.mean() < high and high - low == pytest.approx(3.92 / 100, rel=0.1)
 
 
@@ -73,7 +97,7 @@ def test_more_tasks_settle_it_about_four_times_in_five():
         values, cluster = SIMULATION["differences"](rng, "0/1", 17, 0.1)
         if values.mean() < 0.07 or SIMULATION["passes"](values, cluster):
             continue
-        total = len(values) + more_tasks(values, cluster.tolist(), 0, 1)
+        total = len(values) + estimate_more_tasks(values, cluster.tolist(), 0, 1)
         drawn = [values[cluster == c] for c in rng.integers(0, 17, round(17 * total / len(values)))]
         again = np.repeat(np.arange(len(drawn)), list(map(len, drawn)))
         settled.append(SIMULATION["passes"](np.concatenate(drawn), again))

@@ -1,5 +1,6 @@
-"""Whether two evaluations can be compared, and whether the baseline had a fair chance."""
+"""Whether two evaluations can be compared, and whether their settings favour the candidate."""
 
+from collections.abc import Iterator
 from pathlib import PurePath
 
 from stemloop.errors import InputError
@@ -9,17 +10,24 @@ from stemloop.provenance import Difference, Part
 SETTINGS = Part.SAMPLING | Part.LIMITS | Part.SETUP
 
 
+def differences(candidate: Evaluation, baseline: Evaluation, parts: Part) -> list[Difference]:
+    """The options that differ. `was` is the baseline's value, and `now` the candidate's."""
+    if not (candidate.config and baseline.config):
+        return []
+    return candidate.provenance.changes_since(baseline.provenance, parts)
+
+
 def check_comparable(candidate: Evaluation, baseline: Evaluation) -> None:
-    """Refuse other tasks, other tools and another choice of grader."""
-    _check_tasks(candidate, baseline)
+    """Raise InputError unless both have the same tasks, tools and choice of grader."""
+    _check_same_tasks(candidate, baseline)
     both = f"{candidate.path} and {baseline.path}"
-    if _changes(candidate, baseline, Part.ENVIRONMENT_CODE):
+    if differences(candidate, baseline, Part.ENVIRONMENT_CODE):
         raise InputError(
             f"{both} were played with different tools, max_turns, episode class or agent; "
             "repeat the command of the older evaluation"
         )
-    hashes = {side.part("grader").get("sha256") for side in (candidate, baseline)}
-    for key, was, now in _changes(candidate, baseline, Part.GRADER):
+    hashes = {side.grader.get("sha256") for side in (candidate, baseline)}
+    for key, was, now in differences(candidate, baseline, Part.GRADER):
         moved = key in ("env", "agent") and PurePath(str(was)).name == PurePath(str(now)).name
         if not moved and (len(hashes) > 1 or None in hashes):
             raise InputError(
@@ -28,92 +36,64 @@ def check_comparable(candidate: Evaluation, baseline: Evaluation) -> None:
             )
 
 
-def check_stored_grades(candidate: Evaluation, baseline: Evaluation, why: str) -> None:
-    """For grades that can't be worked out again: the grader's code must have been the same."""
-    new, old = (side.part("grader") for side in (candidate, baseline))
-    if new.get("sha256") and old.get("sha256") and new["sha256"] != old["sha256"]:
-        raise InputError(
-            f"{candidate.path} and {baseline.path} have different graders (the code or options of "
-            f"{new.get('name')} changed), and can't be graded again here ({why}); repeat both "
-            "evaluations, which grades their stored replies"
-        )
-
-
-def _check_tasks(candidate: Evaluation, baseline: Evaluation) -> None:
+def _check_same_tasks(candidate: Evaluation, baseline: Evaluation) -> None:
     refusal = f"{candidate.path} and {baseline.path} are of different tasks"
     advice = "evaluate both with the same --data and --limit"
-    new, old = candidate.part("data"), baseline.part("data")
-    hashed = bool(new.get("sha256") and old.get("sha256"))
-    if hashed and new["sha256"] != old["sha256"]:
-        names = " and ".join(dict.fromkeys(str(data.get("name")) for data in (new, old)))
-        raise InputError(f"{refusal} (from {names}); {advice}")
-    ours, theirs = candidate.by_task, baseline.by_task
-    for result, own, other in ((candidate, ours, theirs), (baseline, theirs, ours)):
-        if len(lacking := sorted(other.keys() - own.keys())) > result.too_long:
-            why = f"{result.path} lacks {len(lacking)}, such as {lacking[0]!r}"
-            raise InputError(f"{refusal} ({why}); {advice}")
-    for task_id in () if hashed else sorted(ours.keys() & theirs.keys()):
-        prompts = [{o.prompt for o in own[task_id]} - {None} for own in (ours, theirs)]
+    hashed = bool(candidate.data.get("sha256") and baseline.data.get("sha256"))
+    if hashed and candidate.data["sha256"] != baseline.data["sha256"]:
+        names = dict.fromkeys(str(side.data.get("name")) for side in (candidate, baseline))
+        raise InputError(f"{refusal} (from {' and '.join(names)}); {advice}")
+    new, old = candidate.by_task(), baseline.by_task()
+    for side, missing in ((candidate, old.keys() - new), (baseline, new.keys() - old)):
+        if len(missing) > side.too_long:
+            reason = f"{side.path} lacks {len(missing)}, such as {min(missing)!r}"
+            raise InputError(f"{refusal} ({reason}); {advice}")
+    for task_id in () if hashed else sorted(new.keys() & old.keys()):
+        prompts = [{o.prompt_hash for o in tasks[task_id]} - {None} for tasks in (new, old)]
         if all(prompts) and prompts[0].isdisjoint(prompts[1]):
             raise InputError(f"{refusal} (task {task_id!r} has two prompts); {advice}")
 
 
-def other_settings(candidate: Evaluation, baseline: Evaluation) -> list[Difference]:
-    """`was` is the baseline's value, and `now` the candidate's."""
-    return _changes(candidate, baseline, SETTINGS)
-
-
-def _changes(candidate: Evaluation, baseline: Evaluation, parts: Part) -> list[Difference]:
-    if not (candidate.part("config") and baseline.part("config")):
-        return []
-    return candidate.provenance.changes_since(baseline.provenance, parts)
-
-
-def handicaps(candidate: Evaluation, baseline: Evaluation, min_gain: float) -> list[str]:
-    """Why a gain might come from the settings and not from the model."""
+def find_confounders(candidate: Evaluation, baseline: Evaluation, min_gain: float) -> Iterator[str]:
+    """Reasons why a gain might come from the settings and not from the model."""
     new, old = candidate.provenance.sampling, baseline.provenance.sampling
-    found = []
-    if (
-        None not in (new["temperature"], old["temperature"])
-        and old["temperature"] > new["temperature"]
-    ):
-        found.append(
+    temperatures = old["temperature"], new["temperature"]
+    if None not in temperatures and temperatures[0] > temperatures[1]:
+        yield (
             f"the baseline was sampled hotter, at temperature {old['temperature']:g} against "
             f"{new['temperature']:g}; evaluate both at the same one"
         )
-    patience = [side.provenance.values.get("tool_timeout", 0) for side in (baseline, candidate)]
-    if patience[0] < patience[1] and any(outcome.failed for outcome in baseline.outcomes):
-        found.append("the baseline's tools had less time; evaluate both with one tool_timeout")
-    drawn = [f"{key} differs" for key in ("temperature", "max_new_tokens") if new[key] != old[key]]
-    drawn += [f"{change.key} differs" for change in _changes(candidate, baseline, Part.LIMITS)]
-    known = candidate.part("config") and baseline.part("config")
-    if known and drawn and not _changes(candidate, baseline, Part.MODEL):
-        found.append(f"both sides are the same model, and {drawn[0]}")
-    elif known and candidate.model["sha256"] and min_gain >= 0:
-        # An endpoint may hide a new model behind the old name; a hash of the weights can't.
-        changes = _changes(candidate, baseline, Part.MODEL | SETTINGS)
+    timeouts = [side.provenance.values.get("tool_timeout", 0) for side in (baseline, candidate)]
+    if timeouts[0] < timeouts[1] and any(outcome.failed for outcome in baseline.outcomes):
+        yield "the baseline's tools had less time; evaluate both with one tool_timeout"
+    if not (candidate.config and baseline.config):
+        return
+    unequal = [key for key in ("temperature", "max_new_tokens") if new[key] != old[key]]
+    unequal += [change.key for change in differences(candidate, baseline, Part.LIMITS)]
+    if unequal and not differences(candidate, baseline, Part.MODEL):
+        yield f"both sides are the same model, and {unequal[0]} differs"
+    elif candidate.model["sha256"] and min_gain >= 0:
+        # Only a hash of the weights shows this: an endpoint may put a new model behind a name.
+        changes = differences(candidate, baseline, Part.MODEL | SETTINGS)
         if all(change.key == "seed" for change in changes):
-            found.append("both sides are the same model, with the same settings")
-    return found
+            yield "both sides are the same model, with the same settings"
 
 
-def unfairly_cut(candidate: Evaluation, baseline: Evaluation) -> list[Outcome]:
-    """The baseline's episodes that might have been right, had they been allowed to finish.
+def unfairly_truncated(candidate: Evaluation, baseline: Evaluation) -> list[Outcome]:
+    """The baseline's episodes that might have passed, had they been allowed to finish.
 
-    A local model that rambles up to a limit which the candidate had too has simply failed. One
-    that was still reasoning, or is hosted and so not bound by our limit in production, has not.
+    A local model that runs into a limit which the candidate had too has simply failed. One that
+    was still reasoning has not, nor has a hosted one, which our limit does not bind in production.
     """
-    limits = [side.provenance.sampling["max_new_tokens"] for side in (baseline, candidate)]
-    others = [(c.was, c.now) for c in _changes(candidate, baseline, Part.LIMITS)]
-    tighter = any(
-        old != new and (None in (old, new) or old < new) for old, new in [limits, *others]
-    )
+    limits = [[side.provenance.sampling["max_new_tokens"] for side in (baseline, candidate)]]
+    limits += [[was, now] for _, was, now in differences(candidate, baseline, Part.LIMITS)]
+    tighter = any(old != new and (None in (old, new) or old < new) for old, new in limits)
     hosted = not baseline.model["sha256"]
-    cut_too = {outcome.task_id for outcome in candidate.outcomes if outcome.cut}
-    return [
-        o
-        for o in baseline.outcomes
-        if o.cut and not o.passed and o.reward is not None
-        if tighter
-        or (o.task_id not in cut_too and o.cut != "turns" and (hosted or o.cut == "reasoning"))
-    ]
+    truncated_too = {outcome.task_id for outcome in candidate.outcomes if outcome.truncated_by}
+
+    def is_unfair(outcome: Outcome) -> bool:
+        excused = outcome.truncated_by != "turns" if hosted else outcome.truncated_by == "reasoning"
+        return tighter or (excused and outcome.task_id not in truncated_too)
+
+    failures = (o for o in baseline.outcomes if not o.passed and o.reward is not None)
+    return [outcome for outcome in failures if outcome.truncated_by and is_unfair(outcome)]

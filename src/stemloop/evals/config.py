@@ -13,32 +13,32 @@ class EvalConfig(EndpointConfig):
     limit: Int | None = Field(default=None, ge=1)
     """Evaluate only the first N tasks."""
     samples: Int = Field(default=1, ge=1, le=1024)
-    """Episodes for each task, for pass@k and pass^k."""
+    """How many times to play each task. More than one gives pass@k and pass^k."""
     slices: Names = []
-    """Fields of the tasks to break results down by, besides the usual; `--slice FIELD`."""
+    """Task fields to break the results down by, besides default ones such as `difficulty`."""
     fresh: bool = False
-    """Play every episode again. The replies that the folder has move to its earlier/."""
+    """Play every episode again, and move the replies stored in `out` to its earlier/ folder."""
 
 
 class GateConfig(Section):
     candidate: Location
-    """The evaluation of the model to ship."""
+    """The folder that `eval` wrote for the new model."""
     baseline: Location
-    """The evaluation of the model that it would replace."""
+    """The folder that `eval` wrote for the model to be replaced."""
     metric: Literal["reward", "pass_rate"] = "reward"
-    """What to compare."""
+    """The metric that the two models are compared on."""
     min_gain: Float = 0.0
-    """The gain to be shown. Below 0, the loss to be ruled out."""
+    """The whole 95% interval of the gain must lie above this. Below 0, it allows a small loss."""
     floor: Float | None = None
-    """The least that the candidate's own mean may be."""
+    """Fail if the candidate's mean of the metric is below this, whatever the baseline's is."""
     protect: Names = []
     """Slices that must not regress, each FIELD or FIELD=VALUE."""
     max_drop: Float = Field(default=0.0, ge=0)
     """How far the pass rate, or a protected slice, may fall."""
     env: str | None = None
-    """The grader, where the one that the candidate's evaluation names can't be loaded."""
+    """The environment to grade with, if the one that the candidate used can't be loaded."""
     env_args: dict[str, Any] = {}
-    """Its options that were not stored, such as secrets."""
+    """Options of the environment that the evaluation did not store, such as secrets."""
     stored_grades: bool = False
     """Trust the grades in the two folders, and don't run the grader."""
     out: Location | None = None
@@ -47,11 +47,11 @@ class GateConfig(Section):
 
 class ScoreConfig(EnvConfig):
     out: Location
-    """The file to write."""
+    """The JSONL file to write: the input rows, with their grades."""
     against: str | None = None
-    """Another environment, to show what changes from its grades. Default: `env` itself."""
+    """A second environment to grade with, and compare with. Default: `env` with `against_args`."""
     against_args: dict[str, Any] = {}
-    """Its options; `--against-arg key=value`."""
+    """Options of `against` or, without it, options of `env` to change for the comparison."""
 
 
 class AuditConfig(RolloutConfig):
@@ -62,10 +62,10 @@ class AuditConfig(RolloutConfig):
     limit: Int | None = Field(default=None, ge=1)
     """Audit only the first N tasks."""
     out: Location | None = None
-    """A file for the result, as JSON."""
+    """A file to write the report to, as JSON."""
     model: Location | None = None
-    """A model to sample groups from, to see whether it is ready for RL."""
+    """A model to sample episodes from, to advise whether to prompt it, use SFT or start RL."""
     group_size: Int = Field(default=8, ge=2, le=4096)
-    """Its episodes for each task."""
+    """How many episodes `model` plays on each task."""
     temperature: Float = Field(default=1.0, ge=0.01)
-    """Its sampling temperature."""
+    """The temperature that `model` is sampled at."""

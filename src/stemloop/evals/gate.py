@@ -1,91 +1,298 @@
-"""`gate` and `leaderboard`: comparing evaluations, without running a model."""
+"""`gate`: decide from two evaluations whether a candidate model may replace a baseline.
 
-import logging
+It checks that the two are comparable, regrades their replies, pairs the scores by task, and runs
+a paired test and some further checks. The most severe finding is the verdict.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Unpack
+from statistics import fmean
+from typing import NamedTuple, Unpack
 
 from stemloop.config_loader import load_config
 from stemloop.env_options import object_label
-from stemloop.errors import InputError
-from stemloop.evals.comparability import check_comparable, check_stored_grades
+from stemloop.errors import InputError, unknown
+from stemloop.evals import comparability, paired_test
 from stemloop.evals.config import GateConfig
-from stemloop.evals.regrade import Unavailable, regrade
-from stemloop.evals.results import GATE, PROGRESS, SUMMARY, TRACES, Evaluation
-from stemloop.evals.verdict import decide
+from stemloop.evals.paired_test import MIN_CLUSTERS, Comparison, TaskPair, compare
+from stemloop.evals.regrade import regrade_evaluations
+from stemloop.evals.results import GATE, GATE_FORMAT, PROGRESS, SUMMARY, TRACES, Evaluation, Outcome
+from stemloop.formats.fields import normalize_name
 from stemloop.options import GateOptions
 from stemloop.records import Json
 from stemloop.runs import outputs
 from stemloop.utils import files
 from stemloop.utils.console import show_progress
 from stemloop.utils.error_handling import translate_errors
+from stemloop.utils.secrets import redact
 
-log = logging.getLogger("stemloop")
+VERDICTS = ("fail", "inconclusive", "pass")  # the most severe first
+EPSILON = 1e-9
 
 
-def gate(
-    *,
-    config: str | Path | None = None,
-    **options: Unpack[GateOptions],
-) -> Json:
-    """Say whether one evaluation is better than another, write that to `out`, and return it.
+class Finding(NamedTuple):
+    verdict: str
+    reason: str
 
-    `verdict` is "pass", "fail" or "inconclusive". Results that can't be compared raise InputError.
+
+@dataclass(frozen=True)
+class PairedScores:
+    """Both models' scores on each task, and the scores that stand in for errored episodes."""
+
+    pairs: list[TaskPair]
+    worst: float
+    best: float
+
+    @property
+    def score_range(self) -> float:
+        return self.best - self.worst or 1.0
+
+
+@dataclass(frozen=True)
+class Decision:
+    findings: list[Finding]  # the most severe first, which is the verdict
+    scores: PairedScores
+    gain: Comparison
+    pass_rate: Comparison
+    slices: dict[tuple[str, str], Comparison]  # the protected ones, by field and value
+    more_tasks: int | None
+    notes: list[str]
+
+
+def gate(*, config: str | Path | None = None, **options: Unpack[GateOptions]) -> Json:
+    """Test whether the evaluation `candidate` is better than `baseline`. No model is run.
+
+    Writes the result to `out` and returns it. Its `verdict` is "pass", "fail" or "inconclusive".
+    Raises InputError if the two can't be compared, as when their tasks differ.
     """
     with show_progress(), translate_errors():
         env = options.get("env")
-        named = {} if isinstance(env, str | None) else {"env": object_label(env)}
+        env_name = {} if isinstance(env, str | None) else {"env": object_label(env)}
         given = {k: v for k, v in options.items() if v or k not in ("candidate", "baseline")}
-        settings = load_config(GateConfig, config, given | named)
-        grader = {"env": env or settings.env, "env_args": settings.env_args}
-        new, old = Evaluation(settings.candidate), Evaluation(settings.baseline)
-        out = Path(settings.out).expanduser() if settings.out else new.path / GATE
+        settings = load_config(GateConfig, config, given | env_name)
+        candidate, baseline = Evaluation(settings.candidate), Evaluation(settings.baseline)
+        out = Path(settings.out).expanduser() if settings.out else candidate.path / GATE
         if out.name in (SUMMARY, TRACES, PROGRESS):
             raise InputError(f"--out can't be named {out.name}, which belongs to an evaluation")
-        inputs = [new.path / TRACES, old.path / TRACES, config]
+        settings = settings.model_copy(update={"out": str(out)})
+        inputs = [candidate.path / TRACES, baseline.path / TRACES, config]
         with outputs.claim(out, inputs, outputs.of_kind("gate")) as access:
-            check_comparable(new, old)
-            notes = _grade_again(
-                new, old, {k: v for k, v in grader.items() if v}, settings.stored_grades
-            )
-            verdict = decide(new, old, settings.model_copy(update={"out": str(out)}), notes)
-            files.write_json(out, verdict, access)
-    return verdict
+            comparability.check_comparable(candidate, baseline)
+            notes = regrade_evaluations(candidate, baseline, settings, env)
+            decision = decide(candidate, baseline, settings)
+            result = _to_json(decision, candidate, baseline, settings, notes)
+            files.write_json(out, result, access)
+    return result
 
 
-def _grade_again(
-    candidate: Evaluation, baseline: Evaluation, grader: Json, trusting: bool
-) -> list[str]:
-    """Returns notes for the verdict."""
-    sides = {"candidate": candidate, "baseline": baseline}
-    stored = {name: side.outcomes for name, side in sides.items()}
-    try:
-        if trusting:
-            raise Unavailable("stored_grades is set")
-        regrade(candidate, baseline, grader)
-    except Unavailable as why:
-        if not trusting and _may_be_stale(candidate, baseline):
+def decide(candidate: Evaluation, baseline: Evaluation, config: GateConfig) -> Decision:
+    """Run every check on two graded evaluations."""
+    truncated = comparability.unfairly_truncated(candidate, baseline)
+    scores = pair_by_task(candidate, baseline, config.metric, truncated)
+    gain = compare(scores.pairs, scores.score_range, config.min_gain)
+    findings = [gain_finding := _check_gain(gain, config)]
+    if truncated and gain_finding.verdict == "inconclusive":
+        advice = "evaluate it with a higher limit, such as --max-new-tokens"
+        reason = f"{len(truncated)} of the baseline's episodes were cut off; {advice}"
+        findings.insert(0, Finding("inconclusive", reason))
+    for reason in comparability.find_confounders(candidate, baseline, config.min_gain):
+        findings.append(Finding("inconclusive", reason))
+
+    # A higher reward is no gain if fewer tasks are solved, as when only the format got better.
+    passes = pair_by_task(candidate, baseline, "pass_rate", truncated).pairs
+    certain = [pair for pair in passes if pair.baseline_high == pair.baseline_low]
+    if certain and config.metric == "reward":
+        drop = _check_drop(compare(certain, 1.0), max(config.max_drop, -config.min_gain))
+        if drop.verdict != "pass":
+            findings.append(Finding(drop.verdict, f"the pass rate {drop.reason}"))
+
+    if candidate.errors == len(candidate.outcomes):
+        findings.append(Finding("fail", "every episode of the candidate errored"))
+    if config.floor is not None:
+        findings.append(_check_floor(candidate, gain, scores.worst, config.floor, config.metric))
+
+    slices = {
+        key: compare(pairs, scores.score_range)
+        for key, pairs in _protected_slices(scores.pairs, config.protect)
+    }
+    for (field, value), change in slices.items():
+        if (drop := _check_drop(change, config.max_drop)).verdict != "pass":
+            findings.append(Finding(drop.verdict, f"{field}={value} {drop.reason}"))
+
+    findings.sort(key=lambda finding: VERDICTS.index(finding.verdict))
+    more_tasks = None
+    if findings[0].verdict == gain_finding.verdict == "inconclusive" and not truncated:
+        differences, clusters = zip(*((p.min_gain, p.cluster) for p in scores.pairs), strict=True)
+        more_tasks = paired_test.estimate_more_tasks(
+            differences, clusters, config.min_gain, scores.score_range
+        )
+    notes = list(_notes(candidate, baseline, scores, len(truncated)))
+    return Decision(findings, scores, gain, compare(passes, 1.0), slices, more_tasks, notes)
+
+
+def pair_by_task(
+    candidate: Evaluation, baseline: Evaluation, metric: str, truncated: Sequence[Outcome]
+) -> PairedScores:
+    """Average each model's scores by task. A prompt that was too long counts as an error.
+
+    The baseline's `truncated` episodes, like its errored ones, might have had the best score.
+    """
+    truncated_ids = set(map(id, truncated))
+
+    def score(outcome: Outcome) -> float | None:
+        return outcome.reward if metric == "reward" or outcome.reward is None else outcome.passed
+
+    if baseline.errors == len(baseline.outcomes):
+        raise InputError(f"every episode in {baseline.path} errored; evaluate it again")
+    known = [s for s in map(score, candidate.outcomes + baseline.outcomes) if s is not None]
+    worst, best = float(min(0, *known)), float(max(min(known) >= 0, *known))
+
+    def score_or(outcome: Outcome, default: float) -> float:
+        # A failed episode gets the lowest score of both evaluations, and not only of its own.
+        if (found := worst if outcome.failed else score(outcome)) is None:
+            return default
+        return max(found, default) if id(outcome) in truncated_ids else found
+
+    def mean_score(outcomes: list[Outcome], default: float) -> float:
+        return fmean([score_or(outcome, default) for outcome in outcomes] or [default])
+
+    pairs, new_by_task, old_by_task = [], candidate.by_task(), baseline.by_task()
+    for task_id in sorted(new_by_task.keys() | old_by_task.keys()):
+        new, old = new_by_task.get(task_id, []), old_by_task.get(task_id, [])
+        clusters = sorted({o.cluster for o in new + old if o.cluster is not None})
+        if len(clusters) > 1:
+            raise InputError(f"task {task_id!r} is in two clusters: {', '.join(clusters[:2])}")
+        cluster = ("cluster", clusters[0]) if clusters else ("task", task_id)
+        slices = {field: value for o in new + old for field, value in o.slices.items()}
+        means = mean_score(new, worst), mean_score(old, best), mean_score(old, worst)
+        pairs.append(TaskPair(task_id, cluster, slices, *means))
+    return PairedScores(pairs, worst, best)
+
+
+def _check_gain(gain: Comparison, config: GateConfig) -> Finding:
+    (low, high), threshold = gain.interval, config.min_gain
+    found = f"the gain in {config.metric} is between {low:+.3f} and {high:+.3f}"
+    if low > threshold:
+        return Finding("pass", f"{found}, above {threshold:g}")
+    if high < threshold:
+        return Finding("fail", f"{found}, below {threshold:g}")
+    if gain.clusters < MIN_CLUSTERS:
+        needed = f"a verdict takes {MIN_CLUSTERS} independent tasks or clusters"
+        return Finding("inconclusive", f"{needed}; these are {gain.clusters}")
+    return Finding("inconclusive", f"{found}, which includes {threshold:g}")
+
+
+def _check_drop(change: Comparison, max_drop: float) -> Finding:
+    fell = f"fell by {-change.difference:.3f} on {change.n} tasks"
+    if change.interval[1] < -max_drop:
+        return Finding("fail", fell)
+    if change.difference < -max_drop - EPSILON:
+        advice = "add tasks, or allow --max-drop"
+        return Finding("inconclusive", f"{fell}, which may be chance; {advice}")
+    return Finding("pass", "")
+
+
+def _check_floor(
+    candidate: Evaluation, gain: Comparison, worst: float, floor: float, metric: str
+) -> Finding:
+    # Prompts that were too long for both models are not paired, but they count against the floor.
+    unpaired = max(len(candidate.by_task()) + candidate.too_long - gain.n, 0)
+    mean = (gain.candidate * gain.n + worst * unpaired) / (gain.n + unpaired)
+    verdict, words = ("fail", "is below") if mean < floor - EPSILON else ("pass", "reaches")
+    return Finding(verdict, f"its {metric}, {mean:.3f}, {words} the floor of {floor:g}")
+
+
+def _protected_slices(
+    pairs: Sequence[TaskPair], rules: Sequence[str]
+) -> Iterator[tuple[tuple[str, str], list[TaskPair]]]:
+    """The pairs in each slice that a rule, FIELD or FIELD=VALUE, names."""
+    fields = {normalize_name(field): field for pair in pairs for field in pair.slices}
+    for rule in rules:
+        name, equals, wanted = (part.strip() for part in rule.partition("="))
+        if (field := fields.get(normalize_name(name))) is None:
             raise InputError(
-                f"the replies can't be graded again here ({why}), and their stored grades may be "
-                "out of date. Give the grader with --env and --env-arg or, if it has not changed "
-                "since either evaluation, pass --stored-grades"
-            ) from why
-        check_stored_grades(candidate, baseline, str(why))
-        return [f"the stored grades were used: {why}"]
-    notes = []
-    for name, side in sides.items():
-        both = zip(stored[name], side.outcomes, strict=True)
-        if changed := sum(old != new and not (old.failed and new.failed) for old, new in both):
-            notes.append(
-                f"the grader now gives {changed} of the {name}'s replies another grade than "
-                f"{side.path} holds; the new grades were used"
+                f"--protect: {unknown('slice', name, fields)} (eval's --slice adds one)"
             )
-    return notes
+        by_value: dict[str, list[TaskPair]] = {}
+        for pair in pairs:
+            if field in pair.slices:
+                by_value.setdefault(pair.slices[field], []).append(pair)
+        if equals and wanted not in by_value:
+            raise InputError(f"--protect: {unknown(field, wanted, by_value)}")
+        for value in [wanted] if equals else sorted(by_value):
+            yield (field, value), by_value[value]
 
 
-def _may_be_stale(candidate: Evaluation, baseline: Evaluation) -> bool:
-    """The user's own grader may read anything. Two evaluations from before `gate` graded again,
-    which record no `code`, give the verdict that they always gave."""
-    sides, config = (candidate, baseline), candidate.part("config")
-    own_code = ":" in candidate.part("grader").get("name", "") or config.get("env_args")
-    recent = any(side.part("code") for side in sides)
-    return bool(own_code and recent and all(side.is_ours for side in sides))
+def _notes(
+    candidate: Evaluation, baseline: Evaluation, scores: PairedScores, truncated: int
+) -> Iterator[str]:
+    """What a reader of the verdict should also know: unequal settings, and irregular episodes."""
+    for key, was, now in comparability.differences(candidate, baseline, comparability.SETTINGS):
+        yield f"{key} is {now} for the candidate, and {was} for the baseline"
+    if baseline.config and baseline.provenance.sampling["temperature"] is None:
+        yield "the baseline was sampled at its host's own temperature"
+    for name, side in {"candidate": candidate, "baseline": baseline}.items():
+        score = scores.worst if side is candidate else scores.best
+        if side.errors or side.too_long:
+            yield (
+                f"the {name} has {side.errors} errored episodes and {side.too_long} prompts "
+                f"too long, which count as {score:g}; repeating its eval retries the errors"
+            )
+        if failed := sum(outcome.failed for outcome in side.outcomes):
+            yield f"a reward or tool failed on {failed} of the {name}'s episodes"
+        if count := sum(bool(outcome.truncated_by) for outcome in side.outcomes):
+            note = f"{count} of the {name}'s episodes were cut off at a limit"
+            credited = truncated and side is baseline
+            yield f"{note}, of which {truncated} count as {score:g}" if credited else note
+
+
+def _to_json(
+    decision: Decision,
+    candidate: Evaluation,
+    baseline: Evaluation,
+    config: GateConfig,
+    grading_notes: list[str],
+) -> Json:
+    """The content of gate.json."""
+    gain, pass_rate, pairs = decision.gain, decision.pass_rate, decision.scores.pairs
+    worse = [pair for pair in pairs if pair.candidate < pair.baseline_low - EPSILON]
+    return {
+        "format": GATE_FORMAT,
+        "kind": "gate",
+        "verdict": decision.findings[0].verdict,
+        **{key: getattr(gain, key) for key in ("difference", "interval", "n", "clusters")},
+        "metric": config.metric,
+        "more_tasks": decision.more_tasks,
+        "reasons": [finding.reason for finding in decision.findings],
+        "notes": grading_notes + decision.notes,
+        "pass_rate": {"difference": pass_rate.difference, "interval": pass_rate.interval},
+        "slices": [
+            {"field": field, "value": value, "verdict": _check_drop(change, config.max_drop)[0]}
+            | asdict(change)
+            for (field, value), change in decision.slices.items()
+        ],
+        "worse": [
+            {"task_id": pair.task_id, "baseline": pair.baseline_low, "candidate": pair.candidate}
+            for pair in sorted(worse, key=lambda pair: pair.max_gain)
+        ],
+        "better": sum(pair.candidate > pair.baseline_high + EPSILON for pair in pairs),
+        "candidate": _side_to_json(candidate, gain.candidate),
+        "baseline": _side_to_json(baseline, gain.baseline),
+        "data": candidate.data or baseline.data or None,
+        "grader": candidate.grader or baseline.grader or None,
+        "config": redact(config.model_dump()),
+    }
+
+
+def _side_to_json(side: Evaluation, mean: float) -> Json:
+    return {
+        "path": str(side.path.resolve()),
+        "model": side.model,
+        "sampling": side.provenance.sampling if side.config else None,
+        "pass_rate": fmean(outcome.passed for outcome in side.outcomes),
+        "tasks": len(side.by_task()),
+        "errors": side.errors,
+        "too_long": side.too_long,
+        "mean": mean,
+    }

@@ -1,13 +1,13 @@
-"""Reading an evaluation's folder, ours or made by hand."""
+"""Reading an evaluation's folder, whether `eval` or another program wrote it."""
 
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from stemloop.errors import InputError, check_version, first_line
 from stemloop.formats.readers import Row, read_rows, read_text
@@ -15,6 +15,7 @@ from stemloop.formats.traces import check_trace_format
 from stemloop.provenance import Provenance, evaluation_provenance
 from stemloop.records import Json, Trace
 
+T = TypeVar("T")
 SUMMARY, TRACES, PROGRESS, GATE = "summary.json", "traces.jsonl", "progress.jsonl", "gate.json"
 HEADER: Json = {"format": 1, "kind": "eval"}
 GATE_FORMAT = 1
@@ -31,17 +32,19 @@ class Outcome:
     reward: float | None
     passed: bool
     slices: dict[str, str]
-    prompt: str | None = None  # a hash
+    prompt_hash: str | None = None
     failed: bool = False  # a reward or tool raised or hung
-    cut: str | None = None  # by which limit; "reasoning" if the tokens ran out while it reasoned
+    truncated_by: str | None = None  # the limit; "reasoning" if the tokens ran out inside <think>
 
     @property
-    def family(self) -> tuple[str, str]:
-        """What it is resampled with. A task in no cluster stands alone."""
+    def cluster_key(self) -> tuple[str, str]:
+        """Outcomes with the same key are not independent. A task without a cluster is its own."""
         return ("task", self.task_id) if self.cluster is None else ("cluster", self.cluster)
 
 
 class Evaluation:
+    """A finished evaluation. Its rows are read on first use. It need not have a summary."""
+
     def __init__(self, folder: str | Path) -> None:
         path = Path(folder).expanduser()
         self.path = path.parent if path.name in (TRACES, SUMMARY) else path
@@ -50,11 +53,12 @@ class Evaluation:
             raise InputError(f"the evaluation in {folder} is unfinished; repeat its command")
         if not (self.path / TRACES).is_file():
             raise InputError(f"{folder} is not an evaluation: it has no {TRACES}")
-        self.model: Json = {"name": None, "sha256": None} | self.part("model")
-        self.too_long: int = self.summary.get("too_long") or 0
-
-    def part(self, name: str) -> Json:
-        return self.summary.get(name) or {}
+        self.model: Json = {"name": None, "sha256": None} | (self.summary.get("model") or {})
+        self.data: Json = self.summary.get("data") or {}
+        self.grader: Json = self.summary.get("grader") or {}
+        self.config: Json = self.summary.get("config") or {}
+        self.code: Json = self.summary.get("code") or {}  # hashes of the environment's source
+        self.too_long: int = self.summary.get("too_long") or 0  # prompts that were dropped
 
     @cached_property
     def provenance(self) -> Provenance:
@@ -78,19 +82,18 @@ class Evaluation:
         return outcomes
 
     @property
-    def is_ours(self) -> bool:
-        """Was it made by `eval`?"""
-        return bool(self.part("config")) and all(row.has("trace_format") for row in self.rows)
+    def errors(self) -> int:
+        return sum(outcome.reward is None for outcome in self.outcomes)
 
     @property
-    def by_task(self) -> dict[str, list[Outcome]]:
-        tasks: dict[str, list[Outcome]] = {}
-        for outcome in self.outcomes:
-            tasks.setdefault(outcome.task_id, []).append(outcome)
-        return tasks
+    def is_from_stemloop(self) -> bool:
+        return bool(self.config) and all(row.has("trace_format") for row in self.rows)
 
-    def take_grades(self, traces: Sequence[Trace]) -> None:
-        """Use these, one for each row, in place of the stored grades."""
+    def by_task(self) -> dict[str, list[Outcome]]:
+        return group_by(self.outcomes, lambda outcome: outcome.task_id)
+
+    def replace_grades(self, traces: Sequence[Trace]) -> None:
+        """Use the grades of `traces`, one for each row, in place of the stored ones."""
         self.outcomes = [
             replace(old, reward=new.reward, passed=new.passed, failed=new.status == "failed")
             for old, new in zip(self.outcomes, traces, strict=True)
@@ -98,7 +101,7 @@ class Evaluation:
 
 
 def read_summary(folder: Path) -> Json:
-    """Empty if the folder has none."""
+    """The folder's summary.json, or {} if it has none."""
     if not (path := folder / SUMMARY).is_file():
         return {}
     try:
@@ -118,7 +121,7 @@ def parse_outcome(row: Row) -> Outcome:
     if (task_id := row.get("task_id")) is None:
         raise ValueError("no task_id, so it can't be paired")
     status = str(row.get("status") or "ok").strip().lower()
-    failed = status == "failed" and row.has("trace_format")  # others may mean an error by it
+    failed = status == "failed" and row.has("trace_format")  # elsewhere it may mean "error"
     if status not in STATUSES and not failed:
         raise ValueError(
             f"status {status[:40]!r} could be an error or not; use {', '.join(STATUSES)}"
@@ -126,13 +129,13 @@ def parse_outcome(row: Row) -> Outcome:
     errored = status == "error" or isinstance(row.get("error"), str)
     if not errored and not row.has("reward"):
         raise ValueError("no reward; grade the traces with `stemloop score`")
-    reward = None if errored else _number("reward", row.get("reward"))
-    passed = _number("passed", row.get("passed"))
+    reward = None if errored else _parse_number("reward", row.get("reward"))
+    passed = _parse_number("passed", row.get("passed"))
     if passed not in (None, 0, 1):
         raise ValueError(f"passed must be true or false, not {row.get('passed')!r}")
     cluster, meta, start = row.get("cluster"), row.get("meta"), row.get("start")
     slices = meta.get("slices") if isinstance(meta, dict) else None
-    # A row made by hand may hold its difficulty beside its reward.
+    # Another program's row may hold its slices, such as `difficulty`, as top-level fields.
     labels = slices if isinstance(slices, dict) else row.fields
     messages = row.get("messages")
     prompt = messages[:start] if isinstance(messages, list) and isinstance(start, int) else None
@@ -144,11 +147,11 @@ def parse_outcome(row: Row) -> Outcome:
         {key: to_label(value) for key, value in labels.items() if is_label(value)},
         hash_json(prompt) if prompt else None,
         failed,
-        _cut(row, status),
+        _truncation_limit(row, status),
     )
 
 
-def _cut(row: Row, status: str) -> str | None:
+def _truncation_limit(row: Row, status: str) -> str | None:
     meta, messages = row.get("meta"), row.get("messages")
     limit = meta.get("stopped") if isinstance(meta, dict) else None
     if limit in ("error", "failed") or not (limit or status == "truncated"):
@@ -162,20 +165,24 @@ def is_label(value: Any) -> bool:
 
 
 def to_label(value: Any) -> str:
-    """7, 7.0 and "7" are one id, as pandas may write any of them."""
-    whole = isinstance(value, float) and value.is_integer()
-    return (
-        json.dumps(value)
-        if isinstance(value, bool)
-        else str(int(value) if whole else value).strip()
-    )
+    """An id or a slice's value as text. 7, 7.0 and "7" are equal: pandas may write any of them."""
+    if isinstance(value, bool):
+        return json.dumps(value)
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def group_by(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
+    groups: dict[str, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def hash_json(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def _number(name: str, value: Any) -> float | None:
+def _parse_number(name: str, value: Any) -> float | None:
     if value is None:
         return None
     try:
