@@ -1,9 +1,8 @@
 """Turning a config into a JobSpec, with every check that needs no cluster."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stemloop.config import Section
 from stemloop.config_loader import load_config
@@ -13,12 +12,12 @@ from stemloop.errors import InputError
 from stemloop.formats import originals
 from stemloop.formats.readers import read_rows
 from stemloop.formats.yaml_config import read_yaml
-from stemloop.launchers import bundle, job_records, secret_checks
+from stemloop.launchers import bundle, secret_checks
 from stemloop.launchers.config import LaunchConfig, split_job_section
 from stemloop.launchers.layout import fit_layout
 from stemloop.launchers.packing import STAGES, Packer
 from stemloop.launchers.plan.plan import check_layout
-from stemloop.launchers.spec import KEY_VARIABLE, SERVE_PORT, JobSpec
+from stemloop.launchers.spec import KEY_VARIABLE, SERVE_PORT, JobSpec, check_name
 from stemloop.model.config import BackendConfig
 from stemloop.recipes.loop_config import OBJECT_OPTIONS, LoopConfig, resolve_stage_options
 from stemloop.records import Json
@@ -34,8 +33,7 @@ CONFIG_TYPES: dict[str, type[Section]] = {
 }
 
 
-@dataclass(frozen=True)
-class PreparedJob:
+class PreparedJob(NamedTuple):
     spec: JobSpec
     out: Path  # the local folder that the run is fetched into
     notes: list[str]  # warnings for the user
@@ -114,11 +112,7 @@ def _job_name(job: LaunchConfig, fallback: object) -> str:
         words = re.findall("[a-z0-9]+", Path(str(fallback or job.command)).name.lower())
         name = "-".join(words if words and words[0][0].isalpha() else ["job", *words])
         return name[:63].rstrip("-")
-    if not re.fullmatch(job_records.JOB_NAME, job.name):
-        raise InputError(
-            f"{job.name!r} can't name a job: use at most 63 lower-case letters, digits and -, "
-            "with a letter first and no - last"
-        )
+    check_name(job.name, 63, "job")
     return job.name
 
 

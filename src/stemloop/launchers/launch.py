@@ -68,22 +68,22 @@ def submit(
     """Do the work of `launch`. If the caller `follows` the job, its local folder must be free."""
     with show_progress(), tempfile.TemporaryDirectory() as scratch:
         platform = _load_target(target)
-        prepared = prepare_job(config, options, platform.starts_ray, Path(scratch), target == "ray")
-        spec = prepared.spec
-        for note in prepared.notes:
+        is_ray = target == "ray"  # the one target whose cluster exists already, and needs no image
+        spec, out, notes = prepare_job(config, options, platform.starts_ray, Path(scratch), is_ray)
+        for note in notes:
             log.warning("%s", note)
         log.info("%s", _summarize(spec, target))
         if dry_run:
             manifest = platform.manifest(spec)
-            if target != "ray":
+            if not is_ray:
                 spec.job.warn_if_no_image()
             log.warning("a dry run does not check the cluster, its credentials or hub ids")
             sent = {"manifest": manifest, "config": spec.config, "files": sorted(spec.files)}
-            return {"name": spec.name, "target": target, **sent, "notes": prepared.notes}
+            return {"name": spec.name, "target": target, **sent, "notes": notes}
         check_writable(job_records.records_folder(), folder=True)
         _check_not_running_elsewhere(spec.name, target)
         try:
-            check_folder_is_free(spec.name, target, prepared.out)
+            check_folder_is_free(spec.name, target, out)
         except InputError as error:  # often it holds a local run of the same config
             if follows:
                 raise
@@ -94,7 +94,7 @@ def submit(
             target=target,
             command=spec.job.command,
             time=now(),
-            out=str(prepared.out),
+            out=str(out),
             model=str(spec.model) if spec.model else None,
             handle=handle.model_dump(exclude_unset=True),
             access=access_of([*spec.files.values(), spec.model]),

@@ -5,8 +5,8 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from stemloop.errors import InputError, StemloopError, check_version
 from stemloop.launchers.bundle import hash_file
@@ -22,8 +22,7 @@ FORMAT = 1
 MARKER = ".job.json"
 
 
-@dataclass(frozen=True)
-class Marker:
+class Marker(NamedTuple):
     """The contents of .job.json, which marks a folder as a copy of a job's run."""
 
     job: str | None
@@ -90,7 +89,7 @@ class LocalCopy:
 
     def _write_marker(self, fetched: dict[str, str]) -> None:
         marker = Marker(self.job.name, self.job.target, _list_checkpoints(self.folder), fetched)
-        files.write_json(self.folder / MARKER, {"format": FORMAT, **vars(marker)})
+        files.write_json(self.folder / MARKER, {"format": FORMAT, **marker._asdict()})
 
     def apply(self, update: FileUpdate) -> None:
         file = self.folder / update.name

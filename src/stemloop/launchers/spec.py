@@ -1,6 +1,7 @@
 """What a platform is asked to run or serve, and the interfaces that its adapter implements."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,17 @@ SERVE_PORT = 8000
 KEY_VARIABLE = "STEMLOOP_API_KEY"
 STOP_SECONDS = 120  # how long a stopped job gets to finish its update and save a checkpoint
 
+JobState = Literal["pending", "running", "succeeded", "failed", "stopped"]
 Files = Mapping[str, Path | bytes]  # files to upload, by relative POSIX path
+
+
+def check_name(name: str, limit: int, kind: str) -> None:
+    """Check that a name is a DNS label, which every platform accepts."""
+    if not re.fullmatch("[a-z]([-a-z0-9]*[a-z0-9])?", name) or len(name) > limit:
+        raise InputError(
+            f"{name!r} can't name a {kind}: choose a --name of at most {limit} lower-case "
+            "letters, digits and inner hyphens that starts with a letter"
+        )
 
 
 def starts_engine_servers(backend: BackendConfig) -> bool:
@@ -65,7 +76,7 @@ class JobSpec:
 class JobStatus:
     """A job's state, with the platform's explanation of it in `detail`."""
 
-    state: Literal["pending", "running", "succeeded", "failed", "stopped"]
+    state: JobState
     detail: str = ""
 
     @property

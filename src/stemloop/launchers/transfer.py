@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 from stemloop.errors import StemloopError
 from stemloop.launchers.bundle import unpack
@@ -22,17 +23,6 @@ from stemloop.launchers.bundle import unpack
 DATA, END, REFUSED = "::data:: ", "::end:: ", "::refused:: "
 CHUNK, MAX_BYTES = 2**18, 2**33
 WAIT_SECONDS = 3600
-
-
-class _Base64Printer:
-    """A file object that prints what is written to it."""
-
-    def __init__(self) -> None:
-        self.digest = hashlib.sha256()
-
-    def write(self, chunk: bytes) -> None:
-        self.digest.update(chunk)
-        print(DATA + base64.b64encode(chunk).decode())
 
 
 def send(folder: Path) -> None:
@@ -45,11 +35,19 @@ def send(folder: Path) -> None:
         limit = f"{MAX_BYTES // 2**30} GB, the limit"
         print(f"{REFUSED}{folder} has more than {limit}; copy it with rsync", flush=True)
     else:
-        lines = _Base64Printer()
-        with tarfile.open(fileobj=lines, mode="w|", bufsize=CHUNK, dereference=True) as tar:  # type: ignore[call-overload]
-            for name, path in found.items():
-                tar.add(path, name.as_posix())
-        print(END + lines.digest.hexdigest(), flush=True)
+        _print_archive(found)
+
+
+def _print_archive(files: dict[Path, Path]) -> None:
+    def write(chunk: bytes) -> None:
+        digest.update(chunk)
+        print(DATA + base64.b64encode(chunk).decode())
+
+    digest, out = hashlib.sha256(), SimpleNamespace(write=write)
+    with tarfile.open(fileobj=out, mode="w|", bufsize=CHUNK, dereference=True) as tar:  # type: ignore[call-overload]
+        for name, path in files.items():
+            tar.add(path, name.as_posix())
+    print(END + digest.hexdigest(), flush=True)
 
 
 def receive(lines: Iterable[str], folder: Path) -> None:

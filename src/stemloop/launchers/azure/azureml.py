@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stemloop.errors import InputError
 from stemloop.launchers.azure import blobs, command_job
@@ -35,8 +34,7 @@ IDLE_SECONDS = 300
 NO_GIT_INFO = {"azureml.git.dirty": "True"}
 
 
-@dataclass(frozen=True)
-class JobResources:
+class JobResources(NamedTuple):
     """What a job needs in the workspace, as documents in the SDK's YAML schema."""
 
     cluster: Json

@@ -7,10 +7,12 @@ from datetime import UTC, datetime
 
 from stemloop.errors import InputError
 from stemloop.launchers.azure.validation import check_options, matches
-from stemloop.launchers.spec import JobSpec, JobStatus
+from stemloop.launchers.spec import JobSpec, JobState, JobStatus
 
 SECRET = r"https://[-a-z0-9]{3,24}\.vault\.azure\.net/secrets/[-a-z0-9]+(/[0-9a-f]{32})?"
 SHARED_MEMORY = "16g"  # the default is too small for NCCL and for Ray's object store
+STATES: dict[str, JobState] = {"Completed": "succeeded", "Failed": "failed", "Canceled": "stopped"}
+STATES |= dict.fromkeys(("Running", "Finalizing", "CancelRequested", "NotResponding"), "running")
 VARIABLES = {
     # By default a node caches file attributes on the mount, and misses later changes.
     "DATASET_MOUNT_ATTRIBUTE_CACHE_TTL": "0",
@@ -51,17 +53,7 @@ def attempt_id() -> str:
 
 def parse_status(state: str | None, detail: str = "") -> JobStatus:
     """Translate Azure's state. One that we don't know counts as pending."""
-    detail = ": ".join(filter(None, [state, detail]))
-    match state:
-        case "Completed":
-            return JobStatus("succeeded", detail)
-        case "Failed":
-            return JobStatus("failed", detail)
-        case "Canceled":
-            return JobStatus("stopped", detail)
-        case "Running" | "Finalizing" | "CancelRequested" | "NotResponding":
-            return JobStatus("running", detail)
-    return JobStatus("pending", detail)
+    return JobStatus(STATES.get(state or "", "pending"), ": ".join(filter(None, [state, detail])))
 
 
 def has_ended(state: str | None) -> bool:

@@ -4,8 +4,7 @@ import json
 import logging
 import sys
 from contextlib import ExitStack, redirect_stdout
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from stemloop.errors import InputError
@@ -35,8 +34,7 @@ PROBE = {"initial_delay": 30, "period": 30, "timeout": 10, "failure_threshold": 
 LIVENESS = PROBE | {"initial_delay": 1500, "failure_threshold": 10}
 
 
-@dataclass(frozen=True)
-class EndpointResources:
+class EndpointResources(NamedTuple):
     model: Asset
     environment: Asset
     endpoint: Json

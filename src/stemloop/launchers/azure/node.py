@@ -62,14 +62,11 @@ def _link(path: Path, target: Path) -> None:
         path.symlink_to(target.absolute())
 
 
-def _model_in(mount: Path) -> Path:
-    """Azure may put a downloaded model in a subfolder with its original name."""
-    return mount / "model" if (mount / "model").is_dir() else mount
-
-
 def find_model(out: Path, base: Path | None, start: Path | None, links: Path | None) -> Path | None:
     """The model's path, which is the same on every rank. None leaves the config's model."""
-    mounts = {name: _model_in(p) for name, p in {"base": base, "start": start}.items() if p}
+    mounts = {name: path for name, path in {"base": base, "start": start}.items() if path}
+    # Azure may put a downloaded model in a subfolder with its original name.
+    mounts |= {name: path / "model" for name, path in mounts.items() if (path / "model").is_dir()}
     if links:  # link each file, because a link to the folder would be resolved to the mount
         for name, folder in mounts.items():
             for file in folder.iterdir():

@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -61,9 +61,10 @@ class Cluster:
         with self._translate_errors():
             return dict(json.loads(self._request(method, path, body, query, TIMEOUT).read()))
 
-    def find(self, path: str) -> Json | None:
+    def find(self, path: str, method: str = "GET", /, **query: str) -> Json | None:
+        """Like `call`, but returns None if there is no such object."""
         try:
-            return self.call("GET", path)
+            return self.call(method, path, **query)
         except ApiRefusal as error:
             if error.status == 404:
                 return None
@@ -81,11 +82,7 @@ class Cluster:
         return self.call("PUT", path, item, fieldValidation="Strict", **query)
 
     def delete(self, kind: str, name: str, **query: str) -> None:
-        try:
-            self.call("DELETE", self.path(kind, name), **query)
-        except ApiRefusal as error:
-            if error.status != 404:
-                raise
+        self.find(self.path(kind, name), "DELETE", **query)
 
     def schema(self, kind: str) -> Json | None:
         """The schema of a custom resource's `spec`. It is public, unlike the CRD itself."""
@@ -98,10 +95,8 @@ class Cluster:
     def stream_lines(self, path: str, **query: str) -> Iterator[str]:
         with self._translate_errors():
             response = self._request("GET", path, None, query, (TIMEOUT[0], None))
-            try:
+            with closing(response):
                 yield from split_lines(iter(lambda: response.read1(2**16), b""))
-            finally:
-                response.close()
 
     @contextmanager
     def open_socket(self, path: str, query: Query) -> Iterator[Any]:
@@ -193,11 +188,9 @@ def dry_run(cluster: Cluster, items: list[Json]) -> None:
     """Have the API server and its webhooks validate each item, without storing any."""
     owner = items[0]
     for item in items:
-        if not (found := find_existing(cluster, item)):
-            cluster.create(item, dryRun="All")
-            continue
+        found = find_existing(cluster, item)
         # A TrainJob, a RayJob and a Deployment of one name would each claim the Service.
-        for other in found["metadata"].get("ownerReferences", []):
+        for other in found["metadata"].get("ownerReferences", []) if found else ():
             if item is not owner and other["kind"] != owner["kind"]:
                 raise InputError(
                     f"the {other['kind']} {other['name']} has that name: choose another --name, "
@@ -207,7 +200,7 @@ def dry_run(cluster: Cluster, items: list[Json]) -> None:
             cluster.create(item, dryRun="All")
         except ApiRefusal as error:
             # The old object causes these two, which are checked after the item has passed.
-            if error.status != 409 and "exceeded quota" not in str(error):
+            if not (found and (error.status == 409 or "exceeded quota" in str(error))):
                 raise
 
 

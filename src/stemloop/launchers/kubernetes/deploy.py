@@ -3,7 +3,7 @@
 from stemloop.errors import InputError
 from stemloop.launchers.kubernetes import client, pods, preflight, volume
 from stemloop.launchers.kubernetes.client import Cluster
-from stemloop.launchers.spec import KEY_VARIABLE, SERVE_PORT, Deployment
+from stemloop.launchers.spec import KEY_VARIABLE, SERVE_PORT, Deployment, check_name
 from stemloop.records import Json
 
 MODEL_MOUNT = "/mnt/model"
@@ -45,9 +45,9 @@ def _check_cluster(deployment: Deployment) -> tuple[Cluster, list[Json]]:
 def _manifests(deployment: Deployment, shared: bool) -> list[Json]:
     """A rolling update needs a `shared` volume, which an old and a new pod can mount at once."""
     name, job = deployment.name, deployment.job
-    pods.check_name(name, 63 - len(pods.SERVICE_SUFFIX), "Deployment")
+    check_name(name, 63 - len(pods.SERVICE_SUFFIX), "Deployment")
     model = pods.store_volume(job) | {"subPath": _model_folder(deployment), "readOnly": True}
-    mounts = {MODEL_MOUNT: model, **pods.shared_memory()}
+    mounts = {MODEL_MOUNT: model, **pods.SHARED_MEMORY}
     pod = pods.pod_spec(job, _container(deployment), mounts) | {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT

@@ -5,7 +5,7 @@ from stemloop.launchers.kubernetes import pods, preflight
 from stemloop.launchers.kubernetes.client import VERSIONS, Cluster
 from stemloop.launchers.kubernetes.operator_target import OperatorTarget, Workload
 from stemloop.launchers.kubernetes.preflight import PodGroup
-from stemloop.launchers.spec import STOP_SECONDS, JobSpec, JobStatus
+from stemloop.launchers.spec import STOP_SECONDS, JobSpec, JobStatus, check_name
 from stemloop.records import Json
 
 NODE = "node"  # the name of a runtime's replicated job, and of its container
@@ -24,7 +24,7 @@ class KubeflowTarget(OperatorTarget):
     def _manifests(self, spec: JobSpec, work: Workload, schema: Json | None) -> list[Json]:
         job = spec.job
         # JobSet refuses a name that makes a pod's longer than 63 characters.
-        pods.check_name(spec.name, 63 - len(f"-{NODE}-0-{job.nodes - 1}-xxxxx"), self.kind)
+        check_name(spec.name, 63 - len(f"-{NODE}-0-{job.nodes - 1}-xxxxx"), self.kind)
         if len(work.variables) > MAX_VARIABLES:
             raise InputError(f"a TrainJob takes {MAX_VARIABLES} variables: set fewer")
         [(pod, _)] = self._pod_groups(spec, work)

@@ -6,7 +6,7 @@ from stemloop.errors import InputError
 from stemloop.launchers.kubernetes import pods, preflight
 from stemloop.launchers.kubernetes.client import Cluster
 from stemloop.launchers.kubernetes.operator_target import OperatorTarget, Workload
-from stemloop.launchers.spec import JobSpec, JobStatus
+from stemloop.launchers.spec import JobSpec, JobStatus, check_name
 from stemloop.model.config import UNREPORTED
 from stemloop.records import Json
 
@@ -22,7 +22,7 @@ class KubeRayTarget(OperatorTarget):
 
     def _manifests(self, spec: JobSpec, work: Workload, schema: Json | None) -> list[Json]:
         job, name = spec.job, spec.name
-        pods.check_name(name, MAX_NAME, self.kind)
+        check_name(name, MAX_NAME, self.kind)
         (node, _), (submitter, _) = self._pod_groups(spec, work)
 
         def template(role: str, pod: Json) -> Json:

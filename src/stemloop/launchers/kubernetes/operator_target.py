@@ -5,8 +5,8 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from stemloop.errors import InputError, StemloopError
 from stemloop.launchers import bundle, local_models
@@ -35,8 +35,7 @@ class KubernetesHandle(Handle):
         return Cluster(self.context, self.namespace)
 
 
-@dataclass(frozen=True)
-class Workload:
+class Workload(NamedTuple):
     """What a job's container runs, and how its files reach it."""
 
     command: list[str]
@@ -199,7 +198,7 @@ def _log_file(name: str) -> str:
 
 def _plan_workload(spec: JobSpec) -> Workload:
     job, packed = spec.job, bundle.make_archive(spec.files)
-    mounts = {pods.STORE: pods.store_volume(job), **pods.shared_memory()}
+    mounts = {pods.STORE: pods.store_volume(job), **pods.SHARED_MEMORY}
     items: list[Json] = []
     copies: dict[str, Files] = {}
     if len(packed) <= CONFIG_MAP_BYTES:

@@ -13,6 +13,8 @@ STORE, HOME = "/mnt/stemloop", "/mnt/home"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 GPU = "nvidia.com/gpu"
 SERVICE_SUFFIX = "-api"  # JobSet creates a Service with a TrainJob's own name
+# A container's default /dev/shm of 64 MB is too small for NCCL.
+SHARED_MEMORY = {"/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory"}}}
 RESERVED_VARIABLES = (
     r"PET_.*|KUBEFLOW_TRAINER_.*|RAY_(ADDRESS|AUTH_.*)|HOME|(LOCAL_)?RANK|WORLD_SIZE|MASTER_.*"
 )
@@ -22,14 +24,6 @@ DEFAULT_VARIABLES = {
     "PYTHONUNBUFFERED": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
-
-
-def check_name(name: str, limit: int, kind: str) -> None:
-    if not re.fullmatch("[a-z]([-a-z0-9]*[a-z0-9])?", name) or len(name) > limit:
-        raise InputError(
-            f"{name!r} can't name this {kind}: choose a --name of at most {limit} lower-case "
-            "letters, digits and inner hyphens that starts with a letter"
-        )
 
 
 def escape(text: str) -> str:
@@ -125,11 +119,6 @@ def pod_spec(job: LaunchConfig, container: Json, mounts: dict[str, Json] | None 
 
 def store_volume(job: LaunchConfig) -> Json:
     return {"name": "store", "persistentVolumeClaim": {"claimName": job.volume}}
-
-
-def shared_memory() -> dict[str, Json]:
-    """A container's default /dev/shm of 64 MB is too small for NCCL."""
-    return {"/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory"}}}
 
 
 def key_secret(name: str, job: LaunchConfig) -> str:

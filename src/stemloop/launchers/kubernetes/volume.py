@@ -1,7 +1,6 @@
 """Copying files to and from the PersistentVolumeClaim, through a short-lived helper pod."""
 
 import hashlib
-import io
 import json
 import logging
 import secrets
@@ -9,6 +8,7 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from stemloop.errors import InputError, StemloopError, first_line
@@ -149,8 +149,9 @@ class Volume:
         # tar exits with 1 when a running job changes a file under it.
         script = 'tar -C "$1" --exclude=".[!./]*" --hard-dereference -chf - . || [ $? = 1 ]'
         stream = self._run(script, [folder])
+        file: Any = SimpleNamespace(read=lambda _size: next(stream, b""))  # tarfile buffers it
         try:
-            with tarfile.open(fileobj=_ChunkReader(stream), mode="r|", bufsize=2**18) as archive:
+            with tarfile.open(fileobj=file, mode="r|", bufsize=2**18) as archive:
                 bundle.extract(archive, target)
         except tarfile.TarError as error:
             raise StemloopError(f"can't copy {folder}: {first_line(error)}") from error
@@ -187,19 +188,3 @@ class Volume:
 
 def _size(content: Path | bytes) -> int:
     return len(content) if isinstance(content, bytes) else content.stat().st_size
-
-
-class _ChunkReader(io.RawIOBase):
-    """An iterator of bytes as a file, for tarfile."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest = chunks, memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        rest = self._rest or memoryview(next(self._chunks, b""))
-        size = min(len(buffer), len(rest))
-        buffer[:size], self._rest = rest[:size], rest[size:]
-        return size

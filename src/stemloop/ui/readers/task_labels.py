@@ -26,6 +26,8 @@ MAX_VALUES = 40  # a field with more distinct values is not offered as a slice
 ANSWERS = ("expected_resolution", "letter", "answer", "solution", "label", "target", "reference")
 NOT_SLICES = ("id", "prompt", "question", "problem", "db_hash", "expected_resolution")
 
+_start_read = functools.lru_cache(8)(ThreadPoolExecutor(8).submit)  # a redraw joins the same read
+
 
 @dataclass(frozen=True)
 class Label:
@@ -81,18 +83,11 @@ def load_eval_labels(folder: Path) -> Labels:
 
 def _read_or_defer(read: Callable[..., Labels], *args: Hashable) -> Labels:
     """Read in a thread, so that a large file does not block the page, which is redrawn later."""
+    future: Future[Labels] = _start_read(read, *args)
     try:
-        return _start_read(read, *args).result(WAIT_SECONDS)
+        return future.result(WAIT_SECONDS)
     except TimeoutError:
-        return Labels(missing="the tasks are still being read", ready=_start_read(read, *args).done)
-
-
-@functools.lru_cache(8)
-def _start_read(read: Callable[..., Labels], *args: Hashable) -> Future[Labels]:
-    worker = ThreadPoolExecutor(1)
-    future = worker.submit(read, *args)
-    worker.shutdown(wait=False)
-    return future
+        return Labels(missing="the tasks are still being read", ready=future.done)
 
 
 def _built_in_env(name: str, args: str) -> Env:

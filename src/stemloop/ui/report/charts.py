@@ -44,14 +44,8 @@ def draw(panel: Panel, inches: tuple[float, float], dpi: int, title: str = "") -
         axes.text(0.5, 0.5, "No step has been recorded yet", ha="center", color=INK)
     elif len(marks) > 1 or panel.curves[0].name != "train":
         names = [curve.name[:24] for curve in panel.curves[:MAX_NAMES]]
-        legend = figure.legend(
-            marks[:MAX_NAMES],
-            names,
-            loc="outside lower center",
-            ncols=3,
-            frameon=False,
-            fontsize=9,
-        )
+        style: Json = {"loc": "outside lower center", "ncols": 3, "frameon": False, "fontsize": 9}
+        legend = figure.legend(marks[:MAX_NAMES], names, **style)
         for text in legend.get_texts():
             text.set_parse_math(False)  # a reward's name may hold a $
     picture = io.BytesIO()

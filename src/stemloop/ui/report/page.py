@@ -31,7 +31,7 @@ def render(run: RunStatus, name: str, panels: list[Panel], notes: list[str]) -> 
         return f"{text[:TEXT_CHARS]}\n[and {more:,} more characters]" if more > 0 else text
 
     jinja = Environment(autoescape=True, undefined=StrictUndefined, finalize=hide, trim_blocks=True)
-    jinja.filters |= {"figure": _figure, "cut": cut}
+    jinja.filters["cut"] = cut
     template = jinja.from_string((files(__package__) / "page.html").read_text("utf-8"))
     panels = [panel for panel in panels if not _is_trivial(panel)]
     sizes = chain([(11, 3.8)], repeat((4.4, 2.8)))  # the main panel is wide
@@ -50,10 +50,6 @@ def render(run: RunStatus, name: str, panels: list[Panel], notes: list[str]) -> 
 def _is_trivial(panel: Panel) -> bool:
     values = {point.value for curve in panel.curves for point in curve.points}
     return values == TRIVIAL.get(panel.title)
-
-
-def _figure(value: Any) -> str:
-    return f"{value:.3f}" if isinstance(value, int | float) else "none"
 
 
 def _headlines(run: RunStatus) -> Iterator[tuple[str, str, str]]:

@@ -10,7 +10,7 @@ from stemloop.evals.leaderboard import rank_evaluations
 from stemloop.evals.results import GATE, GATE_FORMAT, PROGRESS, SUMMARY, TRACES
 from stemloop.records import Json
 from stemloop.ui.dashboard.templating import number, short_name, value_range
-from stemloop.ui.dashboard.views.task import draw_pair
+from stemloop.ui.dashboard.views.rollouts import draw_pair
 from stemloop.ui.dashboard.widgets import choose, show
 from stemloop.ui.readers import rollouts
 from stemloop.ui.readers.folders import FolderIndex, read_object, stamp
