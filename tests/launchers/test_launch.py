@@ -212,7 +212,7 @@ def test_a_local_model_travels_beside_the_bundle_and_a_teacher_in_it(tiny):
         ({"env": "leaky/env.py:make"}, "env.py, line 1 holds a key"),
         ({"env": len}, "give env as file.py:name"),
         ({"env_args": {"thing": object()}}, "travel as YAML"),
-        ({"env_args": {"settings": ".env"}}, "never shipped"),
+        ({"env_args": {"settings": ".env"}}, "never uploaded"),
         ({"env_args": {"judge_api_key": "hunter22"}}, "env_args.judge_api_key holds a secret"),
         ({"env_args": {"url": "http://me:hunter22@host"}}, "env_args.url holds a secret"),
         ({"job.variables": {"HF_TOKEN": "hunter22"}}, "job.variables.HF_TOKEN holds a secret"),

@@ -53,7 +53,7 @@ def prepare_job(
     """
     for key in OBJECT_OPTIONS:
         if not isinstance(options.get(key), str | None):
-            raise InputError(f"a Python object can't be shipped: give {key} as file.py:name")
+            raise InputError(f"a Python object can't be uploaded: give {key} as file.py:name")
     job, given = split_job_section(config, options)
     given_out = given.get("out", read_yaml(config)[0].get("out") if config else None)
     name = _job_name(job, given_out or (config and Path(config).stem))

@@ -119,7 +119,7 @@ def _summarize(spec: JobSpec, target: str) -> str:
     names = ", ".join([*spec.files][:6] + ["..."] * (len(spec.files) > 6))
     model = f", and the model in {spec.model}" if spec.model else ""
     what = f"{spec.job.command} on {target}, {spec.job.describe_machines()}"
-    return f"{spec.name}: {what}; shipping {size:,} KB ({names}){model}"
+    return f"{spec.name}: {what}; uploading {size:,} KB ({names}){model}"
 
 
 def _check_not_running_elsewhere(name: str, target: str) -> None:

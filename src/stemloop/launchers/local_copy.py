@@ -137,12 +137,8 @@ class LocalCopy:
         # Version 0.1 stored no hashes. Take it to have fetched the job's files and checkpoints.
         unlisted = {n: h for n, h in here.items() if n in fetched or "checkpoints/" in n}
         earlier = unlisted if marker.files is None else marker.files
-        added = [
-            name
-            for name, found in here.items()
-            if not SYNCED_FILES.fullmatch(name)
-            and found not in (earlier.get(name), fetched.get(name))
-        ]
+        unsynced = (name for name in here if not SYNCED_FILES.fullmatch(name))
+        added = [n for n in unsynced if here[n] not in (earlier.get(n), fetched.get(n))]
         for name in added:
             if name in fetched or any(other.startswith(f"{name}/") for other in fetched):
                 raise InputError(

@@ -126,12 +126,12 @@ class Packer:
             raise InputError(f"{key}: there is no {given} here. Fix the path, or {UPLOAD_HINT}")
         if path.is_file() and is_private_file(path):
             raise InputError(
-                f"{key}: {given} is hidden or looks like a credential, and is never shipped. "
+                f"{key}: {given} is hidden or looks like a credential, and is never uploaded. "
                 f"Rename it, use job.secrets, or {UPLOAD_HINT}"
             )
         found = list(_walk_files(path)) if path.is_dir() else [path]
         if not found:
-            raise InputError(f"{key}: {given} holds no file to ship")
+            raise InputError(f"{key}: {given} holds no file to upload")
         name = _bundle_name(path)
         for file in found:
             self._add_file(posixpath.normpath(f"{name}/{file.relative_to(path).as_posix()}"), file)
@@ -165,7 +165,7 @@ class Packer:
         if self.size > MAX_BYTES or len(self.files) > MAX_FILES:
             raise InputError(
                 f"with {path}, the job has more than {MAX_BYTES // 2**20} MB or {MAX_FILES} files "
-                f"to ship, the limit: {UPLOAD_HINT}"
+                f"to upload, the limit: {UPLOAD_HINT}"
             )
         if path.suffix == ".py":
             check_code(path)
@@ -194,7 +194,7 @@ def _walk_files(folder: Path, suffix: str = "") -> Iterator[Path]:
             if not is_private_file(path) and path.is_file() and path != Path.cwd() / CONFIG_FILE:
                 yield path
             elif path.name[0] != ".":
-                log.warning("%s is not shipped", path)
+                log.warning("%s is not uploaded", path)
 
 
 def _find_modules(file: Path) -> list[Path]:

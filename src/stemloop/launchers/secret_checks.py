@@ -29,7 +29,7 @@ def check_code(file: Path) -> None:
     known = [v for name, v in os.environ.items() if hidden[name] == HIDDEN and len(v) >= 16]
     for number, line in enumerate(file.read_text("utf-8", "replace").split("\n"), 1):
         if has_known_key(line) or any(value in line for value in known):
-            raise InputError(f"{file}, line {number} holds a key, and would be shipped: {FIX}")
+            raise InputError(f"{file}, line {number} holds a key, and would be uploaded: {FIX}")
 
 
 def check_options(values: Json, job: LaunchConfig) -> None:

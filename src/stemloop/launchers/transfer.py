@@ -44,7 +44,7 @@ def _print_archive(files: dict[Path, Path]) -> None:
         print(DATA + base64.b64encode(chunk).decode())
 
     digest, out = hashlib.sha256(), SimpleNamespace(write=write)
-    with tarfile.open(fileobj=out, mode="w|", bufsize=CHUNK, dereference=True) as tar:  # type: ignore[call-overload]
+    with tarfile.open(fileobj=out, mode="w|", bufsize=CHUNK, dereference=True) as tar:
         for name, path in files.items():
             tar.add(path, name.as_posix())
     print(END + digest.hexdigest(), flush=True)

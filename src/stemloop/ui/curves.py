@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from stemloop.records import Json
@@ -64,35 +65,31 @@ def build_panels(metrics: Sequence[Json]) -> list[Panel]:
     phases = {"sampling": "sample_seconds", "scoring": "score_seconds", "update": "update_seconds"}
     times, total = curves(phases), curves({"step": "step_seconds"})
     tokens = curves({"without sharing": "flat_tokens", "computed": "computed_tokens"})
+    fraction = partial(Panel, is_fraction=True)
     reward_panels = [
         Panel("Reward", "Mean reward. Evaluation uses greedy decoding.", both("reward")),
-        Panel("Pass rate", "Share of episodes that passed.", both("pass_rate"), is_fraction=True),
+        fraction("Pass rate", "Share of episodes that passed.", both("pass_rate")),
         Panel("Reward parts", "Each reward's unweighted mean in training.", curves(parts)),
         Panel("Reward parts, held out", "Each reward's unweighted mean.", curves(parts, "eval")),
-        Panel("Groups", "Share of groups, by how many episodes passed.", groups, True, True),
-        Panel("Zero-variance groups", "Equal rewards give a group no gradient.", equal, True),
+        fraction("Groups", "Share of groups, by how many episodes passed.", groups, stacked=True),
+        fraction("Zero-variance groups", "Share of groups whose rewards were all equal.", equal),
     ]
     panels = [
         Panel("Loss", "Mean loss per trained token.", both("loss")),
         Panel("Entropy", "Mean negative log-prob of the sampled tokens.", both("entropy")),
         Panel("KL", "KL divergence from the policy that the run started with.", both("kl")),
         Panel("KL to the teacher", "Reverse KL per sampled token.", both("teacher_kl")),
-        Panel("Log-prob gap", "How much sampler and learner differ.", both("logprob_gap")),
+        Panel("Log-prob gap", "Between sampler and learner, per token.", both("logprob_gap")),
         Panel("Gradient norm", "Before clipping.", both("grad_norm")),
         Panel("Learning rate", "With warmup and decay applied.", both("lr")),
         Panel("Reply length", "Sampled tokens per episode.", both("reply_tokens")),
         Panel("Turns", "Assistant messages per episode.", both("turns")),
-        Panel(
-            "Cut off, failed and masked",
-            "Share of episodes that hit a limit, raised in a reward or tool, or got no reward.",
-            ends,
-            is_fraction=True,
-        ),
-        Panel("Same answer", "Share that gave the most common answer.", both("same_answer"), True),
+        fraction("Cut off, failed and masked", "Hit a limit, raised, or got no reward.", ends),
+        fraction("Same answer", "Share that gave the most common answer.", both("same_answer")),
         Panel("Staleness", "Most steps between sampling and training.", both("staleness")),
         Panel("Step time", "Seconds.", times or total, stacked=bool(times)),
         Panel("Tokens trained", "In one pass, without and with prefix sharing.", tokens),
-        Panel("Tokens saved by sharing", "Share of tokens that were not recomputed.", saved, True),
+        fraction("Tokens saved by sharing", "Share of training tokens not computed.", saved),
     ]
     if main_metric(metrics) == "teacher_kl":
         panels.sort(key=lambda panel: panel.title != "KL to the teacher")

@@ -174,9 +174,7 @@ class FoundryTarget:
         with azure_errors("submit the job"), ExitStack() as undo:
             for key, each in datasets.items():
                 dataset = project.find_dataset(each.name, each.version) or {}
-                if not client.is_managed(
-                    dataset.get("tags")
-                ):  # missing, or its upload was interrupted
+                if not client.is_managed(dataset.get("tags")):  # missing or incomplete
                     undo.enter_context(undo_on_failure(project.remove, each.name, each.version))
                     dataset = project.upload(each.name, each.version, each.files, job.storage)
                 inputs[key] = dataset["id"]

@@ -48,6 +48,7 @@ class Cluster:
         self.context, default_namespace = _load_credentials(kubernetes.config, settings, context)
         self.namespace: str = namespace or default_namespace
         self.client = kubernetes.client.ApiClient(settings)
+        self._serialize = partial(self.client.param_serialize, auth_settings=["BearerToken"])
 
     def path(self, kind: str, name: str = "") -> str:
         root = f"/apis/{VERSIONS[kind]}" if kind in VERSIONS else "/api/v1"
@@ -104,7 +105,8 @@ class Cluster:
         from kubernetes.stream import ws_client
 
         headers = {"sec-websocket-protocol": ws_client.V4_CHANNEL_PROTOCOL}
-        _, url, headers, *_ = self._serialize("GET", path, None, query, headers)
+        request = self._serialize("GET", path, query_params=query, header_params=headers)
+        _, url, headers, *_ = request
         with self._translate_errors():
             address = ws_client.get_websocket_url(url)  # type: ignore[no-untyped-call]
             socket = ws_client.create_websocket(  # type: ignore[no-untyped-call]
@@ -116,21 +118,10 @@ class Cluster:
             finally:
                 socket.shutdown()
 
-    def _serialize(
-        self, method: str, path: str, body: Json | None, query: Query, headers: Json
-    ) -> Any:
-        return self.client.param_serialize(
-            method,
-            path,
-            query_params=query,
-            header_params=headers,
-            body=body,
-            auth_settings=["BearerToken"],
-        )
-
     def _request(self, method: str, path: str, body: Json | None, query: Json, timeout: Any) -> Any:
         headers = {"Accept": "application/json, */*", "Content-Type": "application/json"}
-        request = self._serialize(method, path, body, [*query.items()], headers)
+        parts = {"query_params": [*query.items()], "header_params": headers, "body": body}
+        request = self._serialize(method, path, **parts)
         response = self.client.call_api(*request, _request_timeout=timeout).response
         if response.status >= 300:
             raise self._error_for(response.status, response.read())

@@ -14,7 +14,7 @@ QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 GPU = "nvidia.com/gpu"
 SERVICE_SUFFIX = "-api"  # JobSet creates a Service with a TrainJob's own name
 # A container's default /dev/shm of 64 MB is too small for NCCL.
-SHARED_MEMORY = {"/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory"}}}
+SHARED_MEMORY: Json = {"/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory"}}}
 RESERVED_VARIABLES = (
     r"PET_.*|KUBEFLOW_TRAINER_.*|RAY_(ADDRESS|AUTH_.*)|HOME|(LOCAL_)?RANK|WORLD_SIZE|MASTER_.*"
 )
@@ -57,12 +57,9 @@ def container_env(job: LaunchConfig, extra: dict[str, str], secrets: dict[str, s
     job.check_not_reserved(RESERVED_VARIABLES, "the cluster")
     if both := job.variables.keys() & secrets.keys():
         raise InputError(f"{min(both)} comes from a Secret: remove it from job.variables")
-    plain = DEFAULT_VARIABLES | extra | job.variables
-    listed: list[Json] = [
-        {"name": name, "value": escape(value)}
-        for name, value in plain.items()
-        if name not in secrets
-    ]
+    values = DEFAULT_VARIABLES | extra | job.variables
+    plain = {name: value for name, value in values.items() if name not in secrets}
+    listed: list[Json] = [{"name": name, "value": escape(value)} for name, value in plain.items()]
     for name, where in secrets.items():
         secret, key = parse_secret(name, where)
         listed.append({"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}})

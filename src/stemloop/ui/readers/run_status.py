@@ -49,7 +49,7 @@ class RunStatus:
         return main_metric(self.metrics)
 
     def end_rows(self, phase: str, metric: str) -> list[Json]:
-        """The first and the last row of a phase that have the metric. One row is given once."""
+        """The first and the last row of a phase that have the metric, or the only such row."""
         rows = [row for row in self.metrics if row["phase"] == phase]
         rows = [row for row in rows if isinstance(row.get(metric), int | float)]
         return rows[:1] + rows[1:][-1:]
@@ -114,9 +114,8 @@ def is_locked(lock: Path) -> bool:
     for line in LOCKS.read_text().splitlines():
         pid, place = line.split()[-4:-2]
         # On some file systems, stat and /proc/locks report different devices.
-        if place.endswith(f":{found.st_ino}") and (
-            place.startswith(device) or _has_open(int(pid), lock)
-        ):
+        is_same_inode = place.endswith(f":{found.st_ino}")
+        if is_same_inode and (place.startswith(device) or _has_open(int(pid), lock)):
             return True
     return False
 

@@ -38,7 +38,7 @@ def draw(found: FolderIndex) -> None:
         overlaid = [name for name in saved_choices().get("runs", ()) if name in runs]
         default = next(iter(overlaid or runs), "")
         kind, name = choose("Source", sources, "source", ("run", default))
-    known = Labels()
+    labels = Labels()
     if kind == "run":
         run = runs[name]
         with top[1]:
@@ -50,9 +50,9 @@ def draw(found: FolderIndex) -> None:
             steps = {step: f"{step}" for step in files}
             file = files[choose("Step", steps, f"step-{phase}-{name}", max(steps), arrows=True)]
         counts = read_object(run.path / "manifest.json").get("tasks") or {}
-        known = load_labels(run.path, run.config, phase, _count_tasks(counts, run.config, phase))
+        labels = load_labels(run.path, run.config, phase, _count_tasks(counts, run.config, phase))
     elif kind == "eval":
-        file, known = Path(name, "traces.jsonl"), load_eval_labels(Path(name))
+        file, labels = Path(name, "traces.jsonl"), load_eval_labels(Path(name))
     else:
         with top[3]:
             path = _choose_file(found)
@@ -60,14 +60,14 @@ def draw(found: FolderIndex) -> None:
             return show("common.note", "Type the path of a JSONL file of conversations.")
         file = path
     previous = stamp(file)
-    st.session_state["ready"] = known.ready or (lambda: stamp(file) != previous)
+    st.session_state["ready"] = labels.ready or (lambda: stamp(file) != previous)
     page = _choose_page(file)
     if not page.groups:
         return show("common.note", "This file holds no conversations: no row has `messages`.")
     if kind != "file":
         with top[3]:
             _draw_totals(page)
-    _choose_task(page, known, (runs[name].path, phase) if kind == "run" else None)
+    _choose_task(page, labels, (runs[name].path, phase) if kind == "run" else None)
 
 
 def _count_tasks(counts: Json, config: Json, phase: str) -> int:
@@ -93,11 +93,11 @@ def _choose_file(found: FolderIndex) -> Path | None:
 
 
 def _choose_page(file: Path) -> Page:
-    key = f"part-{file}"
+    key = f"page-{file}"
     at = saved_choices().get(key, 1)
     page = rollouts.read_page(file, at - 1)
     if page.has_more or at > 1:
-        label = f"This file is long. Page, of {rollouts.PAGE_ROWS:,} rows each"
+        label = f"Page ({rollouts.PAGE_ROWS:,} rows each)"
         st.number_input(label, 1, at + 1000 * page.has_more, width=320, **remember(key, 1))
     if page.groups and page.skipped:
         rows = ", ".join(map(str, page.skipped[:10])) + ", …" * (len(page.skipped) > 10)
@@ -117,14 +117,13 @@ def _draw_totals(page: Page) -> None:
     show("common.figures", pairs)
 
 
-def _choose_task(page: Page, known: Labels, run: tuple[Path, str] | None) -> None:
-    found = {group.key: known.of(group.rollouts[0].trace) for group in page.groups}
+def _choose_task(page: Page, labels: Labels, run: tuple[Path, str] | None) -> None:
+    found = {group.key: labels.of(group.rollouts[0].trace) for group in page.groups}
     pairs = {pair for label in found.values() for pair in label.slices.items()}
     wanted = _choose_filter(sorted(pairs))
     matches = {
-        group.key: [i for i, r in enumerate(group.rollouts) if wanted.allows(r, slices)]
-        for group in page.groups
-        for slices in [found[group.key].slices]
+        g.key: [i for i, r in enumerate(g.rollouts) if wanted.allows(r, found[g.key].slices)]
+        for g in page.groups
     }
     groups = {group.key: group for group in page.groups if matches[group.key]}
     if not groups:
@@ -138,8 +137,8 @@ def _choose_task(page: Page, known: Labels, run: tuple[Path, str] | None) -> Non
         key = choose(f"Task ({count})" if count else "Task", lines, "task", arrows=True)
     scale = value_range(rollout.trace.reward for rollout in page.rollouts)
     _draw_group(groups[key], matches[key], found[key], scale, run)
-    if known.missing:
-        show("common.caption", f"No slices or expected answers: {known.missing}.")
+    if labels.missing:
+        show("common.caption", f"No slices or expected answers: {labels.missing}.")
 
 
 def _describe_group(group: Group) -> str:
@@ -171,7 +170,7 @@ def _draw_group(
 ) -> None:
     """`matches` indexes the replies that pass the filters. `run` is its folder and phase."""
     show("chat.prompt", shown := group.rollouts[0].trace, label)
-    mode = switch("View", MODES if run else MODES[:-1], "way")
+    mode = switch("View", MODES if run else MODES[:-1], "mode")
     if mode == "Replies":
         places = [i for i in _rank_by_reward(group) if i in matches][:MAX_REPLIES]
         show("chat.group", [(i + 1, group.rollouts[i]) for i in places], label, shown, scale)
