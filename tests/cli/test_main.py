@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from support import read_jsonl, write_jsonl
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from stemloop.cli.main import app
@@ -71,7 +72,7 @@ def test_a_failure_while_running_is_exit_code_1(tmp_path):
 @pytest.mark.parametrize(
     ("line", "heavy"),
     [
-        ("--help", {"torch", "pydantic", "transformers", "yaml"}),
+        ("--help", {"torch", "pydantic", "transformers", "yaml", "rich"}),
         ("score a.jsonl --env mcq --data q.jsonl --out o", {"torch", "transformers"}),
         ("tasks --env triage --count 2 --out o", {"torch", "transformers"}),
     ],
@@ -85,3 +86,12 @@ def test_light_commands_import_nothing_heavy(line, heavy):
 
 def test_a_models_text_cannot_steer_the_terminal():
     assert escape_controls("a\x1b[2J\rb\n") == "a\\x1b[2J\\rb\n"
+
+
+def test_help_groups_every_command_by_stage_and_explains_every_flag():
+    text, commands = run("--help").stdout, get_command(app).commands
+    stages = ["Prepare data:", "ingest", "Train:", "grpo", "Evaluate:", "gate", "Release:", "serve"]
+    words = [line.strip().split("  ")[0] for line in text.splitlines()]
+    assert [word for word in words if word in stages] == stages and set(commands) <= set(words)
+    for name, command in commands.items():
+        assert command.help and all(parameter.help for parameter in command.params), name

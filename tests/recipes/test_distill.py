@@ -5,7 +5,7 @@ from support import byte_tokenizer, datum_of, plain_logprobs, read_jsonl, save_t
 from transformers import AutoModelForCausalLM
 
 import stemloop as sl
-from stemloop.cli.train_output import run_text
+from stemloop.cli.train import grpo_text
 from stemloop.records import Turn
 from stemloop.ui.curves import build_panels
 
@@ -32,7 +32,7 @@ def test_with_no_reward_the_student_moves_towards_its_teacher(job, tiny, tmp_pat
     own, taught = (logprobs(model, run, "eval-000020.jsonl") for model in (student, teacher))
     assert (own - taught).mean().item() == pytest.approx(after, abs=1e-4)
     assert (
-        "KL to teacher" in run_text(run)
+        "KL to teacher" in grpo_text(run)
         and build_panels(run.metrics)[0].title == "KL to the teacher"
     )
 

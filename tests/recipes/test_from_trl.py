@@ -3,7 +3,7 @@ import yaml
 from trl.rewards import think_format_reward
 
 import stemloop as sl
-from stemloop.cli.train_output import conversion_text
+from stemloop.cli.train import conversion_text
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import make_trace
 from stemloop.envs.loading import load_env

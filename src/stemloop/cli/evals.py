@@ -1,118 +1,195 @@
-"""The commands that measure models."""
+"""The commands that measure models: `eval`, `gate` and `leaderboard`."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import stemloop
-from stemloop.cli.common import (
-    AsJson,
-    Config,
-    Count,
-    Data,
-    Env,
-    EnvArgs,
-    NewTokens,
-    Seed,
-    Sets,
-    Text,
-    option,
-    options_of,
+from stemloop.cli import flags
+from stemloop.cli.flags import Bool, Float, Int, Str, Strs, argument, option, switch, to_options
+from stemloop.cli.printing import (
+    INCONCLUSIVE,
+    REJECTED,
     output,
+    plain_table,
 )
+from stemloop.records import Json
+from stemloop.utils.console import format_metrics, format_number
 
-EXIT_CODES = {"pass": 0, "fail": 3, "inconclusive": 4}
-Number = float | None
+EXIT_CODES = {"pass": 0, "fail": REJECTED, "inconclusive": INCONCLUSIVE}
+MAX_VALUES = 25  # printed for each slice
+MAX_WORSE = 5  # tasks printed that got worse
 
 
-def evaluate(
+def eval(
     model: Annotated[
-        Text,
-        option("A hub id, a folder, a registry name, or an endpoint's URL.", metavar="NAME"),
+        Str, option("A Hugging Face id, a folder, NAME@ALIAS, or an endpoint's URL.", "NAME")
     ] = None,
-    env: Env = None,
-    data: Data = None,
-    out: Annotated[Text, option("Gets traces.jsonl and summary.json.", metavar="DIR")] = None,
-    agent: Annotated[
-        Text, option("Your own agent, to play the episodes.", metavar="FILE:NAME")
-    ] = None,
-    limit: Annotated[Count, option("Only the first N tasks.")] = None,
-    samples: Annotated[Count, option("Episodes for each task, for pass@k. Default 1.")] = None,
-    temperature: Annotated[Number, option("Default 0, which is greedy.")] = None,
+    env: flags.Env = None,
+    data: flags.Data = None,
+    out: Annotated[Str, option("The folder for traces.jsonl and summary.json.", "DIR")] = None,
+    agent: flags.Agent = None,
+    limit: Annotated[Int, option("Evaluate only the first N tasks.")] = None,
+    samples: Annotated[Int, option("Episodes for each task, for pass@k. Default 1.")] = None,
+    temperature: Annotated[Float, option("Sampling temperature. Default 0, greedy.")] = None,
     slices: Annotated[
-        list[str] | None, option("A field to break results down by.", "--slice", metavar="FIELD")
+        Strs, option("Break the results down by this task field. Repeatable.", "FIELD", "--slice")
     ] = None,
     model_name: Annotated[
-        Text, option("The endpoint's model. Default: the only one it lists.", metavar="NAME")
+        Str, option("The model to ask the endpoint for. Default: the only one it lists.", "NAME")
     ] = None,
     api_key_env: Annotated[
-        Text, option("The variable that holds the endpoint's key.", metavar="NAME")
+        Str, option("The environment variable that holds the endpoint's API key.", "NAME")
     ] = None,
-    concurrency: Annotated[Count, option("Requests to the endpoint at once. Default 8.")] = None,
-    fresh: Annotated[bool | None, option("Play every episode again.", "--fresh")] = None,
-    max_new_tokens: NewTokens = None,
-    seed: Seed = None,
-    env_arg: EnvArgs = None,
-    config: Config = None,
-    sets: Sets = None,
-    as_json: AsJson = False,
+    concurrency: Annotated[Int, option("Parallel requests to the endpoint. Default 8.")] = None,
+    fresh: Annotated[Bool, switch("Don't reuse the replies stored in --out.", "--fresh")] = None,
+    max_new_tokens: flags.MaxNewTokens = None,
+    seed: flags.Seed = None,
+    env_arg: flags.EnvArgs = None,
+    config: flags.Config = None,
+    sets: flags.Sets = None,
+    as_json: flags.AsJson = False,
 ) -> None:
-    """Grade a local or hosted model on some tasks. Repeating the command resumes it."""
-    flags = dict(locals())
+    """Evaluate a local or hosted model on a set of tasks. Repeat the command to resume."""
+    given = dict(locals())
     with output(as_json) as show:
-        from stemloop.cli.evals_output import eval_text
-
-        summary = stemloop.evaluate(**options_of(flags))
-        show(summary, eval_text(summary))
+        summary = stemloop.evaluate(**to_options(given))
+        show(summary, _eval_text(summary))
 
 
 def gate(
-    candidate: Annotated[Text, option("The new model's evaluation.", metavar="DIR")] = None,
-    baseline: Annotated[Text, option("That of the model to beat.", metavar="DIR")] = None,
-    metric: Annotated[Text, option("reward (the default) or pass_rate.", metavar="NAME")] = None,
-    min_gain: Annotated[Number, option("The gain to be shown. Default 0.")] = None,
-    floor: Annotated[Number, option("The least that the candidate's mean may be.")] = None,
+    candidate: Annotated[Str, option("The evaluation of the new model.", "DIR")] = None,
+    baseline: Annotated[Str, option("The evaluation of the model to be replaced.", "DIR")] = None,
+    metric: Annotated[
+        Str, option("What to compare: reward (default) or pass_rate.", "NAME")
+    ] = None,
+    min_gain: Annotated[
+        Float, option("The gain needed to pass. Default 0. Below 0, it allows a small loss.")
+    ] = None,
+    floor: Annotated[Float, option("Fail if the candidate's mean is below this.")] = None,
     protect: Annotated[
-        list[str] | None, option("Slices that must not regress.", metavar="FIELD[=VALUE]")
+        Strs, option("A slice of the tasks that must not regress. Repeatable.", "FIELD[=VALUE]")
     ] = None,
-    max_drop: Annotated[Number, option("How far those, or the pass rate, may fall.")] = None,
-    env: Annotated[Text, option("The grader, if it has moved.", metavar="FILE:NAME")] = None,
-    env_arg: EnvArgs = None,
+    max_drop: Annotated[
+        Float, option("How far the pass rate or a protected slice may fall. Default 0.")
+    ] = None,
+    env: Annotated[
+        Str,
+        option("The environment to regrade with, if the stored one can't be loaded.", "FILE:NAME"),
+    ] = None,
+    env_arg: flags.EnvArgs = None,
     stored_grades: Annotated[
-        bool | None, option("Trust the stored grades, and run no grader.", "--stored-grades")
+        Bool, switch("Trust the stored grades, and don't regrade.", "--stored-grades")
     ] = None,
-    out: Annotated[Text, option("Default: CANDIDATE/gate.json.", metavar="FILE")] = None,
-    config: Config = None,
-    sets: Sets = None,
-    as_json: AsJson = False,
+    out: Annotated[Str, option("The verdict's file. Default CANDIDATE/gate.json.", "FILE")] = None,
+    config: flags.Config = None,
+    sets: flags.Sets = None,
+    as_json: flags.AsJson = False,
 ) -> None:
-    """Test whether a model beats another. Exits with 3 if not, with 4 if it can't tell."""
-    flags = dict(locals())
-    with output(as_json) as show:
-        from stemloop.cli.evals_output import gate_text
+    """Test whether one evaluation is better than another.
 
-        verdict = stemloop.gate(**options_of(flags))
-        show(verdict, gate_text(verdict))
-    raise typer.Exit(EXIT_CODES[verdict["verdict"]])
+    Exits with 3 if the candidate fails, and with 4 if the test is inconclusive.
+    """
+    given = dict(locals())
+    with output(as_json) as show:
+        result = stemloop.gate(**to_options(given))
+        show(result, _gate_text(result))
+    raise typer.Exit(EXIT_CODES[result["verdict"]])
 
 
 def leaderboard(
-    folders: Annotated[
-        list[str], typer.Argument(help="Evaluations, or folders that hold some.", metavar="DIR...")
-    ],
-    as_json: AsJson = False,
+    folders: Annotated[list[str], argument("Evaluations, or folders that hold them.", "DIR...")],
+    as_json: flags.AsJson = False,
 ) -> None:
     """Rank evaluations that have the same tasks and grader."""
     with output(as_json) as show:
-        from stemloop.cli.evals_output import leaderboard_text
-
         ranking = stemloop.leaderboard(*folders)
-        show(ranking, leaderboard_text(ranking))
+        show(ranking, _leaderboard_text(ranking))
 
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "eval": evaluate,
-    "gate": gate,
-    "leaderboard": leaderboard,
-}
+def _eval_text(summary: Json) -> str:
+    intervals = summary["intervals"]
+    metrics = [("reward", _estimate(summary["reward"], intervals["reward"]))]
+    for name, value in summary["rewards"].items() if len(summary["rewards"]) > 1 else ():
+        metrics.append((f"  {name}", _estimate(value, intervals["rewards"][name])))
+    metrics.append(("pass rate", _estimate(summary["pass_rate"], intervals["pass_rate"], ".1%")))
+    for name, sign in (("pass_at_k", "@"), ("pass_hat_k", "^")):
+        for k, value in list(summary[name].items())[1:]:
+            metrics.append((f"pass{sign}{k}", _estimate(value, intervals[name][k], ".1%")))
+    tokens, latency = summary["tokens"], summary["latency"]
+    prompt, completion = (format_number(tokens[key], ".0f") for key in ("prompt", "completion"))
+    p50, p95 = (format_number(latency[key], ".2f") for key in ("p50", "p95"))
+    metrics.append(("tokens", f"{prompt} in, {completion} out an episode"))
+    metrics.append(("latency", f"{p50} s median, {p95} s p95"))
+    blocks = [f"{summary['tasks']} tasks  {format_metrics(summary)}", plain_table(metrics)]
+    for field, values in summary["slices"].items():
+        largest = sorted(values, key=lambda value: -values[value]["n"])[:MAX_VALUES]
+        rows = [(value, str(values[value]["n"]), *_score_cells(values[value])) for value in largest]
+        rest = len(values) - len(largest)
+        blocks.append(plain_table([(field, "n", "reward", "pass rate"), *sorted(rows)]))
+        blocks[-1] += f"\nand {rest} more in summary.json" if rest else ""
+    where = f"95% intervals, over {summary['clusters']} independent tasks or clusters"
+    retry = "\nrepeat the command to retry the masked episodes" if summary["errors"] else ""
+    return "\n\n".join([*blocks, f"{where}{retry}\nwrote {summary['config']['out']}"])
+
+
+def _gate_text(gate: Json) -> str:
+    means = f"{gate['baseline']['mean']:.3f} -> {gate['candidate']['mean']:.3f}"
+    lines = [
+        f"{gate['verdict'].upper()}: {gate['metric']} {means}, {_difference(gate)}",
+        *(f"  {reason}" for reason in gate["reasons"]),
+        f"pass rate {gate['baseline']['pass_rate']:.1%} -> {gate['candidate']['pass_rate']:.1%}",
+        *(f"{side}: {side_name(gate[side])}" for side in ("baseline", "candidate")),
+        f"{gate['n']} tasks in {gate['clusters']} clusters: "
+        f"{gate['better']} better, {len(gate['worse'])} worse",
+        *(
+            f"  {task['task_id']}: {task['baseline']:.3f} -> {task['candidate']:.3f}"
+            for task in gate["worse"][:MAX_WORSE]
+        ),
+    ]
+    if gate["more_tasks"]:
+        new = ", in new clusters," if gate["clusters"] < gate["n"] else ""
+        lines.append(f"about {gate['more_tasks']:,} more tasks{new} would settle it")
+    lines += [f"note: {note}" for note in gate["notes"]]
+    rows = [(f"{s['field']}={s['value']}", _difference(s), s["verdict"]) for s in gate["slices"]]
+    return "\n".join(
+        [*lines, *([plain_table(rows)] if rows else []), f"wrote {gate['config']['out']}"]
+    )
+
+
+def side_name(side: Json) -> str:
+    """The name of a verdict's candidate or baseline."""
+    return str((side.get("model") or {}).get("name") or side.get("path"))
+
+
+def _leaderboard_text(ranking: Json) -> str:
+    blocks = []
+    for board in ranking["boards"]:
+        rows = [("", "model", "reward", "pass rate", "ungraded", "tokens", "latency", "folder")]
+        for row in board["rows"]:
+            tokens = format_number((row["tokens"] or {}).get("completion"), ".0f")
+            latency = format_number((row["latency"] or {}).get("p50"), ".2f")
+            name = str(row["model"]["name"] or "-")
+            ungraded = f"{1 - row['graded']:.0%}"
+            lead = str(row["rank"]), name if len(name) <= 32 else f"...{name[-29:]}"
+            rows.append((*lead, *_score_cells(row), ungraded, tokens, latency, row["path"]))
+        data, grader = (board[key]["name"] or "unrecorded" for key in ("data", "grader"))
+        blocks.append(f"tasks: {data}  grader: {grader}\n{plain_table(rows)}")
+    notes = "95% intervals. Tokens: mean output of an episode. Latency: median seconds."
+    apart = " Each board has its own tasks or grader." if len(blocks) > 1 else ""
+    return "\n\n".join([*blocks, notes + apart])
+
+
+def _score_cells(metrics: Json) -> tuple[str, str]:
+    intervals = metrics["intervals"]
+    reward = _estimate(metrics["reward"], intervals["reward"])
+    return reward, _estimate(metrics["pass_rate"], intervals["pass_rate"], ".1%")
+
+
+def _difference(change: Json) -> str:
+    return _estimate(change["difference"], change["interval"], "+.3f")
+
+
+def _estimate(value: float | None, interval: list[float] | None, form: str = ".3f") -> str:
+    ends = f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval else ""
+    return format_number(value, form) + ends

@@ -1,103 +1,164 @@
-"""`launch` and `jobs`."""
+"""The commands for clusters: `plan`, `launch`, `jobs` and `deploy`."""
 
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import stemloop
-from stemloop.cli.common import AsJson, Config, Count, Sets, Text, option, options_of, output
+from stemloop.cli import flags
+from stemloop.cli.flags import Int, Str, argument, option, switch, to_options
+from stemloop.cli.printing import (
+    REJECTED,
+    Show,
+    output,
+    plain_table,
+)
 from stemloop.errors import unknown
+from stemloop.records import Json
+from stemloop.utils.console import escape_controls
 
 if TYPE_CHECKING:
     from stemloop.launchers.launch import Job
     from stemloop.launchers.spec import JobStatus
 
 ACTIONS = ("list", "status", "logs", "stop", "fetch")
-HINTS = {"url": "address", "forward_hint": "to reach it from here", "key_hint": "its key"}
-Show = Callable[[Any, str], None]
+JOB_HINTS = {"url": "address", "forward_hint": "to reach it from here", "key_hint": "its key"}
+HINTS = {"key_hint": "its key", "status_hint": "wait for it", "forward_hint": "reach it from here"}
+DryRun = Annotated[bool, switch("Print the manifest, and create nothing.", "--dry-run")]
+
+
+def plan(
+    config: flags.Config = None,
+    model: flags.Model = None,
+    command: Annotated[
+        Str,
+        option("What to plan: grpo, sft, loop or serve. Default: job.command, else grpo.", "NAME"),
+    ] = None,
+    nodes: Annotated[Int, option("The number of machines. Default: job.nodes.")] = None,
+    gpus: Annotated[Int, option("GPUs per machine. Default: job.gpus, else as needed.")] = None,
+    gpu: Annotated[
+        Str,
+        option("The GPU: a name, as h100 (default) or a100-40, or its memory, as 24GB.", "CARD"),
+    ] = None,
+    sets: flags.Sets = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Estimate a job's GPU memory, without loading the model.
+
+    Exits with 2 if the GPU layout can't work, and with 3 if the estimate does not fit.
+    """
+    given = dict(locals())
+    with output(as_json) as show:
+        result = stemloop.plan(**to_options(given))
+        notes = [f"note: {note}" for note in result["notes"]]
+        show(result, "\n".join([*map(_stage_text, result["stages"]), *notes]))
+    raise typer.Exit(0 if result["fits"] else REJECTED)
 
 
 def launch(
-    target: Annotated[str, typer.Argument(help="ray, kubeflow, kuberay, azureml or foundry.")],
-    config: Config = None,
-    image: Annotated[Text, option("A container image that has Stemloop.", metavar="NAME")] = None,
-    nodes: Annotated[Count, option("Machines. Default: what the config needs.")] = None,
-    gpus: Annotated[Count, option("GPUs on each. Default: what the config needs.")] = None,
-    name: Annotated[Text, option("The job's name. Default: that of the run folder.")] = None,
-    dry_run: Annotated[bool, option("Print the manifest, and send nothing.", "--dry-run")] = False,
-    follow: Annotated[bool, option("Go on as `jobs fetch --follow` does.", "--follow")] = False,
-    sets: Sets = None,
-    as_json: AsJson = False,
+    target: Annotated[str, argument("Where to run: ray, kubeflow, kuberay, azureml or foundry.")],
+    config: flags.Config = None,
+    image: Annotated[Str, option("A container image that has Stemloop.", "NAME")] = None,
+    nodes: Annotated[Int, option("The number of machines. Default: what the config needs.")] = None,
+    gpus: Annotated[Int, option("GPUs per machine. Default: what the config needs.")] = None,
+    name: Annotated[Str, option("The job's name. Default: the name of the run's folder.")] = None,
+    dry_run: DryRun = False,
+    follow: Annotated[bool, switch("Then fetch its results until it ends.", "--follow")] = False,
+    sets: flags.Sets = None,
+    as_json: flags.AsJson = False,
 ) -> None:
-    """Run a config on a cluster. Launching the same name again resumes its run."""
-    flags = {"image": image, "nodes": nodes, "gpus": gpus, "name": name}
+    """Submit a config as a job to a cluster. Launch the same name again to resume its run."""
+    section = {"image": image, "nodes": nodes, "gpus": gpus, "name": name}
     with output(as_json) as show:
         from stemloop.launchers.bundle import dump_config
         from stemloop.launchers.launch import submit
 
-        section = {key: value for key, value in flags.items() if value is not None}
-        done = submit(target, config, options_of({"job": section, "sets": sets}), dry_run, follow)
-        if isinstance(done, dict):
-            plain = json.loads(json.dumps(done, default=str))
+        section = {key: value for key, value in section.items() if value is not None}
+        job = submit(target, config, to_options({"job": section, "sets": sets}), dry_run, follow)
+        if isinstance(job, dict):
+            plain = json.loads(json.dumps(job, default=str))
             show(plain, "---\n".join(map(dump_config, plain["manifest"])).removesuffix("\n"))
         elif follow:
-            with _leaving(done.name):
-                _fetch(done, None, True, show)
+            with _detach_on_interrupt(job.name):
+                _fetch(job, None, True, show)
         else:
-            action = "logs" if done.command == "serve" else "fetch"
-            lines = [f"submitted {done.name}; to follow it: stemloop jobs {action} {done.name} -f"]
-            lines += [f"{HINTS[key]}: {text}" for key, text in done.handle.items() if key in HINTS]
-            show(_about(done), "\n".join(lines))
+            action = "logs" if job.command == "serve" else "fetch"
+            lines = [f"submitted {job.name}; to follow it: stemloop jobs {action} {job.name} -f"]
+            lines += [
+                f"{JOB_HINTS[key]}: {text}" for key, text in job.handle.items() if key in JOB_HINTS
+            ]
+            show(_job_json(job), "\n".join(lines))
 
 
 def jobs(
-    action: Annotated[str, typer.Argument(help="list, status, logs, stop or fetch.")] = "list",
-    name: Annotated[Text, typer.Argument(help="The job.")] = None,
-    follow: Annotated[bool, option("Go on until the job has ended.", "--follow", "-f")] = False,
-    out: Annotated[Text, option("For fetch. Default: the config's out.", metavar="DIR")] = None,
-    as_json: AsJson = False,
+    action: Annotated[str, argument("list (the default), status, logs, stop or fetch.")] = "list",
+    name: Annotated[Str, argument("The job's name. Every action but list needs it.")] = None,
+    follow: Annotated[bool, switch("Keep going until the job ends.", "--follow", "-f")] = False,
+    out: Annotated[Str, option("Where fetch writes. Default: the config's out.", "DIR")] = None,
+    as_json: flags.AsJson = False,
 ) -> None:
-    """Follow, stop or fetch the jobs that were launched from this machine.
+    """List, follow, stop or fetch jobs launched from this machine.
 
     With --follow, exits with 1 unless the job succeeds. Ctrl-C leaves the job running.
     """
     stdout = sys.stdout
-    with output(as_json) as show, _leaving(name if action != "stop" else None):
+    with output(as_json) as show, _detach_on_interrupt(name if action != "stop" else None):
         if action not in ACTIONS:
             raise stemloop.InputError(unknown("action", action, ACTIONS))
         if out and action != "fetch":
             raise stemloop.InputError("--out is for `stemloop jobs fetch`")
         if action == "list":
-            return _list(show)
+            return _list_jobs(show)
         if not name:
             raise stemloop.InputError(f"name the job: stemloop jobs {action} NAME")
         job = stemloop.job(name)
         if action == "fetch":
             return _fetch(job, out, follow, show)
         if action == "logs":
-            from stemloop.utils.console import escape_controls
-
             lines = job.logs(follow)
             if as_json:
                 show({"name": name, "lines": list(lines)}, "")
             for line in lines:
                 print(escape_controls(line), file=stdout, flush=True)
-            return _exit(_ended(job)) if follow else None
+            return _exit_with(_wait(job)) if follow else None
         if action == "stop":
             job.stop()
-        status = _ended(job) if follow else job.status()
-        show(_about(job, status), _line(job, status))
+        status = _wait(job) if follow else job.status()
+        show(_job_json(job, status), _status_text(job, status))
         if follow and action == "status":
-            _exit(status)
+            _exit_with(status)
+
+
+def deploy(
+    target: Annotated[str, argument("Where to serve: kubernetes or azureml.")],
+    model: Annotated[Str, option("A promoted NAME, NAME@ALIAS or NAME@VERSION.", "NAME")] = None,
+    name: Annotated[Str, option("The server's name. Default: the model's name.")] = None,
+    image: Annotated[Str, option("A container image that has the inference engine.")] = None,
+    engine: Annotated[Str, option("The inference engine: stemloop (the default) or vllm.")] = None,
+    replicas: Annotated[Int, option("The number of servers behind the address. Default 1.")] = None,
+    gpus: Annotated[Int, option("GPUs for each replica. Default 1.")] = None,
+    dry_run: DryRun = False,
+    registry: flags.Registry = None,
+    config: flags.Config = None,
+    sets: flags.Sets = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Serve a promoted model on a cluster, behind an API key. Repeat it to change the model."""
+    given = dict(locals())
+    job = {key: value for key in ("name", "image", "gpus") if (value := given.pop(key)) is not None}
+    with output(as_json) as show:
+        options = to_options(given | {"job": job or None}, reserved=("target", "dry_run"))
+        result = stemloop.deploy(target, dry_run=dry_run, **options)
+        show(result, _deploy_text(result))
 
 
 @contextmanager
-def _leaving(name: Text) -> Iterator[None]:
+def _detach_on_interrupt(name: Str) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
@@ -107,56 +168,79 @@ def _leaving(name: Text) -> Iterator[None]:
         raise typer.Exit(130) from None
 
 
-def _list(show: Show) -> None:
+def _list_jobs(show: Show) -> None:
     from stemloop.launchers import job_records
 
     keys = ("name", "target", "command", "time", "out")
-    rows = [
-        {key: getattr(job_records.load_record(name), key) for key in keys}
-        for name in job_records.job_names()
-    ]
-    widths = {key: max((len(row[key]) for row in rows), default=0) for key in keys}
-    lines = ["  ".join(row[key].ljust(widths[key]) for key in keys).rstrip() for row in rows]
-    show({"jobs": rows}, "\n".join(lines) or "no job has been launched from this machine")
+    records = map(job_records.load_record, job_records.job_names())
+    rows = [{key: getattr(record, key) for key in keys} for record in records]
+    table = plain_table([list(row.values()) for row in rows])
+    show({"jobs": rows}, table or "no job has been launched from this machine")
 
 
-def _fetch(job: "Job", out: Text, follow: bool, show: Show) -> None:
+def _fetch(job: "Job", out: Str, follow: bool, show: Show) -> None:
     status = job.follow(out) if follow else job.status()
     try:
         run = job.fetch(out)
     except stemloop.StemloopError as error:
         if status.state != "failed" or isinstance(error, stemloop.InputError):
             raise
-        raise stemloop.StemloopError(f"{_line(job, status)}; {error}") from error
-    show(_about(job, status) | {"out": str(run.path)}, f"{_line(job, status)}; wrote {run.path}")
+        raise stemloop.StemloopError(f"{_status_text(job, status)}; {error}") from error
+    show(
+        _job_json(job, status) | {"out": str(run.path)},
+        f"{_status_text(job, status)}; wrote {run.path}",
+    )
     if follow:
-        _exit(status)
+        _exit_with(status)
 
 
-def _ended(job: "Job") -> "JobStatus":
-    shown = None
+def _wait(job: "Job") -> "JobStatus":
+    last = None
     while not (status := job.status()).ended:
-        if status != shown:
-            from stemloop.utils.console import escape_controls
-
-            print(escape_controls(_line(job, shown := status)), file=sys.stderr)
+        if status != last:
+            print(escape_controls(_status_text(job, last := status)), file=sys.stderr)
         time.sleep(3)
     return status
 
 
-def _exit(status: "JobStatus") -> None:
+def _exit_with(status: "JobStatus") -> None:
     raise typer.Exit(int(status.state != "succeeded"))
 
 
-def _about(job: "Job", status: "JobStatus | None" = None) -> dict[str, Any]:
+def _job_json(job: "Job", status: "JobStatus | None" = None) -> Json:
     state = {"state": status.state, "detail": status.detail} if status else {}
     return {"name": job.name, "target": job.target, **state, "handle": job.handle}
 
 
-def _line(job: "Job", status: "JobStatus") -> str:
-    return f"{job.name} on {job.target}: {status.state}" + f" ({status.detail})" * bool(
-        status.detail
-    )
+def _status_text(job: "Job", status: "JobStatus") -> str:
+    detail = f" ({status.detail})" if status.detail else ""
+    return f"{job.name} on {job.target}: {status.state}{detail}"
 
 
-COMMANDS: dict[str, Callable[..., None]] = {"launch": launch, "jobs": jobs}
+def _stage_text(stage: Json) -> str:
+    lines = [
+        f"{stage['stage']} of {stage['model']} on {stage['devices']} x {stage['device']}: "
+        f"{stage['parameters'] / 1e6:,.0f}M parameters, {stage['trained'] / 1e6:,.0f}M trained, "
+        f"up to {stage['tokens']:,} tokens"
+    ]
+    for role in stage["roles"]:
+        lines.append(
+            f"  {role['count']} x {role['role']}: {role['gigabytes']:.1f} of {role['limit']:.1f} GB"
+        )
+        lines += [f"    {name:<12}{size:7.1f}" for name, size in role["parts"].items()]
+    return "\n".join([*lines, "fits" if stage["fits"] else f"does not fit: {stage['fix']}"])
+
+
+def _deploy_text(result: Json) -> str:
+    if "manifest" in result:
+        import yaml
+
+        class DumperWithoutAliases(yaml.SafeDumper):
+            def ignore_aliases(self, data: object) -> bool:
+                return True
+
+        return yaml.dump_all(
+            result["manifest"], Dumper=DumperWithoutAliases, sort_keys=False
+        ).rstrip()
+    hints = [f"{label}: {result[key]}" for key, label in HINTS.items() if key in result]
+    return "\n".join([f"deployed {result['model']} at {result['url']}", *hints])

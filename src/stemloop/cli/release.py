@@ -1,136 +1,187 @@
-"""The commands that put a model into production."""
+"""The commands that put a model into production, and `loop`, which ends there."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
 import stemloop
-from stemloop.cli.common import AsJson, Config, Count, Model, Sets, Text, option, options_of, output
+from stemloop.cli import flags
+from stemloop.cli.evals import side_name
+from stemloop.cli.flags import Bool, Int, Str, argument, option, switch, to_options
+from stemloop.cli.printing import (
+    INCONCLUSIVE,
+    REJECTED,
+    output,
+    wrapped_table,
+)
 from stemloop.records import Json
+from stemloop.utils.console import format_number
 
-Registry = Annotated[
-    Text, option("Default: $STEMLOOP_REGISTRY, else runs/registry.", metavar="DIR")
-]
-Trained = Annotated[
-    str, option("A model, adapter or run folder; or NAME@ALIAS.", "--model", metavar="NAME")
+TrainedModel = Annotated[
+    str, option("A model, adapter or run folder; or NAME@ALIAS.", "NAME", "--model")
 ]
 
 
 def promote(
     name: Annotated[
-        str, option("NAME or NAME@ALIAS; the default alias is prod.", "--name", metavar="NAME")
+        str, option("NAME or NAME@ALIAS. The default alias is prod.", "NAME", "--name")
     ],
-    model: Trained,
-    verdict: Annotated[
-        Text, option("The gate.json of this model, or its folder.", metavar="FILE")
-    ] = None,
-    force: Annotated[
-        bool, option("Promote without a passing verdict. This is recorded.", "--force")
-    ] = False,
-    registry: Registry = None,
-    as_json: AsJson = False,
+    model: TrainedModel,
+    verdict: Annotated[Str, option("This model's gate.json, or its folder.", "FILE")] = None,
+    force: Annotated[bool, switch("Promote without a pass. This is recorded.", "--force")] = False,
+    registry: flags.Registry = None,
+    as_json: flags.AsJson = False,
 ) -> None:
-    """Put a model that passed the gate into the registry, under an alias."""
+    """Add a model that passed the gate to the registry. The alias then points at it."""
     with output(as_json) as show:
-        done = stemloop.promote(
+        event = stemloop.promote(
             model=model, name=name, verdict=verdict, force=force, registry=registry
         )
-        show(done, _moved(done))
+        show(event, _event_text(event))
 
 
 def rollback(
-    name: Annotated[str, typer.Argument(help="NAME or NAME@ALIAS.")],
-    registry: Registry = None,
-    as_json: AsJson = False,
+    name: Annotated[str, argument("NAME or NAME@ALIAS. The default alias is prod.")],
+    registry: flags.Registry = None,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Undo the last promotion."""
     with output(as_json) as show:
-        done = stemloop.rollback(name, registry=registry)
-        show(done, _moved(done))
+        event = stemloop.rollback(name, registry=registry)
+        show(event, _event_text(event))
 
 
-def _moved(event: Json) -> str:
+def models(
+    name: Annotated[Str, argument("Show only this model, with its lineage and history.")] = None,
+    registry: flags.Registry = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """List the registry's models, versions and aliases."""
+    with output(as_json) as show:
+        found = stemloop.models(name, registry=registry)
+        show(found, _models_text(found, detailed=name is not None))
+
+
+def serve(
+    model: flags.Model = None,
+    port: Annotated[Int, option("The port to listen on. Default 8000; 0 takes a free one.")] = None,
+    host: Annotated[
+        Str, option("The address to listen on. Default 127.0.0.1. Others need an API key.")
+    ] = None,
+    api_key: Annotated[
+        Str, option("The key that clients must send. Default: $STEMLOOP_API_KEY.", "KEY")
+    ] = None,
+    record: Annotated[Str, option("Append traces and feedback to this file.", "FILE")] = None,
+    train: Annotated[Bool, switch("Also serve training sessions.", "--train")] = None,
+    name: Annotated[Str, option("A second model name that requests may use.")] = None,
+    registry: flags.Registry = None,
+    config: flags.Config = None,
+    sets: flags.Sets = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Serve a model with an OpenAI-compatible API.
+
+    Given an alias, such as support@prod, the server switches models whenever the alias moves.
+    """
+    given = dict(locals())
+    with output(as_json) as show:
+        stemloop.serve(
+            on_ready=lambda at: show(at, f"serving {at['model']} at {at['url']}/v1"),
+            **to_options(given),
+        )
+
+
+def export(
+    out: Annotated[str, option("The folder to write. It must be new or empty.", "DIR")],
+    model: TrainedModel,
+    dtype: Annotated[
+        str, option("The weights' type: float32 (the default, and exact), bfloat16 or float16.")
+    ] = "float32",
+    format: Annotated[str, option("transformers (the default) or mlflow.")] = "transformers",
+    registry: flags.Registry = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Merge the adapter and write a transformers or MLflow model."""
+    with output(as_json) as show:
+        path = stemloop.export(model=model, out=out, dtype=dtype, format=format, registry=registry)
+        show({"out": str(path)}, f"wrote {out}")
+
+
+def loop(
+    config: Annotated[str, option("The YAML file that describes the loop.", "FILE")],
+    out: Annotated[Str, option("The folder to write, with a subfolder per stage.", "DIR")] = None,
+    registry: flags.Registry = None,
+    sets: flags.Sets = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Run every stage, from traces to a promoted model. Stages that are up to date are skipped.
+
+    Exits with 3 if the audit or the gate fails, and with 4 if the gate is inconclusive.
+    """
+    given = dict(locals())
+    with output(as_json) as show:
+        result = stemloop.loop(**to_options(given))
+        show(result, _loop_text(result))
+    raise typer.Exit({"promoted": 0, "inconclusive": INCONCLUSIVE}.get(result["outcome"], REJECTED))
+
+
+def _event_text(event: Json) -> str:
     was = f" (it was {event['previous']})" if event.get("previous") else ""
     forced = ", by force" if event.get("forced") else ""
     return f"{event['name']}@{event['alias']} is version {event['version']}{was}{forced}"
 
 
-def models(
-    name: Annotated[Text, typer.Argument(help="One model, with its lineage and history.")] = None,
-    registry: Registry = None,
-    as_json: AsJson = False,
-) -> None:
-    """List the registry's models, versions and aliases."""
-    with output(as_json) as show:
-        from stemloop.cli.release_output import models_text
-
-        found = stemloop.models(name, registry=registry)
-        show(found, models_text(found, detailed=name is not None))
-
-
-def export(
-    out: Annotated[str, option("A new folder.", metavar="DIR")],
-    model: Trained,
-    dtype: Annotated[
-        str, option("float32 (the default, and exact), bfloat16 or float16.")
-    ] = "float32",
-    format: Annotated[str, option("transformers (the default) or mlflow.")] = "transformers",
-    registry: Registry = None,
-    as_json: AsJson = False,
-) -> None:
-    """Write a transformers folder or an MLflow model, with the adapter merged in."""
-    with output(as_json) as show:
-        folder = stemloop.export(
-            model=model, out=out, dtype=dtype, format=format, registry=registry
-        )
-        show({"out": str(folder)}, f"wrote {out}")
+def _models_text(found: Json, detailed: bool) -> str:
+    if not found["models"]:
+        return f"{found['registry']} has no models yet"
+    rows = []
+    for entry in found["models"]:
+        for version in entry["versions"]:
+            aliases = [name for name, at in entry["aliases"].items() if at == version["version"]]
+            cells = [f"{entry['name']}@{version['version']}", ", ".join(aliases)]
+            cells += [version["created"][:16].replace("T", " "), _verdict_text(version["verdict"])]
+            rows.append(cells)
+    table = wrapped_table(["model", "aliases", "created", "evidence"], rows)
+    return "\n".join([table, *(_lineage_lines(found["models"][0]) if detailed else ())])
 
 
-def serve(
-    model: Model = None,
-    port: Annotated[Count, option("Default 8000.")] = None,
-    host: Annotated[Text, option("Default 127.0.0.1. Any other needs an API key.")] = None,
-    api_key: Annotated[Text, option("Default: $STEMLOOP_API_KEY.", metavar="KEY")] = None,
-    record: Annotated[Text, option("Gets traces and feedback.", metavar="FILE")] = None,
-    train: Annotated[bool | None, option("Offer training sessions too.", "--train")] = None,
-    name: Annotated[Text, option("Another name for requests to use.")] = None,
-    registry: Registry = None,
-    config: Config = None,
-    sets: Sets = None,
-    as_json: AsJson = False,
-) -> None:
-    """Serve a model with OpenAI's routes. An alias such as support@prod is followed."""
-    flags = dict(locals())
-    with output(as_json) as show:
-        stemloop.serve(
-            on_ready=lambda at: show(at, f"serving {at['model']} at {at['url']}/v1"),
-            **options_of(flags),
-        )
+def _verdict_text(verdict: Json | None) -> str:
+    if verdict is None:
+        return "forced"
+    bounds = " to ".join(format_number(end, "+.3f") for end in verdict["interval"] or [None, None])
+    gain = f"{verdict['metric']} {format_number(verdict['difference'], '+.3f')} ({bounds})"
+    text = f"{verdict['verdict']}: {gain} on {verdict['n']} tasks"
+    rates = [verdict[side].get("pass_rate") for side in ("baseline", "candidate")]
+    passes = "" if None in rates else ", pass rate {:.1%} -> {:.1%}".format(*rates)
+    return f"{text}{passes}, against {side_name(verdict['baseline'])}"
 
 
-def loop(
-    config: Annotated[str, option("The YAML file that describes the loop.", metavar="FILE")],
-    out: Annotated[Text, option("Gets one folder for each stage.", metavar="DIR")] = None,
-    registry: Registry = None,
-    sets: Sets = None,
-    as_json: AsJson = False,
-) -> None:
-    """From traces to a promoted model, as one job. Stages that are up to date are skipped.
-
-    Exits with 3 if the audit or the gate says no, and with 4 if the gate can't tell.
-    """
-    flags = dict(locals())
-    with output(as_json) as show:
-        from stemloop.cli.release_output import loop_text
-
-        result = stemloop.loop(**options_of(flags))
-        show(result, loop_text(result))
-    raise typer.Exit(
-        {"hole": 3, "fail": 3, "withdrawn": 3, "inconclusive": 4}.get(result["outcome"], 0)
-    )
+def _lineage_lines(entry: Json) -> Iterator[str]:
+    for version in entry["versions"]:
+        yield f"{entry['name']}@{version['version']}  {version['sha256'][:12]}"
+        for run in version["lineage"]["runs"]:
+            data = run["data"]
+            yield f"  {run['kind']}, {run['step']} steps, in {run['path']}"
+            yield f"    data    {data.get('version', data['sha256'])[:12]}  {data['name']}"
+            if traces := data.get("traces"):
+                yield f"    traces  {traces['sha256'][:12]}  {traces['name']}"
+        yield f"  from {version['lineage']['origin']['name']}"
+    yield "history"
+    for event in entry["history"]:
+        forced = " (forced)" if event.get("forced") else ""
+        move = f"{event['previous'] or '-'} -> {event['version']}"
+        yield f"  {event['time']}  {event['action']} {event['alias']}: {move}{forced}"
 
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    command.__name__: command for command in (loop, promote, rollback, models, serve, export)
-}
+def _loop_text(result: Json) -> str:
+    lines = [f"{name:<9}{state}" for name, state in result["stages"].items()]
+    if result["gate"]:
+        lines += [_verdict_text(result["gate"]), *result["gate"]["reasons"]]
+        lines += [f"note: {note}" for note in result["gate"].get("notes", [])]
+    lines += result["holes"]
+    if result["outcome"] == "promoted":
+        return "\n".join([*lines, f"promoted to {result['name']} as version {result['version']}"])
+    if result["outcome"] == "withdrawn":
+        lines.append("this model was promoted before, and has been rolled back or replaced since")
+    return "\n".join([*lines, f"{result['name']} is unchanged"])

@@ -1,117 +1,153 @@
-"""The commands that check an environment."""
+"""The commands that check a reward: `audit` and `score`."""
 
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 import typer
 
 import stemloop
-from stemloop.cli.common import (
-    AsJson,
-    Config,
-    Count,
-    Data,
-    Env,
-    EnvArgs,
-    Model,
-    NewTokens,
-    Seed,
-    Sets,
-    Text,
-    option,
-    options_of,
+from stemloop.cli import flags
+from stemloop.cli.flags import Int, Str, Strs, argument, option, to_options
+from stemloop.cli.printing import (
+    REJECTED,
     output,
+    plain_table,
+    shorten,
 )
+from stemloop.records import Json
+from stemloop.utils.console import format_metrics, format_number
 
-HOLE = 3  # the exit code of a check that said no
+MAX_CONTRADICTED = 10  # tasks printed that the reference fails
+
+
+def audit(
+    env: flags.Env = None,
+    data: flags.Data = None,
+    eval_data: Annotated[
+        Str, option("Held-out tasks, to check for wrong labels and overlap with --data.", "FILE")
+    ] = None,
+    model: flags.Model = None,
+    out: Annotated[Str, option("Write the whole report here, as JSON.", "FILE")] = None,
+    limit: Annotated[Int, option("Audit the first N tasks. Default: a sample of 200.")] = None,
+    group_size: Annotated[Int, option("Episodes of --model for each task. Default 8.")] = None,
+    max_new_tokens: flags.MaxNewTokens = None,
+    seed: flags.Seed = None,
+    env_arg: flags.EnvArgs = None,
+    config: flags.Config = None,
+    sets: flags.Sets = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Check a reward for reward hacking, before you train on it.
+
+    Exits with 3 if a script earns the reward without doing the work. Tools really run. With
+    --model, it also advises whether to prompt that model, use SFT first, or start RL.
+    """
+    given = dict(locals())
+    with output(as_json) as show:
+        report = stemloop.audit(**to_options(given))
+        show(report, _audit_text(report))
+    raise typer.Exit(0 if report["ok"] else REJECTED)
 
 
 def score(
     traces: Annotated[
-        str,
-        typer.Argument(
-            help="Saved replies or episodes, with ids or in the tasks' order.", metavar="TRACES"
-        ),
+        str, argument("Saved replies or episodes, with task ids or in the tasks' order.", "TRACES")
     ],
-    env: Env = None,
-    data: Data = None,
-    out: Annotated[
-        Text, option("Required. Gets the rows with their grades.", metavar="FILE")
-    ] = None,
-    against: Annotated[
-        Text, option("Another environment, to show what changed from it.", metavar="NAME")
-    ] = None,
+    env: flags.Env = None,
+    data: flags.Data = None,
+    out: Annotated[Str, option("The file to write the graded rows to. Required.", "FILE")] = None,
+    against: Annotated[Str, option("A second environment to compare grades with.", "NAME")] = None,
     against_arg: Annotated[
-        list[str] | None,
-        option("An option of that one or, without --against, a changed one.", metavar="KEY=VALUE"),
+        Strs, option("An option of --against or, without it, of a second --env.", "KEY=VALUE")
     ] = None,
-    env_arg: EnvArgs = None,
-    config: Config = None,
-    sets: Sets = None,
-    as_json: AsJson = False,
+    env_arg: flags.EnvArgs = None,
+    config: flags.Config = None,
+    sets: flags.Sets = None,
+    as_json: flags.AsJson = False,
 ) -> None:
-    """Grade saved replies or episodes with no model, or compare two graders on them."""
-    flags = dict(locals())
+    """Grade saved replies, or compare two graders on them. No model is run."""
+    given = dict(locals())
     with output(as_json) as show:
-        from stemloop.cli.rewards_output import score_text
-
-        changed = [f"against_args.{pair}" for pair in flags.pop("against_arg") or []]
-        summary = stemloop.score(**options_of(flags | {"sets": changed + (sets or [])}))
-        show(summary, score_text(summary))
+        against_sets = [f"against_args.{pair}" for pair in given.pop("against_arg") or []]
+        summary = stemloop.score(**to_options(given | {"sets": against_sets + (sets or [])}))
+        show(summary, _score_text(summary))
 
 
-def audit(
-    env: Env = None,
-    data: Data = None,
-    eval_data: Annotated[
-        Text, option("Held-out tasks, to check for overlap and wrong labels.", metavar="FILE")
-    ] = None,
-    model: Model = None,
-    out: Annotated[Text, option("Gets the report as JSON.", metavar="FILE")] = None,
-    limit: Annotated[Count, option("Only the first N tasks, and all of those.")] = None,
-    group_size: Annotated[Count, option("The model's replies to each task. Default 8.")] = None,
-    max_new_tokens: NewTokens = None,
-    seed: Seed = None,
-    env_arg: EnvArgs = None,
-    config: Config = None,
-    sets: Sets = None,
-    as_json: AsJson = False,
-) -> None:
-    """Check that a reward can't be had without the work. Exits with 3 if it can.
-
-    With --model, also says whether to prompt, do SFT first, or start RL.
-    """
-    flags = dict(locals())
-    with output(as_json) as show:
-        from stemloop.cli.rewards_output import audit_text
-
-        report = stemloop.audit(**options_of(flags))
-        show(report, audit_text(report))
-    if not report["ok"]:
-        raise typer.Exit(HOLE)
+def _audit_text(report: Json) -> str:
+    rows = [["policy", "tasks", "reward", "pass", ""]]
+    for row in report["policies"]:
+        scores = format_number(row["reward"]), format_number(row["pass_rate"], ".1%")
+        rows.append([row["name"], str(row["n"]), *scores, "HOLE" if row["hole"] else ""])
+    sections: list[Iterable[str]] = [
+        [plain_table(rows, str.rjust)],
+        _check_lines(report),
+        _model_lines(report["model"]) if report["model"] else [],
+        (f"warning: {text}" for text in report["warnings"]),
+        (f"hole: {text}" for text in report["holes"]),
+        ["No hole found." if report["ok"] else "Mend the grader before training on it."],
+    ]
+    return "\n\n".join(filter(None, map("\n".join, sections)))
 
 
-def tasks(
-    env: Annotated[str, option("triage or retail; with --data, any.", metavar="NAME")],
-    out: Annotated[Text, option("The JSONL file to write or replace.", metavar="FILE")] = None,
-    data: Annotated[Text, option("Read the tasks from here instead.", metavar="FILE")] = None,
-    split: Annotated[Text, option("train (the default), dev or test.")] = None,
-    count: Annotated[Count, option("How many tasks.")] = None,
-    seed: Seed = None,
-    traces: Annotated[
-        Text, option("Gets a scored demonstration of each task, as for SFT.", metavar="FILE")
-    ] = None,
-    mistakes: Annotated[
-        float | None, option("The share of those that go wrong. Default 0.", metavar="SHARE")
-    ] = None,
-    env_arg: EnvArgs = None,
-    as_json: AsJson = False,
-) -> None:
-    """Write an environment's generated tasks, or a right answer to each task, to a file."""
-    flags = dict(locals())
-    with output(as_json) as show:
-        if not (out or traces):
-            raise stemloop.InputError("nothing to write: pass --out, --traces or both")
-        made = len(stemloop.tasks(**options_of(flags)))
-        also = f", and a trace of each to {traces}" if traces else ""
-        wrote = f"{made} tasks to {out}{also}" if out else f"{made} traces to {traces}"
-        show({"out": out, "n": made, "traces": traces}, f"wrote {wrote}")
+def _check_lines(report: Json) -> Iterator[str]:
+    regraded, overlap = report["determinism"], report["overlap"]
+    if report["n"] < report["tasks"]:
+        yield f"policies ran on {report['n']} of {report['tasks']} tasks"
+    yield f"graded twice: {regraded['changed']} of {regraded['n']} rewards changed"
+    if overlap:
+        yield (
+            f"overlap: of {overlap['n']} test tasks, {len(overlap['prompts'])} share a prompt with "
+            f"training and {len(overlap['clusters'])} a cluster"
+        )
+    else:
+        yield "overlap: not checked; pass --eval-data"
+    for entry in report["contradicted"][:MAX_CONTRADICTED]:
+        outcome = (
+            entry["error"] or f"earns {entry['reward']:.3f} with {_one_line(entry['reference'])!r}"
+        )
+        place = f"{entry['file'] or 'generated'}, row {entry['row']}"
+        yield f"contradicted: {place}, id {_one_line(entry['task_id'])}: the reference {outcome}"
+    if (more := len(report["contradicted"]) - MAX_CONTRADICTED) > 0:
+        yield f"and {more} more; --json lists them all"
+
+
+def _model_lines(metrics: Json) -> Iterator[str]:
+    yield f"model: {format_metrics(metrics)}"
+    yield (
+        f"of {metrics['groups']} groups, {metrics['all_right']:.0%} are all right, "
+        f"{metrics['mixed']:.0%} mixed and {metrics['all_wrong']:.0%} all wrong"
+    )
+    yield f"advice: {metrics['advice']}"
+
+
+def _score_text(new: Json) -> str:
+    headline = f"{new['n']} replies  {format_metrics(new)}"
+    if not (old := new.get("against")):
+        return headline
+
+    def compare(name: str, was: float | None, now: float | None, by: float | None) -> list[str]:
+        return [name, format_number(was), format_number(now), format_number(by, "+.3f")]
+
+    rows = [
+        ["", "--against", "--env", "change"],
+        ["pass rate", *(format_number(side["pass_rate"], ".1%") for side in (old, new)), ""],
+        compare("reward", old["reward"], new["reward"], old["change"]),
+    ]
+    for name, by in old["changes"].items():
+        rows.append(compare(name, old["rewards"].get(name), new["rewards"].get(name), by))
+    lines = [headline, "", plain_table(rows, str.rjust), ""]
+    lines.append(
+        f"{old['changed']} of {old['compared']} changed: {old['newly_passed']} pass only under "
+        f"--env, {old['newly_failed']} only under --against"
+    )
+    for row in old["moved_most"]:
+        parts = ", ".join(f"{name} {by:+.2f}" for name, by in row["changes"].items())
+        lines.append(
+            f"  row {row['row']}, task {_one_line(row['task_id'])}: "
+            f"{row['against']:.3f} to {row['reward']:.3f}  {parts}".rstrip()
+        )
+    return "\n".join(lines)
+
+
+def _one_line(text: str) -> str:
+    return shorten(" ".join(text.split()), 100)

@@ -6,9 +6,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.text import Text
-
 from stemloop.records import Json
 from stemloop.utils.secrets import scrub
 
@@ -38,6 +35,9 @@ class _StderrHandler(logging.Handler):
 @contextmanager
 def show_progress() -> Iterator[Callable[[str], None]]:
     """Print the log, unless the caller has set up logging. Yields a function to set the status."""
+    from rich.console import Console  # not at the top, since `--help` imports this module
+    from rich.text import Text
+
     handler, scrubber, level = _StderrHandler(), _ScrubFilter(), log.level
     log.addFilter(scrubber)
     if not log.hasHandlers():

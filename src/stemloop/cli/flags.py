@@ -1,0 +1,59 @@
+"""The flags that several commands share, and how flags become keyword arguments."""
+
+from typing import Annotated, Any
+
+import typer
+
+from stemloop.errors import InputError
+
+# A flag that is not given is None, so that the config file or the default applies.
+Str, Int, Float, Bool, Strs = str | None, int | None, float | None, bool | None, list[str] | None
+
+
+def option(text: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
+
+
+def switch(text: str, *names: str) -> Any:
+    """An on/off flag. Without `names` it also has a --no- form."""
+    return option(text, None, *names)
+
+
+def argument(text: str, metavar: str | None = None) -> Any:
+    return typer.Argument(help=text, metavar=metavar, show_default=False)
+
+
+Model = Annotated[
+    Str, option("A Hugging Face id; a model, adapter or run folder; or NAME@ALIAS.", "NAME")
+]
+Env = Annotated[
+    Str, option("The environment: mcq, toolcall, math, triage, retail or file.py:name.", "NAME")
+]
+EnvArgs = Annotated[Strs, option("An option of the environment. Repeatable.", "KEY=VALUE")]
+Agent = Annotated[Str, option("Your own agent function, to run each episode.", "FILE:NAME")]
+Data = Annotated[Str, option("The tasks: a JSONL, JSON, CSV or Parquet file, or hf:NAME.", "FILE")]
+Config = Annotated[Str, option("A YAML file of options. Flags override it.", "FILE")]
+Sets = Annotated[
+    Strs,
+    option("Set any option, with a dot for a section's key. Repeatable.", "KEY=VALUE", "--set"),
+]
+MaxNewTokens = Annotated[Int, option("The most tokens in a reply. Default: the environment's.")]
+Seed = Annotated[Int, option("The random seed. Default 0.")]
+Registry = Annotated[
+    Str, option("The model registry. Default: $STEMLOOP_REGISTRY, else runs/registry.", "DIR")
+]
+AsJson = Annotated[bool, switch("Print the result as one JSON object.", "--json")]
+
+
+def to_options(flags: dict[str, Any], reserved: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Merge the flags that were given with --env-arg and --set, which may not set `reserved`."""
+    from stemloop.config_loader import merge, nested
+    from stemloop.formats.yaml_config import parse_assignment
+
+    cli_only = ("as_json", "env_arg", "sets", *reserved)
+    given = {k: value for k, value in flags.items() if value is not None and k not in cli_only}
+    pairs = [f"env_args.{pair}" for pair in flags.get("env_arg") or []] + (flags.get("sets") or [])
+    assigned = [nested(*parse_assignment(pair)) for pair in pairs]
+    for key in {"config", "on_step", "on_ready", *reserved} & {k for p in assigned for k in p}:
+        raise InputError(f"unknown option {key!r} for --set")
+    return merge(given, *assigned)
