@@ -17,7 +17,7 @@ from stemloop.backends.fsdp.rpc import encoded
 from stemloop.chat.conversation import Conversation
 from stemloop.chat.template import ChatFormat
 from stemloop.records import Turn
-from stemloop.train.batches import turns_to_data
+from stemloop.train.advantages import turns_to_data
 from stemloop.workers.partition import spread
 from stemloop.workers.routing import Router
 

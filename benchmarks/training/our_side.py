@@ -6,7 +6,7 @@ from pathlib import Path
 
 import stemloop
 from benchmarks.common.workloads import ALPHA, GROUP, LR, PROMPTS, RANK, Chat, noise
-from stemloop.train.task_order import TaskOrder
+from stemloop.train.trainer import TaskOrder
 from stemloop.utils.files import write_jsonl
 
 

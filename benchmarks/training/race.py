@@ -21,7 +21,7 @@ from stemloop.recipes.demo import SETTINGS
 from stemloop.rollout.scorer import Scorer
 from stemloop.rollout.script_player import score_scripts
 from stemloop.train.config import GrpoConfig
-from stemloop.train.task_order import TaskOrder
+from stemloop.train.trainer import TaskOrder
 from stemloop.utils.files import write_jsonl
 
 # TRL pays for every sample in full, so it does best with few. Chosen on dev.

@@ -24,7 +24,7 @@ def batches(model: str, file: str, steps: int, size: int, per_turn: bool) -> lis
     from stemloop.model.config import ModelOptions
     from stemloop.model.resolve import resolve_model
     from stemloop.train.sft import SftExample
-    from stemloop.train.task_order import TaskOrder
+    from stemloop.train.trainer import TaskOrder
 
     chat, _ = load_chat_format(resolve_model(model), ModelOptions(), uses_tools=True)
     order, found = TaskOrder(read_sft_data(file, False)[0], seed=0), []

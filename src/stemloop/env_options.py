@@ -12,14 +12,13 @@ from stemloop.errors import InputError, require
 from stemloop.rollout.config import RolloutConfig
 
 E = TypeVar("E", bound=EnvConfig)
-
-
 NO_AGENT = "only grpo, loop, and eval of a local model can play an agent; leave `agent` out"
 
 
 def load_config_and_env(
     kind: type[E], file: str | Path | None, options: Mapping[str, Any]
 ) -> tuple[E, Env]:
+    """`env` and `agent` may be Python objects. The config then holds only their labels."""
     given = {k: v for k in ("env", "agent") if not isinstance(v := options.get(k), str | None)}
     if options.get("agent") and not issubclass(kind, RolloutConfig):
         raise InputError(NO_AGENT)
@@ -32,9 +31,8 @@ def load_config_and_env(
 def _check_agent(config: EnvConfig, agent: Any) -> None:
     from stemloop.rollout.endpoint_player import is_endpoint
 
-    if not getattr(config, "plays_agents", False) or is_endpoint(
-        getattr(config, "model", "") or ""
-    ):
+    model = getattr(config, "model", None) or ""
+    if not getattr(config, "plays_agents", False) or is_endpoint(model):
         raise InputError(NO_AGENT)
     if isinstance(agent, str) and agent.startswith("python: "):
         raise InputError(f"the agent was a function ({agent}); pass it again, or as file.py:name")
@@ -43,5 +41,5 @@ def _check_agent(config: EnvConfig, agent: Any) -> None:
 
 
 def object_label(env: Any) -> str:
-    """An object can't be stored, so a run is marked with what it can be recognised by."""
+    """The text that a stored config has in place of an environment or agent object."""
     return f"python: {f'Env({env.weights})' if isinstance(env, Env) else reward_name(env)}"

@@ -18,7 +18,7 @@ from stemloop.envs.config import EnvConfig
 from stemloop.records import Turn
 from stemloop.rollout.env_runner import EnvRunner
 from stemloop.rollout.model_player import ModelPlayer, TokenLimits
-from stemloop.train.batches import turns_to_data
+from stemloop.train.advantages import turns_to_data
 from stemloop.train.sft import SftExample
 
 CALL = {"name": "add", "arguments": {"a": 1, "b": 2}}

@@ -22,7 +22,7 @@ from stemloop.records import Turn
 from stemloop.rollout.metrics import summarise
 from stemloop.rollout.scorer import Scorer
 from stemloop.rollout.script_player import score_scripts
-from stemloop.train.batches import is_zero_variance, trace_advantages
+from stemloop.train.advantages import is_zero_variance, trace_advantages
 
 TASK = sl.Task("t", [{"role": "user", "content": "?"}])
 

@@ -24,7 +24,7 @@ from stemloop.records import Turn
 from stemloop.rollout.env_runner import EnvRunner
 from stemloop.rollout.model_player import ModelPlayer, TokenLimits
 from stemloop.serving.agent_player import AgentPlayer
-from stemloop.train.batches import turns_to_data
+from stemloop.train.advantages import turns_to_data
 from stemloop.utils.timeouts import EventLoop
 
 FIELDS = {"a": {"type": "integer"}, "b": {"type": "integer"}}

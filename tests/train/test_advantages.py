@@ -3,7 +3,7 @@ import math
 import pytest
 
 from stemloop.learner.config import AlgoConfig
-from stemloop.train.advantages import advantages, overlong_penalty, token_weights
+from stemloop.train.advantages import group_advantages, overlong_penalty, token_weights
 from stemloop.train.config import OptimConfig
 from stemloop.train.trainer import adam_at
 
@@ -11,32 +11,32 @@ CENTRED = AlgoConfig(scale="none")
 
 
 def test_groups_are_found_by_name_not_position():
-    found = advantages([5, 0, 1, 5, 0, 0, 5], "baabaab", CENTRED)
+    found = group_advantages([5, 0, 1, 5, 0, 0, 5], "baabaab", CENTRED)
     assert found == [0, -0.25, 0.75, 0, -0.25, -0.25, 0]
 
 
 @pytest.mark.parametrize("gap", [None, math.nan, math.inf])
 def test_an_unscored_reply_is_masked_not_punished(gap):
-    assert advantages([1, gap, 0], "aaa", CENTRED) == [0.5, None, -0.5]
-    assert advantages([1, gap], "aa", AlgoConfig(preset="rloo")) == [0, None]
+    assert group_advantages([1, gap, 0], "aaa", CENTRED) == [0.5, None, -0.5]
+    assert group_advantages([1, gap], "aa", AlgoConfig(preset="rloo")) == [0, None]
 
 
 @pytest.mark.parametrize("scale", ["group", "batch", "none"])
 def test_rounding_residue_is_not_an_advantage(scale):
     for rewards in ([0.1] * 3, [0.1 + 0.2, 0.3, 0.3]):
-        assert advantages(rewards, "aaa", AlgoConfig(scale=scale)) == [0, 0, 0]
+        assert group_advantages(rewards, "aaa", AlgoConfig(scale=scale)) == [0, 0, 0]
 
 
 def test_leave_one_out():
-    found = advantages([0] + [0.95] * 7, "a" * 8, AlgoConfig(preset="rloo"))
+    found = group_advantages([0] + [0.95] * 7, "a" * 8, AlgoConfig(preset="rloo"))
     assert found == pytest.approx([-0.95] + [0.95 / 7] * 7)
 
 
 def test_scaling_by_the_group_or_the_batch():
     rewards, groups = [0, 1, 0, 3], "aabb"
-    by_group = advantages(rewards, groups, AlgoConfig())
+    by_group = group_advantages(rewards, groups, AlgoConfig())
     assert by_group == pytest.approx([-0.7071, 0.7071] * 2, abs=1e-3)
-    by_batch = advantages(rewards, groups, AlgoConfig(scale="batch"))
+    by_batch = group_advantages(rewards, groups, AlgoConfig(scale="batch"))
     assert by_batch == pytest.approx([x / 2**0.5 for x in (-0.5, 0.5, -1.5, 1.5)], abs=1e-3)
 
 

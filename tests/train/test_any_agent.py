@@ -20,7 +20,7 @@ from stemloop.learner.losses import PolicyLoss
 from stemloop.rollout.env_runner import EnvRunner
 from stemloop.rollout.model_player import ModelPlayer, TokenLimits
 from stemloop.sampler.sampler import local_sampler
-from stemloop.train.batches import turns_to_data
+from stemloop.train.advantages import turns_to_data
 
 EXAMPLES = ROOT / "examples/agents"
 

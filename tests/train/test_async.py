@@ -13,7 +13,7 @@ import pytest
 from support import noise, read_jsonl, write_jsonl
 
 import stemloop as sl
-from stemloop.train.task_order import TaskOrder
+from stemloop.train.trainer import TaskOrder
 
 
 class Chatter:

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import stemloop as sl
 from stemloop.learner.config import PRESETS, AlgoConfig
 from stemloop.records import Datum, Turn
-from stemloop.train.batches import to_data, trace_advantages
-from stemloop.train.task_order import TaskOrder
+from stemloop.train.advantages import to_data, trace_advantages
+from stemloop.train.trainer import TaskOrder
 
 
 def train_rows(run):

@@ -22,12 +22,7 @@ from stemloop.model.chat_format import load_chat_format
 from stemloop.model.resolve import ModelSource
 from stemloop.model.stop_tokens import listed_stops
 from stemloop.options import SftOptions
-from stemloop.recipes.training_run import (
-    TrainingRun,
-    run_training,
-    split_tasks,
-    uses_old_data_rules,
-)
+from stemloop.recipes.training_run import TrainingRun, run_training, split_tasks, uses_old_rules
 from stemloop.records import Json, Task
 from stemloop.runs.dataset_info import read_curation_info
 from stemloop.runs.run_dir import Run
@@ -107,7 +102,7 @@ def _read(
     source: str, config: SftConfig, tools: list[Json], system: str | None
 ) -> tuple[list[Task], Lines]:
     # In curated data, the replies to train on have already been chosen.
-    by_ratings = not (read_curation_info(source) or uses_old_data_rules(config))
+    by_ratings = not (read_curation_info(source) or uses_old_rules(config))
     min_scores = config.min_scores
     if config.min_feedback is not None:
         min_scores = {"feedback": config.min_feedback} | min_scores
@@ -162,11 +157,8 @@ def _adapt_template(
     if not config.lora.rank:
         return False
     # A remote run fetches no weights, unless the template has a stop token that is new to them.
-    if (
-        root.on_hub
-        and config.backend.kind == "remote"
-        and chat.stop <= {*listed_stops(root.folder)}
-    ):
+    is_remote = root.on_hub and config.backend.kind == "remote"
+    if is_remote and chat.stop <= {*listed_stops(root.folder)}:
         return False
     trained = {token for example in examples for row in example.rows for token in compress(*row)}
     return adapt_template(source, chat, trained)
@@ -186,10 +178,9 @@ def _tokenize(data: Conversations, chat: ChatFormat, limit: int) -> list["SftExa
     tasks, lines, source = data
     examples = []
     for task in tasks:
+        writable = task if chat.parallel_calls else _split_calls(task)
         try:
-            examples.append(
-                SftExample.of(task if chat.parallel_calls else _split_calls(task), chat)
-            )
+            examples.append(SftExample.of(writable, chat))
         except ValueError as error:
             raise InputError(f"{lines[task.id]}: {error}") from error
     kept = [example for example in examples if example.length <= limit]

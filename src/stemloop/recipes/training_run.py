@@ -28,8 +28,8 @@ RunConfig = GrpoConfig | SftConfig
 OnStep = Callable[[Json], object]
 
 
-def uses_old_data_rules(config: RunConfig) -> bool:
-    """A run must resume on the tasks that it began with, or it would lose its place among them."""
+def uses_old_rules(config: RunConfig) -> bool:
+    """Whether the run began under older data rules. It must resume on the same tasks."""
     return data_rules_of(Path(config.out).expanduser()) < DATA_RULES
 
 
@@ -40,7 +40,7 @@ def split_tasks(
 
     `by_fields` is passed on to `split_holdout` and `drop_held_out`.
     """
-    by_prompt = not uses_old_data_rules(config)
+    by_prompt = not uses_old_rules(config)
     if config.holdout:
         return Splits(*split_holdout(train, config.holdout, by_fields, by_prompt))
     if config.eval_data and config.eval_data == config.data:

@@ -23,7 +23,7 @@ from stemloop.errors import first_line, unknown
 from stemloop.formats.originals import to_originals, to_surrogates
 from stemloop.records import Json, Task, Trace, Turn
 from stemloop.utils.secrets import scrub
-from stemloop.utils.timeouts import EpisodeThread, EventLoop
+from stemloop.utils.timeouts import CallThread, EventLoop
 
 MAX_TOOL_RESULT = 1_000_000  # characters
 BROKEN_CALL = "that tool call can't be read; give a name, and the arguments as a JSON object"
@@ -64,7 +64,7 @@ class Episode:
         self.env, self.task, self.config = env, task, config
         self.trace = initial_trace(task)
         self._original_task = to_originals(task, task)  # the user's code sees no PII surrogates
-        self._thread = EpisodeThread(loop, config.tool_timeout)
+        self._thread = new_episode_thread(loop, config)
         self._state: Any = None  # an instance of the environment's episode class
         self._call_count = 0
 
@@ -155,7 +155,7 @@ class Episode:
         return await self._call(name, lambda: method(argument), parse)
 
     async def _call(self, name: str, function: Callable[[], Any], parse: Parse) -> Any:
-        call = await self._thread.run(function)
+        call = await self._thread.run(function, self.config.tool_timeout)
         try:
             return parse(call.result())
         except KeyboardInterrupt:
@@ -167,6 +167,10 @@ class Episode:
         """For the user's code, which must not be able to rewrite the record."""
         messages = copy.deepcopy(self.trace.messages)
         return to_originals(replace(self.trace, messages=messages), self.task)
+
+
+def new_episode_thread(loop: EventLoop, config: EnvConfig) -> CallThread:
+    return CallThread(loop, f"no result within tool_timeout ({config.tool_timeout:g} s)")
 
 
 def initial_trace(task: Task) -> Trace:

@@ -11,12 +11,12 @@ from stemloop.utils.files import read_json
 
 
 def dataset_info(name: str | None, tasks: list[Task]) -> Json:
-    found = {"name": name or ("generated" if tasks else "none"), "sha256": hash_tasks(tasks)}
-    return found | (read_curation_info(name) if name else {})
+    info = {"name": name or ("generated" if tasks else "none"), "sha256": hash_tasks(tasks)}
+    return info | (read_curation_info(name) if name else {})
 
 
 def read_curation_info(name: str) -> Json:
-    """For a model's lineage: the version of curated data, and the traces that it came from."""
+    """For a file that `curate` wrote: its version and source traces. Empty for any other file."""
     file = Path(name).expanduser()
     if re.fullmatch(r"(train|test)(_tasks)?\.jsonl", file.name):
         with suppress(OSError, InputError, KeyError):

@@ -17,6 +17,7 @@ from stemloop.rollout.episode import (
     Limit,
     mark_error,
     mark_truncated,
+    new_episode_thread,
     parse_score,
     to_episode_error,
 )
@@ -26,7 +27,7 @@ from stemloop.rollout.scheduler import EpisodeContext
 from stemloop.serving.agent_proxy import AgentCall, AgentProxy, AgentRequest
 from stemloop.serving.agent_requests import AgentCompletions
 from stemloop.serving.openai_errors import Problem
-from stemloop.utils.timeouts import EpisodeThread, UserCall, set_when_done, wait_for_event
+from stemloop.utils.timeouts import UserCall, set_when_done, wait_for_event
 
 log = logging.getLogger("stemloop")
 
@@ -98,7 +99,7 @@ class AgentEpisode:
         assert agent is not None
         with (
             self.player.proxy.open_endpoint(self._handle) as url,
-            closing(EpisodeThread(self.runner.loop, config.tool_timeout)) as thread,
+            closing(new_episode_thread(self.runner.loop, config)) as thread,
         ):
             outcome = thread.start(partial(agent, copy.deepcopy(to_originals(task, task)), url))
             try:

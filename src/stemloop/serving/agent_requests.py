@@ -1,20 +1,22 @@
-"""Answering an agent's chat requests with the local model, and recording the sampled tokens."""
+"""Answering an agent's chat requests with the local model, and assembling them into a trace."""
 
 import asyncio
 from bisect import bisect_left
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from fastapi import Response
 
 from stemloop.chat.conversation import AgentChatFormat
+from stemloop.chat.messages import to_openai_message
 from stemloop.formats.originals import to_originals, to_surrogates
-from stemloop.records import Json, SamplingParams, Trace, Turn
+from stemloop.records import Json, SamplingParams, Task, Trace, Turn
 from stemloop.rollout.model_player import ModelPlayer
 from stemloop.rollout.rollouts import EpisodeSpec, derive_seed
 from stemloop.rollout.scheduler import EpisodeContext
 from stemloop.serving.agent_proxy import MODEL, AgentCall, AgentRequest
-from stemloop.serving.agent_trace import AnsweredRequest, assemble_trace
 from stemloop.serving.choices import Choice
 from stemloop.serving.openai_errors import Answer, Problem
 from stemloop.serving.openai_responses import Answers
@@ -91,3 +93,49 @@ class AgentCompletions:
         chunks = [chunk for choice in choices for chunk in answers.news(choice)]
         body = b"".join([*answers.opening(), *chunks, *answers.closing()])
         return Response(to_originals(body.decode(), task), media_type="text/event-stream")
+
+
+@dataclass(frozen=True)
+class AnsweredRequest:
+    """A request's messages, with the reply at their end."""
+
+    messages: list[Json]
+    tools: list[Json]
+    turn: Turn
+
+
+def assemble_trace(task: Task, replies: Sequence[AnsweredRequest]) -> Trace:
+    """Join the requests that continue one another into conversations.
+
+    The trace's `messages` are the conversation with the last reply, and `meta.conversations` has
+    the others. Its `turns` hold every reply.
+    """
+    chats: list[Trace] = []
+    for reply in replies:
+        start, prompt = len(reply.messages) - 1, _normalise(reply.messages[:-1])
+        if earlier := [c for c in chats if _normalise(c.messages) == prompt[: len(c.messages)]]:
+            start = min(chat.start for chat in earlier)
+            longest = max(earlier, key=lambda chat: len(chat.messages))
+            chats = [chat for chat in chats if chat is not longest]
+        chats.append(Trace(reply.messages, reply.tools, start=start))
+    *others, main = chats or [Trace(list(task.messages), task.tools, start=len(task.messages))]
+    meta: Json = {"calls": len(replies)}
+    if others:
+        meta["conversations"] = [
+            {
+                "messages": [to_openai_message(m) for m in t.messages],
+                "tools": t.tools,
+                "start": t.start,
+            }
+            for t in others
+        ]
+    turns = [reply.turn for reply in replies]
+    return replace(main, task_id=task.id, cluster=task.cluster, turns=turns, meta=meta)
+
+
+def _normalise(messages: list[Json]) -> list[Any]:
+    """Leave out what clients change as they copy a message: ids, names and outer spaces."""
+    return [
+        (m["role"], m["content"].strip(), [call["function"] for call in m.get("tool_calls", [])])
+        for m in messages
+    ]

@@ -14,10 +14,9 @@ from stemloop.protocols import Learner
 from stemloop.records import AdamParams, Datum, Json, Task, Turn
 from stemloop.rollout.metrics import finite_or_none
 from stemloop.rollout.rollouts import Progress
-from stemloop.train.batches import turns_to_data
+from stemloop.train.advantages import turns_to_data
 from stemloop.train.config import SftConfig
-from stemloop.train.task_order import TaskOrder
-from stemloop.train.trainer import Splits, StepResult, optim_step
+from stemloop.train.trainer import Splits, StepResult, TaskOrder, optim_step
 
 EVAL_BATCH_SIZE = 64  # conversations
 FEW_TURNS = 24  # up to this many trained turns, tokenizing turn by turn is no slower

@@ -1,7 +1,8 @@
-"""The loop that SFT and GRPO share: steps, evaluations, checkpoints, interrupts and resuming."""
+"""The loop that SFT and GRPO share: data order, steps, evaluations, checkpoints and resuming."""
 
 import logging
 import math
+import random
 import signal
 import threading
 import time
@@ -12,7 +13,7 @@ from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 from stemloop.protocols import Learner
 from stemloop.records import AdamParams, Json, Trace
 from stemloop.rollout.metrics import finite_or_none
-from stemloop.rollout.rollouts import Progress
+from stemloop.rollout.rollouts import Progress, derive_seed
 from stemloop.runs.run_dir import RunWriter
 from stemloop.train.config import OptimConfig, TrainConfig
 
@@ -178,3 +179,32 @@ class Interrupts:
             raise Interrupted(number)
         self._pending = number
         log.warning("stopping after this update; interrupt again to stop now")
+
+
+class TaskOrder(Generic[T]):
+    """An endless sequence of shuffled epochs. `position` counts the tasks handed out so far.
+
+    `pending` holds positions that were handed out before a resume, but never trained on.
+    """
+
+    def __init__(
+        self, tasks: Sequence[T], seed: int, position: int = 0, pending: Sequence[int] = ()
+    ) -> None:
+        self.tasks, self.seed, self.position, self.pending = tasks, seed, position, list(pending)
+        self._epoch = -1
+        self._shuffled: list[T] = []
+
+    def next_positions(self, count: int) -> list[int]:
+        again, self.pending = self.pending[:count], self.pending[count:]
+        start, self.position = self.position, self.position + count - len(again)
+        return [*again, *range(start, self.position)]
+
+    def at(self, position: int) -> T:
+        epoch, index = divmod(position, len(self.tasks))
+        if epoch != self._epoch:
+            self._epoch, self._shuffled = epoch, list(self.tasks)
+            random.Random(derive_seed(self.seed, epoch)).shuffle(self._shuffled)
+        return self._shuffled[index]
+
+    def take(self, count: int) -> list[T]:
+        return [self.at(position) for position in self.next_positions(count)]

@@ -15,8 +15,8 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wait
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -176,30 +176,30 @@ async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
 
 
 class UserCall(Future[Any]):
-    """The outcome of a function that runs in an `EpisodeThread`."""
+    """The outcome of a function that runs in a `CallThread`."""
 
     coroutine: tuple[object, float] | None = None  # of an async function, and when it started
 
 
-class EpisodeThread:
-    """Runs one episode's tools and methods, each within `seconds`.
+class CallThread:
+    """A thread that runs users' functions one after another, and passes async ones on to `loop`.
 
-    They share a thread, so that what one call opens, such as a SQLite connection, works in the
-    next. Async functions are passed on to `loop`. After a timeout, the thread takes no more calls.
+    An episode keeps one for all its tools, so that what one call opens, such as a SQLite
+    connection, works in the next. After a timeout, the thread takes no more calls.
     """
 
-    def __init__(self, loop: EventLoop, seconds: float) -> None:
-        self.loop, self.seconds = loop, seconds
+    def __init__(self, loop: EventLoop, timeout_message: str) -> None:
+        self.loop, self.timeout_message = loop, timeout_message
         self.seconds_used = 0.0  # by all its calls
         self._calls = queue.SimpleQueue[tuple[Callable[[], Any], UserCall] | None]()
         self._thread: threading.Thread | None = None
 
-    async def run(self, function: Callable[[], Any]) -> UserCall:
+    async def run(self, function: Callable[[], Any], seconds: float) -> UserCall:
         """Return the finished call. If it took too long, it holds a TimeoutError."""
         call, done = self.start(function), asyncio.Event()
         set_when_done(call, done)
         try:
-            await wait_for_event(done, self.seconds)
+            await wait_for_event(done, seconds)
             if not call.done():
                 await asyncio.to_thread(self.loop.unblock)
         finally:
@@ -215,7 +215,7 @@ class EpisodeThread:
 
     def stop(self, call: UserCall) -> None:
         """Time the call out and interrupt its code, unless it has finished."""
-        error: Exception = TimeoutError(f"no result within tool_timeout ({self.seconds:g} s)")
+        error: Exception = TimeoutError(self.timeout_message)
         if call.coroutine and self.loop.was_blocked_by_others(*call.coroutine):
             error = RetryableError(BLOCKED_BY_OTHERS)
         with suppress(InvalidStateError):
@@ -270,38 +270,42 @@ class RewardRunner:
         is_async = any(call.is_async for call in calls)
         in_main = threading.current_thread() is threading.main_thread()
         if not is_async and not self.workers and in_main and hasattr(signal, "setitimer"):
-            return [self._run_one(call, _call_in_main_thread) for call in calls]
+            return [self._run_in_main_thread(reward) for reward in calls]
         pool = ThreadPoolExecutor(MAX_ASYNC_REWARDS if is_async else max(self.workers, 1))
         try:
-            futures = [pool.submit(self._run_one, call, _call_in_new_thread) for call in calls]
+            futures = [pool.submit(self._run_in_new_thread, reward) for reward in calls]
             wait_all(futures, on_idle)
             return [future.result() for future in futures]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _run_one(self, reward: RewardCall, run: Callable[[Callable[[], Any], float], Any]) -> Any:
-        seconds = self.seconds * reward.size
+    def _run_in_main_thread(self, reward: RewardCall) -> Any:
         try:
-            result = reward.call() if reward.is_async else run(reward.call, seconds)
-            if not inspect.iscoroutine(result):
-                return result
-            start, future = time.monotonic(), self.loop.submit(result)
-            try:
-                return future.result(seconds)
-            except TimeoutError:
-                if future.cancel():
-                    self.loop.unblock()
-                    if self.loop.was_blocked_by_others(result, start):
-                        return RetryableError(BLOCKED_BY_OTHERS)
-                    raise _Overdue from None
-                raise
+            result = _call_with_alarm(reward.call, self.seconds * reward.size)
         except _Overdue:
-            return TimeoutError(f"no result within reward_timeout ({self.seconds:g} s a reply)")
+            return TimeoutError(self._timeout_message)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             return error
+        if inspect.iscoroutine(result):  # from a plain function that wraps an async one
+            return self._run_in_new_thread(replace(reward, call=lambda: result))
+        return result
+
+    def _run_in_new_thread(self, reward: RewardCall) -> Any:
+        with closing(CallThread(self.loop, self._timeout_message)) as thread:
+            call = thread.start(reward.call)
+            if not wait([call], self.seconds * reward.size).done and call.coroutine:
+                self.loop.unblock()
+            thread.stop(call)
+        if isinstance(error := call.exception(), KeyboardInterrupt):
+            raise error
+        return call.result() if error is None else error
+
+    @property
+    def _timeout_message(self) -> str:
+        return f"no result within reward_timeout ({self.seconds:g} s a reply)"
 
 
-def _call_in_main_thread(call: Callable[[], Any], seconds: float) -> Any:
+def _call_with_alarm(call: Callable[[], Any], seconds: float) -> Any:
     running = True
     deadline = time.monotonic() + seconds
 
@@ -323,15 +327,6 @@ def _call_in_main_thread(call: Callable[[], Any], seconds: float) -> Any:
     if time.monotonic() >= deadline:  # a bare `except:` may have swallowed the interruption
         raise _Overdue
     return result
-
-
-def _call_in_new_thread(call: Callable[[], Any], seconds: float) -> Any:
-    outcome, thread = run_in_thread(call)
-    thread.join(seconds)
-    if outcome.done():
-        return outcome.result()
-    _interrupt(thread)
-    raise _Overdue
 
 
 def _interrupt(thread: threading.Thread) -> None:
