@@ -13,15 +13,16 @@ from contextlib import contextmanager
 from transformers import AutoTokenizer
 
 from benchmarks.common.workloads import filler
-from stemloop.backends.fsdp.rpc import encoded
 from stemloop.chat.conversation import Conversation
 from stemloop.chat.template import ChatFormat
-from stemloop.records import Turn
+from stemloop.records import ForwardBackwardOutput, SamplingParams, Turn
 from stemloop.train.advantages import turns_to_data
-from stemloop.workers.partition import spread
-from stemloop.workers.routing import Router
+from stemloop.workers.load_balancing import Router, partition_batch
+from stemloop.workers.messages import ForwardBackward, Generate, Generated, PromptGroup
+from stemloop.workers.transport import decode_reply, encode_reply, encode_request
 
 GROUPS, GROUP, TURNS, PROMPT, MESSAGE = 8, 8, 6, 2000, 167
+PARAMS = SamplingParams(MESSAGE, 1.0, frozenset())
 
 
 def main() -> None:
@@ -44,24 +45,24 @@ def main() -> None:
                 reply = {"role": "assistant", "content": filler(rng, MESSAGE)}
                 tokens = chat.encode(chat.reply_text(reply, []))
                 logprobs = [-rng.random() for _ in tokens]
-                answer = encoded([tokens, logprobs])
+                answer = encode_reply(Generated({0: Turn((), tokens, logprobs, "stop", 0)}))
                 with timing("template and tokenizer"):
                     prompt = conversation.prompt(messages)
                     chat.parse(prompt, tokens, [])
                     conversation.record_sampled(reply, tokens)
-                with timing("routing, and JSON to and from a sampler"):
+                with timing("routing, and messages to and from a sampler"):
                     router.pick(prompt, [0] * 16)
-                    encoded(prompt)
-                    json.loads(answer)
+                    encode_request(Generate([PromptGroup(prompt, PARAMS, [(0, 0)])]))
+                    decode_reply(answer, Generated)
                 messages.append(reply)
                 turns.append(Turn(prompt, tokens, logprobs, "stop", 0))
-            with timing("the batch, and JSON to and from the ranks"):
+            with timing("the batch, and messages to and from the ranks"):
                 data += turns_to_data(turns, 1 / 3000, 0.5)
-    answer = encoded([datum.sampler_logprobs for datum in data])
-    with timing("the batch, and JSON to and from the ranks"):
-        spread([datum.tokens[: datum.targets[-1]] for datum in data], 32)
-        sent = encoded([vars(datum) for datum in data])
-        json.loads(answer)
+    answer = encode_reply(ForwardBackwardOutput(0.0, [d.sampler_logprobs for d in data], 0, 0))
+    with timing("the batch, and messages to and from the ranks"):
+        partition_batch([datum.tokens[: datum.targets[-1]] for datum in data], 32)
+        sent = encode_request(ForwardBackward(data))
+        decode_reply(answer, ForwardBackwardOutput)
     sizes = {"tokens": len(data[0].tokens), "bytes to a rank": len(sent) // len(data)}
     times = {name: round(ms, 1) for name, ms in spent.items()}
     print(json.dumps(sizes | {"milliseconds": times}, indent=1))

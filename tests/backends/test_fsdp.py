@@ -17,9 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stemloop as sl
 from stemloop.backends.fsdp.backend import run_with_restarts
-from stemloop.backends.fsdp.rpc import Recipe, to_all
-from stemloop.backends.fsdp.spawn import Spawned
-from stemloop.backends.fsdp.worker_group import TeamLearner, TeamSampler
+from stemloop.backends.fsdp.spawn import SpawnedGroup
+from stemloop.backends.fsdp.worker_group import KeepReference, Loaded, LoadLearner, Unload
 from stemloop.errors import RankLost, StemloopError
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
@@ -31,7 +30,9 @@ from stemloop.model.resolve import resolve_model
 from stemloop.protocols import Weights
 from stemloop.records import AdamParams, SamplingParams
 from stemloop.sampler.sampler import local_sampler
-from stemloop.workers.partition import spread
+from stemloop.workers.client import WorkerLearner, WorkerSampler
+from stemloop.workers.load_balancing import partition_batch
+from stemloop.workers.messages import LoadSampler, ModelSpec
 
 LOSS = PolicyLoss(AlgoConfig(objective="cispo"))
 # With so large an epsilon, the update is the gradient: plain Adam would hide a wrong scale.
@@ -39,21 +40,23 @@ PLAIN = AdamParams(lr=1e2, betas=(0.0, 0.999), eps=1e4, grad_clip=1e9)
 
 
 @pytest.fixture(scope="module")
-def teams():
-    made = {n: Spawned(BackendConfig(workers=n, device="cpu", timeout=120)) for n in (2, 3)}
+def groups():
+    made = {n: SpawnedGroup(BackendConfig(workers=n, device="cpu", timeout=120)) for n in (2, 3)}
     yield made
-    for team in made.values():
-        team.close()
+    for group in made.values():
+        group.close()
 
 
-def pair(team, model, rank=4, **backend):
-    """The same model in one process, and on the team."""
+def pair(group, model, rank=4, sampler=False, **backend):
+    """The same model in one process, and on the group."""
     config = BackendConfig(**{"device": "cpu", "token_budget": 12, **backend})
-    recipe = Recipe(resolve_model(model), config, LoraConfig(rank=rank, alpha=8), 0)
-    alone = LocalLearner(load_policy(recipe.source, None, config, recipe.lora), True)
-    shared = TeamLearner(team, recipe, byte_tokenizer())
-    to_all(team, "keep_reference")
-    return alone, shared
+    spec = ModelSpec(resolve_model(model), config, LoraConfig(rank=rank, alpha=8), 0)
+    alone = LocalLearner(load_policy(spec.source, None, config, spec.lora), True)
+    loaded = group.query(LoadLearner(spec), Loaded)
+    group.send(KeepReference())
+    if sampler:
+        group.send(LoadSampler(spec))
+    return alone, WorkerLearner(group, byte_tokenizer(), loaded.uses_prefix_tree)
 
 
 def weights(learner, folder):
@@ -91,8 +94,8 @@ def assert_same_steps(alone, shared, folder, batches, close=1e-4, adam=PLAIN):
     ids=str,
 )
 @pytest.mark.slow
-def test_ranks_make_the_updates_of_one_process(teams, tiny, tmp_path, ranks, family, options):
-    alone, shared = pair(teams[ranks], tiny(family), **options)
+def test_ranks_make_the_updates_of_one_process(groups, tiny, tmp_path, ranks, family, options):
+    alone, shared = pair(groups[ranks], tiny(family), **options)
     # The last batch leaves all ranks but one with nothing to train.
     batches = [branching_data(0), branching_data(1), branching_data(2)[:1]]
     assert_same_steps(alone, shared, tmp_path, batches)
@@ -104,18 +107,18 @@ def test_ranks_make_the_updates_of_one_process(teams, tiny, tmp_path, ranks, fam
 
 @pytest.mark.parametrize("rank", [4, 0])
 @pytest.mark.slow
-def test_mixed_precision_on_ranks_is_near_that_of_one_process(teams, tiny, tmp_path, rank):
-    alone, shared = pair(teams[2], tiny(), rank, dtype="bfloat16")
+def test_mixed_precision_on_ranks_is_near_that_of_one_process(groups, tiny, tmp_path, rank):
+    alone, shared = pair(groups[2], tiny(), rank, dtype="bfloat16")
     assert_same_steps(alone, shared, tmp_path, [branching_data()], close=0.02)
     assert {t.dtype for t in weights(shared, tmp_path / "shared").values()} == {torch.float32}
 
 
 @pytest.mark.parametrize("rank", [1, 0])
 @pytest.mark.slow
-def test_a_checkpoint_resumes_on_any_number_of_ranks(teams, tiny, tmp_path, rank):
+def test_a_checkpoint_resumes_on_any_number_of_ranks(groups, tiny, tmp_path, rank):
     adam, model = AdamParams(lr=1e-2, eps=1e-3, grad_clip=0.5), tiny("qwen3")
-    whole, two = pair(teams[2], model, rank)
-    one, three = pair(teams[3], model, rank)
+    whole, two = pair(groups[2], model, rank)
+    one, three = pair(groups[3], model, rank)
     last = None
     for step, learner in enumerate([two, three, one, two]):
         if last:
@@ -131,9 +134,9 @@ def test_a_checkpoint_resumes_on_any_number_of_ranks(teams, tiny, tmp_path, rank
 
 
 @pytest.mark.slow
-def test_every_rank_samples_as_one_process_would(teams, tiny):
-    alone, shared = pair(teams[2], tiny())
-    samplers, turns = [local_sampler(alone.policy), TeamSampler(teams[2])], []
+def test_every_rank_samples_as_one_process_would(groups, tiny):
+    alone, shared = pair(groups[2], tiny(), sampler=True)
+    samplers, turns = [local_sampler(alone.policy), WorkerSampler(groups[2])], []
     for learner, sampler in zip((alone, shared), samplers, strict=True):
         learner.forward_backward(branching_data(), LOSS, 1.0)
         learner.optim_step(AdamParams(lr=0.05))
@@ -148,9 +151,9 @@ def test_every_rank_samples_as_one_process_would(teams, tiny):
 
 
 @pytest.mark.slow
-def test_an_interrupt_waits_for_the_ranks_so_that_they_can_still_save(teams, tiny, tmp_path):
-    alone, shared = pair(teams[2], tiny())
-    sampler, late = TeamSampler(teams[2]), teams[2].processes[1]
+def test_an_interrupt_waits_for_the_ranks_so_that_they_can_still_save(groups, tiny, tmp_path):
+    alone, shared = pair(groups[2], tiny(), sampler=True)
+    sampler, late = WorkerSampler(groups[2]), groups[2].processes[1]
     reply = sampler.submit([5, 6], 0, SamplingParams(4, 1.0, frozenset()))
     late.send_signal(signal.SIGSTOP)
     threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
@@ -162,30 +165,30 @@ def test_an_interrupt_waits_for_the_ranks_so_that_they_can_still_save(teams, tin
 
 
 @pytest.mark.slow
-def test_ranks_compute_in_fp32_from_a_gemma_that_is_stored_in_bf16(teams, tiny, tmp_path):
+def test_ranks_compute_in_fp32_from_a_gemma_that_is_stored_in_bf16(groups, tiny, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tiny("gemma"), dtype=torch.bfloat16)
     model.save_pretrained(tmp_path)
     AutoTokenizer.from_pretrained(tiny("gemma")).save_pretrained(tmp_path)
-    passes = [each.logprobs(branching_data(), 1.0) for each in pair(teams[2], str(tmp_path))]
+    passes = [each.logprobs(branching_data(), 1.0) for each in pair(groups[2], str(tmp_path))]
     for ours, theirs in zip(*(done.logprobs for done in passes), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-5)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.slow
-def test_no_rank_holds_the_whole_model(teams, tmp_path):
+def test_no_rank_holds_the_whole_model(groups, tmp_path):
     def held():
-        status = (open(f"/proc/{p.pid}/status").read() for p in teams[3].processes)  # noqa: SIM115
+        status = (open(f"/proc/{p.pid}/status").read() for p in groups[3].processes)  # noqa: SIM115
         return [int(text.split("RssAnon:")[1].split()[0]) * 1024 for text in status]
 
     sizes = SIZES | {"hidden_size": 1024, "intermediate_size": 8448, "num_hidden_layers": 6}
     model = save_tiny(tmp_path, "llama", **sizes)
-    to_all(teams[3], "unload")
-    before, recipe = (
+    groups[3].send(Unload())
+    before, spec = (
         held(),
-        Recipe(resolve_model(model), BackendConfig(device="cpu"), LoraConfig(), 0),
+        ModelSpec(resolve_model(model), BackendConfig(device="cpu"), LoraConfig(), 0),
     )
-    TeamLearner(teams[3], recipe, None)
+    groups[3].send(LoadLearner(spec))
     whole = (tmp_path / "model.safetensors").stat().st_size
     assert all(0.25 < (now - was) / whole < 0.55 for was, now in zip(before, held(), strict=True))
     (tmp_path / "model.safetensors").unlink()
@@ -200,12 +203,12 @@ def test_shares_are_even_in_computed_tokens():
     for ranks in (1, 2, 3, 8, 200):
         stem = some(50, 50)
         rows = [p + some(1, 40) for p in [stem + some(5, 30) for _ in range(12)] for _ in range(8)]
-        shares = spread(rows, ranks)
+        shares = partition_batch(rows, ranks)
         assert len(shares) == ranks and sorted(i for s in shares for i in s) == list(range(96))
         sizes = [sum(len(p.tokens) for p in split([rows[i] for i in s], 64)) for s in shares]
         tree = sum(len(pack.tokens) for pack in split(rows, 64))
         assert max(sizes) <= tree / ranks + 2 * 120
-    assert spread([], 2) == [[], []]
+    assert partition_batch([], 2) == [[], []]
 
 
 def trained(run):

@@ -6,7 +6,7 @@ import tracemalloc
 
 import httpx2
 import pytest
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from support import save_tiny
 from transformers import PreTrainedTokenizerFast
 
@@ -14,7 +14,8 @@ from stemloop.chat.template import ChatFormat
 from stemloop.serving import openai_requests as schemas
 from stemloop.serving import otlp
 from stemloop.serving.tinker.schemas import Sample
-from stemloop.sessions import protocol as wire
+from stemloop.sessions import messages as session_messages
+from stemloop.workers.messages import Generate, Logprobs
 
 CONTEXT, SESSION = 32768, "/v1/sessions/" + "a" * 16
 HI = {"role": "user", "content": "hi"}
@@ -111,12 +112,13 @@ def test_zipped_bodies_are_bounded_and_whole_on_every_route(http, monkeypatch, t
         (schemas.ChatRequest, {"messages": [HI], "metadata": dict.fromkeys(map(str, range(1000)))}),
         (schemas.ChatRequest, dict.fromkeys(map(str, range(1000)), 0)),
         (schemas.CompletionRequest, {"prompt": [[-1] * 1000] * 10}),
-        (wire.Sample, {"prompts": [{"tokens": [-1] * 1000, "seeds": [0]}]}),
-        (wire.Logprobs, {"data": [{}] * 1000}),
+        (session_messages.Sample, {"prompts": [{"tokens": [-1] * 1000, "seeds": [0]}]}),
+        (Generate, {"prompts": [{}] * 1000}),
+        (Logprobs, {"data": [{}] * 1000}),
         (Sample, {"prompt": {"chunks": [{"tokens": ["a"] * 1000}]}}),
     ],
 )
 def test_a_long_bad_list_costs_a_few_errors(kind, body):
     with pytest.raises(ValidationError) as caught:
-        kind.model_validate(body)
+        TypeAdapter(kind).validate_python(body)
     assert caught.value.error_count() < 5

@@ -12,7 +12,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from tinker.proto.tinker_public_pb2 import ForwardBackwardRequest
 
-from stemloop.sessions.protocol import MAX_REPLIES
+from stemloop.workers.messages import MAX_REPLIES
 
 pytestmark = pytest.mark.slow
 

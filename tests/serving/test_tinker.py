@@ -17,9 +17,7 @@ from tinker.proto.request_conv import forward_backward_request_to_proto
 from transformers import AutoModelForCausalLM
 
 import stemloop as sl
-from stemloop.serving.tinker import clients, routes, service
-from stemloop.serving.tinker import request_order as turns
-from stemloop.serving.tinker import sampler_pool as samplers
+from stemloop.serving.tinker import routes, sampler_pool, service, training
 
 KEY, PROMPT = "tml-key", [5, 6, 7]
 DATA = [sl.Datum([5, 6, 7, 8, 9], [0, 0, 1, 0.5, 1]), sl.Datum([5, 6, 7, 3], [0, 0, 0, 2])]
@@ -225,8 +223,8 @@ def test_concurrent_requests_share_a_pass(connect, services):
 
 
 def test_sampling_clients_keep_their_weights_in_bounded_room(connect, services, monkeypatch):
-    monkeypatch.setattr(samplers, "MOST_LOADED", 2)
-    monkeypatch.setattr(clients, "MOST_SAMPLERS", 4)
+    monkeypatch.setattr(sampler_pool, "MAX_LOADED_SAMPLERS", 2)
+    monkeypatch.setattr(service, "MAX_SAMPLING_CLIENTS", 4)
     model, kept, wanted = trainer(connect()), [], []
     for _ in range(5):
         kept.append(model.save_weights_and_get_sampling_client().result())
@@ -303,7 +301,7 @@ def test_a_split_batch_is_one_pass_and_fails_whole(connect, local):
 
 
 def test_work_runs_in_order_and_once(connect, local, monkeypatch):
-    monkeypatch.setattr(routes, "POLL", 0.05)
+    monkeypatch.setattr(routes, "LONG_POLL_SECONDS", 0.05)
     client = connect()
     model_id = trainer(client).model_id
 
@@ -326,9 +324,9 @@ def test_work_runs_in_order_and_once(connect, local, monkeypatch):
         send(number)
     for number in (3, 6):
         assert result(send(number))["metrics"]["grad_norm"] == close(local_step(local, DATA * 2)[1])
-    monkeypatch.setattr(clients, "KEEP_RESULTS", -1)
+    monkeypatch.setattr(service, "RESULT_TTL", -1)
     assert "expired" in result({"request_id": f"{model_id}:6"})["error"]
-    monkeypatch.setattr(clients, "KEEP_RESULTS", 600)
+    monkeypatch.setattr(service, "RESULT_TTL", 600)
     assert result(send(6)) == {
         "error": "seq_id 6 is out of turn: the next is 7",
         "category": "user",
@@ -336,7 +334,7 @@ def test_work_runs_in_order_and_once(connect, local, monkeypatch):
 
 
 def test_a_request_that_never_arrives_blocks_nothing(connect, local, monkeypatch):
-    monkeypatch.setattr(turns, "PATIENCE", 0.2)
+    monkeypatch.setattr(training, "GAP_TIMEOUT", 0.2)
     model = trainer(connect(max_body_bytes=2048))
     with pytest.raises(tinker.APIStatusError, match="over 2,048 bytes"):
         model.forward_backward([shifted(sl.Datum([5] * 300, [0] * 300))], "cross_entropy").result()

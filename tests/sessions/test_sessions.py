@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
-from types import SimpleNamespace
 
 import httpx2
 import pytest
@@ -17,10 +16,10 @@ from support import VOCAB, free_port, plain_logprobs
 
 import stemloop as sl
 from stemloop.learner.learner import LocalLearner
-from stemloop.serving import session_routes as training
+from stemloop.serving import session_routes
 from stemloop.serving.config import ServeConfig
 from stemloop.serving.serve import serving
-from stemloop.sessions import transport as link
+from stemloop.sessions import transport
 
 TOOLS = [{"type": "function", "function": {"name": "a", "parameters": {"type": "object"}}}]
 DATA = [sl.Datum([5, 6, 7, 8, 9], [0, 0, 1, 0.5, 1]), sl.Datum([5, 6, 7, 3], [0, 0, 0, 2])]
@@ -50,7 +49,7 @@ def step(session, loss="ppo"):
 
 
 def gradient(session):
-    return torch.cat([p.grad.flatten() for p in session._link.trainee.learner.trained.values()])
+    return torch.cat([p.grad.flatten() for p in session._transport.worker.learner.trained.values()])
 
 
 def test_a_server_gives_the_same_numbers_as_this_process(server, local):
@@ -109,7 +108,7 @@ def test_sessions_share_the_base_and_nothing_else(server, local):
         other.forward_backward(DATA)
         assert step(first) == expected
         step(other)
-    heads = [s._link.trainee.learner.policy.head.weight for s in (alone, local(lora_rank=2))]
+    heads = [s._transport.worker.learner.policy.head.weight for s in (alone, local(lora_rank=2))]
     assert heads[0] is heads[1]
 
 
@@ -166,12 +165,15 @@ def test_a_request_whose_answer_is_lost_is_applied_once(server, local, monkeypat
             raise httpx2.ReadError("gone")
         return answer
 
-    monkeypatch.setattr(link, "PAUSES", (0,))
+    monkeypatch.setattr(transport, "RETRY", replace(transport.RETRY, first_wait=0))
     monkeypatch.setattr(httpx2.Client, "request", lossy)
     here = local()
     assert [step(session) for _ in range(2)] == [step(here) for _ in range(2)]
     stale = real(
-        session._link._client, "POST", f"{session._link._url}/optim_step?number=3", json={"lr": 1}
+        session._transport._client,
+        "POST",
+        f"{session._transport._url}/optim_step?number=3",
+        json={"lr": 1},
     )
     assert stale.status_code == 409
 
@@ -192,11 +194,13 @@ def test_idle_sessions_expire_and_make_room(server):
     first = sl.connect(url)
     with pytest.raises(sl.InputError, match="1 sessions are open"):
         sl.connect(url)
+    deadline = time.monotonic() + 30
     while True:
         try:
             second = sl.connect(url)
             break
         except sl.InputError:
+            assert time.monotonic() < deadline, "the idle session did not expire"
             time.sleep(0.1)
     with pytest.raises(sl.InputError, match="no such session"):
         first.sync()
@@ -212,9 +216,9 @@ def advised(session):
 
 
 def test_an_idle_session_is_saved_and_goes_on_exactly(server, local, tmp_path, monkeypatch):
-    made, real = [], training.create_session_leases
+    made, real = [], session_routes.create_session_leases
     monkeypatch.setattr(
-        training, "create_session_leases", lambda *a: made.append(real(*a)) or made[0]
+        session_routes, "create_session_leases", lambda *a: made.append(real(*a)) or made[0]
     )
     url, twin = server(), local()
     idle, saved, closed, untrained = (sl.connect(url) for _ in range(4))
@@ -226,7 +230,7 @@ def test_an_idle_session_is_saved_and_goes_on_exactly(server, local, tmp_path, m
 
     def expire():
         for key, lease in list(made[0].open.items()):
-            lease.used -= 1801
+            lease.last_used -= 1801
             made[0]._expire(key)
 
     with monkeypatch.context() as patch:
@@ -238,7 +242,9 @@ def test_an_idle_session_is_saved_and_goes_on_exactly(server, local, tmp_path, m
     assert advised(saved) is advised(untrained) is None
     assert {path.name for path in (tmp_path / "saved").iterdir()} == {"mine", name}
     assert not any(path.stat().st_mode & 0o077 for path in (tmp_path / "saved").rglob("*"))
-    assert name in httpx2.put(idle._link._url, json={}, trust_env=False).text  # its id is used up
+    assert (
+        name in httpx2.put(idle._transport._url, json={}, trust_env=False).text
+    )  # its id is used up
     (again := sl.connect(url)).load(name)
     for session in (again, twin):
         session.forward_backward(DATA)
@@ -274,8 +280,8 @@ def test_bad_input_is_refused_and_changes_nothing(server, local, tmp_path):
             session.forward_backward([good, datum])
         # The server checks too, whatever the client.
         body = json.dumps({"data": [vars(good), vars(datum)]})
-        answer = session._link._client.post(
-            f"{session._link._url}/forward_backward",
+        answer = session._transport._client.post(
+            f"{session._transport._url}/forward_backward",
             content=body,
             headers={"content-type": "application/json"},
         )
@@ -335,6 +341,6 @@ def test_the_client_never_imports_torch(server, start):
 
 def test_a_server_with_a_newer_protocol_is_refused(server, monkeypatch):
     url = server()
-    monkeypatch.setattr(link, "wire", SimpleNamespace(**vars(link.wire) | {"PROTOCOL": 0}))
+    monkeypatch.setattr(transport, "PROTOCOL", 0)
     with pytest.raises(sl.InputError, match="newer Stemloop"):
         sl.connect(url)

@@ -1,1 +1,1 @@
-"""Where the `Sampler` and `Learner` run: here, on FSDP ranks, on Ray or on a server."""
+"""Where the `Sampler` and `Learner` run: in this process, on FSDP ranks, on Ray or on a server."""

@@ -1,4 +1,4 @@
-"""Where a job's model runs: in this process, or on a server."""
+"""The interface of a backend."""
 
 import tempfile
 from abc import ABC, abstractmethod
@@ -16,9 +16,10 @@ from stemloop.train.config import TrainConfig
 
 
 class Backend(ABC):
-    """`lora` is None for a model that is only sampled from.
+    """Loads a run's model, and provides its `Learner`, `Sampler` and `EnvRunner`.
 
-    Call `load`, then `learner` if there is one, then the rest.
+    Call `load` first, then `learner` if the run trains, then the rest. `lora` is None for a model
+    that is only sampled from.
     """
 
     disaggregated = False  # whether sampling can go on during an update
@@ -29,7 +30,7 @@ class Backend(ABC):
 
     @abstractmethod
     def load(self, tokenizer: Any) -> str:
-        """Returns a few words on how the model runs."""
+        """Load the model, and return a few words for the log on how it runs."""
 
     @abstractmethod
     def learner(self, keep_reference: bool = False) -> Learner: ...
@@ -45,6 +46,6 @@ class Backend(ABC):
 
 
 def scratch_folder(config: ModelOptions) -> tempfile.TemporaryDirectory[str]:
-    """In a run's own storage, which all nodes share. A later start sweeps up one that is left."""
+    """Create it in the run folder, which all nodes share. The next start removes a leftover."""
     parent = Path(config.out).expanduser() if isinstance(config, TrainConfig) else None
     return tempfile.TemporaryDirectory(prefix=".scratch-", suffix=".partial", dir=parent)

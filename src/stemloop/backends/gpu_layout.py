@@ -1,18 +1,57 @@
-"""Which GPUs go to the learner and which to the samplers, and the layouts that can't work."""
+"""Divide GPUs between the learner and the samplers, and refuse layouts that can't work."""
 
 from stemloop.errors import InputError
-from stemloop.model.config import BackendConfig
+from stemloop.model.config import BackendConfig, ModelOptions
+from stemloop.model.resolve import ModelSource
+from stemloop.utils.files import read_json
 
 
 def sampler_gpus(backend: BackendConfig, samples: bool) -> int:
-    """The GPUs under the replicas that a run starts. With `colocate` they are the learner's."""
-    apart = backend.kind == "ray" or backend.engine != "stemloop"
-    starts = samples and apart and not backend.engine_urls
+    """Count the GPUs of the samplers that a run starts. With `colocate` they are the learner's."""
+    separate = backend.kind == "ray" or backend.engine != "stemloop"
+    starts = samples and separate and not backend.engine_urls
     return backend.samplers * backend.tensor_parallel if starts else 0
 
 
 def gpus_needed(backend: BackendConfig, samples: bool) -> int:
     return backend.workers + (0 if backend.colocate else sampler_gpus(backend, samples))
+
+
+def check_run_layout(
+    source: ModelSource, options: ModelOptions, samples: bool, trains: bool, torchrun_ranks: int
+) -> None:
+    """Check a run that is starting against this machine, and against its model."""
+    backend = options.backend
+    if backend.env_workers and getattr(options, "agent", None):
+        raise InputError("an agent runs in the driver: leave out backend.env_workers")
+    if for_samplers := sampler_gpus(backend, samples):
+        if ":" in backend.device:
+            raise InputError(
+                f"backend.device={backend.device} can't say which GPUs the samplers get: set "
+                "backend.device=cuda, and choose with CUDA_VISIBLE_DEVICES"
+            )
+        # Without Ray, every server is started on this machine.
+        starts_here = backend.kind == "local" and (torchrun_ranks or not trains)
+        if starts_here and (gpus := count_gpus(backend)) and for_samplers > gpus:
+            raise InputError(
+                f"backend.samplers x backend.tensor_parallel is {for_samplers}, and this machine "
+                f"has {gpus} GPUs: lower those, give backend.engine_urls, or set backend.kind=ray"
+            )
+        if torchrun_ranks and not backend.colocate:
+            raise InputError(
+                f"under torchrun every GPU is a learner's: give backend.engine_urls, set "
+                f"backend.colocate=true, or let kind=ray start {backend.engine}"
+            )
+    if not trains:
+        return
+    backend = backend.model_copy(update={"workers": torchrun_ranks or backend.workers})
+    model = read_json(source.root.folder / "config.json")
+    model = model.get("text_config", model)
+    if heads := model.get("num_attention_heads"):
+        heads = heads, model.get("num_key_value_heads") or heads
+    local = backend.kind == "local" and not torchrun_ranks and gpus_needed(backend, samples) > 1
+    staleness = getattr(options, "max_staleness", 0)
+    check_layout(backend, count_gpus(backend) if local else None, samples, staleness, heads)
 
 
 def check_layout(
@@ -24,8 +63,8 @@ def check_layout(
 ) -> None:
     """Raise InputError, with the fix, unless `backend.workers` ranks and the samplers can run.
 
-    `gpus` counts all that are at hand, and `heads` the model's attention and key-value heads.
-    Either is None where it is unknown.
+    `gpus` is the number available, and `heads` the model's numbers of attention and key-value
+    heads. Each is None if unknown. `samples` says whether the run samples at all.
     """
     if backend.kind == "remote":
         return
@@ -33,23 +72,23 @@ def check_layout(
         _check_samplers(backend, max_staleness, heads)
     if gpus is None or (needed := gpus_needed(backend, samples)) <= gpus:
         return
-    own, each = needed - backend.workers, backend.tensor_parallel
-    if not own:
+    taken, width = needed - backend.workers, backend.tensor_parallel
+    if not taken:
         raise InputError(
             f"backend.workers={backend.workers} needs a GPU for each, and there are {gpus}: "
             f"set backend.workers={max(gpus, 1)}, or add GPUs"
         )
-    if own < gpus:
+    if taken < gpus:
         raise InputError(
-            f"{backend.workers} learner ranks and the samplers' {own} GPUs make {needed}, and "
-            f"there are {gpus}: set backend.workers={gpus - own}, or add GPUs"
+            f"{backend.workers} learner ranks and the samplers' {taken} GPUs make {needed}, and "
+            f"there are {gpus}: set backend.workers={gpus - taken}, or add GPUs"
         )
-    fewer = min((gpus - backend.workers) // each, backend.samplers)
+    fewer = min((gpus - backend.workers) // width, backend.samplers)
     fixes = [f"backend.samplers={fewer}"] if fewer > 0 else []
-    if own <= gpus and not (max_staleness and backend.engine != "stemloop"):
+    if taken <= gpus and not (max_staleness and backend.engine != "stemloop"):
         fixes.append(f"backend.colocate=true with backend.workers={gpus}")
     raise InputError(
-        f"no GPU is left for the learner: backend.samplers x backend.tensor_parallel is {own}, "
+        f"no GPU is left for the learner: backend.samplers x backend.tensor_parallel is {taken}, "
         f"and there are {gpus}. "
         + (f"Set {' or '.join(fixes)}" if fixes else f"Lower those, or use {needed} GPUs")
     )
@@ -91,9 +130,9 @@ def _divides(size: int, heads: int, kv_heads: int) -> bool:
 
 
 def fit_to_nodes(backend: BackendConfig, nodes: int, gpus: int, samples: bool) -> BackendConfig:
-    """The backend as a job on `nodes` machines of `gpus` runs it, with `workers` as it will be.
+    """Return the config with the `workers` that a job on `nodes` machines of `gpus` will have.
 
-    Refuses what does not fit the machines one by one; `check` looks at their sum.
+    Refuses a layout that does not fit the single machines. `check_layout` checks their total.
     """
     if backend.kind == "remote":
         return backend
@@ -104,10 +143,10 @@ def fit_to_nodes(backend: BackendConfig, nodes: int, gpus: int, samples: bool) -
             f"lower backend.tensor_parallel, or set job.gpus={size}"
         )
     if backend.kind == "ray":
-        if 0 < taken <= nodes * gpus and backend.samplers > (most := nodes * (gpus // size)):
+        if 0 < taken <= nodes * gpus and backend.samplers > (limit := nodes * (gpus // size)):
             raise InputError(
-                f"{nodes} machines of {gpus} GPUs have room for {most} samplers of {size} GPUs: "
-                f"set backend.samplers={most}"
+                f"{nodes} machines of {gpus} GPUs have room for {limit} samplers of {size} GPUs: "
+                f"set backend.samplers={limit}"
             )
         return backend
     if taken and nodes > 1 and (not backend.colocate or taken > gpus):

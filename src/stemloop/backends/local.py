@@ -1,14 +1,14 @@
-"""A part of the backends."""
+"""The backend that trains and samples in this process, on one device."""
 
 from typing import TYPE_CHECKING, Any
 
+from stemloop.backends.base import Backend
 from stemloop.learner.colocated import Colocated
 from stemloop.protocols import Learner, Sampler
 
 if TYPE_CHECKING:
     from stemloop.model.policy import Policy
     from stemloop.sampler.sampler import PlainSampler
-from stemloop.backends.base import Backend
 
 
 class LocalBackend(Backend):
@@ -27,7 +27,7 @@ class LocalBackend(Backend):
     def learner(self, keep_reference: bool = False) -> Learner:
         from stemloop.learner.learner import LocalLearner
 
-        return Colocated(LocalLearner(self.policy, keep_reference), self._make_room)
+        return Colocated(LocalLearner(self.policy, keep_reference), self._free_sampler_memory)
 
     def sampler(self) -> Sampler:
         from stemloop.sampler.sampler import local_sampler
@@ -35,7 +35,7 @@ class LocalBackend(Backend):
         self._sampler = local_sampler(self.policy)
         return self._sampler
 
-    def _make_room(self) -> None:
-        """The update will outdate all that the sampler has made from the weights."""
+    def _free_sampler_memory(self) -> None:
+        """Free the sampler's caches. The coming update makes them stale anyway."""
         if self._sampler:
             self._sampler.forget()

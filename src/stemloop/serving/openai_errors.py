@@ -15,6 +15,7 @@ from stemloop.utils.files import to_json
 log = logging.getLogger("stemloop")
 
 TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+UNKNOWN_FIELD = ("extra_forbidden", "unexpected_keyword_argument")  # of a model; of a dataclass
 
 
 class Answer(JSONResponse):
@@ -66,7 +67,7 @@ def _invalid(error: Json) -> Problem:
     if not param and error["type"] != "value_error":
         return Problem(400, "the body must be a JSON object, sent as application/json")
     cause = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    cause = "is not supported" if error["type"] == "extra_forbidden" else cause
+    cause = "is not supported" if error["type"] in UNKNOWN_FIELD else cause
     return Problem(400, f"{param}: {cause}" if param else cause, param=param or None)
 
 

@@ -8,7 +8,7 @@ from stemloop.chat.json_text import is_deeper
 from stemloop.formats.readers import MAX_DEPTH
 from stemloop.formats.scores import parse_number
 from stemloop.records import Json
-from stemloop.workers.messages import Many, limit_fields
+from stemloop.workers.validation import Many, limit_fields
 
 # Accepted only with a value that asks for nothing.
 NEUTRAL: dict[str, tuple[Any, ...]] = {

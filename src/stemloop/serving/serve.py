@@ -97,14 +97,14 @@ def _training(
 ) -> list["APIRouter"]:
     from stemloop.serving.session_routes import (
         create_session_leases,
+        no_tinker_routes,
         no_training_routes,
         training_routes,
     )
-    from stemloop.serving.tinker.unsupported import unsupported_routes
-    from stemloop.sessions.shared_model import load_shared_model
+    from stemloop.sessions.shared_model import SharedModel
 
     if not config.train:
-        return [no_training_routes(), unsupported_routes("start this server with --train")]
+        return [no_training_routes(), no_tinker_routes("start this server with --train")]
     version = _wanted(config)
     source, config = (
         resolve_model(version.name, registry=config.registry),
@@ -113,14 +113,14 @@ def _training(
     if source.name != config.model and is_reference(source.name):
         log.warning("sessions stay on %s, wherever %s moves", source.name, config.model)
         names = [source.name, *filter(None, [config.name])]
-    host = load_shared_model(source, config, config.checkpoints, names, config.max_context)
+    host = SharedModel(source, config, config.checkpoints, names, config.max_context)
     leases = create_session_leases(host, engine, config.max_sessions, config.session_idle)
     stack.enter_context(closing(leases))
     own = training_routes(host, engine, leases, config.max_body_bytes)
     try:
         require("tinker.proto.tinker_public_pb2", "tinker", "this server")
     except InputError as missing:
-        return [own, unsupported_routes(str(missing))]
+        return [own, no_tinker_routes(str(missing))]
     from stemloop.serving.tinker.routes import tinker_routes
     from stemloop.serving.tinker.service import TinkerService
 

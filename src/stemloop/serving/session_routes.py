@@ -1,54 +1,51 @@
-"""The routes of `serve --train`."""
+"""The routes below /v1/sessions, which `stemloop.connect` and the remote backend call."""
 
 import logging
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.responses import FileResponse
 
+from stemloop.chat.json_text import dumps
 from stemloop.records import Json
 from stemloop.serving.engine import Engine
-from stemloop.serving.open_sessions import Lease, Leases, outcome_of
-from stemloop.serving.openai_errors import Answer, Problem
-from stemloop.sessions import protocol as wire
+from stemloop.serving.open_sessions import Lease, Leases, wait_for
+from stemloop.serving.openai_errors import Problem
+from stemloop.sessions import messages
 from stemloop.sessions.shared_model import SharedModel
-from stemloop.sessions.state import Trainee
+from stemloop.sessions.worker import SessionWorker
+from stemloop.workers.validation import Message
 
 log = logging.getLogger("stemloop")
 
+MAX_FILE_BYTES = 2**33
+FILE_NAMES = messages.ADAPTER_FILES + messages.OPTIMIZER_FILES + messages.TOKENIZER_FILES
+
 Id = Annotated[str, Path(pattern=r"^[A-Za-z0-9_-]{16,64}$", description="Random; yours to choose.")]
 Number = Annotated[int | None, Query(ge=1, description="Rises with each operation of the session.")]
-File = Literal[
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "optimizer.safetensors",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-]
-MOST_FILE_BYTES = 2**33
+FileName = Literal[FILE_NAMES]  # type: ignore[valid-type]
 
 
 @dataclass
-class Opened:
-    trainee: Future[Trainee]
-    autosave: str  # the checkpoint that gets its unsaved updates when it expires
-    numbered: tuple[int, str, Future[Json]] | None = None  # the latest, for a retry to find
+class OpenSession:
+    worker: Future[SessionWorker]
+    autosave_name: str  # the checkpoint that gets its unsaved updates when it expires
+    latest: tuple[int, str, Future[Any]] | None = None  # (number, operation, result), for a retry
 
 
 def create_session_leases(
-    host: SharedModel, engine: Engine, most: int, idle: float
-) -> Leases[Opened]:
-    def save(opened: Opened) -> None:
-        """In the engine's thread, after all that was asked of the session."""
-        if not opened.trainee.exception() and (trainee := opened.trainee.result()).unsaved:
-            trainee.save(wire.Save(name=opened.autosave))
-            log.info("saved a session's latest weights to %s", host.checkpoint(opened.autosave))
+    model: SharedModel, engine: Engine, limit: int, idle_seconds: float
+) -> Leases[OpenSession]:
+    def save(session: OpenSession) -> None:
+        """Runs in the engine's thread, after the session's earlier requests."""
+        if not session.worker.exception() and (worker := session.worker.result()).unsaved:
+            worker.save(messages.Save(name := session.autosave_name))
+            log.info("saved a session's latest weights to %s", model.checkpoint_path(name))
 
     def advice(session: str) -> str:
-        if host.checkpoint(name := _autosave(session)).exists():
+        if model.checkpoint_path(name := _autosave_name(session)).exists():
             return (
                 f"Its weights and optimizer were saved on the server, as of its last optim_step. "
                 f"To go on, open a new session and call load({name!r}); "
@@ -56,74 +53,77 @@ def create_session_leases(
             )
         return "Open another and load what you saved or, for a run, repeat its command"
 
-    return Leases(most, idle, lambda opened: engine.call(lambda: save(opened)).result(), advice)
+    return Leases(
+        limit, idle_seconds, lambda each: engine.call(lambda: save(each)).result(), advice
+    )
 
 
-def _autosave(session: str) -> str:
+def _autosave_name(session: str) -> str:
     return f"autosave-{session}"
 
 
 def training_routes(
-    host: SharedModel, engine: Engine, leases: Leases[Opened], max_body: int
+    model: SharedModel, engine: Engine, leases: Leases[OpenSession], max_body: int
 ) -> APIRouter:
     router = APIRouter(prefix="/v1/sessions/{session}")
 
     @router.put("")
-    async def open_session(session: Id, asked: wire.Open) -> Json:
-        def make() -> Lease[Opened]:
-            if host.checkpoint(_autosave(session)).exists():  # its id has been used
-                raise leases.gone(session)
-            future = engine.call(lambda: Trainee(host, asked))
-            return Lease(Opened(future, _autosave(session)), future)
+    async def open_session(session: Id, body: messages.Open) -> Json:
+        def create() -> Lease[OpenSession]:
+            if model.checkpoint_path(_autosave_name(session)).exists():  # the id has been used
+                raise leases.not_found(session)
+            worker = engine.call(lambda: SessionWorker(model, body))
+            return Lease(OpenSession(worker, _autosave_name(session)), worker)
 
-        lease = leases.add(session, make)
+        lease = leases.add(session, create)
         try:
-            trainee = await outcome_of(lease.held.trainee)
+            await wait_for(lease.value.worker)
         except Exception:
             leases.end(session)
             raise
-        terms = {"protocol": wire.PROTOCOL, "max_body_bytes": max_body, "session_idle": leases.idle}
-        return trainee.description | terms
+        root, limits = model.source.root, model.limits
+        terms = root.name, root.fingerprint, max_body, leases.idle_seconds
+        return vars(messages.Opened(limits.vocabulary, limits.context, *terms))
 
     @router.delete("")
     async def close_session(session: Id) -> Json:
         return {"closed": leases.end(session)}
 
-    def add(operation: str, kind: type[wire.Message]) -> None:
-        async def perform(session: Id, asked: kind, number: Number = None) -> Response:  # type: ignore[valid-type]
+    def add_route(kind: type[Message]) -> None:
+        operation = kind.operation()
+
+        @router.post(f"/{operation}", name=operation)
+        async def handle(session: Id, body: kind, number: Number = None) -> Response:  # type: ignore[valid-type]
             lease = leases.get(session)
-            opened, latest = lease.held, lease.held.numbered
+            worker, latest = lease.value.worker, lease.value.latest
             if number and latest and number <= latest[0]:
                 if (number, operation) != latest[:2]:
-                    raise Problem(
-                        409, f"operation {latest[0]} has been made since; count on from it"
-                    )
-                return Answer(await outcome_of(latest[2]))
-            future = engine.call(lambda: getattr(opened.trainee.result(), operation)(asked))
-            lease.work(future)
-            opened.numbered = (number, operation, future) if number else latest
-            return Answer(await outcome_of(future))
+                    cause = f"operation {latest[0]} has been made since; count on from it"
+                    raise Problem(409, cause)
+                result = latest[2]
+            else:
+                lease.track(result := engine.call(lambda: worker.result().handle(body)))
+                lease.value.latest = (number, operation, result) if number else latest
+            return Response(dumps(await wait_for(result)), media_type="application/json")
 
-        router.post(f"/{operation}", name=operation)(perform)
-
-    for operation, kind in wire.OPERATIONS.items():
-        add(operation, kind)
+    for kind in messages.SESSION_REQUESTS:
+        add_route(kind)
 
     @router.get("/files/{name}")
-    async def fetch_file(session: Id, name: File) -> Response:
-        trainee = await outcome_of(leases.get(session).held.trainee)
-        if not (file := trainee.scratch / name).exists():
+    async def fetch_file(session: Id, name: FileName) -> Response:
+        worker = await wait_for(leases.get(session).value.worker)
+        if not (file := worker.transfer_folder / name).exists():
             raise Problem(404, f"{name} has not been packed")
         return FileResponse(file, media_type="application/octet-stream")
 
     @router.put("/files/{name}")
     async def send_file(
-        session: Id, name: File, request: Request, offset: Annotated[int, Query(ge=0)] = 0
+        session: Id, name: FileName, request: Request, offset: Annotated[int, Query(ge=0)] = 0
     ) -> Json:
-        trainee, part = await outcome_of(leases.get(session).held.trainee), await request.body()
-        if offset + len(part) > MOST_FILE_BYTES:
-            raise Problem(413, f"a file may hold {MOST_FILE_BYTES:,} bytes")
-        with (trainee.scratch / name).open("ab") as file:
+        worker, part = await wait_for(leases.get(session).value.worker), await request.body()
+        if offset + len(part) > MAX_FILE_BYTES:
+            raise Problem(413, f"a file may hold {MAX_FILE_BYTES:,} bytes")
+        with (worker.transfer_folder / name).open("ab") as file:
             if offset > file.tell():
                 raise Problem(409, f"{name} has only {file.tell()} bytes so far")
             file.truncate(offset)
@@ -134,10 +134,23 @@ def training_routes(
 
 
 def no_training_routes() -> APIRouter:
+    """What a server without --train answers to `stemloop.connect`."""
     router = APIRouter(include_in_schema=False)
 
     @router.put("/v1/sessions/{session}")
     async def refuse(session: str) -> None:
         raise Problem(404, "this server does not train; start it with --train")
+
+    return router
+
+
+def no_tinker_routes(cause: str) -> APIRouter:
+    """Answers every request of the Tinker SDK that no other route has taken."""
+    router = APIRouter(include_in_schema=False)
+
+    @router.api_route("/api/v1/{rest:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
+    async def refuse(rest: str, request: Request) -> None:
+        # Not 501: the SDK retries any 5xx for minutes.
+        raise Problem(404, f"{request.method} /api/v1/{rest[:200]}: {cause}")
 
     return router

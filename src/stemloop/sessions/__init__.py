@@ -1,1 +1,1 @@
-"""A model to write your own training loop against, in this process or on a server."""
+"""Sessions: an adapter to write your own training loop against, in this process or on a server."""

@@ -1,20 +1,21 @@
-"""`session` and `connect`: a model to write your own loop against."""
+"""`session` and `connect`, which open a `Session` to write your own training loop against."""
 
 import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 from stemloop.errors import InputError
 from stemloop.options import SessionOptions
-from stemloop.records import Datum, ForwardBackwardOutput, Json, Task, Trace
+from stemloop.records import Datum, ForwardBackwardOutput, Json, Task, Trace, Turn
 from stemloop.runs.run_dir import RUN_FORMAT
-from stemloop.sessions import protocol as wire
-from stemloop.sessions.protocol import turn_of
-from stemloop.sessions.transport import Direct, Http, Link
+from stemloop.sessions import messages as requests
+from stemloop.sessions.transport import HttpTransport, InProcessTransport, SessionTransport
 from stemloop.utils import files
+from stemloop.workers import messages as common
+from stemloop.workers.validation import validate
 
 Prompt = str | Sequence[int] | Sequence[Json] | Task | Trace
 CustomLoss = Callable[[Sequence[Datum], list[list[float]]], tuple[float, Sequence[Sequence[float]]]]
@@ -30,23 +31,24 @@ def session(
     checkpoints: str | Path = "runs/sessions",
     **options: Unpack[SessionOptions],
 ) -> "Session":
-    """A new adapter on a model, in this process. Sessions on one base model share its weights.
+    """Open a session in this process: a new LoRA adapter on `model`.
 
-    `options` are `backend`, `template_args` and `registry`, as for `grpo`.
+    Sessions on the same base model share its weights. `checkpoints` is the folder for `save` and
+    `load`. The other options are `backend`, `template_args` and `registry`, as for `grpo`.
     """
     from stemloop.config_loader import load_config
     from stemloop.model.config import ModelOptions
     from stemloop.model.resolve import resolve_model
-    from stemloop.sessions.shared_model import load_shared_model
-    from stemloop.sessions.state import Trainee
+    from stemloop.sessions.shared_model import SharedModel
+    from stemloop.sessions.worker import SessionWorker
     from stemloop.utils.console import show_progress
 
-    asked = _asked(None, lora_rank, lora_alpha, lora_targets, seed)
+    request = validate(requests.Open(None, lora_rank, lora_alpha, lora_targets, seed))
     with show_progress():
         config = load_config(ModelOptions, None, options)
         source = resolve_model(model, registry=config.registry)
-        host = load_shared_model(source, config, checkpoints, [source.name])
-        return Session(Direct(Trainee(host, asked)), seed)
+        shared = SharedModel(source, config, checkpoints, [source.name])
+        return Session(InProcessTransport(SessionWorker(shared, request)), seed)
 
 
 def connect(
@@ -59,21 +61,22 @@ def connect(
     seed: int = 0,
     api_key: str | None = None,
 ) -> "Session":
-    """A new adapter on the model of `serve --train`. The default key is $STEMLOOP_API_KEY."""
-    return Session(
-        Http(url, api_key, _asked(model, lora_rank, lora_alpha, lora_targets, seed)), seed
-    )
+    """Open a session on a server that runs `stemloop serve --train`. This needs no torch.
 
-
-def _asked(*values: Any) -> wire.Open:
-    return wire.checked(wire.Open, dict(zip(wire.Open.model_fields, values, strict=True)))
+    If `model` is given, the server must be training it. `api_key` defaults to $STEMLOOP_API_KEY.
+    """
+    request = requests.Open(model, lora_rank, lora_alpha, lora_targets, seed)
+    return Session(HttpTransport(url, api_key, request), seed)
 
 
 class Session:
-    """An adapter, its optimizer and its sampler. A call that raises InputError changes nothing."""
+    """A LoRA adapter with its optimizer and its sampler. Open one with `session` or `connect`.
 
-    def __init__(self, link: Link, seed: int) -> None:
-        self._link, self._seeds = link, random.Random(seed)
+    A call that raises InputError leaves the weights and the gradient as they were.
+    """
+
+    def __init__(self, transport: SessionTransport, seed: int) -> None:
+        self._transport, self._rng = transport, random.Random(seed)
 
     def sample(
         self,
@@ -87,43 +90,43 @@ class Session:
         stop: Sequence[int] | None = None,
         seed: int | None = None,
     ) -> list[list[Trace]]:
-        """`n` replies to each prompt, by the weights of the last `sync`.
+        """Sample `n` replies to each prompt, with the weights of the last `sync`.
 
-        A prompt is a user's text, token ids, messages, a Task, or an earlier Trace with further
-        messages added, which goes on from the very tokens that were sampled.
+        A prompt is a user's text, token ids, a list of messages or a `Task`. It can also be an
+        earlier `Trace` with more messages appended: its replies then keep their sampled tokens.
         """
-        if isinstance(prompts, str | Task | Trace) or not 1 <= n <= wire.MAX_REPLIES:
-            raise InputError(f"sample takes a list of prompts, and n from 1 to {wire.MAX_REPLIES}")
+        if isinstance(prompts, str | Task | Trace) or not 1 <= n <= common.MAX_REPLIES:
+            raise InputError(
+                f"sample takes a list of prompts, and n from 1 to {common.MAX_REPLIES}"
+            )
         if any(isinstance(prompt, dict) for prompt in prompts):
             raise InputError(
                 "sample takes a list of prompts; for one conversation, pass [messages]"
             )
         if any(isinstance(token, str) for token in stop or ()):
             raise InputError("stop takes token ids, not text")
-        state = self._seeds.getstate()
-        seeds = self._seeds if seed is None else random.Random(seed)
-        starts = [_as_trace(prompt) for prompt in prompts]
-        asked = [
-            (_spelled(start) if start else {"tokens": prompt})
-            | {"seeds": [seeds.getrandbits(64) for _ in range(n)], "max_new_tokens": max_new_tokens}
-            for prompt, start in zip(prompts, starts, strict=True)
+        rng_state = self._rng.getstate()
+        rng = self._rng if seed is None else random.Random(seed)
+        traces = [_as_trace(prompt) for prompt in prompts]
+        parts = [
+            _to_request(trace or prompt, [rng.getrandbits(64) for _ in range(n)], max_new_tokens)
+            for prompt, trace in zip(prompts, traces, strict=True)
         ]
-        keep = any(start and start.tools for start in starts)
-        settings = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "stop": stop}
+        has_tools = any(trace and trace.tools for trace in traces)
+        request = requests.Sample(parts, temperature, top_p, top_k, stop, keep=has_tools)
         try:
-            found = self._link.call("sample", prompts=asked, keep=keep, **settings)
+            sampled = self._transport.query(request, requests.Sampled)
         except InputError:
-            self._seeds.setstate(state)
+            self._rng.setstate(rng_state)
             raise
         return [
-            [_extended(start or Trace([]), group, reply, found) for reply in group["replies"]]
-            for start, group in zip(starts, found["groups"], strict=True)
+            [_add_reply(trace or Trace([]), g.prompt, each, sampled.version) for each in g.replies]
+            for trace, g in zip(traces, sampled.groups, strict=True)
         ]
 
     def encode(self, messages: Sequence[Json], tools: Sequence[Json] = ()) -> list[Datum]:
-        """For SFT: a Datum for each of the assistant's messages."""
-        found = self._link.call("encode", messages=messages, tools=tools)
-        return [Datum(**row) for row in found["data"]]
+        """Tokenize a conversation for SFT. Returns a `Datum` for each assistant message."""
+        return self._transport.query(requests.Encode(messages, tools), requests.Encoded).data
 
     def forward_backward(
         self,
@@ -134,33 +137,35 @@ class Session:
         clip_low: float = 0.2,
         clip_high: float = 0.2,
     ) -> ForwardBackwardOutput:
-        """Add the gradient of a loss, summed over tokens, to what the next `optim_step` applies.
+        """Accumulate the gradient of a loss, summed over tokens, for the next `optim_step`.
 
-        `loss` is cross_entropy, importance_sampling, ppo or cispo; or a function of the data and
-        their log-probs that returns the loss, and its derivative by each of those log-probs.
+        `loss` is "cross_entropy", "importance_sampling", "ppo" or "cispo". It can also be a
+        function of the data and their log-probs, which returns the loss and its derivative with
+        respect to each log-prob. That costs one more forward pass.
         """
+        data = _check_data(data)
         if not callable(loss):
-            clips = {"clip_low": clip_low, "clip_high": clip_high}
-            return self._link.run(
-                "forward_backward", data, loss=loss, temperature=temperature, **clips
-            )
-        seen = self._link.run("logprobs", data, temperature=temperature)
-        value, slopes = loss(data, seen.logprobs)
-        if len(slopes) != len(data) or not math.isfinite(value):
+            name = cast(common.LossName, loss)
+            return self._run(common.ForwardBackward(data, temperature, name, clip_low, clip_high))
+        output = self._run(common.Logprobs(data, temperature))
+        value, derivatives = loss(data, output.logprobs)
+        if len(derivatives) != len(data) or not math.isfinite(value):
             raise InputError("a custom loss returns a finite number, and a list for each datum")
-        linear = [_with_slopes(*each) for each in zip(data, slopes, strict=True)]
-        self._link.run(
-            "forward_backward", [d for d in linear if d.targets], temperature=temperature
-        )
-        return replace(seen, loss=float(value))
+        linearized = [_linearize(*pair) for pair in zip(data, derivatives, strict=True)]
+        self._run(common.ForwardBackward([d for d in linearized if d.targets], temperature))
+        return replace(output, loss=float(value))
 
     def logprobs(
         self, data: Sequence[Datum], *, temperature: float = 1.0, reference: bool = False
     ) -> list[list[float]]:
-        """Of the weighted tokens, by the current weights or by the session's first."""
-        return self._link.run(
-            "logprobs", data, temperature=temperature, reference=reference
-        ).logprobs
+        """Return the log-probs of each datum's tokens of non-zero weight.
+
+        With `reference`, use the weights that the session began with in place of the current ones.
+        """
+        return self._run(common.Logprobs(_check_data(data), temperature, reference)).logprobs
+
+    def _run(self, request: common.Batch) -> ForwardBackwardOutput:
+        return self._transport.query(request, ForwardBackwardOutput)
 
     def optim_step(
         self,
@@ -172,36 +177,36 @@ class Session:
         grad_clip: float = 1.0,
     ) -> float:
         """Apply the gradient with AdamW and clear it. Returns its norm before clipping."""
-        adam = {"betas": betas, "eps": eps, "weight_decay": weight_decay, "grad_clip": grad_clip}
-        norm = self._link.call("optim_step", lr=lr, **adam)["grad_norm"]
-        return math.nan if norm is None else float(norm)
+        request = common.OptimStep(lr, betas, eps, weight_decay, grad_clip)
+        return self._transport.query(request, common.Stepped).grad_norm
 
     def sync(self) -> int:
         """Give the sampler the current weights. Returns their version: the number of updates."""
-        return int(self._link.call("sync")["version"])
+        return self._transport.query(common.Sync(), common.Synced).version
 
     def save(self, name: str, *, overwrite: bool = False) -> None:
-        """Keep the adapter and its optimizer under a name, where the model runs."""
-        self._link.call("save", name=name, overwrite=overwrite)
+        """Save the adapter and its optimizer under a name, on the machine where the model runs."""
+        self._transport.send(requests.Save(name, overwrite=overwrite))
 
     def load(self, name: str, *, optimizer: bool = True) -> None:
-        """Go on from what some session saved. The sampler gets those weights too."""
-        self._link.call("load", name=name, optimizer=optimizer)
+        """Load a checkpoint that any session has saved. The sampler gets those weights too."""
+        self._transport.send(requests.Load(name, optimizer))
 
     def export(self, folder: str | Path) -> Path:
-        """Write the adapter into a new folder on this machine, which works as a `--model`."""
+        """Write the adapter into a new folder on this machine. It can be used as a `--model`."""
         target = Path(folder).expanduser()
         files.check_writable(target, folder=True)
         if target.exists() and any(target.iterdir()):
             raise InputError(f"{folder} is not empty; choose another")
         with files.atomic_folder(target.resolve()) as scratch:
-            self._link.download(scratch, optimizer=False, tokenizer=True)
-            base = self._link.description["base_sha256"]
+            self._transport.save(scratch, optimizer=False, tokenizer=True)
+            base = self._transport.base_sha256
             files.write_json(scratch / "state.json", {"format": RUN_FORMAT, "base_sha256": base})
         return target
 
     def close(self) -> None:
-        self._link.close()
+        """End the session. Updates that were not saved are lost."""
+        self._transport.close()
 
     def __enter__(self) -> Self:
         return self
@@ -210,7 +215,19 @@ class Session:
         self.close()
 
 
+def _check_data(data: Sequence[Datum]) -> list[Datum]:
+    if isinstance(data, Datum):
+        raise InputError("data must be a list of stemloop.Datum; pass [datum]")
+    for datum in (data := list(data)):
+        if not isinstance(datum, Datum):
+            raise InputError(
+                f"data must be a list of stemloop.Datum, not of {type(datum).__name__}"
+            )
+    return data
+
+
 def _as_trace(prompt: Any) -> Trace | None:
+    """Return a prompt as the start of a trace, or None if it is token ids."""
     if isinstance(prompt, Trace):
         return prompt if prompt.turns else replace(prompt, start=len(prompt.messages))
     if isinstance(prompt, Task):
@@ -223,34 +240,39 @@ def _as_trace(prompt: Any) -> Trace | None:
     return None
 
 
-def _spelled(trace: Trace) -> Json:
-    if trace.turns and not trace.start:
+def _to_request(prompt: Any, seeds: list[int], max_new_tokens: int) -> requests.Prompt:
+    if not isinstance(prompt, Trace):
+        return requests.Prompt(seeds, max_new_tokens, tokens=prompt)
+    if prompt.turns and not prompt.start:
         raise InputError("this trace began from token ids; go on from its prompt and tokens")
-    replies = [turn.tokens for turn in trace.turns]
-    return {"messages": trace.messages, "tools": trace.tools, "replies": replies}
+    replies = [turn.tokens for turn in prompt.turns]
+    return requests.Prompt(seeds, max_new_tokens, (), prompt.messages, prompt.tools, replies)
 
 
-def _extended(start: Trace, group: Json, reply: Json, found: Json) -> Trace:
-    message, made = reply["message"], len(start.tool_calls)
-    for i, call in enumerate(message.get("tool_calls", []), made):
+def _add_reply(
+    trace: Trace, prompt: Sequence[int], reply: requests.SampledReply, version: int
+) -> Trace:
+    for i, call in enumerate(reply.message.get("tool_calls", []), len(trace.tool_calls)):
         call["id"] = f"call_{i}"
-    broken = start.meta.get("broken_calls", 0) + reply["broken_calls"]
+    broken = trace.meta.get("broken_calls", 0) + reply.broken_calls
+    versions = [version] * len(reply.tokens)
+    turn = Turn(prompt, reply.tokens, reply.logprobs, reply.finish, version, versions)
     return replace(
-        start,
-        messages=[*start.messages, message],
-        turns=[*start.turns, turn_of(group["prompt"], reply, found["version"])],
-        status="truncated" if reply["finish"] == "length" else "ok",
-        meta=start.meta | ({"broken_calls": broken} if broken else {}),
+        trace,
+        messages=[*trace.messages, reply.message],
+        turns=[*trace.turns, turn],
+        status="truncated" if reply.finish == "length" else "ok",
+        meta=trace.meta | ({"broken_calls": broken} if broken else {}),
     )
 
 
-def _with_slopes(datum: Datum, slopes: Sequence[float]) -> Datum:
-    """Cross-entropy with these weights has the same gradient as the custom loss."""
-    if len(slopes) != len(targets := datum.targets):
+def _linearize(datum: Datum, derivatives: Sequence[float]) -> Datum:
+    """Return a datum whose cross-entropy has the same gradient as the custom loss."""
+    if len(derivatives) != len(targets := datum.targets):
         raise InputError(
-            f"a custom loss gave {len(slopes)} derivatives for {len(targets)} log-probs"
+            f"a custom loss gave {len(derivatives)} derivatives for {len(targets)} log-probs"
         )
     weights = [0.0] * len(datum.tokens)
-    for place, slope in zip(targets, slopes, strict=True):
-        weights[place] = -float(slope)
+    for position, derivative in zip(targets, derivatives, strict=True):
+        weights[position] = -float(derivative)
     return Datum(datum.tokens, weights)

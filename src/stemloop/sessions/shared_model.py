@@ -1,4 +1,4 @@
-"""One loaded base model, which all sessions on it share, and their saved states."""
+"""A base model that is loaded once for all sessions on it, and their checkpoints."""
 
 import re
 import threading
@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stemloop.chat.template import ChatFormat
 from stemloop.errors import InputError, check_version
 from stemloop.model.chat_format import load_chat_format
 from stemloop.model.config import BackendConfig, LoraConfig, ModelOptions
@@ -16,76 +15,80 @@ from stemloop.model.policy import Policy
 from stemloop.model.resolve import ModelSource
 from stemloop.records import Json
 from stemloop.sampler.sampler import PlainSampler
-from stemloop.sessions.protocol import NAME, Limits
+from stemloop.sessions.messages import ModelLimits
 from stemloop.utils.files import read_json
 
-STATE: Json = {"format": 1, "kind": "session"}
+CHECKPOINT_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}"
+STATE_HEADER: Json = {"format": 1, "kind": "session"}
 
 
 class SharedModel:
-    """`names` are what clients may call `source`. Hold `lock` to use any of its sessions."""
+    """The base weights and chat format that sessions share. Hold `lock` to use a session.
+
+    `names` are the names that clients may use for `source`.
+    """
 
     def __init__(
         self,
         source: ModelSource,
-        base: Policy,
-        chat: ChatFormat,
-        context: int,
-        backend: BackendConfig,
-        checkpoints: Path,
+        config: ModelOptions,
+        checkpoints: str | Path,
         names: list[str],
+        max_context: int | None = None,
     ) -> None:
-        self.source, self.base, self.chat, self.backend = source, base, chat, backend
-        self.limits = Limits(int(chat.vocabulary), context)
-        self.checkpoints, self.names = checkpoints, names
+        self.source, self.names, self.backend = source, names, config.backend
+        self.chat, context = load_chat_format(source, config, uses_tools=True)
+        self.base = load_base_policy(source, self.chat.tokenizer, config.backend)
+        self.limits = ModelLimits(int(self.chat.vocabulary), min(max_context or context, context))
+        self.checkpoints = Path(checkpoints).expanduser().absolute()
         self.lock = threading.RLock()
-        self._warm: weakref.WeakSet[PlainSampler] = weakref.WeakSet()
+        self._last_sampler: weakref.WeakSet[PlainSampler] = weakref.WeakSet()
 
-    def start_for(self, model: str | None) -> ModelSource:
-        """The model that is served or, by its name or its fingerprint, the base below it."""
+    def find_source(self, model: str | None) -> ModelSource:
+        """Return the served model or its base, whichever a client's name or fingerprint means."""
         if model is None or model in (*self.names, self.source.name):
             return self.source
         if model in (self.source.root.name, self.source.root.fingerprint):
             return self.source.root
         raise InputError(f"this server was started with {self.names[0]}, not {model[:200]}")
 
-    def adapter(self, source: ModelSource, lora: LoraConfig | None, seed: int = 0) -> Policy:
+    def load_adapter(self, source: ModelSource, lora: LoraConfig | None, seed: int = 0) -> Policy:
         policy = on_base(self.base, source, self.backend, lora, seed)
         return replace(policy, tokenizer=self.chat.tokenizer)
 
-    def checkpoint(self, name: str) -> Path:
-        if not re.fullmatch(NAME, name):
+    def checkpoint_path(self, name: str) -> Path:
+        if not re.fullmatch(CHECKPOINT_NAME, name):
             raise InputError(
                 f"{name[:80]!r} can't name a checkpoint: use up to 200 letters, digits, _ . and -"
             )
         return self.checkpoints / name
 
-    def state_in(self, folder: Path) -> Json:
+    def read_state(self, folder: Path) -> Json:
         state = read_json(folder / "state.json") if (folder / "state.json").is_file() else {}
-        if state.get("kind") != STATE["kind"]:
+        if state.get("kind") != STATE_HEADER["kind"]:
             raise InputError(f"there is no checkpoint named {folder.name}")
-        check_version(state.get("format"), STATE["format"], folder.name)
+        check_version(state.get("format"), STATE_HEADER["format"], folder.name)
         return state
 
-    def saved(self, name: str) -> Path:
-        """The folder of a checkpoint that can be loaded here."""
-        folder = self.checkpoint(name)
-        if not self.source.root.matches(self.state_in(folder)["base_sha256"]):
+    def find_checkpoint(self, name: str) -> Path:
+        """Return the folder of a checkpoint that exists and was trained on this base model."""
+        folder = self.checkpoint_path(name)
+        if not self.source.root.matches(self.read_state(folder)["base_sha256"]):
             raise InputError(f"the checkpoint {name} belongs to another base model")
         return folder
 
-    def make_room_for(self, sampler: PlainSampler) -> None:
-        """Only the latest sampler keeps a cache, and a packed copy of the weights."""
-        for other in set(self._warm) - {sampler}:
+    def free_other_samplers(self, sampler: PlainSampler) -> None:
+        """Only the sampler in use keeps its KV cache and its packed copy of the weights."""
+        for other in set(self._last_sampler) - {sampler}:
             other.reset()
-        self._warm = weakref.WeakSet([sampler])
+        self._last_sampler = weakref.WeakSet([sampler])
 
 
-_loaded: weakref.WeakValueDictionary[object, Policy] = weakref.WeakValueDictionary()
+_base_policies: weakref.WeakValueDictionary[object, Policy] = weakref.WeakValueDictionary()
 
 
 def load_base_policy(source: ModelSource, tokenizer: Any, backend: BackendConfig) -> Policy:
-    """It stays loaded for as long as someone holds it."""
+    """Load a source's base model, or return the copy that is already in use."""
     if backend.kind != "local":
         raise InputError("this runs its model here: leave out backend.kind")
     if backend.workers > 1 or backend.cpu_offload or backend.engine != "stemloop":
@@ -95,22 +98,6 @@ def load_base_policy(source: ModelSource, tokenizer: Any, backend: BackendConfig
     if needs_4bit(source):
         backend = backend.model_copy(update={"quantize": "4bit"})
     key = source.root.address, source.root.fingerprint, backend.model_dump_json()
-    if (base := _loaded.get(key)) is None:
-        _loaded[key] = base = load_policy(source.root, tokenizer, backend, None)
+    if (base := _base_policies.get(key)) is None:
+        _base_policies[key] = base = load_policy(source.root, tokenizer, backend, None)
     return base
-
-
-def load_shared_model(
-    source: ModelSource,
-    config: ModelOptions,
-    checkpoints: str | Path,
-    names: list[str],
-    max_context: int | None = None,
-) -> SharedModel:
-    chat, context = load_chat_format(source, config, uses_tools=True)
-    base, folder = (
-        load_base_policy(source, chat.tokenizer, config.backend),
-        Path(checkpoints).expanduser(),
-    )
-    context = min(max_context or context, context)
-    return SharedModel(source, base, chat, context, config.backend, folder.absolute(), names)

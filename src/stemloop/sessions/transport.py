@@ -1,4 +1,4 @@
-"""The client's line to a session: a call in this process, or a request to a server."""
+"""The transports to a session: a call in this process, or HTTP. Both validate each request."""
 
 import json
 import math
@@ -6,120 +6,97 @@ import os
 import secrets
 import shutil
 import threading
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import httpx2
+import msgspec
 
+from stemloop.chat.json_text import loads
 from stemloop.errors import InputError, StemloopError, check_version, first_line
-from stemloop.records import Datum, ForwardBackwardOutput, Json
-from stemloop.sessions import protocol as wire
+from stemloop.records import ForwardBackwardOutput, Json
+from stemloop.sessions import messages
+from stemloop.sessions.messages import ADAPTER_FILES, OPTIMIZER_FILES, PROTOCOL, TOKENIZER_FILES
+from stemloop.utils.retry import RetryPolicy, TransientError
 from stemloop.utils.secrets import scrub
+from stemloop.workers.messages import Batch, ForwardBackward, Generate, Generated, PromptGroup
+from stemloop.workers.transport import Deliver, R, Transport, merge_outputs, to_plain
+from stemloop.workers.validation import Message, validate
 
 if TYPE_CHECKING:
-    from stemloop.sessions.state import Trainee
+    from stemloop.sessions.worker import SessionWorker
 
-PAUSES = (0.1, 0.5, 1, 2, 4, 8)  # seconds before each further try
-AGAIN = (408, 502, 503, 504)
+T = TypeVar("T")
+
+RETRY = RetryPolicy(retries=8, first_wait=0.1, max_wait=8)  # about 15 seconds in all
+RETRY_STATUSES = (408, 502, 503, 504)
+REPLIES_PER_REQUEST = 4096
+ENVELOPE_BYTES = 1000  # room in a body for everything but its data or prompts
 
 
-class Link(ABC):
-    description: Json
-    most_bytes: float = math.inf
+class SessionTransport(Transport):
+    base_sha256: str  # the base model's fingerprint
 
-    def call(self, operation: str, **body: Any) -> Json:
-        return self._send(operation, wire.checked(wire.OPERATIONS[operation], body))
+    def call(self, requests: Sequence[Message], reply: type[R]) -> list[R]:
+        return [self._call(validate(request), reply) for request in requests]
 
-    def run(self, operation: str, data: Sequence[Datum], **options: Any) -> ForwardBackwardOutput:
-        """All the data is checked first, then sent in as many parts as it takes."""
-        if isinstance(data, Datum):
-            raise InputError("data must be a list of stemloop.Datum; pass [datum]")
-        body = {"data": [wire.row_of(datum) for datum in data], **options}
-        whole: Any = wire.checked(wire.OPERATIONS[operation], body)
-        whole.check(wire.Limits(self.description["vocabulary"], self.description["context"]))
-        later = {"continues": True} if operation == "forward_backward" else {}
-        parts = [
-            self._send(operation, whole.model_copy(update={"data": rows} | (later if i else {})))
-            for i, rows in enumerate(self._parts(whole.data))
-        ]
-        return ForwardBackwardOutput(
-            sum((math.nan if part["loss"] is None else part["loss"] for part in parts), 0.0),
-            [own for part in parts for own in part["logprobs"]],
-            sum(part["flat_tokens"] for part in parts),
-            sum(part["computed_tokens"] for part in parts),
-        )
-
-    def _parts(self, rows: list[wire.Row]) -> Iterator[list[wire.Row]]:
-        part: list[wire.Row] = []
-        room = self.most_bytes - 1000
-        for row in rows:
-            size = len(row.model_dump_json()) + 1 if room < math.inf else 0
-            if part and size > room:
-                yield part
-                part, room = [], self.most_bytes - 1000
-            part.append(row)
-            room -= size
-        yield from [part] if part else []
-
-    def download(self, folder: Path, optimizer: bool, tokenizer: bool = False) -> None:
-        packed = self.call("pack", optimizer=optimizer)["files"]
-        for name in wire.FILES + (wire.TOKENIZER if tokenizer else ()):
+    def save(self, folder: Path, optimizer: bool, tokenizer: bool = False) -> None:
+        packed = self.query(messages.Pack(optimizer), messages.Packed).files
+        for name in ADAPTER_FILES + OPTIMIZER_FILES + (TOKENIZER_FILES if tokenizer else ()):
             if name in packed:
-                self._fetch(name, folder / name)
+                self._download(name, folder / name)
 
-    def upload(self, folder: Path, optimizer: bool, start: bool = False) -> None:
-        for name in wire.FILES[: 2 + optimizer]:
+    def restore(self, folder: Path, optimizer: bool = True, as_reference: bool = False) -> None:
+        for name in ADAPTER_FILES + (OPTIMIZER_FILES if optimizer else ()):
             if not (folder / name).is_file():
                 raise InputError(f"{folder} has no {name}")
-            self._push(folder / name)
-        self.call("unpack", optimizer=optimizer, start=start)
+            self._upload(folder / name)
+        self.send(messages.Unpack(optimizer, as_reference))
 
     @abstractmethod
-    def _send(self, operation: str, asked: wire.Message) -> Json: ...
+    def _call(self, request: Message, reply: type[R]) -> R: ...
 
     @abstractmethod
-    def _fetch(self, name: str, target: Path) -> None: ...
+    def _download(self, name: str, target: Path) -> None: ...
 
     @abstractmethod
-    def _push(self, file: Path) -> None: ...
-
-    @abstractmethod
-    def close(self) -> None: ...
+    def _upload(self, file: Path) -> None: ...
 
 
-class Direct(Link):
-    def __init__(self, trainee: "Trainee") -> None:
-        self._trainee: Trainee | None = trainee
-        self.description = trainee.description
+class InProcessTransport(SessionTransport):
+    def __init__(self, worker: "SessionWorker") -> None:
+        self._worker: SessionWorker | None = worker
+        self.base_sha256 = worker.model.source.root.fingerprint
 
     @property
-    def trainee(self) -> "Trainee":
-        if self._trainee is None:
+    def worker(self) -> "SessionWorker":
+        if self._worker is None:
             raise InputError("this session is closed")
-        return self._trainee
+        return self._worker
 
-    def _send(self, operation: str, asked: wire.Message) -> Json:
-        with self.trainee.host.lock:
-            return dict(getattr(self.trainee, operation)(asked))
+    def _call(self, request: Message, reply: type[R]) -> R:
+        with self.worker.model.lock:
+            return cast(R, self.worker.handle(request))
 
-    def _fetch(self, name: str, target: Path) -> None:
-        shutil.copyfile(self.trainee.scratch / name, target)
+    def _download(self, name: str, target: Path) -> None:
+        shutil.copyfile(self.worker.transfer_folder / name, target)
 
-    def _push(self, file: Path) -> None:
-        shutil.copyfile(file, self.trainee.scratch / file.name)
+    def _upload(self, file: Path) -> None:
+        shutil.copyfile(file, self.worker.transfer_folder / file.name)
 
     def close(self) -> None:
-        self._trainee = None
+        self._worker = None
 
 
-class Http(Link):
-    """Operations are numbered, so one that is sent again is applied once."""
+class HttpTransport(SessionTransport):
+    """Opens a session on a server. Requests are numbered, so a retried one is applied once."""
 
-    def __init__(self, url: str, key: str | None, asked: wire.Open) -> None:
+    def __init__(self, url: str, key: str | None, request: messages.Open) -> None:
+        request = validate(request)
         if not url.startswith(("http://", "https://")):
             raise InputError(f"{scrub(url)!r} is not a URL such as http://127.0.0.1:8000")
         key = (key or os.environ.get("STEMLOOP_API_KEY", "")).strip()
@@ -129,86 +106,115 @@ class Http(Link):
         self._url = f"{self._server}/v1/sessions/{secrets.token_hex(16)}"
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._client = httpx2.Client(headers=headers, timeout=httpx2.Timeout(30, read=600))
-        self._count, self._lock = 0, threading.Lock()
-        self._closed = threading.Event()
+        self._number, self._lock = 0, threading.Lock()
         try:
-            self.description = self._json("PUT", "", asked, pauses=PAUSES[:2])
-            check_version(self.description.get("protocol"), wire.PROTOCOL, "the server's reply")
+            body = self._send_json("PUT", "", request, retries=2)
+            check_version(body.get("protocol"), PROTOCOL, "the server's reply")
         except StemloopError as error:
             self._client.close()
             raise InputError(str(error)) from error
-        self.most_bytes = self.description["max_body_bytes"]
+        self._info = msgspec.convert(body, messages.Opened)
+        self.base_sha256 = self._info.base_sha256
 
-    def keep_alive(self) -> None:
-        """Until it is closed, the session does not expire while this process is busy."""
+    def generate(self, prompts: list[list[PromptGroup]], deliver: Deliver) -> bool:
+        bytes_per_reply = self._info.max_body_bytes / REPLIES_PER_REQUEST
+        for part in self._split(prompts[0], lambda group: len(group.replies) * bytes_per_reply):
+            deliver(0, self.query(Generate(part), Generated))
+        return True
 
-        def beat() -> None:
-            while not self._closed.wait(self.description["session_idle"] / 4):
-                with suppress(StemloopError, RuntimeError):  # the next real call will say
-                    self._json("POST", "/logprobs", wire.Logprobs(data=[]), ())
+    def _call(self, request: Message, reply: type[R]) -> R:
+        """A batch is checked as a whole, then sent in as many parts as the server's limit needs."""
+        if not isinstance(request, Batch):
+            return self._post(request, reply)
+        self._info.check_batch(request.data)
+        outputs = []
+        for data in self._split(request.data):
+            outputs.append(self._post(replace(request, data=data), ForwardBackwardOutput))
+            if isinstance(request, ForwardBackward):
+                request = replace(request, continues=True)
+        return cast(R, merge_outputs(outputs))
 
-        threading.Thread(target=beat, name="heartbeat", daemon=True).start()
+    def _split(
+        self, items: Sequence[T], min_bytes: Callable[[T], float] = lambda _: 0
+    ) -> Iterator[list[T]]:
+        part: list[T] = []
+        used: float = ENVELOPE_BYTES
+        for item in items:
+            size = max(len(msgspec.json.encode(item, enc_hook=to_plain)) + 1, min_bytes(item))
+            if part and used + size > self._info.max_body_bytes:
+                yield part
+                part, used = [], ENVELOPE_BYTES
+            part.append(item)
+            used += size
+        yield from [part] if part else []
 
-    def _send(self, operation: str, asked: wire.Message) -> Json:
+    def _post(self, request: Message, reply: type[R]) -> R:
         with self._lock:
-            self._count += 1
-            return self._json("POST", f"/{operation}?number={self._count}", asked)
+            self._number += 1
+            body = self._send_json("POST", f"/{request.operation()}?number={self._number}", request)
+        # JSON has no NaN, so a loss or a gradient norm that is not finite arrives as null.
+        body = {name: math.nan if value is None else value for name, value in body.items()}
+        return msgspec.convert(body, reply, str_keys=True)
 
-    def _json(
-        self, method: str, path: str, asked: wire.Message, pauses: Sequence[float] = PAUSES
-    ) -> Json:
-        try:
-            content = json.dumps(asked.model_dump(exclude_unset=True), separators=(",", ":"))
-        except (TypeError, ValueError) as error:
-            raise InputError(f"messages and tools must be plain JSON: {error}") from error
+    def _send_json(self, method: str, path: str, request: Message, **options: Any) -> Json:
         headers = {"Content-Type": "application/json"}
-        answer = self._request(method, path, pauses, content=content, headers=headers)
+        response = self._request(method, path, content=_encode(request), headers=headers, **options)
         try:
-            return dict(answer.json())
+            return dict(loads(response.content))
         except (ValueError, TypeError) as error:
             raise StemloopError(f"{scrub(self._server)} is not a Stemloop server") from error
 
     def _request(
-        self, method: str, path: str, pauses: Sequence[float] = PAUSES, **options: Any
+        self, method: str, path: str, retries: float = RETRY.retries, **options: Any
     ) -> httpx2.Response:
-        if self._client.is_closed:
-            raise InputError("this session is closed")
-        left = list(pauses)
-        while True:
-            try:
-                answer = self._client.request(method, self._url + path, **options)
-                if answer.status_code not in AGAIN or not left:
-                    return _accepted(answer)
-            except httpx2.ReadTimeout:
-                continue  # it is still working; asking again only waits for the same result
-            except (httpx2.TransportError, httpx2.InvalidURL) as error:
-                if not left:
+        def attempt() -> httpx2.Response:
+            while not self._client.is_closed:
+                try:
+                    return _check_status(self._client.request(method, self._url + path, **options))
+                except httpx2.ReadTimeout:
+                    continue  # the server is still working; a retry waits for the same result
+                except (httpx2.TransportError, httpx2.InvalidURL) as error:
                     cause = f"can't reach {self._server}: {first_line(error)}"
-                    raise StemloopError(scrub(cause)) from error
-            time.sleep(left.pop(0))
+                    raise TransientError(scrub(cause)) from error
+            raise InputError("this session is closed")
 
-    def _fetch(self, name: str, target: Path) -> None:
+        try:
+            return replace(RETRY, retries=retries).retrying()(attempt)
+        except TransientError as error:
+            raise StemloopError(str(error)) from error
+
+    def _download(self, name: str, target: Path) -> None:
         target.write_bytes(self._request("GET", f"/files/{name}").content)
 
-    def _push(self, file: Path) -> None:
+    def _upload(self, file: Path) -> None:
         with file.open("rb") as source:
-            for offset in range(0, file.stat().st_size or 1, size := int(self.most_bytes)):
-                self._request(
-                    "PUT", f"/files/{file.name}?offset={offset}", content=source.read(size)
-                )
+            for offset in range(0, file.stat().st_size or 1, size := self._info.max_body_bytes):
+                path = f"/files/{file.name}?offset={offset}"
+                self._request("PUT", path, content=source.read(size))
 
     def close(self) -> None:
-        self._closed.set()
-        with suppress(StemloopError):  # it will expire
-            self._request("DELETE", "", ())
+        with suppress(StemloopError):  # the session will expire by itself
+            self._request("DELETE", "", retries=0)
         self._client.close()
 
 
-def _accepted(answer: httpx2.Response) -> httpx2.Response:
-    if answer.is_success:
-        return answer
+def _encode(request: Message) -> bytes:
+    if isinstance(request, Batch | Generate):  # large, and only numbers
+        return msgspec.json.encode(request, enc_hook=to_plain)
     try:
-        cause = str(answer.json()["error"]["message"])
-    except (ValueError, TypeError, KeyError):
-        cause = f"HTTP {answer.status_code}; is this `stemloop serve --train`?"
-    raise (InputError if answer.is_client_error else StemloopError)(cause)
+        return json.dumps(msgspec.to_builtins(request), separators=(",", ":")).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"messages and tools must be plain JSON: {error}") from error
+
+
+def _check_status(response: httpx2.Response) -> httpx2.Response:
+    if response.is_success:
+        return response
+    cause = ""
+    with suppress(ValueError, TypeError, KeyError):
+        cause = str(response.json()["error"]["message"])
+    if cause in ("", "Not Found"):
+        cause = f"HTTP {response.status_code}; is this `stemloop serve --train`, and up to date?"
+    if response.status_code in RETRY_STATUSES:
+        raise TransientError(cause)
+    raise (InputError if response.is_client_error else StemloopError)(cause)

@@ -56,8 +56,8 @@ class Rig:
             engine_args=[own, *args],
             colocate=colocate,
         )
-        argv = commands.arguments(config, model or self.model, rank, variables.get("key", ""))
-        variables = commands.variables(config, rank, None, variables.get("key", "")) | variables
+        argv = commands.build_arguments(config, model or self.model, rank, variables.get("key", ""))
+        variables = commands.build_env(config, rank, None, variables.get("key", "")) | variables
         return self.stack.enter_context(closing(standin.InProcess(argv, variables)))
 
     def open(self, replicas, rank=4, **options):

@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 import torch
 
-from stemloop.backends.engines.sampler import Attached
+from stemloop.backends.engines.sampler import AttachedServer
 from stemloop.records import SamplingParams
 
 REAL = {
@@ -29,7 +29,7 @@ def rank(request, rig):
     rank, colocate = request.param, bool(REAL["sleep"])
     if url := REAL["url"]:
         rig.model, rig.folder = REAL["model"], Path(REAL["folder"] or rig.folder)
-    rig.open([Attached(url or rig.replica(rank, colocate).start())], rank, colocate=colocate)
+    rig.open([AttachedServer(url or rig.replica(rank, colocate).start())], rank, colocate=colocate)
     return rank
 
 

@@ -9,7 +9,7 @@ import httpx2
 import psutil
 import pytest
 
-from stemloop.backends.engines.process import Server
+from stemloop.backends.engines.process import ServerProcess
 from stemloop.errors import InputError, StemloopError
 from stemloop.model.config import BackendConfig
 
@@ -43,7 +43,7 @@ def test_a_server_is_guarded_quiet_and_leaves_nothing_behind(
         monkeypatch.setenv(name, value)
     config = BackendConfig(engine=engine, engine_python=engine_python, colocate=True)
     log = tmp_path / "logs" / "server.log"
-    with closing(Server(config, "a model; $HOME", 12, gpus=[0, 2], log=log)) as server:
+    with closing(ServerProcess(config, "a model; $HOME", 12, gpus=[0, 2], log=log)) as server:
         url = httpx2.URL(server.start())
         started = report()
         route = "/resume" if engine == "vllm" else "/continue_generation"
@@ -60,7 +60,7 @@ def test_a_server_is_guarded_quiet_and_leaves_nothing_behind(
 
 def test_starting_again_ends_what_a_killed_server_left(engine_python, report):
     config = BackendConfig(engine="vllm", engine_python=engine_python)
-    with closing(Server(config, "model", None)) as server:
+    with closing(ServerProcess(config, "model", None)) as server:
         server.start()
         first = report()["pids"]
         psutil.Process(first[0]).kill()
@@ -70,8 +70,10 @@ def test_starting_again_ends_what_a_killed_server_left(engine_python, report):
 
 def test_a_server_dies_with_the_process_that_started_it(engine_python, report):
     script = (
-        "import os, sys; from stemloop.backends.engines.process import BackendConfig, Server; "
-        "server = Server(BackendConfig(engine='sglang', engine_python=sys.argv[1]), 'model', 0); "
+        "import os, sys; "
+        "from stemloop.backends.engines.process import BackendConfig, ServerProcess; "
+        "config = BackendConfig(engine='sglang', engine_python=sys.argv[1]); "
+        "server = ServerProcess(config, 'model', 0); "
         "server.start(); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", script, engine_python]).returncode == -9
@@ -81,11 +83,13 @@ def test_a_server_dies_with_the_process_that_started_it(engine_python, report):
 def test_a_failed_start_shows_the_end_of_the_log(engine_python, tmp_path):
     config = BackendConfig(engine="vllm", engine_python=engine_python, engine_args=["--wrong", 1])
     with pytest.raises(StemloopError, match=r"(?s)ended with code 2.*arguments: --wrong 1"):
-        Server(config, "model", 8).start()
+        ServerProcess(config, "model", 8).start()
     (slow := tmp_path / "slow").write_text("#!/bin/sh\nexec sleep 600\n")
     slow.chmod(0o755)
     with pytest.raises(StemloopError, match=r"not ready within backend\.timeout"):
-        Server(BackendConfig(engine="vllm", engine_python=slow, timeout=0.1), "model", 8).start()
+        ServerProcess(
+            BackendConfig(engine="vllm", engine_python=slow, timeout=0.1), "model", 8
+        ).start()
 
 
 @pytest.mark.parametrize(
@@ -100,4 +104,4 @@ def test_a_failed_start_shows_the_end_of_the_log(engine_python, tmp_path):
 def test_what_cannot_start_is_refused_at_once(python, rank, gpus, fix, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     with pytest.raises(InputError, match=fix):
-        Server(BackendConfig(engine="vllm", engine_python=python), "model", rank, gpus)
+        ServerProcess(BackendConfig(engine="vllm", engine_python=python), "model", rank, gpus)

@@ -3,14 +3,15 @@
 import shutil
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 import support
 from backends.engines.standin import KEPT
 from pydantic import ValidationError
 
-from stemloop.backends.engines import replica as station
-from stemloop.backends.engines.sampler import Attached, EngineSampler
+from stemloop.backends.engines import replica as replicas
+from stemloop.backends.engines.sampler import AttachedServer, EngineSampler
 from stemloop.errors import InputError, StemloopError
 from stemloop.model.config import BackendConfig
 from stemloop.model.resolve import resolve_model
@@ -25,7 +26,7 @@ only_sglang = pytest.mark.parametrize("engine", ["sglang"])
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(station, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(replicas, "RETRY", replace(replicas.RETRY, first_wait=0))
 
 
 def until(condition):
@@ -58,7 +59,7 @@ def test_replies_are_those_of_the_local_sampler(rig):
 def test_a_reply_goes_on_past_a_request_limit_and_past_the_models_own_end(rig, monkeypatch):
     rig.open([replica := rig.replica()])
     (whole,) = rig.sample([PROMPT], SamplingParams(8, 0, frozenset()))
-    monkeypatch.setattr(station, "STRETCH", 5)
+    monkeypatch.setattr(replicas, "CHUNK_TOKENS", 5)
     monkeypatch.setattr(replica.engine, "eos", lambda: [whole.tokens[1]])
     replica.engine.calls.clear()
     (turn,) = rig.sample([PROMPT], SamplingParams(8, 0, frozenset({support.VOCAB})))
@@ -149,7 +150,7 @@ def test_a_dead_replica_is_started_again_with_the_current_weights(rig, rank):
 @pytest.mark.slow
 def test_an_attached_server_that_was_restarted_gets_the_weights_again(rig, rank):
     replica = rig.replica(rank)
-    sampler = rig.open([Attached(replica.start())], rank)
+    sampler = rig.open([AttachedServer(replica.start())], rank)
     rig.update(1)
     replica.engine.forget()
     assert max(rig.gaps(rig.sample([PROMPT], PARAMS)[0])) < 1e-4
@@ -182,7 +183,7 @@ def test_a_hung_server_is_started_again(rig):
 @pytest.mark.slow
 def test_an_attached_server_that_stays_away_ends_the_run(rig):
     replica = rig.replica(None)
-    sampler = rig.open([Attached(url := replica.start())], None, timeout=1)
+    sampler = rig.open([AttachedServer(url := replica.start())], None, timeout=1)
     replica.kill()
     outcomes = [sampler.submit(PROMPT, seed, PARAMS) for seed in range(2)]
     sampler.step()
@@ -190,7 +191,7 @@ def test_an_attached_server_that_stays_away_ends_the_run(rig):
     with pytest.raises(StemloopError, match="not back"):
         sampler.step()
     with pytest.raises(InputError, match="Is it running"):
-        rig.open([Attached(url)], None)
+        rig.open([AttachedServer(url)], None)
 
 
 def test_log_probs_from_before_the_temperature_are_found_at_the_start(rig, engine):
@@ -225,7 +226,7 @@ def test_an_update_that_is_not_applied_is_found_however_small(rig, rank, monkeyp
     replica = rig.replica(rank)
     replica.start()
     replica.engine.ignores_updates = True
-    rig.open([Attached(replica.url)], rank)
+    rig.open([AttachedServer(replica.url)], rank)
     for version, size in enumerate([0, 1e-7, 1e-4], 1):
         for tensor in rig.policy.trained().values():
             tensor.data[..., 0] += size * 10
@@ -244,7 +245,7 @@ def test_a_server_of_another_model_is_refused_but_not_one_of_a_copy(rig, tiny, t
 
 
 def test_a_server_that_kept_the_weights_of_another_run_is_refused(rig):
-    attached = [Attached(rig.replica(0).start())]
+    attached = [AttachedServer(rig.replica(0).start())]
     rig.open(attached, 0)
     rig.update(1)
     rig.sampler.close()
@@ -279,7 +280,7 @@ def test_an_adapter_is_evaluated_without_a_learner(rig, engine, tmp_path):
 
 @pytest.mark.slow
 def test_the_key_of_an_attached_server_comes_from_the_environment(rig, monkeypatch):
-    attached = [Attached(rig.replica(None, key="open-sesame").start() + "/v1")]
+    attached = [AttachedServer(rig.replica(None, key="open-sesame").start() + "/v1")]
     with pytest.raises(InputError, match="STEMLOOP_ENGINE_KEY"):
         rig.open(attached, None)
     monkeypatch.setenv("STEMLOOP_ENGINE_KEY", "open-sesame")

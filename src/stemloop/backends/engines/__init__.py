@@ -1,1 +1,1 @@
-"""vLLM and SGLang as samplers, over HTTP."""
+"""Sample from vLLM or SGLang servers, over HTTP."""

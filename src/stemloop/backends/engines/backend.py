@@ -1,11 +1,11 @@
-"""A part of the backends."""
+"""The backend that samples with vLLM or SGLang, and trains with another backend's learner."""
 
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stemloop.backends.base import Backend, scratch_folder
-from stemloop.backends.engines.commands import interpreter
+from stemloop.backends.engines.commands import find_python
 from stemloop.backends.gpu_layout import count_gpus
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env
@@ -16,12 +16,11 @@ from stemloop.rollout.env_runner import EnvRunner
 from stemloop.utils.files import read_json
 
 if TYPE_CHECKING:
-    from stemloop.backends.engines.sampler import EngineSampler, Replica
+    from stemloop.backends.engines.replica import Server
+    from stemloop.backends.engines.sampler import EngineSampler
 
 
 class EngineBackend(Backend):
-    """vLLM or SGLang samples for another backend's learner."""
-
     def __init__(self, inner: Backend) -> None:
         super().__init__(inner.source, inner.config, inner.lora)
         self.inner = self.stack.enter_context(closing(inner))
@@ -38,10 +37,10 @@ class EngineBackend(Backend):
                 "it on others: merge it first, with stemloop export"
             )
         if not config.engine_urls and not (config.engine_python and config.kind == "ray"):
-            interpreter(config)  # before the model loads; on Ray, only the nodes need have it
-        needed = self.lora or config.kind == "ray"
-        how = f"{self.inner.load(tokenizer)}; " if needed else ""
-        return f"{how}{config.engine} samples"
+            find_python(config)  # fail before the model loads; on Ray, only the nodes need it
+        loads_model = self.lora or config.kind == "ray"
+        prefix = f"{self.inner.load(tokenizer)}; " if loads_model else ""
+        return f"{prefix}{config.engine} samples"
 
     def learner(self, keep_reference: bool = False) -> Learner:
         learner = self._start(self.inner.learner(keep_reference)).learner
@@ -55,39 +54,31 @@ class EngineBackend(Backend):
         return self.inner.env_runner(env, config, steps)
 
     def _start(self, learner: Learner | None) -> "EngineSampler":
-        from stemloop.backends.engines.sampler import EngineSampler
+        from stemloop.backends.engines.sampler import AttachedServer, EngineSampler
 
-        config, rank = self.config, self._rank()
-        folder = Path(
-            self.stack.enter_context(scratch_folder(config))
-        )  # for the servers' new weights
-        made = EngineSampler(config.backend, self._replicas(), self.source, learner, rank, folder)
-        self._sampler = self.stack.enter_context(closing(made))
-        return made
+        config, rank = self.config.backend, self._lora_rank()
+        folder = Path(self.stack.enter_context(scratch_folder(self.config)))  # for new weights
+        servers: list[Server] = [AttachedServer(url) for url in config.engine_urls or ()]
+        if not servers:
+            servers = [self._create_server(i, rank, self._log(i)) for i in range(config.samplers)]
+        sampler = EngineSampler(config, servers, self.source, learner, rank, folder)
+        self._sampler = self.stack.enter_context(closing(sampler))
+        return sampler
 
-    def _rank(self) -> int | None:
-        """An adapter goes on with its own rank, whatever the options say."""
+    def _create_server(self, number: int, lora_rank: int | None, log: Path | None) -> "Server":
+        from stemloop.backends.engines.process import ServerProcess
+
+        config, width = self.config.backend, self.config.backend.tensor_parallel
+        first = number * width + (config.workers if self.lora and not config.colocate else 0)
+        gpus = range(first, first + width) if count_gpus(config) else None
+        return ServerProcess(config, self.source.root.address, lora_rank, gpus, log=log)
+
+    def _lora_rank(self) -> int | None:
+        """An existing adapter keeps its rank, whatever the options say."""
         if self.source.base and not (self.lora and not self.lora.rank):
             settings = read_json(self.source.folder / "adapter_config.json")
             return int(max([settings["r"], *(settings.get("rank_pattern") or {}).values()]))
         return self.lora.rank if self.lora else None
-
-    def _replicas(self) -> list["Replica"]:
-        from stemloop.backends.engines.process import Server
-        from stemloop.backends.engines.sampler import Attached
-
-        config = self.config.backend
-        what = config, self.source.root.address, self._rank()
-        if config.engine_urls:
-            return [Attached(url) for url in config.engine_urls]
-        logs = [self._log(number) for number in range(config.samplers)]
-        width = config.tensor_parallel
-        first = config.workers if self.lora and not config.colocate else 0
-        starts = range(first, first + config.samplers * width, width)
-        return [
-            Server(*what, range(start, start + width) if count_gpus(config) else None, log=file)
-            for start, file in zip(starts, logs, strict=True)
-        ]
 
     def _log(self, number: int) -> Path | None:
         if not isinstance(config := self.config, JobConfig):

@@ -1,4 +1,4 @@
-"""The command line and the environment of a server that is started for a run."""
+"""The command line and the environment variables for starting a vLLM or SGLang server."""
 
 import os
 import shutil
@@ -8,16 +8,16 @@ from pathlib import Path
 from stemloop.errors import InputError
 from stemloop.model.config import BackendConfig
 
-VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # it accepts no other limits
-# What would make a server join the learner's process group or Ray, or import our packages.
-OURS = (
+VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # its choices for --max-lora-rank
+# Prefixes of variables that would make a server join our process group or Ray, or import our code.
+NOT_INHERITED = (
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_"),
     *("TORCHELASTIC_", "PET_", "RAY_", "PYTHONPATH", "PYTHONHOME", "SGLANG_RETURN_ORIGINAL"),
 )
-QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+NO_STATS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
-def interpreter(config: BackendConfig) -> str:
+def find_python(config: BackendConfig) -> str:
     if not config.engine_python:
         raise InputError(
             f"backend.engine={config.engine} needs backend.engine_python, the Python of an "
@@ -28,17 +28,20 @@ def interpreter(config: BackendConfig) -> str:
     return os.path.abspath(found)  # not resolved: a virtual environment's Python is a link
 
 
-def arguments(config: BackendConfig, model: str, lora_rank: int | None, key: str) -> list[str]:
-    """All but the address. The user's arguments come last, and so win."""
-    rank = lora_rank or 0
-    own = _vllm(config, model, rank) if config.engine == "vllm" else _sglang(config, model, rank)
-    own += ["--api-key", key] if config.engine == "sglang" else []  # it reads no variable
-    return [*own, "--dtype", config.dtype, *config.engine_args]
+def build_arguments(
+    config: BackendConfig, model: str, lora_rank: int | None, key: str
+) -> list[str]:
+    """Return all arguments but the address. The user's come last, so they override ours."""
+    if config.engine == "vllm":
+        arguments = _vllm(config, model, lora_rank or 0)
+    else:  # SGLang can't read its key from a variable
+        arguments = [*_sglang(config, model, lora_rank or 0), "--api-key", key]
+    return [*arguments, "--dtype", config.dtype, *config.engine_args]
 
 
 def _vllm(config: BackendConfig, model: str, rank: int) -> list[str]:
-    if rank > VLLM_RANKS[-1]:
-        raise InputError(f"vLLM takes adapters up to rank {VLLM_RANKS[-1]}: lower lora.rank")
+    if rank > VLLM_LORA_RANKS[-1]:
+        raise InputError(f"vLLM takes adapters up to rank {VLLM_LORA_RANKS[-1]}: lower lora.rank")
     options = (
         f"--tensor-parallel-size {config.tensor_parallel} --distributed-executor-backend mp "
         f"--gpu-memory-utilization {config.engine_memory} --logprobs-mode processed_logprobs "
@@ -46,7 +49,7 @@ def _vllm(config: BackendConfig, model: str, rank: int) -> list[str]:
         "--middleware stemloop_guard.Guard --disable-uvicorn-access-log"
     )
     if rank:
-        limit = min(allowed for allowed in VLLM_RANKS if allowed >= rank)
+        limit = min(allowed for allowed in VLLM_LORA_RANKS if allowed >= rank)
         options += f" --enable-lora --max-lora-rank {limit} --max-loras 2"
     if config.colocate:
         options += " --enable-sleep-mode"
@@ -66,23 +69,23 @@ def _sglang(config: BackendConfig, model: str, rank: int) -> list[str]:
     return ["-m", "sglang.launch_server", "--model-path", model, *options.split()]
 
 
-def variables(
+def build_env(
     config: BackendConfig, lora_rank: int | None, gpus: Sequence[int] | None, key: str
 ) -> dict[str, str]:
-    own = {name: value for name, value in os.environ.items() if not name.startswith(OURS)} | QUIET
-    # Both compile kernels with tools from their own environment.
-    own["PATH"] = os.pathsep.join([os.path.dirname(interpreter(config)), *os.get_exec_path()])
+    env = {k: v for k, v in os.environ.items() if not k.startswith(NOT_INHERITED)} | NO_STATS
+    # Both engines compile kernels with tools from their own environment.
+    env["PATH"] = os.pathsep.join([os.path.dirname(find_python(config)), *os.get_exec_path()])
     if gpus is not None:
-        own["CUDA_VISIBLE_DEVICES"] = _devices(gpus)
+        env["CUDA_VISIBLE_DEVICES"] = _devices(gpus)
     if config.colocate:  # expandable segments can't be put to sleep
-        own.pop("PYTORCH_CUDA_ALLOC_CONF", None)
-        own.pop("PYTORCH_ALLOC_CONF", None)
+        env.pop("PYTORCH_CUDA_ALLOC_CONF", None)
+        env.pop("PYTORCH_ALLOC_CONF", None)
     if config.engine == "vllm":
-        own["VLLM_API_KEY"], own["PYTHONPATH"] = key, str(Path(__file__).parent / "inside")
-        own["VLLM_USE_RUST_FRONTEND"] = "0"  # which would not run the guard
-        own["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = str(int(bool(lora_rank)))
-        own["VLLM_SERVER_DEV_MODE"] = str(int(lora_rank == 0 or config.colocate))
-    return own
+        env["VLLM_API_KEY"], env["PYTHONPATH"] = key, str(Path(__file__).parent / "inside")
+        env["VLLM_USE_RUST_FRONTEND"] = "0"  # the Rust frontend would not run our middleware
+        env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = str(int(bool(lora_rank)))
+        env["VLLM_SERVER_DEV_MODE"] = str(int(lora_rank == 0 or config.colocate))
+    return env
 
 
 def _devices(gpus: Sequence[int]) -> str:

@@ -1,4 +1,4 @@
-"""Checking that the servers sample from the policy that the learner trains."""
+"""Check that the servers sample from the policy that the learner trains."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -15,22 +15,20 @@ from stemloop.records import Datum, SamplingParams, Turn
 
 log = logging.getLogger("stemloop")
 
-OPENINGS = ("Once upon a time,", "My favourite", "def ", "Last week, the") * 2
-PROBE = SamplingParams(24, 0.6, frozenset())  # not at 1, where both conventions give the same
-CLEAR = 5  # how many times the noise an update must be before its absence can be seen
-FLOOR = 1e-5  # the noise of float32
-RAW = {
+PROBE_PROMPTS = ("Once upon a time,", "My favourite", "def ", "Last week, the") * 2
+PROBE_PARAMS = SamplingParams(24, 0.6, frozenset())  # at 1, raw log-probs would look right too
+DETECTABLE = 5  # an update this many times the noise shows whether a server applied it
+FLOAT32_NOISE = 1e-5
+RAW_LOGPROBS_FIX = {
     "vllm": "start it with --logprobs-mode processed_logprobs",
     "sglang": "start it without SGLANG_RETURN_ORIGINAL_LOGPROB",
 }
-Probe = Callable[
-    [Sequence[Sequence[int]], SamplingParams], dict[str, list[Turn]]
-]  # turns by server
+Probe = Callable[[Sequence[Sequence[int]], SamplingParams], dict[str, list[Turn]]]
 Logprobs = Sequence[Sequence[float]]
 
 
-class Agreement:
-    """Compares at the start, after the first update, and once the policy has clearly moved.
+class LogprobCheck:
+    """Compares log-probs at the start, after the first update, and once the policy has moved.
 
     A first update is often smaller than bfloat16's noise, and a server that ignored it would pass.
     So the learner scores the first samples again after each update, until it has moved far enough.
@@ -42,48 +40,51 @@ class Agreement:
         self.config, self.source, self.learner, self.probe = config, source, learner, probe
         with reading(source.name):
             tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder)
-        self.prompts = [tokenizer.encode(text) for text in OPENINGS]
-        self._first: list[Turn] = []
-        self._began: Logprobs = []  # the learner's log-probs of those, at the start
-        self._noise = FLOOR
-        self._updated = self._proven = False
+        self.prompts = [tokenizer.encode(text) for text in PROBE_PROMPTS]
+        self._first_turns: list[Turn] = []
+        self._first_logprobs: Logprobs = []  # the learner's, at the start
+        self._noise = FLOAT32_NOISE
+        self._updated = self._verified = False
 
-    def moved(self) -> float:
-        """How far the learner's log-probs are from the start, while that still matters."""
-        if not self._first or self._proven:
+    def measure_drift(self) -> float:
+        """Return how far the learner's log-probs have moved, or 0 if no check is left to do."""
+        if not self._first_turns or self._verified:
             return 0.0
-        return _gap(self._began, self._score(self._first))
+        return _gap(self._first_logprobs, self._score(self._first_turns))
 
-    def check(self, moved: float) -> None:
-        """Call with `moved()` once the servers have the learner's weights."""
-        clear = moved > CLEAR * self._noise
-        if self._first and not clear and (self._updated or not moved):
+    def check(self, drift: float) -> None:
+        """Call with `measure_drift()` once the servers have the learner's weights."""
+        detectable = drift > DETECTABLE * self._noise
+        if self._first_turns and not detectable and (self._updated or not drift):
             return
-        found = self.probe(self.prompts, PROBE)
-        scores = {server: self._score(turns) for server, turns in found.items()}
-        gaps = {s: _gap([turn.logprobs for turn in found[s]], scores[s]) for s in found}
+        turns = self.probe(self.prompts, PROBE_PARAMS)
+        scores = {server: self._score(turns[server]) for server in turns}
+        gaps = {s: _gap([turn.logprobs for turn in turns[s]], scores[s]) for s in turns}
         for server, gap in gaps.items():
-            if cause := self._cause(found[server], gap, moved if clear else None):
+            if cause := self._diagnose(turns[server], gap, drift if detectable else None):
                 raise StemloopError(
                     f"the log-probs of {server} differ from the learner's by {gap:.2g} a token: "
                     f"{cause}"
                 )
-        if self._first:
-            self._updated, self._proven = True, clear
+        if self._first_turns:
+            self._updated, self._verified = True, detectable
         else:
-            self._first, self._began = next(iter(found.values())), next(iter(scores.values()))
-            self._noise = max(FLOOR, *gaps.values())
+            server = next(iter(turns))
+            self._first_turns, self._first_logprobs = turns[server], scores[server]
+            self._noise = max(FLOAT32_NOISE, *gaps.values())
             log.info("the servers' log-probs are within %.1g of the learner's", self._noise)
 
-    def _cause(self, turns: list[Turn], gap: float, moved: float | None) -> str | None:
+    def _diagnose(self, turns: list[Turn], gap: float, drift: float | None) -> str | None:
         config = self.config
-        if not self._first and gap > FLOOR:
+        if not self._first_turns and gap > FLOAT32_NOISE:
             raw = _gap([turn.logprobs for turn in turns], self._score(turns, temperature=1))
             if raw < gap / 3:
-                return f"it gives them from before the temperature; {RAW[config.engine]}"
-        if moved and gap > moved / 2:
+                return (
+                    f"it gives them from before the temperature; {RAW_LOGPROBS_FIX[config.engine]}"
+                )
+        if drift and gap > drift / 2:
             return (
-                f"training has moved the learner's by {moved:.2g}, so the server does not apply "
+                f"training has moved the learner's by {drift:.2g}, so the server does not apply "
                 "the new weights. See its log for layers that it skipped, and check lora.targets"
             )
         if gap <= config.engine_tolerance:
@@ -93,7 +94,9 @@ class Agreement:
             "of the trained layers. If rounding is the cause, raise backend.engine_tolerance"
         )
 
-    def _score(self, turns: Sequence[Turn], temperature: float = PROBE.temperature) -> Logprobs:
+    def _score(
+        self, turns: Sequence[Turn], temperature: float = PROBE_PARAMS.temperature
+    ) -> Logprobs:
         return self.learner.logprobs([Datum.of(turn) for turn in turns], temperature).logprobs
 
 

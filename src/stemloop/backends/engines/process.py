@@ -1,4 +1,4 @@
-"""A vLLM or SGLang server as a process of ours, from the engine's own environment."""
+"""Run a vLLM or SGLang server as a child process, from the engine's own Python environment."""
 
 import os
 import secrets
@@ -20,17 +20,17 @@ from stemloop.errors import InputError, StemloopError, first_line
 from stemloop.model.config import BackendConfig
 from stemloop.utils.secrets import HIDDEN, scrub
 
-# The shell becomes the server, and leaves behind a reader of our pipe. The pipe closes however
-# this process ends, and the reader then kills the server's whole process group.
-TETHER = 'exec 3<&0; (read _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
-GRACE = 10  # seconds for a server to end by itself
-TAIL = 30  # lines of the log in an error
+# A shell script that runs the server, and a watchdog that reads our pipe. The pipe closes however
+# this process ends, and the watchdog then kills the server's whole process group.
+WATCHDOG = 'exec 3<&0; (read _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+SHUTDOWN_SECONDS = 10  # for a server to exit before it is killed
+TAIL_LINES = 30  # of the log, quoted in an error
 
 
-class Server:
-    """`lora_rank` is the adapter's, trained or not; 0 to train full weights; else None.
+class ServerProcess:
+    """`lora_rank` is the rank of the adapter to serve, 0 if full weights are trained, else None.
 
-    `gpus` count among the visible devices. The server's output is added to `log`.
+    `gpus` are indices among the visible devices. The server's output is appended to `log`.
     """
 
     def __init__(
@@ -44,13 +44,13 @@ class Server:
     ) -> None:
         self.config, self.host, self.log = config, host, log
         self._key = secrets.token_hex(24)
-        arguments = commands.arguments(config, model, lora_rank, self._key)
-        self._command = [commands.interpreter(config), *arguments]
-        self._variables = commands.variables(config, lora_rank, gpus, self._key)
+        arguments = commands.build_arguments(config, model, lora_rank, self._key)
+        self._command = [commands.find_python(config), *arguments]
+        self._env = commands.build_env(config, lora_rank, gpus, self._key)
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> str:
-        """The URL, once the server is healthy. Its password is the key: `scrub` it for display."""
+        """Return the URL once the server is healthy. It holds the key: `scrub` it for display."""
         self.close()
         port = _free_port(self.host)
         address = f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
@@ -58,51 +58,62 @@ class Server:
             with suppress(OSError):  # an evaluation's folder need not be on this node
                 self.log.parent.mkdir(parents=True, exist_ok=True)
         self._process = process = subprocess.Popen(
-            ["/bin/sh", "-c", TETHER, "sh", *self._command, "--host", self.host, f"--port={port}"],
+            [
+                "/bin/sh",
+                "-c",
+                WATCHDOG,
+                "sh",
+                *self._command,
+                "--host",
+                self.host,
+                f"--port={port}",
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=self._variables,
+            env=self._env,
             start_new_session=True,
         )
-        tail: deque[str] = deque(maxlen=TAIL)
-        reader = threading.Thread(target=self._record, args=(process.stdout, tail), daemon=True)
+        tail: deque[str] = deque(maxlen=TAIL_LINES)
+        reader = threading.Thread(
+            target=self._copy_output, args=(process.stdout, tail), daemon=True
+        )
         reader.start()
         try:
-            trouble = self._wait(process, f"http://{address}/health")
+            problem = self._wait_until_healthy(process, f"http://{address}/health")
         except BaseException:
             self.close()
             raise
-        if trouble:
+        if problem:
             self.close()
-            reader.join(GRACE)
+            reader.join(SHUTDOWN_SECONDS)
             where = f"The end of {self.log}" if self.log else "Its last lines"
-            said = "".join(tail.copy()).rstrip() or "(nothing)"
-            raise StemloopError(f"the {self.config.engine} server {trouble}. {where}:\n{said}")
+            output = "".join(tail.copy()).rstrip() or "(nothing)"
+            raise StemloopError(f"the {self.config.engine} server {problem}. {where}:\n{output}")
         return f"http://stemloop:{self._key}@{address}"
 
     def close(self) -> None:
         process, self._process = self._process, None
         if process is None:
             return
-        family: list[psutil.Process] = []
+        descendants: list[psutil.Process] = []
         if process.poll() is None:
             with suppress(psutil.Error):
-                family = psutil.Process(process.pid).children(recursive=True)
+                descendants = psutil.Process(process.pid).children(recursive=True)
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
-                process.wait(GRACE)
+                process.wait(SHUTDOWN_SECONDS)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
-        for member in family:  # any that left the group
+        for member in descendants:  # any that left the group
             with suppress(psutil.Error):
                 member.kill()
         process.wait()
         if process.stdin:
             process.stdin.close()
 
-    def _wait(self, process: subprocess.Popen[bytes], url: str) -> str | None:
-        """What went wrong, if the server does not become healthy."""
+    def _wait_until_healthy(self, process: subprocess.Popen[bytes], url: str) -> str | None:
+        """Return what went wrong, or None once the server is healthy."""
         deadline = time.monotonic() + self.config.timeout
         with httpx2.Client(trust_env=False, timeout=min(30, self.config.timeout)) as client:
             while process.poll() is None:
@@ -114,8 +125,8 @@ class Server:
                 time.sleep(0.1)
         return f"ended with code {process.returncode} as it started"
 
-    def _record(self, output: Iterable[bytes], tail: deque[str]) -> None:
-        """Servers print their arguments, the key among them."""
+    def _copy_output(self, output: Iterable[bytes], tail: deque[str]) -> None:
+        """Hide the key, which servers print with their arguments."""
         for raw in output:
             tail.append(line := scrub(raw.decode(errors="replace").replace(self._key, HIDDEN)))
             if self.log:  # a full disk must not stop the reading, or the server would block

@@ -1,227 +1,254 @@
-"""One replica, kept alive and on the wanted weights. All of this runs on one event loop."""
+"""Keep one server running and on the right weights. All of this runs on one event loop."""
 
 import asyncio
 import logging
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
-from stemloop.backends.engines.clients import DIALECTS, Dialect, Edition, Hung, Lost, Stretch
+from stemloop.backends.engines.clients import (
+    CLIENTS,
+    Chunk,
+    EngineClient,
+    ServerTimeout,
+    ServerUnavailable,
+    WeightVersion,
+)
 from stemloop.errors import InputError, StemloopError
 from stemloop.model.config import BackendConfig
 from stemloop.records import SamplingParams, Turn
+from stemloop.utils.retry import RetryPolicy
 
 log = logging.getLogger("stemloop")
 
-PAUSES = (0.1, 1, 4)  # seconds before each further try
-STRETCH = 2048  # tokens in one request, so that a long reply is not taken for a hung server
-GRACE = 2  # seconds for interrupted requests to return what they have
+T = TypeVar("T")
+
+RETRY = RetryPolicy(retries=3)
+CHUNK_TOKENS = 2048  # per request, so that a long reply is not mistaken for a hung server
+DRAIN_SECONDS = 2  # for interrupted requests to return what they have
 
 
-class Replica(Protocol):
+class Server(Protocol):
     def start(self) -> str:
-        """Start the server, or start it again, and return its URL."""
+        """Start or restart the server, and return its URL."""
 
     def close(self) -> None: ...
 
 
-class Station:
-    """`edition` and `asleep` are what is wanted; `_settle` makes the server agree with them."""
+class Replica:
+    """`weights` and `asleep` are the desired state. `_reconcile` brings the server into it."""
 
-    server: Dialect
+    client: EngineClient  # set once the server has started
 
-    def __init__(self, config: BackendConfig, replica: Replica, at_once: int) -> None:
-        self.config, self.replica = config, replica
-        self.edition, self.asleep = Edition(), False
-        self.held: set[Edition] = set()  # what the server has loaded, and may read again
+    def __init__(self, config: BackendConfig, server: Server, max_requests: int) -> None:
+        self.config, self.server = config, server
+        self.weights, self.asleep = WeightVersion(), False
+        self.loaded: set[WeightVersion] = set()  # the server may read their files again
         self._paused = self._sleeping = False
         self.failure: StemloopError | None = None
-        self._calls: dict[asyncio.Task[Stretch], Edition] = {}
-        self._era = 0  # counts the changes that may cut requests short
-        self._turn = asyncio.Condition()  # held to send a request, and while the server changes
-        self._room = asyncio.Semaphore(at_once)
+        self._calls: dict[asyncio.Task[Chunk], WeightVersion] = {}
+        self._epoch = 0  # counts the changes that may cut requests short
+        self._lock = asyncio.Condition()  # held to send a request, and to change the server
+        self._slots = asyncio.Semaphore(max_requests)
         self._starting: Future[str] | None = None
         self._model = ""  # what the server ran at the start
 
     async def open(self) -> str:
-        """Start the replica. Returns the model that it serves."""
+        """Start the server, and return the model that it serves."""
         await self._start()
         try:
-            self._model = await self.server.model()
-        except Lost as error:
+            self._model = await self.client.model()
+        except ServerUnavailable as error:
             raise InputError(f"{error}. Is it running?") from error
         return self._model
 
-    async def change(self, edition: Edition | None, asleep: bool) -> None:
-        async with self._turn:
-            self.edition, self.asleep = edition or self.edition, asleep
-            self._turn.notify_all()
-            await self._settle()
+    async def set_state(self, weights: WeightVersion | None, asleep: bool) -> None:
+        async with self._lock:
+            self.weights, self.asleep = weights or self.weights, asleep
+            self._lock.notify_all()
+            await self._reconcile()
 
-    async def reply(self, prompt: Sequence[int], seed: int, params: SamplingParams) -> Turn:
-        """A reply that is cut short goes on from its last token, with the weights of that time."""
+    async def generate(self, prompt: Sequence[int], seed: int, params: SamplingParams) -> Turn:
+        """Sample one reply, chunk by chunk. Each chunk uses the weights that are current then."""
         tokens: list[int] = []
         logprobs: list[float] = []
         versions: list[int] = []
         while True:
-            left = min(params.max_new_tokens - len(tokens), STRETCH)
-            async with self._room:
-                found, version = await self._stretch(
-                    [*prompt, *tokens], seed, replace(params, max_new_tokens=left)
+            max_tokens = min(params.max_new_tokens - len(tokens), CHUNK_TOKENS)
+            async with self._slots:
+                chunk, version = await self._generate_chunk(
+                    [*prompt, *tokens], seed, replace(params, max_new_tokens=max_tokens)
                 )
-            tokens += found.tokens
-            logprobs += found.logprobs
-            versions += [version] * len(found.tokens)
+            tokens += chunk.tokens
+            logprobs += chunk.logprobs
+            versions += [version] * len(chunk.tokens)
             stopped = tokens[-1] in params.stop
-            if stopped or found.full or len(tokens) >= params.max_new_tokens:
+            if stopped or chunk.context_full or len(tokens) >= params.max_new_tokens:
                 finish: Literal["stop", "length"] = "stop" if stopped else "length"
                 return Turn(prompt, tokens, logprobs, finish, versions[0], versions)
-            seed = random.Random(seed).getrandbits(63)  # or the same draws would come again
+            seed = random.Random(seed).getrandbits(63)  # so the next chunk gets new random numbers
 
-    async def leave(self) -> None:
-        """Hand back a server that outlives the run: awake, and without our adapters."""
+    async def release(self) -> None:
+        """Leave a server that outlives the run awake, and without our adapters."""
         with suppress(StemloopError, TimeoutError):
             async with asyncio.timeout(30):
-                self.edition, self.asleep = Edition(), False
+                self.weights, self.asleep = WeightVersion(), False
                 await self._apply()
 
     async def close(self) -> None:
-        if hasattr(self, "server"):
-            await self.server.close()
-        await asyncio.to_thread(self.replica.close)
+        if hasattr(self, "client"):
+            await self.client.close()
+        await asyncio.to_thread(self.server.close)
         if self._starting and not self._starting.done():  # it may yet bring up a process
-            self._starting.add_done_callback(lambda _: self.replica.close())
+            self._starting.add_done_callback(lambda _: self.server.close())
 
-    async def _stretch(
+    async def _generate_chunk(
         self, prompt: list[int], seed: int, params: SamplingParams
-    ) -> tuple[Stretch, int]:
-        """At least one token, and the version that it came from."""
-        pauses = list(PAUSES)
-        while True:
-            async with self._turn:
-                await self._turn.wait_for(lambda: not self.asleep)
-                if self.failure:
-                    raise self.failure
-                edition, era = self.edition, self._era
-                call = asyncio.create_task(self.server.generate(prompt, seed, params, edition))
-                self._calls[call] = edition
-            try:
-                await asyncio.wait([call])
-            finally:
-                call.cancel()
-                del self._calls[call]
-            try:
-                if not call.cancelled() and (found := call.result()).tokens:
-                    await self._tidy(edition)
-                    return found, edition.version
-                if era == self._era:  # we did not cut it short
-                    raise Lost(f"{self.server} gave up a request")
-            except Lost as trouble:
-                if not pauses:
-                    raise StemloopError(f"{trouble} (tried {len(PAUSES) + 1} times)") from trouble
-                await asyncio.sleep(pauses.pop(0))
-                async with self._turn:
-                    if era == self._era:  # else another request has seen to it
-                        await self._settle(trouble)
+    ) -> tuple[Chunk, int]:
+        """Return at least one token, and the version of the weights that it came from."""
+        epoch = self._epoch
 
-    async def _tidy(self, used: Edition) -> None:
-        if used != self.edition and used not in self._calls.values():
-            async with self._turn:
-                await self._drop_unused()
+        async def attempt(error: ServerUnavailable | None) -> tuple[Chunk, int]:
+            nonlocal epoch
+            if error:
+                async with self._lock:
+                    if epoch == self._epoch:  # otherwise another request has handled it
+                        await self._reconcile(error)
+            while True:
+                async with self._lock:
+                    await self._lock.wait_for(lambda: not self.asleep)
+                    if self.failure:
+                        raise self.failure
+                    weights, epoch = self.weights, self._epoch
+                    call = asyncio.create_task(self.client.generate(prompt, seed, params, weights))
+                    self._calls[call] = weights
+                try:
+                    await asyncio.wait([call])
+                finally:
+                    call.cancel()
+                    del self._calls[call]
+                if not call.cancelled() and (chunk := call.result()).tokens:
+                    if weights != self.weights and weights not in self._calls.values():
+                        async with self._lock:
+                            await self._drop_unused()
+                    return chunk, weights.version
+                if epoch == self._epoch:  # we did not interrupt it
+                    raise ServerUnavailable(f"{self.client} gave up a request")
 
-    async def _settle(self, trouble: Lost | None = None) -> None:
-        pauses = list(PAUSES)
-        while not self.failure:
+        return await _with_retries(attempt)
+
+    async def _reconcile(self, error: ServerUnavailable | None = None) -> None:
+        async def attempt(error: ServerUnavailable | None) -> None:
+            if error:
+                await self._recover(error)
+                await self._check_model()
+            await self._apply()
+
+        if not self.failure:
             try:
-                if trouble:
-                    await self._revive(trouble)
-                    await self._check_model()
-                return await self._apply()
-            except Lost as error:
-                if not pauses:
-                    self.failure = StemloopError(f"{error} (tried {len(PAUSES) + 1} times)")
-                else:
-                    trouble = error
-                    await asyncio.sleep(pauses.pop(0))
-            except StemloopError as error:
-                self.failure = error
+                return await _with_retries(attempt, error)
+            except StemloopError as failure:
+                self.failure = failure
         raise self.failure
 
     async def _apply(self) -> None:
-        server, edition = self.server, self.edition
+        client, weights = self.client, self.weights
         if self.asleep:
             if not self._sleeping:
                 await self._pause()
-                await server.sleep()
+                await client.sleep()
                 self._sleeping = True
             return
         if self._sleeping:
-            await server.wake()
+            await client.wake()
             self._sleeping = False
-        new = edition not in self.held
-        if new and edition.whole:
+        new = weights not in self.loaded
+        if new and weights.is_full_model:
             await self._pause()
-            await server.replace_weights(edition)
-            self.held = {edition}
+            await client.replace_weights(weights)
+            self.loaded = {weights}
         if self._paused:
-            await server.resume()
+            await client.resume()
             self._paused = False
-        if new and edition.adapter:  # requests under way finish on the adapter that they have
-            await server.add_adapter(edition)
-            self.held.add(edition)
+        if new and weights.adapter:  # requests under way finish on the adapter that they have
+            await client.add_adapter(weights)
+            self.loaded.add(weights)
         await self._drop_unused()
 
     async def _drop_unused(self) -> None:
-        for old in self.held - {self.edition, *self._calls.values()}:
+        for old in self.loaded - {self.weights, *self._calls.values()}:
             if old.adapter and not self._paused:
-                with suppress(StemloopError):  # a server that was started again has forgotten it
-                    await self.server.drop_adapter(old)
-                self.held.discard(old)
+                with suppress(StemloopError):  # a restarted server has forgotten it
+                    await self.client.drop_adapter(old)
+                self.loaded.discard(old)
 
     async def _pause(self) -> None:
-        self._era += 1
+        self._epoch += 1
         self._paused = True
-        await self.server.pause()
-        # One that was still on its way would wait there, and run on weights that we don't expect.
+        await self.client.pause()
+        # A request that arrives after the pause would wait, then run on the wrong weights.
         if self._calls:
-            await asyncio.wait(list(self._calls), timeout=GRACE)
+            await asyncio.wait(list(self._calls), timeout=DRAIN_SECONDS)
         await self._cancel()
 
     async def _cancel(self) -> None:
         if calls := [call for call in self._calls if call.cancel()]:
             await asyncio.wait(calls)
 
-    async def _revive(self, trouble: Lost) -> None:
+    async def _recover(self, error: ServerUnavailable) -> None:
         """Even a healthy server gets the weights again: somebody may have restarted it."""
-        self._era += 1
-        self.held.discard(self.edition)
-        if not (isinstance(trouble, Hung) or self._paused) and await self.server.healthy():
-            log.warning("%s; trying again", trouble)
+        self._epoch += 1
+        self.loaded.discard(self.weights)
+        if (
+            not (isinstance(error, ServerTimeout) or self._paused)
+            and await self.client.is_healthy()
+        ):
+            log.warning("%s; trying again", error)
             return
-        log.warning("%s; its requests wait until it runs again", trouble)
+        log.warning("%s; its requests wait until it runs again", error)
         await self._cancel()
         await self._start()
         deadline = time.monotonic() + self.config.timeout
-        while not await self.server.healthy():
+        while not await self.client.is_healthy():
             if time.monotonic() > deadline:
-                raise StemloopError(f"{trouble}, and it was not back within backend.timeout")
+                raise StemloopError(f"{error}, and it was not back within backend.timeout")
             await asyncio.sleep(0.5)
         self._paused = self._sleeping = False
 
     async def _check_model(self) -> None:
-        """Whoever started the server again may have given it another model."""
-        if not self.edition.whole and (model := await self.server.model()) != self._model:
-            raise StemloopError(f"{self.server} now serves {model}, not {self._model}")
+        """Whoever restarted the server may have given it another model."""
+        if not self.weights.is_full_model and (model := await self.client.model()) != self._model:
+            raise StemloopError(f"{self.client} now serves {model}, not {self._model}")
 
     async def _start(self) -> None:
-        pool = ThreadPoolExecutor(1)  # a shared pool would start only a few replicas at once
-        self._starting = pool.submit(self.replica.start)
+        pool = ThreadPoolExecutor(1)  # a shared pool would start only a few servers at once
+        self._starting = pool.submit(self.server.start)
         pool.shutdown(wait=False)
         url = await asyncio.wrap_future(self._starting)
-        if hasattr(self, "server"):
-            await self.server.close()
-        self.server = DIALECTS[self.config.engine](url, self.config.timeout)
+        if hasattr(self, "client"):
+            await self.client.close()
+        self.client = CLIENTS[self.config.engine](url, self.config.timeout)
+
+
+async def _with_retries(
+    attempt: Callable[[ServerUnavailable | None], Awaitable[T]],
+    error: ServerUnavailable | None = None,
+) -> T:
+    """Retry while the server is unavailable. Each attempt gets the previous error, to recover."""
+
+    async def run() -> T:
+        nonlocal error
+        try:
+            return await attempt(error)
+        except ServerUnavailable as latest:
+            error = latest
+            raise
+
+    try:
+        return await RETRY.async_retrying(on=ServerUnavailable)(run)
+    except ServerUnavailable as last:
+        raise StemloopError(f"{last} (tried {RETRY.retries + 1} times)") from last

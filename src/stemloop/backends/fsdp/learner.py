@@ -1,4 +1,4 @@
-"""One rank of a Learner. Every rank makes the same calls, each with its own share of the data."""
+"""One rank of an FSDP learner. Every rank makes the same calls, each on its part of the batch."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,7 +24,7 @@ from stemloop.records import Datum, ForwardBackwardOutput
 
 
 class _Root(nn.Module):
-    """FSDP gathers the embeddings and the head around a call of this."""
+    """The root module. FSDP gathers the embeddings and the head for each call of it."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -34,33 +34,35 @@ class _Root(nn.Module):
         return run()
 
 
-class _InStep(Pace):
+class _LockStep(Pace):
+    """Keeps the ranks in step: while any rank has a forward pass to run, all of them run one."""
+
     in_step = True
 
     def __init__(self, root: Any) -> None:
         self.root = root
 
     def more(self, mine: bool) -> bool:
-        return bool(_total(float(mine)))
+        return bool(_all_reduce_sum(float(mine)))
 
     def forward(self, run: Callable[[], T]) -> T:
         result: T = self.root(run)
         return result
 
 
-def _total(value: float) -> float:
+def _all_reduce_sum(value: float) -> float:
     dist.all_reduce(total := torch.tensor(value, dtype=torch.float64))
     return float(total)
 
 
 def _shard(policy: Policy, full: bool, offload: bool) -> Any:
-    """Layer by layer from the mapped files, so that no rank ever holds more than one whole."""
+    """Shard layer by layer from memory-mapped files, so no rank holds more than one whole layer."""
     root: Any = _Root(policy.model)
-    low = full and policy.dtype != torch.float32
+    mixed_precision = full and policy.dtype != torch.float32
     options: dict[str, Any] = {
         "mesh": init_device_mesh(policy.device.type, (dist.get_world_size(),)),
         "mp_policy": MixedPrecisionPolicy(
-            policy.dtype if low else None, torch.float32, cast_forward_inputs=False
+            policy.dtype if mixed_precision else None, torch.float32, cast_forward_inputs=False
         ),
         "ignored_params": {p for p in root.parameters() if not p.is_floating_point()},  # 4-bit
     }
@@ -71,7 +73,7 @@ def _shard(policy: Policy, full: bool, offload: bool) -> Any:
             if type(p) is nn.Parameter:  # neither sharded already nor quantised
                 p.data = p.data.to(torch.float32 if p.requires_grad else policy.dtype)
         part = fully_shard(module, reshard_after_forward=module is not root, **options)
-        # Each datum's weights already divide by the whole step, so gradients are summed.
+        # Each datum's weights are already divided by the whole batch's size, so sum gradients.
         part.set_gradient_divide_factor(1.0)
         part.set_force_sum_reduction_for_comms(True)
     root.set_reshard_after_backward(False, recurse=False)
@@ -79,7 +81,7 @@ def _shard(policy: Policy, full: bool, offload: bool) -> Any:
 
 
 class _Gathered(Mapping[str, Tensor]):
-    """Whole tensors, one at a time. All ranks must ask for the same ones in the same order."""
+    """Gathers each tensor when it is read. All ranks must read the same ones in the same order."""
 
     def __init__(self, shards: Mapping[str, Any], device: torch.device) -> None:
         self.shards, self.device = shards, device
@@ -96,13 +98,15 @@ class _Gathered(Mapping[str, Tensor]):
 
 
 class ShardedLearner(LocalLearner):
+    """A learner whose parameters, gradients and optimizer state are sharded with FSDP2."""
+
     def __init__(
         self, source: ModelSource, backend: BackendConfig, lora: LoraConfig, seed: int
     ) -> None:
-        self.source, self.backend, self.lora = source, backend, lora
+        self.lora = lora
         policy = load_policy(source, None, backend, lora, seed, mapped=True)
         self.root = _shard(policy, not lora.rank, backend.cpu_offload)
-        self.pace = _InStep(self.root)
+        self.pace = _LockStep(self.root)
         super().__init__(policy)
 
     def keep_reference(self) -> None:
@@ -111,56 +115,56 @@ class ShardedLearner(LocalLearner):
     def _run(
         self, data: Sequence[Datum], loss: Loss | None, temperature: float
     ) -> ForwardBackwardOutput:
-        done = super()._run(data, loss, temperature)
+        output = super()._run(data, loss, temperature)
         for module in self.root.modules():
             if isinstance(module, FSDPModule):
-                module.reshard()  # what stays gathered would miss the next update
-        return done
+                module.reshard()  # a parameter that stayed gathered would miss the next update
+        return output
 
     def _swap(self, tensors: list[Tensor]) -> None:
-        """In place, since FSDP keeps its own view of each shard."""
+        """Swap in place, because FSDP keeps its own view of each shard."""
         for i, shard in enumerate(map(local, self.trained.values())):
-            was = shard.clone()
+            previous = shard.clone()
             shard.copy_(tensors[i])
-            tensors[i] = was
+            tensors[i] = previous
 
-    def _clip(self, most: float) -> float:
+    def _clip(self, max_norm: float) -> float:
         gradients = [local(p.grad) for p in self.trained.values() if p.grad is not None]
-        own = float(torch.nn.utils.get_total_norm(gradients))
-        norm = float(_total(own * own) ** 0.5)
-        if norm > most:
-            torch._foreach_mul_(gradients, most / (norm + 1e-6))
+        local_norm = float(torch.nn.utils.get_total_norm(gradients))
+        norm = float(_all_reduce_sum(local_norm * local_norm) ** 0.5)
+        if norm > max_norm:
+            torch._foreach_mul_(gradients, max_norm / (norm + 1e-6))
         return norm
 
     def snapshot(self) -> Weights:
         return Weights(self.version, _Gathered(self.trained, self.policy.device))
 
     def save(self, folder: Path, optimizer: bool) -> None:
-        first = dist.get_rank() == 0
-        state = {name: whole.cpu() for name, whole in self.snapshot().tensors.items() if first}
-        if first:
-            kept = self.policy.model.state_dict()
-            buffers = {n: b.cpu() for n, b in self.policy.model.named_buffers() if n in kept}
+        is_writer = dist.get_rank() == 0
+        state = {name: whole.cpu() for name, whole in self.snapshot().tensors.items() if is_writer}
+        if is_writer:
+            persistent = self.policy.model.state_dict()
+            buffers = {n: b.cpu() for n, b in self.policy.model.named_buffers() if n in persistent}
             self.policy.save(folder, buffers | state)
         if optimizer:
             rest = self._moments()
             moments = {key: rest.pop(key) for key in list(rest) if key.endswith(MOMENTS)}
             if moments:
                 write_moments(folder / SHARDS, moments)
-            if first:
+            if is_writer:
                 save_file(rest, folder / OPTIMIZER)
 
     def _restore_weights(self, folder: Path) -> None:
-        wholes: Mapping[str, Tensor]
+        tensors: Mapping[str, Tensor]
         if self.lora.rank:
             tensors = load_file(folder / ADAPTER_WEIGHTS)  # peft leaves out the adapter's name
-            wholes = {name: tensors[name.replace(".default.", ".")] for name in self.trained}
+            tensors = {name: tensors[name.replace(".default.", ".")] for name in self.trained}
         else:
             saved = ModelSource(str(folder), folder, False)
-            plainly = BackendConfig(device="cpu", prefix_tree=False)
-            wholes = load_policy(saved, None, plainly, self.lora, mapped=True).trained()
+            on_cpu = BackendConfig(device="cpu", prefix_tree=False)
+            tensors = load_policy(saved, None, on_cpu, self.lora, mapped=True).trained()
         for name, parameter in self.trained.items():
-            local(parameter).copy_(own_rows(wholes[name].detach()))
+            local(parameter).copy_(own_rows(tensors[name].detach()))
 
     def _own(self, whole: Tensor, like: Tensor) -> Tensor:
         part = torch.empty_like(like.detach())

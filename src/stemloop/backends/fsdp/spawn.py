@@ -1,4 +1,4 @@
-"""Ranks that are children of this process. Run as a module, it is one of them."""
+"""FSDP ranks as child processes, each reached over a socket. Each child runs this module."""
 
 import json
 import os
@@ -7,58 +7,56 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
-from stemloop.backends.fsdp.rpc import Team, encoded
+from stemloop.backends.fsdp.worker_group import WorkerGroup
 from stemloop.errors import RankLost
 from stemloop.model.config import BackendConfig
-from stemloop.records import Json
-from stemloop.workers.errors import capture_errors, unwrap
+from stemloop.workers.errors import WorkerFailure, capture_errors
+from stemloop.workers.transport import encode_reply
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-class Spawned(Team):
+class SpawnedGroup(WorkerGroup):
     def __init__(self, config: BackendConfig) -> None:
         self.size, self._folder = config.workers, tempfile.TemporaryDirectory(prefix="stemloop-")
         self.processes: list[subprocess.Popen[bytes]] = []
         self._pipes: list[Connection] = []
         threads = max((os.cpu_count() or 1) // self.size, 1)
         defaults = {"OMP_NUM_THREADS": str(threads), "NCCL_SOCKET_IFNAME": LOOPBACK}
-        variables = defaults | dict(os.environ) | {"GLOO_SOCKET_IFNAME": LOOPBACK}
-        meeting = {"init_method": f"file://{self._folder.name}/meeting", "world_size": self.size}
+        env = defaults | dict(os.environ) | {"GLOO_SOCKET_IFNAME": LOOPBACK}
+        options = {"device": config.device, "timeout": config.timeout, "world_size": self.size}
+        options["init_method"] = f"file://{self._folder.name}/rendezvous"
         for rank in range(self.size):
-            ours, theirs = Pipe()
-            start = {"device": config.device, "gpu": rank, "seconds": config.timeout, "rank": rank}
-            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-            with theirs:
+            pipe, child_pipe = Pipe()
+            command = [sys.executable, "-P", "-m", __name__, str(child_pipe.fileno())]
+            with child_pipe:
                 process = subprocess.Popen(
-                    [*command, json.dumps(start | meeting)],
-                    env=variables,
-                    pass_fds=[theirs.fileno()],
+                    [*command, json.dumps(options | {"gpu": rank, "rank": rank})],
+                    env=env,
+                    pass_fds=[child_pipe.fileno()],
                     stdin=subprocess.DEVNULL,
                     stdout=2,
-                    start_new_session=True,  # Ctrl-C is the driver's, which saves a checkpoint
+                    start_new_session=True,  # only the driver gets Ctrl-C; it saves a checkpoint
                 )
             self.processes.append(process)
-            self._pipes.append(ours)
+            self._pipes.append(pipe)
 
-    def _call(self, order: str, arguments: Sequence[Json]) -> list[Any]:
-        results: dict[Any, Any] = {}
+    def _exchange(self, payloads: list[bytes]) -> Iterator[tuple[int, bytes]]:
         pipe: Any
         try:
-            for pipe, own in zip(self._pipes, arguments, strict=True):
-                pipe.send_bytes(encoded([order, own]))
-            while len(results) < self.size:
-                for pipe in wait(self._pipes):
-                    results[pipe] = unwrap(json.loads(pipe.recv_bytes()))
+            for pipe, payload in zip(self._pipes, payloads, strict=True):
+                pipe.send_bytes(payload)
+            for _ in payloads:
+                pipe = wait(self._pipes)[0]
+                yield self._pipes.index(pipe), pipe.recv_bytes()
         except (EOFError, OSError) as error:
             rank = self._pipes.index(pipe)
             code = self.processes[rank].wait()
             raise RankLost(f"learner rank {rank} ended with exit code {code}") from error
-        return [results[pipe] for pipe in self._pipes]
 
     def close(self) -> None:
         for process, pipe in zip(self.processes, self._pipes, strict=True):
@@ -68,22 +66,24 @@ class Spawned(Team):
         self._folder.cleanup()
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(1)
     os._exit(1)
 
 
 def main() -> None:
-    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
-    from stemloop.backends.fsdp.worker import Rank
+    threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
+    from stemloop.backends.fsdp.worker import RankWorker
 
     pipe = Connection(int(sys.argv[1]))
-    joined = capture_errors(lambda: Rank(**json.loads(sys.argv[2])))
+    worker = capture_errors(lambda: RankWorker(**json.loads(sys.argv[2])))
     try:
-        while True:
-            order = json.loads(pipe.recv_bytes())
-            pipe.send_bytes(encoded(joined["result"].do(*order) if "result" in joined else joined))
+        while payload := pipe.recv_bytes():
+            if isinstance(worker, WorkerFailure):
+                pipe.send_bytes(encode_reply(worker))
+            else:
+                pipe.send_bytes(worker.handle_bytes(payload))
     except (EOFError, OSError):
         os._exit(1)
 

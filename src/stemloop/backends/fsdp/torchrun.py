@@ -1,92 +1,100 @@
-"""Ranks that torchrun or a platform started, all with the same command. The first one drives."""
+"""FSDP ranks that torchrun or a platform started, reached over torch.distributed.
+
+Every rank runs the same command. Rank 0 is the driver as well as a worker.
+"""
 
 import atexit
 import functools
-import json
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import NoReturn
 
+import msgspec
 import torch
 import torch.distributed as dist
 
-from stemloop.backends.fsdp.rpc import Team, encoded
-from stemloop.backends.fsdp.worker import Rank
+from stemloop.backends.fsdp.worker import RankWorker
+from stemloop.backends.fsdp.worker_group import Unload, WorkerGroup
 from stemloop.errors import RankLost, StemloopError
-from stemloop.records import Json
 from stemloop.workers.errors import capture_errors, unwrap
+from stemloop.workers.transport import R, decode_reply
+from stemloop.workers.validation import Message
+
+STOP = b"stop"  # sent in place of a request
 
 
-class Launched(Team):
-    def __init__(self, device: str, seconds: float) -> None:
-        self.rank = Rank(device, int(os.environ.get("LOCAL_RANK", 0)), seconds)
+class TorchrunGroup(WorkerGroup):
+    def __init__(self, device: str, timeout: float) -> None:
+        self._worker = RankWorker(device, int(os.environ.get("LOCAL_RANK", 0)), timeout)
         self.size = dist.get_world_size()
         # The driver may be silent for days, while it evaluates or reads traces.
-        self._line = dist.new_group(backend="gloo", timeout=timedelta(days=20))
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=20))
 
-    def _call(self, order: str, arguments: Sequence[Json]) -> list[Any]:
+    def call(self, requests: Sequence[Message], reply: type[R]) -> list[R]:
         try:
-            results: list[Any] = unwrap(capture_errors(lambda: self._exchange(order, arguments)))
+            return unwrap(capture_errors(functools.partial(super().call, requests, reply)))
         except RankLost as error:  # only the launcher can start ranks again
             raise StemloopError(f"{error}. Start the job again, and it resumes") from error
-        return results
 
-    def _exchange(self, order: str, arguments: Sequence[Json]) -> list[Any]:
+    def _exchange(self, payloads: list[bytes]) -> Iterator[tuple[int, bytes]]:
         for rank in range(1, self.size):
-            self._send([order, arguments[rank]], rank)
-        own = unwrap(self.rank.do(order, arguments[0]))
-        return [own, *(unwrap(self._receive(rank)) for rank in range(1, self.size))]
+            self._send(payloads[rank], rank)
+        yield 0, self._worker.handle_bytes(payloads[0])
+        for rank in range(1, self.size):
+            yield rank, self._receive(rank)
 
     def close(self) -> None:
-        """The ranks stay for the next stage."""
+        """Free the model. The ranks keep running, for the next stage."""
         if not self.busy:
-            self.call("unload", [{}] * self.size)
+            self.send(Unload())
 
-    def dismiss(self) -> None:
+    def shut_down(self) -> None:
         if not self.busy:
-            capture_errors(lambda: [self._send(None, rank) for rank in range(1, self.size)])  # type: ignore[func-returns-value]
+            with suppress(RuntimeError):  # a rank has died
+                for rank in range(1, self.size):
+                    self._send(STOP, rank)
             dist.destroy_process_group()
 
-    def follow(self) -> NoReturn:
+    def serve_driver(self) -> NoReturn:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)  # the driver needs us for a last checkpoint
-        ended = capture_errors(self._obey)
-        if "failure" in ended:
-            print(f"error on rank {dist.get_rank()}: {ended['message']}", file=sys.stderr)
+        if failure := capture_errors(self._answer_requests):
+            print(f"error on rank {dist.get_rank()}: {failure.message}", file=sys.stderr)
             sys.stderr.flush()
-            os._exit(2 if ended["failure"] == "InputError" else 1)
+            os._exit(2 if failure.kind == "InputError" else 1)
         dist.destroy_process_group()
         sys.exit(0)
 
-    def _obey(self) -> None:
-        while order := self._receive(0):
-            unwrap(answer := self.rank.do(*order))  # a failure must not leave the others waiting
-            self._send(answer, 0)
+    def _answer_requests(self) -> None:
+        while (payload := self._receive(0)) != STOP:
+            reply = self._worker.handle_bytes(payload)
+            decode_reply(reply, msgspec.Raw)  # exit on a failure, or the other ranks would hang
+            self._send(reply, 0)
 
-    def _send(self, value: Any, rank: int) -> None:
-        content = torch.frombuffer(bytearray(encoded(value)), dtype=torch.uint8)
-        dist.send(torch.tensor(len(content)), rank, self._line)
-        dist.send(content, rank, self._line)
+    def _send(self, payload: bytes, rank: int) -> None:
+        dist.send(torch.tensor(len(payload)), rank, self._group)
+        dist.send(torch.frombuffer(bytearray(payload), dtype=torch.uint8), rank, self._group)
 
-    def _receive(self, rank: int) -> Any:
-        dist.recv(size := torch.tensor(0), rank, self._line)
-        dist.recv(content := torch.empty(int(size), dtype=torch.uint8), rank, self._line)
-        return json.loads(content.numpy().tobytes())
+    def _receive(self, rank: int) -> bytes:
+        dist.recv(size := torch.tensor(0), rank, self._group)
+        dist.recv(content := torch.empty(int(size), dtype=torch.uint8), rank, self._group)
+        return content.numpy().tobytes()
 
 
 @functools.cache
-def _joined() -> list[Launched]:
+def _joined() -> list[TorchrunGroup]:
     return []
 
 
-def join(device: str, seconds: float) -> Launched:
-    """Returns on the first rank only. The others work for it until its process ends."""
-    if not (teams := _joined()):  # torch has one group for a process
-        teams.append(Launched(device, seconds))
+def join_group(device: str, timeout: float) -> TorchrunGroup:
+    """Return the group on rank 0. The other ranks answer its requests, and exit when it does."""
+    if not (groups := _joined()):  # a process can join only once
+        groups.append(TorchrunGroup(device, timeout))
         if dist.get_rank():
-            teams[0].follow()
-        atexit.register(teams[0].dismiss)
-    return teams[0]
+            groups[0].serve_driver()
+        atexit.register(groups[0].shut_down)
+    return groups[0]

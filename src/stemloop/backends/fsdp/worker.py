@@ -1,4 +1,4 @@
-"""A process that holds part of the model, and does as the driver says."""
+"""The worker in each FSDP rank."""
 
 import gc
 from datetime import timedelta
@@ -7,89 +7,63 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from stemloop.backends.fsdp import worker_group as requests
 from stemloop.backends.fsdp.learner import ShardedLearner
-from stemloop.backends.fsdp.rpc import Recipe, shared
-from stemloop.backends.fsdp.sampler_worker import Hosted
 from stemloop.errors import InputError
-from stemloop.learner.config import AlgoConfig
-from stemloop.learner.losses import CrossEntropy, PolicyLoss
 from stemloop.model.hardware import pick_device
-from stemloop.protocols import Weights
-from stemloop.records import AdamParams, Datum, Json
-from stemloop.workers.errors import capture_errors
+from stemloop.workers.messages import ForwardBackward, check_shared_folder
+from stemloop.workers.validation import Message
+from stemloop.workers.worker import Worker
 
 
-class Rank:
+class RankWorker(Worker):
+    """Holds a shard of the learner and, if it samples too, a whole copy of the model."""
+
     learner: ShardedLearner
-    hosted: Hosted
+    _colocated = False
 
-    def __init__(self, device: str, gpu: int, seconds: float, **meeting: Any) -> None:
-        """`gpu` is this rank's among those that it sees. `meeting` says how ranks find others."""
-        kind = pick_device(device).type
-        if kind == "cuda":
+    def __init__(self, device: str, gpu: int, timeout: float, **rendezvous: Any) -> None:
+        """Join the process group. `gpu` is an index among the GPUs that this process sees."""
+        on_cuda = pick_device(device).type == "cuda"
+        if on_cuda:
             if device not in ("auto", "cuda"):
                 raise InputError("each rank takes its own GPU: choose with CUDA_VISIBLE_DEVICES")
             torch.cuda.set_device(pick_device(f"cuda:{gpu}"))
-        self.device = f"cuda:{gpu}" if kind == "cuda" else "cpu"  # FSDP has no MPS
-        libraries = "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
-        dist.init_process_group(libraries, timeout=timedelta(seconds=seconds), **meeting)
+        super().__init__(f"cuda:{gpu}" if on_cuda else "cpu")  # FSDP has no MPS
+        libraries = "cpu:gloo,cuda:nccl" if on_cuda else "gloo"
+        dist.init_process_group(libraries, timeout=timedelta(seconds=timeout), **rendezvous)
 
-    def do(self, order: str, arguments: Json) -> Json:
+    def handle(self, request: Message) -> Any:
         if self.device != "cpu":
-            torch.cuda.set_device(self.device)  # it is kept per thread
-        return capture_errors(lambda: getattr(self, f"_{order}")(**arguments))
+            torch.cuda.set_device(self.device)  # torch keeps the current device per thread
+        result = super().handle(request)
+        if self._colocated and not isinstance(request, ForwardBackward):
+            torch.cuda.empty_cache()  # a sampler on the same GPU may be next
+        return result
 
-    def _see(self, folder: str) -> None:
-        shared(folder)
+    def check_folder(self, request: requests.CheckFolder) -> None:
+        check_shared_folder(request.folder)
 
-    def _load(self, recipe: Json) -> Json:
-        recipe = recipe | {"backend": recipe["backend"] | {"device": self.device}}
-        self.recipe = made = Recipe.of(recipe)
-        assert made.lora is not None
-        self.learner = ShardedLearner(made.source, made.backend, made.lora, made.seed)
-        self._make_room()
-        return {"how": str(self.learner.policy), "shares": self.learner.policy.uses_prefix_tree}
+    def load_learner(self, request: requests.LoadLearner) -> requests.Loaded:
+        spec = request.spec.localize(self.device)
+        assert spec.lora is not None
+        self.learner = ShardedLearner(spec.source, spec.backend, spec.lora, spec.seed)
+        self._colocated = spec.backend.colocate
+        return requests.Loaded(str(self.learner.policy), self.learner.policy.uses_prefix_tree)
 
-    def _unload(self) -> None:
-        for held in ("learner", "hosted"):
-            vars(self).pop(held, None)
-        gc.collect()
-        torch.cuda.empty_cache()
-
-    def _keep_reference(self) -> None:
+    def keep_reference(self, request: requests.KeepReference) -> None:
         self.learner.keep_reference()
 
-    def _forward_backward(self, data: list[Json], algo: Json | None, temperature: float) -> Json:
-        loss = PolicyLoss(AlgoConfig(**algo)) if algo else CrossEntropy()
-        return vars(self.learner.forward_backward([Datum(**d) for d in data], loss, temperature))
+    def save(self, request: requests.Save) -> None:
+        check_shared_folder(request.folder)
+        self.learner.save(request.folder, request.optimizer)
 
-    def _logprobs(self, data: list[Json], temperature: float, reference: bool) -> Json:
-        done = self.learner.logprobs([Datum(**d) for d in data], temperature, reference)
-        self._make_room()
-        return vars(done)
+    def restore(self, request: requests.Restore) -> None:
+        check_shared_folder(request.folder)
+        self.learner.restore(request.folder)
 
-    def _optim_step(self, betas: list[float], **adam: Any) -> float:
-        norm = self.learner.optim_step(AdamParams(betas=(betas[0], betas[1]), **adam))
-        self._make_room()
-        return norm
-
-    def _make_room(self) -> None:
-        if self.recipe.backend.colocate:  # for a server that is about to wake
-            torch.cuda.empty_cache()
-
-    def _save(self, folder: str, optimizer: bool) -> None:
-        self.learner.save(shared(folder), optimizer)
-        self._make_room()
-
-    def _restore(self, folder: str) -> None:
-        self.learner.restore(shared(folder))
-        self._make_room()
-
-    def _host_sampler(self) -> None:
-        self.hosted = Hosted(self.recipe)
-
-    def _sync(self, version: int) -> None:
-        self.hosted.sampler.load(Weights(version, self.learner.snapshot().tensors))
-
-    def _sample(self, requests: list[list[Any]], seconds: float) -> list[tuple[int, Json]]:
-        return self.hosted.work(requests, seconds)
+    def unload(self, request: requests.Unload) -> None:
+        for name in ("learner", "sampler"):
+            vars(self).pop(name, None)
+        gc.collect()
+        torch.cuda.empty_cache()

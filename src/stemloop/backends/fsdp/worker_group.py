@@ -1,97 +1,106 @@
-"""A team of ranks as the run's Learner, and as its Sampler."""
+"""The driver's side of a group of FSDP ranks, and the requests that only ranks answer."""
 
-import itertools
-from collections.abc import Sequence
-from concurrent.futures import Future
+import logging
+import signal
+import threading
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stemloop.backends.fsdp.rpc import Recipe, Team, request, to_all
-from stemloop.learner.losses import CrossEntropy, PolicyLoss
-from stemloop.model.stop_tokens import save_tokenizer
-from stemloop.protocols import Loss, Weights
-from stemloop.records import AdamParams, Datum, ForwardBackwardOutput, SamplingParams, Turn
-from stemloop.workers.partition import spread
-from stemloop.workers.routing import Router
+from stemloop.errors import StemloopError
+from stemloop.workers.messages import ModelSpec
+from stemloop.workers.transport import R, Transport, decode_reply, encode_request
+from stemloop.workers.validation import Message
 
-SLICE = 2  # seconds of sampling between looks for new requests, and for an interrupt
+log = logging.getLogger("stemloop")
 
 
-class TeamLearner:
-    def __init__(self, team: Team, recipe: Recipe, tokenizer: Any) -> None:
-        self.team, self.tokenizer = team, tokenizer
-        loaded = to_all(team, "load", recipe=recipe.packed())
-        self.how, self.shares = loaded["how"], loaded["shares"]
+class CheckFolder(Message):
+    folder: Path
 
-    def forward_backward(
-        self, data: Sequence[Datum], loss: Loss, temperature: float
-    ) -> ForwardBackwardOutput:
-        assert isinstance(loss, PolicyLoss | CrossEntropy)
-        algo = loss.algo.model_dump() if isinstance(loss, PolicyLoss) else None
-        return self._run("forward_backward", data, algo=algo, temperature=temperature)
 
-    def logprobs(
-        self, data: Sequence[Datum], temperature: float, reference: bool = False
-    ) -> ForwardBackwardOutput:
-        return self._run("logprobs", data, temperature=temperature, reference=reference)
+class LoadLearner(Message):
+    spec: ModelSpec
 
-    def _run(self, order: str, data: Sequence[Datum], **rest: Any) -> ForwardBackwardOutput:
-        shares = spread([d.tokens[: d.targets[-1]] for d in data], self.team.size, self.shares)
-        orders = [rest | {"data": [vars(data[i]) for i in share]} for share in shares]
-        passes = [ForwardBackwardOutput(**done) for done in self.team.call(order, orders)]
-        found: dict[int, list[float]] = {}
-        for share, done in zip(shares, passes, strict=True):
-            found |= zip(share, done.logprobs, strict=True)
-        return ForwardBackwardOutput(
-            loss=sum(done.loss for done in passes),
-            logprobs=[found[i] for i in range(len(data))],
-            flat_tokens=sum(done.flat_tokens for done in passes),
-            computed_tokens=sum(done.computed_tokens for done in passes),
-        )
 
-    def optim_step(self, adam: AdamParams) -> float:
-        return float(to_all(self.team, "optim_step", **vars(adam)))
+@dataclass(frozen=True)
+class Loaded:
+    description: str
+    uses_prefix_tree: bool
 
-    def snapshot(self) -> Weights:
-        return Weights(0, {})  # the tensors go to samplers without passing through the driver
+
+class KeepReference(Message):
+    """Keep a copy of the current weights as the reference policy."""
+
+
+class Save(Message):
+    folder: Path
+    optimizer: bool
+
+
+class Restore(Message):
+    folder: Path
+
+
+class Unload(Message):
+    """Free the model's memory."""
+
+
+class WorkerGroup(Transport):
+    """A transport to FSDP ranks, which must all run each request together."""
+
+    sampling_seconds = 2.0  # so that new prompts and interrupts don't wait for long
+    busy = False  # stays true after a request that failed or was cut off
+
+    def call(self, requests: Sequence[Message], reply: type[R]) -> list[R]:
+        if self.busy:  # the replies to the earlier request would be mistaken for these
+            raise StemloopError("the ranks were stopped midway, so they can't save a checkpoint")
+        with nullcontext() if isinstance(requests[0], LoadLearner) else _defer_interrupt():
+            self.busy = True
+            arriving = self._exchange([encode_request(request) for request in requests])
+            # The first failure is raised at once: the other ranks may be waiting for that rank.
+            results = {rank: decode_reply(payload, reply) for rank, payload in arriving}
+            self.busy = False
+        return [results[rank] for rank in range(self.size)]
+
+    @abstractmethod
+    def _exchange(self, payloads: list[bytes]) -> Iterable[tuple[int, bytes]]:
+        """Send each rank its payload, and yield (rank, reply) as the replies arrive."""
 
     def save(self, folder: Path, optimizer: bool) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        to_all(self.team, "save", folder=str(folder.absolute()), optimizer=optimizer)
-        save_tokenizer(self.tokenizer, folder)
+        self.send(Save(folder.absolute(), optimizer))
 
     def restore(self, folder: Path) -> None:
-        to_all(self.team, "restore", folder=str(folder.absolute()))
+        self.send(Restore(folder.absolute()))
 
 
-class TeamSampler:
-    """Every rank samples, between updates, from its own whole copy of the model."""
+@contextmanager
+def _defer_interrupt() -> Iterator[None]:
+    """Raise the first interrupt only at the end, when the ranks can save a last checkpoint."""
+    deferred: list[KeyboardInterrupt] = []
+    handlers: dict[int, Any] = {}
 
-    def __init__(self, team: Team) -> None:
-        self.team, self.router = team, Router()
-        self._keys = itertools.count()
-        self._queued: list[list[Any]] = [[] for _ in range(team.size)]
-        self._open: list[dict[int, tuple[Sequence[int], Future[Turn]]]] = [{} for _ in self._queued]
-        to_all(team, "host_sampler")
+    def defer(number: int, frame: object) -> None:
+        try:
+            handlers[number](number, frame)
+        except KeyboardInterrupt as interrupt:
+            if deferred:
+                raise
+            deferred.append(interrupt)
+            log.warning("stopping once the ranks have answered; interrupt again to stop now")
 
-    def submit(self, prompt: Sequence[int], seed: int, params: SamplingParams) -> Future[Turn]:
-        rank = self.router.pick(prompt, [len(own) for own in self._open])
-        key, reply = next(self._keys), Future[Turn]()
-        self._open[rank][key] = prompt, reply
-        self._queued[rank].append(request(key, prompt, seed, params))
-        return reply
-
-    def step(self) -> bool:
-        if not any(self._open):
-            return False
-        orders = [{"requests": requests, "seconds": SLICE} for requests in self._queued]
-        self._queued = [[] for _ in orders]
-        for own, ended in zip(self._open, self.team.call("sample", orders), strict=True):
-            for key, turn in ended:
-                prompt, reply = own.pop(key)
-                reply.set_result(Turn(**turn | {"prompt": prompt}))
-        return True
-
-    def load(self, weights: Weights) -> None:
-        self.router = Router()  # the caches are emptied, so the load can be spread anew
-        to_all(self.team, "sync", version=weights.version)
+    if threading.current_thread() is threading.main_thread():
+        numbers = signal.SIGINT, signal.SIGTERM
+        handlers = {n: handler for n in numbers if callable(handler := signal.getsignal(n))}
+    try:
+        for number in handlers:
+            signal.signal(number, defer)
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if deferred:
+            raise deferred[0]

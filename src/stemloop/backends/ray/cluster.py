@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting one that lasts as long as the run."""
+"""Join a Ray cluster, or start a local one that lasts as long as the run."""
 
 import functools
 import logging
@@ -16,11 +16,11 @@ from typing import Any
 from stemloop.backends.ray.telemetry_off import telemetry_off_env
 from stemloop.errors import InputError, first_line, require
 
-OBJECT_STORE = 2**28  # bytes; more than this spills to disk
+OBJECT_STORE_BYTES = 2**28  # more than this spills to disk
 
 
 @contextmanager
-def _setting(variables: Mapping[str, str]) -> Iterator[None]:
+def _set_env(variables: Mapping[str, str]) -> Iterator[None]:
     """Ray reads its settings from this process's variables, and hands them to its children."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
@@ -35,18 +35,18 @@ def _setting(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 @functools.cache
-def _token() -> str:
-    return secrets.token_hex(32)  # one for the process, since Ray keeps the first that it reads
+def _auth_token() -> str:
+    return secrets.token_hex(32)  # one per process, because Ray keeps the first that it reads
 
 
 @contextmanager
-def connected(address: str | None) -> Iterator[None]:
+def connect_to_ray(address: str | None) -> Iterator[None]:
     """A program that has called `ray.init` itself keeps its connection."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield
         return
     with ExitStack() as stack:
-        stack.enter_context(_setting({"RAY_USAGE_STATS_ENABLED": "0"}))
+        stack.enter_context(_set_env({"RAY_USAGE_STATS_ENABLED": "0"}))
         if address := address or os.environ.get("RAY_ADDRESS"):
             _join(stack, address)
         else:
@@ -79,14 +79,14 @@ def _join(stack: ExitStack, address: str) -> None:
 
 def _start(stack: ExitStack) -> None:
     home = Path(stack.enter_context(TemporaryDirectory(prefix="stemloop-")))
-    variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _token()} | dict(os.environ)
+    variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _auth_token()} | dict(os.environ)
     variables |= telemetry_off_env(home) | {"PYTHONUSERBASE": site.getuserbase()}
-    own_home = {"env_vars": {"HOME": str(Path.home())}}  # where the model cache is
-    with _setting(variables):
+    runtime_env = {"env_vars": {"HOME": str(Path.home())}}  # actors need the real model cache
+    with _set_env(variables):
         _init(
             stack,
             "local",
             include_dashboard=False,
-            object_store_memory=OBJECT_STORE,
-            runtime_env=own_home,
+            object_store_memory=OBJECT_STORE_BYTES,
+            runtime_env=runtime_env,
         )

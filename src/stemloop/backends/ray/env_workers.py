@@ -17,7 +17,7 @@ from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env
 from stemloop.envs.rewards import Grade, Pair
 from stemloop.errors import StemloopError, first_line
-from stemloop.records import Json, Task, Trace
+from stemloop.records import Task, Trace
 from stemloop.rollout.env_runner import EnvRunner
 from stemloop.rollout.episode import (
     AgentReply,
@@ -29,7 +29,7 @@ from stemloop.rollout.episode import (
     mark_error,
 )
 from stemloop.utils.timeouts import OnIdle, start_loop_thread, wait_all
-from stemloop.workers.errors import capture_errors, unwrap
+from stemloop.workers.errors import WorkerFailure, capture_errors, unwrap
 
 log = logging.getLogger("stemloop")
 
@@ -73,8 +73,8 @@ class EnvWorker:
         self._loop = asyncio.new_event_loop()
         start_loop_thread(self._loop)
 
-    def ready(self) -> Json:
-        return self._runner if "failure" in self._runner else {"result": None}
+    def ready(self) -> WorkerFailure | None:
+        return self._runner if isinstance(self._runner, WorkerFailure) else None
 
     def advance(self, key: int, message: Task | Reply) -> EpisodeState | None:
         """Start or continue an episode. Returns None if it was lost with an earlier process."""
@@ -119,7 +119,7 @@ class RayEnvRunner(EnvRunner):
         bundle = cloudpickle.dumps(ray.put(EnvBundle.of(config, env)))
         options = {"max_restarts": -1, "max_task_retries": MAX_ATTEMPTS}
         options["max_concurrency"] = config.max_episodes // len(places) + 2
-        self._workers = [place.actor(EnvWorker, bundle, steps, **options) for place in places]
+        self._workers = [place.start_actor(EnvWorker, bundle, steps, **options) for place in places]
         try:
             for answer in ray.get([worker.ready.remote() for worker in self._workers]):
                 unwrap(answer)

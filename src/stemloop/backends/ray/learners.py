@@ -1,34 +1,33 @@
-"""Learner ranks as Ray actors."""
+"""FSDP ranks as Ray actors."""
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from ipaddress import ip_address
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import ray
 from ray.exceptions import RayError
 
-from stemloop.backends.fsdp.rpc import Team
-from stemloop.backends.ray.placement_groups import PlacementGroup
+from stemloop.backends.fsdp.worker_group import WorkerGroup
+from stemloop.backends.ray.placement_groups import PlacementGroup, limit_threads
 from stemloop.errors import RankLost, first_line
 from stemloop.model.config import BackendConfig
-from stemloop.records import Json
-from stemloop.workers.errors import capture_errors, unwrap
+from stemloop.workers.errors import WorkerFailure, capture_errors, unwrap
 
-Exported = dict[str, tuple[str, Any]]  # by name: a tensor's type, and its bytes as an array
+TensorArrays = dict[str, tuple[str, Any]]  # by tensor name: its dtype, and its bytes as an array
 
 
-def use_threads(count: int) -> None:
-    import torch
-
-    torch.set_num_threads(min(count, os.cpu_count() or 1))
+class RankInfo(NamedTuple):
+    host: str
+    port: int
+    gpus: list[str]
 
 
 def _use_interface_of(address: str) -> None:
-    """gloo would look up the host's name, which often leads to loopback, or off it."""
+    """Pin gloo to the node's address. It would resolve the host name, often to another one."""
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             if ip_address(address).is_loopback:
@@ -37,84 +36,86 @@ def _use_interface_of(address: str) -> None:
 
 
 class LearnerRank:
-    def whereabouts(self) -> Json:
-        """Holds a port, on the node's address alone, in case this rank is the meeting point."""
+    """The actor around a `RankWorker`."""
+
+    def reserve_port(self) -> RankInfo:
+        """Listen on the node's address only. Rank 0's port becomes the rendezvous point."""
         host = ray.util.get_node_ip_address()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.listener = socket.create_server((host, 0), family=family)
-        gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
-        return {"result": {"host": host, "port": self.listener.getsockname()[1], "gpus": gpus}}
+        return RankInfo(host, self.listener.getsockname()[1], list(map(str, ray.get_gpu_ids())))
 
-    def join(self, config: BackendConfig, rank: int, first: Json, threads: int) -> Json:
+    def join(self, config: BackendConfig, rank: int, master: RankInfo, threads: int) -> Any:
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-        from stemloop.backends.fsdp.worker import Rank
+        from stemloop.backends.fsdp.worker import RankWorker
 
-        def meet() -> None:
-            own = None if rank else self.listener.detach()
-            patience = timedelta(seconds=config.timeout)
-            host, port, size = first["host"], first["port"], config.workers
-            store = TCPStore(host, port, size, not rank, patience, master_listen_fd=own)
-            meeting = {"store": store, "rank": rank, "world_size": size}
-            self.rank = Rank(config.device, 0, config.timeout, **meeting)
+        def start_worker() -> None:
+            fd = None if rank else self.listener.detach()
+            size, timeout = config.workers, timedelta(seconds=config.timeout)
+            store = TCPStore(master.host, master.port, size, not rank, timeout, master_listen_fd=fd)
+            rendezvous = {"store": store, "rank": rank, "world_size": size}
+            self.worker = RankWorker(config.device, 0, config.timeout, **rendezvous)
 
-        use_threads(threads)
+        limit_threads(threads)
         _use_interface_of(self.listener.getsockname()[0])
         with self.listener:
-            return capture_errors(meet)
+            return capture_errors(start_worker)
 
-    def do(self, order: str, arguments: Json) -> Json:
-        return self.rank.do(order, arguments)
+    def handle_bytes(self, payload: bytes) -> bytes:
+        return self.worker.handle_bytes(payload)
 
-    def export(self, first: bool) -> tuple[Json, Exported]:
-        """As arrays, which a node's samplers read from the object store without a copy."""
+    def export_weights(self, rank: int) -> tuple[WorkerFailure | None, TensorArrays]:
+        """Gather the weights on rank 0, as arrays: samplers read those from Ray without a copy."""
         import torch
 
         def gather() -> None:
-            learner = self.rank.learner
-            kind = torch.float32 if learner.lora.rank else learner.policy.dtype
-            for name, whole in learner.snapshot().tensors.items():
-                if first:
-                    array = whole.to("cpu", kind).view(torch.uint8).numpy()
-                    tensors[name] = str(kind).removeprefix("torch."), array
+            learner = self.worker.learner
+            dtype = torch.float32 if learner.lora.rank else learner.policy.dtype
+            for name, tensor in learner.snapshot().tensors.items():
+                if not rank:
+                    array = tensor.to("cpu", dtype).view(torch.uint8).numpy()
+                    arrays[name] = str(dtype).removeprefix("torch."), array
 
-        tensors: Exported = {}
-        return capture_errors(gather), tensors
+        arrays: TensorArrays = {}
+        return capture_errors(gather), arrays
 
 
-class RayTeam(Team):
-    def __init__(self, config: BackendConfig, places: PlacementGroup) -> None:
-        self.size = len(places.ranks)
-        self.actors = [place.actor(LearnerRank) for place in places.ranks]
-        found = self._results([actor.whereabouts.remote() for actor in self.actors])
-        self.gpus: list[list[str]] = [each["gpus"] for each in found]
-        joins = (actor.join for actor in self.actors)
-        self._results([j.remote(config, i, found[0], places.threads) for i, j in enumerate(joins)])
+class RayGroup(WorkerGroup):
+    def __init__(self, config: BackendConfig, placements: PlacementGroup) -> None:
+        self.size = len(placements.ranks)
+        self._actors = [placement.start_actor(LearnerRank) for placement in placements.ranks]
+        infos = dict(_as_completed([actor.reserve_port.remote() for actor in self._actors]))
+        self.gpus: list[list[str]] = [infos[rank].gpus for rank in range(self.size)]
+        joins = [
+            actor.join.remote(config, rank, infos[0], placements.threads)
+            for rank, actor in enumerate(self._actors)
+        ]
+        list(_as_completed(joins))
 
-    def _call(self, order: str, arguments: Sequence[Json]) -> list[Any]:
-        pairs = zip(self.actors, arguments, strict=True)
-        return self._results([actor.do.remote(order, own) for actor, own in pairs])
+    def _exchange(self, payloads: list[bytes]) -> Iterator[tuple[int, bytes]]:
+        pairs = zip(self._actors, payloads, strict=True)
+        return _as_completed([actor.handle_bytes.remote(payload) for actor, payload in pairs])
 
-    def export(self) -> Any:
-        """A reference to the trained tensors."""
-        calls = (actor.export.options(num_returns=2) for actor in self.actors)
-        answers, tensors = zip(*(c.remote(not i) for i, c in enumerate(calls)), strict=True)
-        self._results(list(answers))
-        return tensors[0]
-
-    def _results(self, answers: list[Any]) -> list[Any]:
-        """The first failure is raised at once: the other ranks may be waiting for that one."""
-        results: dict[Any, Any] = {}
-        waiting = answers
-        while waiting:
-            (answer,), waiting = ray.wait(waiting, num_returns=1)
-            try:
-                results[answer] = unwrap(ray.get(answer))
-            except RayError as error:
-                rank = answers.index(answer)
-                raise RankLost(f"learner rank {rank} is gone: {first_line(error)}") from error
-        return [results[answer] for answer in answers]
+    def export_weights(self) -> Any:
+        """Return a Ray reference to the trained tensors, as `TensorArrays`."""
+        methods = (actor.export_weights.options(num_returns=2) for actor in self._actors)
+        failures, arrays = zip(*(m.remote(rank) for rank, m in enumerate(methods)), strict=True)
+        list(_as_completed(failures))
+        return arrays[0]
 
     def close(self) -> None:
-        for actor in self.actors:
+        for actor in self._actors:
             ray.kill(actor)
+
+
+def _as_completed(calls: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+    """Yield (rank, result) as each rank's call ends, and raise the first failure at once."""
+    waiting = list(calls)
+    while waiting:
+        (call,), waiting = ray.wait(waiting, num_returns=1)
+        rank = calls.index(call)
+        try:
+            yield rank, unwrap(ray.get(call))
+        except RayError as error:
+            raise RankLost(f"learner rank {rank} is gone: {first_line(error)}") from error

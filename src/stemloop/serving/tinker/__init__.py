@@ -1,1 +1,1 @@
-"""A server that the Tinker SDK can train against."""
+"""The API of the Tinker SDK, on top of sessions."""

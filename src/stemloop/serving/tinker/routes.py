@@ -10,19 +10,20 @@ from tinker.proto.tinker_public_pb2 import ForwardBackwardRequest
 
 from stemloop.model.resolve import ADAPTER_CONFIG
 from stemloop.records import Json
-from stemloop.serving.open_sessions import outcome_of
+from stemloop.serving.open_sessions import wait_for
 from stemloop.serving.openai_errors import Answer, Problem
-from stemloop.serving.tinker import checkpoints, schemas
-from stemloop.serving.tinker import training as models
-from stemloop.serving.tinker.clients import failure
+from stemloop.serving.session_routes import no_tinker_routes
+from stemloop.serving.tinker import checkpoints, schemas, training
+from stemloop.serving.tinker.schemas import error_result
 from stemloop.serving.tinker.service import TinkerService
-from stemloop.serving.tinker.unsupported import unsupported_routes
 from stemloop.utils.files import read_json, remove_folder
 
-POLL = 10.0  # seconds; the SDK waits for 45
+LONG_POLL_SECONDS = 10.0  # the SDK times out after 45
 DATUM_OVERHEAD = 256  # bytes, which the SDK's estimate of a chunk's size leaves out
 PROTOBUF = "application/x-protobuf"
-UNEMBED = "This Stemloop server ignores train_unembed: its adapters cover attention and the MLP."
+UNEMBED_WARNING = (
+    "This Stemloop server ignores train_unembed: its adapters cover attention and the MLP."
+)
 
 
 def tinker_routes(service: TinkerService, max_body: int) -> list[APIRouter]:
@@ -31,7 +32,7 @@ def tinker_routes(service: TinkerService, max_body: int) -> list[APIRouter]:
     _add_training(router, service)
     _add_sampling(router, service)
     _add_checkpoints(router, service)
-    return [router, unsupported_routes("Stemloop lacks this part of the Tinker protocol")]
+    return [router, no_tinker_routes("Stemloop lacks this part of the Tinker protocol")]
 
 
 def _add_sessions(router: APIRouter, service: TinkerService, max_body: int) -> None:
@@ -57,22 +58,22 @@ def _add_sessions(router: APIRouter, service: TinkerService, max_body: int) -> N
 
     @router.get("/get_server_capabilities")
     async def capabilities() -> Json:
-        host = service.host
-        own = {"max_context_length": host.limits.context, "trainable": True, "sampleable": True}
-        return {"supported_models": [{"model_name": host.names[0], **own}]}
+        shared = service.shared
+        extra = {"max_context_length": shared.limits.context, "trainable": True, "sampleable": True}
+        return {"supported_models": [{"model_name": shared.names[0], **extra}]}
 
     @router.post("/create_session")
     async def create_session() -> Json:
-        return {"session_id": service.open(), "warning_message": UNEMBED}
+        return {"session_id": service.open_client(), "warning_message": UNEMBED_WARNING}
 
     @router.post("/session_heartbeat")
-    async def heartbeat(asked: schemas.InSession) -> Json:
+    async def heartbeat(body: schemas.SessionRequest) -> Json:
         try:
-            service.client(asked.session_id)
-        except Problem as gone:  # on 410 the SDK stops sending them
+            service.client(body.session_id)
+        except Problem as problem:  # on 410 the SDK stops sending them
             raise Problem(
-                410 if gone.status == 404 else gone.status, str(gone), gone.code
-            ) from gone
+                410 if problem.status == 404 else problem.status, str(problem), problem.code
+            ) from problem
         return {}
 
     @router.post("/sessions/{session_id}/finish")
@@ -81,39 +82,39 @@ def _add_sessions(router: APIRouter, service: TinkerService, max_body: int) -> N
         return {}
 
     @router.post("/retrieve_future")
-    async def retrieve_future(asked: schemas.Retrieve) -> Response:
+    async def retrieve_future(body: schemas.RetrieveFuture) -> Response:
         try:
-            if (result := service.client(asked.request_id).results.get(asked.request_id)) is None:
+            if (result := service.client(body.request_id).results.get(body.request_id)) is None:
                 raise Problem(404, "no such request, or its result has expired")
-        except Problem as unknown:
-            return Answer(failure(unknown))
-        await asyncio.wait([asyncio.wrap_future(result)], timeout=POLL)
+        except Problem as problem:
+            return Answer(error_result(problem))
+        await asyncio.wait([asyncio.wrap_future(result)], timeout=LONG_POLL_SECONDS)
         if not result.done():
             return Answer({"type": "try_again", "queue_state": "active"}, 408)
-        if isinstance(body := result.result(), bytes):
-            return Response(body, media_type=PROTOBUF)
-        return Answer(body)
+        if isinstance(content := result.result(), bytes):
+            return Response(content, media_type=PROTOBUF)
+        return Answer(content)
 
 
 def _add_training(router: APIRouter, service: TinkerService) -> None:
     @router.post("/create_model")
-    async def create_model(asked: schemas.CreateModel) -> Json:
-        return service.create(asked)
+    async def create_model(body: schemas.CreateModel) -> Json:
+        return service.create_model(body)
 
     @router.post("/load_weights")
-    async def load_weights(asked: schemas.LoadWeights) -> Json:
-        return service.create(asked)
+    async def load_weights(body: schemas.LoadWeights) -> Json:
+        return service.create_model(body)
 
     @router.post("/get_info")
-    async def get_info(asked: schemas.OfModel) -> Json:
-        model, source = service.model(asked.model_id), service.host.source
-        policy = (await outcome_of(model.trainee)).learner.policy
-        words = source if source.tokenizer_folder == source.folder else source.root
+    async def get_info(body: schemas.ModelRequest) -> Json:
+        model, source = service.model(body.model_id), service.shared.source
+        policy = (await wait_for(model.worker)).learner.policy
+        tokenizer_source = source if source.tokenizer_folder == source.folder else source.root
         data = {"model_name": model.base_model, "arch": policy.core.config.model_type}
         return {
-            "model_id": asked.model_id,
+            "model_id": body.model_id,
             "model_name": model.base_model,
-            "model_data": data | {"tokenizer_id": words.address},
+            "model_data": data | {"tokenizer_id": tokenizer_source.address},
             "is_lora": True,
             "lora_rank": policy.model.peft_config["default"].r,
         }
@@ -123,77 +124,77 @@ def _add_training(router: APIRouter, service: TinkerService) -> None:
     @router.post("/forward_backward", openapi_extra={"requestBody": {"content": binary}})
     async def forward_backward(request: Request) -> Json:
         try:
-            asked = ForwardBackwardRequest.FromString(await request.body())
+            body = ForwardBackwardRequest.FromString(await request.body())
         except DecodeError as error:
             raise Problem(400, "the body is not protobuf; upgrade the tinker package") from error
-        return service.train(asked.model_id, asked.seq_id, asked)
+        return service.enqueue(body.model_id, body.seq_id, body)
 
     @router.post("/optim_step")
-    async def optim_step(asked: schemas.OptimStep) -> Json:
-        return service.train(asked.model_id, asked.seq_id, partial(models.optim_step, asked))
+    async def optim_step(body: schemas.OptimStep) -> Json:
+        return service.enqueue(body.model_id, body.seq_id, partial(training.optim_step, body))
 
     @router.post("/save_weights")
-    async def save_weights(asked: schemas.SaveWeights) -> Json:
-        work = partial(models.save, asked.model_id, "weights", asked.path, asked.overwrite)
-        return service.train(asked.model_id, asked.seq_id, work)
+    async def save_weights(body: schemas.SaveWeights) -> Json:
+        work = partial(training.save, body.model_id, "weights", body.path, body.overwrite)
+        return service.enqueue(body.model_id, body.seq_id, work)
 
     @router.post("/save_weights_for_sampler")
-    async def save_weights_for_sampler(asked: schemas.SaveForSampler) -> Json:
-        if asked.path is None:
-            work = partial(service.freeze, asked, service.client(asked.model_id))
+    async def save_weights_for_sampler(body: schemas.SaveForSampler) -> Json:
+        if body.path is None:
+            work = partial(service.snapshot_weights, body, service.client(body.model_id))
         else:
-            work = partial(models.save, asked.model_id, "sampler_weights", asked.path, False)
-        return service.train(asked.model_id, asked.seq_id, work)
+            work = partial(training.save, body.model_id, "sampler_weights", body.path, False)
+        return service.enqueue(body.model_id, body.seq_id, work)
 
     @router.post("/save_weights_external", include_in_schema=False)
-    async def save_weights_external(asked: schemas.Numbered) -> Json:
-        """Refused in its turn, or the requests after it would wait for its number."""
+    async def save_weights_external(body: schemas.NumberedRequest) -> Json:
+        """Refuse it through the queue, or later requests would wait for its sequence number."""
 
         def refuse(_: object) -> Json:
             raise Problem(
                 404, "this server lacks save_weights_external; its checkpoints are peft's"
             )
 
-        return service.train(asked.model_id, asked.seq_id, refuse)
+        return service.enqueue(body.model_id, body.seq_id, refuse)
 
 
 def _add_sampling(router: APIRouter, service: TinkerService) -> None:
     @router.post("/create_sampling_session")
-    async def create_sampling_session(asked: schemas.CreateSampler) -> Json:
-        work = partial(service.open_sampler, asked, service.client(asked.session_id))
-        return await outcome_of(service.engine.call(work))
+    async def create_sampling_session(body: schemas.CreateSampler) -> Json:
+        work = partial(service.open_sampler, body, service.client(body.session_id))
+        return await wait_for(service.engine.call(work))
 
     @router.get("/samplers/{sampler_id}")
     async def get_sampler(sampler_id: str) -> Json:
-        frozen = service.client(sampler_id).sampler(sampler_id)
-        base_model = frozen.source.root.name
-        return {"sampler_id": sampler_id, "base_model": base_model, "model_path": frozen.path}
+        weights = service.client(sampler_id).sampler(sampler_id)
+        base_model = weights.source.root.name
+        return {"sampler_id": sampler_id, "base_model": base_model, "model_path": weights.path}
 
     @router.post("/asample")
-    async def asample(asked: schemas.Sample) -> Json:
-        return service.sample(asked)
+    async def asample(body: schemas.Sample) -> Json:
+        return service.sample(body)
 
 
 def _add_checkpoints(router: APIRouter, service: TinkerService) -> None:
-    """Their folders are read and changed only in the engine's thread."""
-    host, engine = service.host, service.engine
+    """Checkpoint folders are read and changed only in the engine's thread."""
+    shared, engine = service.shared, service.engine
 
     @router.post("/weights_info")
-    async def weights_info(asked: schemas.OfWeights) -> Json:
+    async def weights_info(body: schemas.WeightsInfo) -> Json:
         def read() -> Json:
-            return read_json(checkpoints.folder_of(host, asked.tinker_path) / ADAPTER_CONFIG)
+            return read_json(checkpoints.find_folder(shared, body.tinker_path) / ADAPTER_CONFIG)
 
-        rank = (await outcome_of(engine.call(read)))["r"]
-        own = {"is_lora": True, "lora_rank": rank, "train_unembed": False}
-        return {"base_model": host.source.root.name, **own}
+        rank = (await wait_for(engine.call(read)))["r"]
+        extra = {"is_lora": True, "lora_rank": rank, "train_unembed": False}
+        return {"base_model": shared.source.root.name, **extra}
 
     @router.get("/training_runs/{model_id}/checkpoints")
     async def list_checkpoints(model_id: str) -> Json:
-        found = engine.call(partial(checkpoints.listed, host, model_id))
-        return {"checkpoints": await outcome_of(found)}
+        found = engine.call(partial(checkpoints.list_checkpoints, shared, model_id))
+        return {"checkpoints": await wait_for(found)}
 
     @router.delete("/training_runs/{model_id}/checkpoints/{kind}/{name}")
     async def delete_checkpoint(model_id: str, kind: str, name: str) -> Json:
-        path = checkpoints.path_for(model_id, kind, name)
-        await outcome_of(engine.call(lambda: remove_folder(checkpoints.folder_of(host, path))))
+        path = checkpoints.tinker_path(model_id, kind, name)
+        await wait_for(engine.call(lambda: remove_folder(checkpoints.find_folder(shared, path))))
         return {}

@@ -1,115 +1,155 @@
-"""Serves any number of frozen weights with a few loaded samplers."""
+"""Sample from any number of weight snapshots, with only a few samplers loaded at once."""
 
 import math
+import shutil
+import tempfile
+import weakref
 from collections import Counter, deque
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from stemloop.errors import InputError
 from stemloop.learner.learner import LocalLearner
 from stemloop.model.policy import Policy
+from stemloop.model.resolve import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
 from stemloop.sampler.sampler import PlainSampler, local_sampler
 from stemloop.serving.engine import Engine
-from stemloop.serving.tinker.clients import Result, attempt, failure
-from stemloop.serving.tinker.sampler_weights import Frozen
-from stemloop.serving.tinker.sampling import Replies
+from stemloop.serving.tinker.sampling import SampleJob
+from stemloop.serving.tinker.schemas import Result, error_result, result_or_error
 from stemloop.sessions.shared_model import SharedModel
 
-MOST_LOADED = 4
+MAX_LOADED_SAMPLERS = 4
+
+
+@dataclass(eq=False)
+class SamplerWeights:
+    """The weights of a sampling client. They are kept on disk, where they take no memory."""
+
+    source: ModelSource
+    path: str | None = None  # tinker://
+    follows: str | None = None  # the id of a model whose later "inflight" saves replace these
+
+    @classmethod
+    def from_policy(
+        cls, policy: Policy, root: ModelSource, follows: str | None
+    ) -> "SamplerWeights":
+        weights = cls._in_temp_folder(root, None, follows)
+        policy.model.save_pretrained(str(weights.source.folder), save_embedding_layers=False)
+        return weights
+
+    @classmethod
+    def from_checkpoint(cls, folder: Path, root: ModelSource, path: str) -> "SamplerWeights":
+        """Copy the files, because the checkpoint may be overwritten or deleted."""
+        weights = cls._in_temp_folder(root, path, None)
+        for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+            shutil.copyfile(folder / name, weights.source.folder / name)
+        return weights
+
+    @classmethod
+    def _in_temp_folder(
+        cls, root: ModelSource, path: str | None, follows: str | None
+    ) -> "SamplerWeights":
+        folder = Path(tempfile.mkdtemp(prefix="stemloop-"))
+        weights = cls(
+            ModelSource(path or "the sampler's weights", folder, False, root), path, follows
+        )
+        weakref.finalize(weights, shutil.rmtree, folder, True)
+        return weights
 
 
 @dataclass
-class Job:
-    frozen: Frozen
-    replies: Replies
+class _Queued:
+    weights: SamplerWeights
+    job: SampleJob
     result: Future[Result]
-    left: int = 0
+    unfinished: int = 0
 
 
-class Samplers:
-    """Only `submit` and `queued` are for other threads than the engine's."""
+class SamplerPool:
+    """An LRU pool of samplers. Only `submit` and `queued` may be used off the engine's thread."""
 
-    def __init__(self, host: SharedModel, engine: Engine) -> None:
-        self.host, self.engine = host, engine
-        self.loaded: WeakKeyDictionary[Frozen, PlainSampler] = WeakKeyDictionary()
-        self._busy: Counter[Frozen] = Counter()
-        self._waiting: deque[Job] = deque()
-        self._taken = self._answered = 0
+    def __init__(self, shared: SharedModel, engine: Engine) -> None:
+        self.shared, self.engine = shared, engine
+        self.loaded: WeakKeyDictionary[SamplerWeights, PlainSampler] = WeakKeyDictionary()
+        self._busy: Counter[SamplerWeights] = Counter()
+        self._waiting: deque[_Queued] = deque()
+        self._submitted = self._answered = 0
 
     @property
     def queued(self) -> int:
-        return self._taken - self._answered
+        return self._submitted - self._answered
 
-    def submit(self, job: Job) -> None:
-        self._taken += job.replies.asked.num_samples
-        self._waiting.append(job)
+    def submit(self, weights: SamplerWeights, job: SampleJob, result: Future[Result]) -> None:
+        self._submitted += job.request.num_samples
+        self._waiting.append(_Queued(weights, job, result))
         self.engine.call(self._admit)
 
-    def offer(self, frozen: Frozen, policy: Policy) -> None:
-        """Weights that are in memory now need not be read back."""
+    def offer(self, weights: SamplerWeights, policy: Policy) -> None:
+        """If there is room, load weights that are in memory now, to avoid reading them back."""
         if self._make_room():
-            self.loaded[frozen] = local_sampler(policy)
+            self.loaded[weights] = local_sampler(policy)
 
     def _make_room(self) -> bool:
-        idle = [frozen for frozen in self.loaded if frozen not in self._busy]
-        if idle and len(self.loaded) >= MOST_LOADED:
+        idle = [weights for weights in self.loaded if weights not in self._busy]
+        if idle and len(self.loaded) >= MAX_LOADED_SAMPLERS:
             self.loaded.pop(idle[0]).reset()
-        return len(self.loaded) < MOST_LOADED
+        return len(self.loaded) < MAX_LOADED_SAMPLERS
 
     def _admit(self) -> None:
-        """In order of arrival. Those that wait for the same weights begin together."""
-        groups: dict[Frozen, list[Job]] = {}
+        """Start requests in order of arrival. Those for the same weights start together."""
+        groups: dict[SamplerWeights, list[_Queued]] = {}
         while self._waiting:
-            frozen = self._waiting[0].frozen
-            if frozen not in self._busy and len(self._busy) >= MOST_LOADED:
+            weights = self._waiting[0].weights
+            if weights not in self._busy and len(self._busy) >= MAX_LOADED_SAMPLERS:
                 break
-            self._busy[frozen] += 1
-            groups.setdefault(frozen, []).append(self._waiting.popleft())
-        for frozen, jobs in groups.items():
+            self._busy[weights] += 1
+            groups.setdefault(weights, []).append(self._waiting.popleft())
+        for weights, entries in groups.items():
             try:
-                sampler = self._load(frozen)
-                _score_prompts(sampler, [job.replies for job in jobs])
+                sampler = self._load(weights)
+                _score_prompts(sampler, [entry.job for entry in entries])
             except Exception as error:
-                for job in jobs:
-                    self._finish(job, failure(error))
+                for entry in entries:
+                    self._finish(entry, error_result(error))
                 continue
-            for job in jobs:
-                generations = job.replies.begin(sampler)
-                job.left = len(generations)
+            for entry in entries:
+                generations = entry.job.create_generations(sampler)
+                entry.unfinished = len(generations)
                 for generation in generations:
-                    generation.finish.add_done_callback(partial(self._count, job))
+                    generation.finish.add_done_callback(partial(self._on_reply_done, entry))
                 self.engine.start(generations)
 
-    def _load(self, frozen: Frozen) -> PlainSampler:
-        for other, sampler in list(self.loaded.items()):
+    def _load(self, weights: SamplerWeights) -> PlainSampler:
+        for other, idle in list(self.loaded.items()):
             if other not in self._busy:
-                sampler.reset()  # frees its cache, and its packed copy of the base
-        if (own := self.loaded.pop(frozen, None)) is None:
+                idle.reset()  # frees its cache, and its packed copy of the base
+        if (sampler := self.loaded.pop(weights, None)) is None:
             self._make_room()
-            own = local_sampler(self.host.adapter(frozen.source, None))
-        self.loaded[frozen] = own  # the latest used is last
-        return own
+            sampler = local_sampler(self.shared.load_adapter(weights.source, None))
+        self.loaded[weights] = sampler  # the most recently used comes last
+        return sampler
 
-    def _count(self, job: Job, _: Any) -> None:
-        job.left -= 1
-        if not job.left:
-            self._finish(job, attempt(job.replies.answer))
+    def _on_reply_done(self, entry: _Queued, _: Any) -> None:
+        entry.unfinished -= 1
+        if not entry.unfinished:
+            self._finish(entry, result_or_error(entry.job.to_protobuf))
 
-    def _finish(self, job: Job, result: Result) -> None:
-        self._busy -= Counter([job.frozen])
-        self._answered += job.replies.asked.num_samples
-        job.result.set_result(result)
+    def _finish(self, entry: _Queued, result: Result) -> None:
+        self._busy -= Counter([entry.weights])
+        self._answered += entry.job.request.num_samples
+        entry.result.set_result(result)
         if self._waiting:
             self.engine.call(self._admit)
 
 
-def _score_prompts(sampler: PlainSampler, requests: list[Replies]) -> None:
-    if wanted := {each: datum for each in requests if (datum := each.scored)}:
-        done = LocalLearner(sampler.policy).logprobs(list(wanted.values()), 1.0)
-        if not all(math.isfinite(sum(own)) for own in done.logprobs):
+def _score_prompts(sampler: PlainSampler, requests: list[SampleJob]) -> None:
+    if wanted := {each: datum for each in requests if (datum := each.prompt_datum)}:
+        output = LocalLearner(sampler.policy).logprobs(list(wanted.values()), 1.0)
+        if not all(math.isfinite(sum(row)) for row in output.logprobs):
             raise InputError("the model's outputs are not finite; if it was training, lower lr")
-        for each, own in zip(wanted, done.logprobs, strict=True):
-            each.scores = own
+        for each, logprobs in zip(wanted, output.logprobs, strict=True):
+            each.set_prompt_logprobs(logprobs)

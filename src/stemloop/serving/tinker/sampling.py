@@ -1,4 +1,4 @@
-"""One sample request: its checks, its replies, and the protobuf that answers it."""
+"""One sample request of the SDK: its checks, its replies and its protobuf response."""
 
 import math
 import random
@@ -13,114 +13,126 @@ from stemloop.records import Datum, SamplingParams
 from stemloop.sampler.sampler import PlainSampler
 from stemloop.serving.engine import Generation
 from stemloop.serving.tinker.schemas import Sample
-from stemloop.sessions import protocol as wire
+from stemloop.sessions import messages
 from stemloop.sessions.shared_model import SharedModel
+from stemloop.workers.messages import MAX_REPLIES
+from stemloop.workers.validation import validate
 
-LACKING = ("topk_prompt_logprobs", "target_prompt_logprobs", "prompt_alt_tokens_k")
-MOST_RIVALS, MOST_STOPS, LONGEST_STOP = 20, 16, 256
+UNSUPPORTED = ("topk_prompt_logprobs", "target_prompt_logprobs", "prompt_alt_tokens_k")
+MAX_TOP_LOGPROBS, MAX_STOPS, MAX_STOP_CHARS = 20, 16, 256
 
 
-class Replies:
-    """`gone` says that nobody waits for them any more."""
+class SampleJob:
+    """`is_abandoned` returns true once nobody waits for the replies any more."""
 
-    def __init__(self, host: SharedModel, asked: Sample, gone: Callable[[], bool]) -> None:
-        self.asked, self._chat, self._gone = asked, host.chat, gone
-        self.tokens = [token for chunk in asked.prompt.chunks for token in chunk.tokens]
-        _check(asked, self.tokens)
-        given = asked.sampling_params
-        stops = [given.stop] if isinstance(given.stop, str) else given.stop
-        self._texts = [stop for stop in stops or [] if isinstance(stop, str)]
-        if len(self._texts) > MOST_STOPS or not all(
-            0 < len(s) <= LONGEST_STOP for s in self._texts
-        ):
-            raise InputError(f"stop: up to {MOST_STOPS} strings, of 1 to {LONGEST_STOP} characters")
-        room = host.limits.context - len(self.tokens)
-        most = max(room, 1) if given.max_tokens is None else given.max_tokens
-        if most < 1:
+    def __init__(
+        self, shared: SharedModel, request: Sample, is_abandoned: Callable[[], bool]
+    ) -> None:
+        self.request, self._chat, self._is_abandoned = request, shared.chat, is_abandoned
+        self.tokens = [token for chunk in request.prompt.chunks for token in chunk.tokens]
+        _check(request, self.tokens)
+        params = request.sampling_params
+        stops = [params.stop] if isinstance(params.stop, str) else params.stop
+        self._stop_strings = [stop for stop in stops or [] if isinstance(stop, str)]
+        lengths = [len(text) for text in self._stop_strings]
+        if len(lengths) > MAX_STOPS or not all(0 < n <= MAX_STOP_CHARS for n in lengths):
+            raise InputError(
+                f"stop: up to {MAX_STOPS} strings, of 1 to {MAX_STOP_CHARS} characters"
+            )
+        room = shared.limits.context - len(self.tokens)
+        max_tokens = max(room, 1) if params.max_tokens is None else params.max_tokens
+        if max_tokens < 1:
             raise InputError("max_tokens: should be 1 or more")
-        # compute_logprobs asks for one token, which is drawn but never run.
-        host.limits.check(self.tokens, "prompt", 0 if asked.prompt_logprobs and most == 1 else most)
-        shape = wire.checked(
-            wire.Sample,
-            given.model_dump(include={"temperature", "top_p"})
-            | {"prompts": [], "top_k": 0 if given.top_k == -1 else given.top_k}
-            | {"stop": [stop for stop in stops or [] if isinstance(stop, int)]},
-        )
-        stop = frozenset() if stops == [] else host.chat.stop.union(shape.stop or [])
+        # compute_logprobs asks for one token, which is sampled but never fed to the model.
+        new_tokens = 0 if request.prompt_logprobs and max_tokens == 1 else max_tokens
+        shared.limits.check(self.tokens, "prompt", new_tokens)
+        stop_ids = [stop for stop in stops or [] if isinstance(stop, int)]
+        top_k = 0 if params.top_k == -1 else params.top_k
+        settings: Any = params.temperature, params.top_p, top_k, stop_ids
+        valid = validate(messages.Sample([], *settings))
+        stop = frozenset() if stops == [] else shared.chat.stop.union(stop_ids)
         self._params = SamplingParams(
-            most,
-            shape.temperature,
+            max_tokens,
+            valid.temperature,
             stop,
-            top_p=shape.top_p,
-            top_k=shape.top_k,
-            top_logprobs=asked.topk_sample_logprobs,
+            False,
+            valid.top_p,
+            top_k,
+            request.topk_sample_logprobs,
         )
         self.generations: list[Generation] = []
-        self.scores: list[float] = []  # of `scored`
+        self._prompt_logprobs: list[float] = []
 
     @property
-    def scored(self) -> Datum | None:
-        """The part of the prompt whose log-probs are wanted."""
-        count = self.asked.prompt_logprobs_last_n or len(self.tokens) - 1
-        if not (self.asked.prompt_logprobs and count):
+    def prompt_datum(self) -> Datum | None:
+        """The prompt, with weight 1 on the tokens whose log-probs were requested."""
+        count = self.request.prompt_logprobs_last_n or len(self.tokens) - 1
+        if not (self.request.prompt_logprobs and count):
             return None
         return Datum(self.tokens, [0.0] * (len(self.tokens) - count) + [1.0] * count)
 
-    def begin(self, sampler: PlainSampler) -> list[Generation]:
-        """Seeded as in `Session.sample`."""
-        seeds = random.Random(self.asked.sampling_params.seed)
-        streams = [random.Random(seeds.getrandbits(64)) for _ in range(self.asked.num_samples)]
+    def set_prompt_logprobs(self, logprobs: list[float]) -> None:
+        self._prompt_logprobs = logprobs
+
+    def create_generations(self, sampler: PlainSampler) -> list[Generation]:
+        """The seeds are the same as in `Session.sample`."""
+        seeds = random.Random(self.request.sampling_params.seed)
+        streams = [random.Random(seeds.getrandbits(64)) for _ in range(self.request.num_samples)]
         self.generations = [
-            Generation(sampler, self.tokens, rng, self._params, self._ends) for rng in streams
+            Generation(sampler, self.tokens, rng, self._params, self._should_stop)
+            for rng in streams
         ]
         return self.generations
 
-    def _ends(self, reply: Generation) -> bool:
-        if self._gone() or not self._texts:
-            return self._gone()
-        tail = self._chat.decode(reply.tokens[-4 * max(map(len, self._texts)) - 1 :])
-        return any(text in tail for text in self._texts)
+    def _should_stop(self, reply: Generation) -> bool:
+        if self._is_abandoned() or not self._stop_strings:
+            return self._is_abandoned()
+        tail = self._chat.decode(reply.tokens[-4 * max(map(len, self._stop_strings)) - 1 :])
+        return any(text in tail for text in self._stop_strings)
 
-    def answer(self) -> bytes:
-        # Let go of them: they point back here, and a cycle would keep their sampler loaded.
+    def to_protobuf(self) -> bytes:
+        # They refer back to this object, and the cycle would keep their sampler loaded.
         generations, self.generations = self.generations, []
-        response = proto.SampleResponse(sequences=map(_sequence, generations))
-        if self.asked.prompt_logprobs:
-            unscored = [math.nan] * (len(self.tokens) - len(self.scores))
-            response.prompt_logprobs = _packed(unscored + self.scores, "<f4")
+        response = proto.SampleResponse(sequences=map(_to_sequence, generations))
+        if self.request.prompt_logprobs:
+            unscored = [math.nan] * (len(self.tokens) - len(self._prompt_logprobs))
+            response.prompt_logprobs = _to_bytes(unscored + self._prompt_logprobs, "<f4")
         return response.SerializeToString()
 
 
-def _check(asked: Sample, tokens: list[int]) -> None:
-    for name in LACKING:
-        if getattr(asked, name):
+def _check(request: Sample, tokens: list[int]) -> None:
+    for name in UNSUPPORTED:
+        if getattr(request, name):
             raise InputError(f"this server lacks {name}")
-    if any(chunk.type != "encoded_text" for chunk in asked.prompt.chunks):
+    if any(chunk.type != "encoded_text" for chunk in request.prompt.chunks):
         raise InputError("prompt: only text can be given, not images or audio")
     if not tokens:
         raise InputError("prompt: is empty")
     for name, low, high in (
-        ("num_samples", 1, wire.MAX_REPLIES),
-        ("topk_sample_logprobs", 0, MOST_RIVALS),
+        ("num_samples", 1, MAX_REPLIES),
+        ("topk_sample_logprobs", 0, MAX_TOP_LOGPROBS),
         ("prompt_logprobs_last_n", 1, len(tokens) - 1),
     ):
-        if (value := getattr(asked, name)) is not None and not low <= value <= high:
+        if (value := getattr(request, name)) is not None and not low <= value <= high:
             raise InputError(f"{name}: should be from {low} to {high}")
 
 
-def _sequence(reply: Generation) -> proto.SampledSequence:
+def _to_sequence(reply: Generation) -> proto.SampledSequence:
     stopped = reply.finish.result() == "stop"
     sequence = proto.SampledSequence(
         stop_reason=proto.STOP_REASON_STOP if stopped else proto.STOP_REASON_LENGTH,
-        tokens=_packed(reply.tokens, "<i4"),
-        logprobs=_packed(reply.logprobs, "<f4"),
+        tokens=_to_bytes(reply.tokens, "<i4"),
+        logprobs=_to_bytes(reply.logprobs, "<f4"),
     )
     if reply.top_logprobs:
         pairs, top = np.array(reply.top_logprobs), sequence.topk_sampled_logprobs
         top.length, top.k = pairs.shape[:2]
-        top.token_ids, top.logprobs = _packed(pairs[..., 0], "<i4"), _packed(pairs[..., 1], "<f4")
+        top.token_ids, top.logprobs = (
+            _to_bytes(pairs[..., 0], "<i4"),
+            _to_bytes(pairs[..., 1], "<f4"),
+        )
     return sequence
 
 
-def _packed(values: Any, dtype: str) -> bytes:
+def _to_bytes(values: Any, dtype: str) -> bytes:
     return np.asarray(values).astype(dtype).tobytes()

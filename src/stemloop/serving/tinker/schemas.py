@@ -1,20 +1,22 @@
-"""The SDK's JSON requests.
+"""The JSON requests of the Tinker SDK, and the results of its futures.
 
-Only types are checked here. Values are checked as part of the work, so that a bad request still
-uses up its number, and its error reaches the future that the caller holds.
+Only types are checked here. Values are checked when the request runs, so that a bad request still
+uses up its sequence number, and its error reaches the caller's future.
 """
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
 from stemloop.records import Json
-from stemloop.workers.messages import Many
+from stemloop.serving.openai_errors import problem_of
+from stemloop.workers.validation import Many
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 
-class InSession(BaseModel):
+class SessionRequest(BaseModel):
     session_id: str
 
 
@@ -29,7 +31,7 @@ class Optimizer(BaseModel):
     type: str = "adamw"
 
 
-class NewModel(InSession):
+class NewModel(SessionRequest):
     model_seq_id: Count
     base_model: str | None = None
     optimizer_config: Optimizer | None = None
@@ -44,11 +46,11 @@ class LoadWeights(NewModel):
     optimizer: bool = False
 
 
-class OfModel(BaseModel):
+class ModelRequest(BaseModel):
     model_id: str
 
 
-class Numbered(OfModel):
+class NumberedRequest(ModelRequest):
     seq_id: int
 
 
@@ -61,22 +63,22 @@ class AdamParams(BaseModel):
     grad_clip_norm: float | None = 0.0
 
 
-class OptimStep(Numbered):
+class OptimStep(NumberedRequest):
     adam_params: AdamParams | None = None
 
 
-class SaveWeights(Numbered):
+class SaveWeights(NumberedRequest):
     path: str = ""
     overwrite: bool = False
 
 
-class SaveForSampler(Numbered):
+class SaveForSampler(NumberedRequest):
     path: str | None = None
     sampling_session_seq_id: Count = 0
     kind: Literal["snapshot", "inflight"] = "snapshot"
 
 
-class CreateSampler(InSession):
+class CreateSampler(SessionRequest):
     sampling_session_seq_id: Count
     base_model: str | None = None
     model_path: str | None = None
@@ -114,9 +116,26 @@ class Sample(BaseModel):
     target_prompt_logprobs: Json | None = None
 
 
-class Retrieve(BaseModel):
+class RetrieveFuture(BaseModel):
     request_id: str
 
 
-class OfWeights(BaseModel):
+class WeightsInfo(BaseModel):
     tinker_path: str
+
+
+Result = Json | bytes  # what a request's future holds: JSON, or serialized protobuf
+
+
+def error_result(error: Exception) -> Json:
+    """An error is sent with status 200, because on a 5xx the SDK polls forever."""
+    problem = problem_of(error)
+    category = "user" if problem.status < 500 else "server"
+    return {"error": problem.body["error"]["message"], "category": category}
+
+
+def result_or_error(work: Callable[[], Result]) -> Result:
+    try:
+        return work()
+    except Exception as error:
+        return error_result(error)

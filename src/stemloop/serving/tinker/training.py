@@ -1,5 +1,7 @@
-"""The server's side of a TrainingClient."""
+"""The server's side of a `TrainingClient`: it runs the model's requests in sequence order."""
 
+import asyncio
+import math
 import random
 import re
 from collections.abc import Callable
@@ -7,22 +9,28 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 from tinker.proto.tinker_public_pb2 import ForwardBackwardRequest
 
 from stemloop.errors import InputError
 from stemloop.records import Json
 from stemloop.serving.engine import Engine
-from stemloop.serving.session_routes import Opened
+from stemloop.serving.session_routes import OpenSession
 from stemloop.serving.tinker import checkpoints, schemas
-from stemloop.serving.tinker.clients import Result, attempt, failure
-from stemloop.serving.tinker.forward_backward import run_batch, settings_of
-from stemloop.serving.tinker.request_order import Turns
-from stemloop.sessions import protocol as wire
+from stemloop.serving.tinker.forward_backward import batch_settings, run_batch
+from stemloop.serving.tinker.schemas import Result, error_result, result_or_error
+from stemloop.sessions import messages
 from stemloop.sessions.shared_model import SharedModel
-from stemloop.sessions.state import Trainee
+from stemloop.sessions.worker import SessionWorker
+from stemloop.workers.messages import MAX_FLOAT, OptimStep
+from stemloop.workers.validation import validate
 
-Work = ForwardBackwardRequest | Callable[[Trainee], Json]
+Work = ForwardBackwardRequest | Callable[[SessionWorker], Json]
+
+
+GAP_TIMEOUT = 10.0  # seconds without a request, after which a missing number is skipped
+MAX_AHEAD = 1024
 
 
 @dataclass
@@ -31,59 +39,108 @@ class Job:
     result: Future[Result]
 
 
-class Model(Opened):
+class RequestQueue:
+    """Orders requests by sequence number, and passes those that become ready together to `run`.
+
+    The SDK sends a batch's first chunk last, and nothing more until that one is accepted. So the
+    requests that become ready together are the chunks of one batch.
+    """
+
+    def __init__(self, run: Callable[[list[Job]], None]) -> None:
+        self._run, self._next = run, 1
+        self._waiting: dict[int, Job] = {}
+        self._skipped: set[int] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def put(self, number: int, request: Job) -> None:
+        if number in self._skipped:
+            self._skipped.remove(number)
+            return self._run([request])
+        if not self._next <= number < self._next + MAX_AHEAD:
+            raise InputError(f"seq_id {number} is out of turn: the next is {self._next}")
+        self._waiting[number] = request
+        self._release()
+
+    def reject_skipped(self) -> None:
+        """From now on, a skipped request that arrives late is out of order."""
+        self._skipped.clear()
+
+    def _release(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        ready = []
+        while self._next in self._waiting:
+            ready.append(self._waiting.pop(self._next))
+            self._next += 1
+        if ready:
+            self._run(ready)
+        if self._waiting:
+            self._timer = asyncio.get_running_loop().call_later(GAP_TIMEOUT, self._skip_gap)
+
+    def _skip_gap(self) -> None:
+        """A request that failed inside the SDK, or was too large, used a number and never came."""
+        first = min(self._waiting)
+        self._skipped = set(range(self._next, first))
+        self._next = first
+        self._release()
+
+
+class TrainingModel(OpenSession):
     def __init__(
-        self, model_id: str, trainee: Future[Trainee], engine: Engine, base_model: str
+        self, model_id: str, worker: Future[SessionWorker], engine: Engine, base_model: str
     ) -> None:
-        super().__init__(trainee, checkpoints.autosave_of(model_id))
-        self.engine, self.base_model, self.turns = engine, base_model, Turns(self._run)
+        super().__init__(worker, checkpoints.autosave_name(model_id))
+        self.engine, self.base_model, self.queue = engine, base_model, RequestQueue(self._run)
 
-    def _run(self, due: list[Job]) -> None:
-        def batch(job: Job) -> object:
-            return id(job) if callable(job.work) else settings_of(job.work)
+    def _run(self, ready: list[Job]) -> None:
+        def batch_key(job: Job) -> object:
+            return id(job) if callable(job.work) else batch_settings(job.work)
 
-        for _, alike in groupby(due, batch):
-            if callable(work := (jobs := list(alike))[0].work):
-                self.turns.seal()
-                self.engine.call(partial(self._perform, work, jobs[0].result))
+        for _, batch_jobs in groupby(ready, batch_key):
+            if callable(work := (jobs := list(batch_jobs))[0].work):
+                self.queue.reject_skipped()
+                self.engine.call(partial(self._run_function, work, jobs[0].result))
             else:
-                self.engine.call(partial(self._learn, jobs))
+                self.engine.call(partial(self._run_batch, jobs))
 
-    def _perform(self, work: Callable[[Trainee], Json], result: Future[Result]) -> None:
-        result.set_result(attempt(lambda: work(self.trainee.result())))
+    def _run_function(self, work: Callable[[SessionWorker], Json], result: Future[Result]) -> None:
+        result.set_result(result_or_error(lambda: work(self.worker.result())))
 
-    def _learn(self, jobs: list[Job]) -> None:
+    def _run_batch(self, jobs: list[Job]) -> None:
         chunks = [job.work for job in jobs if not callable(job.work)]
         try:
-            answers: list[Result] = [*run_batch(self.trainee.result(), chunks)]
+            results: list[Result] = [*run_batch(self.worker.result(), chunks)]
         except Exception as error:
-            answers = [failure(error)] * len(jobs)
-        for job, answer in zip(jobs, answers, strict=True):
-            job.result.set_result(answer)
+            results = [error_result(error)] * len(jobs)
+        for job, result in zip(jobs, results, strict=True):
+            job.result.set_result(result)
 
 
-def new_trainee(host: SharedModel, asked: schemas.CreateModel | schemas.LoadWeights) -> Trainee:
-    if asked.optimizer_config and asked.optimizer_config.type != "adamw":
-        raise InputError(f"this server has only adamw, not {asked.optimizer_config.type[:80]}")
-    if isinstance(asked, schemas.LoadWeights):
-        name = checkpoints.folder_of(host, asked.path).name
-        trainee = Trainee(host, wire.Open(model=asked.base_model, lora_rank=1))
-        trainee.load(wire.Checkpoint(name=name, optimizer=asked.optimizer))
-        return trainee
-    lora = asked.lora_config
+def create_worker(
+    shared: SharedModel, body: schemas.CreateModel | schemas.LoadWeights
+) -> SessionWorker:
+    if body.optimizer_config and body.optimizer_config.type != "adamw":
+        raise InputError(f"this server has only adamw, not {body.optimizer_config.type[:80]}")
+    if isinstance(body, schemas.LoadWeights):
+        name = checkpoints.find_folder(shared, body.path).name
+        worker = SessionWorker(shared, messages.Open(model=body.base_model, lora_rank=1))
+        worker.load(messages.Load(name=name, optimizer=body.optimizer))
+        return worker
+    lora = body.lora_config
     seed = random.SystemRandom().getrandbits(63) if lora.seed is None else lora.seed
-    own = {"lora_rank": lora.rank, "lora_targets": _targets(host, lora), "seed": seed}
-    return Trainee(host, wire.checked(wire.Open, {"model": asked.base_model, **own}))
+    targets = _lora_targets(shared, lora)
+    request = messages.Open(body.base_model, lora.rank, lora_targets=targets, seed=seed)
+    return SessionWorker(shared, validate(request))
 
 
-def _targets(host: SharedModel, lora: schemas.Lora) -> list[str] | None:
+def _lora_targets(shared: SharedModel, lora: schemas.Lora) -> list[str] | None:
     if lora.train_attn and lora.train_mlp:
         return None
     if not (lora.train_attn or lora.train_mlp):
         raise InputError("the unembedding is never adapted here; set train_attn or train_mlp")
     part = "attn|attention" if lora.train_attn else "mlp|feed_forward|ffn"
     inside, outside = set[str](), set[str]()
-    for name, module in host.base.model.named_modules():
+    for name, module in shared.base.model.named_modules():
         if type(module).__name__.endswith(("Linear", "Conv1D")):
             block, _, layer = name.rpartition(".")
             (inside if re.search(part, block) else outside).add(layer)
@@ -92,22 +149,18 @@ def _targets(host: SharedModel, lora: schemas.Lora) -> list[str] | None:
     return sorted(inside)
 
 
-def optim_step(asked: schemas.OptimStep, trainee: Trainee) -> Json:
-    if (adam := asked.adam_params) is None:
+def optim_step(body: schemas.OptimStep, worker: SessionWorker) -> Json:
+    if (adam := body.adam_params) is None:
         raise InputError("this server has only adamw: give AdamParams")
-    settings = adam.model_dump(include={"eps", "weight_decay"}) | {
-        "lr": adam.learning_rate,
-        "betas": (adam.beta1, adam.beta2),
-        "grad_clip": wire.LARGEST if adam.grad_clip_norm == 0 else adam.grad_clip_norm,
-    }
-    metrics = trainee.optim_step(wire.checked(wire.OptimStep, settings))
-    if metrics["grad_norm"] is None:
+    clip = MAX_FLOAT if adam.grad_clip_norm == 0 else adam.grad_clip_norm
+    values: Any = adam.learning_rate, (adam.beta1, adam.beta2), adam.eps, adam.weight_decay, clip
+    stepped = worker.optim_step(validate(OptimStep(*values)))
+    if math.isnan(stepped.grad_norm):
         raise InputError("the gradient's norm is not finite; it was thrown away, with no update")
-    return {"metrics": metrics}
+    return {"metrics": vars(stepped)}
 
 
-def save(model_id: str, kind: str, name: str, overwrite: bool, trainee: Trainee) -> Json:
-    path = checkpoints.path_for(model_id, kind, name)
-    own = checkpoints.name_of(path)
-    trainee.save(wire.Save(name=own, optimizer=kind == "weights", overwrite=overwrite))
+def save(model_id: str, kind: str, name: str, overwrite: bool, worker: SessionWorker) -> Json:
+    path = checkpoints.tinker_path(model_id, kind, name)
+    worker.save(messages.Save(checkpoints.checkpoint_name(path), kind == "weights", overwrite))
     return {"path": path}
