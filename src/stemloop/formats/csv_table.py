@@ -36,7 +36,7 @@ class CsvRow(NamedTuple):
     error: str = ""
 
 
-def _count_filled(cells: list[str]) -> int:
+def _num_filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
@@ -120,7 +120,7 @@ class _Splitter:
         return kept
 
     def _fits(self, cells: list[str]) -> bool:
-        return len(cells) >= self.columns and not _count_filled(cells[self.columns :])
+        return len(cells) >= self.columns and not _num_filled(cells[self.columns :])
 
     def _misquoted(self, start: int, end: int) -> Iterator[CsvRow]:
         """Report each line that could be a row as its own error, so that lost rows are counted."""
@@ -139,9 +139,8 @@ class CsvTable:
         named = re.match(r'"?sep=(.)"?\n', text)
         text = "\n" + text[named.end() :] if named else text
         self.source = source
-        self.delimiter, self.header_at = _detect_layout(
-            text[:200_000], named[1] if named else ",;\t|"
-        )
+        delimiters = named[1] if named else ",;\t|"
+        self.delimiter, self.header_at = _detect_layout(text[:200_000], delimiters)
         self.splitter = _Splitter(text, self.delimiter)
         self.header: list[str] = []
 
@@ -155,7 +154,7 @@ class CsvTable:
         if twice := [name for name in header if name and header.count(name) > 1]:
             raise InputError(f"{self._where(top)}: two columns are named {twice[0]!r}")
         rows = [
-            r for r in found if r.error or (_count_filled(r.cells) and not self._is_header(r.cells))
+            r for r in found if r.error or (_num_filled(r.cells) and not self._is_header(r.cells))
         ]
         # Some programs end every row with a delimiter, and some leave out empty last cells.
         usual = median_low([len(row.cells) for row in rows if row.cells] or [0])
@@ -178,7 +177,7 @@ class CsvTable:
 
     def _row_error(self, cells: list[str], text: str, width: int) -> str:
         headings = len(self.header)
-        if (len(cells) > width and cells[headings - 1].strip()) or _count_filled(cells[headings:]):
+        if (len(cells) > width and cells[headings - 1].strip()) or _num_filled(cells[headings:]):
             return (
                 f"{len(cells)} cells under {headings} headings; "
                 f"put quotes around text that contains {self.delimiter!r}"
@@ -206,9 +205,9 @@ def _detect_layout(sample: str, delimiters: str) -> tuple[str, int]:
         records = list(csv.reader(io.StringIO(sample), delimiter=delimiter))[:50]
         for index, cells in enumerate(records[:20]):
             known = not KNOWN_COLUMNS.isdisjoint(map(normalize_name, cells))
-            below = sorted(_count_filled(row) for row in records[index + 1 :] if _count_filled(row))
+            below = sorted(_num_filled(row) for row in records[index + 1 :] if _num_filled(row))
             # Without a known column name, the header is a row as wide as most rows below it.
-            if known or _count_filled(cells) >= (below[len(below) // 2] if below else 1):
-                candidates.append((known, _count_filled(cells), -index, delimiter))
+            if known or _num_filled(cells) >= (below[len(below) // 2] if below else 1):
+                candidates.append((known, _num_filled(cells), -index, delimiter))
     _, _, index, delimiter = max(candidates, key=lambda candidate: candidate[:3])
     return delimiter, -index

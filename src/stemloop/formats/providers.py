@@ -223,9 +223,9 @@ def parse_usage(raw: Any, prefix: str = "") -> Json:
     """Parse token counts into OpenAI's `prompt_tokens` and `completion_tokens`."""
     usage: Json = {}
     if isinstance(raw, dict):
-        for ours, theirs in (("prompt", "input"), ("completion", "output")):
-            names = (f"{prefix}{name}{end}" for end in ("_tokens", "") for name in (theirs, ours))
-            if (count := first_value(raw, *names, *USAGE[ours])) is not None:
+        for openai, alias in (("prompt", "input"), ("completion", "output")):
+            names = (f"{prefix}{name}{end}" for end in ("_tokens", "") for name in (alias, openai))
+            if (count := first_value(raw, *names, *USAGE[openai])) is not None:
                 with suppress(ValueError, TypeError):
-                    usage[f"{ours}_tokens"] = int(count)
+                    usage[f"{openai}_tokens"] = int(count)
     return usage

@@ -12,7 +12,7 @@ from stemloop.records import Json
 
 REJECTED_FIELDS = ("rejected", "non_preferred_output", "rejected_response", "rejected_messages")
 MEDIA_FIELDS = ("images", "image", "image_url", "audios", "audio", "videos", "video")
-# How Toucan's system messages open when they hold only another model's rendering of the tools.
+# In the Toucan data set, a system message that starts like this only lists the tools.
 TOOL_LISTINGS = ("<|im_system|>tool_declare", "# Tools\n", "<|start|>")
 HERMES_LISTING = re.compile(r"\s*You are [^.]{0,40}function calling AI.*<tools>", re.DOTALL)
 _PLACEHOLDER = re.compile(r"<(image|audio|video)>")

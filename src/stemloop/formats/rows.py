@@ -89,7 +89,7 @@ def read_task_prompt(raw: Json) -> tuple[list[Json], list[Json]]:
             messages = _convert_tool_markup(row, messages, tools)
             messages = with_system(messages, row.get(*SYSTEM_FIELDS))
         else:
-            # Beside a label, `input` and `context` may be meant for the rewards alone.
+            # If the row has a label, `input` and `context` may be meant only for the rewards.
             has_reply = row.name(*REPLY_FIELDS) not in (None, "target")
             with_context = has_reply or row.name(*INPUT_FIELDS) == "instruction"
             messages, tools = read_prompt(row, with_context)
@@ -248,9 +248,8 @@ def _read_metadata(chat: ParsedChat, row: Fields) -> None:
         chat.status = next((one for one in statuses if one != "ok"), "ok")
     chat.time = chat.time or parse_time(chat.meta.get("time") or row.get(*TIME_FIELDS))
     row.used |= {"id", "scores", "start", "status", "meta", *CHAT_FIELDS, *TOOL_FIELDS}
-    chat.fields = {
-        k: v for k, v in row.unused().items() if compact_name(k) not in CORRECTION_FIELDS
-    }
+    unused = row.unused()
+    chat.fields = {k: v for k, v in unused.items() if compact_name(k) not in CORRECTION_FIELDS}
     if "trace_format" in row.used:
         return
     extra = row.get("metadata")

@@ -72,9 +72,9 @@ def _join_anthropic(events: list[Json]) -> Json:
             blocks[event["index"]] = dict(event["content_block"])
         elif event["type"] == "content_block_delta":
             block = blocks[event["index"]]
-            for theirs, ours in _DELTAS.items():
-                if piece := event["delta"].get(theirs):
-                    block[ours] = (block.get(ours) or "") + piece
+            for delta_key, block_key in _DELTAS.items():
+                if piece := event["delta"].get(delta_key):
+                    block[block_key] = (block.get(block_key) or "") + piece
         elif event["type"] == "message_delta":
             message |= event["delta"]
             message["usage"] = (message.get("usage") or {}) | (event.get("usage") or {})

@@ -210,7 +210,7 @@ def _ids(chat: Chat, fingerprints: Fingerprints, content: int) -> TableRow:
 
 
 def _is_correction_update(chat: Chat) -> bool:
-    """`serve` records a correction that was withdrawn as the score `correct`."""
+    """Whether it gives or withdraws a correction. `serve` records the latter as `correct`."""
     served = "route" in chat.meta
     return chat.is_correction or any(
         "correction" in meta or (served and "correct" in meta.get("scores", ()))

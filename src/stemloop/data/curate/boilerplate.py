@@ -88,7 +88,7 @@ def _follow_ups(messages: Sequence[Json]) -> Iterator[tuple[int, int]]:
 
 
 def _trigrams(text: Words) -> Iterator[int]:
-    """Word i is in the trigrams i to i + 2."""
+    """Hash the padded trigrams, so that word i is in trigrams i to i + 2."""
     padded = [b"", b"", *text, b"", b""]
     return map(xxh3_64_intdigest, map(b" ".join, zip(padded, padded[1:], padded[2:], strict=False)))
 

@@ -68,7 +68,7 @@ TURN_FEATURES = np.dtype(
         ("own_label", "?"),  # it has a label or a correction of its own
         ("corrected", "?"),
         ("shared", "?"),  # an earlier turn with no rating but that of its whole row
-        ("withheld", "?"),  # marked as not to be learned, and not just as context
+        ("withheld", "?"),  # flagged "do not learn", as opposed to being mere context
     ]
 )
 
@@ -95,7 +95,7 @@ class BatchFeatures(NamedTuple):
     names: list[bytes]  # `RowNames` as JSON, for each row
     near_eval: dict[int, str]
     near_eval_follow_ups: dict[int, str]  # rows with a follow-up like one of an evaluation set
-    turn_names: list[str]  # ids that a follow-up task might be given too
+    turn_names: list[str]  # row ids that could collide with the id of a follow-up task
     redactions: Counter[str]
 
 

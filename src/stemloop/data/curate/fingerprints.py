@@ -107,11 +107,9 @@ class Fingerprints:
         is_opening = (request_words, request) == opening
         details = self._details if is_opening else _details(request_words, request)
         system = _system_hashes(self.contents)
-        near_key = value_hash(
-            [shared, steps, learned, system, self.instruction, details, reply_key]
-        )
+        must_match = [shared, steps, learned, system, self.instruction, details, reply_key]
         content = value_hash([self.prefixes[end], learned])
-        return DuplicateKeys(content, near_key, request_words, reply_words)
+        return DuplicateKeys(content, value_hash(must_match), request_words, reply_words)
 
     def task(self, at: int, answer: Any) -> tuple[int, int]:
         """The exact and near-duplicate keys of the task at message `at`. Call in order of `at`."""

@@ -125,7 +125,7 @@ class EnvGrader:
         start = min(prompt_end, replies[-1])
         as_trace = {"trace_format": TRACE_FORMAT, "start": start, "meta": chat.meta}
         has_calls = any(message.get("tool_calls") for message in messages[prompt_end:])
-        # Any other row may have its calls written as text, which `trace_of` then reads.
+        # Other rows may have tool calls written as text, which are parsed only in a plain row.
         fields = {"messages": messages} | (as_trace if chat.start or has_calls else {})
         return parse_saved_reply(Row(0, chat.where, fields), task, self.env.is_interactive)
 
@@ -180,7 +180,7 @@ def judge_rows(
 
 
 def _judge_input(number: int, chat: Chat) -> Pair:
-    """The judge sees every reply that SFT would learn."""
+    """A task and a trace that show the judge every reply that SFT would learn."""
     start, *_ = learned = [at for at in chat.replies if not chat.masks[at]]
     messages = list(map(strip_metadata, chat.messages[: learned[-1] + 1]))
     info = chat.info | _merge_labels(map(chat.labels, learned))

@@ -154,7 +154,7 @@ class RowSelection:
         self._mask_unrated(dedup.is_in(turns["content"], known), "bad_copy")
 
     def _mask_withheld(self) -> None:
-        """A "do not learn" flag holds for every log of that response."""
+        """Apply a "do not learn" flag to every log of the same response."""
         turns = self.turns
         if turns["withheld"].any():
             calls = self.rows["call"][turns["row"]]

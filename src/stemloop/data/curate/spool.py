@@ -39,7 +39,7 @@ def unpack_chats(batch: bytes) -> list[Chat]:
 
 @lru_cache(16)
 def _tools(text: bytes) -> list[Json]:
-    """Most rows offer the same tools, which nothing changes in place."""
+    """Parse tool schemas. Most rows have the same ones, and nothing mutates them."""
     return list(loads(text))
 
 
@@ -70,6 +70,6 @@ class Spool:
 
 @contextmanager
 def open_spool(folder: Path) -> Iterator[Spool]:
-    """The file has no name, so even a kill leaves no unredacted copy behind."""
+    """Open a spool in a nameless file, so that even a kill leaves no unredacted copy behind."""
     with TemporaryFile(dir=folder) as file:
         yield Spool(file)

@@ -17,7 +17,7 @@ SHOWN_MESSAGES, SHOWN_CHARS = 12, 160
 
 @dataclass
 class IngestSummary:
-    """Each worker fills one for its batch, and they are added up in order."""
+    """Counts for the summary. Each worker fills one for its batch, and they are added in order."""
 
     counts: Counter[str] = field(default_factory=Counter)
     formats: Counter[str] = field(default_factory=Counter)

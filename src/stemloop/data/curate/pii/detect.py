@@ -204,7 +204,7 @@ def _emails(text: str) -> Iterator[PiiMatch]:
     logins = {end for (_, end), _ in find_logins(text)}
     for domain in (_DOMAIN_IN_URL if in_url else _DOMAIN).finditer(text):
         at = domain.start()
-        # Most of a search's time would go on the words before the last.
+        # Search only the last word before the @, which is much faster.
         begin = max(at - 130, 0)
         begin = max(begin, text.rfind(" ", begin, at), text.rfind('"', begin, at))
         mailbox = _MAILBOX.search(text, begin, at)
@@ -237,7 +237,7 @@ def _numbers(original: str, expected: Collection[str] = ()) -> Iterator[PiiMatch
             if start >= end:
                 break
             digits = only_digits(number[0])
-            # The words before a list say what each of its items is.
+            # The words before a list apply to each of its items.
             alike = len(digits) == last_length or _OPENS_LIST.search(before)
             if not (alike and _NEXT_IN_LIST.fullmatch(text, last_end, start)):
                 before = text[max(start - 32, 0) : start]

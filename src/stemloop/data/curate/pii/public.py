@@ -170,7 +170,7 @@ def _in_prompt(chat: Chat) -> Iterator[Mention]:
 
 @TextCache
 def _in_system(text: str) -> list[tuple[PiiMatch, int, str]]:
-    """Each contact, its vote, and the words before it, unless they call it the company's."""
+    """Each contact in a system prompt, with its `Mention.vote` and `Mention.field`."""
     contacts: list[tuple[PiiMatch, int, str]] = []
     for found in _contacts(text)[:MAX_CONTACTS]:
         before, after = words_around(found, text)
@@ -260,10 +260,10 @@ def is_personal(found: PiiMatch, before: str, after: str) -> bool:
     near = _PERSONA.sub("", _US.split(before)[-1])
     if _THEIRS.search(before) or _PERSON.search(near):
         return True
-    beside = f"{near} {found.text} {'' if mentions_company(before) else after}"
+    nearby = f"{near} {found.text} {'' if mentions_company(before) else after}"
     return any(
-        MAIL_PROVIDERS.fullmatch(domain.lower()) for domain in _DOMAIN.findall(beside)
-    ) or any(word.lower() in _first_names() for word in _CAPITALISED.findall(beside))
+        MAIL_PROVIDERS.fullmatch(domain.lower()) for domain in _DOMAIN.findall(nearby)
+    ) or any(word.lower() in _first_names() for word in _CAPITALISED.findall(nearby))
 
 
 def mentions_company(before: str) -> bool:

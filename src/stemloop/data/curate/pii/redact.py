@@ -164,7 +164,7 @@ def _in_tables(values: list[Any], numbers: set[str]) -> Iterator[PiiMatch]:
 
 
 def _in_names(names: list[str]) -> list[PiiMatch]:
-    """An id may have the layout of any number, so only a + marks one as a phone's."""
+    """Find PII in ids and model names. An id can look like any number, so a phone needs a +."""
     found = find_pii("\n".join(names)) if names else ()
     return [one for one in found if one.kind in ("email", "key") or one.text[0] == "+"]
 
@@ -254,7 +254,7 @@ def _first_unused(
     forms = [one, *fragments]
     for value in draws:
         texts = [format_like(each, value) for each in forms]
-        # A part may be a number in JSON, which can't start with 0.
+        # A fragment may be a number in JSON, which can't start with 0.
         fits = all(part[0] != "0" for part in texts[1:])
         if fits and value not in taken and not any(map(occurrences.holds, texts)):
             break

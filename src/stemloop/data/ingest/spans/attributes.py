@@ -31,7 +31,7 @@ _KINDS = {
     "other": "embeddings embedding retriever reranker create_agent parser",
 }
 KINDS = {name: kind for kind, names in _KINDS.items() for name in names.split()}
-# By the last word of the Vercel AI SDK's ai.operationId.
+# The Vercel AI SDK's spans, by the last word of ai.operationId.
 VERCEL_KINDS = {"doGenerate": "model", "doStream": "model", "toolCall": "tool"}
 VERCEL_KINDS |= dict.fromkeys(
     ("generateText", "streamText", "generateObject", "streamObject"), "agent"

@@ -27,7 +27,7 @@ def find_content(span: Span, is_model: bool) -> tuple[Any, Any, Any]:
     request = first_value(attrs, INPUT_KEYS[0], "gen_ai.input.messages", "ai.prompt.messages")
     if INPUT_KEYS[0] in attrs and "openinference.span.kind" in attrs and _is_opaque(request):
         request = None
-    # Of a reply with text and calls, Langfuse's own output may have only the text.
+    # For a reply with both text and tool calls, Langfuse's output may have only the text.
     response = _vercel_reply(attrs) if "ai.response.toolCalls" in attrs else None
     response = response or first_value(attrs, OUTPUT_KEYS[0])
     if response is None:

@@ -46,7 +46,7 @@ class _Chain:
 class RebuiltTrace:
     chats: list[ParsedChat] = field(default_factory=list)
     refused: list[tuple[Span, Exception]] = field(default_factory=list)
-    # Evaluations of responses that lie in other traces.
+    # Evaluations of responses in other traces, each with the response's id.
     notes: list[tuple[str, Json]] = field(default_factory=list)
 
 
@@ -137,10 +137,10 @@ class _TraceBuilder:
             except PARSE_ERRORS as error:
                 # Only the evaluation is set aside, so the span's thread has no gap.
                 events = [[0, EVALUATION_EVENT, note]]
-                stub = Span(
+                bare = Span(
                     span.trace, span.id, events=events, format=span.format, where=span.where
                 )
-                self.result.refused.append((stub, error))
+                self.result.refused.append((bare, error))
 
     def _add(self, span: Span, chat: ParsedChat, is_extra_choice: bool) -> None:
         """Add a call to the conversation that it repeats or continues, or start a new one."""
@@ -212,7 +212,7 @@ class _TraceBuilder:
                         chat.start += head
         if chat.thread:
             chat.meta["session"] = chat.thread
-        # Later calls of that conversation lack them too.
+        # Later calls of the same conversation lack the instructions too.
         if self.chains and chat.start and chat.messages[0]["role"] != "system":
             known = self.chains[0].chat.messages
             head = count_system(known)

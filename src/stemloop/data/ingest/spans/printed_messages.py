@@ -34,7 +34,7 @@ def split_transcript(request: str, response: Any) -> list[Json]:
 
 
 def restore_calls(chat: ParsedChat) -> None:
-    """Koog and the Vercel AI SDK log a reply's tool calls as its text, in JSON."""
+    """Restore tool calls that were logged as JSON text, as Koog and the Vercel AI SDK do."""
     if "[" not in [message["content"][:1] for message in chat.messages]:
         return
     messages: list[Json] = []
