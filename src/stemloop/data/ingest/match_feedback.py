@@ -1,20 +1,29 @@
 """Step 3: matching each piece of feedback to the reply that it names by id."""
 
 from dataclasses import asdict, replace
+from itertools import groupby
 from typing import NamedTuple
 
-from stemloop.chat.json_text import dumps
+from stemloop.chat.json_text import dumps, loads
 from stemloop.data.ingest.database import IngestDatabase
-from stemloop.data.ingest.parsed_batch import FeedbackNote, SetAside
+from stemloop.data.ingest.parsed_batch import FeedbackNote, SetAside, reply_key
 from stemloop.errors import Unreadable
 from stemloop.formats.feedback import Feedback
 from stemloop.formats.verdicts import is_approval
 
 SCHEMA = """
-create table names as select each.key as name, each.value as key, n, sheet
-from heads join bodies using (n), json_each(cast(bodies.names as text)) as each;
+create table names (name text, key text, n integer, sheet integer);
 create index by_key on names (name, key);
 create index by_sheet on names (name, sheet);
+"""
+# The replies whose ids some note mentions. Only these need to be hashed.
+MENTIONED = """
+select n, sheet, each.key, each.value
+from heads join bodies using (n), json_each(cast(bodies.names as text)) as each
+where each.key in (
+    select json_extract(cast(body as text), '$.response') from notes
+    union select value from notes, json_each(cast(body as text), '$.other_ids'))
+order by n
 """
 MAX_COPIES = 100  # an id that more chats share is ambiguous, even if their replies are the same
 
@@ -28,7 +37,6 @@ class _Candidate(NamedTuple):
 def match_feedback(database: IngestDatabase) -> None:
     """Fill the table `matches`, from which each chat later gets its feedback."""
     if database.has_notes:
-        database.db.executescript(SCHEMA)
         matcher = _Matcher(database)
         for (body,) in database.db.execute("select body from notes"):
             note = FeedbackNote.load(body)
@@ -45,6 +53,11 @@ class _Matcher:
         self.database, self.db = database, database.db
         self.masked: set[tuple[str, str, object]] = set()
         self.count = 0  # orders the notes that have the same time
+        self.db.executescript(SCHEMA)
+        for (n, sheet), replies in groupby(self.db.execute(MENTIONED), lambda row: row[:2]):
+            messages = loads(database.load(n)[0])["messages"]
+            rows = [(name, reply_key(messages, at), n, sheet) for _, _, name, at in replies]
+            self.db.executemany("insert into names values (?, ?, ?, ?)", rows)
 
     def match_call(self, note: FeedbackNote) -> None:
         """Give a rated call's feedback to every copy of that call."""

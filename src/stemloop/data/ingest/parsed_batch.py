@@ -27,7 +27,7 @@ class StagedChat(NamedTuple):
     links: bytes  # `LinkKeys`, as JSON
     opening: bytes  # a hash of its id and first reply
     ingested: bool  # an earlier ingest wrote it
-    names: bytes  # {reply id: `reply_key`}, as JSON
+    names: bytes  # {reply id: its index among the messages}, as JSON
     rated: bool
     sheet: bool  # it may be a row of a feedback sheet, which repeats a logged question and reply
     body: bytes
@@ -108,7 +108,7 @@ class ParsedBatch:
         """With `source`, the chat replaces any earlier one with its id from that source."""
         content, links = (b"", LinkKeys()) if chat.whole and chat.id else _link_keys(chat)
         key = None if chat.id is None else str(chat.id)
-        names = _reply_keys_by_id(chat)
+        names = _reply_indices(chat)
         chat.id = key or content.hex()
         if chat.whole:  # a file's own ids may repeat, and its rows are all kept
             key = None
@@ -130,16 +130,16 @@ def reply_key(messages: list[Json], index: int) -> str:
     return xxh3_64_hexdigest(signature(question) + signature(messages[index]))
 
 
-def _reply_keys_by_id(chat: ParsedChat) -> dict[str, str]:
-    """The id of the chat itself names its last reply."""
-    messages, names = chat.messages, dict[str, str]()
+def _reply_indices(chat: ParsedChat) -> dict[str, int]:
+    """The reply that each id names. The chat's own id names its last reply."""
+    messages, names = chat.messages, dict[str, int]()
     replies = [i for i in range(chat.start, len(messages)) if messages[i]["role"] == "assistant"]
     for index in reversed(replies):
         ids = reply_ids(messages[index])
         if index == replies[-1]:
             ids += [str(name) for name in (chat.id, *chat.responses) if name is not None]
         if ids:
-            names |= dict.fromkeys(ids, reply_key(messages, index))
+            names |= dict.fromkeys(ids, index)
     return names
 
 
