@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import stemloop as sl
 from stemloop.cli.main import app
-from stemloop.evals.audit.task_checks import readiness
+from stemloop.evals.audit.task_checks import assess_readiness
 
 COLOURS = ["red", "red", "green", "blue"] * 3
 ROWS = [{"prompt": f"Colour of box {i}?", "box": i, "answer": c} for i, c in enumerate(COLOURS)]
@@ -274,7 +274,9 @@ def test_the_published_retail_grader_has_holes_and_wrong_labels(public):
 )
 def test_advice_follows_the_groups(groups, shares, step):
     marks = {"1": 1.0, "0": 0.0, "-": None}
-    found = readiness([[sl.Trace([], reward=marks[c], passed=c == "1") for c in g] for g in groups])
+    found = assess_readiness(
+        [[sl.Trace([], reward=marks[c], passed=c == "1") for c in g] for g in groups]
+    )
     assert (found["all_right"], found["mixed"], found["all_wrong"], found["next"]) == (
         *shares,
         step,

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import stemloop as sl
 from stemloop.cli.main import app
-from stemloop.evals.breakdown import pass_at_k, pass_hat_k
+from stemloop.evals.breakdown import assign_slices, pass_at_k, pass_hat_k
 from stemloop.evals.reply_store import ReplyStore
 from stemloop.rollout.scheduler import Scheduler
 from stemloop.serving.config import ServeConfig
@@ -249,3 +249,10 @@ def test_a_served_model_scores_as_it_does_locally(job, tiny, tmp_path):
         rewards.append(local["reward"])
     assert rewards[0] != rewards[1]
     assert sl.gate(candidate=tmp_path / "local", baseline=tmp_path / "remote")["difference"] == 0
+
+
+def test_the_variants_of_a_scenario_share_a_slice_in_any_environment():
+    infos = [{"scenario_id": "late_v1"}, {"scenario_id": "late_v2", "scenario": "mine"}, {}]
+    tasks = [sl.Task(str(i), [], info=info, cluster="late") for i, info in enumerate(infos)]
+    expected = {"0": {"scenario": "late"}, "1": {"scenario": "mine"}, "2": {}}
+    assert assign_slices(tasks, []) == expected

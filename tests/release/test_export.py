@@ -15,7 +15,7 @@ from stemloop.model import quantised
 from stemloop.model.config import BackendConfig
 from stemloop.model.loading import load_policy, on_base
 from stemloop.model.resolve import ADAPTER_WEIGHTS, resolve_model
-from stemloop.release.mlflow_packaging import pyfunc
+from stemloop.release.mlflow_packaging import import_pyfunc
 from stemloop.runs.registry import Registry
 
 IDS = torch.tensor([[0, 40, 200, 9, 77, 5]])
@@ -155,7 +155,7 @@ def test_a_promoted_version_is_exported_with_the_settings_it_was_tested_with(tmp
     folder = sl.export(
         model="shop@prod", out=tmp_path / "mlflow", format="mlflow", registry=registry
     )
-    answer = pyfunc().load_model(str(folder)).predict("Hi")
+    answer = import_pyfunc().load_model(str(folder)).predict("Hi")
     assert answer["usage"]["completion_tokens"] == 3
     merged, tokenizer = load(own := folder / "artifacts/model"), AutoTokenizer.from_pretrained(own)
     settings = merged.generation_config

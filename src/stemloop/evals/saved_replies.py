@@ -1,4 +1,4 @@
-"""Saved rows as traces."""
+"""Reading a saved reply or episode, in any supported row format, as a `Trace`."""
 
 from dataclasses import replace
 
@@ -18,26 +18,26 @@ CALL_FIELDS = ("tool_calls", "output_tools")
 
 
 def parse_saved_reply(row: Row, task: Task, interactive: bool) -> Trace:
-    """Raises ValueError if the row is no good."""
+    """The row as an ungraded trace of `task`. Raises ValueError if it holds no valid reply."""
     check_trace_format(row)
-    if (messages := _conversation(row)) is not None:
+    if (messages := _read_conversation(row)) is not None:
         start = reply_start(messages, task) if interactive else len(messages) - 1
     elif any(map(row.has, REPLY_FIELDS)):
-        messages, start = [*task.messages, *_reply(row, interactive)], len(task.messages)
+        messages, start = [*task.messages, *_read_bare_reply(row, interactive)], len(task.messages)
     else:
         raise ValueError(f"no reply: a row needs messages, or one of {', '.join(REPLY_FIELDS)}")
     trace = Trace(messages, task.tools, task.id, cluster=task.cluster, start=start)
-    if row.has("trace_format"):  # ours: its calls were parsed in the model's own format
-        return _restored(row, trace)
-    if why := withheld_reason(row.get("finish_reason", "stop_reason")):
-        return replace(trace, status="error", meta={"stopped": "error", "error": why})
+    if row.has("trace_format"):  # Stemloop wrote it, so its tool calls are already parsed
+        return _restore_stored_fields(row, trace)
+    if reason := withheld_reason(row.get("finish_reason", "stop_reason")):
+        return replace(trace, status="error", meta={"stopped": "error", "error": reason})
     if start == len(messages) or (not interactive and messages[-1]["role"] != "assistant"):
         raise ValueError("the last message must be the assistant's reply")
-    return _parsed(trace, task)
+    return _parse_text_calls(trace, task)
 
 
-def _conversation(row: Row) -> list[Json] | None:
-    """None for a bare reply, which answers the task's own prompt."""
+def _read_conversation(row: Row) -> list[Json] | None:
+    """The row's messages, or None if it holds only a reply to the task's prompt."""
     logged = is_api_log(Fields(row.fields))
     if any(map(row.has, REPLY_FIELDS)) and not logged:
         return None
@@ -46,9 +46,8 @@ def _conversation(row: Row) -> list[Json] | None:
     if row.has("messages") and not logged:
         return [strip_metadata(message) for message in read_task_prompt(row.fields)[0]]
     # An answer is the task's label, and never the reply to grade.
-    fields = {
-        k: v for k, v in row.fields.items() if normalize_name(k) not in (*LABEL_FIELDS, "target")
-    }
+    labels = (*LABEL_FIELDS, "target")
+    fields = {k: v for k, v in row.fields.items() if normalize_name(k) not in labels}
     if not has_conversation(fields):
         return None
     part = read_row(fields)[0]
@@ -59,12 +58,12 @@ def _conversation(row: Row) -> list[Json] | None:
     )
 
 
-def lacks_results(row: Row) -> bool:
-    """Whether the row lists its calls beside its reply, with nothing that answered them."""
+def lacks_tool_results(row: Row) -> bool:
+    """Whether the row lists tool calls beside its reply, and so has no results for them."""
     return any(map(row.has, REPLY_FIELDS)) and bool(row.get(*CALL_FIELDS))
 
 
-def _reply(row: Row, interactive: bool) -> list[Json]:
+def _read_bare_reply(row: Row, interactive: bool) -> list[Json]:
     reply = row.get(*REPLY_FIELDS)
     if isinstance(reply, list):
         return clean_messages(reply)
@@ -79,19 +78,21 @@ def _reply(row: Row, interactive: bool) -> list[Json]:
 
 
 def reply_start(messages: list[Json], task: Task) -> int:
-    """At the first of the assistant's messages that the task's prompt does not hold."""
-    shown = [_said(message) for message in task.messages if message["role"] == "assistant"]
+    """The index of the first assistant message that is not part of the task's prompt."""
+    in_prompt = [_content(m) for m in task.messages if m["role"] == "assistant"]
     for i, message in enumerate(messages):
-        if message["role"] == "assistant" and (not shown or shown.pop(0) != _said(message)):
+        if message["role"] == "assistant" and (
+            not in_prompt or in_prompt.pop(0) != _content(message)
+        ):
             return i
     return len(messages)
 
 
-def _said(message: Json) -> tuple[str, list[Json]]:
+def _content(message: Json) -> tuple[str, list[Json]]:
     return message["content"].strip(), [c["function"] for c in message.get("tool_calls", [])]
 
 
-def _restored(row: Row, trace: Trace) -> Trace:
+def _restore_stored_fields(row: Row, trace: Trace) -> Trace:
     try:
         meta = {**(row.get("meta") or {})}
         turns = [Turn(**turn) for turn in row.get("turns") or []]
@@ -104,13 +105,13 @@ def _restored(row: Row, trace: Trace) -> Trace:
     if meta.get("stopped") in ("error", "failed"):
         meta.setdefault("error", "the episode failed")
         return replace(trace, status=meta["stopped"])
-    meta.pop("error", None)  # a reward's, which gets another try
+    meta.pop("error", None)  # it came from a reward, which is tried again
     cut = meta.get("stopped") or any(turn.finish == "length" for turn in turns)
     return replace(trace, status="truncated") if cut else trace
 
 
-def _parsed(trace: Trace, task: Task) -> Trace:
-    """With the calls that were written as text."""
+def _parse_text_calls(trace: Trace, task: Task) -> Trace:
+    """Turn the tool calls that the replies spell out as text into structured ones."""
     messages, broken = trace.messages[: trace.start] or list(task.messages), 0
     start = len(messages)
     for message in trace.messages[trace.start :]:

@@ -13,12 +13,12 @@ from stemloop.formats.readers import Row
 from stemloop.formats.rows import read_task_prompt
 from stemloop.records import Json, Task
 
-# In a row of replies, such a field may hold the model's own answer, so it names no task.
+# In a row of replies, such a field may hold the model's own answer, so it can't identify a task.
 LABEL_NAMES = r"answer|label|target|solution|gold|expected|truth|reference"
 
 
 class TaskIndex:
-    """By id, else by prompt, else by a field that tells the tasks apart, else by position."""
+    """Finds a row's task by id, or by a field unique to each task, by prompt, or by position."""
 
     def __init__(
         self, tasks: Sequence[Task], rows: Sequence[Row], source: str, interactive: bool = False
@@ -47,34 +47,35 @@ class TaskIndex:
         }
         self.by_prompt: dict[str, list[Task]] = {}
         for task in tasks:
-            for text in filter(None, _texts(task)):
+            for text in filter(None, _task_texts(task)):
                 self.by_prompt.setdefault(text, []).append(task)
 
-    def pair(self) -> list[Task]:
-        """Each row's task. Raises InputError, naming the row, if that is in doubt."""
+    def match_rows(self) -> list[Task]:
+        """Each row's task. Raises InputError, naming the row, if there is none or several."""
         found = []
         for row in self.rows:
             with row.locate_errors():
                 found.append(self.task_of(row))
         in_order = len(found) == len(self.tasks) and all(
-            task is None or _alike(task, own) for task, own in zip(found, self.tasks, strict=True)
+            task is None or _is_copy(task, at) for task, at in zip(found, self.tasks, strict=True)
         )
         paired = []
         for row, task in zip(self.rows, found, strict=True):
             with row.locate_errors():
-                paired.append(task or self._at_position(row, in_order))
+                paired.append(task or self._find_by_position(row, in_order))
         return paired
 
     def task_of(self, row: Row) -> Task | None:
-        """None if only its position could tell. Raises ValueError if it can't be told at all."""
+        """None if only the row's position could identify it. ValueError if nothing can."""
         given = [name for name, _ in self.by_id if row.get(name) is not None]
         if row.has("trace_format") and "id" in given and "task_id" not in given:
             given = ["id"]  # curate names a conversation's task after it
-        trusted = [way for way in self.by_id if way[0] in given[:1] or way[0].endswith("_id")]
-        named, asked = _look_up(row, trusted if given else self.by_field.items()), _asked(row)
-        if named and self._fits(named, asked):
+        trusted = [(n, tasks) for n, tasks in self.by_id if n in given[:1] or n.endswith("_id")]
+        named = _look_up(row, trusted if given else self.by_field.items())
+        prompt = _row_messages(row)
+        if named and self._matches_prompt(named, prompt):
             return named
-        if given in ([], ["id"]) and (task := self._with_prompt(asked)):
+        if given in ([], ["id"]) and (task := self._find_by_prompt(prompt)):
             return task
         if named:
             raise ValueError(
@@ -88,10 +89,10 @@ class TaskIndex:
             raise ValueError("the rows belong to several splits; keep those of the one in --data")
         return None
 
-    def _at_position(self, row: Row, in_order: bool) -> Task:
+    def _find_by_position(self, row: Row, in_order: bool) -> Task:
         task = self.tasks[row.number] if in_order else None
-        if asked := _asked(row):  # it may be the task's prompt within a template
-            if task and _text(task.messages) and self._fits(task, asked):
+        if prompt := _row_messages(row):  # it may be the task's prompt within a template
+            if task and _user_text(task.messages) and self._matches_prompt(task, prompt):
                 return task
             raise ValueError(f"no task_id, and no task in {self.source} has its prompt")
         if task:
@@ -101,42 +102,43 @@ class TaskIndex:
             f"{len(self.tasks)} tasks, in order"
         )
 
-    def _fits(self, task: Task, asked: list[Json]) -> bool:
-        prompt = asked[: reply_start(asked, task)] if self.interactive else asked
+    def _matches_prompt(self, task: Task, prompt: list[Json]) -> bool:
+        prompt = prompt[: reply_start(prompt, task)] if self.interactive else prompt
         # "Add 1" is part of "Add 1 and 2", but not the same task if both are listed.
-        if _text(task.messages) and (same := self.by_prompt.get(_text(prompt))):
+        if _user_text(task.messages) and (same := self.by_prompt.get(_user_text(prompt))):
             return task in same
         return has_same_prompt(task, prompt)
 
-    def _with_prompt(self, asked: list[Json]) -> Task | None:
+    def _find_by_prompt(self, prompt: list[Json]) -> Task | None:
         # In an episode, the user may have spoken again after the prompt.
-        ends = range(len(asked), 0, -1) if self.interactive else [len(asked)]
-        found = next(filter(None, (self.by_prompt.get(_text(asked[:n])) for n in ends)), [])
+        ends = range(len(prompt), 0, -1) if self.interactive else [len(prompt)]
+        found = next(filter(None, (self.by_prompt.get(_user_text(prompt[:n])) for n in ends)), [])
         # The system prompt or an earlier reply may tell them apart.
-        exact = [t for t in found if _whole(t.messages) == _whole(asked[: len(t.messages)])]
+        whole = _transcript(prompt)
+        exact = [t for t in found if _transcript(t.messages) == whole[: len(t.messages)]]
         if not found:
             return None
         first, *others = exact or found
-        if rival := next((task for task in others if not _alike(task, first)), None):
+        if other := next((task for task in others if not _is_copy(task, first)), None):
             raise ValueError(
-                f"tasks {first.id!r} and {rival.id!r} in {self.source} both have its prompt; "
+                f"tasks {first.id!r} and {other.id!r} in {self.source} both have its prompt; "
                 "give it a task_id"
             )
         return first
 
 
-def _look_up(row: Row, ways: Iterable[tuple[str, Mapping[Any, Task]]]) -> Task | None:
-    return next(filter(None, (tasks.get(_key(row.get(name))) for name, tasks in ways)), None)
+def _look_up(row: Row, indexes: Iterable[tuple[str, Mapping[Any, Task]]]) -> Task | None:
+    return next(filter(None, (tasks.get(_key(row.get(name))) for name, tasks in indexes)), None)
 
 
 def has_same_prompt(task: Task, prompt: Sequence[Json]) -> bool:
-    """Either prompt may hold more, such as the options of a question."""
-    theirs = _text(prompt)
-    return any(ours in theirs or theirs in ours for ours in _texts(task))
+    """Whether one prompt contains the other. Either may hold more, such as answer options."""
+    theirs = _user_text(prompt)
+    return any(ours in theirs or theirs in ours for ours in _task_texts(task))
 
 
-def _asked(row: Row) -> list[Json]:
-    """The row's prompt or conversation; nothing if it has no prompt to go by."""
+def _row_messages(row: Row) -> list[Json]:
+    """The row's prompt or conversation. Empty if it has no prompt that could identify a task."""
     meta, start = row.get("meta"), row.get("start")
     if row.has("trace_format") and isinstance(meta, dict) and "calls" in meta:
         return []  # a user's agent played it, and writes its own prompts
@@ -150,30 +152,31 @@ def _asked(row: Row) -> list[Json]:
     messages = [strip_metadata(message) for message in read_task_prompt(row.fields)[0]]
     if row.has("trace_format") and isinstance(start, int):
         messages = messages[:start]
-    return messages if _text(messages) else []
+    return messages if _user_text(messages) else []
 
 
-def _texts(task: Task) -> set[str]:
-    """What it asks: as the model sees it, and as its row has it, without our instructions."""
+def _task_texts(task: Task) -> set[str]:
+    """The task's prompt as the model sees it, and as its row has it, without added instructions."""
     given = (value for name, value in task.info.items() if normalize_name(name) in PROMPT_FIELDS)
-    return {_text(task.messages), *(_spaced(x) for x in given if isinstance(x, str) and x.strip())}
+    texts = {_space_tokens(x) for x in given if isinstance(x, str) and x.strip()}
+    return texts | {_user_text(task.messages)}
 
 
-def _text(messages: Sequence[Json]) -> str:
-    return _spaced(" ".join(m["content"] for m in messages if m["role"] == "user"))
+def _user_text(messages: Sequence[Json]) -> str:
+    return _space_tokens(" ".join(m["content"] for m in messages if m["role"] == "user"))
 
 
-def _spaced(text: str) -> str:
-    """With a space around each word or sign, so that "1 + 1" is no part of "1 + 12"."""
+def _space_tokens(text: str) -> str:
+    """Put spaces around each word or sign, so that "1 + 1" is not found in "1 + 12"."""
     words = re.findall(r"[A-Za-z0-9]+|\S", text)
     return f" {' '.join(words)} " if words else ""
 
 
-def _whole(messages: Sequence[Json]) -> list[tuple[str, str]]:
+def _transcript(messages: Sequence[Json]) -> list[tuple[str, str]]:
     return [(message["role"], message["content"].strip()) for message in messages]
 
 
-def _alike(a: Task, b: Task) -> bool:
+def _is_copy(a: Task, b: Task) -> bool:
     """Copies of one task can stand in for each other."""
     return (a.messages, a.tools, a.info) == (b.messages, b.tools, b.info)
 

@@ -11,7 +11,7 @@ SETTINGS: GrpoOptions = {
     "env": "triage",
     "steps": 12,
     "prompts_per_step": 9,
-    # Large groups keep the rarely chosen tools in play, and cost little: equal replies are one row.
+    # Large groups still sample the rare tools, and cost little: equal replies are computed once.
     "group_size": 16,
     "lr": 2e-4,
     # Each batch pulls the model towards its own mix of tools; decay and low momentum damp that.
@@ -21,6 +21,6 @@ SETTINGS: GrpoOptions = {
 
 
 def demo(*, out: str | Path | None = None, seed: int = 0) -> Run:
-    """Teach SmolLM2-135M-Instruct to route customers' messages. Takes minutes on a laptop."""
+    """Train SmolLM2-135M-Instruct with GRPO to route customers' messages, in minutes on a CPU."""
     default = "runs/demo" if seed == 0 else f"runs/demo-{seed}"
     return grpo(**SETTINGS | {"out": out or default, "seed": seed})

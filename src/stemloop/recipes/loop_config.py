@@ -1,4 +1,4 @@
-"""The options of `loop`."""
+"""The options of `loop`, and how they become the options of each stage."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -24,11 +24,11 @@ Options = Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is True el
 
 class LoopConfig(RolloutConfig):
     name: str
-    """NAME or NAME@ALIAS in the registry: the model to beat, and to replace."""
+    """The registry's model to beat and then replace, as NAME or NAME@ALIAS."""
     traces: Locations = Field(min_length=1)
-    """What `ingest` reads: files, folders or servers."""
+    """The files, folders or servers that `ingest` reads."""
     out: Location
-    """Gets a folder for each stage."""
+    """The folder to write. Each stage gets a subfolder."""
     model: Location | None = None
     """The model to train. Default: the one that `name` points at."""
     data: Location | None = None
@@ -36,30 +36,30 @@ class LoopConfig(RolloutConfig):
     eval_data: Location | None = None
     """Tasks for the gate, which `curate` keeps out of training. Default: its test tasks."""
     lora: Options = {}
-    """For `sft` and `grpo` alike, as are `optim` and `track`."""
+    """The `lora` section of both `sft` and `grpo`."""
     optim: Options = {}
-    """See `lora`."""
+    """The `optim` section of both `sft` and `grpo`."""
     track: Options = {}
-    """See `lora`."""
+    """The `track` section of both `sft` and `grpo`."""
     algo: Options = {}
-    """For `grpo`."""
+    """The `algo` section of `grpo`."""
     ingest: Options = {}
-    """That command's options. They override the shared ones."""
+    """Options of the `ingest` stage."""
     curate: Options = {}
-    """Likewise."""
+    """Options of the `curate` stage. It filters by a grader only if `env` is given here."""
     audit: Options | Literal[False] = {}
-    """Likewise; false leaves the stage out."""
+    """Options of the `audit` stage, which override top-level ones. false skips the stage."""
     sft: Options | Literal[False] = {}
-    """Likewise; false leaves the stage out."""
+    """Options of the `sft` stage, which override top-level ones. false skips the stage."""
     grpo: Options | Literal[False] = {}
-    """Likewise; false leaves the stage out."""
+    """Options of the `grpo` stage, which override top-level ones. false skips the stage."""
     eval: Options = {}
-    """Likewise, for both the candidate and the baseline."""
+    """Options for evaluating both the candidate and the baseline, which override top-level ones."""
     gate: Options = {}
-    """Likewise."""
+    """Options of the `gate` stage."""
 
 
-# Each stage's config, and the keys of it that the loop fills in.
+# Each stage's config class, and the options that the loop fills in.
 STAGES: dict[str, tuple[type[Section], set[str]]] = {
     "ingest": (IngestConfig, {"out", "sources"}),
     "curate": (CurateConfig, {"out"}),
@@ -71,41 +71,33 @@ STAGES: dict[str, tuple[type[Section], set[str]]] = {
 }
 
 
-OBJECT_OPTIONS = ("env", "agent")
+OBJECT_OPTIONS = ("env", "agent")  # these may be Python objects
 
 
 def resolve_stage_options(
     config: LoopConfig, file: str | Path | None, objects: Json
 ) -> dict[str, Json]:
-    """`objects` has `env` and `agent`, if they were passed from Python."""
+    """Each enabled stage's validated options. `objects` has those that are Python objects."""
     origins = read_yaml(file)[1] if file else {}
     shared = config.model_dump(exclude_unset=True, exclude={"model", "data", "eval_data", "out"})
     options = {}
     for stage, (kind, filled) in STAGES.items():
-        if (own := getattr(config, stage)) is False:
+        if (section := getattr(config, stage)) is False:
             continue
-        for key in filled & own.keys():
+        for key in filled & section.keys():
             where = f"{origins[f'{stage}.{key}']}: " if f"{stage}.{key}" in origins else ""
             raise InputError(
                 f"{where}{stage}.{key} is set by the loop; give it at the top, if at all"
             )
-        # For curate, an environment means a filter, which has to be asked for. The gate takes
-        # that of the evaluations.
-        fitting = (
-            kind.model_fields.keys() - STAGES.keys()
-            if stage not in ("ingest", "curate", "gate")
-            else ()
-        )
-        given = merge(
-            {k: v for k, v in shared.items() if k in fitting}, *map(nested, own, own.values())
-        )
-        lines = origins | {
-            key.removeprefix(f"{stage}."): at
-            for key, at in origins.items()
-            if key.startswith(f"{stage}.")
-        }
+        # In curate, `env` turns a filter on, so it is not inherited. The gate takes `eval`'s.
+        inherits = stage not in ("ingest", "curate", "gate")
+        fields = kind.model_fields.keys() - STAGES.keys() if inherits else ()
+        inherited = {key: value for key, value in shared.items() if key in fields}
+        given = merge(inherited, *map(nested, section, section.values()))
+        prefix = f"{stage}."
+        lines = {k.removeprefix(prefix): at for k, at in origins.items() if k.startswith(prefix)}
         try:
-            validate(kind, with_placeholders(stage, given), lines)
+            validate(kind, with_placeholders(stage, given), origins | lines)
         except InputError as error:
             raise InputError(f"{error} (in the stage {stage})") from error
         options[stage] = given | {k: v for k, v in objects.items() if given.get(k) == shared[k]}
@@ -113,14 +105,14 @@ def resolve_stage_options(
         raise InputError("sft and grpo are both false, so there is nothing to train")
     if options.get("audit", {}).get("agent"):
         raise InputError("audit can't play an agent; set audit: false")
-    _check_servers(options)
-    slices, protected = (_checked(options, *at) for at in (("eval", "slices"), ("gate", "protect")))
+    _check_engine_urls(options)
+    slices, protected = _names(options, "eval", "slices"), _names(options, "gate", "protect")
     options["eval"]["slices"] = [*dict.fromkeys(slices + [p.partition("=")[0] for p in protected])]
     return options
 
 
-def _check_servers(options: dict[str, Json]) -> None:
-    """Only adapters are sent to a server that evaluates, so both sides would get its one model."""
+def _check_engine_urls(options: dict[str, Json]) -> None:
+    """A running server is sent only adapters, so it can't evaluate two sets of full weights."""
     trained = [options[stage].get("lora", {}) for stage in ("sft", "grpo") if stage in options]
     full = any(LoraConfig(**lora).rank == 0 for lora in trained)
     if full and options["eval"].get("backend", {}).get("engine_urls"):
@@ -130,24 +122,19 @@ def _check_servers(options: dict[str, Json]) -> None:
         )
 
 
-def _checked(options: dict[str, Json], stage: str, key: str) -> list[str]:
-    return list(
-        getattr(
-            validate(
-                STAGES[stage][0], with_placeholders(stage, {key: options[stage].get(key, [])}), {}
-            ),
-            key,
-        )
-    )
+def _names(options: dict[str, Json], stage: str, key: str) -> list[str]:
+    """A validated option that is one name or a list of them, as a list."""
+    names = options[stage].get(key) or []
+    return [str(names)] if isinstance(names, str | Path) else list(names)
 
 
 def with_placeholders(stage: str, options: Json) -> Json:
-    """With stand-ins for what the loop fills in later."""
+    """Add placeholders for the options that the loop fills in later, so that all validate."""
     return options | dict.fromkeys(STAGES[stage][1], ".")
 
 
-def decisive(options: Json) -> Json:
-    """The options that decide a stage's output, without an object that has no stable text."""
+def output_options(options: Json) -> Json:
+    """The options that affect a stage's output. Python objects have no stable hash."""
     plain = {k: v for k, v in options.items() if k not in OBJECT_OPTIONS or isinstance(v, str)}
     backend = options.get("backend", {})
     plain["dtype"] = "4bit" if backend.get("quantize") == "4bit" else backend.get("dtype")

@@ -1,4 +1,4 @@
-"""Telling a TRL GRPO config from those of TRL's other trainers. The file does not name its own."""
+"""Refusing configs of TRL's other trainers. A config file does not say which trainer it is for."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from stemloop.errors import InputError
 from stemloop.records import Json
 
-# Keys that GRPO does not have, by how they start.
+# Prefixes of the keys that only other trainers have.
 OTHER_KEYS = {
     "SFT": ("packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss"),
     "DPO": ("f_divergence", "ld_alpha", "rpo_alpha", "reference_free", "loss_weights"),

@@ -1,4 +1,4 @@
-"""`export`: a plain transformers folder or an MLflow model, with any adapter merged in."""
+"""`export`: write a transformers folder or an MLflow model, with any adapter merged in."""
 
 import tempfile
 from contextlib import ExitStack
@@ -9,7 +9,7 @@ from stemloop.errors import InputError, unknown
 from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.model.stop_tokens import listed_stops
 from stemloop.records import Json
-from stemloop.release.mlflow_packaging import pyfunc, save_mlflow
+from stemloop.release.mlflow_packaging import import_pyfunc, save_mlflow
 from stemloop.runs import outputs
 from stemloop.runs.registry import Registry, is_reference
 from stemloop.utils import files
@@ -28,7 +28,10 @@ def export(
     format: str = "transformers",
     registry: str | Path | None = None,
 ) -> Path:
-    """Write merged weights and the tokenizer into the new folder `out`."""
+    """Write the model, with its adapter merged in, and its tokenizer into the new folder `out`.
+
+    `dtype` is "float32", "bfloat16" or "float16". `format` is "transformers" or "mlflow".
+    """
     target = Path(out).expanduser().resolve()
     with show_progress() as progress, translate_errors(), ExitStack() as stack:
         for kind, given, valid in (("dtype", dtype, DTYPES), ("format", format, FORMATS)):
@@ -40,10 +43,10 @@ def export(
         claim = outputs.claim(target, source.access_marks, lambda _: False, folder=True)
         access = stack.enter_context(claim)
         if format == "mlflow":
-            pyfunc()
+            import_pyfunc()  # fail before loading the model
         progress(f"loading {source.name}")
         tested = _tested_settings(source, registry)
-        parts = _merged(source, dtype, tested)
+        parts = _load_for_export(source, dtype, tested)
         with files.atomic_folder(target, access) as folder:
             if format == "mlflow":
                 with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
@@ -60,13 +63,13 @@ def _save(parts: tuple[Any, Any], folder: Path) -> None:
 
 
 def _tested_settings(source: ModelSource, registry: str | Path | None) -> Json:
-    """Those with which a version of the registry passed the gate."""
+    """The sampling settings with which a registry version passed the gate, or {}."""
     if not is_reference(source.name):
         return {}
     return dict(Registry(registry).find(source.name)[1].get("sampling") or {})
 
 
-def _merged(source: ModelSource, dtype: str, tested: Json) -> tuple[Any, Any]:
+def _load_for_export(source: ModelSource, dtype: str, tested: Json) -> tuple[Any, Any]:
     """The model and its tokenizer, set up to reply as they do in `eval` and `serve`."""
     import torch
     from transformers import AutoTokenizer, GenerationConfig
@@ -80,7 +83,7 @@ def _merged(source: ModelSource, dtype: str, tested: Json) -> tuple[Any, Any]:
         tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder, trust_remote_code=False)
     listed = listed_stops(source.root.folder)
     arguments, temperature = tested.get("template_args"), tested.get("temperature")
-    # Of several templates, transformers picks the right one for each request.
+    # Leave a dict of several templates alone: transformers picks one for each request.
     if arguments or not isinstance(tokenizer.chat_template, dict):
         ChatFormat(tokenizer, listed, arguments)  # adds what the template lacks
     # Training and `eval` ignore the base's own temperature, top-k and penalties.

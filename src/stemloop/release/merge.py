@@ -1,4 +1,4 @@
-"""Merging an adapter into its base, so that the result computes what the two did."""
+"""Merging a LoRA adapter into its base model, so that the logits stay the same."""
 
 import warnings
 from typing import Any
@@ -17,18 +17,17 @@ TOLERANCE = 1e-3  # of the largest logit; float32's rounding is far below it
 
 
 def load_merged(source: ModelSource, dtype: torch.dtype, in_4bit: bool = False) -> Any:
-    """A plain transformers model on the CPU. The merge itself is in float32.
+    """Return a plain transformers model on the CPU. The merge itself is done in float32.
 
-    With `in_4bit`, the base has the values that it takes under `backend.quantize=4bit`.
+    With `in_4bit`, the base's weights are first rounded as `backend.quantize=4bit` rounds them.
     """
     config = model_config(source)
     quantised.check_supported(source, config)
     hardware.check_fit(source.name, 4 * shell(config).num_parameters(), CPU)
-    model = _base_as_trained(source, config, in_4bit)
+    model = _load_base_as_trained(source, config, in_4bit)
     if source.base:
-        with warnings.catch_warnings(
-            action="ignore", category=UserWarning
-        ):  # the result is checked
+        # peft warns that a merge may be inexact. `_merge` checks that it is not.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
             model = _merge(model, source)
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
@@ -40,8 +39,8 @@ def load_merged(source: ModelSource, dtype: torch.dtype, in_4bit: bool = False) 
     return model
 
 
-def _base_as_trained(source: ModelSource, config: Any, in_4bit: bool) -> Any:
-    """An adapter that was trained on 4-bit weights belongs on their rounded values."""
+def _load_base_as_trained(source: ModelSource, config: Any, in_4bit: bool) -> Any:
+    """An adapter that was trained on 4-bit weights must be merged into their rounded values."""
     dtype = quantised.adapter_dtype(source) or quantised.run_dtype(source)
     if not (in_4bit or dtype or quantised.is_stored_in_4bit(config)):
         return load_base(source, torch.float32, CPU)
@@ -51,8 +50,8 @@ def _base_as_trained(source: ModelSource, config: Any, in_4bit: bool) -> Any:
 
 @torch.no_grad()
 def _merge(model: Any, source: ModelSource) -> Any:
-    """By peft, and checked against the adapter's own logits."""
-    if (rows := _saved_vocabulary(model, source)) is not None:
+    """Merge with peft, and check that the logits equal those of the unmerged model."""
+    if (rows := _saved_vocabulary_size(model, source)) is not None:
         model.resize_token_embeddings(rows, mean_resizing=False)  # the adapter has their values
     tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     layers = model.get_input_embeddings(), model.get_output_embeddings()
@@ -61,7 +60,7 @@ def _merge(model: Any, source: ModelSource) -> Any:
     if not hasattr(adapted.base_model, "merge_and_unload"):
         kind = adapted.active_peft_config.peft_type.value
         raise InputError(f"{source.name} is a {kind} adapter, which can't be merged into weights")
-    wanted = adapted(input_ids=probe).logits
+    expected = adapted(input_ids=probe).logits
     if tied:  # or an update of either layer would be merged into both
         layers[1].weight = nn.Parameter(layers[1].weight.clone())
         _set_tied(model, False)
@@ -71,8 +70,8 @@ def _merge(model: Any, source: ModelSource) -> Any:
     if tied and torch.equal(embedding.weight, head.weight):
         head.weight = embedding.weight
         _set_tied(merged, True)
-    gap = float((merged(input_ids=probe).logits - wanted).abs().max())
-    if not gap <= TOLERANCE * float(wanted.abs().max()):
+    gap = float((merged(input_ids=probe).logits - expected).abs().max())
+    if not gap <= TOLERANCE * float(expected.abs().max()):
         raise InputError(
             f"{source.name} can't be merged: the merged model's logits would differ from the "
             f"adapter's by {gap:.2g}. Load it with peft instead"
@@ -80,10 +79,10 @@ def _merge(model: Any, source: ModelSource) -> Any:
     return merged
 
 
-def _saved_vocabulary(model: Any, source: ModelSource) -> int | None:
-    """The rows of the embeddings in the adapter's file, if tokens were added or removed."""
+def _saved_vocabulary_size(model: Any, source: ModelSource) -> int | None:
+    """The vocabulary size of the adapter's saved embeddings, if it differs from the base's."""
     layers = model.get_input_embeddings(), model.get_output_embeddings()
-    names = [f"base_model.model.{name}." for name, own in model.named_modules() if own in layers]
+    names = [f"base_model.model.{name}." for name, m in model.named_modules() if m in layers]
     with reading(source.name), safe_open(source.with_weights() / ADAPTER_WEIGHTS, "pt") as saved:
         for key in saved.keys():  # noqa: SIM118 (it is no mapping)
             if key.removesuffix("weight").removesuffix("base_layer.") in names:
@@ -98,7 +97,7 @@ def _set_tied(model: Any, tied: bool) -> None:
 
 
 def _round_unbiased(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """Stochastic rounding: up or down, with odds that keep the expected value.
+    """Stochastic rounding: round up or down at random, keeping the expected value.
 
     An adapter moves most weights by less than half a step of bfloat16. Rounding to the nearest
     value would put those back where they were in the base, and undo the training.

@@ -21,41 +21,40 @@ class Chat(PythonModel):
         self.model: Any = AutoModelForCausalLM.from_pretrained(
             folder, use_safetensors=True, use_kernels=False
         )
-        ends = self.model.to(device).generation_config.eos_token_id
+        eos = self.model.to(device).generation_config.eos_token_id
         self.model.generation_config = GenerationConfig()  # no top-k or penalty of its own
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        self.chat = ChatFormat(self.tokenizer, [ends] if isinstance(ends, int) else ends or [])
+        self.chat = ChatFormat(self.tokenizer, [eos] if isinstance(eos, int) else eos or [])
 
-    # With annotations, MLflow would hold requests to them.
+    # No type annotations: MLflow would validate requests against them.
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
-        """A chat request or a prompt gives a chat completion; a list or table of them, a list."""
+        """Return a chat completion for a request or a prompt, or a list for a list or table."""
         if hasattr(model_input, "to_dict"):
             model_input = model_input.to_dict("records")
         if isinstance(model_input, list):
-            return [self._answer(request, params or {}) for request in model_input]
-        return self._answer(model_input, params or {})
+            return [self._complete(request, params or {}) for request in model_input]
+        return self._complete(model_input, params or {})
 
-    def _answer(self, request: Any, params: dict[str, Any]) -> dict[str, Any]:
+    def _complete(self, request: Any, params: dict[str, Any]) -> dict[str, Any]:
         if isinstance(request, str):
             request = {"messages": [{"role": "user", "content": request}]}
         # A table has NaN where a row has no value.
-        given = {
-            key: value for key, value in request.items() if value == value and value is not None
-        }
-        asked = DEFAULTS | params | given
-        if odd := {key for key in asked if asked[key]} - {*DEFAULTS, "model", "messages", "tools"}:
-            raise ValueError(f"{min(odd)} is not supported")
-        tools = clean_tools(asked.get("tools"))
-        prompt = self.chat.prompt(clean_messages(asked.get("messages")), tools)
-        warm = {"temperature": float(asked["temperature"]), "top_p": asked["top_p"], "top_k": 0}
+        given = {k: v for k, v in request.items() if v == v and v is not None}
+        options = DEFAULTS | params | given
+        supported = {*DEFAULTS, "model", "messages", "tools"}
+        if unsupported := {key for key in options if options[key]} - supported:
+            raise ValueError(f"{min(unsupported)} is not supported")
+        tools = clean_tools(options.get("tools"))
+        prompt = self.chat.prompt(clean_messages(options.get("messages")), tools)
+        sampling = {"temperature": float(options["temperature"]), "top_p": options["top_p"]}
         ids = torch.tensor([prompt], device=self.model.device)
         tokens = self.model.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
-            max_new_tokens=int(asked["max_tokens"]),
+            max_new_tokens=int(options["max_tokens"]),
             eos_token_id=sorted(self.chat.stop),
             pad_token_id=min(self.chat.stop),
-            **({"do_sample": True, **warm} if asked["temperature"] else {}),
+            **({"do_sample": True, "top_k": 0, **sampling} if options["temperature"] else {}),
         )[0, len(prompt) :].tolist()
         parsed = self.chat.parse(prompt, tokens, tools)
         message = call_message(parsed.content, parsed.calls)
@@ -63,13 +62,12 @@ class Chat(PythonModel):
             call["id"] = f"call_{uuid.uuid4().hex[:24]}"
         ended = "tool_calls" if parsed.calls else "stop"
         finish = ended if tokens[-1] in self.chat.stop else "length"
+        choice = {"index": 0, "message": to_openai_message(message), "finish_reason": finish}
         return {
             "id": f"chatcmpl-{uuid.uuid4().hex}",
             "object": "chat.completion",
             "created": int(time.time()),
-            "choices": [
-                {"index": 0, "message": to_openai_message(message), "finish_reason": finish}
-            ],
+            "choices": [choice],
             "usage": {
                 "prompt_tokens": len(prompt),
                 "completion_tokens": len(tokens),

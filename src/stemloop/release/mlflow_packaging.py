@@ -1,4 +1,4 @@
-"""A transformers folder as an MLflow model: code, and no pickle."""
+"""Packaging a transformers folder as an MLflow model that is made of code, with no pickle."""
 
 import hashlib
 import os
@@ -16,16 +16,17 @@ from stemloop.errors import require
 from stemloop.records import Json
 
 PACKAGE = Path(__file__).parent.parent
-NEEDED = ("mlflow", "torch", "transformers", "jinja2", "msgspec")
+REQUIREMENTS = ("mlflow", "torch", "transformers", "jinja2", "msgspec")
 
 
-def pyfunc() -> ModuleType:
+def import_pyfunc() -> ModuleType:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     return require("mlflow.pyfunc", "mlflow", "--format mlflow")
 
 
 def save_mlflow(merged: Path, out: Path, metadata: Json, sampling: Json) -> None:
-    """`out` is an empty folder. The model needs no Stemloop, and none that is there affects it."""
+    """Write into the empty folder `out`. The model gets a renamed copy of the code it needs, so it
+    neither needs Stemloop nor clashes with an installed one."""
     sources = [PACKAGE / "errors.py", PACKAGE / "records.py", *sorted(PACKAGE.glob("chat/*.py"))]
     name = f"stemloop_{hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:8]}"
 
@@ -43,12 +44,12 @@ def save_mlflow(merged: Path, out: Path, metadata: Json, sampling: Json) -> None
         stack.enter_context(warnings.catch_warnings(action="ignore", category=UserWarning))
         sys.path.append(scratch)  # MLflow runs the script before it has copied the rest
         stack.callback(sys.path.remove, scratch)
-        pyfunc().save_model(
+        import_pyfunc().save_model(
             str(out),
             python_model=str(script),
             code_paths=[str(code)],
             artifacts={"model": str(merged)},
-            pip_requirements=[f"{library}=={_version(library)}" for library in NEEDED],
+            pip_requirements=[f"{library}=={_version(library)}" for library in REQUIREMENTS],
             metadata=metadata,
             signature=_signature(sampling),
         )
@@ -57,7 +58,7 @@ def save_mlflow(merged: Path, out: Path, metadata: Json, sampling: Json) -> None
 
 
 def _signature(sampling: Json) -> object:
-    """Without one, MLflow drops `params`. Its defaults reach every request."""
+    """Without a signature, MLflow drops `params`. It adds these defaults to every request."""
     from mlflow.models import ModelSignature
     from mlflow.types import ParamSchema, ParamSpec
 
