@@ -7,7 +7,11 @@ import typer
 from stemloop.errors import InputError
 
 # A flag that is not given is None, so that the config file or the default applies.
-Str, Int, Float, Bool, Strs = str | None, int | None, float | None, bool | None, list[str] | None
+Str = str | None
+Int = int | None
+Float = float | None
+Bool = bool | None
+Strs = list[str] | None
 
 
 def option(text: str, metavar: str | None = None, *names: str) -> Any:
