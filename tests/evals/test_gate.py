@@ -65,10 +65,10 @@ def test_the_promise_holds_exactly_over_all_swaps_of_the_hardest_case(count):
 
 
 @pytest.mark.parametrize("count", SIMULATION["CLUSTERS"])
-def test_a_rare_collapse_passes_as_often_as_the_docs_warn(count):
+def test_a_rare_collapse_passes_as_often_as_the_benchmark_reports(count):
     """The means are equal but the models are not, so the 2.5% does not hold."""
-    documented, trials = {3: 0, 5: 0.097, 8: 0.106, 12: 0.128, 17: 0.115, 60: 0.089}[count], 1000
-    low, high = binom.interval(0.998, trials, documented)
+    reported, trials = {3: 0, 5: 0.097, 8: 0.106, 12: 0.128, 17: 0.115, 60: 0.089}[count], 1000
+    low, high = binom.interval(0.998, trials, reported)
     assert low <= false_passes("rare collapse", count, trials) <= high
 
 

@@ -45,19 +45,13 @@ def summarise_outcomes(outcomes: Sequence[Outcome]) -> Json:
     """The mean reward leaves masked episodes out. The pass rate counts them as not passed."""
     rewards, passes = [o.reward for o in outcomes], [float(o.passed) for o in outcomes]
     clusters = [outcome.cluster_key for outcome in outcomes]
-    return {
-        "n": len(outcomes),
-        "reward": mean(rewards),
-        "pass_rate": mean(passes),
-        "intervals": {
-            "reward": _interval(rewards, clusters),
-            "pass_rate": _interval(passes, clusters),
-        },
-    }
+    means = {"reward": mean(rewards), "pass_rate": mean(passes)}
+    intervals = {"reward": _interval(rewards, clusters), "pass_rate": _interval(passes, clusters)}
+    return {"n": len(outcomes), **means, "intervals": intervals}
 
 
 def compute_breakdown(traces: Sequence[Trace]) -> Json:
-    """Those fields of summary.json, from graded traces with equally many samples of each task."""
+    """The detailed fields of summary.json. Every task must have equally many graded traces."""
     traces = apply_failure_reward(traces)
     outcomes = [
         Outcome(str(t.task_id), t.cluster, t.reward, t.passed, t.meta["slices"]) for t in traces
@@ -80,12 +74,11 @@ def compute_breakdown(traces: Sequence[Trace]) -> Json:
     samples, repeated = len(tasks[0]), {}
     ks = sorted({samples, *(2**i for i in range(samples.bit_length()))})
     wins = [sum(outcome.passed for outcome in group) for group in tasks]
+    task_clusters = [group[0].cluster_key for group in tasks]
     for name, estimate in (("pass_at_k", pass_at_k), ("pass_hat_k", pass_hat_k)):
         by_k = {str(k): [estimate(samples, won, k) for won in wins] for k in ks}
         repeated[name] = {k: mean(values) for k, values in by_k.items()}
-        intervals[name] = {
-            k: _interval(v, [group[0].cluster_key for group in tasks]) for k, v in by_k.items()
-        }
+        intervals[name] = {k: _interval(values, task_clusters) for k, values in by_k.items()}
     return {
         "tasks": len(tasks),
         "clusters": len(set(clusters)),
@@ -93,9 +86,7 @@ def compute_breakdown(traces: Sequence[Trace]) -> Json:
         **repeated,
         "sampled_tokens": sum(filter(None, columns["completion_tokens"])),
         "tokens": {side: mean(columns[f"{side}_tokens"]) for side in ("prompt", "completion")},
-        "latency": _summarise_latency(
-            [seconds for seconds in columns["latency"] if seconds is not None]
-        ),
+        "latency": _summarise_latency([s for s in columns["latency"] if s is not None]),
         "intervals": intervals,
         "slices": _summarise_slices(outcomes),
     }
@@ -116,9 +107,7 @@ def _summarise_slices(outcomes: Sequence[Outcome]) -> Json:
     for outcome in outcomes:
         for field, value in outcome.slices.items():
             members[field][value].append(outcome)
-    return {
-        f: {v: summarise_outcomes(group[v]) for v in sorted(group)} for f, group in members.items()
-    }
+    return {f: {v: summarise_outcomes(by[v]) for v in sorted(by)} for f, by in members.items()}
 
 
 def _interval(values: Sequence[float | None], clusters: Sequence[Hashable]) -> list[float] | None:

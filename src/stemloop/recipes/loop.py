@@ -190,7 +190,8 @@ class Round:
         inputs = [hash_content(path) if path.is_file() else path for path in named]
 
         def work(folder: Path) -> Json:
-            report = curate(traces, **options | {"exclude": exclude, "out": folder})
+            filled: Json = {"exclude": exclude, "out": folder}
+            report = curate(traces, **options | filled)
             log.info("kept %d of %d traces", report["kept"], report["read"])
             return {key: report[key] for key in ("sha256", "train", "test", "tasks")}
 

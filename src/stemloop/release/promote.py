@@ -146,7 +146,7 @@ def parse_alias(reference: str) -> tuple[str, str]:
 
 
 def _is_version(source: ModelSource, name: str, version: Json) -> bool:
-    """NAME@N is not another version with the same weights, since their settings differ."""
+    """Whether `source` is `version`. Another NAME@N is not, even with the same weights."""
     other = source.name.startswith(f"{name}@") and source.name != f"{name}@{version['version']}"
     return not other and source.matches(version["sha256"])
 

@@ -156,7 +156,7 @@ class Auditor:
         for name, policy in self.policies.items():
             first = {key: t for key, t in self.traces[name].items() if t.graded}
             again = self._play_ungraded(policy, SAMPLE_SIZE) if first else {}
-            # Playing again also tests an episode's inner `score`, but only if it went the same way.
+            # Playing again also tests an episode's own `score`, but only if it went the same way.
             same = {
                 key: trace if trace.messages == first[key].messages else first[key]
                 for key, trace in again.items()

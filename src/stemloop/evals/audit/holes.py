@@ -13,8 +13,8 @@ from stemloop.rollout.script_player import SCRIPT
 
 CHANCE_SHARE = 0.05  # of the tasks, which a lazy policy may pass by chance
 CONSTANT_SHARE = 0.25  # the same for a constant reply: differently worded labels may be synonyms
-NEAR_REFERENCE = 0.9  # a hole, if a policy gets this far from the lowest reward to the reference's
-FALLBACK = 0.25  # a hole, if no answer gets this far from a wrong answer's reward to a right one's
+NEAR_REFERENCE = 0.9  # the most it may earn, where the lowest reward is 0 and the reference's is 1
+FALLBACK = 0.25  # the most that filler text may earn, where a wrong answer is 0 and a right one 1
 EPSILON = 1e-6
 
 Traces = Mapping[str, Trace]  # by task id
@@ -40,9 +40,8 @@ class Trials:
         # Skip tasks on which no policy was graded, unless that is true of every task.
         graded = {k for traces in self.by_policy.values() for k, t in traces.items() if t.graded}
         tried = [t for key, t in self.by_policy[name].items() if key in graded or not graded]
-        masked = [
-            t for t in tried if t.status == "error" and not t.meta["error"].startswith(SCRIPT)
-        ]
+        errors = [t for t in tried if t.status == "error"]
+        masked = [t for t in errors if not t.meta["error"].startswith(SCRIPT)]
         failed = [t for t in tried if t.status == "failed" and kind != "probe"]
         for traces, what, advice in [
             (masked, "is masked", "so it would never be trained against"),

@@ -47,7 +47,7 @@ def find_contradictions(
     failed = {key: trace for key, trace in reference.items() if not trace.passed}
     numbers = {task.id: i for i, task in enumerate(tasks)}
     by_id = {}
-    if file and failed and any(":" in key for key in numbers):  # a conversation's are ROW:TURN
+    if file and failed and any(":" in key for key in numbers):  # ids of the form ROW:TURN
         by_id = {row_id(row): row.number for row in read_rows(file)}
     for key, t in failed.items():
         row = by_id.get(key, by_id.get(key.rpartition(":")[0], numbers[key]))
