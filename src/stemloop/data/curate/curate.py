@@ -70,7 +70,7 @@ def curate(
             scorer = Scorer(load_env(settings, env_object), settings)
             grader = EnvGrader(stack.enter_context(scorer))
         judge = make_judge(settings.judge)
-        contact_values(settings.public or ())
+        contact_values(settings.public or ())  # only to validate them
         presidio = Presidio(settings.presidio) if settings.presidio else None
         eval_chats = [chat for file in settings.exclude for chat in read_eval_set(file)]
         scratch = next(folder for folder in out.parents if folder.exists())
