@@ -14,7 +14,7 @@ from stemloop.data.curate.config import CurateConfig
 from stemloop.data.ingest.config import IngestConfig
 from stemloop.evals.config import AuditConfig, EvalConfig, GateConfig, ScoreConfig
 from stemloop.launchers.config import DeployConfig
-from stemloop.model.config import ModelOptions
+from stemloop.model.config import ModelConfig
 from stemloop.recipes.loop_config import LoopConfig
 from stemloop.serving.config import ServeConfig
 from stemloop.train.config import GrpoConfig, SftConfig
@@ -113,7 +113,7 @@ def add_class(config: type[Section], classes: dict[type, str]) -> None:
 
 def derived_classes() -> list[str]:
     """For functions with no config class. `launch` and `plan` take any job command's options."""
-    session = {key: text for key, text in key_types(ModelOptions).items() if key != "seed"}
+    session = {key: text for key, text in key_types(ModelConfig).items() if key != "seed"}
     types = key_types(SftConfig) | key_types(ServeConfig) | key_types(LoopConfig)
     types = {key: text for key, text in types.items() if key not in GrpoConfig.model_fields}
     types |= {"job": key_types(DeployConfig)["job"], "nodes": "int", "gpus": "int"}

@@ -16,7 +16,7 @@ from huggingface_hub.constants import HF_HOME
 from stemloop.errors import InputError
 from stemloop.model.resolve import resolve_model
 from stemloop.serving.config import ServeConfig
-from stemloop.serving.serve import serving
+from stemloop.serving.serve import open_server
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -43,7 +43,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     try:
-        return str(resolve_model(support.SMOL).with_weights())
+        return str(resolve_model(support.SMOL).fetch_weights())
     except InputError as error:
         support.missing(str(error))
 
@@ -94,7 +94,7 @@ def start(tiny):
 
         def make(**options):
             given = {"model": tiny(), "name": "m", "port": 0, "backend": {"device": "cpu"}}
-            url = stack.enter_context(serving(ServeConfig(**given | options)))["url"]
+            url = stack.enter_context(open_server(ServeConfig(**given | options)))["url"]
             key = options.get("api_key", "none")
             return stack.enter_context(
                 openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)

@@ -123,7 +123,7 @@ def policy_of(model, rank=4, trained=True, **backend):
     settings = BackendConfig(**{"device": "cpu", **backend})
     policy = load_policy(source, tokenizer, settings, LoraConfig(rank=rank, alpha=2 * rank or 1))
     generator = torch.Generator().manual_seed(1)
-    for name, parameter in policy.trained().items():
+    for name, parameter in policy.trained_parameters().items():
         if trained and "lora_B" in name:
             parameter.data.copy_(torch.randn(parameter.shape, generator=generator) * 0.02)
     return policy

@@ -161,7 +161,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         run = speed if args.part == "speed" else promotions
         print(
-            json.dumps(run(args, resolve_model(args.model).with_weights(), Path(scratch)), indent=2)
+            json.dumps(
+                run(args, resolve_model(args.model).fetch_weights(), Path(scratch)), indent=2
+            )
         )
 
 

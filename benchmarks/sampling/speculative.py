@@ -10,21 +10,21 @@ from benchmarks.common.isolated import isolated
 from stemloop.formats.readers import read_rows
 from stemloop.formats.yaml_config import read_yaml
 from stemloop.sampler.sampler import TreeSampler
-from stemloop.sampler.speculative import Drafts
+from stemloop.sampler.speculative import NgramDrafter
 
 
 def play(args: argparse.Namespace, drafts: bool) -> tuple[list[float], dict]:
     """The seconds of each decoding pass, and each task's sampled tokens."""
     passes, decode = [], TreeSampler._decode
 
-    def timed(sampler: TreeSampler, cohorts: list) -> None:
+    def timed(sampler: TreeSampler, live: list) -> None:
         start = time.perf_counter()
-        decode(sampler, cohorts)
+        decode(sampler, live)
         passes.append(time.perf_counter() - start)
 
     TreeSampler._decode = timed
     if not drafts:
-        Drafts.for_rows = lambda *_: []
+        NgramDrafter.for_rows = lambda *_: []
     config = read_yaml(Path(__file__).parents[1] / "learning/retail.yaml")[0]
     limits = {key: config[key] for key in ("env", "max_new_tokens", "max_episode_tokens")}
     with tempfile.TemporaryDirectory() as scratch:

@@ -71,11 +71,13 @@ def tree_flops(policy: Policy, data: list[Datum]) -> float:
             node = nodes.setdefault((node, token), len(nodes))
             if datum.weights[depth]:
                 scored.add(node)
-    config = policy.core.config
+    config = policy.hf_model.config
     matrices = [p for p in policy.decoder.layers.parameters() if p.ndim == 2]
     per_node = sum((6 if p.requires_grad else 4) * p.numel() for p in matrices)
     per_pair = 12 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
-    return per_node * len(nodes) + 4 * policy.head.weight.numel() * len(scored) + per_pair * pairs
+    return (
+        per_node * len(nodes) + 4 * policy.lm_head.weight.numel() * len(scored) + per_pair * pairs
+    )
 
 
 def timed(work: Callable[[int], object], repeats: int) -> dict:
@@ -151,7 +153,7 @@ def time_training(policy: Policy, batches: list[list[Datum]], repeats: int) -> d
 
 
 def time_decoding(policy: Policy, count: int, length: int, repeats: int) -> dict:
-    sampler, vocabulary = local_sampler(policy), len(policy.head.weight)
+    sampler, vocabulary = local_sampler(policy), len(policy.lm_head.weight)
 
     def work(run: int) -> int:
         asked = enumerate(prompts(run, count, vocabulary))

@@ -31,9 +31,9 @@ def tasks(args: argparse.Namespace) -> list[sl.Task]:
 
 def ours(model: str, args: argparse.Namespace, pause: Callable) -> list[dict]:
     if args.no_drafts:
-        from stemloop.sampler.speculative import Drafts
+        from stemloop.sampler.speculative import NgramDrafter
 
-        Drafts.for_rows = lambda *_: []
+        NgramDrafter.for_rows = lambda *_: []
     rng = random.Random(0)
     env = Retail()
     env.rewards = {"resolution": lambda task, trace: rng.random()}  # so that no group is skipped

@@ -21,12 +21,12 @@ def batches(model: str, file: str, steps: int, size: int, per_turn: bool) -> lis
 
     from stemloop.formats.sft_data import read_sft_data
     from stemloop.model.chat_format import load_chat_format
-    from stemloop.model.config import ModelOptions
+    from stemloop.model.config import ModelConfig
     from stemloop.model.resolve import resolve_model
     from stemloop.train.sft import SftExample
     from stemloop.train.trainer import TaskOrder
 
-    chat, _ = load_chat_format(resolve_model(model), ModelOptions(), uses_tools=True)
+    chat, _ = load_chat_format(resolve_model(model), ModelConfig(), uses_tools=True)
     order, found = TaskOrder(read_sft_data(file, False)[0], seed=0), []
     for _ in range(steps):
         tasks = order.take(size)

@@ -14,7 +14,7 @@ import stemloop as sl
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import PolicyLoss
-from stemloop.model.lm_head import Head
+from stemloop.model.lm_head import ChunkedLMHead
 from stemloop.records import AdamParams, Datum, Request, SamplingParams
 from stemloop.sampler.sampler import TreeSampler, local_sampler
 
@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.cuda, *([needs_cuda] if DEVICE == "cuda" else [])]
 
 
 def gradient(policy):
-    grads = [p.grad for p in policy.trained().values() if p.grad is not None]
+    grads = [p.grad for p in policy.trained_parameters().values() if p.grad is not None]
     return torch.cat([grad.flatten().cpu() for grad in grads])
 
 
@@ -126,7 +126,7 @@ def test_the_bfloat16_head_equals_the_fp32_one(trained, entropy):
     hidden = torch.randn(600, 64, device=DEVICE).bfloat16().requires_grad_()
     weight = torch.randn(151_936, 64, device=DEVICE).bfloat16().requires_grad_(trained)
     nodes, inputs = torch.arange(600, device=DEVICE), [hidden, weight][: 1 + trained]
-    heads = [Head(own, None, 0.7, entropy) for own in (weight, weight.float())]
+    heads = [ChunkedLMHead(own, None, 0.7, entropy) for own in (weight, weight.float())]
     found, expected = (head.score(hidden, nodes, nodes) for head in heads)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
     grads = [torch.autograd.grad(scores.sum(), inputs) for scores in (found, expected)]
@@ -196,6 +196,6 @@ def test_cuda_is_chosen_and_memory_follows_the_token_budget(tiny):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_logits_of_8192_tokens_need_under_1_gb(dtype):
     hidden = torch.randn(8192, 64, device="cuda", requires_grad=True)
-    head = Head(torch.randn(151_936, 64, device="cuda", dtype=dtype), None, 1.0, False)
+    head = ChunkedLMHead(torch.randn(151_936, 64, device="cuda", dtype=dtype), None, 1.0, False)
     nodes = torch.arange(8192, device="cuda")
     assert peak(lambda: head.score(hidden, nodes, nodes).sum().backward()) < 1e9

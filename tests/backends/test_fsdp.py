@@ -25,7 +25,7 @@ from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import PolicyLoss
 from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.model.loading import load_policy
-from stemloop.model.prefix_tree import split
+from stemloop.model.prefix_tree import split_tree
 from stemloop.model.resolve import resolve_model
 from stemloop.protocols import Weights
 from stemloop.records import AdamParams, SamplingParams
@@ -205,8 +205,8 @@ def test_shares_are_even_in_computed_tokens():
         rows = [p + some(1, 40) for p in [stem + some(5, 30) for _ in range(12)] for _ in range(8)]
         shares = partition_batch(rows, ranks)
         assert len(shares) == ranks and sorted(i for s in shares for i in s) == list(range(96))
-        sizes = [sum(len(p.tokens) for p in split([rows[i] for i in s], 64)) for s in shares]
-        tree = sum(len(pack.tokens) for pack in split(rows, 64))
+        sizes = [sum(len(p.tokens) for p in split_tree([rows[i] for i in s], 64)) for s in shares]
+        tree = sum(len(pack.tokens) for pack in split_tree(rows, 64))
         assert max(sizes) <= tree / ranks + 2 * 120
     assert partition_batch([], 2) == [[], []]
 

@@ -11,7 +11,7 @@ from support import ROOT
 
 import stemloop as sl
 from stemloop.recipes.demo import SETTINGS
-from stemloop.runs.health import check
+from stemloop.runs.health import check_health
 
 
 @pytest.mark.slow
@@ -33,7 +33,7 @@ def test_the_demo_learns_from_a_wheel_outside_the_checkout(smol, tmp_path):
     result = json.loads(call("env/bin/stemloop", "demo", "--json", **options).stdout)
     assert result["after"]["pass_rate"] >= result["before"]["pass_rate"] + 0.25
     run = sl.Run(tmp_path / result["out"])
-    assert check(run.metrics, run.config) == []
+    assert check_health(run.metrics, run.config) == []
     call("env/bin/stemloop", "report", result["out"], **options)  # its template is in the wheel
 
 

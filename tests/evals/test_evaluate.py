@@ -16,7 +16,7 @@ from stemloop.evals.breakdown import assign_slices, pass_at_k, pass_hat_k
 from stemloop.evals.reply_store import ReplyStore
 from stemloop.rollout.scheduler import Scheduler
 from stemloop.serving.config import ServeConfig
-from stemloop.serving.serve import serving
+from stemloop.serving.serve import open_server
 
 KEY = "sk-0123456789abcdef"
 
@@ -242,7 +242,7 @@ def test_a_served_model_scores_as_it_does_locally(job, tiny, tmp_path):
     port, rewards = free_port(), []
     for model in (tiny(), tiny(seed=1)):  # behind one name, and into one folder
         config = ServeConfig(model=model, name="m", port=port, backend={"device": "cpu"})
-        with serving(config) as server:
+        with open_server(config) as server:
             remote = sl.evaluate(model=f"{server['url']}/v1", out=tmp_path / "remote", **options)
         local = sl.evaluate(model=model, out=tmp_path / "local", fresh=True, **options)
         assert (remote["reward"], remote["tokens"]) == (local["reward"], local["tokens"])

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import stemloop as sl
 from stemloop.cli.main import app
 from stemloop.serving.config import ServeConfig
-from stemloop.serving.serve import serving
+from stemloop.serving.serve import open_server
 
 SCHEMA = {"type": "object", "properties": {"why": {"type": "string"}, "n": {"const": None}}}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "order", "schema": SCHEMA, "strict": True}}
@@ -152,7 +152,7 @@ def test_a_refusal_for_another_reason_is_not_blamed_on_the_schema(server):
 
 def test_our_own_server_can_be_evaluated_on_tasks_with_a_schema(server, tiny):
     write_tasks({"response_format": FORMAT})
-    with serving(ServeConfig(model=tiny(), port=0, backend={"device": "cpu"})) as ours:
+    with open_server(ServeConfig(model=tiny(), port=0, backend={"device": "cpu"})) as ours:
         job = {"model": f"{ours['url']}/v1", "max_new_tokens": 4}
         with pytest.raises(sl.InputError, match=r"not supported.*request\.response_format=null"):
             server.evaluate(**job)

@@ -23,7 +23,7 @@ from stemloop.launchers.build_spec import prepare_job
 from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.layout import fit_layout
 from stemloop.model.config import BackendConfig
-from stemloop.runs.registry import Registry
+from stemloop.runs.registry import ModelVersion, Registry
 
 pytestmark = pytest.mark.usefixtures("laptop")
 KEY = "sk-" + "a1" * 20
@@ -296,8 +296,8 @@ def test_a_loop_ships_its_traces_and_never_forgets_the_model_to_beat():
     assert "registry" not in sent["config"] and "dashboard" not in sent["config"]["grpo"]
     with pytest.raises(sl.InputError, match=r"grpo\.backend\.kind: .* at the top"):
         dry("loop.yaml", grpo={"backend": {"kind": "ray"}})
-    with Registry("models").changing("support") as entry:
-        entry.versions.append({"version": 1, "verdict": None})
+    with Registry("models").edit("support") as entry:
+        entry.versions.append(ModelVersion(1, "0" * 64, "", "", None, {}))
         entry.aliases["prod"] = [1]
     with pytest.raises(sl.InputError, match="the model to beat"):
         dry("loop.yaml")

@@ -142,7 +142,7 @@ def test_activations_are_what_autograd_keeps(family, rank, dtype, tmp_path):
     )
     parts = memory.forward_backward()
     assert parts["activations"] + parts["gathered"] == pytest.approx(measured, rel=0.12)
-    assert memory.trained_params == sum(p.numel() for p in policy.trained().values())
+    assert memory.trained_params == sum(p.numel() for p in policy.trained_parameters().values())
 
 
 def test_shards_shrink_with_ranks_but_four_bit_layers_and_the_sampler_do_not():

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import PolicyLoss
+from stemloop.model.families import FAMILIES
 from stemloop.records import AdamParams, Datum
 
 LOSS = PolicyLoss(AlgoConfig(objective="cispo"))
@@ -183,3 +184,7 @@ def test_full_weights_keep_updates_that_bfloat16_would_round_away(tiny):
     learner.forward_backward(replies(3), LOSS, 1.0)
     learner.optim_step(AdamParams(1e-5))
     assert (weight - 1).abs().max().item() == pytest.approx(1e-5, rel=0.02)
+
+
+def test_every_family_on_the_prefix_tree_is_tested():
+    assert SHARING.keys() == FAMILIES.keys()

@@ -1,6 +1,7 @@
 """Our losses beside TRL's own code, on the same tensors."""
 
 import math
+from typing import get_args
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 
 from stemloop.learner.config import AlgoConfig
-from stemloop.learner.losses import PolicyLoss
+from stemloop.learner.losses import OBJECTIVES, PolicyLoss
 from stemloop.records import Datum
 from stemloop.train.advantages import token_weights
 
@@ -113,3 +114,7 @@ def test_importance_weights_do_not_fade_with_length():
     datum = Datum([0] * 2001, [0] + [1] * 2000, 1.0, sampler_logprobs=[-1.0] * 2000)
     PolicyLoss(AlgoConfig())(datum, logprobs, torch.zeros(2000)).backward()
     torch.testing.assert_close(-logprobs.grad, torch.full((2000,), math.exp(-0.002)))
+
+
+def test_every_objective_can_be_chosen_and_every_choice_exists():
+    assert set(get_args(AlgoConfig.model_fields["objective"].annotation)) == set(OBJECTIVES)

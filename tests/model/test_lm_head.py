@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stemloop.model import lm_head as module
-from stemloop.model.lm_head import Head, softcap
+from stemloop.model.lm_head import ChunkedLMHead, softcap
 
 
 @pytest.mark.parametrize("cap", [None, 2.0])
@@ -15,7 +15,7 @@ def test_chunks_equal_the_dense_head(monkeypatch, cap, trained, entropy):
     weight = torch.randn(50, 8, requires_grad=trained)
     nodes = torch.tensor([0, 2, 2, 2, 3, 5, 6, 6, 9, 10, 11])
     targets, mix = torch.randint(50, (11,)), torch.randn(11, 2)
-    found = Head(weight, cap, 0.7, entropy).score(hidden, nodes, targets)
+    found = ChunkedLMHead(weight, cap, 0.7, entropy).score(hidden, nodes, targets)
     dense = torch.distributions.Categorical(logits=softcap(hidden @ weight.T, cap)[nodes] / 0.7)
     expected = torch.stack([dense.log_prob(targets), dense.entropy() * entropy], 1)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
@@ -25,7 +25,7 @@ def test_chunks_equal_the_dense_head(monkeypatch, cap, trained, entropy):
 
 
 def test_the_learner_applies_the_temperature():
-    head = Head(torch.tensor([[2.0], [0.0]]), None, 0.5, False)
+    head = ChunkedLMHead(torch.tensor([[2.0], [0.0]]), None, 0.5, False)
     first = torch.tensor([0])
     assert head.score(torch.ones(1, 1), first, first)[0, 0] == pytest.approx(-0.01815, abs=1e-5)
 
@@ -49,7 +49,7 @@ def test_logits_are_never_held_for_all_tokens(trained, projections):
         return tensor.detach()
 
     hidden = torch.randn(tokens, 4, requires_grad=True)
-    head = Head(torch.randn(vocabulary, 4, requires_grad=trained), None, 1.0, False)
+    head = ChunkedLMHead(torch.randn(vocabulary, 4, requires_grad=trained), None, 1.0, False)
     with Watch():
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             scores = head.score(hidden, torch.arange(tokens), torch.zeros(tokens).long())
@@ -72,7 +72,7 @@ def mixed_products(monkeypatch):
             calls.append(len(a))
             return a.float() @ b.float()
 
-    monkeypatch.setattr(module, "has_mixed_product", lambda device: True)
+    monkeypatch.setattr(module, "has_mixed_matmul", lambda device: True)
     with Kernel():
         yield calls
 
@@ -91,7 +91,7 @@ def test_bfloat16_products_give_fp32_logprobs(
     nodes = torch.tensor([0, 2, 2, 2, 3, 5, 6, 6, 9, 10, 11])
     targets, mix = torch.randint(50, (11,)), torch.randn(11, 2)
     found, expected = (
-        Head(own, cap, 0.7, entropy).score(hidden, nodes, targets)
+        ChunkedLMHead(own, cap, 0.7, entropy).score(hidden, nodes, targets)
         for own in (weight, weight.float())
     )
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
@@ -104,7 +104,7 @@ def test_bfloat16_products_give_fp32_logprobs(
 
 def test_bfloat16_keeps_the_small_gradient_of_a_token_that_is_nearly_certain(mixed_products):
     hidden, first = torch.ones(1, 1, requires_grad=True), torch.tensor([0])
-    head = Head(torch.tensor([[8.0], [1.0]]).bfloat16(), None, 1.0, False)
+    head = ChunkedLMHead(torch.tensor([[8.0], [1.0]]).bfloat16(), None, 1.0, False)
     head.score(hidden, first, first).sum().backward()
     assert mixed_products
     assert hidden.grad.item() == pytest.approx(7 * torch.tensor(-7.0).sigmoid().item(), rel=0.01)
@@ -122,6 +122,8 @@ def test_without_that_product_a_bfloat16_weight_is_converted_once(monkeypatch):
             return function(*args, **kwargs or {})
 
     with Watch():
-        found = Head(weight, None, 1.0, False).score(hidden, nodes, nodes)
+        found = ChunkedLMHead(weight, None, 1.0, False).score(hidden, nodes, nodes)
     assert copies.count(weight.shape) == 1
-    assert torch.equal(found, Head(weight.float(), None, 1.0, False).score(hidden, nodes, nodes))
+    assert torch.equal(
+        found, ChunkedLMHead(weight.float(), None, 1.0, False).score(hidden, nodes, nodes)
+    )

@@ -42,8 +42,8 @@ def test_learner_and_sampler_use_onednn(tiny):
         lambda: sampler.sample([Request([5], [0])], SamplingParams(1, 1.0, frozenset()))
     )
     layers = 2 * 7 + 1
-    assert (learner.count("_Adapted"), learner.count("_Linear")) == (layers - 1, 1)
-    assert learner.count("_Tiled") == 2
+    assert (learner.count("_LoraLinear"), learner.count("_Linear")) == (layers - 1, 1)
+    assert learner.count("_TiledAttention") == 2
     assert not {"aten::linear", "aten::scaled_dot_product_attention"} & set(learner)
     assert sampling.count("mkldnn::_reorder_linear_weight") == layers
     assert "aten::linear" not in sampling  # the adapter was merged
@@ -83,7 +83,7 @@ def test_bf16_takes_the_same_kernels_and_is_as_near_to_fp32_as_torchs_own(tiny, 
 
     (exact, _), (plain, _) = gradient("float32"), gradient("bfloat16", prefix_tree=False)
     fast, calls = gradient("bfloat16")
-    assert {"_Adapted", "_Tiled"} <= calls
+    assert {"_LoraLinear", "_TiledAttention"} <= calls
     assert (fast - exact).norm() < min(2 * (plain - exact).norm(), 0.1 * exact.norm())
 
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 import stemloop as sl
 from stemloop.model import quantised
 from stemloop.model.config import BackendConfig
-from stemloop.model.loading import load_policy, on_base
+from stemloop.model.loading import load_on_base, load_policy
 from stemloop.model.resolve import ADAPTER_WEIGHTS, resolve_model
 from stemloop.release.mlflow_packaging import import_pyfunc
 from stemloop.runs.registry import Registry
@@ -150,8 +150,8 @@ def test_a_promoted_version_is_exported_with_the_settings_it_was_tested_with(tmp
     byte_tokenizer("{{ mood }}" + CHATML).save_pretrained(model)
     sl.promote(model=model, name="shop", force=True, registry=registry)
     tested = {"temperature": 0.5, "max_new_tokens": 3, "template_args": {"mood": "calm"}}
-    with Registry(registry).changing("shop") as entry:
-        entry.versions[0]["sampling"] = tested | {"precision": "4bit"}
+    with Registry(registry).edit("shop") as entry:
+        entry.versions[0].sampling = tested | {"precision": "4bit"}
     folder = sl.export(
         model="shop@prod", out=tmp_path / "mlflow", format="mlflow", registry=registry
     )
@@ -190,7 +190,7 @@ def test_an_adapter_trained_in_4_bits_stays_on_those_weights(tiny, tmp_path, dty
 def test_what_would_run_such_an_adapter_on_other_weights_refuses(tiny, job, tmp_path):
     policy_of(tiny(), quantize="4bit").save(folder := tmp_path / "adapter")
     with pytest.raises(sl.InputError, match=r"backend\.quantize=4bit"):
-        on_base(
+        load_on_base(
             load_policy(resolve_model(tiny()), None, CPU, None), resolve_model(folder), CPU, None
         )
     for options in (

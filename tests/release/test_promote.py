@@ -29,7 +29,7 @@ def registry(tmp_path, monkeypatch):
 
 def verdict(tmp_path, model, baseline, says="pass"):
     sides = {
-        side: {"model": resolve_model(str(name)).described()}
+        side: {"model": resolve_model(str(name)).describe()}
         for side, name in (("candidate", model), ("baseline", baseline))
     }
     figures = {"metric": "reward", "difference": 0.2, "interval": [0.1, 0.3], "n": 9}

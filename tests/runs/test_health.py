@@ -6,7 +6,7 @@ from support import ROOT, noise, read_jsonl, write_jsonl
 import stemloop as sl
 from stemloop.records import Trace
 from stemloop.rollout.metrics import group_shares, same_answer
-from stemloop.runs.health import RULES, check
+from stemloop.runs.health import RULES, check_health
 from stemloop.sampler.sampler import PlainSampler
 
 
@@ -17,7 +17,7 @@ def findings(job, caplog):
     def train(**fault):
         base = {"steps": 3, "prompts_per_step": 6, "max_new_tokens": 1, "save_every": 0}
         run = sl.grpo(**job | base | fault)
-        found = check(run.metrics, run.config)
+        found = check_health(run.metrics, run.config)
         for title, _, _ in RULES.values():
             assert caplog.text.count(title) == sum(f.title == title for f in found)
         assert all(f"(step {f.step}): {f.evidence}" in caplog.text for f in found)
@@ -40,8 +40,10 @@ def test_truncation(findings):
 def test_a_student_that_grows_sure_has_not_collapsed_if_nothing_can_pass():
     flat = {"phase": "train", "reward": 0, "pass_rate": 0, "flat_groups": 1}
     rows = [flat | {"step": i, "entropy": 1 if i < 4 else 0.01} for i in range(1, 9)]
-    assert check(rows, {"teacher": "t"}) == []
-    assert [f.code for f in check(rows, {"teacher": "t", "env": "mcq"})] == ["entropy_collapse"]
+    assert check_health(rows, {"teacher": "t"}) == []
+    assert [f.code for f in check_health(rows, {"teacher": "t", "env": "mcq"})] == [
+        "entropy_collapse"
+    ]
 
 
 def test_a_run_without_a_fault_is_quiet(findings):
@@ -132,7 +134,7 @@ def test_recorded_demo_runs_are_quiet(name):
     rows = [r for r in read_jsonl(ROOT / "tests/data/demo_metrics.jsonl") if r["run"] == name]
     older = [{k: r[k] for k in r.keys() - {"same_answer", "reward_interval"}} for r in rows]
     assert len(rows) == 14
-    assert check(rows, {"prompts_per_step": 9}) == check(older, {}) == []
+    assert check_health(rows, {"prompts_per_step": 9}) == check_health(older, {}) == []
 
 
 def test_the_new_figures_agree_with_the_rollouts(job):

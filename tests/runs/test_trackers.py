@@ -13,7 +13,7 @@ import pytest
 from support import free_port, noise, read_jsonl
 
 import stemloop as sl
-from stemloop.runs.trackers.base import legal
+from stemloop.runs.trackers.base import safe_name
 
 SECRET = "sk-0123456789abcdefghij"
 
@@ -67,7 +67,7 @@ def test_names_become_legal_and_stay_apart():
         "né",
         "lora.rank",
     ]
-    made = [legal(name) for name in names]
+    made = [safe_name(name) for name in names]
     assert len(set(made)) == len(names) and made[-1] == "lora.rank"
     assert all(0 < len(n) < 200 and n.isascii() and not set(n) & set("@#(/") for n in made)
 

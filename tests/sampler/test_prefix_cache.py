@@ -12,7 +12,7 @@ from stemloop.learner.losses import PolicyLoss
 from stemloop.records import AdamParams, Request, SamplingParams
 from stemloop.sampler.prefix_cache import PrefixCache
 from stemloop.sampler.sampler import PlainSampler, TreeSampler
-from stemloop.sampler.speculative import Drafts
+from stemloop.sampler.speculative import NgramDrafter
 
 SYSTEM = [2 + i * 7 % 200 for i in range(70)]
 STOP = frozenset(range(0, 264, 7))
@@ -47,21 +47,21 @@ def test_conversations_equal_the_plain_pass_whatever_the_cache_holds(tiny, famil
 
 
 @pytest.mark.parametrize("budget", [8, 512])
-def test_a_later_turn_runs_only_its_new_tokens_below_one_stem(tiny, budget):
-    stems = []
+def test_a_later_turn_runs_only_its_new_tokens_below_one_shared_prefix(tiny, budget):
+    prefixes = []
 
     class Watched(TreeSampler):
-        def _decode(self, cohorts):
-            stems.append([cohort.stem for cohort in cohorts])
-            super()._decode(cohorts)
+        def _decode(self, live):
+            prefixes.append([batch.prefix for batch in live])
+            super()._decode(live)
 
     sampler = Watched(policy_of(tiny(), token_budget=budget))
     rows = [[*turn.prompt, *turn.tokens[:-1]] for turn in converse(sampler)]
     distinct = {tuple(row[:n]) for row in rows for n in range(1, len(row) + 1)}
     # Rows that are equal by chance, at another temperature or time, are run apart.
     assert len(distinct) <= sampler.computed_tokens < 1.25 * len(distinct)
-    (stem,) = {stem for step in stems for stem in step}
-    assert len(stem.tokens) >= len(SYSTEM) and max(map(len, stems)) > 1
+    (prefix,) = {prefix for step in prefixes for prefix in step}
+    assert len(prefix.tokens) >= len(SYSTEM) and max(map(len, prefixes)) > 1
 
 
 def test_new_weights_reach_a_reply_under_way_and_no_new_prompt_sees_old_keys(tiny):
@@ -69,7 +69,7 @@ def test_new_weights_reach_a_reply_under_way_and_no_new_prompt_sees_old_keys(tin
     sampler, learner = TreeSampler(policy), LocalLearner(policy)
     params = SamplingParams(8, 1.0, frozenset(), keep_kv_cache=True)
     (old,) = sampler.sample([Request(SYSTEM, [1])], params)[0]
-    sampler.drafts = Drafts()  # or it would guess the whole reply
+    sampler.drafts = NgramDrafter()  # or it would guess the whole reply
     running = sampler.submit(SYSTEM, 1, params)
     for _ in range(2):
         sampler.step()

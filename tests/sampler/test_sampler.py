@@ -69,10 +69,10 @@ def test_waiting_replies_join_while_others_decode_within_the_cache_budget(tiny):
     seen = []
 
     class Watched(TreeSampler):
-        def _decode(self, cohorts):
-            seen.append(([c.length for c in cohorts], sum(c.size for c in cohorts)))
-            assert all("tail" not in vars(c) for c in cohorts if not c.length)
-            super()._decode(cohorts)
+        def _decode(self, live):
+            seen.append(([c.length for c in live], sum(c.size for c in live)))
+            assert all("tail" not in vars(c) for c in live if not c.length)
+            super()._decode(live)
 
     requests = [Request([i] * 4, [i]) for i in range(2, 40)]
     turns_of(Watched(policy_of(tiny(), token_budget=4, cache_tokens=64)), requests)

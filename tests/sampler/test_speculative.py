@@ -11,7 +11,7 @@ from stemloop.records import SamplingParams
 from stemloop.sampler.limits import MAX_DRAFT_TOKENS
 from stemloop.sampler.sampler import PlainSampler, TreeSampler
 from stemloop.sampler.sampling import Reply
-from stemloop.sampler.speculative import Drafts
+from stemloop.sampler.speculative import NgramDrafter
 
 SYSTEM = [2 + i * 7 % 200 for i in range(70)]
 PARAMS = SamplingParams(24, 0.2, frozenset(range(0, VOCAB, 40)), keep_kv_cache=True)
@@ -30,12 +30,12 @@ def play(sampler, params=PARAMS, count=6):
 
 
 @pytest.mark.parametrize("family", SHARING)
-@pytest.mark.parametrize("budget", [8, 512])  # a cohort for each prompt, or one for all
+@pytest.mark.parametrize("budget", [8, 512])  # a batch for each prompt, or one for all
 def test_right_and_wrong_guesses_give_the_plain_passes_replies(tiny, family, budget):
     expected, _ = play(PlainSampler(policy_of(tiny(family), prefix_tree=False)))
     rng = random.Random(0)
 
-    class Peeking(Drafts):
+    class Peeking(NgramDrafter):
         def _guess(self, reply, most):
             so_far = len(reply.tokens)
             same = (t for t in expected if t.prompt == reply.prompt)
@@ -64,7 +64,7 @@ def test_a_turn_that_was_seen_before_takes_few_steps_unless_it_ends_the_episode(
 
 
 def test_wrong_guesses_soon_cost_one_token_a_step(tiny):
-    class Wrong(Drafts):
+    class Wrong(NgramDrafter):
         def _guess(self, reply, most):
             return [1] * min(most, 23 - len(reply.tokens))
 
@@ -84,7 +84,7 @@ def reply(prompt, tokens, most=100):
 
 
 def test_guesses_come_from_other_replies_then_from_the_conversation():
-    drafts = Drafts()
+    drafts = NgramDrafter()
     guess = partial(drafts.for_rows, most=MAX_DRAFT_TOKENS)
     drafts.learn(reply([9], [1, 2, 3, 4, 5, 6, 0]))
     assert guess([[reply([1, 2], [3])]]) == [[4, 5, 6]]

@@ -17,7 +17,7 @@ from stemloop.learner.losses import PolicyLoss
 from stemloop.protocols import Weights
 from stemloop.records import AdamParams, Request, SamplingParams
 from stemloop.sampler import static_batch as static
-from stemloop.sampler.cuda_graphs import Recorder
+from stemloop.sampler.cuda_graphs import GraphRecorder
 from stemloop.sampler.sampler import GraphSampler, TreeSampler, local_sampler
 
 SYSTEM = [2 + i * 7 % 200 for i in range(70)]
@@ -58,7 +58,9 @@ class Tape(TorchDispatchMode):
 @pytest.fixture
 def tapes(monkeypatch):
     made = []
-    monkeypatch.setattr(Recorder, "record", lambda _, work: made.append(Tape(work)) or made[-1])
+    monkeypatch.setattr(
+        GraphRecorder, "record", lambda _, work: made.append(Tape(work)) or made[-1]
+    )
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # a GPU packs no weights
     return made
 
@@ -113,7 +115,7 @@ def test_a_recorded_step_samples_what_the_eager_one_does(tiny, tapes, family):
     "backend", [{"token_budget": 8}, {"cache_tokens": 120}, {"cache_tokens": 1}]
 )
 def test_shapes_change_and_slots_are_used_again(tiny, monkeypatch, backend):
-    monkeypatch.setattr(static, "SMALLEST", static.Shape(1, 1, 1))
+    monkeypatch.setattr(static, "SMALLEST", static.BatchShape(1, 1, 1))
     ours, eager = both(policy_of(tiny("gemma2"), **backend))
     assert_same(converse(ours), converse(eager))
     assert len(ours.static.steps) > 2
@@ -144,12 +146,12 @@ def test_a_stem_and_a_prompt_are_held_once_for_all_their_rows(tiny):
     assert len(held) == len(held.unique()) == len(SYSTEM) + 3 * 4 + 24 * ENDLESS.max_new_tokens
 
 
-@pytest.mark.parametrize("limit", ["MOST_PAIRS", "MOST_PADDING"])
+@pytest.mark.parametrize("limit", ["MAX_SCORES", "MAX_PADDING"])
 def test_replies_wait_rather_than_make_a_step_too_large(tiny, monkeypatch, limit):
     sampler, eager = both(policy_of(tiny(), token_budget=2))
     requests = [Request([3 + i] * 2, range(8 * i, 8 * i + 8)) for i in range(4)]
     expected = [turn for group in eager.sample(requests, ENDLESS) for turn in group]
-    monkeypatch.setattr(static, limit, {"MOST_PAIRS": 16 * 512, "MOST_PADDING": 0}[limit])
+    monkeypatch.setattr(static, limit, {"MAX_SCORES": 16 * 512, "MAX_PADDING": 0}[limit])
     assert_same([turn for group in sampler.sample(requests, ENDLESS) for turn in group], expected)
     assert {shape.rows for shape in sampler.static.steps} == {16}
 

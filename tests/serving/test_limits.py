@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from stemloop.chat.template import ChatFormat
 from stemloop.serving import openai_requests as schemas
-from stemloop.serving import otlp
+from stemloop.serving import recorder
 from stemloop.serving.tinker.schemas import Sample
 from stemloop.sessions import messages as session_messages
 from stemloop.workers.messages import Generate, Logprobs
@@ -96,7 +96,7 @@ def test_zipped_bodies_are_bounded_and_whole_on_every_route(http, monkeypatch, t
     for part in (whole[:500], whole + whole):
         assert "cut short" in http.put(upload, content=part, headers=zipped).text
 
-    monkeypatch.setattr(otlp, "MOST_OBJECTS", 100)
+    monkeypatch.setattr(recorder, "MAX_OTLP_OBJECTS", 100)
     protobuf = {"content-type": "application/x-protobuf"}
     assert http.post("/v1/traces", content=b"\n\0" * 101, headers=protobuf).status_code == 413
     assert http.post("/v1/traces", content=b"\xff" * 202, headers=protobuf).status_code == 400

@@ -78,7 +78,7 @@ def endless(monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_greedy_replies_and_log_probs_are_those_of_transformers(start, tiny, family, monkeypatch):
-    monkeypatch.setattr(engine, "STRETCH", 5)
+    monkeypatch.setattr(engine, "CHUNK_TOKENS", 5)
     model = AutoModelForCausalLM.from_pretrained(tiny(family))
     tokenizer = AutoTokenizer.from_pretrained(tiny(family))
     prompt = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
@@ -187,10 +187,10 @@ def test_a_users_text_cannot_spell_a_control_token(start):
 def test_concurrent_requests_are_batched_and_share_their_prefix(start, monkeypatch):
     client, batches, real = start(), [], TreeSampler._decode
 
-    def decode(sampler, cohorts):
-        batches.append((len(cohorts), len({c.stem for c in cohorts}), cohorts[0].stem))
+    def decode(sampler, live):
+        batches.append((len(live), len({c.prefix for c in live}), live[0].prefix))
         time.sleep(0.01)
-        real(sampler, cohorts)
+        real(sampler, live)
 
     def ask(i):
         messages = [
@@ -290,7 +290,7 @@ def test_a_failure_of_the_model_fails_only_the_requests_under_way(start, monkeyp
 
 
 def test_promotion_and_rollback_drop_no_request(start, job, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(models, "POLL", 0.02)
+    monkeypatch.setattr(models, "POLL_SECONDS", 0.02)
     where, run = {"name": "shop", "registry": tmp_path / "registry"}, sl.grpo(**job)
     sl.promote(model=tiny(), force=True, **where)
     client, done, seen = start(model="shop@prod", registry=where["registry"]), threading.Event(), []
@@ -315,7 +315,7 @@ def test_promotion_and_rollback_drop_no_request(start, job, tiny, tmp_path, monk
             # A version that can't be loaded leaves the last one serving.
             third = sl.models(**where)["models"][0]["versions"][2]["sha256"]
             (where["registry"] / "files" / third / "model.safetensors").write_bytes(b"")
-            with Registry(where["registry"]).changing("shop") as entry:  # promote would mend it
+            with Registry(where["registry"]).edit("shop") as entry:  # promote would mend it
                 entry.aliases["prod"].append(3)
             until(lambda: metric(client, "model_behind"))
         finally:

@@ -25,7 +25,7 @@ TESTED["precision"] = "bfloat16"
 @pytest.fixture
 def promote(tmp_path, monkeypatch):
     monkeypatch.setenv("STEMLOOP_REGISTRY", str(tmp_path / "registry"))
-    monkeypatch.setattr(models, "POLL", 0.02)
+    monkeypatch.setattr(models, "POLL_SECONDS", 0.02)
 
     def make(sampling, seed=0):
         folder = save_tiny(tmp_path / f"model-{seed}", "llama", seed)
@@ -44,8 +44,10 @@ def shown(client):
 
 
 def test_requests_get_them_unless_they_say_otherwise(start, promote, tmp_path, caplog, monkeypatch):
-    loaded, real = [], serving.Loader.load
-    monkeypatch.setattr(serving.Loader, "load", lambda *a: loaded.append(real(*a)) or loaded[-1])
+    loaded, real = [], serving.ModelLoader.load
+    monkeypatch.setattr(
+        serving.ModelLoader, "load", lambda *a: loaded.append(real(*a)) or loaded[-1]
+    )
     promote(TESTED)
     with caplog.at_level("INFO", "stemloop"):
         client = start(model="shop@prod", record=tmp_path / "record.jsonl", max_context=60)

@@ -18,7 +18,7 @@ import stemloop as sl
 from stemloop.learner.learner import LocalLearner
 from stemloop.serving import session_routes
 from stemloop.serving.config import ServeConfig
-from stemloop.serving.serve import serving
+from stemloop.serving.serve import open_server
 from stemloop.sessions import transport
 
 TOOLS = [{"type": "function", "function": {"name": "a", "parameters": {"type": "object"}}}]
@@ -108,7 +108,7 @@ def test_sessions_share_the_base_and_nothing_else(server, local):
         other.forward_backward(DATA)
         assert step(first) == expected
         step(other)
-    heads = [s._transport.worker.learner.policy.head.weight for s in (alone, local(lora_rank=2))]
+    heads = [s._transport.worker.learner.policy.lm_head.weight for s in (alone, local(lora_rank=2))]
     assert heads[0] is heads[1]
 
 
@@ -254,7 +254,7 @@ def test_an_idle_session_is_saved_and_goes_on_exactly(server, local, tmp_path, m
 
 def test_a_server_that_stops_saves_its_sessions(server, tiny, tmp_path):
     options = {"model": tiny(), "train": True, "checkpoints": tmp_path / "saved"}
-    with serving(ServeConfig(**options, port=(port := free_port()), backend={"device": "cpu"})):
+    with open_server(ServeConfig(**options, port=(port := free_port()), backend={"device": "cpu"})):
         step(session := sl.connect(f"http://127.0.0.1:{port}"))
         before = session.logprobs(DATA)
     (again := sl.connect(server(port=port))).load(advised(session))

@@ -66,7 +66,7 @@ def test_the_gradient_is_that_of_one_datum_for_each_call(tiny):
 
     def gradient(data, policy):
         done = LocalLearner(policy).forward_backward(data, PolicyLoss(AlgoConfig()), 0.7)
-        return done, torch.cat([p.grad.flatten() for p in policy.trained().values()])
+        return done, torch.cat([p.grad.flatten() for p in policy.trained_parameters().values()])
 
     done, ours = gradient(merged, policy)
     _, plain = gradient(apart, policy_of(tiny(), prefix_tree=False))

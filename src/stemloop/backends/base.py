@@ -8,7 +8,7 @@ from typing import Any
 
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env
-from stemloop.model.config import LoraConfig, ModelOptions
+from stemloop.model.config import LoraConfig, ModelConfig
 from stemloop.model.resolve import ModelSource
 from stemloop.protocols import Learner, Sampler
 from stemloop.rollout.env_runner import EnvRunner
@@ -24,7 +24,7 @@ class Backend(ABC):
 
     disaggregated = False  # whether sampling can go on during an update
 
-    def __init__(self, source: ModelSource, config: ModelOptions, lora: LoraConfig | None) -> None:
+    def __init__(self, source: ModelSource, config: ModelConfig, lora: LoraConfig | None) -> None:
         self.source, self.config, self.lora = source, config, lora
         self.stack = ExitStack()
 
@@ -45,7 +45,7 @@ class Backend(ABC):
         self.stack.close()
 
 
-def scratch_folder(config: ModelOptions) -> tempfile.TemporaryDirectory[str]:
+def scratch_folder(config: ModelConfig) -> tempfile.TemporaryDirectory[str]:
     """Create it in the run folder, which all nodes share. The next start removes a leftover."""
     parent = Path(config.out).expanduser() if isinstance(config, TrainConfig) else None
     return tempfile.TemporaryDirectory(prefix=".scratch-", suffix=".partial", dir=parent)

@@ -7,12 +7,12 @@ from stemloop.backends.gpu_layout import check_run_layout
 from stemloop.backends.local import LocalBackend
 from stemloop.backends.ray.backend import RayBackend, RayEngineBackend
 from stemloop.backends.remote import RemoteBackend
-from stemloop.model.config import LoraConfig, ModelOptions
+from stemloop.model.config import LoraConfig, ModelConfig
 from stemloop.model.resolve import ModelSource
 from stemloop.rollout.config import RolloutConfig
 
 
-def create_backend(source: ModelSource, options: ModelOptions, lora: LoraConfig | None) -> Backend:
+def create_backend(source: ModelSource, options: ModelConfig, lora: LoraConfig | None) -> Backend:
     """`lora` is None for a model that is only sampled from."""
     config, samples = options.backend, isinstance(options, RolloutConfig)
     if config.kind == "remote":

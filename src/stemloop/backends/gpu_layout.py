@@ -1,7 +1,7 @@
 """Divide GPUs between the learner and the samplers, and refuse layouts that can't work."""
 
 from stemloop.errors import InputError
-from stemloop.model.config import BackendConfig, ModelOptions
+from stemloop.model.config import BackendConfig, ModelConfig
 from stemloop.model.resolve import ModelSource
 from stemloop.utils.files import read_json
 
@@ -18,7 +18,7 @@ def gpus_needed(backend: BackendConfig, samples: bool) -> int:
 
 
 def check_run_layout(
-    source: ModelSource, options: ModelOptions, samples: bool, trains: bool, torchrun_ranks: int
+    source: ModelSource, options: ModelConfig, samples: bool, trains: bool, torchrun_ranks: int
 ) -> None:
     """Check a run that is starting against this machine, and against its model."""
     backend = options.backend

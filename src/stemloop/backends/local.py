@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from stemloop.backends.base import Backend
-from stemloop.learner.colocated import Colocated
+from stemloop.learner.colocated import ColocatedLearner
 from stemloop.protocols import Learner, Sampler
 
 if TYPE_CHECKING:
@@ -27,7 +27,9 @@ class LocalBackend(Backend):
     def learner(self, keep_reference: bool = False) -> Learner:
         from stemloop.learner.learner import LocalLearner
 
-        return Colocated(LocalLearner(self.policy, keep_reference), self._free_sampler_memory)
+        return ColocatedLearner(
+            LocalLearner(self.policy, keep_reference), self._free_sampler_memory
+        )
 
     def sampler(self) -> Sampler:
         from stemloop.sampler.sampler import local_sampler

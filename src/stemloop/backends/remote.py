@@ -8,7 +8,7 @@ from typing import Any
 
 from stemloop.backends.base import Backend
 from stemloop.errors import InputError, StemloopError
-from stemloop.model.config import LoraConfig, ModelOptions
+from stemloop.model.config import LoraConfig, ModelConfig
 from stemloop.model.resolve import ADAPTER_CONFIG, ModelSource
 from stemloop.protocols import Learner, Sampler
 from stemloop.sessions.messages import Open
@@ -46,7 +46,7 @@ class RunSession(HttpTransport):
 class RemoteBackend(Backend):
     """The run folder stays here. Of a hub model, only the tokenizer and config are downloaded."""
 
-    def __init__(self, source: ModelSource, config: ModelOptions, lora: LoraConfig | None) -> None:
+    def __init__(self, source: ModelSource, config: ModelConfig, lora: LoraConfig | None) -> None:
         if not (lora := lora or LoraConfig(rank=1)).rank:
             raise InputError("a server trains adapters only: set lora.rank above 0")
         super().__init__(source, config, lora)
@@ -68,7 +68,7 @@ class RemoteBackend(Backend):
         if self.source.base:
             self.source.check_base()
             check_shareable(self.source, None)
-            self._session.restore(self.source.with_weights(), optimizer=False, as_reference=True)
+            self._session.restore(self.source.fetch_weights(), optimizer=False, as_reference=True)
         return f"on {scrub(self._url)}"
 
     def learner(self, keep_reference: bool = False) -> Learner:

@@ -41,7 +41,7 @@ def report(
 ) -> None:
     """Write an HTML report of a run. It goes to DIR/report, with curves, warnings and samples."""
     with output(as_json) as show:
-        from stemloop.runs.health import warning_text
+        from stemloop.runs.health import format_finding
         from stemloop.ui.report.report import write_report
 
         out, found = write_report(run)
@@ -53,4 +53,4 @@ def report(
             "warnings": [asdict(finding) for finding in found.findings],
         }
         wrote = f"wrote {result['page']}, and beside it reward.png, curves.csv and grades.csv"
-        show(result, "\n".join([*map(warning_text, found.findings), wrote]))
+        show(result, "\n".join([*map(format_finding, found.findings), wrote]))

@@ -148,7 +148,7 @@ def _describe(
     return {
         "model": {"name": model.name, "sha256": None}
         if isinstance(model, EndpointPlayer)
-        else model.described(read_stored_header(out)[0].get("model")),
+        else model.describe(read_stored_header(out)[0].get("model")),
         "data": dataset_info(settings.data, tasks),
         "grader": {
             "name": " + ".join(filter(None, [settings.env, settings.agent, *added])),

@@ -12,7 +12,7 @@ from stemloop.evals.results import PROGRESS, SUMMARY, TRACES, Evaluation, group_
 from stemloop.provenance import Part
 from stemloop.records import Json
 from stemloop.rollout.metrics import mean
-from stemloop.runs.outputs import EARLIER
+from stemloop.runs.outputs import EARLIER_FOLDER
 from stemloop.utils.console import show_progress
 
 log = logging.getLogger("stemloop")
@@ -66,7 +66,7 @@ def _find_evaluations(folder: Path) -> Iterator[Path]:
         deep = len(Path(parent).relative_to(folder).parts) >= MAX_DEPTH
         folders[:] = [] if deep else sorted(name for name in folders if name[0] != ".")
         if TRACES in names or {SUMMARY, PROGRESS} <= set(names):
-            folders[:] = [name for name in folders if name != EARLIER]
+            folders[:] = [name for name in folders if name != EARLIER_FOLDER]
             yield Path(parent)
 
 

@@ -49,7 +49,7 @@ def deploy(
             raise InputError(f"{settings.model} is a folder: promote it, and deploy it by its name")
         reference, version = registry.find(settings.model)
         name = job.name or re.sub(r"[_.]", "-", reference.partition("@")[0])
-        sha256, tested = version["sha256"], SamplingSettings.of(reference, version)
+        sha256, tested = version.sha256, SamplingSettings.of(reference, version)
         secret_checks.check_options({"template_args": tested.template_args}, job)
         job.check_variable_names()
         deployment = Deployment(

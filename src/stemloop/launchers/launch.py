@@ -18,7 +18,7 @@ from stemloop.launchers.spec import JobSpec, JobStatus, Target
 from stemloop.options import SubmitOptions
 from stemloop.records import Json
 from stemloop.runs.outputs import access_of
-from stemloop.runs.registry import now
+from stemloop.runs.registry import utc_now
 from stemloop.runs.run_dir import Run
 from stemloop.utils.console import show_progress
 from stemloop.utils.files import check_writable
@@ -93,7 +93,7 @@ def submit(
             name=spec.name,
             target=target,
             command=spec.job.command,
-            time=now(),
+            time=utc_now(),
             out=str(out),
             model=str(spec.model) if spec.model else None,
             handle=handle.model_dump(exclude_unset=True),

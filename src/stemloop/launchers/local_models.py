@@ -18,7 +18,7 @@ def find_local_model(name: str, registry: str | None) -> Path | None:
     folder = Path(name).expanduser()
     if not os.path.exists(folder) and is_reference(name):
         models = Registry(registry)
-        folder = models.folder(models.find(name)[1]["sha256"])
+        folder = models.folder(models.find(name)[1].sha256)
     elif not os.path.exists(folder):
         if _is_hub_id(name):
             return None
@@ -29,7 +29,7 @@ def find_local_model(name: str, registry: str | None) -> Path | None:
     if (folder / "manifest.json").exists() and (folder / "model").is_dir():
         folder /= "model"
     if not (folder / ADAPTER_CONFIG).exists():
-        return resolve_model(folder).with_weights()
+        return resolve_model(folder).fetch_weights()
     if not _is_hub_id(base := str(read_json(folder / ADAPTER_CONFIG).get(BASE_KEY))):
         raise InputError(
             f"{name} is an adapter whose base is the folder {base}, but a job can upload only one "

@@ -1,1 +1,4 @@
-"""The in-process `Learner`: losses, the forward and backward pass, and the optimizer."""
+"""The in-process `Learner`: forward and backward passes, and the optimizer.
+
+A new loss goes in losses.py.
+"""

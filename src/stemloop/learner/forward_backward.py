@@ -1,7 +1,8 @@
-"""The learner's pass over a batch: on the prefix tree, or plainly, sequence by sequence.
+"""The forward and backward pass over a batch: on the prefix tree, or plainly, as a padded batch.
 
-Both call `finish(index, scores)` once per datum, with a [targets, 2] tensor of log-probs and
-entropies, and back-propagate what it returns. Both return the number of tokens that they ran.
+Both passes call `loss_of(index, scores)` once for each datum, and backpropagate its result unless
+that is None. `scores` is [targets, 2]: the log-prob and the entropy at each trained token. Both
+return the number of tokens that they ran through the model.
 """
 
 import inspect
@@ -12,170 +13,200 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from stemloop.model.lm_head import Head, score_logits
+from stemloop.model.lm_head import ChunkedLMHead, score_logits
 from stemloop.model.policy import Policy
-from stemloop.model.prefix_tree import Pack, split
-from stemloop.model.tree_attention import KeyValues, PackLayout
+from stemloop.model.prefix_tree import MicroBatch, split_tree
+from stemloop.model.tree_attention import KeyValues, TreeAttention
 from stemloop.records import Datum
 
-Finish = Callable[[int, Tensor], Tensor | None]
+LossOf = Callable[[int, Tensor], Tensor | None]
 T = TypeVar("T")
-IDLE = Pack(0, False, [0], [0], [1])  # what a rank runs while another has work
+DUMMY_BATCH = MicroBatch(0, False, tokens=[0], positions=[0], subtree_end=[1])
 
 
-class Pace:
-    """When the model runs. Ranks that share it must all run it, forward and back, in step."""
+class RankSync:
+    """Keeps FSDP ranks in lockstep. This base class is for a single process, and does nothing.
 
-    in_step = False
+    All ranks must run the same sequence of forward and backward passes, though each has different
+    data. So a rank that has no work runs `DUMMY_BATCH`, with a gradient of zero.
+    """
 
-    def more(self, mine: bool) -> bool:
-        """Whether there is another forward pass to make, given whether this rank has one."""
-        return mine
+    lockstep = False
+
+    def any_rank(self, has_work: bool) -> bool:
+        """Whether this or any other rank has a forward pass to run."""
+        return has_work
 
     def forward(self, run: Callable[[], T]) -> T:
+        """Run one forward pass. FSDP gathers the embeddings and the LM head around it."""
         return run()
 
 
 @dataclass
-class _Open:
-    """A pack whose graph is kept while its losses, and packs below it, add up gradients."""
+class _Activations:
+    """The outputs of a micro-batch that has run forward, but not yet backward.
 
-    pack: Pack
-    context: KeyValues = field(default_factory=dict)
-    scores: Tensor | None = None
-    rows: dict[int, list[int]] = field(default_factory=dict)
-    _cuts: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    Losses and later micro-batches use detached views of them, so their backward passes stop at
+    these leaves, where the gradients add up. `backward` then sends the sums through the model.
+    """
 
-    def cut(self, output: Tensor) -> Tensor:
+    batch: MicroBatch
+    score_rows: dict[int, list[int]]  # datum index -> its rows of `scores`
+    scores: Tensor | None = None  # [distinct (node, target) pairs, 2]
+    kv: KeyValues = field(default_factory=dict)  # of a shared prefix, from the root on
+    _leaves: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def detach(self, output: Tensor) -> Tensor:
         leaf = output.detach().requires_grad_(output.requires_grad)
-        self._cuts.append((output, leaf))
+        self._leaves.append((output, leaf))
         return leaf
 
-    def holds(self, pack: Pack) -> bool:
-        return self.pack.is_stem and self.pack.depth < pack.depth
+    def is_prefix_of(self, batch: MicroBatch) -> bool:
+        return self.batch.is_shared_prefix and self.batch.prefix_length < batch.prefix_length
 
     def backward(self) -> None:
-        reached = [(output, leaf.grad) for output, leaf in self._cuts if leaf.grad is not None]
-        if reached:
-            outputs, gradients = zip(*reached, strict=True)
+        used = [(output, leaf.grad) for output, leaf in self._leaves if leaf.grad is not None]
+        if used:
+            outputs, gradients = zip(*used, strict=True)
             torch.autograd.backward(outputs, gradients)
 
 
 def tree_pass(
     policy: Policy,
     data: Sequence[Datum],
-    finish: Finish,
+    loss_of: LossOf,
     temperature: float,
     entropy: bool,
-    pace: Pace,
+    sync: RankSync,
 ) -> int:
+    """Run each shared prefix forward once and backward once, however many sequences continue it.
+
+    It walks the micro-batches depth first. For a shared prefix P that is continued by A and B:
+
+        forward P, forward A, backward A, forward B, backward B, backward P
+
+    Only the micro-batches on the path from the root hold activations, so memory is bounded by the
+    token budget plus the longest sequence, whatever the size of the batch.
+    """
     targets = [datum.targets for datum in data]
-    inputs = [datum.tokens[: spots[-1]] for datum, spots in zip(data, targets, strict=True)]
-    above: list[_Open] = []
+    inputs = [datum.tokens[: positions[-1]] for datum, positions in zip(data, targets, strict=True)]
+    stack: list[_Activations] = []  # the path from the root
 
-    def run(pack: Pack) -> _Open:
-        context = above[-1].context if pack.depth else {}
-        layout = layout_for(pack, context, policy.device, pack.is_stem, policy.gpu_kernels)
-        wanted = {
+    def forward(batch: MicroBatch) -> _Activations:
+        prefix_kv = stack[-1].kv if batch.prefix_length else {}
+        attention = _attention_class(policy)(batch, prefix_kv, policy.device)
+        # The token at position t is predicted by the node at position t - 1.
+        pairs_of = {
             i: [
-                (path[t - 1 - pack.depth], data[i].label_tokens[t])
+                (path[t - 1 - batch.prefix_length], data[i].label_tokens[t])
                 for t in targets[i]
-                if 0 < t - pack.depth <= len(path)
+                if 0 < t - batch.prefix_length <= len(path)
             ]
-            for i, path in pack.paths.items()
+            for i, path in batch.paths.items()
         }
-        # Each distinct (node, token) pair is scored once. In step, the head must always run.
-        pairs = sorted({pair for mine in wanted.values() for pair in mine})
-        pairs = pairs or [(0, 0)] * pace.in_step
+        pairs = sorted({pair for datum_pairs in pairs_of.values() for pair in datum_pairs})
+        if sync.lockstep and not pairs:  # every rank must run the LM head
+            pairs = [(0, 0)]
+        kv: KeyValues = {}
 
-        def forward() -> Tensor | None:
+        def run_model() -> Tensor | None:
             with policy.autocast():
-                hidden = layout.run(policy.decoder)
-            head = Head(policy.head.weight, policy.logit_cap, temperature, entropy)
-            return (
-                head.score(hidden, *torch.tensor(pairs, device=hidden.device).T) if pairs else None
-            )
+                hidden = attention.run(policy.decoder, kv if batch.is_shared_prefix else None)
+            if not pairs:
+                return None
+            head = ChunkedLMHead(policy.lm_head.weight, policy.logit_cap, temperature, entropy)
+            return head.score(hidden, *torch.tensor(pairs, device=hidden.device).T)
 
-        row = {pair: i for i, pair in enumerate(pairs)}
-        made = _Open(pack, rows={i: [row[pair] for pair in mine] for i, mine in wanted.items()})
-        if (scores := pace.forward(forward)) is not None:
-            made.scores = made.cut(scores)
-            if pace.in_step and scores.requires_grad:
-                made.scores.grad = torch.zeros_like(scores)
-        made.context = {i: (made.cut(k), made.cut(v)) for i, (k, v) in layout.seen.items()}
-        layout.seen.clear()
-        _backward([finish(i, _gather([*above, made], i)) for i in pack.ends])
-        return made
+        row_of = {pair: row for row, pair in enumerate(pairs)}
+        out = _Activations(batch, {i: [row_of[pair] for pair in pairs_of[i]] for i in pairs_of})
+        if (scores := sync.forward(run_model)) is not None:
+            out.scores = out.detach(scores)
+            if sync.lockstep and scores.requires_grad:  # so that it runs backward in any case
+                out.scores.grad = torch.zeros_like(scores)
+        out.kv = {layer: (out.detach(k), out.detach(v)) for layer, (k, v) in kv.items()}
+        return out
 
-    packs, computed = split(inputs, policy.token_budget), 0
-    due = next(packs, None)
+    batches, computed_tokens = split_tree(inputs, policy.token_budget), 0
+    upcoming = next(batches, None)
     while True:
-        mine = due if due and (not above or above[-1].holds(due)) else None
-        if pace.more(mine is not None):
-            above.append(run(mine or IDLE))
-        elif above:
-            above.pop().backward()
+        # Go down if the next micro-batch continues the top of the stack, and otherwise back up.
+        batch = upcoming if upcoming and (not stack or stack[-1].is_prefix_of(upcoming)) else None
+        if sync.any_rank(batch is not None):
+            stack.append(forward(batch or DUMMY_BATCH))
+            _backward([loss_of(i, _gather_scores(stack, i)) for i in stack[-1].batch.ends])
+        elif stack:
+            stack.pop().backward()
         else:
-            return computed
-        if mine:
-            computed, due = computed + len(mine.tokens), next(packs, None)
+            return computed_tokens
+        if batch:
+            computed_tokens += len(batch.tokens)
+            upcoming = next(batches, None)
 
 
-def _gather(chain: list[_Open], index: int) -> Tensor:
-    return torch.cat([link.scores[link.rows[index]] for link in chain if link.scores is not None])
+def _attention_class(policy: Policy) -> type[TreeAttention]:
+    if not policy.gpu_kernels:
+        return TreeAttention
+    from stemloop.model.flex_attention import FlexTreeAttention  # slow to import
+
+    return FlexTreeAttention
+
+
+def _gather_scores(path: list[_Activations], index: int) -> Tensor:
+    """[targets, 2]: one datum's scores, from all the micro-batches that it passes through."""
+    return torch.cat([out.scores[out.score_rows[index]] for out in path if out.scores is not None])
 
 
 def plain_pass(
     policy: Policy,
     data: Sequence[Datum],
-    finish: Finish,
+    loss_of: LossOf,
     temperature: float,
     entropy: bool,
-    pace: Pace,
+    sync: RankSync,
 ) -> int:
-    """The reference: the model's own forward pass, padded on the right."""
+    """The model's own forward pass on right-padded batches. It is the reference for `tree_pass`."""
     targets = [datum.targets for datum in data]
-    lengths = [spots[-1] for spots in targets]
-    can_skip = "logits_to_keep" in inspect.signature(policy.core.forward).parameters
+    lengths = [positions[-1] for positions in targets]
+    can_skip_logits = "logits_to_keep" in inspect.signature(policy.hf_model.forward).parameters
 
-    def logits_of(rows: list[Sequence[int]], keep: int) -> Tensor:
+    def logits_of(rows: list[Sequence[int]], last: int) -> Tensor:
+        """[rows, positions, vocabulary], for at least the `last` positions."""
         ids = torch.zeros(len(rows), max(map(len, rows)), dtype=torch.long)
         mask = torch.zeros_like(ids)
         for i, row in enumerate(rows):
             ids[i, : len(row)], mask[i, : len(row)] = torch.tensor(row), 1
         with policy.autocast():
-            logits: Tensor = policy.core(
+            logits: Tensor = policy.hf_model(
                 input_ids=ids.to(policy.device),
                 attention_mask=mask.to(policy.device),
                 use_cache=False,
-                **({"logits_to_keep": keep} if can_skip else {}),
+                **({"logits_to_keep": last} if can_skip_logits else {}),
             ).logits
         return logits
 
     def run(batch: list[int]) -> None:
         width = max(lengths[i] for i in batch)
-        keep = width + 1 - min(targets[i][0] for i in batch)
+        last = width + 1 - min(targets[i][0] for i in batch)
         rows = [data[i].tokens[: lengths[i]] for i in batch]
         losses = []
-        for own, i in zip(pace.forward(lambda: logits_of(rows, keep)), batch, strict=True):
-            picked = own[[t - 1 - width for t in targets[i]]].float() / temperature
-            tokens = torch.tensor(
-                [data[i].label_tokens[t] for t in targets[i]], device=policy.device
-            )
-            places = torch.arange(len(tokens), device=policy.device)
-            losses.append(finish(i, score_logits(picked, places, tokens, entropy)))
+        for logits, i in zip(sync.forward(lambda: logits_of(rows, last)), batch, strict=True):
+            picked = logits[[t - 1 - width for t in targets[i]]].float() / temperature
+            labels = [data[i].label_tokens[t] for t in targets[i]]
+            tokens = torch.tensor(labels, device=policy.device)
+            each_row = torch.arange(len(tokens), device=policy.device)
+            losses.append(loss_of(i, score_logits(picked, each_row, tokens, entropy)))
         _backward(losses)
 
-    batches = _micro_batches(lengths, policy.token_budget)
-    while pace.more(bool(batch := next(batches, []))):
+    batches = _batch_by_length(lengths, policy.token_budget)
+    while sync.any_rank(bool(batch := next(batches, []))):
         if batch:
             run(batch)
-        elif (idle := pace.forward(lambda: logits_of([IDLE.tokens], 1))).requires_grad:
-            torch.autograd.backward(idle, torch.zeros_like(idle))
+        elif (dummy := sync.forward(lambda: logits_of([DUMMY_BATCH.tokens], 1))).requires_grad:
+            torch.autograd.backward(dummy, torch.zeros_like(dummy))
     return sum(lengths)
 
 
-def _micro_batches(lengths: list[int], budget: int) -> Iterator[list[int]]:
+def _batch_by_length(lengths: list[int], budget: int) -> Iterator[list[int]]:
     order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
     while order:
         rows = max(budget // lengths[order[0]], 1)
@@ -184,16 +215,5 @@ def _micro_batches(lengths: list[int], budget: int) -> Iterator[list[int]]:
 
 
 def _backward(losses: list[Tensor | None]) -> None:
-    if real := [loss for loss in losses if loss is not None]:
-        torch.autograd.backward(torch.stack(real).sum())
-
-
-def layout_for(
-    pack: Pack, context: KeyValues, device: torch.device, keep: bool, flex: bool = False
-) -> PackLayout:
-    """How a pack attends: in tiles or, with `flex`, by FlexAttention."""
-    if not flex:
-        return PackLayout(pack, context, device, keep)
-    from stemloop.model.flex_attention import FlexLayout  # slow to import
-
-    return FlexLayout(pack, context, device, keep)
+    if tensors := [loss for loss in losses if loss is not None]:
+        torch.autograd.backward(torch.stack(tensors).sum())

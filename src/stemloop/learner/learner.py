@@ -1,4 +1,4 @@
-"""A Learner in this process, on one device."""
+"""`LocalLearner`: the `Learner` for one device in this process. FSDP ranks subclass it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,24 +10,25 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from stemloop.learner.forward_backward import Pace, plain_pass, tree_pass
-from stemloop.model.loading import reading
+from stemloop.learner.forward_backward import RankSync, plain_pass, tree_pass
+from stemloop.model.loading import translate_load_errors
 from stemloop.model.policy import Policy
 from stemloop.protocols import Loss, Weights
 from stemloop.records import AdamParams, Datum, ForwardBackwardOutput
 
-OPTIMIZER = "optimizer.safetensors"
-SHARDS = "optimizer"  # ranks write Adam's moments into this folder, and the rest into that file
+OPTIMIZER_FILE = "optimizer.safetensors"
+MOMENTS_FOLDER = "optimizer"  # FSDP ranks save Adam's moments here, not in OPTIMIZER_FILE
+Tensors = dict[str, Tensor]
 
 
 class LocalLearner:
-    pace = Pace()
+    rank_sync = RankSync()
 
     def __init__(self, policy: Policy, keep_reference: bool = False) -> None:
         self.policy = policy
-        self.trained = policy.trained()
-        self.version = 0
-        # A copy, not "adapter off": a run may start from an adapter that is already trained.
+        self.trained = policy.trained_parameters()
+        self.version = 0  # the number of optimizer steps so far
+        # The KL reference is a copy, since a run may start from an adapter that is already trained.
         self.reference = (
             [p.detach().clone() for p in self.trained.values()] if keep_reference else None
         )
@@ -52,23 +53,23 @@ class LocalLearner:
     ) -> ForwardBackwardOutput:
         for datum in data:
             if len(datum.weights) != len(datum.tokens) or datum.weights[0] or not datum.targets:
-                raise ValueError("a datum needs a weight per token: the first 0, another not")
+                raise ValueError("a datum needs one weight per token: 0 first, and not all 0")
         logprobs: dict[int, Tensor] = {}
-        shares: list[Tensor] = []
+        losses: list[Tensor] = []
 
-        def finish(index: int, scores: Tensor) -> Tensor | None:
+        def loss_of(index: int, scores: Tensor) -> Tensor | None:
             logprobs[index] = scores[:, 0].detach()
             if loss is None:
                 return None
-            share = loss(data[index], scores[:, 0], scores[:, 1])
-            shares.append(share.detach())
-            return share
+            datum_loss = loss(data[index], scores[:, 0], scores[:, 1])
+            losses.append(datum_loss.detach())
+            return datum_loss
 
         run = tree_pass if self.policy.uses_prefix_tree else plain_pass
         entropy = bool(loss and loss.needs_entropy)
-        computed = run(self.policy, data, finish, temperature, entropy, self.pace)
+        computed = run(self.policy, data, loss_of, temperature, entropy, self.rank_sync)
         return ForwardBackwardOutput(
-            loss=sum(map(float, shares), 0.0),
+            loss=sum(map(float, losses), 0.0),
             logprobs=[logprobs[i].tolist() for i in range(len(data))],
             flat_tokens=sum(datum.targets[-1] for datum in data),
             computed_tokens=computed,
@@ -78,21 +79,21 @@ class LocalLearner:
     def _as_reference(self) -> Iterator[None]:
         if self.reference is None:
             raise ValueError("this learner was made without keep_reference")
-        self._swap(self.reference)
+        self._swap_weights(self.reference)
         try:
             yield
         finally:
-            self._swap(self.reference)
+            self._swap_weights(self.reference)
 
-    def _swap(self, tensors: list[Tensor]) -> None:
+    def _swap_weights(self, tensors: list[Tensor]) -> None:
         for i, parameter in enumerate(self.trained.values()):
             parameter.data, tensors[i] = tensors[i], parameter.data
 
-    def _clip(self, most: float) -> float:
-        return float(torch.nn.utils.clip_grad_norm_(self.trained.values(), most))
+    def _clip_gradients(self, max_norm: float) -> float:
+        return float(torch.nn.utils.clip_grad_norm_(self.trained.values(), max_norm))
 
     def optim_step(self, adam: AdamParams) -> float:
-        norm = self._clip(adam.grad_clip)
+        norm = self._clip_gradients(adam.grad_clip)
         if math.isfinite(norm):
             self.optimizer.param_groups[0].update(
                 lr=adam.lr, betas=adam.betas, eps=adam.eps, weight_decay=adam.weight_decay
@@ -108,9 +109,9 @@ class LocalLearner:
     def save(self, folder: Path, optimizer: bool) -> None:
         self.policy.save(folder)
         if optimizer:
-            save_file(self._moments(), folder / OPTIMIZER)
+            save_file(self._optimizer_tensors(), folder / OPTIMIZER_FILE)
 
-    def _moments(self) -> dict[str, Tensor]:
+    def _optimizer_tensors(self) -> Tensors:
         state = {
             f"{name}/{key}": value
             for name, parameter in self.trained.items()
@@ -119,34 +120,39 @@ class LocalLearner:
         return {"version": torch.tensor(self.version), **state}
 
     def restore(self, folder: Path) -> None:
-        with reading(f"{folder} (delete it to resume from the checkpoint before)"):
+        with translate_load_errors(f"{folder} (delete it to resume from the checkpoint before)"):
             self._restore_weights(folder)
-            saved = load_file(folder / OPTIMIZER)
-            version, index = int(saved.pop("version")), {n: i for i, n in enumerate(self.trained)}
-            state: dict[int, dict[str, Tensor]] = {}
-            for label, value in saved.items():
-                name, key = label.rsplit("/", 1)
-                # The fused kernel does not check sizes.
-                shape = () if key == "step" else self.trained[name].shape
-                if value.shape != shape or not value.isfinite().all():
-                    raise ValueError(f"the optimizer's {label} does not fit")
-                own = value.clone() if key == "step" else self._own(value, self.trained[name])
-                state.setdefault(index[name], {})[key] = own
-            if (folder / SHARDS).exists():
-                from stemloop.learner.shards import read_moments
-
-                stepped = {name: p for name, p in self.trained.items() if index[name] in state}
-                for label, value in read_moments(folder / SHARDS, stepped).items():
-                    name, key = label.rsplit("/", 1)
-                    state[index[name]][key] = value
-            if any(own.keys() != {"step", "exp_avg", "exp_avg_sq"} for own in state.values()):
-                raise ValueError("the optimizer's state is incomplete")
+            saved = load_file(folder / OPTIMIZER_FILE)
+            version, by_name = int(saved.pop("version")), self._read_adam_state(saved, folder)
         self.version = version
+        state = {i: by_name[name] for i, name in enumerate(self.trained) if name in by_name}
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
+
+    def _read_adam_state(self, saved: Tensors, folder: Path) -> dict[str, Tensors]:
+        """Each parameter's state, checked, because the fused Adam kernel doesn't check shapes."""
+        state: dict[str, Tensors] = {}
+        for label, value in saved.items():
+            name, key = label.rsplit("/", 1)
+            parameter = self.trained[name]
+            shape = () if key == "step" else parameter.shape
+            if value.shape != shape or not value.isfinite().all():
+                raise ValueError(f"the optimizer's {label} does not fit")
+            part = value.clone() if key == "step" else self._local_part(value, parameter)
+            state.setdefault(name, {})[key] = part
+        if (folder / MOMENTS_FOLDER).exists():
+            from stemloop.learner.shards import read_moments
+
+            stepped = {name: p for name, p in self.trained.items() if name in state}
+            for label, value in read_moments(folder / MOMENTS_FOLDER, stepped).items():
+                name, key = label.rsplit("/", 1)
+                state[name][key] = value
+        if any(entry.keys() != {"step", "exp_avg", "exp_avg_sq"} for entry in state.values()):
+            raise ValueError("the optimizer's state is incomplete")
+        return state
 
     def _restore_weights(self, folder: Path) -> None:
         self.policy.restore(folder)
 
-    def _own(self, whole: Tensor, like: Tensor) -> Tensor:
-        """This learner's part of a saved tensor."""
+    def _local_part(self, whole: Tensor, like: Tensor) -> Tensor:
+        """This process's part of a saved tensor: all of it, unless the model is sharded."""
         return whole.clone()

@@ -1,1 +1,4 @@
-"""Finding and loading a model, and its forward pass over a prefix tree."""
+"""Finding and loading a model, and running it on a prefix tree.
+
+Read prefix_tree.py, tree_attention.py and lm_head.py first. A new model family goes in families.py.
+"""

@@ -3,28 +3,28 @@
 from typing import TYPE_CHECKING
 
 from stemloop.errors import InputError
-from stemloop.model.config import ModelOptions
+from stemloop.model.config import ModelConfig
 from stemloop.model.resolve import ModelSource
-from stemloop.model.stop_tokens import listed_stops
+from stemloop.model.stop_tokens import read_eos_tokens
 
 if TYPE_CHECKING:
     from stemloop.chat.template import ChatFormat
 
 
 def load_chat_format(
-    source: ModelSource, config: ModelOptions, uses_tools: bool
+    source: ModelSource, config: ModelConfig, uses_tools: bool
 ) -> tuple["ChatFormat", int]:
-    """The model's template, and how many tokens its context holds. Needs no weights."""
+    """The model's chat format, and its context length in tokens."""
     from transformers import AutoTokenizer
 
     from stemloop.chat.template import ChatFormat
-    from stemloop.model.loading import model_config, reading
+    from stemloop.model.loading import load_hf_config, translate_load_errors
 
-    settings = model_config(source).get_text_config()
-    with reading(source.name):
+    settings = load_hf_config(source).get_text_config()
+    with translate_load_errors(source.name):
         tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"{source.name} has no tokenizer; save one into the model's folder")
-    stop = listed_stops(source.root.folder)
+    stop = read_eos_tokens(source.root.folder)
     chat = ChatFormat(tokenizer, stop, config.template_args, uses_tools, settings.vocab_size)
     return chat, getattr(settings, "max_position_embeddings", None) or 2**31

@@ -1,4 +1,4 @@
-"""Choosing the device and the number type, and checking that a model fits."""
+"""Choosing the device and the dtype, and managing memory."""
 
 import contextlib
 import ctypes
@@ -29,7 +29,7 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if name == "bfloat16" else torch.float32
 
 
-def cache_bytes(device: torch.device) -> int:
+def default_kv_cache_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory) // 8
     return 2**30
@@ -59,16 +59,16 @@ def check_fit(name: str, needed: int, device: torch.device) -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc would hand each pack's activations back, and fault them in again for the next."""
+    """Make glibc reuse freed memory, or every micro-batch's activations would page-fault anew."""
     if any(name.startswith(("MALLOC_MMAP", "MALLOC_TRIM")) for name in os.environ):
         return
     with contextlib.suppress(OSError, AttributeError, TypeError):
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that it takes
+        mallopt(M_MMAP_THRESHOLD, 2**25)  # the largest value allowed
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def release_memory() -> None:
-    """glibc keeps what an earlier job in this process has freed, gigabytes of it, unless asked."""
+    """Make glibc return freed memory, such as the gigabytes of an earlier job in this process."""
     with contextlib.suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)

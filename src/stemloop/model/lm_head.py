@@ -1,4 +1,8 @@
-"""Log-probs from hidden states, without ever holding tokens x vocabulary."""
+"""The chunked LM head: log-probs from hidden states, without a [tokens, vocabulary] tensor.
+
+Only the nodes that predict a trained token are projected onto the vocabulary, a chunk at a time.
+No chunk's logits are kept for the backward pass.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +15,7 @@ from stemloop.model.onednn import linear
 
 CHUNK_LOGITS = 2**23  # 32 MB in fp32
 # With fewer than some 300 rows, a GPU spends longer reading the weight than multiplying by it.
-LARGER_CHUNKS = {"cuda": 8, "mps": 4}
+CHUNK_MULTIPLIER = {"cuda": 8, "mps": 4}
 
 
 def softcap(logits: Tensor, cap: float | None) -> Tensor:
@@ -19,27 +23,30 @@ def softcap(logits: Tensor, cap: float | None) -> Tensor:
 
 
 def score_logits(logits: Tensor, rows: Tensor, targets: Tensor, entropy: bool) -> Tensor:
-    """[pairs, 2]: the log-prob of each (row, target) pair, and the row's entropy (or 0)."""
+    """Score the token `targets[i]` under `logits[rows[i]]`. `logits` is [rows, vocabulary].
+
+    Returns [targets, 2]: the token's log-prob, and the row's entropy (0 unless `entropy` is set).
+    """
     logprobs = logits.log_softmax(-1)
     picked = logprobs[rows, targets]
-    spread = -(logprobs.exp() * logprobs).sum(-1)[rows] if entropy else torch.zeros_like(picked)
-    return torch.stack([picked, spread], 1)
+    entropies = -(logprobs.exp() * logprobs).sum(-1)[rows] if entropy else torch.zeros_like(picked)
+    return torch.stack([picked, entropies], 1)
 
 
-def has_mixed_product(device: torch.device) -> bool:
-    """Can it multiply bf16 matrices into fp32?"""
+def has_mixed_matmul(device: torch.device) -> bool:
+    """Whether the device can multiply bf16 matrices with an fp32 result."""
     nvidia = device.type == "cuda" and not torch.version.hip
     return nvidia and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def as_factor(weight: Tensor) -> Tensor:
-    """The output layer's weight, in the type that `project` is fastest with."""
-    mixed = weight.dtype == torch.bfloat16 and has_mixed_product(weight.device)
+def cast_weight(weight: Tensor) -> Tensor:
+    """Cast the LM head's weight to the dtype that `project` is fastest with."""
+    mixed = weight.dtype == torch.bfloat16 and has_mixed_matmul(weight.device)
     return weight if mixed else weight.float()
 
 
-class _MixedProduct(torch.autograd.Function):
-    """`torch.mm` has no backward pass when it is given `out_dtype`."""
+class _MixedMatmul(torch.autograd.Function):
+    """`hidden @ weight.T` in bf16 with an fp32 result. `torch.mm` has no backward pass for that."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
@@ -50,77 +57,84 @@ class _MixedProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         hidden, weight = ctx.saved_tensors
-        for_hidden, for_weight = ctx.needs_input_grad
+        needs_hidden, needs_weight = ctx.needs_input_grad
         grad = grad.to(weight.dtype)
         return (
-            torch.mm(grad, weight, out_dtype=torch.float32) if for_hidden else None,
-            grad.T @ hidden if for_weight else None,
+            torch.mm(grad, weight, out_dtype=torch.float32) if needs_hidden else None,
+            grad.T @ hidden if needs_weight else None,
         )
 
 
 def project(hidden: Tensor, weight: Tensor) -> Tensor:
-    """fp32 logits, from fp32 states and `as_factor`. bf16 would round one of 20 by up to 0.06."""
+    """From fp32 [rows, hidden] to fp32 logits. bf16 would round a logit of 20 by up to 0.06."""
     if weight.dtype == torch.float32:
         return linear(hidden, weight)
-    logits: Tensor = _MixedProduct.apply(hidden, weight)  # type: ignore[no-untyped-call]
+    logits: Tensor = _MixedMatmul.apply(hidden, weight)  # type: ignore[no-untyped-call]
     return logits
 
 
 @dataclass(frozen=True)
-class Head:
-    """The output layer. Its logits are in fp32, whatever the type of its weight."""
-
+class ChunkedLMHead:
     weight: Tensor  # [vocabulary, hidden]
-    cap: float | None
+    cap: float | None  # the soft cap on logits
     temperature: float
-    entropy: bool
+    entropy: bool  # whether to compute entropies
 
     def score(self, hidden: Tensor, nodes: Tensor, targets: Tensor) -> Tensor:
-        """`score_logits` of pairs sorted by node. A node with several targets is projected once."""
-        if (weight := as_factor(self.weight)) is not self.weight:
+        """Score the token `targets[i]` as the successor of `nodes[i]`. `nodes` must be sorted.
+
+        `hidden` is [all nodes, hidden], and the result is [targets, 2], as in `score_logits`. Where
+        the tree branches, a node has several targets, but it is projected only once.
+        """
+        if (weight := cast_weight(self.weight)) is not self.weight:
             return replace(self, weight=weight).score(hidden, nodes, targets)
         distinct, rows = nodes.unique_consecutive(return_inverse=True)
-        size = max(CHUNK_LOGITS // len(weight), 1) * LARGER_CHUNKS.get(hidden.device.type, 1)
-        counts = torch.bincount(rows // size).tolist()
+        size = max(CHUNK_LOGITS // len(weight), 1) * CHUNK_MULTIPLIER.get(hidden.device.type, 1)
+        targets_per_chunk = torch.bincount(rows // size).tolist()
         chunks = zip(
             hidden[distinct].float().split(size),
-            (rows % size).split(counts),
-            targets.split(counts),
+            (rows % size).split(targets_per_chunk),
+            targets.split(targets_per_chunk),
             strict=True,
         )
-        if self.weight.requires_grad or self.entropy:
-            parts = [checkpoint(self._dense, *chunk, use_reentrant=False) for chunk in chunks]
+        if self.weight.requires_grad or self.entropy:  # the backward pass recomputes the logits
+            parts = [checkpoint(self._score_chunk, *chunk, use_reentrant=False) for chunk in chunks]
         else:
-            parts = [self._frozen(*chunk) for chunk in chunks]
+            parts = [self._score_chunk_frozen(*chunk) for chunk in chunks]
         return torch.cat(parts)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits = softcap(project(hidden, self.weight), self.cap)
         return logits if self.temperature == 1 else logits / self.temperature
 
-    def _dense(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    def _score_chunk(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         return score_logits(self._logits(hidden), rows, targets, self.entropy)
 
-    def _frozen(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        """A row's normaliser depends on that row alone, so its slope can be taken at once.
+    def _score_chunk_frozen(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+        """Like `_score_chunk` for a frozen weight, but the backward pass needs no logits.
 
-        That saves projecting again in the backward pass.
+        log p(target) = logit(target) - logsumexp(logits). The gradient of the second term with
+        respect to `hidden` is only [rows, hidden], so we compute it now. That gives a cheap
+        surrogate with the same gradient as the log-prob: logit(target) - hidden . that gradient.
         """
         if not hidden.requires_grad:
-            return self._dense(hidden, rows, targets)
+            return self._score_chunk(hidden, rows, targets)
         leaf = hidden.detach().requires_grad_()
         logits = self._logits(leaf)
         logprobs = logits.detach().log_softmax(-1)
         value = logprobs[rows, targets]
-        probs, change = logprobs.exp_(), self._logit(hidden[rows], targets)
+        probs, surrogate = logprobs.exp_(), self._token_logits(hidden[rows], targets)
         if self.weight.dtype != torch.float32:
-            # bf16 rounds 0.999 to 1 but keeps -0.001, so the likeliest token's 1 is taken apart.
+            # bf16 rounds a probability of 0.999 to 1, but keeps -0.001. So subtract 1 from the top
+            # probability, and account for that 1 in the surrogate.
             top = probs.argmax(-1)
             probs[torch.arange(len(top), device=top.device), top] -= 1
-            change = change - self._logit(hidden, top)[rows]
-        (slope,) = torch.autograd.grad(logits, leaf, probs)
-        change = change - (hidden * slope).sum(-1)[rows]
-        return torch.stack([value + (change - change.detach()), torch.zeros_like(value)], 1)
+            surrogate = surrogate - self._token_logits(hidden, top)[rows]
+        (logsumexp_grad,) = torch.autograd.grad(logits, leaf, probs)
+        surrogate = surrogate - (hidden * logsumexp_grad).sum(-1)[rows]
+        # The bracket is zero, and only carries the gradient.
+        return torch.stack([value + (surrogate - surrogate.detach()), torch.zeros_like(value)], 1)
 
-    def _logit(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+    def _token_logits(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        """[rows]: the logit of one token for each row."""
         return softcap((hidden * self.weight[tokens]).sum(-1), self.cap) / self.temperature

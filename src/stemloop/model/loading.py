@@ -1,4 +1,4 @@
-"""From a model's files to a Policy."""
+"""Loading a model and its LoRA adapter as a `Policy`, and refusing those that can't work."""
 
 import logging
 import re
@@ -15,27 +15,20 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from stemloop.errors import (
-    InputError,
-    StemloopError,
-    first_line,
-    is_out_of_memory,
-    unknown,
-)
+from stemloop.errors import InputError, StemloopError, first_line, is_out_of_memory, unknown
 from stemloop.model import hardware, quantised
-from stemloop.model import tree_attention as attention
 from stemloop.model.config import BackendConfig, LoraConfig
+from stemloop.model.families import why_no_prefix_tree
 from stemloop.model.onednn import use_fast_adapters, use_fast_linears
 from stemloop.model.policy import Policy
 from stemloop.model.resolve import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
+from stemloop.model.tree_attention import register_attention
 from stemloop.utils.files import read_json
 
 log = logging.getLogger("stemloop")
 
-# Families whose layers mix tokens by attention alone, and that the tests hold to the plain pass.
-SHARING = {"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "gemma3_text"}
 # Adapter settings that make it more than a low-rank product on each adapted layer.
-EXOTIC = (
+UNSUPPORTED_ADAPTER_KEYS = (
     "use_dora",
     "lora_bias",
     "modules_to_save",
@@ -44,12 +37,12 @@ EXOTIC = (
     "layer_replication",
     "alora_invocation_tokens",
 )
-LOW_RANK = re.compile(r"(?<!lm_head)\.lora_[AB]\.weight$")  # the tensors of a plain adapter
+LORA_TENSOR = re.compile(r"(?<!lm_head)\.lora_[AB]\.weight$")  # the tensors of a plain adapter
 
 
 @contextmanager
-def reading(name: object) -> Iterator[None]:
-    """Turn the libraries' complaints about a model's files into one line."""
+def translate_load_errors(name: object) -> Iterator[None]:
+    """Turn any library's error about a model's files into a one-line `InputError`."""
     try:
         yield
     except Exception as error:  # tokenizers raises a bare Exception
@@ -58,10 +51,10 @@ def reading(name: object) -> Iterator[None]:
         raise InputError(f"can't load {name}: {first_line(error)}") from error
 
 
-def model_config(source: ModelSource) -> Any:
+def load_hf_config(source: ModelSource) -> Any:
     transformers.utils.logging.disable_progress_bar()
     quantised.import_offline()
-    with reading(source.name):
+    with translate_load_errors(source.name):
         config = AutoConfig.from_pretrained(source.root.folder, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not _is_decoder(config):
         raise InputError(f"{source.name} is a {config.model_type} model, not a causal one")
@@ -73,19 +66,6 @@ def _is_decoder(config: Any) -> bool:
     return not masked and not getattr(config, "is_encoder_decoder", False)
 
 
-def why_plain(config: Any) -> str | None:
-    """Why this model can't run on the prefix tree, if it can't."""
-    text = config.get_text_config()
-    rope = str(getattr(text, "rope_parameters", ""))
-    if config.model_type not in SHARING:
-        return f"{config.model_type} is not among the families that share prefixes"
-    if "dynamic" in rope or "longrope" in rope:
-        return "its position encoding depends on the length of the batch"
-    if getattr(text, "use_bidirectional_attention", False):
-        return "its attention is not causal"
-    return None
-
-
 def load_policy(
     source: ModelSource,
     tokenizer: Any,
@@ -94,80 +74,82 @@ def load_policy(
     seed: int = 0,
     mapped: bool = False,
 ) -> Policy:
-    """Load a model for training or, if `lora` is None, for sampling alone.
+    """Load a model for training or, if `lora` is None, only for sampling.
 
-    With `mapped`, the weights stay in their files and their type, for the caller to place.
+    With `mapped`, the weights stay memory-mapped in their stored dtype, for FSDP to shard.
     """
-    config = model_config(source)
+    config = load_hf_config(source)
     device = hardware.pick_device(backend.device)
     dtype = hardware.pick_dtype(backend.dtype, device)
     if device.type == "cpu":
         hardware.keep_freed_memory()
-    reason = why_plain(config)
+    reason = why_no_prefix_tree(config.model_type, config.get_text_config().to_dict())
     if reason and backend.prefix_tree:
         log.warning("%s takes the plain pass, which is slower: %s", source.name, reason)
     uses_prefix_tree = backend.prefix_tree and not reason
     full = lora is not None and lora.rank == 0
-    _check(source, config, lora)
+    _check_loadable(source, config, lora)
     if backend.quantize != "none" or needs_4bit(source):
         _check_4bit(source, backend, full)
         model = load_base(source, dtype, device, in_4bit=True)
     elif mapped:  # an adapter is merged in fp32, or it would be lost to rounding
-        kind = torch.float32 if full and source.base else "auto"
-        model = load_base(source, kind, torch.device("cpu"))
+        load_dtype = torch.float32 if full and source.base else "auto"
+        model = load_base(source, load_dtype, torch.device("cpu"))
         if scale := getattr(model.get_input_embeddings(), "scalar_embed_scale", None):
-            # Gemma's, which was rounded to the files' type, and not to the one to compute in.
+            # Gemma rounded its embedding scale to the stored dtype. Restore the exact value.
             model.get_input_embeddings().embed_scale = torch.tensor(scale)
     else:
         _check_memory(source, config, full, device, dtype, uses_prefix_tree)
         model = load_base(source, torch.float32 if full else dtype, device)
     model.requires_grad_(False)
     if uses_prefix_tree:
-        name = attention.register()
+        name = register_attention()
         model.set_attn_implementation({"text_config": name} if config.sub_configs else name)
         if device.type == "cpu":
             use_fast_linears(model)
+    kv_bytes = _kv_values_per_token(config) * dtype.itemsize
     return Policy(
-        _adapted(model, source, backend, lora, seed),
+        _prepare(model, source, backend, lora, seed),
         tokenizer,
         device,
         dtype,
         uses_prefix_tree,
         token_budget=backend.token_budget or (4096 if device.type == "cuda" else 512),
-        cache_tokens=backend.cache_tokens
-        or hardware.cache_bytes(device) // (_cached_per_token(config) * dtype.itemsize),
+        cache_tokens=backend.cache_tokens or hardware.default_kv_cache_bytes(device) // kv_bytes,
         gpu_kernels=backend.gpu_kernels and uses_prefix_tree and device.type == "cuda",
     )
 
 
-def on_base(
+def load_on_base(
     base: Policy,
     source: ModelSource,
     backend: BackendConfig,
     lora: LoraConfig | None,
     seed: int = 0,
 ) -> Policy:
-    """Like `load_policy` with an adapter, on the loaded, frozen weights of `source.root`."""
+    """Like `load_policy`, but share the frozen weights of `base`, which is `source.root` loaded."""
     if source.base:
         check_shareable(source, lora)
-    if quantised.adapter_dtype(source) and not quantised.is_4bit(base.core):
+    if quantised.adapter_dtype(source) and not quantised.is_4bit(base.hf_model):
         raise InputError(
             f"{source.name} was trained on 4-bit weights: start the server with "
             "backend.quantize=4bit, or merge the adapter first, with stemloop export"
         )
-    return replace(base, model=_adapted(base.replica().model, source, backend, lora, seed))
+    return replace(base, model=_prepare(base.replica().model, source, backend, lora, seed))
 
 
 def check_shareable(source: ModelSource, lora: LoraConfig | None) -> None:
+    """Refuse an adapter that can't share its base model's weights with other adapters."""
     check_adapter(source, lora)
-    begun = read_json(source.folder / ADAPTER_CONFIG).get("init_lora_weights", True)
-    if begun not in (True, False, "gaussian", "eva", "orthogonal"):  # others rewrite the base
-        raise InputError(f"{source.name} began with {begun}: merge it, with stemloop export")
+    init = read_json(source.folder / ADAPTER_CONFIG).get("init_lora_weights", True)
+    if init not in (True, False, "gaussian", "eva", "orthogonal"):  # others change the base
+        raise InputError(f"{source.name} was initialised by {init}: merge it with stemloop export")
 
 
-def _adapted(
+def _prepare(
     model: Any, source: ModelSource, backend: BackendConfig, lora: LoraConfig | None, seed: int
 ) -> Any:
+    """Load or add the adapter, and choose which weights are trained."""
     if source.base:
         model = load_adapter(model, source, trainable=lora is not None)
     elif lora is not None and lora.rank:
@@ -178,21 +160,20 @@ def _adapted(
     use_fast_adapters(model)
     model.eval()  # no dropout: the learner must see the distribution that was sampled from
     if lora is not None and backend.gradient_checkpointing:
-        _checkpoint_layers(model)
+        _enable_gradient_checkpointing(model)
     return model
 
 
-def shell(config: Any) -> Any:
-    """The model's structure, with no memory behind it."""
+def build_meta_model(config: Any) -> Any:
+    """The model's structure on the meta device, with no weights."""
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(config)
 
 
 def needs_4bit(source: ModelSource) -> bool:
     """Whether the model is stored in 4 bits, or is an adapter that was trained on such weights."""
-    return quantised.is_stored_in_4bit(model_config(source)) or bool(
-        quantised.adapter_dtype(source)
-    )
+    config = load_hf_config(source)
+    return quantised.is_stored_in_4bit(config) or bool(quantised.adapter_dtype(source))
 
 
 def _check_4bit(source: ModelSource, backend: BackendConfig, full: bool) -> None:
@@ -200,16 +181,16 @@ def _check_4bit(source: ModelSource, backend: BackendConfig, full: bool) -> None
         raise InputError("backend.quantize freezes the model's weights: set lora.rank above 0")
     if full or backend.cpu_offload:
         raise InputError(
-            f"{source.name} runs on 4-bit weights, which go with neither lora.rank=0 nor "
-            "backend.cpu_offload: make a full model of it first, with stemloop export"
+            f"{source.name} runs on 4-bit weights, which can't be combined with lora.rank=0 or "
+            "backend.cpu_offload: convert it to a full model first, with stemloop export"
         )
 
 
 def load_base(source: ModelSource, dtype: Any, device: torch.device, in_4bit: bool = False) -> Any:
-    """The model below any adapter. `dtype` may be "auto", the type of its files."""
-    quantising = quantised.loading_options(model_config(source), dtype) if in_4bit else {}
-    folder = source.root.with_weights()
-    with reading(source.name):
+    """Load the base model without any adapter. A `dtype` of "auto" keeps the stored one."""
+    quantisation = quantised.loading_options(load_hf_config(source), dtype) if in_4bit else {}
+    folder = source.root.fetch_weights()
+    with translate_load_errors(source.name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
@@ -219,42 +200,42 @@ def load_base(source: ModelSource, dtype: Any, device: torch.device, in_4bit: bo
             use_kernels=False,  # on a GPU, the default fetches code from the hub and runs it
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            **quantising,
+            **quantisation,
         )
     model, report = loaded
-    if lacking := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
-        raise InputError(f"the weights of {source.root.name} don't fit its config: {min(lacking)}")
+    if missing := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
+        raise InputError(f"the weights of {source.root.name} don't fit its config: {min(missing)}")
     if in_4bit:
         quantised.check_loaded(source, model)
-        quantised.keep_trainable(model)
+        quantised.disable_repacking(model)
     model.name_or_path = source.root.address  # what a saved adapter names as its base
     return model.to(device)
 
 
 def load_adapter(model: Any, source: ModelSource, trainable: bool) -> Any:
     source.check_base()
-    with reading(source.name):
+    with translate_load_errors(source.name):
         adapted = peft.PeftModel.from_pretrained(
-            model, source.with_weights(), is_trainable=trainable
+            model, source.fetch_weights(), is_trainable=trainable
         )
-        # peft only warns of tensors that are missing, and leaves them as they began.
-        with safe_open(source.with_weights() / ADAPTER_WEIGHTS, "pt") as saved:
-            wanted = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-            if lacking := wanted.keys() - set(saved.keys()):
-                raise InputError(f"the weights of {source.name} lack {min(lacking)}")
-        if not all(tensor.isfinite().all() for tensor in wanted.values()):
+        # peft only warns about missing tensors, and leaves them at their initial values.
+        with safe_open(source.fetch_weights() / ADAPTER_WEIGHTS, "pt") as saved:
+            expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+            if missing := expected.keys() - set(saved.keys()):
+                raise InputError(f"the weights of {source.name} lack {min(missing)}")
+        if not all(tensor.isfinite().all() for tensor in expected.values()):
             raise InputError(f"the weights of {source.name} are not finite")
     adapted.peft_config["default"].base_model_name_or_path = source.root.address
     return adapted
 
 
-def _check(source: ModelSource, config: Any, lora: LoraConfig | None) -> None:
+def _check_loadable(source: ModelSource, config: Any, lora: LoraConfig | None) -> None:
     """Refuse what can't work, before any weights are fetched."""
     quantised.check_supported(source, config)
     if source.base:
         check_adapter(source, lora)
     elif lora is not None and lora.rank:
-        _targets(shell(config), lora)
+        _lora_targets(build_meta_model(config), lora)
 
 
 def _check_memory(
@@ -265,43 +246,44 @@ def _check_memory(
     dtype: torch.dtype,
     uses_prefix_tree: bool,
 ) -> None:
-    # Beside the weights: gradients, two moments and the sampler's copy, or its packed copy.
+    # Full fine-tuning: fp32 weights, gradients and two Adam moments, plus the sampler's copy.
     per_parameter = 16 + dtype.itemsize if full else dtype.itemsize
     if uses_prefix_tree and device.type == "cpu" and dtype == torch.float32:
-        per_parameter += 4
-    hardware.check_fit(source.name, shell(config).num_parameters() * per_parameter, device)
+        per_parameter += 4  # the sampler's copy in oneDNN's layout
+    needed = build_meta_model(config).num_parameters() * per_parameter
+    hardware.check_fit(source.name, needed, device)
 
 
 def check_adapter(source: ModelSource, lora: LoraConfig | None) -> None:
+    """Refuse anything but plain LoRA, which is all that the sampler and the learner handle."""
     settings = read_json(source.folder / ADAPTER_CONFIG)
-    odd = [key for key in EXOTIC if settings.get(key)]
-    odd += ["bias"] if settings.get("bias", "none") != "none" else []
-    odd += [t for t in ("lm_head", "embed_tokens") if t in str(settings.get("target_modules"))]
-    if not odd:  # peft saves embeddings too after tokens were added, and no setting says so
-        file = source.with_weights() / ADAPTER_WEIGHTS
-        with reading(source.name), safe_open(file, "pt") as saved:
-            odd = sorted(key for key in saved.keys() if not LOW_RANK.search(key))[:1]  # noqa: SIM118
-    if settings.get("peft_type") != "LORA" or odd:
+    unsupported = [key for key in UNSUPPORTED_ADAPTER_KEYS if settings.get(key)]
+    unsupported += ["bias"] if settings.get("bias", "none") != "none" else []
+    targets = str(settings.get("target_modules"))
+    unsupported += [name for name in ("lm_head", "embed_tokens") if name in targets]
+    if not unsupported:  # if tokens were added, peft saves the embeddings without saying so
+        file = source.fetch_weights() / ADAPTER_WEIGHTS
+        with translate_load_errors(source.name), safe_open(file, "pt") as saved:
+            keys = saved.keys()
+        unsupported = sorted(key for key in keys if not LORA_TENSOR.search(key))[:1]
+    if settings.get("peft_type") != "LORA" or unsupported:
         raise InputError(
-            f"{source.name} is not a plain LoRA adapter ({', '.join(odd) or 'peft_type'}): "
+            f"{source.name} is not a plain LoRA adapter ({', '.join(unsupported) or 'peft_type'}): "
             "merge it first, with stemloop export"
         )
-    if lora is not None and lora.rank and (lora.rank, lora.alpha) != _size(settings):
-        log.warning("training goes on with the adapter's own rank and alpha, %s", _size(settings))
+    rank_and_alpha = settings.get("r"), settings.get("lora_alpha")
+    if lora is not None and lora.rank and (lora.rank, lora.alpha) != rank_and_alpha:
+        log.warning("training goes on with the adapter's own rank and alpha, %s", rank_and_alpha)
 
 
-def _size(settings: dict[str, Any]) -> tuple[Any, Any]:
-    return settings.get("r"), settings.get("lora_alpha")
-
-
-def _targets(model: Any, lora: LoraConfig) -> list[str]:
+def _lora_targets(model: Any, lora: LoraConfig) -> list[str]:
     names = {
         name.rpartition(".")[2]
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D)
         and module is not model.get_output_embeddings()
     }
-    if "mamba" in model.config.model_type:  # its kernels read these weights, not the layers
+    if "mamba" in model.config.model_type:  # its kernels use these weights directly, without LoRA
         names -= {"out_proj", "dt_proj"}
     for target in lora.targets or []:
         if target not in names:
@@ -313,16 +295,16 @@ def _add_adapter(model: Any, source: ModelSource, lora: LoraConfig, seed: int) -
     settings = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,  # type: ignore[arg-type]
-        target_modules=_targets(model, lora),
+        target_modules=_lora_targets(model, lora),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
     )
-    with torch.random.fork_rng(devices=[]), reading(source.name):
+    with torch.random.fork_rng(devices=[]), translate_load_errors(source.name):
         torch.default_generator.manual_seed(seed)
         return peft.get_peft_model(model, settings)
 
 
-def _checkpoint_layers(model: Any) -> None:
+def _enable_gradient_checkpointing(model: Any) -> None:
     if not model.supports_gradient_checkpointing:
         raise InputError("this model has no support for backend.gradient_checkpointing")
     # transformers is renaming this method.
@@ -330,15 +312,15 @@ def _checkpoint_layers(model: Any) -> None:
     enable({"use_reentrant": False, "preserve_rng_state": False})
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
-            # transformers checkpoints only in training mode; the layer's parts stay out of it.
+            # transformers checkpoints only in training mode. Submodules stay in eval mode.
             layer.training = True
             if isinstance(getattr(layer, "dropout", None), float):
                 layer.dropout = 0.0  # type: ignore[assignment]
 
 
-def _cached_per_token(config: Any) -> int:
+def _kv_values_per_token(config: Any) -> int:
     text = config.get_text_config()
     heads = getattr(text, "num_attention_heads", 1)
-    width = getattr(text, "head_dim", None) or text.hidden_size // heads
-    shared_heads = getattr(text, "num_key_value_heads", None) or heads
-    return int(2 * text.num_hidden_layers * shared_heads * width)
+    head_dim = getattr(text, "head_dim", None) or text.hidden_size // heads
+    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    return int(2 * text.num_hidden_layers * kv_heads * head_dim)

@@ -1,7 +1,7 @@
-"""Linear layers through oneDNN.
+"""Faster linear layers on x86 CPUs, through oneDNN.
 
-torch sends fp32 products to its BLAS, which on some x86 processors reaches less than half the
-rate of the oneDNN kernels that torch also ships. The precision is the same.
+torch sends fp32 matrix products to its BLAS. On some x86 processors that is less than half as fast
+as the oneDNN kernels that torch also ships. The precision is the same.
 """
 
 import platform
@@ -30,28 +30,28 @@ def _has_bf16() -> bool:
 
 
 def can_pack(weight: Tensor) -> bool:
-    """In bf16, an adapter that was merged in would be lost to rounding."""
+    """Whether `PackedLinear` can hold it. In bf16, a merged adapter would be lost to rounding."""
     return weight.dtype == torch.float32 and has_onednn(weight)
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul_nt(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T`, with no gradient. `x` is copied unless its rows are contiguous."""
     out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return out
 
 
-def outer(a: Tensor, b: Tensor) -> Tensor:
-    """`a.T @ b`. In fp32 the narrower of the two is copied; in bf16 torch uses oneDNN itself."""
+def matmul_tn(a: Tensor, b: Tensor) -> Tensor:
+    """`a.T @ b`. In fp32 this copies the narrower operand. In bf16, torch uses oneDNN itself."""
     if a.dtype != torch.float32:
         return a.T @ b
     if a.shape[1] > b.shape[1]:
-        return outer(b, a).T
-    return product(a.T, b.contiguous().T)
+        return matmul_tn(b, a).T
+    return matmul_nt(a.T, b.contiguous().T)
 
 
-def _add_product(out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def _add_matmul(out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     if out.dtype == torch.float32:
-        return out.add_(product(x, weight))
+        return out.add_(matmul_nt(x, weight))
     return out.addmm_(x, weight.T)
 
 
@@ -59,48 +59,48 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return product(x, weight, bias)
+        return matmul_nt(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias = ctx.needs_input_grad
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         rows = grad.flatten(0, -2)
         return (
-            product(grad, weight.T) if for_x else None,
-            outer(rows, x.flatten(0, -2)) if for_weight else None,
-            rows.sum(0) if for_bias else None,
+            matmul_nt(grad, weight.T) if needs_x else None,
+            matmul_tn(rows, x.flatten(0, -2)) if needs_weight else None,
+            rows.sum(0) if needs_bias else None,
         )
 
 
-class _Adapted(torch.autograd.Function):
-    """A frozen layer plus `scale * b @ a`."""
+class _LoraLinear(torch.autograd.Function):
+    """`x @ (weight + scale * b @ a).T + bias`, where only `a` and `b` are trained."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None, scale: float
     ) -> Tensor:
         a, b, rows = a.to(x.dtype), b.to(x.dtype), x.flatten(0, -2)
-        narrow = product(rows, a).mul_(scale)
+        low_rank = matmul_nt(rows, a).mul_(scale)
         ctx.scale = scale
-        ctx.save_for_backward(rows, narrow, a, b, weight)
-        out = product(x, weight, bias)
-        _add_product(out.flatten(0, -2), narrow, b)
+        ctx.save_for_backward(rows, low_rank, a, b, weight)
+        out = matmul_nt(x, weight, bias)
+        _add_matmul(out.flatten(0, -2), low_rank, b)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, narrow, a, b, weight = ctx.saved_tensors
+        x, low_rank, a, b, weight = ctx.saved_tensors
         rows = grad.flatten(0, -2)
-        for_narrow, for_x = product(rows, b.T).mul_(ctx.scale), None
+        grad_low_rank, grad_x = matmul_nt(rows, b.T).mul_(ctx.scale), None
         if ctx.needs_input_grad[0]:
-            for_x = product(grad, weight.T)
-            _add_product(for_x.flatten(0, -2), for_narrow, a.T)
-        return for_x, outer(for_narrow, x), outer(rows, narrow), None, None, None
+            grad_x = matmul_nt(grad, weight.T)
+            _add_matmul(grad_x.flatten(0, -2), grad_low_rank, a.T)
+        return grad_x, matmul_tn(grad_low_rank, x), matmul_tn(rows, low_rank), None, None, None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, by the fastest kernel at hand."""
+    """`F.linear`, through oneDNN where that is available."""
     if not has_onednn(weight):
         return F.linear(x, weight, bias)
     out: Tensor = _Linear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
@@ -108,7 +108,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class FastLinear(nn.Linear):
-    """A stand-in for `source` that holds the very same parameters."""
+    """Replaces an `nn.Linear`, and shares its parameters."""
 
     def __init__(self, source: nn.Linear) -> None:
         super().__init__(source.in_features, source.out_features, device="meta")
@@ -119,19 +119,19 @@ class FastLinear(nn.Linear):
 
 
 class FastLora(lora.Linear):
-    """peft's layer, less its two passes over the output to scale the update and add it."""
+    """peft's LoRA layer, without its two extra passes over the output to scale and to add."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         plain = not (self.disable_adapters or self.merged or self.lora_variant or self.training)
         if not (plain and has_onednn(x)):
             return super().forward(x, *args, **kwargs)
         a, b = (half["default"].weight for half in (self.lora_A, self.lora_B))
-        out: Tensor = _Adapted.apply(x, a, b, self.weight, self.bias, self.scaling["default"])  # type: ignore[no-untyped-call]
+        out: Tensor = _LoraLinear.apply(x, a, b, self.weight, self.bias, self.scaling["default"])  # type: ignore[no-untyped-call]
         return out
 
 
 class PackedLinear(nn.Module):
-    """For sampling: a copy of `source` with its adapter merged in, in oneDNN's own layout."""
+    """For sampling: a copy of a layer with its adapter merged, in oneDNN's packed layout."""
 
     def __init__(self, source: nn.Module) -> None:
         super().__init__()
@@ -142,13 +142,13 @@ class PackedLinear(nn.Module):
         if self.packed is None:
             weight = self.source.weight
             if isinstance(self.source, lora.Linear):
-                # Into a new tensor, so the base is never written to.
+                # This makes a new tensor, so the base weight stays as it is.
                 weight = self.source.get_delta_weight("default").add_(weight)
             self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 32)
-        return product(x, self.packed, self.source.bias)
+        return matmul_nt(x, self.packed, self.source.bias)
 
     def forget(self) -> None:
-        """Call when the source's trained tensors have changed."""
+        """Drop the copy. Call this when the source's trained weights have changed."""
         self.packed = None
 
 
@@ -169,7 +169,7 @@ def pack_linears(model: nn.Module) -> list[PackedLinear]:
     packed = []
     for name, child in model.named_children():
         if isinstance(child, lora.LoraLayer) and not isinstance(child, lora.Linear):
-            continue  # on a quantised layer
+            continue  # an adapter on a quantised layer
         if not isinstance(child, nn.Linear | lora.Linear):
             packed += pack_linears(child)
         elif can_pack(child.weight):

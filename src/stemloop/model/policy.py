@@ -1,4 +1,4 @@
-"""A loaded model, and how it is to be run."""
+"""`Policy`: a loaded model, with the settings that the sampler and the learner run it with."""
 
 import copy
 from contextlib import AbstractContextManager, nullcontext
@@ -19,12 +19,12 @@ from stemloop.model.stop_tokens import save_tokenizer
 @dataclass(frozen=True)
 class Policy:
     model: Any  # a transformers model, or a PeftModel around one
-    tokenizer: Any  # None on ranks and samplers, whose driver has it
+    tokenizer: Any  # None in worker processes, since only the driver handles text
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # to compute in
     uses_prefix_tree: bool
-    token_budget: int
-    cache_tokens: int
+    token_budget: int  # per forward pass
+    cache_tokens: int  # the size of the KV cache
     gpu_kernels: bool = False
 
     def __str__(self) -> str:
@@ -32,34 +32,34 @@ class Policy:
         return f"{self.device}, {str(self.dtype).removeprefix('torch.')}, {path}"
 
     @property
-    def core(self) -> Any:
-        """The transformers model, with any adapter in place."""
+    def hf_model(self) -> Any:
+        """The transformers model, without peft's wrapper but with the adapter's layers."""
         return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
 
     @property
     def decoder(self) -> nn.Module:
-        decoder: nn.Module = self.core.get_decoder()
+        decoder: nn.Module = self.hf_model.get_decoder()
         return decoder
 
     @property
-    def head(self) -> Any:
-        return self.core.get_output_embeddings()
+    def lm_head(self) -> Any:
+        return self.hf_model.get_output_embeddings()
 
     @property
     def logit_cap(self) -> float | None:
-        return getattr(self.core.config, "final_logit_softcapping", None)
+        return getattr(self.hf_model.config, "final_logit_softcapping", None)
 
-    def trained(self) -> dict[str, nn.Parameter]:
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """Full weights stay in fp32, where small updates survive, and compute in `dtype`."""
-        if self.head.weight.dtype == self.dtype:
+        """Full fine-tuning keeps fp32 weights, so that small updates survive, and autocasts."""
+        if self.lm_head.weight.dtype == self.dtype:
             return nullcontext()
         return torch.autocast(self.device.type, self.dtype)
 
     def replica(self) -> "Policy":
-        """A model that shares the frozen tensors, with copies of the trained ones."""
+        """A copy that shares the frozen weights, and has its own trained weights."""
         full = not isinstance(self.model, PeftModel)
         tensors = {
             id(p): nn.Parameter(p.detach().to(self.dtype if full else p.dtype, copy=True))
@@ -70,11 +70,11 @@ class Policy:
         return replace(self, model=copy.deepcopy(self.model, tensors).eval())
 
     def save(self, folder: Path, state: dict[str, Any] | None = None) -> None:
-        """`state` stands in for the model's tensors."""
+        """Save the adapter or the full model. If `state` is given, save those tensors instead."""
         if isinstance(self.model, PeftModel):
             self.model.save_pretrained(str(folder), save_embedding_layers=False, state_dict=state)
             (folder / "README.md").unlink(missing_ok=True)  # a blank model card
-            if quantised.is_4bit(self.core):
+            if quantised.is_4bit(self.hf_model):
                 quantised.mark_adapter(folder, self.dtype)
         else:
             self.model.save_pretrained(folder, state_dict=state)
@@ -85,7 +85,7 @@ class Policy:
         if isinstance(self.model, PeftModel):
             set_peft_model_state_dict(self.model, load_file(folder / ADAPTER_WEIGHTS))
             return
-        # Through transformers, which renames and unties some tensors when it saves them.
+        # Load through transformers, because it renames and unties some tensors when saving.
         saved = type(self.model).from_pretrained(
             folder, dtype=torch.float32, use_safetensors=True, use_kernels=False
         )

@@ -1,7 +1,19 @@
-"""Cut the prefix tree of a batch into packs, each small enough for one forward pass.
+"""The prefix tree of a batch, in which a prefix that several sequences share is computed once.
 
-In sorted order, each sequence adds to the tree only what follows its common prefix with the one
-before it. So sorting lays the tree out depth first, and no node objects are needed.
+The sequences ABCD, ABCE and ABF have 11 tokens, but their tree has only 6 nodes. The model gets
+these as one packed sequence, in depth-first order:
+
+    A - B - C - D        node          0  1  2  3  4  5
+        |   |            tokens        A  B  C  D  E  F
+        |   +-- E        positions     0  1  2  3  3  2
+        +-- F            subtree_end   6  6  5  4  5  6
+
+Node i attends to node j if `j <= i < subtree_end[j]`: that is, to itself and its ancestors. Sorting
+the sequences gives this order, since each then adds only what follows its common prefix with the
+one before. So no node objects are needed.
+
+A tree that exceeds the token budget is split into micro-batches. With a budget of 4, this one
+becomes the shared prefix AB, and then CDEF, which attends to the keys and values of AB.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,94 +24,89 @@ Tokens = Sequence[int]
 
 
 @dataclass(frozen=True)
-class Pack:
-    """Part of a tree, below a context of `depth` tokens that earlier packs hold.
+class MicroBatch:
+    """The part of a prefix tree that one forward pass computes."""
 
-    Nodes are in depth-first order: node i sees node j when `j <= i < subtree_end[j]`, and sees
-    the whole context. `paths` maps each sequence that passes through to its nodes here, and
-    `ends` lists the sequences that stop here. A stem is a single chain that later packs continue.
-    """
-
-    depth: int
-    is_stem: bool
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    subtree_end: list[int] = field(default_factory=list)
-    paths: dict[int, list[int]] = field(default_factory=dict)
-    ends: list[int] = field(default_factory=list)
+    prefix_length: int  # tokens above it in the tree, which earlier micro-batches computed
+    is_shared_prefix: bool  # it is a single chain, and later micro-batches continue it
+    tokens: list[int] = field(default_factory=list)  # [nodes]
+    positions: list[int] = field(default_factory=list)  # [nodes]: depth in the whole tree
+    subtree_end: list[int] = field(default_factory=list)  # [nodes]: last descendant + 1
+    paths: dict[int, list[int]] = field(default_factory=dict)  # sequence index -> its nodes here
+    ends: list[int] = field(default_factory=list)  # indices of the sequences that end here
 
 
-def split(sequences: Sequence[Tokens], budget: int) -> Iterator[Pack]:
-    """Packs that hold each distinct prefix once, every stem before the packs below it.
+def split_tree(sequences: Sequence[Tokens], budget: int) -> Iterator[MicroBatch]:
+    """Split the prefix tree of non-empty sequences into micro-batches of at most `budget` nodes.
 
-    A pack has at most `budget` nodes, unless it is one chain that is longer by itself. A pack's
-    context is made of the latest stems that start above its depth. No sequence may be empty.
+    A chain without branches is never split, so it may exceed the budget. The order is depth first:
+    a micro-batch continues the most recent shared prefixes that start above its `prefix_length`.
     """
     order = sorted(range(len(sequences)), key=lambda i: tuple(sequences[i]))
     rows = [sequences[i] for i in order]
-    shared = [0, *(common(a, b) for a, b in pairwise(rows))]
+    overlap = [0, *(common_prefix_length(a, b) for a, b in pairwise(rows))]  # with the row before
 
-    def size(span: range, depth: int) -> int:
-        return len(rows[span[0]]) - depth + sum(len(rows[i]) - shared[i] for i in span[1:])
+    def count_nodes(span: range, depth: int) -> int:
+        return len(rows[span[0]]) - depth + sum(len(rows[i]) - overlap[i] for i in span[1:])
 
-    def pack(span: range, depth: int, stop: int | None = None) -> Pack:
-        members = [(order[i], rows[i], max(shared[i], depth)) for i in span]
-        return _lay_out(members, depth, stop)
+    def pack(span: range, depth: int, stop: int | None = None) -> MicroBatch:
+        return _pack([(order[i], rows[i], max(overlap[i], depth)) for i in span], depth, stop)
 
+    # Each item is a subtree: a span of rows, whose first `depth` tokens are already computed.
     todo = [(range(len(rows)), 0)] if rows else []
     while todo:
         span, depth = todo.pop()
-        fork = min((shared[i] for i in span[1:]), default=len(rows[span[0]]))
-        if size(span, depth) <= budget or fork == len(rows[span[-1]]):
+        fork = min((overlap[i] for i in span[1:]), default=len(rows[span[0]]))
+        if count_nodes(span, depth) <= budget or fork == len(rows[span[-1]]):
             yield pack(span, depth)
-        elif fork > depth:
+        elif fork > depth:  # too large: compute its shared prefix first
             yield pack(span, depth, stop=fork)
-            longer = next(i for i in span if len(rows[i]) > fork)
-            todo.append((range(longer, span.stop), fork))
-        else:
-            cuts = [span.start, *(i for i in span[1:] if shared[i] == depth), span.stop]
-            branches = [range(a, b) for a, b in pairwise(cuts)]
-            bins = _fill(branches, [size(branch, depth) for branch in branches], budget)
-            todo.extend((part, depth) for part in reversed(bins))
+            first_longer = next(i for i in span if len(rows[i]) > fork)
+            todo.append((range(first_longer, span.stop), fork))
+        else:  # too large, and it branches right here: split it between branches
+            starts = [span.start, *(i for i in span[1:] if overlap[i] == depth), span.stop]
+            branches = [range(a, b) for a, b in pairwise(starts)]
+            groups = _group(branches, [count_nodes(branch, depth) for branch in branches], budget)
+            todo.extend((group, depth) for group in reversed(groups))
 
 
-def common(a: Tokens, b: Tokens) -> int:
+def common_prefix_length(a: Tokens, b: Tokens) -> int:
     differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(differences, min(len(a), len(b)))
 
 
-def _fill(branches: list[range], sizes: list[int], budget: int) -> list[range]:
+def _group(branches: list[range], sizes: list[int], budget: int) -> list[range]:
     """Join neighbouring branches while they fit the budget."""
-    bins: list[range] = []
+    groups: list[range] = []
     used = 0
     for branch, size in zip(branches, sizes, strict=True):
-        if bins and used + size <= budget:
-            bins[-1] = range(bins[-1].start, branch.stop)
+        if groups and used + size <= budget:
+            groups[-1] = range(groups[-1].start, branch.stop)
             used += size
         else:
-            bins.append(branch)
+            groups.append(branch)
             used = size
-    return bins
+    return groups
 
 
-def _lay_out(members: list[tuple[int, Tokens, int]], depth: int, stop: int | None) -> Pack:
-    """Members are (index, tokens, length already laid out), in sorted order."""
-    pack = Pack(depth, is_stem=stop is not None)
+def _pack(rows: list[tuple[int, Tokens, int]], depth: int, stop: int | None) -> MicroBatch:
+    """Pack `tokens[depth:stop]` of sorted rows, each (index, tokens, tokens already packed)."""
+    batch = MicroBatch(depth, is_shared_prefix=stop is not None)
     path: list[int] = []
-    for index, tokens, known in members:
+    for index, tokens, packed in rows:
         end = len(tokens) if stop is None else stop
-        known = min(known, end)
-        for node in path[known - depth :]:
-            pack.subtree_end[node] = len(pack.tokens)
-        fresh = range(len(pack.tokens), len(pack.tokens) + end - known)
-        if fresh:
-            path = [*path[: known - depth], *fresh]
-        pack.tokens.extend(tokens[known:end])
-        pack.positions.extend(range(known, end))
-        pack.subtree_end.extend(0 for _ in fresh)
-        pack.paths[index] = path
+        packed = min(packed, end)
+        for node in path[packed - depth :]:  # this row branches off above these nodes
+            batch.subtree_end[node] = len(batch.tokens)
+        new_nodes = range(len(batch.tokens), len(batch.tokens) + end - packed)
+        if new_nodes:
+            path = [*path[: packed - depth], *new_nodes]
+        batch.tokens.extend(tokens[packed:end])
+        batch.positions.extend(range(packed, end))
+        batch.subtree_end.extend(0 for _ in new_nodes)
+        batch.paths[index] = path
         if end == len(tokens):
-            pack.ends.append(index)
+            batch.ends.append(index)
     for node in path:
-        pack.subtree_end[node] = len(pack.tokens)
-    return pack
+        batch.subtree_end[node] = len(batch.tokens)
+    return batch

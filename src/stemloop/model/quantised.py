@@ -1,4 +1,4 @@
-"""Frozen layers in 4 bits, by bitsandbytes, and the adapters that were trained on them."""
+"""QLoRA: frozen layers in 4 bits through bitsandbytes, and the adapters trained on them."""
 
 import importlib
 import logging
@@ -14,15 +14,15 @@ from safetensors.torch import load, save_file
 
 from stemloop.errors import InputError, first_line, require
 from stemloop.model.resolve import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
-from stemloop.runs.run_dir import Run
+from stemloop.runs.run_dir import Run, run_of_model
 
-# In the header of an adapter's weights, which go wherever it goes. The value is the type that the
-# base was loaded in before it was quantised.
-MARK = "trained_on_4bit"
+# A key in the safetensors header of an adapter, so that it travels with the weights. Its value is
+# the dtype that the base was loaded in before it was quantised.
+METADATA_KEY = "trained_on_4bit"
 
 
 def import_offline() -> None:
-    """Call before peft does it: on some CPUs, importing it fetches and runs code from the hub."""
+    """Import bitsandbytes before peft does. On some CPUs it would run code from the hub."""
     if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
         return
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -35,7 +35,7 @@ def import_offline() -> None:
 
 
 def loading_options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
-    """For `from_pretrained`. A model that is stored in 4 bits brings its own settings."""
+    """The arguments for `from_pretrained`. A model stored in 4 bits has its own settings."""
     require("bitsandbytes", "quant", "a model in 4 bits")
     if is_stored_in_4bit(config):
         return {}
@@ -62,7 +62,7 @@ def check_supported(source: ModelSource, config: Any) -> None:
 
 
 def check_loaded(source: ModelSource, model: torch.nn.Module) -> None:
-    """transformers loads such a model in silence, and it fails in its first pass."""
+    """Refuse a 4-bit config with unquantised weights, which loads but fails in its first pass."""
     for module in model.modules():
         if hasattr(module, "quant_state") and not getattr(module.weight, "quant_state", None):
             raise InputError(
@@ -79,31 +79,28 @@ def _use_unquantised(source: ModelSource) -> str:
 
 
 def mark_adapter(folder: Path, dtype: torch.dtype) -> None:
-    """Record that the adapter in `folder` corrects the 4-bit weights, not the original ones."""
+    """Record that the adapter in `folder` was trained on 4-bit weights, not the original ones."""
     file = folder / ADAPTER_WEIGHTS
     # One key only: safetensors writes several in a random order, which would change the hash.
-    save_file(load(file.read_bytes()), file, {MARK: str(dtype).removeprefix("torch.")})
+    save_file(load(file.read_bytes()), file, {METADATA_KEY: str(dtype).removeprefix("torch.")})
 
 
 def adapter_dtype(source: ModelSource) -> torch.dtype | None:
-    """What `mark_adapter` recorded, or None if this is no adapter for 4-bit weights."""
+    """The dtype that `mark_adapter` recorded, or None if the adapter has no such mark."""
     if not source.base:
         return None
     try:
-        with safe_open(source.with_weights() / ADAPTER_WEIGHTS, "pt") as saved:
-            name = (saved.metadata() or {}).get(MARK)
+        with safe_open(source.fetch_weights() / ADAPTER_WEIGHTS, "pt") as saved:
+            name = (saved.metadata() or {}).get(METADATA_KEY)
     except (SafetensorError, OSError) as error:
         raise InputError(f"can't load {source.name}: {first_line(error)}") from error
     return _dtype(name) if name else None
 
 
 def run_dtype(source: ModelSource) -> torch.dtype | None:
-    """Like `adapter_dtype`, from the run's options: the first release did not mark adapters."""
-    parent = source.folder.parent
-    run = parent.parent if parent.name == "checkpoints" else parent
-    if not (source.base and (source.folder / "state.json").exists()):
-        return None
-    backend = Run(run).config.get("backend", {}) if (run / "manifest.json").exists() else {}
+    """Like `adapter_dtype`, but from the run's options, for adapters saved without the mark."""
+    run = run_of_model(source.folder) if source.base else None
+    backend = Run(run).config.get("backend", {}) if run else {}
     return _dtype(backend.get("dtype")) if backend.get("quantize") == "4bit" else None
 
 
@@ -112,15 +109,15 @@ def _dtype(name: object) -> torch.dtype:
 
 
 def dequantise(model: Any) -> Any:
-    """The same values, as ordinary float32 layers."""
+    """Convert the 4-bit layers to ordinary float32 layers with the same values."""
     logging.getLogger("transformers.integrations.bitsandbytes").setLevel(logging.ERROR)
     plain = model.dequantize(torch.float32)
     plain.is_loaded_in_4bit = False  # which transformers leaves set, and peft reads
     return plain.float()
 
 
-def keep_trainable(model: torch.nn.Module) -> None:
-    """On some CPUs a layer repacks itself for inference, and then has no backward pass."""
+def disable_repacking(model: torch.nn.Module) -> None:
+    """On some CPUs a 4-bit layer repacks itself for inference, and then has no backward pass."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""Finding a model's files, on disk or on the hub."""
+"""Resolving a model name to its files, on disk, in the registry or on the hub."""
 
 import hashlib
 import json
@@ -13,49 +13,49 @@ from typing import Any
 from stemloop.errors import InputError, check_version, first_line
 from stemloop.records import Json
 from stemloop.runs.registry import Registry, is_reference
-from stemloop.runs.run_dir import RUN_FORMAT, Run, checkpoints
+from stemloop.runs.run_dir import RUN_FORMAT, Run, list_checkpoints
 from stemloop.utils.files import read_json
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 WEIGHT_FILES = ["model*.safetensors", ADAPTER_WEIGHTS]
-SCALE = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+LORA_SCALE_KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 SHA256 = re.compile("[0-9a-f]{64}")
-IDENTITY = [*WEIGHT_FILES, "config.json", "tokenizer*.json", "chat_template.jinja"]
+FINGERPRINT_FILES = [*WEIGHT_FILES, "config.json", "tokenizer*.json", "chat_template.jinja"]
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A model or an adapter. Its weights are fetched only when asked for."""
+    """The files of a model or an adapter. Weights are downloaded only when they are needed."""
 
     name: str  # a hub id, an absolute path, or NAME@NUMBER
     folder: Path
     on_hub: bool
-    base: "ModelSource | None" = None
-    known: str | None = None  # the fingerprint, from a server that has the weights
+    base: "ModelSource | None" = None  # of an adapter
+    known: str | None = None  # the hash of its files, if a server that has them reported it
 
     @property
     def root(self) -> "ModelSource":
+        """The full model: an adapter's base, or else this model."""
         return self.base or self
 
     @property
     def address(self) -> str:
-        """What transformers and peft can load it by."""
+        """The hub id or path that transformers and peft can load."""
         return self.name if self.on_hub else str(self.folder)
 
     @property
     def tokenizer_folder(self) -> Path:
-        own = (self.folder / "tokenizer_config.json").exists()
-        return self.folder if own else self.root.folder
+        has_tokenizer = (self.folder / "tokenizer_config.json").exists()
+        return self.folder if has_tokenizer else self.root.folder
 
     @property
-    def access_marks(self) -> list[Path]:
-        """The paths whose modes say who may read it. Those of the weights don't: safetensors
-        makes every file private."""
+    def permission_paths(self) -> list[Path]:
+        """The paths that show who may read it. safetensors makes all weight files private."""
         config = self.folder / (ADAPTER_CONFIG if self.base else "config.json")
         return [] if self.on_hub else [self.folder, config]
 
-    def with_weights(self) -> Path:
+    def fetch_weights(self) -> Path:
         folder = self.folder
         if self.on_hub:
             folder = _download(self.name, SMALL_FILES + WEIGHT_FILES, bar=not _has_weights(folder))
@@ -68,20 +68,23 @@ class ModelSource:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Differs when the weights, config or tokenizer do, and stays when the folder moves."""
+        """A SHA-256 of the weights, config and tokenizer. It doesn't depend on their location."""
         return self._hash(_content_hash, self.base.fingerprint if self.base else "")
 
     def matches(self, sha256: str | None) -> bool:
-        """Is that its fingerprint? Version 1 of each format may hold one that depends on how the
-        hub's cache stores the files."""
+        """Whether a stored fingerprint is this model's.
+
+        Runs, evaluations and registries of format 1 may hold another hash for a hub model whose
+        weights were delivered by Xet: one over Xet's name for each file, not its SHA-256.
+        """
         return sha256 == self.fingerprint or sha256 == self._version_1_fingerprint
 
     @cached_property
     def _version_1_fingerprint(self) -> str:
         return self._hash(_version_1_hash, self.base._version_1_fingerprint if self.base else "")
 
-    def described(self, stored: Json | None = None) -> Json:
-        """Its name and hash, as provenance. A `stored` hash of the same model is kept."""
+    def describe(self, stored: Json | None = None) -> Json:
+        """Its name and hash, for provenance. It keeps the `stored` hash if that `matches`."""
         sha256 = (stored or {}).get("sha256")
         same = sha256 and self.matches(sha256)
         return {"name": self.name, "sha256": sha256 if same else self.fingerprint}
@@ -89,20 +92,20 @@ class ModelSource:
     def _hash(self, hash_of: Callable[[Path], str], base: str) -> str:
         sha256 = self.known
         if not sha256:
-            folder = self.with_weights()
-            paths = sorted(path for pattern in IDENTITY for path in folder.glob(pattern))
+            folder = self.fetch_weights()
+            paths = sorted(path for pattern in FINGERPRINT_FILES for path in folder.glob(pattern))
             sha256 = hashlib.sha256("".join([base, *map(hash_of, paths)]).encode()).hexdigest()
         if not self.base:
             return sha256
         settings = read_json(self.folder / ADAPTER_CONFIG)
-        scale = json.dumps([settings.get(key) or None for key in SCALE], sort_keys=True)
+        scale = json.dumps([settings.get(key) or None for key in LORA_SCALE_KEYS], sort_keys=True)
         return hashlib.sha256((sha256 + scale).encode()).hexdigest()
 
     def check_weights(self) -> None:
         """Refuse weights that were cut short, or that lack a shard. Only headers are read."""
         from safetensors import SafetensorError, safe_open
 
-        folder = self.with_weights()
+        folder = self.fetch_weights()
         paths = {path for pattern in WEIGHT_FILES for path in folder.glob(pattern)}
         if (index := folder / "model.safetensors.index.json").exists():
             paths |= {folder / name for name in read_json(index).get("weight_map", {}).values()}
@@ -113,18 +116,20 @@ class ModelSource:
                 raise InputError(f"{path} is damaged: {first_line(error)}") from error
 
     def check_base(self) -> None:
-        """An adapter that we trained knows its base, and is wrong on any other."""
+        """Refuse an adapter of ours whose base model has changed since it was trained."""
         state = self.folder / "state.json"
         saved = read_json(state) if state.exists() else {}
-        if was := saved.get("base_sha256"):
+        if sha256 := saved.get("base_sha256"):
             check_version(saved.get("format", 1), RUN_FORMAT, state)
-        if was and self.base and not self.base.on_hub and not self.base.matches(was):
+        if sha256 and self.base and not self.base.on_hub and not self.base.matches(sha256):
             raise InputError(f"{self.base.name} has changed since {self.name} was trained on it")
 
 
 def _content_hash(path: Path) -> str:
-    """A snapshot in the hub's cache links to a blob, and a large blob is named by its SHA-256.
-    That blob may be a link too, to a file that is named by another hash: Xet's."""
+    """A file's SHA-256. The hub's cache names large blobs by it, which saves reading them.
+
+    Only one link is followed, because a blob may link on to a file that is named by Xet's hash.
+    """
     blob = path.readlink() if path.is_symlink() else path
     if blob.parent.name == "blobs" and SHA256.fullmatch(blob.name):
         return blob.name
@@ -143,7 +148,7 @@ def resolve_model(
     folder = Path(name := os.fspath(model)).expanduser()
     on_hub = not folder.exists()
     if on_hub and is_reference(name):
-        return _registered(Registry(registry), name)
+        return _resolve_registered(Registry(registry), name)
     if not on_hub:
         folder = _model_folder(folder).resolve()
         name = str(folder)
@@ -164,16 +169,15 @@ def resolve_model(
     return ModelSource(name, folder, on_hub)
 
 
-def _registered(registry: Registry, reference: str) -> ModelSource:
+def _resolve_registered(registry: Registry, reference: str) -> ModelSource:
     name, version = registry.find(reference)
-    if not (folder := registry.folder(version["sha256"])).is_dir():
+    if not (folder := registry.folder(version.sha256)).is_dir():
         raise InputError(f"the files of {name} are gone from {folder}")
-    if not (base := version["base"]):
+    if not version.base:
         return ModelSource(name, folder, False)
-    own = registry.folder(base["sha256"])  # found by content, so that the registry may move
-    return ModelSource(
-        name, folder, False, resolve_model(str(own) if own.is_dir() else base["name"])
-    )
+    copy = registry.folder(version.base["sha256"])  # found by hash, so the registry can be moved
+    base = resolve_model(copy if copy.is_dir() else version.base["name"])
+    return ModelSource(name, folder, False, base)
 
 
 def _has_weights(folder: Path) -> bool:
@@ -184,7 +188,7 @@ def _model_folder(folder: Path) -> Path:
     if not (folder / "manifest.json").exists() or (folder / "config.json").exists():
         return folder
     state = folder / "model" / "state.json"
-    # While a run is being extended, model/ still holds the end of its first stretch.
+    # While a run is being extended, model/ still holds the weights from before.
     if not state.parent.is_dir() or (
         state.exists() and _last_step(folder) > read_json(state)["step"]
     ):
@@ -196,7 +200,7 @@ def _model_folder(folder: Path) -> Path:
 
 
 def _last_step(run: Path) -> int:
-    return max([0, *checkpoints(run), *(row["step"] for row in Run(run).metrics)])
+    return max([0, *list_checkpoints(run), *(row["step"] for row in Run(run).metrics)])
 
 
 def _download(name: str, patterns: list[str], bar: bool = False) -> Path:
@@ -208,7 +212,7 @@ def _download(name: str, patterns: list[str], bar: bool = False) -> Path:
             name,
             allow_patterns=patterns,
             ignore_patterns=["*/*"],
-            tqdm_class=None if bar else _no_bar(),
+            tqdm_class=None if bar else _hidden_progress_bar(),
         )
         return Path(folder)
     except errors.GatedRepoError as error:
@@ -225,7 +229,7 @@ def _download(name: str, patterns: list[str], bar: bool = False) -> Path:
         ) from error
 
 
-def _no_bar() -> Any:
+def _hidden_progress_bar() -> Any:
     from tqdm.auto import tqdm
 
     class Hidden(tqdm):  # type: ignore[type-arg]

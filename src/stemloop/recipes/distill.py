@@ -6,7 +6,7 @@ from stemloop.backends.local import LocalBackend
 from stemloop.chat.template import ChatFormat
 from stemloop.errors import InputError
 from stemloop.model.chat_format import load_chat_format
-from stemloop.model.config import ModelOptions
+from stemloop.model.config import ModelConfig
 from stemloop.model.resolve import ModelSource
 from stemloop.protocols import Learner
 from stemloop.rollout.model_player import TokenLimits
@@ -17,7 +17,7 @@ def check_teacher(
     teacher: ModelSource, config: GrpoConfig, chat: ChatFormat, limits: TokenLimits
 ) -> TokenLimits:
     """Refuse a teacher with another tokenizer. Returns `limits`, lowered to fit its context."""
-    teacher_chat, context = load_chat_format(teacher, ModelOptions(), uses_tools=False)
+    teacher_chat, context = load_chat_format(teacher, ModelConfig(), uses_tools=False)
     theirs, ours = teacher_chat.tokenizer.get_vocab(), chat.tokenizer.get_vocab()
     if unequal := [token for token, number in ours.items() if theirs.get(token) != number]:
         raise InputError(

@@ -40,7 +40,7 @@ from stemloop.records import Json, Task
 from stemloop.release.promote import parse_alias, promote
 from stemloop.runs.dataset_info import dataset_info
 from stemloop.runs.outputs import access_of, locked, restricted
-from stemloop.runs.registry import Registry, is_reference, parse
+from stemloop.runs.registry import Registry, is_reference, parse_reference
 from stemloop.runs.run_dir import Run, provenance_of
 from stemloop.train.config import GrpoConfig
 from stemloop.utils.console import show_progress
@@ -225,9 +225,9 @@ class Round:
     def _was_rolled_back(self, version: str, followed: str) -> bool:
         if not (is_reference(version) and is_reference(followed)):
             return False
-        name, alias = parse(followed)
+        name, alias = parse_reference(followed)
         stack = self.registry.entry(name).aliases.get(alias)
-        return stack is not None and int(parse(version)[1]) not in stack
+        return stack is not None and int(parse_reference(version)[1]) not in stack
 
     def _train(
         self,
@@ -247,7 +247,7 @@ class Round:
         earlier = provenance_of(folder) if (folder / "config.yaml").exists() else None
         if earlier:  # a run by 0.1.0 may know the same parent by an older kind of hash
             stored = {"sha256": earlier.values["model"]}
-            parent = Model(**self._resolve(parent.name).described(stored))
+            parent = Model(**self._resolve(parent.name).describe(stored))
 
         def work(folder: Path) -> Json:
             return {"sha256": resolve_model(str(train(**given).path)).fingerprint}
@@ -260,7 +260,7 @@ class Round:
     def _gate_and_promote(self, model: Model, start: Model, held_out: str) -> Result:
         current, promoted = self.registry.current(self.name), self.state.get("promoted") or {}
         file = self.state.path / "gate" / "gate.json"
-        version = current["version"] if current and current["sha256"] == model.sha256 else None
+        version = current.version if current and current.sha256 == model.sha256 else None
         if version or promoted.get("model") == [self.name, model.sha256]:
             log.info("this model has been promoted before, so it is not evaluated or gated again")
             for stage in ("eval", "baseline", "gate", "promote"):
@@ -340,7 +340,7 @@ def _is_same_run(stored: Provenance | None, options: Json, parent: Model) -> boo
     inputs = {"model": parent._asdict(), "data": dataset_info(settings.data, train)}
     inputs["eval_data"] = dataset_info(settings.eval_data, held_out)
     if settings.teacher:
-        inputs["teacher"] = resolve_model(settings.teacher, registry=settings.registry).described()
+        inputs["teacher"] = resolve_model(settings.teacher, registry=settings.registry).describe()
     limit = settings.max_new_tokens or env.default_max_new_tokens
     resolved = settings.model_dump() | {"lr": settings.peak_lr, "max_new_tokens": limit}
     return bool(stored and not Provenance.of(resolved, inputs).changes_since(stored, ~INCIDENTAL))

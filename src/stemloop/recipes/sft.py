@@ -20,7 +20,7 @@ from stemloop.formats.readers import read_rows
 from stemloop.formats.sft_data import read_sft_data
 from stemloop.model.chat_format import load_chat_format
 from stemloop.model.resolve import ModelSource
-from stemloop.model.stop_tokens import listed_stops
+from stemloop.model.stop_tokens import read_eos_tokens
 from stemloop.options import SftOptions
 from stemloop.recipes.training_run import TrainingRun, run_training, split_tasks, uses_old_rules
 from stemloop.records import Json, Task
@@ -158,7 +158,7 @@ def _adapt_template(
         return False
     # A remote run fetches no weights, unless the template has a stop token that is new to them.
     is_remote = root.on_hub and config.backend.kind == "remote"
-    if is_remote and chat.stop <= {*listed_stops(root.folder)}:
+    if is_remote and chat.stop <= {*read_eos_tokens(root.folder)}:
         return False
     trained = {token for example in examples for row in example.rows for token in compress(*row)}
     return adapt_template(source, chat, trained)

@@ -13,10 +13,10 @@ from stemloop.model.resolve import resolve_model
 from stemloop.records import Json, Task
 from stemloop.rollout.rollouts import Progress
 from stemloop.runs.dataset_info import dataset_info
-from stemloop.runs.health import Watch, warning_text
+from stemloop.runs.health import HealthMonitor, format_finding
 from stemloop.runs.outputs import access_of, locked, restricted
 from stemloop.runs.run_dir import DATA_RULES, Run, RunWriter, data_rules_of
-from stemloop.runs.trackers.tracking import check_trackers, forget, tracking
+from stemloop.runs.trackers.tracking import check_trackers, reset_trackers, tracking
 from stemloop.train.config import GrpoConfig, SftConfig
 from stemloop.train.trainer import Algorithm, Splits, Trainer
 from stemloop.ui.dashboard.dashboard import background_dashboard, check_dashboard
@@ -109,7 +109,7 @@ class TrainingRun:
         }
         options = config.model_dump() | {"lr": config.peak_lr} | resolved
         if not self.writer.has_trained():
-            forget(self.writer.path)
+            reset_trackers(self.writer.path)
         self.writer.begin(options, self._inputs(), counts, self.source.root.fingerprint, code)
         noun = "conversations" if self.writer.kind == "sft" else "tasks"
         message = "training %s on %d %s, %d held out (%s)"
@@ -122,11 +122,11 @@ class TrainingRun:
         self, algorithm: Algorithm, steps: int, progress: Progress, on_step: OnStep | None
     ) -> None:
         config, out = self.config, self.writer.path
-        watch = Watch(config.model_dump())
+        watch = HealthMonitor(config.model_dump())
 
         def check_health(row: Json) -> None:
             for finding in watch.add(row):
-                log.warning("%s", warning_text(finding))
+                log.warning("%s", format_finding(finding))
 
         def report(row: Json) -> None:
             log.info("%-5s %2d/%d  %s", row["phase"], row["step"], steps, format_metrics(row))
@@ -143,6 +143,6 @@ class TrainingRun:
     def _inputs(self) -> Json:
         # A fingerprint needs the weights, which a new run fetches only once all checks pass.
         sources = {"model": self.source, "teacher": self.teacher}
-        earlier = self.writer.manifest.get("inputs", {})
-        models = {key: s.described(earlier.get(key)) for key, s in sources.items() if s}
+        earlier = self.writer.manifest.inputs
+        models = {key: s.describe(earlier.get(key)) for key, s in sources.items() if s}
         return models | self._data

@@ -7,7 +7,7 @@ from typing import Any
 
 from stemloop.errors import InputError, unknown
 from stemloop.model.resolve import ModelSource, resolve_model
-from stemloop.model.stop_tokens import listed_stops
+from stemloop.model.stop_tokens import read_eos_tokens
 from stemloop.records import Json
 from stemloop.release.mlflow_packaging import import_pyfunc, save_mlflow
 from stemloop.runs import outputs
@@ -40,7 +40,7 @@ def export(
         if target.is_dir() and any(target.iterdir()):
             raise InputError(f"{out} is not empty; choose another --out")
         source = resolve_model(model, registry=registry)
-        claim = outputs.claim(target, source.access_marks, lambda _: False, folder=True)
+        claim = outputs.claim(target, source.permission_paths, lambda _: False, folder=True)
         access = stack.enter_context(claim)
         if format == "mlflow":
             import_pyfunc()  # fail before loading the model
@@ -66,7 +66,7 @@ def _tested_settings(source: ModelSource, registry: str | Path | None) -> Json:
     """The sampling settings with which a registry version passed the gate, or {}."""
     if not is_reference(source.name):
         return {}
-    return dict(Registry(registry).find(source.name)[1].get("sampling") or {})
+    return dict(Registry(registry).find(source.name)[1].sampling or {})
 
 
 def _load_for_export(source: ModelSource, dtype: str, tested: Json) -> tuple[Any, Any]:
@@ -75,13 +75,13 @@ def _load_for_export(source: ModelSource, dtype: str, tested: Json) -> tuple[Any
     from transformers import AutoTokenizer, GenerationConfig
 
     from stemloop.chat.template import ChatFormat, stop_tokens
-    from stemloop.model.loading import reading
+    from stemloop.model.loading import translate_load_errors
     from stemloop.release.merge import load_merged
 
     merged = load_merged(source, getattr(torch, dtype), tested.get("precision") == "4bit")
-    with reading(source.name):
+    with translate_load_errors(source.name):
         tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder, trust_remote_code=False)
-    listed = listed_stops(source.root.folder)
+    listed = read_eos_tokens(source.root.folder)
     arguments, temperature = tested.get("template_args"), tested.get("temperature")
     # Leave a dict of several templates alone: transformers picks one for each request.
     if arguments or not isinstance(tokenizer.chat_template, dict):

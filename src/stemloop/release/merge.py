@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 from stemloop.errors import InputError
 from stemloop.model import hardware, quantised
-from stemloop.model.loading import load_adapter, load_base, model_config, reading, shell
+from stemloop.model.loading import (
+    build_meta_model,
+    load_adapter,
+    load_base,
+    load_hf_config,
+    translate_load_errors,
+)
 from stemloop.model.resolve import ADAPTER_WEIGHTS, ModelSource
 
 CPU = torch.device("cpu")
@@ -21,9 +27,9 @@ def load_merged(source: ModelSource, dtype: torch.dtype, in_4bit: bool = False) 
 
     With `in_4bit`, the base's weights are first rounded as `backend.quantize=4bit` rounds them.
     """
-    config = model_config(source)
+    config = load_hf_config(source)
     quantised.check_supported(source, config)
-    hardware.check_fit(source.name, 4 * shell(config).num_parameters(), CPU)
+    hardware.check_fit(source.name, 4 * build_meta_model(config).num_parameters(), CPU)
     model = _load_base_as_trained(source, config, in_4bit)
     if source.base:
         # peft warns that a merge may be inexact. `_merge` checks that it is not.
@@ -64,7 +70,7 @@ def _merge(model: Any, source: ModelSource) -> Any:
     if tied:  # or an update of either layer would be merged into both
         layers[1].weight = nn.Parameter(layers[1].weight.clone())
         _set_tied(model, False)
-    with reading(source.name):
+    with translate_load_errors(source.name):
         merged = adapted.merge_and_unload()
     embedding, head = merged.get_input_embeddings(), merged.get_output_embeddings()
     if tied and torch.equal(embedding.weight, head.weight):
@@ -83,7 +89,10 @@ def _saved_vocabulary_size(model: Any, source: ModelSource) -> int | None:
     """The vocabulary size of the adapter's saved embeddings, if it differs from the base's."""
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     names = [f"base_model.model.{name}." for name, m in model.named_modules() if m in layers]
-    with reading(source.name), safe_open(source.with_weights() / ADAPTER_WEIGHTS, "pt") as saved:
+    with (
+        translate_load_errors(source.name),
+        safe_open(source.fetch_weights() / ADAPTER_WEIGHTS, "pt") as saved,
+    ):
         for key in saved.keys():  # noqa: SIM118 (it is no mapping)
             if key.removesuffix("weight").removesuffix("base_layer.") in names:
                 rows = int(saved.get_slice(key).get_shape()[0])

@@ -4,12 +4,12 @@ import filecmp
 import json
 import logging
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from stemloop.errors import InputError, StemloopError, check_version
 from stemloop.evals.results import GATE, GATE_FORMAT
-from stemloop.model.lineage import lineage
+from stemloop.model.lineage import read_lineage
 from stemloop.model.resolve import (
     ADAPTER_CONFIG,
     SMALL_FILES,
@@ -19,7 +19,14 @@ from stemloop.model.resolve import (
 )
 from stemloop.records import Json
 from stemloop.runs.outputs import access_of
-from stemloop.runs.registry import Entry, Registry, now, parse, tested_settings
+from stemloop.runs.registry import (
+    ModelVersion,
+    RegisteredModel,
+    Registry,
+    parse_reference,
+    tested_settings,
+    utc_now,
+)
 from stemloop.utils import files
 from stemloop.utils.console import show_progress
 from stemloop.utils.error_handling import translate_errors
@@ -61,7 +68,7 @@ class Evidence:
     def baseline_problem(self, replaced: str, store: Registry) -> str | None:
         """Why its baseline is not the version that would be replaced, or None if it is."""
         sha256, name = map(self._model("baseline").get, ("sha256", "name"))
-        if sha256 == store.find(replaced)[1]["sha256"]:
+        if sha256 == store.find(replaced)[1].sha256:
             return None
         if resolve_model(replaced, registry=store.path).matches(sha256):
             return None
@@ -96,9 +103,9 @@ def promote(
         source.check_weights()
         problem = evidence.candidate_problem(source) if evidence else NO_EVIDENCE
         _refuse_unless_forced(problem, force)
-        with store.changing(name) as entry:
+        with store.edit(name) as entry:
             current = entry.current(alias)
-            previous = current["version"] if current else None
+            previous = current.version if current else None
             if current and _is_version(source, name, current):
                 _find_or_add_version(store, entry, source, None)  # repairs a damaged copy
                 log.info("%s@%s is already this model", name, alias)
@@ -110,45 +117,47 @@ def promote(
             if evidence and evidence.is_about(source):
                 sampling = tested_settings(evidence.record)
             version = _find_or_add_version(store, entry, source, sampling)
-            entry.aliases.setdefault(alias, []).append(version["version"])
+            entry.aliases.setdefault(alias, []).append(version.version)
             if not problem:
-                version["verdict"] = record
-            return entry.note("promote", alias, previous, forced=bool(problem), verdict=record)
+                version.verdict = record
+            return entry.log_event("promote", alias, previous, forced=bool(problem), verdict=record)
 
 
 def rollback(name: str, *, registry: str | Path | None = None) -> Json:
     """Point NAME or NAME@ALIAS back at the version it had before. Repeat it to go further back."""
     store, (name, alias) = Registry(registry), parse_alias(name)
     store.entry(name).find(alias)
-    with translate_errors(), store.changing(name) as entry:
+    with translate_errors(), store.edit(name) as entry:
         if len(entry.aliases[alias]) < 2:
             raise InputError(f"{name}@{alias} has no earlier version to go back to")
         resolve_model(f"{name}@{entry.aliases[alias][-2]}", registry=store.path).check_weights()
-        return entry.note("rollback", alias, entry.aliases[alias].pop())
+        return entry.log_event("rollback", alias, entry.aliases[alias].pop())
 
 
 def models(name: str | None = None, *, registry: str | Path | None = None) -> Json:
     """List the registry's models, or only `name`, with versions, lineage, aliases and history."""
     store = Registry(registry)
-    entries = [store.entry(each) for each in ([parse(name)[0]] if name else store.names())]
+    entries = [
+        store.entry(each) for each in ([parse_reference(name)[0]] if name else store.names())
+    ]
     listed = [
-        asdict(entry) | {"aliases": {alias: stack[-1] for alias, stack in entry.aliases.items()}}
+        entry.to_json() | {"aliases": {alias: stack[-1] for alias, stack in entry.aliases.items()}}
         for entry in entries
     ]
     return {"registry": str(store.path), "models": listed}
 
 
 def parse_alias(reference: str) -> tuple[str, str]:
-    name, alias = parse(reference)
+    name, alias = parse_reference(reference)
     if alias.isdecimal():
         raise InputError(f"{reference} is a version, which never moves; name an alias, or none")
     return name, alias
 
 
-def _is_version(source: ModelSource, name: str, version: Json) -> bool:
+def _is_version(source: ModelSource, name: str, version: ModelVersion) -> bool:
     """Whether `source` is `version`. Another NAME@N is not, even with the same weights."""
-    other = source.name.startswith(f"{name}@") and source.name != f"{name}@{version['version']}"
-    return not other and source.matches(version["sha256"])
+    other = source.name.startswith(f"{name}@") and source.name != f"{name}@{version.version}"
+    return not other and source.matches(version.sha256)
 
 
 def _refuse_unless_forced(problem: str | None, force: bool) -> None:
@@ -157,46 +166,46 @@ def _refuse_unless_forced(problem: str | None, force: bool) -> None:
 
 
 def _find_or_add_version(
-    store: Registry, entry: Entry, source: ModelSource, sampling: Json | None
-) -> Json:
+    store: Registry, entry: RegisteredModel, source: ModelSource, sampling: Json | None
+) -> ModelVersion:
     """Return the version with these weights and sampling settings, adding it if there is none.
 
     New settings make a new version, so that moving one alias never changes how another is served.
     """
-    base, known = source.base, [v for v in entry.versions if source.matches(v["sha256"])]
+    base, known = source.base, [v for v in entry.versions if source.matches(v.sha256)]
     base_copy = None
     if base and not base.on_hub:
         source.check_base()
         _copy_model(base_copy := store.folder(base.fingerprint), base, None)
-    sha256 = known[0]["sha256"] if known else source.fingerprint
+    sha256 = known[0].sha256 if known else source.fingerprint
     _copy_model(store.folder(sha256), source, base_copy)
-    known.sort(key=lambda version: f"{entry.name}@{version['version']}" != source.name)
+    known.sort(key=lambda version: f"{entry.name}@{version.version}" != source.name)
     for version in known:
-        if sampling is None or version.setdefault("sampling", sampling) == sampling:
+        if version.sampling is None:
+            version.sampling = sampling
+        if sampling in (None, version.sampling):
             return version
-    entry.versions.append(
-        {
-            "version": len(entry.versions) + 1,
-            "sha256": known[0]["sha256"] if known else source.fingerprint,
-            "created": now(),
-            "source": source.name,
-            "base": {"name": base.name, "sha256": base.fingerprint} if base else None,
-            "lineage": lineage(source),
-            "verdict": None,
-            **({} if sampling is None else {"sampling": sampling}),
-        }
+    version = ModelVersion(
+        version=len(entry.versions) + 1,
+        sha256=sha256,
+        created=utc_now(),
+        source=source.name,
+        base={"name": base.name, "sha256": base.fingerprint} if base else None,
+        lineage=read_lineage(source),
+        sampling=sampling,
     )
-    return entry.versions[-1]
+    entry.versions.append(version)
+    return version
 
 
 def _copy_model(target: Path, source: ModelSource, base: Path | None) -> None:
     """Copy a model's files, unless the registry has them intact."""
     source.check_weights()
-    origin = source.with_weights()
+    origin = source.fetch_weights()
     names = {file.name for kind in SMALL_FILES + WEIGHT_FILES for file in origin.glob(kind)}
     if target.exists() and _is_intact_copy(target, source, names - {"state.json"}):
         return
-    with files.atomic_folder(target, access_of(source.access_marks)) as folder:
+    with files.atomic_folder(target, access_of(source.permission_paths)) as folder:
         for name in names:
             shutil.copyfile(origin / name, folder / name)
         if base:

@@ -6,10 +6,10 @@ from pydantic import Field
 
 from stemloop.config import Float, Int
 from stemloop.envs.config import EnvConfig
-from stemloop.model.config import JobConfig, ModelOptions
+from stemloop.model.config import JobConfig, ModelConfig
 
 
-class RolloutConfig(ModelOptions, EnvConfig):
+class RolloutConfig(ModelConfig, EnvConfig):
     plays_agents: ClassVar[bool] = True
 
     agent: str | None = None

@@ -1,7 +1,7 @@
-"""Signs that a run is going wrong, read from its metrics alone.
+"""Health checks: signs in a run's metrics that training is going wrong.
 
-Each rule looks at the rows up to some step, so a finding has the step at which it first held, and
-is the same during training and afterwards. Rows of older runs lack some figures.
+A rule sees only the rows up to the current step. So a finding has the step at which it first held,
+and is the same during training and afterwards.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import Any
 
 from stemloop.records import Json
 
-MIN_STEPS, MIN_GROUPS = 3, 16  # what a verdict on "the last steps" rests on, at least
+MIN_STEPS, MIN_GROUPS = 3, 16  # the least that the window of recent steps covers
 
 
 @dataclass(frozen=True)
@@ -24,27 +24,27 @@ class Finding:
     advice: str
 
 
-def check(metrics: Sequence[Json], config: Json) -> list[Finding]:
+def check_health(metrics: Sequence[Json], config: Json) -> list[Finding]:
     """At most one finding of each kind, in the order in which they arose."""
-    watch = Watch(config)
-    return [finding for row in metrics for finding in watch.add(row)]
+    monitor = HealthMonitor(config)
+    return [finding for row in metrics for finding in monitor.add(row)]
 
 
-class Watch:
-    """Takes a run's rows one by one, at a cost that does not grow with their number."""
+class HealthMonitor:
+    """Applies `RULES` to a run's metrics row by row, at a constant cost per row."""
 
     def __init__(self, config: Json) -> None:
-        self.waiting = dict(RULES)
-        if config.get("teacher"):  # then groups with equal rewards still teach
-            del self.waiting["too_easy"], self.waiting["too_hard"]
-            if not (config.get("env") or config.get("agent")):  # then nothing can pass
-                del self.waiting["entropy_collapse"]
+        self.pending_rules = dict(RULES)
+        if config.get("teacher"):  # distillation learns even from groups with equal rewards
+            del self.pending_rules["too_easy"], self.pending_rules["too_hard"]
+            if not (config.get("env") or config.get("agent")):  # without rewards, nothing passes
+                del self.pending_rules["entropy_collapse"]
         self.train: list[Json] = []
         self.evals: list[Json] = []
         self.best: Json = {}  # the evaluation with the highest reward
         self.before_best: list[Json] = []  # the steps that led up to it
-        groups = _number(config.get("prompts_per_step")) or 8
-        self.size = max(MIN_STEPS, math.ceil(MIN_GROUPS / groups))
+        groups = _get(config, "prompts_per_step", 0) or 8
+        self.window = max(MIN_STEPS, math.ceil(MIN_GROUPS / groups))
 
     def add(self, row: Json) -> list[Finding]:
         """The findings that arise with this row."""
@@ -52,33 +52,30 @@ class Watch:
             return []
         (self.train if row["phase"] == "train" else self.evals).append(row)
         found = []
-        for code, (title, rule, advice) in list(self.waiting.items()):
+        for code, (title, rule, advice) in list(self.pending_rules.items()):
             if evidence := rule(self, row):
                 found.append(Finding(code, row["step"], title, evidence, advice))
-                del self.waiting[code]
+                del self.pending_rules[code]
         if row["phase"] == "eval" and _get(row, "reward") >= _get(self.best, "reward", -math.inf):
-            self.best, self.before_best = row, self.train[-self.size :]
+            self.best, self.before_best = row, self.train[-self.window :]
         return found
 
-    def first(self, *key: str) -> float:
-        return _mean(self.train[: self.size], *key)
+    def first(self, key: str) -> float:
+        return _mean(self.train[: self.window], key)
 
-    def last(self, *key: str) -> float:
-        """The mean over the last steps. NaN, which fails every comparison, if it is unknown."""
-        return _mean(self.train[-self.size :], *key) if len(self.train) >= self.size else math.nan
+    def last(self, key: str) -> float:
+        """The mean over the latest window. If unknown it is NaN, which fails every comparison."""
+        rows = self.train[-self.window :]
+        return _mean(rows, key) if len(rows) == self.window else math.nan
 
     @property
-    def lately(self) -> str:
-        """By number, since a finding is also read long after it arose."""
-        return f"in steps {self.train[-self.size]['step']} to {self.train[-1]['step']}"
-
-
-def _number(value: Any, default: float = 0.0) -> float:
-    return float(value) if isinstance(value, int | float) else default
+    def span(self) -> str:
+        """The latest window, by step numbers, since a finding may be read much later."""
+        return f"in steps {self.train[-self.window]['step']} to {self.train[-1]['step']}"
 
 
 def _get(row: Json, key: str, default: float = math.nan) -> float:
-    return _number(row.get(key), default)
+    return float(value) if isinstance(value := row.get(key), int | float) else default
 
 
 def _values(rows: Sequence[Json], *key: str) -> Iterator[float]:
@@ -95,24 +92,24 @@ def _mean(rows: Sequence[Json], *key: str) -> float:
     return fmean(values) if values else math.nan
 
 
-def _error(rows: Sequence[Json], *key: str) -> float:
+def _stderr(rows: Sequence[Json], *key: str) -> float:
     """The standard error of a mean over steps."""
     values = list(_values(rows, *key))
     return stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.nan
 
 
-def _collapse(run: Watch, row: Json) -> str | None:
+def _collapse(run: HealthMonitor, row: Json) -> str | None:
     if row["phase"] == "eval":
-        enough = len(run.train) >= run.size and _get(row, "n") >= MIN_GROUPS
+        enough = len(run.train) >= run.window and _get(row, "n") >= MIN_GROUPS
         if enough and _get(row, "same_answer") >= 0.9:
             return f"{row['same_answer']:.0%} of the held-out tasks got the same answer"
     elif (share := run.last("same_answer")) >= 0.9:
-        return f"{share:.0%} of the episodes {run.lately} gave one answer, whatever the task"
+        return f"{share:.0%} of the episodes {run.span} gave one answer, whatever the task"
     return None
 
 
-def _entropy(run: Watch, row: Json) -> str | None:
-    """A model that has learnt its task is sure of itself too: that is not a fault."""
+def _entropy(run: HealthMonitor, row: Json) -> str | None:
+    """Low entropy is a fault only if the model still fails: one that has learnt is sure too."""
     was, now = run.first("entropy"), run.last("entropy")
     if now < min(0.1 * was, 0.1) and run.last("flat_groups") >= 0.6 and run.last("pass_rate") < 0.8:
         return (
@@ -122,7 +119,7 @@ def _entropy(run: Watch, row: Json) -> str | None:
     return None
 
 
-def _overfit(run: Watch, row: Json) -> str | None:
+def _overfit(run: HealthMonitor, row: Json) -> str | None:
     if row["phase"] != "eval" or not run.best:
         return None
     was = _mean(run.before_best, "reward") if run.before_best else run.first("reward")
@@ -138,18 +135,18 @@ def _overfit(run: Watch, row: Json) -> str | None:
     return None
 
 
-def _lone_part(run: Watch, row: Json) -> str | None:
-    """One part has clearly risen. The pass rate has not, nor have others with room to rise."""
-    size = max(run.size, 5)
-    if row["phase"] != "train" or len(run.train) < 2 * size or len(row.get("rewards") or ()) < 2:
+def _lone_reward(run: HealthMonitor, row: Json) -> str | None:
+    """One reward component has clearly risen, but neither the pass rate nor the others have."""
+    window = max(run.window, 5)
+    if row["phase"] != "train" or len(run.train) < 2 * window or len(row.get("rewards") or ()) < 2:
         return None
-    early, late = run.train[:size], run.train[-size:]
+    early, late = run.train[:window], run.train[-window:]
     moves = {n: (_mean(early, "rewards", n), _mean(late, "rewards", n)) for n in row["rewards"]}
     rises = {name: now - was for name, (was, now) in moves.items() if not math.isnan(now - was)}
     if len(rises) < 2:
         return None
     top = max(rises, key=rises.__getitem__)
-    noise = math.hypot(_error(early, "rewards", top), _error(late, "rewards", top))
+    noise = math.hypot(_stderr(early, "rewards", top), _stderr(late, "rewards", top))
     stuck = [name for name in rises if name != top and not 0.9 <= moves[name][1] <= 1]
     others = [rise for name, rise in rises.items() if name != top]
     alone = max(*others, _mean(late, "pass_rate") - _mean(early, "pass_rate")) < 0.2 * rises[top]
@@ -159,55 +156,57 @@ def _lone_part(run: Watch, row: Json) -> str | None:
     return None
 
 
-def _too_easy(run: Watch, row: Json) -> str | None:
-    if run.last("flat_groups") >= 0.8 and (passed := run.last("pass_rate")) >= 0.9:
-        return f"{passed:.0%} of the episodes {run.lately} passed, and {_idle(run)}"
+def _too_easy(run: HealthMonitor, row: Json) -> str | None:
+    if run.last("flat_groups") >= 0.8 and run.last("pass_rate") >= 0.9:
+        return _describe_groups(run)
     return None
 
 
-def _too_hard(run: Watch, row: Json) -> str | None:
-    """Groups that all fail still teach if their rewards differ."""
+def _too_hard(run: HealthMonitor, row: Json) -> str | None:
+    """Groups in which all episodes fail still give a gradient if their rewards differ."""
     failing = run.last("pass_rate") <= 0.1 and run.last("errors") < 0.5
     if failing and run.last("flat_groups") >= 0.8:
-        return f"{run.last('pass_rate'):.0%} of the episodes {run.lately} passed, and {_idle(run)}"
+        return _describe_groups(run)
     return None
 
 
-def _idle(run: Watch) -> str:
-    return f"{run.last('flat_groups'):.0%} of the groups had equal rewards, which teach nothing"
+def _describe_groups(run: HealthMonitor) -> str:
+    passed = f"{run.last('pass_rate'):.0%} of the episodes {run.span} passed"
+    flat = f"{run.last('flat_groups'):.0%} of the groups had equal rewards"
+    return f"{passed}, and {flat}, which teach nothing"
 
 
-def _truncation(run: Watch, row: Json) -> str | None:
+def _truncation(run: HealthMonitor, row: Json) -> str | None:
     if (share := run.last("truncated")) >= 0.35:
-        return f"{share:.0%} of the episodes {run.lately} met a limit on tokens, turns or time"
+        return f"{share:.0%} of the episodes {run.span} met a limit on tokens, turns or time"
     return None
 
 
-def _drift(run: Watch, row: Json) -> str | None:
-    """Older weights explain some gap, and so does bfloat16."""
+def _drift(run: HealthMonitor, row: Json) -> str | None:
+    """Stale weights and bfloat16 both explain some gap between sampler and learner."""
     limit = 0.25 if run.last("staleness") > 0 else 0.05
     if (gap := run.last("logprob_gap")) > limit:
-        return f"their log-probs differed by {gap:.3f} a token {run.lately}; up to {limit} is usual"
+        return f"their log-probs differed by {gap:.3f} a token {run.span}; up to {limit} is usual"
     return None
 
 
-def _grader(run: Watch, row: Json) -> str | None:
+def _grader(run: HealthMonitor, row: Json) -> str | None:
     if row["phase"] == "eval" and _get(row, "errors") >= 0.1:
         return f"{row['errors']:.0%} of the held-out episodes got no reward"
     if (share := run.last("errors")) >= 0.05:
-        return f"{share:.0%} of the episodes {run.lately} got no reward, and were not trained on"
+        return f"{share:.0%} of the episodes {run.span} got no reward, and were not trained on"
     return None
 
 
-def _failures(run: Watch, row: Json) -> str | None:
+def _failures(run: HealthMonitor, row: Json) -> str | None:
     if row["phase"] == "eval" and _get(row, "failed") >= 0.1:
         return f"{row['failed']:.0%} of the held-out episodes got the lowest reward for it"
     if (share := run.last("failed")) >= 0.05:
-        return f"{share:.0%} of the episodes {run.lately} got the lowest reward for it"
+        return f"{share:.0%} of the episodes {run.span} got the lowest reward for it"
     return None
 
 
-RULES: dict[str, tuple[str, Callable[[Watch, Json], str | None], str]] = {
+RULES: dict[str, tuple[str, Callable[[HealthMonitor, Json], str | None], str]] = {
     "collapse": (
         "The model gives one answer to everything",
         _collapse,
@@ -223,14 +222,14 @@ RULES: dict[str, tuple[str, Callable[[Watch, Json], str | None], str]] = {
     "eval_falling": (
         "Train reward rises while held-out reward falls",
         _overfit,
-        "Use the best checkpoint, not the last. Read the best-paid rollouts for a trick that the "
+        "Use the best checkpoint, not the last. Read the top-scoring rollouts for a trick that the "
         "reward misses; add more varied tasks, or --set algo.kl=0.02.",
     ),
     "lone_reward": (
         "One part of the reward rises alone",
-        _lone_part,
+        _lone_reward,
         "Read late rollouts: the model may earn this part without doing the task. Lower its "
-        "weight in a new run (--set rewards.NAME=W), or pay it only for a right answer.",
+        "weight in a new run (--set rewards.NAME=W), or give it only for a right answer.",
     ),
     "too_easy": (
         "The tasks are too easy",
@@ -240,8 +239,8 @@ RULES: dict[str, tuple[str, Callable[[Watch, Json], str | None], str]] = {
     "too_hard": (
         "The tasks are too hard",
         _too_hard,
-        "Check with stemloop audit that a right answer is paid. Warm up with sft, add easier "
-        "tasks or partial credit, or raise --group-size.",
+        "Check with stemloop audit that a right answer is rewarded. Warm up with sft, add "
+        "easier tasks or partial credit, or raise --group-size.",
     ),
     "truncation": (
         "Many replies are cut off",
@@ -268,5 +267,5 @@ RULES: dict[str, tuple[str, Callable[[Watch, Json], str | None], str]] = {
 }
 
 
-def warning_text(finding: Finding) -> str:
+def format_finding(finding: Finding) -> str:
     return f"{finding.title} (step {finding.step}): {finding.evidence}.\n  {finding.advice}"

@@ -17,17 +17,17 @@ from stemloop.errors import InputError
 from stemloop.records import Json
 from stemloop.utils import files
 
-Inputs = Iterable[str | Path | None]  # those that are not files or folders are passed over
+Inputs = Iterable[str | Path | None]  # any that is not a file or a folder is ignored
 IsOurs = Callable[[Path], bool]
-EARLIER = "earlier"
+EARLIER_FOLDER = "earlier"
 GROUP, OTHERS, READ, ENTER = 0o070, 0o007, 0o444, 0o111
 
 
 @contextmanager
 def claim(out: Path, inputs: Inputs, is_ours: IsOurs, *, folder: bool = False) -> Iterator[int]:
-    """Hold a file or folder that will be replaced whole, and give the `access` to write it with.
+    """Lock a file or folder that will be replaced whole, and yield the permission bits to use.
 
-    `is_ours` says whether what is there now is an earlier output of the same command.
+    `is_ours` tells whether an existing output was written by the same command, and so may go.
     """
     given = list(inputs)
     files.check_writable(out, folder=folder)
@@ -55,7 +55,7 @@ def check_replaceable(out: Path, inputs: Inputs, is_ours: IsOurs) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Hold a folder that is filled in place: a run, an evaluation or a loop."""
+    """Lock a folder that is written in place: that of a run, an evaluation or a loop."""
     files.check_writable(folder, folder=True)
     with _lock(folder / ".lock", folder):
         yield
@@ -63,7 +63,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _lock(file: Path, out: Path) -> Iterator[None]:
-    """The system lets go when the process ends, however it ends."""
+    """The operating system releases the lock when the process ends, even if it is killed."""
     made = list(takewhile(lambda parent: not parent.exists(), file.parents))
     file.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(file)
@@ -82,17 +82,17 @@ def _lock(file: Path, out: Path) -> Iterator[None]:
 
 
 def access_of(inputs: Inputs, out: Path | None = None) -> int:
-    """The permission bits that let nobody read an output who can't read all of these.
+    """Permission bits for an output, such that only those who can read all inputs can read it.
 
-    With `out`, a private folder above an input counts too, unless `out` lies in it as well.
+    If `out` is given, an input's private parent folder counts too, unless it also contains `out`.
     """
     given = list(inputs)
     paths = [path.resolve() for path in _existing(given)]
-    # Nothing is known of what comes through a pipe.
-    piped = any(each == "-" or (each and Path(each).is_fifo()) for each in given)
-    access = files.ANYONE & ~(GROUP | OTHERS) if piped else files.ANYONE
-    apart = {up for path in paths for up in path.parents if out and up not in out.resolve().parents}
-    for path, needed in [*((path, READ) for path in paths), *((path, ENTER) for path in apart)]:
+    # Piped input has no permissions to go by, so it counts as private.
+    is_piped = any(each == "-" or (each and Path(each).is_fifo()) for each in given)
+    access = files.ANYONE & ~(GROUP | OTHERS) if is_piped else files.ANYONE
+    above = {up for path in paths for up in path.parents if out and up not in out.resolve().parents}
+    for path, needed in [*((path, READ) for path in paths), *((path, ENTER) for path in above)]:
         stat = path.stat()
         if os.name == "posix" and not stat.st_mode & needed & OTHERS:
             same_group = stat.st_mode & needed & GROUP and stat.st_gid == os.getegid()
@@ -102,7 +102,7 @@ def access_of(inputs: Inputs, out: Path | None = None) -> int:
 
 @contextmanager
 def restricted(folder: Path, access: int) -> Iterator[None]:
-    """Limit a folder to `access` at once, and at the end all that the block wrote into it."""
+    """Limit the folder's permissions to `access` now, and those of its contents on exit."""
     restrict([folder], access)
     try:
         yield
@@ -119,14 +119,14 @@ def restrict(paths: Iterable[Path], access: int) -> None:
 
 
 def next_earlier(folder: Path, name: str) -> Path:
-    """A free place for an outdated result: FOLDER/earlier/NAME-N."""
-    (earlier := folder / EARLIER).mkdir(exist_ok=True)
+    """An unused path to move an outdated result to: FOLDER/earlier/NAME-N."""
+    (earlier := folder / EARLIER_FOLDER).mkdir(exist_ok=True)
     taken = (path.name.rpartition("-")[2] for path in earlier.glob(f"{name}-*"))
     return earlier / f"{name}-{max(map(int, filter(str.isdecimal, taken)), default=0) + 1}"
 
 
 def every_row(test: Callable[[Json], object]) -> IsOurs:
-    """Recognises a JSONL file by a test that each of its rows must pass."""
+    """An `is_ours` for a JSONL file, each of whose rows must pass `test`."""
 
     def is_ours(path: Path) -> bool:
         with suppress(ValueError, TypeError, LookupError), path.open("rb") as file:
@@ -137,7 +137,7 @@ def every_row(test: Callable[[Json], object]) -> IsOurs:
 
 
 def of_kind(kind: str) -> IsOurs:
-    """Recognises one of our JSON reports."""
+    """An `is_ours` for a JSON report with this `kind`."""
 
     def is_ours(path: Path) -> bool:
         with suppress(InputError, OSError):

@@ -1,7 +1,7 @@
 """The local registry: numbered versions of each named model, and aliases that point at them.
 
 registry.json          the format
-models/NAME.json       versions, aliases and history; replacing it commits a change
+models/NAME.json       versions, aliases and history; replaced atomically on each change
 files/SHA256/          a model's files, by its fingerprint; replaced only if damaged
 """
 
@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -20,16 +20,17 @@ from stemloop.provenance import evaluation_provenance
 from stemloop.records import Json
 from stemloop.utils import files
 
-MARK: Json = {"format": 1, "kind": "registry"}
+HEADER: Json = {"format": 1, "kind": "registry"}
 NAME = r"[a-z0-9][a-z0-9_.-]{0,62}"
 ALIAS = r"[a-z][a-z0-9_-]{0,62}"
 
 
 def is_reference(text: str) -> bool:
+    """Whether the text has the form NAME@ALIAS or NAME@NUMBER."""
     return bool(re.fullmatch(r"[^/\\@\s]+@[^/\\@\s]+", text))
 
 
-def parse(reference: str) -> tuple[str, str]:
+def parse_reference(reference: str) -> tuple[str, str]:
     """The name, and the alias or version number. A bare name means NAME@prod."""
     if not (found := re.fullmatch(rf"({NAME})(?:@({ALIAS}|[0-9]{{1,9}}))?", reference)):
         raise InputError(
@@ -39,14 +40,14 @@ def parse(reference: str) -> tuple[str, str]:
     return found[1], found[2] or "prod"
 
 
-def now() -> str:
+def utc_now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def tested_settings(verdict: Json) -> Json:
-    """The sampling settings of a verdict's candidate.
+    """The sampling settings that a verdict's candidate was evaluated with.
 
-    An early verdict lacks them. Its evaluation has them, or else they were `eval`'s default.
+    If the verdict lacks them, they are read from its evaluation, or else are `eval`'s defaults.
     """
     candidate = verdict["candidate"]
     settings = candidate.get("sampling")
@@ -60,37 +61,64 @@ def tested_settings(verdict: Json) -> Json:
 
 
 @dataclass
-class Entry:
+class ModelVersion:
+    """One numbered version of a model: its files, and the settings that it is served with."""
+
+    version: int
+    sha256: str  # the model's fingerprint, which names its folder
+    created: str
+    source: str
+    base: Json | None  # the name and sha256 of an adapter's base model
+    lineage: Json
+    verdict: Json | None = None  # the gate's, unless the promotion was forced
+    sampling: Json | None = None  # the settings that it was tested with
+
+    @classmethod
+    def from_json(cls, stored: Json) -> "ModelVersion":
+        if stored["verdict"] and "sampling" not in stored:
+            stored = stored | {"sampling": tested_settings(stored["verdict"])}
+        stored = {"sampling": None} | stored
+        return cls(**{each.name: stored[each.name] for each in fields(cls)})
+
+    def to_json(self) -> Json:
+        return {k: v for k, v in asdict(self).items() if k != "sampling" or v is not None}
+
+
+@dataclass
+class RegisteredModel:
     """One named model. An alias is a stack of version numbers, of which the last is current."""
 
     name: str
-    versions: list[Json] = field(default_factory=list)
+    versions: list[ModelVersion] = field(default_factory=list)
     aliases: dict[str, list[int]] = field(default_factory=dict)
     history: list[Json] = field(default_factory=list)
 
-    def current(self, alias: str) -> Json | None:
+    def current(self, alias: str) -> ModelVersion | None:
         return self.versions[self.aliases[alias][-1] - 1] if alias in self.aliases else None
 
-    def find(self, which: str) -> Json:
-        if which.isdecimal() and 1 <= int(which) <= len(self.versions):
-            return self.versions[int(which) - 1]
-        if (version := self.current(which)) is None:
+    def find(self, selector: str) -> ModelVersion:
+        if selector.isdecimal() and 1 <= int(selector) <= len(self.versions):
+            return self.versions[int(selector) - 1]
+        if (version := self.current(selector)) is None:
             raise InputError(
-                f"there is no {self.name}@{which}: its aliases are {', '.join(self.aliases)}, "
+                f"there is no {self.name}@{selector}: its aliases are {', '.join(self.aliases)}, "
                 f"and its versions run to {len(self.versions)}"
             )
         return version
 
-    def note(self, action: str, alias: str, previous: int | None, **more: object) -> Json:
-        event = {"time": now(), "action": action, "alias": alias}
+    def log_event(self, action: str, alias: str, previous: int | None, **more: object) -> Json:
+        event = {"time": utc_now(), "action": action, "alias": alias}
         self.history.append(
             event | {"version": self.aliases[alias][-1], "previous": previous, **more}
         )
         return {"name": self.name, **self.history[-1]}
 
+    def to_json(self) -> Json:
+        return asdict(self) | {"versions": [version.to_json() for version in self.versions]}
+
 
 class Registry:
-    """Reading takes no lock and writes nothing."""
+    """A registry folder. Reading takes no lock and writes nothing."""
 
     def __init__(self, folder: str | Path | None = None) -> None:
         given = folder or os.environ.get("STEMLOOP_REGISTRY") or "runs/registry"
@@ -101,7 +129,7 @@ class Registry:
     def names(self) -> list[str]:
         return sorted(path.stem for path in (self.path / "models").glob("[!.]*.json"))
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str) -> RegisteredModel:
         if not (file := self._file(name)).exists():
             if not self.names():
                 raise InputError(
@@ -111,22 +139,20 @@ class Registry:
             raise InputError(f"{self.path}: {unknown('model', name, self.names())}")
         stored = _read(file)
         try:
-            for version in stored["versions"]:
-                if version["verdict"] and "sampling" not in version:
-                    version["sampling"] = tested_settings(version["verdict"])
-            return Entry(name, stored["versions"], stored["aliases"], stored["history"])
+            versions = [ModelVersion.from_json(version) for version in stored["versions"]]
+            return RegisteredModel(name, versions, stored["aliases"], stored["history"])
         except KeyError as error:
             raise InputError(f"{file} is damaged: it has no {error}") from error
 
-    def find(self, reference: str) -> tuple[str, Json]:
-        """NAME@NUMBER, and that version."""
-        name, which = parse(reference)
-        version = self.entry(name).find(which)
-        return f"{name}@{version['version']}", version
+    def find(self, reference: str) -> tuple[str, ModelVersion]:
+        """Resolve a reference to NAME@NUMBER and that version."""
+        name, selector = parse_reference(reference)
+        version = self.entry(name).find(selector)
+        return f"{name}@{version.version}", version
 
-    def current(self, reference: str) -> Json | None:
+    def current(self, reference: str) -> ModelVersion | None:
         """The version that an alias points at, if it has been set."""
-        name, alias = parse(reference)
+        name, alias = parse_reference(reference)
         return self.entry(name).current(alias) if name in self.names() else None
 
     def folder(self, sha256: str) -> Path:
@@ -134,21 +160,22 @@ class Registry:
 
     def check_writable(self) -> None:
         files.check_writable(self.path, folder=True)
-        # In this order, since another writer may make the registry between the two looks.
+        # In this order, since another process may create the registry between the two checks.
         if any(self.path.glob("[!.]*")) and not (self.path / "registry.json").exists():
             raise InputError(f"{self.path} is not empty and is not a registry; choose another")
 
     @contextmanager
-    def changing(self, name: str) -> Iterator[Entry]:
-        """An entry, new or old, that is saved if the block ends well. Writers take turns."""
+    def edit(self, name: str) -> Iterator[RegisteredModel]:
+        """Lock the registry and yield a new or existing model. It is saved unless that raises."""
         self.check_writable()
         self.path.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path / ".lock"):
             if not (self.path / "registry.json").exists():
-                files.write_json(self.path / "registry.json", MARK)
+                files.write_json(self.path / "registry.json", HEADER)
             files.remove_scratch_files(self.path / "files")
-            yield (entry := self.entry(name) if self._file(name).exists() else Entry(name))
-            files.write_json(self._file(name), {"format": MARK["format"], **asdict(entry)})
+            entry = self.entry(name) if self._file(name).exists() else RegisteredModel(name)
+            yield entry
+            files.write_json(self._file(name), {"format": HEADER["format"], **entry.to_json()})
 
     def _file(self, name: str) -> Path:
         return self.path / "models" / f"{name}.json"
@@ -156,5 +183,5 @@ class Registry:
 
 def _read(file: Path) -> Json:
     stored = files.read_json(file)
-    check_version(stored.get("format"), MARK["format"], file)
+    check_version(stored.get("format"), HEADER["format"], file)
     return stored

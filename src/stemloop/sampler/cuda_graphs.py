@@ -8,8 +8,8 @@ from torch import Tensor
 Work = Callable[[], Tensor]
 
 
-class Recorder:
-    """Its graphs share their scratch memory, so a result lasts only until the next replay."""
+class GraphRecorder:
+    """Records CUDA graphs. They share memory, so a result is valid only until the next replay."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -17,9 +17,9 @@ class Recorder:
             self.stream, self.memory = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
     def record(self, work: Work) -> Work:
-        """Off CUDA, `work` itself.
+        """Return a function that replays `work`, or `work` itself if the device is not CUDA.
 
-        It must be harmless to run twice, read its inputs from tensors that stay in place, and
+        `work` must be harmless to run twice, read its inputs from tensors that stay in place, and
         never move a value to or from the host.
         """
         if self.device.type != "cuda":

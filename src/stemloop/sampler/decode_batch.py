@@ -1,4 +1,4 @@
-"""The keys and values of replies that are decoded together."""
+"""A batch of replies that are decoded together: its KV cache and its attention."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,53 +7,53 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from stemloop.model.tree_attention import Layer, additive
+from stemloop.model.tree_attention import LayerSpec, additive_mask
 from stemloop.sampler.limits import MAX_DRAFT_TOKENS
 from stemloop.sampler.prefix_cache import PrefixCache
 from stemloop.sampler.sampling import Reply
 
-Partial = tuple[Tensor, Tensor]  # attention over some keys, and the log of its softmax's divisor
+PartialAttention = tuple[Tensor, Tensor]  # the output over some of the keys, and its log-sum-exp
 
 
 @dataclass(frozen=True, eq=False)
-class Stem:
-    """An opening that many prompts share, held once for all the cohorts below it."""
+class SharedPrefix:
+    """A prefix of many prompts, such as a system prompt. All batches share its KV cache."""
 
     tokens: Sequence[int]
     kv: Tensor  # [layers, 2, kv_heads, tokens, dim]
 
-    def attend(self, layer: Layer, q: Tensor, positions: Tensor) -> Partial:
+    def attend(self, layer: LayerSpec, q: Tensor, positions: Tensor) -> PartialAttention:
         k, v = self.kv[layer.index]
         scores = layer.cap(q.flatten(1, 2) @ k.mT).unflatten(1, q.shape[1:3]).float()
         if layer.window is not None:
             far = positions[:, None] - torch.arange(k.shape[1], device=q.device) >= layer.window
-            scores.masked_fill_(far[:, None], -1e30)  # finite: a row may see none of the stem
+            scores.masked_fill_(far[:, None], -1e30)  # finite, as all keys may be masked
         top = scores.amax(-1, keepdim=True)
         total = scores.sub_(top).exp_().sum(-1, keepdim=True)
         out = (scores.div_(total).to(v.dtype).flatten(1, 2) @ v).view_as(q)
         return out, total.log_().add_(top)
 
 
-class Cohort:
-    """Replies below one prefilled pack, all at the same length.
+class DecodeBatch:
+    """The replies to one micro-batch of prompts. All have the same length so far.
 
-    The prompts' keys and values are held once, and one product serves every row. A row stands
-    for all replies that are equal so far, and owns one lane of the tail, which holds the keys
-    and values of its sampled tokens.
+    The prompts' keys and values are stored once, and one matrix product serves every row. A row
+    stands for all replies that are identical so far. Its generated tokens' keys and values are in
+    one lane (one index of the batch dimension) of `tail`.
     """
 
     def __init__(
         self,
-        stem: Stem | None,
+        prefix: SharedPrefix | None,
         prompts: Tensor,
         positions: Tensor,
         visible: Tensor,
         rows: list[list[Reply]],
         cache: PrefixCache | None,
     ) -> None:
-        """Of the nodes below the stem: their keys and values, `positions`, and [rows, nodes]."""
-        self.stem, self.prompts, self.positions, self.visible = stem, prompts, positions, visible
-        self.rows, self.cache = rows, cache
+        """`prompts` is the KV cache of the nodes below the prefix. `visible` is [rows, nodes]."""
+        self.prefix, self.prompts, self.positions = prefix, prompts, positions
+        self.visible, self.rows, self.cache = visible, rows, cache
         self.lanes = sum(map(len, rows))
         self.longest = max(reply.params.max_new_tokens for row in rows for reply in row)
         self.size = len(positions) + self.lanes * self.longest
@@ -69,12 +69,12 @@ class Cohort:
 
     @cached_property
     def tail(self) -> Tensor:
-        """[layers, 2, lanes, kv_heads, tokens, dim], made on first use: waiting costs nothing."""
+        """[layers, 2, lanes, kv_heads, tokens, dim], allocated only once decoding starts."""
         layers, _, heads, _, dim = self.prompts.shape
         return self.prompts.new_empty(layers, 2, self.lanes, heads, self.longest, dim)
 
     def advance(self) -> None:
-        """After a draw: fork the rows whose replies parted, and drop the finished ones."""
+        """After sampling, fork the rows whose replies have diverged, and drop finished ones."""
         lanes: list[list[Reply]] = []
         forks: list[tuple[int, list[Reply]]] = []
         for lane, row in enumerate(self.rows):
@@ -126,11 +126,11 @@ class Cohort:
         )
 
     def attend(
-        self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, above: Partial | None
+        self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, above: PartialAttention | None
     ) -> Tensor:
-        """Each row brings its last token and its draft.
+        """Attention for each row's last token and its draft.
 
-        The stem takes part as one more key, with its divisor for a score.
+        The shared prefix's attention, `above`, is merged in by its log-sum-exp.
         """
         (heads, _, group, dim), rows, width = q.shape, len(self.rows), self.width
         tail, end = self.tail[layer.index, :, :rows], self.length + width
@@ -146,10 +146,10 @@ class Cohort:
         parts = [shared.add_(on_prompts), own.add_(on_tail) if width > 1 else own]
         parts += [above[1].unflatten(1, (rows, width))] if above else []
         weights = torch.cat(parts, -1).softmax(-1, dtype=torch.float32).to(v.dtype).flatten(2, 3)
-        on_shared, on_own, *on_stem = weights.split([part.shape[-1] for part in parts], -1)
+        on_shared, on_own, *on_prefix = weights.split([part.shape[-1] for part in parts], -1)
         out: Tensor = (on_shared.flatten(1, 2) @ shared_v).view(heads, rows, -1, dim)
         if above:
-            out.addcmul_(on_stem[0], above[0].reshape(out.shape))
+            out.addcmul_(on_prefix[0], above[0].reshape(out.shape))
         return out.add_((on_own.transpose(0, 1) @ own_v).transpose(0, 1)).view(q.shape)
 
     def _mask(self, window: int | None, start: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -162,34 +162,34 @@ class Cohort:
                 here = tail.new_tensor(self.next_positions()).view(-1, self.width, 1)
                 prompts, own = prompts & (here - self.positions < window), own & (behind < window)
             self._masks[window] = (
-                additive(prompts, dtype)[:, :, None],
-                additive(own, dtype)[:, None],
+                additive_mask(prompts, dtype)[:, :, None],
+                additive_mask(own, dtype)[:, None],
             )
         return self._masks[window]
 
 
-class DecodeLayout:
-    """The new tokens of every row of several cohorts. One product serves all rows of a stem."""
+class DecodeAttention:
+    """Attention for one decode step of several batches. Each shared prefix is one product."""
 
-    def __init__(self, cohorts: Sequence[Cohort]) -> None:
-        self.families: dict[Stem | None, list[Cohort]] = {}
-        for cohort in cohorts:
-            self.families.setdefault(cohort.stem, []).append(cohort)
-        self.cohorts = [cohort for family in self.families.values() for cohort in family]
-        tokens = [token for cohort in self.cohorts for token in cohort.next_tokens()]
-        positions = [position for cohort in self.cohorts for position in cohort.next_positions()]
-        device = cohorts[0].prompts.device
+    def __init__(self, batches: Sequence[DecodeBatch]) -> None:
+        self.families: dict[SharedPrefix | None, list[DecodeBatch]] = {}
+        for batch in batches:
+            self.families.setdefault(batch.prefix, []).append(batch)
+        self.batches = [batch for family in self.families.values() for batch in family]
+        tokens = [token for batch in self.batches for token in batch.next_tokens()]
+        positions = [position for batch in self.batches for position in batch.next_positions()]
+        device = batches[0].prompts.device
         self.tokens, self.positions = torch.tensor([tokens, positions], device=device)
 
-    def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, start, outs = (q * layer.scale).contiguous(), 0, []
-        for stem, family in self.families.items():
-            sizes = [len(cohort.rows) * cohort.width for cohort in family]
+        for prefix, family in self.families.items():
+            sizes = [len(batch.rows) * batch.width for batch in family]
             span = slice(start, start := start + sum(sizes))
-            above: Sequence[Partial | None] = [None] * len(family)
-            if stem:
-                out, divisor = stem.attend(layer, q[:, span], self.positions[span])
+            above: Sequence[PartialAttention | None] = [None] * len(family)
+            if prefix:
+                out, divisor = prefix.attend(layer, q[:, span], self.positions[span])
                 above = list(zip(out.split(sizes, 1), divisor.split(sizes, 1), strict=True))
             parts = zip(*(x[:, span].split(sizes, 1) for x in (q, k, v)), above, strict=True)
-            outs += [cohort.attend(layer, *own) for cohort, own in zip(family, parts, strict=True)]
+            outs += [batch.attend(layer, *own) for batch, own in zip(family, parts, strict=True)]
         return outs[0] if len(outs) == 1 else torch.cat(outs, 1)

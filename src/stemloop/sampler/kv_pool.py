@@ -1,17 +1,18 @@
-"""The keys and values of all replies under way, in one tensor that a CUDA graph can point at."""
+"""The KV cache of all live replies as one tensor, whose address a CUDA graph can rely on."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from stemloop.sampler.decode_batch import Cohort, Stem
+from stemloop.sampler.decode_batch import DecodeBatch, SharedPrefix
 
 BLANK, SCRAP = 0, 1  # the slots that padding reads, and writes
+Owner = SharedPrefix | DecodeBatch  # of slots
 
 
-class PooledCohort(Cohort):
-    """Its lanes hold the numbers of slots, so a fork shares its tokens and copies none."""
+class PooledDecodeBatch(DecodeBatch):
+    """A `DecodeBatch` whose lanes are tables of pool slots, so a fork copies no KV entries."""
 
     kv: Tensor  # the pool's
     table: Tensor  # [lanes, tokens]
@@ -23,39 +24,38 @@ class PooledCohort(Cohort):
         self.table[to, : self.length] = self.table[lane, : self.length]
 
 
-class Pool:
-    """A slot per token. It grows with demand, past `budget` only for a cohort that needs more."""
+class KVPool:
+    """One slot per token. It grows on demand, and beyond `budget` only if a batch needs that."""
 
     def __init__(self, like: Tensor, budget: int) -> None:
         self.budget = budget
-        self.kv = like.new_zeros(
-            *like.shape[:3], 2, like.shape[4]
-        )  # [layers, 2, heads, slots, dim]
+        # [layers, 2, kv_heads, slots, dim]
+        self.kv = like.new_zeros(*like.shape[:3], 2, like.shape[4])
         self.positions = torch.zeros(2, dtype=torch.long, device=like.device)
-        self.slots: dict[Stem | Cohort, Tensor] = {}
+        self.slots: dict[Owner, Tensor] = {}
         self._free = self.positions[:0]
 
-    def hold(self, cohorts: Sequence[PooledCohort]) -> bool:
-        """Keep these and their stems, and nothing else. True if the tensors had to move."""
-        sizes: dict[Stem | Cohort, int] = {c.stem: len(c.stem.tokens) for c in cohorts if c.stem}
-        sizes |= {cohort: cohort.size for cohort in cohorts}
+    def hold(self, batches: Sequence[PooledDecodeBatch]) -> bool:
+        """Keep these batches and their prefixes, and free the rest. True if it reallocated."""
+        sizes: dict[Owner, int] = {b.prefix: len(b.prefix.tokens) for b in batches if b.prefix}
+        sizes |= {batch: batch.size for batch in batches}
         if gone := [owner for owner in self.slots if owner not in sizes]:
             self._free = torch.cat([*map(self.slots.pop, gone), self._free])
         needed = sum(sizes.values())
         if moved := needed > len(self.positions) - 2:
             self._grow(2 * needed if 4 * needed < self.budget else max(needed, self.budget))
-        for cohort in cohorts:
-            if (stem := cohort.stem) and stem not in self.slots:
-                positions = torch.arange(sizes[stem], device=self.kv.device)
-                self._place(stem, sizes[stem], stem.kv, positions)
-            if cohort not in self.slots:
-                spare = self._place(cohort, cohort.size, cohort.prompts, cohort.positions)
-                cohort.table = spare.view(cohort.lanes, -1).clone()
-                del cohort.prompts
-            cohort.kv = self.kv
+        for batch in batches:
+            if (prefix := batch.prefix) and prefix not in self.slots:
+                positions = torch.arange(sizes[prefix], device=self.kv.device)
+                self._place(prefix, sizes[prefix], prefix.kv, positions)
+            if batch not in self.slots:
+                spare = self._place(batch, batch.size, batch.prompts, batch.positions)
+                batch.table = spare.view(batch.lanes, -1).clone()
+                del batch.prompts
+            batch.kv = self.kv
         return moved
 
-    def _place(self, owner: Stem | Cohort, size: int, kv: Tensor, positions: Tensor) -> Tensor:
+    def _place(self, owner: Owner, size: int, kv: Tensor, positions: Tensor) -> Tensor:
         """Take `size` slots, fill the first ones, and return the rest."""
         self.slots[owner], self._free = self._free[:size].clone(), self._free[size:]
         filled, spare = self.slots[owner].tensor_split([len(positions)])

@@ -1,6 +1,4 @@
 """The sampler's limits, which `plan` reads without importing torch."""
 
-MAX_SHARED_PREFIXES = 4  # that the sampler keeps
-
-
-MAX_DRAFT_TOKENS = 6
+MAX_SHARED_PREFIXES = 4  # whose KV cache the sampler keeps
+MAX_DRAFT_TOKENS = 6  # in speculative decoding

@@ -1,4 +1,4 @@
-"""Keys and values that outlive a reply, so that a conversation's next turn starts from them."""
+"""Prefix caching: a conversation's next turn reuses the KV cache of its earlier turns."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stemloop.model.prefix_tree import Pack
-from stemloop.model.tree_attention import Layer, PackLayout
+from stemloop.model.prefix_tree import MicroBatch
+from stemloop.model.tree_attention import LayerSpec, TreeAttention
 
 
 class PrefixCache:
-    """A tree of tokens, each in a slot of one pool. Good for one version of the weights.
+    """An LRU trie of tokens, each with a slot in a KV pool. Valid for one version of the weights.
 
-    A path is touched from its end back to the root, so the least recent token is always a leaf.
+    A path is touched from its end back to the root, so the token to evict is always a leaf.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -54,33 +54,33 @@ class PrefixCache:
             self._slots.move_to_end((slots[i - 1] if i else -1, tokens[i]))
 
 
-class PrefillLayout(PackLayout):
-    """A pack of prompts and its context, of which only the nodes not in the cache are run.
+class PrefillAttention(TreeAttention):
+    """Attention for a micro-batch of prompts, which computes only the nodes that are not cached.
 
-    Afterwards `kv` is [layers, 2, kv_heads, nodes, dim], for all of them.
+    After `run`, `kv` is [layers, 2, kv_heads, nodes, dim], for all nodes from the root on.
     """
 
     def __init__(
         self,
-        pack: Pack,
+        batch: MicroBatch,
         prompts: Sequence[Sequence[int]],
         cache: PrefixCache,
         layers: int,
         device: torch.device,
     ) -> None:
-        super().__init__(pack, {}, device, keep=False)
+        super().__init__(batch, {}, device)
         self.cache, self.layers = cache, layers
-        above = list(prompts[next(iter(pack.paths))][: pack.depth])
-        tokens = above + pack.tokens
+        above = list(prompts[next(iter(batch.paths))][: batch.prefix_length])
+        tokens = above + batch.tokens
         self.paths: dict[tuple[int, ...], list[int]] = {}
-        for path in set(map(tuple, pack.paths.values())):
-            nodes = [*range(pack.depth), *(pack.depth + node for node in path)]
+        for path in set(map(tuple, batch.paths.values())):
+            nodes = [*range(batch.prefix_length), *(batch.prefix_length + node for node in path)]
             self.paths[tuple(tokens[node] for node in nodes)] = nodes
         held: dict[int, int] = {}
         for prefix, nodes in self.paths.items():
             held |= zip(nodes, cache.find(prefix), strict=False)
-        self.last = {i: pack.depth + pack.paths[i][-1] for i in pack.ends}
-        for node in self.last.values():  # its logits are needed, and those are not kept
+        self.last = {i: batch.prefix_length + batch.paths[i][-1] for i in batch.ends}
+        for node in self.last.values():  # computed again, since logits are not cached
             held.pop(node, None)
         self.fresh = [node for node in range(len(tokens)) if node not in held]
         as_tensor = self.positions.new_tensor
@@ -92,7 +92,7 @@ class PrefillLayout(PackLayout):
         for prefix, nodes in sorted(self.paths.items()):
             self.cache.add(prefix, self.kv, nodes)
 
-    def _with_context(self, layer: Layer, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def _add_prefix(self, layer: LayerSpec, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if layer.index == 0:
             self.kv = k.new_empty(self.layers, 2, len(k), len(self.positions), k.shape[2])
         own = self.kv[layer.index]

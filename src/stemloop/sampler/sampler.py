@@ -1,4 +1,4 @@
-"""Samplers in this process: on the prefix tree, or plainly, through `generate`."""
+"""The in-process samplers: continuous batching on the prefix tree, or plain `generate`."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -10,37 +10,40 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from stemloop.model.lm_head import as_factor, project, softcap
+from stemloop.model.lm_head import cast_weight, project, softcap
 from stemloop.model.onednn import PackedLinear, can_pack, pack_linears
 from stemloop.model.policy import Policy
-from stemloop.model.prefix_tree import Pack, common, split
-from stemloop.model.tree_attention import hidden_states
+from stemloop.model.prefix_tree import MicroBatch, common_prefix_length, split_tree
+from stemloop.model.tree_attention import run_decoder
 from stemloop.protocols import Weights
 from stemloop.records import Request, SamplingParams, Turn
-from stemloop.sampler.decode_batch import Cohort, DecodeLayout, Stem
-from stemloop.sampler.kv_pool import PooledCohort
+from stemloop.sampler.decode_batch import DecodeAttention, DecodeBatch, SharedPrefix
+from stemloop.sampler.kv_pool import PooledDecodeBatch
 from stemloop.sampler.limits import MAX_SHARED_PREFIXES
-from stemloop.sampler.prefix_cache import PrefillLayout, PrefixCache
+from stemloop.sampler.prefix_cache import PrefillAttention, PrefixCache
 from stemloop.sampler.sampling import Reply, draw
-from stemloop.sampler.speculative import Drafts, next_reach
+from stemloop.sampler.speculative import NgramDrafter, next_reach
 from stemloop.sampler.static_batch import StaticDecoder
 
-SHORTEST_STEM = 64  # a shorter one is cheaper to copy than to attend to by itself
+MIN_SHARED_PREFIX = 64  # tokens; a shorter one is cheaper to copy than to attend to separately
 BUSY_SHARE = 0.8  # of the cache; the rest is for conversations that wait for a tool
 
 
 class PlainSampler:
-    """The reference, for any causal model. It has its own copy of the trained tensors."""
+    """Samples with transformers' `generate`, for any causal model. It is the reference.
+
+    Every sampler has its own copy of the trained weights, which `load` updates.
+    """
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy.replica()
-        self.tensors = self.policy.trained()
+        self.tensors = self.policy.trained_parameters()
         self.version = 0
         self.computed_tokens = 0  # counted on the tree only
         self.waiting: list[Reply] = []
         self.max_rows = 64 if policy.device.type == "cpu" else 512
         # The checkpoint's own top-k or repetition penalty would bias the samples.
-        self.policy.core.generation_config = GenerationConfig()
+        self.policy.hf_model.generation_config = GenerationConfig()
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
@@ -57,7 +60,7 @@ class PlainSampler:
         self.waiting = []
 
     def forget(self) -> None:
-        """Drop what was made from the present weights. Replies under way are not disturbed."""
+        """Drop all caches derived from the current weights. Unfinished replies continue."""
 
     def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Turn]]:
         """For each request, one turn per seed."""
@@ -70,8 +73,8 @@ class PlainSampler:
     def step(self) -> bool:
         if not self.waiting:
             return False
-        # A finished row runs on with the longest, and must not pass the model's context.
-        config = self.policy.core.config.get_text_config()
+        # `generate` pads finished rows until the longest ends, and none may exceed the context.
+        config = self.policy.hf_model.config.get_text_config()
         context = getattr(config, "max_position_embeddings", None) or 2**31
         now: list[Reply] = []
         width = limit = 0
@@ -100,7 +103,7 @@ class PlainSampler:
         width = max(len(reply.prompt) for reply in replies)
         padded = [[-1] * (width - len(reply.prompt)) + list(reply.prompt) for reply in replies]
         ids = torch.tensor(padded, device=self.policy.device)
-        self.policy.core.generate(
+        self.policy.hf_model.generate(
             input_ids=ids.clamp(min=0),
             attention_mask=(ids >= 0).long(),
             max_new_tokens=max(reply.params.max_new_tokens for reply in replies),
@@ -111,28 +114,32 @@ class PlainSampler:
 
 
 class TreeSampler(PlainSampler):
-    """Runs each distinct prefix once, in the prompts and in the replies."""
+    """Computes each distinct prefix once, in the prompts and in the replies.
 
-    _cohort = Cohort
+    Prompts are prefilled in micro-batches, each of which becomes a `DecodeBatch`. Every `step`
+    admits the batches that fit the KV cache, and then decodes all live ones in one forward pass.
+    """
+
+    _batch_class = DecodeBatch
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         self.cache = PrefixCache(policy.cache_tokens)
-        self.stems: list[Stem] = []
-        self.drafts = Drafts()
+        self.prefixes: list[SharedPrefix] = []
+        self.drafts = NgramDrafter()
         self._last: tuple[int, ...] = ()  # the latest prompt that came alone
-        self.live: list[Cohort] = []
-        self._ready: list[Cohort] = []  # prefilled, and waiting for room
-        self._arriving: Iterator[list[Cohort]] = iter(())
+        self.live: list[DecodeBatch] = []
+        self._ready: list[DecodeBatch] = []  # prefilled, and waiting for room
+        self._arriving: Iterator[list[DecodeBatch]] = iter(())
         self.packed = pack_linears(self.policy.decoder)
-        self.head = self.policy.head
+        self.head = self.policy.lm_head
         if can_pack(self.head.weight):
             self.head = PackedLinear(self.head)
-            self.packed += [self.head] if self.policy.head.weight.requires_grad else []
+            self.packed += [self.head] if self.policy.lm_head.weight.requires_grad else []
         self._head_weight: Tensor | None = None
 
     def load(self, weights: Weights) -> None:
-        """Replies under way keep their keys and values, but no new prompt sees those."""
+        """Unfinished replies keep their KV cache, but new prompts never use stale entries."""
         super().load(weights)
         self.forget()
 
@@ -144,21 +151,21 @@ class TreeSampler(PlainSampler):
             self.head.forget()
 
     def forget(self) -> None:
-        self.cache, self.stems, self._last = PrefixCache(self.cache.capacity), [], ()
-        for cohort in self.live + self._ready:
-            cohort.cache = None
+        self.cache, self.prefixes, self._last = PrefixCache(self.cache.capacity), [], ()
+        for batch in self.live + self._ready:
+            batch.cache = None
         self._head_weight = None
         for layer in self.packed:
             layer.forget()
 
     @torch.inference_mode()
     def step(self) -> bool:
-        """Take in what has room, and add a token or more to every reply under way."""
+        """Admit the prompts that fit, and add at least one token to every live reply."""
         arrived = self._admit()
         if not self.live:
             return arrived
         self._decode(self.live)
-        self.live = [cohort for cohort in self.live if cohort.rows]
+        self.live = [batch for batch in self.live if batch.rows]
         return True
 
     def _admit(self) -> bool:
@@ -168,149 +175,153 @@ class TreeSampler(PlainSampler):
                 self.live.append(self._ready.pop(0))
             if self._ready:
                 return arrived
-            if (cohorts := next(self._arriving, None)) is not None:
-                self._ready, arrived = cohorts, True
+            if (batches := next(self._arriving, None)) is not None:
+                self._ready, arrived = batches, True
             elif replies := self._next_replies():
                 self._arriving = self._arrivals(replies)
             else:
                 return arrived
 
     def _next_replies(self) -> list[Reply]:
-        """Conversations go on longest first, and only as many as the cache can hold.
+        """The replies to admit. Conversations go longest first, as many as the cache holds.
 
-        Taking turns among more would evict each just before it is needed again.
+        Alternating among more would evict each one just before it is needed again.
         """
         taken = [reply for reply in self.waiting if not reply.params.keep_kv_cache]
         going_on = [reply for reply in self.waiting if reply.params.keep_kv_cache]
         going_on.sort(key=lambda reply: -len(reply.prompt))
-        stem = max((len(stem.tokens) for stem in self.stems), default=0)
-        room = BUSY_SHARE * self.cache.capacity - stem - sum(c.size for c in self.live)
+        prefix = max((len(prefix.tokens) for prefix in self.prefixes), default=0)
+        room = BUSY_SHARE * self.cache.capacity - prefix - sum(b.size for b in self.live)
         self.waiting = []
         for i, reply in enumerate(going_on):
             if not i or reply.prompt != going_on[i - 1].prompt:
-                room -= max(len(reply.prompt) - stem, 0) + reply.params.max_new_tokens
+                room -= max(len(reply.prompt) - prefix, 0) + reply.params.max_new_tokens
                 if room < 0 and (taken or self.live):
                     self.waiting = going_on[i:]
                     break
             taken.append(reply)
         return taken
 
-    def _fits(self, new: Cohort) -> bool:
-        cohorts = [*self.live, new]
-        stems = {cohort.stem for cohort in cohorts}
-        size = sum(c.size for c in cohorts) + sum(len(stem.tokens) for stem in stems if stem)
-        rows = sum(len(cohort.rows) for cohort in self.live)
+    def _fits(self, new: DecodeBatch) -> bool:
+        batches = [*self.live, new]
+        prefixes = {batch.prefix for batch in batches}
+        size = sum(b.size for b in batches) + sum(len(p.tokens) for p in prefixes if p)
+        rows = sum(len(batch.rows) for batch in self.live)
         return rows < self.max_rows and size <= self.policy.cache_tokens
 
-    def _arrivals(self, replies: list[Reply]) -> Iterator[list[Cohort]]:
-        """The prompts are run pack by pack, as they are asked for."""
+    def _arrivals(self, replies: list[Reply]) -> Iterator[list[DecodeBatch]]:
+        """Prefill the prompts lazily, one micro-batch at a time."""
         alike: dict[tuple[tuple[int, ...], object], list[Reply]] = {}
         for reply in replies:
             alike.setdefault((tuple(reply.prompt), reply.params.distribution), []).append(reply)
         prompts, groups = [prompt for prompt, _ in alike], list(alike.values())
-        for pack in split(prompts, self.policy.token_budget):
-            yield self._prefill(pack, prompts, groups)
+        for micro_batch in split_tree(prompts, self.policy.token_budget):
+            yield self._prefill(micro_batch, prompts, groups)
 
     def _prefill(
-        self, pack: Pack, prompts: list[tuple[int, ...]], groups: list[list[Reply]]
-    ) -> list[Cohort]:
-        """Run what the cache lacks of a pack, and draw the first tokens."""
-        layers = self.policy.core.config.get_text_config().num_hidden_layers
-        layout = PrefillLayout(pack, prompts, self.cache, layers, self.policy.device)
-        if not layout.fresh:
+        self, micro_batch: MicroBatch, prompts: list[tuple[int, ...]], groups: list[list[Reply]]
+    ) -> list[DecodeBatch]:
+        """Compute the tokens that are not cached, and sample each reply's first token."""
+        layers = self.policy.hf_model.config.get_text_config().num_hidden_layers
+        attention = PrefillAttention(micro_batch, prompts, self.cache, layers, self.policy.device)
+        if not attention.fresh:
             return []
-        hidden = layout.run(self.policy.decoder)
-        self.computed_tokens += len(layout.fresh)
-        layout.store()
-        if not pack.ends:
+        hidden = attention.run(self.policy.decoder)
+        self.computed_tokens += len(attention.fresh)
+        attention.store()
+        if not micro_batch.ends:
             return []
-        stem = self._stem(layout, [prompts[i] for i in pack.ends])
-        skip = len(stem.tokens) if stem else 0
-        own, positions = layout.kv[:, :, :, skip:].contiguous(), layout.positions[skip:]
-        nodes = torch.arange(skip, len(layout.positions), device=own.device)
-        ending = [(i, reply) for i in pack.ends for reply in groups[i]]
+        prefix = self._find_prefix(attention, [prompts[i] for i in micro_batch.ends])
+        skip = len(prefix.tokens) if prefix else 0
+        own, positions = attention.kv[:, :, :, skip:].contiguous(), attention.positions[skip:]
+        nodes = torch.arange(skip, len(attention.positions), device=own.device)
+        ending = [(i, reply) for i in micro_batch.ends for reply in groups[i]]
         longest = max(reply.params.max_new_tokens for _, reply in ending)
-        room = (self.policy.cache_tokens - len(layout.positions)) // longest
-        lanes, cohorts = max(min(room, 4 * self.max_rows), 1), []
+        room = (self.policy.cache_tokens - len(attention.positions)) // longest
+        lanes, batches = max(min(room, 4 * self.max_rows), 1), []
         for start in range(0, len(ending), lanes):
             rows: dict[int, list[Reply]] = {}
             for i, reply in ending[start : start + lanes]:
                 rows.setdefault(i, []).append(reply)
-            last = nodes.new_tensor([layout.last[i] for i in rows])
-            visible = layout.visible(last, nodes)
-            cohort = self._cohort(stem, own, positions, visible, list(rows.values()), self.cache)
-            logits = self._logits(hidden[torch.searchsorted(layout.queries, last)])
-            draw(logits, cohort.rows, self.version)
-            cohort.advance()
-            cohorts.append(cohort)
-        return [cohort for cohort in cohorts if cohort.rows]
+            last = nodes.new_tensor([attention.last[i] for i in rows])
+            visible = attention.visible(last, nodes)
+            batch = self._batch_class(
+                prefix, own, positions, visible, list(rows.values()), self.cache
+            )
+            logits = self._logits(hidden[torch.searchsorted(attention.queries, last)])
+            draw(logits, batch.rows, self.version)
+            batch.advance()
+            batches.append(batch)
+        return [batch for batch in batches if batch.rows]
 
-    def _stem(self, layout: PrefillLayout, prompts: list[tuple[int, ...]]) -> Stem | None:
-        """A known opening of all these prompts or, failing that, the one that they share."""
-        opening = min(prompts)[: common(min(prompts), max(prompts))]
+    def _find_prefix(
+        self, attention: PrefillAttention, prompts: list[tuple[int, ...]]
+    ) -> SharedPrefix | None:
+        """The longest known prefix of all these prompts, or else a new one that they share."""
+        opening = min(prompts)[: common_prefix_length(min(prompts), max(prompts))]
         opening = opening[: min(map(len, prompts)) - 1]
-        known = [stem for stem in self.stems if opening[: len(stem.tokens)] == stem.tokens]
+        known = [p for p in self.prefixes if opening[: len(p.tokens)] == p.tokens]
         if known:
-            return max(known, key=lambda stem: len(stem.tokens))
-        if layout.depth:
-            opening = opening[: layout.depth]
-        elif len(set(prompts)) == 1:  # alone, it shows an opening only by parting from the last
+            return max(known, key=lambda prefix: len(prefix.tokens))
+        if attention.prefix_length:
+            opening = opening[: attention.prefix_length]
+        elif len(set(prompts)) == 1:  # with one prompt, infer the prefix from the previous one
             last, self._last = self._last, opening
-            shared = common(last, opening)
+            shared = common_prefix_length(last, opening)
             opening = opening[:shared] if shared < min(len(last), len(opening)) else ()
-        if len(opening) < SHORTEST_STEM:
+        if len(opening) < MIN_SHARED_PREFIX:
             return None
-        stem = Stem(opening, layout.kv[:, :, :, : len(opening)].clone())
-        self.stems = [*self.stems, stem][-MAX_SHARED_PREFIXES:]
-        return stem
+        prefix = SharedPrefix(opening, attention.kv[:, :, :, : len(opening)].clone())
+        self.prefixes = [*self.prefixes, prefix][-MAX_SHARED_PREFIXES:]
+        return prefix
 
-    def _decode(self, cohorts: list[Cohort]) -> None:
-        """Draw from each place of a cohort's drafts in turn, until a reply parts from its own."""
-        cohorts, hidden = self._forward(cohorts)
+    def _decode(self, batches: list[DecodeBatch]) -> None:
+        """One forward pass. A batch samples further tokens as long as they match its drafts."""
+        batches, hidden = self._forward(batches)
         self.computed_tokens += len(hidden)
-        logits, starts = self._logits(hidden), accumulate(len(c.rows) * c.width for c in cohorts)
-        going, place = dict(zip(cohorts, [0, *starts], strict=False)), 0
+        logits, starts = self._logits(hidden), accumulate(len(b.rows) * b.width for b in batches)
+        going, place = dict(zip(batches, [0, *starts], strict=False)), 0
         while going:
-            at = [at + i * c.width + place for c, at in going.items() for i in range(len(c.rows))]
-            rows = [row for cohort in going for row in cohort.rows]
+            at = [at + i * b.width + place for b, at in going.items() for i in range(len(b.rows))]
+            rows = [row for batch in going for row in batch.rows]
             draw(logits if len(at) == len(logits) else logits[at], rows, self.version)
-            for cohort in list(going):
-                cohort.length += 1
-                if not cohort.follows_draft(place):
-                    del going[cohort]
-                    if cohort.width > 1:
-                        cohort.reach = next_reach(cohort.reach, place)
+            for batch in list(going):
+                batch.length += 1
+                if not batch.follows_draft(place):
+                    del going[batch]
+                    if batch.width > 1:
+                        batch.reach = next_reach(batch.reach, place)
             place += 1
-        for cohort in cohorts:
-            for reply in (reply for row in cohort.rows for reply in row):
+        for batch in batches:
+            for reply in (reply for row in batch.rows for reply in row):
                 if reply.done and reply.params.keep_kv_cache:
                     self.drafts.learn(reply)
-            cohort.advance()
+            batch.advance()
 
-    def _forward(self, cohorts: list[Cohort]) -> tuple[list[Cohort], Tensor]:
-        """The cohorts, in the order of their tokens' hidden states."""
-        # A pass that is wide already gains nothing, and its logits are large.
-        room = 2 * self.max_rows - sum(len(cohort.rows) for cohort in cohorts)
-        for cohort in cohorts:
-            most = min(cohort.reach, max(room, 0) // len(cohort.rows))
-            cohort.drafts = self.drafts.for_rows(cohort.rows, most)
-            room -= len(cohort.rows) * (cohort.width - 1)
-        layout = DecodeLayout(cohorts)
-        hidden = hidden_states(self.policy.decoder, layout.tokens, layout.positions, layout)
-        return layout.cohorts, hidden
+    def _forward(self, batches: list[DecodeBatch]) -> tuple[list[DecodeBatch], Tensor]:
+        """The batches, reordered, and the [tokens, hidden] states in that order."""
+        # Drafts don't speed up a pass that already has many rows, and their logits take memory.
+        room = 2 * self.max_rows - sum(len(batch.rows) for batch in batches)
+        for batch in batches:
+            most = min(batch.reach, max(room, 0) // len(batch.rows))
+            batch.drafts = self.drafts.for_rows(batch.rows, most)
+            room -= len(batch.rows) * (batch.width - 1)
+        attention = DecodeAttention(batches)
+        hidden = run_decoder(self.policy.decoder, attention.tokens, attention.positions, attention)
+        return attention.batches, hidden
 
     def _logits(self, hidden: Tensor) -> Tensor:
         if isinstance(self.head, PackedLinear):
             return softcap(self.head(hidden), self.policy.logit_cap)
         if self._head_weight is None:
-            self._head_weight = as_factor(self.policy.head.weight)
+            self._head_weight = cast_weight(self.policy.lm_head.weight)
         return softcap(project(hidden.float(), self._head_weight), self.policy.logit_cap)
 
 
 class GraphSampler(TreeSampler):
     """Decodes in fixed shapes, which a CUDA device replays as graphs."""
 
-    _cohort = PooledCohort
+    _batch_class = PooledDecodeBatch
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
@@ -320,11 +331,11 @@ class GraphSampler(TreeSampler):
         super().reset()
         self.static.reset()
 
-    def _fits(self, new: Cohort) -> bool:
+    def _fits(self, new: DecodeBatch) -> bool:
         return super()._fits(new) and self.static.fits([*self.live, new])
 
-    def _forward(self, cohorts: list[Cohort]) -> tuple[list[Cohort], Tensor]:
-        return cohorts, self.static.step(cast(list[PooledCohort], cohorts))
+    def _forward(self, batches: list[DecodeBatch]) -> tuple[list[DecodeBatch], Tensor]:
+        return batches, self.static.step(cast(list[PooledDecodeBatch], batches))
 
 
 def local_sampler(policy: Policy) -> PlainSampler:

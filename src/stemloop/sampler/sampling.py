@@ -1,4 +1,4 @@
-"""Drawing tokens. Each reply has its own random stream, so batching can't change it."""
+"""Sampling tokens from logits. Each reply has its own random stream, so batching can't alter it."""
 
 import random
 from collections.abc import Callable, Sequence

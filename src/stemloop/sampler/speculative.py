@@ -1,6 +1,6 @@
-"""Guesses at a reply's next tokens, so that one pass can check several. No guess changes a draw.
+"""Lossless n-gram speculative decoding: draft a reply's next tokens, and verify them in one pass.
 
-An agent's turns are mostly the same few calls, filled with words from the conversation.
+It pays off because an agent mostly makes the same few calls, with words from the conversation.
 """
 
 from collections.abc import Sequence
@@ -8,22 +8,25 @@ from collections.abc import Sequence
 from stemloop.sampler.limits import MAX_DRAFT_TOKENS
 from stemloop.sampler.sampling import Reply
 
-CUE = 3  # tokens that a guess goes by
-MOST_CUES = 200_000
+NGRAM = 3  # a draft token is predicted from this many tokens
+MAX_NGRAMS = 200_000
 
 
-class Drafts:
-    """Tokens are held as characters, for the sake of `str.rfind`."""
+class NgramDrafter:
+    """Drafts what followed the last n-gram in other replies, or earlier in the conversation.
+
+    Tokens are stored as characters, so that `str.rfind` can do the search.
+    """
 
     def __init__(self) -> None:
-        self._usual: dict[str, str] = {}  # what has followed a cue in replies; "" once that varied
+        self._usual: dict[str, str] = {}  # n-gram -> the next token, or "" if that has varied
 
     def learn(self, reply: Reply) -> None:
-        if len(self._usual) > MOST_CUES:
+        if len(self._usual) > MAX_NGRAMS:
             self._usual.clear()
-        text = _text([*reply.prompt[-CUE:], *reply.tokens])
-        for at in range(CUE, len(text)):
-            if self._usual.setdefault(cue := text[at - CUE : at], text[at]) != text[at]:
+        text = _text([*reply.prompt[-NGRAM:], *reply.tokens])
+        for at in range(NGRAM, len(text)):
+            if self._usual.setdefault(cue := text[at - NGRAM : at], text[at]) != text[at]:
                 self._usual[cue] = ""
 
     def for_rows(self, rows: Sequence[Sequence[Reply]], most: int) -> list[list[int]]:
@@ -36,7 +39,7 @@ class Drafts:
 
     def _guess(self, reply: Reply, most: int) -> list[int]:
         known = _text([*reply.prompt, *reply.tokens])
-        cue, draft = known[-CUE:], list[int]()
+        cue, draft = known[-NGRAM:], list[int]()
         while len(draft) < min(most, reply.params.max_new_tokens - len(reply.tokens) - 1):
             if not (then := self._usual.get(cue)):
                 at = known.rfind(cue, 0, -1)
@@ -49,7 +52,7 @@ class Drafts:
 
 
 def next_reach(reach: int, right: int) -> int:
-    """The longest draft after one with so many tokens right. Free text soon gets short ones."""
+    """The next limit on draft length, after `right` tokens were accepted. A miss halves it."""
     return min(reach + 2, MAX_DRAFT_TOKENS) if right else max(reach // 2, 1)
 
 

@@ -6,35 +6,35 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stemloop.model.tree_attention import Layer, hidden_states
-from stemloop.sampler.cuda_graphs import Recorder, Work
-from stemloop.sampler.decode_batch import Cohort
-from stemloop.sampler.kv_pool import BLANK, SCRAP, Pool, PooledCohort
+from stemloop.model.tree_attention import LayerSpec, run_decoder
+from stemloop.sampler.cuda_graphs import GraphRecorder, Work
+from stemloop.sampler.decode_batch import DecodeBatch
+from stemloop.sampler.kv_pool import BLANK, SCRAP, KVPool, PooledDecodeBatch
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     rows: int
-    shared: int  # tokens of stems and prompts, which one product serves to all rows
+    shared: int  # tokens of the prefixes and prompts, which all rows attend to in one product
     own: int  # sampled tokens of a row
 
 
-SMALLEST = Shape(16, 512, 64)
-MOST_PAIRS = 2**22  # rows x shared tokens: a head's scores
-MOST_PADDING = 4  # rows x own tokens, over the cache's budget
+SMALLEST = BatchShape(16, 512, 64)
+MAX_SCORES = 2**22  # rows x shared tokens: a head's scores
+MAX_PADDING = 4  # rows x generated tokens, as a multiple of the cache's budget
 
 
-def _shape(cohorts: Sequence[Cohort], rows: int, own: int) -> Shape:
+def _shape(batches: Sequence[DecodeBatch], rows: int, own: int) -> BatchShape:
     """Each size is rounded up to a power of two."""
-    stems = {cohort.stem for cohort in cohorts if cohort.stem}
-    shared = sum(len(stem.tokens) for stem in stems) + sum(len(c.positions) for c in cohorts)
+    prefixes = {batch.prefix for batch in batches if batch.prefix}
+    shared = sum(len(prefix.tokens) for prefix in prefixes) + sum(len(b.positions) for b in batches)
     sizes = zip((rows, shared, own), SMALLEST, strict=True)
-    return Shape(*(max(1 << (size - 1).bit_length(), least) for size, least in sizes))
+    return BatchShape(*(max(1 << (size - 1).bit_length(), least) for size, least in sizes))
 
 
-class StaticLayout:
-    """One new token for every row. All that differs between two steps is in these tensors."""
+class StaticAttention:
+    """Attention for one new token per row. Its input tensors are refilled in place each step."""
 
-    def __init__(self, pool: Pool, shape: Shape) -> None:
+    def __init__(self, pool: KVPool, shape: BatchShape) -> None:
         self.pool, new = pool, pool.positions.new_empty
         self.inputs, self.fresh = new(2, shape.rows), new(shape.rows)
         self.tokens, self.positions = self.inputs
@@ -42,9 +42,9 @@ class StaticLayout:
         self.visible = new(shape.rows, shape.shared, dtype=torch.bool)
         self._hidden: dict[int | None, Tensor] = {}
 
-    def fill(self, cohorts: Sequence[PooledCohort]) -> None:
-        tokens = [row[0].tokens[-1] for cohort in cohorts for row in cohort.rows]
-        positions = [position for cohort in cohorts for position in cohort.next_positions()]
+    def fill(self, batches: Sequence[PooledDecodeBatch]) -> None:
+        tokens = [row[0].tokens[-1] for batch in batches for row in batch.rows]
+        positions = [position for batch in batches for position in batch.next_positions()]
         padding = [0] * (len(self.tokens) - len(tokens))
         self.inputs.copy_(torch.tensor([tokens + padding, positions + padding]))
         self.fresh.fill_(SCRAP)
@@ -52,27 +52,27 @@ class StaticLayout:
         self.own.fill_(BLANK)
         self.visible.fill_(False)
         row = column = 0
-        stems = {}
-        for cohort in cohorts:
-            rows = slice(row, row := row + len(cohort.rows))
-            if stem := cohort.stem:
-                if stem not in stems:
-                    stems[stem] = slice(column, column := column + len(stem.tokens))
-                    self.shared[stems[stem]] = self.pool.slots[stem]
-                self.visible[rows, stems[stem]] = True
-            nodes = slice(column, column := column + len(cohort.positions))
-            self.shared[nodes] = self.pool.slots[cohort][: len(cohort.positions)]
-            self.visible[rows, nodes] = cohort.visible
-            table = cohort.table[: len(cohort.rows), : cohort.length + 1]
-            self.own[rows, : cohort.length + 1], self.fresh[rows] = table, table[:, -1]
+        prefixes = {}
+        for batch in batches:
+            rows = slice(row, row := row + len(batch.rows))
+            if prefix := batch.prefix:
+                if prefix not in prefixes:
+                    prefixes[prefix] = slice(column, column := column + len(prefix.tokens))
+                    self.shared[prefixes[prefix]] = self.pool.slots[prefix]
+                self.visible[rows, prefixes[prefix]] = True
+            nodes = slice(column, column := column + len(batch.positions))
+            self.shared[nodes] = self.pool.slots[batch][: len(batch.positions)]
+            self.visible[rows, nodes] = batch.visible
+            table = batch.table[: len(batch.rows), : batch.length + 1]
+            self.own[rows, : batch.length + 1], self.fresh[rows] = table, table[:, -1]
 
     def run(self, decoder: nn.Module) -> Tensor:
         self.pool.positions.index_copy_(0, self.fresh, self.positions)
-        hidden = hidden_states(decoder, self.tokens, self.positions, self)
+        hidden = run_decoder(decoder, self.tokens, self.positions, self)
         self._hidden.clear()
         return hidden
 
-    def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         kv = self.pool.kv[layer.index]
         kv.index_copy_(2, self.fresh, torch.stack([k, v]))
         shared_k, shared_v = kv.index_select(2, self.shared)
@@ -97,35 +97,35 @@ class StaticLayout:
 
 
 class StaticDecoder:
-    """The decoder's weights may change between steps, but only in place."""
+    """Runs decode steps as CUDA graphs. The model's weights may change, but only in place."""
 
     def __init__(self, decoder: nn.Module, budget: int) -> None:
         self.decoder, self.budget = decoder, budget
         self.reset()
 
     def reset(self) -> None:
-        self.pool: Pool | None = None
-        self.steps: dict[Shape, tuple[StaticLayout, Work]] = {}
+        self.pool: KVPool | None = None
+        self.steps: dict[BatchShape, tuple[StaticAttention, Work]] = {}
 
-    def fits(self, cohorts: Sequence[Cohort]) -> bool:
+    def fits(self, batches: Sequence[DecodeBatch]) -> bool:
         """Will a step's scratch memory stay small, however these replies go on?"""
-        replies = sum(len(row) for cohort in cohorts for row in cohort.rows)
-        shape = _shape(cohorts, replies, max(cohort.longest for cohort in cohorts))
-        padded = max(MOST_PADDING * self.budget, SMALLEST.rows * SMALLEST.own)
-        return shape.rows * shape.shared <= MOST_PAIRS and shape.rows * shape.own <= padded
+        replies = sum(len(row) for batch in batches for row in batch.rows)
+        shape = _shape(batches, replies, max(batch.longest for batch in batches))
+        padded = max(MAX_PADDING * self.budget, SMALLEST.rows * SMALLEST.own)
+        return shape.rows * shape.shared <= MAX_SCORES and shape.rows * shape.own <= padded
 
-    def step(self, cohorts: Sequence[PooledCohort]) -> Tensor:
-        """[rows, hidden], in the cohorts' order. The next step overwrites it."""
-        self.pool = self.pool or Pool(cohorts[0].prompts, self.budget)
-        if self.pool.hold(cohorts):
+    def step(self, batches: Sequence[PooledDecodeBatch]) -> Tensor:
+        """[rows, hidden], in the batches' order. The next step overwrites it."""
+        self.pool = self.pool or KVPool(batches[0].prompts, self.budget)
+        if self.pool.hold(batches):
             self.steps.clear()
-            self.recorder = Recorder(self.pool.kv.device)
-        rows = sum(len(cohort.rows) for cohort in cohorts)
-        shape = _shape(cohorts, rows, max(cohort.length for cohort in cohorts) + 1)
-        layout, work = self.steps.get(shape) or (StaticLayout(self.pool, shape), None)
-        layout.fill(cohorts)
+            self.recorder = GraphRecorder(self.pool.kv.device)
+        rows = sum(len(batch.rows) for batch in batches)
+        shape = _shape(batches, rows, max(batch.length for batch in batches) + 1)
+        attention, work = self.steps.get(shape) or (StaticAttention(self.pool, shape), None)
+        attention.fill(batches)
         if work is None:
             decoder = self.decoder  # not self: a cycle would keep the graphs' memory
-            work = self.recorder.record(lambda: layout.run(decoder))
-            self.steps[shape] = layout, work
+            work = self.recorder.record(lambda: attention.run(decoder))
+            self.steps[shape] = attention, work
         return work()[:rows]

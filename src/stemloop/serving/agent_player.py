@@ -26,7 +26,7 @@ from stemloop.rollout.rollouts import EpisodeSpec
 from stemloop.rollout.scheduler import EpisodeContext
 from stemloop.serving.agent_proxy import AgentCall, AgentProxy, AgentRequest
 from stemloop.serving.agent_requests import AgentCompletions
-from stemloop.serving.openai_errors import Problem
+from stemloop.serving.openai_errors import ApiError
 from stemloop.utils.timeouts import UserCall, set_when_done, wait_for_event
 
 log = logging.getLogger("stemloop")
@@ -139,7 +139,7 @@ class AgentEpisode:
     async def _handle(self, call: AgentCall) -> Response:
         try:
             return await self._answer(call)
-        except Problem as problem:
+        except ApiError as problem:
             return problem.response()
         except Exception as error:
             self._error = error
@@ -152,10 +152,10 @@ class AgentEpisode:
         used = self._seconds_used + (0 if self._in_flight else self._idle_seconds(call.arrived))
         if len(self._calls) >= (turns := config.max_turns or self.runner.env.max_turns):
             self._limit = "turns"
-            raise Problem(400, f"this episode has used max_turns ({turns})", "max_turns_exceeded")
+            raise ApiError(400, f"this episode has used max_turns ({turns})", "max_turns_exceeded")
         if used > (config.episode_timeout or math.inf):
             self._limit = "time"
-            raise Problem(400, "this episode has used its episode_timeout", "episode_timeout")
+            raise ApiError(400, "this episode has used its episode_timeout", "episode_timeout")
         prompt = self.completions.render(call.request)
         self.player.check_sampling_fields(call.request, self.completions.spec.temperature)
         self._calls.append(call)

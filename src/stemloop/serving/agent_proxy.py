@@ -17,8 +17,8 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from stemloop.records import Json
-from stemloop.serving.app import listening, make_app, reserve
-from stemloop.serving.openai_errors import Problem
+from stemloop.serving.app import bind_socket, make_app, serve_in_thread
+from stemloop.serving.openai_errors import ApiError
 from stemloop.serving.openai_requests import ChatRequest
 from stemloop.utils.timeouts import EventLoop
 
@@ -101,14 +101,14 @@ class AgentProxy:
         @router.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
         async def other(key: str, path: str, request: Request) -> None:
             self._find(key)
-            raise Problem(404, f"{request.method} /{path[:100]} {ONLY_CHAT}", "unsupported_route")
+            raise ApiError(404, f"{request.method} /{path[:100]} {ONLY_CHAT}", "unsupported_route")
 
         return router
 
     def _find(self, key: str) -> Callable[[AgentCall], Future[Response]]:
         if endpoint := self._endpoints.get(key):
             return endpoint
-        raise Problem(410, ENDED, "episode_ended")
+        raise ApiError(410, ENDED, "episode_ended")
 
     async def _forward(self, key: str, call: AgentCall, request: Request) -> Response:
         response = self._find(key)(call)
@@ -120,7 +120,7 @@ class AgentProxy:
             if key in self._endpoints:  # the episode may have ended just now
                 await asyncio.wait([answered, disconnected], return_when=asyncio.FIRST_COMPLETED)
             if disconnected.done() or answered.cancelled() or key not in self._endpoints:
-                raise Problem(410, ENDED, "episode_ended")
+                raise ApiError(410, ENDED, "episode_ended")
             call.delivered.set()  # before it is sent, since the agent may then end at once
             return answered.result()
         finally:
@@ -134,7 +134,10 @@ def open_agent_proxy(agent_loop: EventLoop, max_episodes: int) -> Iterator[Agent
     _raise_file_limit(1024 + SOCKETS_PER_EPISODE * max_episodes)
     proxy = AgentProxy(agent_loop)
     app = make_app([proxy.routes()], None, MAX_BODY_BYTES)
-    with closing(reserve("127.0.0.1", 0)) as listener, listening(app, listener, 1) as proxy.url:
+    with (
+        closing(bind_socket("127.0.0.1", 0)) as listener,
+        serve_in_thread(app, listener, 1) as proxy.url,
+    ):
         yield proxy
 
 

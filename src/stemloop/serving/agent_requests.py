@@ -17,10 +17,9 @@ from stemloop.rollout.model_player import ModelPlayer
 from stemloop.rollout.rollouts import EpisodeSpec, derive_seed
 from stemloop.rollout.scheduler import EpisodeContext
 from stemloop.serving.agent_proxy import MODEL, AgentCall, AgentRequest
-from stemloop.serving.choices import Choice
-from stemloop.serving.openai_errors import Answer, Problem
-from stemloop.serving.openai_responses import Answers
-from stemloop.serving.prompts import Prompt, chat_prompt
+from stemloop.serving.openai_errors import ApiError, ApiResponse
+from stemloop.serving.openai_requests import Prompt, build_chat_prompt
+from stemloop.serving.openai_responses import Choice, ResponseBuilder
 
 
 class AgentCompletions:
@@ -34,14 +33,14 @@ class AgentCompletions:
         self._answered: list[tuple[AgentCall, AnsweredRequest]] = []
 
     def render(self, request: AgentRequest) -> Prompt:
-        """Raises Problem if the request can't be served."""
+        """Raises ApiError if the request can't be served."""
         if request.top_logprobs:
-            raise Problem(400, "top_logprobs is not offered to an agent", param="top_logprobs")
+            raise ApiError(400, "top_logprobs is not offered to an agent", param="top_logprobs")
         # A token limit that was written for a larger model is lowered later, not refused.
         update: Json = {"max_tokens": None, "max_completion_tokens": None}
         conversation = {"messages": request.messages, "tools": request.tools}
         update |= to_surrogates(conversation, self.spec.task)
-        return chat_prompt(request.model_copy(update=update), self.chat, self.limits.episode)
+        return build_chat_prompt(request.model_copy(update=update), self.chat, self.limits.episode)
 
     async def complete(self, call: AgentCall, prompt: Prompt) -> Response:
         request = call.request
@@ -87,11 +86,11 @@ class AgentCompletions:
             messages = [*prompt.messages, choice.message]
             self.chat.record_sampled(messages, prompt.tools, given, [*prompt.forced, *turn.tokens])
             self._answered.append((call, AnsweredRequest(messages, prompt.tools, turn)))
-        answers = Answers(request, request.model or MODEL, choices)
+        answers = ResponseBuilder(request, request.model or MODEL, choices)
         if not request.stream:
-            return Answer(to_originals(answers.whole(), task))
-        chunks = [chunk for choice in choices for chunk in answers.news(choice)]
-        body = b"".join([*answers.opening(), *chunks, *answers.closing()])
+            return ApiResponse(to_originals(answers.full_body(), task))
+        chunks = [chunk for choice in choices for chunk in answers.new_chunks(choice)]
+        body = b"".join([*answers.first_chunks(), *chunks, *answers.last_chunks()])
         return Response(to_originals(body.decode(), task), media_type="text/event-stream")
 
 

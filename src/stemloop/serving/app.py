@@ -1,4 +1,4 @@
-"""An application from its routes, and running it."""
+"""Building the FastAPI application, and running it with uvicorn."""
 
 import socket
 import threading
@@ -10,11 +10,11 @@ from fastapi import APIRouter, FastAPI
 
 import stemloop
 from stemloop.errors import InputError
-from stemloop.serving.metrics import Counted, Metrics
-from stemloop.serving.middleware import Guard
-from stemloop.serving.openai_errors import Answer, explain_errors
+from stemloop.serving.metrics import Metrics, MetricsMiddleware
+from stemloop.serving.middleware import AccessMiddleware
+from stemloop.serving.openai_errors import ApiResponse, add_error_handlers
 
-DRAIN = 30  # seconds that requests under way get when the server is stopped
+DRAIN_SECONDS = 30  # the time that unfinished requests get when the server stops
 
 
 def make_app(
@@ -26,23 +26,22 @@ def make_app(
         version=stemloop.__version__,
         docs_url=None,
         redoc_url=None,
-        default_response_class=Answer,
+        default_response_class=ApiResponse,
     )
     for router in routers:
         app.include_router(router)
-    explain_errors(app)
-    app.add_middleware(Guard, key=key, max_body=max_body)
+    add_error_handlers(app)
+    app.add_middleware(AccessMiddleware, key=key, max_body=max_body)
     if metrics:
-        app.add_middleware(Counted, metrics=metrics)
+        app.add_middleware(MetricsMiddleware, metrics=metrics)
     return app
 
 
-def reserve(host: str, port: int) -> socket.socket:
-    """Bound, but refusing connections until the server is ready for them."""
+def bind_socket(host: str, port: int) -> socket.socket:
+    """Claim the port early. It refuses connections until `serve_in_thread` starts listening."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
+        candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = candidates[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -57,8 +56,10 @@ def reserve(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def listening(app: FastAPI, listener: socket.socket, drain: int = DRAIN) -> Iterator[str]:
-    """Serve from another thread, and yield the URL. Requests under way are finished at the end."""
+def serve_in_thread(
+    app: FastAPI, listener: socket.socket, drain: int = DRAIN_SECONDS
+) -> Iterator[str]:
+    """Serve from another thread, and yield the URL. On exit, wait for unfinished requests."""
     settings = uvicorn.Config(
         app,
         log_config=None,

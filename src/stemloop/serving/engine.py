@@ -1,4 +1,4 @@
-"""The one thread that runs models. Replies join and leave its batch token by token."""
+"""The engine: the one thread that runs models, with continuous batching."""
 
 import random
 import threading
@@ -14,14 +14,14 @@ from stemloop.sampler.sampling import Reply
 
 T = TypeVar("T")
 
-# The sampler reserves room for the longest reply allowed, which for most requests is the whole
-# context. So a reply is sampled in stretches, each going on from the cache.
-STRETCH = 256
+# The sampler reserves KV cache for a reply's maximum length, which is often the whole context. So
+# a reply is sampled in chunks, each of which continues from the prefix cache.
+CHUNK_TOKENS = 256
 
 
 @dataclass(eq=False)
 class Generation:
-    """`watch` is called in the engine's thread after each token, and ends it by returning True."""
+    """One reply. The engine's thread calls `watch` after each token, and stops if it is true."""
 
     sampler: PlainSampler
     prompt: Sequence[int]
@@ -34,12 +34,12 @@ class Generation:
     abandoned: bool = False
     finish: Future[str] = field(default_factory=Future)
 
-    def stretch(self) -> Reply:
-        left = self.params.max_new_tokens - len(self.tokens)
-        params = replace(self.params, max_new_tokens=min(left, STRETCH), keep_kv_cache=True)
-        return Reply([*self.prompt, *self.tokens], self.rng, params, self._took)
+    def next_chunk(self) -> Reply:
+        size = min(self.params.max_new_tokens - len(self.tokens), CHUNK_TOKENS)
+        params = replace(self.params, max_new_tokens=size, keep_kv_cache=True)
+        return Reply([*self.prompt, *self.tokens], self.rng, params, self._on_token)
 
-    def _took(self, reply: Reply) -> bool:
+    def _on_token(self, reply: Reply) -> bool:
         self.top_logprobs += reply.top_logprobs[-1:]
         self.logprobs.append(reply.logprobs[-1])
         self.tokens.append(reply.tokens[-1])
@@ -47,6 +47,8 @@ class Generation:
 
 
 class Engine:
+    """In a loop: run one queued job, admit waiting replies, and step each sampler once."""
+
     def __init__(self) -> None:
         self.computed_tokens = 0
         self.waiting: deque[Generation] = deque()
@@ -61,7 +63,7 @@ class Engine:
         self._wake.set()
 
     def call(self, function: Callable[[], T]) -> Future[T]:
-        """Run a function between two tokens. Calls are made in the order given."""
+        """Queue a job, such as a training step, to run in order between two decode steps."""
         outcome: Future[T] = Future()
         self._jobs.append((function, outcome))
         self._wake.set()
@@ -78,28 +80,28 @@ class Engine:
                 self._wake.wait()
             self._wake.clear()
             if self._jobs:
-                _do(*self._jobs.popleft())
+                _run_job(*self._jobs.popleft())
             self._step()
 
     def _step(self) -> None:
         self._admit()
         for sampler in {generation.sampler for generation in self.running}:
-            own = [generation for generation in self.running if generation.sampler is sampler]
+            generations = [each for each in self.running if each.sampler is sampler]
             before = sampler.computed_tokens
             try:
                 sampler.step()
             except Exception as error:
                 sampler.reset()
-                for generation in own:
+                for generation in generations:
                     del self.running[generation]
                     generation.finish.set_exception(error)
                 continue
             self.computed_tokens += sampler.computed_tokens - before
-            for generation in own:
-                self._settle(generation)
+            for generation in generations:
+                self._check_finished(generation)
 
     def _admit(self) -> None:
-        """In order of arrival, and none while a sampler is short of room for those it has."""
+        """Admit replies in order of arrival, unless a sampler already has some waiting."""
         full = any(generation.sampler.waiting for generation in self.running)
         while self.waiting:
             first = self.waiting[0]
@@ -108,24 +110,24 @@ class Engine:
             elif full or len(self.running) >= first.sampler.max_rows:
                 return
             else:
-                self._go_on(self.waiting.popleft())
+                self._submit_chunk(self.waiting.popleft())
 
-    def _go_on(self, generation: Generation) -> None:
-        self.running[generation] = reply = generation.stretch()
+    def _submit_chunk(self, generation: Generation) -> None:
+        self.running[generation] = reply = generation.next_chunk()
         generation.sampler.waiting.append(reply)
 
-    def _settle(self, generation: Generation) -> None:
+    def _check_finished(self, generation: Generation) -> None:
         if not (reply := self.running[generation]).done:
             return
         finish = reply.outcome.result().finish
         if finish == "length" and len(generation.tokens) < generation.params.max_new_tokens:
-            self._go_on(generation)
+            self._submit_chunk(generation)
         else:
             del self.running[generation]
             generation.finish.set_result(finish)
 
 
-def _do(function: Callable[[], T], outcome: Future[T]) -> None:
+def _run_job(function: Callable[[], T], outcome: Future[T]) -> None:
     if outcome.set_running_or_notify_cancel():
         try:
             outcome.set_result(function())

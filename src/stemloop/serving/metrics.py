@@ -1,4 +1,4 @@
-"""What /metrics reports."""
+"""The Prometheus metrics at /metrics."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -14,8 +14,8 @@ class Metrics:
         self.reply_tokens = self.counter("completion_tokens", "Tokens in replies", "model")
         self.disconnects = self.counter("disconnects", "Requests whose client left")
         self.unrecorded = self.counter("record_errors", "Requests that could not be recorded")
-        self.seconds = self._histogram("request_seconds", "From a request to its last token")
-        self.first_token = self._histogram("first_token_seconds", "From a request to its first")
+        self.seconds = self._histogram("request_seconds", "Time to the last token")
+        self.first_token = self._histogram("first_token_seconds", "Time to the first token")
 
     def counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(f"stemloop_{name}", text, labels, registry=self.registry)
@@ -27,8 +27,8 @@ class Metrics:
         return Histogram(f"stemloop_{name}", text, buckets=SECONDS, registry=self.registry)
 
 
-class Counted:
-    """Counts responses by route. A path that is no route must not become a label."""
+class MetricsMiddleware:
+    """Counts responses by route. Unknown paths share one label, to keep the labels bounded."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self.app, self.metrics = app, metrics

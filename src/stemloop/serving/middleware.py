@@ -1,4 +1,4 @@
-"""What every request passes first: the key, and the limit on its body."""
+"""The checks on every request: the API key, and the size of the body."""
 
 import hmac
 import ipaddress
@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from stemloop.serving.openai_errors import Problem
+from stemloop.serving.openai_errors import ApiError
 
 
 def is_loopback(host: str | None) -> bool:
@@ -18,7 +18,9 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
-class Guard:
+class AccessMiddleware:
+    """Authenticates a request, then reads and decompresses its body, up to `max_body` bytes."""
+
     def __init__(self, app: ASGIApp, key: str | None, max_body: int) -> None:
         self.app, self.key, self.max_body = app, key, max_body
 
@@ -26,10 +28,10 @@ class Guard:
         if scope["type"] != "http" or (scope["method"], scope["path"]) == ("GET", "/health"):
             return await self.app(scope, receive, send)
         try:
-            self._admit(headers := Headers(scope=scope))
-            body = await self._body(headers, receive)
-        except Problem as problem:
-            return await problem.response()(scope, receive, send)
+            self._authenticate(headers := Headers(scope=scope))
+            body = await self._read_body(headers, receive)
+        except ApiError as api_error:
+            return await api_error.response()(scope, receive, send)
         unread = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -37,27 +39,27 @@ class Guard:
 
         await self.app(scope, replay, send)
 
-    def _admit(self, headers: Headers) -> None:
+    def _authenticate(self, headers: Headers) -> None:
         if self.key is None:
-            # Or any web page that the user opens could use the server.
+            # Check Host and Origin, or any web page that the user opens could call the server.
             sources = ["//" + headers.get("host", "localhost"), *headers.getlist("origin")]
             if not all(map(_is_local, sources)):
-                raise Problem(403, "a server with no API key answers only to localhost")
+                raise ApiError(403, "a server with no API key answers only to localhost")
             return
         given = headers.get("x-api-key") or headers.get("authorization", "").partition(" ")[2]
         if not hmac.compare_digest(given.strip().encode("latin-1"), self.key.encode()):
             cause = "is wrong" if given else "is missing: send Authorization: Bearer KEY"
-            raise Problem(401, f"the API key {cause}", "invalid_api_key")
+            raise ApiError(401, f"the API key {cause}", "invalid_api_key")
 
-    async def _body(self, headers: Headers, receive: Receive) -> bytes:
+    async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
         limit = self.max_body
-        too_big = Problem(413, f"the body is over {limit:,} bytes, the limit", "body_too_large")
+        too_big = ApiError(413, f"the body is over {limit:,} bytes, the limit", "body_too_large")
         if int(headers.get("content-length", 0)) > limit:
             raise too_big
         body, more = bytearray(), True
         while more:
             if (message := await receive())["type"] != "http.request":
-                raise Problem(499, "the client left")
+                raise ApiError(499, "the client left")
             body += message.get("body", b"")
             more = message.get("more_body", False)
             if len(body) > limit:
@@ -68,11 +70,11 @@ class Guard:
         try:
             plain = unpacker.decompress(body, limit + 1)
         except zlib.error as error:
-            raise Problem(400, f"can't unpack the {encoding} body; send gzip or plain") from error
+            raise ApiError(400, f"can't unpack the {encoding} body; send gzip or plain") from error
         if len(plain) > limit:
             raise too_big
         if not unpacker.eof or unpacker.unused_data:
-            raise Problem(400, f"the {encoding} body is cut short, or goes on after its end")
+            raise ApiError(400, f"the {encoding} body is truncated or has trailing data")
         return plain
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from stemloop.errors import StemloopError, first_line
-from stemloop.serving.openai_errors import Problem
+from stemloop.serving.openai_errors import ApiError
 
 log = logging.getLogger("stemloop")
 
@@ -68,7 +68,7 @@ class Leases(Generic[T]):
                 cause = (
                     f"{self.limit} sessions are open, the limit; close one, or raise max_sessions"
                 )
-                raise Problem(429, cause, "too_many_sessions")
+                raise ApiError(429, cause, "too_many_sessions")
             self.open[key] = lease = create()
             if lease.last_work:
                 lease.track(lease.last_work)
@@ -79,13 +79,13 @@ class Leases(Generic[T]):
             if (lease := self.open.get(key)) is None:
                 raise self.not_found(key)
             if key in self._saving:  # clients retry, and are then told the checkpoint's name
-                raise Problem(503, "this session has expired, and is being saved; ask again")
+                raise ApiError(503, "this session has expired, and is being saved; ask again")
             lease.touch()
         return lease
 
-    def not_found(self, key: str) -> Problem:
+    def not_found(self, key: str) -> ApiError:
         cause = f"it was closed, was idle for {self.idle_seconds:g} s, or the server restarted"
-        return Problem(404, f"no such session: {cause}. {self._advice(key)}", "session_not_found")
+        return ApiError(404, f"no such session: {cause}. {self._advice(key)}", "session_not_found")
 
     def end(self, key: str) -> bool:
         """End a lease without saving it. Returns whether it was open."""

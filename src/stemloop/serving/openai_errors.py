@@ -1,4 +1,4 @@
-"""Errors, in the shape that OpenAI's clients read."""
+"""Errors and JSON responses, in the format that OpenAI's clients expect."""
 
 import logging
 from typing import Any
@@ -18,17 +18,19 @@ TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_erro
 UNKNOWN_FIELD = ("extra_forbidden", "unexpected_keyword_argument")  # of a model; of a dataclass
 
 
-class Answer(JSONResponse):
+class ApiResponse(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return as_bytes(content)
+        return json_bytes(content)
 
 
-def as_bytes(content: Any) -> bytes:
-    """A lone surrogate, which a request may hold, is written as its JSON escape."""
+def json_bytes(content: Any) -> bytes:
+    """JSON as UTF-8. A lone surrogate, which a request may contain, stays a JSON escape."""
     return to_json(content).encode("utf-8", "backslashreplace")
 
 
-class Problem(Exception):
+class ApiError(Exception):
+    """An error response: an HTTP status, with OpenAI's `message`, `code` and `param`."""
+
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
     ) -> None:
@@ -41,41 +43,42 @@ class Problem(Exception):
         fields = {"message": str(self)[:2000], "type": kind, "param": self.param, "code": self.code}
         return {"error": fields}
 
-    def response(self) -> Answer:
+    def response(self) -> ApiResponse:
         extra = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-        return Answer(self.body, self.status, extra.get(self.status))
+        return ApiResponse(self.body, self.status, extra.get(self.status))
 
 
-def problem_of(error: Exception) -> Problem:
-    if isinstance(error, Problem):
+def to_api_error(error: Exception) -> ApiError:
+    """The response for any exception. Details of unexpected ones go only to the log."""
+    if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestValidationError):
         return _invalid(error.errors()[0])
     if isinstance(error, HTTPException):
-        return Problem(error.status_code, str(error.detail))
+        return ApiError(error.status_code, str(error.detail))
     if isinstance(error, InputError):
-        return Problem(400, str(error))
+        return ApiError(400, str(error))
     log.error("a request failed: %s: %s", type(error).__name__, first_line(error))
     known = isinstance(error, StemloopError)
-    return Problem(500, str(error) if known else "the server failed; its log has the cause")
+    return ApiError(500, str(error) if known else "the server failed; its log has the cause")
 
 
-def _invalid(error: Json) -> Problem:
+def _invalid(error: Json) -> ApiError:
     param = ".".join(str(part) for part in error["loc"][1:] if "[" not in str(part))
     if error["type"] == "json_invalid":
-        return Problem(400, f"the body is not valid JSON: {error['ctx']['error']}")
+        return ApiError(400, f"the body is not valid JSON: {error['ctx']['error']}")
     if not param and error["type"] != "value_error":
-        return Problem(400, "the body must be a JSON object, sent as application/json")
+        return ApiError(400, "the body must be a JSON object, sent as application/json")
     cause = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     cause = "is not supported" if error["type"] in UNKNOWN_FIELD else cause
-    return Problem(400, f"{param}: {cause}" if param else cause, param=param or None)
+    return ApiError(400, f"{param}: {cause}" if param else cause, param=param or None)
 
 
-def explain_errors(app: FastAPI) -> None:
-    async def handle(request: Request, error: Exception) -> Answer:
-        response = problem_of(error).response()
+def add_error_handlers(app: FastAPI) -> None:
+    async def handle(request: Request, error: Exception) -> ApiResponse:
+        response = to_api_error(error).response()
         response.headers.update(getattr(error, "headers", None) or {})
         return response
 
-    for kind in (Problem, RequestValidationError, HTTPException, StemloopError, Exception):
+    for kind in (ApiError, RequestValidationError, HTTPException, StemloopError, Exception):
         app.add_exception_handler(kind, handle)

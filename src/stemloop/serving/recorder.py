@@ -1,4 +1,4 @@
-"""The file of `--record`: lines are only ever added, so it can be read or rotated at any time."""
+"""`serve --record`: logging traces, feedback and OTLP spans to a JSONL file."""
 
 import json
 import os
@@ -8,24 +8,29 @@ import threading
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
-from stemloop.errors import InputError
+from stemloop.errors import InputError, require
 from stemloop.formats import feedback
+from stemloop.formats.otlp import parse_export
 from stemloop.formats.providers import parse_usage
 from stemloop.formats.request_settings import reply_constraints
 from stemloop.formats.rows import read_row
 from stemloop.formats.traces import chat_to_row, trace_to_row
 from stemloop.records import Json, Trace
-from stemloop.serving.openai_errors import Problem, as_bytes
+from stemloop.serving.openai_errors import ApiError, json_bytes
 from stemloop.serving.openai_requests import Feedback
-from stemloop.serving.openai_responses import Answers
+from stemloop.serving.openai_responses import ResponseBuilder
 from stemloop.utils import files
 
-REMEMBERED = 1_000_000  # the latest traces, which can still get feedback
-ID = re.compile(rb'\{"id": "([\w/-]{1,64})"')
+MAX_INDEXED = 1_000_000  # only this many recent traces can get feedback
+MAX_OTLP_OBJECTS = 1_000_000
+TRACE_ID = re.compile(rb'\{"id": "([\w/-]{1,64})"')
 
 
 class Recorder:
+    """Only appends lines, so the file can be read or rotated at any time."""
+
     def __init__(self, path: Path) -> None:
         self.path, self._lock = path, threading.Lock()
         self._offsets: dict[str, int] = {}
@@ -47,31 +52,31 @@ class Recorder:
             for line in file:
                 if not offset and not re.match(rb'\s*$|\{\s*"', line):
                     raise InputError(f"{self.path} is not a file of traces; record into another")
-                if found := ID.match(line):
+                if found := TRACE_ID.match(line):
                     self._remember(found[1].decode(), offset)
                 offset += len(line)
 
-    def add(self, answers: Answers, sha256: str, seconds: float) -> None:
-        asked = answers.asked
+    def add(self, builder: ResponseBuilder, sha256: str, seconds: float) -> None:
+        request = builder.request
         meta = {
-            "model": answers.model,
+            "model": builder.model,
             "model_sha256": sha256,
-            "route": "chat" if answers.is_chat else "completions",
-            "time": datetime.fromtimestamp(answers.created, UTC).isoformat(),
+            "route": "chat" if builder.is_chat else "completions",
+            "time": datetime.fromtimestamp(builder.created, UTC).isoformat(),
             "seconds": round(seconds, 3),
-            "usage": answers.usage,
-            "temperature": asked.temperature,
-            **asked.model_dump(include={"user", "metadata"}, exclude_defaults=True),
+            "usage": builder.usage,
+            "temperature": request.temperature,
+            **request.model_dump(include={"user", "metadata"}, exclude_defaults=True),
         }
-        of_reply = {"model": answers.model, "usage": parse_usage(answers.usage)}
-        of_reply["seconds"] = meta["seconds"]
-        of_reply |= reply_constraints(
-            asked.model_dump(exclude={"messages", "tools"}, exclude_unset=True)
+        reply_meta = {"model": builder.model, "usage": parse_usage(builder.usage)}
+        reply_meta["seconds"] = meta["seconds"]
+        reply_meta |= reply_constraints(
+            request.model_dump(exclude={"messages", "tools"}, exclude_unset=True)
         )
-        for choice in answers.choices:
-            key = f"{answers.id}/{choice.index}" if choice.index else answers.id
+        for choice in builder.choices:
+            key = f"{builder.id}/{choice.index}" if choice.index else builder.id
             trace = Trace(
-                [*choice.prompt.messages, choice.message | {"meta": {"id": key} | of_reply}],
+                [*choice.prompt.messages, choice.message | {"meta": {"id": key} | reply_meta}],
                 choice.prompt.tools,
                 status="truncated" if choice.finish == "length" else "ok",
                 meta=meta,
@@ -80,16 +85,16 @@ class Recorder:
             self.append({"id": key, **trace_to_row(trace)})
 
     def attach(self, given: Feedback) -> Json:
-        """The trace is written again with its feedback, so that every such line stands alone.
+        """Append the trace again with this feedback, so that the new line stands alone.
 
-        The body is read as `ingest` reads a line of a feedback file.
+        The feedback is read as `ingest` reads a line of a feedback file.
         """
         key = given.id.removesuffix("/0")
         if not (found := feedback.feedback_from_record(given.model_dump(exclude_none=True))):
             raise ValueError("give a score, a comment, info, a correction or weight: 0")
         with self._lock:
             rows = [_with_feedback(self._read(key), found)]
-            # An older file holds a correction as a trace of its own, which a new one overrules.
+            # Older files store a correction as a separate trace. Overrule that one too.
             if found.correction and (old := f"{key}/corrected") in self._offsets:
                 rows.append(_with_feedback(self._read(old), replace(found, scores={})))
             for row in rows:
@@ -108,27 +113,28 @@ class Recorder:
                     return row
         except (KeyError, TypeError, ValueError, FileNotFoundError):  # or the file was rotated
             pass
-        raise Problem(404, f"no trace {key[:80]!r} is in the record", "trace_not_found", "id")
+        raise ApiError(404, f"no trace {key[:80]!r} is in the record", "trace_not_found", "id")
 
     def _write(self, row: Json) -> None:
-        line = as_bytes(row) + b"\n"
+        line = json_bytes(row) + b"\n"
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with open(self.path, "a+b", opener=lambda path, how: os.open(path, how, 0o600)) as file:
             _make_private(self.path)  # whatever rotated the file may have made a new one
             file.seek(max(file.tell() - 1, 0))
-            file.write(line if file.read(1) in (b"", b"\n") else b"\n" + line)  # after a kill
+            # A killed process may have left the last line unfinished.
+            file.write(line if file.read(1) in (b"", b"\n") else b"\n" + line)
             file.flush()
             if "id" in row:
                 self._remember(row["id"], file.tell() - len(line))
 
     def _remember(self, key: str, offset: int) -> None:
         self._offsets[key] = offset
-        if len(self._offsets) > 1.1 * REMEMBERED:
-            self._offsets = dict(list(self._offsets.items())[-REMEMBERED:])
+        if len(self._offsets) > 1.1 * MAX_INDEXED:
+            self._offsets = dict(list(self._offsets.items())[-MAX_INDEXED:])
 
 
 def _make_private(path: Path) -> None:
-    """It holds what users wrote, unredacted."""
+    """The record holds users' unredacted text, so only its owner may read it."""
     if stat.S_ISREG(mode := path.stat().st_mode) and mode & 0o077:
         path.chmod(mode & 0o700)
 
@@ -137,3 +143,32 @@ def _with_feedback(row: Json, found: feedback.Feedback) -> Json:
     (part,) = read_row(row)
     feedback.attach_feedback(part, part.replies, found, replace=True)
     return {"id": row["id"]} | chat_to_row(part)  # the id comes first, for the index
+
+
+def parse_otlp_body(body: bytes, content_type: str) -> Json:
+    """Parse the body of `POST /v1/traces`, or raise ValueError.
+
+    Objects are counted first, since an empty protobuf message is two bytes but far larger as a
+    dict.
+    """
+    if "protobuf" in content_type.lower() and len(body) > 2 * MAX_OTLP_OBJECTS:
+        proto = require("opentelemetry.proto.trace.v1.trace_pb2", "data", "reading OTLP protobuf")
+        from google.protobuf.message import DecodeError
+
+        try:
+            _check_objects(proto.TracesData.FromString(body))
+        except DecodeError as error:
+            raise ValueError("not valid protobuf") from error
+    return parse_export(body, content_type)
+
+
+def _check_objects(export: Any) -> None:
+    count, unread = 0, [export]
+    while unread:
+        for field, value in unread.pop().ListFields():
+            if field.message_type:
+                children = [value] if hasattr(value, "ListFields") else value
+                if (count := count + len(children)) > MAX_OTLP_OBJECTS:
+                    cause = f"the export has over {MAX_OTLP_OBJECTS:,} objects, the limit"
+                    raise ApiError(413, f"{cause}; send smaller batches", "body_too_large")
+                unread += children

@@ -8,69 +8,77 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from stemloop.records import Json
-from stemloop.serving.completions import Completion, Desk
-from stemloop.serving.openai_errors import Problem
-from stemloop.serving.openai_requests import Asked, ChatRequest, CompletionRequest, Feedback
-from stemloop.serving.otlp import read_export
-from stemloop.serving.prompts import chat_prompt, text_prompts
-from stemloop.serving.recorder import Recorder
-from stemloop.serving.served_model import Models, Served
+from stemloop.serving.completions import CompletionResponse, ServerState
+from stemloop.serving.openai_errors import ApiError
+from stemloop.serving.openai_requests import (
+    ChatRequest,
+    CompletionRequest,
+    Feedback,
+    SamplingRequest,
+    build_chat_prompt,
+    build_text_prompts,
+)
+from stemloop.serving.recorder import Recorder, parse_otlp_body
+from stemloop.serving.served_model import ModelWatcher, ServedModel
 from stemloop.utils.secrets import redact
 
-A = TypeVar("A", bound=Asked)
+R = TypeVar("R", bound=SamplingRequest)
 
 
-def with_defaults(asked: A, served: Served) -> A:
-    """The server's settings, where the request has none of its own."""
+def with_defaults(request: R, served: ServedModel) -> R:
+    """Fill in the server's sampling settings where the request gives none."""
     defaults: Json = {"temperature": served.sampling.temperature}
     if served.sampling.max_new_tokens:
         defaults["max_tokens"] = None  # in place of the 16 of /completions
-    return asked.model_copy(
-        update={key: value for key, value in defaults.items() if key not in asked.model_fields_set}
-    )
+    unset = defaults.keys() - request.model_fields_set
+    return request.model_copy(update={key: defaults[key] for key in unset})
 
 
-def openai_routes(models: Models, desk: Desk) -> APIRouter:
+def openai_routes(models: ModelWatcher, server: ServerState) -> APIRouter:
     router, created = APIRouter(prefix="/v1"), int(time.time())
 
-    def served_as(name: str | None) -> Served:
+    def find_model(name: str | None) -> ServedModel:
         served = models.current
         if name is not None and name not in (*models.names, served.name):
             cause = f"the model {name[:200]!r} does not exist; this server has {models.names[0]!r}"
-            raise Problem(404, cause, "model_not_found", "model")
+            raise ApiError(404, cause, "model_not_found", "model")
         return served
 
-    def admit(asked: Asked) -> tuple[Served, float]:
-        desk.check_room(asked.n)
-        return served_as(asked.model), time.perf_counter()
+    def admit(request: SamplingRequest) -> tuple[ServedModel, float]:
+        server.check_capacity(request.n)
+        return find_model(request.model), time.perf_counter()
 
-    def card(name: str) -> Json:
-        served = served_as(name)
-        own: Json = {"root": served.name, "max_model_len": served.context}
-        own["sampling"] = redact(served.sampling.model_dump())
-        return {"id": name, "object": "model", "created": created, "owned_by": "stemloop", **own}
+    def model_card(name: str) -> Json:
+        served = find_model(name)
+        extra: Json = {"root": served.name, "max_model_len": served.context}
+        extra["sampling"] = redact(served.sampling.model_dump())
+        return {"id": name, "object": "model", "created": created, "owned_by": "stemloop", **extra}
 
     @router.post("/chat/completions")
-    async def chat(asked: ChatRequest) -> Response:
-        served, began = admit(asked)
-        asked, limit = with_defaults(asked, served), served.sampling.max_new_tokens
-        prompt = await asyncio.to_thread(chat_prompt, asked, served.chat, served.context, limit)
-        return Completion(desk, served, asked, [prompt], began)
+    async def chat(request: ChatRequest) -> Response:
+        served, start_time = admit(request)
+        request, limit = with_defaults(request, served), served.sampling.max_new_tokens
+        prompt = await asyncio.to_thread(
+            build_chat_prompt, request, served.chat, served.context, limit
+        )
+        return CompletionResponse(server, served, request, [prompt], start_time)
 
     @router.post("/completions")
-    async def complete(asked: CompletionRequest) -> Response:
-        served, began = admit(asked)
-        asked, limit = with_defaults(asked, served), served.sampling.max_new_tokens
-        prompts = await asyncio.to_thread(text_prompts, asked, served.chat, served.context, limit)
-        return Completion(desk, served, asked, prompts, began)
+    async def complete(request: CompletionRequest) -> Response:
+        served, start_time = admit(request)
+        request, limit = with_defaults(request, served), served.sampling.max_new_tokens
+        prompts = await asyncio.to_thread(
+            build_text_prompts, request, served.chat, served.context, limit
+        )
+        return CompletionResponse(server, served, request, prompts, start_time)
 
     @router.get("/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [card(models.names[0])]}
+        return {"object": "list", "data": [model_card(models.names[0])]}
 
     @router.get("/models/{name:path}")
     async def one_model(name: str) -> Json:
-        return card(name)
+        return model_card(name)
 
     return router
 
@@ -78,44 +86,44 @@ def openai_routes(models: Models, desk: Desk) -> APIRouter:
 def recording_routes(recorder: Recorder | None) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
-    def record() -> Recorder:
+    def require_recorder() -> Recorder:
         if recorder is None:
-            raise Problem(404, "this server records nothing; start it with --record FILE")
+            raise ApiError(404, "this server records nothing; start it with --record FILE")
         return recorder
 
     @router.post("/feedback")
     def feedback(given: Feedback) -> Json:
         try:
-            return record().attach(given)
+            return require_recorder().attach(given)
         except ValueError as error:
-            raise Problem(400, f"this feedback can't be stored: {error}") from error
+            raise ApiError(400, f"this feedback can't be stored: {error}") from error
 
     @router.post("/traces")
     async def traces(request: Request) -> Response:
-        target, kind = record(), request.headers.get("content-type", "")
+        target, kind = require_recorder(), request.headers.get("content-type", "")
         try:
-            export = await asyncio.to_thread(read_export, await request.body(), kind)
+            export = await asyncio.to_thread(parse_otlp_body, await request.body(), kind)
             await asyncio.to_thread(target.append, export)
         except ValueError as error:
             cause = str(error).removeprefix("not an OTLP export: ")
-            raise Problem(400, f"not an OTLP export: {cause}") from error
-        if "protobuf" in kind:  # an empty message says that all was taken
+            raise ApiError(400, f"not an OTLP export: {cause}") from error
+        if "protobuf" in kind:  # an empty message means that every span was accepted
             return Response(b"", media_type="application/x-protobuf")
         return Response(b"{}", media_type="application/json")
 
     return router
 
 
-def status_routes(models: Models, desk: Desk) -> APIRouter:
-    router, engine = APIRouter(), desk.engine
+def status_routes(models: ModelWatcher, server: ServerState) -> APIRouter:
+    router, engine = APIRouter(), server.engine
     for name, text, read in (
         ("replies_running", "Replies being sampled", lambda: len(engine.running)),
-        ("replies_queued", "Replies that hold a place in the queue", lambda: desk.taken),
+        ("replies_queued", "Replies waiting or running", lambda: server.queued),
         ("computed_tokens", "Tokens run through the model so far", lambda: engine.computed_tokens),
-        ("model_switches", "Times that the alias was followed", lambda: models.switches),
+        ("model_switches", "Model swaps after the alias moved", lambda: models.switches),
         ("model_behind", "1 while the alias's model fails to load", lambda: bool(models.failure)),
     ):
-        desk.metrics.gauge(name, text).set_function(read)
+        server.metrics.gauge(name, text).set_function(read)
 
     @router.get("/health")
     async def health() -> Json:
@@ -123,6 +131,6 @@ def status_routes(models: Models, desk: Desk) -> APIRouter:
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(server.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return router

@@ -1,4 +1,4 @@
-"""`serve`: check everything, then put the server together."""
+"""`serve`: checks the options, and assembles the server from its parts."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from stemloop.model.chat_format import load_chat_format
 from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.options import ServeOptions
 from stemloop.records import Json, Request, SamplingParams
-from stemloop.runs.registry import Registry, is_reference, parse
+from stemloop.runs.registry import Registry, is_reference, parse_reference
 from stemloop.serving.config import SamplingSettings, ServeConfig
 from stemloop.utils.console import show_progress
 from stemloop.utils.error_handling import translate_errors
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from stemloop.model.policy import Policy
     from stemloop.serving.engine import Engine
-    from stemloop.serving.served_model import Models, Served, Version
+    from stemloop.serving.served_model import ModelTarget, ModelWatcher, ServedModel
 
 log = logging.getLogger("stemloop")
 
@@ -38,61 +38,62 @@ def serve(
     on_ready: Callable[[Json], object] | None = None,
     **options: Unpack[ServeOptions],
 ) -> None:
-    """Serve a model with OpenAI's routes, until interrupted.
+    """Serve a model through an OpenAI-compatible API, until interrupted.
 
-    `on_ready` gets {"url", "model"} once requests are being answered.
+    `on_ready` is called with {"url", "model"} once the server answers requests.
     """
     with (
         show_progress(),
         translate_errors(),
-        serving(load_config(ServeConfig, config, options)) as where,
+        open_server(load_config(ServeConfig, config, options)) as address,
     ):
         with suppress(ValueError):  # only the main thread gets signals
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            # A terminal that closes must not cost sessions their weights. nohup ignores it.
+            # Also stop cleanly when the terminal closes, so sessions are saved. Not under nohup.
             if os.name == "posix" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
                 signal.signal(signal.SIGHUP, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             if on_ready:
-                on_ready(where)
+                on_ready(address)
             threading.Event().wait()
         log.info("stopping, once the requests under way are answered")
 
 
 @contextmanager
-def serving(config: ServeConfig) -> Iterator[Json]:
+def open_server(config: ServeConfig) -> Iterator[Json]:
+    """Run the server in other threads during the block, and yield its `url` and `model`."""
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         require(module, "serve", "serve")
-    from stemloop.serving.app import listening, make_app, reserve
+    from stemloop.serving.app import bind_socket, make_app, serve_in_thread
 
-    key = _key(config)
+    key = _api_key(config)
     if config.train:
         check_writable(Path(config.checkpoints).expanduser(), folder=True)
     with ExitStack() as stack:
-        listener = stack.enter_context(reserve(config.host, config.port))
+        listener = stack.enter_context(bind_socket(config.host, config.port))
         resolve_model(config.model, registry=config.registry)
         from stemloop.serving import routes
-        from stemloop.serving.completions import Desk
+        from stemloop.serving.completions import ServerState
         from stemloop.serving.engine import Engine
         from stemloop.serving.metrics import Metrics
         from stemloop.serving.recorder import Recorder
 
         recorder = Recorder(Path(config.record).expanduser()) if config.record else None
-        models = stack.enter_context(closing(_models(config, Loader(config))))
+        models = stack.enter_context(closing(_watch_model(config, ModelLoader(config))))
         engine = stack.enter_context(closing(Engine()))
-        desk = Desk(engine, Metrics(), recorder, config.max_queue)
+        server = ServerState(engine, Metrics(), recorder, config.max_queue)
         routers = [
-            routes.openai_routes(models, desk),
+            routes.openai_routes(models, server),
             routes.recording_routes(recorder),
-            routes.status_routes(models, desk),
-            *_training(config, models.names, engine, stack),
+            routes.status_routes(models, server),
+            *_training_routes(config, models.names, engine, stack),
         ]
-        app = make_app(routers, key, config.max_body_bytes, desk.metrics)
-        url = stack.enter_context(listening(app, listener))
+        app = make_app(routers, key, config.max_body_bytes, server.metrics)
+        url = stack.enter_context(serve_in_thread(app, listener))
         yield {"url": url, "model": models.names[0]}
 
 
-def _training(
+def _training_routes(
     config: ServeConfig, names: list[str], engine: "Engine", stack: ExitStack
 ) -> list["APIRouter"]:
     from stemloop.serving.session_routes import (
@@ -105,11 +106,9 @@ def _training(
 
     if not config.train:
         return [no_training_routes(), no_tinker_routes("start this server with --train")]
-    version = _wanted(config)
-    source, config = (
-        resolve_model(version.name, registry=config.registry),
-        config.with_defaults(version.tested),
-    )
+    version = _find_target(config)
+    source = resolve_model(version.name, registry=config.registry)
+    config = config.with_defaults(version.tested)
     if source.name != config.model and is_reference(source.name):
         log.warning("sessions stay on %s, wherever %s moves", source.name, config.model)
         names = [source.name, *filter(None, [config.name])]
@@ -128,7 +127,7 @@ def _training(
     return [own, *tinker_routes(service, config.max_body_bytes)]
 
 
-def _key(config: ServeConfig) -> str | None:
+def _api_key(config: ServeConfig) -> str | None:
     from stemloop.serving.middleware import is_loopback
 
     key = (config.api_key or os.environ.get("STEMLOOP_API_KEY", "")).strip() or None
@@ -140,41 +139,42 @@ def _key(config: ServeConfig) -> str | None:
     return key
 
 
-def _models(config: ServeConfig, loader: "Loader") -> "Models":
-    from stemloop.serving.served_model import Models
+def _watch_model(config: ServeConfig, loader: "ModelLoader") -> "ModelWatcher":
+    from stemloop.serving.served_model import ModelWatcher
 
     given, names = config.model, [*filter(None, [config.name]), config.model]
     if not _in_registry(given):
-        fixed = _wanted(config)
-        return Models(names, lambda: fixed, loader.load)
-    return Models([*names, parse(given)[0]], lambda: _wanted(config), loader.load)
+        fixed = _find_target(config)
+        return ModelWatcher(names, lambda: fixed, loader.load)
+    names.append(parse_reference(given)[0])
+    return ModelWatcher(names, lambda: _find_target(config), loader.load)
 
 
 def _in_registry(model: str) -> bool:
     return is_reference(model) and not Path(model).exists()
 
 
-def _wanted(config: ServeConfig) -> "Version":
-    from stemloop.serving.served_model import Version
+def _find_target(config: ServeConfig) -> "ModelTarget":
+    from stemloop.serving.served_model import ModelTarget
 
     if not _in_registry(config.model):
-        return Version(config.model, SamplingSettings())
+        return ModelTarget(config.model, SamplingSettings())
     reference, version = Registry(config.registry).find(config.model)
-    return Version(reference, SamplingSettings.of(reference, version))
+    return ModelTarget(reference, SamplingSettings.of(reference, version))
 
 
-class Loader:
-    """Holds on to the latest base model, so that another adapter on it is quick to load."""
+class ModelLoader:
+    """Keeps the latest base model in memory, so that another adapter on it loads quickly."""
 
     def __init__(self, config: ServeConfig) -> None:
         self.config = config
         self._base: Policy | None = None
 
-    def load(self, version: "Version") -> "Served":
+    def load(self, version: "ModelTarget") -> "ServedModel":
         from stemloop.model.hardware import release_memory
-        from stemloop.model.loading import on_base
+        from stemloop.model.loading import load_on_base
         from stemloop.sampler.sampler import local_sampler
-        from stemloop.serving.served_model import Served
+        from stemloop.serving.served_model import ServedModel
         from stemloop.sessions.shared_model import load_base_policy
 
         name, config = version.name, self.config.with_defaults(version.tested)
@@ -189,15 +189,15 @@ class Loader:
         release_memory()
         chat, context = load_chat_format(source, config, uses_tools=True)
         self._base = load_base_policy(source, chat.tokenizer, config.backend)
-        sampler = local_sampler(on_base(self._base, source, config.backend, None))
+        sampler = local_sampler(load_on_base(self._base, source, config.backend, None))
         # A model that can't answer fails here, not at the first request.
         sampler.sample([Request(chat.encode("Hello"), [0])], SamplingParams(2, 1.0, frozenset()))
         context = min(config.max_context or context, context)
-        return Served(name, source.fingerprint, chat, context, sampler, sampling)
+        return ServedModel(name, source.fingerprint, chat, context, sampler, sampling)
 
 
 def _check_unchanged(source: ModelSource, registry: Registry) -> None:
-    if not source.matches(registry.find(source.name)[1]["sha256"]):
+    if not source.matches(registry.find(source.name)[1].sha256):
         raise InputError(
             f"the files of {source.name}, or its base, have changed since its promotion"
         )

@@ -1,36 +1,35 @@
-"""The model that is being served, which follows a registry alias."""
+"""The served model, and swapping it without downtime when its registry alias moves."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 from stemloop.chat.template import ChatFormat
 from stemloop.errors import first_line
 from stemloop.serving.config import SamplingSettings
+from stemloop.utils.timeouts import run_in_thread
 
 if TYPE_CHECKING:
     from stemloop.sampler.sampler import PlainSampler
 
 log = logging.getLogger("stemloop")
 
-POLL, RETRY = 0.5, 30.0  # seconds
+POLL_SECONDS, RETRY_SECONDS = 0.5, 30.0
 
 
 @dataclass(frozen=True)
-class Version:
-    """A model's name, and what it was tested with. A change of either loads it again."""
+class ModelTarget:
+    """The model to serve, and its tested settings. If either changes, it is loaded again."""
 
     name: str
     tested: SamplingSettings
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     name: str
     sha256: str
     chat: ChatFormat
@@ -39,38 +38,24 @@ class Served:
     sampling: SamplingSettings  # for requests that don't give their own
 
 
-def _in_passing(load: Callable[[Version], Served], version: Version) -> Served:
-    """In a thread that ends, and takes torch's helper threads with it.
+class ModelWatcher:
+    """Polls `find_target` in a thread, and loads a new target into `current`.
 
-    While a second thread has helpers, OpenMP lets the engine's sleep after every operation.
-    """
-    outcome: Future[Served] = Future()
-
-    def work() -> None:
-        try:
-            outcome.set_result(load(version))
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=work, name="loading", daemon=True).start()
-    return outcome.result()
-
-
-class Models:
-    """A request keeps the `current` that it began with, so a change drops none.
-
-    `wanted` gives the version that should be served, and `load` loads it.
+    A request keeps the model that it started with, so a swap drops no request.
     """
 
     def __init__(
-        self, names: list[str], wanted: Callable[[], Version], load: Callable[[Version], Served]
+        self,
+        names: list[str],
+        find_target: Callable[[], ModelTarget],
+        load: Callable[[ModelTarget], ServedModel],
     ) -> None:
-        self.names, self._wanted, self._load = names, wanted, partial(_in_passing, load)
-        self._loaded = wanted()
+        self.names, self._find_target, self._loader = names, find_target, load
+        self._loaded = find_target()
         self.current = self._load(self._loaded)
         self.failure: str | None = None
         self.switches = 0
-        self._failed: tuple[Version | None, float] = None, 0.0
+        self._failed: tuple[ModelTarget | None, float] = None, 0.0
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="alias", daemon=True)
         self._thread.start()
@@ -79,8 +64,13 @@ class Models:
         self._closed.set()
         self._thread.join()
 
+    def _load(self, target: ModelTarget) -> ServedModel:
+        # In a short-lived thread, so that torch's OpenMP pool for it ends too. While a second pool
+        # exists, the engine's pool sleeps after every operation, which is slow.
+        return run_in_thread(lambda: self._loader(target))[0].result()
+
     def _follow(self) -> None:
-        while not self._closed.wait(POLL):
+        while not self._closed.wait(POLL_SECONDS):
             try:
                 self._refresh()
             except Exception as error:
@@ -89,11 +79,11 @@ class Models:
                 self.failure = cause
 
     def _refresh(self) -> None:
-        if (version := self._wanted()) != self._loaded:
-            if version == self._failed[0] and time.monotonic() < self._failed[1]:
+        if (target := self._find_target()) != self._loaded:
+            if target == self._failed[0] and time.monotonic() < self._failed[1]:
                 return
-            self._failed = version, time.monotonic() + RETRY
-            self.current = self._load(version)
-            self._loaded, self._failed, self.switches = version, (None, 0.0), self.switches + 1
+            self._failed = target, time.monotonic() + RETRY_SECONDS
+            self.current = self._load(target)
+            self._loaded, self._failed, self.switches = target, (None, 0.0), self.switches + 1
             log.info("now serving %s", self.current.name)
         self.failure = None

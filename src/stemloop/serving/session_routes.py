@@ -12,7 +12,7 @@ from stemloop.chat.json_text import dumps
 from stemloop.records import Json
 from stemloop.serving.engine import Engine
 from stemloop.serving.open_sessions import Lease, Leases, wait_for
-from stemloop.serving.openai_errors import Problem
+from stemloop.serving.openai_errors import ApiError
 from stemloop.sessions import messages
 from stemloop.sessions.shared_model import SharedModel
 from stemloop.sessions.worker import SessionWorker
@@ -99,7 +99,7 @@ def training_routes(
             if number and latest and number <= latest[0]:
                 if (number, operation) != latest[:2]:
                     cause = f"operation {latest[0]} has been made since; count on from it"
-                    raise Problem(409, cause)
+                    raise ApiError(409, cause)
                 result = latest[2]
             else:
                 lease.track(result := engine.call(lambda: worker.result().handle(body)))
@@ -113,7 +113,7 @@ def training_routes(
     async def fetch_file(session: Id, name: FileName) -> Response:
         worker = await wait_for(leases.get(session).value.worker)
         if not (file := worker.transfer_folder / name).exists():
-            raise Problem(404, f"{name} has not been packed")
+            raise ApiError(404, f"{name} has not been packed")
         return FileResponse(file, media_type="application/octet-stream")
 
     @router.put("/files/{name}")
@@ -122,10 +122,10 @@ def training_routes(
     ) -> Json:
         worker, part = await wait_for(leases.get(session).value.worker), await request.body()
         if offset + len(part) > MAX_FILE_BYTES:
-            raise Problem(413, f"a file may hold {MAX_FILE_BYTES:,} bytes")
+            raise ApiError(413, f"a file may hold {MAX_FILE_BYTES:,} bytes")
         with (worker.transfer_folder / name).open("ab") as file:
             if offset > file.tell():
-                raise Problem(409, f"{name} has only {file.tell()} bytes so far")
+                raise ApiError(409, f"{name} has only {file.tell()} bytes so far")
             file.truncate(offset)
             file.write(part)
         return {"bytes": offset + len(part)}
@@ -139,7 +139,7 @@ def no_training_routes() -> APIRouter:
 
     @router.put("/v1/sessions/{session}")
     async def refuse(session: str) -> None:
-        raise Problem(404, "this server does not train; start it with --train")
+        raise ApiError(404, "this server does not train; start it with --train")
 
     return router
 
@@ -151,6 +151,6 @@ def no_tinker_routes(cause: str) -> APIRouter:
     @router.api_route("/api/v1/{rest:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
     async def refuse(rest: str, request: Request) -> None:
         # Not 501: the SDK retries any 5xx for minutes.
-        raise Problem(404, f"{request.method} /api/v1/{rest[:200]}: {cause}")
+        raise ApiError(404, f"{request.method} /api/v1/{rest[:200]}: {cause}")
 
     return router

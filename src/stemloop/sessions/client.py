@@ -37,7 +37,7 @@ def session(
     `load`. The other options are `backend`, `template_args` and `registry`, as for `grpo`.
     """
     from stemloop.config_loader import load_config
-    from stemloop.model.config import ModelOptions
+    from stemloop.model.config import ModelConfig
     from stemloop.model.resolve import resolve_model
     from stemloop.sessions.shared_model import SharedModel
     from stemloop.sessions.worker import SessionWorker
@@ -45,7 +45,7 @@ def session(
 
     request = validate(requests.Open(None, lora_rank, lora_alpha, lora_targets, seed))
     with show_progress():
-        config = load_config(ModelOptions, None, options)
+        config = load_config(ModelConfig, None, options)
         source = resolve_model(model, registry=config.registry)
         shared = SharedModel(source, config, checkpoints, [source.name])
         return Session(InProcessTransport(SessionWorker(shared, request)), seed)

@@ -9,8 +9,8 @@ from typing import Any
 
 from stemloop.errors import InputError, check_version
 from stemloop.model.chat_format import load_chat_format
-from stemloop.model.config import BackendConfig, LoraConfig, ModelOptions
-from stemloop.model.loading import load_policy, needs_4bit, on_base
+from stemloop.model.config import BackendConfig, LoraConfig, ModelConfig
+from stemloop.model.loading import load_on_base, load_policy, needs_4bit
 from stemloop.model.policy import Policy
 from stemloop.model.resolve import ModelSource
 from stemloop.records import Json
@@ -31,7 +31,7 @@ class SharedModel:
     def __init__(
         self,
         source: ModelSource,
-        config: ModelOptions,
+        config: ModelConfig,
         checkpoints: str | Path,
         names: list[str],
         max_context: int | None = None,
@@ -53,7 +53,7 @@ class SharedModel:
         raise InputError(f"this server was started with {self.names[0]}, not {model[:200]}")
 
     def load_adapter(self, source: ModelSource, lora: LoraConfig | None, seed: int = 0) -> Policy:
-        policy = on_base(self.base, source, self.backend, lora, seed)
+        policy = load_on_base(self.base, source, self.backend, lora, seed)
         return replace(policy, tokenizer=self.chat.tokenizer)
 
     def checkpoint_path(self, name: str) -> Path:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stemloop.chat.messages import call_message
 from stemloop.errors import InputError
-from stemloop.learner.learner import OPTIMIZER, LocalLearner
+from stemloop.learner.learner import OPTIMIZER_FILE, LocalLearner
 from stemloop.model.config import LoraConfig
 from stemloop.model.resolve import ADAPTER_CONFIG, ModelSource
 from stemloop.protocols import Loss
@@ -173,7 +173,7 @@ class SessionWorker(Worker):
         return synced
 
     def _load(self, folder: Path, name: str, optimizer: bool) -> common.Synced:
-        if optimizer and not (folder / OPTIMIZER).exists():
+        if optimizer and not (folder / OPTIMIZER_FILE).exists():
             raise InputError(f"{name} was saved without its optimizer")
         settings = files.read_json(folder / ADAPTER_CONFIG)
         valid = validate(messages.Open(None, settings.get("r", 0), settings.get("lora_alpha", 0)))

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from stemloop.model.prefix_tree import Tokens, common
+from stemloop.model.prefix_tree import Tokens, common_prefix_length
 
 MAX_REMEMBERED_PROMPTS = 2**16
 
@@ -39,7 +39,7 @@ def partition_batch(
     """
     order = sorted(range(len(sequences)), key=lambda i: tuple(sequences[i]))
     rows = [sequences[i] for i in order]
-    shared = [0, *(common(a, b) if share_prefixes else 0 for a, b in pairwise(rows))]
+    shared = [0, *(common_prefix_length(a, b) if share_prefixes else 0 for a, b in pairwise(rows))]
 
     def cut(max_size: int) -> list[list[int]]:
         parts: list[list[int]] = []

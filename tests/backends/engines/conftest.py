@@ -80,7 +80,7 @@ class Rig:
     def update(self, version, size=0.1):
         """Move each trained tensor by a share of its own spread, and load the result."""
         generator = torch.Generator().manual_seed(version)
-        for tensor in self.policy.trained().values():
+        for tensor in self.policy.trained_parameters().values():
             noise = torch.randn(tensor.shape, generator=generator).to(tensor)
             tensor.data += size * tensor.data.std() * noise
         self.load(version)

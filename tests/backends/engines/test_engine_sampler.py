@@ -228,7 +228,7 @@ def test_an_update_that_is_not_applied_is_found_however_small(rig, rank, monkeyp
     replica.engine.ignores_updates = True
     rig.open([AttachedServer(replica.url)], rank)
     for version, size in enumerate([0, 1e-7, 1e-4], 1):
-        for tensor in rig.policy.trained().values():
+        for tensor in rig.policy.trained_parameters().values():
             tensor.data[..., 0] += size * 10
         if version < 3:
             rig.load(version)

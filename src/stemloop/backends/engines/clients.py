@@ -12,7 +12,7 @@ from typing import Any
 import httpx2
 
 from stemloop.errors import InputError, StemloopError, first_line
-from stemloop.model.engine_config import KEY_VARIABLE
+from stemloop.model.config import KEY_VARIABLE
 from stemloop.records import Json, SamplingParams
 from stemloop.utils.retry import RetryPolicy, TransientError
 from stemloop.utils.secrets import HIDDEN, scrub

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from stemloop.errors import StemloopError
 from stemloop.model.config import BackendConfig
-from stemloop.model.loading import reading
+from stemloop.model.loading import translate_load_errors
 from stemloop.model.resolve import ModelSource
 from stemloop.protocols import Learner
 from stemloop.records import Datum, SamplingParams, Turn
@@ -38,7 +38,7 @@ class LogprobCheck:
         self, config: BackendConfig, source: ModelSource, learner: Learner, probe: Probe
     ) -> None:
         self.config, self.source, self.learner, self.probe = config, source, learner, probe
-        with reading(source.name):
+        with translate_load_errors(source.name):
             tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder)
         self.prompts = [tokenizer.encode(text) for text in PROBE_PROMPTS]
         self._first_turns: list[Turn] = []

@@ -20,7 +20,7 @@ from stemloop.backends.engines.clients import VERSION_PREFIX, WeightVersion
 from stemloop.backends.engines.logprob_check import LogprobCheck
 from stemloop.backends.engines.replica import Replica, Server
 from stemloop.errors import InputError, StemloopError
-from stemloop.learner.colocated import Colocated
+from stemloop.learner.colocated import ColocatedLearner
 from stemloop.model.config import BackendConfig
 from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.protocols import Learner, Weights
@@ -59,7 +59,9 @@ class EngineSampler:
         lora_rank: int | None,
         folder: Path,
     ) -> None:
-        self.learner = Colocated(learner, self._sleep) if learner and config.colocate else learner
+        self.learner = (
+            ColocatedLearner(learner, self._sleep) if learner and config.colocate else learner
+        )
         self._adapter, self._folder = bool(lora_rank), folder.resolve()
         self._logprob_check = self.learner and LogprobCheck(
             config, source, self.learner, self._probe
@@ -142,7 +144,7 @@ class EngineSampler:
                 )
         if source.base:
             source.check_base()
-            self._wake(WeightVersion(0, _version_name(0), source.with_weights(), adapter=True))
+            self._wake(WeightVersion(0, _version_name(0), source.fetch_weights(), adapter=True))
 
     def _save(self, learner: Learner, version: int) -> WeightVersion:
         folder = self._folder / (name := _version_name(version))

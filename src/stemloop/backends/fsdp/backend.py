@@ -37,7 +37,7 @@ class FsdpBackend(Backend):
         with scratch_folder(self.config) as folder:  # fail now, not at the first checkpoint
             group.send(ranks.CheckFolder(Path(folder).absolute()))
         for source in {self.source, self.source.root}:
-            source.with_weights()  # download once here, not in each rank
+            source.fetch_weights()  # download once here, not in each rank
         loaded = group.query(ranks.LoadLearner(self.spec), ranks.Loaded)
         self._learner = WorkerLearner(group, tokenizer, loaded.uses_prefix_tree)
         return f"{group.size} rank{'s' * (group.size > 1)}, {loaded.description}"

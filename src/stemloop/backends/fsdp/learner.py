@@ -12,9 +12,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from stemloop.learner.forward_backward import Pace, T
-from stemloop.learner.learner import OPTIMIZER, SHARDS, LocalLearner
-from stemloop.learner.shards import MOMENTS, local, own_rows, write_moments
+from stemloop.learner.forward_backward import RankSync, T
+from stemloop.learner.learner import MOMENTS_FOLDER, OPTIMIZER_FILE, LocalLearner
+from stemloop.learner.shards import MOMENTS, local_shard, slice_for_rank, write_moments
 from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.model.loading import load_policy
 from stemloop.model.policy import Policy
@@ -34,16 +34,16 @@ class _Root(nn.Module):
         return run()
 
 
-class _LockStep(Pace):
+class _LockStep(RankSync):
     """Keeps the ranks in step: while any rank has a forward pass to run, all of them run one."""
 
-    in_step = True
+    lockstep = True
 
     def __init__(self, root: Any) -> None:
         self.root = root
 
-    def more(self, mine: bool) -> bool:
-        return bool(_all_reduce_sum(float(mine)))
+    def any_rank(self, has_work: bool) -> bool:
+        return bool(_all_reduce_sum(float(has_work)))
 
     def forward(self, run: Callable[[], T]) -> T:
         result: T = self.root(run)
@@ -106,11 +106,11 @@ class ShardedLearner(LocalLearner):
         self.lora = lora
         policy = load_policy(source, None, backend, lora, seed, mapped=True)
         self.root = _shard(policy, not lora.rank, backend.cpu_offload)
-        self.pace = _LockStep(self.root)
+        self.rank_sync = _LockStep(self.root)
         super().__init__(policy)
 
     def keep_reference(self) -> None:
-        self.reference = [local(p).clone() for p in self.trained.values()]
+        self.reference = [local_shard(p).clone() for p in self.trained.values()]
 
     def _run(
         self, data: Sequence[Datum], loss: Loss | None, temperature: float
@@ -121,15 +121,15 @@ class ShardedLearner(LocalLearner):
                 module.reshard()  # a parameter that stayed gathered would miss the next update
         return output
 
-    def _swap(self, tensors: list[Tensor]) -> None:
+    def _swap_weights(self, tensors: list[Tensor]) -> None:
         """Swap in place, because FSDP keeps its own view of each shard."""
-        for i, shard in enumerate(map(local, self.trained.values())):
+        for i, shard in enumerate(map(local_shard, self.trained.values())):
             previous = shard.clone()
             shard.copy_(tensors[i])
             tensors[i] = previous
 
-    def _clip(self, max_norm: float) -> float:
-        gradients = [local(p.grad) for p in self.trained.values() if p.grad is not None]
+    def _clip_gradients(self, max_norm: float) -> float:
+        gradients = [local_shard(p.grad) for p in self.trained.values() if p.grad is not None]
         local_norm = float(torch.nn.utils.get_total_norm(gradients))
         norm = float(_all_reduce_sum(local_norm * local_norm) ** 0.5)
         if norm > max_norm:
@@ -147,12 +147,12 @@ class ShardedLearner(LocalLearner):
             buffers = {n: b.cpu() for n, b in self.policy.model.named_buffers() if n in persistent}
             self.policy.save(folder, buffers | state)
         if optimizer:
-            rest = self._moments()
+            rest = self._optimizer_tensors()
             moments = {key: rest.pop(key) for key in list(rest) if key.endswith(MOMENTS)}
             if moments:
-                write_moments(folder / SHARDS, moments)
+                write_moments(folder / MOMENTS_FOLDER, moments)
             if is_writer:
-                save_file(rest, folder / OPTIMIZER)
+                save_file(rest, folder / OPTIMIZER_FILE)
 
     def _restore_weights(self, folder: Path) -> None:
         tensors: Mapping[str, Tensor]
@@ -162,11 +162,11 @@ class ShardedLearner(LocalLearner):
         else:
             saved = ModelSource(str(folder), folder, False)
             on_cpu = BackendConfig(device="cpu", prefix_tree=False)
-            tensors = load_policy(saved, None, on_cpu, self.lora, mapped=True).trained()
+            tensors = load_policy(saved, None, on_cpu, self.lora, mapped=True).trained_parameters()
         for name, parameter in self.trained.items():
-            local(parameter).copy_(own_rows(tensors[name].detach()))
+            local_shard(parameter).copy_(slice_for_rank(tensors[name].detach()))
 
-    def _own(self, whole: Tensor, like: Tensor) -> Tensor:
+    def _local_part(self, whole: Tensor, like: Tensor) -> Tensor:
         part = torch.empty_like(like.detach())
-        local(part).copy_(own_rows(whole))
+        local_shard(part).copy_(slice_for_rank(whole))
         return part

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stemloop.model.config import UNREPORTED
+from stemloop.model.config import RAY_TELEMETRY_OFF
 
 
 def telemetry_off_env(home: Path) -> dict[str, str]:
@@ -14,6 +14,6 @@ def telemetry_off_env(home: Path) -> dict[str, str]:
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
         "HOME": str(home),
-        **UNREPORTED,
+        **RAY_TELEMETRY_OFF,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes Ray bind to loopback, on Linux too
     }

@@ -15,7 +15,7 @@ from stemloop.launchers.azure.validation import GROUP, WORD, matches
 from stemloop.launchers.config import IMAGE_PLACEHOLDER, LaunchConfig
 from stemloop.launchers.local_models import model_files
 from stemloop.launchers.spec import Files, Handle, JobSpec, JobStatus
-from stemloop.model.config import UNREPORTED
+from stemloop.model.config import RAY_TELEMETRY_OFF
 from stemloop.records import Json
 from stemloop.utils.azure_identity import sign_in
 
@@ -292,7 +292,7 @@ def _job_body(spec: JobSpec, stamp: str, inputs: dict[str, str], run: str | None
         "tags": {TAG: spec.name},
         "command": command_job.shell_command(spec, ray=True),
         "environmentImageReference": job.image or IMAGE_PLACEHOLDER,
-        "environmentVariables": command_job.VARIABLES | UNREPORTED | job.variables,
+        "environmentVariables": command_job.VARIABLES | RAY_TELEMETRY_OFF | job.variables,
         "computeId": job.compute or COMPUTE_FORM,
         "resources": {
             "instanceCount": job.nodes,

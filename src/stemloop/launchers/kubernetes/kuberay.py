@@ -7,7 +7,7 @@ from stemloop.launchers.kubernetes import pods, preflight
 from stemloop.launchers.kubernetes.client import Cluster
 from stemloop.launchers.kubernetes.operator_target import OperatorTarget, Workload
 from stemloop.launchers.spec import JobSpec, JobStatus, check_name
-from stemloop.model.config import UNREPORTED
+from stemloop.model.config import RAY_TELEMETRY_OFF
 from stemloop.records import Json
 
 MAX_NAME = 47  # KubeRay's limit
@@ -50,8 +50,11 @@ class KubeRayTarget(OperatorTarget):
         ]
 
     def _pod_groups(self, spec: JobSpec, work: Workload) -> list[preflight.PodGroup]:
-        job, no_telemetry = spec.job, [{"name": k, "value": v} for k, v in UNREPORTED.items()]
-        variables = [each for each in work.variables if each["name"] not in UNREPORTED]
+        job, no_telemetry = (
+            spec.job,
+            [{"name": k, "value": v} for k, v in RAY_TELEMETRY_OFF.items()],
+        )
+        variables = [each for each in work.variables if each["name"] not in RAY_TELEMETRY_OFF]
         # Without this file in HOME, Ray's head probes the metadata addresses of three clouds.
         config_map = {"name": "ray", "configMap": {"name": f"{spec.name}-ray"}}
         mounts = {f"{pods.HOME}/{CLUSTER_CONFIG}": config_map | {"subPath": CLUSTER_CONFIG}}

@@ -5,24 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stemloop.errors import InputError
+from stemloop.model.families import FAMILIES, why_no_prefix_tree
 from stemloop.model.resolve import ADAPTER_CONFIG
 from stemloop.records import Json
 from stemloop.runs.registry import Registry, is_reference
 from stemloop.utils.files import read_json
 
-_GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
-_GEMMA3 = _GEMMA | {"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4}
-# The families that are counted exactly, with transformers' defaults for what their files omit.
-FAMILIES: dict[str, Json] = {
-    "llama": {},
-    "mistral": {"num_key_value_heads": 8},
-    "qwen2": {},
-    "qwen3": {"head_dim": 128},
-    "gemma": _GEMMA,
-    "gemma2": _GEMMA | {"attn_logit_softcapping": 50.0},
-    "gemma3_text": _GEMMA3 | {"max_position_embeddings": 131072},
-    "gemma3": _GEMMA3 | {"max_position_embeddings": 131072},
-}
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -118,8 +106,6 @@ def read_shape(folder: Path, name: str) -> ModelShape:
         inner = size("intermediate_size")
     qkv = (heads + 2 * kv_heads) * dim
     biases = qkv if family == "qwen2" else (qkv + hidden) * bool(config.get("attention_bias"))
-    rope = f"{config.get('rope_scaling')} {config.get('rope_parameters')}"
-    no_tree = "dynamic" in rope or "longrope" in rope or config.get("use_bidirectional_attention")
     vision = 0
     if family == "gemma3":
         tower = outer.get("vision_config")
@@ -140,7 +126,7 @@ def read_shape(folder: Path, name: str) -> ModelShape:
         norms=4 if family.startswith(("gemma2", "gemma3")) else 2,
         qk_norm=family.startswith(("qwen3", "gemma3")),
         softcap=bool(config.get("attn_logit_softcapping")),
-        supports_prefix_tree=family in FAMILIES and not no_tree,
+        supports_prefix_tree=not why_no_prefix_tree(family, config),
         bias_params=biases + (2 * inner + hidden) * bool(config.get("mlp_bias")),
         expert_params=experts,
         vision_params=vision,
@@ -174,8 +160,8 @@ def find_config_folder(model: str, registry: str | None, adapter: bool = True) -
         with suppress(InputError):
             store = Registry(registry)
             version = store.find(model)[1]
-            folder = store.folder(version["sha256"])
-            base = store.folder(version["base"]["sha256"]) if version["base"] else None
+            folder = store.folder(version.sha256)
+            base = store.folder(version.base["sha256"]) if version.base else None
     elif not folder.exists():
         folder = _find_in_hub_cache(model) or folder
     if base and base.is_dir():

@@ -27,7 +27,7 @@ from stemloop.recipes.loop_config import (
     with_placeholders,
 )
 from stemloop.records import Json
-from stemloop.runs.registry import parse
+from stemloop.runs.registry import parse_reference
 from stemloop.serving.config import ServeConfig
 from stemloop.train.config import GrpoConfig, SftConfig
 
@@ -97,7 +97,7 @@ class _Planner:
                 return {"sft": load_config(SftConfig, file, options | {"out": ".", "data": "."})}
             case "loop":
                 loop = load_config(LoopConfig, file, options | {"out": "."})
-                model = {"model": loop.model or "@".join(parse(loop.name))}
+                model = {"model": loop.model or "@".join(parse_reference(loop.name))}
                 each = (
                     (name, validate(STAGES[name][0], with_placeholders(name, stage) | model, {}))
                     for name, stage in resolve_stage_options(loop, file, {}).items()

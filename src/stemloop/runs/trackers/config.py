@@ -1,4 +1,4 @@
-"""The options of the section `track`."""
+"""The `track` section: experiment tracking."""
 
 from typing import Annotated, Any, Literal
 
@@ -7,12 +7,12 @@ from pydantic import BeforeValidator, Field
 from stemloop.config import Float, Int, Location, Section
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
 class TrackConfig(Section):
-    to: Annotated[list[Literal["mlflow", "tensorboard", "wandb"]], BeforeValidator(_listed)] = []
+    to: Annotated[list[Literal["mlflow", "tensorboard", "wandb"]], BeforeValidator(_as_list)] = []
     """Trackers to copy the run to: any of mlflow, tensorboard and wandb."""
     project: str | None = Field(default=None, min_length=1, max_length=128)
     """MLflow's experiment, W&B's project. Default: the tracker's own variable, else stemloop."""
@@ -21,8 +21,8 @@ class TrackConfig(Section):
     mlflow_uri: Location | None = None
     """The MLflow server. Default: $MLFLOW_TRACKING_URI."""
     samples: Int = Field(default=8, ge=0, le=1000)
-    """Conversations to log from each evaluation, and from every tenth step."""
+    """The number of conversations to log from each evaluation, and from every tenth step."""
     model: bool = True
     """Upload the final model to MLflow and W&B."""
     wait: Float = Field(default=30, ge=0, le=86400)
-    """Most seconds to wait for the trackers once training has ended."""
+    """The longest wait for the trackers after training ends, in seconds."""

@@ -11,23 +11,23 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from stemloop.records import Json
-from stemloop.runs.trackers.base import Ending, Ledger, Subject, scalars
+from stemloop.runs.trackers.base import RunInfo, RunStatus, TrackerState, scalars
 from stemloop.utils.files import to_json
 
 
 class Adapter:
-    """Writes the whole run anew, so that steps which a resume does again are replaced."""
+    """Rewrites the whole run on each start, so that steps redone after a resume are replaced."""
 
-    def __init__(self, subject: Subject, ledger: Ledger) -> None:
-        folder = subject.folder / "tensorboard"
+    def __init__(self, run_info: RunInfo, state: TrackerState) -> None:
+        folder = run_info.folder / "tensorboard"
         folder.mkdir(exist_ok=True)
         for old in folder.glob("events.out.tfevents.*.stemloop"):
             old.unlink()
-        ledger.metrics, ledger.samples, ledger.redone = {}, {}, []
+        state.metrics, state.samples, state.redone = {}, {}, []
         name = f"events.out.tfevents.{time.time():.6f}.stemloop"
         self.writer = RecordWriter((folder / name).open("wb"))
         self._write(Event(file_version="brain.Event:2"))
-        self._text("config", 0, to_json(subject.params, 2))
+        self._text("config", 0, to_json(run_info.params, 2))
 
     def _write(self, event: Event) -> None:
         event.wall_time = time.time()
@@ -55,5 +55,5 @@ class Adapter:
     def log_model(self, folder: Path) -> None:
         """TensorBoard has no place for one."""
 
-    def close(self, ending: Ending) -> None:
+    def close(self, status: RunStatus) -> None:
         self.writer.close()

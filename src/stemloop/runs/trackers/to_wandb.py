@@ -6,11 +6,11 @@ from pathlib import Path
 from wandb import Settings, Table, init
 
 from stemloop.records import Json
-from stemloop.runs.trackers.base import REDONE, Ending, Ledger, Subject, scalars
+from stemloop.runs.trackers.base import REDONE_TAG, RunInfo, RunStatus, TrackerState, scalars
 
 
 class Adapter:
-    def __init__(self, subject: Subject, ledger: Ledger) -> None:
+    def __init__(self, run_info: RunInfo, state: TrackerState) -> None:
         settings = Settings(
             console="off",
             disable_code=True,
@@ -24,20 +24,20 @@ class Adapter:
             x_save_requirements=False,
         )
         self.run = init(
-            id=ledger.id,
+            id=state.id,
             resume="allow",
             reinit="finish_previous",
-            name=subject.name,
-            project=subject.project or os.environ.get("WANDB_PROJECT") or "stemloop",
-            dir=subject.folder,
-            config=subject.params,
+            name=run_info.name,
+            project=run_info.project or os.environ.get("WANDB_PROJECT") or "stemloop",
+            dir=run_info.folder,
+            config=run_info.params,
             allow_val_change=True,
             settings=settings,
         )
         # W&B's own step can't take a second row, and a step's evaluation comes after its training.
         self.run.define_metric("*", step_metric="step")
-        if ledger.redone:
-            self.run.summary[REDONE] = ", ".join(ledger.redone)
+        if state.redone:
+            self.run.summary[REDONE_TAG] = ", ".join(state.redone)
 
     def log_metrics(self, rows: list[Json]) -> None:
         for row in rows:
@@ -50,5 +50,5 @@ class Adapter:
     def log_model(self, folder: Path) -> None:
         self.run.log_artifact(str(folder), name=f"model-{self.run.id}", type="model")
 
-    def close(self, ending: Ending) -> None:
-        self.run.finish(exit_code=int(ending != "FINISHED"))
+    def close(self, status: RunStatus) -> None:
+        self.run.finish(exit_code=int(status != "FINISHED"))

@@ -1,4 +1,4 @@
-"""Trackers beside a run. Each has a process of its own, so training never waits for one."""
+"""Starting and stopping trackers. Each runs in its own process, so training never waits."""
 
 import json
 import logging
@@ -14,19 +14,19 @@ from pathlib import Path
 
 from stemloop.errors import InputError, require
 from stemloop.runs.run_dir import Run
-from stemloop.runs.trackers.base import Ending, Ledger, ledger_file
+from stemloop.runs.trackers.base import RunStatus, TrackerState, state_file
 from stemloop.runs.trackers.config import TrackConfig
 
 log = logging.getLogger("stemloop")
 
 TITLES = {"mlflow": "MLflow", "tensorboard": "TensorBoard", "wandb": "W&B"}
-WAIT_WHEN_STOPPED = 3.0
-VARIABLES = {
+WAIT_AFTER_INTERRUPT = 3.0
+WORKER_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_ASYNC_LOGGING": "false",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the worker tries again itself, without doubling
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the worker retries, and avoids duplicates
     "WANDB_ERROR_REPORTING": "false",
-    "WANDB_SERVICE": "",  # not that of the user's own wandb.init
+    "WANDB_SERVICE": "",  # don't share the service of the user's own wandb.init
     "OMP_NUM_THREADS": "1",
 }
 
@@ -36,7 +36,7 @@ def check_trackers(track: TrackConfig, run: Path) -> None:
         spec = find_spec(name)  # an import takes seconds
         if not (spec and spec.origin):  # a folder named wandb is not the library
             require(f"{__package__}.to_{name}", name, f"tracking in {TITLES[name]}")
-        Ledger.read(ledger_file(run, name))
+        TrackerState.read(state_file(run, name))
     if "mlflow" in track.to and not (track.mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI")):
         raise InputError(
             "tracking in MLflow needs a server: --set track.mlflow_uri=URL, or MLFLOW_TRACKING_URI"
@@ -45,34 +45,34 @@ def check_trackers(track: TrackConfig, run: Path) -> None:
         log.warning("track.mlflow_uri has no effect without --set track.to=mlflow")
 
 
-def forget(run: Path) -> None:
-    """For a folder that starts afresh, and so may have become another run."""
+def reset_trackers(run: Path) -> None:
+    """Make the trackers start a new run, because this folder starts training afresh."""
     for name in TITLES:
-        ledger_file(run, name).unlink(missing_ok=True)
+        state_file(run, name).unlink(missing_ok=True)
 
 
 @contextmanager
 def tracking(track: TrackConfig, run: Path) -> Iterator[None]:
-    """Copy what the run has and gains during the block, then wait `track.wait` at most."""
+    """Copy the run to its trackers during the block, then wait up to `track.wait` for them."""
     workers = []
     for name in dict.fromkeys(track.to):
         try:
             workers.append(_Worker(name, run, track))
         except OSError as error:
             log.warning("going on without %s: %s", TITLES[name], error)
-    ending: Ending = "FAILED"
+    status: RunStatus = "FAILED"
     wait = track.wait
     try:
         yield
-        ending = "FINISHED"
+        status = "FINISHED"
     except KeyboardInterrupt:
-        ending, wait = "KILLED", min(wait, WAIT_WHEN_STOPPED)
+        status, wait = "KILLED", min(wait, WAIT_AFTER_INTERRUPT)
         raise
     finally:
         deadline = time.monotonic() + wait
         try:
             for worker in workers:
-                worker.tell(ending, last=True)
+                worker.send(status, last=True)
             for worker in workers:
                 worker.wait(deadline)
         finally:
@@ -83,7 +83,7 @@ def tracking(track: TrackConfig, run: Path) -> Iterator[None]:
 
 class _Worker:
     def __init__(self, name: str, run: Path, track: TrackConfig) -> None:
-        self.title, self.noted = TITLES[name], False
+        self.title, self.warned = TITLES[name], False
         # Read here: by the time the process is up, training may have gone on.
         start = max((row["step"] for row in Run(run).metrics), default=-1)
         server = {"MLFLOW_TRACKING_URI": track.mlflow_uri} if track.mlflow_uri else {}
@@ -92,16 +92,16 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | VARIABLES | server,
+            env=os.environ | WORKER_ENVIRONMENT | server,
             start_new_session=True,  # Ctrl-C is for us to handle
         )
         options = track.model_dump(exclude={"mlflow_uri"})
-        orders = {"name": name, "run": os.path.abspath(run), "track": options, "start": start}
-        self.tell(json.dumps(orders))
+        request = {"name": name, "run": os.path.abspath(run), "track": options, "start": start}
+        self.send(json.dumps(request))
         self.listener = threading.Thread(target=self._listen, daemon=True)
         self.listener.start()
 
-    def tell(self, line: str, last: bool = False) -> None:
+    def send(self, line: str, last: bool = False) -> None:
         assert self.process.stdin
         with suppress(OSError):  # it has died, which `wait` reports
             self.process.stdin.write(line.encode() + b"\n")
@@ -111,18 +111,18 @@ class _Worker:
         assert self.process.stdout
         with self.process.stdout as lines:
             if cause := lines.readline().decode().strip():
-                self._note(f"failed ({cause})")
+                self._warn(f"failed ({cause})")
 
     def wait(self, deadline: float) -> None:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(max(deadline - time.monotonic(), 0))
             self.listener.join(1)
         if self.process.returncode != 0:
-            self._note("did not finish within track.wait")
+            self._warn("did not finish within track.wait")
 
-    def _note(self, what: str) -> None:
-        if not self.noted:
-            self.noted = True
+    def _warn(self, what: str) -> None:
+        if not self.warned:
+            self.warned = True
             log.warning(
                 "%s %s. The run folder has everything: the tracker catches up when it can, "
                 "or when you repeat the command",

@@ -1,7 +1,7 @@
-"""The process that follows a run folder and copies what is new to one tracker.
+"""The process that follows a run folder and uploads what is new to one tracker.
 
-It reads its orders from standard input, and later how training ended. It writes one line to
-standard output if it fails, and exits with 0 only if the tracker has everything.
+Standard input brings its settings, and later the status with which training ended. If it fails, it
+writes one line to standard output. It exits with 0 only if the tracker has everything.
 """
 
 import importlib
@@ -15,123 +15,123 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast, get_args
 
 from filelock import FileLock
 
 from stemloop.errors import first_line
 from stemloop.provenance import flatten_config
 from stemloop.records import Json
-from stemloop.runs.rollouts import rollout_file, samples, transcript
+from stemloop.runs.rollouts import format_transcript, pick_samples, rollout_file
 from stemloop.runs.run_dir import Run
-from stemloop.runs.trackers.base import Ending, Ledger, Subject, Tracker, ledger_file
+from stemloop.runs.trackers.base import RunInfo, RunStatus, Tracker, TrackerState, state_file
 from stemloop.runs.trackers.config import TrackConfig
+from stemloop.utils.retry import RetryPolicy
 from stemloop.utils.secrets import redact, scrub
 
-POLL_SECONDS, LONGEST_PAUSE = 0.5, 30.0
+POLL_SECONDS = 0.5
+RETRY = RetryPolicy(retries=math.inf, max_wait=30)
 SAMPLE_EVERY, SAMPLE_CHARS = 10, 20_000
 
 
-class Follower:
-    """metrics.jsonl is the queue: whatever the tracker lacks is still there."""
+class Uploader:
+    """Tails metrics.jsonl. It needs no queue: whatever the tracker lacks is still in that file."""
 
     def __init__(self, name: str, run: Run, track: TrackConfig, start: int) -> None:
         self.name, self.run, self.track = name, run, track
-        self.start: int | None = start  # the step that this attempt goes on from, until noted
-        self.file = ledger_file(run.path, name)
+        self.start: int | None = start  # the step that training resumes after; None once saved
+        self.file = state_file(run.path, name)
         self.ended = threading.Event()
-        self.ending: Ending = "KILLED"
-        self.moved = time.monotonic()  # when a call last came back
+        self.status: RunStatus = "KILLED"
+        self.last_progress = time.monotonic()  # when a call last returned
 
-    def follow(self, complain: Callable[[Exception], None]) -> bool:
-        """Until training has ended. After that, a failure gets one more try."""
-        pause = POLL_SECONDS
-        while True:
-            last = self.ended.is_set()
+    def upload(self, report: Callable[[Exception], None]) -> bool:
+        """Upload until training ends, retrying failures. After the end it retries only once."""
+
+        def attempt() -> bool:
+            is_last = self.ended.is_set()
             try:
                 self._copy()
-                return True
             except Exception as error:
-                self.moved = math.inf  # resting, not stuck
-                complain(error)
-            if last:
-                return False
-            self.ended.wait(pause := min(2 * pause, LONGEST_PAUSE))
+                self.last_progress = math.inf  # waiting to retry doesn't count as being stuck
+                report(error)
+                if is_last:
+                    return False
+                raise
+            return True
+
+        return RETRY.retrying(on=Exception, sleep=self.ended.wait)(attempt)
 
     def _copy(self) -> None:
-        self.ledger = ledger = Ledger.read(self.file)
+        self.state = state = TrackerState.read(self.file)
         if self.start is not None:
-            ledger.rewind(self.start)
-        self._keep()
+            state.rewind(self.start)
+        self._save_state()
         self.start = None
         tracker, offset = self._open(), 0
-        self._keep()
+        self._save_state()
         while True:
-            last = self.ended.is_set()
+            is_last = self.ended.is_set()
             with (self.run.path / "metrics.jsonl").open("rb") as file:
                 file.seek(offset)
                 lines = [line for line in file if line.endswith(b"\n")]
             offset += sum(map(len, lines))
             self._send(tracker, [json.loads(line) for line in lines if line.strip()])
-            self.moved = time.monotonic()
-            if last:
+            self.last_progress = time.monotonic()
+            if is_last:
                 break
             self.ended.wait(POLL_SECONDS)
-        if self.ending == "FINISHED" and self.track.model:
+        if self.status == "FINISHED" and self.track.model:
             step = json.loads((self.run.model / "state.json").read_bytes())["step"]
-            if step != ledger.model:
+            if step != state.model:
                 tracker.log_model(self.run.model)
-                ledger.model = step
-        tracker.close(self.ending)
-        self._keep()
+                state.model = step
+        tracker.close(self.status)
+        self._save_state()
 
     def _open(self) -> Tracker:
-        params = {
-            k: v
-            for k, v in flatten_config(redact(self.run.config)).items()
-            if not k.startswith("track.")
-        }
+        options = flatten_config(redact(self.run.config))
+        params = {key: value for key, value in options.items() if not key.startswith("track.")}
         name = self.track.name or self.run.path.name
         module = importlib.import_module(f"stemloop.runs.trackers.to_{self.name}")
-        subject = Subject(self.run.path, name, self.track.project, params)
-        tracker: Tracker = module.Adapter(subject, self.ledger)
+        run_info = RunInfo(self.run.path, name, self.track.project, params)
+        tracker: Tracker = module.Adapter(run_info, self.state)
         return tracker
 
     def _send(self, tracker: Tracker, rows: list[Json]) -> None:
         """Metrics go first, so that an artifact store that is down does not hold them up."""
-        ledger = self.ledger
-        if new := [row for row in rows if row["step"] > ledger.metrics.get(row["phase"], -1)]:
+        state = self.state
+        if new := [row for row in rows if row["step"] > state.metrics.get(row["phase"], -1)]:
             tracker.log_metrics(new)
-            ledger.metrics |= {row["phase"]: row["step"] for row in new}
-            self._keep()
+            state.metrics |= {row["phase"]: row["step"] for row in new}
+            self._save_state()
         for phase, step in ((row["phase"], row["step"]) for row in rows):
             due = self.track.samples and (phase == "eval" or step % SAMPLE_EVERY == 0)
-            if due and step > ledger.samples.get(phase, -1):
-                if found := samples(rollout_file(self.run.path, phase, step), self.track.samples):
-                    tracker.log_samples(phase, step, [_shown(trace) for trace in found])
-                ledger.samples[phase] = step
-                self._keep()
+            if due and step > state.samples.get(phase, -1):
+                file = rollout_file(self.run.path, phase, step)
+                if found := pick_samples(file, self.track.samples):
+                    tracker.log_samples(phase, step, [_format_sample(trace) for trace in found])
+                state.samples[phase] = step
+                self._save_state()
 
-    def _keep(self) -> None:
-        self.ledger.write(self.file)
-        self.moved = time.monotonic()
+    def _save_state(self) -> None:
+        self.state.write(self.file)
+        self.last_progress = time.monotonic()
 
-    def await_the_end(self) -> None:
-        """Also ends a process whose trainer was killed, and one that has long been stuck."""
-        told = sys.stdin.readline().strip()
-        self.ending = (
-            "FINISHED" if told == "FINISHED" else "FAILED" if told == "FAILED" else "KILLED"
-        )
+    def watch_trainer(self) -> None:
+        """Wait until training ends or is killed. Then exit if the upload is stuck or too slow."""
+        line = sys.stdin.readline().strip()
+        self.status = cast(RunStatus, line) if line in get_args(RunStatus) else "KILLED"
         self.ended.set()
         end = time.monotonic()
-        while time.monotonic() < min(end, self.moved) + self.track.wait:
+        while time.monotonic() < min(end, self.last_progress) + self.track.wait:
             time.sleep(0.1)
         os._exit(1)
 
 
-def _shown(trace: Json) -> Json:
+def _format_sample(trace: Json) -> Json:
     def text(messages: list[Json]) -> str:
-        return scrub(transcript(messages))[-SAMPLE_CHARS:].encode(errors="replace").decode()
+        return scrub(format_transcript(messages))[-SAMPLE_CHARS:].encode(errors="replace").decode()
 
     messages, start = trace["messages"], trace["start"]
     return {
@@ -145,22 +145,22 @@ def _shown(trace: Json) -> Json:
 
 def main() -> None:
     # The trackers' libraries print; only our own line may reach the trainer.
-    notes = os.fdopen(os.dup(1), "wb", buffering=0)
+    pipe = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
-    orders = json.loads(sys.stdin.readline())
-    run, track = Run(Path(orders["run"])), TrackConfig(**orders["track"])
-    follower = Follower(orders["name"], run, track, orders["start"])
-    threading.Thread(target=follower.await_the_end, daemon=True).start()
-    follower.file.parent.mkdir(exist_ok=True)
-    with FileLock(follower.file.with_suffix(".lock")):  # a killed run's worker may still be at it
-        done = follower.follow(partial(_complain, notes))
+    request = json.loads(sys.stdin.readline())
+    run, track = Run(Path(request["run"])), TrackConfig(**request["track"])
+    uploader = Uploader(request["name"], run, track, request["start"])
+    threading.Thread(target=uploader.watch_trainer, daemon=True).start()
+    uploader.file.parent.mkdir(exist_ok=True)
+    with FileLock(uploader.file.with_suffix(".lock")):  # a killed run's worker may still run
+        done = uploader.upload(partial(_report, pipe))
     sys.exit(not done)
 
 
-def _complain(notes: BinaryIO, error: Exception) -> None:
-    if not notes.closed:
-        with suppress(OSError), notes:
-            notes.write(scrub(first_line(error)).encode(errors="replace") + b"\n")
+def _report(pipe: BinaryIO, error: Exception) -> None:
+    if not pipe.closed:
+        with suppress(OSError), pipe:
+            pipe.write(scrub(first_line(error)).encode(errors="replace") + b"\n")
 
 
 if __name__ == "__main__":

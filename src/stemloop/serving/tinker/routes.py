@@ -11,7 +11,7 @@ from tinker.proto.tinker_public_pb2 import ForwardBackwardRequest
 from stemloop.model.resolve import ADAPTER_CONFIG
 from stemloop.records import Json
 from stemloop.serving.open_sessions import wait_for
-from stemloop.serving.openai_errors import Answer, Problem
+from stemloop.serving.openai_errors import ApiError, ApiResponse
 from stemloop.serving.session_routes import no_tinker_routes
 from stemloop.serving.tinker import checkpoints, schemas, training
 from stemloop.serving.tinker.schemas import error_result
@@ -70,8 +70,8 @@ def _add_sessions(router: APIRouter, service: TinkerService, max_body: int) -> N
     async def heartbeat(body: schemas.SessionRequest) -> Json:
         try:
             service.client(body.session_id)
-        except Problem as problem:  # on 410 the SDK stops sending them
-            raise Problem(
+        except ApiError as problem:  # on 410 the SDK stops sending them
+            raise ApiError(
                 410 if problem.status == 404 else problem.status, str(problem), problem.code
             ) from problem
         return {}
@@ -85,15 +85,15 @@ def _add_sessions(router: APIRouter, service: TinkerService, max_body: int) -> N
     async def retrieve_future(body: schemas.RetrieveFuture) -> Response:
         try:
             if (result := service.client(body.request_id).results.get(body.request_id)) is None:
-                raise Problem(404, "no such request, or its result has expired")
-        except Problem as problem:
-            return Answer(error_result(problem))
+                raise ApiError(404, "no such request, or its result has expired")
+        except ApiError as problem:
+            return ApiResponse(error_result(problem))
         await asyncio.wait([asyncio.wrap_future(result)], timeout=LONG_POLL_SECONDS)
         if not result.done():
-            return Answer({"type": "try_again", "queue_state": "active"}, 408)
+            return ApiResponse({"type": "try_again", "queue_state": "active"}, 408)
         if isinstance(content := result.result(), bytes):
             return Response(content, media_type=PROTOBUF)
-        return Answer(content)
+        return ApiResponse(content)
 
 
 def _add_training(router: APIRouter, service: TinkerService) -> None:
@@ -110,7 +110,7 @@ def _add_training(router: APIRouter, service: TinkerService) -> None:
         model, source = service.model(body.model_id), service.shared.source
         policy = (await wait_for(model.worker)).learner.policy
         tokenizer_source = source if source.tokenizer_folder == source.folder else source.root
-        data = {"model_name": model.base_model, "arch": policy.core.config.model_type}
+        data = {"model_name": model.base_model, "arch": policy.hf_model.config.model_type}
         return {
             "model_id": body.model_id,
             "model_name": model.base_model,
@@ -126,7 +126,7 @@ def _add_training(router: APIRouter, service: TinkerService) -> None:
         try:
             body = ForwardBackwardRequest.FromString(await request.body())
         except DecodeError as error:
-            raise Problem(400, "the body is not protobuf; upgrade the tinker package") from error
+            raise ApiError(400, "the body is not protobuf; upgrade the tinker package") from error
         return service.enqueue(body.model_id, body.seq_id, body)
 
     @router.post("/optim_step")
@@ -151,7 +151,7 @@ def _add_training(router: APIRouter, service: TinkerService) -> None:
         """Refuse it through the queue, or later requests would wait for its sequence number."""
 
         def refuse(_: object) -> Json:
-            raise Problem(
+            raise ApiError(
                 404, "this server lacks save_weights_external; its checkpoints are peft's"
             )
 

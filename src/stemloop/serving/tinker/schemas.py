@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from stemloop.records import Json
-from stemloop.serving.openai_errors import problem_of
+from stemloop.serving.openai_errors import to_api_error
 from stemloop.workers.validation import Many
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
@@ -129,7 +129,7 @@ Result = Json | bytes  # what a request's future holds: JSON, or serialized prot
 
 def error_result(error: Exception) -> Json:
     """An error is sent with status 200, because on a 5xx the SDK polls forever."""
-    problem = problem_of(error)
+    problem = to_api_error(error)
     category = "user" if problem.status < 500 else "server"
     return {"error": problem.body["error"]["message"], "category": category}
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from stemloop.records import Json
 from stemloop.serving.engine import Engine
 from stemloop.serving.open_sessions import Lease, Leases
-from stemloop.serving.openai_errors import Problem
+from stemloop.serving.openai_errors import ApiError
 from stemloop.serving.session_routes import OpenSession
 from stemloop.serving.tinker import checkpoints, schemas, training
 from stemloop.serving.tinker.sampler_pool import SamplerPool, SamplerWeights
@@ -63,7 +63,7 @@ class ClientState:
             self._samplers.move_to_end(sampler_id)
             return self._samplers[sampler_id]
         except KeyError:
-            raise Problem(
+            raise ApiError(
                 404,
                 f"no such sampling client: only the {MAX_SAMPLING_CLIENTS} that were used last are "
                 "kept. Weights that save_weights_for_sampler has named can be opened again",
@@ -102,8 +102,8 @@ class TinkerService:
     def open_client(self) -> str:
         try:
             self.clients.add(key := secrets.token_hex(16), lambda: Lease(ClientState()))
-        except Problem as limit:  # the SDK would retry a 429
-            raise Problem(400, str(limit), limit.code) from limit
+        except ApiError as limit:  # the SDK would retry a 429
+            raise ApiError(400, str(limit), limit.code) from limit
         return key
 
     def finish(self, session_id: str) -> None:
@@ -127,7 +127,7 @@ class TinkerService:
         if model_id not in self.sessions.open:
             raise self.clients.not_found(_client_id(model_id))
         if not isinstance(model := self.sessions.get(model_id).value, training.TrainingModel):
-            raise Problem(404, "no such model")
+            raise ApiError(404, "no such model")
         return model
 
     def _start_once(self, request_id: str, begin: Callable[[Future[Result]], object]) -> Json:
@@ -203,7 +203,7 @@ class TinkerService:
         client = self.client(key := body.sampling_session_id)
         weights, request_id = client.sampler(key), f"{key}:{body.seq_id}"
         if self.samplers.queued >= MAX_REPLIES and request_id not in client.results:
-            raise Problem(429, "too many replies are queued; try again shortly", "queue_full")
+            raise ApiError(429, "too many replies are queued; try again shortly", "queue_full")
 
         def begin(result: Future[Result]) -> None:
             self.samplers.submit(

@@ -15,7 +15,7 @@ from stemloop.chat.json_text import loads
 from stemloop.errors import InputError, version_problem
 from stemloop.formats.yaml_config import read_yaml
 from stemloop.records import Json
-from stemloop.runs.health import Finding, check
+from stemloop.runs.health import Finding, check_health
 from stemloop.runs.rollouts import PHASES
 from stemloop.runs.run_dir import KINDS, RUN_FORMAT
 from stemloop.ui.curves import main_metric
@@ -169,7 +169,7 @@ def _is_valid_row(row: Any) -> bool:
 
 @cached(1024)
 def _check_health(file: Path) -> list[Finding]:
-    return check(_read_metrics(file)[0], _read_config(file.with_name("config.yaml")))
+    return check_health(_read_metrics(file)[0], _read_config(file.with_name("config.yaml")))
 
 
 def flatten_options(options: Json, prefix: str = "") -> dict[str, str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stemloop.records import Json
-from stemloop.runs.rollouts import rollout_file, rollouts, transcript
+from stemloop.runs.rollouts import format_transcript, read_rollouts, rollout_file
 from stemloop.ui.curves import reward_names
 from stemloop.utils.secrets import scrub
 
@@ -56,7 +56,7 @@ def grade_rows(run: Path, metrics: Sequence[Json], notes: list[str]) -> Iterator
     scores = [f"rewards.{name}" for name in parts]
     yield ["step", "phase", *GRADES, "advantage", *scores, "tokens", "error", "reply"]
     for row in metrics:
-        for trace in rollouts(rollout_file(run, row["phase"], row["step"]), notes.append):
+        for trace in read_rollouts(rollout_file(run, row["phase"], row["step"]), notes.append):
             meta = trace["meta"]
             yield [
                 row["step"],
@@ -66,5 +66,5 @@ def grade_rows(run: Path, metrics: Sequence[Json], notes: list[str]) -> Iterator
                 *map(trace["scores"].get, parts),
                 sum(len(turn["tokens"]) for turn in trace["turns"]),
                 meta.get("error"),
-                transcript(trace["messages"][trace["start"] :]).removeprefix("assistant: "),
+                format_transcript(trace["messages"][trace["start"] :]).removeprefix("assistant: "),
             ]

@@ -11,7 +11,7 @@ from jinja2 import Environment, StrictUndefined
 
 from stemloop.chat.messages import split_reasoning
 from stemloop.records import Json
-from stemloop.runs.rollouts import calls_of, rollout_file, samples
+from stemloop.runs.rollouts import format_tool_calls, pick_samples, rollout_file
 from stemloop.ui.curves import Panel
 from stemloop.ui.readers.run_status import RunStatus, flatten_options
 from stemloop.ui.report.charts import draw
@@ -70,7 +70,7 @@ def _sections(run: Path, metrics: list[Json]) -> Iterator[tuple[str, list[Json]]
     """Sample episodes from the last evaluation, the last training step and the first evaluation."""
     train, evals = ([row for row in metrics if row["phase"] == p] for p in ("train", "eval"))
     for row in [*evals[1:][-1:], *train[-1:], *evals[:1]]:
-        if found := samples(rollout_file(run, row["phase"], row["step"]), SAMPLES):
+        if found := pick_samples(rollout_file(run, row["phase"], row["step"]), SAMPLES):
             where = "Held-out tasks" if row["phase"] == "eval" else "Training"
             yield f"{where}, step {row['step']}", [_episode(trace) for trace in found]
 
@@ -94,5 +94,5 @@ def _message(message: Json) -> Json:
         "role": message["role"],
         "reasoning": message.get("reasoning_content") or reasoning,
         "text": text.strip(),
-        "calls": calls_of(message),
+        "calls": format_tool_calls(message),
     }

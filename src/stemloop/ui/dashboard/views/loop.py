@@ -1,6 +1,5 @@
 """The Loop view: a loop's stages, what curation dropped, and each registry version's lineage."""
 
-from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 
@@ -39,7 +38,7 @@ def draw(found: FolderIndex) -> None:
         return show("common.note", "There is no registry here yet: stemloop promote starts one.")
     with st.columns([1, 2])[0]:
         path, name = models[choose("Model", {name: name for name in models}, "model")]
-    entry = redact(asdict(Registry(path).entry(name)))
+    entry = redact(Registry(path).entry(name).to_json())
     show("loop.versions", entry, lambda text: found.name(Path(text)))
 
 
