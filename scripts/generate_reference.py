@@ -12,6 +12,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 import stemloop
+import stemloop.envs
 from scripts.generate_options import COMMANDS
 from stemloop.cli.main import app
 from stemloop.config import Section
@@ -53,7 +54,8 @@ import stemloop as sl
 
 The names on this page are public, and so are the fields of what they return and
 `stemloop.envs.retail.Shop`. Other modules, underscored members, the contents of a job's `handle`
-and a `Datum`'s fields after `sampler_logprobs` may change in any release.
+and a `Datum`'s fields after `sampler_logprobs` may change in any release. The last few names, which
+are for subclasses of `Env`, are imported from `stemloop.envs`.
 
 `**options` are the command's [options](options.md). They are typed in `stemloop.options`."""
 
@@ -148,8 +150,11 @@ def class_entries(node: ast.ClassDef) -> list[str]:
 
 def api_page() -> list[str]:
     page = [API_INTRO]
-    for name in sorted(stemloop.__all__, key=lambda name: (name[0].isupper(), name)):
-        module = ast.parse(inspect.getsource(sys.modules[getattr(stemloop, name).__module__]))
+    names = sorted(stemloop.__all__, key=lambda name: (name[0].isupper(), name))
+    public = {name: getattr(stemloop, name) for name in names}
+    public |= {name: getattr(stemloop.envs, name) for name in stemloop.envs.__all__}
+    for name, value in public.items():
+        module = ast.parse(inspect.getsource(sys.modules[value.__module__]))
         node = [n for n in module.body if getattr(n, "name", None) == name][-1]  # after overloads
         page.append(f"## {name}")
         if isinstance(node, ast.ClassDef):
