@@ -1,47 +1,32 @@
 """The commands that prepare data: `ingest`, `curate` and `tasks`."""
 
-from typing import Annotated
-
 import stemloop
 from stemloop.cli import flags
 from stemloop.cli.flags import Bool, Float, Int, Str, Strs, argument, option, switch, to_options
-from stemloop.cli.printing import (
-    output,
-)
+from stemloop.cli.printing import output
 from stemloop.records import Json
 
 
 def ingest(
-    sources: Annotated[
-        Strs,
-        argument(
-            "Files, folders, - (standard input), mlflow:EXPERIMENT or appinsights:WORKSPACE.",
-            "SOURCE...",
-        ),
-    ] = None,
-    out: Annotated[Str, option("The JSONL file to write. Required.", "FILE")] = None,
-    since: Annotated[
-        Str, option("Skip anything before this date, time or age (7d).", "TIME")
-    ] = None,
-    until: Annotated[Str, option("Keep only conversations begun before this.", "TIME")] = None,
-    overlap: Annotated[
-        Str,
-        option("How much of the last pull to fetch again, for late data. Default 24h.", "LENGTH"),
-    ] = None,
-    feedback: Annotated[
-        Str, option("The name of the score that holds user ratings.", "NAME")
-    ] = None,
-    field: Annotated[
-        Strs,
-        option(
-            "Map a field to your column: correction='Better answer'. Repeatable.", "NAME=COLUMN"
-        ),
-    ] = None,
-    mlflow_uri: Annotated[Str, option("The MLflow server to pull traces from.", "URL")] = None,
-    credential: Annotated[Str, option("Azure sign-in method: cli or environment.", "KIND")] = None,
-    config: flags.Config = None,
-    sets: flags.Sets = None,
-    as_json: flags.AsJson = False,
+    sources: Strs = argument(
+        "Files, folders, - (standard input), mlflow:EXPERIMENT or appinsights:WORKSPACE.",
+        "SOURCE...",
+    ),
+    out: Str = option("The JSONL file to write. Required.", "FILE"),
+    since: Str = option("Skip anything before this date, time or age (7d).", "TIME"),
+    until: Str = option("Keep only conversations begun before this.", "TIME"),
+    overlap: Str = option(
+        "How much of the last pull to fetch again, for late data. Default 24h.", "LENGTH"
+    ),
+    feedback: Str = option("The name of the score that holds user ratings.", "NAME"),
+    field: Strs = option(
+        "Map a field to your column: correction='Better answer'. Repeatable.", "NAME=COLUMN"
+    ),
+    mlflow_uri: Str = option("The MLflow server to pull traces from.", "URL"),
+    credential: Str = option("Azure sign-in method: cli or environment.", "KIND"),
+    config: Str = flags.CONFIG,
+    sets: Strs = flags.SETS,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Convert logs and traces into one row per conversation."""
     given = dict(locals()) | {"sources": sources or None}
@@ -55,42 +40,34 @@ def ingest(
 
 
 def curate(
-    traces: Annotated[str, argument("The file that ingest wrote, or - for stdin.", "TRACES")],
-    out: Annotated[Str, option("The folder to write or replace. Required.", "DIR")] = None,
-    exclude: Annotated[
-        Strs, option("Drop prompts that resemble those of this evaluation set. Repeatable.", "FILE")
-    ] = None,
-    holdout: Annotated[
-        Float, option("The share of clusters to hold out for testing. Default 0.1.", "SHARE")
-    ] = None,
-    min_feedback: Annotated[Float, option("The lowest good rating. Default 0.5.", "SCORE")] = None,
-    unrated: Annotated[
-        Str,
-        option("For replies with no rating: keep (the default), drop, or trust them as labels."),
-    ] = None,
-    follow_ups: Annotated[
-        Bool,
-        switch("Make a task of every turn. Default: yes, unless a conversation has one label."),
-    ] = None,
-    limit: Annotated[Int, option("Keep at most this many conversations, the most varied.")] = None,
-    redact: Annotated[Bool, switch("Replace PII and secrets by stand-ins. Default: on.")] = None,
-    public: Annotated[
-        Strs, option("A company's e-mail address or number, not to redact. Repeatable.", "CONTACT")
-    ] = None,
-    presidio: Annotated[
-        Str, option("Also redact names, with Presidio and this spaCy pipeline.", "PIPELINE")
-    ] = None,
-    originals: Annotated[
-        Bool, switch("Keep the redacted values that tools look up, in DIR.originals. Default: on.")
-    ] = None,
-    env: Annotated[Str, option("Keep only replies that pass this environment.", "NAME")] = None,
-    data: Annotated[
-        Str, option("Tasks with labels for --env, if traces lack them.", "FILE")
-    ] = None,
-    env_arg: flags.EnvArgs = None,
-    config: flags.Config = None,
-    sets: flags.Sets = None,
-    as_json: flags.AsJson = False,
+    traces: str = argument("The file that ingest wrote, or - for stdin.", "TRACES", default=...),
+    out: Str = option("The folder to write or replace. Required.", "DIR"),
+    exclude: Strs = option(
+        "Drop prompts that resemble those of this evaluation set. Repeatable.", "FILE"
+    ),
+    holdout: Float = option("The share of clusters to hold out for testing. Default 0.1.", "SHARE"),
+    min_feedback: Float = option("The lowest good rating. Default 0.5.", "SCORE"),
+    unrated: Str = option(
+        "For replies with no rating: keep (the default), drop, or trust them as labels."
+    ),
+    follow_ups: Bool = switch(
+        "Make a task of every turn. Default: yes, unless a conversation has one label."
+    ),
+    limit: Int = option("Keep at most this many conversations, the most varied."),
+    redact: Bool = switch("Replace PII and secrets by stand-ins. Default: on."),
+    public: Strs = option(
+        "A company's e-mail address or number, not to redact. Repeatable.", "CONTACT"
+    ),
+    presidio: Str = option("Also redact names, with Presidio and this spaCy pipeline.", "PIPELINE"),
+    originals: Bool = switch(
+        "Keep the redacted values that tools look up, in DIR.originals. Default: on."
+    ),
+    env: Str = option("Keep only replies that pass this environment.", "NAME"),
+    data: Str = option("Tasks with labels for --env, if traces lack them.", "FILE"),
+    env_arg: Strs = flags.ENV_ARGS,
+    config: Str = flags.CONFIG,
+    sets: Strs = flags.SETS,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Turn conversations into SFT data and GRPO tasks.
 
@@ -103,20 +80,18 @@ def curate(
 
 
 def tasks(
-    env: Annotated[str, option("triage or retail; with --data, any environment.", "NAME")],
-    out: Annotated[Str, option("The JSONL file to write the tasks to.", "FILE")] = None,
-    data: Annotated[
-        Str, option("Read the tasks from this file, and generate none.", "FILE")
-    ] = None,
-    split: Annotated[Str, option("The split to generate: train (default), dev or test.")] = None,
-    count: Annotated[Int, option("How many tasks to generate, or to take from --data.")] = None,
-    seed: flags.Seed = None,
-    traces: Annotated[Str, option("Write a graded solution of each task here.", "FILE")] = None,
-    mistakes: Annotated[
-        Float, option("The share of --traces that make a scripted mistake. Default 0.", "SHARE")
-    ] = None,
-    env_arg: flags.EnvArgs = None,
-    as_json: flags.AsJson = False,
+    env: str = option("triage or retail; with --data, any environment.", "NAME", default=...),
+    out: Str = option("The JSONL file to write the tasks to.", "FILE"),
+    data: Str = option("Read the tasks from this file, and generate none.", "FILE"),
+    split: Str = option("The split to generate: train (default), dev or test."),
+    count: Int = option("How many tasks to generate, or to take from --data."),
+    seed: Int = flags.SEED,
+    traces: Str = option("Write a graded solution of each task here.", "FILE"),
+    mistakes: Float = option(
+        "The share of --traces that make a scripted mistake. Default 0.", "SHARE"
+    ),
+    env_arg: Strs = flags.ENV_ARGS,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Generate an environment's tasks, and solutions for SFT."""
     given = dict(locals())

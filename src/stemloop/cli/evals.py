@@ -1,18 +1,11 @@
 """The commands that measure models: `eval`, `gate` and `leaderboard`."""
 
-from typing import Annotated
-
 import typer
 
 import stemloop
 from stemloop.cli import flags
 from stemloop.cli.flags import Bool, Float, Int, Str, Strs, argument, option, switch, to_options
-from stemloop.cli.printing import (
-    INCONCLUSIVE,
-    REJECTED,
-    output,
-    plain_table,
-)
+from stemloop.cli.printing import INCONCLUSIVE, REJECTED, output, plain_table
 from stemloop.records import Json
 from stemloop.utils.console import format_metrics, format_number
 
@@ -22,33 +15,31 @@ MAX_WORSE = 5  # tasks printed that got worse
 
 
 def eval(
-    model: Annotated[
-        Str, option("A Hugging Face id, a folder, NAME@ALIAS, or an endpoint's URL.", "NAME")
-    ] = None,
-    env: flags.Env = None,
-    data: flags.Data = None,
-    out: Annotated[Str, option("The folder for traces.jsonl and summary.json.", "DIR")] = None,
-    agent: flags.Agent = None,
-    limit: Annotated[Int, option("Evaluate only the first N tasks.")] = None,
-    samples: Annotated[Int, option("Episodes for each task, for pass@k. Default 1.")] = None,
-    temperature: Annotated[Float, option("Sampling temperature. Default 0, greedy.")] = None,
-    slices: Annotated[
-        Strs, option("Break the results down by this task field. Repeatable.", "FIELD", "--slice")
-    ] = None,
-    model_name: Annotated[
-        Str, option("The model to ask the endpoint for. Default: the only one it lists.", "NAME")
-    ] = None,
-    api_key_env: Annotated[
-        Str, option("The environment variable that holds the endpoint's API key.", "NAME")
-    ] = None,
-    concurrency: Annotated[Int, option("Parallel requests to the endpoint. Default 8.")] = None,
-    fresh: Annotated[Bool, switch("Don't reuse the replies stored in --out.", "--fresh")] = None,
-    max_new_tokens: flags.MaxNewTokens = None,
-    seed: flags.Seed = None,
-    env_arg: flags.EnvArgs = None,
-    config: flags.Config = None,
-    sets: flags.Sets = None,
-    as_json: flags.AsJson = False,
+    model: Str = option("A Hugging Face id, a folder, NAME@ALIAS, or an endpoint's URL.", "NAME"),
+    env: Str = flags.ENV,
+    data: Str = flags.DATA,
+    out: Str = option("The folder for traces.jsonl and summary.json.", "DIR"),
+    agent: Str = flags.AGENT,
+    limit: Int = option("Evaluate only the first N tasks."),
+    samples: Int = option("Episodes for each task, for pass@k. Default 1."),
+    temperature: Float = option("Sampling temperature. Default 0, greedy."),
+    slices: Strs = option(
+        "Break the results down by this task field. Repeatable.", "FIELD", "--slice"
+    ),
+    model_name: Str = option(
+        "The model to ask the endpoint for. Default: the only one it lists.", "NAME"
+    ),
+    api_key_env: Str = option(
+        "The environment variable that holds the endpoint's API key.", "NAME"
+    ),
+    concurrency: Int = option("Parallel requests to the endpoint. Default 8."),
+    fresh: Bool = switch("Don't reuse the replies stored in --out.", "--fresh"),
+    max_new_tokens: Int = flags.MAX_NEW_TOKENS,
+    seed: Int = flags.SEED,
+    env_arg: Strs = flags.ENV_ARGS,
+    config: Str = flags.CONFIG,
+    sets: Strs = flags.SETS,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Evaluate a local or hosted model on a set of tasks. Repeat the command to resume."""
     given = dict(locals())
@@ -58,33 +49,26 @@ def eval(
 
 
 def gate(
-    candidate: Annotated[Str, option("The evaluation of the new model.", "DIR")] = None,
-    baseline: Annotated[Str, option("The evaluation of the model to be replaced.", "DIR")] = None,
-    metric: Annotated[
-        Str, option("What to compare: reward (default) or pass_rate.", "NAME")
-    ] = None,
-    min_gain: Annotated[
-        Float, option("The gain needed to pass. Default 0. Below 0, it allows a small loss.")
-    ] = None,
-    floor: Annotated[Float, option("Fail if the candidate's mean is below this.")] = None,
-    protect: Annotated[
-        Strs, option("A slice of the tasks that must not regress. Repeatable.", "FIELD[=VALUE]")
-    ] = None,
-    max_drop: Annotated[
-        Float, option("How far the pass rate or a protected slice may fall. Default 0.")
-    ] = None,
-    env: Annotated[
-        Str,
-        option("The environment to regrade with, if the stored one can't be loaded.", "FILE:NAME"),
-    ] = None,
-    env_arg: flags.EnvArgs = None,
-    stored_grades: Annotated[
-        Bool, switch("Trust the stored grades, and don't regrade.", "--stored-grades")
-    ] = None,
-    out: Annotated[Str, option("The verdict's file. Default CANDIDATE/gate.json.", "FILE")] = None,
-    config: flags.Config = None,
-    sets: flags.Sets = None,
-    as_json: flags.AsJson = False,
+    candidate: Str = option("The evaluation of the new model.", "DIR"),
+    baseline: Str = option("The evaluation of the model to be replaced.", "DIR"),
+    metric: Str = option("What to compare: reward (default) or pass_rate.", "NAME"),
+    min_gain: Float = option(
+        "The gain needed to pass. Default 0. Below 0, it allows a small loss."
+    ),
+    floor: Float = option("Fail if the candidate's mean is below this."),
+    protect: Strs = option(
+        "A slice of the tasks that must not regress. Repeatable.", "FIELD[=VALUE]"
+    ),
+    max_drop: Float = option("How far the pass rate or a protected slice may fall. Default 0."),
+    env: Str = option(
+        "The environment to regrade with, if the stored one can't be loaded.", "FILE:NAME"
+    ),
+    env_arg: Strs = flags.ENV_ARGS,
+    stored_grades: Bool = switch("Trust the stored grades, and don't regrade.", "--stored-grades"),
+    out: Str = option("The verdict's file. Default CANDIDATE/gate.json.", "FILE"),
+    config: Str = flags.CONFIG,
+    sets: Strs = flags.SETS,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Test whether one evaluation is better than another.
 
@@ -98,8 +82,8 @@ def gate(
 
 
 def leaderboard(
-    folders: Annotated[list[str], argument("Evaluations, or folders that hold them.", "DIR...")],
-    as_json: flags.AsJson = False,
+    folders: list[str] = argument("Evaluations, or folders that hold them.", "DIR...", default=...),
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Rank evaluations that have the same tasks and grader."""
     with output(as_json) as show:

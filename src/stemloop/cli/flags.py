@@ -1,6 +1,6 @@
 """The flags that several commands share, and how flags become keyword arguments."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
@@ -14,39 +14,31 @@ Bool = bool | None
 Strs = list[str] | None
 
 
-def option(text: str, metavar: str | None = None, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
+def option(text: str, metavar: str | None = None, *names: str, default: Any = None) -> Any:
+    """A flag with its help text. The default `...` makes it required."""
+    return typer.Option(default, *names, help=text, metavar=metavar, show_default=False)
 
 
-def switch(text: str, *names: str) -> Any:
+def switch(text: str, *names: str, default: bool | None = None) -> Any:
     """An on/off flag. Without `names` it also has a --no- form."""
-    return option(text, None, *names)
+    return option(text, None, *names, default=default)
 
 
-def argument(text: str, metavar: str | None = None) -> Any:
-    return typer.Argument(help=text, metavar=metavar, show_default=False)
+def argument(text: str, metavar: str | None = None, default: Any = None) -> Any:
+    return typer.Argument(default, help=text, metavar=metavar, show_default=False)
 
 
-Model = Annotated[
-    Str, option("A Hugging Face id; a model, adapter or run folder; or NAME@ALIAS.", "NAME")
-]
-Env = Annotated[
-    Str, option("The environment: mcq, toolcall, math, triage, retail or file.py:name.", "NAME")
-]
-EnvArgs = Annotated[Strs, option("An option of the environment. Repeatable.", "KEY=VALUE")]
-Agent = Annotated[Str, option("Your own agent function, to run each episode.", "FILE:NAME")]
-Data = Annotated[Str, option("The tasks: a JSONL, JSON, CSV or Parquet file, or hf:NAME.", "FILE")]
-Config = Annotated[Str, option("A YAML file of options. Flags override it.", "FILE")]
-Sets = Annotated[
-    Strs,
-    option("Set any option, with a dot for a section's key. Repeatable.", "KEY=VALUE", "--set"),
-]
-MaxNewTokens = Annotated[Int, option("The most tokens in a reply. Default: the environment's.")]
-Seed = Annotated[Int, option("The random seed. Default 0.")]
-Registry = Annotated[
-    Str, option("The model registry. Default: $STEMLOOP_REGISTRY, else runs/registry.", "DIR")
-]
-AsJson = Annotated[bool, switch("Print the result as one JSON object.", "--json")]
+MODEL = option("A Hugging Face id; a model, adapter or run folder; or NAME@ALIAS.", "NAME")
+ENV = option("The environment: mcq, toolcall, math, triage, retail or file.py:name.", "NAME")
+ENV_ARGS = option("An option of the environment. Repeatable.", "KEY=VALUE")
+AGENT = option("Your own agent function, to run each episode.", "FILE:NAME")
+DATA = option("The tasks: a JSONL, JSON, CSV or Parquet file, or hf:NAME.", "FILE")
+CONFIG = option("A YAML file of options. Flags override it.", "FILE")
+SETS = option("Set any option, with a dot for a section's key. Repeatable.", "KEY=VALUE", "--set")
+MAX_NEW_TOKENS = option("The most tokens in a reply. Default: the environment's.")
+SEED = option("The random seed. Default 0.")
+REGISTRY = option("The model registry. Default: $STEMLOOP_REGISTRY, else runs/registry.", "DIR")
+AS_JSON = switch("Print the result as one JSON object.", "--json", default=False)
 
 
 def to_options(flags: dict[str, Any], reserved: tuple[str, ...] = ()) -> dict[str, Any]:

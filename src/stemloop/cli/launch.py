@@ -5,19 +5,14 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
 import stemloop
 from stemloop.cli import flags
-from stemloop.cli.flags import Int, Str, argument, option, switch, to_options
-from stemloop.cli.printing import (
-    REJECTED,
-    Show,
-    output,
-    plain_table,
-)
+from stemloop.cli.flags import Int, Str, Strs, argument, option, switch, to_options
+from stemloop.cli.printing import REJECTED, Show, output, plain_table
 from stemloop.errors import unknown
 from stemloop.records import Json
 from stemloop.utils.console import escape_controls
@@ -29,24 +24,22 @@ if TYPE_CHECKING:
 ACTIONS = ("list", "status", "logs", "stop", "fetch")
 JOB_HINTS = {"url": "address", "forward_hint": "to reach it from here", "key_hint": "its key"}
 HINTS = {"key_hint": "its key", "status_hint": "wait for it", "forward_hint": "reach it from here"}
-DryRun = Annotated[bool, switch("Print the manifest, and create nothing.", "--dry-run")]
+DRY_RUN = switch("Print the manifest, and create nothing.", "--dry-run", default=False)
 
 
 def plan(
-    config: flags.Config = None,
-    model: flags.Model = None,
-    command: Annotated[
-        Str,
-        option("What to plan: grpo, sft, loop or serve. Default: job.command, else grpo.", "NAME"),
-    ] = None,
-    nodes: Annotated[Int, option("The number of machines. Default: job.nodes.")] = None,
-    gpus: Annotated[Int, option("GPUs per machine. Default: job.gpus, else as needed.")] = None,
-    gpu: Annotated[
-        Str,
-        option("The GPU: a name, as h100 (default) or a100-40, or its memory, as 24GB.", "CARD"),
-    ] = None,
-    sets: flags.Sets = None,
-    as_json: flags.AsJson = False,
+    config: Str = flags.CONFIG,
+    model: Str = flags.MODEL,
+    command: Str = option(
+        "What to plan: grpo, sft, loop or serve. Default: job.command, else grpo.", "NAME"
+    ),
+    nodes: Int = option("The number of machines. Default: job.nodes."),
+    gpus: Int = option("GPUs per machine. Default: job.gpus, else as needed."),
+    gpu: Str = option(
+        "The GPU: a name, as h100 (default) or a100-40, or its memory, as 24GB.", "CARD"
+    ),
+    sets: Strs = flags.SETS,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Estimate a job's GPU memory, without loading the model.
 
@@ -61,16 +54,18 @@ def plan(
 
 
 def launch(
-    target: Annotated[str, argument("Where to run: ray, kubeflow, kuberay, azureml or foundry.")],
-    config: flags.Config = None,
-    image: Annotated[Str, option("A container image that has Stemloop.", "NAME")] = None,
-    nodes: Annotated[Int, option("The number of machines. Default: what the config needs.")] = None,
-    gpus: Annotated[Int, option("GPUs per machine. Default: what the config needs.")] = None,
-    name: Annotated[Str, option("The job's name. Default: the name of the run's folder.")] = None,
-    dry_run: DryRun = False,
-    follow: Annotated[bool, switch("Then fetch its results until it ends.", "--follow")] = False,
-    sets: flags.Sets = None,
-    as_json: flags.AsJson = False,
+    target: str = argument(
+        "Where to run: ray, kubeflow, kuberay, azureml or foundry.", default=...
+    ),
+    config: Str = flags.CONFIG,
+    image: Str = option("A container image that has Stemloop.", "NAME"),
+    nodes: Int = option("The number of machines. Default: what the config needs."),
+    gpus: Int = option("GPUs per machine. Default: what the config needs."),
+    name: Str = option("The job's name. Default: the name of the run's folder."),
+    dry_run: bool = DRY_RUN,
+    follow: bool = switch("Then fetch its results until it ends.", "--follow", default=False),
+    sets: Strs = flags.SETS,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Submit a config as a job to a cluster. Launch the same name again to resume its run."""
     section = {"image": image, "nodes": nodes, "gpus": gpus, "name": name}
@@ -96,11 +91,11 @@ def launch(
 
 
 def jobs(
-    action: Annotated[str, argument("list (the default), status, logs, stop or fetch.")] = "list",
-    name: Annotated[Str, argument("The job's name. Every action but list needs it.")] = None,
-    follow: Annotated[bool, switch("Keep going until the job ends.", "--follow", "-f")] = False,
-    out: Annotated[Str, option("Where fetch writes. Default: the config's out.", "DIR")] = None,
-    as_json: flags.AsJson = False,
+    action: str = argument("list (the default), status, logs, stop or fetch.", default="list"),
+    name: Str = argument("The job's name. Every action but list needs it."),
+    follow: bool = switch("Keep going until the job ends.", "--follow", "-f", default=False),
+    out: Str = option("Where fetch writes. Default: the config's out.", "DIR"),
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """List, follow, stop or fetch jobs launched from this machine.
 
@@ -135,18 +130,18 @@ def jobs(
 
 
 def deploy(
-    target: Annotated[str, argument("Where to serve: kubernetes or azureml.")],
-    model: Annotated[Str, option("A promoted NAME, NAME@ALIAS or NAME@VERSION.", "NAME")] = None,
-    name: Annotated[Str, option("The server's name. Default: the model's name.")] = None,
-    image: Annotated[Str, option("A container image that has the inference engine.")] = None,
-    engine: Annotated[Str, option("The inference engine: stemloop (the default) or vllm.")] = None,
-    replicas: Annotated[Int, option("The number of servers behind the address. Default 1.")] = None,
-    gpus: Annotated[Int, option("GPUs for each replica. Default 1.")] = None,
-    dry_run: DryRun = False,
-    registry: flags.Registry = None,
-    config: flags.Config = None,
-    sets: flags.Sets = None,
-    as_json: flags.AsJson = False,
+    target: str = argument("Where to serve: kubernetes or azureml.", default=...),
+    model: Str = option("A promoted NAME, NAME@ALIAS or NAME@VERSION.", "NAME"),
+    name: Str = option("The server's name. Default: the model's name."),
+    image: Str = option("A container image that has the inference engine."),
+    engine: Str = option("The inference engine: stemloop (the default) or vllm."),
+    replicas: Int = option("The number of servers behind the address. Default 1."),
+    gpus: Int = option("GPUs for each replica. Default 1."),
+    dry_run: bool = DRY_RUN,
+    registry: Str = flags.REGISTRY,
+    config: Str = flags.CONFIG,
+    sets: Strs = flags.SETS,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Serve a promoted model on a cluster, behind an API key. Repeat it to change the model."""
     given = dict(locals())

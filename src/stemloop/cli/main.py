@@ -1,7 +1,7 @@
 """Assembles the `stemloop` command."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from typer.core import TyperGroup
@@ -54,12 +54,11 @@ def _print_version(requested: bool) -> None:
         raise typer.Exit
 
 
+VERSION = typer.Option(False, "--version", callback=_print_version, help="Print the version.")
+
+
 @app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
+def _root(version: bool = VERSION) -> None:
     pass
 
 

@@ -1,37 +1,31 @@
 """The commands that put a model into production, and `loop`, which ends there."""
 
 from collections.abc import Iterator
-from typing import Annotated
 
 import typer
 
 import stemloop
 from stemloop.cli import flags
 from stemloop.cli.evals import side_name
-from stemloop.cli.flags import Bool, Int, Str, argument, option, switch, to_options
-from stemloop.cli.printing import (
-    INCONCLUSIVE,
-    REJECTED,
-    output,
-    wrapped_table,
-)
+from stemloop.cli.flags import Bool, Int, Str, Strs, argument, option, switch, to_options
+from stemloop.cli.printing import INCONCLUSIVE, REJECTED, output, wrapped_table
 from stemloop.records import Json
 from stemloop.utils.console import format_number
 
-TrainedModel = Annotated[
-    str, option("A model, adapter or run folder; or NAME@ALIAS.", "NAME", "--model")
-]
+TRAINED_MODEL = option(
+    "A model, adapter or run folder; or NAME@ALIAS.", "NAME", "--model", default=...
+)
 
 
 def promote(
-    name: Annotated[
-        str, option("NAME or NAME@ALIAS. The default alias is prod.", "NAME", "--name")
-    ],
-    model: TrainedModel,
-    verdict: Annotated[Str, option("This model's gate.json, or its folder.", "FILE")] = None,
-    force: Annotated[bool, switch("Promote without a pass. This is recorded.", "--force")] = False,
-    registry: flags.Registry = None,
-    as_json: flags.AsJson = False,
+    name: str = option(
+        "NAME or NAME@ALIAS. The default alias is prod.", "NAME", "--name", default=...
+    ),
+    model: str = TRAINED_MODEL,
+    verdict: Str = option("This model's gate.json, or its folder.", "FILE"),
+    force: bool = switch("Promote without a pass. This is recorded.", "--force", default=False),
+    registry: Str = flags.REGISTRY,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Add a model that passed the gate to the registry. The alias then points at it."""
     with output(as_json) as show:
@@ -42,9 +36,9 @@ def promote(
 
 
 def rollback(
-    name: Annotated[str, argument("NAME or NAME@ALIAS. The default alias is prod.")],
-    registry: flags.Registry = None,
-    as_json: flags.AsJson = False,
+    name: str = argument("NAME or NAME@ALIAS. The default alias is prod.", default=...),
+    registry: Str = flags.REGISTRY,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Undo the last promotion."""
     with output(as_json) as show:
@@ -53,9 +47,9 @@ def rollback(
 
 
 def models(
-    name: Annotated[Str, argument("Show only this model, with its lineage and history.")] = None,
-    registry: flags.Registry = None,
-    as_json: flags.AsJson = False,
+    name: Str = argument("Show only this model, with its lineage and history."),
+    registry: Str = flags.REGISTRY,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """List the registry's models, versions and aliases."""
     with output(as_json) as show:
@@ -64,21 +58,17 @@ def models(
 
 
 def serve(
-    model: flags.Model = None,
-    port: Annotated[Int, option("The port to listen on. Default 8000; 0 takes a free one.")] = None,
-    host: Annotated[
-        Str, option("The address to listen on. Default 127.0.0.1. Others need an API key.")
-    ] = None,
-    api_key: Annotated[
-        Str, option("The key that clients must send. Default: $STEMLOOP_API_KEY.", "KEY")
-    ] = None,
-    record: Annotated[Str, option("Append traces and feedback to this file.", "FILE")] = None,
-    train: Annotated[Bool, switch("Also serve training sessions.", "--train")] = None,
-    name: Annotated[Str, option("A second model name that requests may use.")] = None,
-    registry: flags.Registry = None,
-    config: flags.Config = None,
-    sets: flags.Sets = None,
-    as_json: flags.AsJson = False,
+    model: Str = flags.MODEL,
+    port: Int = option("The port to listen on. Default 8000; 0 takes a free one."),
+    host: Str = option("The address to listen on. Default 127.0.0.1. Others need an API key."),
+    api_key: Str = option("The key that clients must send. Default: $STEMLOOP_API_KEY.", "KEY"),
+    record: Str = option("Append traces and feedback to this file.", "FILE"),
+    train: Bool = switch("Also serve training sessions.", "--train"),
+    name: Str = option("A second model name that requests may use."),
+    registry: Str = flags.REGISTRY,
+    config: Str = flags.CONFIG,
+    sets: Strs = flags.SETS,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Serve a model with an OpenAI-compatible API.
 
@@ -93,14 +83,15 @@ def serve(
 
 
 def export(
-    out: Annotated[str, option("The folder to write. It must be new or empty.", "DIR")],
-    model: TrainedModel,
-    dtype: Annotated[
-        str, option("The weights' type: float32 (the default, and exact), bfloat16 or float16.")
-    ] = "float32",
-    format: Annotated[str, option("transformers (the default) or mlflow.")] = "transformers",
-    registry: flags.Registry = None,
-    as_json: flags.AsJson = False,
+    out: str = option("The folder to write. It must be new or empty.", "DIR", default=...),
+    model: str = TRAINED_MODEL,
+    dtype: str = option(
+        "The weights' type: float32 (the default, and exact), bfloat16 or float16.",
+        default="float32",
+    ),
+    format: str = option("transformers (the default) or mlflow.", default="transformers"),
+    registry: Str = flags.REGISTRY,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Merge the adapter and write a transformers or MLflow model."""
     with output(as_json) as show:
@@ -109,11 +100,11 @@ def export(
 
 
 def loop(
-    config: Annotated[str, option("The YAML file that describes the loop.", "FILE")],
-    out: Annotated[Str, option("The folder to write, with a subfolder per stage.", "DIR")] = None,
-    registry: flags.Registry = None,
-    sets: flags.Sets = None,
-    as_json: flags.AsJson = False,
+    config: str = option("The YAML file that describes the loop.", "FILE", default=...),
+    out: Str = option("The folder to write, with a subfolder per stage.", "DIR"),
+    registry: Str = flags.REGISTRY,
+    sets: Strs = flags.SETS,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Run every stage, from traces to a promoted model. Stages that are up to date are skipped.
 

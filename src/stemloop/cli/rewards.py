@@ -1,19 +1,13 @@
 """The commands that check a reward: `audit` and `score`."""
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated
 
 import typer
 
 import stemloop
 from stemloop.cli import flags
 from stemloop.cli.flags import Int, Str, Strs, argument, option, to_options
-from stemloop.cli.printing import (
-    REJECTED,
-    output,
-    plain_table,
-    shorten,
-)
+from stemloop.cli.printing import REJECTED, output, plain_table, shorten
 from stemloop.records import Json
 from stemloop.utils.console import format_metrics, format_number
 
@@ -21,21 +15,21 @@ MAX_CONTRADICTED = 10  # tasks printed that the reference fails
 
 
 def audit(
-    env: flags.Env = None,
-    data: flags.Data = None,
-    eval_data: Annotated[
-        Str, option("Held-out tasks, to check for wrong labels and overlap with --data.", "FILE")
-    ] = None,
-    model: flags.Model = None,
-    out: Annotated[Str, option("Write the whole report here, as JSON.", "FILE")] = None,
-    limit: Annotated[Int, option("Audit the first N tasks. Default: a sample of 200.")] = None,
-    group_size: Annotated[Int, option("Episodes of --model for each task. Default 8.")] = None,
-    max_new_tokens: flags.MaxNewTokens = None,
-    seed: flags.Seed = None,
-    env_arg: flags.EnvArgs = None,
-    config: flags.Config = None,
-    sets: flags.Sets = None,
-    as_json: flags.AsJson = False,
+    env: Str = flags.ENV,
+    data: Str = flags.DATA,
+    eval_data: Str = option(
+        "Held-out tasks, to check for wrong labels and overlap with --data.", "FILE"
+    ),
+    model: Str = flags.MODEL,
+    out: Str = option("Write the whole report here, as JSON.", "FILE"),
+    limit: Int = option("Audit the first N tasks. Default: a sample of 200."),
+    group_size: Int = option("Episodes of --model for each task. Default 8."),
+    max_new_tokens: Int = flags.MAX_NEW_TOKENS,
+    seed: Int = flags.SEED,
+    env_arg: Strs = flags.ENV_ARGS,
+    config: Str = flags.CONFIG,
+    sets: Strs = flags.SETS,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Check a reward for reward hacking, before you train on it.
 
@@ -50,20 +44,20 @@ def audit(
 
 
 def score(
-    traces: Annotated[
-        str, argument("Saved replies or episodes, with task ids or in the tasks' order.", "TRACES")
-    ],
-    env: flags.Env = None,
-    data: flags.Data = None,
-    out: Annotated[Str, option("The file to write the graded rows to. Required.", "FILE")] = None,
-    against: Annotated[Str, option("A second environment to compare grades with.", "NAME")] = None,
-    against_arg: Annotated[
-        Strs, option("An option of --against or, without it, of a second --env.", "KEY=VALUE")
-    ] = None,
-    env_arg: flags.EnvArgs = None,
-    config: flags.Config = None,
-    sets: flags.Sets = None,
-    as_json: flags.AsJson = False,
+    traces: str = argument(
+        "Saved replies or episodes, with task ids or in the tasks' order.", "TRACES", default=...
+    ),
+    env: Str = flags.ENV,
+    data: Str = flags.DATA,
+    out: Str = option("The file to write the graded rows to. Required.", "FILE"),
+    against: Str = option("A second environment to compare grades with.", "NAME"),
+    against_arg: Strs = option(
+        "An option of --against or, without it, of a second --env.", "KEY=VALUE"
+    ),
+    env_arg: Strs = flags.ENV_ARGS,
+    config: Str = flags.CONFIG,
+    sets: Strs = flags.SETS,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Grade saved replies, or compare two graders on them. No model is run."""
     given = dict(locals())

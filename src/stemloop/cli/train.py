@@ -5,51 +5,45 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import stemloop
 from stemloop.cli import flags
-from stemloop.cli.flags import Bool, Float, Int, Str, argument, option, switch, to_options
-from stemloop.cli.printing import (
-    output,
-    shorten,
-    wrapped_table,
-)
+from stemloop.cli.flags import Bool, Float, Int, Str, Strs, argument, option, switch, to_options
+from stemloop.cli.printing import output, shorten, wrapped_table
 from stemloop.records import Json
 from stemloop.utils.console import escape_controls, format_number
 
 if TYPE_CHECKING:
     from stemloop.runs.run_dir import Run
 
-RunFolder = Annotated[Str, option("The folder for the run's checkpoints and metrics.", "DIR")]
-EvalEvery = Annotated[Int, option("Steps between evaluations. Default 15.")]
-SaveEvery = Annotated[Int, option("Steps between checkpoints. Default 5.")]
-Dashboard = Annotated[Bool, switch("Serve the dashboard while training.", "--dashboard")]
+RUN_FOLDER = option("The folder for the run's checkpoints and metrics.", "DIR")
+EVAL_EVERY = option("Steps between evaluations. Default 15.")
+SAVE_EVERY = option("Steps between checkpoints. Default 5.")
+DASHBOARD = switch("Serve the dashboard while training.", "--dashboard")
 
 
 def sft(
-    model: flags.Model = None,
-    data: Annotated[
-        Str, option("Conversations, as chat, prompt/completion, Alpaca or ShareGPT rows.", "FILE")
-    ] = None,
-    out: RunFolder = None,
-    eval_data: Annotated[Str, option("Held-out conversations to evaluate on.", "FILE")] = None,
-    steps: Annotated[Int, option("Batches to train on, in place of --epochs.")] = None,
-    epochs: Annotated[Float, option("Passes over the data. Default 1.")] = None,
-    batch_size: Annotated[Int, option("Conversations in a batch. Default 8.")] = None,
-    lr: Annotated[Float, option("Peak learning rate. Default 3e-4 with LoRA.")] = None,
-    min_feedback: Annotated[Float, option("The lowest rating that is good. Default 0.5.")] = None,
-    env: Annotated[
-        Str, option("An environment whose tools and system prompt go to rows with none.", "NAME")
-    ] = None,
-    eval_every: EvalEvery = None,
-    save_every: SaveEvery = None,
-    seed: flags.Seed = None,
-    dashboard: Dashboard = None,
-    env_arg: flags.EnvArgs = None,
-    config: flags.Config = None,
-    sets: flags.Sets = None,
-    as_json: flags.AsJson = False,
+    model: Str = flags.MODEL,
+    data: Str = option(
+        "Conversations, as chat, prompt/completion, Alpaca or ShareGPT rows.", "FILE"
+    ),
+    out: Str = RUN_FOLDER,
+    eval_data: Str = option("Held-out conversations to evaluate on.", "FILE"),
+    steps: Int = option("Batches to train on, in place of --epochs."),
+    epochs: Float = option("Passes over the data. Default 1."),
+    batch_size: Int = option("Conversations in a batch. Default 8."),
+    lr: Float = option("Peak learning rate. Default 3e-4 with LoRA."),
+    min_feedback: Float = option("The lowest rating that is good. Default 0.5."),
+    env: Str = option("An environment whose tools and system prompt go to rows with none.", "NAME"),
+    eval_every: Int = EVAL_EVERY,
+    save_every: Int = SAVE_EVERY,
+    seed: Int = flags.SEED,
+    dashboard: Bool = DASHBOARD,
+    env_arg: Strs = flags.ENV_ARGS,
+    config: Str = flags.CONFIG,
+    sets: Strs = flags.SETS,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Fine-tune a model on the replies in conversations. Repeat the command to resume the run."""
     given = dict(locals())
@@ -59,29 +53,29 @@ def sft(
 
 
 def grpo(
-    model: flags.Model = None,
-    env: flags.Env = None,
-    data: flags.Data = None,
-    out: RunFolder = None,
-    eval_data: Annotated[Str, option("Held-out tasks to evaluate on.", "FILE")] = None,
-    steps: Annotated[Int, option("Batches to train on. Default 30.")] = None,
-    prompts_per_step: Annotated[Int, option("Tasks in a batch. Default 8.")] = None,
-    group_size: Annotated[Int, option("Episodes to sample for each task. Default 8.")] = None,
-    max_new_tokens: flags.MaxNewTokens = None,
-    lr: Annotated[Float, option("Peak learning rate. Default 5e-5 with LoRA.")] = None,
-    agent: flags.Agent = None,
-    teacher: Annotated[Str, option("A teacher model, for on-policy distillation.", "NAME")] = None,
-    max_staleness: Annotated[
-        Int, option("Steps that sampling may run ahead of training. Default 0, synchronous.")
-    ] = None,
-    eval_every: EvalEvery = None,
-    save_every: SaveEvery = None,
-    seed: flags.Seed = None,
-    dashboard: Dashboard = None,
-    env_arg: flags.EnvArgs = None,
-    config: flags.Config = None,
-    sets: flags.Sets = None,
-    as_json: flags.AsJson = False,
+    model: Str = flags.MODEL,
+    env: Str = flags.ENV,
+    data: Str = flags.DATA,
+    out: Str = RUN_FOLDER,
+    eval_data: Str = option("Held-out tasks to evaluate on.", "FILE"),
+    steps: Int = option("Batches to train on. Default 30."),
+    prompts_per_step: Int = option("Tasks in a batch. Default 8."),
+    group_size: Int = option("Episodes to sample for each task. Default 8."),
+    max_new_tokens: Int = flags.MAX_NEW_TOKENS,
+    lr: Float = option("Peak learning rate. Default 5e-5 with LoRA."),
+    agent: Str = flags.AGENT,
+    teacher: Str = option("A teacher model, for on-policy distillation.", "NAME"),
+    max_staleness: Int = option(
+        "Steps that sampling may run ahead of training. Default 0, synchronous."
+    ),
+    eval_every: Int = EVAL_EVERY,
+    save_every: Int = SAVE_EVERY,
+    seed: Int = flags.SEED,
+    dashboard: Bool = DASHBOARD,
+    env_arg: Strs = flags.ENV_ARGS,
+    config: Str = flags.CONFIG,
+    sets: Strs = flags.SETS,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Train a model on rewards, with GRPO. Repeat the command to resume the run."""
     given = dict(locals())
@@ -91,9 +85,9 @@ def grpo(
 
 
 def demo(
-    out: Annotated[Str, option("The run's folder. Default runs/demo.", "DIR")] = None,
-    seed: flags.Seed = None,
-    as_json: flags.AsJson = False,
+    out: Str = option("The run's folder. Default runs/demo.", "DIR"),
+    seed: Int = flags.SEED,
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Train a small model on a bundled task, in minutes on a CPU."""
     with output(as_json) as show:
@@ -102,8 +96,8 @@ def demo(
 
 
 def convert(
-    trl_config: Annotated[str, argument("A YAML config for TRL's GRPOTrainer.")],
-    as_json: flags.AsJson = False,
+    trl_config: str = argument("A YAML config for TRL's GRPOTrainer.", default=...),
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Convert a TRL GRPO config to a Stemloop config. Comments list the keys that were dropped."""
     with output(as_json) as show:

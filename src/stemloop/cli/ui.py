@@ -2,14 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Annotated
 
 import stemloop
 from stemloop.cli import flags
 from stemloop.cli.flags import argument, option
-from stemloop.cli.printing import (
-    output,
-)
+from stemloop.cli.printing import output
 
 FILES = {
     "page": "index.html",
@@ -20,11 +17,11 @@ FILES = {
 
 
 def dashboard(
-    folder: Annotated[
-        str, argument("A run, a folder of runs, or a trace file. Default runs.", "DIR")
-    ] = "runs",
-    port: Annotated[int, option("The port on localhost. Default 8501; 0 takes a free one.")] = 8501,
-    as_json: flags.AsJson = False,
+    folder: str = argument(
+        "A run, a folder of runs, or a trace file. Default runs.", "DIR", default="runs"
+    ),
+    port: int = option("The port on localhost. Default 8501; 0 takes a free one.", default=8501),
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Browse runs, rollouts and evaluations while they train."""
     with output(as_json) as show, suppress(KeyboardInterrupt):
@@ -36,8 +33,8 @@ def dashboard(
 
 
 def report(
-    run: Annotated[str, argument("The folder of an sft or grpo run.", "DIR")],
-    as_json: flags.AsJson = False,
+    run: str = argument("The folder of an sft or grpo run.", "DIR", default=...),
+    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Write an HTML report of a run. It goes to DIR/report, with curves, warnings and samples."""
     with output(as_json) as show:

@@ -1,12 +1,12 @@
 """A loop's folder and its loop.json: which stages are done, and with what inputs."""
 
 import hashlib
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from stemloop.errors import InputError, check_version
+from stemloop.evals.results import hash_json
 from stemloop.records import Json
 from stemloop.runs import outputs
 from stemloop.utils import files
@@ -16,7 +16,7 @@ Work = Callable[[Path], Json]  # takes the stage's folder, and returns a result 
 
 
 def hash_inputs(*inputs: Any) -> str:
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()
+    return hash_json(inputs)
 
 
 def hash_content(path: Path) -> str:

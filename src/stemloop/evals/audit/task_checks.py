@@ -7,7 +7,7 @@ from statistics import fmean
 from stemloop.envs.env import row_id
 from stemloop.formats.readers import read_rows
 from stemloop.records import Json, Task, Trace
-from stemloop.rollout.metrics import summarise
+from stemloop.rollout.metrics import group_shares, summarise
 
 SOLVED = 0.9  # the pass rate above which training has little to add
 MIXED = 0.2  # the share of groups that must have both right and wrong replies for RL
@@ -94,16 +94,13 @@ def _cluster(task: Task) -> str | None:
 def assess_readiness(groups: Sequence[Sequence[Trace]]) -> Json:
     """Advise what to do next with a model. GRPO can learn only from groups with mixed results."""
     graded = [kept for group in groups if (kept := [t for t in group if t.reward is not None])]
-    shares = [fmean(trace.passed for trace in group) for group in graded]
-    right, wrong = shares.count(1) / len(shares), shares.count(0) / len(shares)
-    mixed = fmean(0 < share < 1 for share in shares)
-    step = "prompt" if fmean(shares) >= SOLVED else "rl" if mixed >= MIXED else "sft"
+    pass_rate = fmean(fmean(trace.passed for trace in group) for group in graded)
+    shares = group_shares(groups)
+    step = "prompt" if pass_rate >= SOLVED else "rl" if shares["mixed"] >= MIXED else "sft"
     return {
         **summarise([trace for group in groups for trace in group]),
         "groups": len(graded),
-        "all_right": right,
-        "mixed": mixed,
-        "all_wrong": wrong,
+        **shares,
         "flat_groups": fmean(len({trace.reward for trace in group}) == 1 for group in graded),
         "next": step,
         "advice": ADVICE[step],
