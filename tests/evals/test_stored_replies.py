@@ -191,7 +191,7 @@ def test_grading_stored_replies_loads_no_model(job, tmp_path, monkeypatch):
     options |= {"data": write_jsonl(job["data"], rows), "max_prompt_tokens": 50}
     first = sl.evaluate(**options)
     stored = (tmp_path / "e/traces.jsonl").read_bytes()
-    monkeypatch.setattr(evaluation, "sampling", None)
+    monkeypatch.setattr(evaluation, "open_model_rollouts", None)
     assert sl.evaluate(**options) == first and first["too_long"] == 1
     assert (tmp_path / "e/traces.jsonl").read_bytes() == stored
 

@@ -1,9 +1,11 @@
 """What the sampler gets, and from which thread, however the episodes are timed."""
 
 import asyncio
+import gc
 import signal
 import threading
 import time
+import weakref
 from concurrent.futures import Future
 from contextlib import closing
 
@@ -102,6 +104,22 @@ def test_ctrl_c_ends_a_wait_for_slow_episodes():
     with pytest.raises(KeyboardInterrupt):
         batches_of([slow], grace=0)
     assert time.monotonic() - start < 30
+
+
+def test_a_finished_job_frees_its_sampler_without_the_garbage_collector(job, monkeypatch):
+    samplers, init = [], Scheduler.__init__
+
+    def recording(scheduler, max_episodes, sampler, grace_seconds):
+        samplers.append(weakref.ref(sampler))
+        init(scheduler, max_episodes, sampler, grace_seconds)
+
+    monkeypatch.setattr(Scheduler, "__init__", recording)
+    gc.disable()
+    try:
+        sl.grpo(**job | {"steps": 1})
+        assert [sampler() for sampler in samplers] == [None]
+    finally:
+        gc.enable()
 
 
 def test_a_script_runs_in_the_calling_thread_and_may_start_an_event_loop():

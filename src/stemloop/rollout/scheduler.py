@@ -19,7 +19,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from stemloop.protocols import Sampler
 from stemloop.records import SamplingParams, Trace, Turn
@@ -59,11 +59,12 @@ class EpisodeContext:
         return await self.scheduler.request(self.number, submit)
 
 
-@dataclass(frozen=True)
-class _Request:
+class _Waiter(NamedTuple):
     episode: int
-    submit: Callable[[], Future[Any]]
-    waiter: asyncio.Future[Future[Any]]
+    answer: asyncio.Future[Future[Any]]
+
+
+_Request = tuple[_Waiter, Callable[[], Future[Any]]]
 
 
 class _GraceSelector(selectors.DefaultSelector):
@@ -97,7 +98,7 @@ class Scheduler:
         self._running: dict[int, asyncio.Task[None]] = {}
         self._requests: list[_Request] = []  # not yet submitted
         self._in_flight: set[Future[Any]] = set()
-        self._answers: deque[tuple[_Request, Future[Any]]] = deque()  # not yet delivered
+        self._answers: deque[tuple[_Waiter, Future[Any]]] = deque()  # not yet delivered
         self._awake: set[int] = set()  # episodes that have neither ended nor made a new request
         self._error: BaseException | None = None
         self._settled = asyncio.Event()  # lets the sampler go on
@@ -118,9 +119,10 @@ class Scheduler:
         """Advance the episodes, then step the sampler. Returns whether there was anything to do."""
         advanced = bool(self._answers or self._requests or self._has_room() or self._error)
         while advanced:
-            for request in asyncio.run_coroutine_threadsafe(self._advance(), self._loop).result():
-                self._in_flight.add(reply := request.submit())
-                reply.add_done_callback(partial(self._on_answer, request))
+            requests = asyncio.run_coroutine_threadsafe(self._advance(), self._loop).result()
+            for waiter, submit in requests:
+                self._in_flight.add(reply := submit())
+                reply.add_done_callback(partial(self._on_answer, waiter))
             if self._error:
                 raise self._error
             if not (self.sampler and self._has_room()):  # new episodes join the same batch
@@ -156,31 +158,33 @@ class Scheduler:
         """Cancel the unfinished episodes, which stops their tools."""
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(5)
+        # The sampler's futures refer back to us. Break that cycle, so its memory is freed at once.
+        self.sampler, self._requests, self._error = None, [], None
 
     def _has_room(self) -> bool:
         return bool(self._queued) and len(self._running) < self.max_episodes
 
-    def _on_answer(self, request: _Request, reply: Future[Any]) -> None:
+    def _on_answer(self, waiter: _Waiter, reply: Future[Any]) -> None:
         self._in_flight.discard(reply)
-        self._answers.append((request, reply))
+        self._answers.append((waiter, reply))
         self._news.set()
 
     # The rest runs on the event loop.
 
     async def request(self, episode: int, submit: Callable[[], Future[T]]) -> T:
         """Have the calling thread call `submit`, and wait for the result of its future."""
-        waiter: asyncio.Future[Future[T]] = self._loop.create_future()
-        self._requests.append(_Request(episode, submit, waiter))
+        answer: asyncio.Future[Future[T]] = self._loop.create_future()
+        self._requests.append((_Waiter(episode, answer), submit))
         self._mark_waiting(episode)
-        return (await waiter).result()
+        return (await answer).result()
 
     async def _advance(self) -> list[_Request]:
         """Deliver answers, admit new episodes, and return the requests that follow."""
         while self._answers:
-            request, reply = self._answers.popleft()
-            if not request.waiter.cancelled():
-                request.waiter.set_result(reply)
-                self._awake.add(request.episode)
+            (episode, answer), reply = self._answers.popleft()
+            if not answer.cancelled():
+                answer.set_result(reply)
+                self._awake.add(episode)
         while self._has_room() and not self._error:
             self._awake.add(number := next(self._numbers))
             self._running[number] = asyncio.create_task(self._run(number, *self._queued.popleft()))
@@ -189,7 +193,7 @@ class Scheduler:
             await self._settled.wait()
         self._awake.clear()
         requests, self._requests = self._requests, []
-        return sorted(requests, key=lambda request: request.episode)
+        return sorted(requests, key=lambda request: request[0].episode)
 
     async def _run(self, number: int, play: Play, outcome: Future[Trace]) -> None:
         try:
