@@ -1,3 +1,4 @@
+import gc
 import gzip
 import json
 import re
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -22,10 +24,13 @@ from stemloop.formats.traces import trace_to_row
 from stemloop.formats.verdicts import reply_verdicts
 from stemloop.records import Turn
 from stemloop.runs.registry import Registry
+from stemloop.sampler import sampler as samplers
 from stemloop.sampler import sampling as draws
 from stemloop.sampler.sampler import TreeSampler
 from stemloop.serving import engine
 from stemloop.serving import served_model as models
+from stemloop.serving.config import ServeConfig
+from stemloop.serving.serve import open_server
 
 HELLO = [{"role": "user", "content": "hello"}]
 ASK = {"model": "m", "messages": HELLO, "max_tokens": 12}
@@ -513,3 +518,20 @@ def test_the_command_serves_until_it_is_stopped_and_then_finishes_its_requests(t
             server.send_signal(signal.SIGTERM)
         assert sum(bool(chunk.choices[0].finish_reason) for chunk in stream) == 8
     assert server.returncode == 0
+
+
+def test_a_stopped_server_frees_its_model(tiny, monkeypatch):
+    def remembered(policy):
+        sampler = real(policy)
+        held.extend([weakref.ref(sampler), weakref.ref(policy.lm_head.weight)])
+        return sampler
+
+    held, real = [], samplers.local_sampler
+    monkeypatch.setattr(samplers, "local_sampler", remembered)
+    config = ServeConfig(model=tiny(), name="m", port=0, backend={"device": "cpu"})
+    with open_server(config) as server:
+        with openai.OpenAI(base_url=f"{server['url']}/v1", api_key="none") as client:
+            client.completions.create(model="m", prompt="Hi", max_tokens=2)
+        assert all(ref() is not None for ref in held)
+    gc.collect()
+    assert [ref() is None for ref in held] == [True, True]

@@ -74,7 +74,7 @@ class AccessMiddleware:
         if len(plain) > limit:
             raise too_big
         if not unpacker.eof or unpacker.unused_data:
-            raise ApiError(400, f"the {encoding} body is truncated or has trailing data")
+            raise ApiError(400, f"the {encoding} body is cut short, or has trailing data")
         return plain
 
 

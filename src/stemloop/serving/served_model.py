@@ -63,6 +63,8 @@ class ModelWatcher:
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
+        # FastAPI caches the routes for good, and they refer to this object. So let the model go.
+        del self.current, self._loader
 
     def _load(self, target: ModelTarget) -> ServedModel:
         # In a short-lived thread, so that torch's OpenMP pool for it ends too. While a second pool
