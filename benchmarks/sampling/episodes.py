@@ -45,7 +45,7 @@ def main() -> None:
                 reply = {"role": "assistant", "content": filler(rng, MESSAGE)}
                 tokens = chat.encode(chat.reply_text(reply, []))
                 logprobs = [-rng.random() for _ in tokens]
-                answer = encode_reply(Generated({0: Turn((), tokens, logprobs, "stop", 0)}))
+                answer = encode_reply({0: Turn((), tokens, logprobs, "stop", 0)})
                 with timing("template and tokenizer"):
                     prompt = conversation.prompt(messages)
                     chat.parse(prompt, tokens, [])

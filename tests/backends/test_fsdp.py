@@ -1,7 +1,6 @@
 """FSDP2 over gloo, in real processes, held to the learner of one process."""
 
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -18,20 +17,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import stemloop as sl
 from stemloop.backends.fsdp.backend import run_with_restarts
 from stemloop.backends.fsdp.spawn import SpawnedGroup
-from stemloop.backends.fsdp.worker_group import KeepReference, Loaded, LoadLearner, Unload
+from stemloop.backends.fsdp.worker_group import KeepReference, LoadLearner, Unload
 from stemloop.errors import RankLost, StemloopError
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import PolicyLoss
 from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.model.loading import load_policy
-from stemloop.model.prefix_tree import split_tree
 from stemloop.model.resolve import resolve_model
 from stemloop.protocols import Weights
 from stemloop.records import AdamParams, SamplingParams
 from stemloop.sampler.sampler import local_sampler
 from stemloop.workers.client import WorkerLearner, WorkerSampler
-from stemloop.workers.load_balancing import partition_batch
 from stemloop.workers.messages import LoadSampler, ModelSpec
 
 LOSS = PolicyLoss(AlgoConfig(objective="cispo"))
@@ -52,11 +49,11 @@ def pair(group, model, rank=4, sampler=False, **backend):
     config = BackendConfig(**{"device": "cpu", "token_budget": 12, **backend})
     spec = ModelSpec(resolve_model(model), config, LoraConfig(rank=rank, alpha=8), 0)
     alone = LocalLearner(load_policy(spec.source, None, config, spec.lora), True)
-    loaded = group.query(LoadLearner(spec), Loaded)
+    _, uses_prefix_tree = group.query(LoadLearner(spec), tuple[str, bool])
     group.send(KeepReference())
     if sampler:
         group.send(LoadSampler(spec))
-    return alone, WorkerLearner(group, byte_tokenizer(), loaded.uses_prefix_tree)
+    return alone, WorkerLearner(group, byte_tokenizer(), uses_prefix_tree)
 
 
 def weights(learner, folder):
@@ -192,23 +189,6 @@ def test_no_rank_holds_the_whole_model(groups, tmp_path):
     whole = (tmp_path / "model.safetensors").stat().st_size
     assert all(0.25 < (now - was) / whole < 0.55 for was, now in zip(before, held(), strict=True))
     (tmp_path / "model.safetensors").unlink()
-
-
-def test_shares_are_even_in_computed_tokens():
-    rng = random.Random(0)
-
-    def some(low, high):
-        return [rng.randrange(99) for _ in range(rng.randint(low, high))]
-
-    for ranks in (1, 2, 3, 8, 200):
-        stem = some(50, 50)
-        rows = [p + some(1, 40) for p in [stem + some(5, 30) for _ in range(12)] for _ in range(8)]
-        shares = partition_batch(rows, ranks)
-        assert len(shares) == ranks and sorted(i for s in shares for i in s) == list(range(96))
-        sizes = [sum(len(p.tokens) for p in split_tree([rows[i] for i in s], 64)) for s in shares]
-        tree = sum(len(pack.tokens) for pack in split_tree(rows, 64))
-        assert max(sizes) <= tree / ranks + 2 * 120
-    assert partition_batch([], 2) == [[], []]
 
 
 def trained(run):

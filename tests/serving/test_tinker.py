@@ -440,7 +440,7 @@ def test_an_idle_clients_models_are_saved_and_go_on_exactly(connect, services, f
     model.save_weights_for_sampler("no-optimizer").result()
     leases = getattr(services[0], first)  # either may expire first
     for key in [key for key in leases.open if key.startswith(model.model_id[:32])]:
-        leases.open[key].used -= 1801
+        leases.open[key].last_used -= 1801
         leases._expire(key)
     with pytest.raises(tinker.NotFoundError, match="from_state_with_optimizer") as caught:
         step(model)

@@ -304,6 +304,30 @@ def test_bad_input_is_refused_and_changes_nothing(server, local, tmp_path):
     assert session.logprobs(DATA) == clean.logprobs(DATA) and not (tmp_path / "up").exists()
 
 
+def test_generate_is_checked_and_requests_for_ranks_have_no_route(server):
+    session = sl.connect(server(max_context=50))
+    params = {"max_new_tokens": 2, "temperature": 1, "stop": []}
+    good = {"tokens": [5, 6], "params": params, "replies": [[7, 0]]}
+
+    def post(route, **body):
+        return session._transport._client.post(f"{session._transport._url}/{route}", json=body)
+
+    for change, cause in [
+        ({"tokens": [VOCAB]}, "not below"),
+        ({"tokens": []}, "prompts.0.tokens"),
+        ({"params": params | {"max_new_tokens": 49}}, "exceed the context"),
+        ({"params": params | {"temperature": -1}}, "prompts.0.params.temperature"),
+        ({"params": params | {"top_logprobs": 10**6}}, "prompts.0.params.top_logprobs"),
+        ({"replies": [[i, 0] for i in range(16385)]}, "at most 16384 replies"),
+        ({"extra": 1}, "prompts.0.extra: is not supported"),
+    ]:
+        answer = post("generate", prompts=[good | change])
+        assert answer.status_code == 400 and cause in answer.text
+    assert post("generate", prompts=[good], seconds=1e-9).status_code == 400
+    assert len(post("generate", prompts=[good]).json()["turns"]["7"]["tokens"]) == 2
+    assert {post(route).status_code for route in ("load_sampler", "save_folder")} == {404}
+
+
 def test_a_damaged_or_foreign_checkpoint_changes_nothing(local, tiny, tmp_path):
     session, saved = local(), tmp_path / "saved"
     step(session)

@@ -11,16 +11,20 @@ from stemloop.errors import InputError, StemloopError
 from stemloop.model.config import LoraConfig, ModelConfig
 from stemloop.model.resolve import ADAPTER_CONFIG, ModelSource
 from stemloop.protocols import Learner, Sampler
-from stemloop.sessions.messages import Open
+from stemloop.sessions.messages import ADAPTER_FILES, OPTIMIZER_FILES, Open, Unpack
 from stemloop.sessions.transport import HttpTransport
 from stemloop.utils.files import read_json, write_json
 from stemloop.utils.secrets import scrub
 from stemloop.workers.client import WorkerLearner, WorkerSampler
-from stemloop.workers.messages import Logprobs
+from stemloop.workers.messages import Logprobs, PromptGroup, RestoreFolder, SaveFolder
+from stemloop.workers.transport import Deliver
+from stemloop.workers.validation import Message
+
+REPLIES_PER_REQUEST = 4096
 
 
 class RunSession(HttpTransport):
-    """A session that does not expire while the run is busy with something else."""
+    """The session of a run. Heartbeats keep it open while the run is busy with something else."""
 
     def __init__(self, url: str, request: Open, base_address: str) -> None:
         super().__init__(url, None, request)
@@ -32,11 +36,32 @@ class RunSession(HttpTransport):
             with suppress(StemloopError, RuntimeError):  # the next real request will report it
                 self._send_json("POST", "/logprobs", Logprobs([]), retries=0)
 
-    def save(self, folder: Path, optimizer: bool, tokenizer: bool = False) -> None:
-        """The saved adapter names its base model as this machine knows it."""
-        super().save(folder, optimizer, tokenizer)
-        file = folder / ADAPTER_CONFIG
-        write_json(file, read_json(file) | {"base_model_name_or_path": self._base_address})
+    def send(self, request: Message) -> None:
+        """The server can't see this machine's folders, so checkpoints travel as files."""
+        if isinstance(request, SaveFolder):
+            self.download(request.folder, request.optimizer)
+            file = request.folder / ADAPTER_CONFIG
+            write_json(file, read_json(file) | {"base_model_name_or_path": self._base_address})
+        elif isinstance(request, RestoreFolder):
+            self.upload(request.folder, Unpack(optimizer=True))
+        else:
+            super().send(request)
+
+    def upload(self, folder: Path, request: Unpack) -> None:
+        size = self._info.max_body_bytes
+        for name in ADAPTER_FILES + (OPTIMIZER_FILES if request.optimizer else ()):
+            if not (folder / name).is_file():
+                raise InputError(f"{folder} has no {name}")
+            with (folder / name).open("rb") as file:
+                for offset in range(0, (folder / name).stat().st_size or 1, size):
+                    self._request("PUT", f"/files/{name}?offset={offset}", content=file.read(size))
+        self.send(request)
+
+    def generate(self, prompts: list[list[PromptGroup]], deliver: Deliver) -> bool:
+        bytes_per_reply = self._info.max_body_bytes / REPLIES_PER_REQUEST
+        for part in self._split(prompts[0], lambda group: len(group.replies) * bytes_per_reply):
+            super().generate([part], deliver)
+        return True
 
     def close(self) -> None:
         self._closed.set()
@@ -68,7 +93,7 @@ class RemoteBackend(Backend):
         if self.source.base:
             self.source.check_base()
             check_shareable(self.source, None)
-            self._session.restore(self.source.fetch_weights(), optimizer=False, as_reference=True)
+            self._session.upload(self.source.fetch_weights(), Unpack(start=True))
         return f"on {scrub(self._url)}"
 
     def learner(self, keep_reference: bool = False) -> Learner:

@@ -89,7 +89,7 @@ def training_routes(
     async def close_session(session: Id) -> Json:
         return {"closed": leases.end(session)}
 
-    def add_route(kind: type[Message]) -> None:
+    def add_route(kind: type[Message], key: str | None) -> None:
         operation = kind.operation()
 
         @router.post(f"/{operation}", name=operation)
@@ -104,10 +104,11 @@ def training_routes(
             else:
                 lease.track(result := engine.call(lambda: worker.result().handle(body)))
                 lease.value.latest = (number, operation, result) if number else latest
-            return Response(dumps(await wait_for(result)), media_type="application/json")
+            reply = await wait_for(result)
+            return Response(dumps({key: reply} if key else reply), media_type="application/json")
 
-    for kind in messages.SESSION_REQUESTS:
-        add_route(kind)
+    for kind, key in messages.ROUTES.items():
+        add_route(kind, key)
 
     @router.get("/files/{name}")
     async def fetch_file(session: Id, name: FileName) -> Response:

@@ -126,7 +126,7 @@ class Session:
 
     def encode(self, messages: Sequence[Json], tools: Sequence[Json] = ()) -> list[Datum]:
         """Tokenize a conversation for SFT. Returns a `Datum` for each assistant message."""
-        return self._transport.query(requests.Encode(messages, tools), requests.Encoded).data
+        return self._transport.query(requests.Encode(messages, tools), list[Datum])
 
     def forward_backward(
         self,
@@ -178,11 +178,11 @@ class Session:
     ) -> float:
         """Apply the gradient with AdamW and clear it. Returns its norm before clipping."""
         request = common.OptimStep(lr, betas, eps, weight_decay, grad_clip)
-        return self._transport.query(request, common.Stepped).grad_norm
+        return self._transport.query(request, float)
 
     def sync(self) -> int:
         """Give the sampler the current weights. Returns their version: the number of updates."""
-        return self._transport.query(common.Sync(), common.Synced).version
+        return self._transport.query(common.Sync(), int)
 
     def save(self, name: str, *, overwrite: bool = False) -> None:
         """Save the adapter and its optimizer under a name, on the machine where the model runs."""
@@ -199,7 +199,7 @@ class Session:
         if target.exists() and any(target.iterdir()):
             raise InputError(f"{folder} is not empty; choose another")
         with files.atomic_folder(target.resolve()) as scratch:
-            self._transport.save(scratch, optimizer=False, tokenizer=True)
+            self._transport.download(scratch, optimizer=False, tokenizer=True)
             base = self._transport.base_sha256
             files.write_json(scratch / "state.json", {"format": RUN_FORMAT, "base_sha256": base})
         return target

@@ -119,11 +119,6 @@ class Encode(Message):
     tools: Items[Json] = ()
 
 
-@dataclass(frozen=True)
-class Encoded:
-    data: list[Datum]
-
-
 class Load(Message):
     """Load a checkpoint that is stored where the model runs."""
 
@@ -143,19 +138,15 @@ class Pack(Message):
     optimizer: bool = False
 
 
-@dataclass(frozen=True)
-class Packed:
-    files: list[str]
-
-
 class Unpack(Pack):
     """Load the files that the client has uploaded. With `start`, they become the reference too."""
 
     start: bool = False
 
 
-# The only requests that get an HTTP route.
-SESSION_REQUESTS: tuple[type[Message], ...] = (
-    *(common.Generate, common.Logprobs, common.ForwardBackward, common.OptimStep, common.Sync),
-    *(Sample, Encode, Save, Load, Pack, Unpack),
-)
+# The only requests that get an HTTP route. A reply is a JSON object, so a result that is not a
+# dataclass travels under the key that is given here.
+ROUTES: dict[type[Message], str | None] = {common.Logprobs: None, common.ForwardBackward: None}
+ROUTES |= {common.Generate: "turns", common.OptimStep: "grad_norm", common.Sync: "version"}
+ROUTES |= {Sample: None, Encode: "data", Save: "name", Load: "version"}
+ROUTES |= {Pack: "files", Unpack: "version"}

@@ -23,8 +23,8 @@ from stemloop.sessions import messages
 from stemloop.sessions.messages import ADAPTER_FILES, OPTIMIZER_FILES, PROTOCOL, TOKENIZER_FILES
 from stemloop.utils.retry import RetryPolicy, TransientError
 from stemloop.utils.secrets import scrub
-from stemloop.workers.messages import Batch, ForwardBackward, Generate, Generated, PromptGroup
-from stemloop.workers.transport import Deliver, R, Transport, merge_outputs, to_plain
+from stemloop.workers.messages import Batch, ForwardBackward, Generate
+from stemloop.workers.transport import R, Transport, merge_outputs, to_plain
 from stemloop.workers.validation import Message, validate
 
 if TYPE_CHECKING:
@@ -34,7 +34,6 @@ T = TypeVar("T")
 
 RETRY = RetryPolicy(retries=8, first_wait=0.1, max_wait=8)  # about 15 seconds in all
 RETRY_STATUSES = (408, 502, 503, 504)
-REPLIES_PER_REQUEST = 4096
 ENVELOPE_BYTES = 1000  # room in a body for everything but its data or prompts
 
 
@@ -44,27 +43,17 @@ class SessionTransport(Transport):
     def call(self, requests: Sequence[Message], reply: type[R]) -> list[R]:
         return [self._call(validate(request), reply) for request in requests]
 
-    def save(self, folder: Path, optimizer: bool, tokenizer: bool = False) -> None:
-        packed = self.query(messages.Pack(optimizer), messages.Packed).files
+    def download(self, folder: Path, optimizer: bool, tokenizer: bool = False) -> None:
+        packed = self.query(messages.Pack(optimizer), list[str])
         for name in ADAPTER_FILES + OPTIMIZER_FILES + (TOKENIZER_FILES if tokenizer else ()):
             if name in packed:
-                self._download(name, folder / name)
-
-    def restore(self, folder: Path, optimizer: bool = True, as_reference: bool = False) -> None:
-        for name in ADAPTER_FILES + (OPTIMIZER_FILES if optimizer else ()):
-            if not (folder / name).is_file():
-                raise InputError(f"{folder} has no {name}")
-            self._upload(folder / name)
-        self.send(messages.Unpack(optimizer, as_reference))
+                self._download_file(name, folder / name)
 
     @abstractmethod
     def _call(self, request: Message, reply: type[R]) -> R: ...
 
     @abstractmethod
-    def _download(self, name: str, target: Path) -> None: ...
-
-    @abstractmethod
-    def _upload(self, file: Path) -> None: ...
+    def _download_file(self, name: str, target: Path) -> None: ...
 
 
 class InProcessTransport(SessionTransport):
@@ -82,11 +71,8 @@ class InProcessTransport(SessionTransport):
         with self.worker.model.lock:
             return cast(R, self.worker.handle(request))
 
-    def _download(self, name: str, target: Path) -> None:
+    def _download_file(self, name: str, target: Path) -> None:
         shutil.copyfile(self.worker.transfer_folder / name, target)
-
-    def _upload(self, file: Path) -> None:
-        shutil.copyfile(file, self.worker.transfer_folder / file.name)
 
     def close(self) -> None:
         self._worker = None
@@ -115,12 +101,6 @@ class HttpTransport(SessionTransport):
             raise InputError(str(error)) from error
         self._info = msgspec.convert(body, messages.Opened)
         self.base_sha256 = self._info.base_sha256
-
-    def generate(self, prompts: list[list[PromptGroup]], deliver: Deliver) -> bool:
-        bytes_per_reply = self._info.max_body_bytes / REPLIES_PER_REQUEST
-        for part in self._split(prompts[0], lambda group: len(group.replies) * bytes_per_reply):
-            deliver(0, self.query(Generate(part), Generated))
-        return True
 
     def _call(self, request: Message, reply: type[R]) -> R:
         """A batch is checked as a whole, then sent in as many parts as the server's limit needs."""
@@ -152,9 +132,10 @@ class HttpTransport(SessionTransport):
         with self._lock:
             self._number += 1
             body = self._send_json("POST", f"/{request.operation()}?number={self._number}", request)
+        key = messages.ROUTES[type(request)]
         # JSON has no NaN, so a loss or a gradient norm that is not finite arrives as null.
         body = {name: math.nan if value is None else value for name, value in body.items()}
-        return msgspec.convert(body, reply, str_keys=True)
+        return msgspec.convert(body[key] if key else body, reply, str_keys=True)
 
     def _send_json(self, method: str, path: str, request: Message, **options: Any) -> Json:
         headers = {"Content-Type": "application/json"}
@@ -183,14 +164,8 @@ class HttpTransport(SessionTransport):
         except TransientError as error:
             raise StemloopError(str(error)) from error
 
-    def _download(self, name: str, target: Path) -> None:
+    def _download_file(self, name: str, target: Path) -> None:
         target.write_bytes(self._request("GET", f"/files/{name}").content)
-
-    def _upload(self, file: Path) -> None:
-        with file.open("rb") as source:
-            for offset in range(0, file.stat().st_size or 1, size := self._info.max_body_bytes):
-                path = f"/files/{file.name}?offset={offset}"
-                self._request("PUT", path, content=source.read(size))
 
     def close(self) -> None:
         with suppress(StemloopError):  # the session will expire by itself

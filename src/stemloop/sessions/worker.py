@@ -79,7 +79,7 @@ class SessionWorker(Worker):
                 common.PromptGroup(tokens, params, [(next(ids), s) for s in prompt.seeds])
             )
             tools.append(prompt_tools)
-        turns = self.generate(common.Generate(groups)).turns
+        turns = self.generate(common.Generate(groups))
 
         def parse(turn: Turn, prompt: Sequence[int], tools: list[Json]) -> messages.SampledReply:
             parsed = chat.parse(prompt, turn.tokens, tools)
@@ -94,8 +94,8 @@ class SessionWorker(Worker):
         ]
         return messages.Sampled(self.sampler.version, sampled)
 
-    def encode(self, request: messages.Encode) -> messages.Encoded:
-        return messages.Encoded(encode_conversation(self.model, request))
+    def encode(self, request: messages.Encode) -> list[Datum]:
+        return encode_conversation(self.model, request)
 
     def logprobs(self, request: common.Logprobs) -> ForwardBackwardOutput:
         self.model.limits.check_batch(request.data)
@@ -132,12 +132,12 @@ class SessionWorker(Worker):
             raise
         return output
 
-    def optim_step(self, request: common.OptimStep) -> common.Stepped:
+    def optim_step(self, request: common.OptimStep) -> float:
         self.unsaved, self._grads_before_batch = True, None
-        stepped = super().optim_step(request)
-        return stepped if math.isfinite(stepped.grad_norm) else common.Stepped(math.nan)
+        norm = super().optim_step(request)
+        return norm if math.isfinite(norm) else math.nan
 
-    def save(self, request: messages.Save) -> Json:
+    def save(self, request: messages.Save) -> str:
         name, target = request.name, self.model.checkpoint_path(request.name)
         if target.exists():
             if not request.overwrite:
@@ -145,34 +145,32 @@ class SessionWorker(Worker):
             self.model.read_state(target)  # refuses to replace a folder that is no checkpoint
         with files.atomic_folder(target, OWNER_ONLY) as folder:
             self.learner.save(folder, request.optimizer)
-            state = {
-                "base_sha256": self.model.source.root.fingerprint,
-                "step": self.learner.version,
-            }
-            files.write_json(folder / "state.json", STATE_HEADER | state)
+            base, step = self.model.source.root.fingerprint, self.learner.version
+            state = STATE_HEADER | {"base_sha256": base, "step": step}
+            files.write_json(folder / "state.json", state)
         self.unsaved &= not request.optimizer
-        return {"name": name}
+        return name
 
-    def load(self, request: messages.Load) -> common.Synced:
+    def load(self, request: messages.Load) -> int:
         return self._load(self.model.find_checkpoint(request.name), request.name, request.optimizer)
 
-    def pack(self, request: messages.Pack) -> messages.Packed:
+    def pack(self, request: messages.Pack) -> list[str]:
         self.learner.save(self.transfer_folder, request.optimizer)
         names = messages.ADAPTER_FILES + (messages.OPTIMIZER_FILES if request.optimizer else ())
         names += messages.TOKENIZER_FILES
-        return messages.Packed([name for name in names if (self.transfer_folder / name).exists()])
+        return [name for name in names if (self.transfer_folder / name).exists()]
 
-    def unpack(self, request: messages.Unpack) -> common.Synced:
+    def unpack(self, request: messages.Unpack) -> int:
         if not (file := self.transfer_folder / ADAPTER_CONFIG).exists():
             raise InputError(f"{ADAPTER_CONFIG} has not been sent")
         settings = files.read_json(file)
         files.write_json(file, {key: settings[key] for key in settings if key in SAFE_SETTINGS})
-        synced = self._load(self.transfer_folder, "the adapter", request.optimizer)
+        version = self._load(self.transfer_folder, "the adapter", request.optimizer)
         if request.start:
             self._reference = LocalLearner(self.learner.policy.replica())
-        return synced
+        return version
 
-    def _load(self, folder: Path, name: str, optimizer: bool) -> common.Synced:
+    def _load(self, folder: Path, name: str, optimizer: bool) -> int:
         if optimizer and not (folder / OPTIMIZER_FILE).exists():
             raise InputError(f"{name} was saved without its optimizer")
         settings = files.read_json(folder / ADAPTER_CONFIG)
@@ -183,7 +181,7 @@ class SessionWorker(Worker):
         if optimizer:
             learner.restore(folder)
         self._set_learner(learner)
-        return common.Synced(learner.version)
+        return learner.version
 
 
 def _check_finite(output: ForwardBackwardOutput) -> ForwardBackwardOutput:

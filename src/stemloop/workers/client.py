@@ -66,7 +66,7 @@ class WorkerSampler:
             for reply_id in list(pending):
                 pending.pop(reply_id)[1].set_exception(result)
             return
-        for reply_id, turn in result.turns.items():
+        for reply_id, turn in result.items():
             prompt, future = pending.pop(reply_id)
             future.set_result(replace(turn, prompt=prompt))
 
@@ -103,15 +103,15 @@ class WorkerLearner:
         return replace(merged, logprobs=[by_index[i] for i in range(len(inputs))])
 
     def optim_step(self, adam: AdamParams) -> float:
-        return self.transport.query(messages.OptimStep(**vars(adam)), messages.Stepped).grad_norm
+        return self.transport.query(messages.OptimStep(**vars(adam)), float)
 
     def snapshot(self) -> Weights:
         return Weights(0, {})  # the tensors reach the samplers without passing through the driver
 
     def save(self, folder: Path, optimizer: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.transport.save(folder, optimizer)
+        self.transport.send(messages.SaveFolder(folder.absolute(), optimizer))
         save_tokenizer(self.tokenizer, folder)
 
     def restore(self, folder: Path) -> None:
-        self.transport.restore(folder)
+        self.transport.send(messages.RestoreFolder(folder.absolute()))

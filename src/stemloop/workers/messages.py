@@ -1,4 +1,4 @@
-"""The requests that every kind of worker answers, and their replies."""
+"""The requests that every kind of worker answers. Each reply is its `Worker` method's result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -58,22 +58,13 @@ class Generate(Message):
         check_reply_count(sum(len(group.replies) for group in self.prompts))
 
 
-@dataclass(frozen=True)
-class Generated:
-    """The replies that have finished, by id. They leave out the prompt, which the client has."""
-
-    turns: dict[int, Turn]
+Generated = dict[int, Turn]  # the finished replies by id, without the prompts that the client has
 
 
 class Sync(Message):
     """Copy the learner's weights to the sampler. The default version is the number of updates."""
 
     version: Annotated[int, Field(ge=0)] | None = None
-
-
-@dataclass(frozen=True)
-class Synced:
-    version: int
 
 
 class ValidDatum(Datum, Message):
@@ -139,9 +130,15 @@ class OptimStep(AdamParams, Message):
     grad_clip: Annotated[float, Field(gt=0, le=MAX_FLOAT)] = 1.0
 
 
-@dataclass(frozen=True)
-class Stepped:
-    grad_norm: float
+class SaveFolder(Message):
+    """Write a checkpoint into a folder of the driver's. This and those below have no HTTP route."""
+
+    folder: Path
+    optimizer: bool
+
+
+class RestoreFolder(Message):
+    folder: Path
 
 
 @dataclass(frozen=True)
@@ -160,7 +157,7 @@ class ModelSpec:
 
 
 class LoadSampler(Message):
-    """Load a sampler with its own copy of the model. This has no HTTP route."""
+    """Load a sampler with its own copy of the model."""
 
     spec: ModelSpec
 

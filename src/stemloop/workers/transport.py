@@ -30,13 +30,6 @@ class Transport(ABC):
         """Send each worker its request, and wait for all replies. A worker's error is raised."""
 
     @abstractmethod
-    def save(self, folder: Path, optimizer: bool) -> None:
-        """Write the workers' checkpoint into a folder of this machine."""
-
-    @abstractmethod
-    def restore(self, folder: Path) -> None: ...
-
-    @abstractmethod
     def close(self) -> None: ...
 
     def query(self, request: Message, reply: type[R]) -> R:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar, cast, dataclass_transform, get_args
 
 from pydantic import ConfigDict, Field, GetPydanticSchema, TypeAdapter, ValidationError
 from pydantic.alias_generators import to_snake
-from pydantic_core import core_schema
+from pydantic_core import PydanticKnownError, core_schema
 
 from stemloop.errors import InputError
 
@@ -44,8 +44,10 @@ def limit_fields(value: Any) -> Any:
 
 def _to_fields(value: Any) -> Any:
     """Open a dataclass up, so that its fields are validated. Arrays and tensors become lists."""
-    if not is_dataclass(value):
+    if isinstance(value, dict):
         return limit_fields(value)
+    if not is_dataclass(value):
+        raise PydanticKnownError("dict_type")
     return {name: v.tolist() if hasattr(v, "tolist") else v for name, v in vars(value).items()}
 
 

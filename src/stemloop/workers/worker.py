@@ -60,14 +60,13 @@ class Worker:
         while self.sampler.step() and time.monotonic() < deadline:
             pass
         finished = [reply_id for reply_id, future in self._unfinished.items() if future.done()]
-        turns = {i: replace(self._unfinished.pop(i).result(), prompt=()) for i in finished}
-        return messages.Generated(turns)
+        return {i: replace(self._unfinished.pop(i).result(), prompt=()) for i in finished}
 
-    def sync(self, request: messages.Sync) -> messages.Synced:
+    def sync(self, request: messages.Sync) -> int:
         weights = self.learner.snapshot()
         version = weights.version if request.version is None else request.version
         self.sampler.load(replace(weights, version=version))
-        return messages.Synced(version)
+        return version
 
     def logprobs(self, request: messages.Logprobs) -> ForwardBackwardOutput:
         return self.learner.logprobs(request.data, request.temperature, request.reference)
@@ -75,8 +74,8 @@ class Worker:
     def forward_backward(self, request: messages.ForwardBackward) -> ForwardBackwardOutput:
         return self.learner.forward_backward(request.data, build_loss(request), request.temperature)
 
-    def optim_step(self, request: messages.OptimStep) -> messages.Stepped:
-        return messages.Stepped(self.learner.optim_step(request))
+    def optim_step(self, request: messages.OptimStep) -> float:
+        return self.learner.optim_step(request)
 
 
 def build_loss(request: messages.ForwardBackward) -> Loss:

@@ -3,11 +3,11 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import httpx2
 
@@ -16,6 +16,8 @@ from stemloop.model.config import KEY_VARIABLE
 from stemloop.records import Json, SamplingParams
 from stemloop.utils.retry import RetryPolicy, TransientError
 from stemloop.utils.secrets import HIDDEN, scrub
+
+Action = Literal["pause", "resume", "sleep", "wake"]
 
 NO_PENALTIES = {"min_p": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 VERSION_PREFIX = "stemloop-v"  # of the name of each weight version
@@ -64,6 +66,8 @@ class EngineClient(ABC):
 
     name: str
     missing_route_hint: str
+    lora_prefix: str
+    control_routes: Mapping[Action, tuple[str, Json | None]]  # each with its body
 
     def __init__(self, url: str, timeout: float) -> None:
         parsed = httpx2.URL(url)
@@ -92,28 +96,26 @@ class EngineClient(ABC):
     ) -> Chunk: ...
 
     @abstractmethod
-    async def add_adapter(self, weights: WeightVersion) -> None: ...
-
-    @abstractmethod
-    async def drop_adapter(self, weights: WeightVersion) -> None: ...
-
-    @abstractmethod
     async def replace_weights(self, weights: WeightVersion) -> None:
         """Load full weights and flush the prefix cache. The server must be paused."""
 
-    @abstractmethod
-    async def pause(self) -> None:
-        """Stop generating. Requests in flight return the tokens that they have so far."""
+    async def control(self, action: Action) -> None:
+        """`pause` makes requests in flight return what they have. `sleep` then frees the GPU."""
+        await self._call(*self.control_routes[action])
 
-    @abstractmethod
-    async def resume(self) -> None: ...
+    async def add_adapter(self, weights: WeightVersion) -> None:
+        route = f"{self.lora_prefix}/load_lora_adapter"
+        try:
+            await self._call(route, {"lora_name": weights.name, "lora_path": str(weights.folder)})
+        except RequestRejected as error:
+            if "already" not in str(error):  # names are never reused, so that one is ours
+                raise RequestRejected(
+                    f"{error}. The server must be able to read {weights.folder}, and have "
+                    "--enable-lora and a --max-lora-rank of at least the adapter's"
+                ) from error
 
-    @abstractmethod
-    async def sleep(self) -> None:
-        """Move the weights to host memory and free the GPU. The server must be paused."""
-
-    @abstractmethod
-    async def wake(self) -> None: ...
+    async def drop_adapter(self, weights: WeightVersion) -> None:
+        await self._call(f"{self.lora_prefix}/unload_lora_adapter", {"lora_name": weights.name})
 
     async def is_healthy(self) -> bool:
         try:
@@ -151,16 +153,6 @@ class EngineClient(ABC):
         kind = ServerUnavailable if status >= 500 or status in (408, 429) else RequestRejected
         return kind(f"{self} answered {route} with {status}: {detail}")
 
-    async def _load_adapter(self, route: str, weights: WeightVersion) -> None:
-        try:
-            await self._call(route, {"lora_name": weights.name, "lora_path": str(weights.folder)})
-        except RequestRejected as error:
-            if "already" not in str(error):  # names are never reused, so that one is ours
-                raise RequestRejected(
-                    f"{error}. The server must be able to read {weights.folder}, and have "
-                    "--enable-lora and a --max-lora-rank of at least the adapter's"
-                ) from error
-
     async def _flush_cache(self, route: str) -> None:
         async def flush() -> None:
             if not (await self._call(route) or {}).get("success", True):
@@ -185,9 +177,8 @@ class EngineClient(ABC):
         """Catch a server that was restarted: it would silently sample from its original weights."""
         if weights.is_full_model and label != weights.name:
             raise ServerUnavailable(f"{self} has other weights than those it was sent")
-        if not weights.is_full_model and label.startswith(
-            VERSION_PREFIX
-        ):  # vLLM still names its first model
+        # Such a server still lists the model that it started with, so only the label shows it.
+        if not weights.is_full_model and label.startswith(VERSION_PREFIX):
             raise InputError(f"{self} holds the full weights of another run: start it again")
 
     def _to_chunk(
@@ -207,6 +198,13 @@ class VllmClient(EngineClient):
         "Adapters need VLLM_ALLOW_RUNTIME_LORA_UPDATING=1; full weights and backend.colocate need "
         "VLLM_SERVER_DEV_MODE=1"
     )
+    lora_prefix = "/v1"
+    control_routes: Mapping[Action, tuple[str, Json | None]] = {
+        "pause": ("/pause?mode=abort", None),
+        "resume": ("/resume", None),
+        "sleep": ("/sleep?level=1", None),
+        "wake": ("/wake_up", None),
+    }
 
     async def model(self) -> str:
         response = await self._call("/v1/models", method="GET")
@@ -249,34 +247,23 @@ class VllmClient(EngineClient):
             logprobs = choice["logprobs"]["token_logprobs"] if tokens else []
             return self._to_chunk(tokens, logprobs, finish, params)
 
-    async def add_adapter(self, weights: WeightVersion) -> None:
-        await self._load_adapter("/v1/load_lora_adapter", weights)
-
-    async def drop_adapter(self, weights: WeightVersion) -> None:
-        await self._call("/v1/unload_lora_adapter", {"lora_name": weights.name})
-
     async def replace_weights(self, weights: WeightVersion) -> None:
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(weights.folder)}}
         await self._call("/collective_rpc", body)
         await self._flush_cache("/reset_prefix_cache")
         await self._call("/update_weight_version", {"new_version": weights.name})
 
-    async def pause(self) -> None:
-        await self._call("/pause?mode=abort")
-
-    async def resume(self) -> None:
-        await self._call("/resume")
-
-    async def sleep(self) -> None:
-        await self._call("/sleep?level=1")
-
-    async def wake(self) -> None:
-        await self._call("/wake_up")
-
 
 class SglangClient(EngineClient):
     name = "SGLang"
     missing_route_hint = "Give the address of a server, not of a router"
+    lora_prefix = ""
+    control_routes: Mapping[Action, tuple[str, Json | None]] = {
+        "pause": ("/pause_generation", {"mode": "abort"}),
+        "resume": ("/continue_generation", {}),
+        "sleep": ("/release_memory_occupation", {}),
+        "wake": ("/resume_memory_occupation", {}),
+    }
 
     async def model(self) -> str:
         response = await self._call("/model_info", method="GET")
@@ -308,39 +295,23 @@ class SglangClient(EngineClient):
         with self._parsing():
             meta = response["meta_info"]
             finish = meta["finish_reason"]
-            found = meta.get("output_token_logprobs") or []
-            tokens = [token for _, token, *_ in found]
+            entries = meta.get("output_token_logprobs") or []
+            tokens = [token for _, token, *_ in entries]
             if tokens and (weights.is_full_model or meta.get("weight_version")):
                 self._check_version(meta["weight_version"], weights)
             if finish["type"] == "stop" and finish["matched"] != tokens[-1]:
                 raise ValueError(f"it stopped at {finish['matched']!r}, not at its last token")
-            return self._to_chunk(
-                tokens, [logprob for logprob, *_ in found], finish["type"], params
-            )
-
-    async def add_adapter(self, weights: WeightVersion) -> None:
-        await self._load_adapter("/load_lora_adapter", weights)
-
-    async def drop_adapter(self, weights: WeightVersion) -> None:
-        await self._call("/unload_lora_adapter", {"lora_name": weights.name})
+            return self._to_chunk(tokens, [entry[0] for entry in entries], finish["type"], params)
 
     async def replace_weights(self, weights: WeightVersion) -> None:
         await self._flush_cache("/flush_cache")  # the server crashes if its own flush fails
         body = {"model_path": str(weights.folder), "weight_version": weights.name}
         await self._call("/update_weights_from_disk", body | {"flush_cache": True})
 
-    async def pause(self) -> None:
-        await self._call("/pause_generation", {"mode": "abort"})
-
-    async def resume(self) -> None:
-        await self._call("/continue_generation", {})
-
-    async def sleep(self) -> None:
-        await self._flush_cache("/flush_cache")  # waits until idle: a busy server would crash
-        await self._call("/release_memory_occupation", {})
-
-    async def wake(self) -> None:
-        await self._call("/resume_memory_occupation", {})
+    async def control(self, action: Action) -> None:
+        if action == "sleep":
+            await self._flush_cache("/flush_cache")  # waits until idle: a busy server would crash
+        await super().control(action)
 
 
 CLIENTS: dict[str, type[VllmClient | SglangClient]] = {"vllm": VllmClient, "sglang": SglangClient}

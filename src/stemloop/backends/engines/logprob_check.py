@@ -16,10 +16,10 @@ from stemloop.records import Datum, SamplingParams, Turn
 log = logging.getLogger("stemloop")
 
 PROBE_PROMPTS = ("Once upon a time,", "My favourite", "def ", "Last week, the") * 2
-PROBE_PARAMS = SamplingParams(24, 0.6, frozenset())  # at 1, raw log-probs would look right too
+TEMPERATURE = 0.6  # at 1, log-probs from before the temperature would look right too
 DETECTABLE = 5  # an update this many times the noise shows whether a server applied it
 FLOAT32_NOISE = 1e-5
-RAW_LOGPROBS_FIX = {
+RAW_FIXES = {
     "vllm": "start it with --logprobs-mode processed_logprobs",
     "sglang": "start it without SGLANG_RETURN_ORIGINAL_LOGPROB",
 }
@@ -52,12 +52,12 @@ class LogprobCheck:
             return 0.0
         return _gap(self._first_logprobs, self._score(self._first_turns))
 
-    def check(self, drift: float) -> None:
+    def verify(self, drift: float) -> None:
         """Call with `measure_drift()` once the servers have the learner's weights."""
         detectable = drift > DETECTABLE * self._noise
         if self._first_turns and not detectable and (self._updated or not drift):
             return
-        turns = self.probe(self.prompts, PROBE_PARAMS)
+        turns = self.probe(self.prompts, SamplingParams(24, TEMPERATURE, frozenset()))
         scores = {server: self._score(turns[server]) for server in turns}
         gaps = {s: _gap([turn.logprobs for turn in turns[s]], scores[s]) for s in turns}
         for server, gap in gaps.items():
@@ -79,9 +79,7 @@ class LogprobCheck:
         if not self._first_turns and gap > FLOAT32_NOISE:
             raw = _gap([turn.logprobs for turn in turns], self._score(turns, temperature=1))
             if raw < gap / 3:
-                return (
-                    f"it gives them from before the temperature; {RAW_LOGPROBS_FIX[config.engine]}"
-                )
+                return f"it gives them from before the temperature; {RAW_FIXES[config.engine]}"
         if drift and gap > drift / 2:
             return (
                 f"training has moved the learner's by {drift:.2g}, so the server does not apply "
@@ -94,9 +92,7 @@ class LogprobCheck:
             "of the trained layers. If rounding is the cause, raise backend.engine_tolerance"
         )
 
-    def _score(
-        self, turns: Sequence[Turn], temperature: float = PROBE_PARAMS.temperature
-    ) -> Logprobs:
+    def _score(self, turns: Sequence[Turn], temperature: float = TEMPERATURE) -> Logprobs:
         return self.learner.logprobs([Datum.of(turn) for turn in turns], temperature).logprobs
 
 

@@ -10,14 +10,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, Protocol, TypeVar
 
-from stemloop.backends.engines.clients import (
-    CLIENTS,
-    Chunk,
-    EngineClient,
-    ServerTimeout,
-    ServerUnavailable,
-    WeightVersion,
-)
+from stemloop.backends.engines import clients
+from stemloop.backends.engines.clients import Chunk, ServerUnavailable, WeightVersion
 from stemloop.errors import InputError, StemloopError
 from stemloop.model.config import BackendConfig
 from stemloop.records import SamplingParams, Turn
@@ -42,7 +36,7 @@ class Server(Protocol):
 class Replica:
     """`weights` and `asleep` are the desired state. `_reconcile` brings the server into it."""
 
-    client: EngineClient  # set once the server has started
+    client: clients.EngineClient  # set once the server has started
 
     def __init__(self, config: BackendConfig, server: Server, max_requests: int) -> None:
         self.config, self.server = config, server
@@ -160,11 +154,11 @@ class Replica:
         if self.asleep:
             if not self._sleeping:
                 await self._pause()
-                await client.sleep()
+                await client.control("sleep")
                 self._sleeping = True
             return
         if self._sleeping:
-            await client.wake()
+            await client.control("wake")
             self._sleeping = False
         new = weights not in self.loaded
         if new and weights.is_full_model:
@@ -172,7 +166,7 @@ class Replica:
             await client.replace_weights(weights)
             self.loaded = {weights}
         if self._paused:
-            await client.resume()
+            await client.control("resume")
             self._paused = False
         if new and weights.adapter:  # requests under way finish on the adapter that they have
             await client.add_adapter(weights)
@@ -189,7 +183,7 @@ class Replica:
     async def _pause(self) -> None:
         self._epoch += 1
         self._paused = True
-        await self.client.pause()
+        await self.client.control("pause")
         # A request that arrives after the pause would wait, then run on the wrong weights.
         if self._calls:
             await asyncio.wait(list(self._calls), timeout=DRAIN_SECONDS)
@@ -203,10 +197,8 @@ class Replica:
         """Even a healthy server gets the weights again: somebody may have restarted it."""
         self._epoch += 1
         self.loaded.discard(self.weights)
-        if (
-            not (isinstance(error, ServerTimeout) or self._paused)
-            and await self.client.is_healthy()
-        ):
+        stuck = isinstance(error, clients.ServerTimeout) or self._paused
+        if not stuck and await self.client.is_healthy():
             log.warning("%s; trying again", error)
             return
         log.warning("%s; its requests wait until it runs again", error)
@@ -231,7 +223,7 @@ class Replica:
         url = await asyncio.wrap_future(self._starting)
         if hasattr(self, "client"):
             await self.client.close()
-        self.client = CLIENTS[self.config.engine](url, self.config.timeout)
+        self.client = clients.CLIENTS[self.config.engine](url, self.config.timeout)
 
 
 async def _with_retries(

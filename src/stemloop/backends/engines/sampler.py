@@ -7,10 +7,11 @@ import secrets
 import shutil
 import threading
 from collections import deque
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -63,15 +64,13 @@ class EngineSampler:
             ColocatedLearner(learner, self._sleep) if learner and config.colocate else learner
         )
         self._adapter, self._folder = bool(lora_rank), folder.resolve()
-        self._logprob_check = self.learner and LogprobCheck(
-            config, source, self.learner, self._probe
-        )
+        self._check = self.learner and LogprobCheck(config, source, self.learner, self._probe)
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]  # each request holds a socket
         max_requests = min(MAX_REQUESTS, files // 2 // len(servers)) if files > 0 else MAX_REQUESTS
         self._replicas = [Replica(config, server, max(max_requests, 1)) for server in servers]
         self._router = Router()
         self._pending: list[set[Future[Turn]]] = [set() for _ in servers]
-        self._queued: deque[tuple[int, Sequence[int], int, SamplingParams, Future[Turn]]] = deque()
+        self._queued: deque[tuple[Callable[[], Awaitable[Turn]], Future[Turn]]] = deque()
         self._saved: list[WeightVersion] = []  # oldest first
         self._learner_thread: int | None = None  # set while the servers are asleep
         self._loop = asyncio.new_event_loop()
@@ -91,7 +90,7 @@ class EngineSampler:
         future: Future[Turn] = Future()
         self._pending[index].add(future)
         future.add_done_callback(self._pending[index].discard)
-        self._queued.append((index, prompt, seed, params, future))
+        self._queued.append((partial(self._replicas[index].generate, prompt, seed, params), future))
         return future
 
     def step(self) -> bool:
@@ -103,19 +102,19 @@ class EngineSampler:
             self._wake()  # this thread ran the learner, which is therefore idle
         sent = bool(self._queued)
         while self._queued:
-            asyncio.run_coroutine_threadsafe(self._generate(*self._queued.popleft()), self._loop)
+            asyncio.run_coroutine_threadsafe(_resolve(*self._queued.popleft()), self._loop)
         self._delete_unused()
         return sent
 
     def load(self, weights: Weights) -> None:
         """Only `weights.version` is read: the learner saves the tensors itself."""
-        if not self.learner or not self._logprob_check:
+        if not self.learner or not self._check:
             raise ValueError("this sampler was made without a learner")
         if not self._saved or self._saved[-1].version != weights.version:
-            drift = self._logprob_check.measure_drift()
+            drift = self._check.measure_drift()
             self._wake(self._save(self.learner, weights.version))
             self._delete_unused()
-            self._logprob_check.check(drift)
+            self._check.verify(drift)
         self._wake()
 
     def close(self) -> None:
@@ -176,27 +175,9 @@ class EngineSampler:
         self, prompts: Sequence[Sequence[int]], params: SamplingParams
     ) -> dict[str, list[Turn]]:
         """Return each server's replies to each prompt."""
-        seeded = list(enumerate(prompts))
-        turns = iter(
-            self._gather(
-                s.generate(prompt, i, params) for s in self._replicas for i, prompt in seeded
-            )
-        )
-        return {str(s.client): [next(turns) for _ in seeded] for s in self._replicas}
-
-    async def _generate(
-        self,
-        index: int,
-        prompt: Sequence[int],
-        seed: int,
-        params: SamplingParams,
-        future: Future[Turn],
-    ) -> None:
-        with suppress(InvalidStateError):  # the caller has cancelled it
-            try:
-                future.set_result(await self._replicas[index].generate(prompt, seed, params))
-            except Exception as error:
-                future.set_exception(error)
+        jobs = (r.generate(p, i, params) for r in self._replicas for i, p in enumerate(prompts))
+        turns = iter(self._gather(jobs))
+        return {str(replica.client): [next(turns) for _ in prompts] for replica in self._replicas}
 
     async def _shut_down(self) -> None:
         async def close(replica: Replica) -> None:
@@ -217,6 +198,14 @@ class EngineSampler:
             return await asyncio.gather(*jobs)
 
         return asyncio.run_coroutine_threadsafe(gather(), self._loop).result()
+
+
+async def _resolve(generate: Callable[[], Awaitable[Turn]], future: Future[Turn]) -> None:
+    with suppress(InvalidStateError):  # the caller has cancelled it
+        try:
+            future.set_result(await generate())
+        except Exception as error:
+            future.set_exception(error)
 
 
 def _is_same_model(served: str, source: ModelSource) -> bool:

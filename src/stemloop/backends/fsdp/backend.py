@@ -38,9 +38,9 @@ class FsdpBackend(Backend):
             group.send(ranks.CheckFolder(Path(folder).absolute()))
         for source in {self.source, self.source.root}:
             source.fetch_weights()  # download once here, not in each rank
-        loaded = group.query(ranks.LoadLearner(self.spec), ranks.Loaded)
-        self._learner = WorkerLearner(group, tokenizer, loaded.uses_prefix_tree)
-        return f"{group.size} rank{'s' * (group.size > 1)}, {loaded.description}"
+        description, uses_prefix_tree = group.query(ranks.LoadLearner(self.spec), tuple[str, bool])
+        self._learner = WorkerLearner(group, tokenizer, uses_prefix_tree)
+        return f"{group.size} rank{'s' * (group.size > 1)}, {description}"
 
     def learner(self, keep_reference: bool = False) -> Learner:
         if keep_reference:

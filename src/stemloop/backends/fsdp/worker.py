@@ -11,7 +11,12 @@ from stemloop.backends.fsdp import worker_group as requests
 from stemloop.backends.fsdp.learner import ShardedLearner
 from stemloop.errors import InputError
 from stemloop.model.hardware import pick_device
-from stemloop.workers.messages import ForwardBackward, check_shared_folder
+from stemloop.workers.messages import (
+    ForwardBackward,
+    RestoreFolder,
+    SaveFolder,
+    check_shared_folder,
+)
 from stemloop.workers.validation import Message
 from stemloop.workers.worker import Worker
 
@@ -44,21 +49,22 @@ class RankWorker(Worker):
     def check_folder(self, request: requests.CheckFolder) -> None:
         check_shared_folder(request.folder)
 
-    def load_learner(self, request: requests.LoadLearner) -> requests.Loaded:
+    def load_learner(self, request: requests.LoadLearner) -> tuple[str, bool]:
+        """Return a description of the model, and whether it uses the prefix tree."""
         spec = request.spec.localize(self.device)
         assert spec.lora is not None
         self.learner = ShardedLearner(spec.source, spec.backend, spec.lora, spec.seed)
         self._colocated = spec.backend.colocate
-        return requests.Loaded(str(self.learner.policy), self.learner.policy.uses_prefix_tree)
+        return str(self.learner.policy), self.learner.policy.uses_prefix_tree
 
     def keep_reference(self, request: requests.KeepReference) -> None:
         self.learner.keep_reference()
 
-    def save(self, request: requests.Save) -> None:
+    def save_folder(self, request: SaveFolder) -> None:
         check_shared_folder(request.folder)
         self.learner.save(request.folder, request.optimizer)
 
-    def restore(self, request: requests.Restore) -> None:
+    def restore_folder(self, request: RestoreFolder) -> None:
         check_shared_folder(request.folder)
         self.learner.restore(request.folder)
 

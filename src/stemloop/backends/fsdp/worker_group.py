@@ -6,7 +6,6 @@ import threading
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,23 +25,8 @@ class LoadLearner(Message):
     spec: ModelSpec
 
 
-@dataclass(frozen=True)
-class Loaded:
-    description: str
-    uses_prefix_tree: bool
-
-
 class KeepReference(Message):
     """Keep a copy of the current weights as the reference policy."""
-
-
-class Save(Message):
-    folder: Path
-    optimizer: bool
-
-
-class Restore(Message):
-    folder: Path
 
 
 class Unload(Message):
@@ -69,12 +53,6 @@ class WorkerGroup(Transport):
     @abstractmethod
     def _exchange(self, payloads: list[bytes]) -> Iterable[tuple[int, bytes]]:
         """Send each rank its payload, and yield (rank, reply) as the replies arrive."""
-
-    def save(self, folder: Path, optimizer: bool) -> None:
-        self.send(Save(folder.absolute(), optimizer))
-
-    def restore(self, folder: Path) -> None:
-        self.send(Restore(folder.absolute()))
 
 
 @contextmanager

@@ -138,7 +138,7 @@ class RaySamplers:
                 unsent = [replace(g, replies=[(i, seed)]) for i, (g, seed) in unfinished.items()]
                 continue
             loaded, unsent, generated = weights, [], decode_reply(reply, Generated)
-            for reply_id in generated.turns:
+            for reply_id in generated:
                 del unfinished[reply_id]
                 deaths = 0
             deliver(worker, generated)

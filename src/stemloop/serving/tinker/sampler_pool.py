@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from stemloop.errors import InputError
 from stemloop.learner.learner import LocalLearner
@@ -33,32 +32,20 @@ class SamplerWeights:
     path: str | None = None  # tinker://
     follows: str | None = None  # the id of a model whose later "inflight" saves replace these
 
-    @classmethod
-    def from_policy(
-        cls, policy: Policy, root: ModelSource, follows: str | None
-    ) -> "SamplerWeights":
-        weights = cls._in_temp_folder(root, None, follows)
-        policy.model.save_pretrained(str(weights.source.folder), save_embedding_layers=False)
-        return weights
 
-    @classmethod
-    def from_checkpoint(cls, folder: Path, root: ModelSource, path: str) -> "SamplerWeights":
-        """Copy the files, because the checkpoint may be overwritten or deleted."""
-        weights = cls._in_temp_folder(root, path, None)
+def copy_weights(
+    origin: Policy | Path, root: ModelSource, path: str | None = None, follows: str | None = None
+) -> SamplerWeights:
+    """Copy a policy's or a checkpoint's adapter, because either may change or be deleted."""
+    folder = Path(tempfile.mkdtemp(prefix="stemloop-"))
+    source = ModelSource(path or "the sampler's weights", folder, False, root)
+    weakref.finalize(weights := SamplerWeights(source, path, follows), shutil.rmtree, folder, True)
+    if isinstance(origin, Policy):
+        origin.model.save_pretrained(str(folder), save_embedding_layers=False)
+    else:
         for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-            shutil.copyfile(folder / name, weights.source.folder / name)
-        return weights
-
-    @classmethod
-    def _in_temp_folder(
-        cls, root: ModelSource, path: str | None, follows: str | None
-    ) -> "SamplerWeights":
-        folder = Path(tempfile.mkdtemp(prefix="stemloop-"))
-        weights = cls(
-            ModelSource(path or "the sampler's weights", folder, False, root), path, follows
-        )
-        weakref.finalize(weights, shutil.rmtree, folder, True)
-        return weights
+            shutil.copyfile(origin / name, folder / name)
+    return weights
 
 
 @dataclass
@@ -74,7 +61,7 @@ class SamplerPool:
 
     def __init__(self, shared: SharedModel, engine: Engine) -> None:
         self.shared, self.engine = shared, engine
-        self.loaded: WeakKeyDictionary[SamplerWeights, PlainSampler] = WeakKeyDictionary()
+        self.loaded = weakref.WeakKeyDictionary[SamplerWeights, PlainSampler]()
         self._busy: Counter[SamplerWeights] = Counter()
         self._waiting: deque[_Queued] = deque()
         self._submitted = self._answered = 0

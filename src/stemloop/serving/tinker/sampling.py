@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ MAX_TOP_LOGPROBS, MAX_STOPS, MAX_STOP_CHARS = 20, 16, 256
 
 
 class SampleJob:
-    """`is_abandoned` returns true once nobody waits for the replies any more."""
+    """A checked sample request. `is_abandoned` says whether its client has gone."""
 
     def __init__(
         self, shared: SharedModel, request: Sample, is_abandoned: Callable[[], bool]
@@ -51,15 +52,8 @@ class SampleJob:
         settings: Any = params.temperature, params.top_p, top_k, stop_ids
         valid = validate(messages.Sample([], *settings))
         stop = frozenset() if stops == [] else shared.chat.stop.union(stop_ids)
-        self._params = SamplingParams(
-            max_tokens,
-            valid.temperature,
-            stop,
-            False,
-            valid.top_p,
-            top_k,
-            request.topk_sample_logprobs,
-        )
+        shape = SamplingParams(max_tokens, valid.temperature, stop, top_p=valid.top_p, top_k=top_k)
+        self._params = replace(shape, top_logprobs=request.topk_sample_logprobs)
         self.generations: list[Generation] = []
         self._prompt_logprobs: list[float] = []
 
@@ -127,10 +121,8 @@ def _to_sequence(reply: Generation) -> proto.SampledSequence:
     if reply.top_logprobs:
         pairs, top = np.array(reply.top_logprobs), sequence.topk_sampled_logprobs
         top.length, top.k = pairs.shape[:2]
-        top.token_ids, top.logprobs = (
-            _to_bytes(pairs[..., 0], "<i4"),
-            _to_bytes(pairs[..., 1], "<f4"),
-        )
+        top.token_ids = _to_bytes(pairs[..., 0], "<i4")
+        top.logprobs = _to_bytes(pairs[..., 1], "<f4")
     return sequence
 
 

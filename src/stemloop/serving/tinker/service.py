@@ -16,16 +16,14 @@ from stemloop.serving.open_sessions import Lease, Leases
 from stemloop.serving.openai_errors import ApiError
 from stemloop.serving.session_routes import OpenSession
 from stemloop.serving.tinker import checkpoints, schemas, training
-from stemloop.serving.tinker.sampler_pool import SamplerPool, SamplerWeights
+from stemloop.serving.tinker.sampler_pool import SamplerPool, SamplerWeights, copy_weights
 from stemloop.serving.tinker.sampling import SampleJob
-from stemloop.serving.tinker.schemas import Result, error_result, result_or_error
+from stemloop.serving.tinker.schemas import Result, error_result
 from stemloop.sessions.shared_model import SharedModel
 from stemloop.sessions.worker import SessionWorker
 from stemloop.workers.messages import MAX_REPLIES
 
 CLIENTS_PER_SESSION = 8
-
-
 RESULT_TTL = 600.0  # seconds; the SDK asks at once, and retries for 300
 MAX_SAMPLING_CLIENTS = 32
 
@@ -79,9 +77,7 @@ class TinkerService:
         self.clients = Leases[ClientState](limit, sessions.idle_seconds, self._save, self._advice)
         self.samplers = SamplerPool(shared, engine)
         # All clients use the same base weights, so their requests share a batch and a cache.
-        self._bases = {
-            source: SamplerWeights(source) for source in (shared.source, shared.source.root)
-        }
+        self._bases = {each: SamplerWeights(each) for each in (shared.source, shared.source.root)}
 
     def close(self) -> None:
         self.clients.close()
@@ -151,18 +147,17 @@ class TinkerService:
             worker = self.engine.call(lambda: training.create_worker(self.shared, body))
             return Lease(training.TrainingModel(model_id, worker, self.engine, base_model), worker)
 
-        def report(worker: Future[SessionWorker]) -> Json:
-            if worker.exception():
+        def report(result: Future[Result], worker: Future[SessionWorker]) -> None:
+            if isinstance(error := worker.exception(), Exception):
                 self.sessions.end(model_id)
-            worker.result()
-            return {"model_id": model_id}
+                result.set_result(error_result(error))
+            else:
+                result.set_result({"model_id": model_id})
 
         def begin(result: Future[Result]) -> None:
             worker = self.sessions.add(model_id, create).value.worker
             client.models.add(model_id)
-            worker.add_done_callback(
-                lambda done: result.set_result(result_or_error(lambda: report(done)))
-            )
+            worker.add_done_callback(lambda done: report(result, done))
 
         return self._start_once(f"{model_id}:new", begin)
 
@@ -180,10 +175,8 @@ class TinkerService:
     ) -> Json:
         """Runs in the engine's thread, as does `open_sampler`."""
         key = f"{_client_id(body.model_id)}:sample:{body.sampling_session_seq_id}"
-        policy, follows = worker.learner.policy, body.kind == "inflight"
-        weights = SamplerWeights.from_policy(
-            policy, self.shared.source.root, body.model_id if follows else None
-        )
+        policy, follows = worker.learner.policy, body.model_id if body.kind == "inflight" else None
+        weights = copy_weights(policy, self.shared.source.root, follows=follows)
         self.samplers.offer(weights, policy)
         client.add_sampler(key, weights)
         return {"sampling_session_id": key}
@@ -193,9 +186,7 @@ class TinkerService:
         weights = self._bases[self.shared.find_source(body.base_model)]
         if body.model_path is not None:
             folder = checkpoints.find_folder(self.shared, body.model_path)
-            weights = SamplerWeights.from_checkpoint(
-                folder, self.shared.source.root, body.model_path
-            )
+            weights = copy_weights(folder, self.shared.source.root, body.model_path)
         client.add_sampler(key, weights)
         return {"sampling_session_id": key}
 
@@ -206,9 +197,8 @@ class TinkerService:
             raise ApiError(429, "too many replies are queued; try again shortly", "queue_full")
 
         def begin(result: Future[Result]) -> None:
-            self.samplers.submit(
-                weights, SampleJob(self.shared, body, lambda: client.closed), result
-            )
+            job = SampleJob(self.shared, body, lambda: client.closed)
+            self.samplers.submit(weights, job, result)
 
         count = min(body.num_samples, MAX_REPLIES)
         ids = [f"{request_id}:{i}" for i in range(count)]

@@ -28,7 +28,6 @@ from stemloop.workers.validation import validate
 
 Work = ForwardBackwardRequest | Callable[[SessionWorker], Json]
 
-
 GAP_TIMEOUT = 10.0  # seconds without a request, after which a missing number is skipped
 MAX_AHEAD = 1024
 
@@ -86,6 +85,8 @@ class RequestQueue:
 
 
 class TrainingModel(OpenSession):
+    """A session whose requests come from the SDK, through a `RequestQueue`."""
+
     def __init__(
         self, model_id: str, worker: Future[SessionWorker], engine: Engine, base_model: str
     ) -> None:
@@ -154,10 +155,10 @@ def optim_step(body: schemas.OptimStep, worker: SessionWorker) -> Json:
         raise InputError("this server has only adamw: give AdamParams")
     clip = MAX_FLOAT if adam.grad_clip_norm == 0 else adam.grad_clip_norm
     values: Any = adam.learning_rate, (adam.beta1, adam.beta2), adam.eps, adam.weight_decay, clip
-    stepped = worker.optim_step(validate(OptimStep(*values)))
-    if math.isnan(stepped.grad_norm):
+    norm = worker.optim_step(validate(OptimStep(*values)))
+    if math.isnan(norm):
         raise InputError("the gradient's norm is not finite; it was thrown away, with no update")
-    return {"metrics": vars(stepped)}
+    return {"metrics": {"grad_norm": norm}}
 
 
 def save(model_id: str, kind: str, name: str, overwrite: bool, worker: SessionWorker) -> Json:
