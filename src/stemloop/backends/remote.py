@@ -61,7 +61,7 @@ class RunSession(HttpTransport):
         bytes_per_reply = self._info.max_body_bytes / REPLIES_PER_REQUEST
         for part in self._split(prompts[0], lambda group: len(group.replies) * bytes_per_reply):
             super().generate([part], deliver)
-        return True
+        return bool(prompts[0])
 
     def close(self) -> None:
         self._closed.set()

@@ -9,7 +9,7 @@ from pydantic import Field
 from stemloop.errors import InputError
 from stemloop.records import Datum, Json
 from stemloop.workers import messages as common
-from stemloop.workers.messages import Fraction, Positive, Seed, Temperature, Token
+from stemloop.workers.messages import Fraction, Positive, Seed, Temperature, Token, TopK
 from stemloop.workers.validation import Items, Message
 
 PROTOCOL = 1
@@ -83,7 +83,7 @@ class Sample(Message):
     prompts: Items[Prompt]
     temperature: Literal[0] | Temperature = 1.0
     top_p: Fraction = 1.0
-    top_k: Token = 0
+    top_k: TopK = 0
     stop: Items[Token] | None = None  # default: the model's stop tokens
     keep: bool = False  # keep the KV cache for a later turn
 

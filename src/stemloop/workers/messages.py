@@ -19,6 +19,7 @@ MAX_REPLIES = 16384  # in one request
 
 Token = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
+TopK = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1)]
 Number = Annotated[float, Field(ge=-MAX_FLOAT, le=MAX_FLOAT)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -36,7 +37,7 @@ class ValidSamplingParams(SamplingParams, Message):
     temperature: Literal[0] | Temperature
     stop: Annotated[frozenset[Token], Field(fail_fast=True)]
     top_p: Fraction = 1.0
-    top_k: Token = 0
+    top_k: TopK = 0
     top_logprobs: Literal[0] = 0
 
 
