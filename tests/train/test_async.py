@@ -113,7 +113,7 @@ def test_after_a_kill_every_task_is_trained_exactly_once(job, tmp_path):
         "grpo",
         *(f"--set={k}={v}" for k, v in job.items()),
     ]
-    variables = os.environ | {"KILL": "1", "PYTHONPATH": os.path.dirname(os.path.dirname(__file__))}
+    variables = os.environ | {"KILL": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.run(command, env=variables).returncode == -signal.SIGKILL
     state = json.loads((job["out"] / "checkpoints/step-000002/state.json").read_text())
     assert len(state["pending"]) == 8
