@@ -104,7 +104,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(job, tmp_path, monkeypatch
                 os.truncate(path, max(path.stat().st_size - 9, 0))
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(files, "_sync", sync)
+    monkeypatch.setattr(files, "_fsync", sync)
     whole = sl.grpo(**job | {"out": tmp_path / "whole"})
     skip = ("tokenizer", "chat_template", "adapter_config")
     for fail_at in [n for n, path in enumerate(writes, 1) if not path.name.startswith(skip)]:
@@ -153,7 +153,7 @@ def test_a_second_process_is_refused_and_a_killed_one_resumes(job, tmp_path, num
         "grpo",
         *(f"--set={k}={v}" for k, v in job.items()),
     ]
-    variables = os.environ | {"WAIT": "1", "PYTHONPATH": str(Path(__file__).parent.parent)}
+    variables = os.environ | {"WAIT": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=variables, **pipes) as child:
         assert any(line == "waiting\n" for line in child.stderr)

@@ -72,11 +72,8 @@ class ReplyStore:
                 if row["meta"].get("stopped") == "error":
                     continue
                 trace = task and restore_trace(Row(number, file, row), task, env)
-                if (
-                    trace
-                    and key[1] < samples
-                    and (same_tasks or _has_same_prompt(task, trace, row, env))
-                ):
+                is_wanted = key[1] < samples
+                if trace and is_wanted and (same_tasks or _has_same_prompt(task, trace, row, env)):
                     self.traces[key] = trace
                 else:
                     self._superseded = True
@@ -85,7 +82,7 @@ class ReplyStore:
 
     def _has_same_provenance(self, stored: Json, env: Env) -> bool:
         now, earlier = evaluation_provenance(self.header), evaluation_provenance(stored)
-        # An alias, or the folder of a run that went on, names a new model on purpose.
+        # Under the same alias or run folder, a newer model is expected, and is no mistake.
         same_name = stored["model"]["sha256"] and (
             stored["config"]["model"] == self.header["config"]["model"]
             or stored["model"]["name"] == self.header["model"]["name"]
@@ -106,6 +103,7 @@ class ReplyStore:
         return not changes
 
     def add(self, traces: Sequence[Trace]) -> None:
+        """Masked episodes are not written to the progress file, so the next run retries them."""
         if played := list(filter(_was_played, traces)):
             if not self._is_appendable:
                 self._rewrite()  # a kill may have left half a line
@@ -125,6 +123,7 @@ class ReplyStore:
         self._rewrite()
 
     def finish(self, graded: Sequence[Trace], summary: Json) -> None:
+        """Write the final files. A gate result about other traces is deleted."""
         if not self._is_appendable:
             self._rewrite()
         rows = [json.loads(files.to_json(trace_to_row(trace))) for trace in graded]
