@@ -4,7 +4,8 @@ Every tensor here is [targets], with one value for each trained token, or a scal
 not done here: `Datum.weights` already holds the divisor.
 
 To add an RL loss, write a function like `ppo`, list it in `OBJECTIVES`, and add its name to
-`AlgoConfig.objective` in config.py. `--set algo.objective=NAME` then selects it on every backend.
+`AlgoConfig.objective` in config.py. Then run `make generate`. `--set algo.objective=NAME` selects
+it on every backend.
 """
 
 from dataclasses import dataclass

@@ -7,6 +7,7 @@ To add a family:
 2. Add its `model_type` to `FAMILIES`.
 3. Add a tiny config to `SHARING` in tests/support.py. The tests then compare its log-probs,
    gradients and samples with those of transformers, and its size with the one that `plan` counts.
+   If its norms or biases are not Llama's, tell `read_shape` in launchers/plan/model_shape.py.
 """
 
 from stemloop.records import Json

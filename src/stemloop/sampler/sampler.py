@@ -190,12 +190,12 @@ class TreeSampler(PlainSampler):
         taken = [reply for reply in self.waiting if not reply.params.keep_kv_cache]
         going_on = [reply for reply in self.waiting if reply.params.keep_kv_cache]
         going_on.sort(key=lambda reply: -len(reply.prompt))
-        prefix = max((len(prefix.tokens) for prefix in self.prefixes), default=0)
-        room = BUSY_SHARE * self.cache.capacity - prefix - sum(b.size for b in self.live)
+        shared = max((len(prefix.tokens) for prefix in self.prefixes), default=0)
+        room = BUSY_SHARE * self.cache.capacity - shared - sum(b.size for b in self.live)
         self.waiting = []
         for i, reply in enumerate(going_on):
             if not i or reply.prompt != going_on[i - 1].prompt:
-                room -= max(len(reply.prompt) - prefix, 0) + reply.params.max_new_tokens
+                room -= max(len(reply.prompt) - shared, 0) + reply.params.max_new_tokens
                 if room < 0 and (taken or self.live):
                     self.waiting = going_on[i:]
                     break
@@ -233,8 +233,8 @@ class TreeSampler(PlainSampler):
             return []
         prefix = self._find_prefix(attention, [prompts[i] for i in micro_batch.ends])
         skip = len(prefix.tokens) if prefix else 0
-        own, positions = attention.kv[:, :, :, skip:].contiguous(), attention.positions[skip:]
-        nodes = torch.arange(skip, len(attention.positions), device=own.device)
+        kv, positions = attention.kv[:, :, :, skip:].contiguous(), attention.positions[skip:]
+        nodes = torch.arange(skip, len(attention.positions), device=kv.device)
         ending = [(i, reply) for i in micro_batch.ends for reply in groups[i]]
         longest = max(reply.params.max_new_tokens for _, reply in ending)
         room = (self.policy.cache_tokens - len(attention.positions)) // longest
@@ -246,7 +246,7 @@ class TreeSampler(PlainSampler):
             last = nodes.new_tensor([attention.last[i] for i in rows])
             visible = attention.visible(last, nodes)
             batch = self._batch_class(
-                prefix, own, positions, visible, list(rows.values()), self.cache
+                prefix, kv, positions, visible, list(rows.values()), self.cache
             )
             logits = self._logits(hidden[torch.searchsorted(attention.queries, last)])
             draw(logits, batch.rows, self.version)

@@ -112,19 +112,19 @@ def _training_routes(
     if source.name != config.model and is_reference(source.name):
         log.warning("sessions stay on %s, wherever %s moves", source.name, config.model)
         names = [source.name, *filter(None, [config.name])]
-    host = SharedModel(source, config, config.checkpoints, names, config.max_context)
-    leases = create_session_leases(host, engine, config.max_sessions, config.session_idle)
+    shared = SharedModel(source, config, config.checkpoints, names, config.max_context)
+    leases = create_session_leases(shared, engine, config.max_sessions, config.session_idle)
     stack.enter_context(closing(leases))
-    own = training_routes(host, engine, leases, config.max_body_bytes)
+    sessions = training_routes(shared, engine, leases, config.max_body_bytes)
     try:
         require("tinker.proto.tinker_public_pb2", "tinker", "this server")
     except InputError as missing:
-        return [own, no_tinker_routes(str(missing))]
+        return [sessions, no_tinker_routes(str(missing))]
     from stemloop.serving.tinker.routes import tinker_routes
     from stemloop.serving.tinker.service import TinkerService
 
-    service = stack.enter_context(closing(TinkerService(host, engine, leases)))
-    return [own, *tinker_routes(service, config.max_body_bytes)]
+    service = stack.enter_context(closing(TinkerService(shared, engine, leases)))
+    return [sessions, *tinker_routes(service, config.max_body_bytes)]
 
 
 def _api_key(config: ServeConfig) -> str | None:
