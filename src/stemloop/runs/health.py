@@ -40,7 +40,6 @@ class HealthMonitor:
             if not (config.get("env") or config.get("agent")):  # without rewards, nothing passes
                 del self.pending_rules["entropy_collapse"]
         self.train: list[Json] = []
-        self.evals: list[Json] = []
         self.best: Json = {}  # the evaluation with the highest reward
         self.before_best: list[Json] = []  # the steps that led up to it
         groups = _get(config, "prompts_per_step", 0) or 8
@@ -50,7 +49,8 @@ class HealthMonitor:
         """The findings that arise with this row."""
         if "reward" not in row or row.get("phase") not in ("train", "eval"):
             return []
-        (self.train if row["phase"] == "train" else self.evals).append(row)
+        if row["phase"] == "train":
+            self.train.append(row)
         found = []
         for code, (title, rule, advice) in list(self.pending_rules.items()):
             if evidence := rule(self, row):
