@@ -6,7 +6,7 @@ from stemloop.chat.message_formats import first_value, parse_if_json, parse_mess
 from stemloop.chat.messages import MODEL_FIELDS, decode_messages, with_system
 from stemloop.chat.tool_schemas import parse_tools
 from stemloop.errors import Unreadable
-from stemloop.formats import public_datasets, traces
+from stemloop.formats import row_formats, traces
 from stemloop.formats.feedback import (
     CORRECTION_FIELDS,
     RESPONSE_ID_FIELDS,
@@ -33,7 +33,6 @@ from stemloop.formats.logged_calls import is_api_log, is_call, read_call, read_p
 from stemloop.formats.parsed_chat import PARSE_ERRORS, ParsedChat, count_system, message_meta
 from stemloop.formats.providers import parse_usage, status_from_finish
 from stemloop.formats.row_feedback import keep_last_reply, rate_call, rate_conversation, rate_trace
-from stemloop.formats.row_formats import find_row_format
 from stemloop.formats.scores import compact_name, parse_number
 from stemloop.formats.times import parse_time
 from stemloop.records import Json
@@ -79,10 +78,10 @@ def read_task_prompt(raw: Json) -> tuple[list[Json], list[Json]]:
     if row.name("messages", *QUESTION_FIELDS) and not is_api_log(row):
         row.values = {k: v for k, v in row.values.items() if k not in NOT_PROMPT_FIELDS}
     try:
-        if row_format := find_row_format(row):
+        if row_format := row_formats.find_row_format(row):
             row_format.convert(row)
         if row.name(*CHAT_FIELDS, *INPUT_FIELDS) is None:
-            public_datasets.read_preference(row)
+            row_formats.read_preference(row)
         tools = parse_tools(row.get(*TOOL_FIELDS))
         if row.name(*CHAT_FIELDS):
             messages = parse_messages(decode_messages(row.get(*CHAT_FIELDS)), None)
@@ -95,12 +94,12 @@ def read_task_prompt(raw: Json) -> tuple[list[Json], list[Json]]:
             messages, tools = read_prompt(row, with_context)
     except (TypeError, AttributeError, LookupError) as error:
         raise ValueError(f"it is not as its format says ({error})") from error
-    public_datasets.refuse_media(row, messages, answered=False)
+    row_formats.refuse_media(row, messages, answered=False)
     return messages, tools
 
 
 def has_conversation(raw: Json) -> bool:
-    return (row := Fields(raw)).holds_conversation or find_row_format(row) is not None
+    return (row := Fields(raw)).holds_conversation or row_formats.find_row_format(row) is not None
 
 
 def read_feedback_record(row: Fields, rating: str | None = None) -> tuple[str, Feedback] | None:
@@ -124,9 +123,9 @@ def _read(row: Fields, keep_unknown: bool) -> list[ParsedChat]:
     if (version := row.take("trace_format")) is not None:
         traces.check_trace_version(version)
         return [_read_conversation(row, keep_unknown, is_trace=True)]
-    if row_format := find_row_format(row):
+    if row_format := row_formats.find_row_format(row):
         row_format.convert(row)
-    rejected = public_datasets.read_preference(row)
+    rejected = row_formats.read_preference(row)
     if is_call(row):
         chats = read_call(row)
         for index, chat in enumerate(chats):
@@ -145,7 +144,7 @@ def _read(row: Fields, keep_unknown: bool) -> list[ParsedChat]:
             f"or input and target; this one has {', '.join(row.values)[:200]}",
         )
     chat = chats[0]
-    public_datasets.refuse_media(row, chat.messages, answered=bool(chat.replies))
+    row_formats.refuse_media(row, chat.messages, answered=bool(chat.replies))
     if rejected and chat.replies:
         if chat.whole:
             keep_last_reply(chat)
@@ -222,8 +221,8 @@ def _read_messages(raws: list[Json], keep_unknown: bool, is_trace: bool) -> list
 
 
 def _convert_tool_markup(row: Fields, messages: list[Json], tools: list[Json]) -> list[Json]:
-    messages = public_datasets.without_tool_listing(row, messages, tools)
-    return public_datasets.parse_hermes_tags(messages, tools)
+    messages = row_formats.without_tool_listing(row, messages, tools)
+    return row_formats.parse_hermes_tags(messages, tools)
 
 
 def _read_metadata(chat: ParsedChat, row: Fields) -> None:

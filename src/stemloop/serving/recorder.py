@@ -13,8 +13,7 @@ from typing import Any
 from stemloop.errors import InputError, require
 from stemloop.formats import feedback
 from stemloop.formats.otlp import parse_export
-from stemloop.formats.providers import parse_usage
-from stemloop.formats.request_settings import reply_constraints
+from stemloop.formats.providers import parse_usage, reply_constraints
 from stemloop.formats.rows import read_row
 from stemloop.formats.traces import chat_to_row, trace_to_row
 from stemloop.records import Json, Trace

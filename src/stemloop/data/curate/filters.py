@@ -14,7 +14,7 @@ from stemloop.data.curate.chat import Chat, Fault
 from stemloop.data.curate.config import CurateConfig
 from stemloop.data.curate.tasks import find_labels
 from stemloop.data.curate.text_cache import cache_last
-from stemloop.formats.request_settings import reply_constraints
+from stemloop.formats.providers import reply_constraints
 from stemloop.formats.verdicts import MinScores, Verdict, reply_verdicts
 from stemloop.records import Json
 

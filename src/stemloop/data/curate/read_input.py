@@ -1,8 +1,10 @@
 """Pass 1: parsing rows into chats on disk, and counting what they have in common."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import NamedTuple
 
 from stemloop.chat.messages import strip_metadata
@@ -11,21 +13,64 @@ from stemloop.data.curate.chat import Chat, looks_like_spans, read_chats
 from stemloop.data.curate.config import CurateConfig
 from stemloop.data.curate.filters import configured_min_scores
 from stemloop.data.curate.fingerprints import message_content, value_hash
-from stemloop.data.curate.pii.earlier_surrogates import EarlierSurrogates
 from stemloop.data.curate.pii.public import ContactSurvey, RowContacts, find_row_contacts
 from stemloop.data.curate.pii.redact import redact
 from stemloop.data.curate.spool import MAX_ROW_BYTES, Spool, pack_chat, unpack_chats
 from stemloop.errors import InputError
-from stemloop.formats.json_stream import Batch, source_name
+from stemloop.formats.json_stream import Batch, read_json_records, source_name
+from stemloop.formats.originals import ORIGINALS_KEY, Swap, missing_originals, read_originals
 from stemloop.formats.readers import read_batches
 from stemloop.formats.verdicts import MinScores
 from stemloop.records import Json
+from stemloop.utils.files import read_json
 from stemloop.utils.parallel import ProcessPool
 
 # Identifies a corrected reply: its trace's id, its index, and a hash of the messages before it.
 CorrectionKey = tuple[str, int, int]
 
 TOO_LARGE = f"it holds more than {MAX_ROW_BYTES // 2**20} MB, the limit for one conversation"
+
+
+class EarlierSurrogates:
+    """Finds the original values for input that was redacted before.
+
+    That is curated rows, or traces of curated tasks, whose file is `tasks`.
+    """
+
+    def __init__(self, source: str, tasks: str | None, wanted: bool) -> None:
+        self.source, self.wanted = Path(source).expanduser().resolve(), wanted
+        self.tasks = Path(tasks).expanduser() if tasks else _evaluated_tasks(self.source.parent)
+
+    def link(self, chat: Chat) -> Chat:
+        """Set `chat.originals` to the real values behind its surrogates."""
+        keys = [fields.pop(ORIGINALS_KEY, None) for fields in (chat.meta, chat.extra)]
+        if not self.wanted:
+            return chat
+        if key := keys[0] or keys[1] or (chat.task_id and self._keys.get(chat.task_id)):
+            if (swaps := self._swaps.get(str(key))) is None:
+                raise missing_originals(chat.where, self.source, "pass --no-originals")
+            chat.originals = list(swaps)
+        return chat
+
+    @cached_property
+    def _keys(self) -> dict[str, str]:
+        """The originals key of each task, by id."""
+        if not (self.tasks and self.tasks.suffix == ".jsonl" and self.tasks.is_file()):
+            return {}
+        rows = (r.value for r in read_json_records(str(self.tasks)) if isinstance(r.value, dict))
+        return {str(row.get("id")): row[ORIGINALS_KEY] for row in rows if ORIGINALS_KEY in row}
+
+    @cached_property
+    def _swaps(self) -> dict[str, tuple[Swap, ...]]:
+        return (read_originals(self.tasks) if self.tasks else {}) | read_originals(self.source)
+
+
+def _evaluated_tasks(folder: Path) -> Path | None:
+    """If the folder holds an evaluation, the path of its tasks."""
+    with suppress(InputError, OSError, KeyError, TypeError):
+        summary = read_json(folder / "summary.json")
+        return Path(folder, summary["grader"]["cwd"], Path(summary["data"]["name"]).expanduser())
+    return None
 
 
 class _ReadBatch(NamedTuple):

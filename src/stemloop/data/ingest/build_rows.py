@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stemloop.chat.json_text import dumps, is_deeper, loads
+from stemloop.data.ingest.database import FeedbackNote, SetAside, reply_ids
 from stemloop.data.ingest.merge_turns import Step, merge_steps
-from stemloop.data.ingest.parsed_batch import FeedbackNote, SetAside, reply_ids
 from stemloop.data.ingest.summary import IngestSummary
 from stemloop.errors import Unreadable
 from stemloop.formats import rows, times

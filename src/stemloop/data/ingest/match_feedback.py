@@ -5,8 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from stemloop.chat.json_text import dumps, loads
-from stemloop.data.ingest.database import IngestDatabase
-from stemloop.data.ingest.parsed_batch import FeedbackNote, SetAside, reply_key
+from stemloop.data.ingest.database import FeedbackNote, IngestDatabase, SetAside, reply_key
 from stemloop.errors import Unreadable
 from stemloop.formats.feedback import Feedback
 from stemloop.formats.verdicts import is_approval

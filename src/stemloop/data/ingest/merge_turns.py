@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stemloop.chat.json_text import loads
-from stemloop.data.ingest.database import IngestDatabase
-from stemloop.data.ingest.parsed_batch import LinkKeys
+from stemloop.data.ingest.database import IngestDatabase, LinkKeys
 from stemloop.formats.parsed_chat import ParsedChat, extend_chat, merge_split_turns, prepend_history
 
 MAX_CLOCK_SKEW = 5  # seconds by which a request may seem to precede the one that it follows

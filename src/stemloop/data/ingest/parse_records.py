@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 
 from stemloop.chat.json_text import loads
 from stemloop.chat.message_formats import first_value
-from stemloop.data.ingest import batch_logs
-from stemloop.data.ingest.database import FragmentGroup
-from stemloop.data.ingest.parsed_batch import FeedbackNote, ParsedBatch, reply_key
+from stemloop.data.ingest.database import FeedbackNote, FragmentGroup, ParsedBatch, reply_key
 from stemloop.data.ingest.spans import app_insights
 from stemloop.data.ingest.spans.attributes import THREAD_KEYS
 from stemloop.data.ingest.spans.conversations import rebuild_trace
@@ -142,7 +140,7 @@ def _parse_row(
     has_prompt = fields.holds_conversation
     is_complete = fields.name(*CHAT_FIELDS) or (has_prompt and has_reply)
     is_listed = not is_complete and find_row_format(fields)
-    if not (is_complete or is_listed) and (half := batch_logs.read_half(row)):
+    if not (is_complete or is_listed) and (half := _read_half(row)):
         parsed.add_fragments("half", half[0], [half[1] | {"where": where}])
     elif not is_listed and (found := rows.read_feedback_record(fields, feedback)):
         parsed.notes.append(_record_note(fields, *found, where))
@@ -207,7 +205,7 @@ def assemble_fragments(groups: list[FragmentGroup]) -> ParsedBatch:
         where = fragments[0]["where"]
         try:
             if kind == "half":
-                chats = batch_logs.pair_halves(name, fragments)
+                chats = _pair_halves(name, fragments)
             else:
                 rebuilt = rebuild_trace([Span(**fragment) for fragment in fragments])
                 chats = rebuilt.chats
@@ -224,3 +222,54 @@ def assemble_fragments(groups: list[FragmentGroup]) -> ParsedBatch:
         except PARSE_ERRORS as error:
             parsed.set_aside(where, error, fragments)
     return parsed
+
+
+def _read_half(row: Json) -> tuple[str, Json] | None:
+    """If the row is half of a call, return the id that pairs it and what it holds.
+
+    Batch files and stored completions log a request and its response apart.
+    """
+    if (name := row.get("custom_id")) is not None:
+        side: Json = {}
+        if (request := first_value(row, "body", "params", "request")) is not None:
+            side["request"] = request
+        if result := row.get("result"):  # Anthropic
+            failure = None if "message" in result else result.get("error") or result.get("type")
+            side |= {"response": result.get("message"), "error": failure}
+        elif "response" in row or "error" in row:
+            side |= {"response": row.get("response"), "error": row.get("error")}
+        return (str(name), side | {"batch": True}) if side else None
+    if row.get("object") == "chat.completion" and isinstance(row.get("id"), str):
+        return row["id"], {"response": row}
+    name, _, index = str(row.get("id")).rpartition("-")
+    if "role" in row and name.startswith("chatcmpl") and index.isdigit():
+        return name, {"message": row, "index": int(index)}
+    return None
+
+
+def _pair_halves(name: str, sides: list[Json]) -> list[ParsedChat]:
+    """Parse the call that the halves with one id make up."""
+
+    def only(key: str) -> Json | None:
+        found = [side for side in sides if key in side]
+        if any(side[key] != found[0][key] for side in found):
+            cause = f"{name!r:.60} names several {key}s; ingest each batch by itself"
+            raise Unreadable("unpaired", cause)
+        return found[0] if found else None
+
+    request, response = only("request"), only("response")
+    if messages := {side["index"]: side["message"] for side in sides if "message" in side}:
+        if sorted(messages) != list(range(len(messages))):
+            raise Unreadable("unpaired", f"some of the messages of {name} are missing")
+        request = {"request": {"messages": [messages[index] for index in sorted(messages)]}}
+    if not request or not response:
+        missing = "response" if request else "request"
+        cause = f"{name!r:.60} has no {missing}; ingest the file that has it too"
+        raise Unreadable("unpaired", cause)
+    row = {"id": name, "request": request["request"], "response": response["response"]}
+    chats = rows.read_row(row | {"error": response.get("error")})
+    for chat in chats:
+        if response.get("batch"):
+            provider = "anthropic" if chat.meta["format"] == "anthropic" else "openai"
+            chat.meta["format"] = f"{provider}-batch"
+    return chats

@@ -1,19 +1,31 @@
 """Reading a model call from a span, in any convention: GenAI, OpenInference, MLflow, Langfuse."""
 
+import re
 from functools import lru_cache
 from typing import Any
 
-from stemloop.chat.message_formats import first_value, is_message, is_truncated_json, parse_if_json
+from stemloop.chat.message_formats import (
+    append_message,
+    first_value,
+    is_message,
+    is_truncated_json,
+    parse_if_json,
+    parse_tool_call,
+)
 from stemloop.chat.tool_schemas import parse_tools
-from stemloop.data.ingest.spans import printed_messages
 from stemloop.data.ingest.spans.app_insights import check_joined
 from stemloop.data.ingest.spans.content import REDACTED, find_content
 from stemloop.data.ingest.spans.span import TRUNCATED_LENGTHS, Span
 from stemloop.errors import Unreadable
 from stemloop.formats.json_wrappers import is_message_list
 from stemloop.formats.parsed_chat import ParsedChat, message_meta, up_to_last_reply
-from stemloop.formats.providers import parse_call, parse_usage, status_from_finish
-from stemloop.formats.request_settings import flatten_settings, reply_constraints
+from stemloop.formats.providers import (
+    flatten_settings,
+    parse_call,
+    parse_usage,
+    reply_constraints,
+    status_from_finish,
+)
 from stemloop.records import Json
 
 KIND_KEYS = (
@@ -54,6 +66,13 @@ PARAMS_KEYS = ("llm.invocation_parameters", "langfuse.observation.model.paramete
 SCHEMA_KEYS = ("ai.schema", "gen_ai.request.structured_output_schema")
 TOOL_CHOICE_KEYS = ("ai.prompt.toolChoice", "gen_ai.request.tool_choice")
 SETTING_KEYS = (*PARAMS_KEYS, *SCHEMA_KEYS, *TOOL_CHOICE_KEYS, "model_request_parameters")
+# OpenLIT logged a prompt as one text, with a line of "role: text" for each message.
+_SPEAKER = re.compile(r"^(system|developer|user|assistant|tool|model|function): ", re.MULTILINE)
+_PRINTED_OBJECT = re.compile(
+    r"\[?(Response(Function|Output|Reasoning)\w+|ChatCompletion\w*|ModelResponse|ChatMessage"
+    r"|(AI|Human|System)Message\w*|(Text|ToolUse)Block|GenerateContentResponse)\(\w+="
+    r"|<[\w.]+ object at 0x\w+>$|<(async_)?generator object .*>$|\[object Object\]"
+)
 
 
 def span_kind(span: Span) -> str:
@@ -88,10 +107,10 @@ def read_span_call(span: Span, kind: str, split: bool = False) -> list[ParsedCha
     if any(parse_if_json(text) is text for text in at_limit):
         raise Unreadable("cut_off", "a value ends at the exporter's limit on length")
     request = parse_if_json(parse_if_json(request))
-    if kind == "model" and printed_messages.is_transcript(request):
+    if kind == "model" and isinstance(request, str) and _SPEAKER.match(request):
         if not split:
             raise Unreadable("flattened", "its messages were logged as one text")
-        request = printed_messages.split_transcript(request, response)
+        request = _split_transcript(request, response)
     parameters = request_parameters(attrs)
     listed = first_value(attrs, "gen_ai.tool.definitions", "mlflow.chat.tools", "ai.prompt.tools")
     listed, parameter_tools = listed or tools, parameters.pop("tools", None)
@@ -105,8 +124,8 @@ def read_span_call(span: Span, kind: str, split: bool = False) -> list[ParsedCha
             # The reply is the last message of the prompt.
             messages = up_to_last_reply(chat.messages)
             chat.start -= bool(messages) and messages[-1]["role"] == "assistant"
-        printed_messages.restore_calls(chat)
-        printed_messages.check_not_printed(chat)
+        _restore_calls(chat)
+        _check_not_printed(chat)
         chat.tools = chat.tools or _tools(listed or parameter_tools)
         _read_metadata(chat, span, choice)
     return chats
@@ -206,3 +225,60 @@ def _usage(attrs: Json) -> Json:
         return usage
     whole = first_value(attrs, "langfuse.observation.usage_details", "mlflow.chat.tokenUsage")
     return parse_usage(parse_if_json(whole))
+
+
+def _split_transcript(request: str, response: Any) -> list[Json]:
+    """Split "role: text" lines. Only a first turn is safe: later ones lack their tool calls."""
+    _, *pieces = _SPEAKER.split(request)
+    roles, texts = pieces[::2], pieces[1::2]
+    if roles not in (["user"], ["system", "user"], ["developer", "user"]):
+        raise Unreadable("flattened", "its messages were logged as one text, without tool calls")
+    if parse_if_json(response) in (None, "", "None"):
+        raise Unreadable("flattened", "its reply, probably a tool call, was logged as 'None'")
+    texts[:-1] = [text.removesuffix("\n") for text in texts[:-1]]
+    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+
+
+def _restore_calls(chat: ParsedChat) -> None:
+    """Restore tool calls that were logged as JSON text, as Koog and the Vercel AI SDK do."""
+    if "[" not in [message["content"][:1] for message in chat.messages]:
+        return
+    messages: list[Json] = []
+    start = None
+    for index, message in enumerate(chat.messages):
+        if index == chat.start:
+            start = len(messages)
+        if calls := _calls_in_text(message):
+            kept = {key: message[key] for key in ("meta", "reasoning_content") if key in message}
+            message = {"role": "assistant", "content": "", "tool_calls": calls} | kept
+        append_message(messages, message, piece=bool(calls) and index != chat.start)
+    chat.messages, chat.start = messages, len(messages) if start is None else start
+
+
+def _calls_in_text(message: Json) -> list[Json]:
+    """Tool calls logged as text. Their ids tell them from JSON that the model wrote."""
+    if message["role"] not in ("assistant", "tool") or "tool_call_id" in message:
+        return []
+    # Several such replies have been joined by now, one on each line.
+    lists = [parse_if_json(message["content"])]
+    if isinstance(lists[0], str) and lists[0].startswith("[{"):
+        lists = [parse_if_json(line) for line in lists[0].split("\n")]
+    if "tool_calls" in message or not all(isinstance(listed, list) for listed in lists):
+        return []
+    raws = [raw for listed in lists for raw in listed]
+    return [parse_tool_call(raw) for raw in raws] if all(map(_is_call, raws)) else []
+
+
+def _is_call(raw: Any) -> bool:
+    if not isinstance(raw, dict) or "output" in raw or "result" in raw:
+        return False
+    is_openai = "id" in raw and raw.get("type") == "function" and "function" in raw
+    return is_openai or raw.keys() >= {"toolCallId", "toolName"}
+
+
+def _check_not_printed(chat: ParsedChat) -> None:
+    """A reply that a logger printed as text must not be learned as written."""
+    for message in chat.replies:
+        if _PRINTED_OBJECT.match(message["content"]):
+            cause = f"its reply was logged as a printed object: {message['content']:.40}"
+            raise Unreadable("flattened", cause)
