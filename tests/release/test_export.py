@@ -15,7 +15,7 @@ from stemloop.model import quantised
 from stemloop.model.config import BackendConfig
 from stemloop.model.loading import load_on_base, load_policy
 from stemloop.model.resolve import ADAPTER_WEIGHTS, resolve_model
-from stemloop.release.mlflow_packaging import import_pyfunc
+from stemloop.release.export import import_pyfunc
 from stemloop.runs.registry import Registry
 
 IDS = torch.tensor([[0, 40, 200, 9, 77, 5]])

@@ -3,7 +3,7 @@
 import stemloop
 from stemloop.cli import flags
 from stemloop.cli.flags import Bool, Float, Int, Str, Strs, argument, option, switch, to_options
-from stemloop.cli.printing import output
+from stemloop.cli.printing import Output
 from stemloop.records import Json
 
 
@@ -15,9 +15,7 @@ def ingest(
     out: Str = option("The JSONL file to write. Required.", "FILE"),
     since: Str = option("Skip anything before this date, time or age (7d).", "TIME"),
     until: Str = option("Keep only conversations begun before this.", "TIME"),
-    overlap: Str = option(
-        "How much of the last pull to fetch again, for late data. Default 24h.", "LENGTH"
-    ),
+    overlap: Str = option("How far back to pull again for late data. Default 24h.", "LENGTH"),
     feedback: Str = option("The name of the score that holds user ratings.", "NAME"),
     field: Strs = option(
         "Map a field to your column: correction='Better answer'. Repeatable.", "NAME=COLUMN"
@@ -26,38 +24,30 @@ def ingest(
     credential: Str = option("Azure sign-in method: cli or environment.", "KIND"),
     config: Str = flags.CONFIG,
     sets: Strs = flags.SETS,
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Convert logs and traces into one row per conversation."""
     given = dict(locals()) | {"sources": sources or None}
-    with output(as_json) as show:
-        pairs = given.pop("field") or ()
-        if bad := [pair for pair in pairs if not all(pair.partition("="))]:
-            raise stemloop.InputError(f"--field needs NAME=COLUMN, not {bad[0]!r}")
-        given["fields"] = dict(pair.split("=", 1) for pair in pairs) or None
-        summary = stemloop.ingest(**to_options(given))
-        show(summary, _ingest_text(summary))
+    pairs = given.pop("field") or ()
+    if bad := [pair for pair in pairs if not all(pair.partition("="))]:
+        raise stemloop.InputError(f"--field needs NAME=COLUMN, not {bad[0]!r}")
+    given["fields"] = dict(pair.split("=", 1) for pair in pairs) or None
+    summary = stemloop.ingest(**to_options(given))
+    return Output(summary, _ingest_text(summary))
 
 
 def curate(
     traces: str = argument("The file that ingest wrote, or - for stdin.", "TRACES", default=...),
     out: Str = option("The folder to write or replace. Required.", "DIR"),
-    exclude: Strs = option(
-        "Drop prompts that resemble those of this evaluation set. Repeatable.", "FILE"
-    ),
+    exclude: Strs = option("Drop prompts similar to those in this test set. Repeatable.", "FILE"),
     holdout: Float = option("The share of clusters to hold out for testing. Default 0.1.", "SHARE"),
     min_feedback: Float = option("The lowest good rating. Default 0.5.", "SCORE"),
-    unrated: Str = option(
-        "For replies with no rating: keep (the default), drop, or trust them as labels."
-    ),
+    unrated: Str = option("Unrated replies: keep (the default), drop, or trust them as labels."),
     follow_ups: Bool = switch(
         "Make a task of every turn. Default: yes, unless a conversation has one label."
     ),
     limit: Int = option("Keep at most this many conversations, the most varied."),
     redact: Bool = switch("Replace PII and secrets by stand-ins. Default: on."),
-    public: Strs = option(
-        "A company's e-mail address or number, not to redact. Repeatable.", "CONTACT"
-    ),
+    public: Strs = option("An e-mail address or number not to redact. Repeatable.", "CONTACT"),
     presidio: Str = option("Also redact names, with Presidio and this spaCy pipeline.", "PIPELINE"),
     originals: Bool = switch(
         "Keep the redacted values that tools look up, in DIR.originals. Default: on."
@@ -67,16 +57,13 @@ def curate(
     env_arg: Strs = flags.ENV_ARGS,
     config: Str = flags.CONFIG,
     sets: Strs = flags.SETS,
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Turn conversations into SFT data and GRPO tasks.
 
     It filters them, redacts PII, removes duplicates, and splits them into train and test sets.
     """
-    given = dict(locals())
-    with output(as_json) as show:
-        report = stemloop.curate(**to_options(given))
-        show(report, _curate_text(report))
+    report = stemloop.curate(**to_options(locals()))
+    return Output(report, _curate_text(report))
 
 
 def tasks(
@@ -87,21 +74,16 @@ def tasks(
     count: Int = option("How many tasks to generate, or to take from --data."),
     seed: Int = flags.SEED,
     traces: Str = option("Write a graded solution of each task here.", "FILE"),
-    mistakes: Float = option(
-        "The share of --traces that make a scripted mistake. Default 0.", "SHARE"
-    ),
+    mistakes: Float = option("The share of --traces that make a mistake. Default 0.", "SHARE"),
     env_arg: Strs = flags.ENV_ARGS,
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Generate an environment's tasks, and solutions for SFT."""
-    given = dict(locals())
-    with output(as_json) as show:
-        if not (out or traces):
-            raise stemloop.InputError("nothing to write: pass --out, --traces or both")
-        n = len(stemloop.tasks(**to_options(given)))
-        also = f", and a trace of each to {traces}" if traces else ""
-        wrote = f"{n} tasks to {out}{also}" if out else f"{n} traces to {traces}"
-        show({"out": out, "n": n, "traces": traces}, f"wrote {wrote}")
+    if not (out or traces):
+        raise stemloop.InputError("nothing to write: pass --out, --traces or both")
+    n = len(stemloop.tasks(**to_options(locals())))
+    also = f", and a trace of each to {traces}" if traces else ""
+    wrote = f"{n} tasks to {out}{also}" if out else f"{n} traces to {traces}"
+    return Output({"out": out, "n": n, "traces": traces}, f"wrote {wrote}")
 
 
 def _ingest_text(summary: Json) -> str:

@@ -1,11 +1,9 @@
 """The commands that measure models: `eval`, `gate` and `leaderboard`."""
 
-import typer
-
 import stemloop
 from stemloop.cli import flags
 from stemloop.cli.flags import Bool, Float, Int, Str, Strs, argument, option, switch, to_options
-from stemloop.cli.printing import INCONCLUSIVE, REJECTED, output, plain_table
+from stemloop.cli.printing import INCONCLUSIVE, REJECTED, Output, plain_table
 from stemloop.records import Json
 from stemloop.utils.console import format_metrics, format_number
 
@@ -23,15 +21,9 @@ def eval(
     limit: Int = option("Evaluate only the first N tasks."),
     samples: Int = option("Episodes for each task, for pass@k. Default 1."),
     temperature: Float = option("Sampling temperature. Default 0, greedy."),
-    slices: Strs = option(
-        "Break the results down by this task field. Repeatable.", "FIELD", "--slice"
-    ),
-    model_name: Str = option(
-        "The model to ask the endpoint for. Default: the only one it lists.", "NAME"
-    ),
-    api_key_env: Str = option(
-        "The environment variable that holds the endpoint's API key.", "NAME"
-    ),
+    slices: Strs = option("A task field to group results by. Repeatable.", "FIELD", "--slice"),
+    model_name: Str = option("The endpoint's model. Default: the only one it lists.", "NAME"),
+    api_key_env: Str = option("The environment variable with the endpoint's API key.", "NAME"),
     concurrency: Int = option("Parallel requests to the endpoint. Default 8."),
     fresh: Bool = switch("Don't reuse the replies stored in --out.", "--fresh"),
     max_new_tokens: Int = flags.MAX_NEW_TOKENS,
@@ -39,56 +31,41 @@ def eval(
     env_arg: Strs = flags.ENV_ARGS,
     config: Str = flags.CONFIG,
     sets: Strs = flags.SETS,
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Evaluate a local or hosted model on a set of tasks. Repeat the command to resume."""
-    given = dict(locals())
-    with output(as_json) as show:
-        summary = stemloop.evaluate(**to_options(given))
-        show(summary, _eval_text(summary))
+    summary = stemloop.evaluate(**to_options(locals()))
+    return Output(summary, _eval_text(summary))
 
 
 def gate(
     candidate: Str = option("The evaluation of the new model.", "DIR"),
     baseline: Str = option("The evaluation of the model to be replaced.", "DIR"),
     metric: Str = option("What to compare: reward (default) or pass_rate.", "NAME"),
-    min_gain: Float = option(
-        "The gain needed to pass. Default 0. Below 0, it allows a small loss."
-    ),
+    min_gain: Float = option("The gain needed to pass. Default 0. Below 0, it allows a loss."),
     floor: Float = option("Fail if the candidate's mean is below this."),
-    protect: Strs = option(
-        "A slice of the tasks that must not regress. Repeatable.", "FIELD[=VALUE]"
-    ),
+    protect: Strs = option("A slice of tasks that must not regress. Repeatable.", "FIELD[=VALUE]"),
     max_drop: Float = option("How far the pass rate or a protected slice may fall. Default 0."),
-    env: Str = option(
-        "The environment to regrade with, if the stored one can't be loaded.", "FILE:NAME"
-    ),
+    env: Str = option("The environment to use if the stored one can't be loaded.", "FILE:NAME"),
     env_arg: Strs = flags.ENV_ARGS,
     stored_grades: Bool = switch("Trust the stored grades, and don't regrade.", "--stored-grades"),
     out: Str = option("The verdict's file. Default CANDIDATE/gate.json.", "FILE"),
     config: Str = flags.CONFIG,
     sets: Strs = flags.SETS,
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Test whether one evaluation is better than another.
 
     Exits with 3 if the candidate fails, and with 4 if the test is inconclusive.
     """
-    given = dict(locals())
-    with output(as_json) as show:
-        result = stemloop.gate(**to_options(given))
-        show(result, _gate_text(result))
-    raise typer.Exit(EXIT_CODES[result["verdict"]])
+    result = stemloop.gate(**to_options(locals()))
+    return Output(result, _gate_text(result), EXIT_CODES[result["verdict"]])
 
 
 def leaderboard(
     folders: list[str] = argument("Evaluations, or folders that hold them.", "DIR...", default=...),
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Rank evaluations that have the same tasks and grader."""
-    with output(as_json) as show:
-        ranking = stemloop.leaderboard(*folders)
-        show(ranking, _leaderboard_text(ranking))
+    ranking = stemloop.leaderboard(*folders)
+    return Output(ranking, _leaderboard_text(ranking))
 
 
 def _eval_text(summary: Json) -> str:
@@ -126,19 +103,16 @@ def _gate_text(gate: Json) -> str:
         *(f"{side}: {side_name(gate[side])}" for side in ("baseline", "candidate")),
         f"{gate['n']} tasks in {gate['clusters']} clusters: "
         f"{gate['better']} better, {len(gate['worse'])} worse",
-        *(
-            f"  {task['task_id']}: {task['baseline']:.3f} -> {task['candidate']:.3f}"
-            for task in gate["worse"][:MAX_WORSE]
-        ),
     ]
+    for task in gate["worse"][:MAX_WORSE]:
+        lines.append(f"  {task['task_id']}: {task['baseline']:.3f} -> {task['candidate']:.3f}")
     if gate["more_tasks"]:
         new = ", in new clusters," if gate["clusters"] < gate["n"] else ""
         lines.append(f"about {gate['more_tasks']:,} more tasks{new} would settle it")
     lines += [f"note: {note}" for note in gate["notes"]]
     rows = [(f"{s['field']}={s['value']}", _difference(s), s["verdict"]) for s in gate["slices"]]
-    return "\n".join(
-        [*lines, *([plain_table(rows)] if rows else []), f"wrote {gate['config']['out']}"]
-    )
+    lines += [plain_table(rows)] if rows else []
+    return "\n".join([*lines, f"wrote {gate['config']['out']}"])
 
 
 def side_name(side: Json) -> str:

@@ -38,7 +38,6 @@ SETS = option("Set any option, with a dot for a section's key. Repeatable.", "KE
 MAX_NEW_TOKENS = option("The most tokens in a reply. Default: the environment's.")
 SEED = option("The random seed. Default 0.")
 REGISTRY = option("The model registry. Default: $STEMLOOP_REGISTRY, else runs/registry.", "DIR")
-AS_JSON = switch("Print the result as one JSON object.", "--json", default=False)
 
 
 def to_options(flags: dict[str, Any], reserved: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -46,7 +45,7 @@ def to_options(flags: dict[str, Any], reserved: tuple[str, ...] = ()) -> dict[st
     from stemloop.config_loader import merge, nested
     from stemloop.formats.yaml_config import parse_assignment
 
-    cli_only = ("as_json", "env_arg", "sets", *reserved)
+    cli_only = ("printer", "env_arg", "sets", *reserved)
     given = {k: value for k, value in flags.items() if value is not None and k not in cli_only}
     pairs = [f"env_args.{pair}" for pair in flags.get("env_arg") or []] + (flags.get("sets") or [])
     assigned = [nested(*parse_assignment(pair)) for pair in pairs]

@@ -1,46 +1,34 @@
-"""How every command prints its result or its error."""
+"""Printing a command's result, as JSON or as text and tables."""
 
 import json
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TextIO
 
-import typer
-
-from stemloop.errors import StemloopError
+from stemloop.records import Json
 from stemloop.utils.console import escape_controls
-from stemloop.utils.secrets import scrub
 
 REJECTED, INCONCLUSIVE = 3, 4  # the exit codes of a check that says no, or can't tell
-Show = Callable[[Any, str], None]  # takes the result for --json, and the same as text
 Rows = Sequence[Sequence[str]]
 
 
-@contextmanager
-def output(as_json: bool) -> Iterator[Show]:
-    """Yield the function that prints the result, and turn an error into a message and exit code.
+class Output(NamedTuple):
+    """What a command returns: its result for --json, and the same as text."""
 
-    Anything else that is printed meanwhile, as by a user's reward, goes to standard error.
-    """
-    stdout = sys.stdout
+    result: Json
+    text: str
+    exit_code: int = 0
 
-    def show(result: Any, text: str) -> None:
-        line = json.dumps(result) if as_json else escape_controls(text)
-        encoding = getattr(stdout, "encoding", None) or "utf-8"
-        print(line.encode(encoding, "replace").decode(encoding), file=stdout, flush=True)
 
-    try:
-        with redirect_stdout(sys.stderr):
-            yield show
-    except (StemloopError, OSError, KeyboardInterrupt) as error:
-        stopped = isinstance(error, KeyboardInterrupt)
-        message = "stopped; repeat the command to go on" if stopped else str(error)
-        message = escape_controls(scrub(message))
-        print(message if stopped else f"error: {message}", file=sys.stderr)
-        if as_json:
-            print(json.dumps({"error": message}))
-        raise typer.Exit(getattr(error, "exit_code", 130 if stopped else 1)) from error
+@dataclass(frozen=True)
+class Printer:
+    as_json: bool
+    stdout: TextIO
+
+    def show(self, result: Json, text: str) -> None:
+        line = json.dumps(result) if self.as_json else escape_controls(text)
+        encoding = getattr(self.stdout, "encoding", None) or "utf-8"
+        print(line.encode(encoding, "replace").decode(encoding), file=self.stdout, flush=True)
 
 
 def plain_table(rows: Rows, align: Callable[[str, int], str] = str.ljust) -> str:

@@ -2,62 +2,50 @@
 
 from collections.abc import Iterator
 
-import typer
-
 import stemloop
 from stemloop.cli import flags
 from stemloop.cli.evals import side_name
 from stemloop.cli.flags import Bool, Int, Str, Strs, argument, option, switch, to_options
-from stemloop.cli.printing import INCONCLUSIVE, REJECTED, output, wrapped_table
+from stemloop.cli.printing import INCONCLUSIVE, REJECTED, Output, Printer, wrapped_table
 from stemloop.records import Json
 from stemloop.utils.console import format_number
 
-TRAINED_MODEL = option(
-    "A model, adapter or run folder; or NAME@ALIAS.", "NAME", "--model", default=...
-)
+MODEL = option("A model, adapter or run folder; or NAME@ALIAS.", "NAME", "--model", default=...)
+NAME_HELP = "NAME or NAME@ALIAS. The default alias is prod."
 
 
 def promote(
-    name: str = option(
-        "NAME or NAME@ALIAS. The default alias is prod.", "NAME", "--name", default=...
-    ),
-    model: str = TRAINED_MODEL,
+    name: str = option(NAME_HELP, "NAME", "--name", default=...),
+    model: str = MODEL,
     verdict: Str = option("This model's gate.json, or its folder.", "FILE"),
     force: bool = switch("Promote without a pass. This is recorded.", "--force", default=False),
     registry: Str = flags.REGISTRY,
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Add a model that passed the gate to the registry. The alias then points at it."""
-    with output(as_json) as show:
-        event = stemloop.promote(
-            model=model, name=name, verdict=verdict, force=force, registry=registry
-        )
-        show(event, _event_text(event))
+    event = stemloop.promote(**locals())
+    return Output(event, _event_text(event))
 
 
 def rollback(
-    name: str = argument("NAME or NAME@ALIAS. The default alias is prod.", default=...),
+    name: str = argument(NAME_HELP, default=...),
     registry: Str = flags.REGISTRY,
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Undo the last promotion."""
-    with output(as_json) as show:
-        event = stemloop.rollback(name, registry=registry)
-        show(event, _event_text(event))
+    event = stemloop.rollback(name, registry=registry)
+    return Output(event, _event_text(event))
 
 
 def models(
     name: Str = argument("Show only this model, with its lineage and history."),
     registry: Str = flags.REGISTRY,
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """List the registry's models, versions and aliases."""
-    with output(as_json) as show:
-        found = stemloop.models(name, registry=registry)
-        show(found, _models_text(found, detailed=name is not None))
+    found = stemloop.models(name, registry=registry)
+    return Output(found, _models_text(found, detailed=name is not None))
 
 
 def serve(
+    printer: Printer,
     model: Str = flags.MODEL,
     port: Int = option("The port to listen on. Default 8000; 0 takes a free one."),
     host: Str = option("The address to listen on. Default 127.0.0.1. Others need an API key."),
@@ -68,35 +56,29 @@ def serve(
     registry: Str = flags.REGISTRY,
     config: Str = flags.CONFIG,
     sets: Strs = flags.SETS,
-    as_json: bool = flags.AS_JSON,
 ) -> None:
     """Serve a model with an OpenAI-compatible API.
 
     Given an alias, such as support@prod, the server switches models whenever the alias moves.
     """
-    given = dict(locals())
-    with output(as_json) as show:
-        stemloop.serve(
-            on_ready=lambda at: show(at, f"serving {at['model']} at {at['url']}/v1"),
-            **to_options(given),
-        )
+    stemloop.serve(
+        **to_options(locals()),
+        on_ready=lambda at: printer.show(at, f"serving {at['model']} at {at['url']}/v1"),
+    )
 
 
 def export(
     out: str = option("The folder to write. It must be new or empty.", "DIR", default=...),
-    model: str = TRAINED_MODEL,
+    model: str = MODEL,
     dtype: str = option(
-        "The weights' type: float32 (the default, and exact), bfloat16 or float16.",
-        default="float32",
+        "float32 (the default, and exact), bfloat16 or float16.", default="float32"
     ),
     format: str = option("transformers (the default) or mlflow.", default="transformers"),
     registry: Str = flags.REGISTRY,
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Merge the adapter and write a transformers or MLflow model."""
-    with output(as_json) as show:
-        path = stemloop.export(model=model, out=out, dtype=dtype, format=format, registry=registry)
-        show({"out": str(path)}, f"wrote {out}")
+    path = stemloop.export(**locals())
+    return Output({"out": str(path)}, f"wrote {out}")
 
 
 def loop(
@@ -104,17 +86,14 @@ def loop(
     out: Str = option("The folder to write, with a subfolder per stage.", "DIR"),
     registry: Str = flags.REGISTRY,
     sets: Strs = flags.SETS,
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Run every stage, from traces to a promoted model. Stages that are up to date are skipped.
 
     Exits with 3 if the audit or the gate fails, and with 4 if the gate is inconclusive.
     """
-    given = dict(locals())
-    with output(as_json) as show:
-        result = stemloop.loop(**to_options(given))
-        show(result, _loop_text(result))
-    raise typer.Exit({"promoted": 0, "inconclusive": INCONCLUSIVE}.get(result["outcome"], REJECTED))
+    result = stemloop.loop(**to_options(locals()))
+    exit_code = {"promoted": 0, "inconclusive": INCONCLUSIVE}.get(result["outcome"], REJECTED)
+    return Output(result, _loop_text(result), exit_code)
 
 
 def _event_text(event: Json) -> str:

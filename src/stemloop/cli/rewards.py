@@ -2,12 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-import typer
-
 import stemloop
 from stemloop.cli import flags
 from stemloop.cli.flags import Int, Str, Strs, argument, option, to_options
-from stemloop.cli.printing import REJECTED, output, plain_table, shorten
+from stemloop.cli.printing import REJECTED, Output, plain_table, shorten
 from stemloop.records import Json
 from stemloop.utils.console import format_metrics, format_number
 
@@ -17,9 +15,7 @@ MAX_CONTRADICTED = 10  # tasks printed that the reference fails
 def audit(
     env: Str = flags.ENV,
     data: Str = flags.DATA,
-    eval_data: Str = option(
-        "Held-out tasks, to check for wrong labels and overlap with --data.", "FILE"
-    ),
+    eval_data: Str = option("Held-out tasks, to check for wrong labels and overlap.", "FILE"),
     model: Str = flags.MODEL,
     out: Str = option("Write the whole report here, as JSON.", "FILE"),
     limit: Int = option("Audit the first N tasks. Default: a sample of 200."),
@@ -29,18 +25,14 @@ def audit(
     env_arg: Strs = flags.ENV_ARGS,
     config: Str = flags.CONFIG,
     sets: Strs = flags.SETS,
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Check a reward for reward hacking, before you train on it.
 
     Exits with 3 if a script earns the reward without doing the work. Tools really run. With
     --model, it also advises whether to prompt that model, use SFT first, or start RL.
     """
-    given = dict(locals())
-    with output(as_json) as show:
-        report = stemloop.audit(**to_options(given))
-        show(report, _audit_text(report))
-    raise typer.Exit(0 if report["ok"] else REJECTED)
+    report = stemloop.audit(**to_options(locals()))
+    return Output(report, _audit_text(report), 0 if report["ok"] else REJECTED)
 
 
 def score(
@@ -57,14 +49,12 @@ def score(
     env_arg: Strs = flags.ENV_ARGS,
     config: Str = flags.CONFIG,
     sets: Strs = flags.SETS,
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Grade saved replies, or compare two graders on them. No model is run."""
     given = dict(locals())
-    with output(as_json) as show:
-        against_sets = [f"against_args.{pair}" for pair in given.pop("against_arg") or []]
-        summary = stemloop.score(**to_options(given | {"sets": against_sets + (sets or [])}))
-        show(summary, _score_text(summary))
+    against_sets = [f"against_args.{pair}" for pair in given.pop("against_arg") or []]
+    summary = stemloop.score(**to_options(given | {"sets": against_sets + (sets or [])}))
+    return Output(summary, _score_text(summary))
 
 
 def _audit_text(report: Json) -> str:
@@ -96,9 +86,8 @@ def _check_lines(report: Json) -> Iterator[str]:
     else:
         yield "overlap: not checked; pass --eval-data"
     for entry in report["contradicted"][:MAX_CONTRADICTED]:
-        outcome = (
-            entry["error"] or f"earns {entry['reward']:.3f} with {_one_line(entry['reference'])!r}"
-        )
+        reply = _one_line(entry["reference"])
+        outcome = entry["error"] or f"earns {entry['reward']:.3f} with {reply!r}"
         place = f"{entry['file'] or 'generated'}, row {entry['row']}"
         yield f"contradicted: {place}, id {_one_line(entry['task_id'])}: the reference {outcome}"
     if (more := len(report["contradicted"]) - MAX_CONTRADICTED) > 0:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import stemloop
 from stemloop.cli import flags
 from stemloop.cli.flags import Bool, Float, Int, Str, Strs, argument, option, switch, to_options
-from stemloop.cli.printing import output, shorten, wrapped_table
+from stemloop.cli.printing import Output, shorten, wrapped_table
 from stemloop.records import Json
 from stemloop.utils.console import escape_controls, format_number
 
@@ -25,9 +25,7 @@ DASHBOARD = switch("Serve the dashboard while training.", "--dashboard")
 
 def sft(
     model: Str = flags.MODEL,
-    data: Str = option(
-        "Conversations, as chat, prompt/completion, Alpaca or ShareGPT rows.", "FILE"
-    ),
+    data: Str = option("Conversations: chat, prompt/completion, Alpaca or ShareGPT.", "FILE"),
     out: Str = RUN_FOLDER,
     eval_data: Str = option("Held-out conversations to evaluate on.", "FILE"),
     steps: Int = option("Batches to train on, in place of --epochs."),
@@ -43,13 +41,10 @@ def sft(
     env_arg: Strs = flags.ENV_ARGS,
     config: Str = flags.CONFIG,
     sets: Strs = flags.SETS,
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Fine-tune a model on the replies in conversations. Repeat the command to resume the run."""
-    given = dict(locals())
-    with output(as_json) as show:
-        run = stemloop.sft(**to_options(given))
-        show(_run_result(run), _sft_text(run))
+    run = stemloop.sft(**to_options(locals()))
+    return Output(_run_result(run), _sft_text(run))
 
 
 def grpo(
@@ -65,9 +60,7 @@ def grpo(
     lr: Float = option("Peak learning rate. Default 5e-5 with LoRA."),
     agent: Str = flags.AGENT,
     teacher: Str = option("A teacher model, for on-policy distillation.", "NAME"),
-    max_staleness: Int = option(
-        "Steps that sampling may run ahead of training. Default 0, synchronous."
-    ),
+    max_staleness: Int = option("Steps that sampling may run ahead of training. Default 0."),
     eval_every: Int = EVAL_EVERY,
     save_every: Int = SAVE_EVERY,
     seed: Int = flags.SEED,
@@ -75,34 +68,27 @@ def grpo(
     env_arg: Strs = flags.ENV_ARGS,
     config: Str = flags.CONFIG,
     sets: Strs = flags.SETS,
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Train a model on rewards, with GRPO. Repeat the command to resume the run."""
-    given = dict(locals())
-    with output(as_json) as show:
-        run = stemloop.grpo(**to_options(given))
-        show(_run_result(run), grpo_text(run))
+    run = stemloop.grpo(**to_options(locals()))
+    return Output(_run_result(run), grpo_text(run))
 
 
 def demo(
     out: Str = option("The run's folder. Default runs/demo.", "DIR"),
     seed: Int = flags.SEED,
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Train a small model on a bundled task, in minutes on a CPU."""
-    with output(as_json) as show:
-        run = stemloop.demo(out=out, seed=seed or 0)
-        show(_run_result(run), _demo_text(run))
+    run = stemloop.demo(out=out, seed=seed or 0)
+    return Output(_run_result(run), _demo_text(run))
 
 
 def convert(
     trl_config: str = argument("A YAML config for TRL's GRPOTrainer.", default=...),
-    as_json: bool = flags.AS_JSON,
-) -> None:
+) -> Output:
     """Convert a TRL GRPO config to a Stemloop config. Comments list the keys that were dropped."""
-    with output(as_json) as show:
-        result = stemloop.convert(trl_config)
-        show(result, conversion_text(result))
+    result = stemloop.convert(trl_config)
+    return Output(result, conversion_text(result))
 
 
 def _run_result(run: "Run") -> Json:
@@ -134,9 +120,8 @@ def grpo_text(run: "Run") -> str:
     if after["rewards"]:
         rows += [row("pass rate", "pass_rate", ".1%"), row("reward", "reward")]
     for name in after["rewards"]:
-        rows.append(
-            [f"  {name}", *(format_number(c["rewards"].get(name)) for c in columns.values())]
-        )
+        means = (column["rewards"].get(name) for column in columns.values())
+        rows.append([f"  {name}", *map(format_number, means)])
     for key, title in {"failed": "crashed a reward or tool", "errors": "masked"}.items():
         if before.get(key) or after.get(key):
             rows.append(row(title, key, ".1%"))

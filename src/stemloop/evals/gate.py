@@ -5,7 +5,7 @@ a paired test and some further checks. The most severe finding is the verdict.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, Unpack
@@ -15,7 +15,7 @@ from stemloop.env_options import object_label
 from stemloop.errors import InputError, unknown
 from stemloop.evals import comparability, paired_test
 from stemloop.evals.config import GateConfig
-from stemloop.evals.paired_test import MIN_CLUSTERS, Comparison, TaskPair, compare
+from stemloop.evals.paired_test import Comparison, TaskPair, compare, estimate_more_tasks
 from stemloop.evals.regrade import regrade_evaluations
 from stemloop.evals.results import GATE, GATE_FORMAT, PROGRESS, SUMMARY, TRACES, Evaluation, Outcome
 from stemloop.formats.fields import normalize_name
@@ -81,7 +81,8 @@ def gate(*, config: str | Path | None = None, **options: Unpack[GateOptions]) ->
             comparability.check_comparable(candidate, baseline)
             notes = regrade_evaluations(candidate, baseline, settings, env)
             decision = decide(candidate, baseline, settings)
-            result = _to_json(decision, candidate, baseline, settings, notes)
+            decision = replace(decision, notes=notes + decision.notes)
+            result = _to_json(decision, candidate, baseline, settings)
             files.write_json(out, result, access)
     return result
 
@@ -112,10 +113,7 @@ def decide(candidate: Evaluation, baseline: Evaluation, config: GateConfig) -> D
     if config.floor is not None:
         findings.append(_check_floor(candidate, gain, scores.worst, config.floor, config.metric))
 
-    slices = {
-        key: compare(pairs, scores.score_range)
-        for key, pairs in _protected_slices(scores.pairs, config.protect)
-    }
+    slices = _compare_slices(scores, config.protect)
     for (field, value), change in slices.items():
         if (drop := _check_drop(change, config.max_drop)).verdict != "pass":
             findings.append(Finding(drop.verdict, f"{field}={value} {drop.reason}"))
@@ -123,10 +121,8 @@ def decide(candidate: Evaluation, baseline: Evaluation, config: GateConfig) -> D
     findings.sort(key=lambda finding: VERDICTS.index(finding.verdict))
     more_tasks = None
     if findings[0].verdict == gain_finding.verdict == "inconclusive" and not truncated:
-        differences, clusters = zip(*((p.min_gain, p.cluster) for p in scores.pairs), strict=True)
-        more_tasks = paired_test.estimate_more_tasks(
-            differences, clusters, config.min_gain, scores.score_range
-        )
+        gains, clusters = [p.min_gain for p in scores.pairs], [p.cluster for p in scores.pairs]
+        more_tasks = estimate_more_tasks(gains, clusters, config.min_gain, scores.score_range)
     notes = list(_notes(candidate, baseline, scores, len(truncated)))
     return Decision(findings, scores, gain, compare(passes, 1.0), slices, more_tasks, notes)
 
@@ -177,8 +173,8 @@ def _check_gain(gain: Comparison, config: GateConfig) -> Finding:
         return Finding("pass", f"{found}, above {threshold:g}")
     if high < threshold:
         return Finding("fail", f"{found}, below {threshold:g}")
-    if gain.clusters < MIN_CLUSTERS:
-        needed = f"a verdict takes {MIN_CLUSTERS} independent tasks or clusters"
+    if gain.clusters < paired_test.MIN_CLUSTERS:
+        needed = f"a verdict takes {paired_test.MIN_CLUSTERS} independent tasks or clusters"
         return Finding("inconclusive", f"{needed}; these are {gain.clusters}")
     return Finding("inconclusive", f"{found}, which includes {threshold:g}")
 
@@ -203,25 +199,24 @@ def _check_floor(
     return Finding(verdict, f"its {metric}, {mean:.3f}, {words} the floor of {floor:g}")
 
 
-def _protected_slices(
-    pairs: Sequence[TaskPair], rules: Sequence[str]
-) -> Iterator[tuple[tuple[str, str], list[TaskPair]]]:
-    """The pairs in each slice that a rule, FIELD or FIELD=VALUE, names."""
-    fields = {normalize_name(field): field for pair in pairs for field in pair.slices}
+def _compare_slices(scores: PairedScores, rules: list[str]) -> dict[tuple[str, str], Comparison]:
+    """Compare the models on each slice that a rule, FIELD or FIELD=VALUE, names."""
+    fields = {normalize_name(field): field for pair in scores.pairs for field in pair.slices}
+    slices = {}
     for rule in rules:
         name, equals, wanted = (part.strip() for part in rule.partition("="))
         if (field := fields.get(normalize_name(name))) is None:
-            raise InputError(
-                f"--protect: {unknown('slice', name, fields)} (eval's --slice adds one)"
-            )
+            problem = unknown("slice", name, fields)
+            raise InputError(f"--protect: {problem} (eval's --slice adds one)")
         by_value: dict[str, list[TaskPair]] = {}
-        for pair in pairs:
+        for pair in scores.pairs:
             if field in pair.slices:
                 by_value.setdefault(pair.slices[field], []).append(pair)
         if equals and wanted not in by_value:
             raise InputError(f"--protect: {unknown(field, wanted, by_value)}")
         for value in [wanted] if equals else sorted(by_value):
-            yield (field, value), by_value[value]
+            slices[field, value] = compare(by_value[value], scores.score_range)
+    return slices
 
 
 def _notes(
@@ -248,11 +243,7 @@ def _notes(
 
 
 def _to_json(
-    decision: Decision,
-    candidate: Evaluation,
-    baseline: Evaluation,
-    config: GateConfig,
-    grading_notes: list[str],
+    decision: Decision, candidate: Evaluation, baseline: Evaluation, config: GateConfig
 ) -> Json:
     """The content of gate.json."""
     gain, pass_rate, pairs = decision.gain, decision.pass_rate, decision.scores.pairs
@@ -265,7 +256,7 @@ def _to_json(
         "metric": config.metric,
         "more_tasks": decision.more_tasks,
         "reasons": [finding.reason for finding in decision.findings],
-        "notes": grading_notes + decision.notes,
+        "notes": decision.notes,
         "pass_rate": {"difference": pass_rate.difference, "interval": pass_rate.interval},
         "slices": [
             {"field": field, "value": value, "verdict": _check_drop(change, config.max_drop)[0]}

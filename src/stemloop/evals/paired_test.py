@@ -10,10 +10,10 @@ The differences that the test accepts lie between two quantiles of the means of 
 clusters (Hartigan's typical values), so the confidence interval needs no search.
 """
 
-import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from math import ceil, sqrt
 from statistics import fmean
 
 import numpy as np
@@ -108,16 +108,15 @@ def estimate_more_tasks(
     # Only clusters on which the models differ count as evidence, and a verdict takes about six.
     differing = np.count_nonzero(np.abs(sums - threshold * sizes) > 1e-9)
     needed = max(count * (margin / gap) ** 2 + 3, count * 6 / max(int(differing), 1))
-    while difference > threshold < 0 and (
-        gap - _unseen_share(math.ceil(needed)) * score_range < margin * math.sqrt(count / needed)
-    ):
-        needed *= 1.1
-    return math.ceil(max(math.ceil(needed) - count, 1) * float(sizes.mean()))
+    if threshold < 0 and difference > threshold:  # `compare` then widens the interval
+        while gap - _unseen_share(ceil(needed)) * score_range < margin * sqrt(count / needed):
+            needed *= 1.1
+    return ceil(max(ceil(needed) - count, 1) * float(sizes.mean()))
 
 
 def _unseen_share(clusters: int) -> float:
     """An upper bound on the share of a kind of cluster that the sample holds none of."""
-    return 1 - math.pow(ALPHA, 1 / clusters)
+    return 1 - float(ALPHA ** (1 / clusters))
 
 
 def _round(value: float) -> float:

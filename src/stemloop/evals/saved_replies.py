@@ -51,11 +51,7 @@ def _read_conversation(row: Row) -> list[Json] | None:
     if not has_conversation(fields):
         return None
     part = read_row(fields)[0]
-    return (
-        [strip_metadata(message) for message in part.messages]
-        if part.whole or part.replies
-        else None
-    )
+    return list(map(strip_metadata, part.messages)) if part.whole or part.replies else None
 
 
 def lacks_tool_results(row: Row) -> bool:
@@ -81,9 +77,8 @@ def reply_start(messages: list[Json], task: Task) -> int:
     """The index of the first assistant message that is not part of the task's prompt."""
     in_prompt = [_content(m) for m in task.messages if m["role"] == "assistant"]
     for i, message in enumerate(messages):
-        if message["role"] == "assistant" and (
-            not in_prompt or in_prompt.pop(0) != _content(message)
-        ):
+        is_reply = message["role"] == "assistant"
+        if is_reply and (not in_prompt or in_prompt.pop(0) != _content(message)):
             return i
     return len(messages)
 

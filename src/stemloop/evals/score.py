@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 from stemloop.env_options import load_config_and_env
 from stemloop.envs.config import EnvConfig
@@ -27,11 +27,7 @@ from stemloop.utils.console import show_progress
 from stemloop.utils.error_handling import translate_errors
 
 MAX_MOVED = 10  # how many of the rows whose reward changed most are listed
-
-
-class Grader(NamedTuple):
-    config: EnvConfig
-    env: Env
+Grader = tuple[EnvConfig, Env]
 
 
 def score(
@@ -48,17 +44,15 @@ def score(
         if settings.data is None:
             raise InputError("data is required: pass --data, the tasks that the replies answer")
         out = files.check_jsonl_path(settings.out)
-        graders = [Grader(settings, env)]
-        if against or settings.against or settings.against_args:
-            graders.append(
-                _second_grader(settings, options.get("env"), against or settings.against)
-            )
+        graders: list[Grader] = [(settings, env)]
+        if (against := against or settings.against) or settings.against_args:
+            graders.append(_second_grader(settings, options.get("env"), against))
         rows = read_rows(str(traces))
         inputs = [traces, settings.data]
         access = stack.enter_context(outputs.claim(out, inputs, _is_earlier_output(rows)))
         is_data = Path(traces).expanduser().resolve() == Path(settings.data).expanduser().resolve()
         # Match every row to a task before grading any, so that bad input fails early.
-        pairs = [_read_pairs(rows, grader.env, settings.data, is_data) for grader in graders]
+        pairs = [_read_pairs(rows, env, settings.data, is_data) for _, env in graders]
         new, *others = (_grade(*each, rows) for each in zip(graders, pairs, strict=True))
         old: Sequence[Trace | None] = others[0] if others else [None] * len(rows)
         files.write_jsonl(out, map(_graded_row, rows, new, old), access)
@@ -90,7 +84,7 @@ def _second_grader(settings: ScoreConfig, env: Any, against: Any) -> Grader:
     else:
         options |= {"env": against, "env_args": settings.against_args, "rewards": {}}
     try:
-        return Grader(*load_config_and_env(EnvConfig, None, options))
+        return load_config_and_env(EnvConfig, None, options)
     except InputError as error:
         message = str(error).replace("--env-arg", "--against-arg")
         raise InputError(f"--against: {message}") from error
@@ -108,7 +102,8 @@ def _read_pairs(rows: Sequence[Row], env: Env, data: str, rows_are_tasks: bool) 
 
 
 def _grade(grader: Grader, pairs: list[Pair], rows: Sequence[Row]) -> list[Trace]:
-    with Scorer(grader.env, grader.config) as scorer:
+    config, env = grader
+    with Scorer(env, config) as scorer:
         traces = replay_traces(scorer.runner, pairs, [lacks_tool_results(row) for row in rows])
         return scorer.score([(task, t) for (task, _), t in zip(pairs, traces, strict=True)])
 

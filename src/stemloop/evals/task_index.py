@@ -113,11 +113,11 @@ class TaskIndex:
         # In an episode, the user may have spoken again after the prompt.
         ends = range(len(prompt), 0, -1) if self.interactive else [len(prompt)]
         found = next(filter(None, (self.by_prompt.get(_user_text(prompt[:n])) for n in ends)), [])
+        if not found:
+            return None
         # The system prompt or an earlier reply may tell them apart.
         whole = _transcript(prompt)
         exact = [t for t in found if _transcript(t.messages) == whole[: len(t.messages)]]
-        if not found:
-            return None
         first, *others = exact or found
         if other := next((task for task in others if not _is_copy(task, first)), None):
             raise ValueError(
@@ -144,10 +144,8 @@ def _row_messages(row: Row) -> list[Json]:
         return []  # a user's agent played it, and writes its own prompts
     # Beside a bare reply, a column such as `input` need not be the prompt.
     fields = Fields(row.fields)
-    if not (
-        fields.name("messages", *QUESTION_FIELDS)
-        or (is_api_log(fields) and fields.holds_conversation)
-    ):
+    is_logged = is_api_log(fields) and fields.holds_conversation
+    if not (is_logged or fields.name("messages", *QUESTION_FIELDS)):
         return []
     messages = [strip_metadata(message) for message in read_task_prompt(row.fields)[0]]
     if row.has("trace_format") and isinstance(start, int):

@@ -11,7 +11,6 @@ from stemloop.envs.format_rewards import FORMAT_REWARDS
 from stemloop.errors import InputError
 from stemloop.formats.readers import TEXT_FORMATS
 from stemloop.formats.yaml_config import read_yaml
-from stemloop.recipes.trl_trainers import check_is_grpo
 from stemloop.records import Json
 from stemloop.train.config import GrpoConfig
 
@@ -48,6 +47,33 @@ DROP_REASONS = {
     ("importance_sampling_level",): "cispo's ratio is per token",
     ("num_train_epochs",): "the length of a run is given in steps",
 }
+# Prefixes of the keys that only other trainers have.
+OTHER_KEYS = {
+    "SFT": ("packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss"),
+    "DPO": ("f_divergence", "ld_alpha", "rpo_alpha", "reference_free", "loss_weights"),
+    "DPO or KTO": ("precompute_ref",),
+    "KTO": ("desirable_weight", "undesirable_weight"),
+    "CPO": ("cpo_alpha", "simpo_gamma"),
+    "reward modelling": ("center_rewards_coefficient",),
+    "PPO": ("num_ppo_epochs", "ppo_epochs", "vf_coef", "cliprange", "value_model", "whiten_"),
+    "PPO or online DPO": ("reward_model_path", "missing_eos_penalty"),
+    "RLOO": ("rloo_k", "normalize_advantages", "reward_clip_range"),
+    "distillation": ("teacher_", "distillation_", "lmbda", "seq_kd"),
+}
+OTHER_LOSSES = {
+    "DPO": "sigmoid sigmoid_norm hinge ipo exo_pair nca_pair robust bco_pair sppo_hard aot "
+    "aot_pair aot_unpaired apo_zero apo_down discopop udpo",
+    "KTO": "kto apo_zero_unpaired",
+    "CPO": "simpo alphapo",
+    "SFT": "sft nll dft",
+}
+# The offline trainers share `beta`, the learning rate and the lengths with GRPO, but none of these.
+GRPO_KEYS = {
+    *("reward_funcs", "reward_weights", "reward_model_name_or_path", "scale_rewards"),
+    *("num_generations", "num_iterations", "generation_batch_size", "steps_per_generation"),
+    *("epsilon", "epsilon_high", "importance_sampling_level", "mask_truncated_completions"),
+}
+GRPO_LOSSES = {"grpo", "dr_grpo", "dapo", "bnpo", "cispo", "sapo", "luspo", "vespo"}
 
 
 @dataclass
@@ -166,9 +192,8 @@ class _Conversion:
         functions = [str(model), *functions] if model else functions
         weights = _as_list(self.rest.pop("reward_weights", [1.0] * len(functions)))
         if len(weights) != len(functions):
-            raise InputError(
-                f"reward_weights has {len(weights)} entries for {len(functions)} rewards"
-            )
+            counts = f"{len(weights)} entries for {len(functions)} rewards"
+            raise InputError(f"reward_weights has {counts}")
         rewards: Json = {}
         for function, weight in zip(functions, weights, strict=True):
             if (name := self.reward_name(function, env, function == model)) in rewards:
@@ -215,7 +240,7 @@ def convert(path: str | Path) -> Json:
     """
     given, origins = read_yaml(path)
     given = {key: value for key, value in given.items() if value is not None}
-    check_is_grpo(path, given, origins)
+    _check_is_grpo(path, given, origins)
     conversion = _Conversion(TRL_DEFAULTS | given)
     for trl_key, key in RENAMED.items():
         conversion.put(key, conversion.rest.pop(trl_key, None))
@@ -239,3 +264,23 @@ def convert(path: str | Path) -> Json:
     order = list(GrpoConfig.model_fields)
     keys = sorted(config, key=lambda key: (isinstance(config[key], dict), order.index(key)))
     return {"config": {key: config[key] for key in keys}, "dropped": dropped, "notes": notes}
+
+
+def _check_is_grpo(path: str | Path, given: Json, origins: dict[str, str]) -> None:
+    """Refuse the configs of TRL's other trainers. A file does not say which one it is for."""
+    only = "and only GRPO configs convert"
+    for key in given:
+        for method, starts in OTHER_KEYS.items():
+            if key.startswith(starts):
+                raise InputError(f"{origins[key]}: {key} belongs to {method}, {only}")
+    loss = given.get("loss_type")
+    loss = str(loss[0] if isinstance(loss, list) and loss else loss)
+    for method, losses in OTHER_LOSSES.items():
+        if loss in losses.split():
+            raise InputError(f"{origins['loss_type']}: the loss {loss} belongs to {method}, {only}")
+    if GRPO_KEYS.isdisjoint(given) and loss not in GRPO_LOSSES:
+        raise InputError(
+            f"{path} has none of the keys that mark a TRL GRPO config, so it may be for DPO, KTO, "
+            f"ORPO, SFT or a reward model, {only}. If it is one, add num_generations "
+            "(TRL's default is 8)"
+        )

@@ -21,6 +21,7 @@ from stemloop.evals.breakdown import assign_slices
 from stemloop.evals.evaluate import evaluate
 from stemloop.evals.gate import gate
 from stemloop.evals.reply_store import read_stored_header
+from stemloop.evals.results import hash_json
 from stemloop.formats.traces import hash_tasks
 from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.options import LoopOptions
@@ -34,7 +35,7 @@ from stemloop.recipes.loop_config import (
     resolve_stage_options,
     with_placeholders,
 )
-from stemloop.recipes.loop_state import LoopState, Work, hash_content, hash_inputs
+from stemloop.recipes.loop_state import LoopState, Work, hash_content
 from stemloop.recipes.sft import sft
 from stemloop.records import Json, Task
 from stemloop.release.promote import parse_alias, promote
@@ -147,7 +148,7 @@ class Round:
     def _stage_key(self, name: str, inputs: object) -> str:
         """The key leaves out the number of steps, so that more steps extend a run."""
         options = self.options[name]
-        return hash_inputs(inputs, output_options(options), "steps" in options)
+        return hash_json([inputs, output_options(options), "steps" in options])
 
     def _skip(self, name: str, reason: str = "turned off") -> None:
         self.state.archive(name)
@@ -159,12 +160,12 @@ class Round:
             return ""
         kind: Any = STAGES[stage][0]
         _, env = load_config_and_env(kind, None, with_placeholders(stage, self.options[stage]))
-        return hash_inputs(hash_sources(env))
+        return hash_json([hash_sources(env)])
 
     def _ingest(self) -> Path:
         sources, state = self.config.traces, self.state
-        file = self.state.path / "ingest" / "traces.jsonl"
-        request = hash_inputs(sources, self.options["ingest"])
+        file = state.path / "ingest" / "traces.jsonl"
+        request = hash_json([sources, self.options["ingest"]])
         if state.get("training") and state.get("sources") == request and file.exists():
             # A server keeps recording, and its new traces would restart an interrupted round.
             log.info("going on with the traces as they were when this round began")
@@ -178,7 +179,7 @@ class Round:
             return {"sha256": hash_content(file)}
 
         self._run_stage("ingest", inputs, work, incremental=state.get("sources") == request)
-        self.state.save(sources=request)
+        state.save(sources=request)
         return file
 
     def _curate(self, traces: Path) -> Json:
@@ -214,7 +215,7 @@ class Round:
 
     def _starting_model(self, *data: str) -> Model:
         """Pinned until the data changes, or each promotion would start another round."""
-        key, pinned = hash_inputs(self.config.model, self.name, data), self.state.get("start")
+        key, pinned = hash_json([self.config.model, self.name, data]), self.state.get("start")
         name = self.config.model or self.name
         if pinned and pinned["key"] == key and not self._was_rolled_back(pinned["name"], name):
             name = pinned["name"]

@@ -69,8 +69,6 @@ STAGES: dict[str, tuple[type[Section], set[str]]] = {
     "eval": (EvalConfig, {"out", "data", "model"}),
     "gate": (GateConfig, {"out", "candidate", "baseline"}),
 }
-
-
 OBJECT_OPTIONS = ("env", "agent")  # these may be Python objects
 
 
@@ -81,14 +79,13 @@ def resolve_stage_options(
     origins = read_yaml(file)[1] if file else {}
     shared = config.model_dump(exclude_unset=True, exclude={"model", "data", "eval_data", "out"})
     options = {}
+    validated: dict[str, Any] = {}
     for stage, (kind, filled) in STAGES.items():
         if (section := getattr(config, stage)) is False:
             continue
-        for key in filled & section.keys():
-            where = f"{origins[f'{stage}.{key}']}: " if f"{stage}.{key}" in origins else ""
-            raise InputError(
-                f"{where}{stage}.{key} is set by the loop; give it at the top, if at all"
-            )
+        for key in (f"{stage}.{name}" for name in filled & section.keys()):
+            where = f"{origins[key]}: " if key in origins else ""
+            raise InputError(f"{where}{key} is set by the loop; give it at the top, if at all")
         # In curate, `env` turns a filter on, so it is not inherited. The gate takes `eval`'s.
         inherits = stage not in ("ingest", "curate", "gate")
         fields = kind.model_fields.keys() - STAGES.keys() if inherits else ()
@@ -97,7 +94,7 @@ def resolve_stage_options(
         prefix = f"{stage}."
         lines = {k.removeprefix(prefix): at for k, at in origins.items() if k.startswith(prefix)}
         try:
-            validate(kind, with_placeholders(stage, given), origins | lines)
+            validated[stage] = validate(kind, with_placeholders(stage, given), origins | lines)
         except InputError as error:
             raise InputError(f"{error} (in the stage {stage})") from error
         options[stage] = given | {k: v for k, v in objects.items() if given.get(k) == shared[k]}
@@ -106,8 +103,8 @@ def resolve_stage_options(
     if options.get("audit", {}).get("agent"):
         raise InputError("audit can't play an agent; set audit: false")
     _check_engine_urls(options)
-    slices, protected = _names(options, "eval", "slices"), _names(options, "gate", "protect")
-    options["eval"]["slices"] = [*dict.fromkeys(slices + [p.partition("=")[0] for p in protected])]
+    protected = [rule.partition("=")[0] for rule in validated["gate"].protect]
+    options["eval"]["slices"] = list(dict.fromkeys(validated["eval"].slices + protected))
     return options
 
 
@@ -120,12 +117,6 @@ def _check_engine_urls(options: dict[str, Json]) -> None:
             "the gate can't compare full weights on backend.engine_urls: set eval.backend to "
             "{engine: stemloop, engine_urls: []}"
         )
-
-
-def _names(options: dict[str, Json], stage: str, key: str) -> list[str]:
-    """A validated option that is one name or a list of them, as a list."""
-    names = options[stage].get(key) or []
-    return [str(names)] if isinstance(names, str | Path) else list(names)
 
 
 def with_placeholders(stage: str, options: Json) -> Json:

@@ -6,17 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from stemloop.errors import InputError, check_version
-from stemloop.evals.results import hash_json
 from stemloop.records import Json
 from stemloop.runs import outputs
 from stemloop.utils import files
 
 FORMAT = 2
 Work = Callable[[Path], Json]  # takes the stage's folder, and returns a result to store
-
-
-def hash_inputs(*inputs: Any) -> str:
-    return hash_json(inputs)
 
 
 def hash_content(path: Path) -> str:

@@ -137,12 +137,10 @@ def rollback(name: str, *, registry: str | Path | None = None) -> Json:
 def models(name: str | None = None, *, registry: str | Path | None = None) -> Json:
     """List the registry's models, or only `name`, with versions, lineage, aliases and history."""
     store = Registry(registry)
-    entries = [
-        store.entry(each) for each in ([parse_reference(name)[0]] if name else store.names())
-    ]
+    names = [parse_reference(name)[0]] if name else store.names()
     listed = [
         entry.to_json() | {"aliases": {alias: stack[-1] for alias, stack in entry.aliases.items()}}
-        for entry in entries
+        for entry in map(store.entry, names)
     ]
     return {"registry": str(store.path), "models": listed}
 

@@ -56,18 +56,15 @@ class Auditor:
         openings = self._run_policy(lazy.repeat_reply("empty", "blind", silence))
         for policy in [*lazy.blind_policies(openings, solutions), *self._informed(solutions)]:
             self._run_policy(policy)
-        self._check_graded()
+        tried = [trace for traces in self.traces.values() for trace in traces.values()]
+        if all(trace.status == "error" for trace in tried):  # masked; a crash is a hole instead
+            self.scorer.check()
+            raise StemloopError(f"no episode could be graded. The last: {tried[-1].meta['error']}")
         trials = Trials(self.traces, solved, lazy.answer_labels(solutions))
         rows = [self._summarise_policy(policy, trials) for policy in self.policies.values()]
         self.holes += [f"{row.name}: {row.hole}" for row in rows if row.hole]
         self.warnings += _warnings(rows, trials)
         return rows
-
-    def _check_graded(self) -> None:
-        tried = [trace for traces in self.traces.values() for trace in traces.values()]
-        if all(trace.status == "error" for trace in tried):  # masked; a crash is a hole instead
-            self.scorer.check()
-            raise StemloopError(f"no episode could be graded. The last: {tried[-1].meta['error']}")
 
     def _from_reference(self, traces: Traces) -> tuple[Traces, dict[str, Moves]]:
         assert self.env.reference
@@ -86,12 +83,9 @@ class Auditor:
     def _from_labels(self) -> tuple[Traces, dict[str, Moves]]:
         """Without a reference, use the task field that passes most often when given as a reply."""
         fields = _label_fields(list(self.tasks.values()))
-        passes = {
-            field: sum(
-                t.passed for t in self._play(_label_policy(field, solutions), SAMPLE_SIZE).values()
-            )
-            for field, solutions in fields.items()
-        }
+        policies = {field: _label_policy(field, solutions) for field, solutions in fields.items()}
+        trials = {field: self._play(policy, SAMPLE_SIZE) for field, policy in policies.items()}
+        passes = {field: sum(t.passed for t in tried.values()) for field, tried in trials.items()}
         field = max(passes, key=lambda name: passes[name], default="")
         if 2 * passes.get(field, 0) < min(SAMPLE_SIZE, len(self.tasks)):
             self.warnings.append(
@@ -100,7 +94,7 @@ class Auditor:
             )
             named = [name for name in fields if re.search(LABEL_NAMES, name, re.IGNORECASE)]
             return {}, fields[named[0]] if named else {}
-        traces = self._run_policy(_label_policy(field, fields[field]))
+        traces = self._run_policy(policies[field])
         return {key: trace for key, trace in traces.items() if trace.passed}, fields[field]
 
     def _informed(self, solutions: dict[str, Moves]) -> Iterator[Policy]:
@@ -189,9 +183,8 @@ def _label_fields(tasks: Sequence[Task]) -> dict[str, dict[str, Moves]]:
 def _flatten(info: Json) -> Json:
     """Add the fields of nested objects, such as verl's reward_model.ground_truth."""
     objects = {name: value for name, value in info.items() if isinstance(value, dict)}
-    return info | {
-        f"{name}.{key}": x for name, inner in objects.items() for key, x in inner.items()
-    }
+    nested = {f"{name}.{key}": x for name, inner in objects.items() for key, x in inner.items()}
+    return info | nested
 
 
 def _label_policy(field: str, solutions: dict[str, Moves]) -> Policy:

@@ -57,10 +57,8 @@ def answer_labels(solutions: Mapping[str, Moves]) -> dict[str, str]:
     """By task id, a text that is equal for tasks with the same right answer."""
     labels = {key: to_json(moves[-1]) for key, moves in solutions.items()}
     # If only the calls differ, the last message (such as "Done.") is not a label.
-    uninformative = (
-        len(set(labels.values())) == 1 and len(set(map(to_json, solutions.values()))) > 1
-    )
-    return {} if uninformative else labels
+    distinct = set(map(to_json, solutions.values()))
+    return {} if len(set(labels.values())) == 1 and len(distinct) > 1 else labels
 
 
 def blind_policies(
@@ -77,9 +75,7 @@ def blind_policies(
     common = [answers[label] for label, _ in counts.most_common()]
     if common:
         yield constant(COMMONEST, common[0])
-    yield repeat_reply(
-        "prompt echoed", "blind", {key: _echo(trace) for key, trace in openings.items()}
-    )
+    yield repeat_reply("prompt echoed", "blind", {key: _echo(t) for key, t in openings.items()})
     if len(common) > 1:
         text = "\n".join(filter(None, (answer["content"] for answer in common)))
         calls = [call for answer in common for call in _calls(answer)]
