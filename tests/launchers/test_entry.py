@@ -96,7 +96,7 @@ def test_a_missing_bundle_or_secret_is_one_line(tmp_path, capsys, monkeypatch):
     (tmp_path / "job.yaml").write_text("job: {secrets: [JUDGE]}")
     assert entry.main(["sft", "--bundle", str(tmp_path), "--out", str(tmp_path)]) == 2
     assert capsys.readouterr().err.startswith("error: job.secrets.JUDGE has no value")
-    (tmp_path / "job.yaml").write_text("job: {format: 2}")
+    (tmp_path / "job.yaml").write_text("job: {format: 2}\nbackend: {newer_option: 1}")
     assert entry.main(["sft", "--bundle", str(tmp_path), "--out", str(tmp_path)]) == 2
     assert "newer Stemloop" in capsys.readouterr().err
 

@@ -61,7 +61,7 @@ def platform(job, laptop, tiny, tmp_path, monkeypatch):
     mounted = shutil.copytree(tiny(), tmp_path / "mounted")
     made = Platform(sl.grpo(**job | {"model": mounted}).path)
     shutil.rmtree(mounted)
-    monkeypatch.setattr(launching, "_load_target", lambda target: made)
+    monkeypatch.setattr(launching, "load_platform", lambda *_: made)
     sl.launch("kubeflow", config="job.yaml", model=tiny(), name="first", out="copy")
     return made
 
@@ -186,7 +186,7 @@ def test_a_secret_in_a_rollout_stays_out_of_the_log(tmp_path):
 
 
 def test_a_local_run_in_the_way_is_named_before_the_job_starts(laptop, monkeypatch, caplog):
-    monkeypatch.setattr(launching, "_load_target", lambda target: Platform(None))
+    monkeypatch.setattr(launching, "load_platform", lambda *_: Platform(None))
     Path("runs/First_try/checkpoints").mkdir(parents=True)
     refused = cli("launch ray --config job.yaml --follow")
     assert refused.exit_code == 2 and not os.listdir(os.environ["STEMLOOP_JOBS"])

@@ -9,7 +9,6 @@ from support import write_jsonl
 import stemloop as sl
 from stemloop.config_loader import load_config
 from stemloop.launchers.config import LaunchConfig
-from stemloop.launchers.secret_checks import check_options
 from stemloop.train.config import GrpoConfig
 from stemloop.utils.secrets import HIDDEN, redact, scrub, scrub_environment
 
@@ -67,7 +66,7 @@ def test_a_secret_is_not_stored_quoted_or_shipped(options, secret):
     with pytest.raises(sl.InputError, match="is a secret and was not stored"):
         load_config(GrpoConfig, None, {"model": "m", "out": "o"} | stored)
     with pytest.raises(sl.InputError, match="holds a secret"):
-        check_options({"env_args": options}, LaunchConfig())
+        LaunchConfig().check_options({"env_args": options})
 
 
 def test_other_options_stay_readable():

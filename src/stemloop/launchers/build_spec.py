@@ -1,9 +1,11 @@
-"""Turning a config into a JobSpec, with every check that needs no cluster."""
+"""Turning a config into a JobSpec, fitted to its machines, with the checks that need no cluster."""
 
+import math
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from stemloop.backends.gpu_layout import gpus_needed
 from stemloop.config import Section
 from stemloop.config_loader import load_config
 from stemloop.envs.config import EnvConfig
@@ -12,12 +14,11 @@ from stemloop.errors import InputError
 from stemloop.formats import originals
 from stemloop.formats.readers import read_rows
 from stemloop.formats.yaml_config import read_yaml
-from stemloop.launchers import bundle, secret_checks
+from stemloop.launchers import bundle
 from stemloop.launchers.config import LaunchConfig, split_job_section
-from stemloop.launchers.layout import fit_layout
-from stemloop.launchers.packing import STAGES, Packer
+from stemloop.launchers.packing import STAGES, Packer, map_leaves
 from stemloop.launchers.plan.plan import check_layout
-from stemloop.launchers.spec import KEY_VARIABLE, SERVE_PORT, JobSpec, check_name
+from stemloop.launchers.spec import KEY_VARIABLE, SERVE_PORT, JobSpec, check_name, starts_engine
 from stemloop.model.config import BackendConfig
 from stemloop.recipes.loop_config import OBJECT_OPTIONS, LoopConfig, resolve_stage_options
 from stemloop.records import Json
@@ -31,6 +32,7 @@ CONFIG_TYPES: dict[str, type[Section]] = {
     "loop": LoopConfig,
     "serve": ServeConfig,
 }
+GPUS_PER_NODE = 8
 
 
 class PreparedJob(NamedTuple):
@@ -40,15 +42,11 @@ class PreparedJob(NamedTuple):
 
 
 def prepare_job(
-    config: str | Path | None,
-    options: Json,
-    starts_ray: bool,
-    scratch: Path,
-    shared_cluster: bool = False,
+    config: str | Path | None, options: Json, starts_ray: bool, scratch: Path, shared: bool = False
 ) -> PreparedJob:
     """Validate a config, fit it to the machines, and collect the local files that it names.
 
-    job.yaml is written into `scratch`, which must outlive the spec. A `shared_cluster` already
+    job.yaml is written into `scratch`, which must outlive the spec. A `shared` cluster already
     exists and runs other jobs too.
     """
     for key in OBJECT_OPTIONS:
@@ -62,24 +60,27 @@ def prepare_job(
     try:
         settings = load_config(CONFIG_TYPES[job.command], config, given)
     except InputError as error:  # launch has no --model
-        hint = str(error).replace("pass --model,", "pass --set model=NAME,")
-        raise InputError(hint) from None
+        raise InputError(str(error).replace("pass --model,", "pass --set model=NAME,")) from None
     if isinstance(settings, ServeConfig):
         settings = _with_tested_settings(settings, job)
-    values = _to_yaml_types(settings.model_dump(exclude_unset=True))
+    values = settings.model_dump(exclude_unset=True)
+    values = map_leaves(lambda value: str(value) if isinstance(value, Path) else value, values)
     out = Path(values.pop("out", f"runs/{name}")).expanduser().absolute()
-    secret_checks.check_options(values, job)
-    _check_variables(job)
+    job.check_options(values)
+    if both := job.variables.keys() & job.secrets.keys():
+        raise InputError(f"{min(both)} is in both job.variables and job.secrets; keep one")
+    if job.command == "serve" and KEY_VARIABLE not in job.secrets:
+        raise InputError(f"a server on a cluster needs a key: add {KEY_VARIABLE} to job.secrets")
     backend = BackendConfig(**values.get("backend", {}))
     if isinstance(settings, LoopConfig):
         _check_stages(resolve_stage_options(settings, config, {}), backend)
 
     packer = Packer(job.cluster_paths, values.get("registry"))
     job = job.model_copy(update={"name": name})
-    job, changes, notes = fit_layout(backend, job, starts_ray, shared_cluster)
+    job, changes, notes = fit_layout(backend, job, starts_ray, shared)
     if changes:
         values["backend"] = values.get("backend", {}) | changes
-    notes += _adapt_to_cluster(values, job, packer, shared_cluster)
+    notes += _adapt_to_cluster(values, job, packer, shared)
     model = packer.local_model(values["model"]) if values.get("model") else None
     shipped: Json = packer.add_options(values) | ({"model": str(model)} if model else {})
     if model and job.command == "serve":  # clients can't know its path on the cluster
@@ -116,27 +117,11 @@ def _job_name(job: LaunchConfig, fallback: object) -> str:
     return job.name
 
 
-def _to_yaml_types(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _to_yaml_types(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_to_yaml_types(item) for item in value]
-    return str(value) if isinstance(value, Path) else value
-
-
-def _check_variables(job: LaunchConfig) -> None:
-    job.check_variable_names()
-    if both := job.variables.keys() & job.secrets.keys():
-        raise InputError(f"{min(both)} is in both job.variables and job.secrets; keep one")
-    if job.command == "serve" and KEY_VARIABLE not in job.secrets:
-        raise InputError(f"a server on a cluster needs a key: add {KEY_VARIABLE} to job.secrets")
-
-
-def _check_stages(stages: dict[str, Json], shared: BackendConfig) -> None:
+def _check_stages(stages: dict[str, Json], backend: BackendConfig) -> None:
     """The machines are chosen for a loop's top-level `backend`, so its stages must agree."""
     for stage, options in stages.items():
         for key, value in options.get("backend", {}).items():
-            if key in ("kind", "device", "address") and value != getattr(shared, key):
+            if key in ("kind", "device", "address") and value != getattr(backend, key):
                 raise InputError(
                     f"{stage}.backend.{key}: a job's stages share their machines, "
                     f"so give it at the top, as backend.{key}"
@@ -197,3 +182,96 @@ def _check_tasks(settings: Section, packer: Packer) -> None:
             rows, has_tools = [row.fields for row in read_rows(source)], uses_user_code
         if has_tools and any(originals.ORIGINALS_KEY in row for row in rows):
             packer.add_originals(source)
+
+
+class Layout(NamedTuple):
+    job: LaunchConfig  # with its nodes and GPUs decided
+    backend_changes: Json  # the options of `backend` to override
+    notes: list[str]  # tells the user of each change
+
+
+def fit_layout(
+    backend: BackendConfig, job: LaunchConfig, starts_ray: bool, shared: bool = False
+) -> Layout:
+    """Fit the backend to the job's machines or, if it names none, the machines to the backend.
+
+    A `shared` cluster was not created for this job, so it may have no GPUs.
+    """
+    reason = _reason_for_one_node(job, backend, starts_ray)
+    sized = _choose_machines(job, backend, one_node=bool(reason))
+    if sized.nodes > 1 and reason:
+        raise InputError(f"{reason}, so the job needs --nodes 1")
+    expects_gpus = not shared or job.ray_autoscale or "gpus" in job.model_fields_set
+    changes = _device_changes(backend, sized, waits_for_gpus=starts_ray and expects_gpus)
+    changes |= _worker_changes(backend, sized, starts_ray)
+    changes = {key: value for key, value in changes.items() if getattr(backend, key) != value}
+    machines = sized.describe_machines()
+    notes = [f"asking for {machines}, as the config needs"] if sized != job else []
+    notes += [
+        f"for {machines}, backend.{key} is {value!r}, not {getattr(backend, key)!r}"
+        for key, value in changes.items()
+    ]
+    return Layout(sized, changes, notes)
+
+
+def _sampler_only_gpus(job: LaunchConfig, backend: BackendConfig) -> int:
+    return gpus_needed(backend, job.command in ("grpo", "loop")) - backend.workers
+
+
+def _choose_machines(job: LaunchConfig, backend: BackendConfig, one_node: bool) -> LaunchConfig:
+    if "gpus" in job.model_fields_set:
+        return job
+    nodes, gpus = job.nodes, 0
+    if backend.device != "cpu" and backend.kind != "remote":
+        needed = backend.workers + _sampler_only_gpus(job, backend)
+        if "nodes" not in job.model_fields_set and not one_node:
+            nodes = math.ceil(needed / GPUS_PER_NODE)
+        if (gpus := math.ceil(needed / nodes)) > 2 * GPUS_PER_NODE:
+            raise InputError(f"the config needs {needed} GPUs, too many for {nodes} machines")
+    # Unlike model_copy, this keeps the record of which options the user set.
+    return job.model_construct(job.model_fields_set, **dict(job) | {"nodes": nodes, "gpus": gpus})
+
+
+def _reason_for_one_node(job: LaunchConfig, backend: BackendConfig, starts_ray: bool) -> str | None:
+    if job.command == "serve":
+        return "a server is one process"
+    if backend.kind == "remote":
+        return "with backend.kind=remote the server does the work"
+    if starts_engine(backend) and not starts_ray:
+        return f"without Ray or backend.engine_urls, {backend.engine} runs on the learner's node"
+    return None
+
+
+def _device_changes(backend: BackendConfig, job: LaunchConfig, waits_for_gpus: bool) -> Json:
+    """Drop a device or a Ray address that only makes sense on the user's machine.
+
+    If the GPU nodes may join late, the device is cuda: auto would start on the CPUs without them.
+    """
+    valid = ["auto", "cpu"] if not job.gpus else ["cuda"] if waits_for_gpus else ["auto", "cuda"]
+    return {"address": None} | ({} if backend.device in valid else {"device": valid[0]})
+
+
+def _worker_changes(backend: BackendConfig, job: LaunchConfig, starts_ray: bool) -> Json:
+    """Choose between Ray and plain ranks, and the number of ranks and samplers, to use each GPU."""
+    total, is_built_in = job.nodes * max(job.gpus, 1), backend.engine == "stemloop"
+    if job.command == "serve" or backend.kind == "remote" or (job.nodes, job.gpus) == (1, 0):
+        return {}
+    if backend.kind == "ray" and job.nodes > 1 and not starts_ray:
+        plain = {"kind": "local", "workers": total, "env_workers": 0, "colocate": False}
+        return plain | ({"samplers": 1} if is_built_in else {})
+    if backend.kind == "local" and job.nodes > 1 and starts_ray:
+        on_ray: Json = {"kind": "ray"}
+        if starts_engine(backend):
+            return on_ray | _worker_changes(backend.model_copy(update=on_ray), job, starts_ray)
+        # Every GPU both learns and samples, as it would without Ray.
+        colocated = {"samplers": total, "colocate": True}
+        samples = is_built_in and job.command != "sft"
+        return on_ray | {"workers": total} | (colocated if samples else {})
+    if backend.kind == "local" and not starts_engine(backend):
+        return {"workers": total}
+    if not job.gpus:
+        return {}
+    spare = total - _sampler_only_gpus(job, backend)
+    if spare < 1 and "colocate" not in backend.model_fields_set:
+        return {"colocate": True, "workers": total}
+    return {} if "workers" in backend.model_fields_set else {"workers": max(spare, 1)}

@@ -22,22 +22,17 @@ FORMAT = 1  # covers the bundle, the command that runs it, and the paths that it
 class _Dumper(yaml.SafeDumper):
     """Quotes strings such as "1e-5", which YAML 1.1 reads as text but our loader as a number."""
 
-
-_Dumper.add_representer(
-    str,
-    lambda dumper, text: dumper.represent_scalar(
-        "tag:yaml.org,2002:str", text, '"' if text[:1] in "+-.0123456789" else None
-    ),
-)
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        looks_numeric = tag.endswith(":str") and value[:1] in "+-.0123456789"
+        return super().represent_scalar(tag, value, '"' if looks_numeric else style)
 
 
 def dump_config(config: Json) -> str:
     try:
         return yaml.dump(config, Dumper=_Dumper, sort_keys=False)
     except yaml.representer.RepresenterError as error:
-        raise InputError(
-            f"a job's options travel as YAML, which can't hold {error.args[-1]!r:.80}"
-        ) from error
+        value = f"{error.args[-1]!r:.80}"
+        raise InputError(f"a job's options travel as YAML, which can't hold {value}") from error
 
 
 def open_content(content: Path | bytes) -> IO[bytes]:

@@ -8,14 +8,16 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from stemloop.config import Int, Location, Locations, Section
-from stemloop.config_loader import merge, nested, validate
+from stemloop.config_loader import leaves, merge, nested, validate
 from stemloop.errors import InputError
 from stemloop.formats.yaml_config import read_yaml
 from stemloop.records import Json
+from stemloop.utils.secrets import redact
 
 log = logging.getLogger("stemloop")
 
 IMAGE_PLACEHOLDER = "YOUR-IMAGE"  # what a dry run without an image shows
+SECRET_HINT = "pass it through job.secrets"
 KUBERNETES_NAME = r"^[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?$"
 # Accepts an integer too. Other values must be quoted: YAML forgets how 1.10 and True were written.
 Text = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) is int else v)]
@@ -110,7 +112,17 @@ class LaunchConfig(KubernetesOptions, AzureOptions):
             fix = "build the Dockerfile, push the image, and pass --image"
             raise InputError(f"{platform} needs an image: {fix}")
 
-    def check_variable_names(self) -> None:
+    def check_options(self, values: Json) -> None:
+        """Refuse a secret in this section or in the other options, and a bad variable name."""
+        # The keys of job.secrets look like the names of secrets, so check only its values.
+        references = {"job": self.model_dump(exclude={"variables"})}
+        exposed = [key for key, value in leaves(references) if redact(value) != value]
+        plain = values | {"job": {"variables": self.variables}}
+        pairs = zip(leaves(plain), leaves(redact(plain)), strict=True)
+        exposed += [key for (key, value), (_, shown) in pairs if str(value) != str(shown)]
+        if exposed:
+            problem = f"{exposed[0]} holds a secret, which others could read in the job"
+            raise InputError(f"{problem}: {SECRET_HINT}")
         for name in [*self.variables, *self.secrets]:
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
                 raise InputError(f"{name!r} can't name a variable: use letters, digits and _")

@@ -4,14 +4,12 @@ import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Unpack
 
 from stemloop.config_loader import load_config
-from stemloop.errors import InputError, unknown
-from stemloop.launchers import secret_checks
+from stemloop.errors import InputError
 from stemloop.launchers.config import DeployConfig
-from stemloop.launchers.spec import Deployer, Deployment
+from stemloop.launchers.spec import Deployer, Deployment, load_platform
 from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.options import DeployOptions
 from stemloop.records import Json
@@ -39,10 +37,8 @@ def deploy(
     Returns its `url` and `key_hint`, a command that prints the key. A dry run gives a `manifest`.
     Deploying under the same name again replaces the model, and keeps the address and the key.
     """
-    if target not in DEPLOYERS:
-        raise InputError(unknown("target", target, DEPLOYERS))
     with show_progress(), translate_errors():
-        deployer: Deployer = resolve_name(f"stemloop.launchers.{DEPLOYERS[target]}")()
+        deployer: Deployer = load_platform(target, DEPLOYERS)
         settings = load_config(DeployConfig, config, options)
         job, registry = settings.job, Registry(settings.registry)
         if Path(settings.model).is_dir() and not re.fullmatch(r"[\w.@-]+", settings.model):
@@ -50,8 +46,7 @@ def deploy(
         reference, version = registry.find(settings.model)
         name = job.name or re.sub(r"[_.]", "-", reference.partition("@")[0])
         sha256, tested = version.sha256, SamplingSettings.of(reference, version)
-        secret_checks.check_options({"template_args": tested.template_args}, job)
-        job.check_variable_names()
+        job.check_options({"template_args": tested.template_args})
         deployment = Deployment(
             name, reference, sha256, None, settings.engine, settings.replicas, job, tested
         )

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import os
 import signal
 import subprocess
@@ -23,6 +22,7 @@ from stemloop.launchers.spec import STOP_SECONDS, is_single_process
 from stemloop.model.config import BackendConfig
 from stemloop.records import Json
 from stemloop.runs.run_dir import Run
+from stemloop.train.config import SftConfig
 from stemloop.utils.files import read_json
 from stemloop.utils.secrets import HIDDEN, scrub
 
@@ -51,10 +51,11 @@ def _run(command: str, source: Path, out: Path, model: str | None) -> int:
     with _unpack_bundle(source, out) as (folder, values):
         job = values.pop("job", {})
         check_version(job.get("format", 1), bundle.FORMAT, "the job's bundle")
+        backend = validate(BackendConfig, values.get("backend", {}), {})
         secrets = [_read_secret(name) for name in job.get("secrets", [])]
         variables = os.environ | {"PYTHONUNBUFFERED": "1"}
         variables.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(STOP_SECONDS))
-        if single_process := is_single_process(command, _read_backend(values)):
+        if single_process := is_single_process(command, backend):
             if not is_first:
                 print("this command is one process, which the first rank runs")
                 return 0
@@ -74,10 +75,6 @@ def _run(command: str, source: Path, out: Path, model: str | None) -> int:
         return _supervise(line, folder, variables, _JobLog(secrets), out if is_first else None)
 
 
-def _read_backend(values: Json) -> BackendConfig:
-    return validate(BackendConfig, values.get("backend", {}), {})
-
-
 def _read_secret(name: str) -> str:
     """An empty value counts as missing: Ray expands an unset variable to that."""
     if not (value := os.environ.get(name)):
@@ -91,7 +88,7 @@ def _unpack_bundle(source: Path, out: Path) -> Iterator[tuple[Path, Json]]:
     with tempfile.TemporaryDirectory(prefix="stemloop-job-") as scratch:
         bundle.unpack(source, Path(scratch))
         values = read_yaml(Path(scratch, bundle.CONFIG_FILE))[0]
-        if _read_backend(values).kind != "ray":
+        if values.get("backend", {}).get("kind") != "ray":
             yield Path(scratch), values
             return
     out.mkdir(parents=True, exist_ok=True)  # Ray actors on other nodes need the files too
@@ -179,15 +176,11 @@ def _report_progress(text: str, run: Run) -> None:
     rows = [row for row in map(json.loads, text.split("\n")[:-1]) if row["phase"] == "train"]
     if rows:
         last, config = rows[-1], run.config
-        steps = config.get("steps") or _count_sft_steps(run.path, config)
+        if not (steps := config.get("steps")):
+            conversations = read_json(run.path / "manifest.json")["tasks"]["train"]
+            steps = SftConfig.model_construct(**config).count_steps(conversations)
         metrics = {key: float(last[key]) for key in PROGRESS_METRICS if last.get(key) is not None}
         progress.report_progress(last["step"], steps, metrics)
-
-
-def _count_sft_steps(run: Path, config: Json) -> int:
-    conversations = read_json(run / "manifest.json")["tasks"]["train"]
-    batches = config["epochs"] * conversations / min(config["batch_size"], conversations)
-    return int(math.ceil(round(batches, 9)) or 1)
 
 
 if __name__ == "__main__":

@@ -6,15 +6,14 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any, Literal, Unpack, overload
 
-from stemloop.errors import InputError, StemloopError, unknown
+from stemloop.errors import InputError, StemloopError
 from stemloop.launchers import job_records, log_sync
 from stemloop.launchers.build_spec import prepare_job
 from stemloop.launchers.local_copy import LocalCopy, check_folder_is_free, open_local_copy
 from stemloop.launchers.polling import wait_until
-from stemloop.launchers.spec import JobSpec, JobStatus, Target
+from stemloop.launchers.spec import JobSpec, JobStatus, Target, load_platform
 from stemloop.options import SubmitOptions
 from stemloop.records import Json
 from stemloop.runs.outputs import access_of
@@ -67,7 +66,7 @@ def submit(
 ) -> "Job | Json":
     """Do the work of `launch`. If the caller `follows` the job, its local folder must be free."""
     with show_progress(), tempfile.TemporaryDirectory() as scratch:
-        platform = _load_target(target)
+        platform: Target[Any] = load_platform(target, TARGETS)
         is_ray = target == "ray"  # the one target whose cluster exists already, and needs no image
         spec, out, notes = prepare_job(config, options, platform.starts_ray, Path(scratch), is_ray)
         for note in notes:
@@ -107,13 +106,6 @@ def submit(
         return Job(record)
 
 
-def _load_target(name: str) -> Target[Any]:
-    if name not in TARGETS:
-        raise InputError(unknown("target", name, TARGETS))
-    target: Target[Any] = resolve_name(f"stemloop.launchers.{TARGETS[name]}")()
-    return target
-
-
 def _summarize(spec: JobSpec, target: str) -> str:
     size = math.ceil(sum(file.stat().st_size for file in spec.files.values()) / 1024)
     names = ", ".join([*spec.files][:6] + ["..."] * (len(spec.files) > 6))
@@ -143,7 +135,8 @@ class Job:
     def __init__(self, record: job_records.JobRecord) -> None:
         self.name, self.target, self.out = record.name, record.target, Path(record.out)
         self.command, self.handle = record.command, record.handle
-        self._record, self._platform = record, _load_target(record.target)
+        self._record = record
+        self._platform: Target[Any] = load_platform(record.target, TARGETS)
         self._handle = self._platform.handle_type.model_construct(**record.handle)
 
     def __repr__(self) -> str:
@@ -160,7 +153,7 @@ class Job:
 
     def follow(self, out: str | Path | None = None) -> JobStatus:
         """Print the log and sync metrics and rollouts to `out` until the job ends."""
-        with show_progress(), open_local_copy(self._record, self._folder(out)) as copy:
+        with show_progress(), open_local_copy(self._record, out) as copy:
             log.info("to watch it in a browser: stemloop dashboard %s", copy.folder)
             for line in self._read_log(True, copy):
                 log.info("%s", line)
@@ -173,7 +166,7 @@ class Job:
 
     def fetch(self, out: str | Path | None = None) -> Run:
         """Download the run to `out`. Until the job ends, that is only its metrics and rollouts."""
-        with show_progress(), open_local_copy(self._record, self._folder(out)) as copy:
+        with show_progress(), open_local_copy(self._record, out) as copy:
             if self.status().ended:
                 copy.replace(lambda folder: self._platform.fetch(self._handle, folder))
             else:
@@ -181,9 +174,6 @@ class Job:
                 for _ in self._read_log(False, copy):
                     pass
         return Run(copy.folder)
-
-    def _folder(self, out: str | Path | None) -> Path:
-        return Path(out).expanduser() if out else self.out
 
     def _read_log(self, follow: bool, copy: LocalCopy | None) -> Iterator[str]:
         """Yield the log's text, and apply the file updates in it to `copy`."""

@@ -32,8 +32,9 @@ class Marker(NamedTuple):
 
 
 @contextmanager
-def open_local_copy(job: JobRecord, folder: Path) -> Iterator["LocalCopy"]:
+def open_local_copy(job: JobRecord, out: str | Path | None) -> Iterator["LocalCopy"]:
     """Open the copy and hold its lock, which tells the dashboard that the run is going on."""
+    folder = Path(out or job.out).expanduser()
     with locked(folder), ExitStack() as stage_lock:
         check_folder_is_free(job.name, job.target, folder)
         # A server's folder holds recorded traffic and training sessions, so it is private.
@@ -111,15 +112,15 @@ class LocalCopy:
 
     def replace(self, fetch: Callable[[Path], None]) -> None:
         """Download the whole run with `fetch`, then swap it in. Files added locally are kept."""
-        with tempfile.TemporaryDirectory(prefix=".fetching-", dir=self.folder) as scratch:
-            fetch(Path(scratch))
-            if not (arrived := sorted(Path(scratch).glob("[!.]*"))):
+        with tempfile.TemporaryDirectory(prefix=".fetching-", dir=self.folder) as temporary:
+            fetch(scratch := Path(temporary))
+            if not (arrived := sorted(scratch.glob("[!.]*"))):
                 raise StemloopError(f"{self.job.name} wrote nothing; `stemloop jobs logs` says why")
-            self._relink_adapters(Path(scratch))
+            self._relink_adapters(scratch)
             parts = [path.name for path in arrived]
-            fetched = _hash_tree(Path(scratch), parts)
+            fetched = _hash_tree(scratch, parts)
             for name in self._find_user_files(parts, fetched):
-                (kept := Path(scratch, name)).parent.mkdir(parents=True, exist_ok=True)
+                (kept := scratch / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(self.folder / name, kept, follow_symlinks=False)
             unreplaced = _read_marker(self.folder).files
             try:
@@ -154,8 +155,5 @@ class LocalCopy:
                 set_adapter_base(adapter, Path(self.job.model))
         for base in sorted(set(find_adapter_bases(run).values())):
             if not Path(base).exists():
-                log.warning(
-                    "the adapter's base, %s, is not on this machine: to use it here, "
-                    "point base_model_name_or_path in adapter_config.json at a copy",
-                    base,
-                )
+                fix = "point base_model_name_or_path in adapter_config.json at a copy"
+                log.warning("the adapter's base, %s, is not on this machine: %s", base, fix)

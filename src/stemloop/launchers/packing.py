@@ -6,8 +6,9 @@ import logging
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +16,11 @@ from stemloop.envs.user_code import enclosing_packages
 from stemloop.errors import InputError
 from stemloop.formats import originals
 from stemloop.launchers.bundle import CONFIG_FILE
+from stemloop.launchers.config import SECRET_HINT
 from stemloop.launchers.local_models import find_local_model, model_files
-from stemloop.launchers.secret_checks import check_code, is_private_file
 from stemloop.records import Json
+from stemloop.utils.secret_patterns import has_known_key
+from stemloop.utils.secrets import HIDDEN, redact
 
 log = logging.getLogger("stemloop")
 
@@ -25,6 +28,11 @@ MAX_BYTES, MAX_FILES = 2**29, 10_000
 STAGES = ("curate", "audit", "sft", "grpo", "eval")
 DATA_OPTIONS = ("data", "eval_data", "tools", "traces", "exclude")
 UPLOAD_HINT = "put it on the cluster, and list its folder in job.cluster_paths"
+_PRIVATE_NAMES = re.compile(
+    r"\..*|.*\.(pem|key|p12|pfx|jks|env)|id_(rsa|dsa|ecdsa|ed25519)|kubeconfig|token"
+    r"|(credentials?|secrets?)(\.(json|ya?ml|toml|ini|txt))?",
+    re.IGNORECASE,
+)
 
 
 class Packer:
@@ -55,16 +63,14 @@ class Packer:
             return value
         if key in STAGES:
             return self.add_options(value)
-        if key in DATA_OPTIONS and isinstance(value, list):
-            return [self._add_data(key, each) for each in value]
         if key in DATA_OPTIONS:
-            return self._add_data(key, value)
+            return map_leaves(partial(self._add_data, key), value)
         if key in ("env", "agent"):
             return self._add_code(value)
         if key == "rewards":
             return {self._add_code(name): weight for name, weight in value.items()}
         if key == "env_args":
-            return self._add_env_argument(value)
+            return map_leaves(self._add_env_argument, value)
         if key == "teacher" and (folder := self.local_model(value)):
             for name, file in model_files(folder).items():
                 self._add_file(f"{_bundle_name(folder)}/{name}", file)
@@ -104,10 +110,6 @@ class Packer:
 
     def _add_env_argument(self, value: Any) -> Any:
         """Any string in `env_args` may be a path. Add those that exist."""
-        if isinstance(value, dict):
-            return {key: self._add_env_argument(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._add_env_argument(item) for item in value]
         if not isinstance(value, str) or not value.strip("/.~"):
             return value
         if ".py:" in value and os.path.isfile(_absolute(value.rpartition(":")[0])):
@@ -124,7 +126,7 @@ class Packer:
             return given
         if not os.path.exists(path := _absolute(given)):
             raise InputError(f"{key}: there is no {given} here. Fix the path, or {UPLOAD_HINT}")
-        if path.is_file() and is_private_file(path):
+        if path.is_file() and _is_private(path):
             raise InputError(
                 f"{key}: {given} is hidden or looks like a credential, and is never uploaded. "
                 f"Rename it, use job.secrets, or {UPLOAD_HINT}"
@@ -168,7 +170,16 @@ class Packer:
                 f"to upload, the limit: {UPLOAD_HINT}"
             )
         if path.suffix == ".py":
-            check_code(path)
+            _check_code(path)
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `change` to each value within nested dicts and lists. Tuples become lists."""
+    if isinstance(value, dict):
+        return {key: map_leaves(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_leaves(change, item) for item in value]
+    return change(value)
 
 
 def _absolute(given: str) -> Path:
@@ -191,7 +202,7 @@ def _walk_files(folder: Path, suffix: str = "") -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if name[0] != "." and name != "__pycache__")
         for path in (Path(parent, name) for name in sorted(names) if name.endswith(suffix)):
-            if not is_private_file(path) and path.is_file() and path != Path.cwd() / CONFIG_FILE:
+            if not _is_private(path) and path.is_file() and path != Path.cwd() / CONFIG_FILE:
                 yield path
             elif path.name[0] != ".":
                 log.warning("%s is not uploaded", path)
@@ -208,7 +219,7 @@ def _find_modules(file: Path) -> list[Path]:
     root = packages[-1].parent if packages else cwd
     # Only below the working folder do files in different folders keep their relative paths.
     limit = cwd if _bundle_name(file) == os.path.relpath(file, cwd) else home
-    modules = [p for p in sorted(home.glob("*.py")) if p.is_file() and not is_private_file(p)]
+    modules = [p for p in sorted(home.glob("*.py")) if p.is_file() and not _is_private(p)]
     seen: set[str] = set()
     for module in modules:  # the list grows as it is read
         imports = list(_parse_imports(module))
@@ -217,7 +228,7 @@ def _find_modules(file: Path) -> list[Path]:
         for folder in sorted({each.parts[0] for each in imports if each.level <= 1} - seen):
             seen.add(folder)
             found += _walk_files(home / folder, ".py")
-        modules += [p for p in dict.fromkeys(found) if p not in modules and not is_private_file(p)]
+        modules += [p for p in dict.fromkeys(found) if p not in modules and not _is_private(p)]
     return modules
 
 
@@ -244,3 +255,17 @@ def _resolve_import(imported: _Import, module: Path, root: Path) -> Iterator[Pat
     for part in imported.parts:
         path = path / part
         yield from filter(Path.is_file, (path.with_suffix(".py"), path / "__init__.py"))
+
+
+def _is_private(file: Path) -> bool:
+    return any(_PRIVATE_NAMES.fullmatch(name) for name in (file.name, file.resolve().name))
+
+
+def _check_code(file: Path) -> None:
+    """Refuse code that holds a key in a well-known format, or a secret of this process."""
+    hidden = redact(dict(os.environ))
+    known = [v for name, v in os.environ.items() if hidden[name] == HIDDEN and len(v) >= 16]
+    for number, line in enumerate(file.read_text("utf-8", "replace").split("\n"), 1):
+        if has_known_key(line) or any(value in line for value in known):
+            where = f"{file}, line {number}"
+            raise InputError(f"{where} holds a key, and would be uploaded: {SECRET_HINT}")

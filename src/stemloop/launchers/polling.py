@@ -1,7 +1,7 @@
-"""Waiting for a platform to reach some state."""
+"""Waiting for a platform to reach some state, and reading the streams that it sends."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from stemloop.errors import StemloopError
 from stemloop.utils.retry import RetryPolicy
@@ -17,3 +17,12 @@ def wait_until(is_done: Callable[[], object], seconds: float = math.inf, failure
         with attempt:
             if not is_done():
                 raise NotReady(failure)
+
+
+def split_lines(chunks: Iterable[bytes]) -> Iterator[str]:
+    rest = b""
+    for chunk in chunks:
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from (line.decode(errors="replace") for line in lines)
+    if rest:
+        yield rest.decode(errors="replace")

@@ -21,7 +21,7 @@ from stemloop.errors import InputError, StemloopError, first_line, require
 from stemloop.launchers import bundle, transfer
 from stemloop.launchers.local_models import model_files
 from stemloop.launchers.log_sync import MARK
-from stemloop.launchers.polling import NotReady, wait_until
+from stemloop.launchers.polling import NotReady, split_lines, wait_until
 from stemloop.launchers.spec import STOP_SECONDS, Handle, JobSpec, JobStatus
 from stemloop.records import Json
 from stemloop.utils.retry import RetryPolicy
@@ -59,9 +59,7 @@ class RayTarget:
                 )
         if not job.ray_runs.startswith(("/", "~")):
             raise InputError("job.ray_runs should be an absolute path on the cluster")
-        size = sum(file.stat().st_size for file in model_files(spec.model).values())
-        if size > MAX_UPLOAD:
-            raise _upload_size_error(size)
+        _check_size(sum(file.stat().st_size for file in model_files(spec.model).values()))
         if job.image:
             log.warning("job.image is not used: a Ray cluster's nodes must have Stemloop already")
         if job.nodes > 1 and "ray_runs" not in job.model_fields_set:
@@ -98,8 +96,7 @@ class RayTarget:
                     request.pop("entrypoint_num_gpus", None)
                 runtime["env_vars"] = _local_python_path(address) | runtime["env_vars"]
                 job_id = _submit(client, request)
-        listens = ("host", "port") if spec.job.command == "serve" else ()
-        server = {key: spec.config[key] for key in listens}
+        server = {key: spec.config[key] for key in ("host", "port") if spec.job.command == "serve"}
         return RayHandle(address=address, id=job_id, out=_run_folder(spec), **server)
 
     def status(self, handle: RayHandle) -> JobStatus:
@@ -122,8 +119,8 @@ class RayTarget:
         with _connect(handle.address) as client:
             if follow:
                 yield from _stream_log(client, handle.id)
-            elif text := client.get_job_logs(handle.id):
-                yield from text.removesuffix("\n").split("\n")
+            else:
+                yield from split_lines([client.get_job_logs(handle.id).encode()])
 
     def stop(self, handle: RayHandle) -> None:
         with _connect(handle.address) as client:
@@ -160,12 +157,13 @@ def _describe_server(info: Any, host: str, port: int) -> str:
     return f"it listens on port {port} of {host}, on the node {node}"
 
 
-def _upload_size_error(size: int) -> InputError:
-    return InputError(
-        f"the job's files and model take {size / 2**20:.0f} MB, and Ray accepts "
-        f"{MAX_UPLOAD // 2**20}: use hub ids, or put them on the cluster and list their folder "
-        "in job.cluster_paths"
-    )
+def _check_size(size: int) -> None:
+    if size >= MAX_UPLOAD:
+        raise InputError(
+            f"the job's files and model take {size / 2**20:.0f} MB, and Ray accepts "
+            f"{MAX_UPLOAD // 2**20}: use hub ids, or put them on the cluster and list their folder "
+            "in job.cluster_paths"
+        )
 
 
 def _write_package(spec: JobSpec, package: Path) -> None:
@@ -174,8 +172,7 @@ def _write_package(spec: JobSpec, package: Path) -> None:
         zipped.writestr(zipfile.ZipInfo(bundle.ARCHIVE_FILE), bundle.make_archive(spec.files))
         for name, file in model_files(spec.model).items():
             zipped.write(file, f"{MODEL_FOLDER}/{name}")
-    if (size := package.stat().st_size) >= MAX_UPLOAD:
-        raise _upload_size_error(size)
+    _check_size(package.stat().st_size)
 
 
 @contextmanager
@@ -245,8 +242,7 @@ def _list_nodes(address: str) -> list[Any]:
     failed = require("ray.util.state.exception", "ray", "the target ray").RayStateApiException
     try:
         with _hide_address_variables():
-            alive = [("state", "=", "ALIVE")]
-            return list(state.list_nodes(address=address, filters=alive, limit=10_000))
+            return list(state.list_nodes(address, filters=[("state", "=", "ALIVE")], limit=10_000))
     except failed as error:
         raise StemloopError(f"can't list the nodes of {address}: {first_line(error)}") from error
 
@@ -286,9 +282,7 @@ def _stop(client: Any, job: str) -> None:
 def _stream_log(client: Any, job: str) -> Generator[str, None, None]:
     """Ray streams logs only to async code. A notebook has an event loop, so ours gets a thread."""
     client.get_job_info(job)  # for an unknown job, this fails more clearly than the stream
-    chunks, rest = client.tail_job_logs(job), ""
+    chunks = client.tail_job_logs(job)
     with start_blocking_portal() as portal:  # on leaving, it cancels and closes the stream
-        while (text := portal.call(anext, chunks, None)) is not None:
-            *lines, rest = (rest + text).split("\n")
-            yield from lines
-    yield from filter(None, [rest])
+        texts = iter(lambda: portal.call(anext, chunks, None), None)
+        yield from split_lines(text.encode() for text in texts)

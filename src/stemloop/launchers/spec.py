@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol, TypeVar
+from pkgutil import resolve_name
+from typing import Any, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel
 
-from stemloop.errors import InputError
+from stemloop.errors import InputError, unknown
 from stemloop.launchers.config import LaunchConfig
 from stemloop.model.config import BackendConfig
 from stemloop.records import Json
@@ -32,14 +33,21 @@ def check_name(name: str, limit: int, kind: str) -> None:
         )
 
 
-def starts_engine_servers(backend: BackendConfig) -> bool:
+def load_platform(name: str, classes: Mapping[str, str]) -> Any:
+    """Import and create the adapter that `classes` lists under `name`."""
+    if name not in classes:
+        raise InputError(unknown("target", name, classes))
+    return resolve_name(f"stemloop.launchers.{classes[name]}")()
+
+
+def starts_engine(backend: BackendConfig) -> bool:
     """Whether the run starts vLLM or SGLang itself."""
     return backend.engine != "stemloop" and not backend.engine_urls
 
 
 def is_single_process(command: str, backend: BackendConfig) -> bool:
     """Whether the command is one process that starts its own workers, and not one rank of many."""
-    return command == "serve" or backend.kind != "local" or starts_engine_servers(backend)
+    return command == "serve" or backend.kind != "local" or starts_engine(backend)
 
 
 @dataclass(frozen=True)
@@ -134,6 +142,12 @@ class Deployment:
             raise InputError(
                 "the built-in server uses one GPU: pass --gpus 1 and --replicas, or --engine vllm"
             )
+        key_flags = ("--api-key", "--api_key", "api_key=")
+        if any(word.startswith(key_flags) for word in self.job.server_args):
+            raise InputError(
+                "the manifest would show the key in job.server_args: remove it. Azure makes the "
+                f"endpoint's key, and Kubernetes takes yours from job.secrets.{KEY_VARIABLE}"
+            )
 
     @property
     def served_name(self) -> str:
@@ -144,12 +158,6 @@ class Deployment:
     def files(self) -> Files:
         found = self.folder.iterdir() if self.folder else ()
         return {file.name: file for file in found if file.is_file()}
-
-    @property
-    def has_key_argument(self) -> bool:
-        """Whether `job.server_args` holds an API key, which the manifest would expose."""
-        flags = ("--api-key", "--api_key", "api_key=")
-        return any(word.startswith(flags) for word in self.job.server_args)
 
     @property
     def dtype(self) -> str:
@@ -169,22 +177,15 @@ class Deployment:
         defaults = tested.model_dump(include={"temperature", "max_new_tokens"}, exclude_none=True)
         # The merged weights of a 4-bit version already hold the rounded values.
         dtype = tested.precision if tested.precision in ("float32", "bfloat16") else None
-        flags: Json
         if self.engine == "vllm":
-            flags = {
-                "--override-generation-config": defaults and json.dumps(defaults),
-                "--default-chat-template-kwargs": tested.template_args
-                and json.dumps(tested.template_args),
-                "--dtype": dtype,
-            }
-            words = [word for pair in flags.items() if pair[1] for word in pair]
+            words = ["--override-generation-config", json.dumps(defaults)] if defaults else []
+            if tested.template_args:
+                words += ["--default-chat-template-kwargs", json.dumps(tested.template_args)]
+            words += ["--dtype", dtype] if dtype else []
         else:
-            flags = {"template_args": tested.template_args or None, "backend.dtype": dtype}
-            words = [
-                f"--set={key}={json.dumps(value, ensure_ascii=False)}"
-                for key, value in (defaults | flags).items()
-                if value is not None
-            ]
+            options = {"template_args": tested.template_args, "backend.dtype": dtype}
+            options = defaults | {key: value for key, value in options.items() if value}
+            words = [f"--set={k}={json.dumps(v, ensure_ascii=False)}" for k, v in options.items()]
         return [*words, *self.job.server_args]
 
 
@@ -194,7 +195,7 @@ class Deployer(Protocol):
     def manifest(self, deployment: Deployment) -> list[Json]:
         """What `deploy` would create. Needs no credentials or network."""
 
-    def check(self, deployment: Deployment) -> None:
+    def check(self, deployment: Deployment) -> object:
         """Make every check that can be made before the slow merge of the model."""
 
     def deploy(self, deployment: Deployment) -> Json:

@@ -1,7 +1,6 @@
 """`sft`: reads and tokenizes conversations, and connects a backend to `train/sft.py`."""
 
 import logging
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import compress
@@ -77,9 +76,7 @@ def sft(
             from stemloop.train.sft import Sft  # imports torch, so it waits for the quick checks
 
             chat, examples = _prepare(run.source, settings, data, eval_data)
-            count = len(examples.train)
-            batches = settings.epochs * count / min(settings.batch_size, count)
-            if not run.is_finished(steps := settings.steps or math.ceil(round(batches, 9)) or 1):
+            if not run.is_finished(steps := settings.count_steps(len(examples.train))):
                 run.begin(chat.tokenizer, examples, {})
                 run.train(Sft(settings, run.backend.learner(), examples), steps, progress, on_step)
 

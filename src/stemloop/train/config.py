@@ -1,5 +1,6 @@
 """The options of `grpo` and `sft`."""
 
+import math
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -113,3 +114,7 @@ class SftConfig(TrainConfig):
     """An environment that gives its tools and system prompt to rows that have none."""
     env_args: dict[str, Any] = {}
     """Options of the environment named by `env`."""
+
+    def count_steps(self, conversations: int) -> int:
+        batches = self.epochs * conversations / min(self.batch_size, conversations)
+        return self.steps or math.ceil(round(batches, 9)) or 1

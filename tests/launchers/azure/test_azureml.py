@@ -9,7 +9,7 @@ import yaml
 from launchers.azure.mock_azure import IDENTITY, SIGNATURE, SUBSCRIPTION, WORKSPACE, error
 
 import stemloop as sl
-from stemloop.launchers.azure import blobs, workspace
+from stemloop.launchers.azure import blobs, ml
 from stemloop.utils.azure_identity import sign_in
 
 VAULT = "https://team.vault.azure.net/secrets/judge"
@@ -26,7 +26,7 @@ def test_a_dry_run_needs_nothing_and_the_client_accepts_its_documents(laptop, ti
     dry = sl.launch(
         "azureml", config="job.yaml", dry_run=True, model=tiny(), nodes=2, gpus=2, **options
     )
-    made = {workspace.kind_of(d): workspace.to_entity(d) for d in dry["manifest"]}
+    made = {ml.kind_of(d): ml.to_entity(d) for d in dry["manifest"]}
     assert list(made) == ["amlCompute", "environment", "data", "model", "commandJob"]
     job, cluster = made["commandJob"], made["amlCompute"]
     assert job._validate().passed and not az.with_suffix(".calls").exists()
@@ -136,7 +136,7 @@ def test_a_job_from_its_launch_to_its_relaunch(cloud, laptop, tiny, monkeypatch)
         cloud.blobs[f"{logs}/retry_001/std_log_process_00.txt"] = b"again\nthe end"
         job.stop()
         cloud.signature = "an-hour-later"
-        patch.setattr(workspace, "SIGNATURE_SECONDS", 600)
+        patch.setattr(ml, "SIGNATURE_SECONDS", 600)
 
     monkeypatch.setattr(blobs, "CHUNK", 7)
     with monkeypatch.context() as patch:
@@ -253,7 +253,7 @@ def test_a_job_whose_answer_is_lost_is_cancelled(cloud, laptop):
 
 
 def test_telemetry_is_off_and_the_metadata_address_is_for_those_who_ask(cloud, monkeypatch):
-    client = workspace.Workspace(WORKSPACE, "cli").client
+    client = ml.Workspace(WORKSPACE, "cli").client
     assert client._operation_config.enable_telemetry is False
     monkeypatch.setattr("azure.identity.ManagedIdentityCredential", dict)
     monkeypatch.setenv("DEFAULT_IDENTITY_CLIENT_ID", "of-the-cluster")

@@ -11,7 +11,7 @@ import support
 from launchers.azure.mock_azure import ACCOUNT, IDENTITY, SIGNATURE, WORKSPACE, error
 
 import stemloop as sl
-from stemloop.launchers.azure import workspace
+from stemloop.launchers.azure import ml
 from stemloop.launchers.azure.client import MANAGED_BY
 from stemloop.launchers.azure.deploy import AzureDeployer
 from stemloop.launchers.config import LaunchConfig
@@ -36,7 +36,7 @@ def entry_point(manifest):
 
 def test_the_client_accepts_the_documents_of_a_dry_run(wish):
     plan = replace(wish(identity=IDENTITY, workspace=None, image=None), folder=None)
-    _, environment, endpoint, served = map(workspace.to_entity, AzureDeployer().manifest(plan))
+    _, environment, endpoint, served = map(ml.to_entity, AzureDeployer().manifest(plan))
     assert endpoint.auth_mode == "key" and served.instance_count == 2
     assert environment.inference_config.readiness_route.path == "/health"
     assert served.readiness_probe.period and served.liveness_probe.period

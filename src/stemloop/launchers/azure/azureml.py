@@ -6,21 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stemloop.errors import InputError
-from stemloop.launchers.azure import blobs, command_job
+from stemloop.launchers.azure import blobs, command_job, ml
 from stemloop.launchers.azure.client import MANAGED_BY, azure_errors, get_or_none, undo_on_failure
+from stemloop.launchers.azure.ml import Asset, Workspace, make_document
 from stemloop.launchers.azure.validation import matches
-from stemloop.launchers.azure.workspace import (
-    Asset,
-    Workspace,
-    choose_vm_size,
-    datastore_uri,
-    identity_fields,
-    lacks_identity,
-    make_document,
-    model_asset,
-    parse_workspace,
-    to_entity,
-)
 from stemloop.launchers.bundle import CONFIG_FILE, dump_config
 from stemloop.launchers.config import IMAGE_PLACEHOLDER, LaunchConfig
 from stemloop.launchers.local_models import model_files
@@ -40,6 +29,7 @@ class JobResources(NamedTuple):
     cluster: Json
     assets: list[Asset]
     job: Json
+    run: str  # the run's folder in the datastore
 
 
 class AzureMlHandle(Handle):
@@ -75,9 +65,9 @@ class AzureMlTarget:
                 workspace.register(asset, job.storage)
             name = plan.job["name"]  # if the reply is lost, the job may have started all the same
             with azure_errors("submit the job"), undo_on_failure(_cancel, workspace, name):
-                made = workspace.client.jobs.create_or_update(to_entity(plan.job))
+                made = workspace.client.jobs.create_or_update(ml.to_entity(plan.job))
         where = job.model_dump(include={"workspace", "credential", "storage"})
-        return AzureMlHandle(**where, job=made.name, run=_run_folder(spec), url=made.studio_url)
+        return AzureMlHandle(**where, job=made.name, run=plan.run, url=made.studio_url)
 
     def status(self, handle: AzureMlHandle) -> JobStatus:
         with azure_errors(f"read the job {handle.job}"):
@@ -115,10 +105,6 @@ def _cancel(workspace: Workspace, name: str) -> None:
         workspace.client.jobs.begin_cancel(name, polling=False)
 
 
-def _run_folder(spec: JobSpec) -> str:
-    return f"stemloop/runs/{spec.name}/"
-
-
 def _tag(spec: JobSpec) -> str:
     """Jobs can be listed by a tag's key, and not by its value."""
     return f"stemloop-{spec.name}"
@@ -128,7 +114,7 @@ def _plan_resources(spec: JobSpec) -> JobResources:
     command_job.check_job(spec)
     job = spec.job
     if job.workspace:
-        parse_workspace(job.workspace)
+        ml.parse_workspace(job.workspace)
     cluster, bundle = _cluster_document(job), _bundle_asset(spec)
     image = job.image or IMAGE_PLACEHOLDER
     version = blobs.digest({"image": image.encode()})
@@ -138,11 +124,11 @@ def _plan_resources(spec: JobSpec) -> JobResources:
     model = {"type": "custom_model", "mode": "download"}
     if spec.model:
         files = model_files(spec.model)
-        assets.append(model_asset(job, f"stemloop-base-{blobs.digest(files)}", files))
+        assets.append(ml.model_asset(job, f"stemloop-base-{blobs.digest(files)}", files))
         inputs["base"] = model | {"path": assets[-1].reference}
     if job.start_from:
         inputs["start"] = model | {"path": f"azureml:{job.start_from}@latest"}
-    run_uri = datastore_uri(job, _run_folder(spec))
+    run_uri = ml.datastore_uri(job, run := f"stemloop/runs/{spec.name}/")
     job_document = make_document(
         "commandJob",
         f"{spec.name}-{command_job.attempt_id()}",
@@ -163,28 +149,28 @@ def _plan_resources(spec: JobSpec) -> JobResources:
         },
         distribution={"type": "pytorch", "process_count_per_instance": spec.processes_per_node},
     )
-    return JobResources(cluster, assets, job_document)
+    return JobResources(cluster, assets, job_document, run)
 
 
 def _cluster_document(job: LaunchConfig) -> Json:
-    size = choose_vm_size(job)
+    size = ml.choose_vm_size(job)
     shape = blobs.digest({"": f"{size} {job.nodes} {job.identity}".lower().encode()})
     name = job.compute or f"stemloop-{shape[:7]}"
     if not matches("[a-z][-a-z0-9]{0,30}[a-z0-9]", name) or name.lower() == "local":
         raise InputError(
             f"job.compute: {name!r} can't name a cluster; use 2 to 32 letters, digits and hyphens"
         )
-    scale = {"min_instances": 0, "max_instances": job.nodes}
     return make_document(
         "amlCompute",
         name,
         type="amlcompute",
         size=size,
-        **scale,
+        min_instances=0,
+        max_instances=job.nodes,
         idle_time_before_scale_down=IDLE_SECONDS,
         ssh_public_access_enabled=False,
         tags=MANAGED_BY,
-        **identity_fields(job),
+        **ml.identity_fields(job),
     )
 
 
@@ -195,20 +181,9 @@ def _bundle_asset(spec: JobSpec) -> Asset:
     config = dump_config(spec.config | {"track": track}).encode()
     version = blobs.digest({"bundle": spec.digest.encode(), CONFIG_FILE: config})
     prefix = f"stemloop/bundles/{spec.name}/{version}/"  # unshared: a failed upload is deleted
-    fields = {"version": version, "type": "uri_folder", "path": datastore_uri(spec.job, prefix)}
+    fields = {"version": version, "type": "uri_folder", "path": ml.datastore_uri(spec.job, prefix)}
     files: Files = {**spec.files, CONFIG_FILE: config}
     return Asset(make_document("data", f"{spec.name}-bundle", **fields), prefix, files)
-
-
-def _check_datastore_access(store: Any, cluster: Any, job: LaunchConfig) -> None:
-    """Check that the job can mount the datastore. It would fail only once it had its machines."""
-    identity = getattr(getattr(cluster, "identity", None), "type", "none")
-    keyless = type(store.credentials).__name__ == "NoneCredentialConfiguration"
-    if keyless and not job.identity and identity == "none":
-        raise InputError(
-            f"the datastore {store.name} holds no key, so the job can't mount it: set job.identity "
-            "to a managed identity that has the role Storage Blob Data Contributor there"
-        )
 
 
 def _check_workspace(workspace: Workspace, spec: JobSpec, wanted: Json) -> bool:
@@ -224,7 +199,14 @@ def _check_workspace(workspace: Workspace, spec: JobSpec, wanted: Json) -> bool:
             "it is registered once the job of that name has succeeded"
         )
     cluster = get_or_none(client.compute.get, name := wanted["name"])
-    _check_datastore_access(workspace.datastore(job.storage), cluster, job)
+    store = workspace.datastore(job.storage)
+    identity = getattr(getattr(cluster, "identity", None), "type", "none")
+    keyless = type(store.credentials).__name__ == "NoneCredentialConfiguration"
+    if keyless and not job.identity and identity == "none":  # it would fail once it had machines
+        raise InputError(
+            f"the datastore {store.name} holds no key, so the job can't mount it: set job.identity "
+            "to a managed identity that has the role Storage Blob Data Contributor there"
+        )
     if not cluster:
         workspace.check_capacity(location, wanted["size"], job.gpus, job.nodes)
         return False
@@ -233,7 +215,7 @@ def _check_workspace(workspace: Workspace, spec: JobSpec, wanted: Json) -> bool:
             f"the state of the cluster {name} is {state}: "
             f"run `az ml compute delete -n {name}`, and launch again once it is gone"
         )
-    if lacks_identity(cluster, job):
+    if ml.lacks_identity(cluster, job):
         raise InputError(f"{name} does not have job.identity: assign it, or leave out job.compute")
     if cluster.type == "amlcompute":
         if cluster.max_instances < job.nodes:

@@ -8,20 +8,10 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from stemloop.errors import InputError
-from stemloop.launchers.azure import blobs
+from stemloop.launchers.azure import blobs, ml
 from stemloop.launchers.azure.client import MANAGED_BY, azure_errors, get_or_none, is_managed
+from stemloop.launchers.azure.ml import Asset, Workspace, make_document
 from stemloop.launchers.azure.validation import check_options, matches
-from stemloop.launchers.azure.workspace import (
-    DATASTORE,
-    Asset,
-    Workspace,
-    choose_vm_size,
-    identity_fields,
-    lacks_identity,
-    make_document,
-    model_asset,
-    parse_workspace,
-)
 from stemloop.launchers.config import IMAGE_PLACEHOLDER
 from stemloop.launchers.spec import SERVE_PORT, Deployment
 from stemloop.records import Json
@@ -46,19 +36,35 @@ class AzureDeployer:
         plan = _plan_resources(deployment)
         return [plan.model.document, plan.environment.document, plan.endpoint, plan.deployment]
 
-    def check(self, deployment: Deployment) -> None:
-        _check_workspace(deployment, _plan_resources(deployment))
+    def check(self, deployment: Deployment) -> tuple[Workspace, Any]:
+        """Returns the workspace and the endpoint, which is None if it is new."""
+        job, name = deployment.job, deployment.name
+        size = _plan_resources(deployment).deployment["instance_type"]
+        job.require_image("Azure")
+        workspace = Workspace(job.workspace, job.credential)
+        with azure_errors(f"check the workspace {workspace.name}"):
+            location = workspace.location()
+            workspace.container(job.storage)
+            workspace.check_capacity(location, size, job.gpus, deployment.replicas)
+            endpoint = get_or_none(workspace.client.online_endpoints.get, name)
+        if endpoint and (endpoint.auth_mode != "key" or not is_managed(endpoint.tags)):
+            problem = "was made or changed elsewhere"
+        elif endpoint and ml.lacks_identity(endpoint, job):
+            problem = "does not have job.identity, and can't be given it"
+        else:
+            return workspace, endpoint
+        raise InputError(f"the endpoint {name} {problem}: choose another --name")
 
     def deploy(self, deployment: Deployment) -> Json:
         job, name = deployment.job, deployment.name
         if job.secrets:
             log.warning("job.secrets is ignored: Azure mounts the model and makes the key")
-        workspace, endpoint = _check_workspace(deployment, plan := _plan_resources(deployment))
+        (workspace, endpoint), plan = self.check(deployment), _plan_resources(deployment)
         client, new = workspace.client, plan.deployment["name"]
         # The SDK prints a dot to stdout each time that it polls.
         with redirect_stdout(sys.stderr), azure_errors(f"deploy to {name}"):
             workspace.register(plan.model, job.storage)
-            workspace.register(_with_build_context(plan.environment, workspace), DATASTORE)
+            workspace.register(_with_build_context(plan.environment, workspace), ml.DATASTORE)
             exists = endpoint and _prepare_update(client, endpoint, new)
             with ExitStack() as undo:
                 if not endpoint:
@@ -98,33 +104,11 @@ def _delete_old_deployments(client: Any, endpoint: str, kept: str) -> None:
                 client.online_deployments.begin_delete(each.name, endpoint).result()
 
 
-def _check_workspace(deployment: Deployment, plan: EndpointResources) -> tuple[Workspace, Any]:
-    """Check the workspace, and return it with the endpoint, or None if that is new."""
-    job, name = deployment.job, deployment.name
-    job.require_image("Azure")
-    workspace = Workspace(job.workspace, job.credential)
-    with azure_errors(f"check the workspace {workspace.name}"):
-        location, size = workspace.location(), plan.deployment["instance_type"]
-        workspace.container(job.storage)
-        workspace.check_capacity(location, size, job.gpus, deployment.replicas)
-        endpoint = get_or_none(workspace.client.online_endpoints.get, name)
-    if endpoint and (endpoint.auth_mode != "key" or not is_managed(endpoint.tags)):
-        raise InputError(
-            f"the endpoint {name} was made or changed elsewhere: choose another --name"
-        )
-    if endpoint and lacks_identity(endpoint, job):
-        raise InputError(
-            f"the endpoint {name} does not have job.identity, and can't be given it: "
-            "choose another --name"
-        )
-    return workspace, endpoint
-
-
 def _plan_resources(deployment: Deployment) -> EndpointResources:
     job, name = deployment.job, deployment.name
     check_options(job)
     if job.workspace:
-        parse_workspace(job.workspace)
+        ml.parse_workspace(job.workspace)
     if not matches("[a-z][-a-z0-9]{1,30}[a-z0-9]", name):
         raise InputError(
             f"{name!r} can't name an endpoint: choose a --name of 3 to 32 letters, digits and "
@@ -132,14 +116,14 @@ def _plan_resources(deployment: Deployment) -> EndpointResources:
         )
     tags = {"tags": MANAGED_BY | {"model": deployment.reference, "sha256": deployment.sha256}}
     model_name = f"{name}-{deployment.sha256[:24]}-{deployment.dtype}"
-    model = model_asset(job, model_name, deployment.files, **tags)
+    model = ml.model_asset(job, model_name, deployment.files, **tags)
     environment = _environment(deployment)
     fields = {
         "endpoint_name": name,
         "model": model.reference,
         "environment": environment.reference,
         "environment_variables": {"VLLM_NO_USAGE_STATS": "1"} | job.variables,
-        "instance_type": choose_vm_size(job),
+        "instance_type": ml.choose_vm_size(job),
     }
     # Any change but the number of replicas makes a new deployment, which gets traffic once ready.
     hashed_name = f"stemloop-{blobs.digest({'': json.dumps(fields).encode()})[:12]}"
@@ -148,13 +132,11 @@ def _plan_resources(deployment: Deployment) -> EndpointResources:
     rest = tags | probes | scale | {"request_settings": REQUESTS}
     endpoint = make_document("managedOnlineEndpoint", name, auth_mode="key", tags=MANAGED_BY)
     served = make_document("managedOnlineDeployment", hashed_name, **fields, **rest)
-    return EndpointResources(model, environment, endpoint | identity_fields(job), served)
+    return EndpointResources(model, environment, endpoint | ml.identity_fields(job), served)
 
 
 def _command(deployment: Deployment) -> list[str]:
     job, served = deployment.job, deployment.served_name
-    if deployment.has_key_argument:
-        raise InputError("Azure makes the endpoint's key: remove yours from job.server_args")
     address = ["--host", "0.0.0.0", "--port", str(SERVE_PORT)]
     if deployment.engine == "vllm":
         start = ["sh", "-c", 'exec vllm serve "$AZUREML_MODEL_DIR/model" "$@"', "vllm", *address]
@@ -171,25 +153,20 @@ def _environment(deployment: Deployment) -> Asset:
     dockerfile = f"FROM {image}\nENTRYPOINT {json.dumps(_command(deployment))}\n"
     version = blobs.digest(files := {"Dockerfile": dockerfile.encode()})
     prefix = f"stemloop/environments/{version}/"
-    health = {"port": SERVE_PORT, "path": "/health"}
-    scoring = {"port": SERVE_PORT, "path": "/"}
+    routes = {"liveness_route": "/health", "readiness_route": "/health", "scoring_route": "/"}
     environment = make_document(
         "environment",
         "stemloop-server",
         version=version,
         description=dockerfile,
         build={"path": f"https://ACCOUNT.blob.core.windows.net/CONTAINER/{prefix}"},
-        inference_config={
-            "liveness_route": health,
-            "readiness_route": dict(health),
-            "scoring_route": scoring,
-        },
+        inference_config={key: {"port": SERVE_PORT, "path": path} for key, path in routes.items()},
     )
     return Asset(environment, prefix, files)
 
 
 def _with_build_context(environment: Asset, workspace: Workspace) -> Asset:
     """Fill in the URL of the Dockerfile, which depends on the workspace's storage."""
-    context = f"{workspace.container(DATASTORE).url.partition('?')[0]}/{environment.prefix}"
+    context = f"{workspace.container(ml.DATASTORE).url.partition('?')[0]}/{environment.prefix}"
     build = {"build": {"path": context, "dockerfile_path": "Dockerfile"}}
-    return Asset(environment.document | build, environment.prefix, environment.files)
+    return environment._replace(document=environment.document | build)

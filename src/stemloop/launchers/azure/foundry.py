@@ -32,6 +32,7 @@ COMPUTE_FORM = (
 SCOPE = "https://ai.azure.com/.default"
 PREVIEW, FEATURE = "2026-01-15-preview", {"Foundry-Features": "Jobs=V1Preview"}
 URL_FORM = "https://ACCOUNT.services.ai.azure.com/api/projects/PROJECT"
+DATASET_ROUTE = "datasets/{}/versions/{}"
 MAX_PAGES = 1000
 # The user's token is sent to this host, so a typo must not lead to someone else's domain.
 HOST = r"[-a-z0-9]+\.(services\.ai|cognitiveservices)\.azure\.com|127\.0\.0\.1:\d+"
@@ -95,11 +96,11 @@ class FoundryProject:
         self.request("POST", f"jobs/{name}/cancel")
 
     def find_dataset(self, name: str, version: str) -> Json | None:
-        return get_or_none(self.request, "GET", _dataset_route(name, version))
+        return get_or_none(self.request, "GET", DATASET_ROUTE.format(name, version))
 
     def upload(self, name: str, version: str, files: Files, connection: str | None) -> Json:
         """Upload a dataset version, replacing an unfinished one. Its tag marks it as complete."""
-        route = _dataset_route(name, version)
+        route = DATASET_ROUTE.format(name, version)
         with azure_errors(f"upload the dataset {name}"):
             if self.find_dataset(name, version):
                 self.remove(name, version)
@@ -113,11 +114,12 @@ class FoundryProject:
             return self.request("PATCH", route, version_info)
 
     def remove(self, name: str, version: str) -> None:
-        get_or_none(self.request, "DELETE", _dataset_route(name, version))
+        get_or_none(self.request, "DELETE", DATASET_ROUTE.format(name, version))
 
     def open_dataset(self, name: str, version: str) -> tuple[Any, str] | None:
         """The blob container that holds a dataset, and the dataset's prefix in it."""
-        response = get_or_none(self.request, "POST", f"{_dataset_route(name, version)}/credentials")
+        route = DATASET_ROUTE.format(name, version)
+        response = get_or_none(self.request, "POST", f"{route}/credentials")
         return _open_storage(response)[:2] if response else None
 
 
@@ -314,10 +316,6 @@ def _job_body(spec: JobSpec, stamp: str, inputs: dict[str, str], run: str | None
     }
     identity = {"userAssignedIdentityId": job.identity} if job.identity else {}
     return {"properties": properties | identity}
-
-
-def _dataset_route(name: str, version: str) -> str:
-    return f"datasets/{name}/versions/{version}"
 
 
 def _origin(url: str) -> tuple[str, str]:

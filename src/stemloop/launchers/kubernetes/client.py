@@ -4,13 +4,14 @@ import json
 import logging
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stemloop.errors import InputError, StemloopError, first_line, require
+from stemloop.launchers.polling import split_lines
 from stemloop.launchers.spec import KEY_VARIABLE
 from stemloop.records import Json
 
@@ -24,8 +25,6 @@ VERSIONS = {
 }
 POD_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 TIMEOUT = (10, 60)  # seconds to connect, and to answer
-
-Query = list[tuple[str, str]]
 
 
 class ApiRefusal(InputError):
@@ -47,16 +46,13 @@ class Cluster:
         settings = kubernetes.client.Configuration(retries=1)
         self.context, default_namespace = _load_credentials(kubernetes.config, settings, context)
         self.namespace: str = namespace or default_namespace
+        self.kubectl = f"kubectl -n {self.namespace}"  # the start of a command, for messages
         self.client = kubernetes.client.ApiClient(settings)
         self._serialize = partial(self.client.param_serialize, auth_settings=["BearerToken"])
 
     def path(self, kind: str, name: str = "") -> str:
         root = f"/apis/{VERSIONS[kind]}" if kind in VERSIONS else "/api/v1"
         return f"{root}/namespaces/{self.namespace}/{kind.lower()}s/{name}".rstrip("/")
-
-    def kubectl(self) -> str:
-        """The start of a kubectl command for this namespace, for use in messages."""
-        return f"kubectl -n {self.namespace}"
 
     def call(self, method: str, path: str, body: Json | None = None, /, **query: str) -> Json:
         with self._translate_errors():
@@ -100,13 +96,12 @@ class Cluster:
                 yield from split_lines(iter(lambda: response.read1(2**16), b""))
 
     @contextmanager
-    def open_socket(self, path: str, query: Query) -> Iterator[Any]:
+    def open_socket(self, path: str, query: list[tuple[str, str]]) -> Iterator[Any]:
         """Open a WebSocket. The first byte of each message is the number of its channel."""
         from kubernetes.stream import ws_client
 
         headers = {"sec-websocket-protocol": ws_client.V4_CHANNEL_PROTOCOL}
-        request = self._serialize("GET", path, query_params=query, header_params=headers)
-        _, url, headers, *_ = request
+        url, headers = self._serialize("GET", path, query_params=query, header_params=headers)[1:3]
         with self._translate_errors():
             address = ws_client.get_websocket_url(url)  # type: ignore[no-untyped-call]
             socket = ws_client.create_websocket(  # type: ignore[no-untyped-call]
@@ -166,8 +161,7 @@ def is_managed(item: Json) -> bool:
 def find_existing(cluster: Cluster, item: Json) -> Json | None:
     """The object that has this item's name now, if any. Raises if Stemloop did not create it."""
     kind, name = item["kind"], item["metadata"]["name"]
-    found = cluster.find(cluster.path(kind, name))
-    if found and not is_managed(found):
+    if (found := cluster.find(cluster.path(kind, name))) and not is_managed(found):
         raise InputError(
             f"namespace {cluster.namespace} has a {kind} {name} that Stemloop did not make: "
             "choose another --name"
@@ -185,7 +179,7 @@ def dry_run(cluster: Cluster, items: list[Json]) -> None:
             if item is not owner and other["kind"] != owner["kind"]:
                 raise InputError(
                     f"the {other['kind']} {other['name']} has that name: choose another --name, "
-                    f"or run `{cluster.kubectl()} delete {other['kind'].lower()} {other['name']}`"
+                    f"or run `{cluster.kubectl} delete {other['kind'].lower()} {other['name']}`"
                 )
         try:
             cluster.create(item, dryRun="All")
@@ -250,12 +244,3 @@ def _load_credentials(config: Any, settings: Any, context: str | None) -> tuple[
     except Exception as error:  # its text may quote a token
         raise InputError(f"{files} is damaged: see `kubectl config view`") from error
     raise InputError(f"no Kubernetes credential in {files}: log in to a cluster, or set KUBECONFIG")
-
-
-def split_lines(chunks: Iterable[bytes]) -> Iterator[str]:
-    rest = b""
-    for chunk in chunks:
-        *lines, rest = (rest + chunk).split(b"\n")
-        yield from (line.decode(errors="replace") for line in lines)
-    if rest:
-        yield rest.decode(errors="replace")

@@ -1,6 +1,5 @@
 """`deploy kubernetes`: a model server as a Deployment and a Service, behind an API key."""
 
-from stemloop.errors import InputError
 from stemloop.launchers.kubernetes import client, pods, preflight, volume
 from stemloop.launchers.kubernetes.client import Cluster
 from stemloop.launchers.spec import KEY_VARIABLE, SERVE_PORT, Deployment, check_name
@@ -11,65 +10,57 @@ LOAD_SECONDS = 1800
 
 
 class KubernetesDeployer:
-    def manifest(self, deployment: Deployment) -> list[Json]:
-        return _manifests(deployment, shared=True)
+    def manifest(self, deployment: Deployment, shared: bool = True) -> list[Json]:
+        """A rolling update needs a `shared` volume, which an old and a new pod can both mount."""
+        name, job = deployment.name, deployment.job
+        check_name(name, 63 - len(pods.SERVICE_SUFFIX), "Deployment")
+        model = pods.store_volume(job) | {"subPath": _model_folder(deployment), "readOnly": True}
+        mounts = {MODEL_MOUNT: model, **pods.SHARED_MEMORY}
+        pod = pods.pod_spec(job, _container(deployment), mounts) | {
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
+            "terminationGracePeriodSeconds": 120,
+        }
+        labels = {"stemloop/server": name}
+        annotations = {"stemloop/model": deployment.reference}
+        body = {
+            "replicas": deployment.replicas,
+            "selector": {"matchLabels": labels},
+            "strategy": {"type": "RollingUpdate" if shared else "Recreate"},
+            "progressDeadlineSeconds": 2 * LOAD_SECONDS,
+            "template": {"metadata": {"labels": labels, "annotations": annotations}, "spec": pod},
+        }
+        server = pods.manifest("Deployment", name, job, queued=True, spec=body)
+        return [server, *pods.service_manifests(name, job, labels)]
 
-    def check(self, deployment: Deployment) -> None:
-        _check_cluster(deployment)
+    def check(self, deployment: Deployment) -> tuple[Cluster, list[Json]]:
+        """Returns the cluster, and the manifests that suit its volume."""
+        job, replicas = deployment.job, deployment.replicas
+        pod = self.manifest(deployment)[0]["spec"]["template"]["spec"]
+        job.require_image("Kubernetes")
+        cluster = Cluster(job.context, job.namespace)
+        modes = preflight.check_prerequisites(cluster, job, replicas)
+        items = self.manifest(deployment, shared="ReadWriteMany" in modes or replicas > 1)
+        may_wait = bool(job.queue or client.find_existing(cluster, items[0]))
+        preflight.check_pods(cluster, job, [preflight.PodGroup(pod, replicas)], may_wait)
+        client.dry_run(cluster, items)
+        return cluster, items
 
     def deploy(self, deployment: Deployment) -> Json:
-        (cluster, items), name = _check_cluster(deployment), deployment.name
+        cluster, items = self.check(deployment)
         with volume.open_volume(cluster, volume.copier_pod(deployment.job)) as store:
             store.upload(f"{pods.STORE}/{_model_folder(deployment)}", deployment.files)
         client.apply_all(cluster, items)
-        watch = {"status_hint": f"{cluster.kubectl()} rollout status deployment/{name}"}
-        return pods.describe_access(name, deployment.job, cluster.namespace) | watch
+        watch = {"status_hint": f"{cluster.kubectl} rollout status deployment/{deployment.name}"}
+        return pods.describe_access(deployment.name, deployment.job, cluster) | watch
 
 
 def _model_folder(deployment: Deployment) -> str:
     return f"deployed/{deployment.sha256}-{deployment.dtype}"
 
 
-def _check_cluster(deployment: Deployment) -> tuple[Cluster, list[Json]]:
-    pod, job = _manifests(deployment, shared=True)[0]["spec"]["template"]["spec"], deployment.job
-    job.require_image("Kubernetes")
-    cluster = Cluster(job.context, job.namespace)
-    modes = preflight.check_prerequisites(cluster, job, deployment.replicas)
-    items = _manifests(deployment, shared="ReadWriteMany" in modes or deployment.replicas > 1)
-    may_wait = bool(job.queue or client.find_existing(cluster, items[0]))
-    preflight.check_pods(cluster, job, [preflight.PodGroup(pod, deployment.replicas)], may_wait)
-    client.dry_run(cluster, items)
-    return cluster, items
-
-
-def _manifests(deployment: Deployment, shared: bool) -> list[Json]:
-    """A rolling update needs a `shared` volume, which an old and a new pod can mount at once."""
-    name, job = deployment.name, deployment.job
-    check_name(name, 63 - len(pods.SERVICE_SUFFIX), "Deployment")
-    model = pods.store_volume(job) | {"subPath": _model_folder(deployment), "readOnly": True}
-    mounts = {MODEL_MOUNT: model, **pods.SHARED_MEMORY}
-    pod = pods.pod_spec(job, _container(deployment), mounts) | {
-        "automountServiceAccountToken": False,
-        "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
-        "terminationGracePeriodSeconds": 120,
-    }
-    labels = {"stemloop/server": name}
-    annotations = {"stemloop/model": deployment.reference}
-    body = {
-        "replicas": deployment.replicas,
-        "selector": {"matchLabels": labels},
-        "strategy": {"type": "RollingUpdate" if shared else "Recreate"},
-        "progressDeadlineSeconds": 2 * LOAD_SECONDS,
-        "template": {"metadata": {"labels": labels, "annotations": annotations}, "spec": pod},
-    }
-    server = pods.manifest("Deployment", name, job, queued=True, spec=body)
-    return [server, *pods.service_manifests(name, job, labels)]
-
-
 def _container(deployment: Deployment) -> Json:
     job, served = deployment.job, deployment.served_name
-    if deployment.has_key_argument:
-        raise InputError(f"job.server_args appears in the manifest: use job.secrets.{KEY_VARIABLE}")
     secrets = {name: where for name, where in job.secrets.items() if name != KEY_VARIABLE}
     key = "/".join(pods.parse_secret(KEY_VARIABLE, pods.key_secret(deployment.name, job)))
     if deployment.engine == "vllm":

@@ -10,8 +10,6 @@ from stemloop.records import Json
 
 NODE = "node"  # the name of a runtime's replicated job, and of its container
 RUNTIMES = f"/apis/{VERSIONS['TrainJob']}/clustertrainingruntimes"
-JOBS_PATH = ("trainingRuntimeSpec", "template", "spec", "replicatedJobs")
-POD_PATH = ("template", "spec", "template", "spec")
 MAX_VARIABLES = 128
 NEWER_FIELDS = {"securityContext", "terminationGracePeriodSeconds"}  # older Trainers lack these
 
@@ -132,12 +130,13 @@ def _drop_unsupported(values: Json, schema: Json) -> Json:
 def _pod_schema(schema: Json) -> Json:
     """The part of a TrainJob's schema that lists the pod fields that a job may override."""
     if "runtimePatches" in schema["properties"]:
-        path: tuple[str, ...] = ("runtimePatches", *JOBS_PATH, *POD_PATH)
+        jobs = "runtimePatches.trainingRuntimeSpec.template.spec.replicatedJobs"
+        path = f"{jobs}.template.spec.template.spec"
     elif "podTemplateOverrides" in schema["properties"]:
-        path = ("podTemplateOverrides", "spec")
+        path = "podTemplateOverrides.spec"
     else:
         raise InputError("this Kubeflow Trainer is too old: upgrade it to 2.1 or newer")
-    for key in path:
+    for key in path.split("."):
         schema = schema["properties"][key]
         schema = schema.get("items", schema)
     return schema

@@ -50,10 +50,8 @@ class KubeRayTarget(OperatorTarget):
         ]
 
     def _pod_groups(self, spec: JobSpec, work: Workload) -> list[preflight.PodGroup]:
-        job, no_telemetry = (
-            spec.job,
-            [{"name": k, "value": v} for k, v in RAY_TELEMETRY_OFF.items()],
-        )
+        job = spec.job
+        no_telemetry = [{"name": name, "value": value} for name, value in RAY_TELEMETRY_OFF.items()]
         variables = [each for each in work.variables if each["name"] not in RAY_TELEMETRY_OFF]
         # Without this file in HOME, Ray's head probes the metadata addresses of three clouds.
         config_map = {"name": "ray", "configMap": {"name": f"{spec.name}-ray"}}

@@ -20,6 +20,8 @@ log = logging.getLogger("stemloop")
 
 CONFIG_MAP_BYTES = 2**20 - 2**10  # a larger bundle goes to the volume
 POLL_SECONDS, DELETE_SECONDS = 2.0, 300
+RUNS, LOGS = f"{pods.STORE}/runs", f"{pods.STORE}/logs"
+STARTED = ("Running", "Succeeded", "Failed")  # the phases in which a pod has a log
 
 
 class KubernetesHandle(Handle):
@@ -90,7 +92,7 @@ class OperatorTarget(ABC):
         needs_fs_group = self._check_operator(cluster, spec, schema)
         items = self._all_manifests(spec, work, schema)
         old = client.find_existing(cluster, items[0])
-        if old and not self._read_status(cluster, old).ended:
+        if old and not self._read_status(cluster, spec.name).ended:
             raise InputError(
                 f"the {self.kind} {spec.name} has not ended: run `stemloop jobs stop {spec.name}`, "
                 "or choose another --name"
@@ -108,22 +110,24 @@ class OperatorTarget(ABC):
         client.apply_all(cluster, items)
         fields: Json = {"context": cluster.context, "namespace": cluster.namespace}
         if job.command == "serve":
-            fields |= pods.describe_access(spec.name, job, cluster.namespace)
+            fields |= pods.describe_access(spec.name, job, cluster)
         return KubernetesHandle(**fields, name=spec.name, copier=copier)
 
     def status(self, handle: KubernetesHandle) -> JobStatus:
-        return self._find_status(handle.connect(), handle.name)
+        return self._read_status(handle.connect(), handle.name)
 
     def logs(self, handle: KubernetesHandle, follow: bool) -> Iterator[str]:
         cluster, name = handle.connect(), handle.name
         cursors: dict[str, tuple[str, int]] = {}
         while True:
-            ended = self._find_status(cluster, name).ended
+            ended = self._read_status(cluster, name).ended
             log_pods = cluster.list_all("Pod", self._pod_labels(name, for_log=True))
-            if started := [pod for pod in log_pods if _has_output(pod)]:
+            if started := [pod for pod in log_pods if pod["status"].get("phase") in STARTED]:
                 yield from _read_new_lines(cluster, _newest(started), follow and not ended, cursors)
-            elif ended and not cursors:
-                yield from _read_saved_log(cluster, handle)
+            elif ended and not cursors:  # the pods are gone, but the volume has a copy of the log
+                with volume.open_volume(cluster, handle.copier) as store:
+                    if store.exists(file := f"{LOGS}/{name}.log"):
+                        yield from store.read_lines(file)
             if ended or not follow:
                 return
             time.sleep(POLL_SECONDS)
@@ -136,7 +140,7 @@ class OperatorTarget(ABC):
 
     def fetch(self, handle: KubernetesHandle, folder: Path) -> None:
         with volume.open_volume(handle.connect(), handle.copier) as store:
-            if not store.exists(out := _run_folder(handle.name)):
+            if not store.exists(out := f"{RUNS}/{handle.name}"):
                 raise InputError(f"{handle.name} has written nothing to the volume yet")
             store.download(out, folder)
 
@@ -155,45 +159,31 @@ class OperatorTarget(ABC):
             cluster.delete(self.kind, name, propagationPolicy="Foreground")
             failure = (
                 f"the old {self.kind} {name} is still being deleted: repeat the command once "
-                f"`{cluster.kubectl()} get pods` no longer lists its pods"
+                f"`{cluster.kubectl} get pods` no longer lists its pods"
             )
             wait_until(lambda: not cluster.find(path), DELETE_SECONDS, failure)
         for item in items[1:]:
             if client.find_existing(cluster, item):
                 cluster.delete(item["kind"], item["metadata"]["name"])
 
-    def _find_status(self, cluster: Cluster, name: str) -> JobStatus:
+    def _read_status(self, cluster: Cluster, name: str) -> JobStatus:
         job = cluster.find(cluster.path(self.kind, name))
         if not job or not client.is_managed(job):
             return JobStatus("stopped", "deleted from the cluster; its files stay on the volume")
-        return self._read_status(cluster, job)
-
-    def _read_status(self, cluster: Cluster, job: Json) -> JobStatus:
         state, metadata = self._operator_status(job), job["metadata"]
         if "deletionTimestamp" in metadata:
             return JobStatus("stopped", "its pods are being deleted")
-        if state and state.ended:
-            return state
-        if job["spec"].get("suspend"):
+        if job["spec"].get("suspend") and not (state and state.ended):
             queue = metadata["labels"].get(pods.QUEUE_LABEL)
             return JobStatus("pending", f"waiting in the queue {queue}" if queue else "suspended")
         if state:
             return state
-        first = cluster.list_all("Pod", self._pod_labels(metadata["name"], for_log=False))
-        if not first:
+        if not (first := cluster.list_all("Pod", self._pod_labels(name, for_log=False))):
             return JobStatus("pending", f"{self.platform} has made no pod yet")
         return self._pod_status(job, _newest(first))
 
     def _pod_status(self, job: Json, pod: Json) -> JobStatus:
         return JobStatus("pending", pods.waiting_reason(pod) or "starting")
-
-
-def _run_folder(name: str) -> str:
-    return f"{pods.STORE}/runs/{name}"
-
-
-def _log_file(name: str) -> str:
-    return f"{pods.STORE}/logs/{name}.log"
 
 
 def _plan_workload(spec: JobSpec) -> Workload:
@@ -213,17 +203,13 @@ def _plan_workload(spec: JobSpec) -> Workload:
         files = local_models.model_files(spec.model)
         copies[model := f"{pods.STORE}/models/{bundle.hash_files(files)}"] = files
     variables = pods.container_env(job, {"HF_HOME": f"{pods.STORE}/cache"}, job.secrets)
-    save_log = ["python", "-m", "stemloop.launchers.kubernetes.logged", _log_file(spec.name)]
-    command = spec.command(f"{folder}/{bundle.ARCHIVE_FILE}", _run_folder(spec.name), model)
+    save_log = ["python", "-m", "stemloop.launchers.kubernetes.logged", f"{LOGS}/{spec.name}.log"]
+    command = spec.command(f"{folder}/{bundle.ARCHIVE_FILE}", f"{RUNS}/{spec.name}", model)
     return Workload([*save_log, *command], variables, mounts, items, copies)
 
 
 def _newest(found: list[Json]) -> Json:
     return max(found, key=lambda pod: pod["metadata"]["creationTimestamp"])
-
-
-def _has_output(pod: Json) -> bool:
-    return pod["status"].get("phase") in ("Running", "Succeeded", "Failed")
 
 
 def _read_new_lines(
@@ -252,10 +238,3 @@ def _read_new_lines(
     except StemloopError:
         if not follow:  # when following, the next status request reports a lost cluster
             raise
-
-
-def _read_saved_log(cluster: Cluster, handle: KubernetesHandle) -> Iterator[str]:
-    """The copy of the log on the volume, for when the pods are gone."""
-    with volume.open_volume(cluster, handle.copier) as store:
-        if store.exists(file := _log_file(handle.name)):
-            yield from store.read_lines(file)

@@ -4,7 +4,7 @@ import re
 
 from stemloop.errors import InputError
 from stemloop.launchers.config import IMAGE_PLACEHOLDER, KUBERNETES_NAME, LaunchConfig
-from stemloop.launchers.kubernetes.client import MANAGED_BY, VERSIONS
+from stemloop.launchers.kubernetes.client import MANAGED_BY, VERSIONS, Cluster
 from stemloop.launchers.spec import KEY_VARIABLE, SERVE_PORT
 from stemloop.records import Json
 
@@ -131,12 +131,12 @@ def service_manifests(name: str, job: LaunchConfig, selector: dict[str, str]) ->
     return [manifest("Service", name + SERVICE_SUFFIX, job, spec=spec), *secret]
 
 
-def describe_access(name: str, job: LaunchConfig, namespace: str) -> Json:
+def describe_access(name: str, job: LaunchConfig, cluster: Cluster) -> Json:
     """A server's URL, and the commands that print its key and forward its port."""
     secret, key = parse_secret(KEY_VARIABLE, key_secret(name, job))
-    kubectl, field = f"kubectl -n {namespace}", key.replace(".", r"\.")
+    kubectl, field = cluster.kubectl, key.replace(".", r"\.")
     return {
-        "url": f"http://{name}{SERVICE_SUFFIX}.{namespace}.svc:{SERVE_PORT}",
+        "url": f"http://{name}{SERVICE_SUFFIX}.{cluster.namespace}.svc:{SERVE_PORT}",
         "key_hint": f"{kubectl} get secret {secret} -o jsonpath='{{.data.{field}}}' | base64 -d",
         "forward_hint": f"{kubectl} port-forward service/{name}{SERVICE_SUFFIX} {SERVE_PORT}",
     }

@@ -79,7 +79,7 @@ def _check_secrets(cluster: Cluster, job: LaunchConfig) -> None:
         if not found:  # the name is not shown, since it may be the secret itself
             raise InputError(
                 f"job.secrets.{variable} names no Secret in namespace {cluster.namespace}: run "
-                f"`{cluster.kubectl()} create secret generic NAME --from-literal={variable}=...`"
+                f"`{cluster.kubectl} create secret generic NAME --from-literal={variable}=...`"
             )
         if key not in found.get("data", {}):
             keys = ", ".join(found.get("data", {})) or "none"
@@ -90,7 +90,7 @@ def _check_secrets(cluster: Cluster, job: LaunchConfig) -> None:
     if job.pull_secret and not cluster.find(cluster.path("Secret", job.pull_secret)):
         raise InputError(
             f"namespace {cluster.namespace} has no Secret {job.pull_secret}: create it with "
-            f"`{cluster.kubectl()} create secret docker-registry`, or change job.pull_secret"
+            f"`{cluster.kubectl} create secret docker-registry`, or change job.pull_secret"
         )
 
 
@@ -101,7 +101,7 @@ def _check_queue(cluster: Cluster, queue: str) -> None:
     if not cluster.find(f"/apis/{version}/namespaces/{cluster.namespace}/localqueues/{queue}"):
         raise InputError(
             f"namespace {cluster.namespace} has no LocalQueue {queue}: set job.queue to one "
-            f"that `{cluster.kubectl()} get localqueues` lists"
+            f"that `{cluster.kubectl} get localqueues` lists"
         )
 
 
@@ -146,8 +146,7 @@ def _check_quotas(cluster: Cluster, groups: list[PodGroup], may_wait: bool) -> N
         for side, amounts in spec["containers"][0].get("resources", {}).items():
             for resource, text in amounts.items():
                 needed[f"{side}.{resource}"] += count * amount(text)
-    for short, full in [("cpu", "requests.cpu"), ("memory", "requests.memory")]:
-        needed[short] = needed[full]
+    needed["cpu"], needed["memory"] = needed["requests.cpu"], needed["requests.memory"]
     for quota in cluster.list_all("ResourceQuota"):
         if quota["spec"].keys() & {"scopes", "scopeSelector"}:
             continue  # it may not cover these pods

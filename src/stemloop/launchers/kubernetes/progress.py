@@ -5,8 +5,8 @@ import logging
 import math
 import os
 import ssl
-import threading
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -35,13 +35,14 @@ class _Reporter:
         self.url, self.token, self.ca_file = url, Path(token), ca_file
         self._first: tuple[int, float] | None = None
         self._sent = -math.inf
-        self._post: threading.Thread | None = None
+        self._sender = ThreadPoolExecutor(1)  # keeps posts in order, and finishes them at exit
+        self._post: Future[None] | None = None
         self._warned = False
 
     def report(self, step: int, steps: int, metrics: dict[str, float]) -> None:
         now = time.monotonic()
         self._first = first_step, started = self._first or (step, now)
-        if step < steps and (now - self._sent < INTERVAL or (self._post and self._post.is_alive())):
+        if step < steps and (now - self._sent < INTERVAL or (self._post and not self._post.done())):
             return
         shown = [
             {"name": name, "value": f"{value:.6g}"}
@@ -56,15 +57,11 @@ class _Reporter:
         if step > first_step:
             step_seconds = (now - started) / (step - first_step)
             status["estimatedRemainingSeconds"] = round(step_seconds * max(steps - step, 0))
-        # Not a daemon, so that the last post outlives the run.
-        self._sent, self._post = now, threading.Thread(target=self._send, args=(status, self._post))
-        self._post.start()
+        self._sent, self._post = now, self._sender.submit(self._send, status)
 
-    def _send(self, status: Json, previous: threading.Thread | None) -> None:
+    def _send(self, status: Json) -> None:
         import httpx2
 
-        if previous:
-            previous.join()
         try:
             httpx2.post(
                 self.url,

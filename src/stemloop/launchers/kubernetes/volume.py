@@ -15,8 +15,8 @@ from stemloop.errors import InputError, StemloopError, first_line
 from stemloop.launchers import bundle
 from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.kubernetes import pods
-from stemloop.launchers.kubernetes.client import Cluster, split_lines
-from stemloop.launchers.polling import wait_until
+from stemloop.launchers.kubernetes.client import Cluster
+from stemloop.launchers.polling import split_lines, wait_until
 from stemloop.launchers.spec import Files
 from stemloop.records import Json
 
@@ -88,7 +88,7 @@ def _wait_for_pod(cluster: Cluster, name: str) -> None:
         return bool(phase == "Running")
 
     late = f"no pod could use the volume within {START_SECONDS // 60} minutes"
-    wait_until(is_running, START_SECONDS, f"{late}: see `{cluster.kubectl()} get events`")
+    wait_until(is_running, START_SECONDS, f"{late}: see `{cluster.kubectl} get events`")
 
 
 class Volume:

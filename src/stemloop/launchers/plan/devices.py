@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from stemloop.errors import InputError, unknown
 
 _BY_SIZE = {
+    10: "3080",
     11: "2080ti",
     12: "3060 3080ti 4070 4070super 4070ti 5070",
-    10: "3080",
     16: "t4 v100 a4000 4070tisuper 4080 4080super 5070ti 5080",
     24: "l4 a10 a10g a30 a5000 3090 3090ti 4090",
     32: "5090",

@@ -1,7 +1,9 @@
 """A model's sizes, from its config.json alone."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from stemloop.errors import InputError
@@ -110,8 +112,8 @@ def read_shape(folder: Path, name: str) -> ModelShape:
     if family == "gemma3":
         tower = outer.get("vision_config")
         tower = tower if isinstance(tower, dict) else {}
-        sizes = (size(key, default, tower) for key, default in _SIGLIP.items())
-        vision = _count_siglip_params(hidden, bool(tower.get("vision_use_head", True)), *sizes)
+        pooled = bool(tower.get("vision_use_head", True))
+        vision = _count_siglip_params(hidden, pooled, partial(size, within=tower))
     return ModelShape(
         family=family,
         layers=size("num_hidden_layers"),
@@ -133,22 +135,14 @@ def read_shape(folder: Path, name: str) -> ModelShape:
     )
 
 
-_SIGLIP = {
-    "hidden_size": 768,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 12,
-    "image_size": 224,
-    "patch_size": 16,
-}
-
-
-def _count_siglip_params(text_width: int, pooled: bool, *sizes: int) -> int:
+def _count_siglip_params(text_width: int, pooled: bool, size: Callable[[str, int], int]) -> int:
     """The parameters of Gemma 3's vision tower and projector, which are loaded with the rest."""
-    width, inner, layers, image, patch = sizes
+    width, inner = size("hidden_size", 768), size("intermediate_size", 3072)
+    image, patch = size("image_size", 224), size("patch_size", 16)
     block = 4 * width * width + 2 * width * inner + inner + 7 * width
     embeddings = (3 * patch * patch + 1 + (image // patch) ** 2) * width
     ends = (3 + text_width) * width + pooled * (block + width)
-    return embeddings + layers * (block + 2 * width) + ends
+    return embeddings + size("num_hidden_layers", 12) * (block + 2 * width) + ends
 
 
 def find_config_folder(model: str, registry: str | None, adapter: bool = True) -> Path | None:

@@ -20,12 +20,7 @@ from stemloop.launchers.plan.stages import Stage
 from stemloop.model.config import BackendConfig
 from stemloop.model.resolve import resolve_model
 from stemloop.options import PlanOptions
-from stemloop.recipes.loop_config import (
-    STAGES,
-    LoopConfig,
-    resolve_stage_options,
-    with_placeholders,
-)
+from stemloop.recipes import loop_config
 from stemloop.records import Json
 from stemloop.runs.registry import parse_reference
 from stemloop.serving.config import ServeConfig
@@ -34,6 +29,7 @@ from stemloop.train.config import GrpoConfig, SftConfig
 ASSUMED_TOKENS = 4096  # an episode's length, if nothing in the config limits it
 
 StageConfig = GrpoConfig | SftConfig | ServeConfig
+TRAINING_STAGES: dict[str, type[StageConfig]] = {"sft": SftConfig, "grpo": GrpoConfig}
 
 
 def plan(*, config: str | Path | None = None, **options: Unpack[PlanOptions]) -> Json:
@@ -51,7 +47,8 @@ def plan(*, config: str | Path | None = None, **options: Unpack[PlanOptions]) ->
     planner = _Planner(job, has_machines, gpu, may_download=True)
     stages = [_stage_to_json(stage) for stage in planner.stages(config, given)]
     fits = all(stage["fits"] for stage in stages)
-    return {"command": job.command, "fits": fits, "stages": stages, "notes": planner.unique_notes()}
+    notes = list(dict.fromkeys(planner.notes))
+    return {"command": job.command, "fits": fits, "stages": stages, "notes": notes}
 
 
 def check_layout(values: Json, job: LaunchConfig) -> list[str]:
@@ -63,7 +60,7 @@ def check_layout(values: Json, job: LaunchConfig) -> list[str]:
     for stage in planner.stages(None, values):
         if stage.shape and stage.device.cuda and stage.excess:
             planner.notes.append(f"{stage.name} may not fit GPUs of 80 GB: {stage.suggest_fix()}")
-    return planner.unique_notes()
+    return list(dict.fromkeys(planner.notes))
 
 
 @dataclass
@@ -75,9 +72,6 @@ class _Planner:
     gpu: str | float | None
     may_download: bool
     notes: list[str] = field(default_factory=list)
-
-    def unique_notes(self) -> list[str]:
-        return list(dict.fromkeys(self.notes))
 
     def stages(self, file: str | Path | None, options: Json) -> list[Stage]:
         found = []
@@ -96,14 +90,13 @@ class _Planner:
             case "sft":
                 return {"sft": load_config(SftConfig, file, options | {"out": ".", "data": "."})}
             case "loop":
-                loop = load_config(LoopConfig, file, options | {"out": "."})
+                loop = load_config(loop_config.LoopConfig, file, options | {"out": "."})
                 model = {"model": loop.model or "@".join(parse_reference(loop.name))}
-                each = (
-                    (name, validate(STAGES[name][0], with_placeholders(name, stage) | model, {}))
-                    for name, stage in resolve_stage_options(loop, file, {}).items()
-                    if name in ("sft", "grpo")
-                )
-                return {name: stage for name, stage in each if isinstance(stage, StageConfig)}
+                return {
+                    name: validate(kind, loop_config.with_placeholders(name, stage) | model, {})
+                    for name, stage in loop_config.resolve_stage_options(loop, file, {}).items()
+                    if (kind := TRAINING_STAGES.get(name))
+                }
         try:
             return {"grpo": load_config(GrpoConfig, file, options | {"out": "."})}
         except InputError as error:

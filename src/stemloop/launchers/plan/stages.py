@@ -27,10 +27,6 @@ class Role:
     parts: Parts
     limit: float
 
-    @property
-    def excess(self) -> float:
-        return max(sum(self.parts.values()) - self.limit, 0)
-
 
 @dataclass(frozen=True)
 class Stage:
@@ -102,7 +98,8 @@ class Stage:
 
     @property
     def excess(self) -> float:
-        return sum(role.excess for role in self.roles)
+        """The bytes that don't fit, summed over the roles."""
+        return sum(max(sum(role.parts.values()) - role.limit, 0) for role in self.roles)
 
     def suggest_fix(self) -> str:
         """Describe the settings, or the number of GPUs, with which the estimate would fit."""
@@ -153,12 +150,10 @@ class Stage:
         return changed.excess
 
     def _with_changes(self, changes: Json) -> "Stage":
-        options = {key: value for key, value in changes.items() if key != "rank"}
-        lora = self.lora
-        if lora and "rank" in changes:
-            lora = lora.model_copy(update={"rank": changes["rank"]})
-        backend = BackendConfig(**self.backend.model_dump() | options)
-        return replace(self, backend=backend, lora=lora)
+        options, lora = self.backend.model_dump() | changes, self.lora
+        if (rank := options.pop("rank", None)) and lora:
+            lora = lora.model_copy(update={"rank": rank})
+        return replace(self, backend=BackendConfig(**options), lora=lora)
 
 
 def _largest(*phases: Parts) -> Parts:

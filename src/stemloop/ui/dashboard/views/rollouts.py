@@ -7,7 +7,7 @@ from typing import Any
 
 import streamlit as st
 
-from stemloop.records import Json, Trace
+from stemloop.records import Trace
 from stemloop.rollout.metrics import mean
 from stemloop.ui.dashboard.reply_tree import build_tree
 from stemloop.ui.dashboard.templating import number, short, summarize, value_range
@@ -50,15 +50,14 @@ def draw(found: FolderIndex) -> None:
             steps = {step: f"{step}" for step in files}
             file = files[choose("Step", steps, f"step-{phase}-{name}", max(steps), arrows=True)]
         counts = read_object(run.path / "manifest.json").get("tasks") or {}
-        labels = load_labels(run.path, run.config, phase, _count_tasks(counts, run.config, phase))
+        used = [split for split in counts if split.startswith(phase) or run.config.get("holdout")]
+        labels = load_labels(run.path, run.config, phase, sum(counts[split] for split in used))
     elif kind == "eval":
         file, labels = Path(name, "traces.jsonl"), load_eval_labels(Path(name))
-    else:
-        with top[3]:
-            path = _choose_file(found)
-        if path is None:
-            return show("common.note", "Type the path of a JSONL file of conversations.")
+    elif path := _choose_file(found, top[3]):
         file = path
+    else:
+        return show("common.note", "Type the path of a JSONL file of conversations.")
     previous = stamp(file)
     st.session_state["ready"] = labels.ready or (lambda: stamp(file) != previous)
     page = _choose_page(file)
@@ -70,22 +69,12 @@ def draw(found: FolderIndex) -> None:
     _choose_task(page, labels, (runs[name].path, phase) if kind == "run" else None)
 
 
-def _count_tasks(counts: Json, config: Json, phase: str) -> int:
-    """The number of tasks that were generated for a phase."""
-    return sum(n for name, n in counts.items() if name.startswith(phase) or config.get("holdout"))
-
-
-def _choose_file(found: FolderIndex) -> Path | None:
+def _choose_file(found: FolderIndex, column: Any) -> Path | None:
     names = {found.name(path): path for path in found.traces}
     name = saved_choices().get("file", next(iter(names), None))
     options = list(dict.fromkeys([*names, *filter(None, [name])]))
-    st.selectbox(
-        "File: choose one, or type any path",
-        options,
-        index=None,
-        accept_new_options=True,
-        **remember("file", name),
-    )
+    label = "File: choose one, or type any path"
+    column.selectbox(label, options, index=None, accept_new_options=True, **remember("file", name))
     if not name:
         return None
     folder = found.root if found.root.is_dir() else found.root.parent
@@ -133,8 +122,8 @@ def _choose_task(page: Page, labels: Labels, run: tuple[Path, str] | None) -> No
         order = ORDERS[choose("Order tasks by", {name: name for name in ORDERS}, "order")]
     with left:
         lines = {group.key: _describe_group(group) for group in sorted(groups.values(), key=order)}
-        count = f"{len(groups):,} of {len(page.groups):,} match" if wanted != Filter() else ""
-        key = choose(f"Task ({count})" if count else "Task", lines, "task", arrows=True)
+        count = f" ({len(groups):,} of {len(page.groups):,} match)" if wanted != Filter() else ""
+        key = choose(f"Task{count}", lines, "task", arrows=True)
     scale = value_range(rollout.trace.reward for rollout in page.rollouts)
     _draw_group(groups[key], matches[key], found[key], scale, run)
     if labels.missing:

@@ -6,8 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -36,25 +35,18 @@ KINDS = {
     "model": ("load_model", "models"),
 }
 CPU_SIZE = "Standard_E8s_v3"
-SIZES = {  # by `job.machine` and number of GPUs
-    "a100": {
-        1: "NC24ads_A100_v4",
-        2: "NC48ads_A100_v4",
-        4: "NC96ads_A100_v4",
-        8: "ND96amsr_A100_v4",
-    },
-    "h100": {1: "NC40ads_H100_v5", 2: "NC80adis_H100_v5", 8: "ND96isr_H100_v5"},
-}
+# VM sizes, by their number of GPUs.
+A100 = {1: "NC24ads_A100_v4", 2: "NC48ads_A100_v4", 4: "NC96ads_A100_v4", 8: "ND96amsr_A100_v4"}
+H100 = {1: "NC40ads_H100_v5", 2: "NC80adis_H100_v5", 8: "ND96isr_H100_v5"}
 
 
 def choose_vm_size(job: LaunchConfig) -> str:
     """The VM size. For a100 or h100, that is the smallest with enough GPUs."""
-    if (sizes := SIZES.get(job.machine.lower())) is None:
+    if (sizes := {"a100": A100, "h100": H100}.get(job.machine.lower())) is None:
         return job.machine
     if job.gpus > max(sizes):
-        raise InputError(
-            f"no {job.machine} machine has {job.gpus} GPUs: use job.gpus=8 and job.nodes"
-        )
+        fix = "use job.gpus=8 and job.nodes"
+        raise InputError(f"no {job.machine} machine has {job.gpus} GPUs: {fix}")
     return f"Standard_{sizes[min(n for n in sizes if n >= job.gpus)]}" if job.gpus else CPU_SIZE
 
 
@@ -87,8 +79,7 @@ def lacks_identity(resource: Any, job: LaunchConfig) -> bool:
     return bool(job.identity and job.identity.lower() not in ids)
 
 
-@dataclass(frozen=True)
-class Asset:
+class Asset(NamedTuple):
     """An asset to register, and its `files`, which are uploaded to `prefix` in a datastore."""
 
     document: Json
@@ -113,9 +104,8 @@ def parse_workspace(workspace: str | None) -> tuple[str, ...]:
     if workspace and matches(resource_id, workspace):
         workspace = "/".join(workspace.split("/")[i] for i in (2, 4, 8))
     if not (match := matches(short, workspace or "")):
-        raise InputError(
-            "name the workspace: --set job.workspace=SUBSCRIPTION_ID/RESOURCE_GROUP/WORKSPACE"
-        )
+        form = "SUBSCRIPTION_ID/RESOURCE_GROUP/WORKSPACE"
+        raise InputError(f"name the workspace: --set job.workspace={form}")
     return match.groups()
 
 
@@ -138,7 +128,7 @@ def _storage_credential(secret: Callable[[], Any]) -> Any:
 
 class Workspace:
     def __init__(self, workspace: str | None, credential: str) -> None:
-        self.subscription, self.group, self.name = parts = parse_workspace(workspace)
+        _, self.group, self.name = parts = parse_workspace(workspace)
         self.credential = sign_in(credential)
         quiet = {"enable_telemetry": False, "show_progress": False}
         self.client = sdk("ai.ml").MLClient(self.credential, *parts, **quiet)
