@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
+from operator import eq
 from statistics import median_low
 from typing import NamedTuple
 
@@ -142,25 +143,22 @@ class CsvTable:
         delimiters = named[1] if named else ",;\t|"
         self.delimiter, self.header_at = _detect_layout(text[:200_000], delimiters)
         self.splitter = _Splitter(text, self.delimiter)
-        self.header: list[str] = []
 
     def __iter__(self) -> Iterator[Record]:
         top, found = self.splitter.split(self.header_at)
         if top.error:
             raise InputError(f"{self._where(top)}: {top.error}")
-        self.header = header = [normalize_name(cell) for cell in top.cells]
+        header = [normalize_name(cell) for cell in top.cells]
         if BAD_BYTE.search("".join(header)):
             raise InputError(f"{self._where(top)}: {NOT_UTF8}")
         if twice := [name for name in header if name and header.count(name) > 1]:
             raise InputError(f"{self._where(top)}: two columns are named {twice[0]!r}")
-        rows = [
-            r for r in found if r.error or (_num_filled(r.cells) and not self._is_header(r.cells))
-        ]
+        rows = [row for row in found if row.error or _holds_data(row.cells, header)]
         # Some programs end every row with a delimiter, and some leave out empty last cells.
         usual = median_low([len(row.cells) for row in rows if row.cells] or [0])
         for row in self.splitter.merge_misquoted(rows) if usual >= len(header) else rows:
             text = "\n".join(self.splitter.lines[row.start : row.end])
-            if error := row.error or self._row_error(row.cells, text, max(usual, len(header))):
+            if error := row.error or self._row_error(row.cells, text, len(header), usual):
                 yield broken_record(self._where(row), error, text)
                 continue
             pairs = zip(header, row.cells + [""] * len(header), strict=False)
@@ -171,18 +169,20 @@ class CsvTable:
     def _where(self, row: CsvRow) -> str:
         return f"{self.source}, line {row.start + 1}"
 
-    def _is_header(self, cells: list[str]) -> bool:
-        pairs = zip(map(normalize_name, cells), self.header, strict=True)
-        return len(cells) == len(self.header) and all(cell == name for cell, name in pairs)
-
-    def _row_error(self, cells: list[str], text: str, width: int) -> str:
-        headings = len(self.header)
+    def _row_error(self, cells: list[str], text: str, headings: int, usual: int) -> str:
+        width = max(usual, headings)
         if (len(cells) > width and cells[headings - 1].strip()) or _num_filled(cells[headings:]):
             return (
                 f"{len(cells)} cells under {headings} headings; "
                 f"put quotes around text that contains {self.delimiter!r}"
             )
         return NOT_UTF8 if not text.isascii() and BAD_BYTE.search(text) else ""
+
+
+def _holds_data(cells: list[str], header: list[str]) -> bool:
+    """False for a blank row, and for the header when it is repeated."""
+    is_header = len(cells) == len(header) and all(map(eq, map(normalize_name, cells), header))
+    return bool(_num_filled(cells)) and not is_header
 
 
 def _parse_cell(name: str, cell: str) -> str | None:

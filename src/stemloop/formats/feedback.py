@@ -12,7 +12,13 @@ from typing import Any
 from stemloop.chat.message_formats import as_text, first_value, has_role_and_body, parse_if_json
 from stemloop.chat.messages import clean_messages
 from stemloop.errors import Unreadable
-from stemloop.formats.parsed_chat import ParsedChat, message_meta, signature, spread_scores
+from stemloop.formats.parsed_chat import (
+    ParsedChat,
+    has_content,
+    message_meta,
+    signature,
+    spread_scores,
+)
 from stemloop.formats.scores import (
     CORRECTNESS_SCORES,
     as_feedback,
@@ -103,7 +109,7 @@ class Feedback:
         is_reply |= isinstance(value, dict) and keys == {"content"}
         raw = parsed if is_reply else {"content": as_text(value)}
         (message,) = clean_messages([raw | {"role": "assistant"}])
-        if not (message["content"].strip() or message.get("tool_calls")):
+        if not has_content(message):
             raise Unreadable("bad_message", "a correction needs content or tool_calls")
         self.correction = message
 

@@ -83,6 +83,10 @@ class Fields:
         return {k: value for k, value in self.raw.items() if normalize_name(k) not in self.used}
 
 
+def as_dict(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
 def _is_structured(value: Any) -> bool:
     """Whether it is an object, a list of objects, or text that starts like one."""
     if isinstance(value, list):

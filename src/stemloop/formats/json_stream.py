@@ -68,10 +68,10 @@ def read_json_records(source: str) -> Iterator[Record]:
 
 
 def read_json_batches(
-    stream: io.BufferedReader, name: str, limit: int | None = None
+    file: io.BufferedReader, name: str, limit: int | None = None
 ) -> Iterator[Batch]:
     """Read JSON or JSONL in batches. `limit` caps the characters of one record."""
-    with open_text(stream) as text, translate_read_errors(name):
+    with open_text(file) as text, translate_read_errors(name):
         yield from _Reader(text, name, limit or MAX_RECORD_CHARS).batches()
 
 

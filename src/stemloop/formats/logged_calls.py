@@ -26,9 +26,9 @@ from stemloop.formats.fields import (
     Fields,
 )
 from stemloop.formats.parsed_chat import ParsedChat
-from stemloop.formats.providers import parse_call
+from stemloop.formats.providers import parse_call, set_error
 from stemloop.formats.scores import is_user_rating, parse_number
-from stemloop.formats.streamed_responses import STREAM_STARTS
+from stemloop.formats.streamed_responses import SSE_STARTS
 from stemloop.formats.times import parse_time
 from stemloop.records import Json
 
@@ -62,17 +62,14 @@ def is_call(row: Fields) -> bool:
 def read_call(row: Fields) -> list[ParsedChat]:
     """Read a request and its response. Returns one chat for each choice."""
     request = _read_request(row, with_context=True)
-    if combined := _is_combined(row):
-        response, error = row.raw, row.get("error")
-    else:
-        response, error = _read_response(row)
+    combined = _is_combined(row)
+    response, error = (row.raw, row.get("error")) if combined else _read_response(row)
     chats = parse_call(request, response)
     row.used |= REQUEST_KEYS | ({*RESPONSE_KEYS, "instructions"} if combined else set())
     logged_id = row.get("response_id", "completion_id", "request_id")
     for index, chat in enumerate(chats):
         if error:
-            chat.status = "error"
-            chat.meta["error"] = error.get("message", error) if isinstance(error, dict) else error
+            set_error(chat, error)
         name = row.get("id") or next(iter(chat.responses), None) or logged_id
         chat.id = None if name is None else str(name).strip() + (f"/{index}" if index else "")
         chat.meta["format"] = "bedrock" if row.name("modelid") else _api_name(response)
@@ -194,9 +191,8 @@ def _read_response(row: Fields) -> tuple[Any, Any]:
 def _is_api_response(value: Any) -> bool:
     """Whether a value is a provider's response, as opposed to text that the model wrote."""
     if isinstance(value, str):
-        streamed = value.startswith(('data: {"', *(f"event: {name}" for name in STREAM_STARTS)))
         is_cut = is_truncated_json(value) and any(mark in value[:300] for mark in _RESPONSE_MARKERS)
-        return streamed or is_cut
+        return is_cut or value.startswith(SSE_STARTS)
     head = value[0] if isinstance(value, list) and value else value
     if not isinstance(head, dict):
         return False

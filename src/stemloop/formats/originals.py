@@ -106,7 +106,7 @@ def to_originals(value: T, task: Task) -> T:
     """Replace the task's surrogates with real values, in a text, JSON value, task or trace."""
     if not isinstance(task, _RedactedTask):
         return value
-    return cast(T, _translate(value, _translation(task.swaps)))
+    return cast(T, _translation(task.swaps).apply(value))
 
 
 def to_surrogates(value: T, task: Task) -> T:
@@ -114,27 +114,7 @@ def to_surrogates(value: T, task: Task) -> T:
     if not isinstance(task, _RedactedTask):
         return value
     swaps = tuple((kind, original, surrogate) for kind, surrogate, original in task.swaps)
-    return cast(T, _translate(value, _translation(swaps)))
-
-
-def _translate(value: Any, translation: "_Translation") -> Any:
-    def inner(item: Any) -> Any:
-        return _translate(item, translation)
-
-    if isinstance(value, str):
-        return translation.text(value)
-    if isinstance(value, dict):
-        return {inner(key): inner(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(inner, value))
-    if isinstance(value, Task):
-        parts: Json = {name: inner(getattr(value, name)) for name in ("messages", "tools", "info")}
-        return replace(value, **parts)
-    if isinstance(value, Trace):
-        return replace(value, messages=inner(value.messages), tools=inner(value.tools))
-    if type(value) is int and (digits := translation.text(str(value))).isdigit():
-        return int(digits)
-    return value
+    return cast(T, _translation(swaps).apply(value))
 
 
 class _Translation:
@@ -155,8 +135,19 @@ class _Translation:
         self.rules = [(kind, new) for _, kind, new in exact + loose]
         self.pattern = re.compile("|".join(f"({pattern})" for pattern, _, _ in exact + loose))
 
-    def text(self, text: str) -> str:
-        return self.pattern.sub(self._replacement, text)
+    def apply(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.pattern.sub(self._replacement, value)
+        if isinstance(value, dict):
+            return {self.apply(key): self.apply(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.apply, value))
+        if isinstance(value, Task | Trace):
+            names = vars(value).keys() & {"messages", "tools", "info"}
+            return replace(value, **{name: self.apply(getattr(value, name)) for name in names})
+        if type(value) is int and (digits := self.apply(str(value))).isdigit():
+            return int(digits)
+        return value
 
     def _replacement(self, match: re.Match[str]) -> str:
         kind, new = self.rules[(match.lastindex or 1) - 1]

@@ -55,6 +55,15 @@ def signature(message: Json) -> bytes:
     return result
 
 
+def has_content(reply: Json) -> bool:
+    return bool(reply["content"].strip() or reply.get("tool_calls"))
+
+
+def first_index(messages: list[Json], role: str) -> int:
+    """The index of the first message with this role or, if there is none, their number."""
+    return next((i for i, m in enumerate(messages) if m["role"] == role), len(messages))
+
+
 def merge_split_turns(chat: ParsedChat) -> None:
     """Merge an assistant message between a tool call and its result into the call's message."""
     messages = chat.messages
@@ -154,9 +163,8 @@ def _merge_meta(merged: Json, meta: Json) -> None:
         old = merged.get(key)
         if key == "usage" and isinstance(old, dict) and isinstance(value, dict):
             counts = {k: n for k, n in value.items() if isinstance(n, int)}
-            merged[key] = old | {
-                k: n + old[k] if type(old.get(k)) is int else n for k, n in counts.items()
-            }
+            sums = {k: n + old[k] for k, n in counts.items() if type(old.get(k)) is int}
+            merged[key] = old | counts | sums
         elif key == "comments" and isinstance(old, list) and isinstance(value, list):
             merged[key] = old + [comment for comment in value if comment not in old]
         elif old is None or (key == "model" and value):

@@ -16,6 +16,7 @@ from stemloop.chat.message_formats import (
 from stemloop.chat.tool_schemas import lowercase_types, parse_tools
 from stemloop.errors import Unreadable
 from stemloop.formats.feedback import feedback_from_fields
+from stemloop.formats.fields import as_dict
 from stemloop.formats.parsed_chat import ParsedChat, message_meta, signature
 from stemloop.formats.scores import parse_number
 from stemloop.formats.streamed_responses import join_stream
@@ -30,15 +31,9 @@ FAILED |= {"guardrail_intervened", "safety", "recitation", "prohibited_content",
 FAILED |= {"malformed_function_call"}
 FINISH_KEYS = ("finish_reason", "stop_reason", "finishReason", "stopReason", "done_reason")
 # Token counts as Gemini and Bedrock name them.
-USAGE = {
-    "prompt": ("promptTokenCount", "prompt_token_count", "inputTokens", "promptTokens"),
-    "completion": (
-        "candidatesTokenCount",
-        "candidates_token_count",
-        "outputTokens",
-        "completionTokens",
-    ),
-}
+PROMPT_USAGE = ("promptTokenCount", "prompt_token_count", "inputTokens", "promptTokens")
+REPLY_USAGE = ("candidatesTokenCount", "candidates_token_count", "outputTokens", "completionTokens")
+USAGE = {"prompt": PROMPT_USAGE, "completion": REPLY_USAGE}
 
 Choice = tuple[list[Any], Any]  # (a reply's raw messages, its finish reason)
 # Where SDKs and loggers nest a call's settings.
@@ -116,13 +111,9 @@ def _parse_prompt(body: Json, outer: Json) -> tuple[list[Json], list[Json]]:
 
 
 def _is_schema(raw: Any) -> bool:
-    content = raw.get("content") if isinstance(raw, dict) else None
-    return (
-        isinstance(content, dict)
-        and raw.get("role") == "tool"
-        and not raw.get("tool_call_id")
-        and ("function" in content or "input_schema" in content)
-    )
+    if not isinstance(raw, dict) or raw.get("role") != "tool" or raw.get("tool_call_id"):
+        return False
+    return not as_dict(raw.get("content")).keys().isdisjoint(("function", "input_schema"))
 
 
 def _parse_choices(answer: Any) -> list[Choice] | None:
@@ -198,17 +189,12 @@ def _weight(raw: Json) -> Json:
     return {"weight": 0} if len(raw) > 2 and feedback_from_fields(raw).masked else {}
 
 
-def _langchain_output(outer: Json) -> Json:
-    """LangChain keeps the provider's id, model and usage apart from its generations."""
-    found = first_value(outer, "llm_output", "llmOutput")
-    return found if isinstance(found, dict) else {}
-
-
 def _read_metadata(chat: ParsedChat, body: Json, outer: Json) -> None:
     """Copy the model, usage, ids, time and error of a call onto its chat."""
     if not outer and len(body) == 1:  # only messages, as in most spans
         return
-    outer = _langchain_output(outer) | outer
+    # LangChain keeps the provider's id, model and usage apart from its generations.
+    outer = as_dict(first_value(outer, "llm_output", "llmOutput")) | outer
     model = first_value(outer, "model", "modelVersion", "model_version", "model_name")
     if model := model or body.get("model"):
         chat.meta["model"] = model
@@ -216,8 +202,7 @@ def _read_metadata(chat: ParsedChat, body: Json, outer: Json) -> None:
     if usage := parse_usage(counts):
         chat.meta["usage"] = usage
     if error := outer.get("error"):
-        chat.status = "error"
-        chat.meta["error"] = error.get("message", error) if isinstance(error, dict) else error
+        set_error(chat, error)
     if isinstance(name := first_value(outer, "id", "responseId", "response_id"), str):
         chat.responses = [name]
     if chat.replies:
@@ -231,6 +216,11 @@ def _read_metadata(chat: ParsedChat, body: Json, outer: Json) -> None:
     chat.user = first_value(body, "user", "user_id", "safety_identifier")
     thread = body.get("conversation") or outer.get("conversation")
     chat.thread = thread.get("id") if isinstance(thread, dict) else thread
+
+
+def set_error(chat: ParsedChat, error: Any) -> None:
+    chat.status = "error"
+    chat.meta["error"] = error.get("message", error) if isinstance(error, dict) else error
 
 
 def parse_usage(raw: Any, prefix: str = "") -> Json:

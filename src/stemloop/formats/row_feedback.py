@@ -66,8 +66,7 @@ def _rate_chat(chat: ParsedChat, feedback: Feedback) -> None:
     if feedback.info:
         chat.meta.setdefault("info", feedback.info)
     replies = chat.replies
-    per_reply = replace(feedback, scores={}, comments=[], info={})
-    attach_feedback(chat, replies, per_reply)
+    attach_feedback(chat, replies, replace(feedback, scores={}, comments=[], info={}))
     if chat.scores and any("scores" in reply.get("meta", ()) for reply in replies):
         spread_scores(chat)
 

@@ -85,10 +85,7 @@ def _xlam_tool(tool: Json) -> Json:
 
 
 # The first that matches is used.
-ROW_FORMATS = [
-    RowFormat(_is_bedrock, _convert_bedrock),
-    RowFormat(_is_xlam, _convert_xlam),
-]
+ROW_FORMATS = [RowFormat(_is_bedrock, _convert_bedrock), RowFormat(_is_xlam, _convert_xlam)]
 
 
 def find_row_format(row: Fields) -> RowFormat | None:
@@ -129,7 +126,7 @@ def _side_messages(value: Any) -> list[Json]:
     return clean_messages(raws if is_chat else [{"role": "assistant", "content": as_text(value)}])
 
 
-def parse_hermes_tags(messages: list[Json], tools: list[Json]) -> list[Json]:
+def _parse_hermes_tags(messages: list[Json], tools: list[Json]) -> list[Json]:
     """Turn <tool_call> and <tool_response> text into messages. The chat template adds its own."""
     if not any("<tool_" in message["content"] for message in messages):
         return messages
@@ -157,14 +154,14 @@ def _tagged_results(message: Json) -> list[str]:
     return found if at == len(text) else []
 
 
-def without_tool_listing(row: Fields, messages: list[Json], tools: list[Json]) -> list[Json]:
-    """Drop a system message that only lists the tools, since the chat template lists them."""
+def convert_tool_markup(row: Fields, messages: list[Json], tools: list[Json]) -> list[Json]:
+    """Drop a system message that only lists tools, as the chat template does, and parse tags."""
     if tools and len(messages) > 1 and messages[0]["role"] == "system":
         text = messages[0]["content"]
         is_toucan = row.name("available_tools") and text.lstrip().startswith(TOOL_LISTINGS)
         if is_toucan or HERMES_LISTING.match(text):
-            return messages[1:]
-    return messages
+            messages = messages[1:]
+    return _parse_hermes_tags(messages, tools)
 
 
 def refuse_media(row: Fields, messages: list[Json], answered: bool) -> None:

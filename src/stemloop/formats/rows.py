@@ -30,7 +30,14 @@ from stemloop.formats.fields import (
     normalize_name,
 )
 from stemloop.formats.logged_calls import is_api_log, is_call, read_call, read_prompt
-from stemloop.formats.parsed_chat import PARSE_ERRORS, ParsedChat, count_system, message_meta
+from stemloop.formats.parsed_chat import (
+    PARSE_ERRORS,
+    ParsedChat,
+    count_system,
+    first_index,
+    has_content,
+    message_meta,
+)
 from stemloop.formats.providers import parse_usage, status_from_finish
 from stemloop.formats.row_feedback import keep_last_reply, rate_call, rate_conversation, rate_trace
 from stemloop.formats.scores import compact_name, parse_number
@@ -85,7 +92,7 @@ def read_task_prompt(raw: Json) -> tuple[list[Json], list[Json]]:
         tools = parse_tools(row.get(*TOOL_FIELDS))
         if row.name(*CHAT_FIELDS):
             messages = parse_messages(decode_messages(row.get(*CHAT_FIELDS)), None)
-            messages = _convert_tool_markup(row, messages, tools)
+            messages = row_formats.convert_tool_markup(row, messages, tools)
             messages = with_system(messages, row.get(*SYSTEM_FIELDS))
         else:
             # If the row has a label, `input` and `context` may be meant only for the rewards.
@@ -164,14 +171,14 @@ def _read_conversation(row: Fields, keep_unknown: bool, is_trace: bool) -> Parse
     def build(raws: list[Json]) -> ParsedChat:
         prompt = _read_messages(raws[:cut], keep_unknown, is_trace) if cut else []
         rest = _read_messages(raws[cut:], keep_unknown, is_trace)
-        messages = prompt + rest if is_trace else _convert_tool_markup(row, rest, tools)
+        messages = prompt + rest if is_trace else row_formats.convert_tool_markup(row, rest, tools)
         full = with_system(messages, row.take(*SYSTEM_FIELDS)) if messages else []
-        replies = (i for i, message in enumerate(full) if message["role"] == "assistant")
-        begins = len(prompt) + len(full) - len(messages) if cut else next(replies, len(full))
+        begins = len(prompt) + len(full) - len(messages) if cut else first_index(full, "assistant")
         chat = ParsedChat(full, begins, tools, whole=not is_trace or row.get("task_id") is not None)
         _read_metadata(chat, row)
         (rate_trace if is_trace else rate_conversation)(chat, row)
-        chat.meta.setdefault("format", "stemloop" if is_trace else _format_name(raws))
+        layout = "sharegpt" if raws and "from" in raws[0] else "chat"
+        chat.meta.setdefault("format", "stemloop" if is_trace else layout)
         return chat
 
     cut = int(start)
@@ -183,10 +190,6 @@ def _read_conversation(row: Fields, keep_unknown: bool, is_trace: bool) -> Parse
         broken = BrokenCall(error.reason, str(error))
         broken.before = build(raws[: next(i for i, m in enumerate(raws) if _is_broken(m))])
         raise broken from error
-
-
-def _format_name(raws: list[Json]) -> str:
-    return "sharegpt" if raws and "from" in raws[0] else "chat"
 
 
 def _is_broken(raw: Json) -> bool:
@@ -220,11 +223,6 @@ def _read_messages(raws: list[Json], keep_unknown: bool, is_trace: bool) -> list
     return messages
 
 
-def _convert_tool_markup(row: Fields, messages: list[Json], tools: list[Json]) -> list[Json]:
-    messages = row_formats.without_tool_listing(row, messages, tools)
-    return row_formats.parse_hermes_tags(messages, tools)
-
-
 def _read_metadata(chat: ParsedChat, row: Fields) -> None:
     """Read the row's id, meta, status, time and other fields, but not its feedback."""
     if chat.id is None and (name := row.take("id")) is not None:
@@ -252,12 +250,9 @@ def _read_metadata(chat: ParsedChat, row: Fields) -> None:
     if "trace_format" in row.used:
         return
     extra = row.get("metadata")
-    logged = {
-        "session": (isinstance(extra, dict) and first_value(extra, *SESSION_FIELDS))
-        or row.get(*SESSION_FIELDS),
-        "model": row.get("model"),
-        "usage": parse_usage(row.get("usage")),
-    }
+    session = isinstance(extra, dict) and first_value(extra, *SESSION_FIELDS)
+    logged = {"session": session or row.get(*SESSION_FIELDS), "model": row.get("model")}
+    logged["usage"] = parse_usage(row.get("usage"))
     chat.meta = {key: value for key, value in logged.items() if value} | chat.meta
 
 
@@ -267,11 +262,11 @@ def check_learnable(chat: ParsedChat) -> None:
     if chat.status == "error":
         return
     messages = chat.messages
-    first_user = next((i for i, message in enumerate(messages) if message["role"] == "user"), None)
-    if first_user is None:
+    if (first_user := first_index(messages, "user")) == len(messages):
         raise Unreadable("no_prompt", "it has no message from a user")
     replies = (m for m in messages[max(first_user, chat.start) :] if m["role"] == "assistant")
-    if chat.status == "ok" and not any(map(_has_content, replies)):
+    usable = (has_content(reply) or "correction" in reply.get("meta", ()) for reply in replies)
+    if chat.status == "ok" and not any(usable):
         raise Unreadable("no_reply", "it has no reply from the model, or only an empty one")
 
 
@@ -280,8 +275,3 @@ def check_history(chat: ParsedChat) -> None:
     messages, head = chat.messages, count_system(chat.messages)
     if chat.previous or (head < len(messages) and messages[head]["role"] == "tool"):
         raise Unreadable("no_history", "it continues a conversation whose start was not logged")
-
-
-def _has_content(reply: Json) -> bool:
-    has_correction = "correction" in reply.get("meta", ())
-    return bool(reply["content"].strip()) or "tool_calls" in reply or has_correction

@@ -9,7 +9,7 @@ from stemloop.chat.messages import strip_metadata
 from stemloop.errors import InputError
 from stemloop.formats.feedback import attach_feedback, feedback_from_reply
 from stemloop.formats.fields import OUTPUT_FIELDS, Fields
-from stemloop.formats.parsed_chat import ParsedChat, signature
+from stemloop.formats.parsed_chat import ParsedChat, first_index, has_content, signature
 from stemloop.formats.readers import Row, read_rows
 from stemloop.formats.rows import check_history, read_row
 from stemloop.formats.verdicts import (
@@ -103,17 +103,14 @@ def _reply_verdicts(
 ) -> dict[int, Verdict]:
     """The verdicts on the non-empty replies that follow a user's message, by index."""
     messages = chat.messages
-    first_user = next((i for i, m in enumerate(messages) if m["role"] == "user"), len(messages))
-    start = max(first_user, chat.start)
+    start, scores = max(first_index(messages, "user"), chat.start), chat.scores
     if by_ratings and not chat.meta.get("curated"):
         check_ratings(chat, min_scores)
-        verdicts = reply_verdicts(
-            messages, start, chat.scores, min_scores, chat.passed, chat.status
-        )
+        verdicts = reply_verdicts(messages, start, scores, min_scores, chat.passed, chat.status)
     else:
         bare = [{"role": m["role"], "weight": m.get("weight")} for m in messages]
         verdicts = reply_verdicts(bare, start, {}, {}, status=chat.status)
-    verdicts = {i: v for i, v in verdicts.items() if not v.learnable or _has_content(chat, i)}
+    verdicts = {i: v for i, v in verdicts.items() if not v.learnable or has_content(messages[i])}
     if not verdicts and chat.status == "ok":
         raise ValueError(_explain_no_reply(row))
     # In Stemloop's own traces an empty message is real, and not a misspelt key.
@@ -121,10 +118,6 @@ def _reply_verdicts(
     if verdicts and not has_text and not row.has("trace_format"):
         raise ValueError("the user's message is empty; its text belongs in content")
     return verdicts or {len(messages): Verdict("bad", "error")}
-
-
-def _has_content(chat: ParsedChat, index: int) -> bool:
-    return bool(chat.messages[index]["content"].strip() or chat.messages[index].get("tool_calls"))
 
 
 def _explain_no_reply(row: Row) -> str:
@@ -184,8 +177,7 @@ def _merge_turns(rows: Sequence[Task]) -> list[Task]:
             prefixes.append(digest.digest())
         trained, candidates = row.info["trained"], longer[prefixes[-1]]
         disjoint = (c for c in reversed(candidates) if set(trained).isdisjoint(c.info["trained"]))
-        target = next(disjoint, None)
-        if target:
+        if target := next(disjoint, None):
             target.info["trained"] = sorted(target.info["trained"] + trained)
             candidates.remove(target)
             continue

@@ -7,6 +7,8 @@ from stemloop.errors import Unreadable
 from stemloop.records import Json
 
 STREAM_STARTS = ("chat.completion.chunk", "message_start", "response.created")
+# How a stream begins if it was logged as the raw text of server-sent events.
+SSE_STARTS = ('data: {"', *(f"event: {name}" for name in STREAM_STARTS))
 _RESPONSE_ENDS = ("response.completed", "response.incomplete", "response.failed")
 _TEXT_FIELDS = ("content", "refusal", "reasoning_content", "reasoning")
 _DELTAS = {"text": "text", "thinking": "thinking", "partial_json": "input"}
@@ -31,8 +33,7 @@ def join_stream(answer: Any) -> Any:
             return _join_gemini(answer)
         if "messageStart" in head:  # Bedrock's ConverseStream
             kind = "message_start"
-    starts = ('data: {"', *(f"event: {name}" for name in STREAM_STARTS))
-    is_text = isinstance(head, str) and head.startswith(starts)
+    is_text = isinstance(head, str) and head.startswith(SSE_STARTS)
     # A logger may have joined the stream already, but still call the result a chunk.
     is_chunk = head is answer and kind == STREAM_STARTS[0]
     is_whole = is_chunk and "message" in (head["choices"] or [{}])[0]

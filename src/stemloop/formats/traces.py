@@ -12,6 +12,7 @@ from typing import Any
 from stemloop.chat.message_formats import parse_if_json, parse_messages
 from stemloop.chat.messages import to_openai_message
 from stemloop.errors import Unreadable, version_problem
+from stemloop.formats.fields import as_dict
 from stemloop.formats.parsed_chat import ParsedChat
 from stemloop.formats.readers import Row
 from stemloop.formats.scores import parse_number
@@ -23,16 +24,18 @@ META_TYPES: Json = dict.fromkeys(("scores", "highest", "info", "correction", "re
 META_TYPES |= dict.fromkeys(("comments", "unread"), list)
 
 
-def _format_problem(given: object) -> str | None:
-    found = str(TRACE_FORMAT if given is None else given).removesuffix(".0")  # text in a table
+def check_trace_version(given: Any) -> None:
+    if given == TRACE_FORMAT:
+        return
+    found = str(given).removesuffix(".0")  # text in a table
     version = int(found) if re.fullmatch("[1-9][0-9]*", found) else found
-    fault = version_problem(version, TRACE_FORMAT)
-    return fault and f"this trace {fault}"
+    if fault := version_problem(version, TRACE_FORMAT):
+        is_newer = (parse_number(given) or 0) > TRACE_FORMAT
+        raise Unreadable("newer_format" if is_newer else "malformed", f"this trace {fault}")
 
 
 def check_trace_format(row: Row) -> None:
-    if fault := _format_problem(row.get("trace_format") or None):
-        raise ValueError(fault)
+    check_trace_version(row.get("trace_format") or TRACE_FORMAT)
 
 
 def trace_to_row(trace: Trace) -> Json:
@@ -70,8 +73,7 @@ def chat_to_row(chat: ParsedChat) -> Json:
 
 def chat_to_trace(chat: ParsedChat) -> Trace:
     scores, meta = summarize_replies(chat)
-    names = ("task_id", "group_id", "cluster")
-    given = (chat.fields.get(name) for name in names)
+    given = map(chat.fields.get, ("task_id", "group_id", "cluster"))
     task, group, cluster = (None if value is None else str(value) for value in given)
     return Trace(
         chat.messages,
@@ -100,17 +102,11 @@ def summarize_replies(chat: ParsedChat) -> tuple[Json, Json]:
                 scores[name] = min(old, value)
                 highest[name] = max(old, value, highest.get(name, value))
         if labels := {k: v for k, v in turn.get("info", {}).items() if k not in chat.fields}:
-            meta["info"] = _as_dict(meta.get("info")) | labels
+            meta["info"] = as_dict(meta.get("info")) | labels
         old = meta.get("comments", [])
         if new := [text for text in turn.get("comments", ()) if text not in old]:
             meta["comments"] = old + new
     return scores, meta | {"highest": highest} if highest else meta
-
-
-def check_trace_version(given: Any) -> None:
-    if given != TRACE_FORMAT and (fault := _format_problem(given)):
-        is_newer = (parse_number(given) or 0) > TRACE_FORMAT
-        raise Unreadable("newer_format" if is_newer else "malformed", fault)
 
 
 def parse_reply_meta(given: Any) -> Json:
@@ -143,7 +139,7 @@ def restore_chat(chat: ParsedChat, scores: Any) -> Json:
             chat.scores.setdefault("reward", reward)
     if turns := chat.reply_metas:
         _remove_summary(chat, turns)
-    info = _as_dict(chat.meta.get("info"))
+    info = as_dict(chat.meta.get("info"))
     if "correction" in info and all(m["role"] != "user" for m in chat.messages[chat.start :]):
         return {"correction": info["correction"]}
     return {}
@@ -155,14 +151,10 @@ def _remove_summary(chat: ParsedChat, turns: list[Json]) -> None:
     comments = [text for turn in turns for text in turn.get("comments", ())]
     chat.scores = {name: value for name, value in chat.scores.items() if name not in scored}
     chat.fields = {name: value for name, value in chat.fields.items() if name not in labelled}
-    if labelled and (info := _as_dict(chat.meta.pop("info", None))).keys() - labelled:
+    if labelled and (info := as_dict(chat.meta.pop("info", None))).keys() - labelled:
         chat.meta["info"] = {name: value for name, value in info.items() if name not in labelled}
     if comments and (others := [c for c in chat.meta.pop("comments", ()) if c not in comments]):
         chat.meta["comments"] = others
-
-
-def _as_dict(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}
 
 
 def _parse_scores(given: Any) -> Json:

@@ -1,6 +1,6 @@
 """Deciding from feedback which replies may be learned, and making conversations of corrections."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -43,9 +43,7 @@ class Verdict:
 APPROVED, UNRATED = Verdict("approved"), Verdict("unrated")
 
 
-def _replies_backward(
-    messages: Sequence[Json], start: int
-) -> Iterator[tuple[int, Json, Json, int]]:
+def _replies_backward(messages: list[Json], start: int) -> Iterator[tuple[int, Json, Json, int]]:
     """Each reply's index and meta, then the meta and index of its request's final answer."""
     answer: Json | None = None
     for index in range(len(messages) - 1, start - 1, -1):
@@ -59,7 +57,7 @@ def _replies_backward(
 
 
 def reply_verdicts(
-    messages: Sequence[Json],
+    messages: list[Json],
     start: int,
     scores: Scores,
     min_scores: MinScores,
@@ -129,7 +127,7 @@ def _score_verdict(scores: Scores, min_scores: MinScores, passed: bool | None) -
     return APPROVED if approved else UNRATED
 
 
-def replies_without_own_rating(messages: Sequence[Json], start: int) -> set[int]:
+def replies_without_own_rating(messages: list[Json], start: int) -> set[int]:
     """The replies to earlier requests whose only rating is that of the whole conversation."""
     replies = list(_replies_backward(messages, start))
     return {
@@ -194,21 +192,18 @@ def corrected_chats(chat: ParsedChat) -> Iterator[ParsedChat]:
         is_last = wrong is chat.replies[-1]  # the row's own labels are about its last request
         if not is_last:
             kept.pop("info", None)
+        history = map(strip_metadata, chat.messages[:index])
+        fields = {k: v for k, v in chat.fields.items() if is_last or k in DATASET_FIELDS}
         yield replace(
             chat,
-            messages=[
-                *map(strip_metadata, chat.messages[:index]),
-                known["correction"] | {"meta": meta},
-            ],
+            messages=[*history, known["correction"] | {"meta": meta}],
             start=index,
             id=name and f"{name}/corrected",
             status="ok",
             scores={},
             passed=True,
             meta=kept | {"corrects": chat.id},
-            fields=_without_ratings(
-                {k: v for k, v in chat.fields.items() if is_last or k in DATASET_FIELDS}
-            ),
+            fields=_without_ratings(fields),
         )
 
 

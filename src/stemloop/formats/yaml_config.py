@@ -12,8 +12,6 @@ from stemloop.formats.readers import read_text
 from stemloop.records import Json
 
 MAX_CONFIG_BYTES = 2**20
-
-
 MAX_CONFIG_VALUES = 10_000
 
 

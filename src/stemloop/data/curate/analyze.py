@@ -83,14 +83,7 @@ class Analyzer:
         compared = [one.conversation() for one in fingerprints]
         rows = np.zeros(len(chats), features.ROW_FEATURES)
         rows[asking] = [
-            (
-                0,
-                0,
-                0,
-                *keys[:2],
-                *_group_keys(raw[i], names[i], one, keys),
-                *self._evidence(chats[i]),
-            )
+            (0, 0, 0, *_key_columns(raw[i], names[i], one, keys), *self._evidence(chats[i]))
             for i, one, keys in zip(asking, fingerprints, compared, strict=True)
         ]
         rows["fault"] = [features.CODES[chat.reason] for chat in chats]
@@ -174,7 +167,8 @@ class Analyzer:
         tasks, approved = ChatTasks(fingerprints.chat, self.config.follow_ups), set(chat.approved)
         indices = chat.replies + [chat.prompt_end] * (chat.prompt_end == end)
         no_task = _task_exclusions(chat, tasks, indices, fingerprints.sizes)
-        shared, turns = _without_own_rating(chat), []
+        is_rated, turns = chat.scores or chat.passed is not None, []
+        shared = replies_without_own_rating(chat.messages, chat.first_reply) if is_rated else ()
         withholds = bool(chat.replies) and chat.messages[chat.replies[-1]].get("weight") == 0
         for at in indices:
             meta, labels = fingerprints.chat.meta_at(at), tasks.labels(at)
@@ -199,14 +193,20 @@ def _names(raw: Chat, chat: Chat) -> features.RowNames:
     return features.RowNames(chat.where.rpartition(", ")[2], chat.name, cluster)
 
 
-def _ids(chat: Chat, fingerprints: Fingerprints, content: int) -> TableRow:
-    """The "id" and "call" columns. A correction that curate made is replaced with its source."""
+def _key_columns(
+    chat: Chat, names: features.RowNames, fingerprints: Fingerprints, keys: DuplicateKeys
+) -> TableRow:
+    """The columns from "content" to "named"."""
+    ids = 0, 0  # a correction that curate made is replaced with its source
     call = (chat.replies and chat.meta_at(chat.replies[-1]).get("id")) or chat.id
-    if chat.rows_back or not call:
-        return 0, 0
-    # A later version of a correction has the same history, but another reply.
-    same = fingerprints.prefixes[-2] if chat.is_correction else content
-    return value_hash([call, same]), value_hash(call)
+    if call and not chat.rows_back:
+        # A later version of a correction has the same history, but another reply.
+        same = fingerprints.prefixes[-2] if chat.is_correction else keys.content
+        ids = value_hash([call, same]), value_hash(call)
+    groups = (chat.cluster, chat.task_id, chat.meta.get("session"))
+    hashes = [value_hash(name) if name else 0 for name in groups]
+    split_hash = stable_digest(names.cluster or b" ".join(fingerprints.topic).decode())
+    return *keys[:2], *ids, *hashes, int.from_bytes(split_hash), bool(names.cluster)
 
 
 def _is_correction_update(chat: Chat) -> bool:
@@ -216,22 +216,6 @@ def _is_correction_update(chat: Chat) -> bool:
         "correction" in meta or (served and "correct" in meta.get("scores", ()))
         for meta in chat.message_metas
     )
-
-
-def _without_own_rating(chat: Chat) -> set[int]:
-    is_rated = chat.scores or chat.passed is not None
-    return replies_without_own_rating(chat.messages, chat.first_reply) if is_rated else set()
-
-
-def _group_keys(
-    chat: Chat, names: features.RowNames, fingerprints: Fingerprints, keys: DuplicateKeys
-) -> TableRow:
-    """The columns from "id" to "named"."""
-    groups = (chat.cluster, chat.task_id, chat.meta.get("session"))
-    name = names.cluster or b" ".join(fingerprints.topic).decode()
-    split_hash = int.from_bytes(stable_digest(name))
-    hashes = [value_hash(name) if name else 0 for name in groups]
-    return *_ids(chat, fingerprints, keys.content), *hashes, split_hash, bool(names.cluster)
 
 
 def _task_exclusions(

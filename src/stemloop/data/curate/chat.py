@@ -16,10 +16,9 @@ from stemloop.formats.fields import (
 )
 from stemloop.formats.json_stream import Record
 from stemloop.formats.originals import Swap
-from stemloop.formats.parsed_chat import DATASET_FIELDS, ParsedChat, message_meta
+from stemloop.formats.parsed_chat import DATASET_FIELDS, ParsedChat, first_index, message_meta
 from stemloop.formats.rows import BrokenCall, check_history, read_feedback_record, read_row
 from stemloop.formats.scores import parse_number
-from stemloop.formats.traces import trace_to_row
 from stemloop.records import Json
 
 Fault = tuple[str, str]  # a reason and its detail
@@ -91,10 +90,7 @@ class Chat:
 
     @property
     def first_reply(self) -> int:
-        if self.start:
-            return self.start
-        replies = (i for i, message in enumerate(self.messages) if message["role"] == "assistant")
-        return next(replies, len(self.messages))
+        return self.start or first_index(self.messages, "assistant")
 
     @property
     def may_use_tools(self) -> bool:
@@ -155,9 +151,8 @@ def read_chats(record: Record, min_scores: verdicts.MinScores | None = None) -> 
         choices, broken = _parse_row(row)
     except ValueError as error:
         if min_scores is not None and _is_feedback(row):
-            raise InputError(
-                f"{where} is feedback on another row; first join them with stemloop ingest"
-            ) from None
+            advice = "first join them with stemloop ingest"
+            raise InputError(f"{where} is feedback on another row; {advice}") from None
         return [Chat(where, raw=row, reason="unreadable", detail=str(error))]
     chats = []
     for parsed in choices:
@@ -217,7 +212,10 @@ def _from_parsed(where: str, parsed: ParsedChat) -> Chat:
     chat.scores, chat.passed = parsed.scores, parsed.passed
     chat.reward = parse_number(fields.get("reward"))
     chat.extra = {key: value for key, value in fields.items() if key not in STANDARD_FIELDS}
-    chat.cluster = _clean_id(fields.get("cluster")) or _scenario(chat)
+    chat.cluster = _clean_id(fields.get("cluster"))
+    if not chat.cluster:
+        labels = chat.info | chat.labels(len(chat.messages) - 1)
+        chat.cluster = scenario_cluster(with_metadata(labels))
     return chat
 
 
@@ -241,7 +239,9 @@ def correction_chats(chat: Chat) -> list[Chat]:
 
 def curated_row(chat: Chat) -> Json:
     """The output row. It has no `turns`, since token ids would reveal what was redacted."""
-    return {"id": chat.id} | trace_to_row(traces.chat_to_trace(_to_parsed(chat))) | chat.extra
+    return (
+        {"id": chat.id} | traces.trace_to_row(traces.chat_to_trace(_to_parsed(chat))) | chat.extra
+    )
 
 
 def looks_like_spans(chat: Chat) -> bool:
@@ -254,10 +254,6 @@ def looks_like_spans(chat: Chat) -> bool:
 
 def _clean_id(value: Any) -> str | None:
     return None if value is None else str(value).strip() or None
-
-
-def _scenario(chat: Chat) -> str | None:
-    return scenario_cluster(with_metadata(chat.info | chat.labels(len(chat.messages) - 1)))
 
 
 def with_metadata(info: Json) -> Json:

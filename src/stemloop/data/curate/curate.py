@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from stemloop.data.curate.chat import Chat
 from stemloop.data.curate.config import CurateConfig
 from stemloop.data.curate.decontaminate import EvalSets, read_eval_set
 from stemloop.data.curate.features import FeatureStore
-from stemloop.data.curate.graders import EnvGrader, judge_rows, make_judge
+from stemloop.data.curate.graders import EnvGrader, judge_rows
 from stemloop.data.curate.pii.presidio import Presidio
 from stemloop.data.curate.pii.public import contact_values
 from stemloop.data.curate.pii.redact import RedactionRules
@@ -23,9 +22,10 @@ from stemloop.data.curate.read_input import read_input
 from stemloop.data.curate.select_rows import RowSelection
 from stemloop.data.curate.select_tasks import TaskSelection
 from stemloop.data.curate.split import Split
-from stemloop.data.curate.spool import Spool, open_spool, pack_chat
+from stemloop.data.curate.spool import Spool, open_spool
 from stemloop.data.curate.write_output import build_report, is_curated, move_originals, write_rows
 from stemloop.env_options import object_label
+from stemloop.envs.judge import Judge
 from stemloop.envs.loading import load_env
 from stemloop.errors import InputError
 from stemloop.formats import originals
@@ -69,7 +69,8 @@ def curate(
         if settings.env or settings.rewards or settings.data or settings.env_args:
             scorer = Scorer(load_env(settings, env_object), settings)
             grader = EnvGrader(stack.enter_context(scorer))
-        judge = make_judge(settings.judge)
+        judge_options = settings.judge.model_dump(exclude={"min_score"})
+        judge = Judge(**judge_options) if settings.judge.rubric else None
         contact_values(settings.public or ())  # only to validate them
         presidio = Presidio(settings.presidio) if settings.presidio else None
         eval_chats = [chat for file in settings.exclude for chat in read_eval_set(file)]
@@ -84,7 +85,12 @@ def curate(
 
             # Pass 2: check, redact and fingerprint each row.
             features = FeatureStore(lambda: stack.enter_context(open_spool(scratch)))
-            _analyze(spool, analyzer, grader, workers, features, progress)
+            progress("checking")
+            batches = grader.grade(map(analyzer.load, spool)) if grader else spool
+            for done, batch in enumerate(workers.map(analyzer, batches), 1):
+                features.add(batch)
+                count = features.starts[-1]
+                progress(f"step 2 of 3: checked {count:,} traces, {done / len(spool):.0%}")
 
         # From the features alone, select rows, split them, and select tasks.
         progress("choosing and splitting")
@@ -139,25 +145,6 @@ def _sha256(source: str, spool: Spool) -> str:
     for batch in spool:
         digest.update(batch)
     return digest.hexdigest()
-
-
-def _analyze(
-    spool: Spool,
-    analyzer: Analyzer,
-    grader: EnvGrader | None,
-    workers: ProcessPool,
-    features: FeatureStore,
-    progress: Callable[[str], None],
-) -> None:
-    progress("checking")
-    batches: Iterable[bytes] = spool
-    if grader:  # the user's code stays in this process
-        batches = (b"".join(map(pack_chat, grader(analyzer.load(batch)))) for batch in spool)
-    for done, batch_features in enumerate(workers.map(analyzer, batches), 1):
-        features.add(batch_features)
-        progress(f"step 2 of 3: checked {features.starts[-1]:,} traces, {done / len(spool):.0%}")
-    if grader:
-        grader.check()
 
 
 def _warn(report: Json, config: CurateConfig) -> None:

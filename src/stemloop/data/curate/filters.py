@@ -14,6 +14,7 @@ from stemloop.data.curate.chat import Chat, Fault
 from stemloop.data.curate.config import CurateConfig
 from stemloop.data.curate.tasks import find_labels
 from stemloop.data.curate.text_cache import cache_last
+from stemloop.formats.parsed_chat import first_index
 from stemloop.formats.providers import reply_constraints
 from stemloop.formats.verdicts import MinScores, Verdict, reply_verdicts
 from stemloop.records import Json
@@ -45,7 +46,7 @@ def check_structure(chat: Chat, prefixes: tuple[int, int]) -> None:
         chat.start = chat.first_real = chat.prompt_end
     if _find_unpaired(messages, chat.first_reply, chat.first_real):
         chat.start = chat.first_real  # few-shot calls, which have no results, are not to be learned
-    first = max(chat.first_reply, next(i for i, m in enumerate(messages) if m["role"] == "user"))
+    first = max(chat.first_reply, first_index(messages, "user"))
     chat.replies, chat.masks = [i for i in ends[:-1] if i >= first], [""] * len(messages)
 
     found = _find_unpaired(messages, chat.first_real, len(messages))
@@ -55,8 +56,7 @@ def check_structure(chat: Chat, prefixes: tuple[int, int]) -> None:
         i: unfinished.get(i)
         or _reply_fault(chat, i)
         or (unpaired if i >= chat.paired_end else None)
-        or call_fault(messages[i], chat.tools)
-        or format_fault(messages[i], _response_format(chat, i))
+        or schema_fault(messages[i], chat.tools, _response_format(chat, i))
         for i in chat.replies
     }
     chat.mask({i: fault for i, fault in faults.items() if fault})
@@ -134,9 +134,11 @@ def _find_unpaired(messages: Sequence[Json], start: int, end: int) -> tuple[int,
     return None
 
 
-def call_fault(reply: Json, tools: list[Json]) -> Fault | None:
-    """Check tool calls against their schemas, if the log has any."""
-    for call in reply.get("tool_calls", ()) if tools else ():
+def schema_fault(reply: Json, tools: list[Json], response_format: Any) -> Fault | None:
+    """Check a reply's calls against any logged tools, or its answer against `response_format`."""
+    if not (calls := reply.get("tool_calls")):
+        return _format_fault(reply, response_format) if response_format else None
+    for call in calls if tools else ():
         name = call["function"]["name"]
         if name not in (offered := _schemas(tools)):
             return "unknown_tool", f"{name} is not among the tools"
@@ -158,10 +160,7 @@ def _response_format(chat: Chat, at: int) -> Any:
     return chat.extra.get("response_format") or chat.meta.get("response_format")
 
 
-def format_fault(reply: Json, response_format: Any) -> Fault | None:
-    """Check an answer against its `response_format`. A step that calls tools is exempt."""
-    if not response_format or reply.get("tool_calls"):
-        return None
+def _format_fault(reply: Json, response_format: Any) -> Fault | None:
     wanted = reply_constraints({"response_format": response_format}).get("response_format")
     if not wanted:
         return None

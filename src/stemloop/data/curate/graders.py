@@ -5,8 +5,9 @@ from contextlib import suppress
 
 from stemloop.chat.messages import strip_metadata
 from stemloop.data.curate.chat import Chat
-from stemloop.data.curate.config import CurateConfig, JudgeConfig
+from stemloop.data.curate.config import CurateConfig
 from stemloop.data.curate.dedup import Mask
+from stemloop.data.curate.spool import pack_chat
 from stemloop.data.curate.tasks import CALL_LABELS, is_episode, replies_by_request, turn_infos
 from stemloop.envs.env import Env
 from stemloop.envs.judge import Judge
@@ -39,14 +40,24 @@ class EnvGrader:
         self.labelled = 0
         self.failure: str | None = None
 
-    def __call__(self, chats: list[Chat]) -> list[Chat]:
+    def grade(self, batches: Iterable[list[Chat]]) -> Iterator[bytes]:
+        """Grade and pack each batch. This runs in the main process, which has the user's code."""
+        for chats in batches:
+            self._grade(chats)
+            yield b"".join(map(pack_chat, chats))
+        if self.failure and not self.labelled:
+            raise InputError(
+                f"no trace has the labels that the grader needs. {self.failure}. "
+                "Put them in each trace's meta.info, or pass --data, the tasks that were answered"
+            )
+
+    def _grade(self, chats: list[Chat]) -> None:
         work = [(chat, *one) for chat in chats if chat.prompt_end for one in self._attempts(chat)]
         pairs = [(task, self._trace(chat, replies, task)) for chat, replies, task in work]
         traces = replay_traces(self.scorer.runner, pairs, [False] * len(pairs))
         scored = self.scorer.score([(p[0], t) for p, t in zip(pairs, traces, strict=True)])
         for (chat, replies, _), trace in zip(work, scored, strict=True):
             _record_grade(chat, replies, trace)
-        return chats
 
     def _attempts(self, chat: Chat) -> Iterator[tuple[list[int], Task]]:
         """Each group of replies that is graded together, with its task."""
@@ -79,13 +90,6 @@ class EnvGrader:
             chat.reason, chat.detail = "no_label", cause
         elif not chat.learnable:
             chat.fail("ungraded", cause)
-
-    def check(self) -> None:
-        if self.failure and not self.labelled:
-            raise InputError(
-                f"no trace has the labels that the grader needs. {self.failure}. "
-                "Put them in each trace's meta.info, or pass --data, the tasks that were answered"
-            )
 
     def _task(self, chat: Chat, prompt_end: int, labels: Json) -> Task:
         prompt, name, info = chat.messages[:prompt_end], chat.id or chat.where, chat.info | labels
@@ -159,12 +163,6 @@ def _record_grade(chat: Chat, replies: list[int], trace: Trace) -> None:
 
 def _user_text(messages: Sequence[Json]) -> str:
     return " ".join(w for m in messages if m["role"] == "user" for w in m["content"].split())
-
-
-def make_judge(config: JudgeConfig) -> Judge | None:
-    if not config.rubric:
-        return None
-    return Judge(**config.model_dump(exclude={"min_score"}))
 
 
 def judge_rows(

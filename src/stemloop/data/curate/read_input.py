@@ -1,8 +1,6 @@
 """Pass 1: parsing rows into chats on disk, and counting what they have in common."""
 
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +18,6 @@ from stemloop.errors import InputError
 from stemloop.formats.json_stream import Batch, read_json_records, source_name
 from stemloop.formats.originals import ORIGINALS_KEY, Swap, missing_originals, read_originals
 from stemloop.formats.readers import read_batches
-from stemloop.formats.verdicts import MinScores
 from stemloop.records import Json
 from stemloop.utils.files import read_json
 from stemloop.utils.parallel import ProcessPool
@@ -81,25 +78,20 @@ class _ReadBatch(NamedTuple):
     corrected: list[CorrectionKey]
 
 
-@dataclass(frozen=True)
-class _BatchReader:
-    earlier: EarlierSurrogates
-    min_scores: MinScores
-    finds_contacts: bool
-
-    def __call__(self, batch: Batch) -> _ReadBatch:
-        chats = [chat for record in list(batch) for chat in read_chats(record, self.min_scores)]
-        lines = [pack_chat(self.earlier.link(chat)) for chat in chats]
-        for i in (i for i, line in enumerate(lines) if len(line) > MAX_ROW_BYTES):
-            chats[i] = Chat(chats[i].where, reason="too_large", detail=TOO_LARGE)
-            lines[i] = pack_chat(chats[i])
-        return _ReadBatch(
-            b"".join(lines),
-            any(chat.messages for chat in chats),
-            collect_requests(chat.messages for chat in chats),
-            list(map(find_row_contacts, chats)) if self.finds_contacts else [],
-            list(filter(None, map(correction_key, chats))),
-        )
+def _read_batch(earlier: EarlierSurrogates, config: CurateConfig, batch: Batch) -> _ReadBatch:
+    min_scores = configured_min_scores(config)
+    chats = [chat for record in list(batch) for chat in read_chats(record, min_scores)]
+    lines = [pack_chat(earlier.link(chat)) for chat in chats]
+    for i in (i for i, line in enumerate(lines) if len(line) > MAX_ROW_BYTES):
+        chats[i] = Chat(chats[i].where, reason="too_large", detail=TOO_LARGE)
+        lines[i] = pack_chat(chats[i])
+    return _ReadBatch(
+        b"".join(lines),
+        any(chat.messages for chat in chats),
+        collect_requests(chat.messages for chat in chats),
+        list(map(find_row_contacts, chats)) if config.redact else [],
+        list(filter(None, map(correction_key, chats))),
+    )
 
 
 def read_input(
@@ -110,10 +102,9 @@ def read_input(
     The last result has the wrong reply of each correction that was logged without it.
     """
     earlier = EarlierSurrogates(source, config.data, config.originals)
-    reader = _BatchReader(earlier, configured_min_scores(config), config.redact)
     boilerplate, survey = Boilerplate(), ContactSurvey()
     readable, corrected = False, dict[str, set[CorrectionKey]]()
-    for batch in workers.map(reader, read_batches(source)):
+    for batch in workers.map(partial(_read_batch, earlier, config), read_batches(source)):
         if batch.chats:
             spool.append(batch.chats)
         readable |= batch.readable
@@ -156,17 +147,11 @@ def _wrong_replies(
 ) -> list[tuple[CorrectionKey, Json]]:
     found = []
     for chat in unpack_chats(batch):
-        for key in (key for name in _ids(chat) for key in wanted.get(name, ())):
-            if _is_reply(chat, at := key[1]) and _history_hash(chat, at) == key[2]:
-                found.append((key, strip_metadata(chat.messages[at])))
+        joined, messages = chat.meta.get("joined"), chat.messages  # the requests merged into it
+        ids = map(str, [chat.id, *(joined if isinstance(joined, list) else ())])
+        for key in (key for name in ids for key in wanted.get(name, ())):
+            _, at, history = key
+            replied = chat.first_reply <= at < len(messages) and messages[at]["role"] == "assistant"
+            if replied and _history_hash(chat, at) == history:
+                found.append((key, strip_metadata(messages[at])))
     return found
-
-
-def _is_reply(chat: Chat, at: int) -> bool:
-    return chat.first_reply <= at < len(chat.messages) and chat.messages[at]["role"] == "assistant"
-
-
-def _ids(chat: Chat) -> Iterator[str]:
-    """The chat's id, and those of the requests that it was merged from."""
-    joined = chat.meta.get("joined")
-    yield from map(str, [chat.id, *(joined if isinstance(joined, list) else ())])

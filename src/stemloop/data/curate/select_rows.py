@@ -61,8 +61,7 @@ class RowSelection:
         if judge:
             self._run_filter("judge", self._apply_judge, judge)
         if config.unrated == "drop":
-            every_turn = np.ones(len(self.turns), bool)
-            self._run_filter("unrated", self._mask_unrated, every_turn, "unrated")
+            self._run_filter("unrated", self._mask, ~self.turns["approved"], "unrated")
         self._run_filter("near duplicates", self._drop_near_duplicates)
         if config.limit:
             self._run_filter("diversity", self._keep_diverse, config.limit)
@@ -149,22 +148,13 @@ class RowSelection:
         # A turn's own bad rating beats an approval that a copy only inherits from its row.
         rated_bad = np.unique(turns["content"][bad & ~turns["shared"]])
         turns["approved"] &= ~(turns["shared"] & dedup.is_in(turns["content"], rated_bad))
-        self._mask_withheld()
-        known = np.unique(turns["content"][bad])
-        self._mask_unrated(dedup.is_in(turns["content"], known), "bad_copy")
-
-    def _mask_withheld(self) -> None:
-        """Apply a "do not learn" flag to every log of the same response."""
-        turns = self.turns
-        if turns["withheld"].any():
+        if turns["withheld"].any():  # a "do not learn" flag holds for every log of its response
             calls = self.rows["call"][turns["row"]]
             keys = calls ^ turns["content"]
-            self._mask(
-                dedup.is_in(keys, np.unique(keys[turns["withheld"] & (calls != 0)])), "weight"
-            )
-
-    def _mask_unrated(self, which: dedup.Mask, reason: str) -> None:
-        self._mask(which & ~self.turns["approved"], reason)
+            flagged = np.unique(keys[turns["withheld"] & (calls != 0)])
+            self._mask(dedup.is_in(keys, flagged), "weight")
+        known = np.unique(turns["content"][bad])
+        self._mask(dedup.is_in(turns["content"], known) & ~turns["approved"], "bad_copy")
 
     def _mask(self, which: dedup.Mask, reason: str) -> None:
         turns = self.turns

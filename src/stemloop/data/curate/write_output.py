@@ -35,7 +35,7 @@ from stemloop.utils.batching import batched
 from stemloop.utils.parallel import ProcessPool
 
 FORMAT = 1
-WRITE_BYTES = 2**18  # bytes
+WRITE_BYTES = 2**18
 DATA_FILES = ("train", "test", "train_tasks", "test_tasks")
 PAIR_FILES = ("train_preferences", "test_preferences")
 # The report's hash fields, each with the files that it covers.
@@ -117,7 +117,8 @@ def _start_writeback(file: IO[bytes]) -> None:
 
 def _plans(selected: TaskSelection, split: Split) -> Iterator[BatchPlan]:
     selection, features, turns = selected.selection, selected.selection.features, selected.turns
-    donors = np.array(list(selected.named_after.values()), np.int64)
+    named_after = selected.named_after
+    donors = np.array(list(named_after.values()), np.int64)
     written = index_mask(len(selection.kept), turns["row"][selected.tasks | selected.pairs], donors)
     written |= selection.kept
     renamed = _unique_ids(features, written)
@@ -126,9 +127,7 @@ def _plans(selected: TaskSelection, split: Split) -> Iterator[BatchPlan]:
     for chats, (start, end), (first, last) in ranges:
         rows, in_batch = slice(start, end), slice(first, last)
         dropped = (start + np.flatnonzero(~selection.kept[rows])).tolist()
-        donor_of = {
-            i: selected.named_after[i] for i in range(first, last) if i in selected.named_after
-        }
+        donor_of = {i - first: named_after[i] for i in range(first, last) if i in named_after}
         yield BatchPlan(
             chats,
             start,
@@ -142,9 +141,7 @@ def _plans(selected: TaskSelection, split: Split) -> Iterator[BatchPlan]:
             origins=selected.origins[in_batch],
             tasks=selected.tasks[in_batch],
             pairs=selected.pairs[in_batch],
-            task_ids={
-                i - first: renamed.get(row) or features.names(row).id for i, row in donor_of.items()
-            },
+            task_ids={i: renamed.get(row) or features.names(row).id for i, row in donor_of.items()},
         )
 
 
@@ -180,6 +177,7 @@ def build_report(selected: TaskSelection, split: Split, written: Counter[str]) -
     # A reply with no fault of its own was dropped with its row.
     masks = np.where(turns["mask"] == 0, selection.reasons[turns["row"]], turns["mask"])
     corrections = selection.rows["correction"] & ~selection.replaced
+    kept_or_copy = selection.kept | has_reason(selection.reasons, *COPIES)
     return {
         "format": FORMAT,
         "kind": "curate",
@@ -199,9 +197,7 @@ def build_report(selected: TaskSelection, split: Split, written: Counter[str]) -
         "corrections": {
             "found": int(corrections.sum()),
             "added": int((selection.rows["rows_back"] > 0).sum()),
-            "learned": int(
-                (corrections & (selection.kept | has_reason(selection.reasons, *COPIES))).sum()
-            ),
+            "learned": int((corrections & kept_or_copy).sum()),
         },
         "preferences": {side: written[f"{side}_preferences"] for side in SIDES},
         "tasks": _task_counts(selected, split, written),

@@ -1,7 +1,6 @@
 """Step 4: building each conversation's output row, with its feedback. This runs in the workers."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from stemloop.chat.json_text import dumps, is_deeper, loads
 from stemloop.data.ingest.database import FeedbackNote, SetAside, reply_ids
@@ -16,11 +15,6 @@ from stemloop.formats.readers import MAX_DEPTH
 from stemloop.formats.traces import chat_to_row
 
 
-class RowOptions(NamedTuple):
-    time_range: tuple[float, float] | None
-    feedback: str | None  # the name of the score that holds users' ratings
-
-
 @dataclass
 class BuiltRows:
     lines: list[tuple[str, bytes]] = field(default_factory=list)  # (id, JSON)
@@ -28,15 +22,18 @@ class BuiltRows:
     summary: IngestSummary = field(default_factory=IngestSummary)
 
 
-def build_rows(options: RowOptions, conversations: list[list[Step]]) -> BuiltRows:
+def build_rows(
+    time_range: tuple[float, float] | None, feedback: str | None, conversations: list[list[Step]]
+) -> BuiltRows:
+    """`feedback` is the name of the score that holds users' ratings."""
     built = BuiltRows()
     for steps in conversations:
-        chats = [_with_feedback(step, options.feedback) for step in steps]
+        chats = [_with_feedback(step, feedback) for step in steps]
         last_time = chats[-1].time
         chat = merge_steps(steps, chats)
         began = chat.time if chat.time and chat.time >= times.EARLIEST else None
-        if options.time_range and began:
-            since, until = options.time_range
+        if time_range and began:
+            since, until = time_range
             if not (since <= (last_time or began) and began < until):
                 built.summary.counts["outside_range"] += 1
                 continue
@@ -44,12 +41,12 @@ def build_rows(options: RowOptions, conversations: list[list[Step]]) -> BuiltRow
         try:
             row = chat_to_row(chat)
             rows.check_learnable(chat)
-            if options.time_range and not began:
+            if time_range and not began:
                 cause = "it has no time to compare with the range; write times as 2026-01-31T09:00Z"
                 raise Unreadable("bad_time", cause)
             if is_deeper(row, MAX_DEPTH):
                 raise Unreadable("unreadable", f"nested more than {MAX_DEPTH} levels deep")
-            built.summary.count(chat, row, options.feedback)
+            built.summary.count(chat, row, feedback)
         except PARSE_ERRORS as error:
             built.aside.append(SetAside.of(str(chat.meta["source"]), error, row or chat))
             continue

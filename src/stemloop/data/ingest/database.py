@@ -237,18 +237,14 @@ class FragmentGroup(NamedTuple):
 
 
 class IngestDatabase:
-    def __init__(self) -> None:
-        # With no name, SQLite unlinks the file at once, so even a kill leaves nothing behind.
-        self.db = sqlite3.connect("")
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self.db = db
         self.db.execute("pragma page_size = 16384")
         self.db.executescript(SCHEMA)
         self.read = 0
         self.reasons: Counter[str] = Counter()
         self.examples: dict[str, str] = {}
         self.has_notes = self.has_ingested = False
-
-    def close(self) -> None:
-        self.db.close()
 
     def add(self, parsed: ParsedBatch) -> None:
         """Store the next batch. One assembled from fragments already has absolute positions."""
@@ -257,16 +253,13 @@ class IngestDatabase:
         fragments = ((kind, name, offset + i, body) for kind, name, i, body in parsed.fragments)
         self.db.executemany("insert into fragments values (?, ?, ?, ?)", fragments)
         for chat in parsed.chats:
-            self._add_chat(chat, offset)
+            (number,) = self.db.execute(ADD_HEAD, (offset + chat.position, *chat[1:8])).fetchone()
+            self.db.execute(ADD_BODY, (number, chat.content, *chat[8:]))
+            self.has_ingested |= chat.ingested
         self.db.executemany("insert into notes values (?)", ((dumps(n),) for n in parsed.notes))
         self.has_notes |= bool(parsed.notes)
         self.db.executemany("insert or ignore into gaps values (?, ?)", parsed.gaps)
         self.set_aside(parsed.aside)
-
-    def _add_chat(self, chat: StagedChat, offset: int) -> None:
-        (number,) = self.db.execute(ADD_HEAD, (offset + chat.position, *chat[1:8])).fetchone()
-        self.db.execute(ADD_BODY, (number, chat.content, *chat[8:]))
-        self.has_ingested |= chat.ingested
 
     def fragments(self) -> Iterator[FragmentGroup]:
         self.db.execute("create index by_name on fragments (kind, name)")

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -21,20 +22,9 @@ PURPOSE = "pulling from Application Insights"
 PAGE_SIZE = 5000
 RETRIES = 8
 MAX_PAGE_SIZE = 500_000  # the service's limit on the rows of one answer
-# Each table's columns for time and for properties. A resource uses the classic table names.
-WORKSPACE_TABLES = {
-    **dict.fromkeys(
-        ("AppDependencies", "AppRequests", "AppTraces", "AppEvents"),
-        ("TimeGenerated", "Properties"),
-    ),
-    "AppGenAIContent": ("TimeGenerated", None),
-}
-RESOURCE_TABLES = {
-    **dict.fromkeys(
-        ("dependencies", "requests", "traces", "customEvents"), ("timestamp", "customDimensions")
-    ),
-    "genAIContent": ("timestamp", None),
-}
+# A resource uses the classic table names. The last of each holds the text of messages.
+WORKSPACE_TABLES = ("AppDependencies", "AppRequests", "AppTraces", "AppEvents", "AppGenAIContent")
+RESOURCE_TABLES = ("dependencies", "requests", "traces", "customEvents", "genAIContent")
 GENAI_MARKERS = ("gen_ai.", "openinference.", "llm.request.", "ai.operationId")
 
 
@@ -48,35 +38,31 @@ def azure_feeds(target: str, credential: Any, endpoint: str) -> list["AzureFeed"
     if address.scheme != "https" and address.hostname not in ("127.0.0.1", "localhost", "::1"):
         raise InputError(f"azure_endpoint must be an https URL, as it gets a token; got {endpoint}")
     sdk = require("azure.monitor.query", "azure", PURPOSE)
-    client = sdk.LogsQueryClient(_credential(credential), endpoint=endpoint)
+    if credential is None:
+        raise InputError(
+            "say how to sign in to Azure: --credential cli (after az login), or "
+            "--credential environment (a service principal in the AZURE_* variables)"
+        )
+    credential = sign_in(credential) if isinstance(credential, str) else credential
+    client = sdk.LogsQueryClient(credential, endpoint=endpoint)
     query = client.query_resource if is_resource else client.query_workspace
     tables = RESOURCE_TABLES if is_resource else WORKSPACE_TABLES
     # A query is a POST, which the SDK would not repeat after a 429 that has no Retry-After.
     options: Json = {"retry_on_methods": ["POST"], "retry_status": RETRIES}
     if address.scheme != "https":
         options["enforce_https"] = False
-    return [AzureFeed(query, target, table, *tables[table], options) for table in tables]
-
-
-def _credential(choice: Any) -> Any:
-    if choice is None:
-        raise InputError(
-            "say how to sign in to Azure: --credential cli (after az login), or "
-            "--credential environment (a service principal in the AZURE_* variables)"
-        )
-    return sign_in(choice) if isinstance(choice, str) else choice
+    return [AzureFeed(partial(query, **options), target, table) for table in tables]
 
 
 class AzureFeed:
     """One table. The service has no paging, so each page starts at the previous one's last time."""
 
-    def __init__(
-        self, query: Any, target: str, table: str, time: str, properties: str | None, options: Json
-    ) -> None:
-        self.query, self.target, self.options = query, target, options
-        self.table, self.time, self.properties = table, time, properties
+    def __init__(self, query: Any, target: str, table: str) -> None:
+        self.query, self.target, self.table = query, target, table
         self.name = f"appinsights:{target} {table}"
-        self.is_content = properties is None
+        self.time = "timestamp" if table in RESOURCE_TABLES else "TimeGenerated"
+        self.properties = "customDimensions" if table in RESOURCE_TABLES else "Properties"
+        self.is_content = table in (WORKSPACE_TABLES[-1], RESOURCE_TABLES[-1])
 
     def pages(self, start: float, end: float) -> Iterator[Page]:
         size, too_many = PAGE_SIZE, MAX_PAGE_SIZE + 1
@@ -98,9 +84,8 @@ class AzureFeed:
             elif size + 1 < too_many:
                 size = min(2 * size, too_many - 1)
             else:
-                raise StemloopError(
-                    f"{self.name}: the rows at {format_time(start)} exceed one answer"
-                )
+                time = format_time(start)
+                raise StemloopError(f"{self.name}: the rows at {time} exceed one answer")
 
     def _rows(self, start: float, end: float, size: int) -> list[Json] | str:
         """The earliest rows of a time range, or the reason that the answer is partial."""
@@ -109,7 +94,7 @@ class AzureFeed:
         time = self.time
         steps = [self.table, f"where {time} >= datetime({format_time(start)})"]
         steps.append(f"where {time} <= datetime({format_time(end)})")
-        if self.properties:
+        if not self.is_content:
             text = f"tostring({self.properties})"
             conditions = (f'{text} contains "{marker}"' for marker in GENAI_MARKERS)
             steps.append("where " + " or ".join(conditions))
@@ -117,7 +102,7 @@ class AzureFeed:
         # The timespan is a second wider on each side, since the query sets the exact bounds.
         span = tuple(datetime.fromtimestamp(t, UTC) for t in (max(0, start - 1), end + 1))
         try:
-            answer = self.query(self.target, " | ".join(steps), timespan=span, **self.options)
+            answer = self.query(self.target, " | ".join(steps), timespan=span)
         except AzureError as error:
             response = error.response if isinstance(error, HttpResponseError) else None
             if response and re.search("(?i)failed to resolve table", response.text()):

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -14,7 +15,7 @@ from typing import Any, Unpack
 from stemloop.chat.json_text import dumps, loads
 from stemloop.config_loader import load_config
 from stemloop.data.ingest import sources
-from stemloop.data.ingest.build_rows import RowOptions, build_rows
+from stemloop.data.ingest.build_rows import build_rows
 from stemloop.data.ingest.config import IngestConfig
 from stemloop.data.ingest.database import IngestDatabase
 from stemloop.data.ingest.from_azure import azure_feeds
@@ -71,8 +72,9 @@ def ingest(
         overrides = options | ({"sources": all_inputs} if all_inputs else {})
         settings = load_config(IngestConfig, config, overrides)
         try:
-            with closing(IngestDatabase()) as database, ProcessPool() as workers:
-                ingestion = _Ingestion(settings, database, workers, status)
+            # With no name, SQLite unlinks the file at once, so even a kill leaves nothing behind.
+            with closing(sqlite3.connect("")) as db, ProcessPool() as workers:
+                ingestion = _Ingestion(settings, IngestDatabase(db), workers, status)
                 return ingestion.run(credential or settings.credential)
         except sqlite3.OperationalError as error:
             raise StemloopError(
@@ -86,17 +88,17 @@ def _is_ingested(row: Json) -> bool:
     return "trace_format" in row and {"format", "source"} <= set(row["meta"])
 
 
+@dataclass
 class _Ingestion:
     """One run. Workers parse records and build rows, and everything in between is in SQLite."""
 
-    def __init__(
-        self,
-        config: IngestConfig,
-        database: IngestDatabase,
-        workers: ProcessPool,
-        status: Callable[[str], None],
-    ) -> None:
-        self.config, self.database, self.workers, self.status = config, database, workers, status
+    config: IngestConfig
+    database: IngestDatabase
+    workers: ProcessPool
+    status: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        config = self.config
         if not config.sources:
             raise InputError("name a source: a file, a folder, - or a server (see --help)")
         self.out, self.now = files.check_jsonl_path(config.out), time.time()
@@ -144,9 +146,8 @@ class _Ingestion:
         if (text := getattr(self.config, option)) is None:
             return default
         if (seconds := times.parse_time_or_age(text, self.now)) is None:
-            raise InputError(
-                f"{option}: give a time such as 2026-01-31, 2026-01-31T09:00Z or 7d; got {text!r}"
-            )
+            examples = "2026-01-31, 2026-01-31T09:00Z or 7d"
+            raise InputError(f"{option}: give a time such as {examples}; got {text!r}")
         return seconds
 
     def _pull(self, servers: list[str], credential: Any) -> int:
@@ -181,7 +182,7 @@ class _Ingestion:
         """Raises at the end if there is no conversation, which leaves an earlier output intact."""
         config, used_ids = self.config, Counter[int]()
         time_range = (self.since, self.until) if config.since or config.until else None
-        build = partial(build_rows, RowOptions(time_range, config.feedback))
+        build = partial(build_rows, time_range, config.feedback)
         conversations = find_conversations(self.database)
         batches = batched(conversations, BATCH_BYTES, lambda steps: sum(len(s.body) for s in steps))
         for rows in self.workers.map(build, batches):

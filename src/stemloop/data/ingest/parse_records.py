@@ -12,7 +12,7 @@ from stemloop.chat.message_formats import first_value
 from stemloop.data.ingest.database import FeedbackNote, FragmentGroup, ParsedBatch, reply_key
 from stemloop.data.ingest.spans import app_insights
 from stemloop.data.ingest.spans.attributes import THREAD_KEYS
-from stemloop.data.ingest.spans.conversations import rebuild_trace
+from stemloop.data.ingest.spans.conversations import RebuiltTrace
 from stemloop.data.ingest.spans.span import Span
 from stemloop.data.ingest.spans.span_formats import read_spans
 from stemloop.errors import Unreadable
@@ -207,7 +207,7 @@ def assemble_fragments(groups: list[FragmentGroup]) -> ParsedBatch:
             if kind == "half":
                 chats = _pair_halves(name, fragments)
             else:
-                rebuilt = rebuild_trace([Span(**fragment) for fragment in fragments])
+                rebuilt = RebuiltTrace([Span(**fragment) for fragment in fragments])
                 chats = rebuilt.chats
                 for span, error in rebuilt.refused:
                     parsed.set_aside(span.where, error, asdict(span))

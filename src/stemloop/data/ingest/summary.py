@@ -95,14 +95,10 @@ class IngestSummary:
                 line["verdict"] = "context"
             if correction := message.get("meta", {}).get("correction"):
                 line["correction"] = _one_line(correction)
-        preview: Json = secrets.redact(
-            {
-                "source": chat.meta["source"],
-                "tools": [tool["function"]["name"] for tool in chat.tools],
-                "earlier": max(len(lines) - SHOWN_MESSAGES, 0),
-                "messages": lines[-SHOWN_MESSAGES:],
-            }
-        )
+        tools = [tool["function"]["name"] for tool in chat.tools]
+        earlier = max(len(lines) - SHOWN_MESSAGES, 0)
+        about = {"source": chat.meta["source"], "tools": tools, "earlier": earlier}
+        preview: Json = secrets.redact(about | {"messages": lines[earlier:]})
         for line in preview["messages"]:
             for key, text in line.items():  # after redaction, which would miss half a key
                 line[key] = text if len(text) <= SHOWN_CHARS else text[: SHOWN_CHARS - 3] + "..."

@@ -153,13 +153,13 @@ def find_contacts(text: str) -> list[PiiMatch]:
     return [*_emails(text), *_numbers(text)]
 
 
-def is_cue(words: str) -> bool:
+def _is_cue(words: str) -> bool:
     """Whether a number after these words is private, as after "Phone" or "SSN"."""
     cues, words = (_PHONE_CUE, _WEAK_PHONE_CUE, _SSN_CUE), words[-32:]
-    return may_hold_cue(words) and any(cue.search(words) for cue in cues)
+    return _may_hold_cue(words) and any(cue.search(words) for cue in cues)
 
 
-def may_hold_cue(text: str) -> bool:
+def _may_hold_cue(text: str) -> bool:
     """A quick test that rules most texts out."""
     return not text.isascii() or bool(_CUE_SIGNS.find_in(text.lower()))
 
@@ -275,7 +275,7 @@ def _iban_around(text: str, digit: int) -> tuple[int, int] | None:
 
 def _number_kind(number: re.Match[str], digits: str, before: str, expected: Collection[str]) -> str:
     """Classify a number. The words before it tell PII from an id or an amount."""
-    has_cue = may_hold_cue(before)
+    has_cue = _may_hold_cue(before)
     if not (has_cue or expected or number.lastgroup):  # nothing marks it, not even its layout
         return ""
     is_id = bool(_ID_CUE.search(before) or before.endswith("#"))
@@ -322,10 +322,10 @@ def _in_columns(text: str) -> Iterator[PiiMatch]:
                 yield from find_contacts(f"{heading}: {cells[i]}") if i < len(cells) else ()
             if len(cells) == width:
                 continue
-        has_cue = may_hold_cue(line.replace('"', ""))
+        has_cue = _may_hold_cue(line.replace('"', ""))
         if has_cue and (likely := max(DELIMITERS, key=line.count)) in line:
             cells = _cells(line, likely)
-            if marked := {i: cell for i, cell in enumerate(cells) if is_cue(cell)}:
+            if marked := {i: cell for i, cell in enumerate(cells) if _is_cue(cell)}:
                 delimiter, width, headings = likely, len(cells), marked
 
 

@@ -45,7 +45,8 @@ class Presidio:
         languages = [self.language]
         registry = presidio.RecognizerRegistry(used, supported_languages=languages)
         self.entities = ["PERSON", *(each.supported_entities[0] for each in used[1:])]
-        self.analyzer = presidio.AnalyzerEngine(registry, engine, supported_languages=languages)
+        analyzer = presidio.AnalyzerEngine(registry, engine, supported_languages=languages)
+        self.analyze = analyzer.analyze
         self._find_cached = TextCache(self._find)  # system prompts recur
 
     def __reduce__(self) -> tuple[Callable[[str], "Presidio"], tuple[str]]:
@@ -59,9 +60,7 @@ class Presidio:
 
     def _find(self, text: str) -> list[PiiMatch]:
         found = []
-        results = self.analyzer.analyze(
-            text, self.language, self.entities, score_threshold=MIN_SCORE
-        )
+        results = self.analyze(text, self.language, self.entities, score_threshold=MIN_SCORE)
         for result in sorted(results, key=lambda result: (result.start, result.entity_type)):
             span = text[result.start : result.end]
             if result.entity_type != "PERSON":

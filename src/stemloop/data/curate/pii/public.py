@@ -176,7 +176,7 @@ def _in_system(text: str) -> list[tuple[PiiMatch, int, str]]:
         before, after = words_around(found, text)
         label = re.sub(r"\d", "", before)[-12:]
         # By position too, since a list of branches has the same words before each number.
-        field = "" if mentions_company(before) else f"{len(contacts)} {label}"
+        field = "" if _US.search(before) else f"{len(contacts)} {label}"
         contacts.append((found, -1 if is_personal(found, before, after) else 1, field))
     return contacts
 
@@ -260,19 +260,15 @@ def is_personal(found: PiiMatch, before: str, after: str) -> bool:
     near = _PERSONA.sub("", _US.split(before)[-1])
     if _THEIRS.search(before) or _PERSON.search(near):
         return True
-    nearby = f"{near} {found.text} {'' if mentions_company(before) else after}"
-    return any(
-        MAIL_PROVIDERS.fullmatch(domain.lower()) for domain in _DOMAIN.findall(nearby)
-    ) or any(word.lower() in _first_names() for word in _CAPITALISED.findall(nearby))
-
-
-def mentions_company(before: str) -> bool:
-    return bool(_US.search(before))
+    nearby = f"{near} {found.text} {'' if _US.search(before) else after}"
+    if any(MAIL_PROVIDERS.fullmatch(domain.lower()) for domain in _DOMAIN.findall(nearby)):
+        return True
+    return any(word.lower() in _first_names() for word in _CAPITALISED.findall(nearby))
 
 
 def is_offered(found: PiiMatch, before: str) -> bool:
     """Whether it is a mailbox such as support@, or follows words such as "contact us"."""
-    return bool(_ROLE.match(found.value) or mentions_company(before) or _INVITATION.search(before))
+    return bool(_ROLE.match(found.value) or _US.search(before) or _INVITATION.search(before))
 
 
 @cache

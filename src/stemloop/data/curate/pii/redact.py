@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from stemloop.chat.json_text import dumps, loads
 from stemloop.data.curate.boilerplate import text_hash
 from stemloop.data.curate.chat import Chat
-from stemloop.data.curate.filters import call_fault, format_fault
+from stemloop.data.curate.filters import schema_fault
 from stemloop.data.curate.pii.detect import (
     FRAGMENT_KINDS,
     PiiMatch,
@@ -287,12 +287,7 @@ def _broken_schema(chat: Chat, clean: Chat) -> str | None:
         was, now = old.get("meta", {}), new.get("meta", {})
         for before, after in ((old, new), (was.get("correction"), now.get("correction"))):
             if before != after:
-                fault = _schema_fault(after, clean.tools, now.get("response_format"))
-                if fault and not _schema_fault(before, chat.tools, was.get("response_format")):
-                    return fault
+                fault = schema_fault(after, clean.tools, now.get("response_format"))
+                if fault and not schema_fault(before, chat.tools, was.get("response_format")):
+                    return fault[1]
     return None
-
-
-def _schema_fault(reply: Json, tools: list[Json], response_format: Json | None) -> str | None:
-    fault = call_fault(reply, tools) or format_fault(reply, response_format)
-    return fault[1] if fault else None

@@ -45,9 +45,8 @@ _KINDS = {
 KINDS = {name: kind for kind, names in _KINDS.items() for name in names.split()}
 # The Vercel AI SDK's spans, by the last word of ai.operationId.
 VERCEL_KINDS = {"doGenerate": "model", "doStream": "model", "toolCall": "tool"}
-VERCEL_KINDS |= dict.fromkeys(
-    ("generateText", "streamText", "generateObject", "streamObject"), "agent"
-)
+_VERCEL_AGENTS = ("generateText", "streamText", "generateObject", "streamObject")
+VERCEL_KINDS |= dict.fromkeys(_VERCEL_AGENTS, "agent")
 MODEL_KEYS = (
     "gen_ai.response.model",
     "llm.model_name",

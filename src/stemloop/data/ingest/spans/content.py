@@ -37,8 +37,6 @@ def find_content(span: Span, is_model: bool) -> tuple[Any, Any, Any]:
     if request is not None and response is not None:
         return request, response, None
     flat, has_gaps = _unflatten(attrs)
-    inputs: Any
-    outputs: Any
     inputs, outputs = _messages_from_events(span.events)
     inputs = inputs or flat.get("gen_ai.prompt.") or flat.get("llm.input_messages.")
     outputs = outputs or flat.get("gen_ai.completion.") or flat.get("llm.output_messages.")
@@ -55,8 +53,7 @@ def find_content(span: Span, is_model: bool) -> tuple[Any, Any, Any]:
         return None, None, None
     if response is None and outputs:
         outputs = [{"role": "assistant"} | message for message in outputs]
-        choices = {"choices": outputs}
-        response = choices if len(outputs) == 1 else _outputs(outputs, attrs, is_model)
+        response = {"choices": outputs} if len(outputs) == 1 else _outputs(outputs, attrs, is_model)
     if response is None:
         response = first_value(attrs, *OUTPUT_KEYS[1:], "output.value", "gen_ai.completion")
     if response is None and (response := attrs.get("gen_ai.output")) is not None:  # any-agent
@@ -83,11 +80,10 @@ def _vercel_reply(attrs: Json) -> Json | None:
     """The Vercel AI SDK has an attribute for each part of a reply."""
     if "ai.operationId" not in attrs:
         return None
+    calls = first_value(attrs, "ai.response.toolCalls", "ai.result.toolCalls")
     reply = {
         "content": first_value(attrs, "ai.response.text", "ai.response.object", "ai.result.text"),
-        "tool_calls": parse_if_json(
-            first_value(attrs, "ai.response.toolCalls", "ai.result.toolCalls")
-        ),
+        "tool_calls": parse_if_json(calls),
         "reasoning_content": attrs.get("ai.response.reasoning"),
     }
     return {"role": "assistant"} | reply if any(reply.values()) else None
@@ -108,7 +104,7 @@ def _is_text(message: Json) -> bool:
     return not calls and all(block.get("type") == "text" for block in blocks)
 
 
-def _messages_from_events(events: list[list[Any]]) -> tuple[list[Json], list[Json]]:
+def _messages_from_events(events: list[list[Any]]) -> tuple[Any, Any]:
     """Read the older GenAI convention, which has one event for each message."""
     inputs, outputs = [], []
     for _, name, attrs in events:

@@ -44,18 +44,6 @@ class _Chain:
     incremental: bool = False  # its calls were logged with only the newest messages
 
 
-@dataclass
-class RebuiltTrace:
-    chats: list[ParsedChat] = field(default_factory=list)
-    refused: list[tuple[Span, Exception]] = field(default_factory=list)
-    # Evaluations of responses in other traces, each with the response's id.
-    notes: list[tuple[str, Json]] = field(default_factory=list)
-
-
-def rebuild_trace(pieces: list[Span]) -> RebuiltTrace:
-    return _TraceBuilder(pieces).rebuild()
-
-
 def _first_attribute(spans: list[Span], name: str) -> Any:
     return parse_if_json(next(filter(None, (span.attributes.get(name) for span in spans)), None))
 
@@ -68,15 +56,20 @@ def _record_reply_spans(chain: _Chain, call: ParsedChat, span: Span) -> None:
             chain.reply_spans.setdefault(index - head, []).append(span)
 
 
-class _TraceBuilder:
+class RebuiltTrace:
+    """The `chats` of one trace, and the spans that were `refused`, each with its error."""
+
     def __init__(self, pieces: list[Span]) -> None:
         self.tree = SpanTree(pieces)
         self.tools = ToolSpans(self.tree.of_kind("tool"))
         self.chains: list[_Chain] = []
         self.lost: list[Span] = []
-        self.result = RebuiltTrace()
+        self.refused: list[tuple[Span, Exception]] = []
+        self.notes: list[tuple[str, Json]] = []  # evaluations for other traces, by response id
+        self._rebuild()
+        self.chats = [chain.chat for chain in self.chains]
 
-    def rebuild(self) -> RebuiltTrace:
+    def _rebuild(self) -> None:
         for span, calls in _read_calls(self.tree, self.tools):
             if isinstance(calls, Exception):
                 self._set_aside(span, calls)
@@ -94,16 +87,14 @@ class _TraceBuilder:
             chat.user = chat.user or user
             if chain.owners[1] or session:
                 chat.meta["session"] = chain.owners[1] or session
-            self.result.chats.append(chat)
         self._attach_feedback()
-        if not (self.chains or self.result.refused or self.result.notes):
+        if not (self.chains or self.refused or self.notes):
             span = self.tree.ordered[0]
             error = Unreadable("no_model_call", f"no span of {span.trace} calls a model")
-            self.result.refused.append((span, error))
-        return self.result
+            self.refused.append((span, error))
 
     def _set_aside(self, span: Span, error: Exception) -> None:
-        self.result.refused.append((span, error))
+        self.refused.append((span, error))
         self.lost.append(span)
 
     def _mark_unfinished(self) -> None:
@@ -121,8 +112,7 @@ class _TraceBuilder:
                 chain.chat.meta.setdefault("error", UNFINISHED)
 
     def _attach_feedback(self) -> None:
-        found = sorted(find_evaluations(self.tree), key=lambda pair: pair[1].get("time") or 0)
-        if not found:
+        if not (found := list(find_evaluations(self.tree))):
             return
         replies = [
             Reply(chain.chat, count_system(chain.chat.messages) + place, spans)
@@ -130,19 +120,18 @@ class _TraceBuilder:
             for place, spans in chain.reply_spans.items()
         ]
         replies.sort(key=lambda reply: reply.spans[0].time or 0)
+        found.sort(key=lambda pair: pair[1].get("time") or 0)
         found.sort(key=lambda pair: "expected" in pair[1])  # ratings before corrections
         feedback = TraceFeedback(self.tree, replies, self.lost)
         for span, note in found:
             try:
                 if not feedback.give(span, note):
-                    self.result.notes.append((note["gen_ai.response.id"], note))
+                    self.notes.append((note["gen_ai.response.id"], note))
             except PARSE_ERRORS as error:
                 # Only the evaluation is set aside, so the span's thread has no gap.
-                events = [[0, EVALUATION_EVENT, note]]
-                bare = Span(
-                    span.trace, span.id, events=events, format=span.format, where=span.where
-                )
-                self.result.refused.append((bare, error))
+                bare = Span(span.trace, span.id, format=span.format, where=span.where)
+                bare.events.append([0, EVALUATION_EVENT, note])
+                self.refused.append((bare, error))
 
     def _add(self, span: Span, chat: ParsedChat, is_extra_choice: bool) -> None:
         """Add a call to the conversation that it repeats or continues, or start a new one."""

@@ -114,14 +114,11 @@ def sdk_span(raw: Json) -> Span:
     context = raw.get("context") or raw
     parent = first_value(raw, "parent_span_id", "parent_id")
     parent = parent or (raw.get("parent") or {}).get("span_id")
-    events = [
-        [
-            parse_time(first_value(event, "timestamp", "time_unix_nano")),
-            first_value(event, "name", "event_name"),
-            parse_object(event.get("attributes")),
-        ]
-        for event in first_value(raw, "events", "span_events") or ()
-    ]
+    events = []
+    for event in first_value(raw, "events", "span_events") or ():
+        time = parse_time(first_value(event, "timestamp", "time_unix_nano"))
+        name = first_value(event, "name", "event_name")
+        events.append([time, name, parse_object(event.get("attributes"))])
     attributes = parse_object(raw.get("attributes"))
     if isinstance(attributes.get("llm"), dict):  # Phoenix nests them
         attributes = dict(_flatten(attributes))

@@ -44,18 +44,17 @@ def observation_span(raw: Json) -> Span:
     # Its OpenAI wrapper keeps some of a request's parameters among the metadata.
     parameters = {key: metadata.get(key) for key in ("tools", "tool_choice", "response_format")}
     parameters |= parse_object(first_value(raw, "modelParameters", "model_parameters"))
+    usage = first_value(raw, "usageDetails", "usage_details", "usage")
     attributes = parse_object(metadata.get("attributes")) | {
         "langfuse.observation.model.parameters": parameters,
         "langfuse.observation.type": raw.get("type"),
         "langfuse.observation.input": raw.get("input"),
         "langfuse.observation.output": raw.get("output"),
         "langfuse.observation.model.name": first_value(raw, "model", "provided_model_name"),
-        "langfuse.observation.usage_details": first_value(
-            raw, "usageDetails", "usage_details", "usage"
-        ),
+        "langfuse.observation.usage_details": usage,
         "span.name": raw.get("name"),
     }
-    failed = raw.get("level") == "ERROR"
+    message = first_value(raw, "statusMessage", "status_message")
     if not (trace := first_value(raw, "traceId", "trace_id")):
         raise Unreadable("unpaired", "the observation names no trace")
     return Span(
@@ -64,9 +63,7 @@ def observation_span(raw: Json) -> Span:
         first_value(raw, "parentObservationId", "parent_observation_id"),
         parse_time(first_value(raw, "startTime", "start_time")),
         attributes | {key: value for key, value in _session_and_user(raw).items() if value},
-        error=str(first_value(raw, "statusMessage", "status_message") or "failed")
-        if failed
-        else None,
+        error=str(message or "failed") if raw.get("level") == "ERROR" else None,
         format="langfuse",
         end=parse_time(first_value(raw, "endTime", "end_time")),
     )

@@ -17,13 +17,7 @@ from stemloop.records import Json
 
 NAME_KEYS = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "span.name")
 CALL_ID_KEYS = ("gen_ai.tool.call.id", "ai.toolCall.id", "tool.id")
-ARGUMENT_KEYS = (
-    "gen_ai.tool.call.arguments",
-    "gen_ai.tool.args",
-    "ai.toolCall.args",
-    "input.value",
-    *INPUT_KEYS,
-)
+ARGUMENT_KEYS = ("gen_ai.tool.call.arguments", "gen_ai.tool.args", "ai.toolCall.args")
 RESULT_KEYS = ("gcp.vertex.agent.tool_response", "ai.toolCall.result")
 
 
@@ -82,7 +76,7 @@ def _call_and_result(span: Span) -> tuple[Json, Json] | None:
     is_missing = result is None and (ROUTED in attrs or not span.error)
     if span.lossy or result == REDACTED or is_missing:
         return None
-    arguments = first_value(attrs, *ARGUMENT_KEYS)
+    arguments = first_value(attrs, *ARGUMENT_KEYS, "input.value", *INPUT_KEYS)
     call = {"id": first_value(attrs, *CALL_ID_KEYS), "name": name, "arguments": arguments}
     if isinstance(message := parse_if_json(result), dict):  # LangChain's tools return a message
         message = first_value(message, "kwargs", "data") or message
