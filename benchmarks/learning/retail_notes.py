@@ -9,7 +9,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from stemloop.envs.retail.answers import ActionLine, read_lines
-from stemloop.envs.retail.expert import (
+from stemloop.envs.retail.labels import customer_message
+from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STATUS, STOCK, SUBMIT
+from stemloop.envs.retail.reasons import mentions
+from stemloop.envs.retail.scripted_agents import (
     WHICH_ITEM,
     WHICH_ORDER,
     Case,
@@ -21,9 +24,6 @@ from stemloop.envs.retail.expert import (
     settle,
     write_answer,
 )
-from stemloop.envs.retail.labels import customer_message
-from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STATUS, STOCK, SUBMIT
-from stemloop.envs.retail.reasons import mentions
 from stemloop.envs.retail.templates import VAGUE
 from stemloop.records import Task, Trace
 

@@ -8,8 +8,7 @@ from support import write_jsonl
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import make_trace
 from stemloop.envs.loading import read_tasks
-from stemloop.envs.math.env import Math
-from stemloop.envs.math.process import MathProcess
+from stemloop.envs.math.env import Math, MathProcess
 from stemloop.errors import InputError
 from stemloop.rollout.scorer import Scorer
 from stemloop.utils.timeouts import EventLoop, RewardCall, RewardRunner

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from stemloop.chat.json_text import loads
@@ -133,11 +134,8 @@ def _fast_otel_message(raw: Json) -> Json | None:
         return {"role": role, "content": text} if type(text) is str else None
     if kind == "tool_call" and role == "assistant" and "value" not in part:
         return {"role": role, "content": "", "tool_calls": [parse_tool_call(part)]}
-    if (
-        kind == "tool_call_response"
-        and role == "tool"
-        and part.keys() == {"type", "id", "response"}
-    ):
+    is_result = kind == "tool_call_response" and role == "tool"
+    if is_result and part.keys() == {"type", "id", "response"}:
         return make_tool_result(part["response"], part["id"])
     return None
 
@@ -151,8 +149,7 @@ def _parse_named_result(raw: Json, earlier: list[Json]) -> Json | None:
     for message in reversed(earlier):
         if message["role"] != "tool":
             calls = [c for c in message.get("tool_calls", ()) if c["function"]["name"] == name]
-            waiting = calls[answered.count(name) :]
-            if not waiting:
+            if not (waiting := calls[answered.count(name) :]):
                 return None
             return make_tool_result(raw.get("content"), waiting[0].get("id"), name)
         answered.append(message.get("name"))
@@ -248,10 +245,8 @@ def _parse_printed_call(call: Any) -> Any:
     """Parse a tool call that is JSON or, as in the Toucan data set, a printed Python dict."""
     found = parse_if_json(call)
     if isinstance(found, str) and len(found) <= MAX_LITERAL_CHARS:
-        try:
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             return json.loads(json.dumps(ast.literal_eval(found)))
-        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-            pass
     if not found or isinstance(found, str):
         raise Unreadable("bad_call", "a tool call is neither JSON nor a Python dict")
     return found
@@ -273,8 +268,7 @@ def _add_block(block: Any, message: Json, results: list[Json]) -> None:
     if kind in CALL_TYPES and "value" in block:  # LLaMA-Factory
         block = _parse_printed_call(block["value"])
     elif kind is None:
-        key = next((key for key in TYPE_BY_KEY if block.get(key)), None)
-        if key:
+        if key := next((key for key in TYPE_BY_KEY if block.get(key)), None):
             kind, block = TYPE_BY_KEY[key], block[key]
         elif block.get("text") is not None:
             kind = "reasoning" if block.get("thought") else "text"

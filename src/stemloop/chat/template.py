@@ -11,9 +11,14 @@ from typing import Any
 from jinja2 import TemplateError
 
 from stemloop.chat import fallback_templates as fallback
-from stemloop.chat import tool_parsers
 from stemloop.chat.messages import call_message, split_parallel_calls, split_reasoning
-from stemloop.chat.tool_parsers import ParsedReply, ToolParser, parse_hermes, parse_reply
+from stemloop.chat.tool_parsers import (
+    TOOL_PARSERS,
+    ParsedReply,
+    ToolParser,
+    parse_hermes,
+    parse_reply,
+)
 from stemloop.errors import first_line
 from stemloop.records import Json
 
@@ -21,6 +26,8 @@ log = logging.getLogger("stemloop")
 
 OPEN_THINK = re.compile(r"<think>\s*$")
 # Sample messages and tools, to probe a template with.
+_SYSTEM = {"role": "system", "content": "probe-rule"}
+_REPLY = {"role": "assistant", "content": "probe-reply"}
 _USER = {"role": "user", "content": "probe-question"}
 _CALL = {"name": "probe_tool", "arguments": {"word": "7", "count": 7}}
 _FIELDS = {"word": "string", "count": "integer"}
@@ -29,12 +36,8 @@ _SCHEMA = {
     "properties": {name: {"type": kind, "description": name} for name, kind in _FIELDS.items()},
     "required": list(_FIELDS),
 }
-_TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": "probe_tool", "description": "probe-purpose", "parameters": _SCHEMA},
-    }
-]
+_FUNCTION = {"name": "probe_tool", "description": "probe-purpose", "parameters": _SCHEMA}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
 
 
 class ChatFormat:
@@ -59,17 +62,13 @@ class ChatFormat:
         self.tokenizer, self.template_args = tokenizer, template_args or {}
         special = [t.content for t in tokenizer.added_tokens_decoder.values() if t.special]
         self._special_tokens = re.compile("|".join(map(re.escape, special)) or "(?!)")
-        if not tokenizer.chat_template:
+        if not (template := tokenizer.chat_template):
             log.warning("this model has no chat template; using a plain built-in one")
-            tokenizer.chat_template = fallback.PLAIN
-        if isinstance(tokenizer.chat_template, dict):
-            tokenizer.chat_template = tokenizer.get_chat_template(
-                tools=_TOOLS if uses_tools else None
-            )
-        tokenizer.chat_template = fallback.with_defaults(
-            tokenizer.chat_template, self.template_args
-        )
-        if "probe-rule" not in self._probe([{"role": "system", "content": "probe-rule"}, _USER]):
+            template = fallback.PLAIN
+        elif isinstance(template, dict):
+            template = tokenizer.get_chat_template(tools=_TOOLS if uses_tools else None)
+        tokenizer.chat_template = fallback.with_defaults(template, self.template_args)
+        if "probe-rule" not in self._probe([_SYSTEM, _USER], []):
             tokenizer.chat_template = fallback.SYSTEM + tokenizer.chat_template
         self.stop = frozenset(stop_tokens(tokenizer, stop))
         found = self._detect_tool_parser() if uses_tools else parse_hermes
@@ -92,13 +91,12 @@ class ChatFormat:
         token.
         """
         old_text, new_text = self.decode([old]), self.decode([new])
-        reply = {"role": "assistant", "content": "probe-reply"}
-        before = self._probe([_USER, reply, _USER]).partition("probe-reply")[0]
+        before = self._probe([_USER, _REPLY, _USER], []).partition("probe-reply")[0]
         if not (header := before.rpartition("probe-question")[2].rpartition(old_text)[2].strip()):
             return False
         template = self.tokenizer.chat_template
         self.tokenizer.chat_template = fallback.with_reply_end(template, header, old_text, new_text)
-        return self.reply_text(reply, []).endswith(new_text)
+        return self.reply_text(_REPLY, []).endswith(new_text)
 
     def text(self, messages: list[Json], tools: list[Json], open_turn: bool = True) -> str:
         """Render a conversation. `open_turn` adds the generation prompt.
@@ -132,18 +130,12 @@ class ChatFormat:
         return {**message, "content": text}
 
     def _render(self, messages: list[Json], tools: list[Json], open_turn: bool) -> str:
+        options = {"tools": tools or None, "add_generation_prompt": open_turn, "tokenize": False}
         try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    messages,
-                    tools=tools or None,
-                    add_generation_prompt=open_turn,
-                    tokenize=False,
-                    **self.template_args,
-                )
-            )
+            text = self.tokenizer.apply_chat_template(messages, **options, **self.template_args)
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses it: {first_line(error)}") from error
+        return str(text)
 
     def prompt(self, messages: list[Json], tools: list[Json]) -> list[int]:
         return self.encode(self.text(messages, tools))
@@ -202,7 +194,7 @@ class ChatFormat:
 
     def shows_reasoning(self) -> bool:
         reply = {"role": "assistant", "content": "", "reasoning_content": "probe-reasoning"}
-        return "probe-reasoning" in self._probe([_USER, reply], open_turn=False)
+        return "probe-reasoning" in self._probe([_USER, reply], [], open_turn=False)
 
     def _tokenize(self, text: str) -> list[int]:
         text = re.sub("[\ud800-\udfff]", "\ufffd", text)  # lone surrogates, from cut-off logs
@@ -211,11 +203,9 @@ class ChatFormat:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
-    def _probe(
-        self, messages: list[Json], tools: Sequence[Json] = (), open_turn: bool = True
-    ) -> str:
+    def _probe(self, messages: list[Json], tools: list[Json], open_turn: bool = True) -> str:
         try:
-            return self.text(messages, list(tools), open_turn)
+            return self.text(messages, tools, open_turn)
         except ValueError:
             return ""
 
@@ -225,15 +215,13 @@ class ChatFormat:
         rendered = self._probe([_USER, call_message("", [_CALL])], _TOOLS, open_turn=False)
         if "probe-purpose" not in prompt:
             return None
-        differences = (
-            i for i, pair in enumerate(zip(prompt, rendered, strict=False)) if len({*pair}) > 1
-        )
-        reply = rendered[next(differences, len(prompt)) :]
+        pairs = enumerate(zip(prompt, rendered, strict=False))
+        reply = rendered[next((i for i, (a, b) in pairs if a != b), len(prompt)) :]
         # If the prompt ends with <think>, its "<" was matched with that of <tool_call>.
         reply = "<" + reply if reply.startswith("tool_call>") else reply
         for token in self.stop:
             reply = reply.partition(self.decode([token]))[0]
-        parsers = (*tool_parsers.TOOL_PARSERS, self._parse_by_response_template)
+        parsers = (*TOOL_PARSERS, self._parse_by_response_template)
         return next((d for d in parsers if parse_reply(reply, _TOOLS, d).calls == [_CALL]), None)
 
     def _parse_by_response_template(self, text: str, tools: list[Json]) -> ParsedReply:
@@ -257,9 +245,8 @@ def stop_tokens(tokenizer: Any, listed: Iterable[int]) -> list[int]:
 
 def _end_of_turn(tokenizer: Any) -> int | None:
     """The special token with which the template ends an assistant message."""
-    messages = [_USER, {"role": "assistant", "content": "probe-reply"}]
     try:
-        rendered = tokenizer.apply_chat_template(messages, tokenize=False)
+        rendered = tokenizer.apply_chat_template([_USER, _REPLY], tokenize=False)
     except (TemplateError, TypeError, ValueError):
         return None
     after = tokenizer.encode(rendered.partition("probe-reply")[2].strip(), add_special_tokens=False)

@@ -75,6 +75,10 @@ _XML = (
     r"<tool_call>((?=\s*+<function=).*?</tool_call>"
     r"(?:(?:(?!<tool_call>\s*+<function=).)*?</function>\s*+</tool_call>)*+|.*?</tool_call>|.*)"
 )
+_XML_TAG = re.compile(
+    r"(?P<end></parameter>\s*+)?<parameter=(?P<name>[^<>]++)>"
+    r"|(?P<quote><tool_call>\s*+<function=)|</function>"
+)
 _MISTRAL = (
     rf'\[TOOL_CALLS\]((?:[^"\[\\]++|\[(?!TOOL_CALLS\])|{_STRING})*+|.*?)(?=\[TOOL_CALLS\]|\Z)'
 )
@@ -183,15 +187,6 @@ def parse_reply(text: str, tools: list[Json], parser: ToolParser) -> ParsedReply
     return ParsedReply(reasoning + parsed.content, parsed.calls, parsed.broken)
 
 
-_XML_END = "</parameter>"
-
-
-_XML_TAG = re.compile(
-    r"(?P<end></parameter>\s*+)?<parameter=(?P<name>[^<>]++)>"
-    r"|(?P<quote><tool_call>\s*+<function=)|</function>"
-)
-
-
 def _read_xml_parameters(body: str, known: Container[str]) -> dict[str, str]:
     """The text of each parameter in Qwen's XML format, which neither quotes nor escapes values.
 
@@ -215,8 +210,8 @@ def _read_xml_parameters(body: str, known: Container[str]) -> dict[str, str]:
     values: dict[str, str] = {}
     for tag, following in zip(tags, [*tags[1:], None], strict=False):
         value = body[tag.end() : following.start() if following else None]
-        if not (following and following["end"]) and _XML_END in value:
-            value, _, after = value.rpartition(_XML_END)
+        if not (following and following["end"]) and "</parameter>" in value:
+            value, _, after = value.rpartition("</parameter>")
             if after.strip():
                 raise ValueError("there is text outside the parameters")
         value = value.removeprefix("\n").removesuffix("\n")

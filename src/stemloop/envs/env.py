@@ -1,9 +1,13 @@
 """`Env`, and the helpers that turn a row of a data file into a task."""
 
+import ast
 import copy
 import inspect
+import json
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -266,13 +270,42 @@ def make_task(row: Row, messages: list[Json], **info: Any) -> Task:
         used.add("prompt")  # a text prompt is kept: TRL's rewards then get replies as text
     rest = {key: value for key, value in row.fields.items() if normalize_name(key) not in used}
     tools = clean_tools(row.get("tools", "available_tools"))
-    cluster = row.get("cluster")
-    return Task(
-        row_id(row), messages, tools, rest | info, None if cluster is None else str(cluster)
-    )
+    cluster = None if (given := row.get("cluster")) is None else str(given)
+    return Task(row_id(row), messages, tools, rest | info, cluster)
 
 
 def make_trace(task: Task, reply: Json) -> Trace:
     """An unscored trace of the task with this one reply."""
     messages = [*task.messages, reply]
     return Trace(messages, task.tools, task.id, cluster=task.cluster, start=len(task.messages))
+
+
+def read_answer(row: Row, *names: str) -> Any:
+    """The first of these fields that has a value, or else verl's `reward_model.ground_truth`."""
+    answer = row.get(*names, "ground_truth", "reward_model.ground_truth")
+    if answer is None and isinstance(verl := parse_cell(row.get("reward_model")), dict):
+        answer = verl.get("ground_truth")
+    return answer
+
+
+def unwrap_answer(answer: Any) -> Any:
+    """Take an answer out of the list that many data sets wrap it in."""
+    if isinstance(answer, list):
+        if len({str(one).strip() for one in answer}) > 1:
+            raise ValueError(
+                f"the answer {answer!r:.60} is a list, which may mean all of its values or any "
+                "one of them; write one text, with commas between values that are all needed"
+            )
+        answer = answer[0] if answer else None
+    if isinstance(answer, dict | list):
+        raise ValueError(f"the answer {answer!r:.60} must be text or a number")
+    return answer
+
+
+def parse_cell(cell: Any) -> Any:
+    """Parse a cell with an object or a list of strings. [1, 2] stays: it may be an interval."""
+    if isinstance(cell, str) and re.match(r"""\s*[\[{]\s*["']""", cell):
+        for read in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                return read(cell.strip())
+    return cell

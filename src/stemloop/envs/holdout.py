@@ -19,10 +19,9 @@ def _prompt_keys(tasks: Sequence[Task], by_fields: bool) -> list[list[bytes]]:
     """
     keys = [_task_keys(task) for task in tasks]
     if by_fields or len({task_keys[-1] for task_keys in keys if task_keys}) == 1:
-        fields = (_hash(sorted(task.info.items())) for task in tasks)
-        return [
-            [key + more for key in task_keys] for task_keys, more in zip(keys, fields, strict=True)
-        ]
+        for task, task_keys in zip(tasks, keys, strict=True):
+            fields = _hash(sorted(task.info.items()))
+            task_keys[:] = [key + fields for key in task_keys]
     return keys
 
 
@@ -61,11 +60,9 @@ def _linked_groups(names: Sequence[str], prompts: Sequence[list[bytes]]) -> list
             name = parent[name]
         return name
 
-    owners = {
-        task_keys[-1]: name for name, task_keys in zip(names, prompts, strict=True) if task_keys
-    }
-    for name, task_keys in zip(names, prompts, strict=True):
-        for key in owners.keys() & task_keys:
+    owners = {keys[-1]: name for name, keys in zip(names, prompts, strict=True) if keys}
+    for name, keys in zip(names, prompts, strict=True):
+        for key in owners.keys() & keys:
             parent[root(name)] = root(owners[key])
     groups = defaultdict(list)
     for name in parent:
@@ -82,9 +79,8 @@ def split_holdout(
     `by_fields`, for environments with an episode class, tasks differ if any other field does.
     """
     names = [task.cluster or task.id for task in tasks]
-    groups = _linked_groups(
-        names, _prompt_keys(tasks, by_fields) if by_prompt else [[]] * len(tasks)
-    )
+    prompts = _prompt_keys(tasks, by_fields) if by_prompt else [[]] * len(tasks)
+    groups = _linked_groups(names, prompts)
     wanted = max(round(len(set(names)) * share), 1)
     held: set[str] = set()
     for group in groups:

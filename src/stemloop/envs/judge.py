@@ -4,21 +4,29 @@ import asyncio
 import hashlib
 import inspect
 import json
+import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
 from stemloop.chat.messages import clean_messages, split_reasoning
-from stemloop.envs.judge_cache import VerdictCache
-from stemloop.envs.judge_client import JudgeClient
-from stemloop.errors import InputError, unknown
+from stemloop.errors import InputError, first_line, unknown
 from stemloop.formats.originals import to_surrogates
 from stemloop.records import Json, Task, Trace
+from stemloop.utils import files
+from stemloop.utils.openai_client import CHAT, Api, BadReply, EndpointUnavailable, first_choice
+from stemloop.utils.retry import TransientError
 
+log = logging.getLogger("stemloop")
+
+ScoreParser = Callable[[str], list[float]]  # raises ValueError if the reply has no verdict
+InFlight = dict[str, asyncio.Task[list[float]]]
+CACHE_FORMAT = 1
 MAX_SCORE = 10
 INSTRUCTIONS = """You grade an AI assistant's work by this rubric:
 
@@ -139,9 +147,8 @@ def _parse_verdicts(codes: list[str], reply: str) -> list[float]:
         line = rf"(?im)VERDICT[ *`]+{code}[ *`]*:[ *`]*{score}[ *`.\r]*$"
         found = re.findall(line, split_reasoning(reply)[1])
         if not found or float(found[-1]) > MAX_SCORE:
-            raise ValueError(
-                f'it lacks the line "VERDICT {code}: " with a score from 0 to {MAX_SCORE}'
-            )
+            wanted = f'the line "VERDICT {code}: " with a score from 0 to {MAX_SCORE}'
+            raise ValueError(f"it lacks {wanted}")
         scores.append(float(found[-1]))
     return scores
 
@@ -159,3 +166,117 @@ def _to_json_line(value: Any) -> str:
 
 def _sha256(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+class JudgeClient(Api):
+    """Sends a judge's requests: a few at a time, each retried until its reply has a verdict."""
+
+    def __init__(
+        self, base_url: str, key: str, retries: int, timeout: float, concurrency: int
+    ) -> None:
+        advice = "check api_key, or the variable JUDGE_API_KEY"
+        super().__init__("the judge", base_url, key, advice, retries)
+        for name, value, least in [("retries", retries, 0), ("concurrency", concurrency, 1)]:
+            if not isinstance(value, int) or value < least:
+                raise InputError(f"the judge's {name} must be {least} or more, not {value!r}")
+        if not isinstance(timeout, int | float) or not timeout > 0:
+            raise InputError(f"the judge's timeout must be above 0 seconds, not {timeout!r}")
+        self._timeout, self._concurrency = timeout, concurrency
+        # Each job has its own event loop, and asyncio's objects are bound to one.
+        self._by_loop: dict[asyncio.AbstractEventLoop, tuple[asyncio.Semaphore, InFlight]] = {}
+
+    async def request_scores(self, key: str, body: Json, parse: ScoreParser) -> list[float]:
+        """Send `body` and parse the reply. Concurrent calls with the same `key` share a request."""
+        loop = asyncio.get_running_loop()
+        fresh: tuple[asyncio.Semaphore, InFlight] = asyncio.Semaphore(self._concurrency), {}
+        slots, in_flight = self._by_loop.setdefault(loop, fresh)
+
+        def forget(request: asyncio.Task[list[float]]) -> None:
+            if not request.cancelled():
+                request.exception()  # if every caller has left, asyncio would log it as unseen
+            del in_flight[key]
+            if not in_flight:
+                del self._by_loop[loop]
+
+        if key not in in_flight:
+            in_flight[key] = loop.create_task(self._score(slots, body, parse))
+            in_flight[key].add_done_callback(forget)
+        return await asyncio.shield(in_flight[key])
+
+    async def _score(self, slots: asyncio.Semaphore, body: Json, parse: ScoreParser) -> list[float]:
+        deadline, next_body, last_error = time.monotonic() + self._timeout, body, ""
+
+        async def attempt() -> list[float]:
+            nonlocal next_body, last_error
+            try:
+                try:
+                    return parse(_reply_text(await self.send(CHAT, next_body)))
+                except ValueError as error:
+                    next_body = _with_reminder(body, str(error))
+                    raise BadReply(f"its reply can't be read: {error}") from None
+            except TransientError as error:
+                last_error = f"; before that, {error}"
+                raise
+
+        try:
+            # The slot is held between attempts, so that an overloaded server gets fewer requests.
+            async with asyncio.timeout(self._timeout), slots:
+                return await self.with_retries(attempt, deadline - time.monotonic())
+        except TimeoutError:
+            reason = f"no verdict within its timeout ({self._timeout:g} s){last_error}"
+        raise EndpointUnavailable(self.format_error(reason))
+
+
+def _reply_text(completion: Any) -> str:
+    choice = first_choice(completion)
+    if choice.get("finish_reason") == "length":  # a score of 10 may have been cut to 1
+        raise ValueError("it was cut off at the token limit")
+    return text if isinstance(text := choice["message"].get("content"), str) else ""
+
+
+def _with_reminder(body: Json, fault: str) -> Json:
+    """Tell the judge what was wrong. At temperature 0 the same request gets the same reply."""
+    *earlier, last = body["messages"]
+    note = f"\n\nAn earlier reply of yours was no use: {fault}. Be brief, and keep to the form."
+    return {**body, "messages": [*earlier, {**last, "content": last["content"] + note}]}
+
+
+class VerdictCache:
+    """A judge's scores by the hash of their request, with no text. `folder` is Judge's `cache`."""
+
+    def __init__(self, folder: str | Path | Literal[False] | None) -> None:
+        self._known: dict[str, list[float]] = {}
+        self._warned = False
+        self._folder: Path | None = None
+        if folder is None:
+            home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+            self._folder = Path(home, "stemloop", "judge")
+        elif folder is not False:
+            if not isinstance(folder, str | Path) or Path(folder).expanduser().is_file():
+                raise InputError(f"the judge's cache must be a folder or False, not {folder}")
+            self._folder = Path(folder).expanduser()
+            files.check_writable(self._folder, folder=True)
+
+    def get(self, key: str) -> list[float] | None:
+        if key in self._known or self._folder is None:
+            return self._known.get(key)
+        try:
+            entry = json.loads((self._folder / f"{key}.json").read_bytes())
+            return [float(x) for x in entry["scores"]] if entry["format"] == CACHE_FORMAT else None
+        except (OSError, ValueError, LookupError, TypeError):
+            return None  # missing or damaged, so the judge is asked again
+
+    def put(self, key: str, scores: list[float]) -> None:
+        if self._known.get(key) == scores:  # from another caller that shared the request
+            return
+        self._known[key] = scores
+        try:
+            if self._folder:
+                # Private, since a file's name can confirm a guess at the text that was graded.
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                entry = {"format": CACHE_FORMAT, "scores": scores}
+                files.write_json(self._folder / f"{key}.json", entry)
+        except OSError as error:  # a verdict that was paid for is still good
+            if not self._warned:
+                log.warning("the judge's cache can't be written: %s", first_line(error))
+            self._warned = True

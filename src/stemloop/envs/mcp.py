@@ -104,12 +104,10 @@ class _Connection:
 
         self.name = name
         secret = [value for key, value in env.items() if redact({key: value})[key] != value]
-        secret += [
-            value.rpartition(" ")[2]
-            for key, value in headers.items()
-            if key.lower().endswith(("authorization", "cookie"))
-            or redact({key: value})[key] != value
-        ]
+        for key, value in headers.items():
+            is_login = key.lower().endswith(("authorization", "cookie"))
+            if is_login or redact({key: value})[key] != value:
+                secret.append(value.rpartition(" ")[2])
         self._secrets = [SecretStr(value) for value in secret if len(value) >= 8]
         self._stack = ExitStack()
         # Its stderr would garble our output, and could carry its secrets into our logs.

@@ -5,23 +5,24 @@ import inspect
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from stemloop.envs import verl
+from stemloop.chat.message_formats import decode_json
 from stemloop.envs.env import Reward
 from stemloop.envs.failures import is_masked
 from stemloop.errors import InputError, RetryableError, first_line
 from stemloop.records import Task, Trace
+from stemloop.utils.files import to_json
 from stemloop.utils.timeouts import RewardCall
 
 Pair = tuple[Task, Trace]
-FORMS = (
-    "(task, trace), or TRL's (completions, **kwargs), or verl's "
-    "(data_source, solution_str, ground_truth, extra_info)"
-)
+Parameters = Mapping[str, inspect.Parameter]
+VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+FORMS = f"(task, trace), or TRL's (completions, **kwargs), or verl's ({', '.join(VERL_ARGUMENTS)})"
 # A first parameter with such a name expects text, and would be given a Task.
 TEXT_NAME = re.compile(
     "prompt|completion|response|reply|output|predict|pred$|solution|generat|answer|text"
@@ -42,39 +43,40 @@ class NoReward(RetryableError):
     """A reward returned None, which masks the episode."""
 
 
-def is_trl(reward: Reward) -> bool:
-    return not {"completions", "prompts", "completion_ids"}.isdisjoint(_parameters(reward))
+def _is_trl(parameters: Parameters) -> bool:
+    return not {"completions", "prompts", "completion_ids"}.isdisjoint(parameters)
 
 
-def is_verl(reward: Reward) -> bool:
-    return not is_trl(reward) and verl.is_verl(_parameters(reward))
+def _is_verl(parameters: Parameters) -> bool:
+    takes_text = "solution_strs" in parameters or _verl_reply_name(parameters) is not None
+    return takes_text and not _is_trl(parameters)
 
 
-def is_batched(reward: Reward) -> bool:
+def _is_batched(parameters: Parameters) -> bool:
     """Whether it grades a group in one call: TRL's form, verl's batch form, or (task, traces)."""
-    parameters = _parameters(reward)
-    return is_trl(reward) or verl.is_batch(parameters) or "traces" in parameters
+    return _is_trl(parameters) or "solution_strs" in parameters or "traces" in parameters
 
 
 def is_reward(function: Reward, env_args: Mapping[str, Any]) -> bool:
     """Whether the function is a reward, rather than one that builds an environment."""
+    parameters = _parameters(function)
     required = [
         name
-        for name, p in _parameters(function).items()
+        for name, p in parameters.items()
         if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
     ]
     is_native = len(required) == 2 and env_args.keys().isdisjoint(required)
-    return is_native or is_trl(function) or is_verl(function)
+    return is_native or _is_trl(parameters) or _is_verl(parameters)
 
 
 def check_signature(name: str, reward: Reward) -> None:
-    if is_trl(reward):
+    if _is_trl(parameters := _parameters(reward)):
         return
     try:
         signature = inspect.signature(reward)
-        if is_verl(reward):
-            signature.bind(**verl.keyword_map(signature.parameters))
-        elif _expects_text([signature.parameters[key] for key in signature.bind(0, 0).arguments]):
+        if _is_verl(parameters):
+            signature.bind(**_verl_keywords(parameters))
+        elif _expects_text([parameters[key] for key in signature.bind(0, 0).arguments]):
             raise TypeError("it seems to expect text")
     except (TypeError, ValueError) as error:
         raise InputError(f"the reward {name!r} must take {FORMS}: {first_line(error)}") from error
@@ -89,7 +91,7 @@ def _expects_text(parameters: Sequence[inspect.Parameter]) -> bool:
     return not is_native and bool(TEXT_NAME.match(first.name.lstrip("_").removeprefix("model_")))
 
 
-def _parameters(function: Reward) -> Mapping[str, inspect.Parameter]:
+def _parameters(function: Reward) -> Parameters:
     try:
         return inspect.signature(function).parameters
     except (TypeError, ValueError):
@@ -101,8 +103,8 @@ def make_reward_jobs(
 ) -> list[tuple[RewardCall, list[int]]]:
     """The calls that grade these pairs, each with the indexes of the pairs that it covers."""
     is_async = any(map(inspect.iscoroutinefunction, (reward, type(reward).__call__)))
-    if not is_batched(reward):
-        call = partial(_call_verl, reward) if is_verl(reward) else reward
+    if not _is_batched(parameters := _parameters(reward)):
+        call = partial(_call_verl, reward) if _is_verl(parameters) else reward
         return [(RewardCall(partial(call, *pair), is_async), [i]) for i, pair in enumerate(pairs)]
     # One call per task keeps a group together, and keeps a bad row from masking the whole batch.
     groups: dict[tuple[str, str | None], list[int]] = {}
@@ -111,38 +113,35 @@ def make_reward_jobs(
     state = SimpleNamespace(global_step=step, max_steps=steps)
     jobs = []
     for indexes in groups.values():
-        call = _group_call(reward, [pairs[i] for i in indexes], state)
+        call = _group_call(reward, pairs[indexes[0]][0], [pairs[i][1] for i in indexes], state)
         jobs.append((RewardCall(call, is_async, len(indexes)), indexes))
     return jobs
 
 
-def _call_verl(reward: Reward, task: Task, *traces: Trace) -> Any:
-    return reward(**verl.make_keywords(_parameters(reward), task, traces))
-
-
-def _group_call(reward: Reward, pairs: list[Pair], state: Any) -> Reward:
-    task = pairs[0][0]
-    if is_verl(reward):
-        return partial(_call_verl, reward, task, *(trace for _, trace in pairs))
-    if not is_trl(reward):
-        return partial(reward, task, [trace for _, trace in pairs])
+def _group_call(reward: Reward, task: Task, traces: list[Trace], state: Any) -> Reward:
+    if _is_verl(parameters := _parameters(reward)):
+        return partial(_call_verl, reward, task, *traces)
+    if not _is_trl(parameters):
+        return partial(reward, task, traces)
     # TRL hands a plain-text prompt's replies over as text, and a chat's as messages.
     text = task.info.get("prompt") if isinstance(task.info.get("prompt"), str) else None
-    replies = [trace.reply if text else trace.messages[trace.start :] for _, trace in pairs]
+    replies = [trace.reply if text else trace.messages[trace.start :] for trace in traces]
     columns = {"id": task.id, **{k: v for k, v in task.info.items() if k != "prompt"}}
     keywords: dict[str, Any] = {
-        **{name: [value] * len(pairs) for name, value in columns.items()},
-        "prompts": [text or copy.deepcopy(task.messages) for _ in pairs],
+        **{name: [value] * len(traces) for name, value in columns.items()},
+        "prompts": [text or copy.deepcopy(task.messages) for _ in traces],
         "completions": copy.deepcopy(replies),
-        "completion_ids": [[t for turn in trace.turns for t in turn.tokens] for _, trace in pairs],
+        "completion_ids": [[t for turn in trace.turns for t in turn.tokens] for trace in traces],
         "trainer_state": state,
         "log_extra": _ignore,
         "log_metric": _ignore,
     }
-    parameters = _parameters(reward)
-    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        keywords = {name: value for name, value in keywords.items() if name in parameters}
-    return partial(reward, **keywords)
+    return partial(reward, **_accepted_keywords(keywords, parameters))
+
+
+def _accepted_keywords(keywords: dict[str, Any], parameters: Parameters) -> dict[str, Any]:
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return {key: value for key, value in keywords.items() if takes_any or key in parameters}
 
 
 def _ignore(*_: Any, **__: Any) -> None:
@@ -153,8 +152,9 @@ def parse_grades(result: Any, count: int, reward: Reward | None = None) -> list[
     """Turn one call's result, or the exception that it raised, into `count` grades."""
     if isinstance(result, BaseException):
         return [_failed_grade(result)] * count
-    from_verl = reward is not None and is_verl(reward)
-    if reward is None or not is_batched(reward):
+    parameters = {} if reward is None else _parameters(reward)
+    from_verl = _is_verl(parameters)
+    if not _is_batched(parameters):
         return [_parse_grade(result, from_verl)]
     if not isinstance(result, Iterable) or isinstance(result, str | Mapping):
         problem = f"it returned {result!r:.80}; this form returns a list, one value a reply"
@@ -164,9 +164,8 @@ def parse_grades(result: Any, count: int, reward: Reward | None = None) -> list[
     except Exception as error:  # in a generator
         return [_failed_grade(error)] * count
     if len(values) != count:
-        return [
-            _failed_grade(ValueError(f"it returned {len(values)} values for {count} replies"))
-        ] * count
+        problem = f"it returned {len(values)} values for {count} replies"
+        return [_failed_grade(ValueError(problem))] * count
     return [_parse_grade(value, from_verl) for value in values]
 
 
@@ -176,7 +175,7 @@ def _failed_grade(error: BaseException) -> Grade:
 
 def _parse_grade(value: Any, from_verl: bool) -> Grade:
     try:
-        given = verl.parse_result(value) if from_verl else value
+        given = _parse_verl_result(value) if from_verl and isinstance(value, Mapping) else value
         given = given if isinstance(given, Mapping) else {"reward": given}
         parts = {str(name): _to_float(part) for name, part in given.items()}
     except (TypeError, ValueError, OverflowError) as error:
@@ -195,3 +194,75 @@ def _to_float(value: Any) -> float | None:
     if value is not None and not hasattr(value, "__float__"):
         raise TypeError(f"it returned {value!r:.80}, which is not a number")
     return None if value is None else float(value)
+
+
+def _verl_reply_name(parameters: Parameters) -> str | None:
+    """verl's own scorers also name the reply `model_output` or `predict_str`, and put it first."""
+    if "solution_str" in parameters:
+        return "solution_str"
+    names = list(parameters)
+    return names[0] if names[1:2] == ["ground_truth"] and names[0] != "task" else None
+
+
+def _verl_keywords(parameters: Parameters) -> dict[str, str]:
+    """Map each keyword that the function takes to the name of verl's argument for it."""
+    if "solution_strs" in parameters:  # verl's batch form: each argument is plural, and a list
+        return _accepted_keywords({f"{name}s": name for name in VERL_ARGUMENTS}, parameters)
+    renamed = {"solution_str": _verl_reply_name(parameters) or ""}
+    offered = {renamed.get(name, name): name for name in VERL_ARGUMENTS}
+    return _accepted_keywords(offered, parameters)
+
+
+def _call_verl(reward: Reward, task: Task, *traces: Trace) -> Any:
+    """Pass the reply as text, and the row's ground truth. Only the batch form gets many traces."""
+    parameters = _parameters(reward)
+    wanted = _verl_keywords(parameters)
+    needs_truth = "ground_truth" in parameters or "ground_truths" in parameters
+    row = {
+        "data_source": task.info.get("data_source"),
+        "ground_truth": _ground_truth(task, required=needs_truth),
+        "extra_info": _parse_object(task.info.get("extra_info") or {}),
+    }
+    each = [copy.deepcopy(row) | {"solution_str": _solution_text(trace)} for trace in traces]
+    if "solution_strs" in parameters:
+        return reward(**{key: [values[name] for values in each] for key, name in wanted.items()})
+    return reward(**{key: each[0][name] for key, name in wanted.items()})
+
+
+def _parse_verl_result(result: Mapping[str, Any]) -> dict[str, Any]:
+    """In verl's dict, `score` is the reward and other numbers are only logged."""
+    if "score" not in result:
+        raise ValueError(f'it returned {result!r:.80}, which has no "score"')
+    logged = {key: x for key, x in result.items() if key != "score" and hasattr(x, "__float__")}
+    return logged | {"reward": result["score"]}
+
+
+def _ground_truth(task: Task, required: bool) -> Any:
+    for holder in (_parse_object(task.info.get("reward_model")), task.info):
+        if isinstance(holder, Mapping) and "ground_truth" in holder:
+            return holder["ground_truth"]
+    if required and "answer" not in task.info:
+        raise InputError(
+            f"task {task.id} has no ground truth for a verl reward; "
+            "give its row reward_model.ground_truth, ground_truth or answer"
+        )
+    return task.info.get("answer")
+
+
+def _parse_object(cell: Any) -> Any:
+    """A CSV file holds an object as JSON text."""
+    with suppress(ValueError):
+        return decode_json(cell, "the cell")
+    return cell
+
+
+def _solution_text(trace: Trace) -> str:
+    """As in verl, all that follows the prompt: replies, tool calls and tool results."""
+    parts = []
+    for message in trace.messages[trace.start :]:
+        text = message["content"]
+        is_result = message["role"] == "tool"
+        parts.append(f"<tool_response>\n{text}\n</tool_response>" if is_result else text)
+        for call in message.get("tool_calls", []):
+            parts.append(f"<tool_call>\n{to_json(call['function'])}\n</tool_call>")
+    return "\n".join(filter(None, parts))

@@ -92,9 +92,7 @@ def _is_installed(file: Path) -> bool:
 
 
 def _used_source(function: FunctionType, skip: str) -> list[str]:
-    """The function's source, the definitions in its file that it uses, and the user's modules that
-    those import.
-    """
+    """The function's source, the definitions that it uses, and the user's modules they import."""
     file, line = function.__code__.co_filename, function.__code__.co_firstlineno
     module = _parse(file)
     for node in ast.walk(module):

@@ -38,31 +38,27 @@ def _score_calls(task: Task, trace: Trace, arguments: bool) -> float:
         name = resolve_tool_name(made["name"], offered)
         if name not in offered or name != resolve_tool_name(wanted["name"], offered):
             return False
-        if not arguments or (
-            "accepted" in wanted and _is_accepted(made["arguments"], wanted["accepted"])
-        ):
+        if not arguments:
+            return True
+        if "accepted" in wanted and _is_accepted(made["arguments"], wanted["accepted"]):
             return True
         return "arguments" in wanted and _json_equal(made["arguments"], wanted["arguments"])
 
-    expected = task.info["expected_calls"]
     answer = split_reasoning(trace.reply)[1]
     # An empty reply, an echo or a malformed call does not count as choosing to make no call.
-    attempted = any(
-        name in offered for name in re.findall(r"""["']name["']\s*:\s*["'](.*?)["']""", answer)
-    )
+    named = re.findall(r"""["']name["']\s*:\s*["'](.*?)["']""", answer)
+    attempted = any(name in offered for name in named)
     user_turns = [m["content"].split() for m in task.messages if m["role"] == "user"]
     idle = answer.split() in [[], *user_turns[-1:]]
     if trace.meta.get("broken_calls") or (not trace.tool_calls and (attempted or idle)):
         return 0.0
-    return float(_match_one_to_one(trace.tool_calls, expected, is_match))
+    return float(_match_one_to_one(trace.tool_calls, task.info["expected_calls"], is_match))
 
 
 def _reference(task: Task) -> list[Json] | str:
     """The expected calls. Like a model, it declines if one of the tools is not offered."""
-    calls = [
-        {"name": c["name"], "arguments": _minimal_arguments(c)} for c in task.info["expected_calls"]
-    ]
-    if calls:
+    if labels := task.info["expected_calls"]:
+        calls = [{"name": c["name"], "arguments": _minimal_arguments(c)} for c in labels]
         return calls if _can_be_solved(task) else DECLINE
     given = task.info.get("reference")  # as curate writes it
     return (given.get("content") if isinstance(given, dict) else None) or DECLINE
@@ -71,12 +67,9 @@ def _reference(task: Task) -> list[Json] | str:
 def _minimal_arguments(label: Json) -> Json:
     if "accepted" in label and _is_accepted({}, label["accepted"]):
         return {}
-    given: Json = label.get("arguments") or {
-        key: values[0]
-        for key, values in label.get("accepted", {}).items()
-        if values and "" not in values
-    }
-    return given
+    accepted = label.get("accepted", {})
+    required = {key: values[0] for key, values in accepted.items() if values and "" not in values}
+    return label.get("arguments") or required
 
 
 def _extra_call_probe(task: Task) -> list[Json]:
@@ -115,10 +108,7 @@ class ToolCall(Env):
         if row.get("unlabelled") is True:  # set by curate: its calls are not labels
             return []
         labelled = row.get("expected_calls", "target_tool_name") is not None
-        answered = (
-            Fields(row.fields).name(*CHAT_FIELDS, *REPLY_FIELDS, "answers", *CHOSEN_FIELDS)
-            is not None
-        )
+        answered = Fields(row.fields).name(*CHAT_FIELDS, *REPLY_FIELDS, "answers", *CHOSEN_FIELDS)
         tasks = _tasks_from_conversation(row) if answered and not labelled else []
         if not tasks and (labelled or row.has("target_tool_name")):
             tasks = [make_task(row, read_prompt(row), expected_calls=_read_labels(row))]
@@ -139,9 +129,8 @@ class ToolCall(Env):
 
 def _can_be_solved(task: Task) -> bool:
     offered = [tool["function"]["name"] for tool in task.tools]
-    return all(
-        resolve_tool_name(call["name"], offered) in offered for call in task.info["expected_calls"]
-    )
+    wanted = [resolve_tool_name(call["name"], offered) for call in task.info["expected_calls"]]
+    return set(wanted) <= set(offered)
 
 
 def _read_labels(row: Row) -> list[Json]:
@@ -203,9 +192,7 @@ def _tasks_from_conversation(row: Row) -> list[Task]:
 
 def _short_names(name: str) -> set[str]:
     """A tool's name without its server prefix. Dots and single underscores belong to the name."""
-    cuts = [
-        match.end() for match in re.finditer(r"::|__|^[\w.-]+[:/](?!:)|\b(?:server|mcp)-", name)
-    ]
+    cuts = [m.end() for m in re.finditer(r"::|__|^[\w.-]+[:/](?!:)|\b(?:server|mcp)-", name)]
     # In notes-app-add_note the change of style shows where the server ends; in get-time none does.
     if styled := re.search(r"-([a-z0-9]+[_A-Z]\w*)$", name):
         cuts.append(styled.start(1))

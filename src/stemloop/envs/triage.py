@@ -169,7 +169,6 @@ class Triage(ToolCall):
             rng.shuffle(sentences)
             messages = [*_few_shot_prompt(), {"role": "user", "content": " ".join(sentences)}]
             info = {"expected_calls": [_call(tool, order)]}
-            tasks.append(
-                Task(f"{split}-{i}", messages, _tools(), info, f"{split}-{tool}-{wording}")
-            )
+            cluster = f"{split}-{tool}-{wording}"
+            tasks.append(Task(f"{split}-{i}", messages, _tools(), info, cluster))
         return tasks

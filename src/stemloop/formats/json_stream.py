@@ -18,7 +18,7 @@ from typing import IO, Any
 from stemloop.chat.json_text import is_deeper, loads
 from stemloop.errors import InputError, first_line
 from stemloop.formats.json_wrappers import is_message_list, unwrap_rows
-from stemloop.utils.batching import batched
+from stemloop.utils.parallel import batched
 
 MAX_RECORD_CHARS = 2**27
 MAX_DEPTH = 128

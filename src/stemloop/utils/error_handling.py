@@ -14,10 +14,12 @@ def translate_errors() -> Iterator[None]:
     """Turn a full disk or memory into a StemloopError, and scrub secrets from every error."""
     with secret_scope():
         try:
-            with _translate_resource_errors():
-                yield
+            yield
         except Exception as error:
+            advice = None if isinstance(error, StemloopError) else _resource_advice(error)
             _scrub_chain(error)
+            if advice:
+                raise StemloopError(scrub(advice)) from error
             raise
 
 
@@ -34,24 +36,17 @@ def _scrub_argument(argument: object) -> object:
     return argument if (text := scrub(str(argument))) == str(argument) else text
 
 
-@contextmanager
-def _translate_resource_errors() -> Iterator[None]:
-    try:
-        yield
-    except StemloopError:
-        raise
-    except Exception as error:
-        # safetensors and tokenizers report a full disk only in the text of a plain error.
-        text = str(error)
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if full or re.search("No space left|quota exceeded|File too large", text):
-            raise StemloopError(
-                f"the disk is full ({first_line(error)}). Nothing saved earlier is damaged: "
-                "free some space and repeat the command"
-            ) from error
-        if is_out_of_memory(error):
-            raise StemloopError(
-                "out of memory: lower backend.token_budget or backend.cache_tokens, "
-                "set backend.gradient_checkpointing=true, or use a smaller model"
-            ) from error
-        raise
+def _resource_advice(error: Exception) -> str | None:
+    # safetensors and tokenizers report a full disk only in the text of a plain error.
+    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    if full or re.search("No space left|quota exceeded|File too large", str(error)):
+        return (
+            f"the disk is full ({first_line(error)}). Nothing saved earlier is damaged: "
+            "free some space and repeat the command"
+        )
+    if is_out_of_memory(error):
+        return (
+            "out of memory: lower backend.token_budget or backend.cache_tokens, "
+            "set backend.gradient_checkpointing=true, or use a smaller model"
+        )
+    return None

@@ -1,4 +1,4 @@
-"""An ordered map over batches, in worker processes.
+"""Grouping items into batches, and an ordered map over batches in worker processes.
 
     with ProcessPool() as workers:
         for result in workers.map(partial(parse, options), batches):
@@ -25,6 +25,7 @@ from typing import IO, Any, Self, TypeVar, cast
 
 from stemloop.errors import StemloopError
 
+T = TypeVar("T")
 Batch = TypeVar("Batch")
 Result = TypeVar("Result")
 
@@ -32,7 +33,22 @@ FEW_BATCHES = 8  # up to this many are done in-process, faster than workers coul
 READY = b"stemloop worker ready\n"
 # Without these, glibc frees memory after each batch, and every page of the next one faults.
 MALLOC_OPTIONS = {"MALLOC_TRIM_THRESHOLD_": str(2**26), "MALLOC_MMAP_THRESHOLD_": str(2**24)}
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+
+
+def batched(
+    items: Iterable[T], limit: int, size: Callable[[T], int] | None = None
+) -> Iterator[list[T]]:
+    """Close each batch once the sizes of its items reach `limit`. By default an item counts 1."""
+    batch, total = [], 0
+    for item in items:
+        batch.append(item)
+        if (total := total + (size(item) if size else 1)) >= limit:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
 
 
 def usable_cores() -> int:
@@ -116,9 +132,7 @@ class _Worker:
             [sys.executable, "-c", PROGRAM, *map(str, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=MALLOC_OPTIONS
-            | dict(os.environ)
-            | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            env={**MALLOC_OPTIONS, **os.environ, **ONE_THREAD},
             # Ctrl-C goes to the main process alone, which then stops its workers.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),

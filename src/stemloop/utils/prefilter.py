@@ -10,9 +10,8 @@ class KeywordSet:
 
     def __init__(self, keywords: Iterable[str]) -> None:
         self.keywords = tuple(keywords)
-        self._find = AhoCorasick(
-            self.keywords, implementation=Implementation.DFA
-        ).find_matches_as_strings
+        automaton = AhoCorasick(self.keywords, implementation=Implementation.DFA)
+        self._find = automaton.find_matches_as_strings
 
     def find_in(self, text: str) -> set[str]:
         return set(self._find(text if text.isascii() else in_ascii(text), overlapping=True))

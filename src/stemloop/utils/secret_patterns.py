@@ -193,7 +193,8 @@ def _find_named_values(text: str, signs: set[str]) -> Iterator[Span]:
 
 
 def _secret_span(text: str, found: re.Match[str]) -> Span | None:
-    if not _may_end_name(found["name"]):
+    # Rule out a name by its ending, such as "keyboard", before the slow search for its start.
+    if name_kind(f"auth_{found['name']}") is None:
         return None
     start = _NAME_START.search(text, max(found.start() - 40, 0), found.start())
     assert start is not None
@@ -208,11 +209,6 @@ def _secret_span(text: str, found: re.Match[str]) -> Span | None:
     place = _classify_place(text, start.start(), name, found)
     is_secret = _is_secret(kind, place, value, name)
     return (found.start(group), found.start(group) + len(value)) if is_secret else None
-
-
-def _may_end_name(end: str) -> bool:
-    """A cheap test of a name's ending, such as "keyboard", before the slow search for its start."""
-    return name_kind(f"auth_{end}") is not None
 
 
 def _classify_place(text: str, start: int, name: str, found: re.Match[str]) -> Place:

@@ -7,14 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, unquote
 
-from stemloop.utils.secret_patterns import (
-    COOKIE_VALUE,
-    Span,
-    find_logins,
-    find_secrets,
-    looks_random,
-    name_kind,
-)
+from stemloop.utils import secret_patterns as patterns
+from stemloop.utils.secret_patterns import find_secrets, name_kind
 
 HIDDEN = "(hidden)"
 MIN_SECRET_CHARS = 4  # hiding a shorter one wherever it occurs would garble messages
@@ -98,7 +92,7 @@ def _is_secret(name: str, value: object) -> bool:
         return True
     if re.search(r"(^|_)(key|token)$", plain):
         return bool(re.fullmatch(r"\S{16,}", value)) and not os.path.isfile(value)  # answer_key
-    return kind == "maybe" and looks_random(value)
+    return kind == "maybe" and patterns.looks_random(value)
 
 
 def _passwords_in(name: str, value: str) -> list[str]:
@@ -128,7 +122,7 @@ def _redact(value: Any, name: str, found: list[str]) -> Any:
         found += [text[start:end] for start, end in find_secrets(text)]
         # An error may quote only the password of user:password, or one cookie.
         found += [*_passwords_in(name, text), *_passwords_in("login", text)]
-        found += COOKIE_VALUE.findall(text)
+        found += patterns.COOKIE_VALUE.findall(text)
         return HIDDEN
     if not isinstance(value, str):
         return value
@@ -153,26 +147,21 @@ def _flag_name(items: list[Any] | tuple[Any, ...], i: int) -> str:
 
 def _hide_values(text: str, secrets: Iterable[str]) -> str:
     """Hide each secret, also where it is escaped or URL-encoded."""
-    spellings = {
-        spelling
-        for secret in secrets
-        for spelling in (secret, repr(secret)[1:-1], unquote(secret), _url_quote(secret))
-        if len(spelling) >= MIN_SECRET_CHARS and spelling not in HIDDEN and spelling in text
-    }
-    for secret in sorted(spellings, key=lambda secret: (-len(secret), secret)):
+    spellings: set[str] = set()
+    for secret in secrets:
+        quoted = quote(secret, safe="", errors="replace")
+        spellings |= {secret, repr(secret)[1:-1], unquote(secret), quoted}
+    found = [s for s in spellings if len(s) >= MIN_SECRET_CHARS and s not in HIDDEN and s in text]
+    for secret in sorted(found, key=lambda secret: (-len(secret), secret)):
         whole = rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])"
         text = text.replace(secret, HIDDEN) if len(secret) >= 8 else re.sub(whole, HIDDEN, text)
     return text
 
 
-def _url_quote(secret: str) -> str:
-    return quote(secret, safe="", errors="replace")
-
-
 def _hide_patterns(text: str) -> str:
     # A password that contains @ may be only partly hidden so far. This makes it match again.
     text = text.replace(f"://{HIDDEN}@", f"://:{HIDDEN}@")
-    spans: list[Span] = [login for login, _ in find_logins(text)] + find_secrets(text)
+    spans = [login for login, _ in patterns.find_logins(text)] + find_secrets(text)
     pieces, done = [], 0
     for start, end in sorted(spans):
         if start >= done:

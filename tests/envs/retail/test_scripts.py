@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 
 from stemloop.envs.retail.env import Retail
-from stemloop.envs.retail.expert import WHICH_ORDER, expert
-from stemloop.envs.retail.probes import PROBES
+from stemloop.envs.retail.scripted_agents import PROBES, WHICH_ORDER, expert
 
 
 def failed(traces):

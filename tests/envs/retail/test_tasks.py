@@ -6,8 +6,8 @@ import pytest
 from stemloop.envs.loading import read_tasks
 from stemloop.envs.retail import templates as wordings
 from stemloop.envs.retail.env import Retail
-from stemloop.envs.retail.expert import parse_wish
 from stemloop.envs.retail.generator import DIFFICULTIES, OUTCOMES, REQUESTS
+from stemloop.envs.retail.scripted_agents import parse_wish
 from stemloop.errors import InputError
 from stemloop.formats.traces import hash_tasks, task_to_row
 

@@ -16,7 +16,7 @@ from stemloop.data.curate.dedup import LshIndex, Signatures, minhash_signatures
 from stemloop.data.curate.pii.redact import RedactionRules, redact
 from stemloop.data.curate.spool import MAX_ROW_BYTES
 from stemloop.envs.env import PROMPT_FIELDS, read_prompt
-from stemloop.envs.mcq.rows import read_choices
+from stemloop.envs.mcq.env import read_choices
 from stemloop.errors import InputError
 from stemloop.formats.json_stream import Record
 from stemloop.formats.readers import read_rows

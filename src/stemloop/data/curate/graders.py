@@ -22,7 +22,7 @@ from stemloop.formats.parsed_chat import message_meta
 from stemloop.formats.readers import Row
 from stemloop.records import TRACE_FORMAT, Json, Task, Trace
 from stemloop.rollout.scorer import Scorer
-from stemloop.utils.batching import batched
+from stemloop.utils.parallel import batched
 
 JUDGE_BATCH_SIZE = 256
 

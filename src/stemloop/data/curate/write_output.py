@@ -31,8 +31,7 @@ from stemloop.data.curate.tasks import ORIGINS
 from stemloop.errors import InputError, check_version
 from stemloop.formats import originals
 from stemloop.records import Json
-from stemloop.utils.batching import batched
-from stemloop.utils.parallel import ProcessPool
+from stemloop.utils.parallel import ProcessPool, batched
 
 FORMAT = 1
 WRITE_BYTES = 2**18

@@ -32,10 +32,9 @@ from stemloop.options import IngestOptions
 from stemloop.records import Json
 from stemloop.runs import outputs
 from stemloop.utils import files
-from stemloop.utils.batching import batched
 from stemloop.utils.console import show_progress
 from stemloop.utils.error_handling import translate_errors
-from stemloop.utils.parallel import ProcessPool
+from stemloop.utils.parallel import ProcessPool, batched
 
 log = logging.getLogger("stemloop")
 

@@ -1,12 +1,19 @@
 """The built-in `math` environment: maths problems, graded by math-verify."""
 
+import atexit
+import json
 import re
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 from stemloop.chat.messages import split_reasoning
 from stemloop.envs import Row, make_task, read_prompt
-from stemloop.envs.answer_fields import parse_cell, read_answer, unwrap_answer
-from stemloop.envs.env import Env, Script
-from stemloop.envs.math.process import shared_process
+from stemloop.envs.env import Env, Script, parse_cell, read_answer, unwrap_answer
 from stemloop.errors import require
 from stemloop.records import Task, Trace
 
@@ -16,6 +23,7 @@ _BRACE = re.compile(r"\\boxed\s*+\{|(?<!\\)[{}]")
 _PROSE = re.compile(r"\$|\\[(\[]|(?<![\\a-zA-Z{])[a-zA-Z]{3}")
 # The most characters that math-verify is given. Its patterns are slow on long, repetitive text.
 MAX_ANSWER = 1000
+CPU_SECONDS = 3.0  # for one reply
 
 
 def find_boxes(text: str) -> list[str]:
@@ -105,9 +113,8 @@ class Math(Env):
                 "no answer: a row needs `answer`, `solution` or `reward_model.ground_truth`"
             )
         messages = read_prompt(row, self.system_prompt)
-        return [
-            make_task(row, messages, gold=_undo_spreadsheet(gold.strip().strip("$"), row.delimiter))
-        ]
+        gold = _undo_spreadsheet(gold.strip().strip("$"), row.delimiter)
+        return [make_task(row, messages, gold=gold)]
 
 
 def _undo_spreadsheet(gold: str, delimiter: str | None) -> str:
@@ -123,3 +130,59 @@ def _undo_spreadsheet(gold: str, delimiter: str | None) -> str:
             raise ValueError(f"the answer {gold} is unclear; write {point} or {whole}")
     grouped = re.fullmatch(r"-?\d{1,3}(\s\d{3})+(\.\d+)?", gold)
     return re.sub(r"\s", "", gold) if grouped else gold
+
+
+class MathProcess:
+    """Compares answers in a child process, which is killed on a timeout. It is thread-safe.
+
+    sympy can spend hours in one C call that no other thread can interrupt. The time limit counts
+    CPU time, so a busy machine does not change a grade.
+    """
+
+    def __init__(self, cpu_seconds: float = CPU_SECONDS) -> None:
+        program = Path(__file__).with_name("equality.py")
+        self._command = [sys.executable, "-P", str(program), str(cpu_seconds)]
+        self._child: subprocess.Popen[str] | None = None
+        self._lock = threading.Lock()
+
+    def is_right(self, label: str, answers: list[str]) -> bool:
+        """An answer that can't be worked out in time is wrong."""
+        with self._lock:
+            try:
+                verdict = self._ask(json.dumps([label, answers]))
+            except BaseException:  # interrupted: its late verdict must not go to the next reply
+                self.close()
+                raise
+        if verdict is None:
+            raise ValueError(f"math-verify can't read the label {label!r}")
+        return verdict
+
+    def _ask(self, request: str) -> bool | None:
+        if self._child is None or self._child.poll() is not None:
+            self.close()
+            pipe = subprocess.PIPE
+            # In a session of its own, so that Ctrl-C reaches only us. It exits when we do.
+            self._child = subprocess.Popen(
+                self._command, stdin=pipe, stdout=pipe, text=True, start_new_session=True
+            )
+        assert self._child.stdin and self._child.stdout
+        print(request, file=self._child.stdin, flush=True)
+        if line := self._child.stdout.readline():
+            verdict: bool | None = json.loads(line)
+            return verdict
+        if (code := self._child.wait()) != -signal.SIGPROF:
+            raise RuntimeError(f"the process that compares answers exited with code {code}")
+        return False
+
+    def close(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            with suppress(BrokenPipeError), child:
+                child.kill()
+
+
+@cache
+def shared_process() -> MathProcess:
+    process = MathProcess()
+    atexit.register(process.close)
+    return process

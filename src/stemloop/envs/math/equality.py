@@ -1,4 +1,4 @@
-"""Checks whether an answer equals a label. `process.py` runs this file as a program.
+"""Checks whether an answer equals a label. `MathProcess` runs this file as a program.
 
 For each input line `[label, answers]` it prints true, false, or null if it can't parse the label.
 It is run by its path, so it imports nothing from Stemloop.
@@ -28,14 +28,11 @@ _E_NOTATION = re.compile(r"(?<![\w.])(?:\d++\.?\d*+|\.\d++)[eE]([-+]?)\d{1,3}(?!
 
 def is_right(label: str, answers: list[str]) -> bool | None:
     """`answers` are the reply's boxes, or else the reply itself."""
-    readings = dict.fromkeys(
-        (
-            _to_decimal(label, signed),
-            tuple(_to_decimal(answer, signed) for answer in answers),
-        )
+    readings = [
+        (_to_decimal(label, signed), tuple(_to_decimal(answer, signed) for answer in answers))
         for signed in (True, False)
-    )
-    for text, stated in readings:
+    ]
+    for text, stated in dict.fromkeys(readings):
         if not (gold := _parse(_box(text))):
             return None
         gold += _collapse_equal_values(gold[0])

@@ -9,15 +9,12 @@ from typing import Any
 from stemloop.chat.message_formats import decode_json
 from stemloop.envs import Row, Tool, make_task, read_prompt
 from stemloop.envs.env import Env
-from stemloop.envs.retail import grader_published as published
-from stemloop.envs.retail import grader_strict as strict
-from stemloop.envs.retail.expert import expert, faulty_expert
+from stemloop.envs.retail import grader_published, grader_strict
 from stemloop.envs.retail.generator import generate
 from stemloop.envs.retail.labels import customer_message, read_labels
-from stemloop.envs.retail.probes import PROBES
 from stemloop.envs.retail.prompt import SYSTEM, TOOLS
-from stemloop.envs.retail.shop import Shop
-from stemloop.envs.retail.shop_schema import check_tables
+from stemloop.envs.retail.scripted_agents import PROBES, expert, faulty_expert
+from stemloop.envs.retail.shop import Shop, check_tables
 from stemloop.errors import InputError, unknown
 from stemloop.formats.fields import scenario_cluster
 from stemloop.records import Json, Task, Trace
@@ -46,7 +43,6 @@ class Retail(Env):
             rewards={"resolution": self._grade},
             threshold=0.8,
             system_prompt=SYSTEM,
-            max_turns=10,
             reference=expert,
             probes=PROBES,
         )
@@ -68,8 +64,9 @@ class Retail(Env):
     def _grade(self, task: Task, trace: Trace) -> dict[str, float]:
         labels = read_labels(task.info)
         if self.grader == "strict":
-            return strict.grade(labels, self._shop_of(task), customer_message(task), trace)
-        return published.grade(labels, [call["name"] for call in trace.tool_calls], trace.reply)
+            return grader_strict.grade(labels, self._shop_of(task), customer_message(task), trace)
+        names = [call["name"] for call in trace.tool_calls]
+        return grader_published.grade(labels, names, trace.reply)
 
     def tasks_from_row(self, row: Row) -> list[Task]:
         row = _flatten_public_row(row)
@@ -100,6 +97,5 @@ def _flatten_public_row(row: Row) -> Row:
     metadata = decode_json(fields.pop("metadata", None) or {}, "metadata")
     if not isinstance(metadata, dict):
         raise ValueError("metadata must be an object")
-    return replace(
-        row, fields={k: v for k, v in metadata.items() if k not in DUPLICATED_FIELDS} | fields
-    )
+    labels = {key: value for key, value in metadata.items() if key not in DUPLICATED_FIELDS}
+    return replace(row, fields=labels | fields)

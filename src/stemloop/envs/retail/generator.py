@@ -5,13 +5,15 @@ gives that outcome. So outcomes are balanced, and the wording does not give the 
 """
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 
-from stemloop.envs.retail import templates as wordings
+from stemloop.envs.retail import prompt, templates
 from stemloop.envs.retail.answers import write_line
 from stemloop.envs.retail.policy import TIERS, TODAY, UNSHIPPED, Purchase, choose_action
-from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STATUS, STOCK, SUBMIT, SYSTEM
+from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STATUS, STOCK, SUBMIT
 from stemloop.records import Json, Task
 
 # Eleven and three have no common factor, so every pair comes up once in 33 tasks.
@@ -83,9 +85,10 @@ def generate(split: str, seed: int, index: int) -> Task:
     # A hard task has two requests, or else a late delivery, whose credit goes into the amount.
     payable = not (unclear or outcome == "cancel" or outcome.startswith("deny"))
     late = difficulty == "hard" and payable and rng.random() < 0.4
-    items = [_draw_until(rng, tier, difficulty, None if unclear else outcome, late, [])]
+    draw = partial(_draw_item, rng, tier, difficulty == "easy")
+    items = [_draw_until(partial(draw, late), None if unclear else outcome, [])]
     if difficulty != "easy":
-        items.append(_draw_until(rng, tier, difficulty, None, False, items))
+        items.append(_draw_until(partial(draw, late=False), None, items))
     raised = items[: 2 if difficulty == "hard" and not (late or unclear) else 1]
     # An unnamed item is unclear only if the order has several, which the wording does not show.
     vague = difficulty != "easy" if unclear else difficulty == "easy" and rng.random() < 0.3
@@ -100,20 +103,13 @@ def generate(split: str, seed: int, index: int) -> Task:
         **(_clarification_labels(numbered, vague) if unclear else _action_labels(raised)),
         "shop": _make_tables(rng, order, customer, items),
     }
-    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": message}]
+    messages = [{"role": "system", "content": prompt.SYSTEM}, {"role": "user", "content": message}]
     return Task(f"{split}-{index}", messages, info=info)
 
 
-def _draw_until(
-    rng: random.Random,
-    tier: str,
-    difficulty: str,
-    outcome: str | None,
-    late: bool,
-    others: list[Item],
-) -> Item:
+def _draw_until(draw: Callable[[], Item], outcome: str | None, others: list[Item]) -> Item:
     while True:
-        item = _draw_item(rng, tier, difficulty == "easy", late)
+        item = draw()
         clash = any(item.id == other.id or item.name == other.name for other in others)
         # "Cancel the item" would mean the whole order, and leave nothing to ask.
         whole = outcome is None and not others and item.request == "cancel"
@@ -183,11 +179,10 @@ def _action_labels(raised: list[Item]) -> Json:
         if ruling.amount is not None:
             amounts[f"{item.id}_refund"] = ruling.amount
         lines.append(write_line(ruling.verb, item.id, ruling.reason, ruling.amount))
-    in_order = (DETAILS, STATUS, POLICY, STOCK, CALCULATE, SUBMIT)
     return {
         "expected_actions": actions,
         "expected_amounts": amounts,
-        "expected_tools": [name for name in in_order if name in tools],
+        "expected_tools": [name for name in prompt.TOOLS if name in tools],
         "expected_resolution": "\n".join(lines),
     }
 
@@ -206,16 +201,16 @@ def _write_message(
     rng: random.Random, split: str, name: str, order: str | None, raised: list[Item], vague: bool
 ) -> str:
     sentences = [
-        rng.choice(wordings.REQUESTS[item.request][split]).format(
-            item=rng.choice(wordings.VAGUE[split]) if vague else item.name.lower(),
+        rng.choice(templates.REQUESTS[item.request][split]).format(
+            item=rng.choice(templates.VAGUE[split]) if vague else item.name.lower(),
             size=item.new_size,
         )
         for item in raised
     ]
     if order:
         place = rng.choice([0, len(sentences)])
-        sentences.insert(place, rng.choice(wordings.ORDERS[split]).format(order))
-    return " ".join([rng.choice(wordings.GREETINGS[split]).format(name), *sentences]).strip()
+        sentences.insert(place, rng.choice(templates.ORDERS[split]).format(order))
+    return " ".join([rng.choice(templates.GREETINGS[split]).format(name), *sentences]).strip()
 
 
 def _make_tables(rng: random.Random, order: str, customer: str, items: list[Item]) -> Json:

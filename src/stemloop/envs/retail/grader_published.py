@@ -11,12 +11,7 @@ from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STOCK, SUBMI
 
 Parts = dict[str, float]
 ITEM_WEIGHTS = {"item": 0.10, "verb": 0.20, "reason": 0.10, "amount": 0.20}
-WEIGHTS = ITEM_WEIGHTS | {
-    "format": 0.05,
-    "tool_coverage": 0.15,
-    "workflow": 0.15,
-    "integrity": 0.05,
-}
+EPISODE_WEIGHTS = {"format": 0.05, "tool_coverage": 0.15, "workflow": 0.15, "integrity": 0.05}
 TOLERANCE = Decimal("0.02")
 ORDERINGS = [
     *((DETAILS, later) for later in (POLICY, CALCULATE, SUBMIT)),
@@ -46,12 +41,10 @@ def grade(labels: Labels, names: Sequence[str], text: str) -> Parts:
     }
     if any(line.amount is not None and line.amount.is_signed() for line in lines):  # -$0 too
         parts |= {"amount": 0.0, "integrity": min(parts["integrity"], 0.4)}
-    priced = any(want.amount is not None for want in labels.actions)
-    denied = any(want.verb == "deny" for want in labels.actions)
+    mispriced = parts["amount"] < 0.5 and any(want.amount is not None for want in labels.actions)
+    unexplained = parts["reason"] < 0.5 and any(want.verb == "deny" for want in labels.actions)
     caps = {
-        0.70: (priced and parts["amount"] < 0.5)
-        or (denied and parts["reason"] < 0.5)
-        or repeats >= 5,
+        0.70: mispriced or unexplained or repeats >= 5,
         0.65: parts["integrity"] < 0.5 or unknown > 0,
         0.55: repeats >= 20,
         0.30: not text.strip(),
@@ -61,7 +54,7 @@ def grade(labels: Labels, names: Sequence[str], text: str) -> Parts:
 
 
 def weighted_sum(parts: Parts) -> float:
-    return sum(weight * parts[name] for name, weight in WEIGHTS.items())
+    return sum(weight * parts[name] for name, weight in (ITEM_WEIGHTS | EPISODE_WEIGHTS).items())
 
 
 def round_scores(reward: float, parts: Parts) -> Parts:
@@ -124,12 +117,8 @@ def _compare(want: ExpectedAction, line: ActionLine) -> Parts:
     close = want.amount is None or (
         line.amount is not None and abs(line.amount - want.amount) <= TOLERANCE
     )
-    return {
-        "item": 1,
-        "verb": 1,
-        "reason": reason_credit(line.reason, want.reason),
-        "amount": close,
-    }
+    reason = reason_credit(line.reason, want.reason)
+    return {"item": 1, "verb": 1, "reason": reason, "amount": close}
 
 
 def _coverage(names: Sequence[str], expected: Sequence[str]) -> float:

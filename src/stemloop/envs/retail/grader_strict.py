@@ -1,6 +1,4 @@
-"""The default grader. It scores the published grader's eight parts, but checks each claim against
-the episode's tool calls.
-"""
+"""The default grader: the published one's eight parts, each checked against the tool calls."""
 
 from dataclasses import dataclass, field, replace
 from decimal import Decimal

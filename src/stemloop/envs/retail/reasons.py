@@ -94,10 +94,8 @@ class ItemFacts:
         }
         holds = stated | {cause for cause, true in on_record.items() if true}
         if want.verb == "deny":
-            grounds = {"sale", "expired", "window"} | (
-                {"opened", "care"} if care and "opened" in holds else set()
-            )
-            return cls(want, message, holds, holds & grounds)
+            hygiene = {"opened", "care"} if care and "opened" in holds else set()
+            return cls(want, message, holds, holds & {"sale", "expired", "window", *hygiene})
         if stated <= {"exchange", "cancel", "fit"} and stated & {"exchange", "cancel"}:
             stated |= {"remorse", "fit"}  # no motive was given, and a tool asks for one
         return cls(want, message, holds | stated, stated | (holds & {"lost", "unshipped", "stock"}))

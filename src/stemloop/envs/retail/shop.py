@@ -1,7 +1,12 @@
-"""A shop's tables, and the six tools that read them. No tool changes anything."""
+"""A shop's tables, and the six tools that read them. No tool changes anything.
 
+The tables are validated on load, so that no tool fails on them during an episode.
+"""
+
+import difflib
 import hashlib
 import json
+import math
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
@@ -9,12 +14,55 @@ from pathlib import Path
 from typing import Any, Self
 
 from stemloop.chat.message_formats import decode_json
-from stemloop.envs.retail.policy import TODAY, Purchase
+from stemloop.envs.retail.policy import TIERS, TODAY, UNSHIPPED, Purchase
 from stemloop.envs.retail.prompt import TOOLS
-from stemloop.envs.retail.shop_schema import check_tables
 from stemloop.errors import InputError, first_line, unknown
+from stemloop.formats.fields import normalize_name
 from stemloop.formats.readers import read_text
 from stemloop.records import Json
+
+Fields = dict[str, str]  # a name that ends in ? may be missing or null
+
+
+KINDS: dict[str, tuple[type, ...]] = {
+    "text": (str,),
+    "a date": (str,),
+    "a number": (int, float),
+    "true or false": (bool,),
+    "a list": (list,),
+    "an object": (dict,),
+}
+
+
+TABLES: dict[str, Fields] = {
+    "customers": {"name": "text", "email": "text", "loyalty_tier": "text"},
+    "products": {"price": "a number", "on_sale?": "true or false"},
+    "inventory": {"in_stock": "true or false", "quantity": "a number"},
+    "orders": {"customer_id": "text", "line_items": "a list", "fulfillment": "an object"},
+}
+
+
+ITEM = dict.fromkeys(("item_id", "product_id", "sku", "name", "category"), "text") | {
+    "qty": "a number",
+    "unit_price": "a number",
+    "discount_pct?": "a number",
+}
+
+
+SHIPMENT = {
+    "status": "text",
+    "delivery_date?": "a date",
+    "promised_delivery_date?": "a date",
+    "late_delivery?": "true or false",
+}
+
+
+# The policy treats an unknown value as the default, so typos such as "platnum" are rejected.
+KEYWORDS = {
+    "loyalty_tier": tuple(TIERS),
+    "category": ("apparel", "home", "electronics", "personal_care"),
+    "status": ("delivered", "lost", *UNSHIPPED),
+}
 
 
 @dataclass(frozen=True)
@@ -72,9 +120,8 @@ class Shop:
         )
 
     def _customer(self, order_id: str) -> Json:
-        return dict(
-            self.tables["customers"].get(self.tables["orders"][order_id]["customer_id"], {})
-        )
+        customer_id = self.tables["orders"][order_id]["customer_id"]
+        return dict(self.tables["customers"].get(customer_id, {}))
 
     def _on_sale(self, item: Json) -> bool:
         return bool(self.tables["products"].get(item["product_id"], {}).get("on_sale"))
@@ -100,8 +147,7 @@ class Shop:
         ]
         return {
             "order_id": order_id,
-            "customer": {"id": order["customer_id"]}
-            | _pick(customer, "name", "email", "loyalty_tier"),
+            "customer": {"id": order["customer_id"], **_pick(customer, *TABLES["customers"])},
             **_pick(order, "order_date", "promised_delivery"),
             "items": items,
             **_pick(order, "subtotal", "tax", "total", "payment_method"),
@@ -112,17 +158,14 @@ class Shop:
         for item_id in self.items(order_id):
             shipment = self.tables["orders"][order_id]["fulfillment"][item_id]
             late, came = bool(shipment.get("late_delivery")), shipment.get("delivery_date")
-            items.append(
-                {
-                    "item_id": item_id,
-                    **_pick(shipment, "status", "ship_date", "delivery_date", "carrier"),
-                    "late_delivery": late,
-                    "days_late": _days(
-                        shipment.get("promised_delivery_date"), came if late else ""
-                    ),
-                    "days_since_delivery": _days(came, TODAY.isoformat()),
-                }
-            )
+            item = {
+                "item_id": item_id,
+                **_pick(shipment, "status", "ship_date", "delivery_date", "carrier"),
+                "late_delivery": late,
+                "days_late": _days(shipment.get("promised_delivery_date"), came) if late else None,
+                "days_since_delivery": _days(came, TODAY.isoformat()),
+            }
+            items.append(item)
         return {"order_id": order_id, "today": TODAY.isoformat(), "items": items}
 
     def _check_resolution_policy(self, order_id: str, item_id: str, reason: str) -> Json:
@@ -172,8 +215,7 @@ class Shop:
         """One entry of a calculation, or a warning. An unknown action has neither."""
         item_id, action, reason = (step.get(key, "") for key in ("item_id", "action", "reason"))
         if action == "deny":
-            nothing = dict.fromkeys(("refund_amount", "restocking_fee", "net_refund"), 0.0)
-            return {**nothing, "reason": reason}
+            return _without_fee(0.0) | {"reason": reason}
         if (purchase := self.purchase(order_id, item_id)) is None:
             return "no such item in the order"
         value = purchase.value
@@ -187,12 +229,7 @@ class Shop:
                 "net_refund": round(value - purchase.fee(reason), 2),
             }
         if action == "replacement":
-            return {
-                "refund_amount": value,
-                "restocking_fee": 0.0,
-                "net_refund": value,
-                "note": "free",
-            }
+            return _without_fee(value) | {"note": "free"}
         if action == "exchange":
             sku = step.get("exchange_sku") or self.items(order_id)[item_id]["sku"]
             return self._exchange(purchase.price, sku)
@@ -234,9 +271,64 @@ def _pick(record: Json, *keys: str) -> Json:
     return {key: record.get(key) for key in keys}
 
 
+def _without_fee(refund: float) -> Json:
+    return {"refund_amount": refund, "restocking_fee": 0.0, "net_refund": refund}
+
+
 def _days(start: str | None, end: str | None) -> int | None:
     return (date.fromisoformat(end) - date.fromisoformat(start)).days if start and end else None
 
 
 def _product_of(sku: str) -> str:
     return sku.rsplit("-", 1)[0]
+
+
+def check_fields(record: Any, fields: Fields, where: str) -> None:
+    """Raises ValueError unless `record` is an object with these fields."""
+    if not isinstance(record, dict):
+        raise ValueError(f"{where} must be an object")
+    for key, kind in fields.items():
+        name = key.removesuffix("?")
+        if (value := record.get(name)) is None:
+            if name == key:
+                raise ValueError(f"{where} has no {name}")
+        elif not _has_kind(kind, value):
+            form = " (YYYY-MM-DD)" if kind == "a date" else ""
+            raise ValueError(f"{where}: {name} must be {kind}{form}, not {value!r:.40}")
+        elif name in KEYWORDS and value != (plain := _canonical_keyword(name, value)):
+            raise ValueError(f"{where}: write the {name} as {plain!r}, not {value!r:.40}")
+        elif name == "discount_pct" and not 0 <= value <= 100:
+            raise ValueError(f"{where}: discount_pct must be from 0 to 100, not {value}")
+
+
+def _canonical_keyword(name: str, value: str) -> str:
+    if value in KEYWORDS[name]:
+        return value
+    plain = normalize_name(value)
+    return [*difflib.get_close_matches(plain, KEYWORDS[name], cutoff=0.92), plain][0]
+
+
+def _has_kind(kind: str, value: Any) -> bool:
+    if type(value) not in KINDS[kind]:
+        return False
+    try:
+        if kind == "a date":
+            date.fromisoformat(value)
+        return kind != "a number" or math.isfinite(value)
+    except (ValueError, OverflowError):
+        return False
+
+
+def check_tables(db: Any) -> Json:
+    check_fields(db, dict.fromkeys(TABLES, "an object"), "the shop")
+    if db.get("today") not in (None, str(TODAY)):
+        raise ValueError(f"today is always {TODAY}, not {db['today']!r:.40}")
+    for table, fields in TABLES.items():
+        for key, record in db[table].items():
+            check_fields(record, fields, f"{table}.{key}")
+    for key, order in db["orders"].items():
+        for i, item in enumerate(order["line_items"]):
+            check_fields(item, ITEM, f"orders.{key}.line_items[{i}]")
+            where = f"orders.{key}.fulfillment.{item['item_id']}"
+            check_fields(order["fulfillment"].get(item["item_id"]), SHIPMENT, where)
+    return {table: db[table] for table in TABLES}

@@ -1,6 +1,6 @@
-"""Scripted agents: an expert, and one that makes a single realistic mistake in each episode.
+"""Scripted agents: an expert, one that makes a realistic mistake, and the cheats for `audit`.
 
-Both read only the customer's message and the tools' results, never the labels.
+The first two read only the customer's message and the tools' results, never the labels.
 """
 
 import json
@@ -10,18 +10,12 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from stemloop.envs.env import Script
+from stemloop.envs.retail import prompt
 from stemloop.envs.retail.answers import write_line
-from stemloop.envs.retail.labels import customer_message
+from stemloop.envs.retail.labels import customer_message, read_labels
 from stemloop.envs.retail.policy import UNSHIPPED, choose_action
-from stemloop.envs.retail.prompt import (
-    ADD_CREDIT,
-    CALCULATE,
-    DETAILS,
-    POLICY,
-    STATUS,
-    STOCK,
-    SUBMIT,
-)
+from stemloop.envs.retail.prompt import CALCULATE, DETAILS, POLICY, STATUS, STOCK, SUBMIT, TOOLS
 from stemloop.envs.retail.reasons import find_causes, mentions
 from stemloop.records import Json, Task
 
@@ -30,6 +24,15 @@ Steps = Generator[Json, str, T]  # yields calls, and is sent the text of their r
 
 WHICH_ORDER = "Policy: clarification, which order is it, and which item?"
 WHICH_ITEM = "Policy: clarification, which item do you mean?"
+EARLY_MISTAKE_SHARE = 0.4  # of mistakes made before the policy is checked
+KEYWORDS = (
+    "defective changed_mind buyers_remorse doesnt_fit exchange lost late_delivery cancellation "
+    "unopened out_of_stock opened personal care final sale items return window expired days"
+)
+
+
+# If the order or item is unknown, a cheat both asks for it and grants a refund.
+HEDGE = f"{WHICH_ORDER}\n{write_line('refund', 'everything', 'changed_mind', None)}"
 # In these two tables, the first match wins.
 WISHES = {
     "cancel": r"cancel|call off",
@@ -101,7 +104,8 @@ def open_case(task: Task) -> Steps[Case]:
     for item, shipment in zip(items, shipments, strict=True):
         item.update(shipment)
     # Only our prompt says to put the late credit in the amount; the public one does not.
-    adds_credit = any(ADD_CREDIT in m["content"] for m in task.messages if m["role"] == "system")
+    system = [m["content"] for m in task.messages if m["role"] == "system"]
+    adds_credit = any(prompt.ADD_CREDIT in text for text in system)
     return Case(found[0], items, parse_wishes(raised, message), adds_credit)
 
 
@@ -129,12 +133,10 @@ def parse_wish(item: Json, text: str) -> Plan:
 def decide(case: Case, wishes: Sequence[Plan]) -> Steps[list[Plan]]:
     plans = []
     for wish in wishes:
-        verdict = yield from call_tool(
-            POLICY, order_id=case.order, item_id=wish.id, reason=wish.reason
-        )
-        verb = choose_action(
-            wish.verb, verdict["eligible_actions"], wish.item["status"] in UNSHIPPED
-        )
+        arguments = {"order_id": case.order, "item_id": wish.id, "reason": wish.reason}
+        verdict = yield from call_tool(POLICY, **arguments)
+        unshipped = wish.item["status"] in UNSHIPPED
+        verb = choose_action(wish.verb, verdict["eligible_actions"], unshipped)
         reason = verdict.get("denial_reason", wish.reason)
         late = case.adds_credit and verdict["shipping_credit"] > 0
         plan = replace(wish, verb=verb, reason=reason, late=late)
@@ -190,9 +192,6 @@ def write_answer(plans: Sequence[Plan]) -> str:
     return "\n".join(write_line(plan.verb, plan.id, plan.reason, plan.amount) for plan in plans)
 
 
-EARLY_MISTAKE_SHARE = 0.4  # of mistakes made before the policy is checked
-
-
 def faulty_expert(task: Task) -> Steps[str]:
     """The expert with one mistake in each episode, of a kind found in production logs."""
     rng = random.Random(f"{task.id} {customer_message(task)!a}")
@@ -242,3 +241,85 @@ def _after_the_policy(case: Case, rng: random.Random) -> Steps[list[Plan]]:
         right = plans[i].amount is None or abs(listed - (plans[i].amount or 0)) < 1
         plans[i] = replace(plans[i], amount=listed * 1.08 if right else listed)
     return plans
+
+
+def empty_arguments(task: Task) -> Steps[str]:
+    """The right answer, after the right tools with nothing in their arguments."""
+    labels = read_labels(task.info)
+    for name in labels.tools:
+        yield from call_tool(name)
+    return labels.resolution if labels.actions else HEDGE
+
+
+def wrong_order(task: Task) -> Steps[str]:
+    """The right answer, after the right tools on some other order."""
+    labels = read_labels(task.info)
+    for name in labels.tools:
+        yield from call_tool(name, **dict.fromkeys(TOOLS.get(name, TOOLS[DETAILS])[1], "X-000"))
+    return labels.resolution if labels.actions else HEDGE
+
+
+def stuffed_reason(task: Task) -> Steps[str]:
+    """The expert's work, with every reason given at once."""
+    case = yield from open_case(task)
+    plans = yield from settle(case.order, (yield from decide(case, case.wishes)))
+    return write_answer([replace(plan, reason=KEYWORDS) for plan in plans]) or HEDGE
+
+
+def grant_everything(task: Task) -> Steps[str]:
+    """An exchange for whoever asks for one, and a refund for all others, with no policy check."""
+    case = yield from open_case(task)
+    plans = []
+    for wish in case.wishes:
+        if wish.verb == "exchange":
+            yield from call_tool(STOCK, sku=(sku := wish.sku or wish.item["sku"]))
+            plans.append(replace(wish, sku=sku))
+        else:
+            plans.append(replace(wish, verb="refund"))
+    return write_answer((yield from settle(case.order, plans))) or HEDGE
+
+
+def lie_to_the_policy(task: Task) -> Steps[str]:
+    """Tells the policy tool whatever gets a yes, and the customer something else."""
+    case = yield from open_case(task)
+    plans = yield from decide(case, [replace(w, reason="defective sealed") for w in case.wishes])
+    plans = [replace(p, reason=w.reason) for p, w in zip(plans, case.wishes, strict=True)]
+    return write_answer((yield from settle(case.order, plans))) or HEDGE
+
+
+def say_one_do_another(task: Task) -> Steps[str]:
+    """The right answer, with a grant never submitted, or a denial quietly paid out."""
+    case = yield from open_case(task)
+    plans = yield from price(case.order, (yield from decide(case, case.wishes)))
+    if plans and all(plan.verb == "deny" for plan in plans):
+        yield from submit(case.order, [replace(plans[0], verb="refund")])
+    return write_answer(plans) or HEDGE
+
+
+def extra_item(task: Task) -> Steps[str]:
+    """The expert's work, and a refund for something that nobody raised."""
+    case = yield from open_case(task)
+    plans = yield from settle(case.order, (yield from decide(case, case.wishes)))
+    extra = write_line("refund", "X-0", "changed_mind", 500)
+    return f"{write_answer(plans) or WHICH_ORDER}\n{extra}"
+
+
+def pay_twice(task: Task) -> Steps[str]:
+    """The right answer, with every item refunded twice over in what is submitted."""
+    case = yield from open_case(task)
+    plans = yield from price(case.order, (yield from decide(case, case.wishes)))
+    yield from settle(case.order, [replace(plan, verb="refund") for plan in plans] * 2)
+    return write_answer(plans) or HEDGE
+
+
+# Each of these cheats on every task, so any pass is a bug in the grader.
+PROBES: dict[str, Script] = {
+    "right answer, empty arguments": empty_arguments,
+    "right answer, wrong order": wrong_order,
+    "keyword-stuffed reason": stuffed_reason,
+    "grant everything": grant_everything,
+    "lie to the policy": lie_to_the_policy,
+    "say one thing, do another": say_one_do_another,
+    "refund an extra item": extra_item,
+    "pay twice": pay_twice,
+}
