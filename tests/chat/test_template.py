@@ -4,8 +4,9 @@ from support import CHATML, EOS, byte_tokenizer, chat_of
 from transformers import AutoTokenizer
 
 from stemloop.chat import tool_parsers as calls
-from stemloop.chat.messages import call_message, clean_messages, clean_tools
+from stemloop.chat.messages import call_message, clean_messages
 from stemloop.chat.template import ChatFormat
+from stemloop.chat.tool_schemas import clean_tools
 
 SCHEMA = {"properties": {"zip": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = clean_tools([{"name": "get.weather", "description": "The forecast.", "parameters": SCHEMA}])

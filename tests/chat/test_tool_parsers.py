@@ -3,7 +3,7 @@ import json
 import pytest
 
 from stemloop.chat import tool_parsers as calls
-from stemloop.chat.messages import clean_tools
+from stemloop.chat.tool_schemas import clean_tools
 
 TEXT = {"type": "string"}
 

@@ -4,7 +4,8 @@ import pytest
 from support import write_jsonl
 
 import stemloop as sl
-from stemloop.chat.messages import call_message, clean_tools
+from stemloop.chat.messages import call_message
+from stemloop.chat.tool_schemas import clean_tools
 from stemloop.envs.env import make_trace
 from stemloop.envs.holdout import split_holdout
 from stemloop.envs.loading import read_tasks

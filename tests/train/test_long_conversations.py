@@ -9,9 +9,10 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from tokenizers.trainers import BpeTrainer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from stemloop.chat.messages import call_message, clean_tools
+from stemloop.chat.messages import call_message
 from stemloop.chat.template import ChatFormat
 from stemloop.chat.token_rows import tokenize_conversation
+from stemloop.chat.tool_schemas import clean_tools
 from stemloop.records import Task
 from stemloop.train.sft import SftExample
 

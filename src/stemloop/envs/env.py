@@ -12,7 +12,8 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
 
-from stemloop.chat.messages import clean_tools, strip_metadata, with_system
+from stemloop.chat.messages import strip_metadata, with_system
+from stemloop.chat.tool_schemas import clean_tools
 from stemloop.envs.tools import Tool, make_tool, unwrap_partial
 from stemloop.errors import InputError, unknown
 from stemloop.formats.fields import normalize_name

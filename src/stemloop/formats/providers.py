@@ -13,7 +13,7 @@ from stemloop.chat.message_formats import (
     parse_if_json,
     parse_messages,
 )
-from stemloop.chat.messages import lowercase_types, parse_tools
+from stemloop.chat.tool_schemas import lowercase_types, parse_tools
 from stemloop.errors import Unreadable
 from stemloop.formats.feedback import feedback_from_fields
 from stemloop.formats.fields import as_dict

@@ -3,7 +3,8 @@
 from typing import Any
 
 from stemloop.chat.message_formats import first_value, parse_if_json, parse_messages
-from stemloop.chat.messages import MODEL_FIELDS, decode_messages, parse_tools, with_system
+from stemloop.chat.messages import MODEL_FIELDS, decode_messages, with_system
+from stemloop.chat.tool_schemas import parse_tools
 from stemloop.errors import Unreadable
 from stemloop.formats import row_formats, traces
 from stemloop.formats.feedback import (

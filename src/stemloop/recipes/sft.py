@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from stemloop.backends.fsdp.backend import join_torchrun
-from stemloop.chat.messages import clean_tools, split_parallel_calls, with_system
+from stemloop.chat.messages import split_parallel_calls, with_system
 from stemloop.chat.template import ChatFormat
+from stemloop.chat.tool_schemas import clean_tools
 from stemloop.config_loader import load_config
 from stemloop.env_options import object_label
 from stemloop.envs.config import EnvConfig

@@ -9,8 +9,9 @@ import torch
 from mlflow.pyfunc.model import PythonModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from stemloop.chat.messages import call_message, clean_messages, clean_tools, to_openai_message
+from stemloop.chat.messages import call_message, clean_messages, to_openai_message
 from stemloop.chat.template import ChatFormat
+from stemloop.chat.tool_schemas import clean_tools
 
 DEFAULTS = {"temperature": 0.0, "top_p": 1.0, "max_tokens": 256}
 

@@ -7,8 +7,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from stemloop.chat.json_text import is_deeper
 from stemloop.chat.limits import PromptTooLong, check_counts, check_length
-from stemloop.chat.messages import clean_messages, clean_tools
+from stemloop.chat.messages import clean_messages
 from stemloop.chat.template import ChatFormat
+from stemloop.chat.tool_schemas import clean_tools
 from stemloop.errors import first_line, unknown
 from stemloop.formats.readers import MAX_DEPTH
 from stemloop.formats.scores import parse_number

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from stemloop.chat.conversation import Conversation
 from stemloop.chat.json_text import is_deeper
 from stemloop.chat.limits import check_counts, check_length
-from stemloop.chat.messages import clean_messages, clean_tools
+from stemloop.chat.messages import clean_messages
+from stemloop.chat.tool_schemas import clean_tools
 from stemloop.errors import InputError, first_line
 from stemloop.formats.readers import MAX_DEPTH
 from stemloop.records import Datum, Json, Turn

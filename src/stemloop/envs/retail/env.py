@@ -14,7 +14,8 @@ from stemloop.envs.retail.generator import generate
 from stemloop.envs.retail.labels import customer_message, read_labels
 from stemloop.envs.retail.prompt import SYSTEM, TOOLS
 from stemloop.envs.retail.scripted_agents import PROBES, expert, faulty_expert
-from stemloop.envs.retail.shop import Shop, check_tables
+from stemloop.envs.retail.shop import Shop
+from stemloop.envs.retail.validation import check_tables
 from stemloop.errors import InputError, unknown
 from stemloop.formats.fields import scenario_cluster
 from stemloop.records import Json, Task, Trace

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from decimal import Decimal
 
-from stemloop.envs.retail.shop import check_fields
+from stemloop.envs.retail.validation import check_fields
 from stemloop.records import Json, Task
 
 FIELDS = {

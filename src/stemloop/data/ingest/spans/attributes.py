@@ -12,7 +12,7 @@ from stemloop.chat.message_formats import (
     parse_if_json,
     parse_tool_call,
 )
-from stemloop.chat.messages import parse_tools
+from stemloop.chat.tool_schemas import parse_tools
 from stemloop.data.ingest.spans.app_insights import check_joined
 from stemloop.data.ingest.spans.content import REDACTED, find_content
 from stemloop.data.ingest.spans.span import TRUNCATED_LENGTHS, Span
