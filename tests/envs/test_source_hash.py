@@ -1,7 +1,10 @@
 """What counts as a change to a reward's code."""
 
+import hashlib
+
 import pytest
 
+import stemloop as sl
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.loading import load_env
 from stemloop.envs.source_hash import hash_sources
@@ -80,6 +83,7 @@ def user_file(tmp_path, monkeypatch):
         ({"env": "mcq"}, None, "4d9288ed788d 325da6e5444a"),
         ({"env": "toolcall"}, None, "0ee2e58fab0f 325da6e5444a"),
         ({"env": "math"}, None, "eee37458e094 325da6e5444a"),
+        ({"env": "triage"}, None, "0ee2e58fab0f 325da6e5444a"),
         ({"env": "retail"}, None, "3d01692f4b44 55d9f91919e8"),
         ({"env": "u.py:tools"}, None, "ea60389700b4 3fd202154b50"),
         ({"env": "u.py:judge"}, None, "36a55231baeb 325da6e5444a"),
@@ -90,6 +94,18 @@ def test_hashes_equal_those_in_stored_runs(user_file, options, agent, stored):
     """If this fails, `gate`, `loop` and resuming would take stored work for another experiment."""
     found = hash_sources(load_env(EnvConfig(**options), agent=agent))
     assert [digest[:12] for digest in found.values()] == stored.split()
+
+
+@pytest.mark.parametrize(
+    ("env", "released"), [("triage", "c05eb5122553"), ("retail", "ed69c492f37b")]
+)
+def test_generated_tasks_equal_those_of_the_released_version(tmp_path, env, released):
+    """A run stores the hash of its tasks, and won't resume on others."""
+    digest = hashlib.sha256()
+    for split in ("train", "dev", "test"):
+        sl.tasks(env=env, split=split, count=33, out=tmp_path / "tasks.jsonl")
+        digest.update((tmp_path / "tasks.jsonl").read_bytes())
+    assert digest.hexdigest()[:12] == released
 
 
 def test_another_checkout_of_stemloop_is_not_the_users_code(user_file, tmp_path, monkeypatch):

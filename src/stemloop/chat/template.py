@@ -222,7 +222,7 @@ class ChatFormat:
         for token in self.stop:
             reply = reply.partition(self.decode([token]))[0]
         parsers = (*TOOL_PARSERS, self._parse_by_response_template)
-        return next((d for d in parsers if parse_reply(reply, _TOOLS, d).calls == [_CALL]), None)
+        return next((p for p in parsers if parse_reply(reply, _TOOLS, p).calls == [_CALL]), None)
 
     def _parse_by_response_template(self, text: str, tools: list[Json]) -> ParsedReply:
         if not getattr(self.tokenizer, "response_template", None):

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
 
 from stemloop.errors import InputError
@@ -50,24 +49,16 @@ def _hash(value: object) -> bytes:
     return hashlib.sha256(ascii(value).encode()).digest()
 
 
-def _linked_groups(names: Sequence[str], prompts: Sequence[list[bytes]]) -> list[list[str]]:
-    """Group the names by union-find, joining tasks where one's full prompt occurs in the other."""
-    parent = {name: name for name in names}
+def _linked_groups(names: Sequence[str], prompts: Sequence[list[bytes]]) -> list[set[str]]:
+    """Group the names, joining tasks where one's full prompt occurs in the other."""
+    from scipy.cluster.hierarchy import DisjointSet  # slow to import
 
-    def root(name: str) -> str:
-        while parent[name] != name:
-            parent[name] = parent[parent[name]]
-            name = parent[name]
-        return name
-
+    groups = DisjointSet(names)
     owners = {keys[-1]: name for name, keys in zip(names, prompts, strict=True) if keys}
     for name, keys in zip(names, prompts, strict=True):
         for key in owners.keys() & keys:
-            parent[root(name)] = root(owners[key])
-    groups = defaultdict(list)
-    for name in parent:
-        groups[root(name)].append(name)
-    return sorted(groups.values(), key=lambda group: _hash(min(group)))
+            groups.merge(name, owners[key])
+    return sorted(groups.subsets(), key=lambda group: _hash(min(group)))
 
 
 def split_holdout(
@@ -87,8 +78,7 @@ def split_holdout(
         if len(held) + len(group) <= wanted:
             held.update(group)
     if not held:
-        smallest = min(groups, key=len)
-        held.update(smallest)
+        held = min(groups, key=len)
     if len(held) == len(set(names)):
         raise InputError(
             f"holdout={share} of {len(groups)} different conversations leaves none to train on"

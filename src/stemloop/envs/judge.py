@@ -1,4 +1,7 @@
-"""LLM as a judge: a reward that asks a model at an OpenAI-compatible endpoint for a score."""
+"""LLM as a judge: a reward that asks a model at an OpenAI-compatible endpoint for a score.
+
+`Judge` writes the prompt and reads the verdict. Only it uses `JudgeClient` and `VerdictCache`.
+"""
 
 import asyncio
 import hashlib

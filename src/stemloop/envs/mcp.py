@@ -132,7 +132,7 @@ class _Connection:
         schema = dict(listed.input_schema)
         with suppress(KeyError, AttributeError, TypeError):  # odd references stay as they are
             top_level = {key: value for key, value in schema.items() if key != "$defs"}
-            schema = inline_refs(top_level, schema.get("$defs", {}), ())
+            schema = inline_refs(top_level, schema.get("$defs", {}))
 
         def bind(arguments: Json, task: Any, state: Any) -> Any:
             return partial(self._call, listed.name, arguments)

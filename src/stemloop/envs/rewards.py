@@ -1,4 +1,7 @@
-"""Calling a reward function in Stemloop's, TRL's or verl's form, and checking what it returns."""
+"""Getting a `Grade` from a reward function in Stemloop's, TRL's or verl's form.
+
+The names of a function's parameters tell which form it has.
+"""
 
 import copy
 import inspect

@@ -49,8 +49,8 @@ def _score_calls(task: Task, trace: Trace, arguments: bool) -> float:
     named = re.findall(r"""["']name["']\s*:\s*["'](.*?)["']""", answer)
     attempted = any(name in offered for name in named)
     user_turns = [m["content"].split() for m in task.messages if m["role"] == "user"]
-    idle = answer.split() in [[], *user_turns[-1:]]
-    if trace.meta.get("broken_calls") or (not trace.tool_calls and (attempted or idle)):
+    empty_or_echo = answer.split() in [[], *user_turns[-1:]]
+    if trace.meta.get("broken_calls") or (not trace.tool_calls and (attempted or empty_or_echo)):
         return 0.0
     return float(_match_one_to_one(trace.tool_calls, task.info["expected_calls"], is_match))
 
@@ -91,14 +91,14 @@ class ToolCall(Env):
 
     def tasks_from_rows(self, rows: Sequence[Row]) -> list[Task]:
         tasks: list[Task] = []
-        idle: list[Row] = []
+        skipped: list[Row] = []
         for row in rows:
             with row.locate_errors():
                 tasks += (row_tasks := self.tasks_from_row(row))
-            idle += [] if row_tasks else [row]
-        if idle and tasks:
+            skipped += [] if row_tasks else [row]
+        if skipped and tasks:
             note = "%d of %d conversations have no label or call, and give no task, such as %s"
-            log.warning(note, len(idle), len(rows), idle[0].where)
+            log.warning(note, len(skipped), len(rows), skipped[0].where)
         if unsolvable := [task.id for task in tasks if not _can_be_solved(task)]:
             note = "%d tasks expect a tool that is not on offer, so no reply passes, such as %s"
             log.warning(note, len(unsolvable), unsolvable[0])
@@ -238,7 +238,7 @@ def _matches_alternative(made: Any, wanted: Any) -> bool:
 def _match_one_to_one(
     made: list[Json], wanted: list[Json], is_match: Callable[[Json, Json], bool]
 ) -> bool:
-    """Whether the calls can be matched one to one, in any order."""
+    """Whether the calls can be paired in any order: bipartite matching by augmenting paths."""
     partner: dict[int, int] = {}
 
     def place(i: int, attempted: set[int]) -> bool:

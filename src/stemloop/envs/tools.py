@@ -89,7 +89,7 @@ def make_tool(function: Any) -> Tool:
         return lambda: function(*instance, **values, **dict.fromkeys(task_params, task))
 
     parameters = {key: schema[key] for key in ("type", "properties", "required") if key in schema}
-    parameters = inline_refs(parameters, schema.get("$defs", {}), ())
+    parameters = inline_refs(parameters, schema.get("$defs", {}))
     return Tool(name, doc.description.strip(), parameters, bind, needs_state)
 
 
@@ -104,7 +104,7 @@ def _make_field(parameter: inspect.Parameter, hints: Json, docs: Json) -> tuple[
     return named, ... if default is parameter.empty else default
 
 
-def inline_refs(schema: Any, definitions: Json, inside: tuple[str, ...]) -> Any:
+def inline_refs(schema: Any, definitions: Json, inside: tuple[str, ...] = ()) -> Any:
     """Replace each `$ref` with its definition, since several chat templates drop references."""
     if isinstance(schema, list):
         return [inline_refs(item, definitions, inside) for item in schema]

@@ -105,10 +105,12 @@ def _redact(value: Any, name: str, found: list[str]) -> Any:
     """Redact a value whose key is `name`, and add each hidden secret to `found`."""
     if isinstance(value, dict):
         copy = {key: _redact(item, str(key), found) for key, item in value.items()}
-        if not name_kind(name):
-            return copy
-        # In api_keys: {openai: ...}, the outer name says what the values are.
-        return {key: _redact_child(item, name, found) for key, item in copy.items()}
+        # In api_keys: {openai: ...}, the outer name says what the values are. Numbers stay: in
+        # {"password": {"n": 120}} they are results.
+        if name_kind(name):
+            for key, item in copy.items():
+                copy[key] = item if isinstance(item, int | float) else _redact(item, name, found)
+        return copy
     if isinstance(value, list | tuple):
         items = [_redact(item, name, found) for item in value]
         flags = [_flag_name(value, i) for i in range(len(value))]
@@ -129,11 +131,6 @@ def _redact(value: Any, name: str, found: list[str]) -> Any:
     found += [value[start:end] for start, end in find_secrets(value)]
     hidden = _hide_patterns(scrub_environment(value))
     return value if hidden == value else _redact(hidden, name, found)  # until nothing changes
-
-
-def _redact_child(value: Any, name: str, found: list[str]) -> Any:
-    """Redact by the parent's name. Numbers stay: in {"password": {"n": 120}} they are results."""
-    return value if isinstance(value, int | float) else _redact(value, name, found)
 
 
 def _flag_name(items: list[Any] | tuple[Any, ...], i: int) -> str:
