@@ -74,7 +74,7 @@ def tasks(
             if log:
                 is_ours = outputs.every_row(lambda row: row["meta"]["script"])
                 log_access = stack.enter_context(outputs.claim(log, [settings.data], is_ours))
-                played = _demonstrate(settings, source, selected, mistakes, seed)
+                played = demonstrations(settings, source, selected, mistakes, seed)
                 files.write_jsonl(log, map(trace_to_row, played), log_access)
             if target:
                 files.write_jsonl(target, map(task_to_row, selected), access)
@@ -98,9 +98,10 @@ def _check_demonstrations(config: EnvConfig, env: Env, traces: Any, mistakes: fl
         raise InputError(f"{config.env} has no scripted mistakes; leave out --mistakes")
 
 
-def _demonstrate(
+def demonstrations(
     config: EnvConfig, env: Env, selected: list[Task], mistakes: float, seed: int
 ) -> list[Trace]:
+    """Play and score each task by script. The share `mistakes` of them use the faulty script."""
     rng = random.Random(f"mistakes {seed}")
     wrong = set(rng.sample(range(len(selected)), round(mistakes * len(selected))))
     scripts = [env.faulty_reference if i in wrong else env.reference for i in range(len(selected))]
