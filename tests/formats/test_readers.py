@@ -13,7 +13,7 @@ from stemloop.data.ingest.sources import read_source
 from stemloop.envs.env import Env
 from stemloop.envs.loading import read_tasks
 from stemloop.errors import InputError
-from stemloop.formats.readers import read_batches, read_bytes, read_rows
+from stemloop.formats.readers import read_batches, read_rows, read_text
 
 ROWS = [
     {"prompt": "Héllo, you; there", "answer": "1", "topic": "a"},
@@ -139,7 +139,7 @@ def test_a_log_with_tabs_is_no_table(tmp_path):
 def test_the_size_limit_holds_after_unpacking(tmp_path):
     (tmp_path / "bomb.gz").write_bytes(gzip.compress(b" " * 2**22))
     with pytest.raises(InputError, match="more than 1 MB"):
-        read_bytes(tmp_path / "bomb.gz", 2**20)
+        read_text(tmp_path / "bomb.gz", 2**20)
 
 
 def test_ids_prompts_and_info(tmp_path):

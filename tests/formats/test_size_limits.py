@@ -51,7 +51,7 @@ def test_a_log_that_repeats_its_prompt_is_no_bomb(tmp_path, monkeypatch):
 
 def test_a_file_past_the_limit_is_never_held_whole(tmp_path):
     (tmp_path / "a.gz").write_bytes(gzip.compress(b"a" * 2**24))
-    assert peak_of_refusal(lambda: rows.read_bytes(tmp_path / "a.gz", 15 * 2**20), "15 MB") < 2**23
+    assert peak_of_refusal(lambda: rows.read_text(tmp_path / "a.gz", 15 * 2**20), "15 MB") < 2**23
 
 
 def test_parquet_is_measured_unpacked(tmp_path, monkeypatch):

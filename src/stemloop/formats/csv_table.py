@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 from operator import eq
-from statistics import median_low
+from statistics import median_high, median_low
 from typing import NamedTuple
 
 from stemloop.chat.json_text import loads
@@ -205,9 +205,9 @@ def _detect_layout(sample: str, delimiters: str) -> tuple[str, int]:
         records = list(csv.reader(io.StringIO(sample), delimiter=delimiter))[:50]
         for index, cells in enumerate(records[:20]):
             known = not KNOWN_COLUMNS.isdisjoint(map(normalize_name, cells))
-            below = sorted(_num_filled(row) for row in records[index + 1 :] if _num_filled(row))
+            below = list(filter(None, map(_num_filled, records[index + 1 :])))
             # Without a known column name, the header is a row as wide as most rows below it.
-            if known or _num_filled(cells) >= (below[len(below) // 2] if below else 1):
+            if known or _num_filled(cells) >= median_high(below or [1]):
                 candidates.append((known, _num_filled(cells), -index, delimiter))
     _, _, index, delimiter = max(candidates, key=lambda candidate: candidate[:3])
     return delimiter, -index

@@ -44,8 +44,9 @@ LEARN_SWITCHES = {"loss", "train", "training", "trainable", "learn"}
 SKIP_FLAGS = {"masked", "donotlearn", "donottrain", "notrain", "excludefromtraining"}
 # These may hold the answer, such as an option's number. They count as a grade only if boolean.
 BOOLEAN_GRADES = {"label", "correct", "resolved"}
-RESPONSE_ID_FIELDS: tuple[str, ...] = ("response_id", "completion_id", "message_id", "reply_id")
-RESPONSE_ID_FIELDS += ("generation_id", "request_id", "call_id", "log_id", "id")
+CERTAIN_ID_FIELDS: tuple[str, ...] = ("response_id", "completion_id", "message_id", "reply_id")
+CERTAIN_ID_FIELDS += ("generation_id", "request_id", "call_id", "log_id")
+RESPONSE_ID_FIELDS = (*CERTAIN_ID_FIELDS, "id")  # a plain id may be just a row number
 # In a record that holds only feedback, these fields are ratings too.
 RECORD_RATINGS = {"stars": "star_rating", "verdict": "feedback"}
 KNOWN_FIELDS = {*RECORD_RATINGS, *CORRECTNESS_SCORES, *CORRECTION_FIELDS, *COMMENT_FIELDS}

@@ -104,12 +104,10 @@ def open_bytes(source: str, limit: int | None = None) -> Iterator[io.BufferedRea
                 raise raw.damage
 
 
-@contextmanager
-def open_text(stream: io.BufferedReader) -> Iterator[IO[str]]:
+def open_text(stream: io.BufferedReader) -> IO[str]:
     """Decode a user's file, detecting its encoding. Invalid bytes match `BAD_BYTE`."""
     encoding = json.detect_encoding(stream.peek(4)[:4])
-    with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
-        yield text
+    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
 
 
 class _CountingReader(io.RawIOBase):

@@ -33,7 +33,8 @@ FINISH_KEYS = ("finish_reason", "stop_reason", "finishReason", "stopReason", "do
 # Token counts as Gemini and Bedrock name them.
 PROMPT_USAGE = ("promptTokenCount", "prompt_token_count", "inputTokens", "promptTokens")
 REPLY_USAGE = ("candidatesTokenCount", "candidates_token_count", "outputTokens", "completionTokens")
-USAGE = {"prompt": PROMPT_USAGE, "completion": REPLY_USAGE}
+PROMPT_TOKENS = ("input_tokens", "prompt_tokens", "input", "prompt", *PROMPT_USAGE)
+REPLY_TOKENS = ("output_tokens", "completion_tokens", "output", "completion", *REPLY_USAGE)
 
 Choice = tuple[list[Any], Any]  # (a reply's raw messages, its finish reason)
 # Where SDKs and loggers nest a call's settings.
@@ -206,9 +207,8 @@ def _read_metadata(chat: ParsedChat, body: Json, outer: Json) -> None:
     if isinstance(name := first_value(outer, "id", "responseId", "response_id"), str):
         chat.responses = [name]
     if chat.replies:
-        metrics = outer["metrics"] if isinstance(outer.get("metrics"), dict) else {}
         meta = {"id": next(iter(chat.responses), None), "model": model, "usage": usage}
-        meta["seconds"] = (parse_number(metrics.get("latencyMs")) or 0) / 1000
+        meta["seconds"] = (parse_number(as_dict(outer.get("metrics")).get("latencyMs")) or 0) / 1000
         if meta := {key: value for key, value in meta.items() if value} | reply_constraints(body):
             message_meta(chat.replies[-1]).update(meta)
     chat.time = parse_time(first_value(outer, "created", "created_at")) if outer else None
@@ -223,15 +223,14 @@ def set_error(chat: ParsedChat, error: Any) -> None:
     chat.meta["error"] = error.get("message", error) if isinstance(error, dict) else error
 
 
-def parse_usage(raw: Any, prefix: str = "") -> Json:
+def parse_usage(raw: Any) -> Json:
     """Parse token counts into OpenAI's `prompt_tokens` and `completion_tokens`."""
     usage: Json = {}
     if isinstance(raw, dict):
-        for openai, alias in (("prompt", "input"), ("completion", "output")):
-            names = (f"{prefix}{name}{end}" for end in ("_tokens", "") for name in (alias, openai))
-            if (count := first_value(raw, *names, *USAGE[openai])) is not None:
+        for key, names in (("prompt_tokens", PROMPT_TOKENS), ("completion_tokens", REPLY_TOKENS)):
+            if (count := first_value(raw, *names)) is not None:
                 with suppress(ValueError, TypeError):
-                    usage[f"{openai}_tokens"] = int(count)
+                    usage[key] = int(count)
     return usage
 
 

@@ -97,13 +97,13 @@ def read_batches(
     path, name = Path(source).expanduser(), source_name(source)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if source.startswith("hf:"):
-        yield from batch_records(hub_rows(source))
+        yield from batch_records(_hub_records(source))
     elif path.is_dir():
         raise InputError(f"{name} is a folder; name a file, or hf:{name} for a data set")
     elif suffix in UNSUPPORTED:
         raise InputError(f"{name}: can't read {suffix} files; use JSONL, JSON, CSV or Parquet")
     elif suffix == ".parquet":
-        yield from batch_records(parquet_rows(name, read_bytes(path), MAX_FILE_BYTES))
+        yield from batch_records(_parquet_records(name, path, MAX_FILE_BYTES))
     elif suffix in (".csv", ".tsv") or (suffix == ".txt" and _is_tab_separated(path)):
         yield from batch_records(CsvTable(name, _decode_file(path, MAX_FILE_BYTES)))
     else:
@@ -132,11 +132,6 @@ def _open_limited(path: Path, limit: int) -> Iterator[io.BufferedReader]:
             yield file
 
 
-def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
-    with _open_limited(path, limit) as file:
-        return file.read()
-
-
 def _decode_file(path: Path, limit: int) -> str:
     with _open_limited(path, limit) as file, open_text(file) as text:
         return text.read()
@@ -149,8 +144,10 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     return text
 
 
-def parquet_rows(source: str, content: bytes, limit: int) -> Iterator[Record]:
-    """Read a Parquet file's rows. `limit` caps the uncompressed table, in bytes."""
+def _parquet_records(source: str, path: Path, limit: int) -> Iterator[Record]:
+    """`limit` caps the bytes of the file, and of the uncompressed table."""
+    with _open_limited(path, limit) as file:
+        content = file.read()
     parquet = require("pyarrow.parquet", "data", "reading Parquet")
     try:
         if _exceeds_limit(parquet.ParquetFile(io.BytesIO(content)), limit):
@@ -171,7 +168,7 @@ def _exceeds_limit(file: Any, limit: int) -> bool:
     return any(total > limit for total in accumulate(sizes))
 
 
-def hub_rows(source: str) -> Iterator[Record]:
+def _hub_records(source: str) -> Iterator[Record]:
     """Read a Hub data set. `source` is hf:NAME[,config=C][,split=S][,limit=N]."""
     datasets = require("datasets", "data", "reading hf: data sets")
     name, *pairs = source.removeprefix("hf:").split(",")

@@ -8,6 +8,7 @@ from stemloop.chat.tool_schemas import parse_tools
 from stemloop.errors import Unreadable
 from stemloop.formats import row_formats, traces
 from stemloop.formats.feedback import (
+    CERTAIN_ID_FIELDS,
     CORRECTION_FIELDS,
     RESPONSE_ID_FIELDS,
     Feedback,
@@ -138,7 +139,7 @@ def _read(row: Fields, keep_unknown: bool) -> list[ParsedChat]:
         for index, chat in enumerate(chats):
             _read_metadata(chat, row)
             if not index:  # the choice that the user saw
-                rate_call(chat, row, is_api_log(row) or bool(row.name(*RESPONSE_ID_FIELDS[:-1])))
+                rate_call(chat, row, is_api_log(row) or bool(row.name(*CERTAIN_ID_FIELDS)))
     elif row.name(*CHAT_FIELDS):
         chats = [_read_conversation(row, keep_unknown, is_trace=False)]
     elif read_feedback_record(row):
@@ -166,7 +167,7 @@ def _read_conversation(row: Fields, keep_unknown: bool, is_trace: bool) -> Parse
     start = parse_number(row.take("start") or 0) if is_trace else 0
     if start is None or start not in range(len(raws) + 1):
         raise ValueError(f"start must be a position in messages, not {row.get('start')!r:.40}")
-    tools = parse_tools(row.take(*TOOL_FIELDS))
+    cut, tools = int(start), parse_tools(row.take(*TOOL_FIELDS))
 
     def build(raws: list[Json]) -> ParsedChat:
         prompt = _read_messages(raws[:cut], keep_unknown, is_trace) if cut else []
@@ -181,7 +182,6 @@ def _read_conversation(row: Fields, keep_unknown: bool, is_trace: bool) -> Parse
         chat.meta.setdefault("format", "stemloop" if is_trace else layout)
         return chat
 
-    cut = int(start)
     try:
         return build(raws)
     except Unreadable as error:

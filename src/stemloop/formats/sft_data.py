@@ -13,6 +13,7 @@ from stemloop.formats.parsed_chat import ParsedChat, first_index, has_content, s
 from stemloop.formats.readers import Row, read_rows
 from stemloop.formats.rows import check_history, read_row
 from stemloop.formats.verdicts import (
+    BAD_REASONS,
     MinScores,
     Verdict,
     check_ratings,
@@ -24,7 +25,6 @@ from stemloop.records import Task
 
 log = logging.getLogger("stemloop")
 
-RATED_BAD = ("feedback", "score", "grader", "corrected")
 LEFT_OUT = {
     "error": "were cut off or failed",
     "truncated": "were cut off or failed",
@@ -139,7 +139,7 @@ def _mask_copies_of_bad(rated: list[tuple[Row, ParsedChat, dict[int, Verdict]]])
     """
     bad: dict[bytes, bool] = {}  # by prefix hash: whether the rating is the reply's own
     for _, chat, verdicts in rated:
-        if indices := [i for i, verdict in verdicts.items() if verdict.reason in RATED_BAD]:
+        if indices := [i for i, verdict in verdicts.items() if verdict.reason in BAD_REASONS]:
             keys = list(_prefix_hashes(chat))
             shared = replies_without_own_rating(chat.messages, chat.start)
             for i in indices:

@@ -20,6 +20,7 @@ from stemloop.records import Json
 Scores = Mapping[str, float | None]
 MinScores = Mapping[str, float]  # the lowest good value of each score, where the user set one
 
+BAD_REASONS = ("feedback", "score", "corrected", "grader")  # the reasons that say a reply is wrong
 DEFAULT_MIN_SCORE = 0.5  # for feedback and correctness scores, on a scale of 0 to 1
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stemloop.data.curate import boilerplate, write_output
+from stemloop.data.curate import boilerplate, text_cache, write_output
 from stemloop.data.curate.chat import Chat
 from stemloop.data.curate.pii import detect, redact
 from stemloop.data.curate.text_cache import ITEM_BYTES, TextCache
@@ -116,9 +116,10 @@ def test_a_system_prompt_and_tools_are_searched_once(monkeypatch):
 
 
 @pytest.mark.parametrize(("length", "calls"), [(100, 3), (400, 6), (5000, 6)])
-def test_a_cache_is_bounded_in_bytes(length, calls):
+def test_a_cache_is_bounded_in_bytes(monkeypatch, length, calls):
     seen, room = [], 3 * (sys.getsizeof("a" * 100) + 2 * ITEM_BYTES)
-    cache = TextCache(lambda text: seen.append(text) or [text[0]], room)
+    monkeypatch.setattr(text_cache, "MAX_BYTES", room)
+    cache = TextCache(lambda text: seen.append(text) or [text[0]])
     assert [cache(letter * length) for letter in "abcabc"] == [[letter] for letter in "abcabc"]
     assert len(seen) == calls and sum(map(sys.getsizeof, cache._results)) <= room
 

@@ -13,7 +13,7 @@ import numpy as np
 from stemloop.chat.json_text import dumps
 from stemloop.data.curate import features
 from stemloop.data.curate.boilerplate import Boilerplate, Words
-from stemloop.data.curate.chat import BAD_REASONS, Chat, correction_chats
+from stemloop.data.curate.chat import Chat, correction_chats
 from stemloop.data.curate.config import CurateConfig
 from stemloop.data.curate.decontaminate import EvalSets
 from stemloop.data.curate.dedup import NUM_HASHES, minhash_signatures
@@ -31,7 +31,7 @@ from stemloop.data.curate.read_input import CorrectionKey, correction_key
 from stemloop.data.curate.spool import pack_chat, unpack_chats
 from stemloop.data.curate.tasks import ChatTasks, find_labels
 from stemloop.formats.parsed_chat import message_meta
-from stemloop.formats.verdicts import MinScores, replies_without_own_rating
+from stemloop.formats.verdicts import BAD_REASONS, MinScores, replies_without_own_rating
 from stemloop.records import Json
 
 TableRow = tuple[Any, ...]  # a row of ROW_FEATURES or TURN_FEATURES, or some of its columns
@@ -82,7 +82,7 @@ class Analyzer:
         fingerprints = [Fingerprints(results[i], requests[i], self.boilerplate) for i in asking]
         compared = [one.conversation() for one in fingerprints]
         rows = np.zeros(len(chats), features.ROW_FEATURES)
-        rows[asking] = [
+        rows[asking] = [  # the first three columns are set below, for every row
             (0, 0, 0, *_key_columns(raw[i], names[i], one, keys), *self._evidence(chats[i]))
             for i, one, keys in zip(asking, fingerprints, compared, strict=True)
         ]

@@ -23,7 +23,6 @@ from stemloop.records import Json
 
 Fault = tuple[str, str]  # a reason and its detail
 
-BAD_REASONS = ("feedback", "score", "corrected", "grader")  # the reasons that say a reply is wrong
 # Any other field is a label, and is copied to the row's task.
 NOT_LABELS = {"id", "cluster", *CHAT_FIELDS, *TOOL_FIELDS}
 STANDARD_FIELDS = {*NOT_LABELS, *DATASET_FIELDS, *SYSTEM_FIELDS}
@@ -44,7 +43,7 @@ class Chat:
     id: str | None = None
     task_id: str | None = None
     cluster: str | None = None
-    start: int | None = None  # as the row gave it
+    start: int | None = None  # where its prompt ends, if the row says so
     scores: dict[str, float | None] = field(default_factory=dict)  # of the whole conversation
     reward: float | None = None
     passed: bool | None = None  # None until graded
@@ -68,7 +67,7 @@ class Chat:
     replies: list[int] = field(default_factory=list)  # those that might be learned
     masks: list[str] = field(default_factory=list)  # for each message, why it is not learned
     approved: list[int] = field(default_factory=list)
-    graded_whole: bool = False  # as one episode, by --env
+    graded_whole: bool = False  # --env graded it as one episode
 
     @property
     def info(self) -> Json:
@@ -239,9 +238,8 @@ def correction_chats(chat: Chat) -> list[Chat]:
 
 def curated_row(chat: Chat) -> Json:
     """The output row. It has no `turns`, since token ids would reveal what was redacted."""
-    return (
-        {"id": chat.id} | traces.trace_to_row(traces.chat_to_trace(_to_parsed(chat))) | chat.extra
-    )
+    trace = traces.chat_to_trace(_to_parsed(chat))
+    return {"id": chat.id} | traces.trace_to_row(trace) | chat.extra
 
 
 def looks_like_spans(chat: Chat) -> bool:

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Unpack
@@ -22,7 +22,7 @@ from stemloop.data.curate.read_input import read_input
 from stemloop.data.curate.select_rows import RowSelection
 from stemloop.data.curate.select_tasks import TaskSelection
 from stemloop.data.curate.split import Split
-from stemloop.data.curate.spool import Spool, open_spool
+from stemloop.data.curate.spool import Spool
 from stemloop.data.curate.write_output import build_report, is_curated, move_originals, write_rows
 from stemloop.env_options import object_label
 from stemloop.envs.judge import Judge
@@ -78,13 +78,13 @@ def curate(
         cores = min(usable_cores(), PRESIDIO_WORKERS) if presidio else None
         workers = stack.enter_context(ProcessPool(cores))
 
-        with open_spool(scratch) as spool:
+        with closing(Spool(scratch)) as spool:
             # Pass 1: parse the rows, and learn what they have in common.
             progress(f"reading {source_name(source)}")
             analyzer, input_report = _read(source, spool, eval_chats, presidio, settings, workers)
 
             # Pass 2: check, redact and fingerprint each row.
-            features = FeatureStore(lambda: stack.enter_context(open_spool(scratch)))
+            features = FeatureStore(lambda: stack.enter_context(closing(Spool(scratch))))
             progress("checking")
             batches = grader.grade(map(analyzer.load, spool)) if grader else spool
             for done, batch in enumerate(workers.map(analyzer, batches), 1):

@@ -148,7 +148,7 @@ def near_duplicates(
         items = _with_repeated_keys(items, keys)
         earliest = _earliest_similar([side(items) for side in sides], keys[items], threshold)
         stays = earliest == np.arange(len(items))
-        # An item that is like a removed one waits a round, so that a chain is not removed whole.
+        # If A is like B and B like C, removing B must not remove C. So C waits for the next round.
         goes = ~stays & stays[earliest]
         copies.append(items[goes])
         originals.append(items[earliest[goes]])

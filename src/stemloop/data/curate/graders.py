@@ -82,7 +82,7 @@ class EnvGrader:
                 yield replies, attach_swaps(task, chat.originals)
 
     def _mask_unlabelled(self, chat: Chat, replies: list[int], cause: str) -> None:
-        """This overrides any other fault, since it also rules out the task."""
+        """A missing label overrides any other fault, since it also rules out the task."""
         self.failure = self.failure or f"{chat.where}: {cause}"
         for at in replies:
             chat.masks[at] = "no_label"

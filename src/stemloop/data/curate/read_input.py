@@ -31,7 +31,7 @@ TOO_LARGE = f"it holds more than {MAX_ROW_BYTES // 2**20} MB, the limit for one 
 class EarlierSurrogates:
     """Finds the original values for input that was redacted before.
 
-    That is curated rows, or traces of curated tasks, whose file is `tasks`.
+    Such input is either curated rows, or traces of the curated tasks in the file `tasks`.
     """
 
     def __init__(self, source: str, tasks: str | None, wanted: bool) -> None:
@@ -138,7 +138,7 @@ def correction_key(chat: Chat) -> CorrectionKey | None:
 
 
 def _history_hash(chat: Chat, end: int) -> int:
-    """It leaves out the system prompt, which a later request may have changed."""
+    """Hash the messages before `end`, except the system prompt, which may have changed since."""
     return value_hash([message_content(m) for m in chat.messages[:end] if m["role"] != "system"])
 
 

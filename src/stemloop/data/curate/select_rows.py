@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from stemloop.data.curate import dedup
-from stemloop.data.curate.chat import BAD_REASONS
 from stemloop.data.curate.config import CurateConfig
 from stemloop.data.curate.features import (
     BROKEN,
@@ -20,6 +19,7 @@ from stemloop.data.curate.features import (
     FeatureStore,
     has_reason,
 )
+from stemloop.formats.verdicts import BAD_REASONS
 from stemloop.records import Json
 
 # Gives each of the wanted rows a score from 0 to 1, or the reason that it has none.

@@ -2,14 +2,12 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import fields
 from functools import lru_cache
 from itertools import accumulate, islice
 from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO
 
 from stemloop.chat.json_text import dumps, loads
 from stemloop.data.curate.chat import Chat
@@ -44,10 +42,13 @@ def _tools(text: bytes) -> list[Json]:
 
 
 class Spool:
-    """A list of byte strings, stored in a file."""
+    """A list of byte strings, in a nameless file, so even a kill leaves no unredacted copy."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._starts = file, array("q", [0])
+    def __init__(self, folder: Path) -> None:
+        self._file, self._starts = TemporaryFile(dir=folder), array("q", [0])  # noqa: SIM115
+
+    def close(self) -> None:
+        self._file.close()
 
     def append(self, record: bytes) -> None:
         self.extend([record])
@@ -66,10 +67,3 @@ class Spool:
 
     def __iter__(self) -> Iterator[bytes]:
         return map(self.__getitem__, range(len(self)))
-
-
-@contextmanager
-def open_spool(folder: Path) -> Iterator[Spool]:
-    """Open a spool in a nameless file, so that even a kill leaves no unredacted copy behind."""
-    with TemporaryFile(dir=folder) as file:
-        yield Spool(file)

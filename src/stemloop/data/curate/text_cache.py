@@ -14,8 +14,8 @@ ITEM_BYTES = 400  # an allowance for each entry, and for each item of its result
 class TextCache(Generic[T]):
     """A cache that, unlike `lru_cache`, is bounded in bytes. When full, it is emptied."""
 
-    def __init__(self, function: Callable[[str], list[T]], max_bytes: int = MAX_BYTES) -> None:
-        self._function, self._max_bytes = function, max_bytes
+    def __init__(self, function: Callable[[str], list[T]]) -> None:
+        self._function = function
         self._results: dict[str, list[T]] = {}
         self._bytes = 0
 
@@ -23,8 +23,8 @@ class TextCache(Generic[T]):
         if (result := self._results.get(text)) is None:
             result = self._function(text)
             size = sys.getsizeof(text) + ITEM_BYTES * (1 + len(result))
-            if size <= self._max_bytes:
-                if self._bytes + size > self._max_bytes:
+            if size <= MAX_BYTES:
+                if self._bytes + size > MAX_BYTES:
                     self._results, self._bytes = {}, 0
                 self._results[text] = result
                 self._bytes += size

@@ -1,4 +1,4 @@
-"""Step 4: building each conversation's output row, with its feedback. This runs in the workers."""
+"""Step 5: building each conversation's output row, with its feedback. This runs in the workers."""
 
 from dataclasses import dataclass, field
 

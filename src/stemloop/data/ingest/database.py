@@ -58,7 +58,10 @@ returning n
 
 
 class StagedChat(NamedTuple):
-    """A chat as JSON (`body`), with the keys that find its copies and the requests next to it."""
+    """A chat as JSON (`body`), with the keys that find its copies and the requests next to it.
+
+    The fields are in the order of the columns in `ADD_HEAD` and then in `ADD_BODY`.
+    """
 
     position: int  # of its first record in the input
     id: str | None

@@ -133,7 +133,7 @@ class _Ingestion:
             # 3. Match feedback to replies.
             match_feedback(database)
 
-            # 4. Merge successive requests into conversations, and write them.
+            # 4 and 5. Merge successive requests into conversations, and write their rows.
             files.write_text(self.out, self._output_lines(), access)
             if database.reasons:
                 files.write_text(self.set_aside_file, database.set_aside_lines(), access)

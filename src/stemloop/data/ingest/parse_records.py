@@ -18,7 +18,7 @@ from stemloop.data.ingest.spans.span_formats import read_spans
 from stemloop.errors import Unreadable
 from stemloop.formats import rows
 from stemloop.formats.feedback import (
-    RESPONSE_ID_FIELDS,
+    CERTAIN_ID_FIELDS,
     Feedback,
     feedback_from_event,
     feedback_from_reply,
@@ -167,7 +167,7 @@ def _record_note(row: Fields, response: str, feedback: Feedback, where: str) -> 
     time = parse_time(stamp := row.get("updated_at", *rows.TIME_FIELDS, *time_fields))
     # If its time can't be read, its order is unknown, so the lower rating wins and not the newer.
     note = FeedbackNote(response, feedback, where, stamp is None or bool(time), time or 0)
-    if row.name(*RESPONSE_ID_FIELDS) == "id":  # which may be the feedback table's own key
+    if not row.name(*CERTAIN_ID_FIELDS):  # a plain id may be the feedback table's own key
         names = (n for n in row.values if n.endswith("_id") and not OWNER_FIELDS.search(n))
         note.other_ids = [str(row.values[name]) for name in names]
     return note
@@ -193,8 +193,8 @@ def _call_note(chat: ParsedChat, row: Fields, where: str) -> FeedbackNote | None
         return None
     sheet = chat.meta["format"] == "chat" and row.name(*CHAT_FIELDS, *REQUEST_FIELDS) is None
     key = reply_key(chat.messages, len(chat.messages) - 1)
-    certain = row.name(*RESPONSE_ID_FIELDS[:-1])
-    return FeedbackNote(meta["id"], feedback, where, True, -1, key, sheet, certain is not None)
+    certain = row.name(*CERTAIN_ID_FIELDS) is not None
+    return FeedbackNote(meta["id"], feedback, where, True, -1, key, sheet, certain)
 
 
 def assemble_fragments(groups: list[FragmentGroup]) -> ParsedBatch:

@@ -129,7 +129,7 @@ _USERNAME = r"""(?i:user ?name|login|handle)(?:[\s"'\\:=*`]|is){1,8}"""
 
 
 class PiiMatch(NamedTuple):
-    kind: str  # empty for a number that is private only if it is found to be so elsewhere
+    kind: str  # empty for a number that nothing nearby marks as private
     text: str
     value: str  # normalized, so the same for every way of writing it
 

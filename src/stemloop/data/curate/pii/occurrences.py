@@ -36,9 +36,6 @@ class Occurrences:
                 spans += places
         self._spans_in_order = sorted(spans, key=lambda span: (span[0], -span[1]))
 
-    def holds(self, text: str) -> bool:
-        return text in self.text
-
     def replace(self, values: Mapping[PiiMatch, str]) -> bytes:
         """Replace each occurrence. Of two that overlap, the first or longer one wins."""
         pieces, done = [], 0

@@ -19,8 +19,8 @@ from stemloop.data.curate.text_cache import TextCache
 from stemloop.errors import InputError
 from stemloop.records import Json
 
-MIN_CONVERSATIONS = 5  # that must give a contact as the company's
-MAX_CONTACTS = 20  # that are examined in one conversation's replies, and in its system prompt
+MIN_CONVERSATIONS = 5  # a contact is public once this many give it as the company's
+MAX_CONTACTS = 20  # how many are examined in a conversation's replies, and in its system prompt
 MAX_PROMPT = 2**16  # characters of a system prompt that are examined
 MIN_PER_USER_VALUES = 3  # different values after the same words mark a per-user field
 MAX_REPORTED = 5  # recurring values in the report
@@ -173,11 +173,11 @@ def _in_system(text: str) -> list[tuple[PiiMatch, int, str]]:
     """Each contact in a system prompt, with its `Mention.vote` and `Mention.field`."""
     contacts: list[tuple[PiiMatch, int, str]] = []
     for found in _contacts(text)[:MAX_CONTACTS]:
-        before, after = words_around(found, text)
+        before, after = _words_around(found, text)
         label = re.sub(r"\d", "", before)[-12:]
         # By position too, since a list of branches has the same words before each number.
         field = "" if _US.search(before) else f"{len(contacts)} {label}"
-        contacts.append((found, -1 if is_personal(found, before, after) else 1, field))
+        contacts.append((found, -1 if _is_personal(found, before, after) else 1, field))
     return contacts
 
 
@@ -200,10 +200,10 @@ def _in_replies(chat: Chat) -> Iterator[Mention]:
         # A customer's address is in many replies too, but comes from the user or from a record.
         if is_given_by(True, i, value):
             continue
-        before, after = words_around(found, text)
-        if is_personal(found, before, after):
+        before, after = _words_around(found, text)
+        if _is_personal(found, before, after):
             yield Mention(found, -1, 0)
-        elif is_offered(found, before) or not is_given_by(False, i, value):
+        elif _is_offered(found, before) or not is_given_by(False, i, value):
             yield Mention(found, 1, _conversation_hash(chat, i))
         else:
             yield Mention(found, 0, 0)
@@ -244,7 +244,7 @@ def is_toll_free(found: PiiMatch) -> bool:
     return found.kind == "phone" and bool(_TOLL_FREE.fullmatch(found.text))
 
 
-def words_around(found: PiiMatch, text: str) -> tuple[str, str]:
+def _words_around(found: PiiMatch, text: str) -> tuple[str, str]:
     """The text just before and just after a match, within its sentence."""
     at = max(text.find(found.text), 0)
     end = at + len(found.text)
@@ -252,7 +252,7 @@ def words_around(found: PiiMatch, text: str) -> tuple[str, str]:
     return _SENTENCE_END.split(before)[-1], _SENTENCE_END.split(after)[0].partition("\n")[0]
 
 
-def is_personal(found: PiiMatch, before: str, after: str) -> bool:
+def _is_personal(found: PiiMatch, before: str, after: str) -> bool:
     """Whether it is a consumer mailbox, is called someone's, or is next to a person's name."""
     if _ROLE.match(found.value):
         return bool("your" in before.lower() and _THEIRS.search(before))
@@ -266,7 +266,7 @@ def is_personal(found: PiiMatch, before: str, after: str) -> bool:
     return any(word.lower() in _first_names() for word in _CAPITALISED.findall(nearby))
 
 
-def is_offered(found: PiiMatch, before: str) -> bool:
+def _is_offered(found: PiiMatch, before: str) -> bool:
     """Whether it is a mailbox such as support@, or follows words such as "contact us"."""
     return bool(_ROLE.match(found.value) or _US.search(before) or _INVITATION.search(before))
 

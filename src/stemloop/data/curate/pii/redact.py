@@ -1,4 +1,4 @@
-"""Redaction: replacing private values with surrogates, made-up values of the same shape.
+"""Redaction: replacing private values with surrogates (stand-ins), made up in the same shape.
 
 A chat's surrogates are seeded by a hash of the chat without its private values. So the same chat
 always gets the same ones, different chats get different ones, and a guess at an original can't be
@@ -256,7 +256,7 @@ def _first_unused(
         texts = [format_like(each, value) for each in forms]
         # A fragment may be a number in JSON, which can't start with 0.
         fits = all(part[0] != "0" for part in texts[1:])
-        if fits and value not in taken and not any(map(occurrences.holds, texts)):
+        if fits and value not in taken and not any(text in occurrences.text for text in texts):
             break
     return value
 

@@ -66,10 +66,7 @@ class RebuiltTrace:
         self.lost: list[Span] = []
         self.refused: list[tuple[Span, Exception]] = []
         self.notes: list[tuple[str, Json]] = []  # evaluations for other traces, by response id
-        self._rebuild()
-        self.chats = [chain.chat for chain in self.chains]
 
-    def _rebuild(self) -> None:
         for span, calls in _read_calls(self.tree, self.tools):
             if isinstance(calls, Exception):
                 self._set_aside(span, calls)
@@ -92,6 +89,7 @@ class RebuiltTrace:
             span = self.tree.ordered[0]
             error = Unreadable("no_model_call", f"no span of {span.trace} calls a model")
             self.refused.append((span, error))
+        self.chats = [chain.chat for chain in self.chains]
 
     def _set_aside(self, span: Span, error: Exception) -> None:
         self.refused.append((span, error))

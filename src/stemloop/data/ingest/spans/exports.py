@@ -82,7 +82,7 @@ def _value(wrapped: Json) -> Any:
 
 
 def parse_object(value: Any) -> Json:
-    value = parse_if_json(parse_if_json(value))
+    value = parse_if_json(parse_if_json(value))  # some exporters encode JSON twice
     return value if isinstance(value, dict) else {}
 
 
