@@ -57,12 +57,16 @@ def test_the_quick_tests_rule_out_only_what_no_pattern_would_find(monkeypatch):
     def everything():
         return [(set(detect.find_pii(text)), list(detect._in_columns(text))) for text in texts(700)]
 
+    def with_any_ending(name, name_kind=secret_patterns.name_kind):
+        """The shortcut asks about a name's ending as auth_ENDING."""
+        return name_kind(name) or ("key" if name.startswith("auth_") else None)
+
     fast = everything()
     kinds = {one.kind for found, _ in fast for one in found}
     assert kinds == {"", "email", "phone", "card", "ssn", "iban", "key"}
     assert any(columns for _, columns in fast)
     monkeypatch.setattr(KeywordSet, "find_in", lambda self, text: set(self.keywords))
-    monkeypatch.setattr(secret_patterns, "_may_end_name", lambda end: True)
+    monkeypatch.setattr(secret_patterns, "name_kind", with_any_ending)
     monkeypatch.setattr(detect, "_IBAN_START", re.compile(""))
     assert everything() == fast
 
