@@ -15,7 +15,7 @@ from stemloop.model import quantised
 from stemloop.model.config import BackendConfig
 from stemloop.model.loading import load_on_base, load_policy
 from stemloop.model.resolve import ADAPTER_WEIGHTS, resolve_model
-from stemloop.release.export import import_pyfunc
+from stemloop.release.mlflow_packaging import import_pyfunc
 from stemloop.runs.registry import Registry
 
 IDS = torch.tensor([[0, 40, 200, 9, 77, 5]])
@@ -166,6 +166,16 @@ def test_a_promoted_version_is_exported_with_the_settings_it_was_tested_with(tmp
         resolve_model(model), None, CPU.model_copy(update={"quantize": "4bit"}), None
     )
     torch.testing.assert_close(logits(merged), logits(served.model), atol=1e-4, rtol=0)
+
+
+def test_an_mlflow_model_holds_nothing_of_the_machine_that_wrote_it(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    for name in ("uv.lock", "pyproject.toml"):
+        (tmp_path / name).touch()
+    folder = sl.export(model=tiny(), out="mlflow", format="mlflow")
+    assert str(tmp_path) not in (folder / "MLmodel").read_text()
+    assert not (folder / "uv.lock").exists()
 
 
 def test_an_export_shows_the_tools_that_eval_showed(tiny, tmp_path):

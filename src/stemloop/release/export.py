@@ -1,22 +1,15 @@
 """`export`: write a transformers folder or an MLflow model, with any adapter merged in."""
 
-import hashlib
-import os
-import re
-import shutil
-import sys
 import tempfile
-import warnings
 from contextlib import ExitStack
-from importlib.metadata import version
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from stemloop.errors import InputError, require, unknown
+from stemloop.errors import InputError, unknown
 from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.model.stop_tokens import read_eos_tokens
 from stemloop.records import Json
+from stemloop.release.mlflow_packaging import import_pyfunc, save_mlflow
 from stemloop.runs import outputs
 from stemloop.runs.registry import Registry, is_reference
 from stemloop.utils import files
@@ -25,8 +18,6 @@ from stemloop.utils.error_handling import translate_errors
 
 DTYPES = ("float32", "bfloat16", "float16")
 FORMATS = ("transformers", "mlflow")
-PACKAGE = Path(__file__).parent.parent
-MLFLOW_REQUIREMENTS = ("mlflow", "torch", "transformers", "jinja2", "msgspec")
 
 
 def export(
@@ -60,7 +51,7 @@ def export(
             if format == "mlflow":
                 with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
                     _save(parts, plain := Path(scratch, "model"))
-                    _save_mlflow(plain, folder, {"source_sha256": source.fingerprint}, tested)
+                    save_mlflow(plain, folder, {"source_sha256": source.fingerprint}, tested)
             else:
                 _save(parts, folder)
     return target
@@ -104,59 +95,3 @@ def _load_for_export(source: ModelSource, dtype: str, tested: Json) -> tuple[Any
         **({"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}),
     )
     return merged, tokenizer
-
-
-def import_pyfunc() -> ModuleType:
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    return require("mlflow.pyfunc", "mlflow", "--format mlflow")
-
-
-def _save_mlflow(merged: Path, out: Path, metadata: Json, sampling: Json) -> None:
-    """Write an MLflow model made of code, with no pickle. It gets a renamed copy of the code it
-    needs, so it neither needs Stemloop nor clashes with an installed one."""
-    sources = [PACKAGE / "errors.py", PACKAGE / "records.py", *sorted(PACKAGE.glob("chat/*.py"))]
-    name = f"stemloop_{hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:8]}"
-
-    def copy(source: Path, target: Path) -> None:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        text = re.sub(r"(?m)^from stemloop\b", f"from {name}", source.read_text("utf-8"))
-        target.write_text(text, "utf-8")
-
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        code, script = Path(scratch, name), Path(scratch, "chat_model.py")
-        for source in sources:
-            copy(source, code / source.relative_to(PACKAGE))
-        (code / "__init__.py").touch()
-        copy(PACKAGE / "release" / "mlflow_model.py", script)
-        stack.enter_context(warnings.catch_warnings(action="ignore", category=UserWarning))
-        sys.path.append(scratch)  # MLflow runs the script before it has copied the rest
-        stack.callback(sys.path.remove, scratch)
-        import_pyfunc().save_model(
-            str(out),
-            python_model=str(script),
-            code_paths=[str(code)],
-            artifacts={"model": str(merged)},
-            pip_requirements=[_pin_version(library) for library in MLFLOW_REQUIREMENTS],
-            metadata=metadata,
-            signature=_mlflow_signature(sampling),
-        )
-    for cache in out.rglob("__pycache__"):
-        shutil.rmtree(cache)
-
-
-def _mlflow_signature(sampling: Json) -> object:
-    """Without a signature, MLflow drops `params`. It adds these defaults to every request."""
-    from mlflow.models import ModelSignature
-    from mlflow.types import ParamSchema, ParamSpec
-
-    specs = [
-        ("temperature", "double", float(sampling.get("temperature", 0))),
-        ("top_p", "double", 1.0),
-        ("max_tokens", "long", sampling.get("max_new_tokens", 256)),
-    ]
-    return ModelSignature(params=ParamSchema([ParamSpec(*spec) for spec in specs]))
-
-
-def _pin_version(library: str) -> str:
-    installed = version("mlflow-skinny" if library == "mlflow" else library)
-    return f"{library}=={installed.partition('+')[0]}"
