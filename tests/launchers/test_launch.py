@@ -19,8 +19,9 @@ import stemloop as sl
 from stemloop.cli.main import app
 from stemloop.formats.yaml_config import read_yaml
 from stemloop.launchers import bundle, packing, ray_jobs
-from stemloop.launchers.build_spec import fit_layout, prepare_job
+from stemloop.launchers.build_spec import prepare_job
 from stemloop.launchers.config import LaunchConfig
+from stemloop.launchers.layout import fit_layout
 from stemloop.model.config import BackendConfig
 from stemloop.runs.registry import ModelVersion, Registry
 
