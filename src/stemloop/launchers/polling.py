@@ -11,12 +11,21 @@ class NotReady(StemloopError):
     """The platform is not ready yet. If it never is, the user sees this error."""
 
 
+def polls(seconds: float = math.inf, failure: str = "", max_wait: float = 2) -> Iterator[None]:
+    """Yield each time that the platform should be asked: at once, and then with backoff.
+
+    After `seconds`, raise a StemloopError with the message `failure`.
+    """
+    for attempt in RetryPolicy(math.inf, 0.1, max_wait, seconds).retrying(on=NotReady):
+        yield
+        with attempt:  # the caller is still in its loop
+            raise NotReady(failure)
+
+
 def wait_until(is_done: Callable[[], object], seconds: float = math.inf, failure: str = "") -> None:
-    """Poll with backoff. After `seconds`, raise a StemloopError with the message `failure`."""
-    for attempt in RetryPolicy(math.inf, 0.1, 2, seconds).retrying(on=NotReady):
-        with attempt:
-            if not is_done():
-                raise NotReady(failure)
+    for _ in polls(seconds, failure):
+        if is_done():
+            return
 
 
 def split_lines(chunks: Iterable[bytes]) -> Iterator[str]:

@@ -140,7 +140,7 @@ def test_a_job_from_its_launch_to_its_relaunch(cloud, laptop, tiny, monkeypatch)
 
     monkeypatch.setattr(blobs, "CHUNK", 7)
     with monkeypatch.context() as patch:
-        patch.setattr(blobs.time, "sleep", restart)
+        patch.setattr("time.sleep", restart)
         assert list(job.logs(follow=True)) == ["one", "café", "cut short", "again", "the end"]
     assert job.status().state == "stopped"
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from stemloop.errors import StemloopError
 from stemloop.launchers.azure.client import get_or_none, undo_on_failure
 from stemloop.launchers.bundle import hash_file, open_content
+from stemloop.launchers.polling import polls
 from stemloop.launchers.spec import Files
 
 POLL_SECONDS, CHUNK, STREAMS = 5, 2**22, 4
@@ -58,7 +58,7 @@ def tail(poll: Callable[[], tuple[bool, Mapping[str, Any]]], follow: bool) -> It
     """Yield the first rank's log. `poll` returns whether the job has ended, and its log blobs."""
     offsets: dict[str, int] = {}
     rest: dict[str, bytes] = {}
-    while True:
+    for _ in polls(max_wait=POLL_SECONDS):
         ended, logs = poll()
         attempts = {name: int(m[1] or 0) for name in logs if (m := FIRST_RANK_LOG.fullmatch(name))}
         for name in sorted(attempts, key=attempts.__getitem__):
@@ -75,4 +75,3 @@ def tail(poll: Callable[[], tuple[bool, Mapping[str, Any]]], follow: bool) -> It
                 yield last.decode(errors="replace")
         if ended or not follow:
             return
-        time.sleep(POLL_SECONDS)

@@ -18,6 +18,7 @@ from stemloop.launchers.spec import Files, Handle, JobSpec, JobStatus
 from stemloop.model.config import RAY_TELEMETRY_OFF
 from stemloop.records import Json
 from stemloop.utils.azure_identity import sign_in
+from stemloop.utils.retry import RetryPolicy
 
 log = logging.getLogger("stemloop")
 
@@ -34,6 +35,7 @@ PREVIEW, FEATURE = "2026-01-15-preview", {"Foundry-Features": "Jobs=V1Preview"}
 URL_FORM = "https://ACCOUNT.services.ai.azure.com/api/projects/PROJECT"
 DATASET_ROUTE = "datasets/{}/versions/{}"
 MAX_PAGES = 1000
+RENEW_TOKEN = RetryPolicy(retries=1, first_wait=0)  # after a 401, the client gets a new token
 # The user's token is sent to this host, so a typo must not lead to someone else's domain.
 HOST = r"[-a-z0-9]+\.(services\.ai|cognitiveservices)\.azure\.com|127\.0\.0\.1:\d+"
 
@@ -59,15 +61,14 @@ class FoundryProject:
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         options = {"headers": FEATURE | {"Content-Type": kind}, "params": query}
         content = None if body is None else json.dumps(body)
-        for _ in range(2):  # after a 401 the client asks for a new token
-            request = sdk("core.rest").HttpRequest(method, url, content=content, **options)
-            # All our requests are idempotent. By default the SDK retries no POST or PATCH.
-            response = self._client.send_request(request, retry_on_methods=[method])
-            if response.status_code != 401:
-                break
         errors = sdk("core.exceptions")
-        if response.status_code == 404:
-            raise errors.ResourceNotFoundError(response=response)
+        kinds = {401: errors.ClientAuthenticationError, 404: errors.ResourceNotFoundError}
+        for attempt in RENEW_TOKEN.retrying(on=errors.ClientAuthenticationError):
+            with attempt:
+                request = sdk("core.rest").HttpRequest(method, url, content=content, **options)
+                # All our requests are idempotent. By default the SDK retries no POST or PATCH.
+                response = self._client.send_request(request, retry_on_methods=[method])
+                errors.map_error(response.status_code, response, kinds)
         if response.status_code >= 300:
             raise errors.HttpResponseError(response=response)
         try:

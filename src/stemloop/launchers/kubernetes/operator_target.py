@@ -2,7 +2,6 @@
 
 import base64
 import logging
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,14 +11,14 @@ from stemloop.errors import InputError, StemloopError
 from stemloop.launchers import bundle, local_models
 from stemloop.launchers.kubernetes import client, pods, preflight, volume
 from stemloop.launchers.kubernetes.client import ApiRefusal, Cluster
-from stemloop.launchers.polling import wait_until
+from stemloop.launchers.polling import polls, wait_until
 from stemloop.launchers.spec import Files, Handle, JobSpec, JobStatus
 from stemloop.records import Json
 
 log = logging.getLogger("stemloop")
 
 CONFIG_MAP_BYTES = 2**20 - 2**10  # a larger bundle goes to the volume
-POLL_SECONDS, DELETE_SECONDS = 2.0, 300
+DELETE_SECONDS = 300
 RUNS, LOGS = f"{pods.STORE}/runs", f"{pods.STORE}/logs"
 STARTED = ("Running", "Succeeded", "Failed")  # the phases in which a pod has a log
 
@@ -119,7 +118,7 @@ class OperatorTarget(ABC):
     def logs(self, handle: KubernetesHandle, follow: bool) -> Iterator[str]:
         cluster, name = handle.connect(), handle.name
         cursors: dict[str, tuple[str, int]] = {}
-        while True:
+        for _ in polls():
             ended = self._read_status(cluster, name).ended
             log_pods = cluster.list_all("Pod", self._pod_labels(name, for_log=True))
             if started := [pod for pod in log_pods if pod["status"].get("phase") in STARTED]:
@@ -130,7 +129,6 @@ class OperatorTarget(ABC):
                         yield from store.read_lines(file)
             if ended or not follow:
                 return
-            time.sleep(POLL_SECONDS)
 
     def stop(self, handle: KubernetesHandle) -> None:
         cluster, name = handle.connect(), handle.name

@@ -16,7 +16,7 @@ from stemloop.launchers import bundle
 from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.kubernetes import pods
 from stemloop.launchers.kubernetes.client import Cluster
-from stemloop.launchers.polling import split_lines, wait_until
+from stemloop.launchers.polling import polls, split_lines
 from stemloop.launchers.spec import Files
 from stemloop.records import Json
 
@@ -74,8 +74,8 @@ def _claims(pod: Json) -> list[str]:
 
 def _wait_for_pod(cluster: Cluster, name: str) -> None:
     seen = {""}
-
-    def is_running() -> bool:
+    late = f"no pod could use the volume within {START_SECONDS // 60} minutes"
+    for _ in polls(START_SECONDS, f"{late}: see `{cluster.kubectl} get events`"):
         found = cluster.call("GET", cluster.path("Pod", name))
         phase, reason = found["status"].get("phase"), pods.waiting_reason(found)
         if reason.startswith(FATAL_REASONS) or phase in ("Failed", "Succeeded"):
@@ -85,10 +85,8 @@ def _wait_for_pod(cluster: Cluster, name: str) -> None:
         if reason not in seen:
             seen.add(reason)
             log.info("waiting: %s", reason)
-        return bool(phase == "Running")
-
-    late = f"no pod could use the volume within {START_SECONDS // 60} minutes"
-    wait_until(is_running, START_SECONDS, f"{late}: see `{cluster.kubectl} get events`")
+        if phase == "Running":
+            return
 
 
 class Volume:
