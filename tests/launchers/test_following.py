@@ -158,6 +158,14 @@ def test_the_commands(platform):
     assert "newer Stemloop" in cli("jobs status first").stderr
 
 
+def test_a_log_is_printed_on_a_terminal_that_lacks_its_characters(laptop, monkeypatch):
+    monkeypatch.setattr(launching, "load_platform", lambda *_: Platform(None))
+    monkeypatch.setattr(Platform, "logs", lambda *_: iter(["reward → 1"]))
+    sl.launch("kubeflow", config="job.yaml", name="first")
+    printed = CliRunner(charset="latin-1").invoke(app, ["jobs", "logs", "first"])
+    assert (printed.exit_code, printed.stdout) == (0, "reward ? 1\n")
+
+
 def test_only_new_whole_rows_are_sent_until_a_resume_rewrites_the_file(tmp_path):
     watcher, file = log_sync.RunWatcher(tmp_path), tmp_path / "metrics.jsonl"
     sent = []
@@ -194,13 +202,14 @@ def test_a_local_run_in_the_way_is_named_before_the_job_starts(laptop, monkeypat
     assert warned.exit_code == 0 and "jobs fetch first-try --out" in caplog.text
 
 
-def test_rollouts_are_cut_to_whole_groups_and_wait_for_their_share_of_the_log(tmp_path):
+def test_rollouts_are_cut_to_whole_groups_and_wait_for_room_in_the_log(tmp_path, monkeypatch):
     (folder := tmp_path / "grpo/rollouts").mkdir(parents=True)
     rng, now = random.Random(0), [0]
     for step in range(1, 5):
         rows = [{"group_id": i // 4, "text": rng.randbytes(50_000).hex()} for i in range(16)]
         write_jsonl(folder / f"train-{step:06}.jsonl", rows)
-    watcher = log_sync.RunWatcher(tmp_path, lambda: now[0])
+    monkeypatch.setattr(log_sync, "monotonic", lambda: now[0])
+    watcher = log_sync.RunWatcher(tmp_path)
     lines = lines_of(watcher)
     assert max(map(len, lines)) < 2**14
     got = [(update.name[-7], update.text.count("\n")) for update in updates(lines)]

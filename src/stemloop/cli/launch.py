@@ -100,8 +100,9 @@ def jobs(
             lines = job.logs(follow)
             if printer.as_json:
                 printer.show({"name": name, "lines": list(lines)}, "")
-            for line in lines:
-                print(escape_controls(line), file=printer.stdout, flush=True)
+            else:
+                for line in lines:
+                    printer.show({}, line)
             raise typer.Exit(int(follow and _wait(job).state != "succeeded"))
         if action == "stop":
             job.stop()

@@ -29,9 +29,10 @@ def report(
 ) -> Output:
     """Write an HTML report of a run. It goes to DIR/report, with curves, warnings and samples."""
     from stemloop.runs.health import format_finding
-    from stemloop.ui.report.report import write_report
+    from stemloop.ui.readers.run_status import read_status
 
-    out, found = write_report(run)
+    out = stemloop.report(run)
+    found = read_status(out.parent)
     result = {
         "out": str(out),
         "page": str(out / "index.html"),

@@ -178,7 +178,7 @@ def _replay_stored(store: ReplyStore, scorer: Scorer, tasks: list[Task]) -> None
     by_id, keys = {task.id: task for task in tasks}, list(store.traces)
     pairs = [(by_id[key[0]], store.traces[key]) for key in keys]
     replayed = dict(zip(keys, refresh_by_replay(scorer, pairs, store.code), strict=True))
-    store.update({key: trace for key, trace in replayed.items() if trace})
+    store.traces |= {key: trace for key, trace in replayed.items() if trace}
     if outdated := [key for key, trace in replayed.items() if not trace]:
         log.warning("%d episodes go another way now, and are played again", len(outdated))
         store.drop(outdated)

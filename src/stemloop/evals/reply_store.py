@@ -112,10 +112,6 @@ class ReplyStore:
                 file.write(lines.encode(errors="backslashreplace"))
         self.traces |= {(str(trace.task_id), trace.meta["sample"]): trace for trace in traces}
 
-    def update(self, traces: dict[Key, Trace]) -> None:
-        """Replace stored traces in memory, as after a replay."""
-        self.traces |= traces
-
     def drop(self, keys: Iterable[Key]) -> None:
         for key in keys:
             del self.traces[key]

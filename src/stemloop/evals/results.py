@@ -9,11 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stemloop.errors import InputError, check_version, first_line
+from stemloop.errors import InputError, check_version
 from stemloop.formats.readers import Row, read_rows, read_text
 from stemloop.formats.traces import check_trace_format
 from stemloop.provenance import Provenance, evaluation_provenance
 from stemloop.records import Json, Trace
+from stemloop.utils.files import parse_json
 
 T = TypeVar("T")
 SUMMARY, TRACES, PROGRESS, GATE = "summary.json", "traces.jsonl", "progress.jsonl", "gate.json"
@@ -104,10 +105,7 @@ def read_summary(folder: Path) -> Json:
     """The folder's summary.json, or {} if it has none."""
     if not (path := folder / SUMMARY).is_file():
         return {}
-    try:
-        summary = dict(json.loads(read_text(path)))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged: {first_line(error)}") from error
+    summary = parse_json(read_text(path).encode(), path)
     check_version(summary.get("format", 1), HEADER["format"], path)
     kinds = dict.fromkeys(("model", "data", "grader", "config", "code"), dict) | {"too_long": int}
     for key, kind in kinds.items():

@@ -7,12 +7,12 @@ is compressed, base64-encoded and split into frames: log lines of `MARK PART/PAR
 import base64
 import json
 import re
-import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic
 
 from stemloop.launchers.local_models import RUN_FOLDERS
 from stemloop.utils.files import to_json
@@ -79,17 +79,15 @@ class FrameReader:
 class RunWatcher:
     """Watches a run's or a loop's folder on the node, and encodes what has changed as frames."""
 
-    def __init__(
-        self, out: Path, clock: Callable[[], float] = time.monotonic, secrets: Sequence[str] = ()
-    ) -> None:
-        self.out, self.clock = out, clock
+    def __init__(self, out: Path, secrets: Sequence[str] = ()) -> None:
+        self.out = out
         self.secrets = [to_json(secret)[1:-1] for secret in secrets]  # a tool's reply may hold one
         self.texts: dict[str, str] = {}  # the last text that was sent of each small file
         self.stamps: dict[Path, tuple[int, int]] = {}
-        self.allowance, self.checked, self.sent = float(BURST), clock(), 0
+        self.allowance, self.checked, self.sent = float(BURST), monotonic(), 0
 
     def poll(self) -> Iterator[tuple[FileUpdate, list[str]]]:
-        now = self.clock()
+        now = monotonic()
         self.allowance = min(self.allowance + (now - self.checked) * RATE, BURST)
         self.checked = now
         for update in self._updates():

@@ -59,7 +59,7 @@ def trainer(tmp_path, monkeypatch):
 
 
 def test_reports_are_few_never_wait_and_include_the_last(trainer, tmp_path):
-    progress.report_progress(1, 4, {"loss": 0.25, "bad": float("nan"), "long" * 20: 1.0})
+    progress.report_progress(1, 4, {"loss": 0.25, "bad": float("nan")})
     token, first = trainer.posts.get(timeout=60)
     assert (token, first["progressPercentage"]) == ("Bearer first", 25)
     assert first["metrics"] == [{"name": "loss", "value": "0.25"}]

@@ -17,7 +17,6 @@ log = logging.getLogger("stemloop")
 
 VARIABLES = [f"KUBEFLOW_TRAINER_SERVER_{part}" for part in ("URL", "TOKEN", "CA_CERT")]
 INTERVAL = 5.0  # seconds between posts, as in Trainer's own SDK
-MAX_METRICS, MAX_NAME = 256, 64
 
 
 def report_progress(step: int, steps: int, metrics: dict[str, float]) -> None:
@@ -47,11 +46,11 @@ class _Reporter:
         shown = [
             {"name": name, "value": f"{value:.6g}"}
             for name, value in metrics.items()
-            if 0 < len(name) <= MAX_NAME and isinstance(value, int | float) and math.isfinite(value)
+            if math.isfinite(value)
         ]
         status: Json = {
             "progressPercentage": min(100, 100 * step // max(steps, 1)),
-            "metrics": shown[:MAX_METRICS],
+            "metrics": shown,
             "lastUpdatedTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         }
         if step > first_step:

@@ -41,10 +41,6 @@ def report(run: str | os.PathLike[str]) -> Path:
 
     It has index.html, reward.png (the loss, for SFT) and CSV tables. The run may still be training.
     """
-    return write_report(run)[0]
-
-
-def write_report(run: str | os.PathLike[str]) -> tuple[Path, RunStatus]:
     with show_progress(), translate_errors():
         found = _read_run(Path(run).expanduser())
         files.check_writable(out := found.path / "report", folder=True)
@@ -59,7 +55,7 @@ def write_report(run: str | os.PathLike[str]) -> tuple[Path, RunStatus]:
             restrict(Path(scratch).iterdir(), access)
             for file in sorted(Path(scratch).iterdir()):  # the page before the picture
                 file.replace(out / file.name)
-    return out, found
+    return out
 
 
 def _check_overwrites(out: Path) -> None:
