@@ -226,7 +226,7 @@ def test_an_adapter_on_a_base_that_is_stored_in_4_bits(tiny, job, tmp_path):
     )
     load(tiny(), quantization_config=settings, device_map="cpu").save_pretrained(tmp_path / "base")
     byte_tokenizer().save_pretrained(tmp_path / "base")
-    quantised.keep_trainable(base := load(str(tmp_path / "base"), device_map="cpu"))
+    quantised.disable_repacking(base := load(str(tmp_path / "base"), device_map="cpu"))
     wanted = adapter(base, tmp_path / "adapter")
     merged = exported(tmp_path / "adapter", tmp_path)
     torch.testing.assert_close(logits(merged), wanted, atol=1e-4, rtol=0)
