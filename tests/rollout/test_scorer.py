@@ -205,6 +205,7 @@ def test_a_users_file(mine, options, reward):
     [
         ({"env": "mqc"}, "did you mean 'mcq'"),
         ({"env": "mcq", "rewards": {"acuracy": 1}}, "did you mean 'accuracy'"),
+        ({"env": "mcq", "rewards": {"think_formt": 1}}, "did you mean 'think_format'"),
         ({"env": "mcq", "env_args": {"answerbase": 1}}, "did you mean 'answer_base'"),
         ({"env": "mine.py:exat"}, "did you mean 'exact'"),
         ({"env": "mine.py"}, "file.py:name"),

@@ -60,8 +60,11 @@ def load_env(config: EnvConfig, given: Any = None, agent: Any = None) -> Env:
         env = env.with_agent(load_name(agent, modules) if isinstance(agent, str) else agent)
     names = {key: key.rpartition(":")[2] if ".py:" in key else key for key in config.rewards}
     added = [(names[key], load_name(key, modules)) for key in config.rewards if ".py:" in key]
-    wanted = [key for key in config.rewards if key not in env.rewards]
-    added += [(key, FORMAT_REWARDS[key]) for key in wanted if key in FORMAT_REWARDS]
+    known = {*env.rewards, *dict(added)}
+    for key in (key for key, name in names.items() if name not in known):
+        if key not in FORMAT_REWARDS:
+            raise InputError(unknown("reward", key, known | FORMAT_REWARDS.keys()))
+        added.append((key, FORMAT_REWARDS[key]))
     env = env.with_rewards(added, {names[key]: weight for key, weight in config.rewards.items()})
     if not any(env.weights.values()):
         raise InputError("no reward has a weight other than 0; give at least one a weight")
