@@ -36,7 +36,7 @@ def test_right_and_wrong_guesses_give_the_plain_passes_replies(tiny, family, bud
     rng = random.Random(0)
 
     class Peeking(NgramDrafter):
-        def _guess(self, reply, most):
+        def _draft(self, reply, most):
             so_far = len(reply.tokens)
             same = (t for t in expected if t.prompt == reply.prompt)
             turn = next(t for t in same if t.tokens[:so_far] == reply.tokens)
@@ -65,7 +65,7 @@ def test_a_turn_that_was_seen_before_takes_few_steps_unless_it_ends_the_episode(
 
 def test_wrong_guesses_soon_cost_one_token_a_step(tiny):
     class Wrong(NgramDrafter):
-        def _guess(self, reply, most):
+        def _draft(self, reply, most):
             return [1] * min(most, 23 - len(reply.tokens))
 
     sampler = TreeSampler(policy_of(tiny()))
@@ -85,7 +85,7 @@ def reply(prompt, tokens, most=100):
 
 def test_guesses_come_from_other_replies_then_from_the_conversation():
     drafts = NgramDrafter()
-    guess = partial(drafts.for_rows, most=MAX_DRAFT_TOKENS)
+    guess = partial(drafts.for_rows, limit=MAX_DRAFT_TOKENS)
     drafts.learn(reply([9], [1, 2, 3, 4, 5, 6, 0]))
     assert guess([[reply([1, 2], [3])]]) == [[4, 5, 6]]
     drafts.learn(reply([9], [1, 2, 3, 4, 7, 0]))

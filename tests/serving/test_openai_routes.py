@@ -129,7 +129,7 @@ def test_top_p_cuts_the_distribution(start):
     greedy = client.chat.completions.create(**ASK, temperature=0).choices[0].message.content
     for cut in ({"top_p": 1e-6}, {"extra_body": {"top_k": 1}}, {"temperature": 1e-40}):
         assert client.chat.completions.create(**ASK, **cut).choices[0].message.content == greedy
-    kept = draws._cut(torch.tensor([[0.2, 0.5, 0.3]]), 0.6, 0)
+    kept = draws._top_k_top_p(torch.tensor([[0.2, 0.5, 0.3]]), 0.6, 0)
     assert kept[0].tolist() == pytest.approx([0, 0.5, 0.3])
 
 

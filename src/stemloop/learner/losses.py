@@ -1,7 +1,7 @@
 """Loss functions. Each gives the loss of one sequence, and the learner sums them over the batch.
 
-Every tensor here is [targets], with one value for each trained token, or a scalar. Averaging is
-not done here: `Datum.weights` already holds the divisor.
+Every tensor here is [targets], with one value for each trained token, or a scalar. Nothing is
+averaged here: `Datum.weights` already divides by the number of tokens or sequences.
 
 To add an RL loss, write a function like `ppo`, list it in `OBJECTIVES`, and add its name to
 `AlgoConfig.objective` in config.py. Then run `make generate`. `--set algo.objective=NAME` selects

@@ -1,23 +1,18 @@
 """Loading a model's tokenizer and chat template, without its weights."""
 
-from typing import TYPE_CHECKING
-
+from stemloop.chat.template import ChatFormat
 from stemloop.errors import InputError
 from stemloop.model.config import ModelConfig
 from stemloop.model.resolve import ModelSource
 from stemloop.model.stop_tokens import read_eos_tokens
 
-if TYPE_CHECKING:
-    from stemloop.chat.template import ChatFormat
-
 
 def load_chat_format(
     source: ModelSource, config: ModelConfig, uses_tools: bool
-) -> tuple["ChatFormat", int]:
+) -> tuple[ChatFormat, int]:
     """The model's chat format, and its context length in tokens."""
     from transformers import AutoTokenizer
 
-    from stemloop.chat.template import ChatFormat
     from stemloop.model.loading import load_hf_config, translate_load_errors
 
     settings = load_hf_config(source).get_text_config()

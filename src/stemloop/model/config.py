@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from stemloop.config import Float, Int, Location, Section
 
@@ -11,10 +11,6 @@ from stemloop.config import Float, Int, Location, Section
 RAY_TELEMETRY_OFF = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 KEY_VARIABLE = "STEMLOOP_ENGINE_KEY"
 _RESERVED_FLAGS = ("--host", "--port", "--api-key", "--admin-api-key")
-
-
-def _number_as_text(value: Any) -> Any:
-    return str(value) if type(value) in (int, float) else value
 
 
 class EngineConfig(Section):
@@ -26,7 +22,7 @@ class EngineConfig(Section):
     """URLs of running engine servers (key: $STEMLOOP_ENGINE_KEY). Default: start new ones."""
     engine_python: Location | None = None
     """The Python executable of the environment in which vLLM or SGLang is installed."""
-    engine_args: list[Annotated[str, BeforeValidator(_number_as_text)]] = []
+    engine_args: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
     """Extra command-line arguments for each engine server that Stemloop starts."""
     engine_memory: Float = Field(default=0.85, gt=0, lt=1)
     """The fraction of GPU memory for each engine server that Stemloop starts."""

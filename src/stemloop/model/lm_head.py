@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from stemloop.model.onednn import linear
 
 CHUNK_LOGITS = 2**23  # 32 MB in fp32
-# With fewer than some 300 rows, a GPU spends longer reading the weight than multiplying by it.
+# GPUs take larger chunks: below about 300 rows, reading the weight costs more than the product.
 CHUNK_MULTIPLIER = {"cuda": 8, "mps": 4}
 
 

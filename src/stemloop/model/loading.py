@@ -22,7 +22,7 @@ from stemloop.model.families import why_no_prefix_tree
 from stemloop.model.onednn import use_fast_adapters, use_fast_linears
 from stemloop.model.policy import Policy
 from stemloop.model.resolve import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
-from stemloop.model.tree_attention import register_attention
+from stemloop.model.tree_attention import use_tree_attention
 from stemloop.utils.files import read_json
 
 log = logging.getLogger("stemloop")
@@ -56,14 +56,11 @@ def load_hf_config(source: ModelSource) -> Any:
     quantised.import_offline()
     with translate_load_errors(source.name):
         config = AutoConfig.from_pretrained(source.root.folder, trust_remote_code=False)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not _is_decoder(config):
+    masked_lm = any(name.endswith("ForMaskedLM") for name in config.architectures or [])
+    has_encoder = masked_lm or getattr(config, "is_encoder_decoder", False)
+    if has_encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{source.name} is a {config.model_type} model, not a causal one")
     return config
-
-
-def _is_decoder(config: Any) -> bool:
-    masked = any(name.endswith("ForMaskedLM") for name in config.architectures or [])
-    return not masked and not getattr(config, "is_encoder_decoder", False)
 
 
 def load_policy(
@@ -99,12 +96,12 @@ def load_policy(
             # Gemma rounded its embedding scale to the stored dtype. Restore the exact value.
             model.get_input_embeddings().embed_scale = torch.tensor(scale)
     else:
-        _check_memory(source, config, full, device, dtype, uses_prefix_tree)
+        size = _bytes_per_parameter(full, device, dtype, uses_prefix_tree)
+        hardware.check_fit(source.name, size * build_meta_model(config).num_parameters(), device)
         model = load_base(source, torch.float32 if full else dtype, device)
     model.requires_grad_(False)
     if uses_prefix_tree:
-        name = register_attention()
-        model.set_attn_implementation({"text_config": name} if config.sub_configs else name)
+        use_tree_attention(model)
         if device.type == "cpu":
             use_fast_linears(model)
     kv_bytes = _kv_values_per_token(config) * dtype.itemsize
@@ -127,7 +124,7 @@ def load_on_base(
     lora: LoraConfig | None,
     seed: int = 0,
 ) -> Policy:
-    """Like `load_policy`, but share the frozen weights of `base`, which is `source.root` loaded."""
+    """Like `load_policy`, but share the frozen weights of `base`, the loaded `source.root`."""
     if source.base:
         check_shareable(source, lora)
     if quantised.adapter_dtype(source) and not quantised.is_4bit(base.hf_model):
@@ -238,20 +235,12 @@ def _check_loadable(source: ModelSource, config: Any, lora: LoraConfig | None) -
         _lora_targets(build_meta_model(config), lora)
 
 
-def _check_memory(
-    source: ModelSource,
-    config: Any,
-    full: bool,
-    device: torch.device,
-    dtype: torch.dtype,
-    uses_prefix_tree: bool,
-) -> None:
+def _bytes_per_parameter(full: bool, device: torch.device, dtype: torch.dtype, tree: bool) -> int:
     # Full fine-tuning: fp32 weights, gradients and two Adam moments, plus the sampler's copy.
-    per_parameter = 16 + dtype.itemsize if full else dtype.itemsize
-    if uses_prefix_tree and device.type == "cpu" and dtype == torch.float32:
-        per_parameter += 4  # the sampler's copy in oneDNN's layout
-    needed = build_meta_model(config).num_parameters() * per_parameter
-    hardware.check_fit(source.name, needed, device)
+    size = 16 + dtype.itemsize if full else dtype.itemsize
+    if tree and device.type == "cpu" and dtype == torch.float32:
+        size += 4  # the sampler's copy in oneDNN's layout
+    return size
 
 
 def check_adapter(source: ModelSource, lora: LoraConfig | None) -> None:

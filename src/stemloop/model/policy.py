@@ -4,7 +4,7 @@ import copy
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft import PeftModel, set_peft_model_state_dict
@@ -38,8 +38,7 @@ class Policy:
 
     @property
     def decoder(self) -> nn.Module:
-        decoder: nn.Module = self.hf_model.get_decoder()
-        return decoder
+        return cast(nn.Module, self.hf_model.get_decoder())
 
     @property
     def lm_head(self) -> Any:

@@ -40,7 +40,7 @@ def split_tree(sequences: Sequence[Tokens], budget: int) -> Iterator[MicroBatch]
     """Split the prefix tree of non-empty sequences into micro-batches of at most `budget` nodes.
 
     A chain without branches is never split, so it may exceed the budget. The order is depth first:
-    a micro-batch continues the most recent shared prefixes that start above its `prefix_length`.
+    a shared prefix comes before all the micro-batches that continue it.
     """
     order = sorted(range(len(sequences)), key=lambda i: tuple(sequences[i]))
     rows = [sequences[i] for i in order]

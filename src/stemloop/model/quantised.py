@@ -98,7 +98,7 @@ def adapter_dtype(source: ModelSource) -> torch.dtype | None:
 
 
 def run_dtype(source: ModelSource) -> torch.dtype | None:
-    """Like `adapter_dtype`, but from the run's options, for adapters saved without the mark."""
+    """Like `adapter_dtype`, but from the run's options. Adapters from 0.1.0 have no mark."""
     run = run_of_model(source.folder) if source.base else None
     backend = Run(run).config.get("backend", {}) if run else {}
     return _dtype(backend.get("dtype")) if backend.get("quantize") == "4bit" else None

@@ -34,7 +34,7 @@ class Tile:
 def _attention_weights(
     tiles: Sequence[Tile], q: Tensor, k: Tensor, v: Tensor
 ) -> Iterator[tuple[Tile, int, Tensor, Tensor, Tensor, Tensor]]:
-    """For each tile and key/value head: queries, keys, values and [queries x group, keys]."""
+    """Yield (tile, kv head, its q, its k, its v, softmax weights [queries x group, keys])."""
     for tile in tiles:
         parts = q[:, tile.queries].flatten(1, 2), tile.gather(k), tile.gather(v)
         for head, (rows, keys, values) in enumerate(zip(*parts, strict=True)):

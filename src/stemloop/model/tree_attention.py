@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AttentionInterface
 
+from stemloop.model.lm_head import softcap
 from stemloop.model.onednn import has_onednn
 from stemloop.model.prefix_tree import MicroBatch
 from stemloop.model.tiled_attention import Tile, onednn_attention
@@ -31,7 +32,7 @@ class LayerSpec:
     softcap: float | None
 
     def cap(self, scores: Tensor) -> Tensor:
-        return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
+        return softcap(scores, self.softcap)
 
 
 class AttentionBackend(Protocol):
@@ -39,10 +40,10 @@ class AttentionBackend(Protocol):
         """q and the result: [kv_heads, tokens, group, dim]. k and v: [kv_heads, tokens, dim]."""
 
 
-def register_attention() -> str:
-    """Register our attention function with transformers, and return its name."""
-    AttentionInterface.register("stemloop_tree", _attention)
-    return "stemloop_tree"
+def use_tree_attention(model: Any) -> None:
+    """Make the model's text layers call the `attention_backend` that `run_decoder` passes."""
+    AttentionInterface.register(name := "stemloop_tree", _attention)
+    model.set_attn_implementation({"text_config": name} if model.config.sub_configs else name)
 
 
 def _attention(
@@ -124,6 +125,7 @@ class TreeAttention:
         return torch.cat([prefix_k, k], 1), torch.cat([prefix_v, v], 1)
 
     def _kernel(self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """q and the result: [kv_heads, queries, group, dim]. k and v: [kv_heads, nodes, dim]."""
         if layer.window not in self._tiles:
             self._tiles[layer.window] = self._make_tiles(layer.window, q.shape[2], q.dtype)
         tiles = self._tiles[layer.window]
@@ -149,7 +151,7 @@ class TreeAttention:
             padded = F.pad(visible[:, keys], (0, -len(keys) % 16))
             mask = additive_mask(padded, dtype).repeat_interleave(group, 0)[:, : len(keys)]
             first, last = int(keys[0]), int(keys[-1])
-            span = slice(first, last + 1) if last - first < len(keys) else keys  # a slice is free
+            span = slice(first, last + 1) if last - first < len(keys) else keys  # slices don't copy
             unmasked = int(padded.all(0).cumprod(0).sum()) if padded.is_cpu else 0
             tiles.append(Tile(rows, span, mask, unmasked))
         return tiles

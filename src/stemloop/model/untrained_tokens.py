@@ -6,18 +6,14 @@ these tokens much likelier than the others.
 
 import logging
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
+import torch
 from safetensors import safe_open
 
+from stemloop.chat.template import ChatFormat
 from stemloop.errors import InputError
 from stemloop.model.loading import build_meta_model, load_hf_config, translate_load_errors
 from stemloop.model.resolve import ModelSource
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from stemloop.chat.template import ChatFormat
 
 log = logging.getLogger("stemloop")
 
@@ -27,7 +23,7 @@ UNTRAINED_DISTANCE = 0.05
 CHUNK = 4096  # rows in fp32 at a time
 
 
-def adapt_template(source: ModelSource, chat: "ChatFormat", targets: Iterable[int]) -> bool:
+def adapt_template(source: ModelSource, chat: ChatFormat, targets: Iterable[int]) -> bool:
     """Make sure that LoRA can learn the template's special tokens among `targets`, or refuse.
 
     An untrained end-of-turn token is replaced by a stop token that the model knows. Returns whether
@@ -54,8 +50,6 @@ def adapt_template(source: ModelSource, chat: "ChatFormat", targets: Iterable[in
 
 
 def _find_untrained(source: ModelSource, tokens: Iterable[int]) -> set[int]:
-    import torch
-
     head = _read_lm_head(source)
     if head is None or not (ids := [token for token in tokens if token < len(head)]):
         return set()
@@ -66,8 +60,8 @@ def _find_untrained(source: ModelSource, tokens: Iterable[int]) -> set[int]:
     return {token for token, is_close in zip(ids, close.tolist(), strict=True) if is_close}
 
 
-def _read_lm_head(source: ModelSource) -> "Tensor | None":
-    """Read the weight from the files, so that this process need not load the model."""
+def _read_lm_head(source: ModelSource) -> torch.Tensor | None:
+    """[vocabulary, hidden], read from the files so that this process need not load the model."""
     model = build_meta_model(load_hf_config(source))
     weight = model.get_output_embeddings().weight
     names = [n for n, p in model.named_parameters(remove_duplicate=False) if p is weight]
@@ -78,7 +72,7 @@ def _read_lm_head(source: ModelSource) -> "Tensor | None":
             with safe_open(file, "pt") as saved:
                 for key in saved.keys():  # noqa: SIM118 (it is no mapping)
                     if tuple(key.split(".")[-2:]) in endings:
-                        found: Tensor = saved.get_tensor(key)
+                        found: torch.Tensor = saved.get_tensor(key)
                         if found.shape == weight.shape:
                             return found
     return None

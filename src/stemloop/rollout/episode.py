@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from stemloop.chat.messages import call_message, clean_messages
 from stemloop.chat.tool_parsers import ParsedReply
@@ -46,7 +46,8 @@ class AgentReply:
 Limit = Literal["tokens", "turns", "time", "template"]  # what can truncate an episode
 # Given the trace so far, returns the next reply, or the limit that leaves no room for one.
 Respond = Callable[[Trace], Awaitable[AgentReply | Limit]]
-Parse = Callable[[Any], Any]  # checks and converts what a user's function returned
+T = TypeVar("T")
+Parse = Callable[[Any], T]  # checks and converts what a user's function returned
 
 
 class EpisodeError(Exception):
@@ -113,8 +114,7 @@ class Episode:
         """The environment's next messages: tool results, or whatever `step` returns."""
         calls, answers = message.get("tool_calls", []), list[Json]()
         if not self.env.tools or not (calls or broken_calls):
-            answers += await self._call_method("step", self._trace_copy(), _parse_messages)
-            return answers
+            return await self._call_method("step", self._trace_copy(), _parse_messages)
         for call in calls:
             text = await self._call_tool(**call["function"])
             answers.append({"role": "tool", "tool_call_id": call["id"], "content": text})
@@ -134,7 +134,7 @@ class Episode:
             return format_tool_error(str(error))
         except Exception as error:  # in one of the user's validators
             raise to_episode_error(f"tool {name!r}", error) from error
-        text: str = await self._call(f"tool {name!r}", call, format_tool_result)
+        text = await self._call(f"tool {name!r}", call, format_tool_result)
         if len(text) > MAX_TOOL_RESULT:
             return format_tool_error("the result is too long to show")
         return text
@@ -149,12 +149,12 @@ class Episode:
         if all(message["role"] == "system" for message in self.trace.messages):
             raise EpisodeError("the row has no prompt, so reset must return one")
 
-    async def _call_method(self, name: str, argument: Any, parse: Parse) -> Any:
+    async def _call_method(self, name: str, argument: Any, parse: Parse[T]) -> T:
         if (method := getattr(self._state, name, None)) is None:
             return parse(None)
         return await self._call(name, lambda: method(argument), parse)
 
-    async def _call(self, name: str, function: Callable[[], Any], parse: Parse) -> Any:
+    async def _call(self, name: str, function: Callable[[], Any], parse: Parse[T]) -> T:
         call = await self._thread.run(function, self.config.tool_timeout)
         try:
             return parse(call.result())
@@ -187,7 +187,7 @@ def mark_error(
 ) -> Trace:
     """Mark the trace as failed or masked.
 
-    An error `in_play` also sets `meta.stopped`, since grading the trace again can't mend it.
+    An error `in_play` (before scoring) also sets `meta.stopped`: regrading can't mend it.
     """
     replied = any(message["role"] == "assistant" for message in trace.messages[trace.start :])
     failed = replied and isinstance(error, EpisodeFailure)

@@ -21,8 +21,9 @@ def mean(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def finite_or_none(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+def finite_or_none(value: float | None) -> float | None:
+    """JSON has no NaN or infinity."""
+    return value if value is not None and math.isfinite(value) else None
 
 
 def summarise(traces: Sequence[Trace]) -> Json:
@@ -55,10 +56,8 @@ def part_scores(traces: Sequence[Trace], name: str) -> list[float | None]:
 def spread_metrics(traces: Sequence[Trace], clusters: Sequence[Hashable]) -> Json:
     """The confidence interval of the mean reward, and the length and variety of the replies."""
     traces = apply_failure_reward(traces)
-    scored = [(t.reward, c) for t, c in zip(traces, clusters, strict=True) if t.reward is not None]
-    bounds = confidence_interval(
-        [reward for reward, _ in scored], [cluster for _, cluster in scored]
-    )
+    rewards = {i: trace.reward for i, trace in enumerate(traces) if trace.reward is not None}
+    bounds = confidence_interval(list(rewards.values()), [clusters[i] for i in rewards])
     return {
         "reward_interval": list(bounds) if bounds and all(map(math.isfinite, bounds)) else None,
         "reply_tokens": mean(sum(len(t.tokens) for t in trace.turns) for trace in traces),
@@ -78,7 +77,7 @@ def same_answer(traces: Sequence[Trace]) -> float | None:
     if len({trace.task_id for trace in traces}) < 2:
         return None
     commonest = max(Counter(map(_answer, traces)).values())
-    # Always picking the same tool, and mostly failing, counts too, though the arguments vary.
+    # Calls of one tool that mostly fail count as one answer, even if their arguments differ.
     picks: dict[tuple[str, ...], list[bool]] = {}
     for trace in traces:
         if len(trace.tools) > 1 and trace.tool_calls and len(assistant_messages(trace)) == 1:
@@ -88,7 +87,7 @@ def same_answer(traces: Sequence[Trace]) -> float | None:
 
 
 def _answer(trace: Trace) -> str:
-    """The tool calls, and the marked answer in the last reply or else its text after reasoning."""
+    """The tool calls and the final answer: the last marked one, or else all after </think>."""
     text = trace.reply.rpartition("</think>")[2]
     return repr((trace.tool_calls, [text, *_ANSWER.findall(text)][-1].casefold().split()))
 

@@ -48,9 +48,9 @@ class PendingEpisode(NamedTuple):
 
 
 class Rollouts:
-    """Plays episodes concurrently, and scores them. All advance while the caller waits for any.
+    """Plays episodes concurrently, and scores them. Waiting for one episode advances them all.
 
-    `disaggregated` means that the sampler works in other processes than the learner.
+    `disaggregated` means that the sampler and the learner run in separate processes.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class Rollouts:
         return [(episode.spec.task, t) for episode, t in zip(pending, traces, strict=True)]
 
     def score(self, pairs: Sequence[Pair], step: int = 0) -> list[Trace]:
-        """Sampling goes on during rewards that run elsewhere. Paid requests to an endpoint wait."""
+        """Score the traces. A sampler keeps working meanwhile, but no paid episode is started."""
         on_idle = self._scheduler.step if self._scheduler.sampler else None
         return self._scorer.score(pairs, step, on_idle)
 
@@ -102,7 +102,7 @@ class Rollouts:
         return {"failure_reward": self._scorer.failure_reward}
 
     def resume(self, state: Json) -> None:
-        self._scorer.restore(state.get("failure_reward", 0.0))
+        self._scorer.failure_reward = state.get("failure_reward", 0.0)
 
     def play_evaluation(
         self,
@@ -124,7 +124,8 @@ class Rollouts:
             episode.trace.add_done_callback(ended.append)
         done, shown = 0, -1
         while done < len(samples):
-            if shown != (shown := done * 20 // len(samples)):
+            if (twentieths := done * 20 // len(samples)) > shown:
+                shown = twentieths
                 progress(f"evaluating: {done} of {len(samples)} episodes done")
             self._scheduler.run_until(lambda: ended)
             batch = [ended.popleft() for _ in range(len(ended))]
@@ -154,7 +155,7 @@ class Rollouts:
 
 
 def _with_costs(trace: Trace, seconds: float) -> Trace:
-    if not trace.turns:  # an endpoint reports its own
+    if not trace.turns:  # an endpoint has already reported its costs
         return trace
     usage = {
         "prompt_tokens": sum(len(turn.prompt) for turn in trace.turns),

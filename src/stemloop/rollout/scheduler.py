@@ -31,7 +31,7 @@ Play = Callable[["EpisodeContext"], Awaitable[Trace]]
 
 @dataclass
 class EpisodeContext:
-    """An episode's way to the calling thread. Episodes are numbered in the order they started."""
+    """How an episode reaches the calling thread. Episodes are numbered in starting order."""
 
     scheduler: "Scheduler"
     number: int
@@ -99,10 +99,10 @@ class Scheduler:
         self._requests: list[_Request] = []  # not yet submitted
         self._in_flight: set[Future[Any]] = set()
         self._answers: deque[tuple[_Waiter, Future[Any]]] = deque()  # not yet delivered
-        self._awake: set[int] = set()  # episodes that have neither ended nor made a new request
+        self._active: set[int] = set()  # resumed episodes that have not yet ended or asked again
         self._error: BaseException | None = None
-        self._settled = asyncio.Event()  # lets the sampler go on
-        self._news = threading.Event()  # wakes the calling thread
+        self._settled = asyncio.Event()  # the episodes are all waiting, or the grace period is over
+        self._wake_caller = threading.Event()
         self._loop = asyncio.SelectorEventLoop(_GraceSelector(self._settled, grace_seconds))
         self._thread = start_loop_thread(self._loop)
 
@@ -131,9 +131,9 @@ class Scheduler:
 
     def run_until(self, is_done: Callable[[], object]) -> None:
         while not is_done():
-            self._news.clear()
+            self._wake_caller.clear()
             if not (self.step() or is_done()):
-                self._news.wait()
+                self._wake_caller.wait()
 
     def finish(self, outcomes: Sequence[Future[T]]) -> list[T]:
         for outcome in outcomes:
@@ -141,7 +141,7 @@ class Scheduler:
         return [outcome.result() for outcome in outcomes]
 
     def drain(self) -> None:
-        """Finish the replies in flight, so that their tools can run while the caller is busy."""
+        """Finish the replies in flight and deliver them, so that their tools can start."""
         self.step()
         replies = self._in_flight.copy()
         while not all(reply.done() for reply in replies) and self.step():
@@ -151,7 +151,7 @@ class Scheduler:
     def run_concurrently(self, function: Callable[[], T]) -> T:
         """Run `function` in another thread, while this one goes on with the episodes."""
         outcome, _ = run_in_thread(function)
-        outcome.add_done_callback(lambda _: self._news.set())
+        outcome.add_done_callback(lambda _: self._wake_caller.set())
         return self.finish([outcome])[0]
 
     def close(self) -> None:
@@ -167,7 +167,7 @@ class Scheduler:
     def _on_answer(self, waiter: _Waiter, reply: Future[Any]) -> None:
         self._in_flight.discard(reply)
         self._answers.append((waiter, reply))
-        self._news.set()
+        self._wake_caller.set()
 
     # The rest runs on the event loop.
 
@@ -184,14 +184,14 @@ class Scheduler:
             (episode, answer), reply = self._answers.popleft()
             if not answer.cancelled():
                 answer.set_result(reply)
-                self._awake.add(episode)
+                self._active.add(episode)
         while self._has_room() and not self._error:
-            self._awake.add(number := next(self._numbers))
+            self._active.add(number := next(self._numbers))
             self._running[number] = asyncio.create_task(self._run(number, *self._queued.popleft()))
-        if self._awake and self.sampler:
+        if self._active and self.sampler:
             self._settled.clear()
             await self._settled.wait()
-        self._awake.clear()
+        self._active.clear()
         requests, self._requests = self._requests, []
         return sorted(requests, key=lambda request: request[0].episode)
 
@@ -204,10 +204,10 @@ class Scheduler:
         self._mark_waiting(number)
 
     def _mark_waiting(self, episode: int) -> None:
-        self._awake.discard(episode)
-        if not self._awake:
+        self._active.discard(episode)
+        if not self._active:
             self._settled.set()
-        self._news.set()
+        self._wake_caller.set()
 
 
 def play_all(plays: Iterable[Play], max_episodes: int) -> list[Trace]:

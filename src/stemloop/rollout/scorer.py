@@ -65,10 +65,6 @@ class Scorer:
         for name in self._last_errors.keys() - self._working:
             raise self._reward_error(name)
 
-    def restore(self, failure_reward: float) -> None:
-        """Go back to an earlier `failure_reward`, such as a checkpoint's."""
-        self.failure_reward = failure_reward
-
     def score(
         self, pairs: Sequence[Pair], step: int = 0, on_idle: OnIdle | None = None
     ) -> list[Trace]:
@@ -112,7 +108,7 @@ class Scorer:
         groups = self.runner.reward_groups(name, pairs)
         grades: dict[int, Grade] = {}
         while groups:
-            # Until a reward has worked once, go in slices, in case it always hangs.
+            # Until a reward has worked once, grade a few groups at a time: it may always time out.
             size = len(groups) if name in self._working else 4 * MAX_FAILED_TASKS
             grades |= _grade_groups(run, groups[:size])
             groups = groups[size:]
@@ -159,10 +155,9 @@ class Scorer:
     def _check_rewards(self, traces: Sequence[Trace], task_count: int) -> None:
         for name in self.env.rewards if traces else ():
             no_score = all(trace.scores[name] is None for trace in traces)
-            self._failure_streaks[name] = (
-                self._failure_streaks[name] + task_count if no_score else 0
-            )
-            if self._failure_streaks[name] >= MAX_FAILED_TASKS:
+            streak = self._failure_streaks[name] + task_count if no_score else 0
+            self._failure_streaks[name] = streak
+            if streak >= MAX_FAILED_TASKS:
                 raise self._reward_error(name)
         if task_count >= MAX_FAILED_TASKS and not any(trace.graded for trace in traces):
             raise StemloopError(

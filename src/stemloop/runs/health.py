@@ -108,8 +108,8 @@ def _collapse(run: HealthMonitor, row: Json) -> str | None:
     return None
 
 
-def _entropy(run: HealthMonitor, row: Json) -> str | None:
-    """Low entropy is a fault only if the model still fails: one that has learnt is sure too."""
+def _entropy_collapse(run: HealthMonitor, row: Json) -> str | None:
+    """Low entropy is a fault only if the model still fails: a good model is confident too."""
     was, now = run.first("entropy"), run.last("entropy")
     if now < min(0.1 * was, 0.1) and run.last("flat_groups") >= 0.6 and run.last("pass_rate") < 0.8:
         return (
@@ -119,7 +119,7 @@ def _entropy(run: HealthMonitor, row: Json) -> str | None:
     return None
 
 
-def _overfit(run: HealthMonitor, row: Json) -> str | None:
+def _eval_falling(run: HealthMonitor, row: Json) -> str | None:
     if row["phase"] != "eval" or not run.best:
         return None
     was = _mean(run.before_best, "reward") if run.before_best else run.first("reward")
@@ -190,7 +190,7 @@ def _drift(run: HealthMonitor, row: Json) -> str | None:
     return None
 
 
-def _grader(run: HealthMonitor, row: Json) -> str | None:
+def _grader_errors(run: HealthMonitor, row: Json) -> str | None:
     if row["phase"] == "eval" and _get(row, "errors") >= 0.1:
         return f"{row['errors']:.0%} of the held-out episodes got no reward"
     if (share := run.last("errors")) >= 0.05:
@@ -198,7 +198,7 @@ def _grader(run: HealthMonitor, row: Json) -> str | None:
     return None
 
 
-def _failures(run: HealthMonitor, row: Json) -> str | None:
+def _failed_episodes(run: HealthMonitor, row: Json) -> str | None:
     if row["phase"] == "eval" and _get(row, "failed") >= 0.1:
         return f"{row['failed']:.0%} of the held-out episodes got the lowest reward for it"
     if (share := run.last("failed")) >= 0.05:
@@ -215,13 +215,13 @@ RULES: dict[str, tuple[str, Callable[[HealthMonitor, Json], str | None], str]] =
     ),
     "entropy_collapse": (
         "The model has stopped exploring",
-        _entropy,
+        _entropy_collapse,
         "Go back to an earlier checkpoint with a lower --lr, a higher temperature, or "
         "--set algo.entropy=0.01.",
     ),
     "eval_falling": (
         "Train reward rises while held-out reward falls",
-        _overfit,
+        _eval_falling,
         "Use the best checkpoint, not the last. Read the top-scoring rollouts for a trick that the "
         "reward misses; add more varied tasks, or --set algo.kl=0.02.",
     ),
@@ -254,13 +254,13 @@ RULES: dict[str, tuple[str, Callable[[HealthMonitor, Json], str | None], str]] =
     ),
     "grader_errors": (
         "The grader is failing",
-        _grader,
+        _grader_errors,
         "Read meta.error in the rollouts. Bring the service back, or give bad replies a low score "
         "in place of None.",
     ),
     "failed_episodes": (
         "A reward or tool raises or hangs",
-        _failures,
+        _failed_episodes,
         "Read meta.error in the rollouts. If the model is not the cause, fix the code, raise "
         "stemloop.RetryableError there, or raise reward_timeout or tool_timeout.",
     ),

@@ -23,6 +23,7 @@ class SharedPrefix:
     kv: Tensor  # [layers, 2, kv_heads, tokens, dim]
 
     def attend(self, layer: LayerSpec, q: Tensor, positions: Tensor) -> PartialAttention:
+        """q and the output are [kv_heads, tokens, group, dim]; the log-sum-exp has a dim of 1."""
         k, v = self.kv[layer.index]
         scores = layer.cap(q.flatten(1, 2) @ k.mT).unflatten(1, q.shape[1:3]).float()
         if layer.window is not None:
@@ -59,12 +60,12 @@ class DecodeBatch:
         self.size = len(positions) + self.lanes * self.longest
         self.length = 0
         self.drafts: list[list[int]] = []  # for the next pass: none, or one for each row
-        self.reach = MAX_DRAFT_TOKENS
+        self.max_draft = MAX_DRAFT_TOKENS
         self._masks: dict[int | None, tuple[Tensor, Tensor]] = {}
 
     @property
     def width(self) -> int:
-        """Tokens that a row brings to the next pass."""
+        """Tokens per row in the next pass: the last one sampled, and its draft."""
         return 1 + len(self.drafts[0]) if self.drafts else 1
 
     @cached_property
@@ -103,7 +104,7 @@ class DecodeBatch:
         self._masks.clear()
 
     def _lane(self, lane: int) -> tuple[Tensor, Sequence[int]]:
-        """Keys and values, and the places of this lane's tokens among them."""
+        """A KV tensor, and the indices of this lane's tokens in it."""
         return self.tail[:, :, lane], range(self.length)
 
     def _move(self, lane: int, to: int) -> None:
@@ -126,11 +127,12 @@ class DecodeBatch:
         )
 
     def attend(
-        self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, above: PartialAttention | None
+        self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, prefix: PartialAttention | None
     ) -> Tensor:
         """Attention for each row's last token and its draft.
 
-        The shared prefix's attention, `above`, is merged in by its log-sum-exp.
+        The attention over the shared `prefix` is merged in by its log-sum-exp. q and the result are
+        [kv_heads, rows x width, group, dim], and k and v are [kv_heads, rows x width, dim].
         """
         (heads, _, group, dim), rows, width = q.shape, len(self.rows), self.width
         tail, end = self.tail[layer.index, :, :rows], self.length + width
@@ -144,12 +146,12 @@ class DecodeBatch:
         own = layer.cap(by_row @ own_k.mT).transpose(0, 1).unflatten(2, (width, group))
         on_prompts, on_tail = self._mask(layer.window, start, q.dtype)
         parts = [shared.add_(on_prompts), own.add_(on_tail) if width > 1 else own]
-        parts += [above[1].unflatten(1, (rows, width))] if above else []
+        parts += [prefix[1].unflatten(1, (rows, width))] if prefix else []
         weights = torch.cat(parts, -1).softmax(-1, dtype=torch.float32).to(v.dtype).flatten(2, 3)
         on_shared, on_own, *on_prefix = weights.split([part.shape[-1] for part in parts], -1)
         out: Tensor = (on_shared.flatten(1, 2) @ shared_v).view(heads, rows, -1, dim)
-        if above:
-            out.addcmul_(on_prefix[0], above[0].reshape(out.shape))
+        if prefix:
+            out.addcmul_(on_prefix[0], prefix[0].reshape(out.shape))
         return out.add_((on_own.transpose(0, 1) @ own_v).transpose(0, 1)).view(q.shape)
 
     def _mask(self, window: int | None, start: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -172,10 +174,10 @@ class DecodeAttention:
     """Attention for one decode step of several batches. Each shared prefix is one product."""
 
     def __init__(self, batches: Sequence[DecodeBatch]) -> None:
-        self.families: dict[SharedPrefix | None, list[DecodeBatch]] = {}
+        self.by_prefix: dict[SharedPrefix | None, list[DecodeBatch]] = {}
         for batch in batches:
-            self.families.setdefault(batch.prefix, []).append(batch)
-        self.batches = [batch for family in self.families.values() for batch in family]
+            self.by_prefix.setdefault(batch.prefix, []).append(batch)
+        self.batches = [batch for same in self.by_prefix.values() for batch in same]
         tokens = [token for batch in self.batches for token in batch.next_tokens()]
         positions = [position for batch in self.batches for position in batch.next_positions()]
         device = batches[0].prompts.device
@@ -183,13 +185,13 @@ class DecodeAttention:
 
     def attend(self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, start, outs = (q * layer.scale).contiguous(), 0, []
-        for prefix, family in self.families.items():
-            sizes = [len(batch.rows) * batch.width for batch in family]
+        for prefix, batches in self.by_prefix.items():
+            sizes = [len(batch.rows) * batch.width for batch in batches]
             span = slice(start, start := start + sum(sizes))
-            above: Sequence[PartialAttention | None] = [None] * len(family)
+            from_prefix: Sequence[PartialAttention | None] = [None] * len(batches)
             if prefix:
-                out, divisor = prefix.attend(layer, q[:, span], self.positions[span])
-                above = list(zip(out.split(sizes, 1), divisor.split(sizes, 1), strict=True))
-            parts = zip(*(x[:, span].split(sizes, 1) for x in (q, k, v)), above, strict=True)
-            outs += [batch.attend(layer, *own) for batch, own in zip(family, parts, strict=True)]
+                out, logsumexp = prefix.attend(layer, q[:, span], self.positions[span])
+                from_prefix = list(zip(out.split(sizes, 1), logsumexp.split(sizes, 1), strict=True))
+            parts = zip(*(x[:, span].split(sizes, 1) for x in (q, k, v)), from_prefix, strict=True)
+            outs += [batch.attend(layer, *own) for batch, own in zip(batches, parts, strict=True)]
         return outs[0] if len(outs) == 1 else torch.cat(outs, 1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stemloop.sampler.decode_batch import DecodeBatch, SharedPrefix
 
-BLANK, SCRAP = 0, 1  # the slots that padding reads, and writes
+PAD_READ, PAD_WRITE = 0, 1  # the slots that padding reads, and writes
 Owner = SharedPrefix | DecodeBatch  # of slots
 
 

@@ -22,7 +22,7 @@ class PrefixCache:
         self._slots: OrderedDict[tuple[int, int], int] = OrderedDict()  # by (parent's slot, token)
 
     def find(self, tokens: Sequence[int]) -> list[int]:
-        """The slots of the longest prefix that is held."""
+        """The slots of the longest prefix that is cached."""
         slots = [-1]
         for token in tokens:
             if (slot := self._slots.get((slots[-1], token))) is None:
@@ -70,23 +70,23 @@ class PrefillAttention(TreeAttention):
     ) -> None:
         super().__init__(batch, {}, device)
         self.cache, self.layers = cache, layers
-        above = list(prompts[next(iter(batch.paths))][: batch.prefix_length])
-        tokens = above + batch.tokens
+        prefix_tokens = list(prompts[next(iter(batch.paths))][: batch.prefix_length])
+        tokens = prefix_tokens + batch.tokens
         self.paths: dict[tuple[int, ...], list[int]] = {}
         for path in set(map(tuple, batch.paths.values())):
             nodes = [*range(batch.prefix_length), *(batch.prefix_length + node for node in path)]
             self.paths[tuple(tokens[node] for node in nodes)] = nodes
-        held: dict[int, int] = {}
+        cached: dict[int, int] = {}
         for prefix, nodes in self.paths.items():
-            held |= zip(nodes, cache.find(prefix), strict=False)
+            cached |= zip(nodes, cache.find(prefix), strict=False)
         self.last = {i: batch.prefix_length + batch.paths[i][-1] for i in batch.ends}
         for node in self.last.values():  # computed again, since logits are not cached
-            held.pop(node, None)
-        self.fresh = [node for node in range(len(tokens)) if node not in held]
+            cached.pop(node, None)
+        self.uncached = [node for node in range(len(tokens)) if node not in cached]
         as_tensor = self.positions.new_tensor
-        self._held, self._slots = as_tensor(list(held)), as_tensor(list(held.values()))
-        self.queries = as_tensor(self.fresh)
-        self.tokens = as_tensor([tokens[node] for node in self.fresh])
+        self._cached, self._slots = as_tensor(list(cached)), as_tensor(list(cached.values()))
+        self.queries = as_tensor(self.uncached)
+        self.tokens = as_tensor([tokens[node] for node in self.uncached])
 
     def store(self) -> None:
         for prefix, nodes in sorted(self.paths.items()):
@@ -97,8 +97,8 @@ class PrefillAttention(TreeAttention):
             self.kv = k.new_empty(self.layers, 2, len(k), len(self.positions), k.shape[2])
         own = self.kv[layer.index]
         own.index_copy_(2, self.queries, torch.stack([k, v]))
-        if self.cache.pool is not None and len(self._held):
+        if self.cache.pool is not None and len(self._cached):
             own.index_copy_(
-                2, self._held, self.cache.pool[layer.index].index_select(2, self._slots)
+                2, self._cached, self.cache.pool[layer.index].index_select(2, self._slots)
             )
         return own[0], own[1]

@@ -22,11 +22,11 @@ from stemloop.sampler.kv_pool import PooledDecodeBatch
 from stemloop.sampler.limits import MAX_SHARED_PREFIXES
 from stemloop.sampler.prefix_cache import PrefillAttention, PrefixCache
 from stemloop.sampler.sampling import Reply, draw
-from stemloop.sampler.speculative import NgramDrafter, next_reach
+from stemloop.sampler.speculative import NgramDrafter, next_max_draft
 from stemloop.sampler.static_batch import StaticDecoder
 
 MIN_SHARED_PREFIX = 64  # tokens; a shorter one is cheaper to copy than to attend to separately
-BUSY_SHARE = 0.8  # of the cache; the rest is for conversations that wait for a tool
+DECODE_SHARE = 0.8  # of the cache; the rest is for conversations that wait for a tool
 
 
 class PlainSampler:
@@ -39,7 +39,7 @@ class PlainSampler:
         self.policy = policy.replica()
         self.tensors = self.policy.trained_parameters()
         self.version = 0
-        self.computed_tokens = 0  # counted on the tree only
+        self.computed_tokens = 0  # only `TreeSampler` counts them
         self.waiting: list[Reply] = []
         self.max_rows = 64 if policy.device.type == "cpu" else 512
         # The checkpoint's own top-k or repetition penalty would bias the samples.
@@ -56,7 +56,7 @@ class PlainSampler:
         return self.waiting[-1].outcome
 
     def reset(self) -> None:
-        """Drop all replies, and all that was cached."""
+        """Drop all replies and caches."""
         self.waiting = []
 
     def forget(self) -> None:
@@ -127,10 +127,10 @@ class TreeSampler(PlainSampler):
         self.cache = PrefixCache(policy.cache_tokens)
         self.prefixes: list[SharedPrefix] = []
         self.drafts = NgramDrafter()
-        self._last: tuple[int, ...] = ()  # the latest prompt that came alone
+        self._last_prompt: tuple[int, ...] = ()  # the latest prompt that was prefilled alone
         self.live: list[DecodeBatch] = []
         self._ready: list[DecodeBatch] = []  # prefilled, and waiting for room
-        self._arriving: Iterator[list[DecodeBatch]] = iter(())
+        self._prefilling: Iterator[list[DecodeBatch]] = iter(())
         self.packed = pack_linears(self.policy.decoder)
         self.head = self.policy.lm_head
         if can_pack(self.head.weight):
@@ -145,13 +145,13 @@ class TreeSampler(PlainSampler):
 
     def reset(self) -> None:
         super().reset()
-        self.live, self._ready, self._arriving = [], [], iter(())
+        self.live, self._ready, self._prefilling = [], [], iter(())
         self.forget()
         if isinstance(self.head, PackedLinear):
             self.head.forget()
 
     def forget(self) -> None:
-        self.cache, self.prefixes, self._last = PrefixCache(self.cache.capacity), [], ()
+        self.cache, self.prefixes, self._last_prompt = PrefixCache(self.cache.capacity), [], ()
         for batch in self.live + self._ready:
             batch.cache = None
         self._head_weight = None
@@ -175,29 +175,29 @@ class TreeSampler(PlainSampler):
                 self.live.append(self._ready.pop(0))
             if self._ready:
                 return arrived
-            if (batches := next(self._arriving, None)) is not None:
+            if (batches := next(self._prefilling, None)) is not None:
                 self._ready, arrived = batches, True
             elif replies := self._next_replies():
-                self._arriving = self._arrivals(replies)
+                self._prefilling = self._prefill_lazily(replies)
             else:
                 return arrived
 
     def _next_replies(self) -> list[Reply]:
         """The replies to admit. Conversations go longest first, as many as the cache holds.
 
-        Alternating among more would evict each one just before it is needed again.
+        With more of them, each would be evicted just before its next turn.
         """
         taken = [reply for reply in self.waiting if not reply.params.keep_kv_cache]
-        going_on = [reply for reply in self.waiting if reply.params.keep_kv_cache]
-        going_on.sort(key=lambda reply: -len(reply.prompt))
+        multi_turn = [reply for reply in self.waiting if reply.params.keep_kv_cache]
+        multi_turn.sort(key=lambda reply: -len(reply.prompt))
         shared = max((len(prefix.tokens) for prefix in self.prefixes), default=0)
-        room = BUSY_SHARE * self.cache.capacity - shared - sum(b.size for b in self.live)
+        room = DECODE_SHARE * self.cache.capacity - shared - sum(b.size for b in self.live)
         self.waiting = []
-        for i, reply in enumerate(going_on):
-            if not i or reply.prompt != going_on[i - 1].prompt:
+        for i, reply in enumerate(multi_turn):
+            if not i or reply.prompt != multi_turn[i - 1].prompt:
                 room -= max(len(reply.prompt) - shared, 0) + reply.params.max_new_tokens
                 if room < 0 and (taken or self.live):
-                    self.waiting = going_on[i:]
+                    self.waiting = multi_turn[i:]
                     break
             taken.append(reply)
         return taken
@@ -209,12 +209,12 @@ class TreeSampler(PlainSampler):
         rows = sum(len(batch.rows) for batch in self.live)
         return rows < self.max_rows and size <= self.policy.cache_tokens
 
-    def _arrivals(self, replies: list[Reply]) -> Iterator[list[DecodeBatch]]:
-        """Prefill the prompts lazily, one micro-batch at a time."""
-        alike: dict[tuple[tuple[int, ...], object], list[Reply]] = {}
+    def _prefill_lazily(self, replies: list[Reply]) -> Iterator[list[DecodeBatch]]:
+        """Yield the decode batches of one micro-batch of prompts at a time."""
+        by_prompt: dict[tuple[tuple[int, ...], object], list[Reply]] = {}
         for reply in replies:
-            alike.setdefault((tuple(reply.prompt), reply.params.distribution), []).append(reply)
-        prompts, groups = [prompt for prompt, _ in alike], list(alike.values())
+            by_prompt.setdefault((tuple(reply.prompt), reply.params.distribution), []).append(reply)
+        prompts, groups = [prompt for prompt, _ in by_prompt], list(by_prompt.values())
         for micro_batch in split_tree(prompts, self.policy.token_budget):
             yield self._prefill(micro_batch, prompts, groups)
 
@@ -224,10 +224,10 @@ class TreeSampler(PlainSampler):
         """Compute the tokens that are not cached, and sample each reply's first token."""
         layers = self.policy.hf_model.config.get_text_config().num_hidden_layers
         attention = PrefillAttention(micro_batch, prompts, self.cache, layers, self.policy.device)
-        if not attention.fresh:
+        if not attention.uncached:
             return []
         hidden = attention.run(self.policy.decoder)
-        self.computed_tokens += len(attention.fresh)
+        self.computed_tokens += len(attention.uncached)
         attention.store()
         if not micro_batch.ends:
             return []
@@ -258,20 +258,20 @@ class TreeSampler(PlainSampler):
         self, attention: PrefillAttention, prompts: list[tuple[int, ...]]
     ) -> SharedPrefix | None:
         """The longest known prefix of all these prompts, or else a new one that they share."""
-        opening = min(prompts)[: common_prefix_length(min(prompts), max(prompts))]
-        opening = opening[: min(map(len, prompts)) - 1]
-        known = [p for p in self.prefixes if opening[: len(p.tokens)] == p.tokens]
+        common = min(prompts)[: common_prefix_length(min(prompts), max(prompts))]
+        common = common[: min(map(len, prompts)) - 1]
+        known = [p for p in self.prefixes if common[: len(p.tokens)] == p.tokens]
         if known:
             return max(known, key=lambda prefix: len(prefix.tokens))
         if attention.prefix_length:
-            opening = opening[: attention.prefix_length]
+            common = common[: attention.prefix_length]
         elif len(set(prompts)) == 1:  # with one prompt, infer the prefix from the previous one
-            last, self._last = self._last, opening
-            shared = common_prefix_length(last, opening)
-            opening = opening[:shared] if shared < min(len(last), len(opening)) else ()
-        if len(opening) < MIN_SHARED_PREFIX:
+            last, self._last_prompt = self._last_prompt, common
+            shared = common_prefix_length(last, common)
+            common = common[:shared] if shared < min(len(last), len(common)) else ()
+        if len(common) < MIN_SHARED_PREFIX:
             return None
-        prefix = SharedPrefix(opening, attention.kv[:, :, :, : len(opening)].clone())
+        prefix = SharedPrefix(common, attention.kv[:, :, :, : len(common)].clone())
         self.prefixes = [*self.prefixes, prefix][-MAX_SHARED_PREFIXES:]
         return prefix
 
@@ -280,17 +280,17 @@ class TreeSampler(PlainSampler):
         batches, hidden = self._forward(batches)
         self.computed_tokens += len(hidden)
         logits, starts = self._logits(hidden), accumulate(len(b.rows) * b.width for b in batches)
-        going, place = dict(zip(batches, [0, *starts], strict=False)), 0
-        while going:
-            at = [at + i * b.width + place for b, at in going.items() for i in range(len(b.rows))]
-            rows = [row for batch in going for row in batch.rows]
+        active, place = dict(zip(batches, [0, *starts], strict=False)), 0
+        while active:
+            at = [at + i * b.width + place for b, at in active.items() for i in range(len(b.rows))]
+            rows = [row for batch in active for row in batch.rows]
             draw(logits if len(at) == len(logits) else logits[at], rows, self.version)
-            for batch in list(going):
+            for batch in list(active):
                 batch.length += 1
                 if not batch.follows_draft(place):
-                    del going[batch]
+                    del active[batch]
                     if batch.width > 1:
-                        batch.reach = next_reach(batch.reach, place)
+                        batch.max_draft = next_max_draft(batch.max_draft, place)
             place += 1
         for batch in batches:
             for reply in (reply for row in batch.rows for reply in row):
@@ -303,8 +303,8 @@ class TreeSampler(PlainSampler):
         # Drafts don't speed up a pass that already has many rows, and their logits take memory.
         room = 2 * self.max_rows - sum(len(batch.rows) for batch in batches)
         for batch in batches:
-            most = min(batch.reach, max(room, 0) // len(batch.rows))
-            batch.drafts = self.drafts.for_rows(batch.rows, most)
+            limit = min(batch.max_draft, max(room, 0) // len(batch.rows))
+            batch.drafts = self.drafts.for_rows(batch.rows, limit)
             room -= len(batch.rows) * (batch.width - 1)
         attention = DecodeAttention(batches)
         hidden = run_decoder(self.policy.decoder, attention.tokens, attention.positions, attention)

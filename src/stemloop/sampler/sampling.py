@@ -50,11 +50,11 @@ def draw(logits: Tensor, rows: Sequence[Sequence[Reply]], version: int) -> None:
 
     The recorded log-prob is that after temperature.
     """
-    alike: dict[object, list[int]] = {}
+    by_distribution: dict[object, list[int]] = {}
     for i, row in enumerate(rows):
-        alike.setdefault(row[0].params.distribution, []).append(i)
-    for own in alike.values():
-        part = logits if len(alike) == 1 else logits[own]
+        by_distribution.setdefault(row[0].params.distribution, []).append(i)
+    for own in by_distribution.values():
+        part = logits if len(by_distribution) == 1 else logits[own]
         _draw(part, [rows[i] for i in own], version)
 
 
@@ -72,7 +72,7 @@ def _draw(logits: Tensor, rows: list[Sequence[Reply]], version: int) -> None:
             [reply.rng.getrandbits(24) / 2**24 for reply in row] + [0.0] * (width - len(row))
             for row in rows
         ]
-        cdf = _cut(logits.softmax(-1), top_p, top_k).cumsum_(-1)
+        cdf = _top_k_top_p(logits.softmax(-1), top_p, top_k).cumsum_(-1)
         points = cdf.new_tensor(uniform) * cdf[:, -1:]
         tokens = torch.searchsorted(cdf, points, right=True).clamp_(max=cdf.shape[1] - 1)
     picked = logprobs.gather(1, tokens)
@@ -90,7 +90,7 @@ def _draw(logits: Tensor, rows: list[Sequence[Reply]], version: int) -> None:
             reply.add(token, logprob, version)
 
 
-def _cut(probs: Tensor, top_p: float, top_k: int) -> Tensor:
+def _top_k_top_p(probs: Tensor, top_p: float, top_k: int) -> Tensor:
     """Keep the `top_k` likeliest tokens, and of those the fewest that hold `top_p` of the mass."""
     if top_p >= 1 and not top_k:
         return probs

@@ -19,41 +19,41 @@ class NgramDrafter:
     """
 
     def __init__(self) -> None:
-        self._usual: dict[str, str] = {}  # n-gram -> the next token, or "" if that has varied
+        self._next_token: dict[str, str] = {}  # n-gram -> the next token, or "" if that has varied
 
     def learn(self, reply: Reply) -> None:
-        if len(self._usual) > MAX_NGRAMS:
-            self._usual.clear()
+        if len(self._next_token) > MAX_NGRAMS:
+            self._next_token.clear()
         text = _text([*reply.prompt[-NGRAM:], *reply.tokens])
         for at in range(NGRAM, len(text)):
-            if self._usual.setdefault(cue := text[at - NGRAM : at], text[at]) != text[at]:
-                self._usual[cue] = ""
+            if self._next_token.setdefault(ngram := text[at - NGRAM : at], text[at]) != text[at]:
+                self._next_token[ngram] = ""
 
-    def for_rows(self, rows: Sequence[Sequence[Reply]], most: int) -> list[list[int]]:
-        """Drafts of one length, for rows that must stay in step."""
+    def for_rows(self, rows: Sequence[Sequence[Reply]], limit: int) -> list[list[int]]:
+        """A draft for each row, all cut to the length of the shortest."""
         drafts: list[list[int]] = []
         for reply, *_ in rows:
-            drafts.append(self._guess(reply, most) if most and reply.params.keep_kv_cache else [])
-            most = len(drafts[-1])
-        return [draft[:most] for draft in drafts]
+            drafts.append(self._draft(reply, limit) if limit and reply.params.keep_kv_cache else [])
+            limit = len(drafts[-1])
+        return [draft[:limit] for draft in drafts]
 
-    def _guess(self, reply: Reply, most: int) -> list[int]:
+    def _draft(self, reply: Reply, limit: int) -> list[int]:
         known = _text([*reply.prompt, *reply.tokens])
-        cue, draft = known[-NGRAM:], list[int]()
-        while len(draft) < min(most, reply.params.max_new_tokens - len(reply.tokens) - 1):
-            if not (then := self._usual.get(cue)):
-                at = known.rfind(cue, 0, -1)
-                then = known[at + len(cue)] if at >= 0 else ""
-            if not then or ord(then) in reply.params.stop:
+        ngram, draft = known[-NGRAM:], list[int]()
+        while len(draft) < min(limit, reply.params.max_new_tokens - len(reply.tokens) - 1):
+            if not (token := self._next_token.get(ngram)):
+                at = known.rfind(ngram, 0, -1)
+                token = known[at + len(ngram)] if at >= 0 else ""
+            if not token or ord(token) in reply.params.stop:
                 break
-            draft.append(ord(then))
-            cue = cue[1:] + then
+            draft.append(ord(token))
+            ngram = ngram[1:] + token
         return draft
 
 
-def next_reach(reach: int, right: int) -> int:
-    """The next limit on draft length, after `right` tokens were accepted. A miss halves it."""
-    return min(reach + 2, MAX_DRAFT_TOKENS) if right else max(reach // 2, 1)
+def next_max_draft(max_draft: int, accepted: int) -> int:
+    """The next limit on draft length, given how many tokens were accepted. A miss halves it."""
+    return min(max_draft + 2, MAX_DRAFT_TOKENS) if accepted else max(max_draft // 2, 1)
 
 
 def _text(tokens: Sequence[int]) -> str:

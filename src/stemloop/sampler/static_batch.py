@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from stemloop.model.tree_attention import LayerSpec, run_decoder
 from stemloop.sampler.cuda_graphs import GraphRecorder, Work
 from stemloop.sampler.decode_batch import DecodeBatch
-from stemloop.sampler.kv_pool import BLANK, SCRAP, KVPool, PooledDecodeBatch
+from stemloop.sampler.kv_pool import PAD_READ, PAD_WRITE, KVPool, PooledDecodeBatch
 
 
 class BatchShape(NamedTuple):
@@ -36,20 +36,20 @@ class StaticAttention:
 
     def __init__(self, pool: KVPool, shape: BatchShape) -> None:
         self.pool, new = pool, pool.positions.new_empty
-        self.inputs, self.fresh = new(2, shape.rows), new(shape.rows)
+        self.inputs, self.new_slots = new(2, shape.rows), new(shape.rows)
         self.tokens, self.positions = self.inputs
         self.shared, self.own = new(shape.shared), new(shape.rows, shape.own)
         self.visible = new(shape.rows, shape.shared, dtype=torch.bool)
-        self._hidden: dict[int | None, Tensor] = {}
+        self._masks: dict[int | None, Tensor] = {}
 
     def fill(self, batches: Sequence[PooledDecodeBatch]) -> None:
         tokens = [row[0].tokens[-1] for batch in batches for row in batch.rows]
         positions = [position for batch in batches for position in batch.next_positions()]
         padding = [0] * (len(self.tokens) - len(tokens))
         self.inputs.copy_(torch.tensor([tokens + padding, positions + padding]))
-        self.fresh.fill_(SCRAP)
-        self.shared.fill_(BLANK)
-        self.own.fill_(BLANK)
+        self.new_slots.fill_(PAD_WRITE)
+        self.shared.fill_(PAD_READ)
+        self.own.fill_(PAD_READ)
         self.visible.fill_(False)
         row = column = 0
         prefixes = {}
@@ -64,36 +64,36 @@ class StaticAttention:
             self.shared[nodes] = self.pool.slots[batch][: len(batch.positions)]
             self.visible[rows, nodes] = batch.visible
             table = batch.table[: len(batch.rows), : batch.length + 1]
-            self.own[rows, : batch.length + 1], self.fresh[rows] = table, table[:, -1]
+            self.own[rows, : batch.length + 1], self.new_slots[rows] = table, table[:, -1]
 
     def run(self, decoder: nn.Module) -> Tensor:
-        self.pool.positions.index_copy_(0, self.fresh, self.positions)
+        self.pool.positions.index_copy_(0, self.new_slots, self.positions)
         hidden = run_decoder(decoder, self.tokens, self.positions, self)
-        self._hidden.clear()
+        self._masks.clear()
         return hidden
 
     def attend(self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         kv = self.pool.kv[layer.index]
-        kv.index_copy_(2, self.fresh, torch.stack([k, v]))
+        kv.index_copy_(2, self.new_slots, torch.stack([k, v]))
         shared_k, shared_v = kv.index_select(2, self.shared)
         own_k, own_v = kv.index_select(2, self.own.flatten()).unflatten(2, self.own.shape)
         q = q * layer.scale
         parts = [(q.flatten(1, 2) @ shared_k.mT).unflatten(1, q.shape[1:3]), q @ own_k.mT]
-        # Finite, since a row of padding sees nothing.
+        # Not -inf, because a padding row has all its keys masked.
         scores = layer.cap(torch.cat(parts, -1)).masked_fill_(self._mask(layer.window), -1e30)
         on_shared, on_own = scores.softmax(-1).split([len(self.shared), self.own.shape[1]], -1)
         out: Tensor = (on_shared.flatten(1, 2) @ shared_v).view(q.shape)
         return out.add_(on_own @ own_v)
 
     def _mask(self, window: int | None) -> Tensor:
-        """[rows, 1, shared + own]: what a row does not see."""
-        if window not in self._hidden:
-            visible = torch.cat([self.visible, self.own != BLANK], 1)
+        """[rows, 1, shared + own]: true for the keys that are masked."""
+        if window not in self._masks:
+            visible = torch.cat([self.visible, self.own != PAD_READ], 1)
             if window is not None:
                 slots = torch.cat([self.shared.expand_as(self.visible), self.own], 1)
                 visible &= self.positions[:, None] - self.pool.positions[slots] < window
-            self._hidden[window] = ~visible[:, None]
-        return self._hidden[window]
+            self._masks[window] = ~visible[:, None]
+        return self._masks[window]
 
 
 class StaticDecoder:
@@ -108,7 +108,7 @@ class StaticDecoder:
         self.steps: dict[BatchShape, tuple[StaticAttention, Work]] = {}
 
     def fits(self, batches: Sequence[DecodeBatch]) -> bool:
-        """Will a step's scratch memory stay small, however these replies go on?"""
+        """Whether a step's scratch memory stays small, even if every reply runs to its limit."""
         replies = sum(len(row) for batch in batches for row in batch.rows)
         shape = _shape(batches, replies, max(batch.longest for batch in batches))
         padded = max(MAX_PADDING * self.budget, SMALLEST.rows * SMALLEST.own)

@@ -64,7 +64,7 @@ def overlong_penalty(length: int, limit: int, share: float) -> float:
 def token_weights(lengths: Sequence[int], average: str, limit: int) -> list[float]:
     """The weight of one token of each reply, given all the step's unmasked replies.
 
-    With the divisor in the weights, the loss is a plain sum, the same for any split of the batch.
+    The weights do the averaging, so the loss is a plain sum however the batch is split up.
     """
     if average == "reply":
         return [1 / (length * len(lengths)) for length in lengths]
@@ -94,13 +94,13 @@ def to_data(
     limit: int,
     distil: bool = False,
 ) -> list[Datum]:
-    """The data for one update. Their weights already hold the loss's divisor."""
+    """The sequences for one update, with token weights that average the loss over the batch."""
     unmasked = [(t, a) for t, a in zip(traces, advantages, strict=True) if a is not None]
     weights = token_weights([sum(_lengths(trace)) for trace, _ in unmasked], algo.average, limit)
     return [
         datum
         for (trace, advantage), weight in zip(unmasked, weights, strict=True)
-        # An episode with no advantage counts in the divisor, but may have no gradient to compute.
+        # A zero advantage counts in the average, but needs no pass unless another term does.
         if advantage or algo.kl or algo.entropy or distil
         for datum in turns_to_data(trace.turns, weight, advantage)
     ]

@@ -22,6 +22,8 @@ from stemloop.train.advantages import is_zero_variance, to_data, trace_advantage
 from stemloop.train.config import GrpoConfig
 from stemloop.train.trainer import Splits, StepResult, TaskOrder, optim_step
 
+Logprobs = Sequence[Sequence[float]]  # [sequences][targets]
+
 
 class PendingBatch(NamedTuple):
     positions: list[int]  # of its tasks, in the `TaskOrder`
@@ -63,7 +65,7 @@ class Grpo:
                 break
         if step == config.steps:
             rollouts.check()  # so that a run whose reward never worked does not finish
-        rollouts.drain()
+        rollouts.drain()  # so that the tools of later batches run during the update
         timer.lap("sample_seconds")
 
         # 3. Advantage: compare each episode's reward with the others in its group.
@@ -71,11 +73,11 @@ class Grpo:
         traces, limit = [trace for group in trained for trace in group], rollouts.max_new_tokens
         advantages = trace_advantages(traces, config.algo, limit)
         data = to_data(traces, advantages, config.algo, limit, distil=self.teacher is not None)
-        data = self._add_teacher_logprobs(data)
+        data = self._add_teacher_logprobs(data)  # only when distilling
 
         # 4. Update the policy.
-        probe = [turn for group in sampled for trace in group for turn in trace.turns][:1]
-        update = rollouts.run_update(lambda: update_policy(self.learner, data, adam, config, probe))
+        turns = [turn for group in sampled for trace in group for turn in trace.turns]
+        update = rollouts.run_update(lambda: update_policy(self.learner, data, adam, config, turns))
 
         # 5. Sync the new weights to the sampler.
         self._sync(step)
@@ -131,11 +133,11 @@ class Grpo:
         return PendingBatch(positions, episodes)
 
     def _is_trained(self, group: list[Trace]) -> bool:
-        """With a teacher, even a group of equal rewards has something to teach."""
+        """`algo.refill` drops a group of equal rewards, unless a teacher gives it a gradient."""
         return not (self.config.algo.refill and not self.teacher and is_zero_variance(group))
 
     def _sync(self, step: int) -> None:
-        """Versions count steps, the unit of `max_staleness`, however many updates a step makes."""
+        """The weights' version is the step, not the update count: `max_staleness` is in steps."""
         self.sampler.load(replace(self.learner.snapshot(), version=step))
 
     def _add_teacher_logprobs(self, data: list[Datum]) -> list[Datum]:
@@ -148,7 +150,7 @@ class Grpo:
         """The reverse KL to the teacher per token, estimated from the sampled tokens."""
         rows = (zip(d.sampler_logprobs or (), d.teacher_logprobs or (), strict=False) for d in data)
         kl = mean(student - teacher for row in rows for student, teacher in row)
-        return {"teacher_kl": kl and finite_or_none(kl)} if self.teacher else {}
+        return {"teacher_kl": finite_or_none(kl)} if self.teacher else {}
 
 
 class Timer:
@@ -191,17 +193,17 @@ def _step_metrics(step: int, groups: list[list[Trace]], traces: list[Trace], upd
 
 
 def update_policy(
-    learner: Learner, data: list[Datum], adam: AdamParams, config: GrpoConfig, probe: Sequence[Turn]
+    learner: Learner, data: list[Datum], adam: AdamParams, config: GrpoConfig, turns: Sequence[Turn]
 ) -> Json:
     """Make `algo.updates` updates on `data`, and return their metrics.
 
-    `logprob_gap` compares the sampler with the learner. With no data, it is measured on `probe`.
+    `logprob_gap` is the mean difference between the sampler's and the learner's log-probs. With no
+    data, it is measured on the first of the sampled `turns`.
     """
     algo, temperature = config.algo, config.temperature
     if not data:
-        logprobs = learner.logprobs(turns_to_data(probe), temperature).logprobs
-        gaps = _differences([turn.logprobs for turn in probe], logprobs)
-        gap = finite_or_none(fmean(map(abs, gaps))) if gaps else None
+        logprobs = learner.logprobs(turns_to_data(turns[:1]), temperature).logprobs
+        gap = _logprob_gap([turn.logprobs for turn in turns[:1]], logprobs)
         idle = {"loss": 0.0, "grad_norm": 0.0, "updates": 0, "flat_tokens": 0, "computed_tokens": 0}
         return {**idle, "logprob_gap": gap, "kl": None}
     reference = None
@@ -215,23 +217,26 @@ def update_policy(
         # Later updates are clipped against the policy from before the first.
         data = [replace(d, old_logprobs=o) for d, o in zip(data, outputs[0].logprobs, strict=True)]
     first = outputs[0]
-    gaps = _differences([datum.sampler_logprobs or [] for datum in data], first.logprobs)
     return {
         "loss": finite_or_none(fmean(output.loss for output in outputs)),
         "grad_norm": mean(norms),
         "updates": sum(norm is not None for norm in norms),
         "flat_tokens": first.flat_tokens,
         "computed_tokens": first.computed_tokens,
-        "logprob_gap": finite_or_none(fmean(map(abs, gaps))),
+        "logprob_gap": _logprob_gap([d.sampler_logprobs or [] for d in data], first.logprobs),
         "kl": _estimate_kl(reference, first.logprobs) if reference else None,
     }
 
 
-def _estimate_kl(reference: list[list[float]], policy: list[list[float]]) -> float | None:
+def _logprob_gap(sampler: Logprobs, learner: Logprobs) -> float | None:
+    return finite_or_none(mean(map(abs, _differences(sampler, learner))))
+
+
+def _estimate_kl(reference: Logprobs, policy: Logprobs) -> float | None:
     """The k3 estimate of KL(policy || reference), per token."""
     log_ratios = _differences(reference, policy)
     return finite_or_none(fmean(math.expm1(min(d, 80)) - d for d in log_ratios))
 
 
-def _differences(a: Sequence[Sequence[float]], b: Sequence[Sequence[float]]) -> list[float]:
+def _differences(a: Logprobs, b: Logprobs) -> list[float]:
     return [x - y for xs, ys in zip(a, b, strict=True) for x, y in zip(xs, ys, strict=True)]

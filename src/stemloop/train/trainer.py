@@ -38,7 +38,7 @@ class Algorithm(Protocol):
     learner: Learner
 
     def step(self, step: int, adam: AdamParams, begin_update: Callable[[], None]) -> StepResult:
-        """Train on one batch. Once it has called `begin_update`, Ctrl-C waits for it to end."""
+        """Train on one batch. After it calls `begin_update`, Ctrl-C waits for the step to end."""
 
     def evaluate(self, step: int, progress: Progress) -> StepResult | None:
         """Measure on the held-out data, if there is any."""
@@ -69,7 +69,7 @@ class Trainer:
                     self.report(self._train(self.step + 1, interrupts))
                     self._evaluate_and_save()
             except KeyboardInterrupt:
-                if not interrupts.deferred:  # or else the weights are partly updated
+                if not interrupts.deferred:  # don't save weights that are partly updated
                     self._save()
                 raise
             with self.writer.final_model() as folder:
@@ -123,7 +123,7 @@ class Trainer:
 
 
 def adam_at(step: int, steps: int, peak_lr: float, optim: OptimConfig) -> AdamParams:
-    """The learning-rate schedule. Steps count from 1, and no step is wasted on a rate of 0."""
+    """Adam's settings, with the scheduled learning rate. Steps count from 1; no rate is 0."""
     if step <= optim.warmup_steps:
         factor = step / optim.warmup_steps
     else:
