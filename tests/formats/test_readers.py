@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import sys
 
 import pandas as pd
@@ -65,6 +66,26 @@ def test_files_as_people_save_them(tmp_path, name):
     assert [r.value for batch in read_batches(str(tmp_path / name)) for r in batch] == ROWS
     assert [record.value for batch in read_source(str(tmp_path / name)) for record in batch] == ROWS
     assert [row.number for row in read_rows(str(tmp_path / name))] == [0, 1]
+
+
+@pytest.mark.parametrize("name", [name for name in SAVED if name.endswith((".csv", ".tsv"))])
+def test_a_table_with_headings_of_its_own(tmp_path, name):
+    (tmp_path / name).write_bytes(re.sub(b"[Pp]rompt", b"ticket", SAVED[name]))
+    assert [row["ticket"] for row in fields(tmp_path / name)] == [row["prompt"] for row in ROWS]
+
+
+@pytest.mark.parametrize("bad", range(4))
+@pytest.mark.parametrize("delimiter", ",;")
+def test_a_row_that_is_too_wide_is_not_the_header(tmp_path, bad, delimiter):
+    rows = [[f"ticket {n}", "low", *["then high"] * (n == bad)] for n in range(4)]
+    (tmp_path / "t.csv").write_text("\n".join(map(delimiter.join, [["input", "output"], *rows])))
+    with pytest.raises(InputError, match=f"line {bad + 2}: 3 cells under 2 headings"):
+        fields(tmp_path / "t.csv")
+
+
+def test_commas_in_every_row_of_a_table_with_semicolons(tmp_path):
+    (tmp_path / "t.csv").write_text("input;output\n" + "well, yes, no;low\n" * 3)
+    assert fields(tmp_path / "t.csv") == [{"input": "well, yes, no", "output": "low"}] * 3
 
 
 @pytest.mark.parametrize("title", ["", "My tasks\n\n"])

@@ -6,6 +6,7 @@ import io
 import json
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
@@ -200,14 +201,19 @@ def _parse_cell(name: str, cell: str) -> str | None:
 
 def _detect_layout(sample: str, delimiters: str) -> tuple[str, int]:
     """Guess the delimiter and the index of the header row. Rows above it are titles."""
-    candidates = [(False, 0, 0, delimiters[0])]
+    candidates = [(False, 0, 0, 0, delimiters[0])]  # the largest wins
     for delimiter in delimiters:
         records = list(csv.reader(io.StringIO(sample), delimiter=delimiter))[:50]
+        widths = Counter(len(cells) for cells in records if len(cells) > 1)
+        usual, rows = widths.most_common(1)[0] if widths else (1, 0)
         for index, cells in enumerate(records[:20]):
-            known = not KNOWN_COLUMNS.isdisjoint(map(normalize_name, cells))
-            below = list(filter(None, map(_num_filled, records[index + 1 :])))
-            # Without a known column name, the header is a row as wide as most rows below it.
-            if known or _num_filled(cells) >= median_high(below or [1]):
-                candidates.append((known, _num_filled(cells), -index, delimiter))
-    _, _, index, delimiter = max(candidates, key=lambda candidate: candidate[:3])
+            filled = _num_filled(cells)
+            width = filled + (filled > 1 and not cells[0])  # pandas gives its index no heading
+            below = [_num_filled(row) for row in records[index + 1 :] if _num_filled(row)]
+            if not KNOWN_COLUMNS.isdisjoint(map(normalize_name, cells)):
+                candidates.append((True, 0, filled, -index, delimiter))
+            elif width >= median_high(below or [1]):
+                # The delimiter that splits most rows alike, and its first row of full width.
+                candidates.append((False, rows, min(width, usual), -index, delimiter))
+    *_, index, delimiter = max(candidates, key=lambda candidate: candidate[:4])
     return delimiter, -index
