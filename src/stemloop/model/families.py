@@ -3,11 +3,13 @@
 To add a family:
 
 1. Check its class in transformers. Tokens must interact only through attention that goes through
-   `AttentionInterface`, and the logits must be the LM head's output, at most soft-capped.
-2. Add its `model_type` to `FAMILIES`.
-3. Add a tiny config to `SHARING` in tests/support.py. The tests then compare its log-probs,
+   `AttentionInterface`. The logits must be the LM head's output, at most soft-capped: lm_head.py
+   applies no scale, such as Granite's `logits_scaling`.
+2. Add its `model_type` to `FAMILIES`, with `{}` unless its config's defaults differ from Llama's.
+   If its norms, biases or projections differ, change launchers/plan/model_shape.py too.
+3. Add a tiny config to `SHARING` in tests/support.py. Give each of the family's own options a value
+   that is not the default, since a default often has no effect. The tests then compare log-probs,
    gradients and samples with those of transformers, and its size with the one that `plan` counts.
-   If its norms or biases are not Llama's, tell `read_shape` in launchers/plan/model_shape.py.
 """
 
 from stemloop.records import Json

@@ -38,7 +38,7 @@ def split_tasks(
 ) -> Splits[Task]:
     """Keep held-out prompts out of training, unless one file is named for both.
 
-    `by_fields` is passed on to `split_holdout` and `drop_held_out`.
+    With `by_fields`, tasks with the same prompt still differ if any other field does.
     """
     by_prompt = not uses_old_rules(config)
     if config.holdout:

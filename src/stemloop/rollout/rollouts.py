@@ -78,10 +78,10 @@ class Rollouts:
         traces = self._scheduler.finish([episode.trace for episode in pending])
         return [(episode.spec.task, t) for episode, t in zip(pending, traces, strict=True)]
 
-    def score(self, pairs: Sequence[Pair], step: int = 0) -> list[Trace]:
-        """Score the traces. A sampler keeps working meanwhile, but no paid episode is started."""
+    def score(self, pairs: Sequence[Pair], steps_done: int = 0) -> list[Trace]:
+        """Give each trace its reward. A local sampler keeps working meanwhile."""
         on_idle = self._scheduler.step if self._scheduler.sampler else None
-        return self._scorer.score(pairs, step, on_idle)
+        return self._scorer.score(pairs, steps_done, on_idle)
 
     def check(self) -> None:
         """Raise if no episode has ever finished, or a reward has never worked."""

@@ -31,7 +31,7 @@ Play = Callable[["EpisodeContext"], Awaitable[Trace]]
 
 @dataclass
 class EpisodeContext:
-    """How an episode reaches the calling thread. Episodes are numbered in starting order."""
+    """What an episode uses to ask for the model's replies. `number` is its starting order."""
 
     scheduler: "Scheduler"
     number: int

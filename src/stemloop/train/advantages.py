@@ -73,7 +73,10 @@ def token_weights(lengths: Sequence[int], average: str, limit: int) -> list[floa
 
 
 def trace_advantages(traces: Sequence[Trace], algo: AlgoConfig, limit: int) -> list[float | None]:
-    """Each trace's advantage, or None if it is masked. `limit` is `max_new_tokens`."""
+    """Each trace's advantage. `limit` is `max_new_tokens`.
+
+    It is None if the trace has no reward, or is truncated and `algo.mask_truncated` is set.
+    """
     rewards = [
         None
         if trace.reward is None
@@ -126,7 +129,7 @@ def turns_to_data(
 
 
 def is_zero_variance(group: Sequence[Trace]) -> bool:
-    """Whether the group's rewards are all equal, so that it has nothing to teach."""
+    """Whether the group's rewards are all equal, before any length penalty."""
     return are_all_equal(_rank_failures_last(group, [trace.reward for trace in group]))
 
 

@@ -43,7 +43,7 @@ class Grpo:
         self._order = TaskOrder(self.tasks.train, self.config.seed)
         self._started: deque[PendingBatch] = deque()  # for the coming steps, one each
 
-    def step(self, step: int, adam: AdamParams, begin_update: Callable[[], None]) -> StepResult:
+    def step(self, step: int, adam: AdamParams, defer_interrupts: Callable[[], None]) -> StepResult:
         config, rollouts, timer = self.config, self.rollouts, Timer()
         sampled: list[list[Trace]] = []  # every group
         trained: list[list[Trace]] = []  # the groups that go into the loss
@@ -57,7 +57,7 @@ class Grpo:
             timer.lap("sample_seconds")
 
             # 2. Score them.
-            groups = _split(rollouts.score(episodes, step - 1), config.group_size)
+            groups = _split(rollouts.score(episodes, steps_done=step - 1), config.group_size)
             sampled += groups
             trained += filter(self._is_trained, groups)
             timer.lap("score_seconds")
@@ -65,11 +65,11 @@ class Grpo:
                 break
         if step == config.steps:
             rollouts.check()  # so that a run whose reward never worked does not finish
-        rollouts.drain()  # so that the tools of later batches run during the update
+        rollouts.drain()  # in async GRPO, so that later batches' tools run during the update
         timer.lap("sample_seconds")
 
         # 3. Advantage: compare each episode's reward with the others in its group.
-        begin_update()
+        defer_interrupts()
         traces, limit = [trace for group in trained for trace in group], rollouts.max_new_tokens
         advantages = trace_advantages(traces, config.algo, limit)
         data = to_data(traces, advantages, config.algo, limit, distil=self.teacher is not None)
@@ -137,7 +137,7 @@ class Grpo:
         return not (self.config.algo.refill and not self.teacher and is_zero_variance(group))
 
     def _sync(self, step: int) -> None:
-        """The weights' version is the step, not the update count: `max_staleness` is in steps."""
+        """Give the sampler the learner's weights. Their version is the step, for `staleness`."""
         self.sampler.load(replace(self.learner.snapshot(), version=step))
 
     def _add_teacher_logprobs(self, data: list[Datum]) -> list[Datum]:

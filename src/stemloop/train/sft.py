@@ -65,10 +65,10 @@ class Sft:
         self.batch_size = min(config.batch_size, len(examples.train))
         self._order = TaskOrder(examples.train, config.seed)
 
-    def step(self, step: int, adam: AdamParams, begin_update: Callable[[], None]) -> StepResult:
+    def step(self, step: int, adam: AdamParams, defer_interrupts: Callable[[], None]) -> StepResult:
         batch = self._order.take(self.batch_size)
         targets = sum(example.targets for example in batch)
-        begin_update()
+        defer_interrupts()
         output = self.learner.forward_backward(_to_data(batch, targets), CrossEntropy(), 1.0)
         norm = optim_step(self.learner, adam)
         metrics = {

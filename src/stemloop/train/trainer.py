@@ -37,8 +37,8 @@ class Algorithm(Protocol):
 
     learner: Learner
 
-    def step(self, step: int, adam: AdamParams, begin_update: Callable[[], None]) -> StepResult:
-        """Train on one batch. After it calls `begin_update`, Ctrl-C waits for the step to end."""
+    def step(self, step: int, adam: AdamParams, defer_interrupts: Callable[[], None]) -> StepResult:
+        """Train on one batch. Once it calls `defer_interrupts`, Ctrl-C waits for it to end."""
 
     def evaluate(self, step: int, progress: Progress) -> StepResult | None:
         """Measure on the held-out data, if there is any."""
@@ -76,14 +76,14 @@ class Trainer:
                 self.algorithm.learner.save(folder, optimizer=False)
 
     def _train(self, step: int, interrupts: "Interrupts") -> Json:
-        def begin_update() -> None:
+        def defer_interrupts() -> None:
             self.progress(f"step {step} of {self.steps}: training")
             interrupts.defer()
 
         start = time.perf_counter()
         self.progress(f"step {step} of {self.steps}: collecting")
         adam = adam_at(step, self.steps, self.config.peak_lr, self.config.optim)
-        metrics, traces = self.algorithm.step(step, adam, begin_update)
+        metrics, traces = self.algorithm.step(step, adam, defer_interrupts)
         row = {"step": step, "phase": "train", **metrics, "lr": adam.lr}
         row["step_seconds"] = time.perf_counter() - start
         self.writer.record(row, traces)
