@@ -224,6 +224,30 @@ def test_only_the_episode_or_reply_that_kills_its_worker_fails(game, tmp_path):
     assert found == {("0", "failed", 0, 1), ("1", "failed", 0, 1), ("2", "ok", 1, 1)}
 
 
+TOGETHER = """
+import threading
+import stemloop as sl
+
+everyone = threading.Barrier(4, timeout=20)
+
+class Game:
+    def step(self, trace):
+        everyone.wait()
+
+env = sl.Env(episode=Game, rewards=[lambda task, trace: 1])
+"""
+
+
+@pytest.mark.service
+def test_an_env_worker_plays_its_episodes_at_the_same_time(game, tmp_path):
+    job, variables = game
+    (tmp_path / "together.py").write_text(TOGETHER)
+    job |= {"env": f"{tmp_path}/together.py:env", "env_args": None, "eval_data": None}
+    drive(job | {"steps": 1, "prompts_per_step": 1, "group_size": 4}, {}, variables)
+    rows = read_jsonl(job["out"] / "rollouts/train-000001.jsonl")
+    assert [row["status"] for row in rows] == ["ok"] * 4
+
+
 @pytest.mark.service
 def test_two_nodes_survive_a_learner_rank_and_train_as_one_process(game, trap, tmp_path):
     job, variables = game

@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import logging
+import queue
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,25 +48,32 @@ class EpisodeState(NamedTuple):
 class _WorkerEpisode:
     """An episode in a worker. It pauses whenever it needs the model's reply."""
 
-    def __init__(self, runner: EnvRunner, task: Task) -> None:
-        self.replies = asyncio.Queue[Reply]()
-        self._pauses = asyncio.Queue[Trace | None]()
-        self._play = asyncio.create_task(runner.play(task, self._respond))
-        self._play.add_done_callback(lambda _: self._pauses.put_nowait(None))
+    reply: Future[Reply]  # set it to resume a paused episode
 
-    async def next_state(self) -> EpisodeState:
-        trace = await self._pauses.get()
+    def __init__(self, runner: EnvRunner, task: Task, loop: asyncio.AbstractEventLoop) -> None:
+        self._pauses = queue.SimpleQueue[Trace | None]()
+        self._play = asyncio.run_coroutine_threadsafe(runner.play(task, self._respond), loop)
+        self._play.add_done_callback(lambda _: self._pauses.put(None))
+
+    def next_state(self) -> EpisodeState:
+        """Block until the episode pauses or ends."""
+        trace = self._pauses.get()
         return EpisodeState(trace or self._play.result(), ended=trace is None)
 
     async def _respond(self, trace: Trace) -> AgentReply | Limit:
-        self._pauses.put_nowait(trace)
-        if isinstance(reply := await self.replies.get(), EpisodeError):
+        self.reply = Future()
+        self._pauses.put(trace)
+        if isinstance(reply := await asyncio.wrap_future(self.reply), EpisodeError):
             raise reply
         return reply
 
 
 class EnvWorker:
-    """The actor. It has its own copy of the environment."""
+    """The actor. It has its own copy of the environment.
+
+    Its methods block, each in a thread of its own. Add no `async def` here: Ray would then run
+    them all on one event loop, so one episode at a time.
+    """
 
     def __init__(self, reference: bytes, steps: int) -> None:
         bundle = ray.get(cloudpickle.loads(reference))
@@ -78,23 +87,20 @@ class EnvWorker:
 
     def advance(self, key: int, message: Task | Reply) -> EpisodeState | None:
         """Start or continue an episode. Returns None if it was lost with an earlier process."""
-        return asyncio.run_coroutine_threadsafe(self._advance(key, message), self._loop).result()
+        if isinstance(message, Task):
+            episode = _WorkerEpisode(unwrap(self._runner), message, self._loop)
+        elif key in self._episodes:
+            episode = self._episodes.pop(key)
+            episode.reply.set_result(message)
+        else:
+            return None
+        if not (state := episode.next_state()).ended:
+            self._episodes[key] = episode
+        return state
 
     def run_reward(self, name: str, pairs: list[Pair], step: int) -> list[Grade]:
         grades = unwrap(self._runner).run_reward(name, pairs, step)
         return [replace(grade, failure=_portable_error(grade.failure)) for grade in grades]
-
-    async def _advance(self, key: int, message: Task | Reply) -> EpisodeState | None:
-        if isinstance(message, Task):
-            episode = _WorkerEpisode(unwrap(self._runner), message)
-        elif key in self._episodes:
-            episode = self._episodes.pop(key)
-            episode.replies.put_nowait(message)
-        else:
-            return None
-        if not (state := await episode.next_state()).ended:
-            self._episodes[key] = episode
-        return state
 
 
 def _portable_error(error: BaseException | None) -> BaseException | None:
