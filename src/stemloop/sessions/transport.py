@@ -177,9 +177,16 @@ def _encode(request: Message) -> bytes:
     if isinstance(request, Batch | Generate):  # large, and only numbers
         return msgspec.json.encode(request, enc_hook=to_plain)
     try:
-        return json.dumps(msgspec.to_builtins(request), separators=(",", ":")).encode()
+        return json.dumps(request, default=_message_fields, separators=(",", ":")).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"messages and tools must be plain JSON: {error}") from error
+
+
+def _message_fields(value: object) -> Json:
+    """msgspec would encode more than JSON has: bytes, for one, as base64."""
+    if not isinstance(value, Message):
+        raise TypeError(f"{type(value).__name__} is not a JSON type")
+    return vars(value)
 
 
 def _check_status(response: httpx2.Response) -> httpx2.Response:
