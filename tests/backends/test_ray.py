@@ -17,7 +17,7 @@ import pytest
 from support import free_port, read_jsonl, save_tiny, write_jsonl
 
 import stemloop as sl
-from stemloop.backends.ray.telemetry_off import telemetry_off_env
+from stemloop.backends.ray.cluster import telemetry_off_env
 from stemloop.backends.rollouts import open_model_rollouts
 from stemloop.env_options import load_config_and_env
 from stemloop.envs.loading import load_tasks

@@ -13,7 +13,7 @@ import pytest
 from support import ROOT, free_port, running, untimed
 
 import stemloop as sl
-from stemloop.backends.ray.telemetry_off import telemetry_off_env
+from stemloop.backends.ray.cluster import telemetry_off_env
 from stemloop.launchers import transfer
 
 pytestmark = pytest.mark.service

@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 import torch
 
-from stemloop.backends.engines.sampler import AttachedServer
+from stemloop.backends.engines.process import AttachedServer
 from stemloop.records import SamplingParams
 
 REAL = {

@@ -11,7 +11,8 @@ from backends.engines.standin import KEPT
 from pydantic import ValidationError
 
 from stemloop.backends.engines import replica as replicas
-from stemloop.backends.engines.sampler import AttachedServer, EngineSampler
+from stemloop.backends.engines.process import AttachedServer
+from stemloop.backends.engines.sampler import EngineSampler
 from stemloop.errors import InputError, StemloopError
 from stemloop.model.config import BackendConfig
 from stemloop.model.resolve import resolve_model

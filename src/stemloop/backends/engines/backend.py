@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from stemloop.backends.base import Backend, scratch_folder
 from stemloop.backends.engines.commands import find_python
+from stemloop.backends.engines.process import AttachedServer, Server, ServerProcess
 from stemloop.backends.gpu_layout import count_gpus
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env
@@ -16,7 +17,6 @@ from stemloop.rollout.env_runner import EnvRunner
 from stemloop.utils.files import read_json
 
 if TYPE_CHECKING:
-    from stemloop.backends.engines.replica import Server
     from stemloop.backends.engines.sampler import EngineSampler
 
 
@@ -54,7 +54,7 @@ class EngineBackend(Backend):
         return self.inner.env_runner(env, config, steps)
 
     def _start(self, learner: Learner | None) -> "EngineSampler":
-        from stemloop.backends.engines.sampler import AttachedServer, EngineSampler
+        from stemloop.backends.engines.sampler import EngineSampler
 
         config, rank = self.config.backend, self._lora_rank()
         folder = Path(self.stack.enter_context(scratch_folder(self.config)))  # for new weights
@@ -65,9 +65,7 @@ class EngineBackend(Backend):
         self._sampler = self.stack.enter_context(closing(sampler))
         return sampler
 
-    def _create_server(self, number: int, lora_rank: int | None, log: Path | None) -> "Server":
-        from stemloop.backends.engines.process import ServerProcess
-
+    def _create_server(self, number: int, lora_rank: int | None, log: Path | None) -> Server:
         config, width = self.config.backend, self.config.backend.tensor_parallel
         first = number * width + (config.workers if self.lora and not config.colocate else 0)
         gpus = range(first, first + width) if count_gpus(config) else None

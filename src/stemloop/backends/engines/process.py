@@ -1,4 +1,4 @@
-"""Run a vLLM or SGLang server as a child process, from the engine's own Python environment."""
+"""Starting and stopping a vLLM or SGLang server, from the engine's own Python environment."""
 
 import os
 import secrets
@@ -10,7 +10,9 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import httpx2
 import psutil
@@ -27,9 +29,30 @@ SHUTDOWN_SECONDS = 10  # for a server to exit before it is killed
 TAIL_LINES = 30  # of the log, quoted in an error
 
 
-class ServerProcess:
-    """`lora_rank` is the rank of the adapter to serve, 0 if full weights are trained, else None.
+class Server(Protocol):
+    def start(self) -> str:
+        """Start or restart the server, and return its URL."""
 
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class AttachedServer:
+    """A server that somebody else runs. If it dies, the run waits for them to start it again."""
+
+    url: str
+
+    def start(self) -> str:
+        return self.url
+
+    def close(self) -> None:
+        pass
+
+
+class ServerProcess:
+    """A server that runs as a child of this process.
+
+    `lora_rank` is the rank of the adapter to serve, 0 if full weights are trained, else None.
     `gpus` are indices among the visible devices. The server's output is appended to `log`.
     """
 
@@ -57,17 +80,9 @@ class ServerProcess:
         if self.log:
             with suppress(OSError):  # an evaluation's folder need not be on this node
                 self.log.parent.mkdir(parents=True, exist_ok=True)
+        command = [*self._command, "--host", self.host, f"--port={port}"]
         self._process = process = subprocess.Popen(
-            [
-                "/bin/sh",
-                "-c",
-                WATCHDOG,
-                "sh",
-                *self._command,
-                "--host",
-                self.host,
-                f"--port={port}",
-            ],
+            ["/bin/sh", "-c", WATCHDOG, "sh", *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -8,10 +8,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, TypeVar
 
 from stemloop.backends.engines import clients
 from stemloop.backends.engines.clients import Chunk, ServerUnavailable, WeightVersion
+from stemloop.backends.engines.process import Server
 from stemloop.errors import InputError, StemloopError
 from stemloop.model.config import BackendConfig
 from stemloop.records import SamplingParams, Turn
@@ -24,13 +25,6 @@ T = TypeVar("T")
 RETRY = RetryPolicy(retries=3)
 CHUNK_TOKENS = 2048  # per request, so that a long reply is not mistaken for a hung server
 DRAIN_SECONDS = 2  # for interrupted requests to return what they have
-
-
-class Server(Protocol):
-    def start(self) -> str:
-        """Start or restart the server, and return its URL."""
-
-    def close(self) -> None: ...
 
 
 class Replica:

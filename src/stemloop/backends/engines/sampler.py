@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,30 +18,19 @@ import torch
 
 from stemloop.backends.engines.clients import VERSION_PREFIX, WeightVersion
 from stemloop.backends.engines.logprob_check import LogprobCheck
-from stemloop.backends.engines.replica import Replica, Server
+from stemloop.backends.engines.process import AttachedServer, Server
+from stemloop.backends.engines.replica import Replica
 from stemloop.errors import InputError, StemloopError
 from stemloop.learner.colocated import ColocatedLearner
 from stemloop.model.config import BackendConfig
 from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.protocols import Learner, Weights
 from stemloop.records import SamplingParams, Turn
+from stemloop.utils.timeouts import start_loop_thread
 from stemloop.workers.load_balancing import Router
 
 T = TypeVar("T")
 MAX_REQUESTS = 256  # in flight, to each server
-
-
-@dataclass(frozen=True)
-class AttachedServer:
-    """A server that somebody else runs. If it dies, the run waits for them to start it again."""
-
-    url: str
-
-    def start(self) -> str:
-        return self.url
-
-    def close(self) -> None:
-        pass
 
 
 class EngineSampler:
@@ -74,8 +62,7 @@ class EngineSampler:
         self._saved: list[WeightVersion] = []  # oldest first
         self._learner_thread: int | None = None  # set while the servers are asleep
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="engines", daemon=True)
-        self._thread.start()
+        self._thread = start_loop_thread(self._loop)
         try:
             _release_gpu()
             served = self._gather(replica.open() for replica in self._replicas)
@@ -126,7 +113,6 @@ class EngineSampler:
         finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
-            self._loop.close()
             for future in [future for pending in self._pending for future in pending]:
                 with suppress(InvalidStateError):
                     future.set_exception(StemloopError("the sampler was closed"))

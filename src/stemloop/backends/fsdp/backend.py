@@ -68,15 +68,14 @@ def join_torchrun(config: BackendConfig) -> ranks.WorkerGroup | None:
 
 def run_with_restarts(config: BackendConfig, train: Callable[[], T]) -> T:
     """Call `train` again whenever a rank is lost. It resumes from its last checkpoint."""
-    for _ in range(config.max_restarts):
+    restarts = 0
+    while True:
         try:
             return train()
         except RankLost as error:
+            if (restarts := restarts + 1) > config.max_restarts:
+                raise StemloopError(
+                    f"{error}, and backend.max_restarts ({config.max_restarts}) is used up. "
+                    "A rank that keeps dying is usually short of memory: see stemloop plan"
+                ) from error
             log.warning("%s; going back to the last checkpoint", error)
-    try:
-        return train()
-    except RankLost as error:
-        raise StemloopError(
-            f"{error}, and backend.max_restarts ({config.max_restarts}) is used up. "
-            "A rank that keeps dying is usually short of memory: see stemloop plan"
-        ) from error

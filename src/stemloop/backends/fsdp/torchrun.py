@@ -4,13 +4,13 @@ Every rank runs the same command. Rank 0 is the driver as well as a worker.
 """
 
 import atexit
-import functools
 import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import NoReturn
 
 import msgspec
@@ -36,7 +36,7 @@ class TorchrunGroup(WorkerGroup):
 
     def call(self, requests: Sequence[Message], reply: type[R]) -> list[R]:
         try:
-            return unwrap(capture_errors(functools.partial(super().call, requests, reply)))
+            return unwrap(capture_errors(partial(super().call, requests, reply)))
         except RankLost as error:  # only the launcher can start ranks again
             raise StemloopError(f"{error}. Start the job again, and it resumes") from error
 
@@ -85,16 +85,15 @@ class TorchrunGroup(WorkerGroup):
         return content.numpy().tobytes()
 
 
-@functools.cache
-def _joined() -> list[TorchrunGroup]:
-    return []
+_group: TorchrunGroup | None = None  # a process can join only once
 
 
 def join_group(device: str, timeout: float) -> TorchrunGroup:
     """Return the group on rank 0. The other ranks answer its requests, and exit when it does."""
-    if not (groups := _joined()):  # a process can join only once
-        groups.append(TorchrunGroup(device, timeout))
+    global _group
+    if _group is None:
+        _group = TorchrunGroup(device, timeout)
         if dist.get_rank():
-            groups[0].serve_driver()
-        atexit.register(groups[0].shut_down)
-    return groups[0]
+            _group.serve_driver()
+        atexit.register(_group.shut_down)
+    return _group

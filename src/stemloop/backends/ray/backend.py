@@ -1,10 +1,12 @@
 """The backend whose ranks, samplers and environment workers are Ray actors."""
 
 from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stemloop.backends.engines.backend import EngineBackend
+from stemloop.backends.engines.process import Server, ServerProcess
 from stemloop.backends.fsdp.backend import FsdpBackend
 from stemloop.backends.ray.cluster import connect_to_ray
 from stemloop.envs.config import EnvConfig
@@ -13,9 +15,6 @@ from stemloop.protocols import Sampler
 from stemloop.rollout.config import RolloutConfig
 from stemloop.rollout.env_runner import EnvRunner
 from stemloop.workers.client import WorkerSampler
-
-if TYPE_CHECKING:
-    from stemloop.backends.engines.replica import Server
 
 
 class RayBackend(FsdpBackend):
@@ -57,8 +56,9 @@ class RayEngineBackend(EngineBackend):
 
     inner: RayBackend
 
-    def _create_server(self, number: int, lora_rank: int | None, log: Path | None) -> "Server":
+    def _create_server(self, number: int, lora_rank: int | None, log: Path | None) -> Server:
         from stemloop.backends.ray.engine_servers import RayServer
 
-        placement = self.inner.placements.samplers[number]
-        return RayServer(placement, self.config.backend, self.source.root.address, lora_rank, log)
+        config = self.config.backend
+        create = partial(ServerProcess, config, self.source.root.address, lora_rank, log=log)
+        return RayServer(self.inner.placements.samplers[number], create, config.timeout)

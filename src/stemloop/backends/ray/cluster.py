@@ -13,8 +13,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from stemloop.backends.ray.telemetry_off import telemetry_off_env
 from stemloop.errors import InputError, first_line, require
+from stemloop.model.config import RAY_TELEMETRY_OFF
 
 OBJECT_STORE_BYTES = 2**28  # more than this spills to disk
 
@@ -75,6 +75,20 @@ def _join(stack: ExitStack, address: str) -> None:
         raise
     except Exception as error:
         raise InputError(f"can't join the Ray cluster {address}: {first_line(error)}") from error
+
+
+def telemetry_off_env(home: Path) -> dict[str, str]:
+    """Return the variables that keep a head node on this machine. `home` is a scratch folder.
+
+    Even with usage statistics off, a head node queries three clouds' metadata addresses,
+    unless its HOME holds a cluster config.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(home),
+        **RAY_TELEMETRY_OFF,
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes Ray bind to loopback, on Linux too
+    }
 
 
 def _start(stack: ExitStack) -> None:

@@ -1,8 +1,7 @@
 """vLLM and SGLang servers, each started by a Ray actor on that actor's GPUs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import ray
 from ray.exceptions import RayError
@@ -10,25 +9,15 @@ from ray.exceptions import RayError
 from stemloop.backends.engines.process import ServerProcess
 from stemloop.backends.ray.placement_groups import Placement, use_gpus
 from stemloop.errors import StemloopError, first_line
-from stemloop.model.config import BackendConfig
 from stemloop.workers.errors import WorkerFailure, capture_errors, unwrap
 
 
 class ServerActor:
-    def __init__(
-        self,
-        config: BackendConfig,
-        model: str,
-        lora_rank: int | None,
-        log: Path | None,
-        borrowed_gpus: Sequence[str],
-    ) -> None:
+    def __init__(self, create: Callable[..., ServerProcess], borrowed_gpus: Sequence[str]) -> None:
         use_gpus(borrowed_gpus)
         host = ray.util.get_node_ip_address()
         # Ray would wrap an error from a constructor in its own, so `start` reports it.
-        self.server = capture_errors(
-            lambda: ServerProcess(config, model, lora_rank, None, host, log)
-        )
+        self.server = capture_errors(lambda: create(host=host))
 
     def start(self) -> str | WorkerFailure:
         return capture_errors(lambda: unwrap(self.server).start())
@@ -39,14 +28,14 @@ class ServerActor:
 
 
 class RayServer:
-    """The driver's handle on a `ServerActor`."""
+    """The driver's handle on a `ServerActor`, which calls `create` with its node's `host`."""
 
-    def __init__(self, placement: Placement, config: BackendConfig, *rest: object) -> None:
-        arguments = config, *rest, placement.borrowed_gpus
-        self._actor = placement.start_actor(
-            ServerActor, *arguments, max_restarts=-1, max_task_retries=3
-        )
-        self._timeout = 2 * config.timeout + 60  # to replace a lost node, then to start the server
+    def __init__(
+        self, placement: Placement, create: Callable[..., ServerProcess], timeout: float
+    ) -> None:
+        options = {"max_restarts": -1, "max_task_retries": 3}
+        self._actor = placement.start_actor(ServerActor, create, placement.borrowed_gpus, **options)
+        self._timeout = 2 * timeout + 60  # to replace a lost node, then to start the server
 
     def start(self) -> str:
         try:
