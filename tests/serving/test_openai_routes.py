@@ -24,7 +24,6 @@ from stemloop.formats.traces import trace_to_row
 from stemloop.formats.verdicts import reply_verdicts
 from stemloop.records import Turn
 from stemloop.runs.registry import Registry
-from stemloop.sampler import sampler as samplers
 from stemloop.sampler import sampling as draws
 from stemloop.sampler.sampler import TreeSampler
 from stemloop.serving import engine
@@ -526,8 +525,8 @@ def test_a_stopped_server_frees_its_model(tiny, monkeypatch):
         held.extend([weakref.ref(sampler), weakref.ref(policy.lm_head.weight)])
         return sampler
 
-    held, real = [], samplers.local_sampler
-    monkeypatch.setattr(samplers, "local_sampler", remembered)
+    held, real = [], models.local_sampler
+    monkeypatch.setattr(models, "local_sampler", remembered)
     config = ServeConfig(model=tiny(), name="m", port=0, backend={"device": "cpu"})
     with open_server(config) as server:
         with openai.OpenAI(base_url=f"{server['url']}/v1", api_key="none") as client:

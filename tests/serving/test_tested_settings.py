@@ -13,7 +13,6 @@ from typer.testing import CliRunner
 import stemloop as sl
 from stemloop.cli.main import app
 from stemloop.launchers.kubernetes.deploy import KubernetesDeployer
-from stemloop.serving import serve as serving
 from stemloop.serving import served_model as models
 from stemloop.serving.config import SamplingSettings, ServeConfig
 
@@ -44,9 +43,9 @@ def shown(client):
 
 
 def test_requests_get_them_unless_they_say_otherwise(start, promote, tmp_path, caplog, monkeypatch):
-    loaded, real = [], serving.ModelLoader.load
+    loaded, real = [], models.ModelWatcher._load
     monkeypatch.setattr(
-        serving.ModelLoader, "load", lambda *a: loaded.append(real(*a)) or loaded[-1]
+        models.ModelWatcher, "_load", lambda *a: loaded.append(real(*a)) or loaded[-1]
     )
     promote(TESTED)
     with caplog.at_level("INFO", "stemloop"):

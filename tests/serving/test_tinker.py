@@ -215,7 +215,8 @@ def test_concurrent_requests_share_a_pass(connect, services):
         base.sample(ModelInput.from_ints([*stem, i]), 2, SamplingParams(max_tokens=1))
         for i in range(8)
     ]
-    while services[0].samplers.queued < 16:
+    deadline = time.monotonic() + 60
+    while services[0].samplers.queued < 16 and time.monotonic() < deadline:
         time.sleep(0.01)
     go.set()
     assert all(len(each.result().sequences) == 2 for each in asked)

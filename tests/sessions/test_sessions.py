@@ -99,6 +99,16 @@ def test_each_loss_has_its_textbook_gradient(local, tmp_path, loss):
     assert done.computed_tokens < done.flat_tokens
 
 
+def test_a_batch_with_nothing_to_learn_is_no_error(server, local):
+    def flat(data, logprobs):
+        return 0.0, [[0.0] * len(row) for row in logprobs]
+
+    for session in (local(), sl.connect(server())):
+        assert session.logprobs([]) == session.sample([]) == []
+        assert session.forward_backward([]).loss == session.forward_backward(DATA, flat).loss == 0
+        assert session.optim_step(1e-2) == 0
+
+
 def test_sessions_share_the_base_and_nothing_else(server, local):
     alone = local()
     wanted = [step(alone) for _ in range(3)]
@@ -190,7 +200,7 @@ def test_large_batches_go_in_parts(server, local):
 
 
 def test_idle_sessions_expire_and_make_room(server):
-    url = server(max_sessions=1, session_idle=0.5)
+    url = server(max_sessions=1, session_idle=2)
     first = sl.connect(url)
     with pytest.raises(sl.InputError, match="1 sessions are open"):
         sl.connect(url)
@@ -216,9 +226,9 @@ def advised(session):
 
 
 def test_an_idle_session_is_saved_and_goes_on_exactly(server, local, tmp_path, monkeypatch):
-    made, real = [], session_routes.create_session_leases
+    made, real = [], session_routes.create_leases
     monkeypatch.setattr(
-        session_routes, "create_session_leases", lambda *a: made.append(real(*a)) or made[0]
+        session_routes, "create_leases", lambda *a: made.append(real(*a)) or made[0]
     )
     url, twin = server(), local()
     idle, saved, closed, untrained = (sl.connect(url) for _ in range(4))
@@ -292,6 +302,7 @@ def test_bad_input_is_refused_and_changes_nothing(server, local, tmp_path):
         (lambda: session.forward_backward(DATA, lambda *_: (0, [[1], [1]])), "1 derivatives"),
         (lambda: session.optim_step(math.nan), "lr"),
         (lambda: session.sample([[5]], max_new_tokens=50), "exceed the context"),
+        (lambda: session.encode([{"role": "user", "content": b"hi"}]), "must be plain JSON"),
         (lambda: session.save("../up"), "can't name a checkpoint"),
         (lambda: session.load("/etc"), "can't name a checkpoint"),
         (lambda: session.load("none"), "no checkpoint named none"),

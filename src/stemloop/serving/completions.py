@@ -4,9 +4,10 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
@@ -17,7 +18,7 @@ from stemloop.serving.engine import Engine, Generation
 from stemloop.serving.metrics import Metrics
 from stemloop.serving.openai_errors import ApiError, ApiResponse, to_api_error
 from stemloop.serving.openai_requests import ChatRequest, CompletionRequest, Prompt
-from stemloop.serving.openai_responses import Choice, ResponseBuilder, sse_event
+from stemloop.serving.openai_responses import Choice, ResponseBuilder, has_stop_string, sse_event
 from stemloop.serving.recorder import Recorder
 from stemloop.serving.served_model import ServedModel
 
@@ -61,22 +62,22 @@ class CompletionResponse(Response):
         self.unfinished: dict[Generation, Choice] = {}
         for i, prompt in enumerate(prompt for prompt in prompts for _ in range(request.n)):
             rng = random.Random(derive_seed(seed, i % request.n))
-            reply = Generation(served.sampler, prompt.tokens, rng, prompt.params, self._watcher(i))
+            watch = partial(self._on_token, i)
+            reply = Generation(served.sampler, prompt.tokens, rng, prompt.params, watch)
             reply.finish.add_done_callback(lambda _: self._wake())
             self.unfinished[reply] = Choice(
                 i, served.chat, prompt, reply.tokens, reply.logprobs, reply.top_logprobs
             )
         self.builder = ResponseBuilder(request, served.name, list(self.unfinished.values()))
 
-    def _watcher(self, index: int) -> Callable[[Generation], bool]:
-        def watch(reply: Generation) -> bool:
-            if not index and len(reply.tokens) == 1:
-                self.server.metrics.first_token.observe(time.perf_counter() - self.start_time)
-            if self.builder.request.stream:
-                self._wake()
-            return self.builder.choices[index].has_stop_string()
-
-        return watch
+    def _on_token(self, index: int, reply: Generation) -> bool:
+        """Runs in the engine's thread. Returns whether the reply should stop."""
+        if not index and len(reply.tokens) == 1:
+            self.server.metrics.first_token.observe(time.perf_counter() - self.start_time)
+        if self.builder.request.stream:
+            self._wake()
+        stops = self.builder.choices[index].prompt.stops
+        return has_stop_string(self.served.chat, reply.tokens, stops)
 
     def _wake(self) -> None:
         with suppress(RuntimeError):  # the server has stopped

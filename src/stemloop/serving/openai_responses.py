@@ -40,12 +40,6 @@ class Choice:
     _text_sent: int = 0
     _tokens_sent: int = 0
 
-    def has_stop_string(self) -> bool:
-        if not (stops := self.prompt.stops):
-            return False
-        tail = self.chat.decode(self.tokens[-4 * max(map(len, stops)) - 1 :])
-        return any(stop in tail for stop in stops)
-
     def end(self, finish: str) -> None:
         parsed = tool_parsers.parse_reply(self._text(), self.prompt.tools, self.chat.tool_parser)
         self.message = call_message(parsed.content, parsed.calls[: self.prompt.max_calls])
@@ -75,6 +69,12 @@ class Choice:
         starts = [mark[:i] for mark in (*openers, *self.prompt.stops) for i in range(1, len(mark))]
         text = text[: len(text) - max((len(h) for h in starts if text.endswith(h)), default=0)]
         return text.rstrip() if openers else text
+
+
+def has_stop_string(chat: ChatFormat, tokens: Sequence[int], stops: Sequence[str]) -> bool:
+    """Call this after each token. It decodes only the tail: a character is up to four tokens."""
+    tail = chat.decode(tokens[-4 * max(map(len, stops)) - 1 :]) if stops else ""
+    return any(stop in tail for stop in stops)
 
 
 def _find_first(text: str, marks: Sequence[str]) -> int:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -14,7 +13,7 @@ from stemloop.serving.openai_requests import (
     ChatRequest,
     CompletionRequest,
     Feedback,
-    SamplingRequest,
+    Prompt,
     build_chat_prompt,
     build_text_prompts,
 )
@@ -22,16 +21,23 @@ from stemloop.serving.recorder import Recorder, parse_otlp_body
 from stemloop.serving.served_model import ModelWatcher, ServedModel
 from stemloop.utils.secrets import redact
 
-R = TypeVar("R", bound=SamplingRequest)
+Completion = ChatRequest | CompletionRequest
 
 
-def with_defaults(request: R, served: ServedModel) -> R:
+def _with_defaults(request: Completion, served: ServedModel) -> Completion:
     """Fill in the server's sampling settings where the request gives none."""
     defaults: Json = {"temperature": served.sampling.temperature}
     if served.sampling.max_new_tokens:
         defaults["max_tokens"] = None  # in place of the 16 of /completions
     unset = defaults.keys() - request.model_fields_set
     return request.model_copy(update={key: defaults[key] for key in unset})
+
+
+def _build_prompts(request: Completion, served: ServedModel) -> list[Prompt]:
+    limit = served.sampling.max_new_tokens
+    if isinstance(request, ChatRequest):
+        return [build_chat_prompt(request, served.chat, served.context, limit)]
+    return build_text_prompts(request, served.chat, served.context, limit)
 
 
 def openai_routes(models: ModelWatcher, server: ServerState) -> APIRouter:
@@ -44,9 +50,12 @@ def openai_routes(models: ModelWatcher, server: ServerState) -> APIRouter:
             raise ApiError(404, cause, "model_not_found", "model")
         return served
 
-    def admit(request: SamplingRequest) -> tuple[ServedModel, float]:
+    async def respond(request: Completion) -> Response:
         server.check_capacity(request.n)
-        return find_model(request.model), time.perf_counter()
+        served, start_time = find_model(request.model), time.perf_counter()
+        request = _with_defaults(request, served)
+        prompts = await asyncio.to_thread(_build_prompts, request, served)
+        return CompletionResponse(server, served, request, prompts, start_time)
 
     def model_card(name: str) -> Json:
         served = find_model(name)
@@ -56,21 +65,11 @@ def openai_routes(models: ModelWatcher, server: ServerState) -> APIRouter:
 
     @router.post("/chat/completions")
     async def chat(request: ChatRequest) -> Response:
-        served, start_time = admit(request)
-        request, limit = with_defaults(request, served), served.sampling.max_new_tokens
-        prompt = await asyncio.to_thread(
-            build_chat_prompt, request, served.chat, served.context, limit
-        )
-        return CompletionResponse(server, served, request, [prompt], start_time)
+        return await respond(request)
 
     @router.post("/completions")
     async def complete(request: CompletionRequest) -> Response:
-        served, start_time = admit(request)
-        request, limit = with_defaults(request, served), served.sampling.max_new_tokens
-        prompts = await asyncio.to_thread(
-            build_text_prompts, request, served.chat, served.context, limit
-        )
-        return CompletionResponse(server, served, request, prompts, start_time)
+        return await respond(request)
 
     @router.get("/models")
     async def list_models() -> Json:

@@ -35,7 +35,7 @@ class OpenSession:
     latest: tuple[int, str, Future[Any]] | None = None  # (number, operation, result), for a retry
 
 
-def create_session_leases(
+def create_leases(
     model: SharedModel, engine: Engine, limit: int, idle_seconds: float
 ) -> Leases[OpenSession]:
     def save(session: OpenSession) -> None:

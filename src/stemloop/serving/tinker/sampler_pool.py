@@ -139,4 +139,4 @@ def _score_prompts(sampler: PlainSampler, requests: list[SampleJob]) -> None:
         if not all(math.isfinite(sum(row)) for row in output.logprobs):
             raise InputError("the model's outputs are not finite; if it was training, lower lr")
         for each, logprobs in zip(wanted, output.logprobs, strict=True):
-            each.set_prompt_logprobs(logprobs)
+            each.prompt_logprobs = logprobs

@@ -13,6 +13,7 @@ from stemloop.errors import InputError
 from stemloop.records import Datum, SamplingParams
 from stemloop.sampler.sampler import PlainSampler
 from stemloop.serving.engine import Generation
+from stemloop.serving.openai_responses import has_stop_string
 from stemloop.serving.tinker.schemas import Sample
 from stemloop.sessions import messages
 from stemloop.sessions.shared_model import SharedModel
@@ -52,10 +53,10 @@ class SampleJob:
         settings: Any = params.temperature, params.top_p, top_k, stop_ids
         valid = validate(messages.Sample([], *settings))
         stop = frozenset() if stops == [] else shared.chat.stop.union(stop_ids)
-        shape = SamplingParams(max_tokens, valid.temperature, stop, top_p=valid.top_p, top_k=top_k)
-        self._params = replace(shape, top_logprobs=request.topk_sample_logprobs)
+        base = SamplingParams(max_tokens, valid.temperature, stop, top_p=valid.top_p, top_k=top_k)
+        self._params = replace(base, top_logprobs=request.topk_sample_logprobs)
         self.generations: list[Generation] = []
-        self._prompt_logprobs: list[float] = []
+        self.prompt_logprobs: list[float] = []  # of `prompt_datum`, set by the pool
 
     @property
     def prompt_datum(self) -> Datum | None:
@@ -64,9 +65,6 @@ class SampleJob:
         if not (self.request.prompt_logprobs and count):
             return None
         return Datum(self.tokens, [0.0] * (len(self.tokens) - count) + [1.0] * count)
-
-    def set_prompt_logprobs(self, logprobs: list[float]) -> None:
-        self._prompt_logprobs = logprobs
 
     def create_generations(self, sampler: PlainSampler) -> list[Generation]:
         """The seeds are the same as in `Session.sample`."""
@@ -79,18 +77,15 @@ class SampleJob:
         return self.generations
 
     def _should_stop(self, reply: Generation) -> bool:
-        if self._is_abandoned() or not self._stop_strings:
-            return self._is_abandoned()
-        tail = self._chat.decode(reply.tokens[-4 * max(map(len, self._stop_strings)) - 1 :])
-        return any(text in tail for text in self._stop_strings)
+        return self._is_abandoned() or has_stop_string(self._chat, reply.tokens, self._stop_strings)
 
     def to_protobuf(self) -> bytes:
         # They refer back to this object, and the cycle would keep their sampler loaded.
         generations, self.generations = self.generations, []
         response = proto.SampleResponse(sequences=map(_to_sequence, generations))
         if self.request.prompt_logprobs:
-            unscored = [math.nan] * (len(self.tokens) - len(self._prompt_logprobs))
-            response.prompt_logprobs = _to_bytes(unscored + self._prompt_logprobs, "<f4")
+            unscored = [math.nan] * (len(self.tokens) - len(self.prompt_logprobs))
+            response.prompt_logprobs = _to_bytes(unscored + self.prompt_logprobs, "<f4")
         return response.SerializeToString()
 
 
