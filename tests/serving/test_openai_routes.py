@@ -2,6 +2,7 @@ import gc
 import gzip
 import json
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -519,7 +520,8 @@ def test_the_command_serves_until_it_is_stopped_and_then_finishes_its_requests(t
     assert server.returncode == 0
 
 
-def test_a_stopped_server_frees_its_model(tiny, monkeypatch):
+@pytest.mark.parametrize("train", [False, True])
+def test_a_stopped_server_frees_its_model(tiny, tmp_path, monkeypatch, train):
     def remembered(policy):
         sampler = real(policy)
         held.extend([weakref.ref(sampler), weakref.ref(policy.lm_head.weight)])
@@ -527,8 +529,11 @@ def test_a_stopped_server_frees_its_model(tiny, monkeypatch):
 
     held, real = [], models.local_sampler
     monkeypatch.setattr(models, "local_sampler", remembered)
-    config = ServeConfig(model=tiny(), name="m", port=0, backend={"device": "cpu"})
-    with open_server(config) as server:
+    model = shutil.copytree(tiny(), tmp_path / "model")  # so that no other test shares its weights
+    options = {"name": "m", "port": 0, "train": train, "checkpoints": tmp_path / "saved"}
+    with open_server(ServeConfig(model=model, backend={"device": "cpu"}, **options)) as server:
+        if train:
+            sl.connect(server["url"]).sample([[5]], max_new_tokens=2)
         with openai.OpenAI(base_url=f"{server['url']}/v1", api_key="none") as client:
             client.completions.create(model="m", prompt="Hi", max_tokens=2)
         assert all(ref() is not None for ref in held)

@@ -50,6 +50,7 @@ def _training_routes(
         log.warning("sessions stay on %s, wherever %s moves", source.name, config.model)
         names = [source.name, *filter(None, [config.name])]
     shared = SharedModel(source, config, config.checkpoints, names, config.max_context)
+    stack.enter_context(closing(shared))
     leases = session_routes.create_leases(shared, engine, config.max_sessions, config.session_idle)
     stack.enter_context(closing(leases))
     sessions = session_routes.training_routes(shared, engine, leases, config.max_body_bytes)

@@ -44,6 +44,10 @@ class SharedModel:
         self.lock = threading.RLock()
         self._last_sampler: weakref.WeakSet[PlainSampler] = weakref.WeakSet()
 
+    def close(self) -> None:
+        """Let the weights go. FastAPI caches a server's routes for good, and they refer to this."""
+        del self.base
+
     def find_source(self, model: str | None) -> ModelSource:
         """Return the served model or its base, whichever a client's name or fingerprint means."""
         if model is None or model in (*self.names, self.source.name):

@@ -80,6 +80,7 @@ class TinkerService:
         self._bases = {each: SamplerWeights(each) for each in (shared.source, shared.source.root)}
 
     def close(self) -> None:
+        self.engine.call(self.samplers.loaded.clear).result()  # see `SharedModel.close`
         self.clients.close()
 
     def _save(self, client: ClientState) -> None:
