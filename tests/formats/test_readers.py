@@ -83,6 +83,11 @@ def test_a_row_that_is_too_wide_is_not_the_header(tmp_path, bad, delimiter):
         fields(tmp_path / "t.csv")
 
 
+def test_semicolons_in_every_row_of_a_ragged_table_with_commas(tmp_path):
+    (tmp_path / "t.csv").write_text("input,output,note\n" + "a; b,low,new\na; b,low\n" * 3)
+    assert [row["input"] for row in fields(tmp_path / "t.csv")] == ["a; b"] * 6
+
+
 def test_commas_in_every_row_of_a_table_with_semicolons(tmp_path):
     (tmp_path / "t.csv").write_text("input;output\n" + "well, yes, no;low\n" * 3)
     assert fields(tmp_path / "t.csv") == [{"input": "well, yes, no", "output": "low"}] * 3

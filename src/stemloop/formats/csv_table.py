@@ -6,12 +6,11 @@ import io
 import json
 import re
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 from operator import eq
-from statistics import median_high, median_low
+from statistics import median_high, median_low, mode
 from typing import NamedTuple
 
 from stemloop.chat.json_text import loads
@@ -204,16 +203,15 @@ def _detect_layout(sample: str, delimiters: str) -> tuple[str, int]:
     candidates = [(False, 0, 0, 0, delimiters[0])]  # the largest wins
     for delimiter in delimiters:
         records = list(csv.reader(io.StringIO(sample), delimiter=delimiter))[:50]
-        widths = Counter(len(cells) for cells in records if len(cells) > 1)
-        usual, rows = widths.most_common(1)[0] if widths else (1, 0)
+        filled = [_num_filled(cells) for cells in records]
+        widths = [len(cells) for cells in records if len(cells) > 1]
         for index, cells in enumerate(records[:20]):
-            filled = _num_filled(cells)
-            width = filled + (filled > 1 and not cells[0])  # pandas gives its index no heading
-            below = [_num_filled(row) for row in records[index + 1 :] if _num_filled(row)]
+            width = filled[index] + (filled[index] > 1 and not cells[0])  # pandas' unnamed index
             if not KNOWN_COLUMNS.isdisjoint(map(normalize_name, cells)):
-                candidates.append((True, 0, filled, -index, delimiter))
-            elif width >= median_high(below or [1]):
-                # The delimiter that splits most rows alike, and its first row of full width.
-                candidates.append((False, rows, min(width, usual), -index, delimiter))
+                candidates.append((True, 0, filled[index], -index, delimiter))
+            elif width >= median_high([n for n in filled[index + 1 :] if n] or [1]):
+                # The delimiter that splits most rows, and its first row of the usual width.
+                width = min(width, mode(widths or [1]))
+                candidates.append((False, len(widths), width, -index, delimiter))
     *_, index, delimiter = max(candidates, key=lambda candidate: candidate[:4])
     return delimiter, -index
