@@ -6,17 +6,20 @@ return the number of tokens that they ran through the model.
 """
 
 import inspect
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from stemloop.model.lm_head import ChunkedLMHead, score_logits
+from stemloop.learner.memory import plan_memory
+from stemloop.model.lm_head import ChunkedLMHead, cast_weight, score_logits
+from stemloop.model.path_cache import PathCache
 from stemloop.model.policy import Policy
 from stemloop.model.prefix_tree import MicroBatch, split_tree
-from stemloop.model.tree_attention import KeyValues, TreeAttention
+from stemloop.model.tree_attention import TreeAttention
 from stemloop.records import Datum
 
 LossOf = Callable[[int, Tensor], Tensor | None]
@@ -46,26 +49,30 @@ class RankSync:
 class _Activations:
     """The outputs of a micro-batch that has run forward, but not yet backward.
 
-    Losses and later micro-batches use detached views of them, so their backward passes stop at
-    these leaves, where the gradients add up. `backward` then sends the sums through the model.
+    Losses use a detached copy of the scores, so their backward passes stop there, where the
+    gradients add up. Those of the keys and values add up in the `PathCache`. `backward` then sends
+    the sums through the model.
     """
 
     batch: MicroBatch
+    kept_tokens: int  # on the path down to here, whose activations are not checkpointed
     score_rows: dict[int, list[int]]  # datum index -> its rows of `scores`
-    scores: Tensor | None = None  # [distinct (node, target) pairs, 2]
-    kv: KeyValues = field(default_factory=dict)  # of a shared prefix, from the root on
-    _leaves: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    outputs: Tensor | None  # [distinct (node, target) pairs, 2]
+    handles: list[Tensor]  # of a shared prefix's keys and values
 
-    def detach(self, output: Tensor) -> Tensor:
-        leaf = output.detach().requires_grad_(output.requires_grad)
-        self._leaves.append((output, leaf))
-        return leaf
+    def __post_init__(self) -> None:
+        self.scores = self.outputs
+        if self.outputs is not None and self.outputs.requires_grad:
+            self.scores = self.outputs.detach().requires_grad_()
+            self.scores.grad = torch.zeros_like(self.outputs)  # all ranks must run backward
 
     def is_prefix_of(self, batch: MicroBatch) -> bool:
         return self.batch.is_shared_prefix and self.batch.prefix_length < batch.prefix_length
 
     def backward(self) -> None:
-        used = [(output, leaf.grad) for output, leaf in self._leaves if leaf.grad is not None]
+        used = [(handle, handle.detach()) for handle in self.handles if handle.requires_grad]
+        if self.outputs is not None and self.scores is not None and self.scores.grad is not None:
+            used.append((self.outputs, self.scores.grad))
         if used:
             outputs, gradients = zip(*used, strict=True)
             torch.autograd.backward(outputs, gradients)
@@ -86,47 +93,45 @@ def tree_pass(
         forward P, forward A, backward A, forward B, backward B, backward P
 
     Only the micro-batches on the path from the root hold activations, so memory is bounded by the
-    token budget plus the longest sequence, whatever the size of the batch.
+    token budget plus the longest sequence, whatever the size of the batch. Those that don't fit in
+    the free memory are checkpointed.
     """
     targets = [datum.targets for datum in data]
     inputs = [datum.tokens[: positions[-1]] for datum, positions in zip(data, targets, strict=True)]
+    memory = plan_memory(policy, max(map(len, inputs), default=0))
+    tree, attention_class = list(split_tree(inputs, memory.token_budget)), _attention_class(policy)
+    nodes = max((batch.prefix_length + len(batch.tokens) for batch in tree), default=0)
+    cache = PathCache(nodes + attention_class.padding)
     stack: list[_Activations] = []  # the path from the root
 
     def forward(batch: MicroBatch) -> _Activations:
-        prefix_kv = stack[-1].kv if batch.prefix_length else {}
-        attention = _attention_class(policy)(batch, prefix_kv, policy.device)
-        # The token at position t is predicted by the node at position t - 1.
-        pairs_of = {
-            i: [
-                (path[t - 1 - batch.prefix_length], data[i].label_tokens[t])
-                for t in targets[i]
-                if 0 < t - batch.prefix_length <= len(path)
-            ]
-            for i, path in batch.paths.items()
-        }
+        own_cache = PathCache(1 + attention_class.padding) if batch is DUMMY_BATCH else cache
+        attention = attention_class(batch, own_cache, policy.device)
+        pairs_of = {i: _pairs(data[i], targets[i], batch, path) for i, path in batch.paths.items()}
         pairs = sorted({pair for datum_pairs in pairs_of.values() for pair in datum_pairs})
         if sync.lockstep and not pairs:  # every rank must run the LM head
             pairs = [(0, 0)]
-        kv: KeyValues = {}
+        # A prefix leaves room for the micro-batches below it, since those are many.
+        above, below = stack[-1].kept_tokens if stack else 0, memory.token_budget
+        keep = above + len(batch.tokens) + below * batch.is_shared_prefix <= memory.max_kept
+        policy.set_checkpointing(not keep)
+        handles: list[Tensor] = []
 
         def run_model() -> Tensor | None:
             with policy.autocast():
-                hidden = attention.run(policy.decoder, kv if batch.is_shared_prefix else None)
+                hidden, handles[:] = attention.run(policy.decoder)
             if not pairs:
                 return None
-            head = ChunkedLMHead(policy.lm_head.weight, policy.logit_cap, temperature, entropy)
-            return head.score(hidden, *torch.tensor(pairs, device=hidden.device).T)
+            weight = cast_weight(policy.lm_head.weight, policy.dtype)
+            head = ChunkedLMHead(weight, policy.logit_cap, temperature, entropy)
+            return head.score(hidden, *torch.tensor(pairs).T.contiguous().to(hidden.device))
 
-        row_of = {pair: row for row, pair in enumerate(pairs)}
-        out = _Activations(batch, {i: [row_of[pair] for pair in pairs_of[i]] for i in pairs_of})
-        if (scores := sync.forward(run_model)) is not None:
-            out.scores = out.detach(scores)
-            if sync.lockstep and scores.requires_grad:  # so that it runs backward in any case
-                out.scores.grad = torch.zeros_like(scores)
-        out.kv = {layer: (out.detach(k), out.detach(v)) for layer, (k, v) in kv.items()}
-        return out
+        scores, row_of = sync.forward(run_model), {pair: row for row, pair in enumerate(pairs)}
+        rows = {i: [row_of[pair] for pair in pairs_of[i]] for i in pairs_of}
+        kept = above + len(batch.tokens) * keep
+        return _Activations(batch, kept, rows, scores, handles * batch.is_shared_prefix)
 
-    batches, computed_tokens = split_tree(inputs, policy.token_budget), 0
+    batches, computed_tokens = iter(tree), 0
     upcoming = next(batches, None)
     while True:
         # Go down if the next micro-batch continues the top of the stack, and otherwise back up.
@@ -141,6 +146,15 @@ def tree_pass(
         if batch:
             computed_tokens += len(batch.tokens)
             upcoming = next(batches, None)
+
+
+def _pairs(
+    datum: Datum, targets: Sequence[int], batch: MicroBatch, path: list[int]
+) -> list[tuple[int, int]]:
+    """(node, the token that it predicts). The node at position t - 1 predicts the token at t."""
+    depth = batch.prefix_length
+    here = targets[bisect_right(targets, depth) : bisect_right(targets, depth + len(path))]
+    return [(path[t - 1 - depth], datum.label_tokens[t]) for t in here]
 
 
 def _attention_class(policy: Policy) -> type[TreeAttention]:
@@ -167,6 +181,7 @@ def plain_pass(
     """The model's own forward pass on right-padded batches. It is the reference for `tree_pass`."""
     targets = [datum.targets for datum in data]
     lengths = [positions[-1] for positions in targets]
+    memory = plan_memory(policy, max(lengths, default=0))
     can_skip_logits = "logits_to_keep" in inspect.signature(policy.hf_model.forward).parameters
 
     def logits_of(rows: list[Sequence[int]], last: int) -> Tensor:
@@ -188,6 +203,7 @@ def plain_pass(
         width = max(lengths[i] for i in batch)
         last = width + 1 - min(targets[i][0] for i in batch)
         rows = [data[i].tokens[: lengths[i]] for i in batch]
+        policy.set_checkpointing(width * len(rows) > memory.max_kept)
         losses = []
         for logits, i in zip(sync.forward(lambda: logits_of(rows, last)), batch, strict=True):
             picked = logits[[t - 1 - width for t in targets[i]]].float() / temperature
@@ -197,7 +213,7 @@ def plain_pass(
             losses.append(loss_of(i, score_logits(picked, each_row, tokens, entropy)))
         _backward(losses)
 
-    batches = _batch_by_length(lengths, policy.token_budget)
+    batches = _batch_by_length(lengths, memory.token_budget)
     while sync.any_rank(bool(batch := next(batches, []))):
         if batch:
             run(batch)

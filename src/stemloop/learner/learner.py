@@ -9,10 +9,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.nn import functional as F
 
 from stemloop.learner.forward_backward import RankSync, plain_pass, tree_pass
 from stemloop.model.loading import translate_load_errors
 from stemloop.model.policy import Policy
+from stemloop.model.self_check import with_checked_kernels
 from stemloop.protocols import Loss, Weights
 from stemloop.records import AdamParams, Datum, ForwardBackwardOutput
 
@@ -25,7 +27,7 @@ class LocalLearner:
     rank_sync = RankSync()
 
     def __init__(self, policy: Policy, keep_reference: bool = False) -> None:
-        self.policy = policy
+        self.policy = with_checked_kernels(policy, "training", _logprobs_and_gradients)
         self.trained = policy.trained_parameters()
         self.version = 0  # the number of optimizer steps so far
         # The KL reference is a copy, since a run may start from an adapter that is already trained.
@@ -156,3 +158,19 @@ class LocalLearner:
     def _local_part(self, whole: Tensor, like: Tensor) -> Tensor:
         """This process's part of a saved tensor: all of it, unless the model is sharded."""
         return whole.clone()
+
+
+def _logprobs_and_gradients(policy: Policy, sequences: list[list[int]]) -> Tensor:
+    """For the self-check. The two are scaled to the same size."""
+    logprobs: dict[int, Tensor] = {}
+
+    def loss_of(index: int, scores: Tensor) -> Tensor:
+        logprobs[index] = scores[:, 0].detach()
+        return scores[:, 0].sum()
+
+    data = [Datum(tokens, [0.0] + [1.0] * (len(tokens) - 1)) for tokens in sequences]
+    run = tree_pass if policy.uses_prefix_tree else plain_pass
+    run(policy, data, loss_of, 1.0, False, RankSync())
+    found = torch.cat([logprobs[index] for index in range(len(data))])
+    gradients = [p.grad.flatten() for p in policy.model.parameters() if p.grad is not None]
+    return torch.cat([F.normalize(x, dim=0) for x in (found - found.mean(), torch.cat(gradients))])

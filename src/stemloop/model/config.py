@@ -83,19 +83,22 @@ class BackendConfig(EngineConfig):
     device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     """cpu, cuda, cuda:N or mps. auto takes CUDA, then MPS, then the CPU."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The dtype to compute in. auto is bfloat16 on a CUDA device that has it, else float32."""
+    """The dtype to compute in.
+
+    auto is bfloat16 on a GPU that has it, and on a CPU that has it if the model is stored in it.
+    """
     quantize: Literal["none", "4bit"] = "none"
     """Keep a LoRA run's frozen layers in 4-bit NF4 (QLoRA). Needs the `quant` extra."""
     prefix_tree: bool = True
     """Compute shared prefixes once. With false, every sequence is computed in full."""
-    gpu_kernels: bool = False
-    """On CUDA, use FlexAttention for the prefix tree and CUDA graphs for decoding."""
+    gpu_kernels: bool = True
+    """On CUDA, run compiled kernels and CUDA graphs. With false, start sooner but run slower."""
     token_budget: Int | None = Field(default=None, ge=1)
-    """Tokens per forward pass, which bounds training memory. Default: 4096 on CUDA, else 512."""
+    """Most tokens in a forward pass; fewer if memory is short. Default: 4096 on CUDA, else 1024."""
     cache_tokens: Int | None = Field(default=None, ge=1)
-    """The KV cache's size in tokens. Default: an eighth of the GPU's memory on CUDA, else 1 GB."""
-    gradient_checkpointing: bool = False
-    """Recompute activations in the backward pass. This is slower, but needs far less memory."""
+    """Most tokens in the KV cache. Default: 60% of a GPU's free memory, or 25% of a CPU's."""
+    gradient_checkpointing: bool | None = None
+    """Recompute activations in the backward pass. Default: only where memory is too short."""
     cpu_offload: bool = False
     """Keep the learner's weights and optimizer in CPU memory, and load each layer when needed."""
 

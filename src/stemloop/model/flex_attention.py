@@ -1,4 +1,4 @@
-"""Tree attention as one FlexAttention kernel per layer, for `backend.gpu_kernels`."""
+"""Tree attention as one FlexAttention kernel per layer, on a GPU."""
 
 import functools
 from collections.abc import Callable
@@ -10,13 +10,14 @@ from torch.fx.experimental import _config as shape_config
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from stemloop.model.compiled import RECOMPILE_LIMIT
+from stemloop.model.path_cache import PathCache
 from stemloop.model.prefix_tree import MicroBatch
-from stemloop.model.tree_attention import KeyValues, LayerSpec, TreeAttention
+from stemloop.model.tree_attention import LayerSpec, TreeAttention
 
 BLOCK = 128
 MIN_HEAD_DIM = 16  # the kernel takes no smaller one
 INFINITY = 2**30
-RECOMPILE_LIMIT = 64  # one kernel for each head shape, dtype, soft cap and gradient mode
 
 
 class FlexTreeAttention(TreeAttention):
@@ -26,24 +27,22 @@ class FlexTreeAttention(TreeAttention):
     more keys than queries, because torch would compile again for either special case.
     """
 
-    def __init__(self, batch: MicroBatch, prefix_kv: KeyValues, device: torch.device) -> None:
-        super().__init__(batch, prefix_kv, device)
-        self.rows = BLOCK * max(-(-len(self.queries) // BLOCK), 2)
-        self.columns = BLOCK * max(-(-len(self.positions) // BLOCK), self.rows // BLOCK + 1)
+    gpu_kernels = True
+    padding = 3 * BLOCK
+
+    def __init__(self, batch: MicroBatch, cache: PathCache, device: torch.device) -> None:
+        super().__init__(batch, cache, device)
+        self.rows = BLOCK * max(-(-len(self.tokens) // BLOCK), 2)
+        self.nodes = BLOCK * max(-(-self.nodes // BLOCK), self.rows // BLOCK + 1)
         self._masks: dict[int | None, BlockMask] = {}
 
     def _kernel(self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if layer.window not in self._masks:
             self._masks[layer.window] = self.block_mask(layer.window)
-        heads, tokens, group, dim = q.shape
-        out = (fused_attention if q.is_cuda else eager_attention)(
-            layer,
-            _pad(q.transpose(1, 2).flatten(0, 1), self.rows),
-            _pad(k, self.columns),
-            _pad(v, self.columns),
-            self._masks[layer.window],
-        )
-        return torch.unflatten(out[0, :, :tokens, :dim], 0, (heads, group)).transpose(1, 2)
+        tokens, _, dim = q.shape
+        inputs = _batch_of_one(q, self.rows), *(_batch_of_one(x.transpose(0, 1)) for x in (k, v))
+        kernel = fused_attention if q.is_cuda else eager_attention
+        return kernel(layer, *inputs, self._masks[layer.window])[0].transpose(0, 1)[:tokens, :, :dim]
 
     def block_mask(self, window: int | None) -> BlockMask:
         """Classify each block as empty, partial or full, without building the dense mask.
@@ -52,15 +51,17 @@ class FlexTreeAttention(TreeAttention):
         `window_end`. So the minima and maxima of these within a block are enough.
         """
 
-        def per_key(values: Tensor, padding: int) -> Tensor:
-            return F.pad(values.int(), (0, self.columns - len(values)), value=padding)
+        def per_key(in_prefix: Tensor, own: Tensor, padding: int) -> Tensor:
+            values = torch.cat([in_prefix, own]).int()
+            return F.pad(values, (0, self.nodes - len(values)), value=padding)
 
-        nodes = torch.arange(len(self.positions), device=self.positions.device)
-        first = per_key(nodes - self.prefix_length, INFINITY)
-        end = per_key(self.subtree_end - self.prefix_length, 0)
-        window_end = per_key(self.positions + (INFINITY if window is None else window), 0)
-        rows = torch.arange(self.rows, device=nodes.device)
-        position = self.positions[(rows + self.prefix_length).clamp(max=len(nodes) - 1)].int()
+        tokens, reach = len(self.tokens), INFINITY if window is None else window
+        prefix = torch.arange(self.prefix_length, device=self.tokens.device)
+        rows = torch.arange(self.rows, device=self.tokens.device)
+        first = per_key(torch.zeros_like(prefix), rows[:tokens], INFINITY)
+        end = per_key(torch.full_like(prefix, tokens), self.subtree_end, 0)
+        window_end = per_key(prefix + reach, self.positions + reach, 0)
+        position = self.positions[rows.clamp(max=tokens - 1)].int()
 
         def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (first[key] <= query) & (query < end[key]) & (position[query] < window_end[key])
@@ -82,10 +83,10 @@ class FlexTreeAttention(TreeAttention):
         )
 
 
-def _pad(x: Tensor, tokens: int) -> Tensor:
-    """Pad [heads, tokens, dim], and make it a batch of one that always has the same strides."""
-    padding = 0, max(MIN_HEAD_DIM - x.shape[2], 0), 0, tokens - x.shape[1]
-    return F.pad(x, padding).contiguous()[None]
+def _batch_of_one(x: Tensor, tokens: int = 0) -> Tensor:
+    """From [tokens, heads, dim] to [1, heads, tokens, dim], padded, with the tokens outermost."""
+    padding = 0, max(MIN_HEAD_DIM - x.shape[2], 0), 0, 0, 0, max(tokens - len(x), 0)
+    return (F.pad(x, padding) if any(padding) else x).contiguous()[None].transpose(1, 2)
 
 
 def _to_block_list(blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -23,16 +23,19 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
-def pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name == "auto" and device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
-    return torch.bfloat16 if name == "bfloat16" else torch.float32
-
-
-def default_kv_cache_bytes(device: torch.device) -> int:
+def pick_dtype(name: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
+    """On a CPU, auto takes bf16 only for a model that is `stored` so, whose weights lose nothing."""
+    if name != "auto":
+        return torch.bfloat16 if name == "bfloat16" else torch.float32
     if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory) // 8
-    return 2**30
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
+    fast = device.type == "cpu" and has_fast_bfloat16() and stored == torch.bfloat16
+    return torch.bfloat16 if fast else torch.float32
+
+
+def has_fast_bfloat16() -> bool:
+    """Whether the processor has bf16 instructions that oneDNN uses. Others only emulate them."""
+    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
 
 
 def free_bytes(device: torch.device) -> int:

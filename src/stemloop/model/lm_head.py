@@ -4,14 +4,15 @@ Only the nodes that predict a trained token are projected onto the vocabulary, a
 No chunk's logits are kept for the backward pass.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from stemloop.model.onednn import linear
+from stemloop.model.hardware import has_fast_bfloat16
+from stemloop.model.onednn import has_onednn, linear, matmul_nt, pack
 
 CHUNK_LOGITS = 2**23  # 32 MB in fp32
 # GPUs take larger chunks: below about 300 rows, reading the weight costs more than the product.
@@ -33,26 +34,31 @@ def score_logits(logits: Tensor, rows: Tensor, targets: Tensor, entropy: bool) -
     return torch.stack([picked, entropies], 1)
 
 
-def has_mixed_matmul(device: torch.device) -> bool:
-    """Whether the device can multiply bf16 matrices with an fp32 result."""
-    nvidia = device.type == "cuda" and not torch.version.hip
-    return nvidia and torch.cuda.get_device_capability(device)[0] >= 8
+def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The LM head's weight in the compute dtype if `project` can use that, and else in fp32."""
+    nvidia = weight.is_cuda and not torch.version.hip
+    if (nvidia and torch.cuda.get_device_capability(weight.device)[0] >= 8) or (
+        weight.is_cpu and has_fast_bfloat16()
+    ):
+        return weight.to(dtype)
+    return weight.float()
 
 
-def cast_weight(weight: Tensor) -> Tensor:
-    """Cast the LM head's weight to the dtype that `project` is fastest with."""
-    mixed = weight.dtype == torch.bfloat16 and has_mixed_matmul(weight.device)
-    return weight if mixed else weight.float()
+def _mixed_matmul(hidden: Tensor, weight: Tensor, packed: Tensor | None = None) -> Tensor:
+    """`hidden @ weight.T` in bf16 with an fp32 result. bf16 would round a logit of 20 by 0.06."""
+    if weight.is_cuda:
+        return torch.mm(hidden, weight.T, out_dtype=torch.float32)
+    from stemloop.model.cpu_logits import refine_logits
+
+    return refine_logits(matmul_nt(hidden, weight if packed is None else packed), hidden, weight)
 
 
 class _MixedMatmul(torch.autograd.Function):
-    """`hidden @ weight.T` in bf16 with an fp32 result. `torch.mm` has no backward pass for that."""
-
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
         hidden = hidden.to(weight.dtype)
         ctx.save_for_backward(hidden, weight)
-        return torch.mm(hidden, weight.T, out_dtype=torch.float32)
+        return _mixed_matmul(hidden, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -60,22 +66,46 @@ class _MixedMatmul(torch.autograd.Function):
         needs_hidden, needs_weight = ctx.needs_input_grad
         grad = grad.to(weight.dtype)
         return (
-            torch.mm(grad, weight, out_dtype=torch.float32) if needs_hidden else None,
+            matmul_nt(grad, weight.T) if needs_hidden else None,
             grad.T @ hidden if needs_weight else None,
         )
 
 
 def project(hidden: Tensor, weight: Tensor) -> Tensor:
-    """From fp32 [rows, hidden] to fp32 logits. bf16 would round a logit of 20 by up to 0.06."""
+    """From fp32 [rows, hidden] to fp32 logits, with a weight from `cast_weight`."""
     if weight.dtype == torch.float32:
         return linear(hidden, weight)
     logits: Tensor = _MixedMatmul.apply(hidden, weight)  # type: ignore[no-untyped-call]
     return logits
 
 
+class PackedLMHead:
+    """The LM head for sampling. It keeps its weight cast, and with oneDNN packed."""
+
+    def __init__(self, layer: Any, cap: float | None) -> None:
+        self.layer, self.cap = layer, cap
+        self.weights: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        if self.weights is None:
+            weight = cast_weight(self.layer.weight.detach(), self.layer.weight.dtype)
+            self.weights = weight, pack(weight) if has_onednn(weight) else weight
+        weight, packed = self.weights
+        if weight.dtype == torch.float32:
+            return softcap(matmul_nt(hidden.float(), packed), self.cap)
+        return softcap(_mixed_matmul(hidden, weight, packed), self.cap)
+
+    def update(self) -> None:
+        if self.layer.weight.requires_grad:
+            self.free()
+
+    def free(self) -> None:
+        self.weights = None
+
+
 @dataclass(frozen=True)
 class ChunkedLMHead:
-    weight: Tensor  # [vocabulary, hidden]
+    weight: Tensor  # [vocabulary, hidden], from `cast_weight`
     cap: float | None  # the soft cap on logits
     temperature: float
     entropy: bool  # whether to compute entropies
@@ -86,10 +116,8 @@ class ChunkedLMHead:
         `hidden` is [all nodes, hidden], and the result is [targets, 2], as in `score_logits`. Where
         the tree branches, a node has several targets, but it is projected only once.
         """
-        if (weight := cast_weight(self.weight)) is not self.weight:
-            return replace(self, weight=weight).score(hidden, nodes, targets)
         distinct, rows = nodes.unique_consecutive(return_inverse=True)
-        size = max(CHUNK_LOGITS // len(weight), 1) * CHUNK_MULTIPLIER.get(hidden.device.type, 1)
+        size = max(CHUNK_LOGITS // len(self.weight), 1) * CHUNK_MULTIPLIER.get(hidden.device.type, 1)
         targets_per_chunk = torch.bincount(rows // size).tolist()
         chunks = zip(
             hidden[distinct].float().split(size),
@@ -121,15 +149,16 @@ class ChunkedLMHead:
             return self._score_chunk(hidden, rows, targets)
         leaf = hidden.detach().requires_grad_()
         logits = self._logits(leaf)
-        logprobs = logits.detach().log_softmax(-1)
-        value = logprobs[rows, targets]
-        probs, surrogate = logprobs.exp_(), self._token_logits(hidden[rows], targets)
+        values = logits.detach()
+        probs, surrogate = values.softmax(-1), self._token_logits(hidden[rows], targets)
+        value = values[rows, targets] - (values.amax(-1) - probs.amax(-1).log())[rows]
         if self.weight.dtype != torch.float32:
-            # bf16 rounds a probability of 0.999 to 1, but keeps -0.001. So subtract 1 from the top
-            # probability, and account for that 1 in the surrogate.
-            top = probs.argmax(-1)
-            probs[torch.arange(len(top), device=top.device), top] -= 1
-            surrogate = surrogate - self._token_logits(hidden, top)[rows]
+            # bf16 rounds a probability of 0.999 to 1, but keeps -0.001. So subtract 1 from that of
+            # each row's first target, and account for that 1 in the surrogate.
+            each_row = torch.arange(len(probs), device=probs.device)
+            first = targets[torch.searchsorted(rows, each_row)]
+            probs[each_row, first] -= 1
+            surrogate = surrogate - self._token_logits(hidden, first)[rows]
         (logsumexp_grad,) = torch.autograd.grad(logits, leaf, probs)
         surrogate = surrogate - (hidden * logsumexp_grad).sum(-1)[rows]
         # The bracket is zero, and only carries the gradient.

@@ -19,7 +19,7 @@ from stemloop.errors import InputError, StemloopError, first_line, is_out_of_mem
 from stemloop.model import hardware, quantised
 from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.model.families import why_no_prefix_tree
-from stemloop.model.onednn import use_fast_adapters, use_fast_linears
+from stemloop.model.fused_layer import fuse_layers, projections_of
 from stemloop.model.policy import Policy
 from stemloop.model.resolve import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
 from stemloop.model.tree_attention import use_tree_attention
@@ -77,7 +77,7 @@ def load_policy(
     """
     config = load_hf_config(source)
     device = hardware.pick_device(backend.device)
-    dtype = hardware.pick_dtype(backend.dtype, device)
+    dtype = hardware.pick_dtype(backend.dtype, device, config.dtype)
     if device.type == "cpu":
         hardware.keep_freed_memory()
     reason = why_no_prefix_tree(config.model_type, config.get_text_config().to_dict())
@@ -86,6 +86,7 @@ def load_policy(
     uses_prefix_tree = backend.prefix_tree and not reason
     full = lora is not None and lora.rank == 0
     _check_loadable(source, config, lora)
+    structure = build_meta_model(config)
     if backend.quantize != "none" or needs_4bit(source):
         _check_4bit(source, backend, full)
         model = load_base(source, dtype, device, in_4bit=True)
@@ -97,24 +98,27 @@ def load_policy(
             model.get_input_embeddings().embed_scale = torch.tensor(scale)
     else:
         size = _bytes_per_parameter(full, device, dtype, uses_prefix_tree)
-        hardware.check_fit(source.name, size * build_meta_model(config).num_parameters(), device)
+        hardware.check_fit(source.name, size * structure.num_parameters(), device)
         model = load_base(source, torch.float32 if full else dtype, device)
     model.requires_grad_(False)
     if uses_prefix_tree:
         use_tree_attention(model)
-        if device.type == "cpu":
-            use_fast_linears(model)
-    kv_bytes = _kv_values_per_token(config) * dtype.itemsize
-    return Policy(
-        _prepare(model, source, backend, lora, seed),
+    policy = Policy(
+        model,
         tokenizer,
         device,
         dtype,
         uses_prefix_tree,
-        token_budget=backend.token_budget or (4096 if device.type == "cuda" else 512),
-        cache_tokens=backend.cache_tokens or hardware.default_kv_cache_bytes(device) // kv_bytes,
+        token_budget=backend.token_budget or (4096 if device.type == "cuda" else 1024),
+        cache_tokens=backend.cache_tokens,
+        activation_bytes=_layer_widths(structure) * dtype.itemsize,
         gpu_kernels=backend.gpu_kernels and uses_prefix_tree and device.type == "cuda",
     )
+    policy = _prepare(policy, source, backend, lora, seed)
+    if not (full or mapped):
+        for projection in projections_of(policy.decoder):
+            projection.share_storage()
+    return policy
 
 
 def load_on_base(
@@ -132,7 +136,7 @@ def load_on_base(
             f"{source.name} was trained on 4-bit weights: start the server with "
             "backend.quantize=4bit, or merge the adapter first, with stemloop export"
         )
-    return replace(base, model=_prepare(base.replica().model, source, backend, lora, seed))
+    return _prepare(base.replica(), source, backend, lora, seed)
 
 
 def check_shareable(source: ModelSource, lora: LoraConfig | None) -> None:
@@ -144,9 +148,10 @@ def check_shareable(source: ModelSource, lora: LoraConfig | None) -> None:
 
 
 def _prepare(
-    model: Any, source: ModelSource, backend: BackendConfig, lora: LoraConfig | None, seed: int
-) -> Any:
-    """Load or add the adapter, and choose which weights are trained."""
+    base: Policy, source: ModelSource, backend: BackendConfig, lora: LoraConfig | None, seed: int
+) -> Policy:
+    """Load or add the adapter, choose which weights are trained, and fuse the layers."""
+    model = base.model
     if source.base:
         model = load_adapter(model, source, trainable=lora is not None)
     elif lora is not None and lora.rank:
@@ -154,11 +159,15 @@ def _prepare(
     if lora is not None and not lora.rank:
         model = model.merge_and_unload() if source.base else model
         model.requires_grad_(True)
-    use_fast_adapters(model)
     model.eval()  # no dropout: the learner must see the distribution that was sampled from
-    if lora is not None and backend.gradient_checkpointing:
-        _enable_gradient_checkpointing(model)
-    return model
+    checkpointing = lora is not None and backend.gradient_checkpointing
+    if checkpointing is None and not model.supports_gradient_checkpointing:
+        checkpointing = False
+    policy = replace(base, model=model, gradient_checkpointing=checkpointing)
+    is_fused = policy.uses_prefix_tree and fuse_layers(policy.decoder, policy.dtype)
+    if checkpointing is not False:
+        _allow_gradient_checkpointing(model)
+    return replace(policy, is_fused=is_fused)
 
 
 def build_meta_model(config: Any) -> Any:
@@ -238,8 +247,8 @@ def _check_loadable(source: ModelSource, config: Any, lora: LoraConfig | None) -
 def _bytes_per_parameter(full: bool, device: torch.device, dtype: torch.dtype, tree: bool) -> int:
     # Full fine-tuning: fp32 weights, gradients and two Adam moments, plus the sampler's copy.
     size = 16 + dtype.itemsize if full else dtype.itemsize
-    if tree and device.type == "cpu" and dtype == torch.float32:
-        size += 4  # the sampler's copy in oneDNN's layout
+    if tree and device.type == "cpu":
+        size += dtype.itemsize  # the sampler's copy in oneDNN's layout
     return size
 
 
@@ -293,23 +302,22 @@ def _add_adapter(model: Any, source: ModelSource, lora: LoraConfig, seed: int) -
         return peft.get_peft_model(model, settings)
 
 
-def _enable_gradient_checkpointing(model: Any) -> None:
+def _allow_gradient_checkpointing(model: Any) -> None:
+    """Set it up. `Policy.set_checkpointing` then turns it on or off for each pass."""
     if not model.supports_gradient_checkpointing:
         raise InputError("this model has no support for backend.gradient_checkpointing")
     # transformers is renaming this method.
     enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
     enable({"use_reentrant": False, "preserve_rng_state": False})
+    model.disable_input_require_grads()  # only reentrant checkpointing needs that
     for layer in model.modules():
-        if isinstance(layer, GradientCheckpointingLayer):
-            # transformers checkpoints only in training mode. Submodules stay in eval mode.
-            layer.training = True
-            if isinstance(getattr(layer, "dropout", None), float):
-                layer.dropout = 0.0  # type: ignore[assignment]
+        if isinstance(layer, GradientCheckpointingLayer) and isinstance(
+            getattr(layer, "dropout", None), float
+        ):
+            layer.dropout = 0.0  # type: ignore[assignment]
 
 
-def _kv_values_per_token(config: Any) -> int:
-    text = config.get_text_config()
-    heads = getattr(text, "num_attention_heads", 1)
-    head_dim = getattr(text, "head_dim", None) or text.hidden_size // heads
-    kv_heads = getattr(text, "num_key_value_heads", None) or heads
-    return int(2 * text.num_hidden_layers * kv_heads * head_dim)
+def _layer_widths(model: Any) -> int:
+    """The inputs and outputs of all matrices in the layers, which activations grow with."""
+    outer = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    return sum(sum(p.shape[-2:]) for p in model.parameters() if p.ndim > 1 and p not in outer)

@@ -1,19 +1,28 @@
 """`Policy`: a loaded model, with the settings that the sampler and the learner run it with."""
 
 import copy
+import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from peft import PeftModel, set_peft_model_state_dict
 from safetensors.torch import load_file
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from stemloop.model import quantised
 from stemloop.model.resolve import ADAPTER_WEIGHTS
 from stemloop.model.stop_tokens import save_tokenizer
+
+
+class KVShape(NamedTuple):
+    layers: int
+    heads: int
+    dim: int
 
 
 @dataclass(frozen=True)
@@ -24,8 +33,11 @@ class Policy:
     dtype: torch.dtype  # to compute in
     uses_prefix_tree: bool
     token_budget: int  # per forward pass
-    cache_tokens: int  # the size of the KV cache
+    cache_tokens: int | None  # the most that the KV cache holds; None follows the free memory
+    activation_bytes: int  # roughly what the backward pass keeps for one token
+    is_fused: bool = False  # see fused_layer.py
     gpu_kernels: bool = False
+    gradient_checkpointing: bool | None = False  # None: where memory is short
 
     def __str__(self) -> str:
         path = "prefix tree" if self.uses_prefix_tree else "plain pass"
@@ -34,7 +46,28 @@ class Policy:
     @property
     def hf_model(self) -> Any:
         """The transformers model, without peft's wrapper but with the adapter's layers."""
-        return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+        return self.model.get_base_model() if self.has_adapter else self.model
+
+    @property
+    def has_adapter(self) -> bool:
+        return isinstance(self.model, PeftModel)
+
+    @property
+    def config(self) -> Any:
+        """The config of the text model."""
+        return self.hf_model.config.get_text_config()
+
+    @property
+    def kv_shape(self) -> KVShape:
+        heads = getattr(self.config, "num_attention_heads", 1)
+        dim = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
+        kv_heads = getattr(self.config, "num_key_value_heads", None) or heads
+        return KVShape(self.config.num_hidden_layers, kv_heads, dim)
+
+    @property
+    def kv_bytes(self) -> int:
+        """The size of one token's keys and values."""
+        return 2 * math.prod(self.kv_shape) * self.dtype.itemsize
 
     @property
     def decoder(self) -> nn.Module:
@@ -53,13 +86,22 @@ class Policy:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Full fine-tuning keeps fp32 weights, so that small updates survive, and autocasts."""
-        if self.lm_head.weight.dtype == self.dtype:
+        if self.is_fused or self.lm_head.weight.dtype == self.dtype:  # fused layers cast their own
             return nullcontext()
         return torch.autocast(self.device.type, self.dtype)
 
+    def set_checkpointing(self, on: bool) -> None:
+        """transformers checkpoints a layer only in training mode. Submodules stay in eval mode."""
+        for layer in self._layers:
+            layer.training = on
+
+    @cached_property
+    def _layers(self) -> list[nn.Module]:
+        return [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
+
     def replica(self) -> "Policy":
         """A copy that shares the frozen weights, and has its own trained weights."""
-        full = not isinstance(self.model, PeftModel)
+        full = not self.has_adapter
         tensors = {
             id(p): nn.Parameter(p.detach().to(self.dtype if full else p.dtype, copy=True))
             if p.requires_grad
@@ -70,7 +112,7 @@ class Policy:
 
     def save(self, folder: Path, state: dict[str, Any] | None = None) -> None:
         """Save the adapter or the full model. If `state` is given, save those tensors instead."""
-        if isinstance(self.model, PeftModel):
+        if self.has_adapter:
             self.model.save_pretrained(str(folder), save_embedding_layers=False, state_dict=state)
             (folder / "README.md").unlink(missing_ok=True)  # a blank model card
             if quantised.is_4bit(self.hf_model):
@@ -81,7 +123,7 @@ class Policy:
             save_tokenizer(self.tokenizer, folder)
 
     def restore(self, folder: Path) -> None:
-        if isinstance(self.model, PeftModel):
+        if self.has_adapter:
             set_peft_model_state_dict(self.model, load_file(folder / ADAPTER_WEIGHTS))
             return
         # Load through transformers, because it renames and unties some tensors when saving.

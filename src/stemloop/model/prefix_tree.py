@@ -16,6 +16,7 @@ A tree that exceeds the token budget is split into micro-batches. With a budget 
 becomes the shared prefix AB, and then CDEF, which attends to the keys and values of AB.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -39,8 +40,8 @@ class MicroBatch:
 def split_tree(sequences: Sequence[Tokens], budget: int) -> Iterator[MicroBatch]:
     """Split the prefix tree of non-empty sequences into micro-batches of at most `budget` nodes.
 
-    A chain without branches is never split, so it may exceed the budget. The order is depth first:
-    a shared prefix comes before all the micro-batches that continue it.
+    The order is depth first: a shared prefix comes before all the micro-batches that continue it.
+    A long chain is cut into equal parts, each of which is the prefix of the next.
     """
     order = sorted(range(len(sequences)), key=lambda i: tuple(sequences[i]))
     rows = [sequences[i] for i in order]
@@ -57,12 +58,13 @@ def split_tree(sequences: Sequence[Tokens], budget: int) -> Iterator[MicroBatch]
     while todo:
         span, depth = todo.pop()
         fork = min((overlap[i] for i in span[1:]), default=len(rows[span[0]]))
-        if count_nodes(span, depth) <= budget or fork == len(rows[span[-1]]):
+        if count_nodes(span, depth) <= budget:
             yield pack(span, depth)
         elif fork > depth:  # too large: compute its shared prefix first
-            yield pack(span, depth, stop=fork)
-            first_longer = next(i for i in span if len(rows[i]) > fork)
-            todo.append((range(first_longer, span.stop), fork))
+            stop = depth + (fork - depth) // math.ceil((fork - depth) / budget)
+            yield pack(span, depth, stop)
+            first_longer = next(i for i in span if len(rows[i]) > stop)
+            todo.append((range(first_longer, span.stop), stop))
         else:  # too large, and it branches right here: split it between branches
             starts = [span.start, *(i for i in span[1:] if overlap[i] == depth), span.stop]
             branches = [range(a, b) for a, b in pairwise(starts)]

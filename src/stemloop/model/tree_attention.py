@@ -2,8 +2,6 @@
 
 The model is transformers' own class. We register an attention function with transformers, and pass
 an `AttentionBackend` through the model as a keyword argument. Each layer then calls its `attend`.
-
-In shapes, `group` is the number of query heads that share one key/value head.
 """
 
 from dataclasses import dataclass
@@ -11,15 +9,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from transformers import AttentionInterface
 
 from stemloop.model.lm_head import softcap
-from stemloop.model.onednn import has_onednn
+from stemloop.model.path_cache import PathCache
 from stemloop.model.prefix_tree import MicroBatch
-from stemloop.model.tiled_attention import Tile, onednn_attention
-
-KeyValues = dict[int, tuple[Tensor, Tensor]]  # by layer, each [kv_heads, tokens, head_dim]
+from stemloop.model.tiled_attention import Tile, tiled_attention
 
 
 @dataclass(frozen=True)
@@ -31,13 +26,22 @@ class LayerSpec:
     window: int | None  # the sliding window, in positions
     softcap: float | None
 
+    @property
+    def reach(self) -> int:
+        """The window, or else a distance that no sequence has and that is exact in fp32."""
+        return self.window or 2**24
+
     def cap(self, scores: Tensor) -> Tensor:
         return softcap(scores, self.softcap)
 
 
 class AttentionBackend(Protocol):
+    @property
+    def gpu_kernels(self) -> bool:
+        """Whether the layers should run compiled kernels."""
+
     def attend(self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """q and the result: [kv_heads, tokens, group, dim]. k and v: [kv_heads, tokens, dim]."""
+        """q and the result are [tokens, heads, dim]. k and v are [tokens, kv_heads, dim]."""
 
 
 def use_tree_attention(model: Any) -> None:
@@ -59,11 +63,10 @@ def _attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    # Query heads are grouped by their key/value head, so keys and values need not be repeated.
-    q = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2).to(value.dtype)
+    q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
     layer = LayerSpec(module.layer_idx, scaling, sliding_window, softcap)
-    out = attention_backend.attend(layer, q, key[0].to(value.dtype), value[0])
-    return out.transpose(0, 1).flatten(1, 2)[None], None  # [1, tokens, heads, dim]
+    with torch.autocast(q.device.type, enabled=False):
+        return attention_backend.attend(layer, q, k, v)[None], None
 
 
 def run_decoder(
@@ -76,89 +79,71 @@ def run_decoder(
     return hidden
 
 
-def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """0 where `visible` is true and -inf elsewhere, to add to attention scores."""
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-
-
 class TreeAttention:
-    """The attention of one micro-batch, given the keys and values of the prefix above it.
+    """The attention of one micro-batch. `cache` has the keys and values of the prefix above it.
 
     Nodes are numbered from the root, so the prefix comes first. Queries are processed in tiles of
     consecutive nodes. Apart from its own nodes, a tile needs only the ancestors of its first node,
     so its cost grows with the depth of the tree, not with its size.
     """
 
-    def __init__(self, batch: MicroBatch, prefix_kv: KeyValues, device: torch.device) -> None:
-        self.prefix_kv, self.prefix_length = prefix_kv, batch.prefix_length
+    gpu_kernels = False
+    padding = 0  # the nodes that it may read beyond the last one
+
+    def __init__(self, batch: MicroBatch, cache: PathCache, device: torch.device) -> None:
+        self.cache, self.prefix_length = cache, batch.prefix_length
         self.tile_size = 128 if device.type == "cpu" else 1024
         self.tokens = torch.tensor(batch.tokens, device=device)  # [queries]
-        self.positions = torch.tensor([*range(self.prefix_length), *batch.positions], device=device)
-        ends = [len(batch.tokens)] * self.prefix_length + batch.subtree_end
-        self.subtree_end = torch.tensor(ends, device=device) + self.prefix_length  # [nodes]
-        self.queries = torch.arange(self.prefix_length, len(ends), device=device)  # nodes to run
-        self._kv_out: KeyValues | None = None
+        self.positions = torch.tensor(batch.positions, device=device)
+        self.subtree_end = torch.tensor(batch.subtree_end, device=device)
+        self.nodes = batch.prefix_length + len(batch.tokens)
+        self._handles: list[Tensor] | None = None  # see `PathBuffer.append`
         self._tiles: dict[int | None, list[Tile]] = {}  # by window; layers share them
 
-    def run(self, decoder: nn.Module, kv_out: KeyValues | None = None) -> Tensor:
-        """The hidden states, [queries, hidden]. `kv_out` gets the keys and values of all nodes."""
-        self._kv_out = kv_out
-        hidden = run_decoder(decoder, self.tokens, self.positions[self.queries], self)
-        self._kv_out = None  # gradient checkpointing calls `attend` again
-        return hidden
-
-    def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """[queries, keys]: whether the key node is the query node or one of its ancestors."""
-        return (keys <= queries[:, None]) & (queries[:, None] < self.subtree_end[keys])
+    def run(self, decoder: nn.Module) -> tuple[Tensor, list[Tensor]]:
+        """The hidden states, [queries, hidden], and the handles of the keys and values."""
+        self._handles = handles = []
+        hidden = run_decoder(decoder, self.tokens, self.positions, self)
+        self._handles = None  # gradient checkpointing calls `attend` again
+        return hidden, handles
 
     def attend(self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        k, v = self._add_prefix(layer, k, v)
-        if self._kv_out is not None:
-            self._kv_out[layer.index] = k, v
+        if k.dtype != torch.float32 and layer.softcap is None and not self.gpu_kernels:
+            # Centre the keys: the softmax stays the same, and smaller scores lose less to rounding.
+            if not self.prefix_length:
+                self.cache.centres[layer.index] = k.detach().mean(0)
+            k = k - self.cache.centres[layer.index]
+        keys, values = self.cache.buffers(layer.index, k)
+        k, key_handle = keys.append(k, self.prefix_length, self.nodes)
+        v, value_handle = values.append(v, self.prefix_length, self.nodes)
+        if self._handles is not None:
+            self._handles += key_handle, value_handle
         return self._kernel(layer, q, k, v)
 
-    def _add_prefix(self, layer: LayerSpec, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """From [kv_heads, queries, dim] to [kv_heads, nodes, dim]."""
-        if not self.prefix_length:
-            return k, v
-        prefix_k, prefix_v = self.prefix_kv[layer.index]
-        return torch.cat([prefix_k, k], 1), torch.cat([prefix_v, v], 1)
-
     def _kernel(self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """q and the result: [kv_heads, queries, group, dim]. k and v: [kv_heads, nodes, dim]."""
+        """q and the result are [queries, heads, dim]. k and v are [kv_heads, nodes, dim]."""
         if layer.window not in self._tiles:
-            self._tiles[layer.window] = self._make_tiles(layer.window, q.shape[2], q.dtype)
-        tiles = self._tiles[layer.window]
-        if layer.softcap is None and has_onednn(q):
-            return onednn_attention(q * layer.scale, k, v, tiles)
-        parts = [
-            _masked_attention(layer, rows.flatten(1, 2), tile.gather(k), tile.gather(v), tile.mask)
-            for rows, tile in zip(q.split(self.tile_size, 1), tiles, strict=True)
-        ]
-        return torch.cat(parts, 1).view(q.shape)
+            starts = range(0, len(self.tokens), self.tile_size)
+            self._tiles[layer.window] = [self._tile(at, layer.reach, q.dtype) for at in starts]
+        return tiled_attention(q, k, v, self._tiles[layer.window], layer.scale, layer.softcap)
 
-    def _make_tiles(self, window: int | None, group: int, dtype: torch.dtype) -> list[Tile]:
-        nodes = torch.arange(len(self.positions), device=self.positions.device)
-        tiles = []
-        for start in range(0, len(self.queries), self.tile_size):
-            rows = slice(start, start + self.tile_size)
-            queries = self.queries[rows]
-            visible = self.visible(queries, nodes)
-            if window is not None:
-                visible &= self.positions[queries, None] - self.positions < window
-            keys = visible.any(0).nonzero()[:, 0]
-            # CUDA's kernel would copy the mask in each layer unless its rows are aligned to 16.
-            padded = F.pad(visible[:, keys], (0, -len(keys) % 16))
-            mask = additive_mask(padded, dtype).repeat_interleave(group, 0)[:, : len(keys)]
-            first, last = int(keys[0]), int(keys[-1])
-            span = slice(first, last + 1) if last - first < len(keys) else keys  # slices don't copy
-            unmasked = int(padded.all(0).cumprod(0).sum()) if padded.is_cpu else 0
-            tiles.append(Tile(rows, span, mask, unmasked))
-        return tiles
-
-
-def _masked_attention(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    if layer.softcap is None:
-        return F.scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=layer.scale)[0]
-    scores = layer.cap(q @ k.mT * layer.scale) + mask
-    return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+    def _tile(self, start: int, reach: int, dtype: torch.dtype) -> Tile:
+        """Its mask leaves out the leading keys that all its queries see, such as a long prefix."""
+        prefix, device = self.prefix_length, self.tokens.device
+        rows = slice(start, min(start + self.tile_size, len(self.tokens)))
+        queries, positions = torch.arange(rows.start, rows.stop, device=device), self.positions[rows]
+        first = min(max(int(positions.min()) + 1 - reach, 0), prefix)
+        unmasked = prefix if int(positions.max()) - first < reach else first
+        # From here on, nodes are numbered as the queries are, so those of the prefix are negative.
+        keys = torch.arange(unmasked - prefix, rows.stop, device=device)
+        own = keys.clamp(min=0)
+        key_positions = self.positions[own].where(keys >= 0, keys + prefix)
+        is_ancestor = (keys <= queries[:, None]) & (queries[:, None] < self.subtree_end[own])
+        visible = (is_ancestor | (keys < 0)) & (positions[:, None] - key_positions < reach)
+        used = visible.any(0)
+        nodes, visible = keys[used] + prefix, visible[:, used]
+        first, before = (first, unmasked - first) if unmasked > first else (int(nodes[0]), 0)
+        in_run = int((nodes == first + before + torch.arange(len(nodes), device=device)).sum())
+        visible = visible[:, None, int(visible.all(0).cumprod(0).sum()) :]
+        mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+        return Tile(rows, (slice(first, first + before + in_run), nodes[in_run:]), mask)

@@ -1,32 +1,25 @@
-"""The in-process samplers: continuous batching on the prefix tree, or plain `generate`."""
+"""The in-process samplers: continuous batching over one KV cache, or plain `generate`."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from itertools import accumulate
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from stemloop.model.lm_head import cast_weight, project, softcap
-from stemloop.model.onednn import PackedLinear, can_pack, pack_linears
 from stemloop.model.policy import Policy
-from stemloop.model.prefix_tree import MicroBatch, common_prefix_length, split_tree
-from stemloop.model.tree_attention import run_decoder
+from stemloop.model.self_check import with_checked_kernels
 from stemloop.protocols import Weights
 from stemloop.records import Request, SamplingParams, Turn
-from stemloop.sampler.decode_batch import DecodeAttention, DecodeBatch, SharedPrefix
-from stemloop.sampler.kv_pool import PooledDecodeBatch
-from stemloop.sampler.limits import MAX_SHARED_PREFIXES
-from stemloop.sampler.prefix_cache import PrefillAttention, PrefixCache
+from stemloop.sampler import limits
+from stemloop.sampler.kv_cache import KVCache, max_cache_tokens
+from stemloop.sampler.model_runner import ModelRunner
 from stemloop.sampler.sampling import Reply, draw
-from stemloop.sampler.speculative import NgramDrafter, next_max_draft
-from stemloop.sampler.static_batch import StaticDecoder
+from stemloop.sampler.scheduler import Pass, Scheduler, by_priority
 
-MIN_SHARED_PREFIX = 64  # tokens; a shorter one is cheaper to copy than to attend to separately
-DECODE_SHARE = 0.8  # of the cache; the rest is for conversations that wait for a tool
+PLAIN_ROUND = 256  # tokens; after so many, `generate` starts again, and waiting replies can join
 
 
 class PlainSampler:
@@ -40,8 +33,9 @@ class PlainSampler:
         self.tensors = self.policy.trained_parameters()
         self.version = 0
         self.computed_tokens = 0  # only `TreeSampler` counts them
-        self.waiting: list[Reply] = []
-        self.max_rows = 64 if policy.device.type == "cpu" else 512
+        self.replies: list[Reply] = []  # unfinished, in order of arrival
+        self.max_rows = limits.max_rows(policy.device.type != "cpu")
+        self._suspects: list[object] = []  # requests that were in a pass that failed
         # The checkpoint's own top-k or repetition penalty would bias the samples.
         self.policy.hf_model.generation_config = GenerationConfig()
 
@@ -52,12 +46,12 @@ class PlainSampler:
         self.version = weights.version
 
     def submit(self, prompt: Sequence[int], seed: int, params: SamplingParams) -> Future[Turn]:
-        self.waiting.append(Reply(prompt, random.Random(seed), params))
-        return self.waiting[-1].outcome
+        self.replies.append(Reply(prompt, random.Random(seed), params))
+        return self.replies[-1].outcome
 
     def reset(self) -> None:
         """Drop all replies and caches."""
-        self.waiting = []
+        self.replies, self._suspects = [], []
 
     def forget(self) -> None:
         """Drop all caches derived from the current weights. Unfinished replies continue."""
@@ -71,42 +65,66 @@ class PlainSampler:
 
     @torch.inference_mode()
     def step(self) -> bool:
-        if not self.waiting:
+        """Run one pass. If it fails, a job gets the error, but a server loses only one request.
+
+        To find that one, each request then has a pass of its own.
+        """
+        if not self.replies:
             return False
+        for reply in self.replies:
+            if reply.abandoned:
+                reply.end("stop")
+        replies = [reply for reply in self.replies if not reply.done]
+        if self._suspects:
+            suspect = self._suspects.pop()
+            replies = [reply for reply in replies if reply.request is suspect]
+        try:
+            self._run_pass(by_priority(replies))
+        except Exception as error:
+            if None in (requests := dict.fromkeys(reply.request for reply in replies)):
+                raise
+            if len(requests) > 1:
+                self._suspects = list(requests)
+            for reply in replies if len(requests) == 1 else []:
+                if not reply.done:
+                    reply.fail(error.with_traceback(None))  # its frames hold the pass's tensors
+        finally:
+            self.replies = [reply for reply in self.replies if not reply.done]
+        return True
+
+    def _run_pass(self, replies: list[Reply]) -> None:
         # `generate` pads finished rows until the longest ends, and none may exceed the context.
-        config = self.policy.hf_model.config.get_text_config()
-        context = getattr(config, "max_position_embeddings", None) or 2**31
-        now: list[Reply] = []
-        width = limit = 0
-        for reply in self.waiting:
-            sizes = max(width, len(reply.prompt)), max(limit, reply.params.max_new_tokens)
-            if not now or sum(sizes) <= min(context, self.policy.cache_tokens // (len(now) + 1)):
+        context = getattr(self.policy.config, "max_position_embeddings", None) or 2**31
+        capacity, now, width, limit = max_cache_tokens(self.policy), list[Reply](), 0, 0
+        for reply in replies:
+            left = min(reply.params.max_new_tokens - len(reply.tokens), PLAIN_ROUND)
+            sizes = max(width, len(reply)), max(limit, left)
+            if not now or sum(sizes) <= min(context, capacity // (len(now) + 1)):
                 now.append(reply)
                 width, limit = sizes
             if len(now) == self.max_rows:
                 break
-        self._generate(now)
-        self.waiting = [reply for reply in self.waiting if not reply.done]
-        return True
+        if now:
+            self._generate(now, width, limit)
 
-    def _generate(self, replies: list[Reply]) -> None:
+    def _generate(self, replies: list[Reply], width: int, new_tokens: int) -> None:
         def choose(_: Tensor, logits: Tensor) -> Tensor:
-            live = [i for i, reply in enumerate(replies) if not reply.done]
-            draw(logits[live].float(), [[replies[i]] for i in live], self.version)
+            live = {reply: row for row, reply in enumerate(replies) if not reply.done}
+            draw(logits.float(), live, self.version)
             forced = torch.full_like(logits, -torch.inf)
             forced[range(len(replies)), [reply.tokens[-1] for reply in replies]] = 0
             return forced
 
         def finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
-            return torch.tensor([reply.done for reply in replies], device=ids.device)
+            ended = [reply.done or reply.abandoned for reply in replies]
+            return torch.tensor(ended, device=ids.device)
 
-        width = max(len(reply.prompt) for reply in replies)
-        padded = [[-1] * (width - len(reply.prompt)) + list(reply.prompt) for reply in replies]
+        padded = [[-1] * (width - len(reply)) + reply.span(0, width) for reply in replies]
         ids = torch.tensor(padded, device=self.policy.device)
         self.policy.hf_model.generate(
             input_ids=ids.clamp(min=0),
             attention_mask=(ids >= 0).long(),
-            max_new_tokens=max(reply.params.max_new_tokens for reply in replies),
+            max_new_tokens=new_tokens,
             do_sample=False,
             logits_processor=[choose],
             stopping_criteria=[finished],
@@ -116,229 +134,97 @@ class PlainSampler:
 class TreeSampler(PlainSampler):
     """Computes each distinct prefix once, in the prompts and in the replies.
 
-    Prompts are prefilled in micro-batches, each of which becomes a `DecodeBatch`. Every `step`
-    admits the batches that fit the KV cache, and then decodes all live ones in one forward pass.
+    In each step the scheduler picks tokens and gives them slots in the KV cache, the model runner
+    computes their logits, and the replies draw from those.
     """
 
-    _batch_class = DecodeBatch
-
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
-        self.cache = PrefixCache(policy.cache_tokens)
-        self.prefixes: list[SharedPrefix] = []
-        self.drafts = NgramDrafter()
-        self._last_prompt: tuple[int, ...] = ()  # the latest prompt that was prefilled alone
-        self.live: list[DecodeBatch] = []
-        self._ready: list[DecodeBatch] = []  # prefilled, and waiting for room
-        self._prefilling: Iterator[list[DecodeBatch]] = iter(())
-        self.packed = pack_linears(self.policy.decoder)
-        self.head = self.policy.lm_head
-        if can_pack(self.head.weight):
-            self.head = PackedLinear(self.head)
-            self.packed += [self.head] if self.policy.lm_head.weight.requires_grad else []
-        self._head_weight: Tensor | None = None
+        self.runner = ModelRunner(self.policy)
+        self.scheduler = self._new_scheduler(KVCache(self.policy))
+
+    def _new_scheduler(self, cache: KVCache) -> Scheduler:
+        # With the rows and their drafts, a pass must still fit the largest graph.
+        budget = min(self.policy.token_budget, limits.MAX_GRAPH_TOKENS - self.max_rows)
+        return Scheduler(cache, self.max_rows, budget, 4 * self.policy.config.hidden_size)
 
     def load(self, weights: Weights) -> None:
-        """Unfinished replies keep their KV cache, but new prompts never use stale entries."""
+        """Replies under way keep their keys and values, but no new reply sees those."""
         super().load(weights)
         self.forget()
+        self.runner.update_weights()
 
     def reset(self) -> None:
         super().reset()
-        self.live, self._ready, self._prefilling = [], [], iter(())
-        self.forget()
-        if isinstance(self.head, PackedLinear):
-            self.head.forget()
+        self.scheduler = self._new_scheduler(KVCache(self.policy))
+        self.runner.free(everything=True)
 
     def forget(self) -> None:
-        self.cache, self.prefixes, self._last_prompt = PrefixCache(self.cache.capacity), [], ()
-        for batch in self.live + self._ready:
-            batch.cache = None
-        self._head_weight = None
-        for layer in self.packed:
-            layer.forget()
+        scheduler, cache = self.scheduler, self.scheduler.cache
+        for reply in [reply for reply in scheduler.running if reply.done or not reply.tokens]:
+            scheduler.release(reply)
+        cache.invalidate()
+        self.runner.free(everything=False)
+        if not scheduler.running:
+            if not self._keeps_cache():
+                cache, self.runner.graphs = KVCache(self.policy), None
+            cache.evict_all()
+            self.scheduler = self._new_scheduler(cache)
 
-    @torch.inference_mode()
-    def step(self) -> bool:
-        """Admit the prompts that fit, and add at least one token to every live reply."""
-        arrived = self._admit()
-        if not self.live:
-            return arrived
-        self._decode(self.live)
-        self.live = [batch for batch in self.live if batch.rows]
-        return True
+    def _keeps_cache(self) -> bool:
+        """Whether the cache is small enough to keep, so that its graphs need no recording again."""
+        if self.policy.device.type != "cuda":
+            return False
+        memory = torch.cuda.get_device_properties(self.policy.device).total_memory
+        used = self.scheduler.cache.size * self.policy.kv_bytes
+        return bool(used <= limits.KEPT_CACHE_SHARE * memory)
 
-    def _admit(self) -> bool:
-        arrived = False
-        while True:
-            while self._ready and (not self.live or self._fits(self._ready[0])):
-                self.live.append(self._ready.pop(0))
-            if self._ready:
-                return arrived
-            if (batches := next(self._prefilling, None)) is not None:
-                self._ready, arrived = batches, True
-            elif replies := self._next_replies():
-                self._prefilling = self._prefill_lazily(replies)
-            else:
-                return arrived
+    def _run_pass(self, replies: list[Reply]) -> None:
+        self.scheduler.release_finished()
+        plan, succeeded = self.scheduler.schedule(replies), False
+        try:
+            if plan.chunks:
+                self._compute(plan)
+            succeeded = True
+        finally:
+            self.scheduler.finish(plan, succeeded)
 
-    def _next_replies(self) -> list[Reply]:
-        """The replies to admit. Conversations go longest first, as many as the cache holds.
-
-        With more of them, each would be evicted just before its next turn.
-        """
-        taken = [reply for reply in self.waiting if not reply.params.keep_kv_cache]
-        multi_turn = [reply for reply in self.waiting if reply.params.keep_kv_cache]
-        multi_turn.sort(key=lambda reply: -len(reply.prompt))
-        shared = max((len(prefix.tokens) for prefix in self.prefixes), default=0)
-        room = DECODE_SHARE * self.cache.capacity - shared - sum(b.size for b in self.live)
-        self.waiting = []
-        for i, reply in enumerate(multi_turn):
-            if not i or reply.prompt != multi_turn[i - 1].prompt:
-                room -= max(len(reply.prompt) - shared, 0) + reply.params.max_new_tokens
-                if room < 0 and (taken or self.live):
-                    self.waiting = multi_turn[i:]
-                    break
-            taken.append(reply)
-        return taken
-
-    def _fits(self, new: DecodeBatch) -> bool:
-        batches = [*self.live, new]
-        prefixes = {batch.prefix for batch in batches}
-        size = sum(b.size for b in batches) + sum(len(p.tokens) for p in prefixes if p)
-        rows = sum(len(batch.rows) for batch in self.live)
-        return rows < self.max_rows and size <= self.policy.cache_tokens
-
-    def _prefill_lazily(self, replies: list[Reply]) -> Iterator[list[DecodeBatch]]:
-        """Yield the decode batches of one micro-batch of prompts at a time."""
-        by_prompt: dict[tuple[tuple[int, ...], object], list[Reply]] = {}
-        for reply in replies:
-            by_prompt.setdefault((tuple(reply.prompt), reply.params.distribution), []).append(reply)
-        prompts, groups = [prompt for prompt, _ in by_prompt], list(by_prompt.values())
-        for micro_batch in split_tree(prompts, self.policy.token_budget):
-            yield self._prefill(micro_batch, prompts, groups)
-
-    def _prefill(
-        self, micro_batch: MicroBatch, prompts: list[tuple[int, ...]], groups: list[list[Reply]]
-    ) -> list[DecodeBatch]:
-        """Compute the tokens that are not cached, and sample each reply's first token."""
-        layers = self.policy.hf_model.config.get_text_config().num_hidden_layers
-        attention = PrefillAttention(micro_batch, prompts, self.cache, layers, self.policy.device)
-        if not attention.uncached:
-            return []
-        hidden = attention.run(self.policy.decoder)
-        self.computed_tokens += len(attention.uncached)
-        attention.store()
-        if not micro_batch.ends:
-            return []
-        prefix = self._find_prefix(attention, [prompts[i] for i in micro_batch.ends])
-        skip = len(prefix.tokens) if prefix else 0
-        kv, positions = attention.kv[:, :, :, skip:].contiguous(), attention.positions[skip:]
-        nodes = torch.arange(skip, len(attention.positions), device=kv.device)
-        ending = [(i, reply) for i in micro_batch.ends for reply in groups[i]]
-        longest = max(reply.params.max_new_tokens for _, reply in ending)
-        room = (self.policy.cache_tokens - len(attention.positions)) // longest
-        lanes, batches = max(min(room, 4 * self.max_rows), 1), []
-        for start in range(0, len(ending), lanes):
-            rows: dict[int, list[Reply]] = {}
-            for i, reply in ending[start : start + lanes]:
-                rows.setdefault(i, []).append(reply)
-            last = nodes.new_tensor([attention.last[i] for i in rows])
-            visible = attention.visible(last, nodes)
-            batch = self._batch_class(
-                prefix, kv, positions, visible, list(rows.values()), self.cache
-            )
-            logits = self._logits(hidden[torch.searchsorted(attention.queries, last)])
-            draw(logits, batch.rows, self.version)
-            batch.advance()
-            batches.append(batch)
-        return [batch for batch in batches if batch.rows]
-
-    def _find_prefix(
-        self, attention: PrefillAttention, prompts: list[tuple[int, ...]]
-    ) -> SharedPrefix | None:
-        """The longest known prefix of all these prompts, or else a new one that they share."""
-        common = min(prompts)[: common_prefix_length(min(prompts), max(prompts))]
-        common = common[: min(map(len, prompts)) - 1]
-        known = [p for p in self.prefixes if common[: len(p.tokens)] == p.tokens]
-        if known:
-            return max(known, key=lambda prefix: len(prefix.tokens))
-        if attention.prefix_length:
-            common = common[: attention.prefix_length]
-        elif len(set(prompts)) == 1:  # with one prompt, infer the prefix from the previous one
-            last, self._last_prompt = self._last_prompt, common
-            shared = common_prefix_length(last, common)
-            common = common[:shared] if shared < min(len(last), len(common)) else ()
-        if len(common) < MIN_SHARED_PREFIX:
-            return None
-        prefix = SharedPrefix(common, attention.kv[:, :, :, : len(common)].clone())
-        self.prefixes = [*self.prefixes, prefix][-MAX_SHARED_PREFIXES:]
-        return prefix
-
-    def _decode(self, batches: list[DecodeBatch]) -> None:
-        """One forward pass. A batch samples further tokens as long as they match its drafts."""
-        batches, hidden = self._forward(batches)
-        self.computed_tokens += len(hidden)
-        logits, starts = self._logits(hidden), accumulate(len(b.rows) * b.width for b in batches)
-        active, place = dict(zip(batches, [0, *starts], strict=False)), 0
-        while active:
-            at = [at + i * b.width + place for b, at in active.items() for i in range(len(b.rows))]
-            rows = [row for batch in active for row in batch.rows]
-            draw(logits if len(at) == len(logits) else logits[at], rows, self.version)
-            for batch in list(active):
-                batch.length += 1
-                if not batch.follows_draft(place):
-                    del active[batch]
-                    if batch.width > 1:
-                        batch.max_draft = next_max_draft(batch.max_draft, place)
-            place += 1
-        for batch in batches:
-            for reply in (reply for row in batch.rows for reply in row):
-                if reply.done and reply.params.keep_kv_cache:
-                    self.drafts.learn(reply)
-            batch.advance()
-
-    def _forward(self, batches: list[DecodeBatch]) -> tuple[list[DecodeBatch], Tensor]:
-        """The batches, reordered, and the [tokens, hidden] states in that order."""
-        # Drafts don't speed up a pass that already has many rows, and their logits take memory.
-        room = 2 * self.max_rows - sum(len(batch.rows) for batch in batches)
-        for batch in batches:
-            limit = min(batch.max_draft, max(room, 0) // len(batch.rows))
-            batch.drafts = self.drafts.for_rows(batch.rows, limit)
-            room -= len(batch.rows) * (batch.width - 1)
-        attention = DecodeAttention(batches)
-        hidden = run_decoder(self.policy.decoder, attention.tokens, attention.positions, attention)
-        return attention.batches, hidden
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        if isinstance(self.head, PackedLinear):
-            return softcap(self.head(hidden), self.policy.logit_cap)
-        if self._head_weight is None:
-            self._head_weight = cast_weight(self.policy.lm_head.weight)
-        return softcap(project(hidden.float(), self._head_weight), self.policy.logit_cap)
-
-
-class GraphSampler(TreeSampler):
-    """Decodes in fixed shapes, which a CUDA device replays as graphs."""
-
-    _batch_class = PooledDecodeBatch
-
-    def __init__(self, policy: Policy) -> None:
-        super().__init__(policy)
-        self.static = StaticDecoder(self.policy.decoder, policy.cache_tokens)
-
-    def reset(self) -> None:
-        super().reset()
-        self.static.reset()
-
-    def _fits(self, new: DecodeBatch) -> bool:
-        return super()._fits(new) and self.static.fits([*self.live, new])
-
-    def _forward(self, batches: list[DecodeBatch]) -> tuple[list[DecodeBatch], Tensor]:
-        return batches, self.static.step(cast(list[PooledDecodeBatch], batches))
+    def _compute(self, plan: Pass) -> None:
+        """A reply goes on drawing for as long as the pass has computed the token that it drew."""
+        cache, at = self.scheduler.cache, plan.last_slots
+        drafted = (slot for slots in plan.drafts.values() for slot in slots.tolist())
+        row_of = {slot: row for row, slot in enumerate(dict.fromkeys([*at.values(), *drafted]))}
+        logits = self.runner.logits(cache, plan.chunks, list(row_of))
+        self.computed_tokens += sum(len(chunk.tokens) for chunk in plan.chunks)
+        while at:
+            draw(logits, {reply: row_of[slot] for reply, slot in at.items()}, self.version)
+            drawn = {reply: cache.child(slot, reply.tokens[-1]) for reply, slot in at.items()}
+            at = {
+                reply: slot
+                for reply, slot in drawn.items()
+                if slot is not None and slot in row_of and not reply.done
+            }
 
 
 def local_sampler(policy: Policy) -> PlainSampler:
     if not policy.uses_prefix_tree:
         return PlainSampler(policy)
-    return GraphSampler(policy) if policy.gpu_kernels else TreeSampler(policy)
+    return TreeSampler(with_checked_kernels(policy, "sampling", _logprobs_of_samples))
+
+
+def _logprobs_of_samples(policy: Policy, prompts: list[list[int]]) -> Tensor:
+    """For the self-check: the distributions at three steps, after the same tokens on each side."""
+    sampler = (TreeSampler if policy.uses_prefix_tree else PlainSampler)(policy)
+    vocabulary = len(policy.lm_head.weight)
+    params = SamplingParams(3, 1.0, frozenset(), top_logprobs=vocabulary)
+
+    def overwrite(reply: Reply) -> bool:
+        reply.tokens[-1] = len(reply.tokens)
+        return False
+
+    sampler.replies = replies = [Reply(p, random.Random(0), params, overwrite) for p in prompts]
+    while sampler.step():
+        pass
+    steps = [sorted(step) for reply in replies for step in reply.top_logprobs]
+    logprobs = torch.tensor(steps)[..., 1]
+    return logprobs - logprobs.mean(-1, keepdim=True)

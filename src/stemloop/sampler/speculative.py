@@ -4,12 +4,21 @@ It pays off because an agent mostly makes the same few calls, with words from th
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from stemloop.sampler.limits import MAX_DRAFT_TOKENS
 from stemloop.sampler.sampling import Reply
 
 NGRAM = 3  # a draft token is predicted from this many tokens
 MAX_NGRAMS = 200_000
+
+
+@dataclass
+class _History:
+    text: str = ""  # the reply's prompt and tokens, as of its last draft
+    guess: str = ""  # that draft
+    limit: int = MAX_DRAFT_TOKENS
 
 
 class NgramDrafter:
@@ -20,8 +29,12 @@ class NgramDrafter:
 
     def __init__(self) -> None:
         self._next_token: dict[str, str] = {}  # n-gram -> the next token, or "" if that has varied
+        self._histories = WeakKeyDictionary[Reply, _History]()
 
     def learn(self, reply: Reply) -> None:
+        """Call this when a reply has ended."""
+        if not self._histories.pop(reply, None):
+            return
         if len(self._next_token) > MAX_NGRAMS:
             self._next_token.clear()
         text = _text([*reply.prompt[-NGRAM:], *reply.tokens])
@@ -29,31 +42,25 @@ class NgramDrafter:
             if self._next_token.setdefault(ngram := text[at - NGRAM : at], text[at]) != text[at]:
                 self._next_token[ngram] = ""
 
-    def for_rows(self, rows: Sequence[Sequence[Reply]], limit: int) -> list[list[int]]:
-        """A draft for each row, all cut to the length of the shortest."""
-        drafts: list[list[int]] = []
-        for reply, *_ in rows:
-            drafts.append(self._draft(reply, limit) if limit and reply.params.keep_kv_cache else [])
-            limit = len(drafts[-1])
-        return [draft[:limit] for draft in drafts]
-
-    def _draft(self, reply: Reply, limit: int) -> list[int]:
-        known = _text([*reply.prompt, *reply.tokens])
-        ngram, draft = known[-NGRAM:], list[int]()
-        while len(draft) < min(limit, reply.params.max_new_tokens - len(reply.tokens) - 1):
+    def draft(self, reply: Reply, limit: int) -> list[int]:
+        """Up to `limit` tokens. A reply's own limit halves with each miss, and grows with a hit."""
+        if not reply.params.keep_kv_cache:
+            return []
+        own = self._histories.get(reply) or self._histories.setdefault(reply, _History())
+        new = _text(reply.span(len(own.text), len(reply)))
+        if own.guess and new:
+            hit = new[0] == own.guess[0]
+            own.limit = min(own.limit + 2, MAX_DRAFT_TOKENS) if hit else max(own.limit // 2, 1)
+        own.text, own.guess = own.text + new, ""
+        ngram = own.text[-NGRAM:]
+        for _ in range(min(limit, own.limit, reply.params.max_new_tokens - len(reply.tokens) - 1)):
             if not (token := self._next_token.get(ngram)):
-                at = known.rfind(ngram, 0, -1)
-                token = known[at + len(ngram)] if at >= 0 else ""
+                at = own.text.rfind(ngram, 0, -1)
+                token = own.text[at + len(ngram)] if at >= 0 else ""
             if not token or ord(token) in reply.params.stop:
                 break
-            draft.append(ord(token))
-            ngram = ngram[1:] + token
-        return draft
-
-
-def next_max_draft(max_draft: int, accepted: int) -> int:
-    """The next limit on draft length, given how many tokens were accepted. A miss halves it."""
-    return min(max_draft + 2, MAX_DRAFT_TOKENS) if accepted else max(max_draft // 2, 1)
+            own.guess, ngram = own.guess + token, ngram[1:] + token
+        return list(map(ord, own.guess))
 
 
 def _text(tokens: Sequence[int]) -> str:

@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from fastapi import Request, Response
@@ -14,7 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from stemloop.errors import first_line
 from stemloop.rollout.rollouts import derive_seed
-from stemloop.serving.engine import Engine, Generation
+from stemloop.sampler.sampling import Reply
+from stemloop.serving.engine import Engine
 from stemloop.serving.metrics import Metrics
 from stemloop.serving.openai_errors import ApiError, ApiResponse, to_api_error
 from stemloop.serving.openai_requests import ChatRequest, CompletionRequest, Prompt
@@ -59,18 +60,18 @@ class CompletionResponse(Response):
         self.server, self.served, self.start_time = server, served, start_time
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
         seed = random.getrandbits(64) if request.seed is None else request.seed
-        self.unfinished: dict[Generation, Choice] = {}
+        self.unfinished: dict[Reply, Choice] = {}
         for i, prompt in enumerate(prompt for prompt in prompts for _ in range(request.n)):
             rng = random.Random(derive_seed(seed, i % request.n))
             watch = partial(self._on_token, i)
-            reply = Generation(served.sampler, prompt.tokens, rng, prompt.params, watch)
-            reply.finish.add_done_callback(lambda _: self._wake())
+            reply = Reply(prompt.tokens, rng, replace(prompt.params, keep_kv_cache=True), watch)
+            reply.outcome.add_done_callback(lambda _: self._wake())
             self.unfinished[reply] = Choice(
                 i, served.chat, prompt, reply.tokens, reply.logprobs, reply.top_logprobs
             )
         self.builder = ResponseBuilder(request, served.name, list(self.unfinished.values()))
 
-    def _on_token(self, index: int, reply: Generation) -> bool:
+    def _on_token(self, index: int, reply: Reply) -> bool:
         """Runs in the engine's thread. Returns whether the reply should stop."""
         if not index and len(reply.tokens) == 1:
             self.server.metrics.first_token.observe(time.perf_counter() - self.start_time)
@@ -86,7 +87,7 @@ class CompletionResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.server.check_capacity(count := len(self.unfinished))
         self.server.queued += count
-        self.server.engine.start(list(self.unfinished))
+        self.server.engine.start(self.served.sampler, list(self.unfinished))
         respond = self._send_stream if self.builder.request.stream else self._send_whole
         work = asyncio.ensure_future(respond(scope, receive, send))
         disconnected = asyncio.ensure_future(_wait_for_disconnect(Request(scope, receive)))
@@ -109,8 +110,8 @@ class CompletionResponse(Response):
             await self._changed.wait()
             self._changed.clear()
             for reply, choice in list(self.unfinished.items()):
-                if reply.finish.done():
-                    choice.end(reply.finish.result())
+                if reply.outcome.done():
+                    choice.end(reply.outcome.result().finish)
                     del self.unfinished[reply]
                     if not self.unfinished:
                         await self._record()

@@ -116,7 +116,7 @@ def recording_routes(recorder: Recorder | None) -> APIRouter:
 def status_routes(models: ModelWatcher, server: ServerState) -> APIRouter:
     router, engine = APIRouter(), server.engine
     for name, text, read in (
-        ("replies_running", "Replies being sampled", lambda: len(engine.running)),
+        ("replies_running", "Replies being sampled", lambda: engine.running),
         ("replies_queued", "Replies waiting or running", lambda: server.queued),
         ("computed_tokens", "Tokens run through the model so far", lambda: engine.computed_tokens),
         ("model_switches", "Model swaps after the alias moved", lambda: models.switches),
@@ -126,6 +126,8 @@ def status_routes(models: ModelWatcher, server: ServerState) -> APIRouter:
 
     @router.get("/health")
     async def health() -> Json:
+        if not engine.is_alive:
+            raise ApiError(503, "the engine has stopped; restart the server")
         return {"status": "ok"}
 
     @router.get("/metrics")

@@ -13,7 +13,9 @@ from stemloop.errors import InputError, unknown
 from stemloop.launchers.plan.devices import Device
 from stemloop.launchers.plan.model_shape import ModelShape
 from stemloop.model.config import BackendConfig, LoraConfig
-from stemloop.sampler.limits import MAX_DRAFT_TOKENS, MAX_SHARED_PREFIXES
+from stemloop.sampler.limits import MAX_DRAFT_TOKENS
+
+MAX_SHARED_PREFIXES = 4
 
 Parts = dict[str, float]  # bytes, by term
 

@@ -104,11 +104,11 @@ class SamplerPool:
                     self._finish(entry, error_result(error))
                 continue
             for entry in entries:
-                generations = entry.job.create_generations(sampler)
-                entry.unfinished = len(generations)
-                for generation in generations:
-                    generation.finish.add_done_callback(partial(self._on_reply_done, entry))
-                self.engine.start(generations)
+                replies = entry.job.create_replies()
+                entry.unfinished = len(replies)
+                for reply in replies:
+                    reply.outcome.add_done_callback(partial(self._on_reply_done, entry))
+                self.engine.start(sampler, replies)
 
     def _load(self, weights: SamplerWeights) -> PlainSampler:
         for other, idle in list(self.loaded.items()):

@@ -11,8 +11,7 @@ from tinker.proto import tinker_public_pb2 as proto
 
 from stemloop.errors import InputError
 from stemloop.records import Datum, SamplingParams
-from stemloop.sampler.sampler import PlainSampler
-from stemloop.serving.engine import Generation
+from stemloop.sampler.sampling import Reply
 from stemloop.serving.openai_responses import has_stop_string
 from stemloop.serving.tinker.schemas import Sample
 from stemloop.sessions import messages
@@ -54,8 +53,8 @@ class SampleJob:
         valid = validate(messages.Sample([], *settings))
         stop = frozenset() if stops == [] else shared.chat.stop.union(stop_ids)
         base = SamplingParams(max_tokens, valid.temperature, stop, top_p=valid.top_p, top_k=top_k)
-        self._params = replace(base, top_logprobs=request.topk_sample_logprobs)
-        self.generations: list[Generation] = []
+        self._params = replace(base, keep_kv_cache=True, top_logprobs=request.topk_sample_logprobs)
+        self.replies: list[Reply] = []
         self.prompt_logprobs: list[float] = []  # of `prompt_datum`, set by the pool
 
     @property
@@ -66,23 +65,23 @@ class SampleJob:
             return None
         return Datum(self.tokens, [0.0] * (len(self.tokens) - count) + [1.0] * count)
 
-    def create_generations(self, sampler: PlainSampler) -> list[Generation]:
+    def create_replies(self) -> list[Reply]:
         """The seeds are the same as in `Session.sample`."""
         seeds = random.Random(self.request.sampling_params.seed)
         streams = [random.Random(seeds.getrandbits(64)) for _ in range(self.request.num_samples)]
-        self.generations = [
-            Generation(sampler, self.tokens, rng, self._params, self._should_stop)
+        self.replies = [
+            Reply(self.tokens, rng, self._params, self._should_stop)
             for rng in streams
         ]
-        return self.generations
+        return self.replies
 
-    def _should_stop(self, reply: Generation) -> bool:
+    def _should_stop(self, reply: Reply) -> bool:
         return self._is_abandoned() or has_stop_string(self._chat, reply.tokens, self._stop_strings)
 
     def to_protobuf(self) -> bytes:
-        # They refer back to this object, and the cycle would keep their sampler loaded.
-        generations, self.generations = self.generations, []
-        response = proto.SampleResponse(sequences=map(_to_sequence, generations))
+        # They refer back to this object, and the cycle would keep their tokens in memory.
+        replies, self.replies = self.replies, []
+        response = proto.SampleResponse(sequences=map(_to_sequence, replies))
         if self.request.prompt_logprobs:
             unscored = [math.nan] * (len(self.tokens) - len(self.prompt_logprobs))
             response.prompt_logprobs = _to_bytes(unscored + self.prompt_logprobs, "<f4")
@@ -106,8 +105,8 @@ def _check(request: Sample, tokens: list[int]) -> None:
             raise InputError(f"{name}: should be from {low} to {high}")
 
 
-def _to_sequence(reply: Generation) -> proto.SampledSequence:
-    stopped = reply.finish.result() == "stop"
+def _to_sequence(reply: Reply) -> proto.SampledSequence:
+    stopped = reply.outcome.result().finish == "stop"
     sequence = proto.SampledSequence(
         stop_reason=proto.STOP_REASON_STOP if stopped else proto.STOP_REASON_LENGTH,
         tokens=_to_bytes(reply.tokens, "<i4"),

@@ -1,0 +1,158 @@
+"""The scheduler: which tokens the next forward pass computes.
+
+A pass is one flat batch: the last token of each reply that is decoding, its draft, and chunks of
+prompts up to a budget. Replies hold slots only for the tokens that they have. When the cache is
+full, those with the lowest priority are preempted, and later continue from what is still cached.
+
+Replies that are identical so far have the same slots, so their tokens are computed once.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from stemloop.sampler.attention import Chunk, Slots
+from stemloop.sampler.kv_cache import NO_SLOTS, KVCache
+from stemloop.sampler.limits import MAX_DRAFT_TOKENS
+from stemloop.sampler.sampling import Reply
+from stemloop.sampler.speculative import NgramDrafter
+
+MIN_CHUNK = 16  # tokens; a smaller chunk of a prompt would waste the pass
+
+
+@dataclass(eq=False)
+class Running:
+    """A reply that holds slots. A recurrent layer's state would be kept here too."""
+
+    reply: Reply
+    slots: Slots  # of its prompt and its tokens
+    computed: int = 0  # at least this many of them have their keys
+
+
+@dataclass
+class Pass:
+    chunks: list[Chunk] = field(default_factory=list)
+    last_slots: dict[Reply, int] = field(default_factory=dict)  # of the replies that draw a token
+    drafts: dict[Reply, Slots] = field(default_factory=dict)
+
+
+def by_priority(replies: Sequence[Reply]) -> list[Reply]:
+    """A server's requests take turns, so that one with many replies does not hold up the rest.
+
+    In a job, the longest conversations go first, or they would be evicted just before their turn.
+    """
+    counts, keys = Counter[object](), {}
+    for reply in replies:
+        if reply.request is None:
+            keys[reply] = -len(reply.prompt) * reply.params.keep_kv_cache
+        else:
+            keys[reply] = counts[reply.request]
+            counts[reply.request] += 1
+    return sorted(replies, key=keys.__getitem__)
+
+
+class Scheduler:
+    """`prefill_budget` is in tokens. At `costly_depth`, attention doubles a token's cost."""
+
+    def __init__(
+        self, cache: KVCache, max_rows: int, prefill_budget: int, costly_depth: int
+    ) -> None:
+        self.cache, self.drafter, self.max_rows = cache, NgramDrafter(), max_rows
+        self.prefill_budget, self.costly_depth = prefill_budget, costly_depth
+        self.running: dict[Reply, Running] = {}
+        self.passes = 0
+
+    def schedule(self, replies: Sequence[Reply]) -> Pass:
+        """Plan a pass for unfinished replies in order of priority. Call `finish` after it."""
+        self.passes += 1
+        decoding, prefilling, plan = [], [], Pass()
+        for each in self._admit(replies):
+            self._skip_computed(each)
+            (decoding if each.computed >= len(each.slots) - 1 else prefilling).append(each)
+        room = 2 * self.max_rows - len(decoding)  # drafts don't speed up a pass that is large
+        for each in decoding:
+            draft = self.drafter.draft(each.reply, min(MAX_DRAFT_TOKENS, room))
+            path = self.cache.extend(each.slots, draft) if draft else None
+            if path is not None:
+                plan.drafts[each.reply] = path[len(each.slots) :]
+            room -= max(self._add(plan, each, each.slots if path is None else path, draft) - 1, 0)
+        self._add_prompts(plan, prefilling, bool(decoding))
+        return plan
+
+    def finish(self, plan: Pass, succeeded: bool) -> None:
+        """Accepted drafts stay in the cache, where the next pass finds them."""
+        if not succeeded:
+            self.cache.computed_in[self.cache.computed_in == self.passes] = 0
+            for each in self.running.values():
+                each.computed = 0
+        for slots in plan.drafts.values():
+            self.cache.release(slots)
+        self.release_finished()
+
+    def release_finished(self) -> None:
+        for reply in [reply for reply in self.running if reply.done]:
+            self.release(reply)
+            self.drafter.learn(reply)
+
+    def release(self, reply: Reply) -> None:
+        wanted = reply.params.keep_kv_cache or not reply.done
+        self.cache.release(self.running.pop(reply).slots, wanted)
+
+    def _admit(self, replies: Sequence[Reply]) -> list[Running]:
+        """Give each reply slots for all its tokens, until one does not fit."""
+        chosen = dict.fromkeys(replies[: self.max_rows])
+        # Preemption takes from the end, so first from those that are not in this pass at all.
+        victims = {reply: None for reply in chosen if reply in self.running}
+        victims |= {reply: None for reply in self.running if reply not in chosen}
+        admitted: list[Running] = []
+        for reply in chosen:
+            victims.pop(reply, None)
+            each = self.running.get(reply) or Running(reply, NO_SLOTS)
+            while new := reply.span(len(each.slots), len(reply)):
+                path = self.cache.extend(each.slots, new, force=not (admitted or victims))
+                if path is not None:
+                    each.slots = path
+                elif victims:
+                    self.release(victims.popitem()[0])
+                else:
+                    return admitted
+            self.running[reply] = each
+            admitted.append(each)
+        return admitted
+
+    def _skip_computed(self, each: Running) -> None:
+        """Move past the tokens that are cached, or that another reply has put in this pass."""
+        missing = (self.cache.computed_in[each.slots[each.computed :]] == 0).nonzero()[0]
+        each.computed = each.computed + int(missing[0]) if len(missing) else len(each.slots)
+
+    def _add_prompts(self, plan: Pass, prefilling: list[Running], others_decode: bool) -> None:
+        """Short prompts go first, but every fourth pass is in order of priority, so none starves.
+
+        A server keeps its passes short, because every request waits for them: a token deep in a
+        prompt counts for more, and while others decode, a request adds an eighth of the budget.
+        """
+        budget = float(self.prefill_budget)
+        requests = {each.reply.request for each in prefilling} - {None}
+        if requests and others_decode:
+            budget *= min(len(requests) / 8, 1)
+        if self.passes % 4:
+            prefilling.sort(key=lambda each: len(each.slots) - each.computed)
+        for each in prefilling:
+            self._skip_computed(each)
+            cost = 1 + bool(requests) * each.computed / self.costly_depth
+            count = max(int(budget / cost), min(MIN_CHUNK, self.prefill_budget)) if budget > 0 else 0
+            budget -= cost * self._add(plan, each, each.slots[: each.computed + count], [])
+
+    def _add(self, plan: Pass, each: Running, path: Slots, draft: list[int]) -> int:
+        """Put the missing tokens of `path` in the pass, and return their number."""
+        known, computed_in = len(each.slots), self.cache.computed_in
+        start = min(each.computed, known - 1)  # logits are not cached, so the last token runs again
+        while start < len(path) and computed_in[path[start]] == self.passes:
+            start += 1
+        if start < len(path):
+            tokens = each.reply.span(start, len(path)) + draft[max(start - known, 0) :]
+            plan.chunks.append(Chunk(tokens[: len(path) - start], path))
+            computed_in[path[start:]] = self.passes
+        if len(path) >= known:
+            plan.last_slots[each.reply] = each.slots.item(-1)
+        return max(len(path) - start, 0)
