@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+GPU_PYTHON ?= 3.12
+GPU_ARCH ?= x86_64
 BIN := $(VENV)/bin
 PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-services test-cuda gpu lint docs generate bench bench-cuda
+.PHONY: demo test test-slow test-services gpu gpu-wheels lint docs generate bench bench-cuda
 
 demo: $(VENV)/.core
 	$(BIN)/stemloop demo
@@ -21,12 +23,21 @@ test-slow: $(VENV)/.dev
 test-services: $(VENV)/.cookbook
 	$(PARALLEL) -m service
 
-test-cuda: $(VENV)/.dev
-	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'no CUDA device')"
-	$(BIN)/pytest -q -m cuda
+# The CUDA tests and the benchmark. With wheels, the machine's own Python runs and nothing installs.
+ifeq ($(wildcard .gpu-wheels),)
+gpu: $(VENV)/.dev
+	$(BIN)/python scripts/gpu.py $(ARGS)
+else
+gpu:
+	$(PYTHON) scripts/gpu.py $(ARGS)
+endif
 
-gpu: test-cuda
-	$(BIN)/python -m benchmarks.training.gpu $(ARGS)
+# For a GPU machine with no network. GPU_PYTHON is the version of its Python.
+gpu-wheels:
+	$(PYTHON) -m pip download -q --no-deps --only-binary :all: --python-version $(GPU_PYTHON) \
+		$(foreach glibc,2014 _2_17 _2_24 _2_28,--platform manylinux$(glibc)_$(GPU_ARCH)) \
+		-r scripts/gpu-wheels.txt -c constraints.txt -d .gpu-wheels/new
+	rm -rf .gpu-wheels/$(GPU_PYTHON) && mv .gpu-wheels/new .gpu-wheels/$(GPU_PYTHON)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

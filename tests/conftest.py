@@ -8,15 +8,12 @@ from uuid import uuid4
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
-import openai
 import pytest
 import support
 from huggingface_hub.constants import HF_HOME
 
 from stemloop.errors import InputError
 from stemloop.model.resolve import resolve_model
-from stemloop.serving.config import ServeConfig
-from stemloop.serving.serve import open_server
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -90,6 +87,11 @@ def mlflow_server(tmp_path_factory):
 @pytest.fixture
 def start(tiny):
     """Starts a real server in this process, and gives the real client for it."""
+    import openai  # here, so that the GPU tests need neither it nor FastAPI
+
+    from stemloop.serving.config import ServeConfig
+    from stemloop.serving.serve import open_server
+
     with ExitStack() as stack:
 
         def make(**options):
