@@ -7,6 +7,7 @@ from pathlib import Path
 
 PROMPTS, GROUP, RANK, ALPHA, LR = 4, 8, 16, 32, 1e-5
 NEW_TOKENS = {"mcq": 64, "agent": 48, "long": 192}
+WORDS = ["order", "item", "return", "price", "when", "the", "is", "late", "check", "a"]
 
 Chat = list[dict[str, str]]
 
@@ -44,8 +45,20 @@ def _chat(system: str, user: str) -> Chat:
 
 
 def filler(rng: random.Random, words: int) -> str:
-    vocabulary = ["order", "item", "return", "price", "when", "the", "is", "late", "check", "a"]
-    return " ".join(rng.choices(vocabulary, k=words))
+    return " ".join(rng.choices(WORDS, k=words))
+
+
+def unshuffled(rows: list) -> list:
+    """Such that a run takes them in the order given, as TRL does."""
+    from stemloop.train.trainer import TaskOrder  # not at the top: a baseline may lack it
+
+    order = TaskOrder(range(len(rows)), seed=0).take(len(rows))
+    return [rows[order.index(i)] for i in range(len(rows))]
+
+
+def write_rows(path: Path, rows: list[dict]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
+    return path
 
 
 def _head(path: Path, count: int) -> list[dict]:

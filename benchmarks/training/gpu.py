@@ -1,240 +1,158 @@
-"""Time the training pass and decoding on one GPU, with random weights. See docs/gpus.md."""
+"""Measure the targets for one GPU, with random weights of Qwen3-4B's shape. See docs/gpus.md."""
 
 import argparse
 import gc
 import json
-import random
+import multiprocessing
+import sys
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
-import peft
 import torch
-from transformers import AutoModelForCausalLM, Qwen3Config
 
-from benchmarks.common.workloads import ALPHA, GROUP, NEW_TOKENS, PROMPTS, RANK
-from stemloop.learner.config import AlgoConfig
-from stemloop.learner.learner import LocalLearner
-from stemloop.learner.losses import PolicyLoss
-from stemloop.model.config import BackendConfig, LoraConfig
-from stemloop.model.loading import load_policy
-from stemloop.model.policy import Policy
-from stemloop.model.resolve import resolve_model
-from stemloop.records import Datum, Request, SamplingParams
-from stemloop.sampler.sampler import local_sampler
+from benchmarks.training.gpu_ours import long, sampling, step, training
+from benchmarks.training.gpu_plain import plain
+from benchmarks.training.gpu_workloads import Setup, save_model
 
-QWEN3_4B = {
-    "vocab_size": 151_936,
-    "hidden_size": 2560,
-    "intermediate_size": 9728,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "tie_word_embeddings": True,
-}
-TINY = QWEN3_4B | {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 48, "head_dim": 8}
-TINY |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
-STEM, QUESTION, REPLY = 620, 30, NEW_TOKENS["agent"]
-MICRO_BATCHES = (2, 4, 8)
-SPEED_UP, SHARE = 5, 0.4  # the targets
-SIDES = {"stemloop": False, "stemloop, gpu_kernels": True}
+PARTS = {part.__name__: part for part in (sampling, training, step, plain, long)}
+# What is shown, its target on an H100, and the figure, given all results.
+ROWS = [
+    ("sampled tokens/s on 64 episodes", "6,000", "{sampling[tokens_per_second]:,.0f}"),
+    ("their passes over the ideal", "at most 1.3", "{sampling[passes_over_ideal]:.2f}"),
+    ("training pass on `agent`, share of peak", "35%", "{agent_pass[share]:.1%}"),
+    ("training pass on 16 episodes, share of peak", "35%", "{episodes_pass[share]:.1%}"),
+    ("a 32,000-token conversation", "trains", "{long[seconds]:.1f} s, {long[peak_gb]:.1f} GB"),
+    ("activations, MB a token", "at most 2.5", "{activations[mb_per_token]:.2f}"),
+    (
+        "an `agent` step against transformers + peft",
+        "5x",
+        "{speed_up:.1f}x: {step[seconds]:.2f} s against {plain_step[seconds]:.2f}",
+    ),
+    ("mean log-prob gap, learner to sampler", "-", "{step[logprob_gap]:.4f}"),
+    ("mean log-prob gap, learner to transformers", "-", "{plain_gap:.4f}"),
+]
 
 
-def prompts(seed: int, count: int, vocabulary: int) -> list[list[int]]:
-    rng = random.Random(seed)
-    stem = rng.choices(range(vocabulary), k=STEM)
-    return [stem + rng.choices(range(vocabulary), k=QUESTION) for _ in range(count)]
+def serve(pipe: Connection, part: Callable, setup: Setup) -> None:
+    pipe.recv()
+    try:
+        for figures in part(setup):
+            pipe.send(figures)
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send(f"{type(error).__name__}: {error}"[:500])
+    else:
+        pipe.send(None)
 
 
-def batch(seed: int, vocabulary: int) -> list[Datum]:
-    rng, weights = random.Random(-1 - seed), [0.0] * (STEM + QUESTION) + [1.0] * REPLY
-    return [
-        Datum(prompt + rng.choices(range(vocabulary), k=REPLY), weights, rng.uniform(-1, 1))
-        for prompt in prompts(seed, PROMPTS, vocabulary)
-        for _ in range(GROUP)
-    ]
+@contextmanager
+def started(parts: list[Callable], setup: Setup) -> Iterator[list]:
+    """A process for each part, since a CUDA error spoils its process. They import meanwhile."""
+    context, workers = multiprocessing.get_context("spawn"), []
+    try:
+        for part in parts:
+            ours, theirs = context.Pipe()
+            (process := context.Process(target=serve, args=(theirs, part, setup))).start()
+            theirs.close()
+            workers.append((process, ours))
+        yield workers
+    finally:
+        for process, _ in workers:
+            process.kill()
 
 
-def tree_flops(policy: Policy, data: list[Datum]) -> float:
-    """What a LoRA pass over the tree needs, forward and back. Padding and repeats don't count."""
-    nodes: dict[tuple[int, int], int] = {}
-    pairs, scored = 0, set()
-    for datum in data:
-        node = -1
-        for depth, token in enumerate(datum.tokens[:-1], 1):
-            pairs += depth * ((node, token) not in nodes)
-            node = nodes.setdefault((node, token), len(nodes))
-            if datum.weights[depth]:
-                scored.add(node)
-    config = policy.hf_model.config
-    matrices = [p for p in policy.decoder.layers.parameters() if p.ndim == 2]
-    per_node = sum((6 if p.requires_grad else 4) * p.numel() for p in matrices)
-    per_pair = 12 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
-    return (
-        per_node * len(nodes) + 4 * policy.lm_head.weight.numel() * len(scored) + per_pair * pairs
-    )
+def collect(pipe: Connection, seconds: float, record: Callable[[str, dict], None]) -> str | None:
+    """Start a part and record its figures. Returns why it failed, if it did."""
+    deadline = time.monotonic() + seconds
+    try:
+        pipe.send("go")
+        while pipe.poll(max(deadline - time.monotonic(), 0)):
+            if not isinstance(message := pipe.recv(), tuple):
+                return message
+            record(*message)
+    except (EOFError, OSError):
+        return "its process died"
+    return f"not done after {seconds:g} s; --part-seconds gives more"
 
 
-def timed(work: Callable[[int], object], repeats: int) -> dict:
-    """`work` gets the number of the run. Run 0 compiles and records, and is given apart."""
-    on_cuda, seconds = torch.cuda.is_initialized(), []
-    wait = torch.cuda.synchronize if on_cuda else lambda: None
-    gc.collect()
-    if on_cuda:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    for run in range(1 + repeats):
-        wait()
-        start = time.perf_counter()
-        result = work(run)
-        wait()
-        seconds.append(time.perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated() / 1e9 if on_cuda else None
-    first, *rest = seconds
-    return {"seconds": median(rest), "all": rest, "first": first, "peak_gb": peak, "result": result}
+def comparisons(results: dict) -> dict:
+    found, theirs = {}, results.get("plain_step")
+    if theirs and "step" in results:
+        found["speed_up"] = theirs["seconds"] / results["step"]["seconds"]
+    if theirs and "agent_pass" in results:
+        pairs = zip(theirs["logprobs"], results["agent_pass"]["logprobs"], strict=True)
+        found["plain_gap"] = fmean(abs(a - b) for a, b in pairs)
+    return found
 
 
-def plain_pass(model: peft.PeftModel, data: list[Datum], rows: int, autocast: bool) -> list:
-    """Equal lengths need no mask, so SDPA takes its causal kernel. Only replies get logits."""
-    logprobs, device = [], model.device
-    model.zero_grad()
-    for start in range(0, len(data), rows):
-        ids = torch.tensor([d.tokens for d in data[start : start + rows]], device=device)
-        advantages = torch.tensor(
-            [[d.advantage] for d in data[start : start + rows]], device=device
-        )
-        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
-            logits = model(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=REPLY).logits
-        own = logits.float().log_softmax(-1).gather(2, ids[:, -REPLY:, None])[..., 0]
-        (-advantages * (own - own.detach()).exp()).sum().backward()
-        logprobs.append(own.detach())
-    return torch.cat(logprobs).tolist()
-
-
-def time_plain(folder: str, batches: list[list[Datum]], args: argparse.Namespace) -> dict:
-    """The fastest of several settings."""
-    base = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=args.dtype, device_map=args.device, use_kernels=False
-    )
-    settings = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
-    model, tried = peft.get_peft_model(base, settings), []
-
-    def work(rows: int, autocast: bool, run: int) -> list:
-        return plain_pass(model, batches[run], rows, autocast)
-
-    options = [(rows, autocast) for rows in MICRO_BATCHES for autocast in (False, True)]
-    for rows, autocast in options[:1] if args.tiny else options:
+def show(results: dict) -> None:
+    print("\n| figure | target | measured |\n|---|---|---|")
+    for name, target, form in ROWS:
         try:
-            timing = timed(partial(work, rows, autocast), args.repeats)
-        except torch.OutOfMemoryError:
-            print(f"A plain micro-batch of {rows} does not fit.", flush=True)
-            continue
-        tried.append(timing | {"micro_batch": rows, "autocast": autocast})
-    if not tried:
-        raise SystemExit("this GPU is too small for the plain pass")
-    return min(tried, key=lambda timing: timing["seconds"])
+            figure = form.format_map(results)
+        except KeyError:
+            figure = "not measured"
+        print(f"| {name} | {target} | {figure} |")
+    for name, error in results["errors"].items():
+        print(f"{name} failed: {error}")
 
 
-def time_training(policy: Policy, batches: list[list[Datum]], repeats: int) -> dict:
-    learner, loss = LocalLearner(policy), PolicyLoss(AlgoConfig())
+def measure(args: argparse.Namespace, results: dict) -> None:
+    def save() -> None:
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=2) + "\n")
 
-    def work(run: int) -> object:
-        policy.model.zero_grad()
-        return learner.forward_backward(batches[run], loss, 1.0)
+    def record(name: str, figures: dict) -> None:
+        results[name] = figures
+        results.update(comparisons(results))
+        print(name, {k: round(v, 3) for k, v in figures.items() if isinstance(v, int | float)})
+        save()
 
-    timing = timed(work, repeats)
-    done = timing["result"]
-    return timing | {"result": done.logprobs, "tokens": done.computed_tokens}
-
-
-def time_decoding(policy: Policy, count: int, length: int, repeats: int) -> dict:
-    sampler, vocabulary = local_sampler(policy), len(policy.lm_head.weight)
-
-    def work(run: int) -> int:
-        asked = enumerate(prompts(run, count, vocabulary))
-        requests = [Request(prompt, range(GROUP * i, GROUP * (i + 1))) for i, prompt in asked]
-        groups = sampler.sample(requests, SamplingParams(length, 1.0, frozenset()))
-        return sum(len(turn.tokens) for group in groups for turn in group)
-
-    timing = timed(work, repeats)
-    timing["tokens"] = timing.pop("result")
-    return timing
-
-
-def line(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def heading(*names: str) -> None:
-    print()
-    line(*names, "median s", "range s", "first s", "peak GB")
-    line(*["---"] * (len(names) + 4))
-
-
-def row(timing: dict, *cells: object) -> None:
-    span = f"{min(timing['all']):.3f}-{max(timing['all']):.3f}"
-    peak = "-" if timing["peak_gb"] is None else f"{timing['peak_gb']:.1f}"
-    line(*cells, f"{timing['seconds']:.3f}", span, f"{timing['first']:.1f}", peak)
-
-
-def measure(folder: str, args: argparse.Namespace) -> dict:
-    config = Qwen3Config(**(TINY if args.tiny else QWEN3_4B))
-    torch.manual_seed(0)
-    with torch.device(args.device):
-        AutoModelForCausalLM.from_config(config, dtype=args.dtype).save_pretrained(folder)
-    batches = [batch(run, config.vocab_size) for run in range(1 + args.repeats)]
-    plain = time_plain(folder, batches, args)
-    expected, flat = torch.tensor(plain.pop("result")), sum(d.targets[-1] for d in batches[-1])
-    results = {"training": {"plain": plain | {"tokens": flat}}, "decoding": {}}
-
-    backend = BackendConfig(device=args.device, dtype=args.dtype)
-    policy = load_policy(resolve_model(folder), None, backend, LoraConfig(rank=RANK, alpha=ALPHA))
-    results["flops"] = flops = tree_flops(policy, batches[-1])
-    heading("training pass", "tokens run", "speed-up", "share of peak", "mean log-prob gap")
-    name = f"transformers + peft, {plain['micro_batch']} rows" + ", autocast" * plain["autocast"]
-    row(plain, name, flat, "-", "-", "-")
-    for name, kernels in SIDES.items():
-        own = time_training(replace(policy, gpu_kernels=kernels), batches, args.repeats)
-        gap = float((torch.tensor(own.pop("result")) - expected).abs().mean())
-        speed_up, share = plain["seconds"] / own["seconds"], flops / own["seconds"] / args.peak
-        results["training"][name] = own | {"speed_up": speed_up, "share": share, "gap": gap}
-        row(own, name, own["tokens"], f"{speed_up:.1f}x", f"{share:.1%}", f"{gap:.4f}")
-    print(f"\nThe targets, on an H100, are {SPEED_UP}x and {SHARE:.0%}.")
-
-    heading("decoding", "replies x tokens", "tokens/s")
-    for count, length in [(PROMPTS, 4)] if args.tiny else [(PROMPTS, REPLY), (32, 128)]:
-        for name, kernels in SIDES.items():
-            own = time_decoding(replace(policy, gpu_kernels=kernels), count, length, args.repeats)
-            size = f"{count * GROUP} x {length}"
-            results["decoding"][f"{name}, {size}"] = own
-            row(own, name, size, f"{own['tokens'] / own['seconds']:.0f}")
-    return results
+    save()
+    with tempfile.TemporaryDirectory() as folder:
+        setup = Setup(folder, args.tiny, args.repeats, args.peak_tflops * 1e12)
+        with started([PARTS[name] for name in args.parts], setup) as workers:
+            save_model(setup)
+            gc.collect()
+            torch.cuda.empty_cache()
+            for name, (process, pipe) in zip(args.parts, workers, strict=True):
+                start = time.monotonic()
+                if error := collect(pipe, args.part_seconds, record):
+                    results["errors"][name] = error
+                process.kill()
+                process.join()  # the next part sizes itself from the free memory
+                results["part_seconds"][name] = round(time.monotonic() - start)
+                save()
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--tiny", action="store_true", help="check this script on the CPU")
-    parser.add_argument("--repeats", type=int, default=3, help="timed runs, after a first one")
+    parser.add_argument("--repeats", type=int, default=2, help="timed runs, after a first one")
+    parser.add_argument("--part-seconds", type=float, default=150, help="each part's limit")
     parser.add_argument("--peak-tflops", type=float, default=989, help="dense bf16; an H100 SXM's")
-    parser.add_argument("--json", type=Path, help="also write the figures here")
+    parser.add_argument("--json", type=Path, help="also write the figures here, as they come")
     args = parser.parse_args(argv)
-    if args.repeats < 1 or not args.peak_tflops > 0:
-        parser.error("--repeats and --peak-tflops must be above 0")
+    if not all(number > 0 for number in (args.repeats, args.part_seconds, args.peak_tflops)):
+        parser.error("--repeats, --part-seconds and --peak-tflops must be above 0")
     if not args.tiny and not torch.cuda.is_available():
         parser.error("no CUDA device; --tiny checks the script on the CPU")
-    args.device, args.dtype = ("cpu", "float32") if args.tiny else ("cuda", "bfloat16")
-    args.peak = args.peak_tflops * 1e12
     machine = "CPU (these times mean nothing)" if args.tiny else torch.cuda.get_device_name()
     print(f"{machine}, torch {torch.__version__}, peak taken as {args.peak_tflops:g} TFLOP/s")
-    with tempfile.TemporaryDirectory() as folder:
-        results = {"machine": machine, **measure(folder, args)}
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=2) + "\n")
+    results = {"machine": machine, "torch": torch.__version__, "errors": {}, "part_seconds": {}}
+    try:
+        measure(args, results)
+    finally:
+        show(results)
+    if results["errors"]:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

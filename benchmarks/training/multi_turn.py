@@ -14,8 +14,7 @@ from statistics import fmean
 import stemloop as sl
 from benchmarks.common.isolated import isolated
 from benchmarks.common.turns import in_turns
-from benchmarks.common.workloads import ALPHA, LR, RANK
-from benchmarks.training.our_side import unshuffled
+from benchmarks.common.workloads import ALPHA, LR, RANK, unshuffled
 from stemloop.envs.retail import Shop
 from stemloop.envs.retail.env import Retail
 from stemloop.envs.retail.prompt import TOOLS
@@ -30,10 +29,6 @@ def tasks(args: argparse.Namespace) -> list[sl.Task]:
 
 
 def ours(model: str, args: argparse.Namespace, pause: Callable) -> list[dict]:
-    if args.no_drafts:
-        from stemloop.sampler.speculative import NgramDrafter
-
-        NgramDrafter.for_rows = lambda *_: []
     rng = random.Random(0)
     env = Retail()
     env.rewards = {"resolution": lambda task, trace: rng.random()}  # so that no group is skipped
@@ -129,7 +124,6 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=2)
     parser.add_argument("--group", type=int, default=4)
     parser.add_argument("--trl-paged", action="store_true", help="continuous batching")
-    parser.add_argument("--no-drafts", action="store_true", help="decode one token a pass")
     args = parser.parse_args()
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
     with tempfile.TemporaryDirectory() as scratch:

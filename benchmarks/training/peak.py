@@ -4,15 +4,16 @@ import time
 
 import torch
 
+from benchmarks.common import precision
 from stemloop.launchers.plan.model_shape import read_shape
 from stemloop.model.onednn import linear
 from stemloop.model.resolve import resolve_model
 
 
-def gflops(device: str) -> float:
+def gflops(device: str, dtype: str) -> float:
     """The best rate over a fifth of a second, in five tries of each of torch's kernels."""
-    size, dtype = (1024, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
-    a, b = torch.randn(2, size, size, device=device, dtype=dtype)
+    size, kind = 1024 if device == "cpu" else 8192, getattr(torch, precision.resolve(dtype, device))
+    a, b = torch.randn(2, size, size, device=device, dtype=kind)
     rates = []
     for multiply in (linear, torch.nn.functional.linear) * 5:
         start, count = time.perf_counter(), 0
@@ -23,8 +24,8 @@ def gflops(device: str) -> float:
     return max(rates)
 
 
-def needed_gflop(model: str, row: dict) -> float:
+def needed_gflop(model: str, computed_tokens: int, sampled_tokens: int) -> float:
     """Two forward passes over the step's tree and one back, without attention or the adapter."""
     shape = read_shape(resolve_model(model).root.folder, model)
-    layers = shape.layers * shape.linear_params * row["computed_tokens"]
-    return 3 * 2 * (layers + shape.lm_head_params * row["sampled_tokens"]) / 1e9
+    layers = shape.layers * shape.linear_params * computed_tokens
+    return 3 * 2 * (layers + shape.lm_head_params * sampled_tokens) / 1e9

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import stemloop as sl
 from benchmarks.common.turns import in_turns
-from benchmarks.training.our_side import unshuffled
+from benchmarks.common.workloads import unshuffled
 from benchmarks.training.step import TRL_ON_CPU
 from stemloop.env_options import load_config_and_env
 from stemloop.formats.traces import task_to_row

@@ -10,6 +10,7 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from benchmarks.common import precision
 from benchmarks.common.workloads import ALPHA, GROUP, LR, PROMPTS, RANK, Chat, noise
 
 
@@ -28,6 +29,15 @@ class Clock(TrainerCallback):
         self.pause()
 
 
+def dtype_options(dtype: str, device: str) -> dict:
+    dtype = precision.resolve(dtype, device)
+    return {
+        "use_cpu": device == "cpu",
+        "bf16": dtype == "bfloat16",
+        "model_init_kwargs": {"dtype": dtype},
+    }
+
+
 def train(
     model: str,
     rows: list[dict],
@@ -38,6 +48,7 @@ def train(
     micro_batch: int = 1,
     paged: bool = False,
     device: str = "cpu",
+    dtype: str = "auto",
     parts: dict | None = None,
     **options,
 ) -> None:
@@ -48,9 +59,7 @@ def train(
     with tempfile.TemporaryDirectory() as out:
         config = GRPOConfig(
             output_dir=out,
-            use_cpu=device == "cpu",
-            bf16=device == "cuda",
-            model_init_kwargs={"dtype": "float32" if device == "cpu" else "bfloat16"},
+            **dtype_options(dtype, device),
             gradient_checkpointing=False,
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=prompts * group // micro_batch,
@@ -78,13 +87,7 @@ def train(
 
 
 def run(
-    model: str,
-    chats: list[Chat],
-    new_tokens: int,
-    device: str,
-    pause: Callable,
-    micro_batch: int,
-    paged: bool,
+    model: str, chats: list[Chat], new_tokens: int, pause: Callable, **options
 ) -> tuple[list[float], list[int]]:
     """Seconds and sampled tokens of each step."""
     sampled: list[int] = []
@@ -94,6 +97,5 @@ def run(
         return [noise(reply[0]["content"]) for reply in completions]
 
     clock, rows = Clock(pause), [{"prompt": chat} for chat in chats]
-    options = {"micro_batch": micro_batch, "paged": paged, "device": device}
     train(model, rows, reward, clock, max_completion_length=new_tokens, **options)
     return clock.seconds, sampled
