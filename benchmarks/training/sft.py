@@ -5,14 +5,17 @@ import json
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import median
 
-from benchmarks.common.isolated import isolated
+from benchmarks.common import sides
+from benchmarks.common.turns import in_turns
 from benchmarks.common.workloads import ALPHA, LR, RANK
 
 FILES = {"whole": "teacher_traces.jsonl", "per-turn": "retail_val_sft.jsonl"}
+SIDES = ["trl", "stemloop"]
 
 
 def batches(model: str, file: str, steps: int, size: int, per_turn: bool) -> list[list[dict]]:
@@ -45,12 +48,12 @@ def batches(model: str, file: str, steps: int, size: int, per_turn: bool) -> lis
     return found
 
 
-def in_trl(model: str, file: str, steps: int, size: int, per_turn: bool) -> list[dict]:
+def in_trl(name: str, args: argparse.Namespace, pause: Callable) -> list[dict]:
     from datasets import Dataset
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
 
-    from benchmarks.training.trl_side import Clock
+    from benchmarks.training.trl_side import Clock, dtype_options
 
     def step(rows: list[dict]) -> dict:
         """A trainer of its own, since the number of rows differs between steps."""
@@ -58,9 +61,7 @@ def in_trl(model: str, file: str, steps: int, size: int, per_turn: bool) -> list
         with tempfile.TemporaryDirectory() as out, redirect_stdout(sys.stderr):
             config = SFTConfig(
                 output_dir=out,
-                use_cpu=True,
-                bf16=False,
-                model_init_kwargs={"dtype": "float32"},
+                **dtype_options(args.trl_dtype, "cpu"),
                 gradient_checkpointing=False,
                 per_device_train_batch_size=1,  # no padding
                 gradient_accumulation_steps=len(rows),
@@ -73,7 +74,7 @@ def in_trl(model: str, file: str, steps: int, size: int, per_turn: bool) -> list
                 disable_tqdm=True,
             )
             done = SFTTrainer(
-                model=model,
+                model=args.model,
                 args=config,
                 train_dataset=Dataset.from_list(rows),
                 peft_config=LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear"),
@@ -82,17 +83,32 @@ def in_trl(model: str, file: str, steps: int, size: int, per_turn: bool) -> list
         tokens = sum(len(row["input_ids"]) for row in rows)
         return {"seconds": clock.seconds[0], "tokens": tokens, "loss": done.training_loss}
 
-    found = batches(model, file, steps, size, per_turn)
-    step(found[0][:1])  # warms it up
-    return [step(rows) for rows in found]
+    file = str(args.public / FILES[name])
+    first, *later = batches(args.model, file, args.steps, args.batch_size, name == "per-turn")
+    step(first[:1])  # warms it up
+    done = [step(first)]
+    for rows in later:
+        pause()
+        done.append(step(rows))
+    return done
 
 
-def in_stemloop(model: str, file: str, steps: int, size: int, per_turn: bool) -> list[dict]:
+def in_stemloop(side: str, name: str, args: argparse.Namespace, pause: Callable) -> list[dict]:
     import stemloop
 
     with tempfile.TemporaryDirectory() as out:
-        options = {"lora": {"rank": RANK, "alpha": ALPHA}, "backend": {"device": "cpu"}, "lr": LR}
-        run = stemloop.sft(model=model, data=file, out=out, steps=steps, batch_size=size, **options)
+        run = stemloop.sft(
+            model=args.model,
+            data=args.public / FILES[name],
+            out=out,
+            steps=args.steps,
+            batch_size=args.batch_size,
+            lr=LR,
+            lora={"rank": RANK, "alpha": ALPHA},
+            backend=sides.backend(side, args.dtype),
+            # A side that has finished leaves, and frees its gigabytes for the others.
+            on_step=lambda row: row["step"] < args.steps and pause(),
+        )
         return [
             {"seconds": row["step_seconds"], "tokens": row["computed_tokens"], "loss": row["loss"]}
             for row in run.metrics
@@ -101,29 +117,32 @@ def in_stemloop(model: str, file: str, steps: int, size: int, per_turn: bool) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    sides.add_options(parser)
     parser.add_argument("--public", type=Path, required=True, help="the public retail folder")
     parser.add_argument("--files", nargs="+", choices=FILES, default=list(FILES))
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--batch-size", type=int, default=8, help="conversations in a step")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--json", type=Path, help="also write every step's figures here")
+    parser.add_argument("--trl-dtype", choices=sides.DTYPES, default="auto")
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    results = {}
-    print("| file | trainer | median s | tokens run | first loss | peak GB | speed-up |")
+    chosen, results = ["baseline"] * bool(args.baseline) + args.sides, {}
+    print("| file | trainer | median s | tokens run | first loss | peak GB | over Stemloop's |")
     print("|---|---|---|---|---|---|---|")
     for name in args.files:
-        file = str(args.public / FILES[name])
-        job = (args.model, file, args.steps, args.batch_size, name == "per-turn")
-        baseline = None
-        for side, run in {"trl": in_trl, "stemloop": in_stemloop}.items():
-            rows, peak = isolated(run, *job)
-            results[f"{name}/{side}"] = rows
+        jobs = [
+            (in_trl, name, args) if s == "trl" else (in_stemloop, s, name, args) for s in chosen
+        ]
+        sources = [args.baseline if side == "baseline" else None for side in chosen]
+        outcomes = dict(zip(chosen, in_turns(jobs, lambda: None, sources), strict=True))
+        total = {side: sum(row["seconds"] for row in rows) for side, (rows, _) in outcomes.items()}
+        for side, (rows, peak) in outcomes.items():
+            results[f"{name}/{side}"] = {"steps": rows, "peak_gb": peak}
             middle, tokens = (median(row[key] for row in rows) for key in ("seconds", "tokens"))
-            baseline = baseline or middle
+            ratio = f"{total[side] / total['stemloop']:.2f}x" if "stemloop" in total else "-"
             print(
                 f"| {name} | {side} | {middle:.1f} | {tokens:,.0f} | {rows[0]['loss']:.4f} "
-                f"| {peak:.1f} | {baseline / middle:.1f}x |",
+                f"| {peak:.1f} | {ratio} |",
                 flush=True,
             )
     if args.json:
