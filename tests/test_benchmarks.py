@@ -1,6 +1,7 @@
 """The benchmarks' code runs, at toy sizes."""
 
 import json
+import shutil
 
 import pytest
 from support import ROOT, run_benchmark, save_tiny, write_jsonl
@@ -18,6 +19,27 @@ def test_the_benchmark_runs_both_trainers(tiny, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_step_is_also_timed_with_a_core_busy(tiny):
+    options = f"--model {tiny()} --workloads mcq --steps 2 --sides stemloop --busy-core"
+    assert "as long with a core busy" in run_benchmark("training.step", *options.split())
+
+
+@pytest.mark.slow
+def test_retail_episodes_run_in_this_checkout_and_in_a_baseline(tmp_path):
+    model = save_tiny(tmp_path / "model", "llama", max_position_embeddings=16384)
+    package = shutil.copytree(ROOT / "src/stemloop", tmp_path / "src/stemloop")
+    with (package / "__init__.py").open("a") as file:
+        file.write(f"open({str(tmp_path / 'imports')!r}, 'a').write('x')\n")
+    options = f"--model {model} --prompts 1 --group 2 --eval-tasks 1 --json {tmp_path}/out.json"
+    run_benchmark("training.retail_episodes", *options.split(), "--baseline", package.parent)
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert (tmp_path / "imports").read_text() == "xx"  # the baseline's two processes, and no other
+    for part in ("grpo", "eval"):
+        replies = results[f"{part}/stemloop"]["replies"]
+        assert replies == results[f"{part}/baseline"]["replies"] and max(map(len, replies)) > 1
+
+
+@pytest.mark.slow
 def test_the_async_benchmark_runs(tiny):
     shown = run_benchmark("training.staleness", "--model", tiny(), "--steps", "2")
     assert "Staleness 2 runs at" in shown
@@ -30,8 +52,9 @@ def test_the_sft_benchmark_gives_both_trainers_the_same_loss(tmp_path):
     rows = [{"messages": [{"role": "system", "content": str(i)}, *chat]} for i in range(8)]
     write_jsonl(tmp_path / "retail_val_sft.jsonl", rows)
     options = f"--model {model} --public {tmp_path} --files per-turn --json {tmp_path}/out.json"
-    run_benchmark("training.sft", *options.split())
-    (theirs,), (ours,) = json.loads((tmp_path / "out.json").read_text()).values()
+    run_benchmark("training.sft", *options.split(), "--dtype=float32", "--trl-dtype=float32")
+    results = json.loads((tmp_path / "out.json").read_text())
+    (theirs,), (ours,) = (side["steps"] for side in results.values())
     assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-4)
     assert ours["tokens"] < theirs["tokens"]
 
@@ -41,6 +64,8 @@ def test_the_sft_benchmark_gives_both_trainers_the_same_loss(tmp_path):
     ("command", "wanted"),
     [
         ("sampling.serve promotions --requests 40", '"lost": 0'),
+        ("sampling.serve speed --requests 4 --precisions float32", '"tokens/s"'),
+        ("sampling.serve fairness", '"beside n=128"'),
         ("training.growth steps --steps 2", "| 2-2 |"),
         ("data.long_conversations --turns 30", '"rows": 1'),
         ("sampling.episodes", '"milliseconds"'),

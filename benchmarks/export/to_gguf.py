@@ -1,4 +1,4 @@
-"""A SmolLM2 folder as an fp32 GGUF file. conda-forge's llama.cpp comes without its converter."""
+"""A SmolLM2 folder as a GGUF file. conda-forge's llama.cpp comes without its converter."""
 
 import json
 from pathlib import Path
@@ -6,15 +6,22 @@ from pathlib import Path
 import gguf
 from safetensors.torch import load_file
 
+TYPES = {
+    "float32": (gguf.GGMLQuantizationType.F32, gguf.LlamaFileType.ALL_F32),
+    "bfloat16": (gguf.GGMLQuantizationType.BF16, gguf.LlamaFileType.MOSTLY_BF16),
+    "q8_0": (gguf.GGMLQuantizationType.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
+}
 
-def convert(folder: Path, out: Path) -> None:
+
+def convert(folder: Path, out: Path, precision: str = "float32") -> None:
+    matrix_type, file_type = TYPES[precision]
     config, tokenizer, settings = (
         json.loads((folder / f"{name}.json").read_text("utf-8"))
         for name in ("config", "tokenizer", "tokenizer_config")
     )
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(out, "llama")
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_file_type(file_type)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
@@ -45,7 +52,9 @@ def convert(folder: Path, out: Path) -> None:
         if count := heads.get(name.split(".")[-2]):
             # transformers rotates the halves of a head; llama.cpp rotates neighbours.
             weight = weight.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.float().numpy())
+        kind = matrix_type if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
+        data = gguf.quantize(weight.float().numpy(), kind)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
