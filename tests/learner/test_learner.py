@@ -76,7 +76,7 @@ def test_trees_wider_and_deeper_than_one_attention_tile(tiny, tmp_path, family):
 
 
 def test_the_real_model_equals_plain_transformers(smol, tmp_path):
-    policy = policy_of(smol, token_budget=12)
+    policy = policy_of(smol, token_budget=12, dtype="float32")
     ask = "<|im_start|>user\nName a colour, and say what has it.<|im_end|>\n<|im_start|>assistant\n"
     prompt = policy.tokenizer.encode(ask)
     data = []

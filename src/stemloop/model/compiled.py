@@ -10,13 +10,9 @@ from torch import Tensor
 RECOMPILE_LIMIT = 64  # one kernel for each width, dtype and gradient mode
 
 
-def compiled(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
-    """`function`, compiled once for any number of tokens, which is its tensors' first dimension."""
-    return _compile(function) if enabled else function
-
-
 @cache
-def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, compiled once for any number of tokens, which is its tensors' first dimension."""
     fast = torch.compile(function)
 
     def call(*args: Any) -> Any:

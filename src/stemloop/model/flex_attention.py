@@ -13,7 +13,8 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from stemloop.model.compiled import RECOMPILE_LIMIT
 from stemloop.model.path_cache import PathCache
 from stemloop.model.prefix_tree import MicroBatch
-from stemloop.model.tree_attention import LayerSpec, TreeAttention
+from stemloop.model.tiles import LayerSpec
+from stemloop.model.tree_attention import TreeAttention
 
 BLOCK = 128
 MIN_HEAD_DIM = 16  # the kernel takes no smaller one
@@ -36,11 +37,11 @@ class FlexTreeAttention(TreeAttention):
         self.nodes = BLOCK * max(-(-self.nodes // BLOCK), self.rows // BLOCK + 1)
         self._masks: dict[int | None, BlockMask] = {}
 
-    def _kernel(self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _kernel(self, layer: LayerSpec, q: Tensor, kv: Tensor) -> Tensor:
         if layer.window not in self._masks:
             self._masks[layer.window] = self.block_mask(layer.window)
         tokens, _, dim = q.shape
-        inputs = _batch_of_one(q, self.rows), *(_batch_of_one(x.transpose(0, 1)) for x in (k, v))
+        inputs = _batch_of_one(q.contiguous(), self.rows), *map(_batch_of_one, kv.unbind(1))
         kernel = fused_attention if q.is_cuda else eager_attention
         return kernel(layer, *inputs, self._masks[layer.window])[0].transpose(0, 1)[:tokens, :, :dim]
 
@@ -56,10 +57,10 @@ class FlexTreeAttention(TreeAttention):
             return F.pad(values, (0, self.nodes - len(values)), value=padding)
 
         tokens, reach = len(self.tokens), INFINITY if window is None else window
-        prefix = torch.arange(self.prefix_length, device=self.tokens.device)
-        rows = torch.arange(self.rows, device=self.tokens.device)
+        prefix = torch.arange(self.batch.prefix_length, device=self.device)
+        rows = torch.arange(self.rows, device=self.device)
         first = per_key(torch.zeros_like(prefix), rows[:tokens], INFINITY)
-        end = per_key(torch.full_like(prefix, tokens), self.subtree_end, 0)
+        end = per_key(torch.full_like(prefix, tokens), rows.new_tensor(self.batch.subtree_end), 0)
         window_end = per_key(prefix + reach, self.positions + reach, 0)
         position = self.positions[rows.clamp(max=tokens - 1)].int()
 
@@ -86,7 +87,7 @@ class FlexTreeAttention(TreeAttention):
 def _batch_of_one(x: Tensor, tokens: int = 0) -> Tensor:
     """From [tokens, heads, dim] to [1, heads, tokens, dim], padded, with the tokens outermost."""
     padding = 0, max(MIN_HEAD_DIM - x.shape[2], 0), 0, 0, 0, max(tokens - len(x), 0)
-    return (F.pad(x, padding) if any(padding) else x).contiguous()[None].transpose(1, 2)
+    return (F.pad(x, padding) if any(padding) else x)[None].transpose(1, 2)
 
 
 def _to_block_list(blocks: Tensor) -> tuple[Tensor, Tensor]:

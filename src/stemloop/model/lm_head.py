@@ -48,7 +48,7 @@ def _mixed_matmul(hidden: Tensor, weight: Tensor, packed: Tensor | None = None) 
     """`hidden @ weight.T` in bf16 with an fp32 result. bf16 would round a logit of 20 by 0.06."""
     if weight.is_cuda:
         return torch.mm(hidden, weight.T, out_dtype=torch.float32)
-    from stemloop.model.cpu_logits import refine_logits
+    from stemloop.model.cpu_kernels.logits import refine_logits
 
     return refine_logits(matmul_nt(hidden, weight if packed is None else packed), hidden, weight)
 

@@ -125,7 +125,7 @@ class _Project(torch.autograd.Function):
 class _Weights(NamedTuple):
     weight: Tensor
     bias: Tensor | None
-    a: Tensor | None = None  # or None if it is part of `weight`
+    a: Tensor | None = None  # None if it is part of `weight`; `b` is then transposed
     b: Tensor | None = None
 
 
@@ -140,7 +140,11 @@ class PackedProjection:
         self.source = source
         self.weights: _Weights | None = None
         self.is_copy = has_onednn(source.layers[0].weight)
-        if not self.is_copy:
+        if self.is_copy:
+            from stemloop.model.cpu_kernels.layer_ops import add_low_rank
+
+            self._add_low_rank = add_low_rank
+        else:
             source.share_storage()
 
     def __call__(self, step: Step, x: Tensor, gain: Tensor | None = None) -> Tensor:
@@ -150,8 +154,7 @@ class PackedProjection:
             return out
         if a is not None:
             return add_matmul(out, matmul_nt(inputs, a), b)
-        out, low_rank = out.split(list(b.shape), 1)
-        return torch.addmm(out, low_rank, b.T)
+        return self._add_low_rank(out, b)
 
     @torch.no_grad()
     def _build(self) -> _Weights:
@@ -163,7 +166,7 @@ class PackedProjection:
         if weight.dtype == torch.float32:
             return _Weights(pack(matmul_nt(adapter.b, adapter.a.T).add_(weight)), bias)
         bias = None if bias is None else torch.cat([bias, bias.new_zeros(len(adapter.a))])
-        return _Weights(pack(torch.cat([weight, adapter.a])), bias, None, adapter.b)
+        return _Weights(pack(torch.cat([weight, adapter.a])), bias, None, adapter.b.T.contiguous())
 
     def update(self) -> None:
         """Follow new trained weights: in place, since a CUDA graph knows their addresses."""

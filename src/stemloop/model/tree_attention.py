@@ -4,35 +4,20 @@ The model is transformers' own class. We register an attention function with tra
 an `AttentionBackend` through the model as a keyword argument. Each layer then calls its `attend`.
 """
 
-from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from stemloop.model.lm_head import softcap
 from stemloop.model.path_cache import PathCache
 from stemloop.model.prefix_tree import MicroBatch
-from stemloop.model.tiled_attention import Tile, tiled_attention
+from stemloop.model.tiles import LayerSpec, Tile, Tiles, choose_kernel
 
-
-@dataclass(frozen=True)
-class LayerSpec:
-    """The attention settings of one layer."""
-
-    index: int
-    scale: float
-    window: int | None  # the sliding window, in positions
-    softcap: float | None
-
-    @property
-    def reach(self) -> int:
-        """The window, or else a distance that no sequence has and that is exact in fp32."""
-        return self.window or 2**24
-
-    def cap(self, scores: Tensor) -> Tensor:
-        return softcap(scores, self.softcap)
+TILE_QUERIES = {"cpu": 64}  # elsewhere 512
 
 
 class AttentionBackend(Protocol):
@@ -40,8 +25,8 @@ class AttentionBackend(Protocol):
     def gpu_kernels(self) -> bool:
         """Whether the layers should run compiled kernels."""
 
-    def attend(self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """q and the result are [tokens, heads, dim]. k and v are [tokens, kv_heads, dim]."""
+    def attend(self, layer: LayerSpec, q: Tensor, kv: Tensor) -> Tensor:
+        """q and the result are [tokens, heads, dim], and kv is [tokens, 2, kv_heads, dim]."""
 
 
 def use_tree_attention(model: Any) -> None:
@@ -66,7 +51,7 @@ def _attention(
     q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
     layer = LayerSpec(module.layer_idx, scaling, sliding_window, softcap)
     with torch.autocast(q.device.type, enabled=False):
-        return attention_backend.attend(layer, q, k, v)[None], None
+        return attention_backend.attend(layer, q, torch.stack([k, v], 1))[None], None
 
 
 def run_decoder(
@@ -82,68 +67,52 @@ def run_decoder(
 class TreeAttention:
     """The attention of one micro-batch. `cache` has the keys and values of the prefix above it.
 
-    Nodes are numbered from the root, so the prefix comes first. Queries are processed in tiles of
-    consecutive nodes. Apart from its own nodes, a tile needs only the ancestors of its first node,
-    so its cost grows with the depth of the tree, not with its size.
+    Nodes are numbered from the root, so the prefix comes first. A tile is part of one chain of
+    nodes, and its keys are that chain's path. So its cost grows with the depth of the tree, and not
+    with its size.
     """
 
     gpu_kernels = False
     padding = 0  # the nodes that it may read beyond the last one
 
     def __init__(self, batch: MicroBatch, cache: PathCache, device: torch.device) -> None:
-        self.cache, self.prefix_length = cache, batch.prefix_length
-        self.tile_size = 128 if device.type == "cpu" else 1024
-        self.tokens = torch.tensor(batch.tokens, device=device)  # [queries]
+        self.batch, self.cache, self.device = batch, cache, device
+        self.tokens = torch.tensor(batch.tokens, device=device)
         self.positions = torch.tensor(batch.positions, device=device)
-        self.subtree_end = torch.tensor(batch.subtree_end, device=device)
         self.nodes = batch.prefix_length + len(batch.tokens)
-        self._handles: list[Tensor] | None = None  # see `PathBuffer.append`
-        self._tiles: dict[int | None, list[Tile]] = {}  # by window; layers share them
+        self._handles: list[Tensor] | None = None  # see `PathCache.append`
 
     def run(self, decoder: nn.Module) -> tuple[Tensor, list[Tensor]]:
-        """The hidden states, [queries, hidden], and the handles of the keys and values."""
+        """The hidden states, [tokens, hidden], and the handles of the keys and values."""
         self._handles = handles = []
         hidden = run_decoder(decoder, self.tokens, self.positions, self)
         self._handles = None  # gradient checkpointing calls `attend` again
         return hidden, handles
 
-    def attend(self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if k.dtype != torch.float32 and layer.softcap is None and not self.gpu_kernels:
-            # Centre the keys: the softmax stays the same, and smaller scores lose less to rounding.
-            if not self.prefix_length:
-                self.cache.centres[layer.index] = k.detach().mean(0)
-            k = k - self.cache.centres[layer.index]
-        keys, values = self.cache.buffers(layer.index, k)
-        k, key_handle = keys.append(k, self.prefix_length, self.nodes)
-        v, value_handle = values.append(v, self.prefix_length, self.nodes)
+    def attend(self, layer: LayerSpec, q: Tensor, kv: Tensor) -> Tensor:
+        kv, handle = self.cache.append(layer.index, kv, self.batch.prefix_length, self.nodes)
         if self._handles is not None:
-            self._handles += key_handle, value_handle
-        return self._kernel(layer, q, k, v)
+            self._handles.append(handle)
+        return self._kernel(layer, q, kv)
 
-    def _kernel(self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """q and the result are [queries, heads, dim]. k and v are [kv_heads, nodes, dim]."""
-        if layer.window not in self._tiles:
-            starts = range(0, len(self.tokens), self.tile_size)
-            self._tiles[layer.window] = [self._tile(at, layer.reach, q.dtype) for at in starts]
-        return tiled_attention(q, k, v, self._tiles[layer.window], layer.scale, layer.softcap)
+    def _kernel(self, layer: LayerSpec, q: Tensor, kv: Tensor) -> Tensor:
+        return choose_kernel(self.device)(layer, q, kv, self._tiles)
 
-    def _tile(self, start: int, reach: int, dtype: torch.dtype) -> Tile:
-        """Its mask leaves out the leading keys that all its queries see, such as a long prefix."""
-        prefix, device = self.prefix_length, self.tokens.device
-        rows = slice(start, min(start + self.tile_size, len(self.tokens)))
-        queries, positions = torch.arange(rows.start, rows.stop, device=device), self.positions[rows]
-        first = min(max(int(positions.min()) + 1 - reach, 0), prefix)
-        unmasked = prefix if int(positions.max()) - first < reach else first
-        # From here on, nodes are numbered as the queries are, so those of the prefix are negative.
-        keys = torch.arange(unmasked - prefix, rows.stop, device=device)
-        own = keys.clamp(min=0)
-        key_positions = self.positions[own].where(keys >= 0, keys + prefix)
-        is_ancestor = (keys <= queries[:, None]) & (queries[:, None] < self.subtree_end[own])
-        visible = (is_ancestor | (keys < 0)) & (positions[:, None] - key_positions < reach)
-        used = visible.any(0)
-        nodes, visible = keys[used] + prefix, visible[:, used]
-        first, before = (first, unmasked - first) if unmasked > first else (int(nodes[0]), 0)
-        in_run = int((nodes == first + before + torch.arange(len(nodes), device=device)).sum())
-        visible = visible[:, None, int(visible.all(0).cumprod(0).sum()) :]
-        mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-        return Tile(rows, (slice(first, first + before + in_run), nodes[in_run:]), mask)
+    @cached_property
+    def _tiles(self) -> Tiles:
+        prefix, positions = self.batch.prefix_length, self.batch.positions
+        size = TILE_QUERIES.get(self.device.type, 512)
+        # In depth-first order, a node continues the chain before it if it is one position deeper.
+        starts = [i for i in range(1, len(positions)) if positions[i] != positions[i - 1] + 1]
+        table: list[Tile] = []
+        paths = [np.arange(prefix, dtype=np.int32)]
+        first_key = prefix
+        for start, stop in pairwise([0, *starts, len(positions)]):
+            own = np.arange(prefix + start, prefix + stop, dtype=np.int32)
+            paths.append(np.concatenate([paths[-1][: positions[start]], own]))
+            for first in range(start, stop, size):
+                queries = min(size, stop - first)
+                table.append(Tile(first, queries, first_key, positions[first] + queries, 0, 0))
+            first_key += len(paths[-1])
+        arrays = np.array(table, np.int32), np.concatenate(paths)
+        return Tiles(*(torch.from_numpy(x).to(self.device) for x in arrays), self.positions)

@@ -12,29 +12,19 @@ import triton.language as tl
 from torch import Tensor
 
 from stemloop.model.compiled import compiled
-from stemloop.model.tree_attention import LayerSpec
-from stemloop.sampler.attention import MAX_PARTS, NO_KEYS, TILE_ROWS, Batch, merge_parts
+from stemloop.model.tiles import MAX_PARTS, NO_KEYS, LayerSpec, Tiles, merge_parts
+from stemloop.sampler.batch import TILE_ROWS
 
 
-def cuda_attention(layer: LayerSpec, q: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+def cuda_attention(layer: LayerSpec, q: Tensor, kv: Tensor, tiles: Tiles) -> Tensor:
     outputs = q.new_empty(len(q), MAX_PARTS, *q.shape[1:], dtype=torch.float32)
     logsumexps = torch.full_like(outputs[..., 0], NO_KEYS)
+    arguments = q.contiguous(), kv, *tiles, outputs, logsumexps, layer.scale, layer.reach
     with torch.cuda.device_of(q):
-        attend_tile[len(batch.tiles), len(kv)](
-            q.contiguous(),
-            kv,
-            batch.tiles,
-            batch.key_slots,
-            batch.positions,
-            outputs,
-            logsumexps,
-            kv.shape[1],
-            layer.scale,
-            layer.reach,
-            **constants(layer, q, len(kv)),
-            num_stages=2,
-        )
-    return compiled(merge_parts, q.is_cuda)(outputs, logsumexps, q.dtype)
+        grid = len(tiles.table), kv.shape[2]
+        attend_tile[grid](*arguments, **constants(layer, q, kv.shape[2]), num_stages=2)
+    merged: Tensor = compiled(merge_parts)(outputs, logsumexps, q.dtype)
+    return merged
 
 
 def constants(layer: LayerSpec, q: Tensor, kv_heads: int) -> dict[str, Any]:
@@ -54,16 +44,15 @@ def constants(layer: LayerSpec, q: Tensor, kv_heads: int) -> dict[str, Any]:
     }
 
 
-@triton.jit(do_not_specialize=["slot_count", "reach"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["reach"])  # type: ignore[untyped-decorator]
 def attend_tile(  # type: ignore[no-untyped-def]  # Triton reads annotations as its own types
     q,
     kv,
-    tiles,
+    table,
     key_slots,
     positions,
     outputs,
     logsumexps,
-    slot_count,
     scale,
     reach,
     CAP: tl.constexpr,
@@ -77,7 +66,7 @@ def attend_tile(  # type: ignore[no-untyped-def]  # Triton reads annotations as 
     KEYS: tl.constexpr,
 ):
     """One tile for one key/value head. A row is one query head of one token."""
-    tile, kv_head = tiles + 6 * tl.program_id(0), tl.program_id(1)
+    tile, kv_head = table + 6 * tl.program_id(0), tl.program_id(1)
     queries = tl.load(tile + 1)
     if queries > 0:  # a CUDA graph's table ends in empty tiles
         first_key, keys, key_position = tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
@@ -95,9 +84,9 @@ def attend_tile(  # type: ignore[no-untyped-def]  # Triton reads annotations as 
             key = start + tl.arange(0, KEYS)
             is_key = key < end
             slot = tl.load(key_slots + first_key + key, is_key, 0).to(tl.int64)
-            at = kv + (kv_head.to(tl.int64) * slot_count + slot)[:, None] * (2 * DIM) + d[None, :]
+            at = kv + (slot * (2 * HEADS // GROUP) + kv_head)[:, None] * DIM + d[None, :]
             k = tl.load(at, is_key[:, None] & is_d[None, :], 0.0)
-            v = tl.load(at + DIM, is_key[:, None] & is_d[None, :], 0.0)
+            v = tl.load(at + HEADS // GROUP * DIM, is_key[:, None] & is_d[None, :], 0.0)
             scores = tl.dot(own_q, tl.trans(k), input_precision="ieee") * scale
             if CAP > 0:
                 scores = CAP * (2 * tl.sigmoid(2 * scores / CAP) - 1)  # CAP * tanh

@@ -5,12 +5,12 @@ nothing but the number of tokens decides which graph runs.
 """
 
 from collections.abc import Callable
-from dataclasses import fields
 
 import torch
 from torch import Tensor
 
-from stemloop.sampler.attention import MAX_PARTS, Batch, Tile
+from stemloop.model.tiles import MAX_PARTS, Tile
+from stemloop.sampler.batch import Batch
 from stemloop.sampler.kv_cache import PADDING_SLOT
 from stemloop.sampler.limits import MAX_GRAPH_TOKENS
 
@@ -37,14 +37,13 @@ class Graphs:
         """`forward(batch)` for a batch on the host. One that no graph fits runs eagerly."""
         tokens = len(batch.tokens)
         size = next((size for size in SIZES if size >= tokens), 0)
-        if len(batch.tiles) > min(MAX_PARTS * size, MAX_TILES) or len(batch.key_slots) > MAX_KEYS:
+        if len(batch.table) > min(MAX_PARTS * size, MAX_TILES) or len(batch.key_slots) > MAX_KEYS:
             return forward(batch.to(self.device))
         static, replay = self.replays.get(size) or (self._empty_batch(size), None)
         static.slots.fill_(PADDING_SLOT)
-        static.tiles.zero_()
-        for name in (field.name for field in fields(Batch)):
-            values = getattr(batch, name)
-            getattr(static, name)[: len(values)].copy_(values, non_blocking=True)
+        static.table.zero_()
+        for target, values in zip(static, batch, strict=True):
+            target[: len(values)].copy_(values, non_blocking=True)
         if replay is None:
             replay = self._record(lambda: forward(static))
             self.replays[size] = static, replay
@@ -52,8 +51,8 @@ class Graphs:
 
     def _empty_batch(self, size: int) -> Batch:
         tokens, positions, slots = (self._key_slots.new_zeros(size).long() for _ in range(3))
-        tiles = self._key_slots.new_zeros(min(MAX_PARTS * size, MAX_TILES), len(Tile._fields))
-        return Batch(tokens, positions, slots, tiles, self._key_slots)
+        table = self._key_slots.new_zeros(min(MAX_PARTS * size, MAX_TILES), len(Tile._fields))
+        return Batch(tokens, slots, table, self._key_slots, positions)
 
     def _record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """`work` must be harmless to run twice, and never move a value to or from the host."""

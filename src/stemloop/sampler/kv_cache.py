@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stemloop.model.hardware import free_bytes
 from stemloop.model.policy import Policy
-from stemloop.sampler.attention import Slots
+from stemloop.sampler.batch import Slots
 from stemloop.sampler.limits import memory_share
 
 PADDING_SLOT = 0  # takes the keys of a CUDA graph's unused rows
@@ -36,8 +36,8 @@ class KVCache:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         layers, heads, dim = policy.kv_shape
-        empty = torch.empty(heads, 0, 2, dim, dtype=policy.dtype, device=policy.device)
-        self.kv: list[Tensor] = [empty] * layers  # each [kv_heads, slots, 2, dim]
+        empty = torch.empty(0, 2, heads, dim, dtype=policy.dtype, device=policy.device)
+        self.kv: list[Tensor] = [empty] * layers  # each [slots, 2, kv_heads, dim]
         self.moves = 0  # how often the tensors were reallocated
         self._root, self._clock = -1, 0
         self._children: dict[tuple[int, int], int] = {}  # by (parent's slot, token)
@@ -131,9 +131,8 @@ class KVCache:
             return
         self.moves += 1
         for layer, old in enumerate(self.kv):  # one at a time, so that the copy needs little room
-            new = old.new_empty(len(old), size + 1, *old.shape[2:])
-            new[:, : min(old.shape[1], self.size + 1)] = old[:, : self.size + 1]
-            self.kv[layer] = new
+            self.kv[layer], used = old.new_empty(size + 1, *old.shape[1:]), old[: self.size + 1]
+            self.kv[layer][: len(used)] = used
         self._free[:0] = range(size, self.size, -1)
         columns = self.computed_in, self._holders, self._depth, self._last_used, self._wanted
         self.computed_in, self._holders, self._depth, self._last_used, self._wanted = (

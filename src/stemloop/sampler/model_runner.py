@@ -10,17 +10,9 @@ from torch import Tensor, nn
 from stemloop.model.fused_layer import pack_layers
 from stemloop.model.lm_head import PackedLMHead
 from stemloop.model.policy import Policy
-from stemloop.model.tree_attention import LayerSpec, run_decoder
-from stemloop.sampler.attention import (
-    TILE_KEYS,
-    TILE_ROWS,
-    Batch,
-    Chunk,
-    Kernel,
-    TileSize,
-    plain_attention,
-    plan_batch,
-)
+from stemloop.model.tiles import Kernel, LayerSpec, choose_kernel
+from stemloop.model.tree_attention import run_decoder
+from stemloop.sampler.batch import TILE_KEYS, TILE_ROWS, Batch, Chunk, TileSize, plan_batch
 from stemloop.sampler.cuda_graphs import Graphs
 from stemloop.sampler.kv_cache import KVCache
 
@@ -34,10 +26,10 @@ class CacheAttention:
     batch: Batch
     gpu_kernels: bool
 
-    def attend(self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        kv = self.kv[layer.index]
-        kv.index_copy_(1, self.batch.slots, torch.stack([k, v], 2).transpose(0, 1))
-        return self.kernel(layer, q, kv, self.batch)
+    def attend(self, layer: LayerSpec, q: Tensor, kv: Tensor) -> Tensor:
+        cache = self.kv[layer.index]
+        cache[self.batch.slots] = kv
+        return self.kernel(layer, q, cache, self.batch.tiles)
 
 
 class ModelRunner:
@@ -89,12 +81,8 @@ def _forward(
 
 
 def _choose_kernel(policy: Policy) -> Kernel:
-    if policy.gpu_kernels:
-        from stemloop.sampler.cuda_attention import cuda_attention
+    if not policy.gpu_kernels:
+        return choose_kernel(policy.device)
+    from stemloop.sampler.cuda_attention import cuda_attention
 
-        return cuda_attention
-    if policy.device.type == "cpu":
-        from stemloop.sampler.cpu_attention import cpu_attention
-
-        return cpu_attention
-    return plain_attention
+    return cuda_attention

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from stemloop.sampler.attention import Chunk, Slots
+from stemloop.sampler.batch import Chunk, Slots
 from stemloop.sampler.kv_cache import NO_SLOTS, KVCache
 from stemloop.sampler.limits import MAX_DRAFT_TOKENS
 from stemloop.sampler.sampling import Reply

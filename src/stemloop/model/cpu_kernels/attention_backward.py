@@ -1,0 +1,131 @@
+"""One task of attention's backward pass. It computes the weights again from their log-sum-exp."""
+
+from stemloop.model.cpu_kernels.attention_parts import (
+    KEY_BLOCK,
+    Inputs,
+    Task,
+    accumulate,
+    copy_row,
+    gather,
+    key_index,
+    make_task,
+    mask,
+    multiply_keys,
+    row_index,
+    row_position,
+    soft_cap,
+    transpose_in,
+    transpose_out,
+)
+from stemloop.model.cpu_kernels.launch import Array, kernel
+from stemloop.model.cpu_kernels.simd import (
+    LANES,
+    exp,
+    load,
+    load_one,
+    max_of,
+    multiply_rows,
+    round_up,
+    scratch,
+    splat,
+    store,
+    store_one,
+)
+
+
+@kernel()
+def attend_backward(
+    inputs: Inputs,
+    tile: Array,
+    head: int,
+    grad: Array,
+    out: Array,
+    logsumexps: Array,
+    grad_q: Array,
+    grad_kv: Array,
+) -> None:
+    """Write the rows of `grad_q`, and add to `grad_kv`. `grad` is that of `out`."""
+    task = make_task(inputs, tile, head)
+    padded, width, block = round_up(task.rows, LANES), task.width, KEY_BLOCK * task.width
+    size = padded * width
+    q, q_t, given, given_t = scratch(size), scratch(size), scratch(size), scratch(size)
+    keys, values, grad_q_t = scratch(block), scratch(block), scratch(size)
+    scores, slopes = scratch(KEY_BLOCK * LANES), scratch(KEY_BLOCK * LANES)
+    weights, grad_scores = scratch(KEY_BLOCK * padded), scratch(KEY_BLOCK * padded)
+    positions, sums, means = scratch(padded), scratch(padded), scratch(padded)
+
+    transpose_in(inputs, task, inputs.q, q_t)
+    transpose_in(inputs, task, grad, given_t)
+    for row in range(task.rows):
+        index = row_index(inputs, task, row)
+        copy_row(inputs.q, index * task.dim, q, row * width, task.dim, inputs.scale)
+        copy_row(grad, index * task.dim, given, row * width, task.dim, 1)
+        positions[row], sums[row] = row_position(inputs, task, row), load_one(logsumexps, index)
+        means[row] = _dot(grad, out, index * task.dim, task.dim)  # of the weights' gradients
+
+    for start in range(0, len(task.slots), KEY_BLOCK):
+        count, first = gather(inputs, task, start, keys, values), 0
+        for row in range(0, task.rows, LANES):
+            if row == first and max_of(load(positions, row)) < task.position + start:
+                first += LANES
+                continue
+            multiply_keys(task, keys, count, q_t, row * width, scores)
+            multiply_keys(task, values, count, given_t, row * width, slopes)
+            if inputs.cap:
+                soft_cap(scores, count, inputs.cap)
+            for at in range(0, count * LANES, LANES):
+                slope = load(slopes, at) - load(means, row)
+                if inputs.cap:
+                    tanh = load(scores, at) * splat(1 / inputs.cap)
+                    slope = slope * (splat(1) - tanh * tanh)
+                store(slopes, at, slope)
+            mask(inputs, task, scores, start, count, load(positions, row))
+            for key in range(count):
+                weight = exp(load(scores, key * LANES) - load(sums, row))
+                grad_score = weight * load(slopes, key * LANES)
+                store(scores, key * LANES, grad_score)
+                store(weights, key * padded + row, weight)
+                store(grad_scores, key * padded + row, grad_score)
+            accumulate(task, keys, count, scores, grad_q_t, row * width, splat(1))
+        _add_to_keys(inputs, task, start, count, 0, grad_scores, first, q, keys, grad_kv)
+        _add_to_keys(inputs, task, start, count, 1, weights, first, given, keys, grad_kv)
+
+    for row in range(task.rows):
+        transpose_out(task, grad_q_t, row, grad_q, row_index(inputs, task, row) * task.dim, 1)
+
+
+@kernel(fastmath={"contract", "reassoc"})
+def _dot(a: Array, b: Array, at: int, count: int) -> float:
+    total = load_one(a, at) * load_one(b, at)
+    for d in range(1, count):
+        total += load_one(a, at + d) * load_one(b, at + d)
+    return float(total)
+
+
+@kernel()
+def _add_to_keys(
+    inputs: Inputs,
+    task: Task,
+    start: int,
+    count: int,
+    half: int,
+    by_key: Array,
+    first: int,
+    by_row: Array,
+    spare: Array,
+    grad_kv: Array,
+) -> None:
+    """Add by_key @ by_row, over the rows from `first` on, to a block's keys or values."""
+    padded, width, rows = round_up(task.rows, LANES), task.width, task.rows - first
+    for key in range(0, count, 8):
+        for d in range(0, width, LANES):
+            at, to = key * padded + first, key * width + d
+            for sums in multiply_rows(by_key, at, padded, 1, by_row, first * width + d, width, rows):
+                store(spare, to, sums)
+                to += width
+    for key in range(count):
+        at, to = key * width, key_index(inputs, task, start + key, half)
+        for d in range(0, task.dim - LANES + 1, LANES):
+            store(grad_kv, to + d, load(grad_kv, to + d) + load(spare, at + d))
+        for d in range(task.dim - task.dim % LANES, task.dim):
+            store_one(grad_kv, to + d, load_one(grad_kv, to + d) + spare[at + d])

@@ -1,0 +1,154 @@
+"""One task of attention's forward pass: each row's output over the tile, and its log-sum-exp."""
+
+import numpy as np
+
+from stemloop.model.cpu_kernels.attention_parts import (
+    KEY_BLOCK,
+    Inputs,
+    Task,
+    accumulate,
+    copy_row,
+    gather,
+    key_index,
+    make_task,
+    mask,
+    multiply_keys,
+    prefetch_key,
+    row_index,
+    row_position,
+    soft_cap,
+    transpose_in,
+    transpose_out,
+)
+from stemloop.model.cpu_kernels.launch import Array, kernel
+from stemloop.model.cpu_kernels.simd import (
+    LANES,
+    exp,
+    load,
+    load_one,
+    max_of,
+    maximum,
+    round_up,
+    scratch,
+    splat,
+    store,
+    store_one,
+    sum_of,
+)
+from stemloop.model.tiles import NO_KEYS
+
+
+@kernel()
+def attend_many_rows(inputs: Inputs, tile: Array, head: int, out: Array, sums: Array) -> None:
+    """An online softmax over blocks of keys, for a prompt or a prefix that many queries share."""
+    task = make_task(inputs, tile, head)
+    padded, block = round_up(task.rows, LANES), KEY_BLOCK * task.width
+    q_t, out_t = scratch(padded * task.width), scratch(padded * task.width)
+    keys, values, scores = scratch(block), scratch(block), scratch(KEY_BLOCK * LANES)
+    positions, tops, totals = scratch(padded), scratch(padded), scratch(padded)
+    transpose_in(inputs, task, inputs.q, q_t)
+    for row in range(task.rows):
+        positions[row], tops[row] = row_position(inputs, task, row), NO_KEYS / 2
+    for start in range(0, len(task.slots), KEY_BLOCK):
+        count = gather(inputs, task, start, keys, values)
+        for row in range(0, task.rows, LANES):
+            if max_of(load(positions, row)) < task.position + start:
+                continue
+            multiply_keys(task, keys, count, q_t, row * task.width, scores)
+            if inputs.cap:
+                soft_cap(scores, count, inputs.cap)
+            mask(inputs, task, scores, start, count, load(positions, row))
+            top = before = load(tops, row)
+            for at in range(0, count * LANES, LANES):
+                top = maximum(top, load(scores, at))
+            decay = exp(before - top)
+            total = load(totals, row) * decay
+            for at in range(0, count * LANES, LANES):
+                weights = exp(load(scores, at) - top)
+                store(scores, at, weights)
+                total = total + weights
+            store(tops, row, top)
+            store(totals, row, total)
+            accumulate(task, values, count, scores, out_t, row * task.width, decay)
+    for row in range(task.rows):
+        if totals[row]:
+            index = row_index(inputs, task, row)
+            store_one(sums, index, tops[row] + np.log(totals[row]))
+            transpose_out(task, out_t, row, out, index * task.dim, 1 / totals[row])
+
+
+@kernel()
+def attend_few_rows(inputs: Inputs, tile: Array, head: int, out: Array, sums: Array) -> None:
+    """For decoding, whose rows would leave most lanes empty. Here a vector runs along `dim`."""
+    task = make_task(inputs, tile, head)
+    dim, length = task.dim, round_up(len(task.slots), LANES)
+    q, scores, mixed = scratch(4 * dim), scratch(4 * length), scratch(4 * dim)
+    for key in range(KEY_BLOCK // 2):
+        prefetch_key(inputs, task, key)
+    for first in range(0, task.rows, 4):
+        rows, totals = range(first, min(first + 4, task.rows)), np.zeros(4, np.float32)
+        for row in rows:
+            at = row_index(inputs, task, row) * dim
+            copy_row(inputs.q, at, q, (row - first) * dim, dim, inputs.scale)
+        _score_four_rows(inputs, task, q, scores, length)
+        for row in rows:
+            here, own = row_position(inputs, task, row) - task.position, scores[row % 4 * length :]
+            end = max(min(here + 1, len(task.slots)), 0)
+            own[: min(max(here + 1 - inputs.reach, 0), length)], own[end:length] = NO_KEYS, NO_KEYS
+            top, totals[row % 4] = _exponentiate(own, length)
+            store_one(sums, row_index(inputs, task, row), top + np.log(totals[row % 4]))
+        _mix_four_rows(inputs, task, scores, length, mixed)
+        for row in rows:
+            to = row_index(inputs, task, row) * dim
+            copy_row(mixed, row % 4 * dim, out, to, dim, 1 / totals[row % 4])
+
+
+@kernel(forceinline=True)
+def _score_four_rows(inputs: Inputs, task: Task, q: Array, scores: Array, length: int) -> None:
+    dim = task.dim
+    for key in range(len(task.slots)):
+        prefetch_key(inputs, task, key + KEY_BLOCK // 2)
+        at = key_index(inputs, task, key, 0)
+        s0 = s1 = s2 = s3 = splat(0)
+        for d in range(0, dim, LANES):
+            k = load(inputs.kv, at + d)
+            s0, s1 = s0 + load(q, d) * k, s1 + load(q, dim + d) * k
+            s2, s3 = s2 + load(q, 2 * dim + d) * k, s3 + load(q, 3 * dim + d) * k
+        store_one(scores, key, sum_of(s0))
+        store_one(scores, length + key, sum_of(s1))
+        store_one(scores, 2 * length + key, sum_of(s2))
+        store_one(scores, 3 * length + key, sum_of(s3))
+
+
+@kernel(forceinline=True)
+def _exponentiate(scores: Array, length: int) -> tuple[float, float]:
+    """Turn scores into weights, and return the top score and the sum of the weights."""
+    tops, totals = splat(NO_KEYS / 2), splat(0)
+    for at in range(0, length, LANES):
+        tops = maximum(tops, load(scores, at))
+    top = max_of(tops)
+    for at in range(0, length, LANES):
+        weights = exp(load(scores, at) - splat(top))
+        store(scores, at, weights)
+        totals = totals + weights
+    return top, sum_of(totals)
+
+
+@kernel(forceinline=True)
+def _mix_four_rows(inputs: Inputs, task: Task, weights: Array, length: int, out: Array) -> None:
+    """weights @ values, two vectors wide at a time."""
+    for d in range(0, task.dim, 2 * LANES):
+        a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(0)
+        for key in range(len(task.slots)):
+            at = key_index(inputs, task, key, 1) + d
+            a, b = load(inputs.kv, at), load(inputs.kv, at + LANES)
+            w0, w1 = splat(load_one(weights, key)), splat(load_one(weights, length + key))
+            w2 = splat(load_one(weights, 2 * length + key))
+            w3 = splat(load_one(weights, 3 * length + key))
+            a0, a1, a2, a3 = a0 + w0 * a, a1 + w1 * a, a2 + w2 * a, a3 + w3 * a
+            b0, b1, b2, b3 = b0 + w0 * b, b1 + w1 * b, b2 + w2 * b, b3 + w3 * b
+        to = d
+        for a, b in ((a0, b0), (a1, b1), (a2, b2), (a3, b3)):
+            store(out, to, a)
+            store(out, to + LANES, b)
+            to += task.dim

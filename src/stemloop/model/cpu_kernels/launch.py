@@ -1,0 +1,47 @@
+"""Compiling a kernel, and calling it with tensors."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[Any]  # contiguous; bfloat16 is stored as uint16, since numpy has no such type
+F = TypeVar("F", bound=Callable[..., Any])
+
+_launching = threading.Lock()  # numba's own thread pool, used without OpenMP, takes one caller
+_caller = threading.local()
+
+
+def kernel(**options: Any) -> Callable[[F], F]:
+    """Compile a function at its first call, and keep the result on disk for later processes."""
+
+    def decorate(function: F) -> F:
+        settings = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}} | options
+        try:
+            return cast(F, numba.njit(function, cache=True, **settings))
+        except RuntimeError:  # there is no folder to write to, as in a read-only container
+            return cast(F, numba.njit(function, **settings))
+
+    return decorate
+
+
+def launch(function: Callable[..., None], *args: Any) -> None:
+    """Run a kernel on torch's threads. It writes its results into some of the tensors."""
+    arrays = [_as_array(arg) if isinstance(arg, Tensor) else arg for arg in args]
+    with _launching:
+        if getattr(_caller, "threads", 0) != (threads := torch.get_num_threads()):
+            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+            torch.set_num_threads(threads)  # numba's first call resets OpenMP's count
+            _caller.threads = threads
+        function(*arrays)
+
+
+def _as_array(tensor: Tensor) -> Array:
+    tensor = tensor.contiguous()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.uint16).numpy()
+    return tensor.numpy(force=tensor.requires_grad)
