@@ -31,10 +31,18 @@ def tiny(tmp_path_factory):
     """The folder of a tiny random model of some family."""
 
     @functools.cache
-    def make(family="llama", seed=0):
-        return support.save_tiny(tmp_path_factory.mktemp(family), family, seed)
+    def make(family="llama", seed=0, **changes):
+        return support.save_tiny(tmp_path_factory.mktemp(family), family, seed, **changes)
 
     return make
+
+
+@pytest.fixture
+def gpu_stand_ins(monkeypatch):
+    """For `as_on_a_gpu`: nothing is compiled or packed, and no earlier self-check counts."""
+    monkeypatch.setattr("stemloop.model.layer_ops.compiled", lambda function: function)
+    monkeypatch.setattr("stemloop.model.self_check._passed", {})
+    monkeypatch.setattr("torch.backends.mkldnn.enabled", False)
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ import sys
 import time
 import zlib
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from stemloop.chat.template import ChatFormat
 from stemloop.model.config import BackendConfig, LoraConfig
+from stemloop.model.fused_layer import fuse_layers
 from stemloop.model.loading import load_policy
 from stemloop.model.resolve import resolve_model
 from stemloop.records import Datum
@@ -69,6 +71,8 @@ SHARING = {
         "mm_tokens_per_image": 4,
     },
 }
+# Wide enough for every CPU kernel. The sizes above take torch's RoPE and the general attention.
+WIDE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32, "initializer_range": 0.12}
 PLAIN = {
     "gpt2": {"vocab_size": VOCAB, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}
     | {"eos_token_id": EOS, "bos_token_id": EOS},
@@ -127,6 +131,20 @@ def policy_of(model, rank=4, trained=True, **backend):
         if trained and "lora_B" in name:
             parameter.data.copy_(torch.randn(parameter.shape, generator=generator) * 0.02)
     return policy
+
+
+def as_on_a_gpu(policy):
+    """With the GPU's path, as far as a CPU can run it: see the `gpu_stand_ins` fixture."""
+    policy = replace(policy, gpu_kernels=True)
+    assert fuse_layers(policy)
+    return policy
+
+
+def operators(work):
+    """The names of the torch operators and autograd functions that `work` runs."""
+    with torch.profiler.profile() as profile:
+        work()
+    return [event.name for event in profile.events()]
 
 
 def plain_logprobs(model, datum, temperature=1.0):

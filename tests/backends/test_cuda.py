@@ -6,6 +6,7 @@ Setting STEMLOOP_TEST_DEVICE=cpu or mps runs the tests that are not about CUDA i
 import os
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from support import SHARING, branching_data, datum_of, policy_of
@@ -15,7 +16,9 @@ from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import PolicyLoss
 from stemloop.model.lm_head import ChunkedLMHead
+from stemloop.model.tiles import LayerSpec, plain_attention
 from stemloop.records import AdamParams, Datum, Request, SamplingParams
+from stemloop.sampler.batch import Chunk, TileSize, plan_batch
 from stemloop.sampler.sampler import TreeSampler, local_sampler
 
 DEVICE = os.environ.get("STEMLOOP_TEST_DEVICE", "cuda")
@@ -30,9 +33,16 @@ def gradient(policy):
 
 
 def with_kernels(model, rank=4, **backend):
-    policy = policy_of(model, rank, device=DEVICE, gpu_kernels=True, **backend)
+    policy = policy_of(model, rank, device=DEVICE, **backend)
     assert policy.gpu_kernels == (DEVICE == "cuda")
-    return replace(policy, gpu_kernels=True)
+    return policy
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(caplog):
+    """A kernel that fails its check at start must not let a test pass on the slow path."""
+    yield
+    assert not [r.message for r in caplog.get_records("call") if "without GPU" in r.message]
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -41,7 +51,7 @@ def with_kernels(model, rank=4, **backend):
 def test_fp32_logprobs_and_gradients_equal_the_cpus(tiny, family, rank, checkpointing):
     data = branching_data(stem=1100)[5:]  # deeper than one tile
     options = {"dtype": "float32", "token_budget": 16, "gradient_checkpointing": checkpointing}
-    ours = policy_of(tiny(family), rank, device=DEVICE, **options)
+    ours = policy_of(tiny(family), rank, device=DEVICE, gpu_kernels=False, **options)
     plain = policy_of(tiny(family), rank, prefix_tree=False)
     found, expected = (LocalLearner(p).forward_backward(data, LOSS, 1.0) for p in (ours, plain))
     for a, b in zip(found.logprobs, expected.logprobs, strict=True):
@@ -53,7 +63,7 @@ def test_fp32_logprobs_and_gradients_equal_the_cpus(tiny, family, rank, checkpoi
 @pytest.mark.parametrize(("dtype", "gap"), [("float32", 1e-4), ("bfloat16", 0.05)])
 @pytest.mark.parametrize("family", SHARING)
 def test_sampler_and_learner_agree(tiny, family, dtype, gap):
-    policy = policy_of(tiny(family), device=DEVICE, dtype=dtype)
+    policy = policy_of(tiny(family), device=DEVICE, dtype=dtype, gpu_kernels=False)
     requests = [Request([*range(10, 30), i], range(8 * i, 8 * i + 8)) for i in range(4)]
     groups = TreeSampler(policy).sample(requests, SamplingParams(16, 1.0, frozenset()))
     turns = [turn for group in groups for turn in group]
@@ -87,11 +97,11 @@ def test_flex_attention_runs_and_is_not_compiled_again_for_other_packs(tiny):
             learner.forward_backward(branching_data(stem, stem), LOSS, 1.0)
     names = {event.key for event in profile.key_averages()}
     assert "CompiledFunctionBackward" in names
-    assert not any("scaled_dot_product" in name for name in names)
+    assert not {"aten::einsum", "aten::silu"} & names
 
 
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
-@pytest.mark.parametrize("family", SHARING)
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
 def test_graphs_sample_what_eager_decoding_does_across_new_weights(tiny, family, rank):
     policy = with_kernels(tiny(family), rank, dtype="float32", token_budget=8)
     eager = replace(policy, gpu_kernels=False)
@@ -111,13 +121,30 @@ def test_graphs_sample_what_eager_decoding_does_across_new_weights(tiny, family,
 
 
 @needs_cuda
+@pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize(
+    ("dim", "window", "cap"), [(128, None, None), (256, 90, 2.0), (8, 5, None)]
+)
+def test_the_triton_kernel_equals_the_reference(dim, window, cap, dtype, gap):
+    from stemloop.sampler.cuda_attention import cuda_attention
+
+    paths = [np.r_[0:700, 1000 * i : 1000 * i + 50 * i].astype(np.int32) for i in range(1, 20)]
+    chunks = [Chunk([0] * (1 + i % 3 * 20), path) for i, path in enumerate(paths)]
+    batch, layer = plan_batch(chunks, TileSize(16, 512)).to(DEVICE), LayerSpec(0, 0.1, window, cap)
+    shapes = (len(batch.tokens), 8, dim), (20_000, 2, 2, dim)
+    q, kv = (torch.randn(shape, dtype=dtype, device=DEVICE) for shape in shapes)
+    found, expected = (f(layer, q, kv, batch.tiles) for f in (cuda_attention, plain_attention))
+    torch.testing.assert_close(found, expected, atol=gap, rtol=0)
+
+
+@needs_cuda
 def test_a_recorded_step_runs_no_python(tiny):
     sampler, calls = local_sampler(with_kernels(tiny())), []
     job = [Request([5, 6], range(4))], SamplingParams(20, 1.0, frozenset())
     sampler.sample(*job)
     sampler.policy.decoder.register_forward_hook(lambda *_: calls.append(1))
     sampler.sample(*job)
-    assert len(calls) == 1  # the prompt's
+    assert not calls
 
 
 @pytest.mark.parametrize(("trained", "entropy"), [(False, False), (True, True)])

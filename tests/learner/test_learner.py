@@ -1,11 +1,13 @@
 import math
+from collections import Counter
 
 import pytest
 import torch
 from peft import PeftModel
-from support import PLAIN, SHARING, branching_data, plain_logprobs, policy_of
+from support import PLAIN, SHARING, WIDE, branching_data, plain_logprobs, policy_of
 from transformers import AutoModelForCausalLM
 
+from stemloop.learner import memory
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import PolicyLoss
@@ -113,23 +115,59 @@ def test_losses_over_whole_replies_survive_the_tree(tiny, algo):
 
 
 def peak_saved_bytes(policy, data):
-    """The most that autograd holds at once."""
-    live = peak = 0
+    """The most that autograd holds at once, apart from the weights."""
+    weights = {p.untyped_storage().data_ptr() for p in policy.model.parameters()}
+    holders, sizes, peak = Counter(), {}, 0
 
     class Held:
         def __init__(self, tensor):
-            nonlocal live, peak
-            self.tensor = tensor.detach()
-            live += tensor.nbytes
-            peak = max(peak, live)
+            nonlocal peak
+            self.tensor, self.key = tensor.detach(), tensor.untyped_storage().data_ptr()
+            sizes[self.key] = tensor.untyped_storage().nbytes() * (self.key not in weights)
+            holders[self.key] += 1
+            peak = max(peak, sum(sizes[key] for key in holders))
 
         def __del__(self):
-            nonlocal live
-            live -= self.tensor.nbytes
+            holders[self.key] -= 1
+            if not holders[self.key]:
+                del holders[self.key]
 
     with torch.autograd.graph.saved_tensors_hooks(Held, lambda held: held.tensor):
         LocalLearner(policy).forward_backward(data, LOSS, 1.0)
     return peak
+
+
+def chain(length):
+    return [Datum([2 + i % 250 for i in range(length)], [0.0] + [1.0] * (length - 1), 1.0)]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_memory_is_linear_in_a_sequences_length(tiny, family):
+    policy = policy_of(tiny(family), token_budget=200)
+    assert peak_saved_bytes(policy, chain(3200)) < 8.2 * peak_saved_bytes(policy, chain(400))
+
+
+def test_a_layer_keeps_little_more_than_the_outputs_of_its_products(tiny):
+    def kept(layers, tokens):
+        model = tiny("qwen3", **WIDE | {"num_hidden_layers": layers})
+        return peak_saved_bytes(policy_of(model, dtype="bfloat16"), chain(tokens + 1))
+
+    per_token = ((kept(3, 400) - kept(3, 200)) - (kept(2, 400) - kept(2, 200))) / 200
+    hidden, q, kv, gate_up, ranks = 64, 128, 128, 192, 7 * 4
+    assert per_token <= 2 * (2 * hidden + 2 * (q + kv) + q + gate_up + ranks) + 4 * 4
+
+
+@pytest.mark.parametrize("prefix_tree", [True, False])
+def test_short_memory_lowers_the_budget_and_checkpoints_with_the_same_gradients(
+    tiny, monkeypatch, prefix_tree
+):
+    data = chain(1500) + branching_data()
+    roomy, tight = (policy_of(tiny(**WIDE), prefix_tree=prefix_tree) for _ in range(2))
+    plenty = peak_saved_bytes(roomy, data)
+    monkeypatch.setattr(memory, "free_bytes", lambda _: plenty)
+    assert peak_saved_bytes(tight, data) < 0.6 * plenty
+    assert memory.plan_memory(tight, 1500).token_budget < tight.token_budget
+    torch.testing.assert_close(gradients(tight.model), gradients(roomy.model), atol=2e-3, rtol=1e-3)
 
 
 def replies(count):

@@ -1,19 +1,20 @@
 """FlexAttention for the tree. A CPU runs all of it but the Triton kernel."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
-from support import SHARING, branching_data, policy_of
+from support import SHARING, as_on_a_gpu, branching_data, policy_of
 from torch.nn.attention import flex_attention as torch_flex
 
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import PolicyLoss
 from stemloop.model import flex_attention as flex
+from stemloop.model.path_cache import PathCache
 from stemloop.model.prefix_tree import split_tree
-from stemloop.model.tree_attention import LayerSpec, TreeAttention
+from stemloop.model.tiles import LayerSpec
+from stemloop.model.tree_attention import TreeAttention
 
 CPU = torch.device("cpu")
 LOSS = PolicyLoss(AlgoConfig())
@@ -31,16 +32,17 @@ def micro_batches(seed, budget, prefix=300):
 
 
 @pytest.mark.parametrize("window", [None, 5, 256, 300])
-@pytest.mark.parametrize(("seed", "budget"), [(0, 9999), (1, 700), (2, 1)])
+@pytest.mark.parametrize(("seed", "budget"), [(0, 9999), (1, 700), (2, 90)])
 def test_the_block_mask_equals_the_dense_one(seed, budget, window):
     for batch in micro_batches(seed, budget, prefix=255 + seed):
         attention = flex.FlexTreeAttention(batch, {}, CPU)
-        nodes, positions = torch.arange(len(attention.positions)), attention.positions
-        expected = torch.zeros(attention.rows, attention.columns, dtype=torch.bool)
-        near = positions[attention.queries, None] - positions < (window or 9999)
-        expected[: len(batch.tokens), : len(nodes)] = (
-            attention.visible(attention.queries, nodes) & near
-        )
+        above, tokens = batch.prefix_length, len(batch.tokens)
+        positions = torch.tensor([*range(above), *batch.positions])
+        ends = torch.tensor([tokens] * above + batch.subtree_end)
+        nodes, queries = torch.arange(-above, tokens), torch.arange(tokens)[:, None]
+        near = positions[above:, None] - positions < (window or 9999)
+        expected = torch.zeros(attention.rows, attention.nodes, dtype=torch.bool)
+        expected[:tokens, : len(nodes)] = (nodes <= queries) & (queries < ends) & near
         mask = attention.block_mask(window)
         assert torch.equal(flex.to_dense_mask(mask), expected)
         if window is None:  # then no block is visited, or masked, in vain
@@ -64,7 +66,7 @@ def passed(policy, data):
 @pytest.mark.parametrize(("rank", "checkpointing"), [(4, True), (0, False)], ids=["lora", "full"])
 @pytest.mark.parametrize("family", SHARING)
 def test_logprobs_and_gradients_equal_the_plain_pass(
-    tiny, monkeypatch, family, rank, checkpointing
+    tiny, gpu_stand_ins, monkeypatch, family, rank, checkpointing
 ):
     shapes, reference = [], flex.eager_attention
 
@@ -75,21 +77,37 @@ def test_logprobs_and_gradients_equal_the_plain_pass(
     monkeypatch.setattr(flex, "eager_attention", kernel)
     data = branching_data()
     tree = policy_of(tiny(family), rank, token_budget=40, gradient_checkpointing=checkpointing)
-    logprobs, grads = passed(replace(tree, gpu_kernels=True), data)
+    logprobs, grads = passed(as_on_a_gpu(tree), data)
     expected = passed(policy_of(tiny(family), rank, prefix_tree=False), data)
     torch.testing.assert_close(logprobs, expected[0], atol=1e-4, rtol=0)
     assert (grads - expected[1]).norm() < 1e-4 * expected[1].norm()
-    assert len(shapes) > 2 and set(shapes) == {(256, 384)}
+    assert len(shapes) > 10 and set(shapes) == {(256, 384)}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("fault", [None, "forward", "backward"])
+def test_training_checks_its_kernels_at_start(
+    tiny, gpu_stand_ins, monkeypatch, caplog, fault, dtype
+):
+    reference = flex.eager_attention
+
+    def kernel(layer, q, k, v, mask):
+        k = {None: k, "forward": k.flip(1), "backward": k.detach()}[fault]
+        return reference(layer, q, k, v, mask)
+
+    monkeypatch.setattr(flex, "eager_attention", kernel)
+    learner = LocalLearner(as_on_a_gpu(policy_of(tiny("qwen3"), dtype=dtype)))
+    assert learner.policy.gpu_kernels == (not fault) == ("without GPU kernels" not in caplog.text)
+    assert learner.forward_backward(branching_data(), LOSS, 1.0).loss
 
 
 def attended(kind, batch, layer):
-    """The output, and the gradients of q, k, v and of the context's k and v."""
-    generator, tokens = torch.Generator().manual_seed(0), len(batch.tokens)
-    shapes = [(2, tokens, 2, 8), *[(2, tokens, 8)] * 2, *[(2, batch.prefix_length, 8)] * 2]
-    q, k, v, *above = (torch.randn(s, generator=generator, requires_grad=True) for s in shapes)
-    out = kind(batch, {0: tuple(above)}, CPU).attend(layer, q, k, v)
-    inputs = [q, k, v, *(above if batch.prefix_length else [])]
-    return out, *torch.autograd.grad(out, inputs, torch.randn(out.shape, generator=generator))
+    """The output, the gradients of q and kv, and those left for the prefix."""
+    generator, tokens, cache = torch.Generator().manual_seed(0), len(batch.tokens), PathCache(4000)
+    shapes = (tokens, 4, 16), (tokens, 2, 2, 16), (4000, 2, 2, 16), (tokens, 4, 16)
+    q, kv, cache.kv[0], grad = (torch.randn(shape, generator=generator) for shape in shapes)
+    out = kind(batch, cache, CPU).attend(layer, q.requires_grad_(), kv.requires_grad_())
+    return out, *torch.autograd.grad(out, [q, kv], grad), cache.gradients
 
 
 @pytest.mark.slow
@@ -109,7 +127,7 @@ def test_torchs_own_flex_attention_agrees_and_is_traced_once(monkeypatch, softca
     monkeypatch.setattr(flex, "_compiled", lambda: compiled)
     monkeypatch.setattr(flex, "eager_attention", flex.fused_attention)
     monkeypatch.setattr(torch_flex, "_validate_device", lambda *_: None)  # no backward on a CPU
-    varied = [*micro_batches(0, 9999), *micro_batches(1, 700), *micro_batches(2, 1, prefix=1)[:3]]
+    varied = [*micro_batches(0, 9999), *micro_batches(1, 700), *micro_batches(2, 90, prefix=1)[:3]]
     for batch in varied:
         for window in (None, 150):
             layer = LayerSpec(0, 0.3, window, softcap)

@@ -40,7 +40,11 @@ def test_logits_are_never_held_for_all_tokens(trained, projections):
             nonlocal largest, projected
             out = function(*args, **kwargs or {})
             largest = max(largest, getattr(out, "nbytes", 0))
-            projected += len(out) if str(function) == "aten._log_softmax.default" else 0
+            projected += (
+                len(out)
+                if str(function) in ("aten._log_softmax.default", "aten._softmax.default")
+                else 0
+            )
             return out
 
     def keep(tensor):
@@ -58,35 +62,12 @@ def test_logits_are_never_held_for_all_tokens(trained, projections):
     assert projected == projections * tokens
 
 
-@pytest.fixture
-def mixed_products(monkeypatch):
-    """Stands in for CUDA's kernel behind `torch.mm(out_dtype=...)`, and lists its calls."""
-    calls = []
-
-    class Kernel(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if function is not torch.ops.aten.mm.dtype:
-                return function(*args, **kwargs or {})
-            a, b, out = args
-            assert (a.dtype, b.dtype, out) == (torch.bfloat16, torch.bfloat16, torch.float32)
-            calls.append(len(a))
-            return a.float() @ b.float()
-
-    monkeypatch.setattr(module, "has_mixed_matmul", lambda device: True)
-    with Kernel():
-        yield calls
-
-
 @pytest.mark.parametrize("cap", [None, 2.0])
-@pytest.mark.parametrize(
-    ("trained", "entropy", "products"), [(False, False, 2), (True, False, 3), (False, True, 3)]
-)
-def test_bfloat16_products_give_fp32_logprobs(
-    monkeypatch, mixed_products, cap, trained, entropy, products
-):
+@pytest.mark.parametrize(("trained", "entropy"), [(False, False), (True, False), (False, True)])
+def test_bfloat16_products_give_fp32_logprobs(monkeypatch, cap, trained, entropy):
     monkeypatch.setattr(module, "CHUNK_LOGITS", 3 * 50)
     torch.manual_seed(0)
-    hidden = torch.randn(12, 8).bfloat16().requires_grad_()
+    hidden = (torch.randn(12, 8) / 4).bfloat16().requires_grad_()  # so that no token is unlikely
     weight = torch.randn(50, 8).bfloat16().requires_grad_(trained)
     nodes = torch.tensor([0, 2, 2, 2, 3, 5, 6, 6, 9, 10, 11])
     targets, mix = torch.randint(50, (11,)), torch.randn(11, 2)
@@ -99,31 +80,22 @@ def test_bfloat16_products_give_fp32_logprobs(
     grads = [torch.autograd.grad((x * mix).sum(), inputs) for x in (found, expected)]
     for ours, theirs in zip(*grads, strict=True):
         assert (ours - theirs).norm() < 0.01 * theirs.norm()
-    assert sum(mixed_products) == products * len(nodes.unique())
 
 
-def test_bfloat16_keeps_the_small_gradient_of_a_token_that_is_nearly_certain(mixed_products):
+def test_bfloat16_keeps_the_small_gradient_of_a_token_that_is_nearly_certain():
     hidden, first = torch.ones(1, 1, requires_grad=True), torch.tensor([0])
     head = ChunkedLMHead(torch.tensor([[8.0], [1.0]]).bfloat16(), None, 1.0, False)
     head.score(hidden, first, first).sum().backward()
-    assert mixed_products
     assert hidden.grad.item() == pytest.approx(7 * torch.tensor(-7.0).sigmoid().item(), rel=0.01)
 
 
-def test_without_that_product_a_bfloat16_weight_is_converted_once(monkeypatch):
-    monkeypatch.setattr(module, "CHUNK_LOGITS", 50)
-    hidden, weight = torch.randn(6, 8, requires_grad=True), torch.randn(50, 8).bfloat16()
-    nodes, copies = torch.arange(6), []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if function is torch.ops.aten._to_copy.default:
-                copies.append(args[0].shape)
-            return function(*args, **kwargs or {})
-
-    with Watch():
-        found = ChunkedLMHead(weight, None, 1.0, False).score(hidden, nodes, nodes)
-    assert copies.count(weight.shape) == 1
-    assert torch.equal(
-        found, ChunkedLMHead(weight.float(), None, 1.0, False).score(hidden, nodes, nodes)
-    )
+@pytest.mark.parametrize("vocabulary", [4096, 5001])
+def test_likely_tokens_get_exact_logits_from_a_bfloat16_product_on_a_cpu(vocabulary):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(9, 100).bfloat16(), torch.randn(vocabulary, 100).bfloat16()
+    weight[-1] = hidden[0] / 2
+    exact, found = hidden.float() @ weight.float().T, module.project(hidden.float(), weight)
+    likely = exact.softmax(-1) > 0.005
+    assert (exact.bfloat16() - exact)[likely].abs().max() > 0.1
+    torch.testing.assert_close(found[likely], exact[likely], atol=1e-4, rtol=0)
+    torch.testing.assert_close(found, exact, atol=0.13, rtol=0)

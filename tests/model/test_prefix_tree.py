@@ -15,7 +15,7 @@ def test_micro_batches_hold_each_prefix_once_and_rebuild_every_sequence(seed):
         prefixes = [prefix for prefix in prefixes if prefix.prefix_length < batch.prefix_length]
         context = [token for prefix in prefixes for token in prefix.tokens]
         assert len(context) == batch.prefix_length
-        assert len(batch.tokens) <= budget or len(set(batch.positions)) == len(batch.tokens)
+        assert len(batch.tokens) <= budget
         for path in batch.paths.values():
             for k, i in enumerate(path):
                 assert [j for j in range(i + 1) if i < batch.subtree_end[j]] == path[: k + 1]

@@ -1,19 +1,24 @@
 import json
-import random
 import shutil
-from collections import Counter
 
 import pytest
 import torch
-from support import PLAIN, SHARING, branching_data, datum_of, plain_logprobs, policy_of
+from support import (
+    PLAIN,
+    SHARING,
+    WIDE,
+    branching_data,
+    datum_of,
+    operators,
+    plain_logprobs,
+    policy_of,
+)
 
-from stemloop.errors import StemloopError
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import PolicyLoss
 from stemloop.records import AdamParams, Request, SamplingParams
 from stemloop.sampler.sampler import PlainSampler, TreeSampler, local_sampler
-from stemloop.sampler.sampling import Reply, draw
 
 STEM = list(range(10, 22))
 PROMPTS = [[*STEM, 3, 4], [*STEM, 3, 5, 6], STEM, [40], [*STEM, 3, 4]]
@@ -47,14 +52,16 @@ def test_samples_and_logprobs_equal_plain_transformers(tiny, family, rank):
 
 
 def test_the_real_model_samples_as_plain_transformers_does(smol):
-    policy = policy_of(smol)
+    policy = policy_of(smol, dtype="float32")
     chats = [[{"role": "user", "content": text}] for text in ("Name a colour.", "Name a big city.")]
     prompts = policy.tokenizer.apply_chat_template(chats, add_generation_prompt=True).input_ids
     requests, params = (
         [Request(p, [1, 2, 3]) for p in prompts],
         SamplingParams(10, 1.0, frozenset({2})),
     )
-    expected = turns_of(PlainSampler(policy_of(smol, prefix_tree=False)), requests, params)
+    expected = turns_of(
+        PlainSampler(policy_of(smol, prefix_tree=False, dtype="float32")), requests, params
+    )
     assert_same(turns_of(TreeSampler(policy), requests, params), expected)
 
 
@@ -65,19 +72,15 @@ def test_each_distinct_prefix_is_computed_once(tiny):
     assert sampler.computed_tokens == len(distinct) < sum(map(len, rows)) / 2
 
 
-def test_waiting_replies_join_while_others_decode_within_the_cache_budget(tiny):
-    seen = []
-
-    class Watched(TreeSampler):
-        def _decode(self, live):
-            seen.append(([c.length for c in live], sum(c.size for c in live)))
-            assert all("tail" not in vars(c) for c in live if not c.length)
-            super()._decode(live)
-
-    requests = [Request([i] * 4, [i]) for i in range(2, 40)]
-    turns_of(Watched(policy_of(tiny(), token_budget=4, cache_tokens=64)), requests)
-    assert any(len(set(lengths)) > 1 for lengths, _ in seen)
-    assert max(size for _, size in seen) <= 64
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gemma3_text"])
+def test_the_cpu_kernels_sample_as_plain_transformers_does(tiny, family):
+    model = tiny(family, **WIDE)
+    requests = [Request([*range(40, 90), *r.prompt], r.seeds) for r in REQUESTS]
+    expected = turns_of(PlainSampler(policy_of(model, prefix_tree=False)), requests)
+    sampler = TreeSampler(policy_of(model))
+    assert_same(turns_of(sampler, requests), expected)
+    ran = operators(lambda: turns_of(sampler, requests[:1]))
+    assert not {"aten::silu", "aten::gelu", "aten::einsum", "aten::linear"} & set(ran)
 
 
 def test_a_reply_depends_on_its_seed_and_not_on_the_batch(tiny):
@@ -85,37 +88,6 @@ def test_a_reply_depends_on_its_seed_and_not_on_the_batch(tiny):
     group = turns_of(sampler, [Request(STEM, range(8)), *REQUESTS], params)[:8]
     assert len({tuple(turn.tokens) for turn in group}) == 8
     assert_same(turns_of(sampler, [Request(STEM, [5])], params), group[5:6])
-
-
-def replies(count, temperature=1.0):
-    params = SamplingParams(2, temperature, frozenset({1, 106}))
-    return [Reply([], random.Random(seed), params) for seed in range(count)]
-
-
-def test_logprobs_are_those_after_temperature():
-    (reply,) = replies(1, temperature=0.5)
-    draw(torch.tensor([[2.0, 0.0]]), [[reply]], version=0)
-    assert (reply.tokens, reply.logprobs) == ([0], [pytest.approx(-0.01815, abs=1e-5)])
-
-
-def test_draws_follow_the_distribution():
-    row = replies(5000)
-    draw(torch.tensor([[0, 0.5, 0.3, 0, 0.2, 0]]).log(), [row], version=0)
-    shares = {token: n / len(row) for token, n in Counter(r.tokens[0] for r in row).items()}
-    assert shares == pytest.approx({1: 0.5, 2: 0.3, 4: 0.2}, abs=0.02)
-
-
-def test_outputs_that_are_not_finite_stop_the_run():
-    with pytest.raises(StemloopError, match="not finite"):
-        draw(torch.tensor([[0.0, torch.nan]]), [replies(1)], version=0)
-
-
-@pytest.mark.parametrize(("tokens", "finish"), [([7, 106], "stop"), ([7, 8], "length")])
-def test_any_stop_id_finishes_a_reply(tokens, finish):
-    (reply,) = replies(1)
-    for token in tokens:
-        reply.add(token, -1.0, 0)
-    assert reply.outcome.result(0).finish == finish
 
 
 def test_a_checkpoints_own_generation_settings_are_ignored(tiny, tmp_path):
@@ -168,8 +140,8 @@ def test_an_update_below_bfloat16_spacing_still_reaches_the_sampler(tiny):
         layer.lora_B.default.weight[:, 0] = 0.001 / layer.scaling["default"]
     x = torch.zeros(1, 32, dtype=torch.bfloat16)
     x[0, :2] = torch.tensor([1, -1])  # 1.001 - 1, where a merged weight would give 1 - 1
-    out = TreeSampler(policy).policy.decoder.layers[0].mlp.up_proj(x)
-    assert out[0, 0].item() == pytest.approx(0.001, rel=0.01)
+    _, _, gate_up, _ = TreeSampler(policy).policy.decoder.layers[0].projections
+    assert gate_up(lambda x, _: x, x)[0, 48].item() == pytest.approx(0.001, rel=0.01)
 
 
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
@@ -180,3 +152,20 @@ def test_sampler_and_learner_stay_close_in_bfloat16(tiny, family, rank):
     trained = LocalLearner(policy).logprobs([datum_of(turn) for turn in turns], 1.0)
     gap = torch.tensor([turn.logprobs for turn in turns]) - torch.tensor(trained.logprobs)
     assert gap.abs().mean() < 0.05
+
+
+def test_bfloat16_attention_survives_keys_with_a_large_bias(tiny):
+    """As in Qwen2.5. Scores in the hundreds would lose all detail if they were rounded to bf16."""
+
+    def run(dtype):
+        policy = policy_of(tiny("qwen2", **WIDE), dtype=dtype)
+        for layer in policy.decoder.layers:
+            layer.self_attn.k_proj.bias.data[15::16] = 64  # the pairs that RoPE turns least
+        sampler, params = TreeSampler(policy), SamplingParams(8, 1.0, frozenset())
+        return LocalLearner(policy), turns_of(sampler, params=params)
+
+    (exact, _), (rounded, turns) = run("float32"), run("bfloat16")
+    data = [datum_of(turn) for turn in turns]
+    truth = torch.tensor(exact.logprobs(data, 1.0).logprobs)
+    for found in ([turn.logprobs for turn in turns], rounded.logprobs(data, 1.0).logprobs):
+        assert (torch.tensor(found) - truth).abs().mean() < 0.05

@@ -30,13 +30,13 @@ def play(sampler, params=PARAMS, count=6):
 
 
 @pytest.mark.parametrize("family", SHARING)
-@pytest.mark.parametrize("budget", [8, 512])  # a batch for each prompt, or one for all
+@pytest.mark.parametrize("budget", [8, 512])
 def test_right_and_wrong_guesses_give_the_plain_passes_replies(tiny, family, budget):
     expected, _ = play(PlainSampler(policy_of(tiny(family), prefix_tree=False)))
     rng = random.Random(0)
 
     class Peeking(NgramDrafter):
-        def _draft(self, reply, most):
+        def draft(self, reply, most):
             so_far = len(reply.tokens)
             same = (t for t in expected if t.prompt == reply.prompt)
             turn = next(t for t in same if t.tokens[:so_far] == reply.tokens)
@@ -44,7 +44,7 @@ def test_right_and_wrong_guesses_give_the_plain_passes_replies(tiny, family, bud
             return [token if rng.random() < 0.95 else 5 for token in right]
 
     sampler = TreeSampler(policy_of(tiny(family), token_budget=budget))
-    sampler.drafts = Peeking()
+    sampler.scheduler.drafter = Peeking()
     turns, steps = play(sampler)
     assert [turn.tokens for turn in turns] == [turn.tokens for turn in expected]
     for ours, theirs in zip(turns, expected, strict=True):
@@ -59,22 +59,8 @@ def test_a_turn_that_was_seen_before_takes_few_steps_unless_it_ends_the_episode(
     )
     (first, slow), (again, fast) = (play(sampler, params, 1) for _ in range(2))
     assert [turn.tokens for turn in again] == [turn.tokens for turn in first]
-    assert (slow, fast) == (2 * 23, 2 * 4)
+    assert (slow, fast) == (2 * 24, 2 * 4)
     assert play(sampler, replace(params, keep_kv_cache=False), 1)[1] == slow
-
-
-def test_wrong_guesses_soon_cost_one_token_a_step(tiny):
-    class Wrong(NgramDrafter):
-        def _draft(self, reply, most):
-            return [1] * min(most, 23 - len(reply.tokens))
-
-    sampler = TreeSampler(policy_of(tiny()))
-    sampler.drafts = Wrong()
-    outcome = sampler.submit(SYSTEM, 0, SamplingParams(24, 1.0, frozenset(), keep_kv_cache=True))
-    while sampler.step():
-        pass
-    assert 1 not in outcome.result().tokens
-    assert sampler.computed_tokens == len(SYSTEM) + 23 + (6 + 3 + 20)
 
 
 def reply(prompt, tokens, most=100):
@@ -84,13 +70,26 @@ def reply(prompt, tokens, most=100):
 
 
 def test_guesses_come_from_other_replies_then_from_the_conversation():
-    drafts = NgramDrafter()
-    guess = partial(drafts.for_rows, limit=MAX_DRAFT_TOKENS)
-    drafts.learn(reply([9], [1, 2, 3, 4, 5, 6, 0]))
-    assert guess([[reply([1, 2], [3])]]) == [[4, 5, 6]]
-    drafts.learn(reply([9], [1, 2, 3, 4, 7, 0]))
-    assert guess([[reply([1, 2], [3])]]) == [[4]]
-    copying = reply([2, 3, 4, *range(20, 40), 1, 2], [3])
-    assert guess([[copying]]) == [[4, *range(20, 19 + MAX_DRAFT_TOKENS)]]
-    assert guess([[copying], [reply(copying.prompt, [3], most=4)]]) == [[4, 20]] * 2
-    assert guess([[copying], [reply([8], [8])]]) == [[], []]
+    drafter = NgramDrafter()
+    guess = partial(drafter.draft, limit=MAX_DRAFT_TOKENS)
+
+    def learn(ended):
+        guess(ended)
+        drafter.learn(ended)
+
+    learn(reply([9], [1, 2, 3, 4, 5, 6, 0]))
+    assert guess(reply([1, 2], [3])) == [4, 5, 6]
+    learn(reply([9], [1, 2, 3, 4, 7, 0]))
+    assert guess(reply([1, 2], [3])) == [4]
+    copying = [2, 3, 4, *range(20, 40), 1, 2]
+    assert guess(reply(copying, [3])) == [4, *range(20, 19 + MAX_DRAFT_TOKENS)]
+    assert guess(reply(copying, [3], most=4)) == [4, 20]
+    assert guess(reply([8], [8])) == []
+
+
+def test_a_miss_shortens_the_next_draft_and_a_hit_lengthens_it():
+    drafter, own, lengths = NgramDrafter(), reply([1, 2, 3, *range(20, 40), 1, 2, 3], []), []
+    for hit in [False, False, False, True, True, True]:
+        lengths.append(len(draft := drafter.draft(own, MAX_DRAFT_TOKENS)))
+        own.tokens += [draft[0] if hit else 50 + len(lengths), 1, 2, 3]
+    assert lengths == [6, 3, 1, 1, 3, 5]

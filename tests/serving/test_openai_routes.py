@@ -190,12 +190,12 @@ def test_a_users_text_cannot_spell_a_control_token(start):
 
 
 def test_concurrent_requests_are_batched_and_share_their_prefix(start, monkeypatch):
-    client, batches, real = start(), [], TreeSampler._decode
+    client, batches, real = start(), [], TreeSampler._compute
 
-    def decode(sampler, live):
-        batches.append((len(live), len({c.prefix for c in live}), live[0].prefix))
+    def compute(sampler, plan):
+        batches.append({int(chunk.slots[599]) for chunk in plan.chunks})
         time.sleep(0.01)
-        real(sampler, live)
+        real(sampler, plan)
 
     def ask(i):
         messages = [
@@ -207,10 +207,10 @@ def test_concurrent_requests_are_batched_and_share_their_prefix(start, monkeypat
 
     alone = [ask(i) for i in range(8)]
     assert metric(client, "computed_tokens") < 0.2 * metric(client, "prompt_tokens_total")
-    monkeypatch.setattr(TreeSampler, "_decode", decode)
+    monkeypatch.setattr(TreeSampler, "_compute", compute)
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(ask, range(8))) == alone
-    assert all(stems == 1 and len(stem.tokens) >= 600 for _, stems, stem in batches)
+    assert len(set().union(*batches)) == 1
     assert len(batches) < 8 * 11 / 2
 
 
@@ -286,7 +286,7 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(start, en
 def test_a_failure_of_the_model_fails_only_the_requests_under_way(start, monkeypatch):
     client = start()
     with monkeypatch.context() as patch:
-        patch.setattr(TreeSampler, "_decode", lambda *_: 1 / 0)
+        patch.setattr(TreeSampler, "_compute", lambda *_: 1 / 0)
         with pytest.raises(openai.InternalServerError):
             client.chat.completions.create(**ASK, temperature=0)
         with pytest.raises(openai.APIError, match="the server failed"):

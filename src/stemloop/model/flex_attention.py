@@ -43,7 +43,9 @@ class FlexTreeAttention(TreeAttention):
         tokens, _, dim = q.shape
         inputs = _batch_of_one(q.contiguous(), self.rows), *map(_batch_of_one, kv.unbind(1))
         kernel = fused_attention if q.is_cuda else eager_attention
-        return kernel(layer, *inputs, self._masks[layer.window])[0].transpose(0, 1)[:tokens, :, :dim]
+        return kernel(layer, *inputs, self._masks[layer.window])[0].transpose(0, 1)[
+            :tokens, :, :dim
+        ]
 
     def block_mask(self, window: int | None) -> BlockMask:
         """Classify each block as empty, partial or full, without building the dense mask.

@@ -9,7 +9,7 @@ A layer that is not listed in `FUSED`, or that is quantised, keeps transformers'
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft.tuners import lora
@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from stemloop.model.layer_ops import ACTIVATIONS, LayerOps
+from stemloop.model.policy import Policy
 from stemloop.model.projection import PackedProjection, Projection
 from stemloop.model.tiles import LayerSpec
 from stemloop.model.tree_attention import AttentionBackend
@@ -79,14 +80,14 @@ def _recomputed(function: Callable[..., Any], *args: Tensor) -> Any:
     return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
 
 
-def fuse_layers(decoder: Any, dtype: torch.dtype, device: torch.device) -> bool:
+def fuse_layers(policy: Policy) -> bool:
     """Fuse the layers in place, after any adapter was added. False if they can't be."""
-    config, layers = decoder.config, decoder.layers
+    config, dtype, layers = policy.config, policy.dtype, cast(Any, policy.decoder).layers
     activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
     if not (activation in ACTIVATIONS and all(map(_can_fuse, layers))):
         return False
     ops_class = LayerOps
-    if device.type == "cpu":
+    if policy.device.type == "cpu" and not policy.gpu_kernels:
         from stemloop.model.cpu_kernels.layer_ops import CpuLayerOps
 
         ops_class = CpuLayerOps

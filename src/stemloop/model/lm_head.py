@@ -46,7 +46,7 @@ def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _mixed_matmul(hidden: Tensor, weight: Tensor, packed: Tensor | None = None) -> Tensor:
     """`hidden @ weight.T` in bf16 with an fp32 result. bf16 would round a logit of 20 by 0.06."""
-    if weight.is_cuda:
+    if not weight.is_cpu:
         return torch.mm(hidden, weight.T, out_dtype=torch.float32)
     from stemloop.model.cpu_kernels.logits import refine_logits
 
@@ -117,7 +117,9 @@ class ChunkedLMHead:
         the tree branches, a node has several targets, but it is projected only once.
         """
         distinct, rows = nodes.unique_consecutive(return_inverse=True)
-        size = max(CHUNK_LOGITS // len(self.weight), 1) * CHUNK_MULTIPLIER.get(hidden.device.type, 1)
+        size = max(CHUNK_LOGITS // len(self.weight), 1) * CHUNK_MULTIPLIER.get(
+            hidden.device.type, 1
+        )
         targets_per_chunk = torch.bincount(rows // size).tolist()
         chunks = zip(
             hidden[distinct].float().split(size),

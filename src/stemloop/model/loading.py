@@ -164,7 +164,7 @@ def _prepare(
     if checkpointing is None and not model.supports_gradient_checkpointing:
         checkpointing = False
     policy = replace(base, model=model, gradient_checkpointing=checkpointing)
-    is_fused = policy.uses_prefix_tree and fuse_layers(policy.decoder, policy.dtype, policy.device)
+    is_fused = policy.uses_prefix_tree and fuse_layers(policy)
     if checkpointing is not False:
         _allow_gradient_checkpointing(model)
     return replace(policy, is_fused=is_fused)

@@ -58,7 +58,7 @@ def _compare(policy: Policy, probe: Probe) -> None:
     fast = replace(small, model=copy.deepcopy(plain.model))
     use_tree_attention(fast.hf_model)
     if policy.is_fused:
-        fuse_layers(fast.decoder, policy.dtype, policy.device)
+        fuse_layers(fast)
     found, expected = probe(fast, sequences), probe(replace(plain, gpu_kernels=False), sequences)
     error = float((found - expected).norm() / expected.norm())
     if not error < TOLERANCE[policy.dtype]:

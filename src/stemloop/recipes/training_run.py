@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-from stemloop.backends.factory import create_backend
+from stemloop.backends.factory import create_backend, uses_gpus
 from stemloop.backends.fsdp.backend import run_with_restarts
 from stemloop.envs.holdout import drop_held_out, split_holdout
 from stemloop.model.resolve import resolve_model
@@ -64,6 +64,13 @@ def run_training(
     return Run(out)
 
 
+def _in_float32_on_cpus(config: RunConfig) -> RunConfig:
+    backend = config.backend
+    if backend.dtype != "auto" or backend.kind == "remote" or uses_gpus(backend):
+        return config
+    return config.model_copy(update={"backend": backend.model_copy(update={"dtype": "float32"})})
+
+
 class TrainingRun:
     """A run folder and its backend, which `stack` closes. Refuses a folder with another run."""
 
@@ -76,7 +83,8 @@ class TrainingRun:
         source = resolve_model(config.model, registry=config.registry)
         teacher = config.teacher if isinstance(config, GrpoConfig) else None
         self.teacher = resolve_model(teacher, registry=config.registry) if teacher else None
-        self.backend = stack.enter_context(closing(create_backend(source, config, config.lora)))
+        own = _in_float32_on_cpus(config) if self.writer.dtype_rules == 1 else config
+        self.backend = stack.enter_context(closing(create_backend(source, own, config.lora)))
         self.source, self._tasks = self.backend.source, tasks
         self._data = {
             "data": dataset_info(config.data, tasks.train),

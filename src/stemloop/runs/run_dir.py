@@ -27,6 +27,9 @@ RUN_FORMAT = 1
 # The version of the rules that turn data into tasks. A resumed run keeps its version. Under 1, a
 # prompt could be both held out and trained on, and SFT used traces that had not passed.
 DATA_RULES = 2
+# The version of what `backend.dtype=auto` means, which a resumed run keeps too. Under 1, it was
+# float32 on every CPU.
+DTYPE_RULES = 2
 KINDS = ("sft", "grpo")
 LIBRARIES = ("stemloop", "torch", "transformers", "peft")
 # A run can't resume if any of these has changed. Everything else may change.
@@ -46,6 +49,7 @@ class Manifest:
     inputs: Json = field(default_factory=dict)  # the names and hashes of its models and data
     code: Json | None = None  # hashes of the reward's and the environment's code
     data_rules: int = 1
+    dtype_rules: int = 1
     tasks: Json = field(default_factory=dict)  # the number of tasks in each split
     changes: list[Json] = field(default_factory=list)  # what changed on resuming, and at what step
 
@@ -165,6 +169,10 @@ class RunWriter:
                 f"{path} has a model but no checkpoint to resume; choose another --out"
             )
 
+    @property
+    def dtype_rules(self) -> int:
+        return self.manifest.dtype_rules if self.started else DTYPE_RULES
+
     def has_trained(self) -> bool:
         return self.started or any(row["phase"] == "train" for row in self.run.metrics)
 
@@ -198,6 +206,7 @@ class RunWriter:
             inputs=inputs,
             code=code,
             data_rules=data_rules_of(self.path),
+            dtype_rules=self.dtype_rules,
             tasks=counts,
             changes=changes,
         )

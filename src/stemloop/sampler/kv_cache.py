@@ -120,7 +120,9 @@ class KVCache:
     def _evict(self, idle: Slots, count: int) -> None:
         """Unwanted slots go first, then the least recently used. Children precede their parents."""
         order = np.lexsort((-self._depth[idle], self._last_used[idle], self._wanted[idle]))
-        evicted = np.sort(idle[order[:count]])[::-1]  # so that a sequence's slots tend to be in order
+        evicted = np.sort(idle[order[:count]])[
+            ::-1
+        ]  # so that a sequence's slots tend to be in order
         for slot in evicted.tolist():
             del self._children[self._edges.pop(slot)]
             self._free.append(slot)

@@ -140,7 +140,9 @@ class Scheduler:
         for each in prefilling:
             self._skip_computed(each)
             cost = 1 + bool(requests) * each.computed / self.costly_depth
-            count = max(int(budget / cost), min(MIN_CHUNK, self.prefill_budget)) if budget > 0 else 0
+            count = (
+                max(int(budget / cost), min(MIN_CHUNK, self.prefill_budget)) if budget > 0 else 0
+            )
             budget -= cost * self._add(plan, each, each.slots[: each.computed + count], [])
 
     def _add(self, plan: Pass, each: Running, path: Slots, draft: list[int]) -> int:

@@ -120,7 +120,9 @@ def _add_to_keys(
     for key in range(0, count, 8):
         for d in range(0, width, LANES):
             at, to = key * padded + first, key * width + d
-            for sums in multiply_rows(by_key, at, padded, 1, by_row, first * width + d, width, rows):
+            for sums in multiply_rows(
+                by_key, at, padded, 1, by_row, first * width + d, width, rows
+            ):
                 store(spare, to, sums)
                 to += width
     for key in range(count):

@@ -179,6 +179,8 @@ def mask(inputs: Inputs, task: Task, scores: Array, start: int, count: int, here
     if first + count - 1 > task.earliest or task.latest - first >= inputs.reach:
         behind = here - splat(first)
         for at in range(0, count * LANES, LANES):
-            outside = maximum(maximum(splat(0) - behind, behind - splat(inputs.reach - 1)), splat(0))
+            outside = maximum(
+                maximum(splat(0) - behind, behind - splat(inputs.reach - 1)), splat(0)
+            )
             store(scores, at, load(scores, at) + outside * splat(NO_KEYS))
             behind = behind - splat(1)

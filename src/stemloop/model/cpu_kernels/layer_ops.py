@@ -188,7 +188,9 @@ def _add_low_rank(stacked: Array, b_t: Array, out: Array) -> None:
                 row = start
                 for sums in multiply_rows(low_rank, start * rank, rank, 1, b_t, at, width, rank):
                     if row < len(out):
-                        store(out, row * width + at, load(stacked, row * (width + rank) + at) + sums)
+                        store(
+                            out, row * width + at, load(stacked, row * (width + rank) + at) + sums
+                        )
                     row += 1
 
 

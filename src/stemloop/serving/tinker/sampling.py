@@ -69,10 +69,7 @@ class SampleJob:
         """The seeds are the same as in `Session.sample`."""
         seeds = random.Random(self.request.sampling_params.seed)
         streams = [random.Random(seeds.getrandbits(64)) for _ in range(self.request.num_samples)]
-        self.replies = [
-            Reply(self.tokens, rng, self._params, self._should_stop)
-            for rng in streams
-        ]
+        self.replies = [Reply(self.tokens, rng, self._params, self._should_stop) for rng in streams]
         return self.replies
 
     def _should_stop(self, reply: Reply) -> bool:

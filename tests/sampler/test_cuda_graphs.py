@@ -1,12 +1,13 @@
-"""Decoding in fixed shapes. A tape of torch's operators stands in for the CUDA graph."""
+"""Passes of fixed sizes. A tape of torch's operators stands in for the CUDA graph."""
 
 import gc
+import logging
 import weakref
-from dataclasses import replace
 
 import pytest
 import torch
-from support import SHARING, branching_data, datum_of, policy_of
+from support import SHARING, as_on_a_gpu, branching_data, policy_of
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -14,11 +15,11 @@ from stemloop.errors import StemloopError
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import PolicyLoss
+from stemloop.model.tiles import LayerSpec, Tiles, plain_attention
 from stemloop.protocols import Weights
-from stemloop.records import AdamParams, Request, SamplingParams
-from stemloop.sampler import static_batch as static
-from stemloop.sampler.cuda_graphs import GraphRecorder
-from stemloop.sampler.sampler import GraphSampler, TreeSampler, local_sampler
+from stemloop.records import AdamParams, SamplingParams
+from stemloop.sampler import cuda_graphs, model_runner
+from stemloop.sampler.sampler import TreeSampler, local_sampler
 
 SYSTEM = [2 + i * 7 % 200 for i in range(70)]
 STOP = frozenset(range(0, 264, 9))
@@ -55,22 +56,36 @@ class Tape(TorchDispatchMode):
         return self.result.copy_(now[id(self.result)])
 
 
-@pytest.fixture
-def tapes(monkeypatch):
-    made = []
+@torch.library.custom_op("tests::attention", mutates_args=())
+def one_kernel(
+    q: Tensor, kv: Tensor, tiles: list[Tensor], scale: float, window: int, cap: float
+) -> Tensor:
+    """Like the Triton kernel, it is one operator, and reads its tiles when it runs."""
+    table, *rest = tiles
+    layer = LayerSpec(0, scale, window or None, cap or None)
+    return plain_attention(layer, q, kv, Tiles(table[table[:, 1] > 0], *rest))
+
+
+def attention(layer, q, kv, tiles):
+    return one_kernel(q, kv, list(tiles), layer.scale, layer.window or 0, layer.softcap or 0)
+
+
+@pytest.fixture(autouse=True)
+def tapes(monkeypatch, gpu_stand_ins):
+    made, choose = [], model_runner._choose_kernel
     monkeypatch.setattr(
-        GraphRecorder, "record", lambda _, work: made.append(Tape(work)) or made[-1]
+        cuda_graphs.Graphs, "_record", lambda _, work: made.append(Tape(work)) or made[-1]
     )
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # a GPU packs no weights
+    monkeypatch.setattr(
+        model_runner, "_choose_kernel", lambda own: attention if own.gpu_kernels else choose(own)
+    )
+    monkeypatch.setattr(TreeSampler, "_keeps_cache", lambda self: self.policy.gpu_kernels)
     return made
 
 
 def both(policy):
-    sampler = local_sampler(replace(policy, gpu_kernels=True))
-    assert isinstance(sampler, GraphSampler) and not isinstance(local_sampler(policy), GraphSampler)
     eager = TreeSampler(policy)
-    eager.drafts.for_rows = lambda *_: []  # graphs take none, and tokens are counted
-    return sampler, eager
+    return TreeSampler(as_on_a_gpu(policy)), eager
 
 
 def converse(sampler, weights=None):
@@ -108,18 +123,22 @@ def test_a_recorded_step_samples_what_the_eager_one_does(tiny, tapes, family):
     ours, eager = both(policy_of(tiny(family), rank=0))
     assert_same(converse(ours), converse(eager))
     assert ours.computed_tokens == eager.computed_tokens
-    assert 1 <= len(tapes) <= 3
+    assert 1 <= len(tapes) == len(ours.runner.graphs.replays) <= 4
 
 
 @pytest.mark.parametrize(
     "backend", [{"token_budget": 8}, {"cache_tokens": 120}, {"cache_tokens": 1}]
 )
-def test_shapes_change_and_slots_are_used_again(tiny, monkeypatch, backend):
-    monkeypatch.setattr(static, "SMALLEST", static.BatchShape(1, 1, 1))
+def test_slots_are_used_again_and_a_cache_that_grows_gets_new_graphs(tiny, backend):
     ours, eager = both(policy_of(tiny("gemma2"), **backend))
     assert_same(converse(ours), converse(eager))
-    assert len(ours.static.steps) > 2
-    assert ours.static.pool.kv.shape[3] <= 2 + max(backend.get("cache_tokens", 600), 90)
+
+
+def test_a_pass_that_no_graph_fits_runs_eagerly(tiny, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "SIZES", (16,))
+    ours, eager = both(policy_of(tiny()))
+    assert_same(converse(ours), converse(eager))
+    assert list(ours.runner.graphs.replays) == [16]
 
 
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
@@ -127,33 +146,16 @@ def test_new_weights_reach_a_step_that_was_recorded_before_them(tiny, tapes, ran
     policy = policy_of(tiny("qwen3"), rank)
     (ours, eager), learner = both(policy), LocalLearner(policy)
     before = converse(ours)
-    recorded = len(tapes)
+    converse(eager)
+    recorded = dict(ours.runner.graphs.replays)
     learner.forward_backward(branching_data(), PolicyLoss(AlgoConfig()), 1.0)
     learner.optim_step(AdamParams(0.05))
     after = converse(ours, learner.snapshot())
     assert_same(after, converse(eager, learner.snapshot()))
     assert any(set(turn.versions) == {0, 1} for turn in after)
-    assert [t.tokens for t in after] != [t.tokens for t in before] and len(tapes) == recorded
-
-
-def test_a_stem_and_a_prompt_are_held_once_for_all_their_rows(tiny):
-    sampler, _ = both(policy_of(tiny(), token_budget=4))
-    for seed in range(24):
-        sampler.submit([*SYSTEM, *[3 + seed % 3] * 4], seed, ENDLESS)
-    sampler.step()
-    assert len(sampler.live) == 3
-    held = torch.cat(list(sampler.static.pool.slots.values()))
-    assert len(held) == len(held.unique()) == len(SYSTEM) + 3 * 4 + 24 * ENDLESS.max_new_tokens
-
-
-@pytest.mark.parametrize("limit", ["MAX_SCORES", "MAX_PADDING"])
-def test_replies_wait_rather_than_make_a_step_too_large(tiny, monkeypatch, limit):
-    sampler, eager = both(policy_of(tiny(), token_budget=2))
-    requests = [Request([3 + i] * 2, range(8 * i, 8 * i + 8)) for i in range(4)]
-    expected = [turn for group in eager.sample(requests, ENDLESS) for turn in group]
-    monkeypatch.setattr(static, limit, {"MAX_SCORES": 16 * 512, "MAX_PADDING": 0}[limit])
-    assert_same([turn for group in sampler.sample(requests, ENDLESS) for turn in group], expected)
-    assert {shape.rows for shape in sampler.static.steps} == {16}
+    assert [t.tokens for t in after] != [t.tokens for t in before]
+    ours.load(learner.snapshot())
+    assert all(ours.runner.graphs.replays[size] is own for size, own in recorded.items())
 
 
 def test_a_reset_frees_the_pool_and_what_was_not_finite_in_it(tiny):
@@ -165,7 +167,7 @@ def test_a_reset_frees_the_pool_and_what_was_not_finite_in_it(tiny):
     sampler.load(Weights(1, {name: x * torch.nan for name, x in good.tensors.items()}))
     with pytest.raises(StemloopError, match="not finite"):
         sampler.step()
-    pool = weakref.ref(sampler.static.pool.kv)
+    pool = weakref.ref(sampler.scheduler.cache.kv[0])
     gc.disable()
     try:
         sampler.reset()
@@ -176,8 +178,31 @@ def test_a_reset_frees_the_pool_and_what_was_not_finite_in_it(tiny):
     assert_same(converse(sampler), converse(eager))
 
 
-def test_sampler_and_learner_stay_close_in_bfloat16(tiny):
-    policy = replace(policy_of(tiny("gemma2"), dtype="bfloat16"), gpu_kernels=True)
-    (turns,) = local_sampler(policy).sample([Request(SYSTEM, range(8))], ENDLESS)
-    trained = LocalLearner(policy).logprobs([datum_of(turn) for turn in turns], 1.0).logprobs
-    assert (torch.tensor([t.logprobs for t in turns]) - torch.tensor(trained)).abs().mean() < 0.05
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gemma3"])
+def test_kernels_that_are_right_pass_the_check_at_start(tiny, caplog, family, dtype):
+    sampler = local_sampler(as_on_a_gpu(policy_of(tiny(family), dtype=dtype)))
+    assert sampler.policy.gpu_kernels and not caplog.records
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("kernel", "cause"),
+    [
+        (lambda *_: 1 / 0, "division by zero"),
+        (lambda layer, q, kv, tiles: attention(layer, q.flip(1), kv, tiles), "differ"),
+    ],
+)
+def test_a_kernel_that_fails_the_check_is_left_out_with_one_note(
+    tiny, monkeypatch, caplog, kernel, cause, dtype
+):
+    choose = model_runner._choose_kernel
+    monkeypatch.setattr(
+        model_runner, "_choose_kernel", lambda own: kernel if own.gpu_kernels else choose(own)
+    )
+    policy = as_on_a_gpu(policy_of(tiny(), dtype=dtype))
+    with caplog.at_level(logging.WARNING):
+        first, second = local_sampler(policy), local_sampler(policy)
+    (note,) = caplog.messages
+    assert "sampling runs without GPU kernels" in note and cause in note
+    assert not (first.policy.gpu_kernels or second.policy.gpu_kernels) and converse(first)

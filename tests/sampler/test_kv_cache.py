@@ -3,14 +3,14 @@
 import random
 
 import pytest
-import torch
 from support import SHARING, branching_data, policy_of
 
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import PolicyLoss
 from stemloop.records import AdamParams, Request, SamplingParams
-from stemloop.sampler.prefix_cache import PrefixCache
+from stemloop.sampler import kv_cache
+from stemloop.sampler.kv_cache import NO_SLOTS, KVCache, max_cache_tokens
 from stemloop.sampler.sampler import PlainSampler, TreeSampler
 from stemloop.sampler.speculative import NgramDrafter
 
@@ -47,21 +47,13 @@ def test_conversations_equal_the_plain_pass_whatever_the_cache_holds(tiny, famil
 
 
 @pytest.mark.parametrize("budget", [8, 512])
-def test_a_later_turn_runs_only_its_new_tokens_below_one_shared_prefix(tiny, budget):
-    prefixes = []
-
-    class Watched(TreeSampler):
-        def _decode(self, live):
-            prefixes.append([batch.prefix for batch in live])
-            super()._decode(live)
-
-    sampler = Watched(policy_of(tiny(), token_budget=budget))
+def test_a_later_turn_runs_only_its_new_tokens(tiny, budget):
+    sampler = TreeSampler(policy_of(tiny(), token_budget=budget))
+    sampler.scheduler.drafter.draft = lambda *_: []
     rows = [[*turn.prompt, *turn.tokens[:-1]] for turn in converse(sampler)]
     distinct = {tuple(row[:n]) for row in rows for n in range(1, len(row) + 1)}
-    # Rows that are equal by chance, at another temperature or time, are run apart.
+    # A cached token runs again where its logits are needed a second time.
     assert len(distinct) <= sampler.computed_tokens < 1.25 * len(distinct)
-    (prefix,) = {prefix for step in prefixes for prefix in step}
-    assert len(prefix.tokens) >= len(SYSTEM) and max(map(len, prefixes)) > 1
 
 
 def test_new_weights_reach_a_reply_under_way_and_no_new_prompt_sees_old_keys(tiny):
@@ -69,9 +61,9 @@ def test_new_weights_reach_a_reply_under_way_and_no_new_prompt_sees_old_keys(tin
     sampler, learner = TreeSampler(policy), LocalLearner(policy)
     params = SamplingParams(8, 1.0, frozenset(), keep_kv_cache=True)
     (old,) = sampler.sample([Request(SYSTEM, [1])], params)[0]
-    sampler.drafts = NgramDrafter()  # or it would guess the whole reply
+    sampler.scheduler.drafter = NgramDrafter()  # or it would guess the whole reply
     running = sampler.submit(SYSTEM, 1, params)
-    for _ in range(2):
+    for _ in range(3):
         sampler.step()
     learner.forward_backward(branching_data(), PolicyLoss(AlgoConfig()), 1.0)
     learner.optim_step(AdamParams(0.05))
@@ -90,18 +82,38 @@ def test_new_weights_reach_a_reply_under_way_and_no_new_prompt_sees_old_keys(tin
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_eviction_never_gives_a_prefix_the_keys_of_another(seed):
-    rng, cache = random.Random(seed), PrefixCache(12)
-
-    def marks(tokens):
-        return [float(int("".join(map(str, tokens[: i + 1])), 4)) for i in range(len(tokens))]
-
-    for _ in range(300):
+def test_a_slot_never_stands_for_two_prefixes(tiny, seed):
+    rng, cache = random.Random(seed), KVCache(policy_of(tiny(), cache_tokens=24))
+    held, meaning, version, reused = [], {}, 0, 0
+    for _ in range(600):
         tokens = rng.choices([1, 2, 3], k=rng.randint(1, 8))
-        if slots := cache.find(tokens):
-            assert cache.pool[0, 0, 0, slots, 0].tolist() == marks(tokens)[: len(slots)]
-        cache.add(tokens, torch.tensor(marks(tokens)).view(1, 1, 1, -1, 1), range(len(tokens)))
-        assert len(cache.find(tokens)) == len(tokens)
+        if (path := cache.extend(NO_SLOTS, tokens)) is not None:
+            held.append((path, prefixes := [(version, *tokens[: i + 1]) for i in range(len(path))]))
+            for slot, prefix in zip(path.tolist(), prefixes, strict=True):
+                reused += bool(cache.computed_in[slot])
+                meaning[slot] = meaning[slot] if cache.computed_in[slot] else prefix
+            cache.computed_in[path] = 1
+        assert all([meaning[slot] for slot in path.tolist()] == own for path, own in held)
+        while held and rng.random() < 0.5:
+            cache.release(held.pop(rng.randrange(len(held)))[0], wanted=rng.random() < 0.5)
+        if rng.random() < 0.02:
+            cache.invalidate()
+            version += 1
+    assert cache.size == 24 and reused > 300
+
+
+def test_replies_that_nobody_continues_do_not_grow_the_cache(tiny):
+    sampler = TreeSampler(policy_of(tiny()))
+    for i in range(60):
+        sampler.sample([Request([2 + i] * 100, [0])], SamplingParams(2, 1.0, frozenset()))
+    assert sampler.scheduler.cache.size == kv_cache.MIN_SLOTS
+
+
+def test_the_limit_follows_the_free_memory_in_coarse_steps(tiny, monkeypatch):
+    policy = policy_of(tiny())
+    for tokens, limit in [(4100, 1024), (6100, 1024), (6200, 1536), (40_000, 8192)]:
+        monkeypatch.setattr(kv_cache, "free_bytes", lambda _, n=tokens: n * policy.kv_bytes)
+        assert max_cache_tokens(policy) == limit
 
 
 def test_more_conversations_than_the_cache_holds_do_not_keep_evicting_one_another(tiny):

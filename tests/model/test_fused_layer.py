@@ -1,0 +1,195 @@
+"""The fused layer, its projections and its CPU kernels, against the plain layers."""
+
+import dataclasses
+
+import pytest
+import torch
+from support import WIDE, branching_data, operators, policy_of
+
+import stemloop
+from stemloop.learner.learner import LocalLearner
+from stemloop.learner.losses import CrossEntropy
+from stemloop.model import fused_layer, hardware
+from stemloop.model.compiled import compiled
+from stemloop.model.config import BackendConfig, LoraConfig
+from stemloop.model.cpu_kernels.layer_ops import CpuLayerOps, add_low_rank
+from stemloop.model.layer_ops import ACTIVATIONS, LayerOps
+from stemloop.model.loading import load_policy
+from stemloop.model.onednn import has_onednn
+from stemloop.model.resolve import resolve_model
+from stemloop.records import Request, SamplingParams
+from stemloop.sampler.sampler import TreeSampler
+
+needs_onednn = pytest.mark.skipif(not has_onednn(torch.zeros(1)), reason="no oneDNN here")
+
+
+def steps(ops, tokens=13):
+    """Each small step's output and its input's gradient."""
+    generator = torch.Generator().manual_seed(0)
+
+    def some(*shape):
+        return torch.randn(shape, generator=generator).bfloat16().to(ops.dtype)
+
+    angles = some(tokens, 16).float().repeat(1, 2)
+    turn = angles.cos().bfloat16().to(ops.dtype), angles.sin().bfloat16().to(ops.dtype)
+    norm, gated, split = ops.steps(False)
+    cases = [
+        (norm, 20 * some(tokens, 48), some(48)),
+        (gated, 30 * some(tokens, 96) ** 3 // 8, None),
+        (lambda *args: split(*args)[0], some(tokens, 8 * 32), *turn),
+        (lambda *args: split(*args)[1], some(tokens, 8 * 32), *turn, some(32), some(32)),
+    ]
+    results = []
+    for step, x, *rest in cases:
+        out = step(x.requires_grad_(), *rest)
+        results += out.float(), torch.autograd.grad(out, x, some(*out.shape))[0].float()
+    return results
+
+
+@pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
+@pytest.mark.parametrize(("activation", "offset"), [*zip(ACTIVATIONS, (0.0, 1.0), strict=True)])
+def test_the_cpu_kernels_equal_torch(activation, offset, dtype, gap):
+    settings = 1e-5, offset, activation, 4, 2, 32
+    found, expected = (
+        steps(CpuLayerOps(dtype, *settings)),
+        steps(LayerOps(torch.float32, *settings)),
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() < gap * theirs.norm()
+
+
+@pytest.mark.parametrize(("rows", "width", "rank"), [(1, 16, 3), (70, 592, 48), (9, 40, 4)])
+def test_the_low_rank_kernel_equals_torch(rows, width, rank):
+    stacked, b_t = torch.randn(rows, width + rank).bfloat16(), torch.randn(rank, width).bfloat16()
+    expected = stacked[:, :width].float() + stacked[:, width:].float() @ b_t.float()
+    torch.testing.assert_close(
+        add_low_rank(stacked, b_t), expected.bfloat16(), atol=0.02, rtol=0.01
+    )
+
+
+@pytest.mark.slow
+def test_compiled_steps_equal_torch_and_are_compiled_once_for_all_lengths(monkeypatch):
+    ops, plain = LayerOps(torch.float32, 1e-5, 1.0, "silu", 4, 2, 32), LayerOps.steps
+    expected = steps(ops), steps(ops, 40)
+    monkeypatch.setattr(LayerOps, "steps", lambda self, _: plain(self, True))
+    torch.testing.assert_close(steps(ops), expected[0], atol=1e-3, rtol=1e-3)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(
+            steps(dataclasses.replace(ops), 40), expected[1], atol=1e-3, rtol=1e-3
+        )
+    assert compiled.cache_info().currsize >= 3
+
+
+def gradient(policy):
+    learner = LocalLearner(policy)
+    learner.forward_backward(branching_data(stem=40), CrossEntropy(), 1.0)
+    return torch.cat([p.grad.flatten() for p in learner.trained.values()])
+
+
+@pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma2", "gemma3_text"])
+def test_fused_layers_and_plain_layers_on_the_tree_equal_the_plain_pass(
+    tiny, monkeypatch, family, rank
+):
+    model = tiny(family, **WIDE)
+    expected = gradient(policy_of(model, rank, prefix_tree=False))
+    fused = policy_of(model, rank, token_budget=30)
+    monkeypatch.setattr(fused_layer, "FUSED", set())
+    plain_layers = policy_of(model, rank, token_budget=30)
+    assert (fused.is_fused, plain_layers.is_fused) == (True, False)
+    for policy in (fused, plain_layers):
+        assert (gradient(policy) - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["up_proj"], ["o_proj", "k_proj"]])
+@pytest.mark.parametrize(("dtype", "gap"), [("float32", 1e-4), ("bfloat16", 0.1)])
+def test_an_adapter_on_some_layers_only(tiny, targets, dtype, gap):
+    def load(**backend):
+        source, lora = resolve_model(tiny("qwen2")), LoraConfig(rank=3, targets=targets)
+        policy = load_policy(source, None, BackendConfig(device="cpu", **backend), lora)
+        for parameter in policy.trained_parameters().values():
+            parameter.data.normal_(std=0.03, generator=torch.Generator().manual_seed(1))
+        return policy
+
+    ours, plain = load(dtype=dtype, token_budget=30), load(prefix_tree=False)
+    assert (gradient(ours) - (expected := gradient(plain))).norm() < gap * expected.norm()
+    params = SamplingParams(1, 0.0, frozenset())
+    ((turn,),) = TreeSampler(ours).sample([Request([5, 6, 7], [0])], params)
+    logits = plain.model(torch.tensor([[5, 6, 7]])).logits[0, -1]
+    assert turn.logprobs == pytest.approx(logits.log_softmax(0)[turn.tokens].tolist(), abs=gap)
+
+
+@pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_bfloat16_is_as_near_to_float32_as_the_plain_layers_are(tiny, family, rank):
+    model = tiny(family, **WIDE)
+    exact, fast = (gradient(policy_of(model, rank, dtype=own)) for own in ("float32", "bfloat16"))
+    plain = gradient(policy_of(model, rank, dtype="bfloat16", prefix_tree=False))
+    assert (fast - exact).norm() < min(1.5 * (plain - exact).norm(), 0.1 * exact.norm())
+
+
+@needs_onednn
+def test_learner_and_sampler_take_the_fused_path(tiny):
+    policy = policy_of(tiny(**WIDE))
+    learner = operators(lambda: gradient(policy))
+    job = [Request([5], [0])], SamplingParams(1, 1.0, frozenset())
+    sampling = operators(lambda: TreeSampler(policy).sample(*job))
+    assert (learner.count("_Project"), learner.count("_Attention")) == (2 * 4, 2)
+    assert not {"aten::linear", "aten::silu", "aten::einsum"} & {*learner, *sampling}
+    assert sampling.count("mkldnn::_reorder_linear_weight") == 2 * 4 + 1
+
+
+def test_frozen_weights_are_joined_without_a_copy(tiny):
+    layer = policy_of(tiny()).decoder.layers[0]
+    joined = layer.projections[0].weight()
+    assert joined.shape == (32 + 16 + 16, 32)
+    assert joined.data_ptr() == layer.self_attn.q_proj.weight.data_ptr()
+
+
+def test_peft_can_still_turn_the_adapter_off(tiny):
+    def logprobs(policy):
+        return LocalLearner(policy).logprobs(branching_data(), 1.0).logprobs
+
+    policy, base = policy_of(tiny()), logprobs(policy_of(tiny(), trained=False))
+    assert logprobs(policy) != base
+    with policy.model.disable_adapter():
+        assert logprobs(policy) == base
+
+
+@needs_onednn
+def test_the_samplers_packed_weights_and_cache_are_gone_during_an_update(job, monkeypatch):
+    def held():
+        (sampler,) = samplers
+        packed = sum(each.weights is not None for each in sampler.runner.projections)
+        return packed, sampler.scheduler.cache.size
+
+    samplers, during, scoring, run, init = [], [], [], LocalLearner._run, TreeSampler.__init__
+    monkeypatch.setattr(LocalLearner, "_run", lambda *args: during.append(held()) or run(*args))
+    monkeypatch.setattr(TreeSampler, "__init__", lambda *a: samplers.append(a[0]) or init(*a))
+    stemloop.grpo(**job | {"env": lambda _, trace: scoring.append(held()) or hash(trace.reply)})
+    assert set(scoring) == {(2 * 4, 1024)} and during == [(0, 0)] * 2
+
+
+@pytest.mark.parametrize(
+    ("stored", "fast", "dtype"),
+    [("bfloat16", True, "bfloat16"), ("bfloat16", False, "float32"), ("float32", True, "float32")],
+)
+def test_a_cpu_takes_bfloat16_where_it_is_fast_and_loses_no_weight(
+    tiny, monkeypatch, stored, fast, dtype
+):
+    monkeypatch.setattr(hardware, "has_fast_bfloat16", lambda: fast)
+    assert policy_of(tiny(dtype=stored)).dtype == getattr(torch, dtype)
+
+
+@pytest.mark.parametrize(("released", "dtype"), [(True, torch.float32), (False, torch.bfloat16)])
+def test_a_run_resumes_in_its_own_precision(job, tiny, monkeypatch, released, dtype):
+    job["model"], seen, run = tiny(dtype="bfloat16"), set(), LocalLearner._run
+    monkeypatch.setattr(hardware, "has_fast_bfloat16", lambda: not released)
+    manifest = stemloop.grpo(**job).path / "manifest.json"
+    if released:
+        manifest.write_text(manifest.read_text().replace('"dtype_rules"', '"unknown"'))
+    monkeypatch.setattr(hardware, "has_fast_bfloat16", lambda: True)
+    monkeypatch.setattr(LocalLearner, "_run", lambda *a: seen.add(a[0].policy.dtype) or run(*a))
+    for steps in (3, 4):
+        stemloop.grpo(**job | {"steps": steps})
+    assert seen == {dtype}
