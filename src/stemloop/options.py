@@ -95,7 +95,7 @@ class BackendOptions(EngineOptions, total=False):
     gpu_kernels: bool
     token_budget: int | None
     cache_tokens: int | None
-    gradient_checkpointing: bool
+    gradient_checkpointing: bool | None
     cpu_offload: bool
 
 

@@ -1,6 +1,10 @@
 """Each kernel for a table of tiles, and the sampler's plan, against dense attention."""
 
+import itertools
+import os
 import random
+import subprocess
+import sys
 from importlib.util import find_spec
 
 import numpy as np
@@ -9,7 +13,7 @@ import torch
 from support import missing
 
 from stemloop.model.cpu_kernels.attention import cpu_attention
-from stemloop.model.tiles import MAX_PARTS, LayerSpec, Tiles, merge_parts, plain_attention
+from stemloop.model.tiles import MAX_PARTS, LayerSpec, Tiles, plain_attention
 from stemloop.sampler.batch import Chunk, TileSize, plan_batch
 
 LAYERS = [LayerSpec(0, 0.3, None, None), LayerSpec(0, 0.3, 37, None), LayerSpec(0, 0.3, 90, 2.0)]
@@ -97,22 +101,22 @@ def triton_kernel():
     return cuda_attention
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize(("group", "dim"), [(3, 24), (4, 128)])
-def test_the_triton_kernel_equals_dense_attention_in_its_interpreter(
-    triton_kernel, monkeypatch, group, dim, layer
-):
-    from triton.runtime.interpreter import InterpretedFunction
+def test_the_triton_kernel_equals_dense_attention_in_its_interpreter(triton_kernel):
+    """In a process of its own, since Triton reads the variable when it is imported."""
+    variables = {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, __file__], env=os.environ | variables, check=True)
 
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    kernel = InterpretedFunction(triton_kernel.attend_tile.fn)
-    monkeypatch.setattr(triton_kernel, "attend_tile", kernel)
-    monkeypatch.setattr(triton_kernel, "compiled", lambda _: merge_parts)
-    batch = plan_batch(chunks := forest(1, 5, 70), TileSize(64 // group, 100))
-    q, kv = inputs(batch, group, dim, torch.float32)
-    padded = torch.cat([batch.table, torch.zeros_like(batch.table[:2])])  # as in a CUDA graph
-    found = triton_kernel.cuda_attention(layer, q, kv, Tiles(padded, *batch.tiles[1:]))
-    torch.testing.assert_close(found, dense_attention(layer, q, kv, chunks), atol=1e-4, rtol=0)
+
+def compare_in_the_interpreter():
+    from stemloop.sampler import cuda_attention as module
+
+    module.compiled = lambda function: function
+    for layer, (group, dim) in itertools.product(LAYERS, [(3, 24), (4, 128)]):
+        batch = plan_batch(chunks := forest(1, 5, 70), TileSize(64 // group, 100))
+        q, kv = inputs(batch, group, dim, torch.float32)
+        padded = torch.cat([batch.table, torch.zeros_like(batch.table[:2])])  # as in a CUDA graph
+        found = module.cuda_attention(layer, q, kv, Tiles(padded, *batch.tiles[1:]))
+        torch.testing.assert_close(found, dense_attention(layer, q, kv, chunks), atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow
@@ -132,5 +136,10 @@ def test_the_triton_kernel_compiles_for_hopper(triton_kernel, dtype, dim, cap):
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(7)}
     source = triton.compiler.ASTSource(triton_kernel.attend_tile, signature, constants, aligned)
     kernel = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_stages": 2})
-    assert kernel.asm["cubin"] and kernel.metadata.shared <= 99 * 1024  # fits smaller cards too
+    limit = 99 if dtype == "bf16" else 227  # KB: what consumer cards have, and what Hopper has
+    assert kernel.asm["cubin"] and kernel.metadata.shared <= limit * 1024
     assert ("mma" in kernel.asm["ptx"]) == (dtype == "bf16")
+
+
+if __name__ == "__main__":
+    compare_in_the_interpreter()

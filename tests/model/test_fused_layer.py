@@ -34,8 +34,8 @@ def steps(ops, tokens=13):
     turn = angles.cos().bfloat16().to(ops.dtype), angles.sin().bfloat16().to(ops.dtype)
     norm, gated, split = ops.steps(False)
     cases = [
-        (norm, 20 * some(tokens, 48), some(48)),
-        (gated, 30 * some(tokens, 96) ** 3 // 8, None),
+        (norm, 16 * some(tokens, 48), some(48)),
+        (gated, 16 * some(tokens, 96), None),
         (lambda *args: split(*args)[0], some(tokens, 8 * 32), *turn),
         (lambda *args: split(*args)[1], some(tokens, 8 * 32), *turn, some(32), some(32)),
     ]

@@ -103,7 +103,7 @@ def converse(sampler, weights=None):
         steps += 1
         if steps == 2:
             running |= {(i, 1): submit(i, 1, [40]) for i in (9, 10)}
-        if steps == 5 and weights:
+        if steps == 3 and weights:
             sampler.load(weights)
         for i, number in [key for key, future in running.items() if future.done()]:
             turn = turns[i, number] = running.pop((i, number)).result()

@@ -75,7 +75,7 @@ def test_each_distinct_prefix_is_computed_once(tiny):
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gemma3_text"])
 def test_the_cpu_kernels_sample_as_plain_transformers_does(tiny, family):
     model = tiny(family, **WIDE)
-    requests = [Request([*range(40, 90), *r.prompt], r.seeds) for r in REQUESTS]
+    requests = [Request([*range(41, 90), *r.prompt], r.seeds) for r in REQUESTS]
     expected = turns_of(PlainSampler(policy_of(model, prefix_tree=False)), requests)
     sampler = TreeSampler(policy_of(model))
     assert_same(turns_of(sampler, requests), expected)

@@ -27,7 +27,6 @@ from stemloop.records import Turn
 from stemloop.runs.registry import Registry
 from stemloop.sampler import sampling as draws
 from stemloop.sampler.sampler import TreeSampler
-from stemloop.serving import engine
 from stemloop.serving import served_model as models
 from stemloop.serving.config import ServeConfig
 from stemloop.serving.serve import open_server
@@ -83,7 +82,7 @@ def endless(monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_greedy_replies_and_log_probs_are_those_of_transformers(start, tiny, family, monkeypatch):
-    monkeypatch.setattr(engine, "CHUNK_TOKENS", 5)
+    monkeypatch.setattr("stemloop.sampler.sampler.PLAIN_ROUND", 5)
     model = AutoModelForCausalLM.from_pretrained(tiny(family))
     tokenizer = AutoTokenizer.from_pretrained(tiny(family))
     prompt = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]

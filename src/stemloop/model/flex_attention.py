@@ -41,11 +41,10 @@ class FlexTreeAttention(TreeAttention):
         if layer.window not in self._masks:
             self._masks[layer.window] = self.block_mask(layer.window)
         tokens, _, dim = q.shape
-        inputs = _batch_of_one(q.contiguous(), self.rows), *map(_batch_of_one, kv.unbind(1))
+        q, (k, v) = _batch_of_one(q.contiguous(), self.rows), map(_batch_of_one, kv.unbind(1))
         kernel = fused_attention if q.is_cuda else eager_attention
-        return kernel(layer, *inputs, self._masks[layer.window])[0].transpose(0, 1)[
-            :tokens, :, :dim
-        ]
+        out = kernel(layer, q, k, v, self._masks[layer.window])
+        return out[0].transpose(0, 1)[:tokens, :, :dim]
 
     def block_mask(self, window: int | None) -> BlockMask:
         """Classify each block as empty, partial or full, without building the dense mask.

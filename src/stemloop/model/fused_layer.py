@@ -53,7 +53,8 @@ class FusedLayer(GradientCheckpointingLayer):
     ) -> Tensor:
         qkv, output, gate_up, down = self.projections
         norm, gate, split = self.ops.steps(attention_backend.gpu_kernels)
-        attention, modules, x = self.self_attn, self._modules, hidden[0]
+        attention, modules = self.self_attn, self._modules
+        x: Tensor = hidden[0]
         rotation = (part[0] for part in position_embeddings)
 
         fused = qkv(norm, x, self.input_layernorm.weight)
@@ -66,11 +67,12 @@ class FusedLayer(GradientCheckpointingLayer):
 
         if "pre_feedforward_layernorm" not in modules:
             x = x + update
-            return (x + down(gate, gate_up(norm, x, self.post_attention_layernorm.weight)))[None]
-        # From Gemma 2 on, each block's output has a norm too.
-        x = x + _recomputed(norm, update, self.post_attention_layernorm.weight)
-        update = down(gate, gate_up(norm, x, self.pre_feedforward_layernorm.weight))
-        return (x + _recomputed(norm, update, self.post_feedforward_layernorm.weight))[None]
+            x = x + down(gate, gate_up(norm, x, self.post_attention_layernorm.weight))
+        else:  # from Gemma 2 on, each block's output has a norm too
+            x = x + _recomputed(norm, update, self.post_attention_layernorm.weight)
+            update = down(gate, gate_up(norm, x, self.pre_feedforward_layernorm.weight))
+            x = x + _recomputed(norm, update, self.post_feedforward_layernorm.weight)
+        return x[None]
 
 
 def _recomputed(function: Callable[..., Any], *args: Tensor) -> Any:
@@ -96,7 +98,8 @@ def fuse_layers(policy: Policy) -> bool:
     ops = ops_class(dtype, config.rms_norm_eps, offset, activation, *shape)
     for layer in layers:
         attention = layer.self_attn
-        layer.__class__ = type(layer) if isinstance(layer, FusedLayer) else _fused(type(layer))
+        if not isinstance(layer, FusedLayer):
+            layer.__class__ = _fused(layer.__class__)
         layer.ops = ops
         layer.projections = [Projection(linears, dtype) for linears in _linears(layer)]
         # Mistral's window is only in its config. Llama and Gemma 1 ignore one that is there.

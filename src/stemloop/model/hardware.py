@@ -24,7 +24,7 @@ def pick_device(name: str) -> torch.device:
 
 
 def pick_dtype(name: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
-    """On a CPU, auto takes bf16 only for a model that is `stored` so, whose weights lose nothing."""
+    """On a CPU, auto takes bf16 only if the model is `stored` so, and thus loses nothing."""
     if name != "auto":
         return torch.bfloat16 if name == "bfloat16" else torch.float32
     if device.type == "cuda":

@@ -62,9 +62,8 @@ class LayerOps:
             ]
             qkv = torch.cat([*normed, v], 1)
         q, kv = self.rotate(qkv, cos, sin).split_with_sizes([width, 2 * kv_width], 1)
-        return q.view(-1, self.heads, self.dim).contiguous(), kv.view(
-            -1, 2, self.kv_heads, self.dim
-        )
+        q = q.view(-1, self.heads, self.dim).contiguous()
+        return q, kv.view(-1, 2, self.kv_heads, self.dim)
 
     def steps(self, gpu_kernels: bool) -> list[Callable[..., Any]]:
         """`rms_norm`, `gated` and `split_heads`."""

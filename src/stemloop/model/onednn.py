@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 
 def has_onednn(like: Tensor) -> bool:
-    return like.is_cpu and torch.backends.mkldnn.enabled and _supports(like.dtype)
+    return like.is_cpu and bool(torch.backends.mkldnn.enabled) and _supports(like.dtype)
 
 
 @cache

@@ -46,7 +46,7 @@ class Projection:
         return torch.cat([layer.bias for layer in self.layers]).to(self.dtype)
 
     def adapter(self) -> Adapter | None:
-        stacked, blocks = [], []
+        stacked, blocks = list[Any](), list[Any]()
         for layer in self.layers:
             if isinstance(layer, lora.Linear) and not layer.disable_adapters:
                 stacked.append(layer.lora_A["default"].weight)

@@ -84,7 +84,7 @@ class TreeAttention:
 
     def run(self, decoder: nn.Module) -> tuple[Tensor, list[Tensor]]:
         """The hidden states, [tokens, hidden], and the handles of the keys and values."""
-        self._handles = handles = []
+        self._handles = handles = list[Tensor]()
         hidden = run_decoder(decoder, self.tokens, self.positions, self)
         self._handles = None  # gradient checkpointing calls `attend` again
         return hidden, handles
@@ -115,4 +115,5 @@ class TreeAttention:
                 table.append(Tile(first, queries, first_key, positions[first] + queries, 0, 0))
             first_key += len(paths[-1])
         arrays = np.array(table, np.int32), np.concatenate(paths)
-        return Tiles(*(torch.from_numpy(x).to(self.device) for x in arrays), self.positions)
+        rows, key_slots = (torch.from_numpy(x).to(self.device) for x in arrays)
+        return Tiles(rows, key_slots, self.positions)

@@ -29,7 +29,7 @@ def max_cache_tokens(policy: Policy, held: int = 0) -> int:
         return min(policy.cache_tokens, room)
     share = max(int(room * memory_share(policy.device.type == "cuda")), 4)
     # Rounded down to two binary digits, so that a resumed run makes the same batches.
-    return share - share % 2 ** (share.bit_length() - 2)
+    return share - share % (1 << share.bit_length() - 2)
 
 
 class KVCache:
@@ -120,9 +120,7 @@ class KVCache:
     def _evict(self, idle: Slots, count: int) -> None:
         """Unwanted slots go first, then the least recently used. Children precede their parents."""
         order = np.lexsort((-self._depth[idle], self._last_used[idle], self._wanted[idle]))
-        evicted = np.sort(idle[order[:count]])[
-            ::-1
-        ]  # so that a sequence's slots tend to be in order
+        evicted = np.sort(idle[order[:count]])[::-1]  # so that a path's slots tend to be in order
         for slot in evicted.tolist():
             del self._children[self._edges.pop(slot)]
             self._free.append(slot)

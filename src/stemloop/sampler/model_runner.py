@@ -19,7 +19,7 @@ from stemloop.sampler.kv_cache import KVCache
 
 @dataclass(frozen=True)
 class CacheAttention:
-    """The attention of one pass: each layer stores its new keys and values, then reads the cache."""
+    """The attention of one pass: each layer stores its keys and values, then reads the cache."""
 
     kernel: Kernel
     kv: list[Tensor]

@@ -65,7 +65,7 @@ class Scheduler:
     def schedule(self, replies: Sequence[Reply]) -> Pass:
         """Plan a pass for unfinished replies in order of priority. Call `finish` after it."""
         self.passes += 1
-        decoding, prefilling, plan = [], [], Pass()
+        decoding, prefilling, plan = list[Running](), list[Running](), Pass()
         for each in self._admit(replies):
             self._skip_computed(each)
             (decoding if each.computed >= len(each.slots) - 1 else prefilling).append(each)

@@ -149,7 +149,7 @@ def _merge(outputs: Array, sums: Array, query: int, out: Array, logsumexps: Arra
     for head in range(heads):
         top, total, first = np.float32(NO_KEYS), np.float32(0), 0
         for part in range(len(sums)):
-            if not sums[part, query, head] <= top:  # NaN wins too
+            if sums[part, query, head] > top or np.isnan(sums[part, query, head]):
                 top, first = sums[part, query, head], part
         merged = outputs[first, query, head]
         for part in range(len(sums)):
@@ -159,4 +159,4 @@ def _merge(outputs: Array, sums: Array, query: int, out: Array, logsumexps: Arra
                 for d in range(dim):
                     merged[d] += weight * own[d]
         logsumexps[head] = top + np.log1p(total)
-        copy_row(merged, 0, out, head * dim, dim, 1 / (1 + total))
+        copy_row(merged, 0, out, head * dim, dim, float(1 / (1 + total)))

@@ -79,7 +79,7 @@ def make_task(inputs: Inputs, tile: Array, head: int) -> Task:
 def row_index(inputs: Inputs, task: Task, row: int) -> int:
     """The row's place in a flat [queries, heads]."""
     query, member = task.first_query + row // task.group, row % task.group
-    return query * inputs.q.shape[1] + task.head * task.group + member
+    return int(query * inputs.q.shape[1] + task.head * task.group + member)
 
 
 @kernel(forceinline=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 Array = NDArray[Any]  # contiguous; bfloat16 is stored as uint16, since numpy has no such type
 F = TypeVar("F", bound=Callable[..., Any])
 
+_DEFAULTS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
 _launching = threading.Lock()  # numba's own thread pool, used without OpenMP, takes one caller
 _caller = threading.local()
 
@@ -20,11 +21,10 @@ def kernel(**options: Any) -> Callable[[F], F]:
     """Compile a function at its first call, and keep the result on disk for later processes."""
 
     def decorate(function: F) -> F:
-        settings = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}} | options
         try:
-            return cast(F, numba.njit(function, cache=True, **settings))
+            return cast(F, numba.njit(function, cache=True, **_DEFAULTS | options))
         except RuntimeError:  # there is no folder to write to, as in a read-only container
-            return cast(F, numba.njit(function, **settings))
+            return cast(F, numba.njit(function, **_DEFAULTS | options))
 
     return decorate
 

@@ -10,12 +10,15 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numba import extending
 from numba.core import cgutils, codegen, types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 from stemloop.model.cpu_kernels.launch import Array, kernel
 
 Vector = Any
+# numba's own type for this counts the first argument, which callers don't pass.
+intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
 
 LANES = 16 if "+avx512f" in codegen.get_host_cpu_features() else 8
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
