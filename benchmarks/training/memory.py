@@ -26,7 +26,7 @@ SETTINGS = {
     "LoRA": {},
     "LoRA, budget 96": {"backend.token_budget": 96},
     "LoRA, checkpointing": {"backend.gradient_checkpointing": True},
-    "LoRA, bf16": {"backend.dtype": "bfloat16"},
+    "LoRA, fp32": {"backend.dtype": "float32"},
     "LoRA, no shared prefix": {"shared": False},
     "full weights": {"lora.rank": 0},
     "GRPO, LoRA": {"command": "grpo"},

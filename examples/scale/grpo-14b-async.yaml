@@ -32,7 +32,6 @@ backend:
   samplers: 8
   tensor_parallel: 2
   env_workers: 8
-  gradient_checkpointing: true
   token_budget: 16384
 job:
   command: grpo

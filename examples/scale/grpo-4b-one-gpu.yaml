@@ -21,9 +21,6 @@ lr: 1e-5
 eval_every: 50
 save_every: 25
 
-backend:
-  gradient_checkpointing: true
-  token_budget: 8192
 job:
   command: grpo
   nodes: 1

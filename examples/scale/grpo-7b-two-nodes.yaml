@@ -23,7 +23,6 @@ save_every: 50
 lora:
   rank: 0
 backend:
-  gradient_checkpointing: true
   token_budget: 16384 # every pack gathers the whole model twice, so few large packs are faster
 job:
   command: grpo

@@ -22,7 +22,6 @@ optim:
   warmup_steps: 10
 backend:
   workers: 8
-  gradient_checkpointing: true
   token_budget: 8192
 job:
   command: sft

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import support
@@ -15,14 +16,15 @@ import stemloop as sl
 from stemloop.cli.main import app
 from stemloop.formats.yaml_config import parse_assignment
 from stemloop.launchers.config import LaunchConfig
-from stemloop.launchers.plan.devices import Device
+from stemloop.launchers.plan.devices import local_cpu
 from stemloop.launchers.plan.memory import Batch, Memory
 from stemloop.launchers.plan.model_shape import find_config_folder, read_shape
 from stemloop.launchers.plan.plan import check_layout
+from stemloop.learner import memory as learner_memory
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import CrossEntropy
 from stemloop.model.config import BackendConfig, LoraConfig
-from stemloop.model.onednn import has_onednn
+from stemloop.sampler import kv_cache
 
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 PUBLISHED = {
@@ -107,6 +109,11 @@ def test_other_architectures_are_refused_by_plan_and_left_to_run_by_launch(famil
     assert "were not checked" in note
 
 
+def estimate(model, rank, batch, **backend):
+    shape = read_shape(Path(model), "")
+    return Memory(shape, BackendConfig(**backend), LoraConfig(rank=rank), batch, local_cpu(1e9))
+
+
 @pytest.mark.parametrize(
     ("family", "rank", "dtype"),
     [
@@ -126,23 +133,69 @@ def test_activations_are_what_autograd_keeps(family, rank, dtype, tmp_path):
     weights = {p.untyped_storage().data_ptr() for p in policy.model.parameters()}
 
     def note(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor  # held, so no address is used twice
+        if torch._C._current_graph_task_id() < 0:  # what a backward pass recomputes is soon freed
+            kept[tensor.untyped_storage().data_ptr()] = tensor  # held, so no address is used twice
         return tensor.detach()
 
-    datum = sl.Datum(list(range(2, 131)), [0.0] * 128 + [1.0])
+    datum = sl.Datum([2 + i % 250 for i in range(513)], [0.0] * 512 + [1.0])
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         LocalLearner(policy).forward_backward([datum], CrossEntropy(), 1.0)
     measured = sum(t.untyped_storage().nbytes() for at, t in kept.items() if at not in weights)
-    memory = Memory(
-        read_shape(tmp_path / "model", ""),
-        BackendConfig(dtype=dtype),
-        LoraConfig(rank=rank),
-        Batch(128, 1, 128),
-        Device("cpu", 1e9, cuda=False, bfloat16=has_onednn(torch.zeros(1).bfloat16())),
-    )
-    parts = memory.forward_backward()
-    assert parts["activations"] + parts["gathered"] == pytest.approx(measured, rel=0.12)
+    memory = estimate(model, rank, Batch(512, 1, 512), dtype=dtype)
+    parts = memory.forward_backward(1e9)
+    assert parts["activations"] + parts["gathered"] == pytest.approx(measured, rel=0.08)
     assert memory.trained_params == sum(p.numel() for p in policy.trained_parameters().values())
+
+
+@pytest.mark.parametrize("free", [2e6, 9e6, 1e9])
+@pytest.mark.parametrize(
+    ("rank", "backend"),
+    [(4, {}), (0, {}), (4, {"prefix_tree": False}), (4, {"gradient_checkpointing": False})],
+)
+def test_plan_chooses_the_budget_and_checkpointing_that_the_learner_does(
+    tiny, monkeypatch, free, rank, backend
+):
+    policy = support.policy_of(tiny(), rank, **backend)
+    monkeypatch.setattr(learner_memory, "free_bytes", lambda _: free)
+    memory = estimate(tiny(), rank, Batch(1000, 4, 4000), **backend)
+    planned = memory.learner_plan(free - memory.device_state(False)["gradients"])
+    chosen = learner_memory.plan_memory(policy, 1000)
+    assert planned.token_budget == chosen.token_budget
+    assert planned.max_kept == pytest.approx(chosen.max_kept)
+
+
+@pytest.mark.parametrize("cache_tokens", [None, 500, 10**6])
+def test_the_cache_is_planned_at_the_samplers_limit(tiny, monkeypatch, cache_tokens):
+    policy = support.policy_of(tiny(), cache_tokens=cache_tokens)
+    free = 2**14 * policy.kv_bytes
+    monkeypatch.setattr(kv_cache, "free_bytes", lambda _: free)
+    memory = estimate(tiny(), 4, Batch(100, 10**4, 10**6), cache_tokens=cache_tokens)
+    cache = memory.sampling(free + memory.sampling(free, 1)["packed"], 1)["cache"]
+    assert cache == kv_cache.max_cache_tokens(policy) * policy.kv_bytes
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "float32"])
+def test_a_cpu_is_planned_in_the_dtype_that_it_computes_in(stored, tmp_path):
+    model = support.save_tiny(tmp_path, "llama", dtype=stored)
+    assert read_shape(tmp_path, "").stored_in_bfloat16 == (stored == "bfloat16")
+    assert estimate(model, 4, Batch(8, 1, 8)).itemsize == support.policy_of(model).dtype.itemsize
+
+
+@pytest.mark.parametrize("command", ["sft", "grpo", "serve"])
+def test_a_job_adapts_to_a_smaller_card(command):
+    large, small = (sl.plan(model=SMALL, command=command, gpu=gpu) for gpu in (80, 24))
+    assert large["fits"] and large["stages"][0]["roles"][0]["gigabytes"] > 24
+    assert small["fits"]
+
+
+def test_only_a_single_synchronous_rank_releases_a_large_cache_for_the_update():
+    def parts(**options):
+        return roles(sl.plan(model=SMALL, prompts_per_step=64, **options))["learner"]["parts"]
+
+    alone = parts()
+    assert "activations" not in alone or alone["cache"] <= 5
+    for both in (parts(gpus=2), parts(max_staleness=1)):
+        assert both["activations"] > 1 and both["cache"] > 30
 
 
 def test_shards_shrink_with_ranks_but_four_bit_layers_and_the_sampler_do_not():
@@ -215,24 +268,26 @@ def test_sft_and_attached_servers_need_no_gpus_for_sampling():
 @pytest.mark.parametrize(
     ("options", "wanted"),
     [
-        ({"model": SMALL}, "gradient_checkpointing=true"),
+        (
+            {"model": LARGE, "backend.gradient_checkpointing": False, "max_episode_tokens": 16384},
+            "set backend.gradient_checkpointing=null",
+        ),
         ({"model": HUGE, "command": "sft", "gpu": "l40s"}, "cpu_offload=true"),
         ({"model": LARGE, "gpu": 30, "max_episode_tokens": 1024}, "quantize=4bit"),
         ({"model": MEDIUM, "backend": VLLM | {"colocate": True}}, "engine_memory=0."),
         ({"model": HUGE, "gpu": 48, "backend": RAY | {"workers": 8}}, "tensor_parallel=2"),
-        ({"model": MEDIUM, "command": "serve", "gpu": "l4", "max_context": 2048}, "cache_tokens"),
+        ({"model": MEDIUM, "command": "serve", "gpu": 20, "max_context": 2048}, "cache_tokens"),
     ],
 )
 def test_what_does_not_fit_gets_a_fix_that_does(options, wanted):
     result = sl.plan(**options)
     fix = result["stages"][0]["fix"].partition(";")[0]
     assert not result["fits"] and wanted in fix
-    assert sl.plan(**options, **dict(map(parse_assignment, fix.split()[1:])))["fits"]
+    assert sl.plan(**options | dict(map(parse_assignment, fix.split()[1:])))["fits"]
 
 
 def test_more_gpus_are_offered_only_when_they_are_enough():
     options = {"model": LARGE, "command": "sft", "lora": {"rank": 0}}
-    options["backend"] = {"gradient_checkpointing": True}
     ranks = int(re.search(r"learner (\d+) GPUs", sl.plan(**options)["stages"][0]["fix"])[1])
     assert sl.plan(**options, gpus=ranks)["fits"]
     assert not sl.plan(**options, gpus=ranks // 2)["fits"]
@@ -338,10 +393,10 @@ def test_plan_does_not_import_torch(hub):
 
 
 @pytest.mark.slow
-def test_the_estimate_is_within_a_quarter_of_a_real_runs_peak(tmp_path):
+def test_the_estimate_is_within_a_third_of_a_real_runs_peak(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 12, "head_dim": 64}
     model = support.save_tiny(tmp_path / "model", "llama", **sizes)
     options = ["--model", model, "--settings", "LoRA", "--json", tmp_path / "out.json"]
     support.run_benchmark("training.memory", *options)
     (row,) = json.loads((tmp_path / "out.json").read_text()).values()
-    assert row["estimate"] == pytest.approx(row["measured"], rel=0.25)
+    assert row["estimate"] == pytest.approx(row["measured"], rel=1 / 3)

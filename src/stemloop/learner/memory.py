@@ -1,9 +1,15 @@
-"""Fitting a training pass into the free memory: its token budget, and where it checkpoints."""
+"""Fitting a training pass into the free memory: its token budget, and where it checkpoints.
+
+`stemloop plan` makes the same choice, so importing this module must not import torch.
+"""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from stemloop.model.hardware import free_bytes
-from stemloop.model.policy import Policy
+if TYPE_CHECKING:
+    import torch
+
+    from stemloop.model.policy import Policy
 
 MIN_BUDGET = 256  # tokens; below that, checkpointing is faster than smaller micro-batches
 SHARE = {"cuda": 0.8}  # of the free memory; elsewhere it is half, since other programs need some
@@ -16,21 +22,52 @@ class MemoryPlan:
     max_kept: float  # tokens whose activations may be kept at once; the rest are checkpointed
 
 
-def plan_memory(policy: Policy, longest: int) -> MemoryPlan:
-    """For a batch whose longest sequence has `longest` tokens."""
-    room = free_bytes(policy.device) * SHARE.get(policy.device.type, 0.5)
-    if not policy.has_adapter:  # the gradients are still to come
-        room -= sum(_local_bytes(p) for p in policy.model.parameters() if p.grad is None)
-    # Even with checkpointing: each layer's input, the keys and values, and their fp32 gradients.
-    inputs = 4 * policy.config.num_hidden_layers * policy.config.hidden_size
-    room -= longest * (inputs + policy.kv_bytes * (1 + 4 / policy.dtype.itemsize))
-    tokens = room / policy.activation_bytes / (1 if policy.is_fused else PLAIN_LAYERS)
-    if policy.gradient_checkpointing:
-        return MemoryPlan(policy.token_budget, 0)
-    budget = policy.token_budget
+@dataclass(frozen=True)
+class TokenBytes:
+    """What one token costs a training pass, over all layers."""
+
+    activations: float  # unless it is checkpointed
+    inputs: int  # of the layers, which checkpointing keeps
+    kv: float  # its keys and values, and their fp32 gradients
+
+    @classmethod
+    def of(
+        cls, activation_bytes: int, is_fused: bool, input_size: int, kv_bytes: int, itemsize: int
+    ) -> "TokenBytes":
+        activations = activation_bytes * (1 if is_fused else PLAIN_LAYERS)
+        return cls(activations, 4 * input_size, kv_bytes * (1 + 4 / itemsize))
+
+    def tokens_in(self, free: float, device_type: str, gradients: float, longest: int) -> float:
+        """The tokens whose activations fit, if `gradients` bytes are still to be allocated."""
+        room = free * SHARE.get(device_type, 0.5) - gradients
+        return (room - longest * (self.inputs + self.kv)) / self.activations
+
+
+def choose_plan(tokens: float, budget: int, checkpointing: bool | None) -> MemoryPlan:
+    """For a device that has room for the activations of so many `tokens`."""
+    if checkpointing:
+        return MemoryPlan(budget, 0)
     while budget > MIN_BUDGET and budget > tokens:  # by halves, so that it seldom varies
         budget //= 2
-    return MemoryPlan(budget, tokens if policy.gradient_checkpointing is None else float("inf"))
+    return MemoryPlan(budget, tokens if checkpointing is None else float("inf"))
+
+
+def plan_memory(policy: "Policy", longest: int) -> MemoryPlan:
+    """For a batch whose longest sequence has `longest` tokens."""
+    inputs = policy.config.num_hidden_layers * policy.config.hidden_size
+    cost = TokenBytes.of(
+        policy.activation_bytes, policy.is_fused, inputs, policy.kv_bytes, policy.dtype.itemsize
+    )
+    trained = () if policy.has_adapter else policy.model.parameters()
+    gradients = sum(_local_bytes(p) for p in trained if p.grad is None)
+    tokens = cost.tokens_in(free_bytes(policy.device), policy.device.type, gradients, longest)
+    return choose_plan(tokens, policy.token_budget, policy.gradient_checkpointing)
+
+
+def free_bytes(device: "torch.device") -> int:
+    from stemloop.model import hardware  # it imports torch
+
+    return hardware.free_bytes(device)
 
 
 def _local_bytes(parameter: object) -> int:

@@ -1,7 +1,9 @@
 """Looking up a GPU's memory by its name, as people and nvidia-smi write it."""
 
+import platform
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from stemloop.errors import InputError, unknown
 
@@ -33,6 +35,13 @@ class Device:
     size: float  # the nominal size in bytes; an 80 GB card really has about 85e9, which is a margin
     cuda: bool = True
     bfloat16: bool = True
+    onednn: bool = False
+
+
+def local_cpu(size: float) -> Device:
+    """This machine's processor. Without torch, only Linux tells whether it has bf16."""
+    info, x86 = Path("/proc/cpuinfo"), platform.machine().lower() in ("x86_64", "amd64")
+    return Device("cpu", size, False, info.exists() and b"avx512_bf16" in info.read_bytes(), x86)
 
 
 def parse_gpu(gpu: str | float) -> Device:

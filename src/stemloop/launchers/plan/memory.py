@@ -1,26 +1,26 @@
 """The memory estimate: the bytes that a learner rank or a sampler holds at its peak.
 
-It adds up the tensors that are alive at once, for the worst batch that the config allows. Each
-method returns `Parts`, and its docstring explains the terms that `stemloop plan` prints. The
-`runtime` and `teacher` terms are added in stages.py. Only `allocator` is fitted to a measurement.
+It adds up the tensors that are alive at once, for the worst batch that the config allows. The
+learner and the sampler adapt to the memory that is `free`, so their estimates do too. Each method
+returns `Parts`, and its docstring explains the terms that `stemloop plan` prints. The `runtime` and
+`teacher` terms are added in stages.py. No term is fitted to a measurement.
 """
 
-import platform
+import math
 import re
 from dataclasses import dataclass
 
 from stemloop.errors import InputError, unknown
 from stemloop.launchers.plan.devices import Device
 from stemloop.launchers.plan.model_shape import ModelShape
+from stemloop.learner.memory import MemoryPlan, TokenBytes, choose_plan
 from stemloop.model.config import BackendConfig, LoraConfig
-from stemloop.sampler.limits import MAX_DRAFT_TOKENS
-
-MAX_SHARED_PREFIXES = 4
+from stemloop.sampler import limits
 
 Parts = dict[str, float]  # bytes, by term
 
+FUSED_LINEARS = "q_proj k_proj v_proj", "o_proj", "gate_proj up_proj", "down_proj"
 NF4_BYTES = 0.5 + 4 / 64  # for each parameter: four bits, and an fp32 scale for each block of 64
-FRAGMENTATION = 1 / 3  # measured: the share of what checkpointing frees that glibc can't reuse
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Memory:
     @property
     def itemsize(self) -> int:
         """Bytes in a number of the compute dtype."""
-        auto = self.backend.dtype == "auto" and self.device.cuda and self.device.bfloat16
-        return 2 if auto or self.backend.dtype == "bfloat16" else 4
+        fast = self.device.bfloat16 and (self.device.cuda or self.shape.stored_in_bfloat16)
+        return {"auto": 2 if fast else 4, "bfloat16": 2, "float32": 4}[self.backend.dtype]
 
     @property
     def is_full(self) -> bool:
@@ -62,8 +62,12 @@ class Memory:
         return self.shape.supports_prefix_tree and self.backend.prefix_tree
 
     @property
+    def is_fused(self) -> bool:
+        return self.uses_tree and not self.nf4_params
+
+    @property
     def token_budget(self) -> int:
-        return self.backend.token_budget or (4096 if self.device.cuda else 512)
+        return self.backend.token_budget or (4096 if self.device.cuda else 1024)
 
     @property
     def lora_targets(self) -> dict[str, tuple[int, int]]:
@@ -115,160 +119,127 @@ class Memory:
             return {"weights": self.nf4_params * NF4_BYTES}
         return self.training_state(reference)
 
-    def forward_backward(self) -> Parts:
-        """What a training pass adds. It runs a pack of `token_budget` tokens below a shared prefix.
+    @property
+    def token_bytes(self) -> TokenBytes:
+        """The learner's own figures, from which it chooses its budget and its checkpointing."""
+        shape, itemsize = self.shape, self.itemsize
+        widths = shape.layers * sum(map(sum, shape.linears.values()))
+        if shape.expert_params:
+            widths += shape.layers * 3 * (shape.hidden + shape.intermediate)
+        inputs = shape.layers * shape.hidden
+        return TokenBytes.of(widths * itemsize, self.is_fused, inputs, self.kv_bytes, itemsize)
 
-        `activations` is what autograd saves for both, and the attention masks. With checkpointing
-        that is each layer's input, the prefix's keys and values, and one layer's activations.
-        `scratch` is a chunk of logits or the gradients within one MLP, whichever is larger.
-        `allocator` is the memory that checkpointing frees on a CPU and glibc can't reuse.
+    def learner_plan(self, free: float) -> MemoryPlan:
+        """The learner's choice, with `free` bytes left beside `device_state`."""
+        gradients = self.training_state(False)["gradients"] * self.is_full
+        free += self.device_state(False).get("gradients", 0)  # they don't exist yet
+        kind = "cuda" if self.device.cuda else "cpu"
+        tokens = self.token_bytes.tokens_in(free, kind, gradients, self.batch.longest)
+        return choose_plan(tokens, self.token_budget, self.backend.gradient_checkpointing)
+
+    def forward_backward(self, free: float) -> Parts:
+        """What a training pass adds. It holds one micro-batch and the prefix above it.
+
+        `activations` is what autograd saves for the tokens that are not checkpointed, each layer's
+        input for the others, and the keys and values of all. `scratch` is a chunk of logits or the
+        gradients within one MLP, whichever is larger.
         """
-        shape, batch, per_token = self.shape, self.batch, self._saved_per_token()
+        shape, batch, cost = self.shape, self.batch, self.token_bytes
+        plan, saved = self.learner_plan(free), self._saved_per_token()
         if self.uses_tree:
-            # The worst case: the prefix is so long that the episodes' own tokens fill one pack.
-            pack = min(self.token_budget, batch.tokens)
-            limit = max(batch.longest - pack // batch.episodes, 0) * (pack < batch.tokens)
-            rest = batch.tokens - pack
-            prefix = min(limit, rest) if batch.episodes > 1 else batch.longest - pack
+            # The worst case: the prefix is so long that the episodes' own tokens fill the budget.
+            pack = min(plan.token_budget, batch.tokens)
+            prefix = max(min(batch.longest - pack // batch.episodes, batch.tokens - pack), 0)
+            kv = (prefix + pack) * (cost.kv if prefix else self.kv_bytes)
         else:
-            prefix = 0
-            pack = min(max(self.token_budget, batch.longest), batch.episodes * batch.longest)
-        widest = max(pack, batch.longest)
-        prefix_kv = prefix * self.kv_bytes  # its gradients are as large again
-        layer = per_token * (prefix + pack) + self._kv_copies(prefix, pack)
-        if self.backend.gradient_checkpointing:
-            inputs = shape.layers * (prefix + pack) * shape.hidden * self._residual_itemsize
-            recomputed = max(per_token * widest, per_token * pack + self._kv_copies(0, pack))
-            saved = inputs + recomputed + 2 * prefix_kv
-            waste = 0 if self.device.cuda else FRAGMENTATION * shape.layers * layer
-        else:
-            saved, waste = shape.layers * layer + prefix_kv, 0
+            pack = min(max(plan.token_budget, batch.longest), batch.episodes * batch.longest)
+            prefix, kv = 0, 0
+        kept = min(max(plan.max_kept, 0), prefix + pack)
+        checkpointed = prefix + pack - kept
+        inputs = checkpointed * shape.layers * shape.hidden * self._residual_itemsize
+        recomputed = bool(checkpointed) * pack * saved / shape.layers
+        adapters = math.ceil(kept / pack) * self._saved_per_pass()
         return {
-            "gathered": self._gathered(graphs=1 + bool(prefix)),
-            "activations": saved + self._masks(prefix, pack),
-            "scratch": max(self._lm_head_scratch(widest), 3 * 4 * shape.intermediate * widest),
-            "allocator": waste,
+            "gathered": self._gathered(passes=1 + math.ceil(prefix / pack)),
+            "activations": kept * saved + adapters + inputs + recomputed + kv,
+            "scratch": max(self._lm_head_scratch(pack), 3 * 4 * shape.intermediate * pack),
         }
 
     @property
     def _residual_itemsize(self) -> int:
-        """Under autocast, the residual stream stays in fp32."""
+        """Unsharded full fine-tuning has fp32 embeddings, so the residual stream stays in fp32."""
         return 4 if self.is_full and not self.is_sharded else self.itemsize
 
-    def _saved_per_token(self) -> int:
-        """The bytes that autograd saves for one token in one layer."""
-        shape, itemsize, full = self.shape, self.itemsize, self.is_full
-        q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        # A norm saves its input in fp32 and, if its weight is trained, the normalised values.
-        normed = shape.norms * shape.hidden + (q + kv) * shape.qk_norm
-        norms = normed * (4 + self._residual_itemsize * full)
-        # A trained linear saves its input. Those with the same input share it, unless each casts.
-        trained = shape.linears if full else self.lora_targets
-        saved = itemsize if full or self._uses_onednn else 4  # peft's adapters compute in fp32
-        casts = itemsize != (self._residual_itemsize if full else saved)
-        groups = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
-        inputs = {name if casts else groups.get(name, name): n for name, (n, _) in trained.items()}
+    def _saved_per_token(self) -> float:
+        """What autograd saves besides keys and values. For fused layers it is known exactly."""
+        if not self.is_fused:
+            return self.token_bytes.activations
+        shape = self.shape
+        q, kv = shape.heads * shape.head_dim, 2 * shape.kv_heads * shape.head_dim
+        attention = 2 * q + (q + kv) * shape.qk_norm
         low_rank = len(self.lora_targets) * (self.lora.rank if self.lora else 0)
-        linears = (sum(inputs.values()) + low_rank) * saved
-        attention = (1 if self._uses_onednn else 2) * q + 2 * (kv if self.uses_tree else q)
-        scores = 8 * shape.softcap * shape.heads * self.batch.longest  # soft-capping is not fused
-        return norms + linears + (attention + 3 * shape.intermediate) * itemsize + scores
+        outputs = attention + 2 * shape.intermediate + (shape.norms - 2) * shape.hidden + low_rank
+        return shape.layers * (outputs * self.itemsize + 2 * shape.hidden * self._residual_itemsize)
 
-    @property
-    def _uses_gpu_kernels(self) -> bool:
-        return self.uses_tree and self.backend.gpu_kernels and self.device.cuda
-
-    @property
-    def _uses_onednn(self) -> bool:
-        """With oneDNN, attention saves neither its output nor each tile's keys."""
-        has_dtype = self.itemsize == 4 or (self.device.bfloat16 and not self.is_full)
-        is_x86 = not self.device.cuda and platform.machine().lower() in ("x86_64", "amd64")
-        return self.uses_tree and is_x86 and has_dtype and not self.shape.softcap
-
-    @property
-    def _tile(self) -> int:
-        """The tokens in a tile of tree attention, or 0 if attention is not tiled."""
-        if not self.uses_tree or self._uses_gpu_kernels:
+    def _saved_per_pass(self) -> int:
+        """Each fused projection saves its adapters joined as one, with a block-diagonal B."""
+        if not (self.is_fused and self.lora):
             return 0
-        return 1024 if self.device.cuda else 128
-
-    def _kv_copies(self, prefix: int, pack: int) -> float:
-        """In one layer, each tile of a pack copies the keys and values that it attends to."""
-        copies = self._tile and not self._uses_onednn
-        tokens = pack / self._tile * (prefix + self._tile) if copies else prefix
-        return tokens * self.kv_bytes / self.shape.layers
-
-    def _masks(self, prefix: int, pack: int) -> float:
-        pairs = prefix * prefix / 2 + pack * min(self.batch.longest + self._tile, prefix + pack)
-        return bool(self._tile) * pairs * self.shape.heads / self.shape.kv_heads * self.itemsize
+        linears, size = self.shape.linears, 0
+        for names in map(str.split, FUSED_LINEARS):
+            width = linears[names[0]][0] + sum(linears[name][1] for name in names)
+            size += width * self.lora.rank * len(self.lora_targets.keys() & names)
+        return self.shape.layers * size * self.itemsize
 
     def _lm_head_scratch(self, tokens: int) -> float:
-        """The logits, the LM head's gradients, and on a CPU its fp32 copy."""
+        """The logits, the LM head's gradients, and its fp32 copy on a device without bf16."""
         logits, head = tokens * self.shape.vocabulary, self.shape.lm_head_params
         if not self.uses_tree:
             return logits * (2 * self.itemsize + 8) + 4 * head * self.is_full
         chunk = min(2**26 if self.device.cuda else 2**23, logits)
-        copies = (self._residual_itemsize < 4 and not self.device.cuda) + 2 * self.is_full
+        copies = (self._residual_itemsize < 4 and not self.device.bfloat16) + 2 * self.is_full
         return 4 * (3 * chunk + copies * head + 3 * tokens * self.shape.hidden)
 
-    def _gathered(self, graphs: int) -> float:
+    def _gathered(self, passes: int) -> float:
         """`gathered`: what FSDP all-gathers, which is two layers and all outside the layers.
 
-        Full fine-tuning adds the gradients that await their reduction. On a single rank, it is
-        autocast's bf16 copy of the layers, for each of the autograd `graphs` that are alive.
+        Full fine-tuning adds the gradients that await their reduction. On a single rank, it is the
+        bf16 copy of the LM head, and of layers that are not fused, in each of the open `passes`.
         """
         shape, itemsize = self.shape, self.itemsize
         if not self.is_sharded:
-            copies = 1 if self.backend.gradient_checkpointing else graphs
-            casts = self.is_full and itemsize < 4
-            return copies * casts * shape.layers * shape.linear_params * itemsize
+            cast = shape.lm_head_params + shape.layers * shape.linear_params * (not self.is_fused)
+            return passes * cast * itemsize * (self.is_full and itemsize < 4)
         layer = shape.layer_params - self.nf4_params / shape.layers
         gradients = (shape.outer_params + shape.layer_params) * (itemsize + 4) * self.is_full
         return (shape.outer_params + 2 * layer) * itemsize + gradients
 
-    @property
-    def _cache_tokens(self) -> int:
-        """The capacity of the built-in sampler's KV cache."""
-        room = self.device.size // 8 if self.device.cuda else 2**30
-        return self.backend.cache_tokens or int(room // self.kv_bytes)
+    def sampler_weights(self, copies_base: bool) -> Parts:
+        """`sampler`: its weights. Next to a single LoRA rank it shares the frozen ones."""
+        adapter = 0 if self.is_full else 4 * self.trained_params
+        head = self.shape.lm_head_params * self.itemsize * (self.device.onednn and self.uses_tree)
+        return {"sampler": self.model_bytes * (copies_base or self.is_full) + adapter + head}
 
-    @property
-    def _decoding_tokens(self) -> int:
-        return max(min(self._cache_tokens, self.batch.tokens), self.batch.longest)
+    def sampling(self, free: float, replicas: int) -> Parts:
+        """What one of the built-in sampler's `replicas` adds to its weights.
 
-    def sampler_state(self, copies_base: bool) -> Parts:
-        """What the built-in sampler always holds.
-
-        `sampler` is its weights; next to a single LoRA rank it shares the frozen ones. `cache` is
-        its KV cache. `merged` is the copy of fp32 layers in oneDNN's layout, on a CPU.
+        `packed` is a CPU's copy of the layers in oneDNN's layout. `cache` is the KV cache, which
+        always grows to hold one episode. `decoding` is the activations and logits of one pass.
         """
         shape, batch, cuda = self.shape, self.batch, self.device.cuda
-        adapter = 0 if self.is_full else 4 * self.trained_params
-        weights = self.model_bytes * (copies_base or self.is_full) + adapter
-        if not self.uses_tree:
-            return {"sampler": weights}
-        merged = 0
-        if not cuda:
-            weights += 4 * shape.lm_head_params  # an fp32 copy
-            linears = shape.layers * shape.linear_params - self.nf4_params
-            merged = 4 * linears * (self.itemsize == 4)
-        # On a CPU, the cache's pages take memory only once they are written.
-        tokens = self._cache_tokens if cuda else min(self._cache_tokens, batch.tokens)
-        tokens += self._decoding_tokens * self._uses_gpu_kernels  # CUDA graphs keep these buffers
-        tokens += min(MAX_SHARED_PREFIXES * batch.longest, batch.tokens) * cuda
-        return {"sampler": weights, "merged": merged, "cache": tokens * self.kv_bytes}
-
-    def decoding(self) -> Parts:
-        """`decoding`: the unfinished replies' keys and values, a pack's prefill, and the logits."""
-        shape, batch = self.shape, self.batch
-        live = 0 if self._uses_gpu_kernels else self._decoding_tokens
-        pack = min(self.token_budget + batch.longest, batch.tokens)
-        prefill = pack * (2 * self.kv_bytes + 3 * 4 * shape.intermediate)
-        max_rows = 512 if self.device.cuda else 64
-        rows = min(max_rows, batch.episodes)
-        drafted = 0 if self._uses_gpu_kernels else min(2 * max_rows - rows, MAX_DRAFT_TOKENS * rows)
-        logits = 4 * (4 * rows + drafted) * shape.vocabulary
-        return {"decoding": live * self.kv_bytes + prefill + logits}
+        packed = shape.layers * shape.linear_params * self.itemsize
+        packed *= self.device.onednn and self.is_fused
+        room = (free - packed) / self.kv_bytes
+        limit = min(self.backend.cache_tokens or room * limits.memory_share(cuda), room)
+        tokens = math.ceil(batch.tokens / replicas)
+        # The cache doubles, but a CPU's pages take memory only once they are written.
+        grown = 2 ** math.ceil(math.log2(tokens)) if cuda else tokens
+        cached = max(min(grown, limit), batch.longest)
+        rows = min(most := limits.max_rows(cuda), batch.episodes)
+        drafted = min(2 * most - rows, limits.MAX_DRAFT_TOKENS * rows)
+        computed = min(self.token_budget, limits.MAX_GRAPH_TOKENS, tokens)
+        decoding = 4 * (3 * computed * shape.intermediate + (4 * rows + drafted) * shape.vocabulary)
+        return {"packed": packed, "cache": cached * self.kv_bytes, "decoding": decoding}
 
     def engine_minimum(self) -> float:
         """The least that vLLM or SGLang needs on each GPU: the weights and one episode's KV cache.

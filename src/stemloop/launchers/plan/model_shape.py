@@ -32,7 +32,7 @@ class ModelShape:
     tied: bool  # the LM head shares the embeddings' weights
     norms: int  # the number of norms of the hidden size in a layer
     qk_norm: bool
-    softcap: bool  # attention scores are soft-capped
+    stored_in_bfloat16: bool
     supports_prefix_tree: bool
     bias_params: int  # in one layer
     expert_params: int  # in one layer, whose MLP they replace
@@ -127,7 +127,7 @@ def read_shape(folder: Path, name: str) -> ModelShape:
         tied=bool(config.get("tie_word_embeddings")),
         norms=4 if family.startswith(("gemma2", "gemma3")) else 2,
         qk_norm=family.startswith(("qwen3", "gemma3")),
-        softcap=bool(config.get("attn_logit_softcapping")),
+        stored_in_bfloat16=(outer.get("dtype") or outer.get("torch_dtype")) == "bfloat16",
         supports_prefix_tree=not why_no_prefix_tree(family, config),
         bias_params=biases + (2 * inner + hidden) * bool(config.get("mlp_bias")),
         expert_params=experts,

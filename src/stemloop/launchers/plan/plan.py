@@ -1,7 +1,7 @@
 """`plan`: check a job's GPU layout and estimate each GPU's memory, without loading a model."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Unpack
 
@@ -13,7 +13,7 @@ from stemloop.envs.env import Env
 from stemloop.envs.loading import BUILT_IN, load_built_in
 from stemloop.errors import InputError
 from stemloop.launchers.config import LaunchConfig, split_job_section
-from stemloop.launchers.plan.devices import Device, parse_gpu
+from stemloop.launchers.plan.devices import Device, local_cpu, parse_gpu
 from stemloop.launchers.plan.memory import Batch
 from stemloop.launchers.plan.model_shape import ModelShape, find_config_folder, read_shape
 from stemloop.launchers.plan.stages import Stage
@@ -149,9 +149,9 @@ class _Planner:
         cuda = bool(self.job.gpus) and backend.device not in ("cpu", "mps")
         if self.gpu is None and not cuda:
             processes = math.ceil(layout.gpus_needed(backend, samples) / self.job.nodes)
-            return Device("cpu", psutil.virtual_memory().total / processes, False)
+            return local_cpu(psutil.virtual_memory().total / processes)
         card = parse_gpu("h100" if self.gpu is None else self.gpu)
-        return card if cuda else replace(card, name="cpu", cuda=False)
+        return card if cuda else local_cpu(card.size)
 
     def _load_shape(self, model: str, config: StageConfig) -> ModelShape | None:
         folder = find_config_folder(model, config.registry)

@@ -1,5 +1,6 @@
 """What each GPU holds during one command, and a search for settings that make it fit."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +14,7 @@ from stemloop.launchers.plan.memory import Batch, Memory, Parts
 from stemloop.launchers.plan.model_shape import ModelShape
 from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.records import Json
+from stemloop.sampler.limits import KEPT_CACHE_SHARE
 
 # The `runtime` term, assumed for each process on a GPU: CUDA's context, kernels, NCCL's buffers.
 RUNTIME_BYTES = 2e9
@@ -65,36 +67,51 @@ class Stage:
     def roles(self) -> list[Role]:
         memory, backend, size = self.memory, self.backend, self.device.size
         runtime = {"runtime": RUNTIME_BYTES * self.device.cuda}
-        sampler = memory.sampler_state(copies_base=True) | memory.decoding() | runtime
+        sampler = memory.sampler_weights(copies_base=True) | runtime
+        sampler |= memory.sampling(self._free(sampler), backend.samplers)
         if memory.is_full:  # it copies the weights that it has loaded, before it has a cache
             sampler = _largest(sampler, {"sampler": 2 * memory.model_bytes} | runtime)
         if self.lora is None:
             return [Role("server", 1, sampler, size)]
-        # The learner's GPUs always hold `state`, and add `work` at their peak.
-        state, work = memory.device_state(self.reference), memory.forward_backward()
+        state = memory.device_state(self.reference)  # the learner's GPUs always hold this
         if self.teacher:  # unsharded, on the first rank; its pass needs less than the learner's
             state["teacher"] = replace(memory, shape=self.teacher, lora=None).model_bytes
         state |= runtime
         sampler_gpus, others = layout.sampler_gpus(backend, self.samples), []
-        if self.samples and backend.engine == "stemloop" and backend.kind == "local":
-            state |= memory.sampler_state(copies_base=memory.is_sharded)
-            decoding = memory.decoding()
-            if not memory.is_sharded:  # this copy is dropped before each update
-                decoding["merged"] = state.pop("merged", 0)
-            # Decoding overlaps an update only in asynchronous GRPO.
-            work = work | decoding if self.max_staleness else _largest(work, decoding)
-        elif sampler_gpus and backend.engine == "stemloop" and backend.colocate:
-            work |= sampler | {"runtime": 2 * runtime["runtime"]}  # neither process frees memory
-        elif sampler_gpus and backend.engine == "stemloop":
+        if sampler_gpus and backend.colocate:
+            state["runtime"] *= 2
+        if self.samples and backend.engine == "stemloop" and (backend.colocate or not sampler_gpus):
+            return [Role("learner", backend.workers, self._beside_sampler(state), size)]
+        if sampler_gpus and backend.engine == "stemloop":
             others = [Role("sampler", sampler_gpus, sampler, size)]
         elif sampler_gpus:  # vLLM and SGLang take their share of a GPU, whatever they need
             share, needed = backend.engine_memory * size, {"sampler": memory.engine_minimum()}
             others = [Role(backend.engine, sampler_gpus, needed | runtime, share)]
             if backend.colocate:
-                work |= {"runtime": 2 * runtime["runtime"]}
-                name = f"learner, with {backend.engine} awake"
-                others.append(Role(name, sampler_gpus, state | {"sampler": share}, size))
-        return [Role("learner", backend.workers, state | work, size), *others]
+                name, awake = f"learner, with {backend.engine} awake", runtime | {"sampler": share}
+                others.append(Role(name, sampler_gpus, state | awake, size))
+        return [Role("learner", backend.workers, self._update(state), size), *others]
+
+    def _free(self, held: Parts) -> float:
+        return self.device.size - sum(held.values())
+
+    def _update(self, held: Parts) -> Parts:
+        return held | self.memory.forward_backward(self._free(held))
+
+    def _beside_sampler(self, state: Parts) -> Parts:
+        """The peak of a learner that shares its device with the built-in sampler."""
+        memory, backend, is_local = self.memory, self.backend, self.backend.kind == "local"
+        alone = is_local and not memory.is_sharded
+        state = state | memory.sampler_weights(copies_base=not alone)
+        idle = state | {"gradients": 0}
+        if self.max_staleness or not alone:
+            # The cache stays through the update, and first grows before the optimizer exists.
+            replicas = backend.workers if is_local else backend.samplers
+            free = self._free(idle | {"optimizer": 0})
+            return self._update(state | memory.sampling(free, replicas))
+        sampling = memory.sampling(self._free(idle), 1)
+        kept = min(sampling["cache"], KEPT_CACHE_SHARE * self.device.size) * self.device.cuda
+        return _largest(self._update(state | {"cache": kept}), idle | sampling)
 
     @property
     def excess(self) -> float:
@@ -105,13 +122,9 @@ class Stage:
         """Describe the settings, or the number of GPUs, with which the estimate would fit."""
         changes = self._search({"cpu_offload": True}) or self._search({"quantize": "4bit"})
         ways = [f"set {_format_changes(changes)}"] if changes else []
-        mild_changes: list[Json] = [{}, {"gradient_checkpointing": True}] if self.lora else []
-        mild_changes = [mild for mild in mild_changes if self._with_changes(mild).excess]
-        for mild, times in ((mild, 2**n) for mild in mild_changes for n in range(1, 7)):
-            ranks = min(self.backend.workers * times, 4096)
-            if not self._with_changes(mild | {"workers": ranks}).excess:
-                also = f" with {_format_changes(mild)}" if mild else ""
-                ways.append(f"give the learner {ranks} GPUs{also}")
+        for ranks in (min(self.backend.workers * 2**n, 4096) for n in range(1, 7)):
+            if self.lora and not self._with_changes({"workers": ranks}).excess:
+                ways.append(f"give the learner {ranks} GPUs")
                 break
         return "; or ".join(ways) or "use a smaller model, shorter episodes, or larger GPUs"
 
@@ -132,9 +145,11 @@ class Stage:
     def _candidate_changes(self, last_resort: Json) -> Iterator[Json]:
         """Changes to try, from the mildest to the most drastic."""
         backend = self.backend
-        yield {"gradient_checkpointing": True}
-        yield from ({"token_budget": budget} for budget in (4096, 2048, 1024))
+        yield {"gradient_checkpointing": None}
+        # The learner and the sampler take shares of the free memory, which may leave too little.
+        yield from ({"token_budget": budget} for budget in (4096, 2048, 1024, 512))
         yield from ({"cache_tokens": times * self.batch.longest} for times in (8, 4, 2))
+        yield {"gradient_checkpointing": True}
         yield from ({"engine_memory": share / 20} for share in range(18, 1, -1))
         for times in (2, 4, 8):
             samplers = max(backend.samplers // times, 1)
@@ -162,6 +177,6 @@ def _largest(*phases: Parts) -> Parts:
 
 def _format_changes(changes: Json) -> str:
     return " ".join(
-        f"{'lora' if key == 'rank' else 'backend'}.{key}={str(value).lower()}"
+        f"{'lora' if key == 'rank' else 'backend'}.{key}={json.dumps(value)}"
         for key, value in changes.items()
-    )
+    ).replace('"', "")
