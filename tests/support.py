@@ -72,7 +72,7 @@ SHARING = {
     },
 }
 # Wide enough for every CPU kernel. The sizes above take torch's RoPE and the general attention.
-WIDE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32, "initializer_range": 0.12}
+WIDE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 64, "initializer_range": 0.12}
 PLAIN = {
     "gpt2": {"vocab_size": VOCAB, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}
     | {"eos_token_id": EOS, "bos_token_id": EOS},

@@ -9,9 +9,10 @@ from stemloop.model.prefix_tree import split_tree
 def test_micro_batches_hold_each_prefix_once_and_rebuild_every_sequence(seed):
     rng = random.Random(seed)
     rows = [rng.choices(range(3), k=rng.randint(1, 9)) for _ in range(rng.randint(1, 25))]
-    budget = rng.choice([1, 2, 5, 12, 1000])
+    if (budget := rng.choice([1, 2, 5, 12, 40, 100, 1000])) in (40, 100):
+        rows = [row + rng.choices(range(3), k=rng.choice([0, 30, 120])) for row in rows]
     prefixes, rebuilt, nodes = [], {}, 0
-    for batch in split_tree(rows, budget):
+    for batch in (batches := list(split_tree(rows, budget))):
         prefixes = [prefix for prefix in prefixes if prefix.prefix_length < batch.prefix_length]
         context = [token for prefix in prefixes for token in prefix.tokens]
         assert len(context) == batch.prefix_length
@@ -26,7 +27,14 @@ def test_micro_batches_hold_each_prefix_once_and_rebuild_every_sequence(seed):
         nodes += len(batch.tokens)
         prefixes += [batch] if batch.is_shared_prefix else []
     assert rebuilt == dict(enumerate(rows))
-    assert nodes == len({tuple(row[:n]) for row in rows for n in range(1, len(row) + 1)})
+    distinct = len({tuple(row[:n]) for row in rows for n in range(1, len(row) + 1)})
+    assert distinct <= nodes <= distinct + (len(batches) - 1) * (budget // 32)
+
+
+def test_a_prefix_of_a_few_tokens_gets_no_pass_of_its_own():
+    rows = [[task] * 15 + [reply] * 180 for task in range(4) for reply in range(4, 12)]
+    sizes = [len(batch.tokens) for batch in split_tree(rows, 1024)]
+    assert len(sizes) == 7 and min(sizes[:-1]) > 900
 
 
 def test_a_batch_that_fits_is_one_micro_batch():

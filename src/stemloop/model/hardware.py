@@ -71,6 +71,12 @@ def keep_freed_memory() -> None:
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def limit_onednn_cache() -> None:
+    """oneDNN caches each shape of product. Most are used once, and then fragment the heap."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # the second is torch's
+        os.environ.setdefault(name, "64")
+
+
 def release_memory() -> None:
     """Make glibc return freed memory, such as the gigabytes of an earlier job in this process."""
     with contextlib.suppress(OSError, AttributeError, TypeError):

@@ -20,6 +20,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def softcap(scores: Tensor, cap: float | None) -> Tensor:
+    return scores if cap is None else torch.tanh(scores / cap) * cap
+
+
 @dataclass(frozen=True)
 class LayerOps:
     """It is the same for all layers of a model."""

@@ -4,6 +4,7 @@ Only the nodes that predict a trained token are projected onto the vocabulary, a
 No chunk's logits are kept for the backward pass.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,15 +13,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from stemloop.model.hardware import has_fast_bfloat16
-from stemloop.model.onednn import has_onednn, linear, matmul_nt, pack
+from stemloop.model.layer_ops import softcap
+from stemloop.model.onednn import has_onednn, linear, matmul_nt, pack, panel_linear
 
 CHUNK_LOGITS = 2**23  # 32 MB in fp32
 # GPUs take larger chunks: below about 300 rows, reading the weight costs more than the product.
 CHUNK_MULTIPLIER = {"cuda": 8, "mps": 4}
-
-
-def softcap(logits: Tensor, cap: float | None) -> Tensor:
-    return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
 def score_logits(logits: Tensor, rows: Tensor, targets: Tensor, entropy: bool) -> Tensor:
@@ -80,27 +78,32 @@ def project(hidden: Tensor, weight: Tensor) -> Tensor:
 
 
 class PackedLMHead:
-    """The LM head for sampling. It keeps its weight cast, and with oneDNN packed."""
+    """The LM head for sampling. It keeps its weight cast, and on x86 packed."""
 
     def __init__(self, layer: Any, cap: float | None) -> None:
         self.layer, self.cap = layer, cap
-        self.weights: tuple[Tensor, Tensor] | None = None
+        self.linear: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        if self.weights is None:
-            weight = cast_weight(self.layer.weight.detach(), self.layer.weight.dtype)
-            self.weights = weight, pack(weight) if has_onednn(weight) else weight
-        weight, packed = self.weights
+        self.linear = self.linear or self._build()
+        return softcap(self.linear(hidden), self.cap)
+
+    def _build(self) -> Callable[[Tensor], Tensor]:
+        weight = cast_weight(self.layer.weight.detach(), self.layer.weight.dtype)
+        if panels := panel_linear(weight):
+            dtype = weight.dtype  # so that the unpacked weight is not kept
+            return lambda hidden: panels(hidden.to(dtype), torch.float32)
+        packed = pack(weight) if has_onednn(weight) else weight
         if weight.dtype == torch.float32:
-            return softcap(matmul_nt(hidden.float(), packed), self.cap)
-        return softcap(_mixed_matmul(hidden, weight, packed), self.cap)
+            return lambda hidden: matmul_nt(hidden.float(), packed)
+        return lambda hidden: _mixed_matmul(hidden, weight, packed)
 
     def update(self) -> None:
         if self.layer.weight.requires_grad:
             self.free()
 
     def free(self) -> None:
-        self.weights = None
+        self.linear = None
 
 
 @dataclass(frozen=True)
@@ -143,28 +146,44 @@ class ChunkedLMHead:
     def _score_chunk_frozen(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         """Like `_score_chunk` for a frozen weight, but the backward pass needs no logits.
 
-        log p(target) = logit(target) - logsumexp(logits). The gradient of the second term with
-        respect to `hidden` is only [rows, hidden], so we compute it now. That gives a cheap
-        surrogate with the same gradient as the log-prob: logit(target) - hidden . that gradient.
+        log p(target) = logit(target) - logit(first) + log p(first), where `first` is the row's
+        first target. The gradient of the last term with respect to `hidden` is only [rows, hidden],
+        so we compute it now. That gives a cheap surrogate with the same gradient as the log-prob.
         """
         if not hidden.requires_grad:
             return self._score_chunk(hidden, rows, targets)
-        leaf = hidden.detach().requires_grad_()
-        logits = self._logits(leaf)
-        values = logits.detach()
-        probs, surrogate = values.softmax(-1), self._token_logits(hidden[rows], targets)
-        value = values[rows, targets] - (values.amax(-1) - probs.amax(-1).log())[rows]
-        if self.weight.dtype != torch.float32:
-            # bf16 rounds a probability of 0.999 to 1, but keeps -0.001. So subtract 1 from that of
-            # each row's first target, and account for that 1 in the surrogate.
-            each_row = torch.arange(len(probs), device=probs.device)
-            first = targets[torch.searchsorted(rows, each_row)]
-            probs[each_row, first] -= 1
-            surrogate = surrogate - self._token_logits(hidden, first)[rows]
-        (logsumexp_grad,) = torch.autograd.grad(logits, leaf, probs)
-        surrogate = surrogate - (hidden * logsumexp_grad).sum(-1)[rows]
+        starts = torch.searchsorted(rows, torch.arange(len(hidden) + 1, device=rows.device))
+        first = targets[starts[:-1]]
+        if self.weight.is_cpu and self.weight.dtype == torch.bfloat16 and self.cap is None:
+            value, grad = self._cross_entropy_on_cpu(hidden.detach(), starts, targets)
+        else:
+            value, grad = self._cross_entropy(hidden.detach(), rows, targets, first)
+        base = self._token_logits(hidden, first) + (hidden * grad).sum(-1)
+        surrogate = self._token_logits(hidden[rows], targets) - base[rows]
         # The bracket is zero, and only carries the gradient.
         return torch.stack([value + (surrogate - surrogate.detach()), torch.zeros_like(value)], 1)
+
+    def _cross_entropy(
+        self, hidden: Tensor, rows: Tensor, targets: Tensor, first: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The targets' log-probs, and for each row the gradient of -log p(first)."""
+        logits = self._logits(hidden.requires_grad_())
+        values = logits.detach()
+        probs = values.softmax(-1)
+        value = values[rows, targets] - (values.amax(-1) - probs.amax(-1).log())[rows]
+        # Before the product, since bf16 rounds a probability of 0.999 to 1 but keeps -0.001.
+        probs[torch.arange(len(probs), device=probs.device), first] -= 1
+        return value, torch.autograd.grad(logits, hidden, probs)[0]
+
+    def _cross_entropy_on_cpu(
+        self, hidden: Tensor, starts: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        from stemloop.model.cpu_kernels.logits import cross_entropy_in_place
+
+        hidden, weight, scale = hidden.bfloat16(), self.weight, 1 / self.temperature
+        logits = matmul_nt(hidden, weight)
+        value = cross_entropy_in_place(logits, hidden, weight, starts, targets, scale)
+        return value, matmul_nt(logits, weight.T).float() * scale
 
     def _token_logits(self, hidden: Tensor, tokens: Tensor) -> Tensor:
         """[rows]: the logit of one token for each row."""

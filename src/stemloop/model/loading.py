@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from stemloop.errors import InputError, StemloopError, first_line, is_out_of_memory, unknown
-from stemloop.model import hardware, quantised
+from stemloop.model import hardware, openmp, quantised
 from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.model.families import why_no_prefix_tree
 from stemloop.model.fused_layer import fuse_layers, projections_of
@@ -80,6 +80,8 @@ def load_policy(
     dtype = hardware.pick_dtype(backend.dtype, device, config.dtype)
     if device.type == "cpu":
         hardware.keep_freed_memory()
+        hardware.limit_onednn_cache()
+        openmp.watch_load()
     reason = why_no_prefix_tree(config.model_type, config.get_text_config().to_dict())
     if reason and backend.prefix_tree:
         log.warning("%s takes the plain pass, which is slower: %s", source.name, reason)

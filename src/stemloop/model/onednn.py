@@ -5,6 +5,7 @@ oneDNN kernels that torch also ships. The precision is the same.
 """
 
 import platform
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -31,6 +32,15 @@ def pack(weight: Tensor) -> Tensor:
     """A copy in oneDNN's own layout, which `matmul_nt` would otherwise make at every call."""
     packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 32)
     return packed
+
+
+def panel_linear(weight: Tensor, *adapter: Tensor | None) -> Callable[..., Tensor] | None:
+    """The sampler's own kernel for this weight, on a processor where that beats `pack`."""
+    if not has_onednn(weight):
+        return None
+    from stemloop.model.cpu_kernels import linear
+
+    return linear.PanelLinear(weight, *adapter) if linear.is_fast(weight.dtype) else None
 
 
 def matmul_nt(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -41,8 +41,10 @@ def split_tree(sequences: Sequence[Tokens], budget: int) -> Iterator[MicroBatch]
     """Split the prefix tree of non-empty sequences into micro-batches of at most `budget` nodes.
 
     The order is depth first: a shared prefix comes before all the micro-batches that continue it.
-    A long chain is cut into equal parts, each of which is the prefix of the next.
+    A long chain is cut into equal parts, each of which is the prefix of the next. A prefix of a
+    few tokens is not worth a pass of its own, so each micro-batch below it has a copy.
     """
+    short = budget // 32
     order = sorted(range(len(sequences)), key=lambda i: tuple(sequences[i]))
     rows = [sequences[i] for i in order]
     overlap = [0, *(common_prefix_length(a, b) for a, b in pairwise(rows))]  # with the row before
@@ -51,7 +53,8 @@ def split_tree(sequences: Sequence[Tokens], budget: int) -> Iterator[MicroBatch]
         return len(rows[span[0]]) - depth + sum(len(rows[i]) - overlap[i] for i in span[1:])
 
     def pack(span: range, depth: int, stop: int | None = None) -> MicroBatch:
-        return _pack([(order[i], rows[i], max(overlap[i], depth)) for i in span], depth, stop)
+        own = [(order[i], rows[i], depth if i == span.start else overlap[i]) for i in span]
+        return _pack(own, depth, stop)
 
     # Each item is a subtree: a span of rows, whose first `depth` tokens are already computed.
     todo = [(range(len(rows)), 0)] if rows else []
@@ -60,15 +63,16 @@ def split_tree(sequences: Sequence[Tokens], budget: int) -> Iterator[MicroBatch]
         fork = min((overlap[i] for i in span[1:]), default=len(rows[span[0]]))
         if count_nodes(span, depth) <= budget:
             yield pack(span, depth)
-        elif fork > depth:  # too large: compute its shared prefix first
+        elif fork > depth + short:  # too large: compute its shared prefix first
             stop = depth + (fork - depth) // math.ceil((fork - depth) / budget)
             yield pack(span, depth, stop)
             first_longer = next(i for i in span if len(rows[i]) > stop)
             todo.append((range(first_longer, span.stop), stop))
         else:  # too large, and it branches right here: split it between branches
-            starts = [span.start, *(i for i in span[1:] if overlap[i] == depth), span.stop]
+            starts = [span.start, *(i for i in span[1:] if overlap[i] <= depth + short), span.stop]
             branches = [range(a, b) for a, b in pairwise(starts)]
-            groups = _group(branches, [count_nodes(branch, depth) for branch in branches], budget)
+            sizes = [(count_nodes(own, depth), overlap[own.start] - depth) for own in branches]
+            groups = _group(branches, sizes, budget)
             todo.extend((group, depth) for group in reversed(groups))
 
 
@@ -77,14 +81,14 @@ def common_prefix_length(a: Tokens, b: Tokens) -> int:
     return next(differences, min(len(a), len(b)))
 
 
-def _group(branches: list[range], sizes: list[int], budget: int) -> list[range]:
-    """Join neighbouring branches while they fit the budget."""
+def _group(branches: list[range], sizes: list[tuple[int, int]], budget: int) -> list[range]:
+    """Join neighbouring branches that fit. A size is the nodes, and those shared with the last."""
     groups: list[range] = []
     used = 0
-    for branch, size in zip(branches, sizes, strict=True):
-        if groups and used + size <= budget:
+    for branch, (size, shared) in zip(branches, sizes, strict=True):
+        if groups and used + size - shared <= budget:
             groups[-1] = range(groups[-1].start, branch.stop)
-            used += size
+            used += size - shared
         else:
             groups.append(branch)
             used = size

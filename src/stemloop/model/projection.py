@@ -12,7 +12,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor
 
-from stemloop.model.onednn import add_matmul, has_onednn, matmul_nt, matmul_tn, pack
+from stemloop.model.onednn import add_matmul, has_onednn, matmul_nt, matmul_tn, pack, panel_linear
 
 Step = Callable[[Tensor, Tensor | None], Tensor]  # of the input, and of a norm's weight if any
 
@@ -122,60 +122,50 @@ class _Project(torch.autograd.Function):
         return None, None, grad_x, grad_gain, grad_bias, grad_a, grad_b, *grad_weights
 
 
-class _Weights(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-    a: Tensor | None = None  # None if it is part of `weight`; `b` is then transposed
-    b: Tensor | None = None
-
-
 class PackedProjection:
     """A projection for sampling, whose weights are put together once and not at each call.
 
-    With oneDNN they are a copy in its layout. In fp32 the adapter is merged into that. In bf16 it
-    would be lost to rounding, so its `a` is stacked below the weight and only `b` runs apart.
+    On x86 they are a copy, in the layout of our own kernel or else of oneDNN. The adapter is never
+    merged, since bf16 would round it away.
     """
 
     def __init__(self, source: Projection) -> None:
         self.source = source
-        self.weights: _Weights | None = None
+        self.linear: Callable[[Tensor], Tensor] | None = None
         self.is_copy = has_onednn(source.layers[0].weight)
-        if self.is_copy:
-            from stemloop.model.cpu_kernels.layer_ops import add_low_rank
-
-            self._add_low_rank = add_low_rank
-        else:
+        self._trained: list[Tensor | None] = []  # what `linear` reads besides the weight
+        if not self.is_copy:
             source.share_storage()
 
     def __call__(self, step: Step, x: Tensor, gain: Tensor | None = None) -> Tensor:
-        weight, bias, a, b = self.weights = self.weights or self._build()
-        out = matmul_nt(inputs := step(x, gain), weight, bias)
-        if b is None:
-            return out
-        if a is not None:
-            return add_matmul(out, matmul_nt(inputs, a), b)
-        return self._add_low_rank(out, b)
+        self.linear = self.linear or self._build()
+        return self.linear(step(x, gain))
 
     @torch.no_grad()
-    def _build(self) -> _Weights:
-        weight, bias, adapter = self.source.weight(), self.source.bias(), self.source.adapter()
-        if not self.is_copy:
-            return _Weights(weight, bias, *adapter or ())
-        if adapter is None:
-            return _Weights(pack(weight), bias)
-        if weight.dtype == torch.float32:
-            return _Weights(pack(matmul_nt(adapter.b, adapter.a.T).add_(weight)), bias)
-        bias = None if bias is None else torch.cat([bias, bias.new_zeros(len(adapter.a))])
-        return _Weights(pack(torch.cat([weight, adapter.a])), bias, None, adapter.b.T.contiguous())
+    def _build(self) -> Callable[[Tensor], Tensor]:
+        weight = self.source.weight()
+        bias, a, b = self._trained = self._small_parts()
+        if panels := panel_linear(weight, a, b):
+            return panels if bias is None else lambda x: panels(x).add_(bias)
+        weight = pack(weight) if self.is_copy else weight
+
+        def linear(x: Tensor) -> Tensor:
+            out = matmul_nt(x, weight, bias)
+            return out if a is None or b is None else add_matmul(out, matmul_nt(x, a), b)
+
+        return linear
+
+    def _small_parts(self) -> list[Tensor | None]:
+        return [self.source.bias(), *(self.source.adapter() or (None, None))]
 
     def update(self) -> None:
         """Follow new trained weights: in place, since a CUDA graph knows their addresses."""
         self.free()
-        if self.weights:
-            for old, new in zip(self.weights[1:], self._build()[1:], strict=True):
+        if self.linear:
+            for old, new in zip(self._trained, self._small_parts(), strict=True):
                 if old is not None and new is not None:
                     old.copy_(new)
 
     def free(self) -> None:
         if self.is_copy:
-            self.weights = None
+            self.linear, self._trained = None, []

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from stemloop.model.lm_head import softcap
+from stemloop.model.layer_ops import softcap
 
 MAX_PARTS = 8  # of one query
 NO_KEYS = -1e30  # the log-sum-exp of a part without keys; -inf would give NaN
@@ -54,15 +54,6 @@ class Tiles(NamedTuple):
 class Kernel(Protocol):
     def __call__(self, layer: LayerSpec, q: Tensor, kv: Tensor, tiles: Tiles) -> Tensor:
         """q and the result are [queries, heads, dim], and kv is [slots, 2, kv_heads, dim]."""
-
-
-def choose_kernel(device: torch.device) -> Kernel:
-    """The kernel that needs no GPU compiler."""
-    if device.type != "cpu":
-        return plain_attention
-    from stemloop.model.cpu_kernels.attention import cpu_attention
-
-    return cpu_attention
 
 
 def merge_parts(outputs: Tensor, logsumexps: Tensor, dtype: torch.dtype) -> Tensor:

@@ -15,7 +15,7 @@ from transformers import AttentionInterface
 
 from stemloop.model.path_cache import PathCache
 from stemloop.model.prefix_tree import MicroBatch
-from stemloop.model.tiles import LayerSpec, Tile, Tiles, choose_kernel
+from stemloop.model.tiles import Kernel, LayerSpec, Tile, Tiles, plain_attention
 
 TILE_QUERIES = {"cpu": 64}  # elsewhere 512
 
@@ -27,6 +27,15 @@ class AttentionBackend(Protocol):
 
     def attend(self, layer: LayerSpec, q: Tensor, kv: Tensor) -> Tensor:
         """q and the result are [tokens, heads, dim], and kv is [tokens, 2, kv_heads, dim]."""
+
+
+def choose_kernel(device: torch.device) -> Kernel:
+    """The kernel that needs no GPU compiler."""
+    if device.type != "cpu":
+        return plain_attention
+    from stemloop.model.cpu_kernels.attention import cpu_attention
+
+    return cpu_attention
 
 
 def use_tree_attention(model: Any) -> None:

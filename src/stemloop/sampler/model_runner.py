@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from stemloop.model.fused_layer import pack_layers
 from stemloop.model.lm_head import PackedLMHead
 from stemloop.model.policy import Policy
-from stemloop.model.tiles import Kernel, LayerSpec, choose_kernel
-from stemloop.model.tree_attention import run_decoder
+from stemloop.model.tiles import Kernel, LayerSpec
+from stemloop.model.tree_attention import choose_kernel, run_decoder
 from stemloop.sampler.batch import TILE_KEYS, TILE_ROWS, Batch, Chunk, TileSize, plan_batch
 from stemloop.sampler.cuda_graphs import Graphs
 from stemloop.sampler.kv_cache import KVCache

@@ -102,7 +102,9 @@ def _draw(logits: Tensor, replies: list[Reply], rows: list[int], version: int) -
     for reply, row, token, logprob in picked:
         if count := min(reply.params.top_logprobs, logits.shape[1]):
             values, likeliest = logits[row].log_softmax(-1).topk(count)
-            reply.top_logprobs.append(list(zip(likeliest.tolist(), values.tolist(), strict=True)))
+            top = dict(zip(likeliest.tolist(), values.tolist(), strict=True))
+            logprob = top.get(token, logprob)  # the same to the last bit
+            reply.top_logprobs.append(list(top.items()))
         reply.add(token, logprob, version)
 
 

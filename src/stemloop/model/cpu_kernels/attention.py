@@ -108,7 +108,7 @@ def _backward(
 def _run_task(inputs: Inputs, tile: Array, head: int, outputs: Array, sums: Array) -> None:
     _, heads, dim = inputs.q.shape
     rows, part = tile[1] * heads // inputs.kv.shape[2], tile[5]
-    if rows <= LANES // 2 and dim % (2 * LANES) == 0 and not inputs.cap:
+    if rows <= LANES // 4 and dim % LANES == 0 and not inputs.cap:
         attend_few_rows(inputs, tile, head, outputs[part], sums[part])
     else:
         attend_many_rows(inputs, tile, head, outputs[part], sums[part])

@@ -7,8 +7,9 @@ from stemloop.model.cpu_kernels.attention_parts import (
     Inputs,
     Task,
     accumulate,
+    copy_interleaved,
+    copy_operand,
     copy_row,
-    gather,
     key_index,
     make_task,
     mask,
@@ -21,6 +22,7 @@ from stemloop.model.cpu_kernels.attention_parts import (
     transpose_out,
 )
 from stemloop.model.cpu_kernels.launch import Array, kernel
+from stemloop.model.cpu_kernels.products import interleaved, operand_dtype, store_interleaved
 from stemloop.model.cpu_kernels.simd import (
     LANES,
     exp,
@@ -43,18 +45,24 @@ def attend_many_rows(inputs: Inputs, tile: Array, head: int, out: Array, sums: A
     """An online softmax over blocks of keys, for a prompt or a prefix that many queries share."""
     task = make_task(inputs, tile, head)
     padded, block = round_up(task.rows, LANES), KEY_BLOCK * task.width
-    q_t, out_t = scratch(padded * task.width), scratch(padded * task.width)
-    keys, values, scores = scratch(block), scratch(block), scratch(KEY_BLOCK * LANES)
+    dtype = operand_dtype(inputs.q)
+    q_t, out_t = scratch(padded * task.width, dtype), scratch(padded * task.width)
+    keys, values = scratch(block, dtype), scratch(block, dtype)
+    scores, weights = scratch(KEY_BLOCK * LANES), scratch(KEY_BLOCK * LANES, dtype)
     positions, tops, totals = scratch(padded), scratch(padded), scratch(padded)
     transpose_in(inputs, task, inputs.q, q_t)
     for row in range(task.rows):
         positions[row], tops[row] = row_position(inputs, task, row), NO_KEYS / 2
     for start in range(0, len(task.slots), KEY_BLOCK):
-        count = gather(inputs, task, start, keys, values)
+        count = min(KEY_BLOCK, len(task.slots) - start)
+        for key in range(count):
+            prefetch_key(inputs, task, start + key + KEY_BLOCK // 2)
+            copy_operand(task, inputs.kv, key_index(inputs, task, start + key, 0), keys, key)
+            copy_interleaved(task, inputs.kv, key_index(inputs, task, start + key, 1), values, key)
         for row in range(0, task.rows, LANES):
             if max_of(load(positions, row)) < task.position + start:
                 continue
-            multiply_keys(task, keys, count, q_t, row * task.width, scores)
+            multiply_keys(task, keys, count, q_t, row, inputs.scale, scores)
             if inputs.cap:
                 soft_cap(scores, count, inputs.cap)
             mask(inputs, task, scores, start, count, load(positions, row))
@@ -63,13 +71,13 @@ def attend_many_rows(inputs: Inputs, tile: Array, head: int, out: Array, sums: A
                 top = maximum(top, load(scores, at))
             decay = exp(before - top)
             total = load(totals, row) * decay
-            for at in range(0, count * LANES, LANES):
-                weights = exp(load(scores, at) - top)
-                store(scores, at, weights)
-                total = total + weights
+            for key in range(count):
+                weight = exp(load(scores, key * LANES) - top)
+                store_interleaved(weights, interleaved(weights, key, 0, LANES), weight)
+                total = total + weight
             store(tops, row, top)
             store(totals, row, total)
-            accumulate(task, values, count, scores, out_t, row * task.width, decay)
+            accumulate(task, values, count, weights, out_t, row, decay)
     for row in range(task.rows):
         if totals[row]:
             index = row_index(inputs, task, row)
@@ -83,7 +91,7 @@ def attend_few_rows(inputs: Inputs, tile: Array, head: int, out: Array, sums: Ar
     task = make_task(inputs, tile, head)
     dim, length = task.dim, round_up(len(task.slots), LANES)
     q, scores, mixed = scratch(4 * dim), scratch(4 * length), scratch(4 * dim)
-    for key in range(KEY_BLOCK // 2):
+    for key in range(KEY_BLOCK // 4):
         prefetch_key(inputs, task, key)
     for first in range(0, task.rows, 4):
         rows, totals = range(first, min(first + 4, task.rows)), np.zeros(4, np.float32)
@@ -107,7 +115,7 @@ def attend_few_rows(inputs: Inputs, tile: Array, head: int, out: Array, sums: Ar
 def _score_four_rows(inputs: Inputs, task: Task, q: Array, scores: Array, length: int) -> None:
     dim = task.dim
     for key in range(len(task.slots)):
-        prefetch_key(inputs, task, key + KEY_BLOCK // 2)
+        prefetch_key(inputs, task, key + KEY_BLOCK // 4)
         at = key_index(inputs, task, key, 0)
         s0 = s1 = s2 = s3 = splat(0)
         for d in range(0, dim, LANES):
@@ -136,19 +144,14 @@ def _exponentiate(scores: Array, length: int) -> tuple[float, float]:
 
 @kernel(forceinline=True)
 def _mix_four_rows(inputs: Inputs, task: Task, weights: Array, length: int, out: Array) -> None:
-    """weights @ values, two vectors wide at a time."""
-    for d in range(0, task.dim, 2 * LANES):
-        a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(0)
+    """weights @ values."""
+    for d in range(0, task.dim, LANES):
+        s0 = s1 = s2 = s3 = splat(0)
         for key in range(len(task.slots)):
-            at = key_index(inputs, task, key, 1) + d
-            a, b = load(inputs.kv, at), load(inputs.kv, at + LANES)
-            w0, w1 = splat(load_one(weights, key)), splat(load_one(weights, length + key))
-            w2 = splat(load_one(weights, 2 * length + key))
-            w3 = splat(load_one(weights, 3 * length + key))
-            a0, a1, a2, a3 = a0 + w0 * a, a1 + w1 * a, a2 + w2 * a, a3 + w3 * a
-            b0, b1, b2, b3 = b0 + w0 * b, b1 + w1 * b, b2 + w2 * b, b3 + w3 * b
-        to = d
-        for a, b in ((a0, b0), (a1, b1), (a2, b2), (a3, b3)):
-            store(out, to, a)
-            store(out, to + LANES, b)
-            to += task.dim
+            v = load(inputs.kv, key_index(inputs, task, key, 1) + d)
+            s0 = s0 + splat(load_one(weights, key)) * v
+            s1 = s1 + splat(load_one(weights, length + key)) * v
+            s2 = s2 + splat(load_one(weights, 2 * length + key)) * v
+            s3 = s3 + splat(load_one(weights, 3 * length + key)) * v
+        for row, sums in enumerate((s0, s1, s2, s3)):
+            store(out, row * task.dim + d, sums)

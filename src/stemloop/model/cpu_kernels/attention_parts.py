@@ -1,19 +1,27 @@
 """The steps that attention's forward and backward kernels share.
 
 With many rows, each lane of a vector is one row. So queries are held transposed, as [dim, rows],
-and scores as [keys, rows]. Keys and values are widened to fp32 a block at a time, as [keys, dim].
+and scores as [keys, rows]. Keys and values are gathered a block at a time, as [keys, dim].
 """
 
 from typing import NamedTuple
 
 from stemloop.model.cpu_kernels.launch import Array, kernel
+from stemloop.model.cpu_kernels.products import (
+    ROWS,
+    interleaved,
+    multiply_rows,
+    per_lane,
+    store_interleaved,
+)
 from stemloop.model.cpu_kernels.simd import (
     LANES,
     Vector,
+    copy,
+    copy_one,
     load,
     load_one,
     maximum,
-    multiply_rows,
     prefetch,
     round_up,
     sigmoid,
@@ -23,7 +31,7 @@ from stemloop.model.cpu_kernels.simd import (
 )
 from stemloop.model.tiles import NO_KEYS
 
-KEY_BLOCK = 32  # keys at a time, which stay in the L1 cache
+KEY_BLOCK = 64  # keys at a time, which stay in the L1 cache
 
 
 class Inputs(NamedTuple):
@@ -96,9 +104,10 @@ def key_index(inputs: Inputs, task: Task, key: int, half: int) -> int:
 @kernel(forceinline=True)
 def prefetch_key(inputs: Inputs, task: Task, key: int) -> None:
     if key < len(task.slots):
-        for half in range(2):
-            for d in range(0, task.dim, 64 // inputs.kv.itemsize):
-                prefetch(inputs.kv, key_index(inputs, task, key, half) + d)
+        at = key_index(inputs, task, key, 0)
+        for d in range(0, task.dim, 16 * per_lane(inputs.kv)):  # a cache line
+            prefetch(inputs.kv, at + d)
+            prefetch(inputs.kv, at + inputs.kv.shape[2] * task.dim + d)
 
 
 @kernel(forceinline=True)
@@ -111,8 +120,8 @@ def copy_row(source: Array, at: int, target: Array, to: int, count: int, scale: 
 
 @kernel(forceinline=True)
 def lane_index(task: Task, row: int) -> int:
-    """Where a row starts in a transposed matrix, which is [rows / LANES, width, LANES]."""
-    return row // LANES * task.width * LANES + row % LANES
+    """Where a row's vectors start in a transposed matrix, [rows / LANES, width, LANES]."""
+    return row // LANES * task.width * LANES
 
 
 @kernel()
@@ -121,46 +130,58 @@ def transpose_in(inputs: Inputs, task: Task, source: Array, target: Array) -> No
     for row in range(task.rows):
         at, to = row_index(inputs, task, row) * task.dim, lane_index(task, row)
         for d in range(task.dim):
-            store_one(target, to + d * LANES, load_one(source, at + d))
+            copy_one(source, at + d, target, to + interleaved(target, d, row % LANES, LANES))
 
 
 @kernel(forceinline=True)
 def transpose_out(task: Task, source: Array, row: int, target: Array, to: int, by: float) -> None:
-    at = lane_index(task, row)
+    at = lane_index(task, row) + row % LANES
     for d in range(task.dim):
         store_one(target, to + d, load_one(source, at + d * LANES) * by)
 
 
-@kernel()
-def gather(inputs: Inputs, task: Task, start: int, keys: Array, values: Array) -> int:
-    """Widen a block of keys, scaled, and of values. Returns their number."""
-    count = min(KEY_BLOCK, len(task.slots) - start)
-    for key in range(count):
-        prefetch_key(inputs, task, start + key + KEY_BLOCK)
-        at, to = key_index(inputs, task, start + key, 0), key * task.width
-        copy_row(inputs.kv, at, keys, to, task.dim, inputs.scale)
-        copy_row(inputs.kv, key_index(inputs, task, start + key, 1), values, to, task.dim, 1)
-    return count
+@kernel(forceinline=True)
+def copy_operand(task: Task, source: Array, at: int, target: Array, row: int) -> None:
+    """Copy `dim` numbers to a row of a matrix that is multiplied along its rows."""
+    for d in range(0, task.dim - LANES + 1, LANES):
+        copy(source, at + d, target, row * task.width + d)
+    for d in range(task.dim - task.dim % LANES, task.dim):
+        copy_one(source, at + d, target, row * task.width + d)
 
 
 @kernel(forceinline=True)
-def multiply_keys(task: Task, block: Array, count: int, rows_t: Array, at: int, out: Array) -> None:
-    """out, [keys, LANES], is the block times the vector of transposed rows that starts `at`."""
-    for start in range(0, count, 8):
+def copy_interleaved(task: Task, source: Array, at: int, target: Array, row: int) -> None:
+    """The same, for a matrix that is multiplied along its columns."""
+    for d in range(0, task.dim - LANES + 1, LANES):
+        store_interleaved(target, interleaved(target, row, d, task.width), load(source, at + d))
+    for d in range(task.dim - task.dim % LANES, task.dim):
+        store_one(target, interleaved(target, row | 1, d, task.width), 0)
+        copy_one(source, at + d, target, interleaved(target, row, d, task.width))
+
+
+@kernel(forceinline=True)
+def multiply_keys(
+    task: Task, block: Array, count: int, rows_t: Array, row: int, scale: float, out: Array
+) -> None:
+    """out, [keys, LANES], is the block times a vector of transposed rows, scaled."""
+    for start in range(0, count, ROWS):
         to, width = start * LANES, task.width
-        for sums in multiply_rows(block, start * width, width, 1, rows_t, at, LANES, task.dim):
-            store(out, to, sums)
+        for sums in multiply_rows(
+            block, start * width, width, 1, rows_t, row * width, LANES, task.dim
+        ):
+            store(out, to, sums * splat(scale))
             to += LANES
 
 
 @kernel(forceinline=True)
 def accumulate(
-    task: Task, block: Array, count: int, weights: Array, out_t: Array, at: int, decay: Vector
+    task: Task, block: Array, count: int, weights: Array, out_t: Array, row: int, decay: Vector
 ) -> None:
     """Shrink a vector of transposed rows by `decay`, and add the block's rows times `weights`."""
-    for d in range(0, task.dim, 8):
-        to = at + d * LANES
-        for sums in multiply_rows(block, d, 1, task.width, weights, 0, LANES, count):
+    pair = per_lane(block)
+    for d in range(0, task.dim, ROWS):
+        to = row * task.width + d * LANES
+        for sums in multiply_rows(block, d * pair, pair, task.width, weights, 0, LANES, count):
             store(out_t, to, load(out_t, to) * decay + sums)
             to += LANES
 

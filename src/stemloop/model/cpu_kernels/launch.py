@@ -1,10 +1,13 @@
 """Compiling a kernel, and calling it with tensors."""
 
 import threading
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -13,6 +16,7 @@ Array = NDArray[Any]  # contiguous; bfloat16 is stored as uint16, since numpy ha
 F = TypeVar("F", bound=Callable[..., Any])
 
 _DEFAULTS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 _launching = threading.Lock()  # numba's own thread pool, used without OpenMP, takes one caller
 _caller = threading.local()
 
@@ -21,6 +25,8 @@ def kernel(**options: Any) -> Callable[[F], F]:
     """Compile a function at its first call, and keep the result on disk for later processes."""
 
     def decorate(function: F) -> F:
+        # The name goes into the cache's key. numba itself misses a change in a file that is called.
+        function.__qualname__ += f"_{_SOURCES:x}"
         try:
             return cast(F, numba.njit(function, cache=True, **_DEFAULTS | options))
         except RuntimeError:  # there is no folder to write to, as in a read-only container
@@ -43,5 +49,8 @@ def launch(function: Callable[..., None], *args: Any) -> None:
 def _as_array(tensor: Tensor) -> Array:
     tensor = tensor.contiguous()
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.uint16).numpy()
-    return tensor.numpy(force=tensor.requires_grad)
+        tensor = tensor.view(torch.uint16)
+    if torch.is_inference_mode_enabled():
+        return tensor.numpy(force=tensor.requires_grad)
+    # This is slower, but `numpy` would stop FSDP from ever freeing a weight's storage.
+    return np.from_dlpack(tensor.detach())

@@ -12,8 +12,6 @@ from stemloop.model.cpu_kernels.launch import Array, kernel, launch
 from stemloop.model.cpu_kernels.simd import (
     LANES,
     load,
-    load_one,
-    multiply_rows,
     sigmoid,
     splat,
     store,
@@ -95,15 +93,6 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
     return out
 
 
-def add_low_rank(stacked: Tensor, b_t: Tensor) -> Tensor:
-    """`out + low_rank @ b_t`, where `stacked` has `out` and `low_rank` side by side."""
-    if b_t.shape[1] % LANES:
-        out, low_rank = stacked.tensor_split([b_t.shape[1]], 1)
-        return torch.addmm(out, low_rank, b_t)
-    launch(_add_low_rank, stacked, b_t, out := stacked.new_empty(len(stacked), b_t.shape[1]))
-    return out
-
-
 @kernel(forceinline=True)
 def _inverse_rms(x: Array, eps: float) -> float:
     squares = splat(0)
@@ -173,29 +162,3 @@ def _rotate(x: Array, out: Array, cos: Array, sin: Array, heads: int) -> None:
                 store(out[row], at + half, second * c + first * s)
         for at in range(2 * heads * half, x.shape[1], LANES):
             store(out[row], at, load(x[row], at))
-
-
-@kernel(parallel=True)
-def _add_low_rank(stacked: Array, b_t: Array, out: Array) -> None:
-    rank, width = b_t.shape
-    low_rank = np.empty((len(out) + 7, rank), np.float32)
-    _widen_columns(stacked, width, low_rank)
-    blocks = -(-width // 256)  # of columns, whose part of `b_t` stays in the L1 cache
-    for task in prange(-(-len(out) // 64) * blocks):
-        top, left = np.intp(task) // blocks * 64, np.intp(task) % blocks * 256
-        for start in range(top, min(top + 64, len(out)), 8):
-            for at in range(left, min(left + 256, width), LANES):
-                row = start
-                for sums in multiply_rows(low_rank, start * rank, rank, 1, b_t, at, width, rank):
-                    if row < len(out):
-                        store(
-                            out, row * width + at, load(stacked, row * (width + rank) + at) + sums
-                        )
-                    row += 1
-
-
-@kernel()
-def _widen_columns(x: Array, start: int, out: Array) -> None:
-    for row in range(len(out)):
-        for column in range(out.shape[1]):
-            out[row, column] = load_one(x, row * x.shape[1] + start + column) if row < len(x) else 0

@@ -1,12 +1,25 @@
-"""fp32 logits from a bf16 product on a CPU, where torch can only round the result to bf16."""
+"""Logits and log-probs from a bf16 product on a CPU, where torch can only round it to bf16."""
 
 import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
 
+from stemloop.model.cpu_kernels.attention_parts import copy_row
 from stemloop.model.cpu_kernels.launch import Array, kernel, launch
-from stemloop.model.cpu_kernels.simd import LANES, load, load_one, max_of, maximum, splat, store
+from stemloop.model.cpu_kernels.simd import (
+    LANES,
+    exp,
+    load,
+    load_one,
+    max_of,
+    maximum,
+    round_up,
+    splat,
+    store,
+    store_one,
+    sum_of,
+)
 
 MARGIN = 6  # tokens this far below the top logit have under 0.25% each, and stay rounded
 MAX_REFINED = 256  # in a row; only a flat distribution has more, and rounding averages out in it
@@ -17,6 +30,57 @@ def refine_logits(rounded: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
     logits = torch.empty_like(rounded, dtype=torch.float32)
     launch(_refine, rounded, hidden, weight, logits)
     return logits
+
+
+def cross_entropy_in_place(
+    rounded: Tensor, hidden: Tensor, weight: Tensor, starts: Tensor, targets: Tensor, scale: float
+) -> Tensor:
+    """The log-probs of `targets`, of which row i has those from `starts[i]` to `starts[i + 1]`.
+
+    Each row of `rounded` becomes its probabilities, less 1 at its first target.
+    """
+    logprobs = torch.empty(len(targets))
+    launch(_cross_entropy, rounded, hidden, weight, starts, targets, scale, logprobs)
+    return logprobs
+
+
+@kernel(parallel=True)
+def _cross_entropy(
+    rounded: Array,
+    hidden: Array,
+    weight: Array,
+    starts: Array,
+    targets: Array,
+    scale: float,
+    logprobs: Array,
+) -> None:
+    for row in prange(len(rounded)):
+        start, stop = starts[row], starts[row + 1]
+        _softmax_row(
+            rounded[row], hidden[row], weight, targets[start:stop], scale, logprobs[start:stop]
+        )
+
+
+@kernel()
+def _softmax_row(
+    rounded: Array, hidden: Array, weight: Array, targets: Array, scale: float, logprobs: Array
+) -> None:
+    values = np.empty(round_up(len(rounded), LANES), np.float32)
+    _refine_row(rounded, hidden, weight, values[: len(rounded)])
+    values[len(rounded) :], tops, totals = -np.inf, splat(-np.inf), splat(0)
+    for at in range(0, len(values), LANES):
+        tops = maximum(tops, load(values, at))
+    top = max_of(tops)
+    for i, target in enumerate(targets):
+        logprobs[i] = (values[target] - top) * scale
+    for at in range(0, len(values), LANES):
+        store(values, at, exp((load(values, at) - splat(top)) * splat(scale)))
+        totals = totals + load(values, at)
+    total = sum_of(totals)
+    for i in range(len(targets)):
+        logprobs[i] -= np.log(total)
+    copy_row(values, 0, rounded, 0, len(rounded), 1 / total)
+    store_one(rounded, targets[0], values[targets[0]] / total - 1)
 
 
 @kernel(parallel=True)

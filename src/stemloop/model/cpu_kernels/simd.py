@@ -20,47 +20,54 @@ Vector = Any
 # numba's own type for this counts the first argument, which callers don't pass.
 intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
 
-LANES = 16 if "+avx512f" in codegen.get_host_cpu_features() else 8
-_FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
+FEATURES = codegen.get_host_cpu_features().split(",")
+LANES = 32 if "+avx512f" in FEATURES else 16  # two registers on x86
+FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 
 
 class _VectorType(types.Type):
     pass
 
 
-_VECTOR = _VectorType("Vector")
+VECTOR = _VectorType("Vector")
 
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _FLOATS)
+        super().__init__(manager, kind, FLOATS)
 
 
-def _address(context: Any, builder: Any, array: Any, args: Any, lanes: int) -> Any:
+def address_of(context: Any, builder: Any, array: Any, args: Any, lanes: int) -> Any:
+    """A pointer to `lanes` elements. `args` are an array of the type `array`, and an index."""
     element = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
     return builder.bitcast(element, ir.VectorType(element.type.pointee, lanes).as_pointer())
 
 
-def _ints(value: int, lanes: int) -> Any:
+def ints(value: int, lanes: int) -> Any:
     return ir.VectorType(cgutils.int32_t, lanes)([value] * lanes)
 
 
+def broadcast(builder: Any, number: Any) -> Any:
+    first = builder.insert_element(FLOATS(None), number, cgutils.int32_t(0))
+    return builder.shuffle_vector(first, first, INTS(None))
+
+
 def _load(context: Any, builder: Any, array: Any, args: Any, lanes: int) -> Any:
-    values = builder.load(_address(context, builder, array, args, lanes), align=2)
+    values = builder.load(address_of(context, builder, array, args, lanes), align=2)
     if array.dtype == types.uint16:
-        values = builder.shl(builder.zext(values, _ints(0, lanes).type), _ints(16, lanes))
+        values = builder.shl(builder.zext(values, ints(0, lanes).type), ints(16, lanes))
     return builder.bitcast(values, ir.VectorType(ir.FloatType(), lanes))
 
 
 def _store(context: Any, builder: Any, array: Any, args: Any, values: Any) -> None:
     lanes = values.type.count
-    address = _address(context, builder, array, args, lanes)
+    address = address_of(context, builder, array, args, lanes)
     if array.dtype == types.uint16:  # round to the nearest, and ties to even
-        bits = builder.bitcast(values, _ints(0, lanes).type)
-        odd = builder.and_(builder.lshr(bits, _ints(16, lanes)), _ints(1, lanes))
-        bits = builder.add(bits, builder.add(odd, _ints(0x7FFF, lanes)))
-        values = builder.trunc(builder.lshr(bits, _ints(16, lanes)), address.type.pointee)
+        bits = builder.bitcast(values, ints(0, lanes).type)
+        odd = builder.and_(builder.lshr(bits, ints(16, lanes)), ints(1, lanes))
+        bits = builder.add(bits, builder.add(odd, ints(0x7FFF, lanes)))
+        values = builder.trunc(builder.lshr(bits, ints(16, lanes)), address.type.pointee)
     builder.store(values, address, align=2)
 
 
@@ -69,7 +76,7 @@ def load(_: Any, array: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _load(context, builder, array, args, LANES)
 
-    return _VECTOR(array, types.intp), emit
+    return VECTOR(array, types.intp), emit
 
 
 @intrinsic
@@ -85,7 +92,7 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         _store(context, builder, array, args, args[2])
 
-    return types.void(array, types.intp, _VECTOR), emit
+    return types.void(array, types.intp, VECTOR), emit
 
 
 @intrinsic
@@ -97,12 +104,29 @@ def store_one(_: Any, array: Any, index: Any, number: Any) -> Any:
     return types.void(array, types.intp, types.float32), emit
 
 
+def _copier(lanes: int) -> Any:
+    def typed(_: Any, source: Any, at: Any, target: Any, to: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            if source.dtype != target.dtype:
+                values = _load(context, builder, source, args, lanes)
+                return _store(context, builder, target, args[2:], values)
+            values = builder.load(address_of(context, builder, source, args, lanes), align=2)
+            builder.store(values, address_of(context, builder, target, args[2:], lanes), align=2)
+
+        return types.void(source, types.intp, target, types.intp), emit
+
+    return intrinsic(typed)
+
+
+copy, copy_one = _copier(LANES), _copier(1)
+
+
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start to bring an element's cache line from memory into the L2 cache."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(_address(context, builder, array, args, 1), cgutils.voidptr_t)
+        address = builder.bitcast(address_of(context, builder, array, args, 1), cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [address, *map(cgutils.int32_t, (0, 2, 1))])
@@ -115,10 +139,9 @@ def splat(_: Any, number: Any) -> Any:
     """A vector with this number in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.insert_element(_FLOATS(None), args[0], cgutils.int32_t(0))
-        return builder.shuffle_vector(first, first, _INTS(None))
+        return broadcast(builder, args[0])
 
-    return _VECTOR(types.float32), emit
+    return VECTOR(types.float32), emit
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:
@@ -127,7 +150,7 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
 
 def _lanewise(operation: Callable[..., Any]) -> Any:
     def typed(_: Any, a: Any, b: Any) -> Any:
-        return _VECTOR(_VECTOR, _VECTOR), lambda _, builder, __, args: operation(builder, *args)
+        return VECTOR(VECTOR, VECTOR), lambda _, builder, __, args: operation(builder, *args)
 
     return intrinsic(typed)
 
@@ -140,12 +163,12 @@ def _across_lanes(operation: Callable[..., Any]) -> Any:
             values = operation(builder, *(builder.shuffle_vector(values, values, p) for p in picks))
         return builder.bitcast(values, ir.FloatType())
 
-    return intrinsic(lambda _, vector: (types.float32(_VECTOR), emit))
+    return intrinsic(lambda _, vector: (types.float32(VECTOR), emit))
 
 
 def _define_operator(symbol: Any, instruction: Callable[..., Any]) -> None:
     apply = _lanewise(instruction)
-    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _VECTOR else None)
+    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == VECTOR else None)
 
 
 _define_operator(operator.add, ir.IRBuilder.fadd)
@@ -161,13 +184,13 @@ def _split_exponent(_: Any, x: Any) -> Any:
     """(2 ** n, x - n), where n is the integer nearest to x."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        magic = _FLOATS([1.5 * 2**23 + 127] * LANES)  # adding it leaves n + 127 in the low bits
+        magic = FLOATS([1.5 * 2**23 + 127] * LANES)  # adding it leaves n + 127 in the low bits
         rounded = builder.fadd(args[0], magic)
-        power = builder.shl(builder.bitcast(rounded, _INTS), _ints(23, LANES))
+        power = builder.shl(builder.bitcast(rounded, INTS), ints(23, LANES))
         rest = builder.fsub(args[0], builder.fsub(rounded, magic))
-        return cgutils.pack_array(builder, [builder.bitcast(power, _FLOATS), rest])
+        return cgutils.pack_array(builder, [builder.bitcast(power, FLOATS), rest])
 
-    return types.UniTuple(_VECTOR, 2)(_VECTOR), emit
+    return types.UniTuple(VECTOR, 2)(VECTOR), emit
 
 
 @kernel(forceinline=True)
@@ -185,30 +208,11 @@ def sigmoid(x: Vector) -> Vector:
     return splat(1) / (splat(1) + exp(splat(0) - maximum(x, splat(-40))))
 
 
-@kernel(forceinline=True)
-def multiply_rows(
-    a: Array, at: int, row_step: int, step: int, b: Array, b_at: int, b_step: int, inner: int
-) -> tuple[Vector, ...]:
-    """Eight rows of a @ b, in as many columns as a vector has. The steps are strides."""
-    c0 = c1 = c2 = c3 = c4 = c5 = c6 = c7 = splat(0)
-    for k in range(inner):
-        columns, i = load(b, b_at + k * b_step), at + k * step
-        c0 = c0 + splat(load_one(a, i)) * columns
-        c1 = c1 + splat(load_one(a, i + row_step)) * columns
-        c2 = c2 + splat(load_one(a, i + 2 * row_step)) * columns
-        c3 = c3 + splat(load_one(a, i + 3 * row_step)) * columns
-        c4 = c4 + splat(load_one(a, i + 4 * row_step)) * columns
-        c5 = c5 + splat(load_one(a, i + 5 * row_step)) * columns
-        c6 = c6 + splat(load_one(a, i + 6 * row_step)) * columns
-        c7 = c7 + splat(load_one(a, i + 7 * row_step)) * columns
-    return c0, c1, c2, c3, c4, c5, c6, c7
-
-
 @kernel()
-def scratch(size: int) -> Array:
+def scratch(size: int, dtype: Any = np.float32) -> Array:
     """Zeros that start on a cache line, since a vector that spans two takes two loads."""
-    memory = np.zeros(size + 16, np.float32)
-    return memory[np.intp(-memory.ctypes.data % 64 // 4) :]
+    memory = np.zeros(size + 32, dtype)
+    return memory[np.intp(-memory.ctypes.data % 64) // memory.itemsize :]
 
 
 @kernel(forceinline=True)
