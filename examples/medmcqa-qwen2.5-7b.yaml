@@ -19,5 +19,4 @@ optim:
   schedule: cosine
   warmup_steps: 10
 backend:
-  gradient_checkpointing: true
   token_budget: 8192

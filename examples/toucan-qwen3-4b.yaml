@@ -22,5 +22,4 @@ save_every: 25
 algo:
   preset: dapo
 backend:
-  gradient_checkpointing: true
   token_budget: 8192

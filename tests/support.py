@@ -26,6 +26,7 @@ from stemloop.chat.template import ChatFormat
 from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.model.fused_layer import fuse_layers
 from stemloop.model.loading import load_policy
+from stemloop.model.prefix_tree import common_prefix_length
 from stemloop.model.resolve import resolve_model
 from stemloop.records import Datum
 
@@ -118,6 +119,21 @@ def save_tiny(folder, family, seed=0, **changes):
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def assert_same_turns(turns, expected):
+    """One draw may fall between two neighbouring tokens, where rounding decides which it is."""
+    parted = 0
+    for ours, theirs in zip(turns, expected, strict=True):
+        if parted and list(ours.prompt) != list(theirs.prompt):
+            continue
+        same = common_prefix_length(ours.tokens, theirs.tokens)
+        assert ours.logprobs[:same] == pytest.approx(theirs.logprobs[:same], abs=1e-4)
+        if ours.tokens == theirs.tokens:
+            assert ours.finish == theirs.finish and (parted or ours.versions == theirs.versions)
+        else:
+            parted += 1
+            assert parted == 1 and abs(ours.tokens[same] - theirs.tokens[same]) <= 2
 
 
 def policy_of(model, rank=4, trained=True, **backend):

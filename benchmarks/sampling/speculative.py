@@ -14,17 +14,17 @@ from stemloop.sampler.speculative import NgramDrafter
 
 
 def play(args: argparse.Namespace, drafts: bool) -> tuple[list[float], dict]:
-    """The seconds of each decoding pass, and each task's sampled tokens."""
-    passes, decode = [], TreeSampler._decode
+    """The seconds of each pass, and each task's sampled tokens."""
+    passes, decode = [], TreeSampler._run_pass
 
     def timed(sampler: TreeSampler, live: list) -> None:
         start = time.perf_counter()
         decode(sampler, live)
         passes.append(time.perf_counter() - start)
 
-    TreeSampler._decode = timed
+    TreeSampler._run_pass = timed
     if not drafts:
-        NgramDrafter.for_rows = lambda *_: []
+        NgramDrafter.draft = lambda *_: []
     config = read_yaml(Path(__file__).parents[1] / "learning/retail.yaml")[0]
     limits = {key: config[key] for key in ("env", "max_new_tokens", "max_episode_tokens")}
     with tempfile.TemporaryDirectory() as scratch:
@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--tasks", type=int, default=12)
     args = parser.parse_args()
     sides = {name: isolated(play, args, name == "on")[0] for name in ("on", "off")}
-    print("| drafts | tokens | decoding passes | seconds |\n|---|---|---|---|")
+    print("| drafts | tokens | passes | seconds |\n|---|---|---|---|")
     for name, (passes, said) in sides.items():
         tokens = sum(len(turn) for turns in said.values() for turn in turns)
         print(f"| {name} | {tokens} | {len(passes)} | {sum(passes):.0f} |")

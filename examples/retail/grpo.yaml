@@ -9,5 +9,3 @@ temperature: 0.8
 lr: 1e-4
 eval_every: 0
 save_every: 2
-backend:
-  gradient_checkpointing: true # slower, but keeps long conversations within 8 GB

@@ -7,5 +7,3 @@ optim:
   warmup_steps: 4
 eval_every: 0
 save_every: 20
-backend:
-  gradient_checkpointing: true # slower, but keeps long conversations within 8 GB

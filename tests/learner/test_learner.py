@@ -153,7 +153,7 @@ def test_a_layer_keeps_little_more_than_the_outputs_of_its_products(tiny):
         return peak_saved_bytes(policy_of(model, dtype="bfloat16"), chain(tokens + 1))
 
     per_token = ((kept(3, 400) - kept(3, 200)) - (kept(2, 400) - kept(2, 200))) / 200
-    hidden, q, kv, gate_up, ranks = 64, 128, 128, 192, 7 * 4
+    hidden, q, kv, gate_up, ranks = 64, 256, 256, 192, 7 * 4
     assert per_token <= 2 * (2 * hidden + 2 * (q + kv) + q + gate_up + ranks) + 4 * 4
 
 

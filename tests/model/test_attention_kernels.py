@@ -72,15 +72,16 @@ def test_more_levels_of_sharing_than_parts():
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize(("group", "dim"), [(1, 4), (3, 64), (2, 40)])
-def test_gradients_equal_dense_attention(request, group, dim, threads, layer):
+@pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-4), (torch.bfloat16, 0.08)])
+def test_gradients_equal_dense_attention(request, dtype, gap, group, dim, threads, layer):
     request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))  # noqa: B008
     torch.set_num_threads(threads)
     chunks = [Chunk([0] * 75, np.random.default_rng(0).permutation(4000)[:130].astype(np.int32))]
     batch = plan_batch(chunks, TileSize(37, 999))
-    q, kv = (x.requires_grad_() for x in inputs(batch, group, dim, torch.float32))
+    q, kv = (x.requires_grad_() for x in inputs(batch, group, dim, dtype))
     outputs = cpu_attention(layer, q, kv, batch.tiles), dense_attention(layer, q, kv, chunks)
-    grads = [torch.autograd.grad(out, [q, kv], q.detach().flip(0)) for out in outputs]
-    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+    grads = [torch.autograd.grad(out, [q, kv], q.detach().flip(0).to(out.dtype)) for out in outputs]
+    torch.testing.assert_close(*grads, atol=gap, rtol=gap)
 
 
 @pytest.mark.parametrize("tokens", [1, 30])

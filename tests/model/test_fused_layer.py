@@ -1,6 +1,10 @@
 """The fused layer, its projections and its CPU kernels, against the plain layers."""
 
 import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +16,9 @@ from stemloop.learner.losses import CrossEntropy
 from stemloop.model import fused_layer, hardware
 from stemloop.model.compiled import compiled
 from stemloop.model.config import BackendConfig, LoraConfig
-from stemloop.model.cpu_kernels.layer_ops import CpuLayerOps, add_low_rank
+from stemloop.model.cpu_kernels import linear
+from stemloop.model.cpu_kernels.layer_ops import CpuLayerOps
+from stemloop.model.cpu_kernels.simd import FEATURES
 from stemloop.model.layer_ops import ACTIVATIONS, LayerOps
 from stemloop.model.loading import load_policy
 from stemloop.model.onednn import has_onednn
@@ -30,14 +36,14 @@ def steps(ops, tokens=13):
     def some(*shape):
         return torch.randn(shape, generator=generator).bfloat16().to(ops.dtype)
 
-    angles = some(tokens, 16).float().repeat(1, 2)
+    angles = some(tokens, 32).float().repeat(1, 2)
     turn = angles.cos().bfloat16().to(ops.dtype), angles.sin().bfloat16().to(ops.dtype)
     norm, gated, split = ops.steps(False)
     cases = [
-        (norm, 16 * some(tokens, 48), some(48)),
-        (gated, 16 * some(tokens, 96), None),
-        (lambda *args: split(*args)[0], some(tokens, 8 * 32), *turn),
-        (lambda *args: split(*args)[1], some(tokens, 8 * 32), *turn, some(32), some(32)),
+        (norm, 16 * some(tokens, 96), some(96)),
+        (gated, 16 * some(tokens, 192), None),
+        (lambda *args: split(*args)[0], some(tokens, 8 * 64), *turn),
+        (lambda *args: split(*args)[1], some(tokens, 8 * 64), *turn, some(64), some(64)),
     ]
     results = []
     for step, x, *rest in cases:
@@ -49,7 +55,7 @@ def steps(ops, tokens=13):
 @pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
 @pytest.mark.parametrize(("activation", "offset"), [*zip(ACTIVATIONS, (0.0, 1.0), strict=True)])
 def test_the_cpu_kernels_equal_torch(activation, offset, dtype, gap):
-    settings = 1e-5, offset, activation, 4, 2, 32
+    settings = 1e-5, offset, activation, 4, 2, 64
     found, expected = (
         steps(CpuLayerOps(dtype, *settings)),
         steps(LayerOps(torch.float32, *settings)),
@@ -58,18 +64,56 @@ def test_the_cpu_kernels_equal_torch(activation, offset, dtype, gap):
         assert (ours - theirs).norm() < gap * theirs.norm()
 
 
-@pytest.mark.parametrize(("rows", "width", "rank"), [(1, 16, 3), (70, 592, 48), (9, 40, 4)])
-def test_the_low_rank_kernel_equals_torch(rows, width, rank):
-    stacked, b_t = torch.randn(rows, width + rank).bfloat16(), torch.randn(rank, width).bfloat16()
-    expected = stacked[:, :width].float() + stacked[:, width:].float() @ b_t.float()
-    torch.testing.assert_close(
-        add_low_rank(stacked, b_t), expected.bfloat16(), atol=0.02, rtol=0.01
-    )
+@pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize(
+    ("rows", "inner", "width", "rank"),
+    [(1, 16, 3, 0), (70, 96, 592, 48), (9, 33, 40, 3), (391, 64, 96, 16), (0, 8, 8, 1)],
+)
+def test_the_linear_kernel_equals_torch(monkeypatch, rows, inner, width, rank, threads, dtype, gap):
+    if not linear.is_fast(dtype):
+        pytest.skip("this processor does not use the kernel for this dtype")
+    monkeypatch.setattr(linear.torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(linear.torch, "set_num_threads", lambda _: None)
+    generator, sizes = torch.Generator().manual_seed(0), [(rows, inner), (width, inner)]
+    sizes += [(rank, inner), (width, rank)]
+    x, weight, a, b = (torch.randn(size, generator=generator).to(dtype) for size in sizes)
+    expected = x.float() @ (weight.float() + b.float() @ a.float()).T
+    found = linear.PanelLinear(weight, *[a, b] * bool(rank))(x, torch.float32)
+    assert found.shape == expected.shape and (found - expected).norm() <= gap * expected.norm()
+
+
+@pytest.mark.parametrize("own_kernel", [True, False])
+@pytest.mark.parametrize(("dtype", "gap"), [("float32", 1e-4), ("bfloat16", 0.1)])
+@needs_onednn
+def test_sampling_uses_our_kernel_where_that_is_fast_and_else_onednn(
+    tiny, monkeypatch, own_kernel, dtype, gap
+):
+    policy = policy_of(tiny("qwen2", **WIDE), dtype=dtype)
+    if not has_onednn(policy.lm_head.weight) or (own_kernel and not linear.is_fast(policy.dtype)):
+        pytest.skip("this processor has no such path")
+    monkeypatch.setattr(linear, "is_fast", lambda _: own_kernel)
+    job, turns = ([Request([5, 6, 7], [0])], SamplingParams(1, 0.0, frozenset())), []
+    ran = operators(lambda: turns.extend(*TreeSampler(policy).sample(*job)))
+    assert ("mkldnn::_linear_pointwise" in ran) != own_kernel
+    plain = policy_of(tiny("qwen2", **WIDE), prefix_tree=False)
+    expected = plain.model(torch.tensor([[5, 6, 7]])).logits[0, -1].log_softmax(0)
+    assert turns[0].logprobs == pytest.approx(expected[turns[0].tokens].tolist(), abs=gap)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("+avx512f" not in FEATURES, reason="the other tests cover this processor")
+def test_the_kernels_on_a_processor_with_only_avx2():
+    variables = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
+    files = [__file__, Path(__file__).with_name("test_attention_kernels.py")]
+    chosen = "(equal_torch or equals_torch or dense_attention) and not (compiled or triton)"
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", chosen]
+    subprocess.run(command, env=os.environ | variables, check=True)
 
 
 @pytest.mark.slow
 def test_compiled_steps_equal_torch_and_are_compiled_once_for_all_lengths(monkeypatch):
-    ops, plain = LayerOps(torch.float32, 1e-5, 1.0, "silu", 4, 2, 32), LayerOps.steps
+    ops, plain = LayerOps(torch.float32, 1e-5, 1.0, "silu", 4, 2, 64), LayerOps.steps
     expected = steps(ops), steps(ops, 40)
     monkeypatch.setattr(LayerOps, "steps", lambda self, _: plain(self, True))
     torch.testing.assert_close(steps(ops), expected[0], atol=1e-3, rtol=1e-3)
@@ -136,7 +180,6 @@ def test_learner_and_sampler_take_the_fused_path(tiny):
     sampling = operators(lambda: TreeSampler(policy).sample(*job))
     assert (learner.count("_Project"), learner.count("_Attention")) == (2 * 4, 2)
     assert not {"aten::linear", "aten::silu", "aten::einsum"} & {*learner, *sampling}
-    assert sampling.count("mkldnn::_reorder_linear_weight") == 2 * 4 + 1
 
 
 def test_frozen_weights_are_joined_without_a_copy(tiny):
@@ -160,7 +203,7 @@ def test_peft_can_still_turn_the_adapter_off(tiny):
 def test_the_samplers_packed_weights_and_cache_are_gone_during_an_update(job, monkeypatch):
     def held():
         (sampler,) = samplers
-        packed = sum(each.weights is not None for each in sampler.runner.projections)
+        packed = sum(each.linear is not None for each in sampler.runner.projections)
         return packed, sampler.scheduler.cache.size
 
     samplers, during, scoring, run, init = [], [], [], LocalLearner._run, TreeSampler.__init__

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from support import operators
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stemloop.model import lm_head as module
@@ -80,6 +81,21 @@ def test_bfloat16_products_give_fp32_logprobs(monkeypatch, cap, trained, entropy
     grads = [torch.autograd.grad((x * mix).sum(), inputs) for x in (found, expected)]
     for ours, theirs in zip(*grads, strict=True):
         assert (ours - theirs).norm() < 0.01 * theirs.norm()
+
+
+@pytest.mark.parametrize("vocabulary", [4096, 5001])
+def test_the_cpus_cross_entropy_kernel_equals_torch(vocabulary):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(9, 100, requires_grad=True), torch.randn(vocabulary, 100) / 3
+    nodes, targets = torch.tensor([0, 2, 2, 2, 3, 8]), torch.randint(vocabulary, (6,))
+    found = []
+    for cap in (None, 2.0**20):  # this cap changes nothing but the path
+        head = ChunkedLMHead(weight.bfloat16(), cap, 0.7, False)
+        ran = operators(lambda: found.append(head.score(hidden, nodes, targets)))  # noqa: B023
+        assert ("aten::softmax" in ran) == bool(cap)
+    torch.testing.assert_close(*found, atol=1e-4, rtol=0)
+    ours, theirs = (torch.autograd.grad(scores.sum(), hidden)[0] for scores in found)
+    assert (ours - theirs).norm() < 0.01 * theirs.norm()
 
 
 def test_bfloat16_keeps_the_small_gradient_of_a_token_that_is_nearly_certain():

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from support import SHARING, as_on_a_gpu, branching_data, policy_of
+from support import SHARING, as_on_a_gpu, assert_same_turns, branching_data, policy_of
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -112,16 +112,10 @@ def converse(sampler, weights=None):
     return [turns[key] for key in sorted(turns)]
 
 
-def assert_same(turns, expected):
-    assert [(t.tokens, t.versions) for t in turns] == [(t.tokens, t.versions) for t in expected]
-    for ours, theirs in zip(turns, expected, strict=True):
-        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
-
-
 @pytest.mark.parametrize("family", SHARING)
 def test_a_recorded_step_samples_what_the_eager_one_does(tiny, tapes, family):
     ours, eager = both(policy_of(tiny(family), rank=0))
-    assert_same(converse(ours), converse(eager))
+    assert_same_turns(converse(ours), converse(eager))
     assert ours.computed_tokens == eager.computed_tokens
     assert 1 <= len(tapes) == len(ours.runner.graphs.replays) <= 4
 
@@ -131,13 +125,13 @@ def test_a_recorded_step_samples_what_the_eager_one_does(tiny, tapes, family):
 )
 def test_slots_are_used_again_and_a_cache_that_grows_gets_new_graphs(tiny, backend):
     ours, eager = both(policy_of(tiny("gemma2"), **backend))
-    assert_same(converse(ours), converse(eager))
+    assert_same_turns(converse(ours), converse(eager))
 
 
 def test_a_pass_that_no_graph_fits_runs_eagerly(tiny, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "SIZES", (16,))
     ours, eager = both(policy_of(tiny()))
-    assert_same(converse(ours), converse(eager))
+    assert_same_turns(converse(ours), converse(eager))
     assert list(ours.runner.graphs.replays) == [16]
 
 
@@ -151,7 +145,7 @@ def test_new_weights_reach_a_step_that_was_recorded_before_them(tiny, tapes, ran
     learner.forward_backward(branching_data(), PolicyLoss(AlgoConfig()), 1.0)
     learner.optim_step(AdamParams(0.05))
     after = converse(ours, learner.snapshot())
-    assert_same(after, converse(eager, learner.snapshot()))
+    assert_same_turns(after, converse(eager, learner.snapshot()))
     assert any(set(turn.versions) == {0, 1} for turn in after)
     assert [t.tokens for t in after] != [t.tokens for t in before]
     ours.load(learner.snapshot())
@@ -175,7 +169,7 @@ def test_a_reset_frees_the_pool_and_what_was_not_finite_in_it(tiny):
     finally:
         gc.enable()
     sampler.load(good)
-    assert_same(converse(sampler), converse(eager))
+    assert_same_turns(converse(sampler), converse(eager))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

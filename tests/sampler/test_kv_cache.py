@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from support import SHARING, branching_data, policy_of
+from support import SHARING, assert_same_turns, branching_data, policy_of
 
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
@@ -41,9 +41,7 @@ def test_conversations_equal_the_plain_pass_whatever_the_cache_holds(tiny, famil
     expected = converse(PlainSampler(policy_of(tiny(family), prefix_tree=False)))
     for backend in [{}, {"token_budget": 8}, {"cache_tokens": 120}, {"cache_tokens": 20}]:
         turns = converse(TreeSampler(policy_of(tiny(family), **backend)))
-        assert [turn.tokens for turn in turns] == [turn.tokens for turn in expected]
-        for ours, theirs in zip(turns, expected, strict=True):
-            assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+        assert_same_turns(turns, expected)
 
 
 @pytest.mark.parametrize("budget", [8, 512])

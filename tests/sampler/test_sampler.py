@@ -7,6 +7,7 @@ from support import (
     PLAIN,
     SHARING,
     WIDE,
+    assert_same_turns,
     branching_data,
     datum_of,
     operators,
@@ -30,12 +31,6 @@ def turns_of(sampler, requests=REQUESTS, params=PARAMS):
     return [turn for group in sampler.sample(requests, params) for turn in group]
 
 
-def assert_same(turns, expected):
-    assert [(t.tokens, t.finish) for t in turns] == [(t.tokens, t.finish) for t in expected]
-    for ours, theirs in zip(turns, expected, strict=True):
-        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
-
-
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
 @pytest.mark.parametrize("family", [*SHARING, *PLAIN])
 def test_samples_and_logprobs_equal_plain_transformers(tiny, family, rank):
@@ -48,7 +43,7 @@ def test_samples_and_logprobs_equal_plain_transformers(tiny, family, rank):
     for backend in [{}, {"token_budget": 3, "cache_tokens": 130}, {"cache_tokens": 1}]:
         sampler = local_sampler(policy_of(tiny(family), rank, **backend))
         assert isinstance(sampler, TreeSampler) == (family in SHARING)
-        assert_same(turns_of(sampler), expected)
+        assert_same_turns(turns_of(sampler), expected)
 
 
 def test_the_real_model_samples_as_plain_transformers_does(smol):
@@ -62,7 +57,7 @@ def test_the_real_model_samples_as_plain_transformers_does(smol):
     expected = turns_of(
         PlainSampler(policy_of(smol, prefix_tree=False, dtype="float32")), requests, params
     )
-    assert_same(turns_of(TreeSampler(policy), requests, params), expected)
+    assert_same_turns(turns_of(TreeSampler(policy), requests, params), expected)
 
 
 def test_each_distinct_prefix_is_computed_once(tiny):
@@ -78,7 +73,7 @@ def test_the_cpu_kernels_sample_as_plain_transformers_does(tiny, family):
     requests = [Request([*range(41, 90), *r.prompt], r.seeds) for r in REQUESTS]
     expected = turns_of(PlainSampler(policy_of(model, prefix_tree=False)), requests)
     sampler = TreeSampler(policy_of(model))
-    assert_same(turns_of(sampler, requests), expected)
+    assert_same_turns(turns_of(sampler, requests), expected)
     ran = operators(lambda: turns_of(sampler, requests[:1]))
     assert not {"aten::silu", "aten::gelu", "aten::einsum", "aten::linear"} & set(ran)
 
@@ -87,7 +82,7 @@ def test_a_reply_depends_on_its_seed_and_not_on_the_batch(tiny):
     sampler, params = TreeSampler(policy_of(tiny())), SamplingParams(32, 1.0, frozenset())
     group = turns_of(sampler, [Request(STEM, range(8)), *REQUESTS], params)[:8]
     assert len({tuple(turn.tokens) for turn in group}) == 8
-    assert_same(turns_of(sampler, [Request(STEM, [5])], params), group[5:6])
+    assert_same_turns(turns_of(sampler, [Request(STEM, [5])], params), group[5:6])
 
 
 def test_a_checkpoints_own_generation_settings_are_ignored(tiny, tmp_path):
@@ -95,7 +90,7 @@ def test_a_checkpoints_own_generation_settings_are_ignored(tiny, tmp_path):
     settings = {"do_sample": True, "top_k": 2, "repetition_penalty": 5.0, "eos_token_id": 1}
     (folder / "generation_config.json").write_text(json.dumps(settings))
     plain = PlainSampler(policy_of(folder, prefix_tree=False))
-    assert_same(turns_of(plain), turns_of(TreeSampler(policy_of(tiny()))))
+    assert_same_turns(turns_of(plain), turns_of(TreeSampler(policy_of(tiny()))))
 
 
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
@@ -106,11 +101,11 @@ def test_new_weights_arrive_once_and_only_when_loaded(tiny, rank, prefix_tree):
     before = turns_of(sampler)
     learner.forward_backward(branching_data(), PolicyLoss(AlgoConfig()), 1.0)
     learner.optim_step(AdamParams(0.05))
-    assert_same(turns_of(sampler), before)
+    assert_same_turns(turns_of(sampler), before)
     for _ in range(2):
         sampler.load(learner.snapshot())
         after = turns_of(sampler)
-        assert_same(after, turns_of(local_sampler(policy)))
+        assert_same_turns(after, turns_of(local_sampler(policy)))
     assert [t.tokens for t in after] != [t.tokens for t in before]
     assert {turn.version for turn in after} == {1}
     trained = learner.logprobs([datum_of(turn) for turn in after], PARAMS.temperature)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-from support import SHARING, VOCAB, policy_of
+from support import SHARING, VOCAB, assert_same_turns, policy_of
 
 from stemloop.records import SamplingParams
 from stemloop.sampler.limits import MAX_DRAFT_TOKENS
@@ -46,9 +46,7 @@ def test_right_and_wrong_guesses_give_the_plain_passes_replies(tiny, family, bud
     sampler = TreeSampler(policy_of(tiny(family), token_budget=budget))
     sampler.scheduler.drafter = Peeking()
     turns, steps = play(sampler)
-    assert [turn.tokens for turn in turns] == [turn.tokens for turn in expected]
-    for ours, theirs in zip(turns, expected, strict=True):
-        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+    assert_same_turns(turns, expected)
     assert steps < sum(max(len(t.tokens) for t in half) - 1 for half in (turns[:6], turns[6:]))
 
 

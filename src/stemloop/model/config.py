@@ -107,6 +107,9 @@ class BackendConfig(EngineConfig):
         """The dtype or quantisation. Like the weights, it affects the model's replies."""
         return self.dtype if self.quantize == "none" else self.quantize
 
+    def tokens_per_pass(self, on_cuda: bool) -> int:
+        return self.token_budget or (4096 if on_cuda else 1024)
+
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if (self.kind == "remote") != bool(self.url):

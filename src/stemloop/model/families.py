@@ -7,6 +7,7 @@ To add a family:
    applies no scale, such as Granite's `logits_scaling`.
 2. Add its `model_type` to `FAMILIES`, with `{}` unless its config's defaults differ from Llama's.
    If its norms, biases or projections differ, change launchers/plan/model_shape.py too.
+   If its layers are Llama's or Gemma's, add it to `FUSED` in fused_layer.py.
 3. Add a tiny config to `SHARING` in tests/support.py. Give each of the family's own options a value
    that is not the default, since a default often has no effect. The tests then compare log-probs,
    gradients and samples with those of transformers, and its size with the one that `plan` counts.
@@ -24,7 +25,7 @@ FAMILIES: dict[str, Json] = {
     "qwen2": {},
     "qwen3": {"head_dim": 128},
     "gemma": _GEMMA,
-    "gemma2": _GEMMA | {"attn_logit_softcapping": 50.0},
+    "gemma2": _GEMMA,
     "gemma3_text": _GEMMA3 | {"max_position_embeddings": 131072},
     "gemma3": _GEMMA3 | {"max_position_embeddings": 131072},
 }

@@ -111,7 +111,7 @@ def load_policy(
         device,
         dtype,
         uses_prefix_tree,
-        token_budget=backend.token_budget or (4096 if device.type == "cuda" else 1024),
+        token_budget=backend.tokens_per_pass(device.type == "cuda"),
         cache_tokens=backend.cache_tokens,
         activation_bytes=_layer_widths(structure) * dtype.itemsize,
         gpu_kernels=backend.gpu_kernels and uses_prefix_tree and device.type == "cuda",

@@ -1,1 +1,1 @@
-"""The in-process `Sampler`: batched decoding with a KV cache that shares prefixes."""
+"""The in-process `Sampler`: a scheduler, a KV cache and a model runner. Start at sampler.py."""

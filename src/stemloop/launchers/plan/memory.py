@@ -67,7 +67,7 @@ class Memory:
 
     @property
     def token_budget(self) -> int:
-        return self.backend.token_budget or (4096 if self.device.cuda else 1024)
+        return self.backend.tokens_per_pass(self.device.cuda)
 
     @property
     def lora_targets(self) -> dict[str, tuple[int, int]]:
@@ -223,7 +223,7 @@ class Memory:
     def sampling(self, free: float, replicas: int) -> Parts:
         """What one of the built-in sampler's `replicas` adds to its weights.
 
-        `packed` is a CPU's copy of the layers in oneDNN's layout. `cache` is the KV cache, which
+        `packed` is a CPU's copy of the layers in another layout. `cache` is the KV cache, which
         always grows to hold one episode. `decoding` is the activations and logits of one pass.
         """
         shape, batch, cuda = self.shape, self.batch, self.device.cuda

@@ -1,4 +1,4 @@
-"""Kernels for the work between matrix products on a CPU, written in Python and compiled by numba.
+"""Kernels for a layer's steps on a CPU, written in Python and compiled by numba.
 
-Each has a plain reference in torch, beside its caller. The large products stay with oneDNN.
+Each has a plain reference in torch, beside its caller. The learner's large products use oneDNN.
 """

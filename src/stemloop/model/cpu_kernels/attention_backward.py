@@ -76,7 +76,8 @@ def attend_backward(
     for start in range(0, len(task.slots), KEY_BLOCK):
         count, first = min(KEY_BLOCK, len(task.slots) - start), 0
         for key in range(count):
-            prefetch_key(inputs, task, start + key + KEY_BLOCK // 2)
+            prefetch_key(inputs, task, start + key + KEY_BLOCK, 0)
+            prefetch_key(inputs, task, start + key + KEY_BLOCK, 1)
             at = key_index(inputs, task, start + key, 0)
             copy_operand(task, inputs.kv, at, keys, key)
             copy_interleaved(task, inputs.kv, at, paired_keys, key)

@@ -30,6 +30,7 @@ from stemloop.model.cpu_kernels.simd import (
     load_one,
     max_of,
     maximum,
+    prefetch,
     round_up,
     scratch,
     splat,
@@ -38,6 +39,8 @@ from stemloop.model.cpu_kernels.simd import (
     sum_of,
 )
 from stemloop.model.tiles import NO_KEYS
+
+AHEAD = 32  # keys that are prefetched
 
 
 @kernel()
@@ -56,7 +59,7 @@ def attend_many_rows(inputs: Inputs, tile: Array, head: int, out: Array, sums: A
     for start in range(0, len(task.slots), KEY_BLOCK):
         count = min(KEY_BLOCK, len(task.slots) - start)
         for key in range(count):
-            prefetch_key(inputs, task, start + key + KEY_BLOCK // 2)
+            prefetch_key(inputs, task, start + key + KEY_BLOCK, 0)
             copy_operand(task, inputs.kv, key_index(inputs, task, start + key, 0), keys, key)
             copy_interleaved(task, inputs.kv, key_index(inputs, task, start + key, 1), values, key)
         for row in range(0, task.rows, LANES):
@@ -75,6 +78,8 @@ def attend_many_rows(inputs: Inputs, tile: Array, head: int, out: Array, sums: A
                 weight = exp(load(scores, key * LANES) - top)
                 store_interleaved(weights, interleaved(weights, key, 0, LANES), weight)
                 total = total + weight
+                if row + LANES >= task.rows:
+                    prefetch_key(inputs, task, start + key + KEY_BLOCK, 1)
             store(tops, row, top)
             store(totals, row, total)
             accumulate(task, values, count, weights, out_t, row, decay)
@@ -91,8 +96,9 @@ def attend_few_rows(inputs: Inputs, tile: Array, head: int, out: Array, sums: Ar
     task = make_task(inputs, tile, head)
     dim, length = task.dim, round_up(len(task.slots), LANES)
     q, scores, mixed = scratch(4 * dim), scratch(4 * length), scratch(4 * dim)
-    for key in range(KEY_BLOCK // 4):
-        prefetch_key(inputs, task, key)
+    for key in range(min(AHEAD, len(task.slots))):
+        prefetch_key(inputs, task, key, 0)
+        prefetch_key(inputs, task, key, 1)
     for first in range(0, task.rows, 4):
         rows, totals = range(first, min(first + 4, task.rows)), np.zeros(4, np.float32)
         for row in rows:
@@ -115,7 +121,7 @@ def attend_few_rows(inputs: Inputs, tile: Array, head: int, out: Array, sums: Ar
 def _score_four_rows(inputs: Inputs, task: Task, q: Array, scores: Array, length: int) -> None:
     dim = task.dim
     for key in range(len(task.slots)):
-        prefetch_key(inputs, task, key + KEY_BLOCK // 4)
+        prefetch_key(inputs, task, key + AHEAD, 0)
         at = key_index(inputs, task, key, 0)
         s0 = s1 = s2 = s3 = splat(0)
         for d in range(0, dim, LANES):
@@ -148,6 +154,9 @@ def _mix_four_rows(inputs: Inputs, task: Task, weights: Array, length: int, out:
     for d in range(0, task.dim, LANES):
         s0 = s1 = s2 = s3 = splat(0)
         for key in range(len(task.slots)):
+            prefetch(
+                inputs.kv, key_index(inputs, task, min(key + AHEAD, len(task.slots) - 1), 1) + d
+            )
             v = load(inputs.kv, key_index(inputs, task, key, 1) + d)
             s0 = s0 + splat(load_one(weights, key)) * v
             s1 = s1 + splat(load_one(weights, length + key)) * v

@@ -102,12 +102,10 @@ def key_index(inputs: Inputs, task: Task, key: int, half: int) -> int:
 
 
 @kernel(forceinline=True)
-def prefetch_key(inputs: Inputs, task: Task, key: int) -> None:
-    if key < len(task.slots):
-        at = key_index(inputs, task, key, 0)
-        for d in range(0, task.dim, 16 * per_lane(inputs.kv)):  # a cache line
-            prefetch(inputs.kv, at + d)
-            prefetch(inputs.kv, at + inputs.kv.shape[2] * task.dim + d)
+def prefetch_key(inputs: Inputs, task: Task, key: int, half: int) -> None:
+    at = key_index(inputs, task, min(key, len(task.slots) - 1), half)
+    for d in range(0, task.dim, 16 * per_lane(inputs.kv)):  # a cache line
+        prefetch(inputs.kv, at + d)
 
 
 @kernel(forceinline=True)

@@ -1,5 +1,6 @@
 """Compiling a kernel, and calling it with tensors."""
 
+import logging
 import threading
 import zlib
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 import torch
+from numba.core import event
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -19,6 +21,25 @@ _DEFAULTS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": 
 _SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 _launching = threading.Lock()  # numba's own thread pool, used without OpenMP, takes one caller
 _caller = threading.local()
+
+
+class _CompileNote(event.Listener):
+    """Says once why a first run pauses. Loading a cached kernel is no such event."""
+
+    said = False
+
+    def on_start(self, event: Any) -> None:
+        if not self.said and event.data["dispatcher"].__module__.startswith(__package__):
+            logging.getLogger("stemloop").info(
+                "compiling kernels for this CPU; later runs reuse them"
+            )
+            self.said = True
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNote())
 
 
 def kernel(**options: Any) -> Callable[[F], F]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import extending
-from numba.core import cgutils, codegen, types
+from numba.core import cgutils, codegen, config, types
 from numba.extending import models, overload, register_model
 
 from stemloop.model.cpu_kernels.launch import Array, kernel
@@ -20,7 +20,8 @@ Vector = Any
 # numba's own type for this counts the first argument, which callers don't pass.
 intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
 
-FEATURES = codegen.get_host_cpu_features().split(",")
+_CHOSEN = vars(config)["CPU_FEATURES"]  # by $NUMBA_CPU_FEATURES
+FEATURES = (codegen.get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(",")
 LANES = 32 if "+avx512f" in FEATURES else 16  # two registers on x86
 FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 
