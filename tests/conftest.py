@@ -41,6 +41,7 @@ def tiny(tmp_path_factory):
 def gpu_stand_ins(monkeypatch):
     """For `as_on_a_gpu`: nothing is compiled or packed, and no earlier self-check counts."""
     monkeypatch.setattr("stemloop.model.layer_ops.compiled", lambda function: function)
+    monkeypatch.setattr("stemloop.model.flex_attention.fused_attention", support.eager_attention)
     monkeypatch.setattr("stemloop.model.self_check._passed", {})
     monkeypatch.setattr("torch.backends.mkldnn.enabled", False)
 

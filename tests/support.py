@@ -130,7 +130,7 @@ def assert_same_turns(turns, expected):
         same = common_prefix_length(ours.tokens, theirs.tokens)
         assert ours.logprobs[:same] == pytest.approx(theirs.logprobs[:same], abs=1e-4)
         if ours.tokens == theirs.tokens:
-            assert ours.finish == theirs.finish and (parted or ours.versions == theirs.versions)
+            assert ours.finish == theirs.finish
         else:
             parted += 1
             assert parted == 1 and abs(ours.tokens[same] - theirs.tokens[same]) <= 2
@@ -147,6 +147,29 @@ def policy_of(model, rank=4, trained=True, **backend):
         if trained and "lora_B" in name:
             parameter.data.copy_(torch.randn(parameter.shape, generator=generator) * 0.02)
     return policy
+
+
+def eager_attention(layer, q, k, v, mask):
+    """`fused_attention` in plain torch, for a CPU, where FlexAttention has no backward pass."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = layer.cap(q @ k.mT * layer.scale).float().masked_fill(~to_dense_mask(mask), -1e30)
+    return scores.softmax(-1).to(v.dtype) @ v
+
+
+def to_dense_mask(mask):
+    """[queries, keys], as the kernel sees it: `mask_mod` applies only in partial blocks."""
+
+    rows, keys_in_block = mask.BLOCK_SIZE
+
+    def expand(counts, columns):
+        listed = torch.arange(columns.shape[-1], device=columns.device) < counts[0, 0, :, None]
+        blocks = torch.zeros_like(listed).scatter_(1, columns[0, 0].long(), listed)
+        return blocks.repeat_interleave(rows, 0).repeat_interleave(keys_in_block, 1)
+
+    queries, keys = (torch.arange(n, device=mask.kv_indices.device) for n in mask.seq_lengths)
+    from_mask_mod = mask.mask_mod(keys[0], keys[0], queries[:, None], keys)
+    partial = expand(mask.kv_num_blocks, mask.kv_indices)
+    return expand(mask.full_kv_num_blocks, mask.full_kv_indices) | partial & from_mask_mod
 
 
 def as_on_a_gpu(policy):

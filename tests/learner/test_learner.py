@@ -226,3 +226,10 @@ def test_full_weights_keep_updates_that_bfloat16_would_round_away(tiny):
 
 def test_every_family_on_the_prefix_tree_is_tested():
     assert SHARING.keys() == FAMILIES.keys()
+
+
+def test_what_a_container_already_uses_is_not_free(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("9000\n")
+    (tmp_path / "memory.stat").write_text("anon 5000\nfile 3000\nshmem 1000\n")
+    monkeypatch.setattr("stemloop.model.hardware.CGROUP", tmp_path)
+    assert memory.free_bytes(torch.device("cpu")) == 3000

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 import torch
-from support import missing
+from support import missing, operators
 
 from stemloop.model.cpu_kernels.attention import cpu_attention
 from stemloop.model.tiles import MAX_PARTS, LayerSpec, Tiles, plain_attention
@@ -59,6 +59,16 @@ def test_a_planned_batch_equals_dense_attention(kernel, seed, group, dim, dtype,
     torch.testing.assert_close(found, dense_attention(layer, q, kv, chunks), atol=gap, rtol=0)
 
 
+def test_without_a_kernel_the_operators_do_not_grow_with_the_rows():
+    def count(rows):
+        paths = [np.arange(100 * i, 100 * i + 70 + i, dtype=np.int32) for i in range(rows)]
+        batch = plan_batch([Chunk([0], path) for path in paths], TileSize(64, 512))
+        q, kv = inputs(batch, 2, 32, torch.float32)
+        return len(operators(lambda: plain_attention(LAYERS[0], q, kv, batch.tiles)))
+
+    assert count(30) == count(3)
+
+
 def test_more_levels_of_sharing_than_parts():
     paths = [[*range(40 * level), 1000 + level] for level in range(1, 20)]
     chunks = [Chunk([0], np.array(path, np.int32)) for path in paths]
@@ -73,13 +83,14 @@ def test_more_levels_of_sharing_than_parts():
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize(("group", "dim"), [(1, 4), (3, 64), (2, 40)])
 @pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-4), (torch.bfloat16, 0.08)])
-def test_gradients_equal_dense_attention(request, dtype, gap, group, dim, threads, layer):
+@pytest.mark.parametrize("kernel", [cpu_attention, plain_attention])
+def test_gradients_equal_dense_attention(request, kernel, dtype, gap, group, dim, threads, layer):
     request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))  # noqa: B008
     torch.set_num_threads(threads)
     chunks = [Chunk([0] * 75, np.random.default_rng(0).permutation(4000)[:130].astype(np.int32))]
-    batch = plan_batch(chunks, TileSize(37, 999))
+    batch = plan_batch(chunks, TileSize(30, 999))
     q, kv = (x.requires_grad_() for x in inputs(batch, group, dim, dtype))
-    outputs = cpu_attention(layer, q, kv, batch.tiles), dense_attention(layer, q, kv, chunks)
+    outputs = kernel(layer, q, kv, batch.tiles), dense_attention(layer, q, kv, chunks)
     grads = [torch.autograd.grad(out, [q, kv], q.detach().flip(0).to(out.dtype)) for out in outputs]
     torch.testing.assert_close(*grads, atol=gap, rtol=gap)
 

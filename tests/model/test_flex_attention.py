@@ -4,13 +4,14 @@ import random
 
 import pytest
 import torch
-from support import SHARING, as_on_a_gpu, branching_data, policy_of
+from support import SHARING, as_on_a_gpu, branching_data, eager_attention, policy_of, to_dense_mask
 from torch.nn.attention import flex_attention as torch_flex
 
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import PolicyLoss
 from stemloop.model import flex_attention as flex
+from stemloop.model.flex_attention import fused_attention
 from stemloop.model.path_cache import PathCache
 from stemloop.model.prefix_tree import split_tree
 from stemloop.model.tiles import LayerSpec
@@ -44,7 +45,7 @@ def test_the_block_mask_equals_the_dense_one(seed, budget, window):
         expected = torch.zeros(attention.rows, attention.nodes, dtype=torch.bool)
         expected[:tokens, : len(nodes)] = (nodes <= queries) & (queries < ends) & near
         mask = attention.block_mask(window)
-        assert torch.equal(flex.to_dense_mask(mask), expected)
+        assert torch.equal(to_dense_mask(mask), expected)
         if window is None:  # then no block is visited, or masked, in vain
             blocks = expected.unflatten(1, (-1, flex.BLOCK)).unflatten(0, (-1, flex.BLOCK))
             assert torch.equal(mask.to_dense()[0, 0].bool(), blocks.any((1, 3)))
@@ -68,13 +69,13 @@ def passed(policy, data):
 def test_logprobs_and_gradients_equal_the_plain_pass(
     tiny, gpu_stand_ins, monkeypatch, family, rank, checkpointing
 ):
-    shapes, reference = [], flex.eager_attention
+    shapes, reference = [], eager_attention
 
     def kernel(layer, q, k, v, mask):
         shapes.append((q.shape[2], k.shape[2]))
         return reference(layer, q, k, v, mask)
 
-    monkeypatch.setattr(flex, "eager_attention", kernel)
+    monkeypatch.setattr(flex, "fused_attention", kernel)
     data = branching_data()
     tree = policy_of(tiny(family), rank, token_budget=40, gradient_checkpointing=checkpointing)
     logprobs, grads = passed(as_on_a_gpu(tree), data)
@@ -89,13 +90,13 @@ def test_logprobs_and_gradients_equal_the_plain_pass(
 def test_training_checks_its_kernels_at_start(
     tiny, gpu_stand_ins, monkeypatch, caplog, fault, dtype
 ):
-    reference = flex.eager_attention
+    reference = eager_attention
 
     def kernel(layer, q, k, v, mask):
         k = {None: k, "forward": k.flip(1), "backward": k.detach()}[fault]
         return reference(layer, q, k, v, mask)
 
-    monkeypatch.setattr(flex, "eager_attention", kernel)
+    monkeypatch.setattr(flex, "fused_attention", kernel)
     learner = LocalLearner(as_on_a_gpu(policy_of(tiny("qwen3"), dtype=dtype)))
     assert learner.policy.gpu_kernels == (not fault) == ("without GPU kernels" not in caplog.text)
     assert learner.forward_backward(branching_data(), LOSS, 1.0).loss
@@ -125,7 +126,7 @@ def test_torchs_own_flex_attention_agrees_and_is_traced_once(monkeypatch, softca
         patch.setattr(torch, "compile", lambda f, **given: compile_(f, backend=backend, **given))
         compiled = flex._compiled.__wrapped__()
     monkeypatch.setattr(flex, "_compiled", lambda: compiled)
-    monkeypatch.setattr(flex, "eager_attention", flex.fused_attention)
+    monkeypatch.setattr(flex, "fused_attention", fused_attention)
     monkeypatch.setattr(torch_flex, "_validate_device", lambda *_: None)  # no backward on a CPU
     varied = [*micro_batches(0, 9999), *micro_batches(1, 700), *micro_batches(2, 90, prefix=1)[:3]]
     for batch in varied:

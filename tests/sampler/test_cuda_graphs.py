@@ -145,11 +145,24 @@ def test_new_weights_reach_a_step_that_was_recorded_before_them(tiny, tapes, ran
     learner.forward_backward(branching_data(), PolicyLoss(AlgoConfig()), 1.0)
     learner.optim_step(AdamParams(0.05))
     after = converse(ours, learner.snapshot())
-    assert_same_turns(after, converse(eager, learner.snapshot()))
+    assert_same_turns(after, expected := converse(eager, learner.snapshot()))
+    assert after[0].versions == expected[0].versions
     assert any(set(turn.versions) == {0, 1} for turn in after)
     assert [t.tokens for t in after] != [t.tokens for t in before]
     ours.load(learner.snapshot())
     assert all(ours.runner.graphs.replays[size] is own for size, own in recorded.items())
+
+
+def test_a_cache_that_was_freed_for_an_update_grows_back_in_one_step(tiny, monkeypatch):
+    monkeypatch.setattr(TreeSampler, "_keeps_cache", lambda _: False)
+    sampler, moves = both(policy_of(tiny()))[0], []
+    for _ in range(2):
+        for first in range(12):
+            sampler.submit([2 + first, *SYSTEM * 4], 0, ENDLESS)
+        sampler.sample([], ENDLESS)
+        moves.append(sampler.scheduler.cache.moves)
+        sampler.forget(), sampler.forget()
+    assert moves == [3, 1] and sampler.scheduler.cache.size == 0
 
 
 def test_a_reset_frees_the_pool_and_what_was_not_finite_in_it(tiny):

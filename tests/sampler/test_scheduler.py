@@ -8,6 +8,7 @@ from support import VOCAB, operators, policy_of
 from stemloop.records import SamplingParams
 from stemloop.sampler import kv_cache
 from stemloop.sampler.batch import TileSize, plan_batch
+from stemloop.sampler.limits import MAX_GRAPH_TOKENS
 from stemloop.sampler.sampler import PlainSampler, TreeSampler
 from stemloop.sampler.sampling import Reply
 
@@ -169,3 +170,34 @@ def test_running_out_of_memory_fails_one_request_and_no_later_one(tiny, monkeypa
     passes_until(sampler, after := add(sampler, [4], 5, "after"))
     assert isinstance(huge.outcome.exception(), MemoryError)
     assert [len(reply.outcome.result().tokens) for reply in (before, after)] == [5, 5]
+
+
+def test_a_prompt_that_must_wait_for_room_holds_up_no_later_request(tiny):
+    sampler = TreeSampler(policy_of(tiny(), cache_tokens=1024))
+    first = add(sampler, SYSTEM, 200, "first")
+    long, short = add(sampler, [3, *SYSTEM * 3], 2, "long"), add(sampler, [4, 5], 8, "short")
+    assert passes_until(sampler, short) == 8 and not long.tokens
+    assert passes_until(sampler, first, long) < 200
+
+
+def test_an_error_while_scheduling_leaves_no_slot_held_or_marked_as_computed(tiny):
+    def play(failing):
+        sampler = TreeSampler(policy_of(tiny()))
+        drafts = iter([[7, 7], None][: 1 + failing])
+        sampler.scheduler.drafter.draft = lambda *_: [*next(drafts, [])]
+        passes_until(sampler, *(add(sampler, [3 + i], 1, i, keep=True) for i in range(2)))
+        passes_until(sampler, later := add(sampler, [3, 7, 7, 9], 3, "later"))
+        assert len(sampler.scheduler.cache._idle()) == len(sampler.scheduler.cache._edges)
+        return later.logprobs
+
+    assert play(True) == pytest.approx(play(False), abs=1e-4)
+
+
+def test_a_full_pass_fits_the_largest_cuda_graph(tiny):
+    sampler = TreeSampler(policy_of(tiny(), token_budget=4096))
+    sampler.scheduler.drafter.draft = lambda _, limit: [7] * limit
+    seen = watch_chunks(sampler)
+    for i in range(100):
+        add(sampler, [2 + i], 9), add(sampler, [102 + i, *SYSTEM], 1) if i < 20 else None
+    sampler.step()
+    assert 2000 < sum(len(chunk.tokens) for chunk in seen[0]) <= MAX_GRAPH_TOKENS

@@ -251,6 +251,20 @@ def test_bad_requests_get_openais_errors(start):
     assert metric(client, 'requests_total{route="/v1/chat/completions",status="200"') == 1
 
 
+@pytest.mark.parametrize(("error", "health"), [(MemoryError, 200), (torch.AcceleratorError, 503)])
+def test_a_failed_request_spoils_no_later_one(start, monkeypatch, error, health):
+    def fail(*_):
+        raise error("from the device")
+
+    client = start().with_options(max_retries=0)
+    with monkeypatch.context() as broken, pytest.raises(openai.APIStatusError):
+        broken.setattr("stemloop.sampler.model_runner.ModelRunner.logits", fail)
+        client.chat.completions.create(**ASK)
+    until(lambda: httpx2.get(url(client, "health")).status_code == health)
+    assert client.chat.completions.create(**ASK).usage.completion_tokens
+    until(lambda: httpx2.get(url(client, "health")).status_code == 200)
+
+
 def test_the_key_guards_all_but_health(start, tiny):
     client = start(api_key="s3cret-key")
     assert [model.id for model in client.models.list()] == ["m"]

@@ -45,6 +45,7 @@ def assert_same_run(ours, theirs, step=6):
         ("qwen3", {"lora.rank": 0, "optim.warmup_steps": 5}),
         ("gemma3", {"lora.rank": 0}),
         ("llama", {"algo": {"kl": 0.1, "updates": 2, "refill": 1}}),
+        ("qwen3", {"backend.dtype": "bfloat16"}),
         ("gpt2", {}),
         pytest.param("llama", {"env": negative_or_crash}, id="crashes"),
     ],

@@ -1,5 +1,6 @@
 """torch.compile for the small functions between matrix products, each of which becomes a kernel."""
 
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 RECOMPILE_LIMIT = 64  # one kernel for each width, dtype and gradient mode
+# Compiling and recording both synchronise the device, which would break another thread's recording.
+PREPARING = threading.RLock()
 
 
 @cache

@@ -42,8 +42,7 @@ class FlexTreeAttention(TreeAttention):
             self._masks[layer.window] = self.block_mask(layer.window)
         tokens, _, dim = q.shape
         q, (k, v) = _batch_of_one(q.contiguous(), self.rows), map(_batch_of_one, kv.unbind(1))
-        kernel = fused_attention if q.is_cuda else eager_attention
-        out = kernel(layer, q, k, v, self._masks[layer.window])
+        out = fused_attention(layer, q, k, v, self._masks[layer.window])
         return out[0].transpose(0, 1)[:tokens, :, :dim]
 
     def block_mask(self, window: int | None) -> BlockMask:
@@ -118,24 +117,3 @@ def fused_attention(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, mask: Blo
             q, k, v, None if cap is None else capped, mask, scale=layer.scale, enable_gqa=True
         )
     return out
-
-
-def eager_attention(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, mask: BlockMask) -> Tensor:
-    """`fused_attention` in plain torch, for a CPU, where FlexAttention has no backward pass."""
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = layer.cap(q @ k.mT * layer.scale).float().masked_fill(~to_dense_mask(mask), -1e30)
-    return scores.softmax(-1).to(v.dtype) @ v
-
-
-def to_dense_mask(mask: BlockMask) -> Tensor:
-    """[queries, keys], as the kernel sees it: `mask_mod` applies only in partial blocks."""
-
-    def expand(counts: Any, columns: Any) -> Tensor:
-        listed = torch.arange(columns.shape[-1], device=columns.device) < counts[0, 0, :, None]
-        blocks = torch.zeros_like(listed).scatter_(1, columns[0, 0].long(), listed)
-        return blocks.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
-
-    queries, keys = (torch.arange(n, device=mask.kv_indices.device) for n in mask.seq_lengths)
-    from_mask_mod = mask.mask_mod(keys[0], keys[0], queries[:, None], keys)
-    partial = expand(mask.kv_num_blocks, mask.kv_indices)
-    return expand(mask.full_kv_num_blocks, mask.full_kv_indices) | partial & from_mask_mod

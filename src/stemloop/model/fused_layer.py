@@ -54,7 +54,7 @@ class FusedLayer(GradientCheckpointingLayer):
         qkv, output, gate_up, down = self.projections
         norm, gate, split = self.ops.steps(attention_backend.gpu_kernels)
         attention, modules = self.self_attn, self._modules
-        x: Tensor = hidden[0]
+        x = hidden[0]
         rotation = (part[0] for part in position_embeddings)
 
         fused = qkv(norm, x, self.input_layernorm.weight)
@@ -67,12 +67,12 @@ class FusedLayer(GradientCheckpointingLayer):
 
         if "pre_feedforward_layernorm" not in modules:
             x = x + update
-            x = x + down(gate, gate_up(norm, x, self.post_attention_layernorm.weight))
+            update = down(gate, gate_up(norm, x, self.post_attention_layernorm.weight))
         else:  # from Gemma 2 on, each block's output has a norm too
             x = x + _recomputed(norm, update, self.post_attention_layernorm.weight)
             update = down(gate, gate_up(norm, x, self.pre_feedforward_layernorm.weight))
-            x = x + _recomputed(norm, update, self.post_feedforward_layernorm.weight)
-        return x[None]
+            update = _recomputed(norm, update, self.post_feedforward_layernorm.weight)
+        return torch.add(x[None], update)  # FSDP can't hook a view
 
 
 def _recomputed(function: Callable[..., Any], *args: Tensor) -> Any:

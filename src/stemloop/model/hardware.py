@@ -11,6 +11,7 @@ import torch
 from stemloop.errors import InputError
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+CGROUP = Path("/sys/fs/cgroup")
 
 
 def pick_device(name: str) -> torch.device:
@@ -44,7 +45,9 @@ def free_bytes(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + idle
     limits = [int(psutil.virtual_memory().available)]
     with contextlib.suppress(OSError, ValueError):  # a container's limit, where there is one
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        limit = int((CGROUP / "memory.max").read_text())
+        used = dict(line.split() for line in (CGROUP / "memory.stat").read_text().splitlines())
+        limits.append(max(limit - int(used.get("anon", 0)) - int(used.get("shmem", 0)), 0))
     with contextlib.suppress(AttributeError):  # ulimit -v, where psutil can read it
         process = psutil.Process()
         if (limit := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:

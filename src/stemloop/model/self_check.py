@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from stemloop.errors import first_line
+from stemloop.model.compiled import PREPARING
 from stemloop.model.fused_layer import fuse_layers
 from stemloop.model.policy import Policy
 from stemloop.model.tree_attention import use_tree_attention
@@ -37,7 +38,8 @@ def with_checked_kernels(policy: Policy, purpose: str, probe: Probe) -> Policy:
     key = purpose, policy.config.to_json_string(), policy.device, policy.dtype, policy.has_adapter
     if key not in _passed:
         try:
-            _compare(policy, probe)
+            with PREPARING:
+                _compare(policy, probe)
             _passed[key] = True
         except Exception as error:
             _passed[key] = False
@@ -74,10 +76,11 @@ def _small_model(policy: Policy) -> Any:
     config.__dict__.pop("quantization_config", None)
     devices = [policy.device] if policy.device.type == "cuda" else []
     with torch.random.fork_rng(devices), torch.device(policy.device):
-        torch.default_generator.manual_seed(0)
+        torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(
             config, dtype=policy.lm_head.weight.dtype, attn_implementation="eager"
         )
         if policy.has_adapter:
-            model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+            adapter = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+            model = peft.get_peft_model(model, adapter)
     return model.eval()

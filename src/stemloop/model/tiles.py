@@ -5,6 +5,8 @@ the keys of its tiles up to its own position. If it has several tiles, they are 
 results are merged by log-sum-exp.
 """
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -16,6 +18,7 @@ from stemloop.model.layer_ops import softcap
 
 MAX_PARTS = 8  # of one query
 NO_KEYS = -1e30  # the log-sum-exp of a part without keys; -inf would give NaN
+MAX_SCORES, MAX_GATHERED = 2**25, 2**16  # scores and keys in one batch of `plain_attention`
 
 
 @dataclass(frozen=True)
@@ -63,28 +66,48 @@ def merge_parts(outputs: Tensor, logsumexps: Tensor, dtype: torch.dtype) -> Tens
 
 
 def plain_attention(layer: LayerSpec, q: Tensor, kv: Tensor, tiles: Tiles) -> Tensor:
-    """The reference, in torch alone and one tile at a time. It runs where the kernels can't."""
+    """In torch alone, for devices where the kernels can't run. Tiles of a like size are batched."""
     table = [Tile(*row) for row in tiles.table.tolist()]
     parts = max(tile.part for tile in table) + 1
-    outputs = q.new_empty(len(q), parts, *q.shape[1:], dtype=torch.float32)
+    outputs = q.new_empty(len(q) + 1, parts, *q.shape[1:], dtype=torch.float32)  # one for padding
     logsumexps = torch.full_like(outputs[..., 0], NO_KEYS)
-    for tile in table:
-        rows = slice(tile.first_query, tile.first_query + tile.queries)
-        slots = tiles.key_slots[tile.first_key :][: tile.keys]
-        inputs = layer, q[rows], kv, slots, tiles.positions[rows] - tile.key_position
+    for batch in _batches(table, q.shape[1]):
+        first, queries, first_key, keys, position, part = (
+            torch.tensor(batch).to(q.device).T[..., None]
+        )
+        query = torch.arange(max(tile.queries for tile in batch), device=q.device)
+        key = torch.arange(max(tile.keys for tile in batch), device=q.device)
+        rows = first + query.minimum(queries - 1)
+        slots = tiles.key_slots[first_key + key.minimum(keys - 1)]
+        inputs = layer, q[rows], kv, slots, tiles.positions[rows] - position, key < keys
         # The weights are not kept for the backward pass, or memory would be quadratic.
         result = checkpoint(_attend, *inputs, use_reentrant=False, preserve_rng_state=False)
-        outputs[rows, tile.part], logsumexps[rows, tile.part] = result
-    return outputs[:, 0].to(q.dtype) if parts == 1 else merge_parts(outputs, logsumexps, q.dtype)
+        rows = rows.where(query < queries, len(q))
+        outputs[rows, part], logsumexps[rows, part] = result
+    if parts == 1:
+        return outputs[:-1, 0].to(q.dtype)
+    return merge_parts(outputs[:-1], logsumexps[:-1], q.dtype)
+
+
+def _batches(table: list[Tile], heads: int) -> Iterator[list[Tile]]:
+    buckets = defaultdict(list)
+    for tile in table:
+        buckets[tile.queries.bit_length() // 2, max(tile.keys, 64).bit_length()].append(tile)
+    for bucket in buckets.values():
+        keys, queries = max(tile.keys for tile in bucket), max(tile.queries for tile in bucket)
+        size = max(min(MAX_SCORES // (queries * heads), MAX_GATHERED) // keys, 1)
+        yield from (bucket[at : at + size] for at in range(0, len(bucket), size))
 
 
 def _attend(
-    layer: LayerSpec, q: Tensor, kv: Tensor, slots: Tensor, positions: Tensor
+    layer: LayerSpec, q: Tensor, kv: Tensor, slots: Tensor, positions: Tensor, is_key: Tensor
 ) -> tuple[Tensor, Tensor]:
-    k, v = kv[slots].unbind(1)
-    grouped = q.unflatten(1, (kv.shape[2], -1))  # the query heads that share a key/value head
-    scores = layer.cap(torch.einsum("qhgd,khd->qhgk", grouped.float(), k.float()) * layer.scale)
-    behind = positions[:, None, None, None] - torch.arange(len(slots), device=q.device)
-    scores = scores.masked_fill((behind < 0) | (behind >= layer.reach), NO_KEYS)
-    out = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1).to(v.dtype), v)
-    return out.flatten(1, 2).float(), scores.logsumexp(-1).flatten(1)
+    """All but `kv` have a first dimension for the tiles."""
+    k, v = kv[slots].unbind(2)
+    grouped = q.unflatten(2, (kv.shape[2], -1))  # the query heads that share a key/value head
+    scores = layer.cap(torch.einsum("tqhgd,tkhd->tqhgk", grouped.float(), k.float()) * layer.scale)
+    behind = positions[..., None] - torch.arange(slots.shape[1], device=q.device)
+    visible = (behind >= 0) & (behind < layer.reach) & is_key[:, None]
+    scores = scores.where(visible[:, :, None, None], NO_KEYS)
+    out = torch.einsum("tqhgk,tkhd->tqhgd", scores.softmax(-1).to(v.dtype), v)
+    return out.flatten(2, 3).float(), scores.logsumexp(-1).flatten(2)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from stemloop.model.compiled import PREPARING
 from stemloop.model.tiles import MAX_PARTS, Tile
 from stemloop.sampler.batch import Batch
 from stemloop.sampler.kv_cache import PADDING_SLOT
@@ -59,7 +60,7 @@ class Graphs:
         if self.device.type != "cuda":
             return work
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self.device):
+        with PREPARING, torch.cuda.device(self.device):
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
                 work()  # kernels are compiled on first use, which can't be recorded

@@ -33,8 +33,8 @@ def max_cache_tokens(policy: Policy, held: int = 0) -> int:
 
 
 class KVCache:
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
+    def __init__(self, policy: Policy, first_size: int = 0) -> None:
+        self.policy, self.first_size = policy, max(first_size, MIN_SLOTS)
         layers, heads, dim = policy.kv_shape
         empty = torch.empty(0, 2, heads, dim, dtype=policy.dtype, device=policy.device)
         self.kv: list[Tensor] = [empty] * layers  # each [slots, 2, kv_heads, dim]
@@ -105,7 +105,8 @@ class KVCache:
         idle = self._idle()
         unwanted = len(idle) - np.count_nonzero(self._wanted[idle])
         if unwanted < max(lacking, self.size // 4):
-            doubled = max(2 * self.size, 2 ** math.ceil(math.log2(self.size + lacking)), MIN_SLOTS)
+            needed = 2 ** math.ceil(math.log2(self.size + lacking))
+            doubled = max(2 * self.size, needed, self.first_size)
             self._grow(min(doubled, max_cache_tokens(self.policy, self.size)))
         if (lacking := count - len(self._free) - len(idle)) > 0:
             if not force:

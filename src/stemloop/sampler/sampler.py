@@ -35,6 +35,7 @@ class PlainSampler:
         self.computed_tokens = 0  # only `TreeSampler` counts them
         self.replies: list[Reply] = []  # unfinished, in order of arrival
         self.max_rows = limits.max_rows(policy.device.type != "cpu")
+        self.device_failed = False  # in the last pass; CUDA seldom recovers from that
         self._suspects: list[object] = []  # requests that were in a pass that failed
         # The checkpoint's own top-k or repetition penalty would bias the samples.
         self.policy.hf_model.generation_config = GenerationConfig()
@@ -65,10 +66,7 @@ class PlainSampler:
 
     @torch.inference_mode()
     def step(self) -> bool:
-        """Run one pass. If it fails, a job gets the error, but a server loses only one request.
-
-        To find that one, each request then has a pass of its own.
-        """
+        """Run one pass. If it fails, a job gets the error, but a server loses only one request."""
         if not self.replies:
             return False
         for reply in self.replies:
@@ -80,17 +78,24 @@ class PlainSampler:
             replies = [reply for reply in replies if reply.request is suspect]
         try:
             self._run_pass(by_priority(replies))
+            self.device_failed &= not replies
         except Exception as error:
-            if None in (requests := dict.fromkeys(reply.request for reply in replies)):
+            if any(reply.request is None for reply in replies):
                 raise
-            if len(requests) > 1:
-                self._suspects = list(requests)
-            for reply in replies if len(requests) == 1 else []:
-                if not reply.done:
-                    reply.fail(error.with_traceback(None))  # its frames hold the pass's tensors
+            self._blame(replies, error.with_traceback(None))  # its frames hold the pass's tensors
         finally:
             self.replies = [reply for reply in self.replies if not reply.done]
         return True
+
+    def _blame(self, replies: list[Reply], error: Exception) -> None:
+        """Fail a request that had the pass to itself. Several each get a pass of their own next."""
+        self.device_failed = isinstance(error, torch.AcceleratorError)
+        if len(requests := dict.fromkeys(reply.request for reply in replies)) > 1:
+            self._suspects = list(requests)
+            return
+        for reply in replies:
+            if not reply.done:
+                reply.fail(error)
 
     def _run_pass(self, replies: list[Reply]) -> None:
         # `generate` pads finished rows until the longest ends, and none may exceed the context.
@@ -144,9 +149,8 @@ class TreeSampler(PlainSampler):
         self.scheduler = self._new_scheduler(KVCache(self.policy))
 
     def _new_scheduler(self, cache: KVCache) -> Scheduler:
-        # With the rows and their drafts, a pass must still fit the largest graph.
-        budget = min(self.policy.token_budget, limits.MAX_GRAPH_TOKENS - self.max_rows)
-        return Scheduler(cache, self.max_rows, budget, 4 * self.policy.config.hidden_size)
+        costly_depth = 4 * self.policy.config.hidden_size
+        return Scheduler(cache, self.max_rows, self.policy.token_budget, costly_depth)
 
     def load(self, weights: Weights) -> None:
         """Replies under way keep their keys and values, but no new reply sees those."""
@@ -167,7 +171,9 @@ class TreeSampler(PlainSampler):
         self.runner.free(everything=False)
         if not scheduler.running:
             if not self._keeps_cache():
-                cache, self.runner.graphs = KVCache(self.policy), None
+                # Graphs are recorded again whenever a cache grows, so it grows back in one step.
+                first_size = max(cache.size, cache.first_size) * self.policy.gpu_kernels
+                cache, self.runner.graphs = KVCache(self.policy, first_size), None
             cache.evict_all()
             self.scheduler = self._new_scheduler(cache)
 
@@ -181,8 +187,9 @@ class TreeSampler(PlainSampler):
 
     def _run_pass(self, replies: list[Reply]) -> None:
         self.scheduler.release_finished()
-        plan, succeeded = self.scheduler.schedule(replies), False
+        plan, succeeded = Pass(), False
         try:
+            self.scheduler.schedule(replies, plan)
             if plan.chunks:
                 self._compute(plan)
             succeeded = True

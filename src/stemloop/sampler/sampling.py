@@ -119,7 +119,8 @@ def _invert_cdf(weights: Tensor, rows: Tensor, uniform: Tensor) -> Tensor:
 
     def search(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
         """The index, and how far into that entry the share falls."""
-        cdf = F.pad(weights.cumsum(-1), (1, 0))
+        # A GPU's parallel scan can fall, or rise at an entry without weight.
+        cdf = F.pad(weights.cumsum(-1).where(weights > 0, 0).cummax(-1).values, (1, 0))
         # Rounding must not reach the total, or an entry without weight could be picked.
         points = shares.clamp(max=1 - 2**-23)[:, None] * cdf[:, -1:]
         after = torch.searchsorted(cdf, points, right=True)

@@ -11,9 +11,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from stemloop.sampler.batch import Chunk, Slots
 from stemloop.sampler.kv_cache import NO_SLOTS, KVCache
-from stemloop.sampler.limits import MAX_DRAFT_TOKENS
+from stemloop.sampler.limits import MAX_DRAFT_TOKENS, MAX_GRAPH_TOKENS
 from stemloop.sampler.sampling import Reply
 from stemloop.sampler.speculative import NgramDrafter
 
@@ -62,10 +64,10 @@ class Scheduler:
         self.running: dict[Reply, Running] = {}
         self.passes = 0
 
-    def schedule(self, replies: Sequence[Reply]) -> Pass:
-        """Plan a pass for unfinished replies in order of priority. Call `finish` after it."""
+    def schedule(self, replies: Sequence[Reply], plan: Pass) -> None:
+        """Fill `plan` from replies in order of priority. Call `finish` even if this fails."""
         self.passes += 1
-        decoding, prefilling, plan = list[Running](), list[Running](), Pass()
+        decoding, prefilling = list[Running](), list[Running]()
         for each in self._admit(replies):
             self._skip_computed(each)
             (decoding if each.computed >= len(each.slots) - 1 else prefilling).append(each)
@@ -77,7 +79,6 @@ class Scheduler:
                 plan.drafts[each.reply] = path[len(each.slots) :]
             room -= max(self._add(plan, each, each.slots if path is None else path, draft) - 1, 0)
         self._add_prompts(plan, prefilling, bool(decoding))
-        return plan
 
     def finish(self, plan: Pass, succeeded: bool) -> None:
         """Accepted drafts stay in the cache, where the next pass finds them."""
@@ -99,7 +100,7 @@ class Scheduler:
         self.cache.release(self.running.pop(reply).slots, wanted)
 
     def _admit(self, replies: Sequence[Reply]) -> list[Running]:
-        """Give each reply slots for all its tokens, until one does not fit."""
+        """Give replies slots for all their tokens. In a server, one that doesn't fit is passed."""
         chosen = dict.fromkeys(replies[: self.max_rows])
         # Preemption takes from the end, so first from those that are not in this pass at all.
         victims = {reply: None for reply in chosen if reply in self.running}
@@ -108,17 +109,28 @@ class Scheduler:
         for reply in chosen:
             victims.pop(reply, None)
             each = self.running.get(reply) or Running(reply, NO_SLOTS)
-            while new := reply.span(len(each.slots), len(reply)):
-                path = self.cache.extend(each.slots, new, force=not (admitted or victims))
-                if path is not None:
-                    each.slots = path
-                elif victims:
-                    self.release(victims.popitem()[0])
-                else:
-                    return admitted
-            self.running[reply] = each
-            admitted.append(each)
+            if self._make_room(each, admitted, victims):
+                self.running[reply] = each
+                admitted.append(each)
+            elif reply.request is None:
+                break
         return admitted
+
+    def _make_room(
+        self, each: Running, admitted: list[Running], victims: dict[Reply, None]
+    ) -> bool:
+        """Extend a reply's path, and preempt victims only if that can make it fit."""
+        new = each.reply.span(len(each.slots), len(each.reply))
+        while new:
+            path = self.cache.extend(each.slots, new, force=not (admitted or victims))
+            if path is not None:
+                each.slots = path
+                break
+            held = np.unique(np.concatenate([own.slots for own in [each, *admitted]]))
+            if not victims or (admitted and len(held) + len(new) > self.cache.size):
+                return False
+            self.release(victims.popitem()[0])
+        return True
 
     def _skip_computed(self, each: Running) -> None:
         """Move past the tokens that are cached, or that another reply has put in this pass."""
@@ -131,7 +143,8 @@ class Scheduler:
         A server keeps its passes short, because every request waits for them: a token deep in a
         prompt counts for more, and while others decode, a request adds an eighth of the budget.
         """
-        budget = float(self.prefill_budget)
+        room = MAX_GRAPH_TOKENS - MIN_CHUNK - sum(len(chunk.tokens) for chunk in plan.chunks)
+        budget = float(min(self.prefill_budget, room))
         requests = {each.reply.request for each in prefilling} - {None}
         if requests and others_decode:
             budget *= min(len(requests) / 8, 1)

@@ -17,6 +17,7 @@ class Engine:
 
     def __init__(self) -> None:
         self.computed_tokens = 0
+        self._device_failed = False
         self.running = 0  # replies that samplers have
         self._samplers: set[PlainSampler] = set()  # those with replies
         self._arrived: deque[tuple[PlainSampler, Sequence[Reply]]] = deque()
@@ -27,7 +28,7 @@ class Engine:
 
     @property
     def is_alive(self) -> bool:
-        return self._thread.is_alive()
+        return self._thread.is_alive() and not self._device_failed
 
     def start(self, sampler: PlainSampler, replies: Sequence[Reply]) -> None:
         """Queue one request's replies. Their `watch` functions run in the engine's thread."""
@@ -68,6 +69,7 @@ class Engine:
             before = sampler.computed_tokens
             sampler.step()
             self.computed_tokens += sampler.computed_tokens - before
+            self._device_failed = sampler.device_failed
         self._samplers = {sampler for sampler in self._samplers if sampler.replies}
         self._count_running()
 

@@ -7,6 +7,7 @@ A task is one tile for one key/value head. Its rows are the tile's queries times
 that share that head. ../tiles.py describes the table, and has the reference.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -31,12 +32,12 @@ def cpu_attention(layer: LayerSpec, q: Tensor, kv: Tensor, tiles: Tiles) -> Tens
 
 
 def _settings(layer: LayerSpec, tiles: Tiles) -> tuple[Any, ...]:
-    return *tiles, layer.scale, layer.softcap or 0.0, layer.reach, torch.get_num_threads()
+    return *tiles, layer.scale, layer.softcap or 0.0, layer.reach
 
 
 def _attend(layer: LayerSpec, q: Tensor, kv: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
     out, logsumexps = q.new_empty(q.shape), torch.empty(q.shape[:2])
-    launch(_forward, out, logsumexps, q, kv, *_settings(layer, tiles))
+    launch(_forward, out, logsumexps, q, kv, *_settings(layer, tiles), torch.get_num_threads())
     return out, logsumexps
 
 
@@ -51,9 +52,12 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *_, q, kv = saved = ctx.saved_tensors
-        grad_q, by_thread = torch.empty_like(q), torch.zeros(torch.get_num_threads(), *kv.shape)
-        launch(_backward, grad_q, by_thread, grad, *saved, *_settings(ctx.layer, ctx.tiles))
-        return grad_q, by_thread.sum(0), None, None
+        # Threads that work on different heads share a copy, so that many threads need few copies.
+        threads, heads = torch.get_num_threads(), kv.shape[2]
+        copies = min(threads // math.gcd(threads, heads), max(threads // heads, 4))
+        grad_q, grad_kv = torch.empty_like(q), torch.zeros(copies, *kv.shape)
+        launch(_backward, grad_q, grad_kv, grad, *saved, *_settings(ctx.layer, ctx.tiles))
+        return grad_q, grad_kv.sum(0), None, None
 
 
 @kernel(parallel=True)
@@ -82,7 +86,7 @@ def _forward(
 @kernel(parallel=True)
 def _backward(
     grad_q: Array,
-    grad_kv: Array,  # [threads, *kv.shape], so that no two threads add to one number
+    grad_kv: Array,  # [copies, *kv.shape], so that no two threads add to one number
     grad: Array,
     out: Array,
     logsumexps: Array,
@@ -94,14 +98,15 @@ def _backward(
     scale: float,
     cap: float,
     reach: int,
-    threads: int,
 ) -> None:
-    bounds = _share_tasks(q, kv, table, positions, threads)
-    for thread in prange(threads):
+    bounds, heads = _share_tasks(q, kv, table, positions, len(grad_kv)), kv.shape[2]
+    for item in prange(len(grad_kv) * heads):
         inputs = Inputs(q, kv, key_slots, positions, scale, cap, reach)
-        for task in range(bounds[thread], bounds[thread + 1]):
-            tile, head = table[task // kv.shape[2]], task % kv.shape[2]
-            attend_backward(inputs, tile, head, grad, out, logsumexps, grad_q, grad_kv[thread])
+        copy, head = divmod(int(np.intp(item)), heads)
+        for task in range(bounds[copy], bounds[copy + 1]):
+            if task % heads == head:
+                tile = table[task // heads]
+                attend_backward(inputs, tile, head, grad, out, logsumexps, grad_q, grad_kv[copy])
 
 
 @kernel()

@@ -154,9 +154,8 @@ def _mix_four_rows(inputs: Inputs, task: Task, weights: Array, length: int, out:
     for d in range(0, task.dim, LANES):
         s0 = s1 = s2 = s3 = splat(0)
         for key in range(len(task.slots)):
-            prefetch(
-                inputs.kv, key_index(inputs, task, min(key + AHEAD, len(task.slots) - 1), 1) + d
-            )
+            later = min(key + AHEAD, len(task.slots) - 1)
+            prefetch(inputs.kv, key_index(inputs, task, later, 1) + d)
             v = load(inputs.kv, key_index(inputs, task, key, 1) + d)
             s0 = s0 + splat(load_one(weights, key)) * v
             s1 = s1 + splat(load_one(weights, length + key)) * v

@@ -14,6 +14,8 @@ from numba.core import event
 from numpy.typing import NDArray
 from torch import Tensor
 
+log = logging.getLogger("stemloop")
+
 Array = NDArray[Any]  # contiguous; bfloat16 is stored as uint16, since numpy has no such type
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,9 +32,7 @@ class _CompileNote(event.Listener):
 
     def on_start(self, event: Any) -> None:
         if not self.said and event.data["dispatcher"].__module__.startswith(__package__):
-            logging.getLogger("stemloop").info(
-                "compiling kernels for this CPU; later runs reuse them"
-            )
+            log.info("compiling kernels for this CPU; later runs reuse them")
             self.said = True
 
     def on_end(self, event: Any) -> None:

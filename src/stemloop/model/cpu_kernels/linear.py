@@ -52,7 +52,7 @@ def _linear(x: Array, a: Array, weight: Array, out: Array, threads: int) -> None
     blocks = -(-len(x) // ROW_BLOCK)
     pieces = threads // np.gcd(blocks, threads)  # of the columns, so that threads get equal work
     for task in prange(blocks * pieces):
-        _run_task(x, a, weight, out, np.intp(task), blocks, pieces)
+        _run_task(x, a, weight, out, int(np.intp(task)), blocks, pieces)
 
 
 @kernel()

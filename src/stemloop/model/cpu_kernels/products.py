@@ -107,7 +107,7 @@ def _add_outer(_: Any, sums: Any, a: Any, at: Any, row_step: Any, b: Any, b_at: 
             address = address_of(context, builder, kind, [array, index], 1)
             return builder.load(builder.bitcast(address, result.as_pointer()), align=4)
 
-        columns, index, results = read(b, *args[4:], FLOATS), args[2], []
+        columns, index, results = read(b, args[4], args[5], FLOATS), args[2], []
         for total in cgutils.unpack_tuple(builder, args[0]):
             factor = broadcast(builder, read(a, args[1], index, ir.FloatType()))
             if a.dtype == types.float32:

@@ -36,7 +36,7 @@ VECTOR = _VectorType("Vector")
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, FLOATS)
+        super().__init__(manager, kind, FLOATS)  # type: ignore[no-untyped-call]
 
 
 def address_of(context: Any, builder: Any, array: Any, args: Any, lanes: int) -> Any:
