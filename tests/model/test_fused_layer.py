@@ -6,8 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
+from peft.tuners import lora
 from support import WIDE, branching_data, operators, policy_of
 
 import stemloop
@@ -22,6 +24,7 @@ from stemloop.model.cpu_kernels.simd import FEATURES
 from stemloop.model.layer_ops import ACTIVATIONS, LayerOps
 from stemloop.model.loading import load_policy
 from stemloop.model.onednn import has_onednn
+from stemloop.model.projection import PackedProjection, Projection
 from stemloop.model.resolve import resolve_model
 from stemloop.records import Request, SamplingParams
 from stemloop.sampler.sampler import TreeSampler
@@ -182,6 +185,27 @@ def test_learner_and_sampler_take_the_fused_path(tiny):
     assert not {"aten::linear", "aten::silu", "aten::einsum"} & {*learner, *sampling}
 
 
+@pytest.mark.parametrize("path", ["learner", "sampler", "sampler in oneDNN", "torch"])
+def test_bfloat16_does_not_round_a_small_adapter_away(monkeypatch, path):
+    monkeypatch.setattr("torch.backends.mkldnn.enabled", path != "torch")
+    if path == "sampler in oneDNN":
+        monkeypatch.setattr(linear, "is_fast", lambda _: False)
+    torch.manual_seed(0)
+    base, x = torch.nn.Linear(64, 256, bias=False).bfloat16(), torch.randn(500, 64).bfloat16()
+    layer = lora.Linear(base, "default", peft.LoraConfig(), r=4, lora_alpha=4).requires_grad_(False)
+    layer.lora_A.float(), layer.lora_B.float()
+
+    def output():
+        projection = Projection([layer], torch.bfloat16)
+        own = PackedProjection(projection) if "sampler" in path else projection
+        return own(lambda x, _: x, x).float()
+
+    before = output()
+    layer.lora_B["default"].weight.normal_(std=2e-4)
+    delta = x.float() @ layer.lora_A["default"].weight.T @ layer.lora_B["default"].weight.T
+    assert ((output() - before) * delta).sum() / delta.square().sum() == pytest.approx(1, abs=0.05)
+
+
 def test_frozen_weights_are_joined_without_a_copy(tiny):
     layer = policy_of(tiny()).decoder.layers[0]
     joined = layer.projections[0].weight()
@@ -222,6 +246,7 @@ def test_a_cpu_takes_bfloat16_where_it_is_fast_and_loses_no_weight(
 ):
     monkeypatch.setattr(hardware, "has_fast_bfloat16", lambda: fast)
     assert policy_of(tiny(dtype=stored)).dtype == getattr(torch, dtype)
+    assert policy_of(tiny(dtype=stored), prefix_tree=False).dtype == torch.float32
 
 
 @pytest.mark.parametrize(("released", "dtype"), [(True, torch.float32), (False, torch.bfloat16)])

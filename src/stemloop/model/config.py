@@ -85,7 +85,8 @@ class BackendConfig(EngineConfig):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The dtype to compute in.
 
-    auto is bfloat16 on a GPU that has it, and on a CPU that has it if the model is stored in it.
+    auto is bfloat16 on a GPU that has it. On a CPU that has it, the model must also be stored in
+    bfloat16, share prefixes and not be quantised.
     """
     quantize: Literal["none", "4bit"] = "none"
     """Keep a LoRA run's frozen layers in 4-bit NF4 (QLoRA). Needs the `quant` extra."""

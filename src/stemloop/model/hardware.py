@@ -24,13 +24,13 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
-def pick_dtype(name: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
-    """On a CPU, auto takes bf16 only if the model is `stored` so, and thus loses nothing."""
+def pick_dtype(name: str, device: torch.device, suits_bfloat16: bool) -> torch.dtype:
+    """On a CPU, auto takes bf16 only for a model that suits it."""
     if name != "auto":
         return torch.bfloat16 if name == "bfloat16" else torch.float32
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
-    fast = device.type == "cpu" and has_fast_bfloat16() and stored == torch.bfloat16
+    fast = device.type == "cpu" and has_fast_bfloat16() and suits_bfloat16
     return torch.bfloat16 if fast else torch.float32
 
 

@@ -77,7 +77,6 @@ def load_policy(
     """
     config = load_hf_config(source)
     device = hardware.pick_device(backend.device)
-    dtype = hardware.pick_dtype(backend.dtype, device, config.dtype)
     if device.type == "cpu":
         hardware.keep_freed_memory()
         hardware.limit_onednn_cache()
@@ -86,10 +85,14 @@ def load_policy(
     if reason and backend.prefix_tree:
         log.warning("%s takes the plain pass, which is slower: %s", source.name, reason)
     uses_prefix_tree = backend.prefix_tree and not reason
+    in_4bit = backend.quantize != "none" or needs_4bit(source)
+    # Only fused layers are faster in bf16 on a CPU, and keep all of a small adapter's effect.
+    suits_bfloat16 = config.dtype == torch.bfloat16 and uses_prefix_tree and not in_4bit
+    dtype = hardware.pick_dtype(backend.dtype, device, suits_bfloat16)
     full = lora is not None and lora.rank == 0
     _check_loadable(source, config, lora)
     structure = build_meta_model(config)
-    if backend.quantize != "none" or needs_4bit(source):
+    if in_4bit:
         _check_4bit(source, backend, full)
         model = load_base(source, dtype, device, in_4bit=True)
     elif mapped:  # an adapter is merged in fp32, or it would be lost to rounding

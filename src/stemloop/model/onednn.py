@@ -60,11 +60,17 @@ def matmul_tn(a: Tensor, b: Tensor) -> Tensor:
     return matmul_nt(a.T, b.contiguous().T)
 
 
-def add_matmul(out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """`out += x @ weight.T`."""
-    if out.dtype == torch.float32 and has_onednn(out):
-        return out.add_(matmul_nt(x, weight))
-    return out.addmm_(x, weight.T)
+def add_matmul(small: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`small + x @ weight.T + bias`. It may overwrite `small`.
+
+    That is added to the product's fp32 sums. Added to a result in bf16, most of an adapter's output
+    would be below half of the last bit, and so be lost every time.
+    """
+    if has_onednn(x):
+        out: Tensor = torch.ops.mkldnn._linear_pointwise.binary(x, small, weight, bias, "add")
+        return out
+    out = small.addmm_(x, weight.T)
+    return out if bias is None else out.add_(bias)
 
 
 class _Linear(torch.autograd.Function):

@@ -89,9 +89,11 @@ class _Project(torch.autograd.Function):
         *weights: Tensor,
     ) -> Tensor:
         inputs, low_rank = step(x.detach(), None if gain is None else gain.detach()), None
-        out = matmul_nt(inputs, _join(weights, dtype), bias)
-        if a is not None and b is not None:
-            add_matmul(out, low_rank := matmul_nt(inputs, a), b)
+        if a is None or b is None:
+            out = matmul_nt(inputs, _join(weights, dtype), bias)
+        else:
+            low_rank = matmul_nt(inputs, a)
+            out = add_matmul(matmul_nt(low_rank, b), inputs, _join(weights, dtype), bias)
         ctx.step, ctx.dtype = step, dtype
         ctx.save_for_backward(x, gain, low_rank, a, b, *weights)
         return out
@@ -113,9 +115,11 @@ class _Project(torch.autograd.Function):
             grad_weights = matmul_tn(grad, inputs).split([len(weight) for weight in weights])
         grads: list[Tensor] = []
         if leaves := [x] * needs_x + [gain] * needs_gain:
-            grad_inputs = matmul_nt(grad, _join(weights, ctx.dtype).T)
-            if grad_low_rank is not None:
-                add_matmul(grad_inputs, grad_low_rank, a.T)
+            weight = _join(weights, ctx.dtype).T
+            if grad_low_rank is None:
+                grad_inputs = matmul_nt(grad, weight)
+            else:
+                grad_inputs = add_matmul(matmul_nt(grad_low_rank, a.T), grad, weight)
             grads = list(torch.autograd.grad(inputs, leaves, grad_inputs))
         grad_x, grad_gain = grads[0] if needs_x else None, grads[-1] if needs_gain else None
         grad_bias = grad.sum(0) if needs_bias else None
@@ -148,12 +152,9 @@ class PackedProjection:
         if panels := panel_linear(weight, a, b):
             return panels if bias is None else lambda x: panels(x).add_(bias)
         weight = pack(weight) if self.is_copy else weight
-
-        def linear(x: Tensor) -> Tensor:
-            out = matmul_nt(x, weight, bias)
-            return out if a is None or b is None else add_matmul(out, matmul_nt(x, a), b)
-
-        return linear
+        if a is None or b is None:
+            return lambda x: matmul_nt(x, weight, bias)
+        return lambda x: add_matmul(matmul_nt(matmul_nt(x, a), b), x, weight, bias)
 
     def _small_parts(self) -> list[Tensor | None]:
         return [self.source.bias(), *(self.source.adapter() or (None, None))]

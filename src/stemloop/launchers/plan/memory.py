@@ -45,7 +45,8 @@ class Memory:
     @property
     def itemsize(self) -> int:
         """Bytes in a number of the compute dtype."""
-        fast = self.device.bfloat16 and (self.device.cuda or self.shape.stored_in_bfloat16)
+        suits_cpu = self.shape.stored_in_bfloat16 and self.is_fused
+        fast = self.device.bfloat16 and (self.device.cuda or suits_cpu)
         return {"auto": 2 if fast else 4, "bfloat16": 2, "float32": 4}[self.backend.dtype]
 
     @property
