@@ -1,4 +1,7 @@
-"""Play retail episodes with drafts and without. The method is in docs/benchmarks.md."""
+"""Play retail episodes with drafts and without.
+
+A trained retail agent plays its tasks greedily, six at a time.
+"""
 
 import argparse
 import tempfile

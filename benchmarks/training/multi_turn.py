@@ -1,4 +1,8 @@
-"""Time a GRPO step of whole retail episodes, beside TRL's tool loop. See docs/benchmarks.md."""
+"""Time one cold GRPO step of a trained retail agent, here and in TRL's tool loop.
+
+TRL has a micro-batch of 1 and no continuous batching, which was slower. It reads each conversation
+again at every turn, while Stemloop keeps its KV cache.
+"""
 
 import argparse
 import json

@@ -1,4 +1,8 @@
-"""The demo's held-out score against training time, here and in TRL. See docs/benchmarks.md."""
+"""Train on the demo's task in Stemloop and in TRL, with the same loss, prompts and schedule.
+
+The learning rate and TRL's batch shape were chosen on `dev`, with Stemloop standing in for TRL.
+Scores vary widely between seeds, so compare the times.
+"""
 
 import argparse
 import os

@@ -1,4 +1,7 @@
-"""Async against sync GRPO, where tools take half of a synchronous step. See docs/benchmarks.md."""
+"""Async against sync GRPO, where tools take half of a synchronous step.
+
+It trains on 4 prompts x 4 episodes of up to three turns.
+"""
 
 import argparse
 import tempfile
