@@ -220,7 +220,7 @@ def test_concurrent_requests_share_a_pass(connect, services):
         time.sleep(0.01)
     go.set()
     assert all(len(each.result().sequences) == 2 for each in asked)
-    assert engine.computed_tokens == len(stem) + 8
+    assert engine.call(lambda: engine.computed_tokens).result() == len(stem) + 8  # after the pass
 
 
 def test_sampling_clients_keep_their_weights_in_bounded_room(connect, services, monkeypatch):
