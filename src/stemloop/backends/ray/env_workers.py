@@ -121,6 +121,7 @@ class RayEnvRunner(EnvRunner):
     ) -> None:
         super().__init__(env, config, steps)
         self._keys, self._last_attempt = itertools.count(), asyncio.Lock()
+        self._under_way: set[asyncio.Event] = set()  # the other attempts; each is set at its end
         # A serialised reference keeps its object alive for good, for a worker that restarts.
         bundle = cloudpickle.dumps(ray.put(EnvBundle.of(config, env)))
         options = {"max_restarts": -1, "max_task_retries": MAX_ATTEMPTS}
@@ -136,12 +137,20 @@ class RayEnvRunner(EnvRunner):
         if not self.env.is_interactive:  # none of the user's code runs
             return await super().play(task, respond)
         for _ in range(MAX_ATTEMPTS - 1):
-            trace, ended = await self._attempt(task, respond)
+            async with self._last_attempt:
+                self._under_way.add(over := asyncio.Event())
+            try:
+                trace, ended = await self._attempt(task, respond)
+            finally:
+                self._under_way.remove(over)
+                over.set()
             if ended:
                 return trace
             log.warning("an env worker died; an episode of task %s starts again", task.id)
-        # Last attempts take turns, so that no episode is blamed for a death that another caused.
+        # A last attempt runs alone, so that no episode is blamed for a death that another caused.
         async with self._last_attempt:
+            for other in list(self._under_way):
+                await other.wait()
             trace, ended = await self._attempt(task, respond)
         death = EpisodeFailure(f"its env worker, which died {MAX_ATTEMPTS} times")
         return trace if ended else mark_error(task, trace, death, self.config)
