@@ -53,6 +53,10 @@ def by_priority(replies: Sequence[Reply]) -> list[Reply]:
     return sorted(replies, key=keys.__getitem__)
 
 
+def _held(running: list[Running]) -> int:
+    return len(np.unique(np.concatenate([each.slots for each in running])))
+
+
 class Scheduler:
     """`prefill_budget` is in tokens. At `costly_depth`, attention doubles a token's cost."""
 
@@ -126,8 +130,7 @@ class Scheduler:
             if path is not None:
                 each.slots = path
                 break
-            held = np.unique(np.concatenate([own.slots for own in [each, *admitted]]))
-            if not victims or (admitted and len(held) + len(new) > self.cache.size):
+            if not victims or (admitted and _held([each, *admitted]) + len(new) > self.cache.size):
                 return False
             self.release(victims.popitem()[0])
         return True

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from stemloop.model.cpu_kernels.attention_backward import attend_backward
 from stemloop.model.cpu_kernels.attention_forward import attend_few_rows, attend_many_rows
-from stemloop.model.cpu_kernels.attention_parts import Inputs, copy_row
+from stemloop.model.cpu_kernels.attention_parts import Inputs
 from stemloop.model.cpu_kernels.launch import Array, kernel, launch
-from stemloop.model.cpu_kernels.simd import LANES
+from stemloop.model.cpu_kernels.simd import LANES, copy_row
 from stemloop.model.tiles import NO_KEYS, LayerSpec, Tiles
 
 

@@ -9,7 +9,6 @@ from stemloop.model.cpu_kernels.attention_parts import (
     accumulate,
     copy_interleaved,
     copy_operand,
-    copy_row,
     key_index,
     make_task,
     mask,
@@ -25,7 +24,9 @@ from stemloop.model.cpu_kernels.launch import Array, kernel
 from stemloop.model.cpu_kernels.products import interleaved, operand_dtype, store_interleaved
 from stemloop.model.cpu_kernels.simd import (
     LANES,
+    copy_row,
     exp,
+    exponentiate,
     load,
     load_one,
     max_of,
@@ -109,7 +110,7 @@ def attend_few_rows(inputs: Inputs, tile: Array, head: int, out: Array, sums: Ar
             here, own = row_position(inputs, task, row) - task.position, scores[row % 4 * length :]
             end = max(min(here + 1, len(task.slots)), 0)
             own[: min(max(here + 1 - inputs.reach, 0), length)], own[end:length] = NO_KEYS, NO_KEYS
-            top, totals[row % 4] = _exponentiate(own, length)
+            top, totals[row % 4] = exponentiate(own, length, 1.0)
             store_one(sums, row_index(inputs, task, row), top + np.log(totals[row % 4]))
         _mix_four_rows(inputs, task, scores, length, mixed)
         for row in rows:
@@ -132,20 +133,6 @@ def _score_four_rows(inputs: Inputs, task: Task, q: Array, scores: Array, length
         store_one(scores, length + key, sum_of(s1))
         store_one(scores, 2 * length + key, sum_of(s2))
         store_one(scores, 3 * length + key, sum_of(s3))
-
-
-@kernel(forceinline=True)
-def _exponentiate(scores: Array, length: int) -> tuple[float, float]:
-    """Turn scores into weights, and return the top score and the sum of the weights."""
-    tops, totals = splat(NO_KEYS / 2), splat(0)
-    for at in range(0, length, LANES):
-        tops = maximum(tops, load(scores, at))
-    top = max_of(tops)
-    for at in range(0, length, LANES):
-        weights = exp(load(scores, at) - splat(top))
-        store(scores, at, weights)
-        totals = totals + weights
-    return top, sum_of(totals)
 
 
 @kernel(forceinline=True)

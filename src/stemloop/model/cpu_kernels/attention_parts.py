@@ -109,14 +109,6 @@ def prefetch_key(inputs: Inputs, task: Task, key: int, half: int) -> None:
 
 
 @kernel(forceinline=True)
-def copy_row(source: Array, at: int, target: Array, to: int, count: int, scale: float) -> None:
-    for d in range(0, count - LANES + 1, LANES):
-        store(target, to + d, load(source, at + d) * splat(scale))
-    for d in range(count - count % LANES, count):
-        store_one(target, to + d, load_one(source, at + d) * scale)
-
-
-@kernel(forceinline=True)
 def lane_index(task: Task, row: int) -> int:
     """Where a row's vectors start in a transposed matrix, [rows / LANES, width, LANES]."""
     return row // LANES * task.width * LANES

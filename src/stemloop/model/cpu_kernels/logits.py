@@ -5,11 +5,11 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from stemloop.model.cpu_kernels.attention_parts import copy_row
 from stemloop.model.cpu_kernels.launch import Array, kernel, launch
 from stemloop.model.cpu_kernels.simd import (
     LANES,
-    exp,
+    copy_row,
+    exponentiate,
     load,
     load_one,
     max_of,
@@ -18,7 +18,6 @@ from stemloop.model.cpu_kernels.simd import (
     splat,
     store,
     store_one,
-    sum_of,
 )
 
 MARGIN = 6  # tokens this far below the top logit have under 0.25% each, and stay rounded
@@ -67,17 +66,12 @@ def _softmax_row(
 ) -> None:
     values = np.empty(round_up(len(rounded), LANES), np.float32)
     _refine_row(rounded, hidden, weight, values[: len(rounded)])
-    values[len(rounded) :], tops, totals = -np.inf, splat(-np.inf), splat(0)
-    for at in range(0, len(values), LANES):
-        tops = maximum(tops, load(values, at))
-    top = max_of(tops)
+    values[len(rounded) :] = -np.inf
     for i, target in enumerate(targets):
-        logprobs[i] = (values[target] - top) * scale
-    for at in range(0, len(values), LANES):
-        store(values, at, exp((load(values, at) - splat(top)) * splat(scale)))
-        totals = totals + load(values, at)
-    total = sum_of(totals)
+        logprobs[i] = values[target]
+    top, total = exponentiate(values, len(values), scale)
     for i in range(len(targets)):
+        logprobs[i] = (logprobs[i] - top) * scale
         logprobs[i] -= np.log(total)
     copy_row(values, 0, rounded, 0, len(rounded), 1 / total)
     store_one(rounded, targets[0], values[targets[0]] / total - 1)

@@ -15,6 +15,7 @@ from numba.core import cgutils, codegen, config, types
 from numba.extending import models, overload, register_model
 
 from stemloop.model.cpu_kernels.launch import Array, kernel
+from stemloop.model.tiles import NO_KEYS
 
 Vector = Any
 # numba's own type for this counts the first argument, which callers don't pass.
@@ -207,6 +208,28 @@ def exp(x: Vector) -> Vector:
 @kernel(forceinline=True)
 def sigmoid(x: Vector) -> Vector:
     return splat(1) / (splat(1) + exp(splat(0) - maximum(x, splat(-40))))
+
+
+@kernel(forceinline=True)
+def copy_row(source: Array, at: int, target: Array, to: int, count: int, scale: float) -> None:
+    for d in range(0, count - LANES + 1, LANES):
+        store(target, to + d, load(source, at + d) * splat(scale))
+    for d in range(count - count % LANES, count):
+        store_one(target, to + d, load_one(source, at + d) * scale)
+
+
+@kernel(forceinline=True)
+def exponentiate(scores: Array, length: int, scale: float) -> tuple[float, float]:
+    """Turn scores into weights, and return the top score and the sum of the weights."""
+    tops, totals = splat(NO_KEYS / 2), splat(0)
+    for at in range(0, length, LANES):
+        tops = maximum(tops, load(scores, at))
+    top = max_of(tops)
+    for at in range(0, length, LANES):
+        weights = exp((load(scores, at) - splat(top)) * splat(scale))
+        store(scores, at, weights)
+        totals = totals + weights
+    return top, sum_of(totals)
 
 
 @kernel()
