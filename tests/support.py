@@ -19,8 +19,9 @@ from pathlib import Path
 import httpx2
 import pytest
 import torch
+from tiny_models import tiny_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from stemloop.chat.template import ChatFormat
 from stemloop.model.config import BackendConfig, LoraConfig
@@ -32,57 +33,10 @@ from stemloop.records import Datum
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCAB, EOS = 264, 1
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
-SIZES = {
-    "vocab_size": VOCAB,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "initializer_range": 0.2,
-    "attention_dropout": 0.3,
-    "eos_token_id": EOS,
-    "pad_token_id": EOS,
-    "bos_token_id": None,
-}
-WINDOW = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-SIGLIP = {
-    "hidden_size": 8,
-    "intermediate_size": 8,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-}
-SHARING = {
-    "llama": SIZES,
-    "qwen2": SIZES | WINDOW | {"use_sliding_window": True},
-    "qwen3": SIZES | {"tie_word_embeddings": True},
-    "mistral": SIZES | {"sliding_window": 5},
-    "gemma": SIZES,
-    "gemma2": SIZES | WINDOW | {"attn_logit_softcapping": 0.3, "final_logit_softcapping": 3.0},
-    "gemma3_text": SIZES | WINDOW,
-    "gemma3": {
-        "text_config": SIZES | WINDOW,
-        "vision_config": SIGLIP | {"image_size": 8, "patch_size": 4},
-        "mm_tokens_per_image": 4,
-    },
-}
-# Wide enough for every CPU kernel. The sizes above take torch's RoPE and the general attention.
-WIDE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 64, "initializer_range": 0.12}
-PLAIN = {
-    "gpt2": {"vocab_size": VOCAB, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}
-    | {"eos_token_id": EOS, "bos_token_id": EOS},
-    "mamba": {"vocab_size": VOCAB, "hidden_size": 16, "state_size": 4, "num_hidden_layers": 2},
-    "qwen3_5_text": SIZES
-    | {"layer_types": ["linear_attention", "full_attention"]}
-    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
-    | {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
-}
 
 
 def missing(reason):
@@ -111,8 +65,7 @@ def chat_of(name, special=(), **options):
 
 def save_tiny(folder, family, seed=0, **changes):
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **(SHARING | PLAIN)[family] | changes)
-    model = AutoModelForCausalLM.from_config(config)
+    model = tiny_model(family, **changes)
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.data.normal_(std=0.1)

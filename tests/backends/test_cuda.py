@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import SHARING, branching_data, datum_of, policy_of
+from support import branching_data, datum_of, policy_of
+from tiny_models import SHARING
 
 import stemloop as sl
 from stemloop.learner.config import AlgoConfig

@@ -12,7 +12,8 @@ import pytest
 import torch
 from constrained import check_constrained_run, constrained
 from safetensors.torch import load_file
-from support import SIZES, branching_data, byte_tokenizer, free_port, save_tiny, write_jsonl
+from support import branching_data, byte_tokenizer, free_port, save_tiny, write_jsonl
+from tiny_models import SIZES
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stemloop as sl

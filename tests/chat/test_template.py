@@ -1,6 +1,7 @@
 import pytest
 import trl
-from support import CHATML, EOS, byte_tokenizer, chat_of
+from support import CHATML, byte_tokenizer, chat_of
+from tiny_models import EOS
 from transformers import AutoTokenizer
 
 from stemloop.chat import tool_parsers as calls

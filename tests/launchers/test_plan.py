@@ -8,7 +8,8 @@ import pytest
 import support
 import torch
 from huggingface_hub import constants
-from support import PLAIN, ROOT, SHARING
+from support import ROOT
+from tiny_models import PLAIN, SHARING
 from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 

@@ -4,7 +4,8 @@ from collections import Counter
 import pytest
 import torch
 from peft import PeftModel
-from support import PLAIN, SHARING, WIDE, branching_data, plain_logprobs, policy_of
+from support import branching_data, plain_logprobs, policy_of
+from tiny_models import PLAIN, SHARING, WIDE
 from transformers import AutoModelForCausalLM
 
 from stemloop.learner import memory

@@ -4,7 +4,8 @@ import random
 
 import pytest
 import torch
-from support import SHARING, as_on_a_gpu, branching_data, eager_attention, policy_of, to_dense_mask
+from support import as_on_a_gpu, branching_data, eager_attention, policy_of, to_dense_mask
+from tiny_models import SHARING
 from torch.nn.attention import flex_attention as torch_flex
 
 from stemloop.learner.config import AlgoConfig

@@ -10,7 +10,8 @@ import peft
 import pytest
 import torch
 from peft.tuners import lora
-from support import WIDE, branching_data, operators, policy_of
+from support import branching_data, operators, policy_of
+from tiny_models import WIDE
 
 import stemloop
 from stemloop.learner.learner import LocalLearner

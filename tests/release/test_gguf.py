@@ -16,6 +16,7 @@ import httpx2
 import peft
 import pytest
 import support
+import tiny_models
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import (
@@ -180,7 +181,7 @@ def save(folder, name, template=None, **changes):
     tokenizer = TOKENIZERS[kind]()
     changes |= {"eos_token_id": tokenizer.eos_token_id}
     if family == "gemma3":
-        changes = {"text_config": support.SHARING[family]["text_config"] | changes}
+        changes = {"text_config": tiny_models.SHARING[family]["text_config"] | changes}
     model = AutoModelForCausalLM.from_pretrained(support.save_tiny(folder, family, **changes))
     for key, weight in model.named_parameters():
         weight.data += 0.2 * torch.randn_like(weight) * ("norm" in key)

@@ -6,7 +6,8 @@ import weakref
 
 import pytest
 import torch
-from support import SHARING, as_on_a_gpu, assert_same_turns, branching_data, policy_of
+from support import as_on_a_gpu, assert_same_turns, branching_data, policy_of
+from tiny_models import SHARING
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only

@@ -3,7 +3,8 @@
 import random
 
 import pytest
-from support import SHARING, assert_same_turns, branching_data, policy_of
+from support import assert_same_turns, branching_data, policy_of
+from tiny_models import SHARING
 
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner

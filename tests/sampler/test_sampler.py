@@ -4,9 +4,6 @@ import shutil
 import pytest
 import torch
 from support import (
-    PLAIN,
-    SHARING,
-    WIDE,
     assert_same_turns,
     branching_data,
     datum_of,
@@ -14,6 +11,7 @@ from support import (
     plain_logprobs,
     policy_of,
 )
+from tiny_models import PLAIN, SHARING, WIDE
 
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner

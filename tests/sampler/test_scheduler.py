@@ -3,7 +3,8 @@
 import random
 
 import pytest
-from support import VOCAB, operators, policy_of
+from support import operators, policy_of
+from tiny_models import VOCAB
 
 from stemloop.records import SamplingParams
 from stemloop.sampler import kv_cache

@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-from support import SHARING, VOCAB, assert_same_turns, policy_of
+from support import assert_same_turns, policy_of
+from tiny_models import SHARING, VOCAB
 
 from stemloop.records import SamplingParams
 from stemloop.sampler.limits import MAX_DRAFT_TOKENS

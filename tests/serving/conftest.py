@@ -1,5 +1,6 @@
 import pytest
-from support import EOS, byte_tokenizer
+from support import byte_tokenizer
+from tiny_models import EOS
 
 from stemloop.sampler.sampling import Reply
 

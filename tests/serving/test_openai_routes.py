@@ -16,7 +16,8 @@ import httpx2
 import openai
 import pytest
 import torch
-from support import EOS, datum_of, plain_logprobs, read_jsonl, until, write_jsonl
+from support import datum_of, plain_logprobs, read_jsonl, until, write_jsonl
+from tiny_models import EOS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stemloop as sl

@@ -11,9 +11,9 @@ import pytest
 import tinker
 import torch
 from safetensors.torch import load_file
-from support import EOS, VOCAB
 from tinker import AdamParams, ModelInput, SamplingParams
 from tinker.proto.request_conv import forward_backward_request_to_proto
+from tiny_models import EOS, VOCAB
 from transformers import AutoModelForCausalLM
 
 import stemloop as sl

@@ -12,7 +12,8 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
-from support import VOCAB, free_port, plain_logprobs
+from support import free_port, plain_logprobs
+from tiny_models import VOCAB
 
 import stemloop as sl
 from stemloop.learner.learner import LocalLearner

@@ -10,9 +10,6 @@ from constrained import check_constrained_run, constrained, response_format, sch
 from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
 from support import (
-    EOS,
-    VOCAB,
-    WIDE,
     assert_same_turns,
     noise,
     policy_of,
@@ -21,6 +18,7 @@ from support import (
     untimed,
     write_jsonl,
 )
+from tiny_models import EOS, VOCAB, WIDE
 
 import stemloop as sl
 from stemloop.chat.template import ChatFormat

@@ -87,7 +87,7 @@ class RemoteBackend(Backend):
         self.source = replace(source, base=root) if source.base else root
 
     def load(self, tokenizer: Any) -> str:
-        from stemloop.model.loading import check_shareable
+        from stemloop.model.adapters import check_shareable
 
         self._tokenizer = tokenizer
         if self.source.base:

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stemloop.learner.forward_backward import RankSync, plain_pass, tree_pass
-from stemloop.model.loading import translate_load_errors
 from stemloop.model.policy import Policy
+from stemloop.model.pretrained import translate_load_errors
 from stemloop.model.self_check import with_checked_kernels
 from stemloop.protocols import Loss, Weights
 from stemloop.records import AdamParams, Datum, ForwardBackwardOutput

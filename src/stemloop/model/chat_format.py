@@ -10,7 +10,7 @@ def load_chat_format(
     source: ModelSource, config: ModelConfig, uses_tools: bool
 ) -> tuple[ChatFormat, int]:
     """The model's chat format, and its context length in tokens."""
-    from stemloop.model.loading import load_hf_config, load_tokenizer
+    from stemloop.model.pretrained import load_hf_config, load_tokenizer
 
     settings, tokenizer = load_hf_config(source).get_text_config(), load_tokenizer(source)
     stop = read_eos_tokens(source.root.folder)

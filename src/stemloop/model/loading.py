@@ -1,75 +1,37 @@
 """Loading a model and its LoRA adapter as a `Policy`, and refusing those that can't work."""
 
 import logging
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import peft
 import torch
-import transformers
-from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
 
-from stemloop.errors import InputError, StemloopError, first_line, is_out_of_memory, unknown
+from stemloop.errors import InputError
 from stemloop.model import hardware, openmp, quantised
+from stemloop.model.adapters import (
+    add_adapter,
+    check_adapter,
+    check_shareable,
+    load_adapter,
+    lora_targets,
+)
 from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.model.families import why_no_prefix_tree
 from stemloop.model.fused_layer import fuse_layers, projections_of
 from stemloop.model.policy import Policy
-from stemloop.model.resolve import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
+from stemloop.model.pretrained import (
+    build_meta_model,
+    load_base,
+    load_hf_config,
+    load_tokenizer,
+    needs_4bit,
+)
+from stemloop.model.resolve import ModelSource
 from stemloop.model.tree_attention import use_tree_attention
-from stemloop.utils.files import read_json
 
 log = logging.getLogger("stemloop")
-
-# Adapter settings that make it more than a low-rank product on each adapted layer.
-UNSUPPORTED_ADAPTER_KEYS = (
-    "use_dora",
-    "lora_bias",
-    "modules_to_save",
-    "target_parameters",
-    "trainable_token_indices",
-    "layer_replication",
-    "alora_invocation_tokens",
-)
-LORA_TENSOR = re.compile(r"(?<!lm_head)\.lora_[AB]\.weight$")  # the tensors of a plain adapter
-
-
-@contextmanager
-def translate_load_errors(name: object) -> Iterator[None]:
-    """Turn any library's error about a model's files into a one-line `InputError`."""
-    try:
-        yield
-    except Exception as error:  # tokenizers raises a bare Exception
-        if isinstance(error, StemloopError) or is_out_of_memory(error):
-            raise
-        raise InputError(f"can't load {name}: {first_line(error)}") from error
-
-
-def load_hf_config(source: ModelSource) -> Any:
-    transformers.utils.logging.disable_progress_bar()
-    quantised.import_offline()
-    with translate_load_errors(source.name):
-        config = AutoConfig.from_pretrained(source.root.folder, trust_remote_code=False)
-    masked_lm = any(name.endswith("ForMaskedLM") for name in config.architectures or [])
-    has_encoder = masked_lm or getattr(config, "is_encoder_decoder", False)
-    if has_encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise InputError(f"{source.name} is a {config.model_type} model, not a causal one")
-    return config
-
-
-def load_tokenizer(source: ModelSource) -> Any:
-    with translate_load_errors(source.name):
-        tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder, trust_remote_code=False)
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise InputError(f"{source.name} has no tokenizer; save one into the model's folder")
-    return tokenizer
 
 
 def load_policy(
@@ -154,14 +116,6 @@ def load_on_base(
     return _prepare(base.replica(), source, backend, lora, seed)
 
 
-def check_shareable(source: ModelSource, lora: LoraConfig | None) -> None:
-    """Refuse an adapter that can't share its base model's weights with other adapters."""
-    check_adapter(source, lora)
-    init = read_json(source.folder / ADAPTER_CONFIG).get("init_lora_weights", True)
-    if init not in (True, False, "gaussian", "eva", "orthogonal"):  # others change the base
-        raise InputError(f"{source.name} was initialised by {init}: merge it with stemloop export")
-
-
 def _prepare(
     base: Policy, source: ModelSource, backend: BackendConfig, lora: LoraConfig | None, seed: int
 ) -> Policy:
@@ -170,7 +124,7 @@ def _prepare(
     if source.base:
         model = load_adapter(model, source, trainable=lora is not None)
     elif lora is not None and lora.rank:
-        model = _add_adapter(model, source, lora, seed)
+        model = add_adapter(model, source, lora, seed)
     if lora is not None and not lora.rank:
         model = model.merge_and_unload() if source.base else model
         model.requires_grad_(True)
@@ -185,18 +139,6 @@ def _prepare(
     return replace(policy, is_fused=is_fused)
 
 
-def build_meta_model(config: Any) -> Any:
-    """The model's structure on the meta device, with no weights."""
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config)
-
-
-def needs_4bit(source: ModelSource) -> bool:
-    """Whether the model is stored in 4 bits, or is an adapter that was trained on such weights."""
-    config = load_hf_config(source)
-    return quantised.is_stored_in_4bit(config) or bool(quantised.adapter_dtype(source))
-
-
 def _check_4bit(source: ModelSource, backend: BackendConfig, full: bool) -> None:
     if full and backend.quantize != "none":
         raise InputError("backend.quantize freezes the model's weights: set lora.rank above 0")
@@ -207,56 +149,13 @@ def _check_4bit(source: ModelSource, backend: BackendConfig, full: bool) -> None
         )
 
 
-def load_base(source: ModelSource, dtype: Any, device: torch.device, in_4bit: bool = False) -> Any:
-    """Load the base model without any adapter. A `dtype` of "auto" keeps the stored one."""
-    quantisation = quantised.loading_options(load_hf_config(source), dtype) if in_4bit else {}
-    folder = source.root.fetch_weights()
-    with translate_load_errors(source.name):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            device_map=device if device.type == "cuda" or in_4bit else None,
-            use_safetensors=True,
-            trust_remote_code=False,
-            use_kernels=False,  # on a GPU, the default fetches code from the hub and runs it
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **quantisation,
-        )
-    model, report = loaded
-    if missing := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
-        raise InputError(f"the weights of {source.root.name} don't fit its config: {min(missing)}")
-    if in_4bit:
-        quantised.check_loaded(source, model)
-        quantised.disable_repacking(model)
-    model.name_or_path = source.root.address  # what a saved adapter names as its base
-    return model.to(device)
-
-
-def load_adapter(model: Any, source: ModelSource, trainable: bool) -> Any:
-    source.check_base()
-    with translate_load_errors(source.name):
-        adapted = peft.PeftModel.from_pretrained(
-            model, source.fetch_weights(), is_trainable=trainable
-        )
-        # peft only warns about missing tensors, and leaves them at their initial values.
-        with safe_open(source.fetch_weights() / ADAPTER_WEIGHTS, "pt") as saved:
-            expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-            if missing := expected.keys() - set(saved.keys()):
-                raise InputError(f"the weights of {source.name} lack {min(missing)}")
-        if not all(tensor.isfinite().all() for tensor in expected.values()):
-            raise InputError(f"the weights of {source.name} are not finite")
-    adapted.peft_config["default"].base_model_name_or_path = source.root.address
-    return adapted
-
-
 def _check_loadable(source: ModelSource, config: Any, lora: LoraConfig | None) -> None:
     """Refuse what can't work, before any weights are fetched."""
     quantised.check_supported(source, config)
     if source.base:
         check_adapter(source, lora)
     elif lora is not None and lora.rank:
-        _lora_targets(build_meta_model(config), lora)
+        lora_targets(build_meta_model(config), lora)
 
 
 def _bytes_per_parameter(full: bool, device: torch.device, dtype: torch.dtype, tree: bool) -> int:
@@ -265,56 +164,6 @@ def _bytes_per_parameter(full: bool, device: torch.device, dtype: torch.dtype, t
     if tree and device.type == "cpu":
         size += dtype.itemsize  # the sampler's copy in oneDNN's layout
     return size
-
-
-def check_adapter(source: ModelSource, lora: LoraConfig | None) -> None:
-    """Refuse anything but plain LoRA, which is all that the sampler and the learner handle."""
-    settings = read_json(source.folder / ADAPTER_CONFIG)
-    unsupported = [key for key in UNSUPPORTED_ADAPTER_KEYS if settings.get(key)]
-    unsupported += ["bias"] if settings.get("bias", "none") != "none" else []
-    targets = str(settings.get("target_modules"))
-    unsupported += [name for name in ("lm_head", "embed_tokens") if name in targets]
-    if not unsupported:  # if tokens were added, peft saves the embeddings without saying so
-        file = source.fetch_weights() / ADAPTER_WEIGHTS
-        with translate_load_errors(source.name), safe_open(file, "pt") as saved:
-            keys = saved.keys()
-        unsupported = sorted(key for key in keys if not LORA_TENSOR.search(key))[:1]
-    if settings.get("peft_type") != "LORA" or unsupported:
-        raise InputError(
-            f"{source.name} is not a plain LoRA adapter ({', '.join(unsupported) or 'peft_type'}): "
-            "merge it first, with stemloop export"
-        )
-    rank_and_alpha = settings.get("r"), settings.get("lora_alpha")
-    if lora is not None and lora.rank and (lora.rank, lora.alpha) != rank_and_alpha:
-        log.warning("training goes on with the adapter's own rank and alpha, %s", rank_and_alpha)
-
-
-def _lora_targets(model: Any, lora: LoraConfig) -> list[str]:
-    names = {
-        name.rpartition(".")[2]
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D)
-        and module is not model.get_output_embeddings()
-    }
-    if "mamba" in model.config.model_type:  # its kernels use these weights directly, without LoRA
-        names -= {"out_proj", "dt_proj"}
-    for target in lora.targets or []:
-        if target not in names:
-            raise InputError(f"lora.targets: {unknown('layer', target, names)}")
-    return sorted(lora.targets or names)
-
-
-def _add_adapter(model: Any, source: ModelSource, lora: LoraConfig, seed: int) -> Any:
-    settings = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,  # type: ignore[arg-type]
-        target_modules=_lora_targets(model, lora),
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        task_type="CAUSAL_LM",
-    )
-    with torch.random.fork_rng(devices=[]), translate_load_errors(source.name):
-        torch.default_generator.manual_seed(seed)
-        return peft.get_peft_model(model, settings)
 
 
 def _allow_gradient_checkpointing(model: Any) -> None:

@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 from stemloop.chat.template import ChatFormat
 from stemloop.errors import InputError
-from stemloop.model.loading import build_meta_model, load_hf_config, translate_load_errors
+from stemloop.model.pretrained import build_meta_model, load_hf_config, translate_load_errors
 from stemloop.model.resolve import ModelSource
 
 log = logging.getLogger("stemloop")

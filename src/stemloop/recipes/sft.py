@@ -132,7 +132,7 @@ def _prepare(
     source: ModelSource, config: SftConfig, train: Conversations, held_out: Conversations
 ) -> tuple[ChatFormat, Splits["SftExample"]]:
     """Load the model's chat template, and tokenize both sets with it."""
-    from stemloop.model.loading import check_adapter
+    from stemloop.model.adapters import check_adapter
 
     if source.base:  # first, or the tokens that it added would be blamed on the data
         check_adapter(source, None)

@@ -93,7 +93,7 @@ def _prepare_gguf(source: ModelSource, precision: str, tested: Json) -> Save:
     require("gguf", "gguf", "--format gguf")
     from stemloop.model.chat_format import load_chat_format
     from stemloop.model.config import ModelConfig
-    from stemloop.model.loading import load_hf_config
+    from stemloop.model.pretrained import load_hf_config
     from stemloop.release.gguf.writer import GgufExport
 
     options = ModelConfig(template_args=tested.get("template_args") or {})
@@ -124,7 +124,7 @@ def _load_chat_settings(source: ModelSource, tested: Json) -> tuple[Any, Any]:
     from transformers import AutoTokenizer, GenerationConfig
 
     from stemloop.chat.template import ChatFormat, stop_tokens
-    from stemloop.model.loading import load_hf_config, translate_load_errors
+    from stemloop.model.pretrained import load_hf_config, translate_load_errors
 
     load_hf_config(source)  # says more clearly than the tokenizer what is wrong with a folder
     with translate_load_errors(source.name):

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from stemloop.errors import InputError
 from stemloop.model import hardware, quantised
-from stemloop.model.loading import (
+from stemloop.model.adapters import load_adapter
+from stemloop.model.pretrained import (
     build_meta_model,
-    load_adapter,
     load_base,
     load_hf_config,
     translate_load_errors,

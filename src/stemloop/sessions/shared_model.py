@@ -10,8 +10,9 @@ from typing import Any
 from stemloop.errors import InputError, check_version
 from stemloop.model.chat_format import load_chat_format
 from stemloop.model.config import BackendConfig, LoraConfig, ModelConfig
-from stemloop.model.loading import load_on_base, load_policy, needs_4bit
+from stemloop.model.loading import load_on_base, load_policy
 from stemloop.model.policy import Policy
+from stemloop.model.pretrained import needs_4bit
 from stemloop.model.resolve import ModelSource
 from stemloop.records import Json
 from stemloop.sampler.sampler import PlainSampler

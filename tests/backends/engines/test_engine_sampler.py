@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import support
+import tiny_models
 from backends.engines.standin import KEPT
 from pydantic import ValidationError
 
@@ -20,7 +21,7 @@ from stemloop.records import Datum, Request, SamplingParams
 from stemloop.sampler.sampler import local_sampler
 
 PROMPT, PARAMS = [40, 41, 42], SamplingParams(8, 1.0, frozenset())
-WORD = SamplingParams(20, 1.0, frozenset({support.EOS}), grammar='start: "word: " /[a-z]{1,5}/')
+WORD = SamplingParams(20, 1.0, frozenset({tiny_models.EOS}), grammar='start: "word: " /[a-z]{1,5}/')
 GENERATE = ("completions", "/generate")
 only_vllm = pytest.mark.parametrize("engine", ["vllm"])
 only_sglang = pytest.mark.parametrize("engine", ["sglang"])
@@ -42,7 +43,7 @@ def stall(rig, replica, params=PARAMS):
 @only_vllm
 def test_replies_are_those_of_the_local_sampler(rig):
     rig.open([rig.replica()])
-    params = SamplingParams(12, 0.8, frozenset({support.EOS}))
+    params = SamplingParams(12, 0.8, frozenset({tiny_models.EOS}))
     outcome = rig.sampler.submit(PROMPT, 7, params)
     rig.sampler.step()
     ((plain,),) = local_sampler(rig.policy).sample([Request(PROMPT, [7])], params)
@@ -57,7 +58,7 @@ def test_a_reply_goes_on_past_a_request_limit_and_past_the_models_own_end(rig, m
     monkeypatch.setattr(replicas, "CHUNK_TOKENS", 5)
     monkeypatch.setattr(replica.engine, "eos", lambda: [whole.tokens[1]])
     replica.engine.calls.clear()
-    (turn,) = rig.sample([PROMPT], SamplingParams(8, 0, frozenset({support.VOCAB})))
+    (turn,) = rig.sample([PROMPT], SamplingParams(8, 0, frozenset({tiny_models.VOCAB})))
     assert (turn.tokens, turn.finish) == (whole.tokens, "length")
     assert [len(body["input_ids"]) for body in replica.asked(*GENERATE)][:3] == [3, 5, 10]
 

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from stemloop.errors import StemloopError
 from stemloop.model.config import BackendConfig
-from stemloop.model.loading import translate_load_errors
+from stemloop.model.pretrained import translate_load_errors
 from stemloop.model.resolve import ModelSource
 from stemloop.protocols import Learner
 from stemloop.records import Datum, SamplingParams, Turn

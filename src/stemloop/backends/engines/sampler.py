@@ -24,7 +24,7 @@ from stemloop.errors import InputError, StemloopError
 from stemloop.learner.colocated import ColocatedLearner
 from stemloop.model.config import BackendConfig
 from stemloop.model.grammar.matchers import Matchers
-from stemloop.model.loading import load_tokenizer
+from stemloop.model.pretrained import load_tokenizer
 from stemloop.model.resolve import ModelSource, resolve_model
 from stemloop.protocols import Learner, Weights
 from stemloop.records import SamplingParams, Turn
