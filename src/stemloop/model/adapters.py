@@ -12,6 +12,9 @@ from transformers.pytorch_utils import Conv1D
 from stemloop.errors import InputError, unknown
 from stemloop.model.config import LoraConfig
 from stemloop.model.pretrained import (
+    build_meta_model,
+    language_model_prefix,
+    load_hf_config,
     translate_load_errors,
 )
 from stemloop.model.resolve import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
@@ -24,12 +27,12 @@ UNSUPPORTED_ADAPTER_KEYS = (
     "use_dora",
     "lora_bias",
     "modules_to_save",
-    "target_parameters",
     "trainable_token_indices",
     "layer_replication",
     "alora_invocation_tokens",
 )
 LORA_TENSOR = re.compile(r"(?<!lm_head)\.lora_[AB]\.weight$")  # the tensors of a plain adapter
+EXPERTS = "experts"  # the name in `lora.targets` for the fused weights of all routed experts
 
 
 def check_adapter(source: ModelSource, lora: LoraConfig | None) -> None:
@@ -39,6 +42,7 @@ def check_adapter(source: ModelSource, lora: LoraConfig | None) -> None:
     unsupported += ["bias"] if settings.get("bias", "none") != "none" else []
     targets = str(settings.get("target_modules"))
     unsupported += [name for name in ("lm_head", "embed_tokens") if name in targets]
+    unsupported += _parameters_beyond_experts(source, settings.get("target_parameters") or [])
     if not unsupported:  # if tokens were added, peft saves the embeddings without saying so
         file = source.fetch_weights() / ADAPTER_WEIGHTS
         with translate_load_errors(source.name), safe_open(file, "pt") as saved:
@@ -52,6 +56,15 @@ def check_adapter(source: ModelSource, lora: LoraConfig | None) -> None:
     rank_and_alpha = settings.get("r"), settings.get("lora_alpha")
     if lora is not None and lora.rank and (lora.rank, lora.alpha) != rank_and_alpha:
         log.warning("training goes on with the adapter's own rank and alpha, %s", rank_and_alpha)
+
+
+def _parameters_beyond_experts(source: ModelSource, targets: list[str]) -> list[str]:
+    """Those of peft's `target_parameters` that match anything but fused experts."""
+    if not targets:
+        return []
+    model = build_meta_model(load_hf_config(source))
+    others = dict(model.named_parameters()).keys() - set(expert_weights(model))
+    return [target for target in targets if any(_matches(name, target) for name in others)]
 
 
 def check_shareable(source: ModelSource, lora: LoraConfig | None) -> None:
@@ -79,29 +92,87 @@ def load_adapter(model: Any, source: ModelSource, trainable: bool) -> Any:
     return adapted
 
 
-def lora_targets(model: Any, lora: LoraConfig) -> list[str]:
-    names = {
-        name.rpartition(".")[2]
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D)
-        and module is not model.get_output_embeddings()
-    }
-    if "mamba" in model.config.model_type:  # its kernels use these weights directly, without LoRA
-        names -= {"out_proj", "dt_proj"}
-    for target in lora.targets or []:
-        if target not in names:
-            raise InputError(f"lora.targets: {unknown('layer', target, names)}")
-    return sorted(lora.targets or names)
-
-
 def add_adapter(model: Any, source: ModelSource, lora: LoraConfig, seed: int) -> Any:
     settings = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,  # type: ignore[arg-type]
-        target_modules=lora_targets(model, lora),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
+        **lora_targets(model, lora),
     )
     with torch.random.fork_rng(devices=[]), translate_load_errors(source.name):
         torch.default_generator.manual_seed(seed)
         return peft.get_peft_model(model, settings)
+
+
+def lora_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
+    """The arguments of `peft.LoraConfig` that select `lora.targets` in the language model."""
+    prefix = language_model_prefix(model)
+    linear = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D)
+        and name.startswith(prefix)
+        and module is not model.get_output_embeddings()
+    }
+    layers = [name for name in linear if not _is_read_by_kernel(model, name)]
+    experts = [name for name in expert_weights(model) if name.startswith(prefix)]
+    known = {_tail(name, 1) for name in layers} | ({EXPERTS} if experts else set())
+    for target in lora.targets or []:
+        if target not in known:
+            raise InputError(f"lora.targets: {unknown('layer', target, known)}")
+    if lora.targets:
+        chosen = [name for name in layers if _tail(name, 1) in lora.targets]
+    else:
+        chosen = [name for name in layers if not (experts and _is_router(name, linear[name]))]
+    # peft matches the end of a name. In a mixture of experts it also takes a bare `up_proj` to
+    # mean the experts, at twice the rank. The name of the parent block settles both.
+    clashes = {_tail(name, 1) for name in linear.keys() - set(chosen)}
+    modules = {_tail(name, 2 if experts or _tail(name, 1) in clashes else 1) for name in chosen}
+    options: dict[str, Any] = {"target_modules": sorted(modules)}
+    if EXPERTS not in (lora.targets or [EXPERTS]):
+        experts = []
+    if prefix:
+        return options | _only_under(prefix, experts)
+    return options | {"target_parameters": sorted({_tail(name, 2) for name in experts}) or None}
+
+
+def _only_under(prefix: str, experts: list[str]) -> dict[str, Any]:
+    """peft settings that leave out the towers.
+
+    They also match nothing in a model that was loaded without its towers, whose names differ. peft
+    then raises an error, where it would otherwise ignore the adapter's weights.
+    """
+    return {"exclude_modules": rf"(?!{re.escape(prefix)}).*", "target_parameters": experts or None}
+
+
+def expert_weights(model: Any) -> list[str]:
+    """The names of the parameters that stack one matrix for each expert."""
+    return [
+        f"{prefix}.{name}"
+        for prefix, module in model.named_modules()
+        if "expert" in type(module).__name__.lower()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim == 3
+    ]
+
+
+def _is_router(name: str, layer: Any) -> bool:
+    """Whether a linear layer scores experts. Training one would move tokens between them."""
+    return bool({"router", "gate"} & set(name.split("."))) or layer.out_features == 1
+
+
+def _is_read_by_kernel(model: Any, name: str) -> bool:
+    """Mamba's kernels read two layers' weights directly, which would skip an adapter on them."""
+    parent, _, last = name.rpartition(".")
+    mixer = model.get_submodule(parent)
+    return last in ("out_proj", "dt_proj") and hasattr(mixer, "A_log") and hasattr(mixer, "D")
+
+
+def _tail(name: str, parts: int) -> str:
+    """The last `parts` parts of a dotted name, but nothing from a layer's number on back."""
+    return ".".join(re.split(r"\.\d+\.", name)[-1].split(".")[-parts:])
+
+
+def _matches(name: str, target: str) -> bool:
+    return f".{name}".endswith(f".{target}")

@@ -37,12 +37,25 @@ def load_hf_config(source: ModelSource) -> Any:
 
 
 def model_class(config: Any) -> Any:
-    """The auto class that loads this model with its LM head, or None."""
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForCausalLM
+    """The auto class that loads the whole checkpoint with its LM head, or None.
+
+    `AutoModelForCausalLM` would drop the towers of some models, and rename their other weights.
+    """
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
     return None
+
+
+def language_model_prefix(model: Any) -> str:
+    """How names in the language model begin, if there are vision or audio towers beside it."""
+    if model.config.get_text_config() is model.config:
+        return ""
+    decoder = model.get_decoder()
+    return next(
+        (f"{name}." for name, part in model.named_modules() if name and part is decoder), ""
+    )
 
 
 def load_tokenizer(source: ModelSource) -> Any:
