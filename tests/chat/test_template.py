@@ -1,5 +1,4 @@
 import pytest
-import trl
 from support import CHATML, byte_tokenizer, chat_of
 from tiny_models import EOS
 from transformers import AutoTokenizer
@@ -63,16 +62,6 @@ def test_the_fallback_is_saved_with_the_tokenizer_and_leaves_plain_chat_alone(
     for messages in (ASK, ASK[1:]):
         assert chat.text(messages, []) == original.apply_chat_template(messages, **opened)
     assert ChatFormat(saved).tokenizer.chat_template == chat.tokenizer.chat_template
-
-
-def test_a_tokenizers_own_response_template_reads_other_formats():
-    tokenizer = chat_of("glm4moe", uses_tools=False).tokenizer
-    trl.chat_template_utils.add_response_schema(tokenizer)
-    chat = ChatFormat(tokenizer)
-    asked = chat.text(ASK, TOOLS)
-    said = chat.text([*ASK, call_message("", [CALL])], TOOLS, open_turn=False)
-    assert "<arg_key>" in said and "built-in" not in tokenizer.chat_template
-    assert chat.parse([], encode(chat, said[len(asked) :]), TOOLS).calls == [CALL]
 
 
 def test_arguments_as_text_or_object_give_the_same_tokens():

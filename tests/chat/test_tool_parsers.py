@@ -114,3 +114,69 @@ def test_an_xml_call_that_would_lose_an_argument_is_broken(body):
 
 def test_an_xml_call_may_have_no_arguments():
     assert read(xml("") + xml("")) == ([{}, {}], 0)
+
+
+Q = '<|"|>'
+
+
+def gemma(body):
+    return f"<|tool_call>{body}<tool_call|>"
+
+
+def lfm(body):
+    return f"<|tool_call_start|>{body}<|tool_call_end|>"
+
+
+def glm(*pairs):
+    tagged = (f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>" for key, value in pairs)
+    return f"<tool_call>f\n{''.join(tagged)}</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments"),
+    [
+        (gemma(f'call:f{{a:{Q}x,b:"{{<tool_call|>{Q}}}'), [{"a": 'x,b:"{<tool_call|>'}]),
+        (
+            gemma(f"call:f{{my key: None, b:{{{Q}c{Q}:[-1e3]}}}}"),
+            [{"my key": None, "b": {"c": [-1e3]}}],
+        ),
+        (lfm("[f(a='x)', b=[True, null],), f()]"), [{"a": "x)", "b": [True, None]}, {}]),
+        (lfm(r"""[f(a='\x41\d\'"', b="\ud83d\ude42")]"""), [{"a": "A\\d'\"", "b": "🙂"}]),
+        (lfm("[f(a='<|tool_call_end|>')]"), [{"a": "<|tool_call_end|>"}]),
+        (lfm('[{"name": "f", "arguments": {"a": 1}}]'), [{"a": 1}]),
+        ("<function_calls>\nf(a=1)\n\nf(\n  a=2\n)\n</function_calls>", [{"a": 1}, {"a": 2}]),
+        (glm(("a", " 7</tool_call>\n"), ("b", "7")), [{"a": " 7</tool_call>\n", "b": 7}]),
+        ('[TOOL_CALLS]f{"a": 1}', [{"a": 1}]),
+        ('<TOOLCALL>[{"name": "f", "arguments": {"a": 1}}]</TOOLCALL>', [{"a": 1}]),
+    ],
+)
+def test_each_syntax_is_read_as_a_model_may_write_it(text, arguments):
+    assert read(text, a=TEXT) == (arguments, 0)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"<|tool_call>call:f{{a:{Q}x{Q}}}",
+        gemma(":f{}"),
+        gemma("call:f"),
+        gemma("call:f{a:bare}"),
+        gemma(f"call:f{{a:{Q}x}}"),
+        lfm("[f('positional')]"),
+        lfm("[f(a=name)]"),
+        lfm("[f(a=g())]"),
+        lfm("[f(a=1 2)]"),
+        lfm("[f(a='x' b='y')]"),
+        lfm("[f(a=1e999)]"),
+        lfm("[]"),
+        "<function_calls>f(a=1)",
+        glm(("a", "x"), ("a", "y")),
+        glm(("a", "x")).replace("</arg_value>", ""),
+        "<tool_call>nonsense</tool_call>",
+        '[TOOL_CALLS]f[ARGS]{"a": 1} and so on',
+        "<|channel|>commentary to=f<|message|>{}",
+        "<|channel|>commentary to=functions.f<|message|>",
+    ],
+)
+def test_a_sloppy_call_is_broken(text):
+    assert read(text) == ([], 1)

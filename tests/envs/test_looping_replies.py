@@ -31,6 +31,11 @@ LOOPS = [
     ("triage", "", '[TOOL_CALLS]\\"'),
     ("triage", XML, "<parameter="),
     ("triage", XML, "<parameter=order>1"),
+    ("triage", "", "<tool_call>f<arg_key>a</arg_key><arg_value></tool_call>"),
+    ("triage", "", '<|tool_call>call:f{a:<|"|><tool_call|>'),
+    ("triage", "", "<|tool_call_start|>[f(a=b'c<|tool_call_end|>"),
+    ("triage", "", "<function_calls>f(a='\\</function_calls>"),
+    ("triage", "", '<|channel|>commentary to=functions.f<|message|>"'),
     ("retail", "", "\n"),
     ("retail", "", "Action: refund for L1 (reason: "),
 ]

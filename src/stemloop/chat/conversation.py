@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 
+from stemloop.chat.history import count_calls
 from stemloop.chat.template import ChatFormat
 from stemloop.records import Json
 
@@ -25,10 +26,11 @@ class Conversation:
         self.template_refused = False  # whether it failed to render one of the model's replies
         self._text = ""
         self._ids: list[int] = []
+        self._calls = 0  # in the last prompt
         self._prefixes: Prefixes = []
 
     def prompt(self, messages: list[Json]) -> list[int]:
-        self._text = self.chat.text(messages, self.tools)
+        self._text, self._calls = self.chat.text(messages, self.tools), count_calls(messages)
         self._ids = _encode_with_prefix(self.chat, self._prefixes, self._text)
         return self._ids
 
@@ -36,7 +38,8 @@ class Conversation:
         """Record the model's reply to the last prompt, and the tokens that it sampled."""
         texts = [self.chat.decode(tokens)]
         try:
-            texts += _renderings(self.chat, message, self.tools, texts[0])
+            text = self.chat.reply_text(message, self.tools, self._ids, self._calls)
+            texts += _renderings(self.chat, text, tokens)
         except ValueError:
             self.template_refused = True
         ids = [*self._ids, *tokens]
@@ -44,7 +47,7 @@ class Conversation:
 
     def record_target(self, message: Json) -> list[int]:
         """Record a given reply to the last prompt, as for SFT, and return its tokens."""
-        text = self.chat.reply_text(message, self.tools)
+        text = self.chat.reply_text(message, self.tools, self._ids, self._calls)
         tokens = self.chat.encode(text, after=self._ids)
         self._prefixes.append((self._text + text, self._ids + tokens))
         return tokens
@@ -90,7 +93,8 @@ class AgentChatFormat(ChatFormat):
         # If the reply was cut short, its tokens differ from the message that the agent got.
         if tokens[-1] in chat.stop and given == (parsed.content, parsed.calls):
             with suppress(ValueError):
-                texts = dict.fromkeys(_renderings(chat, reply, tools, decoded))
+                written = chat.reply_text(reply, tools, prompt, count_calls(messages[:-1]))
+                texts = dict.fromkeys(_renderings(chat, written, tokens))
                 self._prefixes += [(before + text, prompt + tokens) for text in texts]
         elif chat.decode(kept := _matching_tokens(chat, tokens, reply["content"])):
             self._prefixes.append((before + chat.decode(kept), prompt + kept))
@@ -109,10 +113,11 @@ def _encode_with_prefix(chat: ChatFormat, prefixes: Prefixes, text: str) -> list
     return ids + chat.encode(text[len(decoded) :], after=ids)
 
 
-def _renderings(chat: ChatFormat, message: Json, tools: list[Json], decoded: str) -> list[str]:
-    """How the template may render a sampled reply. Its spacing can differ from the model's."""
-    text = chat.reply_text(message, tools)
-    return [text] if "</think>" in decoded else [text, EMPTY_REASONING.sub("", text)]
+def _renderings(chat: ChatFormat, text: str, tokens: Sequence[int]) -> list[str]:
+    """The template's texts that a sampled reply may stand for, though their spacing differs."""
+    if not (chat.ends.are_alike or text.endswith(chat.decode(tokens[-1:]))):
+        return []  # the model's stop token would open another turn than the one that follows
+    return [text] if "</think>" in chat.decode(tokens) else [text, EMPTY_REASONING.sub("", text)]
 
 
 def _matching_tokens(chat: ChatFormat, tokens: list[int], text: str) -> list[int]:

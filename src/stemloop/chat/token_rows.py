@@ -56,7 +56,7 @@ class Prompts:
         roles = [message["role"] for message in messages]
         self._system = next(i for i, role in enumerate(roles) if role != "system")
         # For each index: the number of tool calls before it, and the last message of each role.
-        self._calls = [0, *accumulate(len(m.get("tool_calls") or []) for m in messages)]
+        self.calls = [0, *accumulate(len(m.get("tool_calls") or []) for m in messages)]
         self._last_user, self._last_reply = (
             [-1, *accumulate((i if other == role else -1 for i, other in enumerate(roles)), max)]
             for role in ("user", "assistant")
@@ -90,7 +90,7 @@ class Prompts:
         if user >= 0 and self._last_user[ends[-1]] == user:
             head, start = [*head, self.messages[user]], step
         return [
-            self.chat.excerpt(head + self.messages[start:end], self.tools, self._calls[start])
+            self.chat.excerpt(head + self.messages[start:end], self.tools, self.calls[start])
             for end in ends
         ]
 
@@ -143,7 +143,8 @@ def tokenize_conversation(
                 rows[-1].text = text[: length - len(removed)] + removed + replies[-1].text
             rows.append(_new_row(text, rows, replies, encoder))
         length += len(added) - len(removed)
-        row, reply = rows[-1], chat.reply_text(messages[index], tools)
+        row = rows[-1]
+        reply = chat.reply_text(messages[index], tools, row.tokens, prompts.calls[index])
         row.add(chat.encode(reply, row.tokens), True)
         replies.append(Reply(reply, row, length, len(row.tokens)))
     return [(row.tokens, bytes(row.mask)) for row in rows]

@@ -11,6 +11,7 @@ from fastapi import Response
 
 from stemloop.chat.conversation import AgentChatFormat
 from stemloop.chat.messages import clean_messages, to_openai_message
+from stemloop.chat.reasoning import reasoning_and_answer
 from stemloop.formats.originals import to_originals, to_surrogates
 from stemloop.records import Json, SamplingParams, Task, Trace, Turn
 from stemloop.rollout.model_player import ModelPlayer
@@ -20,7 +21,6 @@ from stemloop.serving.agent_proxy import MODEL, AgentCall
 from stemloop.serving.openai_errors import ApiError, ApiResponse
 from stemloop.serving.openai_requests import ChatRequest, Prompt, build_chat_prompt, reading
 from stemloop.serving.openai_responses import Choice, MakeBuilder, ResponseBuilder
-from stemloop.serving.reasoning import reasoning_and_answer
 from stemloop.serving.responses_api.builder import translate
 from stemloop.serving.responses_api.request import ResponsesRequest, responses_field_names
 from stemloop.serving.responses_api.store import ItemStore

@@ -10,21 +10,14 @@ from typing import Any
 
 from stemloop.chat import tool_parsers
 from stemloop.chat.messages import call_message, split_reasoning, to_openai_message
+from stemloop.chat.reasoning import CLOSE, OPEN, reasoning_and_answer
 from stemloop.chat.template import ChatFormat
 from stemloop.records import Json
 from stemloop.serving.openai_errors import ApiError, json_bytes
 from stemloop.serving.openai_requests import ChatRequest, CompletionRequest, Prompt
-from stemloop.serving.reasoning import CLOSE, OPEN, reasoning_and_answer, with_reasoning_apart
+from stemloop.serving.reasoning import with_reasoning_apart
 
 MIN_LOGPROB = -9999.0  # OpenAI's log-prob for a token that can't occur
-# Text that may start a tool call, by parser. A stream holds it back. With other parsers, a stream
-# holds back the whole reply.
-TOOL_CALL_OPENERS: dict[Any, tuple[str, ...]] = {
-    tool_parsers.parse_hermes: ("<tool_call>",),
-    tool_parsers.parse_qwen_xml: ("<tool_call>",),
-    tool_parsers.parse_mistral: ("[TOOL_CALLS]",),
-    tool_parsers.parse_llama: ("<|python_tag|>", "{"),
-}
 
 
 @dataclass
@@ -71,16 +64,21 @@ class Choice:
         if not (self.is_chat and self._text().lstrip().startswith(OPEN)):
             return 0
         counts = range(len(self.tokens))
-        return bisect_left(counts, True, key=lambda n: CLOSE in self.chat.decode(self.tokens[:n]))
+        return bisect_left(counts, True, key=lambda n: CLOSE in self._decode(self.tokens[:n]))
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        if self.is_chat:
+            return self.chat.decode_reply(self.prompt.tokens, tokens)
+        return self.chat.decode(self.chat.without_stop(tokens))
 
     def _text(self) -> str:
-        text = self.chat.decode_reply(self.prompt.tokens, list(self.tokens))
+        text = self._decode(list(self.tokens))
         return text[: _find_first(text, self.prompt.stops)]
 
     def _stable_text(self) -> str:
         """The text so far, without any partial character, tag, stop string or tool call."""
         text = self._text().rstrip("\ufffd")
-        openers = TOOL_CALL_OPENERS.get(self.chat.tool_parser, ("",)) if self.prompt.tools else ()
+        openers = self.chat.syntax.openers if self.prompt.tools else ()
         reasoning, answer = split_reasoning(text)
         text = reasoning + answer[: _find_first(answer, openers)]
         text = _without_partial(text, [*openers, *self.prompt.stops])

@@ -1,10 +1,11 @@
-"""The rules for tool calls, in each syntax that chat/tool_parsers.py reads."""
+"""The rules for tool calls, in each syntax that chat/tool_parsers/ reads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from stemloop.chat import tool_parsers
 from stemloop.chat.messages import split_reasoning
+from stemloop.chat.reasoning import HARMONY_CALL
 from stemloop.chat.template import ChatFormat
 from stemloop.model.grammar.json_rules import (
     COLON,
@@ -15,11 +16,16 @@ from stemloop.model.grammar.json_rules import (
     json_string,
 )
 from stemloop.model.grammar.lark import ANY, Lark, either, holding, quote
+from stemloop.model.grammar.literal_rules import GemmaRules, PythonRules
 from stemloop.model.grammar.schema import Schema
-from stemloop.model.grammar.xml_rules import xml_arguments
+from stemloop.model.grammar.xml_rules import GlmRules, QwenRules
 
 GAP = r"/[ \n]{1,3}/"  # what templates put around reasoning, calls and answers
 Functions = Sequence[tuple[str, str]]  # each one's name, and the rule for its arguments
+
+
+def _repeated(item: str, separator: str, several: bool) -> str:
+    return f"{item} ({separator} {item})*" if several else item
 
 
 class CallSyntax(ABC):
@@ -46,8 +52,10 @@ class CallSyntax(ABC):
         return holding(self.marker)
 
     def rest(self, functions: Functions, several: bool) -> str:
-        call = self.lark.rule(either(self._call(*function) for function in functions))
-        return f"{call} ({GAP}? {self.opening()} {call})*" if several else call
+        return _repeated(self._any_call(functions), f"{GAP}? {self.opening()}", several)
+
+    def _any_call(self, functions: Functions) -> str:
+        return self.lark.rule(either(self._call(*function) for function in functions))
 
     @abstractmethod
     def _call(self, name: str, arguments: str) -> str:
@@ -73,7 +81,7 @@ class QwenXml(CallSyntax):
     marker = "<tool_call>"
 
     def arguments(self, schema: Schema) -> str:
-        return xml_arguments(self.lark, schema)
+        return QwenRules(self.lark, schema).arguments()
 
     def _call(self, name: str, arguments: str) -> str:
         start, end = f"\n<function={name}>\n", "</function>\n</tool_call>"
@@ -88,7 +96,7 @@ class Mistral(CallSyntax):
     def rest(self, functions: Functions, several: bool) -> str:
         call_id = rf"({COMMA} {json_string('id')} {COLON} /\"[a-zA-Z0-9]{{9}}\"/)?"
         item = self.lark.rule(either(self._object(*each, call_id) for each in functions))
-        listed = bracketed("[", f"{item} ({COMMA} {item})*" if several else item, "]")
+        listed = bracketed("[", _repeated(item, COMMA, several), "]")
         return either([super().rest(functions, several), f"{GAP}? {listed}"])
 
     def _call(self, name: str, arguments: str) -> str:
@@ -115,11 +123,89 @@ class Llama(CallSyntax):
         return either([like_call, super().with_call()])
 
     def rest(self, functions: Functions, several: bool) -> str:
-        call = super().rest(functions, several=False)
-        return f"{call} (/; ?/ {self.opening()} {call})*" if several else call
+        return _repeated(self._any_call(functions), f"/; ?/ {self.opening()}", several)
 
     def _call(self, name: str, arguments: str) -> str:
         return f'{self._members(name, "parameters", arguments)} {SPACE}? "}}"'
+
+
+class Glm(CallSyntax):
+    marker = "<tool_call>"
+
+    def arguments(self, schema: Schema) -> str:
+        return GlmRules(self.lark, schema).arguments()
+
+    def _call(self, name: str, arguments: str) -> str:
+        return f"{quote(name)} {GlmRules.gap} {arguments} {self.lark.literal('</tool_call>')}"
+
+
+class Gemma(CallSyntax):
+    marker = "<|tool_call>"
+
+    def arguments(self, schema: Schema) -> str:
+        return GemmaRules(self.lark, schema).rule(schema.root)
+
+    def _call(self, name: str, arguments: str) -> str:
+        return f"{quote(f'call:{name}')} {arguments} {self.lark.literal('<tool_call|>')}"
+
+
+class Harmony(CallSyntax):
+    """A call is a message of its own. The recipient comes before or after the channel."""
+
+    marker = HARMONY_CALL
+
+    def opening(self) -> str:
+        return ""
+
+    def opening_after(self, text: str) -> str:
+        header, end = "<|channel|>commentary<|message|>", "<|end|><|start|>assistant"
+        preamble = self.lark.terminal(f"{text} & ~{self.with_call()}")
+        return f"({self.lark.literal(header)} {preamble} {self.lark.literal(end)})?"
+
+    def _call(self, name: str, arguments: str) -> str:
+        to, channel = f" to=functions.{name}", "<|channel|>commentary"
+        kinds = ("", " json", " <|constrain|>json", "<|constrain|>json")
+        headers = (
+            f"{start}{kind}<|message|>" for start in (to + channel, channel + to) for kind in kinds
+        )
+        return f"{either(map(self.lark.literal, headers))} {arguments}"
+
+
+class Nemotron(CallSyntax):
+    marker = "<TOOLCALL>"
+
+    def rest(self, functions: Functions, several: bool) -> str:
+        calls = bracketed("[", _repeated(self._any_call(functions), COMMA, several), "]")
+        return f"{calls} {self.lark.literal('</TOOLCALL>')}"
+
+    def _call(self, name: str, arguments: str) -> str:
+        return self._object(name, arguments)
+
+
+class Pythonic(CallSyntax):
+    """All calls are in one block, as Python would write them."""
+
+    start: str
+    separator: str
+    end: str
+
+    def arguments(self, schema: Schema) -> str:
+        return PythonRules(self.lark, schema).arguments()
+
+    def rest(self, functions: Functions, several: bool) -> str:
+        calls = _repeated(self._any_call(functions), self.separator, several)
+        return f"{self.lark.literal(self.start)} {calls} {self.lark.literal(self.end)}"
+
+    def _call(self, name: str, arguments: str) -> str:
+        return f'{quote(name + "(")} {arguments} ")"'
+
+
+class Lfm(Pythonic):
+    marker, start, separator, end = "<|tool_call_start|>", "[", COMMA, "]<|tool_call_end|>"
+
+
+class Olmo(Pythonic):
+    marker, start, separator, end = "<function_calls>", "", quote("\n"), "</function_calls>"
 
 
 class FromTemplate(CallSyntax):
@@ -140,11 +226,17 @@ class FromTemplate(CallSyntax):
         return self.lark.literal(self._chat.call_opening(name, []).partition(self.marker)[2])
 
 
-_SYNTAXES: dict[object, type[Hermes | QwenXml | Mistral | Llama]] = {
+_SYNTAXES: dict[object, Callable[[Lark], CallSyntax]] = {
     tool_parsers.parse_hermes: Hermes,
     tool_parsers.parse_qwen_xml: QwenXml,
     tool_parsers.parse_mistral: Mistral,
     tool_parsers.parse_llama: Llama,
+    tool_parsers.parse_glm: Glm,
+    tool_parsers.parse_gemma: Gemma,
+    tool_parsers.parse_harmony: Harmony,
+    tool_parsers.parse_nemotron: Nemotron,
+    tool_parsers.parse_lfm: Lfm,
+    tool_parsers.parse_olmo: Olmo,
 }
 
 

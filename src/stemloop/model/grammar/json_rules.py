@@ -167,17 +167,20 @@ class JsonRules:
         if (properties := listed_properties(node)) is None:
             if node.keys() - _PLAIN_OBJECT or node.get("properties") or node.get("required"):
                 return None
-            key, value = {"type": "string"}, node.get("additionalProperties", {})
-            pair = f"{self._value(key)} {COLON} {self._value(value)}"
+            pair = f"{self._key(None)} {COLON} {self._value(node.get('additionalProperties', {}))}"
             return bracketed("{", f"{pair} ({COMMA} {pair})*", "}", may_be_empty=True)
         if not properties:
             return f'"{{" {SPACE}? "}}"'
         members = {
-            name: f"{self.lark.terminal(json_string(name))} {COLON} {self._value(part)}"
+            name: f"{self._key(name)} {COLON} {self._value(part)}"
             for name, part in properties.items()
         }
         required = node.get("required", ())
         return bracketed("{", any_order(self.lark, members, required, COMMA), "}", not required)
+
+    def _key(self, name: str | None) -> str:
+        """One key of an object, or any key."""
+        return self.lark.terminal(SCALARS["string"] if name is None else json_string(name))
 
     def _array(self, node: Json) -> str | None:
         items, low, high = node.get("items", {}), node.get("minItems", 0), node.get("maxItems")

@@ -71,6 +71,12 @@ class Lark:
             return f"{self.terminal(f'{before} & /(?s:.+)/')}? {self.literal(marker)}"
         return self.lazy(f"({before}) {quote(marker)}")
 
+    def ending_with(self, closing: str, text: str) -> str:
+        """For a rule: exactly `text`, a terminal, and then `closing`."""
+        if closing in self.special:
+            return f"{self.terminal(text)} {self.literal(closing)}"
+        return self.terminal(f"({text}) {quote(closing)}")
+
     def text(self, start: str) -> str:
         self.define("start", start)
         return "\n".join(self._lines)

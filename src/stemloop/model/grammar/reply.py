@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from stemloop.chat.template import OPEN_THINK, ChatFormat
+from stemloop.chat.reasoning import HARMONY
+from stemloop.chat.template import ChatFormat
 from stemloop.chat.tool_choice import ToolChoice, parse_tool_choice
-from stemloop.model.grammar.calls import GAP, CallSyntax, call_syntax
+from stemloop.model.grammar.calls import GAP, CallSyntax, Harmony, call_syntax
 from stemloop.model.grammar.json_rules import JsonRules
-from stemloop.model.grammar.lark import ANY, Lark, either
+from stemloop.model.grammar.lark import ANY, Lark, either, quote
 from stemloop.model.grammar.matchers import GrammarError, matchers_of
 from stemloop.model.grammar.schema import Schema, parse_schema
 from stemloop.records import Json
@@ -75,15 +76,17 @@ def _response_schema(given: object) -> Schema | None:
 
 def _reasoning(lark: Lark, chat: ChatFormat, prompt: Sequence[int]) -> str:
     """A model may think first if its template knows of that, and has not turned it off."""
-    end = chat.decode(prompt[-16:]).rstrip()
-    if OPEN_THINK.search(end):
-        return lark.until("</think>")
-    if "</think>" not in chat.tokenizer.chat_template or end.endswith("</think>"):
+    tags, prefill = chat.reasoning, chat.prefill(prompt)
+    if tags is HARMONY:
+        return f"({lark.literal(tags.opening)} {ANY} {lark.literal(tags.closing)})?"
+    if tags.is_open(prefill):
+        return lark.until(tags.closing)
+    if prefill or not chat.has_reasoning:
         return ""
-    if "<think>" in lark.special:
-        return f"({GAP}? {lark.literal('<think>')} {lark.until('</think>')})?"
-    start = lark.lazy(f'{GAP}? "<think>"')
-    return f"({start} {lark.until('</think>')})?"
+    if (opening := (tags.markers or [tags.opening])[0]) in lark.special:
+        return f"({GAP}? {lark.literal(opening)} {lark.until(tags.closing)})?"
+    start = lark.lazy(f"{GAP}? {quote(opening)}")
+    return f"({start} {lark.until(tags.closing)})?"
 
 
 def _answer(
@@ -96,19 +99,29 @@ def _answer(
     text: str,
 ) -> str:
     """`text` is the terminal for what the model may write freely."""
-    options = []
+    texts, calls = [], []
     if schema and not choice.is_forced:
-        options.append(JsonRules(lark, schema).rule(schema.root))
-        if not functions:
-            return f"{GAP}? {options[0]} {GAP}?"
+        texts.append(JsonRules(lark, schema).rule(schema.root))
     syntax = call_syntax(lark, chat)
     named = [(function["name"], _arguments(syntax, function)) for function in functions]
     rest = syntax.rest(named, several) if named else ""
-    if schema or choice.is_forced:
-        return f"{GAP}? {either([*options, f'{syntax.opening()} {rest}'])} {GAP}?"
-    options.append(lark.terminal(f"{text} & /(?s:.+)/ & ~{syntax.with_call()}"))
-    options += [f"{syntax.opening_after(text)} {rest} {GAP}?"] if named else []
-    return f"{either(options)}?"
+    is_free = not (schema or choice.is_forced)
+    if is_free:
+        texts.append(lark.terminal(f"{text} & /(?s:.+)/ & ~{syntax.with_call()}"))
+    if named:
+        opening = syntax.opening_after(text) if is_free else syntax.opening()
+        calls.append(f"{opening} {rest}" + f" {GAP}?" * is_free)
+    if chat.reasoning is HARMONY:
+        return _in_channels(lark, texts, calls, isinstance(syntax, Harmony))
+    return f"{either(texts + calls)}?" if is_free else f"{GAP}? {either(texts + calls)} {GAP}?"
+
+
+def _in_channels(lark: Lark, texts: list[str], calls: list[str], calls_have_headers: bool) -> str:
+    """In Harmony, an answer is a message in the final channel."""
+    headers = (f"<|channel|>final{kind}<|message|>" for kind in ("", " <|constrain|>json"))
+    final = either(map(lark.literal, headers))
+    own = calls if calls_have_headers else [f"{final} {call}" for call in calls]
+    return either([*(f"{final} {text}" for text in texts), *own])
 
 
 def _arguments(syntax: CallSyntax, function: Json) -> str:

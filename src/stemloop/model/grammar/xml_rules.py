@@ -1,111 +1,87 @@
-"""The rules for a call's arguments in Qwen's XML syntax, where a string has no quotes."""
+"""The rules for a call's arguments in Qwen's and GLM's XML, where a string has no quotes."""
 
-import re
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
 
-from llguidance import LLMatcher, regex_to_lark
-
-from stemloop.model.grammar.json_rules import (
-    JsonRules,
-    alternatives,
-    any_order,
-    for_its_type,
-    listed_properties,
-    string_choices,
-)
+from stemloop.model.grammar.json_rules import JsonRules, string_choices
 from stemloop.model.grammar.lark import ANY, Lark, either, holding, quote
-from stemloop.model.grammar.schema import KEYWORDS_OF_TYPE, Schema
-from stemloop.model.grammar.string_formats import FORMATS
+from stemloop.model.grammar.schema import Schema
+from stemloop.model.grammar.unquoted import (
+    listed_arguments,
+    named_arguments,
+    refusal,
+    text_of,
+    union_of,
+)
 from stemloop.records import Json
 
-_TAGS = "<parameter=", "</parameter>", "</function>", "<tool_call>", "</tool_call>"
-_TEXT, _END = f"{ANY} & ~{holding(*_TAGS)}", quote("\n</parameter>\n")
 _WORDS = {"null": ("null", "None"), "boolean": ("true", "false", "True", "False")}
 _LIKE_JSON = r"/[-0-9\[{\s](?s:.*)/"
+_ANY_NAME = "/[a-zA-Z0-9_.-]+/"
 
 
-def xml_arguments(lark: Lark, schema: Schema) -> str:
-    """Raises ValueError, with the keyword, for what this syntax can't express."""
-    [root, *others] = _options(schema, schema.root)
-    if others:
-        raise _refusal("anyOf")
-    if (properties := listed_properties(root)) is None:
-        if keywords := [key for key, value in root.items() if value and key != "type"]:
-            raise _refusal(keywords[-1])
-        return f"({lark.terminal('/<parameter=[a-zA-Z0-9_.-]+>/')} {_free_value(lark)})*"
-    rules, required = JsonRules(lark, schema), root.get("required", ())
-    members = {
-        name: f"{quote(f'<parameter={name}>')} {_value(rules, part)}"
-        for name, part in properties.items()
-    }
-    if any(re.search("[<>]|^$", name) for name in members):
-        raise _refusal("properties")
-    return any_order(lark, members, required, "") + "?" * (not required) if members else ""
+class XmlRules(ABC):
+    tags: tuple[str, ...]  # that a value can't hold
+    names: str  # the pattern of the names that can be written
+    closing: str  # of a value
+    gap = ""  # after each argument
+
+    def __init__(self, lark: Lark, schema: Schema) -> None:
+        self.lark, self.schema, self._json = lark, schema, JsonRules(lark, schema)
+
+    def arguments(self) -> str:
+        """Raises ValueError, with the keyword, for what this syntax can't express."""
+        if (root := listed_arguments(self.schema)) is None:
+            return f"({self._member(_ANY_NAME, {})})*"
+        return named_arguments(
+            self.lark, root, self.names, lambda name, node: self._member(quote(name), node), ""
+        )
+
+    @abstractmethod
+    def _opening(self, name: str) -> str:
+        """What comes before a value. `name` is a terminal."""
+
+    def _member(self, name: str, node: Json) -> str:
+        return f"{self._opening(name)} {self._value(node)} {self.gap}"
+
+    def _value(self, node: Json) -> str:
+        lark, texts, words, as_json = self.lark, list[str](), list[str](), list[str]()
+        free = f"{ANY} & ~{holding(*self.tags)}"
+        for option in union_of(self.schema, node):
+            kind = option.get("type")
+            if not option:
+                return lark.ending_with(self.closing, free)
+            if kind == "string" or string_choices(option):
+                texts.append(text_of(option))
+            elif len(option) == 1 and isinstance(kind, str) and kind in _WORDS:
+                words += map(quote, _WORDS[kind])
+            elif isinstance(kind, str) or _lists_no_text(option):
+                as_json.append(f"{self._json.rule(option)} {lark.literal(self.closing)}")
+            else:  # it may allow a string, which JSON would put in quotes
+                raise refusal(next(key for key in option if key != "type"))
+        # The parser reads as JSON whatever it can, so a string must look like no other option.
+        unlike = f" & ~{_LIKE_JSON}" * bool(as_json)
+        plain = [f"({text} & {free}{unlike})" for text in texts] + words
+        options = [lark.ending_with(self.closing, either(plain))] if plain else []
+        return either(options + as_json)
 
 
-def _refusal(keyword: str) -> ValueError:
-    return ValueError(
-        f"the keyword {keyword} can't be enforced here in this model's XML tool calls"
-    )
+class QwenRules(XmlRules):
+    tags = "<parameter=", "</parameter>", "</function>", "<tool_call>", "</tool_call>"
+    closing, names = "\n</parameter>\n", "[^<>]+"
+
+    def _opening(self, name: str) -> str:
+        return self.lark.terminal(f'"<parameter=" {name} ">\\n"')
 
 
-def _options(schema: Schema, node: Json) -> Iterator[Json]:
-    """The schemas of which `node` is the union, through references."""
-    waiting, seen = [node], set()
-    while waiting:
-        if (node := for_its_type(waiting.pop())).keys() == {"$ref"}:
-            waiting += [] if node["$ref"] in seen else [schema.target(node)]
-            seen.add(node["$ref"])
-        elif parts := alternatives(node):
-            waiting += parts
-        else:
-            yield node
+class GlmRules(XmlRules):
+    tags = "<arg_value>", "</arg_value>"
+    closing, names, gap = "</arg_value>", r"[^<>\s]([^<>]*[^<>\s])?", '"\\n"?'
 
-
-def _free_value(lark: Lark) -> str:
-    return f'"\\n" {lark.terminal(f"({_TEXT}) {_END}")}'
-
-
-def _value(rules: JsonRules, node: Json) -> str:
-    lark, texts, words, as_json = rules.lark, list[str](), list[str](), list[str]()
-    for option in _options(rules.schema, node):
-        kind = option.get("type")
-        if not option:
-            return _free_value(lark)
-        if kind == "string" or string_choices(option):
-            texts.append(_string(option))
-        elif len(option) == 1 and isinstance(kind, str) and kind in _WORDS:
-            words += map(quote, _WORDS[kind])
-        elif isinstance(kind, str) or _lists_no_text(option):
-            as_json.append(f"{rules.rule(option)} {_END}")
-        else:  # it may allow a string, which JSON would put in quotes
-            raise _refusal(next(key for key in option if key != "type"))
-    # The parser reads as JSON whatever it can, so a string must not look like the other options.
-    unlike = f" & ~{_LIKE_JSON}" * bool(as_json)
-    plain = [f"({text} & {_TEXT}{unlike})" for text in texts] + words
-    options = [lark.terminal(f"{either(plain)} {_END}")] if plain else []
-    return f'"\\n" {either(options + as_json)}'
+    def _opening(self, name: str) -> str:
+        start, end, value = map(self.lark.literal, ("<arg_key>", "</arg_key>", "<arg_value>"))
+        return f"{start} {name} {end} {self.gap} {value}"
 
 
 def _lists_no_text(node: Json) -> bool:
     values = [node["const"]] if "const" in node else node.get("enum", [""])
     return not any(isinstance(value, str) for value in values)
-
-
-def _string(node: Json) -> str:
-    if choices := string_choices(node):
-        return either(map(quote, choices))
-    for keyword in node.keys() - KEYWORDS_OF_TYPE["string"] - {"type"}:
-        raise _refusal(keyword)
-    parts = [f"/(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})/"]
-    if "format" in node:
-        if node["format"] not in FORMATS:
-            raise _refusal("format")
-        parts.append(f"/{FORMATS[node['format']]}/")
-    if pattern := node.get("pattern"):  # it may match anywhere, unless it is anchored
-        start, end = pattern.startswith("^"), bool(re.search(r"(?<!\\)\$$", pattern))
-        inner = regex_to_lark(pattern[start : len(pattern) - end], "dw")
-        parts.append(f"({ANY * (not start)} /(?:{inner})/ {ANY * (not end)})")
-        if LLMatcher.validate_grammar(f"start: TEXT\nTEXT: {parts[-1]}"):
-            raise _refusal("pattern")
-    return " & ".join(parts)
