@@ -27,7 +27,7 @@ def refused(job, match, **options):
 
 
 def test_a_model_that_cannot_share_says_so_once(tiny, caplog):
-    assert not policy_of(tiny("gpt2")).uses_prefix_tree
+    assert not policy_of(tiny("mamba")).uses_prefix_tree
     assert caplog.text.count("takes the plain pass") == 1
 
 

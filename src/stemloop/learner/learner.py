@@ -15,6 +15,7 @@ from stemloop.learner.forward_backward import RankSync, plain_pass, tree_pass
 from stemloop.model.policy import Policy
 from stemloop.model.pretrained import translate_load_errors
 from stemloop.model.self_check import with_checked_kernels
+from stemloop.model.structure import with_whole_names
 from stemloop.protocols import Loss, Weights
 from stemloop.records import AdamParams, Datum, ForwardBackwardOutput
 
@@ -124,7 +125,7 @@ class LocalLearner:
     def restore(self, folder: Path) -> None:
         with translate_load_errors(f"{folder} (delete it to resume from the checkpoint before)"):
             self._restore_weights(folder)
-            saved = load_file(folder / OPTIMIZER_FILE)
+            saved = with_whole_names(self.policy.hf_model, load_file(folder / OPTIMIZER_FILE))
             version, by_name = int(saved.pop("version")), self._read_adam_state(saved, folder)
         self.version = version
         state = {i: by_name[name] for i, name in enumerate(self.trained) if name in by_name}

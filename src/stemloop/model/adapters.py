@@ -1,23 +1,23 @@
-"""LoRA adapters: which layers a new one reaches, and loading and checking a saved one."""
+"""LoRA adapters: adding a new one, and checking and loading a saved one."""
 
+import copy
 import logging
 import re
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import peft
 import torch
-from safetensors import safe_open
+from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
-from stemloop.errors import InputError, unknown
+from stemloop.errors import InputError
 from stemloop.model.config import LoraConfig
-from stemloop.model.pretrained import (
-    build_meta_model,
-    language_model_prefix,
-    load_hf_config,
-    translate_load_errors,
-)
+from stemloop.model.lora_targets import lora_targets, non_expert_targets, require_whole_model
+from stemloop.model.pretrained import build_meta_model, load_hf_config, translate_load_errors
 from stemloop.model.resolve import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
+from stemloop.model.structure import text_only_names, with_whole_names
 from stemloop.utils.files import read_json
 
 log = logging.getLogger("stemloop")
@@ -32,7 +32,6 @@ UNSUPPORTED_ADAPTER_KEYS = (
     "alora_invocation_tokens",
 )
 LORA_TENSOR = re.compile(r"(?<!lm_head)\.lora_[AB]\.weight$")  # the tensors of a plain adapter
-EXPERTS = "experts"  # the name in `lora.targets` for the fused weights of all routed experts
 
 
 def check_adapter(source: ModelSource, lora: LoraConfig | None) -> None:
@@ -42,11 +41,11 @@ def check_adapter(source: ModelSource, lora: LoraConfig | None) -> None:
     unsupported += ["bias"] if settings.get("bias", "none") != "none" else []
     targets = str(settings.get("target_modules"))
     unsupported += [name for name in ("lm_head", "embed_tokens") if name in targets]
-    unsupported += _parameters_beyond_experts(source, settings.get("target_parameters") or [])
+    if parameters := settings.get("target_parameters"):
+        unsupported += non_expert_targets(build_meta_model(load_hf_config(source)), parameters)
     if not unsupported:  # if tokens were added, peft saves the embeddings without saying so
-        file = source.fetch_weights() / ADAPTER_WEIGHTS
-        with translate_load_errors(source.name), safe_open(file, "pt") as saved:
-            keys = saved.keys()
+        with translate_load_errors(source.name):
+            keys = source.stored_tensors()
         unsupported = sorted(key for key in keys if not LORA_TENSOR.search(key))[:1]
     if settings.get("peft_type") != "LORA" or unsupported:
         raise InputError(
@@ -56,15 +55,6 @@ def check_adapter(source: ModelSource, lora: LoraConfig | None) -> None:
     rank_and_alpha = settings.get("r"), settings.get("lora_alpha")
     if lora is not None and lora.rank and (lora.rank, lora.alpha) != rank_and_alpha:
         log.warning("training goes on with the adapter's own rank and alpha, %s", rank_and_alpha)
-
-
-def _parameters_beyond_experts(source: ModelSource, targets: list[str]) -> list[str]:
-    """Those of peft's `target_parameters` that match anything but fused experts."""
-    if not targets:
-        return []
-    model = build_meta_model(load_hf_config(source))
-    others = dict(model.named_parameters()).keys() - set(expert_weights(model))
-    return [target for target in targets if any(_matches(name, target) for name in others)]
 
 
 def check_shareable(source: ModelSource, lora: LoraConfig | None) -> None:
@@ -78,18 +68,34 @@ def check_shareable(source: ModelSource, lora: LoraConfig | None) -> None:
 def load_adapter(model: Any, source: ModelSource, trainable: bool) -> Any:
     source.check_base()
     with translate_load_errors(source.name):
+        stored = with_whole_names(model, source.stored_tensors())
         adapted = peft.PeftModel.from_pretrained(
-            model, source.fetch_weights(), is_trainable=trainable
+            model,
+            source.fetch_weights(),
+            is_trainable=trainable,
+            key_mapping=text_only_names(model) or None,
         )
-        # peft only warns about missing tensors, and leaves them at their initial values.
-        with safe_open(source.fetch_weights() / ADAPTER_WEIGHTS, "pt") as saved:
-            expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-            if missing := expected.keys() - set(saved.keys()):
-                raise InputError(f"the weights of {source.name} lack {min(missing)}")
-        if not all(tensor.isfinite().all() for tensor in expected.values()):
+        if not all(t.isfinite().all() for t in _checked_tensors(adapted, stored, source.name)):
             raise InputError(f"the weights of {source.name} are not finite")
     adapted.peft_config["default"].base_model_name_or_path = source.root.address
-    return adapted
+    return require_whole_model(adapted)
+
+
+def restore_adapter(adapted: Any, folder: Path) -> None:
+    """Load a checkpoint's weights into an adapter that has the same layers."""
+    stored = with_whole_names(adapted.get_base_model(), load_file(folder / ADAPTER_WEIGHTS))
+    _checked_tensors(adapted, stored, str(folder))
+    peft.set_peft_model_state_dict(adapted, stored)
+
+
+def _checked_tensors(adapted: Any, stored: Collection[str], name: str) -> list[torch.Tensor]:
+    """The adapter's tensors. peft at most warns if they are not the ones that were `stored`."""
+    tensors = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    if missing := tensors.keys() - stored:
+        raise InputError(f"the weights of {name} lack {min(missing)}")
+    if unused := set(filter(LORA_TENSOR.search, stored)) - tensors.keys():
+        raise InputError(f"{name} has weights for a layer that it does not adapt: {min(unused)}")
+    return list(tensors.values())
 
 
 def add_adapter(model: Any, source: ModelSource, lora: LoraConfig, seed: int) -> Any:
@@ -98,81 +104,8 @@ def add_adapter(model: Any, source: ModelSource, lora: LoraConfig, seed: int) ->
         lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,  # type: ignore[arg-type]
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
-        **lora_targets(model, lora),
+        **copy.deepcopy(source.resumed_targets) or lora_targets(model, lora),  # peft edits them
     )
     with torch.random.fork_rng(devices=[]), translate_load_errors(source.name):
         torch.default_generator.manual_seed(seed)
-        return peft.get_peft_model(model, settings)
-
-
-def lora_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
-    """The arguments of `peft.LoraConfig` that select `lora.targets` in the language model."""
-    prefix = language_model_prefix(model)
-    linear = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D)
-        and name.startswith(prefix)
-        and module is not model.get_output_embeddings()
-    }
-    layers = [name for name in linear if not _is_read_by_kernel(model, name)]
-    experts = [name for name in expert_weights(model) if name.startswith(prefix)]
-    known = {_tail(name, 1) for name in layers} | ({EXPERTS} if experts else set())
-    for target in lora.targets or []:
-        if target not in known:
-            raise InputError(f"lora.targets: {unknown('layer', target, known)}")
-    if lora.targets:
-        chosen = [name for name in layers if _tail(name, 1) in lora.targets]
-    else:
-        chosen = [name for name in layers if not (experts and _is_router(name, linear[name]))]
-    # peft matches the end of a name. In a mixture of experts it also takes a bare `up_proj` to
-    # mean the experts, at twice the rank. The name of the parent block settles both.
-    clashes = {_tail(name, 1) for name in linear.keys() - set(chosen)}
-    modules = {_tail(name, 2 if experts or _tail(name, 1) in clashes else 1) for name in chosen}
-    options: dict[str, Any] = {"target_modules": sorted(modules)}
-    if EXPERTS not in (lora.targets or [EXPERTS]):
-        experts = []
-    if prefix:
-        return options | _only_under(prefix, experts)
-    return options | {"target_parameters": sorted({_tail(name, 2) for name in experts}) or None}
-
-
-def _only_under(prefix: str, experts: list[str]) -> dict[str, Any]:
-    """peft settings that leave out the towers.
-
-    They also match nothing in a model that was loaded without its towers, whose names differ. peft
-    then raises an error, where it would otherwise ignore the adapter's weights.
-    """
-    return {"exclude_modules": rf"(?!{re.escape(prefix)}).*", "target_parameters": experts or None}
-
-
-def expert_weights(model: Any) -> list[str]:
-    """The names of the parameters that stack one matrix for each expert."""
-    return [
-        f"{prefix}.{name}"
-        for prefix, module in model.named_modules()
-        if "expert" in type(module).__name__.lower()
-        for name, parameter in module.named_parameters(recurse=False)
-        if parameter.ndim == 3
-    ]
-
-
-def _is_router(name: str, layer: Any) -> bool:
-    """Whether a linear layer scores experts. Training one would move tokens between them."""
-    return bool({"router", "gate"} & set(name.split("."))) or layer.out_features == 1
-
-
-def _is_read_by_kernel(model: Any, name: str) -> bool:
-    """Mamba's kernels read two layers' weights directly, which would skip an adapter on them."""
-    parent, _, last = name.rpartition(".")
-    mixer = model.get_submodule(parent)
-    return last in ("out_proj", "dt_proj") and hasattr(mixer, "A_log") and hasattr(mixer, "D")
-
-
-def _tail(name: str, parts: int) -> str:
-    """The last `parts` parts of a dotted name, but nothing from a layer's number on back."""
-    return ".".join(re.split(r"\.\d+\.", name)[-1].split(".")[-parts:])
-
-
-def _matches(name: str, target: str) -> bool:
-    return f".{name}".endswith(f".{target}")
+        return require_whole_model(peft.get_peft_model(model, settings))

@@ -149,4 +149,7 @@ class LoraConfig(Section):
     alpha: Float = Field(default=32, gt=0)
     """The adapter's output is scaled by alpha / rank."""
     targets: list[str] | None = Field(default=None, min_length=1)
-    """Layers to adapt, such as [q_proj, v_proj]. Default: all linear layers but the LM head."""
+    """Layers to adapt, such as [q_proj, v_proj]. `experts` means a mixture's routed experts.
+
+    Default: the language model's linear layers and experts, but not its LM head or routers.
+    """

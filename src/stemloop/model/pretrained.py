@@ -11,6 +11,9 @@ from transformers import AutoConfig, AutoTokenizer
 from stemloop.errors import InputError, StemloopError, first_line, is_out_of_memory
 from stemloop.model import quantised
 from stemloop.model.resolve import ModelSource
+from stemloop.utils.files import read_json
+
+PROCESSOR_TEMPLATE = "chat_template.json"  # the only one that some models with a tower have
 
 
 @contextmanager
@@ -32,7 +35,11 @@ def load_hf_config(source: ModelSource) -> Any:
     masked_lm = any(name.endswith("ForMaskedLM") for name in config.architectures or [])
     has_encoder = masked_lm or getattr(config, "is_encoder_decoder", False)
     if has_encoder or not model_class(config):
-        raise InputError(f"{source.name} is a {config.model_type} model, not a causal one")
+        raise InputError(
+            f"{source.name} is a {config.model_type} model, not a causal one that can run on text "
+            "alone"
+        )
+    config.dtype = config.dtype or config.get_text_config().dtype
     return config
 
 
@@ -41,26 +48,26 @@ def model_class(config: Any) -> Any:
 
     `AutoModelForCausalLM` would drop the towers of some models, and rename their other weights.
     """
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    if causal and (config.architectures == [causal.__name__] or not _decodes_text(whole, config)):
         return transformers.AutoModelForCausalLM
-    return None
+    return transformers.AutoModelForImageTextToText if _decodes_text(whole, config) else None
 
 
-def language_model_prefix(model: Any) -> str:
-    """How names in the language model begin, if there are vision or audio towers beside it."""
-    if model.config.get_text_config() is model.config:
-        return ""
-    decoder = model.get_decoder()
-    return next(
-        (f"{name}." for name, part in model.named_modules() if name and part is decoder), ""
-    )
+def _decodes_text(whole: Any, config: Any) -> bool:
+    """A model that needs an image, or does not decode left to right, has its own `generate`."""
+    looks_ahead = getattr(config.get_text_config(), "use_bidirectional_attention", None)
+    is_standard = getattr(whole, "generate", None) is transformers.GenerationMixin.generate
+    return is_standard and looks_ahead not in (True, "all")
 
 
 def load_tokenizer(source: ModelSource) -> Any:
     with translate_load_errors(source.name):
         tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder, trust_remote_code=False)
+        file = source.root.folder / PROCESSOR_TEMPLATE
+        if not tokenizer.chat_template and file.exists():
+            tokenizer.chat_template = read_json(file)["chat_template"]
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"{source.name} has no tokenizer; save one into the model's folder")
     return tokenizer
@@ -68,7 +75,7 @@ def load_tokenizer(source: ModelSource) -> Any:
 
 def build_meta_model(config: Any) -> Any:
     """The model's structure on the meta device, with no weights."""
-    with torch.device("meta"):
+    with translate_load_errors(config.name_or_path), torch.device("meta"):
         return model_class(config).from_config(config)
 
 
@@ -80,10 +87,12 @@ def needs_4bit(source: ModelSource) -> bool:
 
 def load_base(source: ModelSource, dtype: Any, device: torch.device, in_4bit: bool = False) -> Any:
     """Load the base model without any adapter. A `dtype` of "auto" keeps the stored one."""
-    quantisation = quantised.loading_options(load_hf_config(source), dtype) if in_4bit else {}
+    config = load_hf_config(source)
+    quantisation = quantised.loading_options(source, config, dtype, in_4bit)
     folder = source.root.fetch_weights()
     with translate_load_errors(source.name):
-        loaded: Any = model_class(load_hf_config(source)).from_pretrained(
+        quantised.check_blocks(source, config)
+        loaded: Any = model_class(config).from_pretrained(
             folder,
             dtype=dtype,
             device_map=device if device.type == "cuda" or in_4bit else None,
@@ -95,7 +104,9 @@ def load_base(source: ModelSource, dtype: Any, device: torch.device, in_4bit: bo
             **quantisation,
         )
     model, report = loaded
-    if missing := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
+    missing = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    quantised.check_layout(source, config, missing, report["unexpected_keys"])
+    if missing:
         raise InputError(f"the weights of {source.root.name} don't fit its config: {min(missing)}")
     if in_4bit:
         quantised.check_loaded(source, model)

@@ -1,8 +1,13 @@
-"""QLoRA: frozen layers in 4 bits through bitsandbytes, and the adapters trained on them."""
+"""Quantised weights: QLoRA through bitsandbytes, and checkpoints that are stored quantised.
+
+Those in bitsandbytes' 4 bits stay so. Those in FP8 or MXFP4 are dequantised as they load.
+"""
 
 import importlib
 import logging
+import re
 import sys
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,14 +16,26 @@ import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save_file
+from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from stemloop.errors import InputError, first_line, require
+from stemloop.model import hardware
 from stemloop.model.resolve import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
+from stemloop.model.structure import expert_weights
+from stemloop.records import Json
 from stemloop.runs.run_dir import Run, run_of_model
+
+log = logging.getLogger("stemloop")
 
 # A key in the safetensors header of an adapter, so that it travels with the weights. Its value is
 # the dtype that the base was loaded in before it was quantised.
 METADATA_KEY = "trained_on_4bit"
+DEQUANTISED = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
+WEIGHT_SCALE = re.compile(r"weight_scale|_scale_inv$|_scales$")
+# What the name of a quantised model adds to that of its original.
+NAME_SUFFIX = re.compile(
+    r"(?i)[-_.](awq|gptq|(unsloth-)?bnb|quantized|(nv|mx)?fp[48]|int[48]|w\da\d+|[48]-?bit)\b.*"
+)
 
 
 def import_offline() -> None:
@@ -34,10 +51,18 @@ def import_offline() -> None:
         sys.modules.update({"kernels": real} if real else {})
 
 
-def loading_options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
+def loading_options(source: ModelSource, config: Any, dtype: Any, in_4bit: bool) -> dict[str, Any]:
     """The arguments for `from_pretrained`. A model stored in 4 bits has its own settings."""
-    require("bitsandbytes", "quant", "a model in 4 bits")
-    if is_stored_in_4bit(config):
+    if (method := stored_settings(config).get("quant_method")) in DEQUANTISED:
+        if in_4bit:
+            raise InputError(
+                f"{source.root.name} is stored in {method}, which backend.quantize can't start "
+                "from: leave that out, or dequantise the model first, with stemloop export"
+            )
+        return {"quantization_config": DEQUANTISED[method](dequantize=True)}
+    if in_4bit:
+        require("bitsandbytes", "quant", "a model in 4 bits")
+    if is_stored_in_4bit(config) or not in_4bit:
         return {}
     settings = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
@@ -45,8 +70,14 @@ def loading_options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
     return {"quantization_config": settings}
 
 
+def stored_settings(config: Any) -> Json:
+    """How a checkpoint is quantised, or {}. transformers looks in both of these places."""
+    found = (getattr(c, "quantization_config", None) for c in (config, config.get_text_config()))
+    return next(filter(None, found), {})
+
+
 def is_stored_in_4bit(config: Any) -> bool:
-    return bool((getattr(config, "quantization_config", None) or {}).get("load_in_4bit"))
+    return bool(stored_settings(config).get("load_in_4bit"))
 
 
 def is_4bit(model: Any) -> bool:
@@ -54,11 +85,50 @@ def is_4bit(model: Any) -> bool:
 
 
 def check_supported(source: ModelSource, config: Any) -> None:
-    if (stored := getattr(config, "quantization_config", None)) and not is_stored_in_4bit(config):
+    stored = stored_settings(config)
+    method = "8-bit bitsandbytes" if stored.get("load_in_8bit") else stored.get("quant_method")
+    if stored and method not in DEQUANTISED and not is_stored_in_4bit(config):
         raise InputError(
-            f"{source.root.name} is quantised by {stored.get('quant_method')}, and only 4-bit "
-            f"bitsandbytes models can be loaded: {_use_unquantised(source)}"
+            f"{source.root.name} is quantised by {method}, and only FP8, MXFP4 and 4-bit "
+            f"bitsandbytes can be loaded: {_use_unquantised(source)}. To save memory, set "
+            "backend.quantize=4bit"
         )
+
+
+def check_blocks(source: ModelSource, config: Any) -> None:
+    """Refuse FP8 weights that end in a partial block: transformers takes all blocks as equal."""
+    if not (block := stored_settings(config).get("weight_block_size")):
+        return
+    shapes = {name: shape for name, (_, shape) in source.root.stored_tensors().items()}
+    for name, shape in shapes.items():
+        grid = shapes.get(f"{name}_scale_inv", [])
+        sides = zip(shape[-2:], grid[-2:], block, strict=False)
+        if any(count > 1 and size % step for size, count, step in sides):
+            raise InputError(
+                f"{name} of {source.root.name} is not a whole number of FP8 blocks, so it can't "
+                f"be dequantised: {_use_unquantised(source)}"
+            )
+
+
+def check_layout(
+    source: ModelSource, config: Any, missing: list[str], unused: Iterable[str]
+) -> None:
+    """In a layout that it does not know, transformers loads a weight without its scale."""
+    scales = filter(WEIGHT_SCALE.search, unused)
+    if names := [*scales, *(missing if stored_settings(config) else [])]:
+        raise InputError(
+            f"{source.root.name} is quantised in a layout that can't be loaded ({min(names)}): "
+            f"{_use_unquantised(source)}"
+        )
+
+
+def check_experts(name: str, structure: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """bitsandbytes quantises only linear layers, and fused experts are none."""
+    if count := sum(structure.get_parameter(key).numel() for key in expert_weights(structure)):
+        message = "the experts of %s, %.0f%% of its weights, can't be held in 4 bits and stay in %s"
+        share = 100 * count / structure.num_parameters()
+        log.warning(message, name, share, str(dtype).removeprefix("torch."))
+        hardware.check_fit(name, count * dtype.itemsize, device)
 
 
 def check_loaded(source: ModelSource, model: torch.nn.Module) -> None:
@@ -72,10 +142,12 @@ def check_loaded(source: ModelSource, model: torch.nn.Module) -> None:
 
 
 def _use_unquantised(source: ModelSource) -> str:
+    original, is_known = NAME_SUFFIX.subn("", Path(source.root.name).name)
+    model = "the unquantised model" + (f", probably {original}" if is_known else "")
     if not source.base:
-        return "use the unquantised model"
+        return f"use {model}"
     file = f"a copy of {source.name}" if source.on_hub else source.folder / ADAPTER_CONFIG
-    return f"set base_model_name_or_path in {file} to the unquantised model"
+    return f"set base_model_name_or_path in {file} to {model}"
 
 
 def mark_adapter(folder: Path, dtype: torch.dtype) -> None:

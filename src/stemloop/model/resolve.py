@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,11 @@ from stemloop.utils.files import read_json
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
-WEIGHT_FILES = ["model*.safetensors", ADAPTER_WEIGHTS]
+MODEL_WEIGHTS, WEIGHT_INDEX = "model*.safetensors", "model.safetensors.index.json"
+WEIGHT_FILES = [MODEL_WEIGHTS, ADAPTER_WEIGHTS]
 LORA_SCALE_KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+LORA_TARGET_KEYS = {"target_modules", "target_parameters", "exclude_modules"}
+LORA_TARGET_KEYS |= {"rank_pattern", "alpha_pattern"}
 SHA256 = re.compile("[0-9a-f]{64}")
 FINGERPRINT_FILES = [*WEIGHT_FILES, "config.json", "tokenizer*.json", "chat_template.jinja"]
 
@@ -33,6 +36,7 @@ class ModelSource:
     on_hub: bool
     base: "ModelSource | None" = None  # of an adapter
     known: str | None = None  # the hash of its files, if a server that has them reported it
+    resumed_targets: Json | None = field(default=None, compare=False)  # see `resuming`
 
     @property
     def root(self) -> "ModelSource":
@@ -54,6 +58,17 @@ class ModelSource:
         """The paths that show who may read it. safetensors makes all weight files private."""
         config = self.folder / (ADAPTER_CONFIG if self.base else "config.json")
         return [] if self.on_hub else [self.folder, config]
+
+    def resuming(self, checkpoint: Path) -> "ModelSource":
+        """This model, for which a new adapter must reach the layers that `checkpoint` has.
+
+        The default targets change between releases, and a run keeps those that it began with.
+        """
+        try:
+            saved = read_json(checkpoint / ADAPTER_CONFIG)
+        except (InputError, OSError):  # full weights, or damage that restoring will report
+            return self
+        return replace(self, resumed_targets={k: saved[k] for k in LORA_TARGET_KEYS & saved.keys()})
 
     def fetch_weights(self) -> Path:
         folder = self.folder
@@ -107,13 +122,25 @@ class ModelSource:
 
         folder = self.fetch_weights()
         paths = {path for pattern in WEIGHT_FILES for path in folder.glob(pattern)}
-        if (index := folder / "model.safetensors.index.json").exists():
+        if (index := folder / WEIGHT_INDEX).exists():
             paths |= {folder / name for name in read_json(index).get("weight_map", {}).values()}
         for path in sorted(paths):
             try:
                 safe_open(path, "numpy")
             except (SafetensorError, OSError) as error:
                 raise InputError(f"{path} is damaged: {first_line(error)}") from error
+
+    def stored_tensors(self) -> dict[str, tuple[Path, list[int]]]:
+        """Each tensor's file and shape, by its name in the checkpoint. Only headers are read."""
+        from safetensors import safe_open
+
+        found: dict[str, tuple[Path, list[int]]] = {}
+        pattern = ADAPTER_WEIGHTS if self.base else MODEL_WEIGHTS
+        for file in sorted(self.fetch_weights().glob(pattern)):
+            with safe_open(file, "numpy") as saved:
+                names = saved.keys()
+                found |= {name: (file, saved.get_slice(name).get_shape()) for name in names}
+        return found
 
     def check_base(self) -> None:
         """Refuse an adapter of ours whose base model has changed since it was trained."""

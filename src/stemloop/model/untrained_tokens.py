@@ -68,11 +68,9 @@ def _read_lm_head(source: ModelSource) -> torch.Tensor | None:
     # Files have their own prefixes, and keep a tied weight under one of its names.
     endings = {tuple(name.split(".")[-2:]) for name in names}
     with translate_load_errors(source.name):
-        for file in sorted(source.fetch_weights().glob("model*.safetensors")):
-            with safe_open(file, "pt") as saved:
-                for key in saved.keys():  # noqa: SIM118 (it is no mapping)
-                    if tuple(key.split(".")[-2:]) in endings:
-                        found: torch.Tensor = saved.get_tensor(key)
-                        if found.shape == weight.shape:
-                            return found
+        for key, (file, shape) in source.stored_tensors().items():
+            if tuple(key.split(".")[-2:]) in endings and shape == list(weight.shape):
+                with safe_open(file, "pt") as saved:
+                    found: torch.Tensor = saved.get_tensor(key)
+                return found if found.itemsize > 1 else None  # quantised rows lack their scales
     return None

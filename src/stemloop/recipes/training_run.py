@@ -15,7 +15,7 @@ from stemloop.rollout.rollouts import Progress
 from stemloop.runs.dataset_info import dataset_info
 from stemloop.runs.health import HealthMonitor, format_finding
 from stemloop.runs.outputs import access_of, locked, restricted
-from stemloop.runs.run_dir import DATA_RULES, Run, RunWriter, data_rules_of
+from stemloop.runs.run_dir import DATA_RULES, Run, RunWriter, data_rules_of, list_checkpoints
 from stemloop.runs.trackers.tracking import check_trackers, reset_trackers, tracking
 from stemloop.train.config import GrpoConfig, SftConfig
 from stemloop.train.trainer import Algorithm, Splits, Trainer
@@ -81,6 +81,8 @@ class TrainingRun:
             check_dashboard()
         self.writer = RunWriter(out, "grpo" if isinstance(config, GrpoConfig) else "sft")
         source = resolve_model(config.model, registry=config.registry)
+        if self.writer.step:
+            source = source.resuming(list_checkpoints(out)[self.writer.step])
         teacher = config.teacher if isinstance(config, GrpoConfig) else None
         self.teacher = resolve_model(teacher, registry=config.registry) if teacher else None
         own = _in_float32_on_cpus(config) if self.writer.dtype_rules == 1 else config

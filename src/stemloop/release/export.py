@@ -102,13 +102,15 @@ def _prepare_gguf(source: ModelSource, precision: str, tested: Json) -> Save:
 
 
 def _prepare_folder(source: ModelSource, as_mlflow: bool, tested: Json) -> Save:
+    from stemloop.model.full_weights import save_whole
+
     if as_mlflow:
         import_pyfunc()
     tokenizer, generation = _load_chat_settings(source, tested)
 
     def save(merged: Any, folder: Path) -> None:
         merged.generation_config = generation
-        merged.save_pretrained(folder)
+        save_whole(merged, folder)
         tokenizer.save_pretrained(folder)
 
     def package(merged: Any, folder: Path) -> None:
@@ -121,14 +123,13 @@ def _prepare_folder(source: ModelSource, as_mlflow: bool, tested: Json) -> Save:
 
 def _load_chat_settings(source: ModelSource, tested: Json) -> tuple[Any, Any]:
     """The tokenizer and generation config with which the model replies as in `eval` and `serve`."""
-    from transformers import AutoTokenizer, GenerationConfig
+    from transformers import GenerationConfig
 
     from stemloop.chat.template import ChatFormat, stop_tokens
-    from stemloop.model.pretrained import load_hf_config, translate_load_errors
+    from stemloop.model.pretrained import load_hf_config, load_tokenizer
 
     load_hf_config(source)  # says more clearly than the tokenizer what is wrong with a folder
-    with translate_load_errors(source.name):
-        tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder, trust_remote_code=False)
+    tokenizer = load_tokenizer(source)
     listed = read_eos_tokens(source.root.folder)
     arguments, temperature = tested.get("template_args"), tested.get("temperature")
     # Leave a dict of several templates alone: transformers picks one for each request.

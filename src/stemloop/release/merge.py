@@ -4,7 +4,6 @@ import warnings
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from stemloop.errors import InputError
@@ -16,7 +15,8 @@ from stemloop.model.pretrained import (
     load_hf_config,
     translate_load_errors,
 )
-from stemloop.model.resolve import ADAPTER_WEIGHTS, ModelSource
+from stemloop.model.resolve import ModelSource
+from stemloop.model.structure import with_whole_names
 
 CPU = torch.device("cpu")
 TOLERANCE = 1e-3  # of the largest logit; float32's rounding is far below it
@@ -42,6 +42,9 @@ def load_merged(source: ModelSource, dtype: torch.dtype, in_4bit: bool = False) 
         weight.data = _round_unbiased(exact, dtype, generator) if source.base else exact.to(dtype)
         if not weight.isfinite().all():
             raise InputError(f"{name} of {source.name} is not finite in {dtype}")
+    for part in model.config.sub_configs:  # `save_pretrained` updates only the outer config
+        if config := getattr(model.config, part, None):
+            config.dtype = dtype
     return model
 
 
@@ -89,14 +92,10 @@ def _saved_vocabulary_size(model: Any, source: ModelSource) -> int | None:
     """The vocabulary size of the adapter's saved embeddings, if it differs from the base's."""
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     names = [f"base_model.model.{name}." for name, m in model.named_modules() if m in layers]
-    with (
-        translate_load_errors(source.name),
-        safe_open(source.fetch_weights() / ADAPTER_WEIGHTS, "pt") as saved,
-    ):
-        for key in saved.keys():  # noqa: SIM118 (it is no mapping)
+    with translate_load_errors(source.name):
+        for key, (_, shape) in with_whole_names(model, source.stored_tensors()).items():
             if key.removesuffix("weight").removesuffix("base_layer.") in names:
-                rows = int(saved.get_slice(key).get_shape()[0])
-                return rows if rows != len(layers[0].weight) else None
+                return shape[0] if shape[0] != len(layers[0].weight) else None
     return None
 
 

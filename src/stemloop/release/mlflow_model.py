@@ -7,8 +7,9 @@ from typing import Any
 import mlflow
 import numpy as np
 import torch
+import transformers
 from mlflow.pyfunc.model import PythonModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, LogitsProcessor
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, LogitsProcessor
 
 from stemloop.chat.messages import call_message, clean_messages, to_openai_message
 from stemloop.chat.template import ChatFormat
@@ -39,9 +40,9 @@ class GrammarMask(LogitsProcessor):
 class Chat(PythonModel):
     def load_context(self, context: Any) -> None:
         folder, device = context.artifacts["model"], "cuda" if torch.cuda.is_available() else "cpu"
-        self.model: Any = AutoModelForCausalLM.from_pretrained(
-            folder, use_safetensors=True, use_kernels=False
-        )
+        # By its own class, since `AutoModelForCausalLM` lacks some models that have a tower.
+        model_class = getattr(transformers, AutoConfig.from_pretrained(folder).architectures[0])
+        self.model = model_class.from_pretrained(folder, use_safetensors=True, use_kernels=False)
         eos = self.model.to(device).generation_config.eos_token_id
         self.model.generation_config = GenerationConfig()  # no top-k or penalty of its own
         self.tokenizer = AutoTokenizer.from_pretrained(folder)

@@ -19,7 +19,7 @@ from stemloop.records import Json
 
 PACKAGE = Path(__file__).parent.parent
 REQUIREMENTS = ("mlflow", "torch", "transformers", "jinja2", "msgspec", "llguidance")
-SOURCES = ("errors.py", "records.py", "chat/*.py", "model/grammar/*.py")
+SOURCES = ("errors.py", "records.py", "chat/**/*.py", "model/grammar/*.py")
 
 
 def import_pyfunc() -> ModuleType:

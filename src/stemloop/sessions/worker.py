@@ -30,6 +30,7 @@ from stemloop.workers.worker import Worker, build_loss
 # The settings that are kept from an uploaded adapter. Others can make peft import or fetch things.
 SAFE_SETTINGS = {"peft_type", "task_type", "r", "lora_alpha", "use_rslora", "fan_in_fan_out"}
 SAFE_SETTINGS |= {"target_modules", "rank_pattern", "alpha_pattern", "layers_to_transform"}
+SAFE_SETTINGS |= {"target_parameters", "exclude_modules"}
 OWNER_ONLY = 0o700  # checkpoints are as private as the server's key
 
 

@@ -182,7 +182,7 @@ class LoadSampler(Message):
 
 def _find_source(source: ModelSource) -> ModelSource:
     if source.on_hub:  # each machine has its own cache
-        return resolve_model(source.name)
+        return replace(resolve_model(source.name), resumed_targets=source.resumed_targets)
     check_shared_folder(source.folder)
     return replace(source, base=source.base and _find_source(source.base))
 

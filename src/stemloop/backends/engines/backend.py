@@ -10,7 +10,6 @@ from stemloop.backends.engines.process import AttachedServer, Server, ServerProc
 from stemloop.backends.gpu_layout import count_gpus
 from stemloop.envs.config import EnvConfig
 from stemloop.envs.env import Env
-from stemloop.errors import InputError
 from stemloop.model.config import JobConfig
 from stemloop.protocols import Learner, Sampler
 from stemloop.rollout.env_runner import EnvRunner
@@ -28,14 +27,11 @@ class EngineBackend(Backend):
         self._sampler: EngineSampler | None = None
 
     def load(self, tokenizer: Any) -> str:
-        from stemloop.model.quantised import adapter_dtype
+        from stemloop.backends.engines.compatibility import check_servable, without_experts
 
         config = self.config.backend
-        if adapter_dtype(self.source):
-            raise InputError(
-                f"{self.source.name} was trained on 4-bit weights, and {config.engine} would run "
-                "it on others: merge it first, with stemloop export"
-            )
+        check_servable(self.source, self.lora, config.engine)
+        self.inner.lora = without_experts(self.source, self.lora, config.engine)
         if not config.engine_urls and not (config.engine_python and config.kind == "ray"):
             find_python(config)  # fail before the model loads; on Ray, only the nodes need it
         loads_model = self.lora or config.kind == "ray"

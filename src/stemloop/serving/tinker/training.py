@@ -14,6 +14,7 @@ from typing import Any
 from tinker.proto.tinker_public_pb2 import ForwardBackwardRequest
 
 from stemloop.errors import InputError
+from stemloop.model.lora_targets import EXPERTS, default_targets, linear_layers
 from stemloop.records import Json
 from stemloop.serving.engine import Engine
 from stemloop.serving.session_routes import OpenSession
@@ -140,11 +141,12 @@ def _lora_targets(shared: SharedModel, lora: schemas.Lora) -> list[str] | None:
     if not (lora.train_attn or lora.train_mlp):
         raise InputError("the unembedding is never adapted here; set train_attn or train_mlp")
     part = "attn|attention" if lora.train_attn else "mlp|feed_forward|ffn"
+    model = shared.base.hf_model
     inside, outside = set[str](), set[str]()
-    for name, module in shared.base.model.named_modules():
-        if type(module).__name__.endswith(("Linear", "Conv1D")):
-            block, _, layer = name.rpartition(".")
-            (inside if re.search(part, block) else outside).add(layer)
+    for name in linear_layers(model):
+        block, _, layer = name.rpartition(".")
+        (inside if re.search(part, block) else outside).add(layer)
+    inside = (inside | ({EXPERTS} if lora.train_mlp else set())) & set(default_targets(model))
     if not inside or inside & outside:
         raise InputError("this model's attention and MLP can't be told apart by name; train both")
     return sorted(inside)
