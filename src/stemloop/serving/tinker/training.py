@@ -140,7 +140,7 @@ def _lora_targets(shared: SharedModel, lora: schemas.Lora) -> list[str] | None:
         return None
     if not (lora.train_attn or lora.train_mlp):
         raise InputError("the unembedding is never adapted here; set train_attn or train_mlp")
-    part = "attn|attention" if lora.train_attn else "mlp|feed_forward|ffn"
+    part = "attn|attention" if lora.train_attn else "mlp|feed_forward|ffn|expert"
     model = shared.base.hf_model
     inside, outside = set[str](), set[str]()
     for name in linear_layers(model):
