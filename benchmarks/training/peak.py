@@ -5,7 +5,7 @@ import time
 import torch
 
 from benchmarks.common import precision
-from stemloop.launchers.plan.model_shape import read_shape
+from stemloop.launchers.plan.read_shape import read_shape
 from stemloop.model.onednn import linear
 from stemloop.model.resolve import resolve_model
 
@@ -27,5 +27,5 @@ def gflops(device: str, dtype: str) -> float:
 def needed_gflop(model: str, computed_tokens: int, sampled_tokens: int) -> float:
     """Two forward passes over the step's tree and one back, without attention or the adapter."""
     shape = read_shape(resolve_model(model).root.folder, model)
-    layers = shape.layers * shape.linear_params * computed_tokens
+    layers = shape.linear_params * computed_tokens
     return 3 * 2 * (layers + shape.lm_head_params * sampled_tokens) / 1e9

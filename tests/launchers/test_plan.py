@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import support
 import torch
 from huggingface_hub import constants
 from support import ROOT
-from tiny_models import PLAIN, SHARING
+from tiny_models import FUSED, PLAIN, SHARING, UNFUSED, tiny_config
 from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
@@ -19,12 +20,13 @@ from stemloop.formats.yaml_config import parse_assignment
 from stemloop.launchers.config import LaunchConfig
 from stemloop.launchers.plan.devices import local_cpu
 from stemloop.launchers.plan.memory import Batch, Memory
-from stemloop.launchers.plan.model_shape import find_config_folder, read_shape
 from stemloop.launchers.plan.plan import check_layout
+from stemloop.launchers.plan.read_shape import find_config_folder, read_shape
 from stemloop.learner import memory as learner_memory
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import CrossEntropy
 from stemloop.model.config import BackendConfig, LoraConfig
+from stemloop.model.fused_layer import projections_of
 from stemloop.sampler import kv_cache
 
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
@@ -69,7 +71,7 @@ def roles(result):
     return {role["role"]: role for role in result["stages"][0]["roles"]}
 
 
-@pytest.mark.parametrize("family", SHARING)
+@pytest.mark.parametrize("family", FUSED)
 @pytest.mark.parametrize("sparse", [False, True], ids=["saved", "defaults left out"])
 def test_parameters_are_counted_exactly(family, sparse, tmp_path):
     if sparse:
@@ -80,7 +82,7 @@ def test_parameters_are_counted_exactly(family, sparse, tmp_path):
         AutoConfig.for_model(family, **SHARING[family] | biased).save_pretrained(tmp_path)
     result = sl.plan(model=tmp_path)
     assert result["stages"][0]["parameters"] == counted(tmp_path)
-    assert not any("loose" in note for note in result["notes"])
+    assert not any("rough" in note for note in result["notes"])
 
 
 def test_a_published_shape_is_counted_exactly():
@@ -89,30 +91,77 @@ def test_a_published_shape_is_counted_exactly():
     )
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "qwen3_5_text"])
-def test_experts_and_hybrids_are_counted_loosely_and_say_so(family, tmp_path):
-    config = AutoConfig.for_model(family)
-    config.num_hidden_layers = 4
-    if family == "qwen3_5_text":
-        config.layer_types = config.layer_types[:4]
-    config.save_pretrained(tmp_path)
-    result = sl.plan(model=tmp_path)
-    assert result["stages"][0]["parameters"] == pytest.approx(counted(tmp_path), rel=0.1)
-    assert any("the estimate is loose" in note for note in result["notes"])
-
-
-@pytest.mark.parametrize("family", ["gpt2", "mamba"])
-def test_other_architectures_are_refused_by_plan_and_left_to_run_by_launch(family, tmp_path):
-    AutoConfig.for_model(family, **PLAIN[family]).save_pretrained(tmp_path)
-    with pytest.raises(sl.InputError, match=rf"can't be worked out.*\({family}\)"):
-        sl.plan(model=tmp_path)
-    (note,) = check_layout({"model": str(tmp_path)}, LaunchConfig())
-    assert "were not checked" in note
-
-
 def estimate(model, rank, batch, **backend):
     shape = read_shape(Path(model), "")
     return Memory(shape, BackendConfig(**backend), LoraConfig(rank=rank), batch, local_cpu(1e9))
+
+
+@pytest.mark.parametrize("family", [*UNFUSED, *PLAIN, "gemma3"])
+def test_every_family_is_planned_as_it_loads(family, tiny):
+    policy = support.policy_of(tiny(family), dtype="bfloat16")
+    memory = estimate(tiny(family), 4, Batch(8, 1, 8), dtype="bfloat16")
+    trained = sum(p.numel() for p in policy.trained_parameters().values())
+    assert memory.trained_params == trained
+    assert memory.shape.parameters == policy.hf_model.num_parameters() - trained
+    assert (memory.kv_bytes, memory.state_bytes) == (policy.kv_bytes, policy.state_bytes)
+    assert (memory.uses_tree, memory.is_fused) == (policy.uses_prefix_tree, policy.is_fused)
+    packed = sum(own.weight().nbytes for own in projections_of(policy.decoder))
+    on_x86 = replace(memory, device=replace(memory.device, onednn=True))
+    assert on_x86.sampling(1e9, 1)["packed"] == packed
+    if family not in FUSED:  # whose formulas leave out the tower
+        assert memory.shape.widths * 2 == policy.activation_bytes
+
+
+def test_llama_layers_in_another_wrapper_are_planned_as_fused(tmp_path):
+    text = FUSED["mistral"] | {"num_hidden_layers": 10}
+    tiny_config("mistral3", text_config=text).save_pretrained(tmp_path / "whole")
+    tiny_config("mistral", **text).save_pretrained(tmp_path / "text")
+    traced, formulas = (read_shape(tmp_path / name, "") for name in ("whole", "text"))
+    lora = LoraConfig(rank=4)
+    assert traced.is_fusable and traced.adapter_params(lora) == formulas.adapter_params(lora)
+    assert [*traced.saved(lora, 2, 2)] == pytest.approx([*formulas.saved(lora, 2, 2)], rel=0.05)
+
+
+def test_the_plain_pass_is_planned_roughly_and_says_so(tiny):
+    notes = sl.plan(model=tiny("gptj"))["notes"]
+    assert any("takes the plain pass, for which the estimate is rough" in note for note in notes)
+
+
+def test_a_published_quantisation_is_planned_as_it_loads(tmp_path):
+    def plan(stored, **options):
+        tiny_config("qwen3", vocab_size=2**16, **stored).save_pretrained(tmp_path)
+        return sl.plan(model=tmp_path, command="serve", **options)["stages"]
+
+    def method(name, **rest):
+        return {"quantization_config": {"quant_method": name, **rest}}
+
+    assert plan(method("fp8")) == plan(method("mxfp4")) == plan({})
+    with pytest.raises(sl.InputError, match="stored in fp8"):
+        plan(method("fp8"), backend={"quantize": "4bit"})
+    with pytest.raises(sl.InputError, match="quantised by awq"):
+        plan(method("awq"))
+    tiny_config("qwen3", **method("bitsandbytes", load_in_4bit=True)).save_pretrained(tmp_path)
+    memory = estimate(tmp_path, 4, Batch(8, 1, 8))
+    assert memory.nf4_params == memory.shape.linear_params
+    with pytest.raises(sl.InputError, match="4-bit weights"):
+        sl.plan(model=tmp_path, lora={"rank": 0})
+
+
+def test_with_an_engine_the_experts_are_not_trained(tiny):
+    options = {"model": tiny("qwen3_moe"), "backend": VLLM}
+    linear = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    (stage,), shape = sl.plan(**options)["stages"], read_shape(Path(tiny("qwen3_moe")), "")
+    assert stage["trained"] == shape.adapter_params(LoraConfig(targets=linear))
+    with pytest.raises(sl.InputError, match="leave experts out"):
+        sl.plan(**options, lora={"targets": ["experts"]})
+
+
+def test_an_engine_keeps_only_the_window_of_a_layer_that_has_one(tiny):
+    memory = estimate(
+        tiny("gemma4"), 4, Batch(100, 1, 100), engine="sglang", engine_python="python"
+    )
+    cache = memory.engine_minimum() / memory.itemsize - memory.shape.parameters
+    assert cache == 2 * 2 * (5 * 8 + 100 * 16)  # the last two layers share these
 
 
 @pytest.mark.parametrize(
@@ -123,11 +172,15 @@ def estimate(model, rank, batch, **backend):
         ("qwen3", 0, "float32"),
         ("qwen2", 0, "bfloat16"),
         ("gemma2", 4, "float32"),
+        ("qwen3_moe", 4, "bfloat16"),
+        ("qwen3_next", 4, "bfloat16"),
     ],
 )
 def test_activations_are_what_autograd_keeps(family, rank, dtype, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 16, "num_hidden_layers": 6}
-    if "layer_types" in SHARING[family]:
+    if family in UNFUSED:
+        sizes = {}
+    elif "layer_types" in SHARING[family]:
         sizes["layer_types"] = ["full_attention"] * 6
     model = support.save_tiny(tmp_path / "model", family, **sizes)
     policy, kept = support.policy_of(model, rank, dtype=dtype), {}
@@ -173,6 +226,15 @@ def test_the_cache_is_planned_at_the_samplers_limit(tiny, monkeypatch, cache_tok
     memory = estimate(tiny(), 4, Batch(100, 10**4, 10**6), cache_tokens=cache_tokens)
     cache = memory.sampling(free + memory.sampling(free, 1)["packed"], 1)["cache"]
     assert cache == kv_cache.max_cache_tokens(policy) * policy.kv_bytes
+
+
+@pytest.mark.parametrize("states", [20, 10**5])
+def test_recurrent_states_are_planned_at_the_samplers_limit(tiny, monkeypatch, states):
+    policy = support.policy_of(tiny("qwen3_next"))
+    free = states * policy.state_bytes
+    monkeypatch.setattr(kv_cache, "free_bytes", lambda _: free)
+    planned = estimate(tiny("qwen3_next"), 4, Batch(100, 10**4, 10**6)).sampling(free, 1)
+    assert planned["states"] == kv_cache.KVCache(policy).states.limit * policy.state_bytes
 
 
 @pytest.mark.parametrize("stored", ["bfloat16", "float32"])
@@ -391,6 +453,29 @@ def test_plan_does_not_import_torch(hub):
     code = f"import stemloop, sys; stemloop.plan(model={SMALL!r}); sys.exit('torch' in sys.modules)"
     variables = {"HF_HUB_CACHE": str(hub), "HF_HUB_OFFLINE": "1"}
     subprocess.run([sys.executable, "-c", code], check=True, env=variables)
+
+
+def test_launch_checks_the_heads_of_a_model_that_it_would_have_to_build(tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, "stemloop.launchers.plan.meta_shape", None)
+    values = {"model": tiny("qwen3_5")}
+    (note,) = check_layout(values, LaunchConfig())
+    assert "`stemloop plan`" in note and "its memory was not checked" in note
+    with pytest.raises(sl.InputError, match="4 attention heads and 2 key-value heads"):
+        check_layout(values | {"backend": RAY | {"tensor_parallel": 3}}, LaunchConfig(gpus=8))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "next_year"}, "can't load"),
+        ({"model_type": "t5"}, "not a causal one"),
+        ({"model_type": "olmo3", "hidden_size": "wide"}, "can't load"),
+        ({"model_type": "llama", "num_hidden_layers": 2}, "no usable hidden_size"),
+    ],
+)
+def test_a_config_that_cannot_be_built_is_refused(config, message, tmp_path):
+    with pytest.raises(sl.InputError, match=message):
+        sl.plan(model=write_config(tmp_path, **config))
 
 
 @pytest.mark.slow

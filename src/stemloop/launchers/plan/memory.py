@@ -9,17 +9,16 @@ returns `Parts`, and its docstring explains the terms that `stemloop plan` print
 import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
-from stemloop.errors import InputError, unknown
 from stemloop.launchers.plan.devices import Device
-from stemloop.launchers.plan.model_shape import ModelShape
+from stemloop.launchers.plan.model_shape import ModelShape, Saved
 from stemloop.learner.memory import MemoryPlan, TokenBytes, choose_plan
 from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.sampler import limits
 
 Parts = dict[str, float]  # bytes, by term
 
-FUSED_LINEARS = "q_proj k_proj v_proj", "o_proj", "gate_proj up_proj", "down_proj"
 NF4_BYTES = 0.5 + 4 / 64  # for each parameter: four bits, and an fp32 scale for each block of 64
 
 
@@ -45,7 +44,7 @@ class Memory:
     @property
     def itemsize(self) -> int:
         """Bytes in a number of the compute dtype."""
-        suits_cpu = self.shape.stored_in_bfloat16 and self.is_fused
+        suits_cpu = self.shape.stored_in_bfloat16 and self.has_projections
         fast = self.device.bfloat16 and (self.device.cuda or suits_cpu)
         return {"auto": 2 if fast else 4, "bfloat16": 2, "float32": 4}[self.backend.dtype]
 
@@ -60,35 +59,31 @@ class Memory:
 
     @property
     def uses_tree(self) -> bool:
-        return self.shape.supports_prefix_tree and self.backend.prefix_tree
+        return not self.shape.why_plain and self.backend.prefix_tree
+
+    @property
+    def has_projections(self) -> bool:
+        """Whether the linear layers are those of model/projection.py."""
+        return self.uses_tree and not self.nf4_params
 
     @property
     def is_fused(self) -> bool:
-        return self.uses_tree and not self.nf4_params
+        return self.has_projections and self.shape.is_fusable
 
     @property
     def token_budget(self) -> int:
         return self.backend.tokens_per_pass(self.device.cuda)
 
     @property
-    def lora_targets(self) -> dict[str, tuple[int, int]]:
-        linears = self.shape.linears
-        if self.lora is None or self.is_full:
-            return {}
-        missing = [name for name in self.lora.targets or [] if name not in linears]
-        if missing and self.shape.is_exact and not self.shape.vision_params:
-            raise InputError(f"lora.targets: {unknown('layer', missing[0], linears)}")
-        return {k: v for k, v in linears.items() if k in (self.lora.targets or linears)}
-
-    @property
     def trained_params(self) -> int:
         if self.lora is None or self.is_full:
             return self.shape.parameters * self.is_full
-        return self.shape.layers * self.lora.rank * sum(map(sum, self.lora_targets.values()))
+        return self.shape.adapter_params(self.lora)
 
     @property
     def nf4_params(self) -> int:
-        return self.shape.layers * self.shape.linear_params * (self.backend.quantize == "4bit")
+        in_4bit = self.backend.quantize == "4bit" or self.shape.stored_in_4bit
+        return self.shape.quantisable_params * in_4bit
 
     @property
     def model_bytes(self) -> float:
@@ -100,6 +95,11 @@ class Memory:
     def kv_bytes(self) -> int:
         """One token's keys and values in all layers."""
         return self.shape.kv_size * self.itemsize
+
+    @property
+    def state_bytes(self) -> int:
+        """One sequence's convolution and recurrent states in all layers."""
+        return self.shape.conv_size * self.itemsize + 4 * self.shape.scan_size
 
     def training_state(self, reference: bool) -> Parts:
         """What one of N ranks keeps between steps, on its device or with `cpu_offload` on the host.
@@ -124,11 +124,8 @@ class Memory:
     def token_bytes(self) -> TokenBytes:
         """The learner's own figures, from which it chooses its budget and its checkpointing."""
         shape, itemsize = self.shape, self.itemsize
-        widths = shape.layers * sum(map(sum, shape.linears.values()))
-        if shape.expert_params:
-            widths += shape.layers * 3 * (shape.hidden + shape.intermediate)
-        inputs = shape.layers * shape.hidden
-        return TokenBytes.of(widths * itemsize, self.is_fused, inputs, self.kv_bytes, itemsize)
+        widths, inputs = shape.widths * itemsize, shape.layers * shape.hidden
+        return TokenBytes.of(widths, self.is_fused, inputs, self.kv_bytes, itemsize)
 
     def learner_plan(self, free: float) -> MemoryPlan:
         """The learner's choice, with `free` bytes left beside `device_state`."""
@@ -146,7 +143,7 @@ class Memory:
         gradients within one MLP, whichever is larger.
         """
         shape, batch, cost = self.shape, self.batch, self.token_bytes
-        plan, saved = self.learner_plan(free), self._saved_per_token()
+        plan, (saved, per_pass) = self.learner_plan(free), self._saved()
         if self.uses_tree:
             # The worst case: the prefix is so long that the episodes' own tokens fill the budget.
             pack = min(plan.token_budget, batch.tokens)
@@ -159,7 +156,7 @@ class Memory:
         checkpointed = prefix + pack - kept
         inputs = checkpointed * shape.layers * shape.hidden * self._residual_itemsize
         recomputed = bool(checkpointed) * pack * saved / shape.layers
-        adapters = math.ceil(kept / pack) * self._saved_per_pass()
+        adapters = math.ceil(kept / pack) * per_pass
         return {
             "gathered": self._gathered(passes=1 + math.ceil(prefix / pack)),
             "activations": kept * saved + adapters + inputs + recomputed + kv,
@@ -171,26 +168,22 @@ class Memory:
         """Unsharded full fine-tuning has fp32 embeddings, so the residual stream stays in fp32."""
         return 4 if self.is_full and not self.is_sharded else self.itemsize
 
-    def _saved_per_token(self) -> float:
-        """What autograd saves besides keys and values. For fused layers it is known exactly."""
-        if not self.is_fused:
-            return self.token_bytes.activations
-        shape = self.shape
-        q, kv = shape.heads * shape.head_dim, 2 * shape.kv_heads * shape.head_dim
-        attention = 2 * q + (q + kv) * shape.qk_norm
-        low_rank = len(self.lora_targets) * (self.lora.rank if self.lora else 0)
-        outputs = attention + 2 * shape.intermediate + (shape.norms - 2) * shape.hidden + low_rank
-        return shape.layers * (outputs * self.itemsize + 2 * shape.hidden * self._residual_itemsize)
+    @cached_property
+    def _saved_on_tree(self) -> Saved | None:
+        assert self.lora
+        return self.shape.saved(self.lora, self.itemsize, self._residual_itemsize)
 
-    def _saved_per_pass(self) -> int:
-        """Each fused projection saves its adapters joined as one, with a block-diagonal B."""
-        if not (self.is_fused and self.lora):
-            return 0
-        linears, size = self.shape.linears, 0
-        for names in map(str.split, FUSED_LINEARS):
-            width = linears[names[0]][0] + sum(linears[name][1] for name in names)
-            size += width * self.lora.rank * len(self.lora_targets.keys() & names)
-        return self.shape.layers * size * self.itemsize
+    @property
+    def has_rough_activations(self) -> bool:
+        """What a recurrence saves also depends on its kernels, and on where the tree forks."""
+        return bool(self.lora and (self.shape.scan_size or not self._saved_on_tree))
+
+    def _saved(self) -> Saved:
+        """Layers without projections save more, so the learner's own figure may be nearer."""
+        known = self._saved_on_tree
+        if known and self.has_projections:
+            return known
+        return Saved(max(self.token_bytes.activations, known.per_token if known else 0), 0)
 
     def _lm_head_scratch(self, tokens: int) -> float:
         """The logits, the LM head's gradients, and its fp32 copy on a device without bf16."""
@@ -205,13 +198,13 @@ class Memory:
         """`gathered`: what FSDP all-gathers, which is two layers and all outside the layers.
 
         Full fine-tuning adds the gradients that await their reduction. On a single rank, it is the
-        bf16 copy of the LM head, and of layers that are not fused, in each of the open `passes`.
+        bf16 copy of the LM head, and on the plain pass of the layers, in each of the open `passes`.
         """
         shape, itemsize = self.shape, self.itemsize
         if not self.is_sharded:
-            cast = shape.lm_head_params + shape.layers * shape.linear_params * (not self.is_fused)
+            cast = shape.lm_head_params + shape.linear_params * (not self.uses_tree)
             return passes * cast * itemsize * (self.is_full and itemsize < 4)
-        layer = shape.layer_params - self.nf4_params / shape.layers
+        layer = max(shape.layer_params - self.nf4_params / shape.layers, 0)
         gradients = (shape.outer_params + shape.layer_params) * (itemsize + 4) * self.is_full
         return (shape.outer_params + 2 * layer) * itemsize + gradients
 
@@ -224,32 +217,41 @@ class Memory:
     def sampling(self, free: float, replicas: int) -> Parts:
         """What one of the built-in sampler's `replicas` adds to its weights.
 
-        `packed` is a CPU's copy of the layers in another layout. `cache` is the KV cache, which
-        always grows to hold one episode. `decoding` is the activations and logits of one pass.
+        `packed` is a CPU's copy of the linear layers in another layout. `states` are those of
+        recurrent layers; they stay where turns end, so any number up to the limit may be in use.
+        `cache` is the KV cache, which always grows to hold one episode. `decoding` is the
+        activations and logits of one pass.
         """
         shape, batch, cuda = self.shape, self.batch, self.device.cuda
-        packed = shape.layers * shape.linear_params * self.itemsize
-        packed *= self.device.onednn and self.is_fused
-        room = (free - packed) / self.kv_bytes
+        packed = shape.linear_params * self.itemsize * (self.device.onednn and self.has_projections)
+        tokens, most, states = math.ceil(batch.tokens / replicas), limits.max_rows(cuda), 0
+        if self.state_bytes and self.uses_tree:
+            count = limits.max_states(cuda, free, self.state_bytes)
+            most, states = limits.max_rows(cuda, count), min(count, tokens) * self.state_bytes
+        room = (free - packed - states) / self.kv_bytes
         limit = min(self.backend.cache_tokens or room * limits.memory_share(cuda), room)
-        tokens = math.ceil(batch.tokens / replicas)
         # The cache doubles, but a CPU's pages take memory only once they are written.
         grown = 2 ** math.ceil(math.log2(tokens)) if cuda else tokens
         cached = max(min(grown, limit), batch.longest)
-        rows = min(most := limits.max_rows(cuda), batch.episodes)
+        rows = min(most, batch.episodes)
         drafted = min(2 * most - rows, limits.MAX_DRAFT_TOKENS * rows)
         computed = min(self.token_budget, limits.MAX_GRAPH_TOKENS, tokens)
         decoding = 4 * (3 * computed * shape.intermediate + (4 * rows + drafted) * shape.vocabulary)
-        return {"packed": packed, "cache": cached * self.kv_bytes, "decoding": decoding}
+        cache = cached * self.kv_bytes
+        return {"packed": packed, "states": states, "cache": cache, "decoding": decoding}
 
     def engine_minimum(self) -> float:
-        """The least that vLLM or SGLang needs on each GPU: the weights and one episode's KV cache.
+        """The least that vLLM or SGLang needs on each GPU: the weights and one episode's caches.
 
-        Without --max-model-len, vLLM refuses to start unless a whole context fits.
+        Without --max-model-len, vLLM refuses to start unless a whole context fits. Both keep only
+        the window of a layer that has one.
         """
         shape, size = self.shape, self.backend.tensor_parallel
         bounded = any(re.match("--max.model.len", word) for word in self.backend.engine_args)
         needs_context = self.backend.engine == "vllm" and not bounded
         tokens = min(shape.context, 2**20) if needs_context else self.batch.longest
-        episode = tokens * shape.kv_size / min(size, shape.kv_heads)
-        return (shape.parameters / size + episode) * self.itemsize
+        kv = sum(
+            2 * min(tokens, window or tokens) * max(heads / size, 1) * dim
+            for heads, dim, window in shape.kv
+        )
+        return (shape.parameters / size + kv) * self.itemsize + self.state_bytes / size

@@ -16,7 +16,8 @@ from stemloop.errors import InputError
 from stemloop.launchers.config import LaunchConfig, split_job_section
 from stemloop.launchers.plan.devices import Device, local_cpu, parse_gpu
 from stemloop.launchers.plan.memory import Batch
-from stemloop.launchers.plan.model_shape import ModelShape, find_config_folder, read_shape
+from stemloop.launchers.plan.model_shape import ModelShape
+from stemloop.launchers.plan.read_shape import find_config_folder, read_heads, read_shape
 from stemloop.launchers.plan.stages import Stage
 from stemloop.model.config import BackendConfig
 from stemloop.model.resolve import resolve_model
@@ -45,7 +46,7 @@ def plan(*, config: str | Path | None = None, **options: Unpack[PlanOptions]) ->
     given |= {f"job.{key}": given.pop(key) for key in ("command", "nodes", "gpus") if key in given}
     job, given = split_job_section(config, given)
     has_machines = bool({"nodes", "gpus"} & job.model_fields_set)
-    planner = _Planner(job, has_machines, gpu, may_download=True)
+    planner = _Planner(job, has_machines, gpu, is_quick=False)
     stages = [_stage_to_json(stage) for stage in planner.stages(config, given)]
     fits = all(stage["fits"] for stage in stages)
     notes = list(dict.fromkeys(planner.notes))
@@ -55,9 +56,10 @@ def plan(*, config: str | Path | None = None, **options: Unpack[PlanOptions]) ->
 def check_layout(values: Json, job: LaunchConfig) -> list[str]:
     """Refuse a layout that can't work on the job's machines, and return warnings.
 
-    Uses no network. We don't know the platform's GPUs, so too little memory is only a warning.
+    Uses neither the network nor torch. We don't know the platform's GPUs, so too little memory is
+    only a warning.
     """
-    planner = _Planner(job, True, None, may_download=False)
+    planner = _Planner(job, True, None, is_quick=True)
     for stage in planner.stages(None, values):
         if stage.shape and stage.device.cuda and stage.excess:
             planner.notes.append(f"{stage.name} may not fit GPUs of 80 GB: {stage.suggest_fix()}")
@@ -71,7 +73,7 @@ class _Planner:
     job: LaunchConfig
     has_machines: bool  # otherwise the job gets as many GPUs as its backend asks for
     gpu: str | float | None
-    may_download: bool
+    is_quick: bool  # it then neither downloads a config nor builds a model
     notes: list[str] = field(default_factory=list)
 
     def stages(self, file: str | Path | None, options: Json) -> list[Stage]:
@@ -109,24 +111,30 @@ class _Planner:
 
     def _build_stage(self, name: str, config: StageConfig) -> Stage:
         backend, gpus = self._fit_backend(name, config.backend)
-        shape = self._load_shape(config.model, config)
+        shape, heads = self._load_shape(config.model, config)
         grpo = config if isinstance(config, GrpoConfig) else None
+        lora = None if isinstance(config, ServeConfig) else config.lora
+        if shape and grpo and backend.engine != "stemloop":
+            lora = shape.lora_for_engine(grpo.lora, backend.engine)
         stage = Stage(
             name,
             config.model,
             backend,
-            None if isinstance(config, ServeConfig) else config.lora,
+            lora,
             self._worst_batch(config, shape),
             shape,
+            heads,
             self._choose_device(backend, name == "grpo"),
             gpus,
             max_staleness=grpo.max_staleness if grpo else 0,
             reference=bool(grpo and grpo.algo.kl),
-            teacher=self._load_shape(grpo.teacher, config) if grpo and grpo.teacher else None,
+            teacher=self._load_shape(grpo.teacher, config)[0] if grpo and grpo.teacher else None,
         )
         stage.check()
         if gpus and (idle := gpus - layout.gpus_needed(backend, stage.samples)):
             self.notes.append(f"{name} leaves {idle} of the job's {gpus} GPUs idle")
+        if shape and not shape.why_plain and stage.memory.has_rough_activations:
+            self.notes.append(f"the activations of {config.model} are a rough figure")
         if shape and backend.cpu_offload and stage.device.cuda:
             host = sum(stage.memory.training_state(stage.reference).values()) / 1e9
             self.notes.append(f"cpu_offload takes {host:.1f} GB of host memory for each rank")
@@ -156,25 +164,29 @@ class _Planner:
         card = parse_gpu("h100" if self.gpu is None else self.gpu)
         return card if cuda else local_cpu(card.size)
 
-    def _load_shape(self, model: str, config: StageConfig) -> ModelShape | None:
-        folder = find_config_folder(model, config.registry)
-        if self.may_download:
+    def _load_shape(
+        self, model: str, config: StageConfig
+    ) -> tuple[ModelShape | None, tuple[int, int] | None]:
+        """The model's shape and its heads, as far as they can be known."""
+        folder, heads = find_config_folder(model, config.registry), None
+        if not self.is_quick:
             folder = folder or resolve_model(model, registry=config.registry).root.folder
-            shape = read_shape(folder, model)
-        else:
-            try:
-                if folder is None:
-                    raise InputError(f"the config.json of {model} is not on this machine")
-                shape = read_shape(folder, model)
-            except InputError as error:
-                self.notes.append(f"{error}; so its heads and memory were not checked")
-                return None
-        if not shape.is_exact:
+        try:
+            if folder is None:
+                raise InputError(f"the config.json of {model} is not on this machine")
+            heads = read_heads(folder)
+            shape = read_shape(folder, model, may_build=not self.is_quick)
+        except InputError as error:
+            if not self.is_quick:
+                raise
+            unchecked = "memory was" if heads else "heads and memory were"
+            self.notes.append(f"{error}; so its {unchecked} not checked")
+            return None, heads
+        if shape.why_plain:
             self.notes.append(
-                f"{model} ({shape.family}) is counted as if its layers were Llama's"
-                f"{', with experts' * bool(shape.expert_params)}: the estimate is loose"
+                f"{model} takes the plain pass, for which the estimate is rough: {shape.why_plain}"
             )
-        return shape
+        return shape, shape.heads
 
     def _worst_batch(self, config: StageConfig, shape: ModelShape | None) -> Batch:
         context = shape.context if shape else ASSUMED_TOKENS

@@ -40,6 +40,7 @@ class Stage:
     lora: LoraConfig | None
     batch: Batch
     shape: ModelShape | None
+    heads: tuple[int, int] | None  # which may be known without the shape
     device: Device
     gpus: int | None  # None if the job gets as many as the backend needs
     max_staleness: int = 0
@@ -55,8 +56,9 @@ class Stage:
             raise InputError(
                 "4-bit weights can't be trained: set lora.rank above 0, or backend.quantize=none"
             )
-        heads = (self.shape.heads, self.shape.kv_heads) if self.shape else None
-        layout.check_layout(self.backend, self.gpus, self.samples, self.max_staleness, heads)
+        if self.shape:
+            self.shape.check(self.backend, self.lora)
+        layout.check_layout(self.backend, self.gpus, self.samples, self.max_staleness, self.heads)
 
     @cached_property
     def memory(self) -> Memory:
@@ -110,7 +112,8 @@ class Stage:
             free = self._free(idle | {"optimizer": 0})
             return self._update(state | memory.sampling(free, replicas))
         sampling = memory.sampling(self._free(idle), 1)
-        kept = min(sampling["cache"], KEPT_CACHE_SHARE * self.device.size) * self.device.cuda
+        kept = min(sampling["cache"], KEPT_CACHE_SHARE * self.device.size)
+        kept *= self.device.cuda and memory.shape.has_graphs
         return _largest(self._update(state | {"cache": kept}), idle | sampling)
 
     @property
