@@ -106,7 +106,9 @@ def eager_attention(layer, q, k, v, mask):
     """`fused_attention` in plain torch, for a CPU, where FlexAttention has no backward pass."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = layer.cap(q @ k.mT * layer.scale).float().masked_fill(~to_dense_mask(mask), -1e30)
-    return scores.softmax(-1).to(v.dtype) @ v
+    if layer.sinks is not None:
+        scores = torch.cat([scores, layer.sinks[:, None, None].expand_as(scores[..., :1])], -1)
+    return scores.softmax(-1)[..., : v.shape[2]].to(v.dtype) @ v
 
 
 def to_dense_mask(mask):
@@ -128,7 +130,7 @@ def to_dense_mask(mask):
 def as_on_a_gpu(policy):
     """With the GPU's path, as far as a CPU can run it: see the `gpu_stand_ins` fixture."""
     policy = replace(policy, gpu_kernels=True)
-    assert fuse_layers(policy)
+    assert fuse_layers(policy) == policy.is_fused
     return policy
 
 
@@ -142,7 +144,8 @@ def operators(work):
 def plain_logprobs(model, datum, temperature=1.0):
     """By transformers alone, one sequence at a time."""
     ids = torch.tensor([list(datum.tokens)])
-    logprobs = (model(input_ids=ids).logits[0].float() / temperature).log_softmax(-1)
+    logits = model(input_ids=ids[:, : datum.targets[-1]]).logits[0]
+    logprobs = (logits.float() / temperature).log_softmax(-1)
     spots = torch.tensor(datum.targets)
     return logprobs[spots - 1, ids[0, spots]]
 

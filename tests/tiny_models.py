@@ -53,6 +53,7 @@ SHARED_EXPERT = {"shared_expert_intermediate_size": 24}
 DELTA = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "num_hidden_layers": 3,
+    "initializer_range": 0.1,  # its norms of short vectors magnify rounding
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 16,
     "linear_num_key_heads": 2,
@@ -72,6 +73,7 @@ GEMMA4 = SIZES | {
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 512.0, "llama_4_scaling_beta": 0.5}
 YARN |= {"original_max_position_embeddings": 8}
 LONG = {"rope_parameters": YARN, "max_position_embeddings": 4096}
+LONGROPE = {"rope_type": "longrope", "factor": 32.0, "short_factor": [1, 1], "long_factor": [2, 5]}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
 LATENT |= {"v_head_dim": 4, "num_key_value_heads": 4}
 CONV = {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3}
@@ -104,10 +106,12 @@ UNFUSED = {
         "image_token_index": VOCAB - 1,
     },
     "mistral4": NO_HEAD_DIM | ROUTED | LATENT | LONG,
-    "lfm2": SIZES | CONV | {"conv_bias": True, "block_auto_adjust_ff_dim": False},
+    "lfm2": SIZES | CONV | {"block_auto_adjust_ff_dim": False},
     "lfm2_moe": SIZES | CONV | EXPERTS | {"num_dense_layers": 1},
     "smollm3": SIZES | {"no_rope_layers": [1, 0]},
-    "phi3": NO_HEAD_DIM | {"sliding_window": 5, "partial_rotary_factor": 0.5},
+    "phi3": NO_HEAD_DIM
+    | {"sliding_window": 5, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 14}
+    | {"rope_parameters": LONGROPE},
     "olmo3": SIZES | WINDOW,
     "granite": SIZES | GRANITE,
     "granitemoehybrid": NO_HEAD_DIM
@@ -119,11 +123,15 @@ UNFUSED = {
     | {"layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"]}
     | {"moe_shared_expert_intermediate_size": 24, "ssm_state_size": 8, "chunk_size": 8}
     | {"mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2},
-}
-SHARING = FUSED | UNFUSED
-PLAIN = {
     "gpt2": {"vocab_size": VOCAB, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}
     | {"eos_token_id": EOS, "bos_token_id": EOS},
+}
+SHARING = FUSED | UNFUSED
+# The fused families, and one for each kind of layer in stemloop.model.layers.
+KINDS = [*FUSED, "qwen3_next", "gpt_oss", "gemma4", "lfm2", "phi3", "nemotron_h"]
+PLAIN = {
+    "gptj": {"vocab_size": VOCAB, "n_embd": 32, "n_layer": 2, "n_head": 2, "rotary_dim": 8}
+    | {"initializer_range": 0.2, "eos_token_id": EOS, "bos_token_id": EOS},
     "mamba": {"vocab_size": VOCAB, "hidden_size": 16, "state_size": 4, "num_hidden_layers": 2},
 }
 
@@ -132,8 +140,17 @@ def tiny_config(family, **changes):
     return AutoConfig.for_model(family, **copy.deepcopy((SHARING | PLAIN)[family] | changes))
 
 
-def tiny_model(family, **changes):
-    """With its vision tower, if it has one, as it would be published."""
-    config = tiny_config(family, **changes)
+def _auto_class(config):
+    """With the vision tower, if there is one, as the model would be published."""
     is_whole = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return (AutoModelForImageTextToText if is_whole else AutoModelForCausalLM).from_config(config)
+    return AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
+
+
+def tiny_model(family, **changes):
+    config = tiny_config(family, **changes)
+    return _auto_class(config).from_config(config)
+
+
+def load_whole(folder):
+    """By transformers alone, in fp32."""
+    return _auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype="float32")

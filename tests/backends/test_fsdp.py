@@ -86,7 +86,10 @@ def assert_same_steps(alone, shared, folder, batches, close=1e-4, adam=PLAIN):
         (3, "qwen3", {"rank": 1, "gradient_checkpointing": True}),  # two ranks' shards are empty
         (2, "qwen3", {"rank": 0, "gradient_checkpointing": True, "cpu_offload": True}),
         (2, "gemma3", {"rank": 0}),
-        (3, "gpt2", {}),
+        (3, "gptj", {}),
+        (2, "qwen3_5_moe", {"gradient_checkpointing": True}),
+        (3, "nemotron_h", {"rank": 0}),
+        (2, "gemma4", {}),
         (2, "llama", {"rank": 0, "prefix_tree": False}),
         (2, "llama", {"quantize": "4bit"}),
     ],

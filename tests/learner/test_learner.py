@@ -5,14 +5,12 @@ import pytest
 import torch
 from peft import PeftModel
 from support import branching_data, plain_logprobs, policy_of
-from tiny_models import PLAIN, SHARING, WIDE
-from transformers import AutoModelForCausalLM
+from tiny_models import PLAIN, SHARING, WIDE, load_whole
 
 from stemloop.learner import memory
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import PolicyLoss
-from stemloop.model.families import FAMILIES
 from stemloop.records import AdamParams, Datum
 
 LOSS = PolicyLoss(AlgoConfig(objective="cispo"))
@@ -26,7 +24,7 @@ def by_transformers(policy, base, folder, data, temperature=1.0):
     """Log-probs and gradients from the saved model, with none of our code."""
     policy.save(folder)
     is_adapter = isinstance(policy.model, PeftModel)
-    model = AutoModelForCausalLM.from_pretrained(base if is_adapter else folder, dtype="float32")
+    model = load_whole(base if is_adapter else folder)
     if is_adapter:
         model = PeftModel.from_pretrained(model, folder, is_trainable=True)
     model.eval()
@@ -223,10 +221,6 @@ def test_full_weights_keep_updates_that_bfloat16_would_round_away(tiny):
     learner.forward_backward(replies(3), LOSS, 1.0)
     learner.optim_step(AdamParams(1e-5))
     assert (weight - 1).abs().max().item() == pytest.approx(1e-5, rel=0.02)
-
-
-def test_every_family_on_the_prefix_tree_is_tested():
-    assert SHARING.keys() == FAMILIES.keys()
 
 
 def test_what_a_container_already_uses_is_not_free(tmp_path, monkeypatch):

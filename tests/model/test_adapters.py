@@ -114,10 +114,11 @@ def test_an_adapter_on_parameters_other_than_experts_must_be_merged(tiny, tmp_pa
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
-def test_peft_cannot_ignore_our_adapter_on_a_model_without_its_tower(tiny, tmp_path, family):
-    policy_of(tiny(family), prefix_tree=False).save(tmp_path)
-    with pytest.raises(ValueError, match="excluded"):
-        peft.PeftModel.from_pretrained(load_text_only(tiny(family)), tmp_path)
+def test_peft_also_loads_our_adapter_on_a_model_without_its_tower(tiny, tmp_path, family):
+    (policy := policy_of(tiny(family), prefix_tree=False)).save(tmp_path)
+    in_peft = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path, dtype="float32")
+    assert not hasattr(in_peft.get_base_model().model, "visual")
+    torch.testing.assert_close(logits(in_peft), logits(policy.model), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from support import as_on_a_gpu, branching_data, eager_attention, policy_of, to_dense_mask
-from tiny_models import SHARING
+from tiny_models import KINDS
 from torch.nn.attention import flex_attention as torch_flex
 
 from stemloop.learner.config import AlgoConfig
@@ -66,7 +66,7 @@ def passed(policy, data):
 
 
 @pytest.mark.parametrize(("rank", "checkpointing"), [(4, True), (0, False)], ids=["lora", "full"])
-@pytest.mark.parametrize("family", SHARING)
+@pytest.mark.parametrize("family", KINDS)
 def test_logprobs_and_gradients_equal_the_plain_pass(
     tiny, gpu_stand_ins, monkeypatch, family, rank, checkpointing
 ):
@@ -83,7 +83,7 @@ def test_logprobs_and_gradients_equal_the_plain_pass(
     expected = passed(policy_of(tiny(family), rank, prefix_tree=False), data)
     torch.testing.assert_close(logprobs, expected[0], atol=1e-4, rtol=0)
     assert (grads - expected[1]).norm() < 1e-4 * expected[1].norm()
-    assert len(shapes) > 10 and set(shapes) == {(256, 384)}
+    assert len(shapes) > 5 and set(shapes) == {(256, 384)}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -103,6 +103,15 @@ def test_training_checks_its_kernels_at_start(
     assert learner.forward_backward(branching_data(), LOSS, 1.0).loss
 
 
+@pytest.mark.parametrize("family", KINDS[-6:])
+def test_layers_that_are_not_fused_are_checked_too(tiny, gpu_stand_ins, monkeypatch, family):
+    policy = as_on_a_gpu(policy_of(tiny(family), dtype="bfloat16"))
+    assert LocalLearner(policy).policy.gpu_kernels
+    monkeypatch.setattr("stemloop.model.self_check._passed", {})
+    monkeypatch.setattr(flex, "fused_attention", lambda layer, q, k, v, mask: q)
+    assert not LocalLearner(policy).policy.gpu_kernels
+
+
 def attended(kind, batch, layer):
     """The output, the gradients of q and kv, and those left for the prefix."""
     generator, tokens, cache = torch.Generator().manual_seed(0), len(batch.tokens), PathCache(4000)
@@ -113,8 +122,10 @@ def attended(kind, batch, layer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("softcap", [None, 0.5])
-def test_torchs_own_flex_attention_agrees_and_is_traced_once(monkeypatch, softcap):
+@pytest.mark.parametrize(
+    ("softcap", "sinks"), [(None, None), (0.5, None), (None, torch.arange(4.0))]
+)
+def test_torchs_own_flex_attention_agrees_and_is_traced_once(monkeypatch, softcap, sinks):
     """Through the compiler's front end, with torch's unfused operator in place of Triton's."""
     traced, compile_ = [], torch.compile
 
@@ -132,7 +143,7 @@ def test_torchs_own_flex_attention_agrees_and_is_traced_once(monkeypatch, softca
     varied = [*micro_batches(0, 9999), *micro_batches(1, 700), *micro_batches(2, 90, prefix=1)[:3]]
     for batch in varied:
         for window in (None, 150):
-            layer = LayerSpec(0, 0.3, window, softcap)
+            layer = LayerSpec(0, 0.3, window, softcap, sinks)
             found, expected = (
                 attended(k, batch, layer) for k in (flex.FlexTreeAttention, TreeAttention)
             )

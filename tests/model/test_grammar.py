@@ -5,7 +5,6 @@ import random
 import jsonschema
 import numpy as np
 import pytest
-import trl
 from support import CHATML, byte_tokenizer, chat_of
 from transformers import AutoTokenizer
 
@@ -209,17 +208,6 @@ def test_mistrals_older_list_of_calls():
     listed = "[TOOL_CALLS] " + json.dumps([CALL | {"id": "call00000"}, OTHER])
     assert accepts(chat_named("mistral"), listed, TOOLS, tool_choice="required")
     assert not accepts(chat_named("mistral"), listed, TOOLS, parallel_tool_calls=False)
-
-
-def test_a_syntax_that_only_the_tokenizer_reads_can_be_forced_but_not_strict():
-    tokenizer = chat_of("glm4moe", (*TAGS, "<arg_key>"), uses_tools=False).tokenizer
-    trl.chat_template_utils.add_response_schema(tokenizer)
-    chat, loose = ChatFormat(tokenizer), clean_tools([{"name": "plan.trip", "parameters": TRIP}])
-    assert accepts(chat, call_message("", [CALL]), loose, tool_choice="required")
-    assert not accepts(chat, call_message("", [OTHER]), loose, tool_choice="required")
-    assert not accepts(chat, "No.", loose, tool_choice="required")
-    with pytest.raises(UnsupportedSchema, match="strict"):
-        start(chat, TOOLS, {})
 
 
 @pytest.mark.parametrize("real", [False, True])

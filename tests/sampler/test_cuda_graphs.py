@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 from support import as_on_a_gpu, assert_same_turns, branching_data, policy_of
-from tiny_models import SHARING
+from tiny_models import KINDS
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -59,16 +59,24 @@ class Tape(TorchDispatchMode):
 
 @torch.library.custom_op("tests::attention", mutates_args=())
 def one_kernel(
-    q: Tensor, kv: Tensor, tiles: list[Tensor], scale: float, window: int, cap: float
+    q: Tensor,
+    kv: Tensor,
+    tiles: list[Tensor],
+    scale: float,
+    window: int,
+    cap: float,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Like the Triton kernel, it is one operator, and reads its tiles when it runs."""
     table, *rest = tiles
-    layer = LayerSpec(0, scale, window or None, cap or None)
+    layer = LayerSpec(0, scale, window or None, cap or None, sinks)
     return plain_attention(layer, q, kv, Tiles(table[table[:, 1] > 0], *rest))
 
 
 def attention(layer, q, kv, tiles):
-    return one_kernel(q, kv, list(tiles), layer.scale, layer.window or 0, layer.softcap or 0)
+    return one_kernel(
+        q, kv, list(tiles), layer.scale, layer.window or 0, layer.softcap or 0, layer.sinks
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -113,12 +121,15 @@ def converse(sampler, weights=None):
     return [turns[key] for key in sorted(turns)]
 
 
-@pytest.mark.parametrize("family", SHARING)
+@pytest.mark.parametrize("family", KINDS)
 def test_a_recorded_step_samples_what_the_eager_one_does(tiny, tapes, family):
     ours, eager = both(policy_of(tiny(family), rank=0))
     assert_same_turns(converse(ours), converse(eager))
     assert ours.computed_tokens == eager.computed_tokens
-    assert 1 <= len(tapes) == len(ours.runner.graphs.replays) <= 4
+    if family in ("qwen3_next", "gpt_oss", "lfm2", "nemotron_h"):  # with experts or states
+        assert not tapes
+    else:
+        assert 1 <= len(tapes) == len(ours.runner.graphs.replays) <= 4
 
 
 @pytest.mark.parametrize(

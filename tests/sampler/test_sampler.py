@@ -16,6 +16,7 @@ from tiny_models import PLAIN, SHARING, WIDE
 from stemloop.learner.config import AlgoConfig
 from stemloop.learner.learner import LocalLearner
 from stemloop.learner.losses import PolicyLoss
+from stemloop.model.layers.longrope import longest_short
 from stemloop.records import AdamParams, Request, SamplingParams
 from stemloop.sampler.sampler import PlainSampler, TreeSampler, local_sampler
 
@@ -36,6 +37,8 @@ def test_samples_and_logprobs_equal_plain_transformers(tiny, family, rank):
     expected = turns_of(PlainSampler(plain))
     with torch.no_grad():
         for turn in expected[::3]:
+            if len(turn.prompt) <= longest_short(plain.config) < len(datum_of(turn).tokens) - 1:
+                continue  # its first tokens were drawn under LongRoPE's other frequencies
             truth = plain_logprobs(plain.model, datum_of(turn), PARAMS.temperature)
             assert turn.logprobs == pytest.approx(truth.tolist(), abs=1e-4)
     for backend in [{}, {"token_budget": 3, "cache_tokens": 130}, {"cache_tokens": 1}]:

@@ -9,14 +9,16 @@ import inspect
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from stemloop.learner.memory import plan_memory
+from stemloop.model.layers.longrope import longest_short, marked
 from stemloop.model.lm_head import ChunkedLMHead, apply_masks, cast_weight, score_logits
-from stemloop.model.path_cache import PathCache
+from stemloop.model.path_cache import PathCache, PrefixStates
 from stemloop.model.policy import Policy
 from stemloop.model.prefix_tree import MicroBatch, split_tree
 from stemloop.model.token_masks import TargetMasks
@@ -60,6 +62,7 @@ class _Activations:
     score_rows: dict[int, list[int]]  # datum index -> its rows of `scores`
     outputs: Tensor | None  # [distinct predictions, 2]
     handles: list[Tensor]  # of a shared prefix's keys and values
+    states: PrefixStates
 
     def __post_init__(self) -> None:
         self.scores = self.outputs
@@ -72,6 +75,7 @@ class _Activations:
 
     def backward(self) -> None:
         used = [(handle, handle.detach()) for handle in self.handles if handle.requires_grad]
+        used += self.states.gradients()
         if self.outputs is not None and self.scores is not None and self.scores.grad is not None:
             used.append((self.outputs, self.scores.grad))
         if used:
@@ -99,6 +103,8 @@ def tree_pass(
     """
     targets, masks = [datum.targets for datum in data], TargetMasks(policy, data)
     inputs = [datum.tokens[: positions[-1]] for datum, positions in zip(data, targets, strict=True)]
+    limit, layout = longest_short(policy.config), policy.layout
+    inputs = [marked(tokens, len(tokens) > limit) for tokens in inputs]
     memory = plan_memory(policy, max(map(len, inputs), default=0))
     tree, attention_class = list(split_tree(inputs, memory.token_budget)), _attention_class(policy)
     nodes = max((batch.prefix_length + len(batch.tokens) for batch in tree), default=0)
@@ -107,7 +113,8 @@ def tree_pass(
 
     def forward(batch: MicroBatch) -> _Activations:
         own_cache = PathCache(1 + attention_class.padding) if batch is DUMMY_BATCH else cache
-        attention = attention_class(batch, own_cache, policy.device)
+        states = PrefixStates(stack[-1].states if batch.prefix_length else None)
+        attention = attention_class(batch, own_cache, policy.device, states)
         of_datum = {
             i: _predictions(data[i], targets[i], masks.ids[i], batch, path)
             for i, path in batch.paths.items()
@@ -127,7 +134,9 @@ def tree_pass(
             if not predictions:
                 return None
             weight = cast_weight(policy.lm_head.weight, policy.dtype)
-            head = ChunkedLMHead(weight, policy.logit_cap, temperature, entropy)
+            head = ChunkedLMHead(
+                weight, layout.logit_cap, temperature / layout.logit_scale, entropy
+            )
             nodes, _, tokens = torch.tensor(predictions).T.contiguous().to(hidden.device)
             return head.score(hidden, nodes, tokens, masks[[mask for _, mask, _ in predictions]])
 
@@ -135,7 +144,7 @@ def tree_pass(
         row_of = {each: row for row, each in enumerate(predictions)}
         rows = {i: [row_of[each] for each in own] for i, own in of_datum.items()}
         kept = above + len(batch.tokens) * keep
-        return _Activations(batch, kept, rows, scores, handles * batch.is_shared_prefix)
+        return _Activations(batch, kept, rows, scores, handles * batch.is_shared_prefix, states)
 
     batches, computed_tokens = iter(tree), 0
     upcoming = next(batches, None)
@@ -220,7 +229,7 @@ def plain_pass(
             losses.append(loss_of(i, score_logits(picked, each_row, tokens, entropy)))
         _backward(losses)
 
-    batches = _batch_by_length(lengths, memory.token_budget)
+    batches = _batch_by_length(lengths, memory.token_budget, longest_short(policy.config))
     while sync.any_rank(bool(batch := next(batches, []))):
         if batch:
             run(batch)
@@ -229,12 +238,15 @@ def plain_pass(
     return sum(lengths)
 
 
-def _batch_by_length(lengths: list[int], budget: int) -> Iterator[list[int]]:
-    order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
-    while order:
-        rows = max(budget // lengths[order[0]], 1)
-        yield order[:rows]
-        order = order[rows:]
+def _batch_by_length(lengths: list[int], budget: int, short: int) -> Iterator[list[int]]:
+    """LongRoPE would give a `short` sequence the frequencies of a longer one in its batch."""
+    ranked = sorted(range(len(lengths)), key=lambda i: -lengths[i])
+    for _, alike in groupby(ranked, lambda i: lengths[i] > short):
+        order = list(alike)
+        while order:
+            rows = max(budget // lengths[order[0]], 1)
+            yield order[:rows]
+            order = order[rows:]
 
 
 def _backward(losses: list[Tensor | None]) -> None:

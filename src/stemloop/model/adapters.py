@@ -9,15 +9,16 @@ from typing import Any
 
 import peft
 import torch
-from safetensors.torch import load_file
+import transformers
+from safetensors.torch import load, load_file, save_file
 from transformers.pytorch_utils import Conv1D
 
 from stemloop.errors import InputError
 from stemloop.model.config import LoraConfig
-from stemloop.model.lora_targets import lora_targets, non_expert_targets, require_whole_model
+from stemloop.model.lora_targets import lora_targets, non_expert_targets
 from stemloop.model.pretrained import build_meta_model, load_hf_config, translate_load_errors
 from stemloop.model.resolve import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
-from stemloop.model.structure import text_only_names, with_whole_names
+from stemloop.model.structure import language_model_prefix, text_only_names, with_whole_names
 from stemloop.utils.files import read_json
 
 log = logging.getLogger("stemloop")
@@ -78,7 +79,22 @@ def load_adapter(model: Any, source: ModelSource, trainable: bool) -> Any:
         if not all(t.isfinite().all() for t in _checked_tensors(adapted, stored, source.name)):
             raise InputError(f"the weights of {source.name} are not finite")
     adapted.peft_config["default"].base_model_name_or_path = source.root.address
-    return require_whole_model(adapted)
+    return adapted
+
+
+def save_adapter(adapted: Any, folder: Path, state: dict[str, Any] | None) -> None:
+    """Where `AutoModelForCausalLM` drops a model's towers, its layers have other names.
+
+    peft ignores weights whose names it doesn't find. So each is then saved under both.
+    """
+    adapted.save_pretrained(str(folder), save_embedding_layers=False, state_dict=state)
+    (folder / "README.md").unlink(missing_ok=True)  # a blank model card
+    model, file = adapted.get_base_model(), folder / ADAPTER_WEIGHTS
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    if causal and not isinstance(model, causal):
+        tensors, prefix = load(file.read_bytes()), f".{language_model_prefix(model)}"
+        copies = {name.replace(prefix, ".model.", 1): own.clone() for name, own in tensors.items()}
+        save_file(copies | tensors, file, {"format": "pt"})
 
 
 def restore_adapter(adapted: Any, folder: Path) -> None:
@@ -108,4 +124,4 @@ def add_adapter(model: Any, source: ModelSource, lora: LoraConfig, seed: int) ->
     )
     with torch.random.fork_rng(devices=[]), translate_load_errors(source.name):
         torch.default_generator.manual_seed(seed)
-        return require_whole_model(peft.get_peft_model(model, settings))
+        return peft.get_peft_model(model, settings)

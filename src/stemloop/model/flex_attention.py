@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.fx.experimental import _config as shape_config
 from torch.nn import functional as F
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from stemloop.model.compiled import RECOMPILE_LIMIT
-from stemloop.model.path_cache import PathCache
+from stemloop.model.layers.sinks import with_sinks
+from stemloop.model.path_cache import PathCache, PrefixStates
 from stemloop.model.prefix_tree import MicroBatch
 from stemloop.model.tiles import LayerSpec
 from stemloop.model.tree_attention import TreeAttention
@@ -31,8 +32,14 @@ class FlexTreeAttention(TreeAttention):
     gpu_kernels = True
     padding = 3 * BLOCK
 
-    def __init__(self, batch: MicroBatch, cache: PathCache, device: torch.device) -> None:
-        super().__init__(batch, cache, device)
+    def __init__(
+        self,
+        batch: MicroBatch,
+        cache: PathCache,
+        device: torch.device,
+        states: PrefixStates | None = None,
+    ) -> None:
+        super().__init__(batch, cache, device, states)
         self.rows = BLOCK * max(-(-len(self.tokens) // BLOCK), 2)
         self.nodes = BLOCK * max(-(-self.nodes // BLOCK), self.rows // BLOCK + 1)
         self._masks: dict[int | None, BlockMask] = {}
@@ -113,7 +120,10 @@ def fused_attention(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, mask: Blo
     no_duck_shapes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
     dynamo = torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT, specialize_float=True)
     with dynamo, no_duck_shapes:
-        out: Tensor = _compiled()(
-            q, k, v, None if cap is None else capped, mask, scale=layer.scale, enable_gqa=True
-        )
-    return out
+        inputs = q, k, v, None if cap is None else capped, mask
+        attend = functools.partial(_compiled(), *inputs, scale=layer.scale, enable_gqa=True)
+        if layer.sinks is None:
+            out: Tensor = attend()
+            return out
+        out, extra = attend(return_aux=AuxRequest(lse=True))
+    return with_sinks(out, extra.lse, layer.sinks[:, None])

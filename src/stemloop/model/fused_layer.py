@@ -5,21 +5,20 @@ q, k and v are one product, and so are gate and up. The norms, RoPE and SwiGLU a
 and the backward pass computes them again, so that it needs little more than the products' outputs.
 
 A layer that is not listed in `FUSED`, or that is quantised, keeps transformers' own forward pass.
+Only its linear layers become projections.
 """
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any, cast
+from typing import Any
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from stemloop.model.layer_ops import ACTIVATIONS, LayerOps
+from stemloop.model.layer_ops import ACTIVATIONS, LayerOps, recomputed
 from stemloop.model.policy import Policy
-from stemloop.model.projection import PackedProjection, Projection
+from stemloop.model.projection import PackedProjection, ProjectedLinear, Projection, unchanged
+from stemloop.model.swap import speed_up_products, swap_forward
 from stemloop.model.tiles import LayerSpec
 from stemloop.model.tree_attention import AttentionBackend
 
@@ -27,10 +26,6 @@ FUSED = {
     f"{family}DecoderLayer"
     for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3")
 }
-
-
-def _unchanged(x: Tensor, _: None) -> Tensor:
-    return x
 
 
 class FusedLayer(GradientCheckpointingLayer):
@@ -60,33 +55,30 @@ class FusedLayer(GradientCheckpointingLayer):
         fused = qkv(norm, x, self.input_layernorm.weight)
         if "q_norm" in attention._modules:
             gains = attention.q_norm.weight, attention.k_norm.weight
-            q, kv = _recomputed(split, fused, *rotation, *gains)
+            q, kv = recomputed(split, fused, *rotation, *gains)
         else:
             q, kv = split(fused, *rotation)
-        update = output(_unchanged, attention_backend.attend(self.spec, q, kv).flatten(1))
+        update = output(unchanged, attention_backend.attend(self.spec, q, kv).flatten(1))
 
         if "pre_feedforward_layernorm" not in modules:
             x = x + update
             update = down(gate, gate_up(norm, x, self.post_attention_layernorm.weight))
         else:  # from Gemma 2 on, each block's output has a norm too
-            x = x + _recomputed(norm, update, self.post_attention_layernorm.weight)
+            x = x + recomputed(norm, update, self.post_attention_layernorm.weight)
             update = down(gate, gate_up(norm, x, self.pre_feedforward_layernorm.weight))
-            update = _recomputed(norm, update, self.post_feedforward_layernorm.weight)
+            update = recomputed(norm, update, self.post_feedforward_layernorm.weight)
         return torch.add(x[None], update)  # FSDP can't hook a view
 
 
-def _recomputed(function: Callable[..., Any], *args: Tensor) -> Any:
-    """Keep only the inputs for the backward pass, and not a norm's fp32 copies of them."""
-    if not torch.is_grad_enabled():
-        return function(*args)
-    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
+PROJECTING = FusedLayer, ProjectedLinear
 
 
 def fuse_layers(policy: Policy) -> bool:
     """Fuse the layers in place, after any adapter was added. False if they can't be."""
-    config, dtype, layers = policy.config, policy.dtype, cast(Any, policy.decoder).layers
+    config, dtype, layers = policy.config, policy.dtype, _layers(policy.decoder)
     activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
     if not (activation in ACTIVATIONS and all(map(_can_fuse, layers))):
+        speed_up_products(policy.decoder, dtype, policy.device)
         return False
     ops_class = LayerOps
     if policy.device.type == "cpu" and not policy.gpu_kernels:
@@ -98,8 +90,7 @@ def fuse_layers(policy: Policy) -> bool:
     ops = ops_class(dtype, config.rms_norm_eps, offset, activation, *shape)
     for layer in layers:
         attention = layer.self_attn
-        if not isinstance(layer, FusedLayer):
-            layer.__class__ = _fused(layer.__class__)
+        swap_forward(layer, FusedLayer)
         layer.ops = ops
         layer.projections = [Projection(linears, dtype) for linears in _linears(layer)]
         # Mistral's window is only in its config. Llama and Gemma 1 ignore one that is there.
@@ -113,10 +104,8 @@ def fuse_layers(policy: Policy) -> bool:
     return True
 
 
-@cache
-def _fused(original: type) -> type:
-    """It keeps the name, by which transformers and FSDP find a model's layers."""
-    return type(original.__name__, (FusedLayer, original), {})
+def _layers(decoder: Any) -> list[Any]:
+    return list(getattr(decoder, "layers", [decoder]))
 
 
 def _linears(layer: Any) -> list[list[Any]]:
@@ -134,13 +123,13 @@ def _can_fuse(layer: Any) -> bool:
 
 
 def projections_of(decoder: nn.Module) -> list[Any]:
-    layers = (module for module in decoder.modules() if isinstance(module, FusedLayer))
+    layers = (module for module in decoder.modules() if isinstance(module, PROJECTING))
     return [projection for layer in layers for projection in layer.projections]
 
 
 def pack_layers(decoder: nn.Module) -> list[PackedProjection]:
     """Give a sampler's own copy of the layers packed projections, and return those."""
     for layer in decoder.modules():
-        if isinstance(layer, FusedLayer):
+        if isinstance(layer, PROJECTING):
             layer.projections = [PackedProjection(own) for own in layer.projections]
     return projections_of(decoder)

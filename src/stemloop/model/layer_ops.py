@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from stemloop.model.compiled import compiled
 
@@ -22,6 +23,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def softcap(scores: Tensor, cap: float | None) -> Tensor:
     return scores if cap is None else torch.tanh(scores / cap) * cap
+
+
+def recomputed(function: Callable[..., Any], *args: Any) -> Any:
+    """Keep only the inputs for the backward pass, and not, say, a norm's fp32 copies of them."""
+    if not torch.is_grad_enabled():
+        return function(*args)
+    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
 
 
 @dataclass(frozen=True)

@@ -101,13 +101,14 @@ def project(hidden: Tensor, weight: Tensor, masks: Masks = ()) -> Tensor:
 class PackedLMHead:
     """The LM head for sampling. It keeps its weight cast, and on x86 packed."""
 
-    def __init__(self, layer: Any, cap: float | None) -> None:
-        self.layer, self.cap = layer, cap
+    def __init__(self, layer: Any, cap: float | None, scale: float = 1.0) -> None:
+        self.layer, self.cap, self.scale = layer, cap, scale
         self.linear: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, hidden: Tensor) -> Tensor:
         self.linear = self.linear or self._build()
-        return softcap(self.linear(hidden), self.cap)
+        logits = softcap(self.linear(hidden), self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
 
     def _build(self) -> Callable[[Tensor], Tensor]:
         weight = cast_weight(self.layer.weight.detach(), self.layer.weight.dtype)

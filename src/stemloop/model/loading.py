@@ -15,12 +15,11 @@ from stemloop.model.adapters import (
     check_adapter,
     check_shareable,
     load_adapter,
-    lora_targets,
 )
 from stemloop.model.config import BackendConfig, LoraConfig
-from stemloop.model.families import why_no_prefix_tree
 from stemloop.model.fused_layer import fuse_layers, projections_of
-from stemloop.model.policy import Policy
+from stemloop.model.lora_targets import lora_targets
+from stemloop.model.policy import Layout, Policy
 from stemloop.model.pretrained import (
     build_meta_model,
     load_base,
@@ -29,7 +28,9 @@ from stemloop.model.pretrained import (
     needs_4bit,
 )
 from stemloop.model.resolve import ModelSource
-from stemloop.model.tree_attention import use_tree_attention
+from stemloop.model.structure import expert_weights, layer_widths
+from stemloop.model.swap import put_on_tree
+from stemloop.model.trial import try_on_tree
 
 log = logging.getLogger("stemloop")
 
@@ -52,33 +53,32 @@ def load_policy(
         hardware.keep_freed_memory()
         hardware.limit_onednn_cache()
         openmp.watch_load()
-    reason = why_no_prefix_tree(config.model_type, config.get_text_config().to_dict())
-    if reason and backend.prefix_tree:
-        log.warning("%s takes the plain pass, which is slower: %s", source.name, reason)
-    uses_prefix_tree = backend.prefix_tree and not reason
+    layout = _layout_on_tree(source, config) if backend.prefix_tree else None
+    uses_prefix_tree = layout is not None
     in_4bit = backend.quantize != "none" or needs_4bit(source)
-    # Only fused layers are faster in bf16 on a CPU, and keep all of a small adapter's effect.
+    # Only our projections are faster in bf16 on a CPU, and keep all of a small adapter's effect.
     suits_bfloat16 = config.dtype == torch.bfloat16 and uses_prefix_tree and not in_4bit
     dtype = hardware.pick_dtype(backend.dtype, device, suits_bfloat16)
     full = lora is not None and lora.rank == 0
     _check_loadable(source, config, lora)
     structure = build_meta_model(config)
     if in_4bit:
-        _check_4bit(source, backend, full)
+        check_4bit(source, backend, full)
+        quantised.check_experts(source.name, structure, dtype, device)
         model = load_base(source, dtype, device, in_4bit=True)
     elif mapped:  # an adapter is merged in fp32, or it would be lost to rounding
         load_dtype = torch.float32 if full and source.base else "auto"
         model = load_base(source, load_dtype, torch.device("cpu"))
-        if scale := getattr(model.get_input_embeddings(), "scalar_embed_scale", None):
-            # Gemma rounded its embedding scale to the stored dtype. Restore the exact value.
-            model.get_input_embeddings().embed_scale = torch.tensor(scale)
+        for module in model.modules():
+            if scale := getattr(module, "scalar_embed_scale", None):
+                module.embed_scale = torch.tensor(scale)  # Gemma rounded it to the stored dtype
     else:
-        size = _bytes_per_parameter(full, device, dtype, uses_prefix_tree)
-        hardware.check_fit(source.name, size * structure.num_parameters(), device)
+        packs = uses_prefix_tree and device.type == "cpu"
+        hardware.check_fit(source.name, _bytes_needed(structure, full, dtype, packs), device)
         model = load_base(source, torch.float32 if full else dtype, device)
     model.requires_grad_(False)
     if uses_prefix_tree:
-        use_tree_attention(model)
+        put_on_tree(model)
     policy = Policy(
         model,
         tokenizer,
@@ -86,9 +86,10 @@ def load_policy(
         device,
         dtype,
         uses_prefix_tree,
+        layout or Layout.estimate(config.get_text_config()),
         token_budget=backend.tokens_per_pass(device.type == "cuda"),
         cache_tokens=backend.cache_tokens,
-        activation_bytes=_layer_widths(structure) * dtype.itemsize,
+        activation_bytes=layer_widths(structure) * dtype.itemsize,
         gpu_kernels=backend.gpu_kernels and uses_prefix_tree and device.type == "cuda",
     )
     policy = _prepare(policy, source, backend, lora, seed)
@@ -96,6 +97,14 @@ def load_policy(
         for projection in projections_of(policy.decoder):
             projection.share_storage()
     return policy
+
+
+def _layout_on_tree(source: ModelSource, config: Any) -> Layout | None:
+    result = try_on_tree(config)
+    if isinstance(result, Layout):
+        return result
+    log.warning("%s takes the plain pass, which is slower: %s", source.name, result)
+    return None
 
 
 def load_on_base(
@@ -139,7 +148,7 @@ def _prepare(
     return replace(policy, is_fused=is_fused)
 
 
-def _check_4bit(source: ModelSource, backend: BackendConfig, full: bool) -> None:
+def check_4bit(source: ModelSource, backend: BackendConfig, full: bool) -> None:
     if full and backend.quantize != "none":
         raise InputError("backend.quantize freezes the model's weights: set lora.rank above 0")
     if full or backend.cpu_offload:
@@ -158,11 +167,13 @@ def _check_loadable(source: ModelSource, config: Any, lora: LoraConfig | None) -
         lora_targets(build_meta_model(config), lora)
 
 
-def _bytes_per_parameter(full: bool, device: torch.device, dtype: torch.dtype, tree: bool) -> int:
+def _bytes_needed(model: Any, full: bool, dtype: torch.dtype, packs: bool) -> int:
     # Full fine-tuning: fp32 weights, gradients and two Adam moments, plus the sampler's copy.
-    size = 16 + dtype.itemsize if full else dtype.itemsize
-    if tree and device.type == "cpu":
-        size += dtype.itemsize  # the sampler's copy in oneDNN's layout
+    parameters: int = model.num_parameters()
+    size = (16 * full + dtype.itemsize) * parameters
+    if packs:  # the sampler's copy in oneDNN's layout
+        experts = sum(model.get_parameter(name).numel() for name in expert_weights(model))
+        size += dtype.itemsize * (parameters - experts)
     return size
 
 
@@ -179,9 +190,3 @@ def _allow_gradient_checkpointing(model: Any) -> None:
             getattr(layer, "dropout", None), float
         ):
             layer.dropout = 0.0  # type: ignore[assignment]
-
-
-def _layer_widths(model: Any) -> int:
-    """The inputs and outputs of all matrices in the layers, which activations grow with."""
-    outer = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-    return sum(sum(p.shape[-2:]) for p in model.parameters() if p.ndim > 1 and p not in outer)

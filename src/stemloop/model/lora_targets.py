@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from stemloop.errors import InputError, unknown
 from stemloop.model.config import LoraConfig
-from stemloop.model.structure import expert_weights, language_model_prefix
+from stemloop.model.structure import expert_weights, language_model_prefix, text_only_names
 
 EXPERTS = "experts"  # the name in `lora.targets` for the fused weights of all routed experts
 
@@ -28,11 +28,10 @@ def lora_targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
     clashes = {_tail(name, 1) for name in linear.keys() - chosen}
     modules = {_tail(name, 2 if experts or _tail(name, 1) in clashes else 1) for name in chosen}
     parameters = {_tail(name, 2) for name in experts if EXPERTS in targets}
-    prefix = language_model_prefix(model)
     return {
         "target_modules": sorted(modules),
         "target_parameters": sorted(parameters) or None,
-        "exclude_modules": _outside(prefix) if prefix and modules else None,
+        "exclude_modules": _towers(model) if modules else None,
     }
 
 
@@ -53,22 +52,6 @@ def non_expert_targets(model: Any, target_parameters: list[str]) -> list[str]:
     return [t for t in target_parameters if any(f".{name}".endswith(f".{t}") for name in others)]
 
 
-def require_whole_model(adapted: Any) -> Any:
-    """Make the settings match nothing in a model that is loaded without its towers.
-
-    Names differ there. peft then raises an error, where it would have ignored the weights.
-    """
-    tuner, settings = adapted.base_model, adapted.peft_config["default"]
-    prefix = language_model_prefix(adapted.get_base_model())
-    if not prefix or settings.peft_type != "LORA":
-        return adapted
-    if all(name.startswith(prefix) for name in tuner.targeted_module_names):
-        settings.exclude_modules = settings.exclude_modules or _outside(prefix)
-    if settings.target_parameters:
-        settings.target_parameters = list(tuner.targeted_parameter_names)
-    return adapted
-
-
 def linear_layers(model: Any) -> dict[str, Any]:
     """Those of the language model, without its LM head."""
     prefix, head = language_model_prefix(model), model.get_output_embeddings()
@@ -81,8 +64,12 @@ def linear_layers(model: Any) -> dict[str, Any]:
     }
 
 
-def _outside(prefix: str) -> str:
-    return rf"(?!{re.escape(prefix)}).*"
+def _towers(model: Any) -> str | None:
+    """A regex for all that is outside the language model, with or without the towers loaded."""
+    if not (prefix := language_model_prefix(model)):
+        return None
+    (text_only,) = text_only_names(model)
+    return rf"(?!{re.escape(prefix)}|{text_only}).*"
 
 
 def _is_router(name: str, layer: Any) -> bool:

@@ -3,12 +3,16 @@
 Micro-batches run depth first, so each writes its own after those of the prefix above it, and
 attends to a view of the whole. Nothing is copied, so memory is linear in a sequence's length.
 Gradients for the prefix add up here until its own backward pass takes them.
+
+Recurrent layers need only the state at the end of the prefix above.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from stemloop.model.segments import StateKey
 
 
 class PathCache:
@@ -29,6 +33,33 @@ class PathCache:
             self.kv[layer] = kv.new_zeros(self.nodes, *kv.shape[1:])
         out: tuple[Tensor, Tensor] = _Append.apply(kv, self, layer, start, length)  # type: ignore[no-untyped-call]
         return out
+
+
+class PrefixStates:
+    """The `StateStore` of one micro-batch. It reads the state of the prefix `above` it.
+
+    A shared prefix writes its own final state. Those below it read a detached copy, in which their
+    gradients add up.
+    """
+
+    in_place = False
+
+    def __init__(self, above: "PrefixStates | None" = None) -> None:
+        self.above = above.copies if above else None
+        self.outputs: dict[StateKey, Tensor] = {}
+        self.copies: dict[StateKey, Tensor] = {}
+
+    def pool(self, key: StateKey, empty: Tensor) -> Tensor:
+        return empty.new_zeros(1, *empty.shape[1:]) if self.above is None else self.above[key]
+
+    def write(self, key: StateKey, ids: Tensor, states: Tensor) -> None:
+        if key not in self.outputs:  # gradient checkpointing runs a layer again
+            self.outputs[key] = states
+            self.copies[key] = states.detach().requires_grad_(states.requires_grad)
+
+    def gradients(self) -> list[tuple[Tensor, Tensor]]:
+        pairs = ((self.outputs[key], copy.grad) for key, copy in self.copies.items())
+        return [(output, grad) for output, grad in pairs if grad is not None]
 
 
 class _Append(torch.autograd.Function):

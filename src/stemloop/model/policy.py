@@ -4,27 +4,41 @@ import copy
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
-from peft import PeftModel, set_peft_model_state_dict
-from safetensors.torch import load_file
+from peft import PeftModel
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from stemloop.model import quantised
+from stemloop.model.adapters import restore_adapter, save_adapter
+from stemloop.model.full_weights import restore_weights, save_whole
 from stemloop.model.grammar.matchers import Matchers, matchers_of
-from stemloop.model.resolve import ADAPTER_WEIGHTS
+from stemloop.model.segments import StateKey
 from stemloop.model.stop_tokens import save_tokenizer
 
 
-class KVShape(NamedTuple):
-    layers: int
-    heads: int
-    dim: int
+@dataclass(frozen=True)
+class Layout:
+    """What a model caches, and what it does to its logits. trial.py measures it."""
+
+    kv: dict[int, tuple[int, int]]  # the key/value heads and their size, by attention layer
+    states: dict[StateKey, int] = field(default_factory=dict)  # the size of each recurrent state
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+
+    @classmethod
+    def estimate(cls, config: Any) -> "Layout":
+        """For the plain pass, which needs only a rough size of its cache."""
+        settings = config.to_dict()
+        heads = getattr(config, "num_attention_heads", 1)
+        dim = settings.get("head_dim") or config.hidden_size // heads
+        shape = settings.get("num_key_value_heads") or heads, dim
+        return cls(dict.fromkeys(range(config.num_hidden_layers), shape))
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,7 @@ class Policy:
     device: torch.device
     dtype: torch.dtype  # to compute in
     uses_prefix_tree: bool
+    layout: Layout
     token_budget: int  # per forward pass
     cache_tokens: int | None  # the most that the KV cache holds; None follows the free memory
     activation_bytes: int  # roughly what the backward pass keeps for one token
@@ -61,16 +76,15 @@ class Policy:
         return self.hf_model.config.get_text_config()
 
     @property
-    def kv_shape(self) -> KVShape:
-        heads = getattr(self.config, "num_attention_heads", 1)
-        dim = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
-        kv_heads = getattr(self.config, "num_key_value_heads", None) or heads
-        return KVShape(self.config.num_hidden_layers, kv_heads, dim)
-
-    @property
     def kv_bytes(self) -> int:
         """The size of one token's keys and values."""
-        return 2 * math.prod(self.kv_shape) * self.dtype.itemsize
+        return 2 * sum(map(math.prod, self.layout.kv.values())) * self.dtype.itemsize
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of one sequence's recurrent states."""
+        itemsize = {"conv": self.dtype.itemsize, "scan": 4}
+        return sum(size * itemsize[kind] for (_, kind), size in self.layout.states.items())
 
     @property
     def decoder(self) -> nn.Module:
@@ -79,10 +93,6 @@ class Policy:
     @property
     def lm_head(self) -> Any:
         return self.hf_model.get_output_embeddings()
-
-    @property
-    def logit_cap(self) -> float | None:
-        return getattr(self.hf_model.config, "final_logit_softcapping", None)
 
     @cached_property
     def matchers(self) -> Matchers:
@@ -121,21 +131,13 @@ class Policy:
     def save(self, folder: Path, state: dict[str, Any] | None = None) -> None:
         """Save the adapter or the full model. If `state` is given, save those tensors instead."""
         if self.has_adapter:
-            self.model.save_pretrained(str(folder), save_embedding_layers=False, state_dict=state)
-            (folder / "README.md").unlink(missing_ok=True)  # a blank model card
+            save_adapter(self.model, folder, state)
             if quantised.is_4bit(self.hf_model):
                 quantised.mark_adapter(folder, self.dtype)
         else:
-            self.model.save_pretrained(folder, state_dict=state)
+            save_whole(self.model, folder, state)
         if self.tokenizer is not None:
             save_tokenizer(self.tokenizer, folder)
 
     def restore(self, folder: Path) -> None:
-        if self.has_adapter:
-            set_peft_model_state_dict(self.model, load_file(folder / ADAPTER_WEIGHTS))
-            return
-        # Load through transformers, because it renames and unties some tensors when saving.
-        saved = type(self.model).from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, use_kernels=False
-        )
-        self.model.load_state_dict(saved.state_dict())
+        (restore_adapter if self.has_adapter else restore_weights)(self.model, folder)

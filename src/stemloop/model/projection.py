@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 from peft.tuners import lora
-from torch import Tensor
+from torch import Tensor, nn
 
 from stemloop.model.onednn import add_matmul, has_onednn, matmul_nt, matmul_tn, pack, panel_linear
 
 Step = Callable[[Tensor, Tensor | None], Tensor]  # of the input, and of a norm's weight if any
+
+
+def unchanged(x: Tensor, _: Tensor | None) -> Tensor:
+    return x
 
 
 class Adapter(NamedTuple):
@@ -62,6 +66,18 @@ class Projection:
         parts = self.weight().split([len(layer.weight) for layer in self.layers])
         for layer, part in zip(self.layers, parts, strict=True):
             layer.weight.data = part
+
+
+class ProjectedLinear(nn.Module):
+    """A linear layer that runs as a projection, in a decoder layer that is not fused."""
+
+    projections: list[Any]  # only one, but a fused layer has several
+    compute_dtype: torch.dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).to(self.compute_dtype)
+        out: Tensor = self.projections[0](unchanged, rows)
+        return out.contiguous().view(*x.shape[:-1], -1)
 
 
 def _join(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:

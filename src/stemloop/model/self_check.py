@@ -1,6 +1,6 @@
 """The check that the GPU kernels pass at start: they must agree with the plain pass on this card.
 
-It runs on two random layers of the model's shape, so it works for a model that is sharded or
+It runs on random weights of the model's shape, so it works for a model that is sharded or
 quantised, and compiles the kernels that the model then uses.
 """
 
@@ -20,12 +20,12 @@ from stemloop.errors import first_line
 from stemloop.model.compiled import PREPARING
 from stemloop.model.fused_layer import fuse_layers
 from stemloop.model.policy import Policy
-from stemloop.model.tree_attention import use_tree_attention
+from stemloop.model.swap import put_on_tree
+from stemloop.model.trial import VOCABULARY, small_copy
 
 log = logging.getLogger("stemloop")
 
 Probe = Callable[[Policy, list[list[int]]], Tensor]  # numbers that a policy gives for sequences
-VOCABULARY = 256
 TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.15}  # of the error, relative to the numbers
 
 _passed: dict[object, bool] = {}  # a server makes many samplers and learners for one model
@@ -58,9 +58,13 @@ def _compare(policy: Policy, probe: Probe) -> None:
     small = replace(policy, token_budget=160, cache_tokens=None, gradient_checkpointing=False)
     plain = replace(small, model=_small_model(policy), uses_prefix_tree=False, is_fused=False)
     fast = replace(small, model=copy.deepcopy(plain.model))
-    use_tree_attention(fast.hf_model)
+    put_on_tree(fast.hf_model)
     if policy.is_fused:
         fuse_layers(fast)
+    elif policy.layout.logit_cap:
+        fast = replace(
+            fast, layout=replace(fast.layout, logit_cap=fast.config.final_logit_softcapping)
+        )
     found, expected = probe(fast, sequences), probe(replace(plain, gpu_kernels=False), sequences)
     error = float((found - expected).norm() / expected.norm())
     if not error < TOLERANCE[policy.dtype]:
@@ -68,6 +72,9 @@ def _compare(policy: Policy, probe: Probe) -> None:
 
 
 def _small_model(policy: Policy) -> Any:
+    """Two layers are enough if they are fused, since those are all alike but for their window."""
+    if not policy.is_fused:
+        return small_copy(policy.hf_model.config).to(policy.device, policy.dtype)
     config = copy.deepcopy(policy.config)
     if kinds := getattr(config, "layer_types", None):
         config.layer_types = [min(kinds), max(kinds)]

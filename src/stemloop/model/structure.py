@@ -3,6 +3,8 @@
 import re
 from typing import Any, TypeVar
 
+from torch import nn
+
 T = TypeVar("T")
 
 
@@ -15,6 +17,21 @@ def expert_weights(model: Any) -> list[str]:
         for name, parameter in module.named_parameters(recurse=False)
         if parameter.ndim == 3
     ]
+
+
+def active_experts(model: Any) -> int:
+    """The number of routed experts that each token passes through."""
+    settings = model.config.get_text_config().to_dict()
+    return int(settings.get("num_experts_per_tok") or settings.get("top_k_experts") or 1)
+
+
+def layer_widths(model: Any) -> int:
+    """The inputs and outputs of the matrices that a token meets, which activations grow with."""
+    skipped = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+    skipped.add(model.get_output_embeddings().weight)
+    experts, active = set(map(model.get_parameter, expert_weights(model))), active_experts(model)
+    matrices = (p for p in model.get_decoder().parameters() if p.ndim > 1 and p not in skipped)
+    return sum(sum(p.shape[-2:]) * (active if p in experts else 1) for p in matrices)
 
 
 def language_model_prefix(model: Any) -> str:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from stemloop.model.layer_ops import softcap
+from stemloop.model.layers.sinks import with_sinks
 
 MAX_PARTS = 8  # of one query
 NO_KEYS = -1e30  # the log-sum-exp of a part without keys; -inf would give NaN
@@ -29,6 +30,7 @@ class LayerSpec:
     scale: float
     window: int | None  # the sliding window, in positions
     softcap: float | None
+    sinks: Tensor | None = None  # [heads]
 
     @property
     def reach(self) -> int:
@@ -59,10 +61,13 @@ class Kernel(Protocol):
         """q and the result are [queries, heads, dim], and kv is [slots, 2, kv_heads, dim]."""
 
 
-def merge_parts(outputs: Tensor, logsumexps: Tensor, dtype: torch.dtype) -> Tensor:
+def merge_parts(
+    outputs: Tensor, logsumexps: Tensor, dtype: torch.dtype, sinks: Tensor | None = None
+) -> Tensor:
     """From [queries, parts, heads, dim] and [queries, parts, heads] to [queries, heads, dim]."""
     outputs = outputs.where(logsumexps[..., None] != NO_KEYS, 0)  # other parts are not set
-    return (outputs * logsumexps.softmax(1)[..., None]).sum(1).to(dtype)
+    merged = (outputs * logsumexps.softmax(1)[..., None]).sum(1)
+    return with_sinks(merged, logsumexps.logsumexp(1), sinks).to(dtype)
 
 
 def plain_attention(layer: LayerSpec, q: Tensor, kv: Tensor, tiles: Tiles) -> Tensor:
@@ -85,8 +90,8 @@ def plain_attention(layer: LayerSpec, q: Tensor, kv: Tensor, tiles: Tiles) -> Te
         rows = rows.where(query < queries, len(q))
         outputs[rows, part], logsumexps[rows, part] = result
     if parts == 1:
-        return outputs[:-1, 0].to(q.dtype)
-    return merge_parts(outputs[:-1], logsumexps[:-1], q.dtype)
+        return with_sinks(outputs[:-1, 0], logsumexps[:-1, 0], layer.sinks).to(q.dtype)
+    return merge_parts(outputs[:-1], logsumexps[:-1], q.dtype, layer.sinks)
 
 
 def _batches(table: list[Tile], heads: int) -> Iterator[list[Tile]]:

@@ -11,10 +11,13 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers import AttentionInterface
 
-from stemloop.model.path_cache import PathCache
+from stemloop.model.layers.shared_keys import cache_index
+from stemloop.model.path_cache import PathCache, PrefixStates
 from stemloop.model.prefix_tree import MicroBatch
+from stemloop.model.segments import Segments
 from stemloop.model.tiles import Kernel, LayerSpec, Tile, Tiles, plain_attention
 
 TILE_QUERIES = {"cpu": 64}  # elsewhere 512
@@ -24,6 +27,10 @@ class AttentionBackend(Protocol):
     @property
     def gpu_kernels(self) -> bool:
         """Whether the layers should run compiled kernels."""
+
+    @property
+    def segments(self) -> Segments:
+        """The same tokens, for recurrent and convolution layers."""
 
     def attend(self, layer: LayerSpec, q: Tensor, kv: Tensor) -> Tensor:
         """q and the result are [tokens, heads, dim], and kv is [tokens, 2, kv_heads, dim]."""
@@ -41,7 +48,8 @@ def choose_kernel(device: torch.device) -> Kernel:
 def use_tree_attention(model: Any) -> None:
     """Make the model's text layers call the `attention_backend` that `run_decoder` passes."""
     AttentionInterface.register(name := "stemloop_tree", _attention)
-    model.set_attn_implementation({"text_config": name} if model.config.sub_configs else name)
+    is_nested = "text_config" in model.config.sub_configs
+    model.set_attn_implementation({"text_config": name} if is_nested else name)
 
 
 def _attention(
@@ -52,15 +60,19 @@ def _attention(
     attention_mask: None,
     *,
     attention_backend: AttentionBackend,
-    scaling: float,
+    scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    layer = LayerSpec(module.layer_idx, scaling, sliding_window, softcap)
+    dim, value_dim = k.shape[2], v.shape[2]
+    layer = LayerSpec(cache_index(module), scaling or dim**-0.5, sliding_window, softcap, s_aux)
+    v = F.pad(v, (0, dim - value_dim)) if value_dim < dim else v  # as in latent attention
     with torch.autocast(q.device.type, enabled=False):
-        return attention_backend.attend(layer, q, torch.stack([k, v], 1))[None], None
+        out = attention_backend.attend(layer, q, torch.stack([k, v], 1))
+    return (out[..., :value_dim] if value_dim < dim else out)[None], None
 
 
 def run_decoder(
@@ -84,8 +96,15 @@ class TreeAttention:
     gpu_kernels = False
     padding = 0  # the nodes that it may read beyond the last one
 
-    def __init__(self, batch: MicroBatch, cache: PathCache, device: torch.device) -> None:
+    def __init__(
+        self,
+        batch: MicroBatch,
+        cache: PathCache,
+        device: torch.device,
+        states: PrefixStates | None = None,
+    ) -> None:
         self.batch, self.cache, self.device = batch, cache, device
+        self.states = states or PrefixStates()
         self.tokens = torch.tensor(batch.tokens, device=device)
         self.positions = torch.tensor(batch.positions, device=device)
         self.nodes = batch.prefix_length + len(batch.tokens)
@@ -106,6 +125,16 @@ class TreeAttention:
 
     def _kernel(self, layer: LayerSpec, q: Tensor, kv: Tensor) -> Tensor:
         return choose_kernel(self.device)(layer, q, kv, self._tiles)
+
+    @cached_property
+    def segments(self) -> Segments:
+        last_at: dict[int, int] = {}  # in depth-first order, that is the parent of the next below
+        parents = []
+        for node, position in enumerate(self.batch.positions):
+            parents.append(last_at.get(position - 1, ~0))
+            last_at[position] = node
+        saved = {len(parents) - 1: 0} if self.batch.is_shared_prefix else {}
+        return Segments(parents, saved, self.states, self.device)
 
     @cached_property
     def _tiles(self) -> Tiles:

@@ -23,7 +23,7 @@ def cuda_attention(layer: LayerSpec, q: Tensor, kv: Tensor, tiles: Tiles) -> Ten
     with torch.cuda.device_of(q):
         grid = len(tiles.table), kv.shape[2]
         attend_tile[grid](*arguments, **constants(layer, q, kv.shape[2]), num_stages=2)
-    merged: Tensor = compiled(merge_parts)(outputs, logsumexps, q.dtype)
+    merged: Tensor = compiled(merge_parts)(outputs, logsumexps, q.dtype, layer.sinks)
     return merged
 
 

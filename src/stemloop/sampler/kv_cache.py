@@ -15,7 +15,8 @@ from torch import Tensor
 from stemloop.model.hardware import free_bytes
 from stemloop.model.policy import Policy
 from stemloop.sampler.batch import Slots
-from stemloop.sampler.limits import memory_share
+from stemloop.sampler.limits import max_states, memory_share
+from stemloop.sampler.state_cache import StateCache
 
 PADDING_SLOT = 0  # takes the keys of a CUDA graph's unused rows
 MIN_SLOTS = 1024
@@ -24,7 +25,8 @@ NO_SLOTS = np.zeros(0, np.int32)
 
 def max_cache_tokens(policy: Policy, held: int = 0) -> int:
     """`backend.cache_tokens`, or a share of the memory that is free or `held` in tokens already."""
-    room = free_bytes(policy.device) // policy.kv_bytes + held
+    free = free_bytes(policy.device) - _max_states(policy) * policy.state_bytes
+    room = max(free, 0) // policy.kv_bytes + held
     if policy.cache_tokens:
         return min(policy.cache_tokens, room)
     share = max(int(room * memory_share(policy.device.type == "cuda")), 4)
@@ -32,12 +34,20 @@ def max_cache_tokens(policy: Policy, held: int = 0) -> int:
     return share - share % (1 << share.bit_length() - 2)
 
 
+def _max_states(policy: Policy) -> int:
+    if not policy.state_bytes:
+        return 0
+    return max_states(policy.device.type != "cpu", free_bytes(policy.device), policy.state_bytes)
+
+
 class KVCache:
     def __init__(self, policy: Policy, first_size: int = 0) -> None:
         self.policy, self.first_size = policy, max(first_size, MIN_SLOTS)
-        layers, heads, dim = policy.kv_shape
-        empty = torch.empty(0, 2, heads, dim, dtype=policy.dtype, device=policy.device)
-        self.kv: list[Tensor] = [empty] * layers  # each [slots, 2, kv_heads, dim]
+        self.kv: dict[int, Tensor] = {  # by layer, each [slots, 2, kv_heads, dim]
+            layer: torch.empty(0, 2, *shape, dtype=policy.dtype, device=policy.device)
+            for layer, shape in policy.layout.kv.items()
+        }
+        self.states = StateCache(_max_states(policy), policy.device) if policy.state_bytes else None
         self.moves = 0  # how often the tensors were reallocated
         self._root, self._clock = -1, 0
         self._children: dict[tuple[int, int], int] = {}  # by (parent's slot, token)
@@ -54,6 +64,10 @@ class KVCache:
 
     def child(self, slot: int, token: int) -> int | None:
         return self._children.get((slot, token))
+
+    def parent(self, slot: int) -> int:
+        """It is negative for the first token of a path."""
+        return self._edges[slot][0]
 
     def extend(self, path: Slots, tokens: Sequence[int], force: bool = False) -> Slots | None:
         """Hold slots for the tokens that follow `path`, and return the longer path.
@@ -125,13 +139,15 @@ class KVCache:
         for slot in evicted.tolist():
             del self._children[self._edges.pop(slot)]
             self._free.append(slot)
+        if self.states:
+            self.states.drop(evicted.tolist())
         self.computed_in[evicted] = self._depth[evicted] = self._wanted[evicted] = 0
 
     def _grow(self, size: int) -> None:
         if (extra := size - self.size) <= 0:
             return
         self.moves += 1
-        for layer, old in enumerate(self.kv):  # one at a time, so that the copy needs little room
+        for layer, old in self.kv.items():  # one at a time, so that the copy needs little room
             self.kv[layer], used = old.new_empty(size + 1, *old.shape[1:]), old[: self.size + 1]
             self.kv[layer][: len(used)] = used
         self._free[:0] = range(size, self.size, -1)

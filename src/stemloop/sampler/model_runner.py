@@ -1,15 +1,15 @@
 """The model runner: one forward pass over a flat batch, from tokens to logits."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stemloop.model.fused_layer import pack_layers
 from stemloop.model.lm_head import PackedLMHead
 from stemloop.model.policy import Policy
+from stemloop.model.segments import Segments
 from stemloop.model.tiles import Kernel, LayerSpec
 from stemloop.model.tree_attention import choose_kernel, run_decoder
 from stemloop.sampler.batch import TILE_KEYS, TILE_ROWS, Batch, Chunk, TileSize, plan_batch
@@ -22,9 +22,15 @@ class CacheAttention:
     """The attention of one pass: each layer stores its keys and values, then reads the cache."""
 
     kernel: Kernel
-    kv: list[Tensor]
-    batch: Batch
+    kv: dict[int, Tensor]
     gpu_kernels: bool
+    planned: Segments | None
+    batch: Batch
+
+    @property
+    def segments(self) -> Segments:
+        assert self.planned, "the model's layout has no states"
+        return self.planned
 
     def attend(self, layer: LayerSpec, q: Tensor, kv: Tensor) -> Tensor:
         cache = self.kv[layer.index]
@@ -36,25 +42,43 @@ class ModelRunner:
     def __init__(self, policy: Policy) -> None:
         self.policy, self.kernel = policy, _choose_kernel(policy)
         self.projections = pack_layers(policy.decoder)
-        self.head = PackedLMHead(policy.lm_head, policy.logit_cap)
+        self.head = PackedLMHead(policy.lm_head, policy.layout.logit_cap, policy.layout.logit_scale)
         kind = "cpu" if policy.device.type == "cpu" and not policy.gpu_kernels else "cuda"
-        group = policy.config.num_attention_heads // policy.kv_shape.heads
+        group = policy.config.num_attention_heads // min(policy.layout.kv.values())[0]
         self.tile_size = TileSize(max(TILE_ROWS[kind] // group, 1), TILE_KEYS[kind])
+        # A graph can't follow the segments of a pass, or its tokens' experts.
+        weights = policy.decoder.parameters()
+        self.records_graphs = policy.gpu_kernels and all(weight.ndim < 3 for weight in weights)
         self.graphs: Graphs | None = None
         self._moves = 0  # of the cache, when the graphs were recorded
 
-    def logits(self, cache: KVCache, chunks: Sequence[Chunk], slots: Sequence[int]) -> Tensor:
-        """Compute the chunks, and return the fp32 logits that follow each of `slots`."""
-        batch = plan_batch(chunks, self.tile_size)
-        policy = self.policy
-        forward = partial(_forward, policy.decoder, self.kernel, cache.kv, policy.gpu_kernels)
-        if policy.gpu_kernels:
+    def logits(
+        self,
+        cache: KVCache,
+        chunks: Sequence[Chunk],
+        slots: Sequence[int],
+        saved: Collection[int] = (),
+    ) -> Tensor:
+        """Compute the chunks, and return the fp32 logits that follow each of `slots`.
+
+        Recurrent layers cache their state after each slot in `saved`.
+        """
+        policy, batch, segments = self.policy, plan_batch(chunks, self.tile_size), None
+        computed = batch.slots.tolist()
+        if cache.states:
+            segments = cache.states.segments(computed, list(map(cache.parent, computed)), saved)
+
+        def forward(own: Batch) -> Tensor:
+            backend = CacheAttention(self.kernel, cache.kv, policy.gpu_kernels, segments, own)
+            return run_decoder(policy.decoder, own.tokens, own.positions, backend)
+
+        if self.records_graphs:
             if self.graphs is None or self._moves != cache.moves:
                 self.graphs, self._moves = Graphs(policy.device), cache.moves
             hidden = self.graphs.run(forward, batch)
         else:
             hidden = forward(batch.to(policy.device))
-        row_of = {slot: row for row, slot in enumerate(batch.slots.tolist())}
+        row_of = {slot: row for row, slot in enumerate(computed)}
         return self.head(hidden[[row_of[slot] for slot in slots]])
 
     @torch.inference_mode()
@@ -71,13 +95,6 @@ class ModelRunner:
         if everything:
             self.graphs = None
             self.head.free()
-
-
-def _forward(
-    decoder: nn.Module, kernel: Kernel, kv: list[Tensor], gpu_kernels: bool, batch: Batch
-) -> Tensor:
-    attention = CacheAttention(kernel, kv, batch, gpu_kernels)
-    return run_decoder(decoder, batch.tokens, batch.positions, attention)
 
 
 def _choose_kernel(policy: Policy) -> Kernel:

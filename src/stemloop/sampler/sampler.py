@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from stemloop.model.layers.longrope import longest_short
 from stemloop.model.policy import Policy
 from stemloop.model.self_check import with_checked_kernels
 from stemloop.protocols import Weights
@@ -101,8 +102,11 @@ class PlainSampler:
         # `generate` pads finished rows until the longest ends, and none may exceed the context.
         context = getattr(self.policy.config, "max_position_embeddings", None) or 2**31
         capacity, now, width, limit = max_cache_tokens(self.policy), list[Reply](), 0, 0
+        longest = longest_short(self.policy.config)
         for reply in replies:
             left = min(reply.params.max_new_tokens - len(reply.tokens), PLAIN_ROUND)
+            if now and (len(reply) > longest) != (width > longest):
+                continue  # LongRoPE has one set of frequencies for the whole batch
             sizes = max(width, len(reply)), max(limit, left)
             if not now or sum(sizes) <= min(context, capacity // (len(now) + 1)):
                 now.append(reply)
@@ -110,7 +114,9 @@ class PlainSampler:
             if len(now) == self.max_rows:
                 break
         if now:
-            self._generate(now, width, limit)
+            self._generate(
+                now, width, min(limit, longest + 1 - width) if width <= longest else limit
+            )
 
     def _draw(self, logits: Tensor, rows: dict[Reply, int]) -> None:
         for reply in rows:
@@ -156,7 +162,9 @@ class TreeSampler(PlainSampler):
 
     def _new_scheduler(self, cache: KVCache) -> Scheduler:
         costly_depth = 4 * self.policy.config.hidden_size
-        return Scheduler(cache, self.max_rows, self.policy.token_budget, costly_depth)
+        states = cache.states.limit if cache.states else None
+        rows = min(self.max_rows, limits.max_rows(self.policy.device.type != "cpu", states))
+        return Scheduler(cache, rows, self.policy.token_budget, costly_depth)
 
     def load(self, weights: Weights) -> None:
         """Replies under way keep their keys and values, but no new reply sees those."""
@@ -189,7 +197,7 @@ class TreeSampler(PlainSampler):
             return False
         memory = torch.cuda.get_device_properties(self.policy.device).total_memory
         used = self.scheduler.cache.size * self.policy.kv_bytes
-        return bool(used <= limits.KEPT_CACHE_SHARE * memory)
+        return self.runner.records_graphs and used <= limits.KEPT_CACHE_SHARE * memory
 
     def _run_pass(self, replies: list[Reply]) -> None:
         self.scheduler.release_finished()
@@ -207,11 +215,12 @@ class TreeSampler(PlainSampler):
         cache, at = self.scheduler.cache, plan.last_slots
         drafted = (slot for slots in plan.drafts.values() for slot in slots.tolist())
         row_of = {slot: row for row, slot in enumerate(dict.fromkeys([*at.values(), *drafted]))}
-        logits = self.runner.logits(cache, plan.chunks, list(row_of))
+        saved = {*row_of, *self.scheduler.tips()} if cache.states else ()
+        logits = self.runner.logits(cache, plan.chunks, list(row_of), saved)
         self.computed_tokens += sum(len(chunk.tokens) for chunk in plan.chunks)
         while at:
             self._draw(logits, {reply: row_of[slot] for reply, slot in at.items()})
-            drawn = {r: cache.child(slot, r.tokens[-1]) for r, slot in at.items() if not r.done}
+            drawn = {reply: self.scheduler.advance(reply, slot) for reply, slot in at.items()}
             at = {r: slot for r, slot in drawn.items() if slot is not None and slot in row_of}
 
 

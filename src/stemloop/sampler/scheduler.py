@@ -13,22 +13,29 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from stemloop.model.layers import longrope
 from stemloop.sampler.batch import Chunk, Slots
 from stemloop.sampler.kv_cache import NO_SLOTS, KVCache
 from stemloop.sampler.limits import MAX_DRAFT_TOKENS, MAX_GRAPH_TOKENS
 from stemloop.sampler.sampling import Reply
 from stemloop.sampler.speculative import NgramDrafter
+from stemloop.sampler.state_cache import StateCache
 
 MIN_CHUNK = 16  # tokens; a smaller chunk of a prompt would waste the pass
 
 
 @dataclass(eq=False)
 class Running:
-    """A reply that holds slots. A recurrent layer's state would be kept here too."""
+    """A reply that holds slots."""
 
     reply: Reply
     slots: Slots  # of its prompt and its tokens
     computed: int = 0  # at least this many of them have their keys
+    is_long: bool = False  # see model/layers/longrope.py
+    tip: int | None = None  # the last slot that was computed for it
+
+    def marked(self, tokens: Sequence[int]) -> list[int]:
+        return list(longrope.marked(tokens, self.is_long))
 
 
 @dataclass
@@ -67,6 +74,7 @@ class Scheduler:
         self.prefill_budget, self.costly_depth = prefill_budget, costly_depth
         self.running: dict[Reply, Running] = {}
         self.passes = 0
+        self.longest_short = longrope.longest_short(cache.policy.config)
 
     def schedule(self, replies: Sequence[Reply], plan: Pass) -> None:
         """Fill `plan` from replies in order of priority. Call `finish` even if this fails."""
@@ -77,12 +85,25 @@ class Scheduler:
             (decoding if each.computed >= len(each.slots) - 1 else prefilling).append(each)
         room = 2 * self.max_rows - len(decoding)  # drafts don't speed up a pass that is large
         for each in decoding:
-            draft = self.drafter.draft(each.reply, min(MAX_DRAFT_TOKENS, room))
+            still_short = room if each.is_long else self.longest_short - len(each.slots)
+            limit = min(MAX_DRAFT_TOKENS, room, still_short)
+            draft = each.marked(self.drafter.draft(each.reply, limit))
             path = self.cache.extend(each.slots, draft) if draft else None
             if path is not None:
                 plan.drafts[each.reply] = path[len(each.slots) :]
             room -= max(self._add(plan, each, each.slots if path is None else path, draft) - 1, 0)
         self._add_prompts(plan, prefilling, bool(decoding))
+
+    def tips(self) -> set[int]:
+        return {each.tip for each in self.running.values() if each.tip is not None}
+
+    def advance(self, reply: Reply, slot: int) -> int | None:
+        """The reply has drawn the token after `slot`. Returns that token's slot, if it has one."""
+        each = self.running[reply]
+        each.tip = slot
+        if reply.done or each.is_long != (len(reply) > self.longest_short):
+            return None
+        return self.cache.child(slot, *each.marked(reply.tokens[-1:]))
 
     def finish(self, plan: Pass, succeeded: bool) -> None:
         """Accepted drafts stay in the cache, where the next pass finds them."""
@@ -90,9 +111,13 @@ class Scheduler:
             self.cache.computed_in[self.cache.computed_in == self.passes] = 0
             for each in self.running.values():
                 each.computed = 0
+            if states := self.cache.states:
+                states.drop(list(states.rows))
         for slots in plan.drafts.values():
             self.cache.release(slots)
         self.release_finished()
+        if self.cache.states:
+            self.cache.states.prune(self.tips())
 
     def release_finished(self) -> None:
         for reply in [reply for reply in self.running if reply.done]:
@@ -101,7 +126,10 @@ class Scheduler:
 
     def release(self, reply: Reply) -> None:
         wanted = reply.params.keep_kv_cache or not reply.done
-        self.cache.release(self.running.pop(reply).slots, wanted)
+        each = self.running.pop(reply)
+        self.cache.release(each.slots, wanted)
+        if self.cache.states and each.tip is not None and (wanted or reply.request is not None):
+            self.cache.states.kept.add(each.tip)
 
     def _admit(self, replies: Sequence[Reply]) -> list[Running]:
         """Give replies slots for all their tokens. In a server, one that doesn't fit is passed."""
@@ -112,7 +140,10 @@ class Scheduler:
         admitted: list[Running] = []
         for reply in chosen:
             victims.pop(reply, None)
-            each = self.running.get(reply) or Running(reply, NO_SLOTS)
+            is_long = len(reply) > self.longest_short
+            if reply in self.running and self.running[reply].is_long != is_long:
+                self.release(reply)
+            each = self.running.get(reply) or Running(reply, NO_SLOTS, is_long=is_long)
             if self._make_room(each, admitted, victims):
                 self.running[reply] = each
                 admitted.append(each)
@@ -124,7 +155,7 @@ class Scheduler:
         self, each: Running, admitted: list[Running], victims: dict[Reply, None]
     ) -> bool:
         """Extend a reply's path, and preempt victims only if that can make it fit."""
-        new = each.reply.span(len(each.slots), len(each.reply))
+        new = each.marked(each.reply.span(len(each.slots), len(each.reply)))
         while new:
             path = self.cache.extend(each.slots, new, force=not (admitted or victims))
             if path is not None:
@@ -139,6 +170,21 @@ class Scheduler:
         """Move past the tokens that are cached, or that another reply has put in this pass."""
         missing = (self.cache.computed_in[each.slots[each.computed :]] == 0).nonzero()[0]
         each.computed = each.computed + int(missing[0]) if len(missing) else len(each.slots)
+        if self.cache.states:
+            self._go_back_to_state(each, self.cache.states)
+
+    def _go_back_to_state(self, each: Running, states: StateCache) -> None:
+        """Recurrent layers go on only from a slot that has a state, or that is in this pass."""
+        start = wanted = min(each.computed, len(each.slots) - 1)
+        slots, computed_in = each.slots, self.cache.computed_in
+        if wanted and slots.item(wanted - 1) not in states.rows:
+            states.kept.add(slots.item(wanted - 1))  # prompts part here, and more may follow
+        while start and not (
+            slots.item(start - 1) in states.rows or computed_in[slots[start - 1]] == self.passes
+        ):
+            start -= 1
+        if start < wanted:
+            each.computed = start
 
     def _add_prompts(self, plan: Pass, prefilling: list[Running], others_decode: bool) -> None:
         """Short prompts go first, but every fourth pass is in order of priority, so none starves.
@@ -168,9 +214,11 @@ class Scheduler:
         while start < len(path) and computed_in[path[start]] == self.passes:
             start += 1
         if start < len(path):
-            tokens = each.reply.span(start, len(path)) + draft[max(start - known, 0) :]
+            tokens = each.marked(each.reply.span(start, len(path))) + draft[max(start - known, 0) :]
             plan.chunks.append(Chunk(tokens[: len(path) - start], path))
             computed_in[path[start:]] = self.passes
+        if len(path):
+            each.tip = path.item(min(len(path), known) - 1)
         if len(path) >= known:
             plan.last_slots[each.reply] = each.slots.item(-1)
         return max(len(path) - start, 0)

@@ -69,4 +69,4 @@ def _has_text_only_names(source: ModelSource) -> bool:
     model = build_meta_model(load_hf_config(source))
     with translate_load_errors(source.name):
         stored = source.stored_tensors()
-    return with_whole_names(model, stored) != stored
+    return not with_whole_names(model, stored).keys() <= stored.keys()

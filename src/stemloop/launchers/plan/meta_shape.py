@@ -20,8 +20,7 @@ from stemloop.model import quantised
 from stemloop.model.adapters import add_adapter
 from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.model.fused_layer import fuse_layers
-from stemloop.model.layers.swap import put_on_tree
-from stemloop.model.loading import _check_4bit, _layer_widths
+from stemloop.model.loading import check_4bit
 from stemloop.model.policy import Layout, Policy
 from stemloop.model.pretrained import (
     build_meta_model,
@@ -30,7 +29,8 @@ from stemloop.model.pretrained import (
     translate_load_errors,
 )
 from stemloop.model.resolve import ModelSource
-from stemloop.model.structure import expert_weights
+from stemloop.model.structure import active_experts, expert_weights, layer_widths
+from stemloop.model.swap import put_on_tree
 from stemloop.model.trial import try_on_tree
 
 
@@ -45,7 +45,7 @@ class MetaShape(ModelShape):
     def check(self, backend: BackendConfig, lora: LoraConfig | None) -> None:
         super().check(backend, lora)
         if self.stored_in_4bit:
-            _check_4bit(self.source, backend, full=bool(lora and not lora.rank))
+            check_4bit(self.source, backend, full=bool(lora and not lora.rank))
         elif backend.quantize != "none" and quantised.stored_settings(self.config):
             quantised.loading_options(self.source, self.config, "auto", in_4bit=True)
 
@@ -89,7 +89,7 @@ def _measure(source: ModelSource, config: Any) -> MetaShape:
     head = model.get_output_embeddings()
     linears = [m for m in model.modules() if isinstance(m, nn.Linear | Conv1D) and m is not head]
     own = set(model.get_decoder().modules()).intersection(linears)
-    active = settings.get("num_experts_per_tok") or settings.get("top_k_experts") or 1
+    active = active_experts(model)
     inputs = [m.nx if isinstance(m, Conv1D) else m.in_features for m in own]
     inputs += [active * min(model.get_parameter(name).shape[1:]) for name in expert_weights(model)]
 
@@ -108,7 +108,7 @@ def _measure(source: ModelSource, config: Any) -> MetaShape:
         outer_params=model.num_parameters() - _count(nn.ModuleList(layers).parameters()),
         linear_params=_count(m.weight for m in own if isinstance(m, nn.Linear)),
         quantisable_params=_count(m.weight for m in linears),
-        widths=_layer_widths(model),
+        widths=layer_widths(model),
         kv=LayerCache.of(settings, layout.kv.items()),
         conv_size=state_size("conv"),
         scan_size=state_size("scan"),

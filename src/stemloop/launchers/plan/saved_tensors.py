@@ -35,8 +35,8 @@ def trace_saved(model: Any, itemsize: int) -> Saved | None:
 
 
 class _NoPrefix(PrefixStates):
-    def read(self, key: StateKey, ids: Tensor, empty: Tensor) -> Tensor:
-        return super().read(key, ids, empty.to(META))
+    def pool(self, key: StateKey, empty: Tensor) -> Tensor:
+        return super().pool(key, empty.to(META))
 
 
 class _Chain:

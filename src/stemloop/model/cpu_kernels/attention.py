@@ -20,15 +20,17 @@ from stemloop.model.cpu_kernels.attention_forward import attend_few_rows, attend
 from stemloop.model.cpu_kernels.attention_parts import Inputs
 from stemloop.model.cpu_kernels.launch import Array, kernel, launch
 from stemloop.model.cpu_kernels.simd import LANES, copy_row
+from stemloop.model.layers.sinks import with_sinks
 from stemloop.model.tiles import NO_KEYS, LayerSpec, Tiles
 
 
 def cpu_attention(layer: LayerSpec, q: Tensor, kv: Tensor, tiles: Tiles) -> Tensor:
     """For a gradient, each query must have one part only."""
     if torch.is_grad_enabled() and (q.requires_grad or kv.requires_grad):
-        out: Tensor = _Attention.apply(q.contiguous(), kv, layer, tiles)  # type: ignore[no-untyped-call]
-        return out
-    return _attend(layer, q, kv, tiles)[0]
+        out, logsumexps = _Attention.apply(q.contiguous(), kv, layer, tiles)  # type: ignore[no-untyped-call]
+    else:
+        out, logsumexps = _attend(layer, q, kv, tiles)
+    return with_sinks(out, logsumexps, layer.sinks)
 
 
 def _settings(layer: LayerSpec, tiles: Tiles) -> tuple[Any, ...]:
@@ -43,20 +45,23 @@ def _attend(layer: LayerSpec, q: Tensor, kv: Tensor, tiles: Tiles) -> tuple[Tens
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, kv: Tensor, layer: LayerSpec, tiles: Tiles) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, kv: Tensor, layer: LayerSpec, tiles: Tiles
+    ) -> tuple[Tensor, Tensor]:
         out, logsumexps = _attend(layer, q, kv, tiles)
         ctx.save_for_backward(out, logsumexps, q, kv)
         ctx.layer, ctx.tiles = layer, tiles
-        return out
+        return out, logsumexps
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, grad_sums: Tensor) -> tuple[Tensor | None, ...]:
         *_, q, kv = saved = ctx.saved_tensors
         # Threads that work on different heads share a copy, so that many threads need few copies.
         threads, heads = torch.get_num_threads(), kv.shape[2]
         copies = min(threads // math.gcd(threads, heads), max(threads // heads, 4))
         grad_q, grad_kv = torch.empty_like(q), torch.zeros(copies, *kv.shape)
-        launch(_backward, grad_q, grad_kv, grad, *saved, *_settings(ctx.layer, ctx.tiles))
+        settings = _settings(ctx.layer, ctx.tiles)
+        launch(_backward, grad_q, grad_kv, grad, grad_sums, *saved, *settings)
         return grad_q, grad_kv.sum(0), None, None
 
 
@@ -88,6 +93,7 @@ def _backward(
     grad_q: Array,
     grad_kv: Array,  # [copies, *kv.shape], so that no two threads add to one number
     grad: Array,
+    grad_sums: Array,
     out: Array,
     logsumexps: Array,
     q: Array,
@@ -105,8 +111,8 @@ def _backward(
         copy, head = divmod(int(np.intp(item)), heads)
         for task in range(bounds[copy], bounds[copy + 1]):
             if task % heads == head:
-                tile = table[task // heads]
-                attend_backward(inputs, tile, head, grad, out, logsumexps, grad_q, grad_kv[copy])
+                tile, own = table[task // heads], grad_kv[copy]
+                attend_backward(inputs, tile, head, grad, grad_sums, out, logsumexps, grad_q, own)
 
 
 @kernel()

@@ -47,12 +47,13 @@ def attend_backward(
     tile: Array,
     head: int,
     grad: Array,
+    grad_sums: Array,
     out: Array,
     logsumexps: Array,
     grad_q: Array,
     grad_kv: Array,
 ) -> None:
-    """Write the rows of `grad_q`, and add to `grad_kv`. `grad` is that of `out`."""
+    """Write the rows of `grad_q`, and add to `grad_kv`. `grad_sums` is that of `logsumexps`."""
     task = make_task(inputs, tile, head)
     padded, width, block = round_up(task.rows, LANES), task.width, KEY_BLOCK * task.width
     size, dtype = padded * width, operand_dtype(inputs.q)
@@ -71,7 +72,8 @@ def attend_backward(
         copy_interleaved(task, inputs.q, index * task.dim, q, row)
         copy_interleaved(task, grad, index * task.dim, given, row)
         positions[row], sums[row] = row_position(inputs, task, row), load_one(logsumexps, index)
-        means[row] = _dot(grad, out, index * task.dim, task.dim)  # of the weights' gradients
+        mean = _dot(grad, out, index * task.dim, task.dim)  # of the weights' gradients
+        means[row] = mean - load_one(grad_sums, index)
 
     for start in range(0, len(task.slots), KEY_BLOCK):
         count, first = min(KEY_BLOCK, len(task.slots) - start), 0

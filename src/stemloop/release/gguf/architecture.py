@@ -39,10 +39,10 @@ class Architecture:
         """Raises Unsupported for any option that llama.cpp would ignore."""
         if config.model_type not in ARCHITECTURES:
             raise Unsupported(
-                f"it is a {config.model_type} model, not Llama, Mistral, Qwen or Gemma"
+                f"it is a {config.model_type} model, not one of {', '.join(ARCHITECTURES)}"
             )
         found = cls(ARCHITECTURES[config.model_type], config.get_text_config())
-        if reason := why_no_prefix_tree(config.model_type, found.config.to_dict()):
+        if reason := why_no_prefix_tree(found.config.to_dict()):
             raise Unsupported(reason)
         for option, supported in found._supported_options():
             if not supported:
