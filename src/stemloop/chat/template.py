@@ -181,7 +181,7 @@ class ChatFormat:
         calls = [call["function"] for call in message.get("tool_calls") or []]
         if len(calls) > 1 and not self.parallel_calls:
             raise ValueError("the chat template can't write several calls in one reply")
-        stops = [self.decode([token]) for token in sorted(self.stop)]
+        stops = [text for token in sorted(self.stop) if (text := self.decode([token]))]
         content = message["content"]
         for stop in stops:
             content = content.rstrip().removesuffix(stop) if stop in content else content
@@ -276,8 +276,8 @@ class ChatFormat:
         pairs = zip(prompt.removesuffix(prefill), rendered, strict=False)
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
         reply = rendered[shared:].removeprefix(prefill)
-        for token in self.stop:
-            reply = reply.partition(self.decode([token]))[0]
+        for stop in filter(None, (self.decode([token]) for token in self.stop)):
+            reply = reply.partition(stop)[0]
         return reply
 
     def _find_reasoning_field(self) -> str | None:

@@ -125,7 +125,7 @@ class LocalLearner:
     def restore(self, folder: Path) -> None:
         with translate_load_errors(f"{folder} (delete it to resume from the checkpoint before)"):
             self._restore_weights(folder)
-            saved = with_whole_names(self.policy.hf_model, load_file(folder / OPTIMIZER_FILE))
+            saved = load_file(folder / OPTIMIZER_FILE)
             version, by_name = int(saved.pop("version")), self._read_adam_state(saved, folder)
         self.version = version
         state = {i: by_name[name] for i, name in enumerate(self.trained) if name in by_name}
@@ -134,7 +134,8 @@ class LocalLearner:
     def _read_adam_state(self, saved: Tensors, folder: Path) -> dict[str, Tensors]:
         """Each parameter's state, checked, because the fused Adam kernel doesn't check shapes."""
         state: dict[str, Tensors] = {}
-        for label, value in saved.items():
+        model = self.policy.hf_model  # the saved names may be those of the model without towers
+        for label, value in with_whole_names(model, saved).items():
             name, key = label.rsplit("/", 1)
             parameter = self.trained[name]
             shape = () if key == "step" else parameter.shape
@@ -145,8 +146,12 @@ class LocalLearner:
         if (folder / MOMENTS_FOLDER).exists():
             from stemloop.learner.shards import read_moments
 
-            stepped = {name: p for name, p in self.trained.items() if name in state}
-            for label, value in read_moments(folder / MOMENTS_FOLDER, stepped).items():
+            names = with_whole_names(model, {label: label for label in saved})
+            stepped = {
+                names[f"{name}/step"].removesuffix("/step"): self.trained[name] for name in state
+            }
+            moments = read_moments(folder / MOMENTS_FOLDER, stepped)
+            for label, value in with_whole_names(model, moments).items():
                 name, key = label.rsplit("/", 1)
                 state[name][key] = value
         if any(entry.keys() != {"step", "exp_avg", "exp_avg_sq"} for entry in state.values()):

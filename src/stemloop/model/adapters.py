@@ -90,7 +90,7 @@ def save_adapter(adapted: Any, folder: Path, state: dict[str, Any] | None) -> No
     adapted.save_pretrained(str(folder), save_embedding_layers=False, state_dict=state)
     (folder / "README.md").unlink(missing_ok=True)  # a blank model card
     model, file = adapted.get_base_model(), folder / ADAPTER_WEIGHTS
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
     if causal and not isinstance(model, causal):
         tensors, prefix = load(file.read_bytes()), f".{language_model_prefix(model)}"
         copies = {name.replace(prefix, ".model.", 1): own.clone() for name, own in tensors.items()}

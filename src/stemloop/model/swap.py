@@ -27,7 +27,7 @@ RECURRENT = {
 
 def swap_forward(module: Any, ours: type) -> None:
     if not isinstance(module, ours):
-        module.__class__ = _subclass(ours, type(module))
+        module.__class__ = _subclass(ours, module.__class__)
 
 
 @cache

@@ -19,6 +19,7 @@ from stemloop.model.config import BackendConfig, LoraConfig
 from stemloop.model.loading import load_policy
 from stemloop.model.policy import Policy
 from stemloop.model.resolve import ADAPTER_WEIGHTS, ModelSource
+from stemloop.model.structure import with_whole_names
 from stemloop.protocols import Loss, Weights
 from stemloop.records import Datum, ForwardBackwardOutput
 
@@ -156,13 +157,16 @@ class ShardedLearner(LocalLearner):
 
     def _restore_weights(self, folder: Path) -> None:
         tensors: Mapping[str, Tensor]
+        model = self.policy.hf_model
         if self.lora.rank:
-            tensors = load_file(folder / ADAPTER_WEIGHTS)  # peft leaves out the adapter's name
+            tensors = with_whole_names(model, load_file(folder / ADAPTER_WEIGHTS))
+            # peft leaves out the adapter's name.
             tensors = {name: tensors[name.replace(".default.", ".")] for name in self.trained}
         else:
             saved = ModelSource(str(folder), folder, False)
             on_cpu = BackendConfig(device="cpu", prefix_tree=False)
-            tensors = load_policy(saved, None, on_cpu, self.lora, mapped=True).trained_parameters()
+            loaded = load_policy(saved, None, on_cpu, self.lora, mapped=True)
+            tensors = with_whole_names(model, loaded.trained_parameters())
         for name, parameter in self.trained.items():
             local_shard(parameter).copy_(slice_for_rank(tensors[name].detach()))
 
