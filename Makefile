@@ -53,6 +53,7 @@ docs: $(VENV)/.dev
 generate: $(VENV)/.dev
 	$(BIN)/python -m scripts.generate_options
 	$(BIN)/python -m scripts.generate_reference
+	PYTHONPATH=tests $(BIN)/python -m scripts.generate_models
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.training.step $(ARGS)

@@ -15,6 +15,7 @@ nav:
   - Reference:
       - reference/commands.md
       - reference/options.md
+      - reference/models.md
       - reference/api.md
       - reference/formats.md
       - reference/metrics.md

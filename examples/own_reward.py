@@ -13,7 +13,7 @@ import stemloop as sl
 
 def correct(task: sl.Task, trace: sl.Trace) -> float:
     """Only the last number counts, so that listing many earns nothing."""
-    return float(re.findall(r"\d+", trace.reply)[-1:] == [task.info["answer"]])
+    return float(re.findall(r"\d+", trace.answer)[-1:] == [task.info["answer"]])
 
 
 def brief(task: sl.Task, trace: sl.Trace) -> float:

@@ -134,6 +134,26 @@ PLAIN = {
     | {"initializer_range": 0.2, "eos_token_id": EOS, "bos_token_id": EOS},
     "mamba": {"vocab_size": VOCAB, "hidden_size": 16, "state_size": 4, "num_hidden_layers": 2},
 }
+# The model types of each family in chat/formats.py.
+PUBLISHED = {
+    "Llama": ["llama"],
+    "Qwen2.5, Qwen3": ["qwen2", "qwen3"],
+    "Qwen3-MoE": ["qwen3_moe"],
+    "Qwen3-Next": ["qwen3_next"],
+    "Qwen3.5": ["qwen3_5", "qwen3_5_moe"],
+    "gpt-oss": ["gpt_oss"],
+    "Gemma 1 to 3": ["gemma", "gemma2", "gemma3_text", "gemma3"],
+    "Gemma 4": ["gemma4_text", "gemma4"],
+    "GLM-4": ["glm4"],
+    "GLM-4 MoE": ["glm4_moe"],
+    "Mistral": ["mistral", "mistral4", "mistral3"],
+    "LFM2": ["lfm2_moe", "lfm2"],
+    "SmolLM3": ["smollm3"],
+    "Phi": ["phi3"],
+    "OLMo 3": ["olmo3"],
+    "Granite": ["granite", "granitemoehybrid"],
+    "Nemotron-H": ["nemotron_h"],
+}
 
 
 def tiny_config(family, **changes):

@@ -17,12 +17,13 @@ from benchmarks.common.turns import in_turns
 from benchmarks.common.workloads import NEW_TOKENS, PROMPTS, Chat, prompts, unshuffled
 
 SHAPES = {
-    "qwen3.5-0.8b": {
+    # The real one has 24 layers, with which the plain pass does not fit in 24 GB beside ours.
+    "qwen3.5-0.8b-8-layers": {
         "model_type": "qwen3_5_text",
         "vocab_size": 248320,
         "hidden_size": 1024,
         "intermediate_size": 3584,
-        "num_hidden_layers": 24,
+        "num_hidden_layers": 8,
         "num_attention_heads": 8,
         "num_key_value_heads": 2,
         "linear_num_value_heads": 16,
@@ -78,7 +79,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:2])
     parser.add_argument("--sides", nargs="+", choices=["plain", "stemloop"])
     parser.add_argument("--set", type=json.loads, default={}, help="changes to each config")
-    parser.add_argument("--steps", type=int, default=3, help="the first one is dropped")
+    parser.add_argument("--steps", type=int, default=2, help="the first one is dropped")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dtype", choices=sides.DTYPES, default="bfloat16", help="for both sides")
     parser.add_argument("--data", type=Path, help="public rows; without it, generated ones")

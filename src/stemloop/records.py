@@ -1,12 +1,25 @@
 """The records that all packages share: tasks, traces, and what samplers and learners exchange."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Json = dict[str, Any]  # a JSON object that comes from outside, or goes there
 TRACE_FORMAT = 1
 MAX_GRAMMAR_CHARS = 2_000_000
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """Split a reply into its reasoning, with tags, and its answer, which may be empty."""
+    head, tag, tail = text.partition("</think>")
+    if not tag:
+        return (text, "") if text.lstrip().startswith("<think>") else ("", text)
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        return "", text  # the tag is inside a string
+    return head + tag, tail
 
 
 @dataclass(frozen=True)
@@ -90,6 +103,11 @@ class Trace:
         """The text of the model's last message, with its reasoning but without its tool calls."""
         replies = (m for m in reversed(self.messages[self.start :]) if m["role"] == "assistant")
         return str(next(replies, {}).get("content") or "")
+
+    @property
+    def answer(self) -> str:
+        """`reply` without its reasoning and outer spaces. Empty if the reasoning never ended."""
+        return split_reasoning(self.reply)[1].strip()
 
     @property
     def tool_calls(self) -> list[Json]:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support import branching_data, datum_of, policy_of
-from tiny_models import SHARING
+from tiny_models import KINDS, SHARING
 
 import stemloop as sl
 from stemloop.learner.config import AlgoConfig
@@ -48,7 +48,7 @@ def no_fallback(caplog):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
-@pytest.mark.parametrize("family", SHARING)
+@pytest.mark.parametrize("family", KINDS)
 def test_fp32_logprobs_and_gradients_equal_the_cpus(tiny, family, rank, checkpointing):
     data = branching_data(stem=1100)[5:]  # deeper than one tile
     options = {"dtype": "float32", "token_budget": 16, "gradient_checkpointing": checkpointing}

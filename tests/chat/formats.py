@@ -93,10 +93,16 @@ VARIANTS = {
     "Nemotron Nano 2": Family("nemotron_nano_2", "<SPECIAL_12>", "<SPECIAL_10> <SPECIAL_11>"),
 }
 ALL = FAMILIES | VARIANTS
+# Older families, whose formats test_template.py covers.
+OLDER = {
+    "Llama": Family("llama3_1", "<|eot_id|>", "<|start_header_id|> <|end_header_id|> <|eom_id|>"),
+    "Qwen2.5, Qwen3": Family("qwen3", *_QWEN),
+    "Gemma 1 to 3": Family("gemma3", "<eos>", "<start_of_turn> <end_of_turn>"),
+}
 
 
 def family_tokenizer(name):
-    template, eos, special, plain = ALL[name]
+    template, eos, special, plain = (ALL | OLDER)[name]
     text = SKETCHES.get(template) or (TRL / f"{template}.jinja").read_text()
     tokenizer = byte_tokenizer(text, [eos, *special.split()])
     tokenizer.add_tokens(plain.split())

@@ -8,12 +8,12 @@ from chat.formats import ALL, FAMILIES, family_chat, family_tokenizer
 from rollout.test_episodes import Talk, add, one, play, trained
 
 import stemloop as sl
-from stemloop.chat.messages import call_message, split_reasoning
+from stemloop.chat.messages import call_message
 from stemloop.chat.reasoning import reasoning_and_answer
 from stemloop.chat.template import ChatFormat
 from stemloop.chat.token_rows import tokenize_conversation
 from stemloop.chat.tool_schemas import clean_tools
-from stemloop.records import SamplingParams
+from stemloop.records import SamplingParams, split_reasoning
 from stemloop.serving.openai_requests import Prompt
 from stemloop.serving.openai_responses import Choice
 from stemloop.train.advantages import turns_to_data
@@ -143,7 +143,7 @@ def test_the_next_turn_follows_an_answer_as_in_the_template(name):
     lines = lines_of(chat, replies, {"role": "user", "content": "And then?"}, [])
     (trace,) = play(sl.Env(episode=Talk, rewards=[one]), lines, chat)
     assert trace.turns[1].prompt == chat.prompt(trace.messages[:3], [])
-    assert split_reasoning(trace.reply)[1].strip() == "Two."
+    assert trace.answer.strip() == "Two."
 
 
 @every_family

@@ -22,10 +22,11 @@ from model.test_grammar import (
 )
 from support import chat_of
 
-from stemloop.chat.messages import call_message, split_reasoning
+from stemloop.chat.messages import call_message
 from stemloop.chat.template import ChatFormat
 from stemloop.chat.tool_schemas import clean_tools
 from stemloop.model.grammar import UnsupportedSchema
+from stemloop.records import split_reasoning
 
 NAMES = [
     "gpt-oss",

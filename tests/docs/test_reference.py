@@ -9,7 +9,7 @@ from mypy import api as mypy
 from support import ROOT, write_jsonl
 
 import stemloop as sl
-from scripts import generate_options, generate_reference
+from scripts import generate_models, generate_options, generate_reference
 
 
 def undocumented(fields, page):
@@ -19,6 +19,7 @@ def undocumented(fields, page):
 
 def test_the_generated_files_are_current():
     files = generate_reference.pages() | {generate_options.TARGET: generate_options.source()}
+    files[generate_models.TARGET] = generate_models.page()
     stale = [path.name for path, text in files.items() if path.read_text("utf-8") != text]
     assert not stale, "run make generate"
 

@@ -52,7 +52,6 @@ OPTIONS = {"A": "Iron", "B": "Vitamin D", "C": "Both A and B", "D": "E. coli"}
         "<think>The answer is A or B.</think><answer>C</answer>",
         "<think>Say <answer>A</answer>? No.</think><answer>C</answer>",
         "<think>A is wrong.</think>\nC. Both A and B",
-        "<think>So, final answer: C</think>",
         "<think>maybe <answer>A</answer>, no</think>So the answer is C",
         "<answer>C.Both</answer>",
         "<answer>C-Both</answer>",
@@ -130,6 +129,8 @@ def test_letters_in_the_text_around_it_do_not_confuse(reply, letter):
         "The answer is C. The answer is D.",
         "A. Iron\nB. Vitamin D\nC. Both A and B\nD. E. coli",
         "<think>The answer is C, I suppose",
+        "<think>So, final answer: C</think>",
+        "<think>maybe <answer>C</answer>, or",
     ],
 )
 def test_a_hedge_or_no_choice_is_no_letter(reply):

@@ -8,11 +8,12 @@ import pytest
 from support import CHATML, byte_tokenizer, chat_of
 from transformers import AutoTokenizer
 
-from stemloop.chat.messages import call_message, split_reasoning
+from stemloop.chat.messages import call_message
 from stemloop.chat.template import ChatFormat
 from stemloop.chat.tool_schemas import clean_tools
 from stemloop.model.grammar import UnsupportedSchema, reply_grammar
 from stemloop.model.grammar.matchers import matchers_of
+from stemloop.records import split_reasoning
 
 ASK = [{"role": "user", "content": "Go."}]
 TAGS = ("<tool_call>", "</tool_call>", "<think>", "</think>")

@@ -7,7 +7,6 @@ import json
 from itertools import takewhile
 from typing import Any
 
-from stemloop.chat.json_text import is_json
 from stemloop.chat.message_formats import decode_json, extract_text, parse_messages
 from stemloop.errors import Unreadable
 from stemloop.records import Json
@@ -91,11 +90,3 @@ def to_openai_message(message: Json) -> Json:
         text = _as_json(function["arguments"])
         calls.append({**call, "function": {**function, "arguments": text}})
     return {**message, "tool_calls": calls} if calls else message
-
-
-def split_reasoning(text: str) -> tuple[str, str]:
-    """Split a reply into its reasoning, with tags, and its answer, which may be empty."""
-    head, tag, tail = text.partition("</think>")
-    if tag and not is_json(text):  # where the tag would be inside a string
-        return head + tag, tail
-    return (text, "") if text.lstrip().startswith("<think>") else ("", text)

@@ -8,8 +8,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from stemloop.chat.messages import split_reasoning
-from stemloop.records import Json
+from stemloop.records import Json, split_reasoning
 
 OPEN, CLOSE = "<think>", "</think>"
 PREFILL_TOKENS = 32  # enough of a prompt's end to hold an empty block of reasoning

@@ -17,11 +17,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from stemloop.chat.messages import clean_messages, split_reasoning
+from stemloop.chat.messages import clean_messages
 from stemloop.envs.chat_client import ChatClient
 from stemloop.errors import InputError, first_line, unknown
 from stemloop.formats.originals import to_surrogates
-from stemloop.records import Json, Task, Trace
+from stemloop.records import Json, Task, Trace, split_reasoning
 from stemloop.utils import files
 from stemloop.utils.openai_client import BadReply, EndpointUnavailable, first_choice
 from stemloop.utils.retry import TransientError

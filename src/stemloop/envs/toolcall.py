@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from stemloop.chat.message_formats import decode_json, parse_tool_call
-from stemloop.chat.messages import call_message, split_reasoning, strip_metadata
+from stemloop.chat.messages import call_message, strip_metadata
 from stemloop.envs import Row, make_task, read_prompt
 from stemloop.envs.env import Env, row_id
 from stemloop.formats.fields import CHAT_FIELDS, CHOSEN_FIELDS, REPLY_FIELDS, Fields
@@ -45,7 +45,7 @@ def _score_calls(task: Task, trace: Trace, arguments: bool) -> float:
             return True
         return "arguments" in wanted and json_equal(made["arguments"], wanted["arguments"])
 
-    answer = split_reasoning(trace.reply)[1]
+    answer = trace.answer
     # An empty reply, an echo or a malformed call does not count as choosing to make no call.
     named = re.findall(r"""["']name["']\s*:\s*["'](.*?)["']""", answer)
     attempted = any(name in offered for name in named)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from stemloop.chat.messages import clean_messages, split_reasoning
+from stemloop.chat.messages import clean_messages
 from stemloop.envs.reference.compare import compare_replies
 from stemloop.formats.parsed_chat import signature
 from stemloop.formats.readers import Row
-from stemloop.records import Json
+from stemloop.records import Json, split_reasoning
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -55,6 +56,8 @@ def load_policy(
         openmp.watch_load()
     layout = _layout_on_tree(source, config) if backend.prefix_tree else None
     uses_prefix_tree = layout is not None
+    if layout and device.type == "cuda":
+        _advise_scan_kernels(layout)
     in_4bit = backend.quantize != "none" or needs_4bit(source)
     # Only our projections are faster in bf16 on a CPU, and keep all of a small adapter's effect.
     suits_bfloat16 = config.dtype == torch.bfloat16 and uses_prefix_tree and not in_4bit
@@ -105,6 +108,16 @@ def _layout_on_tree(source: ModelSource, config: Any) -> Layout | None:
         return result
     log.warning("%s takes the plain pass, which is slower: %s", source.name, result)
     return None
+
+
+def _advise_scan_kernels(layout: Layout) -> None:
+    """transformers says this only once in a process, and the trial has used that up."""
+    has_scans = any(kind == "scan" for _, kind in layout.states)
+    if has_scans and not any(map(find_spec, ("fla", "mamba_ssm"))):
+        log.warning(
+            "recurrent layers are slow on a GPU without their kernels: install "
+            "flash-linear-attention for a Qwen model, or mamba-ssm for one with Mamba layers"
+        )
 
 
 def load_on_base(

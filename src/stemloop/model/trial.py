@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from stemloop.errors import first_line
@@ -60,10 +59,15 @@ def try_on_tree(config: Any) -> Layout | str:
 
 def small_copy(config: Any) -> Any:
     """Weights of one shape are one tensor, so the copy has about the size of one layer."""
-    with _quiet(), init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+    with _quiet(), torch.device("meta"):
         small = type(config).from_dict(_shrink(config.to_dict()))
         options = {"dtype": torch.float32, "attn_implementation": "eager"}
         model = model_class(config).from_config(small, **options)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()  # only the buffers, such as RoPE's, have data to fill
     generator, shared = torch.Generator().manual_seed(0), dict[Any, nn.Parameter]()
     for module in model.modules():
         for name, empty in list(module.named_parameters(recurse=False)):

@@ -9,10 +9,10 @@ from itertools import accumulate
 from typing import Any
 
 from stemloop.chat import tool_parsers
-from stemloop.chat.messages import call_message, split_reasoning, to_openai_message
+from stemloop.chat.messages import call_message, to_openai_message
 from stemloop.chat.reasoning import CLOSE, OPEN, reasoning_and_answer
 from stemloop.chat.template import ChatFormat
-from stemloop.records import Json
+from stemloop.records import Json, split_reasoning
 from stemloop.serving.openai_errors import ApiError, json_bytes
 from stemloop.serving.openai_requests import ChatRequest, CompletionRequest, Prompt
 from stemloop.serving.reasoning import with_reasoning_apart

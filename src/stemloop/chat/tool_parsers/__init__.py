@@ -6,7 +6,6 @@ A model may repeat itself without end, so every pattern here runs in linear time
 from typing import NamedTuple
 
 from stemloop.chat.json_text import is_json
-from stemloop.chat.messages import split_reasoning
 from stemloop.chat.reasoning import HARMONY_CALL
 from stemloop.chat.tool_parsers.base import ParsedReply, ToolParser
 from stemloop.chat.tool_parsers.json_calls import (
@@ -18,7 +17,7 @@ from stemloop.chat.tool_parsers.json_calls import (
 )
 from stemloop.chat.tool_parsers.literal_calls import parse_gemma, parse_lfm, parse_olmo
 from stemloop.chat.tool_parsers.xml_calls import parse_glm, parse_qwen_xml
-from stemloop.records import Json
+from stemloop.records import Json, split_reasoning
 
 __all__ = [
     "SYNTAXES",

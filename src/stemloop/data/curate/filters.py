@@ -9,7 +9,6 @@ import jsonschema_rs
 import msgspec
 
 from stemloop.chat.json_text import dumps, loads
-from stemloop.chat.messages import split_reasoning
 from stemloop.data.curate.chat import Chat, Fault
 from stemloop.data.curate.config import CurateConfig
 from stemloop.data.curate.tasks import find_labels
@@ -17,7 +16,7 @@ from stemloop.data.curate.text_cache import cache_last
 from stemloop.formats.parsed_chat import first_index
 from stemloop.formats.providers import reply_constraints
 from stemloop.formats.verdicts import MinScores, Verdict, reply_verdicts
-from stemloop.records import Json
+from stemloop.records import Json, split_reasoning
 
 # It must match the whole reply: a refusal that gives a reason or an alternative is an answer.
 REFUSAL = re.compile(

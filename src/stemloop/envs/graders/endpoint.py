@@ -11,10 +11,9 @@ from typing import Any, Literal, Self
 
 from stemloop.chat.json_text import loads
 from stemloop.chat.message_formats import as_text
-from stemloop.chat.messages import split_reasoning
 from stemloop.envs.judge import JudgeClient, VerdictCache
 from stemloop.errors import unknown
-from stemloop.records import Json
+from stemloop.records import Json, split_reasoning
 from stemloop.utils.files import hash_json
 from stemloop.utils.retry import TransientError
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from stemloop.chat.json_text import loads
 from stemloop.chat.message_formats import as_text
-from stemloop.chat.messages import clean_messages, split_reasoning, to_openai_message
-from stemloop.records import Json, Task, Trace
+from stemloop.chat.messages import clean_messages, to_openai_message
+from stemloop.records import Json, Task, Trace, split_reasoning
 
 SAMPLE_FIELDS = ("output_text", "output_json", "output_tools", "choices")
 

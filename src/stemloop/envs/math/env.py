@@ -11,7 +11,6 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from stemloop.chat.messages import split_reasoning
 from stemloop.envs import Row, make_task, read_prompt
 from stemloop.envs.env import Env, Script, parse_cell, read_answer, unwrap_answer
 from stemloop.errors import require
@@ -46,7 +45,7 @@ def _boxed_values(text: str) -> list[str]:
 
 
 def accuracy(task: Task, trace: Trace) -> float:
-    gold, answer = task.info["gold"], split_reasoning(trace.reply)[1]
+    gold, answer = task.info["gold"], trace.answer
     stated = _boxed_values(answer) or re.findall(r"^####[ ]*([-$\d].*)", answer, re.MULTILINE)[-1:]
     if not stated and "<answer>" in answer:
         tagged = [part.partition("</answer>")[0].strip() for part in answer.split("<answer>")[1:]]
@@ -70,7 +69,7 @@ def _tail(text: str) -> str:
 
 
 def has_box(task: Task, trace: Trace) -> float:
-    return float(any(find_boxes(split_reasoning(trace.reply)[1])))
+    return float(any(find_boxes(trace.answer)))
 
 
 def _reply_with(form: str) -> Script:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from functools import cache, partial
 
-from stemloop.chat.messages import split_reasoning
+from stemloop.records import split_reasoning
 
 Options = Mapping[str, str]
 
@@ -53,10 +53,9 @@ def parse_choice(reply: str, options: Options) -> str | None:
 
     `options` maps each letter to its text, which may be "".
     """
-    reasoning, answer = split_reasoning(reply)
+    answer = split_reasoning(reply)[1]
     found = _choices_in_tags(answer, options)
     found |= _final_answers(answer, options) if found else _find_choices(answer, options)
-    found = found or _choices_in_tags(reasoning, options) or _final_answers(reasoning, options)
     return found.pop() if len(found) == 1 else None
 
 

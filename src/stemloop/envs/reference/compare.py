@@ -12,11 +12,10 @@ from typing import Any
 import msgspec
 
 from stemloop.chat.json_text import is_deeper
-from stemloop.chat.messages import split_reasoning
 from stemloop.envs.reference.text import is_free_text, normalise, normalise_answer
 from stemloop.envs.toolcall import json_equal, pair_calls
 from stemloop.formats.readers import MAX_DEPTH
-from stemloop.records import Json
+from stemloop.records import Json, split_reasoning
 
 ANSWER, TOOL = "answer", "tool"  # the fields of a plain text, and of a call's name
 _FENCE = re.compile(r"```(?:[\w+-]*[ \t\r]*\n|json)?(.*)```", re.DOTALL)

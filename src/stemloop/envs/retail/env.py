@@ -67,7 +67,7 @@ class Retail(Env):
         if self.grader == "strict":
             return grader_strict.grade(labels, self._shop_of(task), customer_message(task), trace)
         names = [call["name"] for call in trace.tool_calls]
-        return grader_published.grade(labels, names, trace.reply)
+        return grader_published.grade(labels, names, trace.answer)
 
     def tasks_from_row(self, row: Row) -> list[Task]:
         row = _flatten_public_row(row)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
-from stemloop.chat.messages import split_reasoning
 from stemloop.envs.retail import grader_published as published
 from stemloop.envs.retail.answers import ActionLine, asks_to_clarify, read_lines
 from stemloop.envs.retail.evidence import Evidence
@@ -38,7 +37,7 @@ class ItemGrade:
 
 def grade(labels: Labels, shop: Shop, message: str, trace: Trace) -> Parts:
     """Returns `reward` and each part's unweighted score."""
-    text = split_reasoning(trace.reply)[1]
+    text = trace.answer
     lines = read_lines(text, borrow=False)
     labels = _with_whole_order(labels, shop, message, lines)
     evidence = Evidence(shop, labels, trace.tool_calls)

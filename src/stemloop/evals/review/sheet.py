@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stemloop.chat.message_formats import parse_if_json
-from stemloop.chat.messages import split_reasoning
 from stemloop.errors import InputError
 from stemloop.evals.review.queue import Item
 from stemloop.formats.feedback import Feedback
 from stemloop.formats.readers import read_rows
-from stemloop.records import Json
+from stemloop.records import Json, split_reasoning
 from stemloop.utils import files
 
 COLUMNS = ("id", "request", "reply_a", "reply_b", "right", "correction")

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from stemloop.chat import tool_parsers
-from stemloop.chat.messages import split_reasoning
 from stemloop.chat.reasoning import HARMONY_CALL
 from stemloop.chat.template import ChatFormat
 from stemloop.model.grammar.json_rules import (
@@ -19,6 +18,7 @@ from stemloop.model.grammar.lark import ANY, Lark, either, holding, quote
 from stemloop.model.grammar.literal_rules import GemmaRules, PythonRules
 from stemloop.model.grammar.schema import Schema
 from stemloop.model.grammar.xml_rules import GlmRules, QwenRules
+from stemloop.records import split_reasoning
 
 GAP = r"/[ \n]{1,3}/"  # what templates put around reasoning, calls and answers
 Functions = Sequence[tuple[str, str]]  # each one's name, and the rule for its arguments

@@ -9,8 +9,7 @@ from typing import Any
 
 import jinja2
 
-from stemloop.chat.messages import split_reasoning
-from stemloop.records import Json
+from stemloop.records import Json, split_reasoning
 from stemloop.ui.readers.folders import printable
 from stemloop.ui.readers.task_labels import match_calls
 from stemloop.utils.files import to_json

@@ -4,8 +4,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from stemloop.chat.messages import split_reasoning
-from stemloop.records import Json
+from stemloop.records import Json, split_reasoning
 from stemloop.runs.rollouts import format_tool_calls
 from stemloop.utils.secrets import scrub
 
