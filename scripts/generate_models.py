@@ -30,6 +30,11 @@ the one that it is given. "built-in" means that it [adds a tool format](../rewar
 to the template. Reasoning in any format reaches rewards in `<think>` tags, and clients
 as `reasoning_content`.
 
+- **Calls are read strictly,** so that training does not reward a sloppy one. Of 227 cases
+  from the parser tests of vLLM 0.36, 178 agree. Stemloop sees no call where one is
+  unclosed, untagged, nameless or inside unfinished reasoning, or where its arguments
+  are not valid in the family's syntax. Most other differences are values that vLLM
+  types without a schema.
 - **Vision and audio towers** are loaded, never trained, and exported unchanged. Inputs
   are text only.
 - **LoRA** reaches the language model's linear layers and routed experts. It leaves out

@@ -9,7 +9,7 @@ from rollout.test_episodes import Talk, add, one, play, trained
 
 import stemloop as sl
 from stemloop.chat.messages import call_message
-from stemloop.chat.reasoning import reasoning_and_answer
+from stemloop.chat.reasoning import HARMONY, reasoning_and_answer
 from stemloop.chat.template import ChatFormat
 from stemloop.chat.token_rows import tokenize_conversation
 from stemloop.chat.tool_schemas import clean_tools
@@ -261,3 +261,17 @@ def test_calls_that_carry_ids_are_taught_with_those_of_the_history():
     task = sl.Task("0", [*ASK, *step, *step], ADD_TOOLS, {"trained": [1, 3]})
     ((tokens, _),) = SftExample.of(task, chat).rows
     assert "[CALL_ID]call00001" in chat.decode(tokens)
+
+
+@pytest.mark.parametrize(
+    ("name", "channel"),
+    [
+        ("gpt-oss", HARMONY.write("a") + "<|channel|>final<|message|>"),
+        ("Gemma 4", "<|channel>thought\na<channel|>"),
+    ],
+)
+def test_think_tags_after_a_familys_own_reasoning_are_reasoning_too(name, channel):
+    chat = chat_named(name)
+    tokens = chat.encode(f"{channel}<think>b</think><answer>C</answer>")
+    assert chat.parse([], tokens, []).content == "<think>a\nb</think><answer>C</answer>"
+    assert stream(chat, tokens, [])[1:] == ("a\nb", "<answer>C</answer>")

@@ -42,6 +42,8 @@ def test_a_family_that_we_have_no_code_for_shares_prefixes(tmp_path, family, set
         # These two would agree on any sequence that is short enough to try.
         ("phimoe", NO_HEAD_DIM | {"sliding_window": 8192, "num_local_experts": 2}, "differ"),
         ("llama", SIZES | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "length"),
+        # Its positions ignore the tree, which a deep copy with large biases would hide.
+        ("marian", {"d_model": 32, "decoder_attention_heads": 2, "decoder_layers": 12}, "differ"),
         ("phi", NO_HEAD_DIM, "differ"),  # its LM head has a bias
         ("jamba", NO_HEAD_DIM | {"attn_layer_period": 2, "attn_layer_offset": 1}, "differ"),
         ("mamba", {"hidden_size": 16, "num_hidden_layers": 1}, "no attention"),

@@ -8,6 +8,8 @@ from support import noise, read_jsonl, save_tiny, write_jsonl
 from tiny_models import PUBLISHED, SHARING
 
 import stemloop as sl
+from stemloop.chat.fallback_templates import TOOLS_MARK
+from stemloop.chat.template import ChatFormat
 
 SYSTEM = {"role": "system", "content": "Help with orders."}
 
@@ -79,3 +81,15 @@ def test_sft_grpo_a_resume_eval_export_and_serve(base, tmp_path, start):
     )
     first, second = (choice.message for choice in answer.choices)
     assert first == second and answer.usage.completion_tokens >= 2
+
+
+@pytest.mark.parametrize("base", ["gpt-oss", "LFM2", "GLM-4 MoE"], indirect=True)
+def test_a_run_that_began_in_the_built_in_call_syntax_resumes_in_it(base, tmp_path, monkeypatch):
+    chats = write_jsonl(tmp_path / "chats.jsonl", [{"messages": chat(i)} for i in range(4)])
+    options = {"model": base, "data": chats, "env": sl.Env(tools=[find], rewards=[noise])}
+    options |= {"out": tmp_path / "run", "backend": {"device": "cpu"}}
+    with monkeypatch.context() as patch:  # as in the release that could not read these calls
+        patch.setattr(ChatFormat, "_detect_tool_parser", lambda _: None)
+        before = (sl.sft(steps=1, **options).model / "chat_template.jinja").read_text()
+    assert TOOLS_MARK in before
+    assert (sl.sft(steps=2, **options).model / "chat_template.jinja").read_text() == before

@@ -14,6 +14,7 @@ PLAIN = r"""{{- bos_token or '' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{- 'Assistant:\n' }}{%- endif %}"""
 
+TOOLS_MARK = "stemloop: built-in tool format"  # in any template that has `TOOLS`
 # Tools go into the system prompt, calls into the assistant's text, results into a user turn.
 TOOLS = r"""{#- stemloop: built-in tool format, version 1 #}
 {%- set stemloop = namespace(out=[], text='', rest=messages) %}

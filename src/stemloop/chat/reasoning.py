@@ -176,6 +176,9 @@ def _sections(pieces: Iterable[str]) -> Iterable[tuple[str, str]]:
 
 
 def _in_think_tags(thoughts: list[str], answer: str, is_open: bool) -> str:
+    if thoughts and answer.lstrip().startswith(OPEN):  # a prompt may ask for these tags as well
+        is_open, (more, answer) = CLOSE not in answer, reasoning_and_answer(answer)
+        thoughts = [*thoughts, more]
     # With a zero-width space inside, a tag in the reasoning's own text can't end it.
     reasoning = "\n".join(thoughts).replace(CLOSE, "<\u200b/think>")
     if is_open and not answer.strip():

@@ -49,6 +49,7 @@ class ChatFormat:
         template_args: Json | None = None,
         uses_tools: bool = True,
         vocabulary: float = math.inf,
+        built_in_tools: bool = False,  # even if the template has calls of its own
     ) -> None:
         self.vocabulary = vocabulary
         self.parallel_calls = True  # whether the template can write several calls in one turn
@@ -73,13 +74,18 @@ class ChatFormat:
             tokenizer.chat_template = fallback.SYSTEM + tokenizer.chat_template
         self.stop = frozenset(stop_tokens(tokenizer, stop))
         self._reasoning_field = self._find_reasoning_field()
+        if self._reasoning_field and not known:
+            log.warning(
+                "this model's chat template marks reasoning in a way that Stemloop can't read, so "
+                "rewards and clients will get it as part of the answer"
+            )
         self._starts_with_newline = self._probe_reply(REPLY, []).startswith("\n")  # as GLM's do
         # Nemotron Nano 2 takes a last reply for the start of one, and puts <think> before it.
         thinking = self._probe([USER, REPLY | {"content": f"{OPEN}a{CLOSE}b"}], [], False)
         self._continues_last_reply = bool(re.search(rf"{OPEN}\s*{OPEN}a", thinking))
         self.tool_parser: ToolParser = parse_hermes
         if uses_tools:
-            self._set_up_tools()
+            self._set_up_tools(built_in_tools)
         self.ends = find_turn_ends(tokenizer)
 
     @property
@@ -88,7 +94,7 @@ class ChatFormat:
 
     @property
     def call_syntax_name(self) -> str:
-        is_added = fallback.TOOLS in self.tokenizer.chat_template
+        is_added = fallback.TOOLS_MARK in self.tokenizer.chat_template
         return "built-in" if is_added else self.syntax.name
 
     @property
@@ -201,6 +207,13 @@ class ChatFormat:
         read = self.tool_parser(text, tools).calls if calls and self.syntax.may_garble else calls
         if read[-len(calls) :] != calls:
             raise ValueError("an argument would be misread: the chat template does not escape it")
+        if (
+            calls
+            and CLOSE in text
+            and not self._markers
+            and not parse_reply(text, tools, self.tool_parser).calls
+        ):
+            raise ValueError("the chat template would write the call inside the reasoning")
         text = self.reasoning.after_prefill(text, self.prefill(after) if after else prefill)
         return self._with_end(text, stops, self.ends.call if calls else self.ends.answer)
 
@@ -289,7 +302,9 @@ class ChatFormat:
                     return field
         return None
 
-    def _set_up_tools(self) -> None:
+    def _set_up_tools(self, built_in: bool) -> None:
+        if built_in and fallback.TOOLS_MARK not in self.tokenizer.chat_template:
+            self.tokenizer.chat_template = fallback.TOOLS + self.tokenizer.chat_template
         if found := self._detect_tool_parser():
             self.tool_parser = found
         else:

@@ -14,5 +14,8 @@ def load_chat_format(
 
     settings, tokenizer = load_hf_config(source).get_text_config(), load_tokenizer(source)
     stop = read_eos_tokens(source.root.folder)
-    chat = ChatFormat(tokenizer, stop, config.template_args, uses_tools, settings.vocab_size)
+    built_in = source.keeps_built_in_tools
+    chat = ChatFormat(
+        tokenizer, stop, config.template_args, uses_tools, settings.vocab_size, built_in
+    )
     return chat, getattr(settings, "max_position_embeddings", None) or 2**31

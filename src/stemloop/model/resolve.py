@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from stemloop.chat.fallback_templates import TOOLS_MARK
 from stemloop.errors import InputError, check_version, first_line
 from stemloop.records import Json
 from stemloop.runs.registry import ModelVersion, Registry, is_reference
@@ -37,6 +38,7 @@ class ModelSource:
     base: "ModelSource | None" = None  # of an adapter
     known: str | None = None  # the hash of its files, if a server that has them reported it
     resumed_targets: Json | None = field(default=None, compare=False)  # see `resuming`
+    keeps_built_in_tools: bool = field(default=False, compare=False)
 
     @property
     def root(self) -> "ModelSource":
@@ -60,15 +62,19 @@ class ModelSource:
         return [] if self.on_hub else [self.folder, config]
 
     def resuming(self, checkpoint: Path) -> "ModelSource":
-        """This model, for which a new adapter must reach the layers that `checkpoint` has.
+        """This model, with the adapted layers and the call syntax that `checkpoint` has.
 
-        The default targets change between releases, and a run keeps those that it began with.
+        Their defaults change between releases, and a run keeps those that it began with.
         """
+        template = checkpoint / "chat_template.jinja"
+        is_built_in = template.exists() and TOOLS_MARK.encode() in template.read_bytes()
+        source = replace(self, keeps_built_in_tools=is_built_in)
         try:
             saved = read_json(checkpoint / ADAPTER_CONFIG)
         except (InputError, OSError):  # full weights, or damage that restoring will report
-            return self
-        return replace(self, resumed_targets={k: saved[k] for k in LORA_TARGET_KEYS & saved.keys()})
+            return source
+        targets = {key: saved[key] for key in LORA_TARGET_KEYS & saved.keys()}
+        return replace(source, resumed_targets=targets)
 
     def fetch_weights(self) -> Path:
         folder = self.folder

@@ -37,9 +37,10 @@ SMALL = {
     r"^pad_token_id": 0,
 }
 STEM = list(range(10, 18))
-SEQUENCES = [[*STEM, 20, 21, 22], [*STEM, 20, 23, 24], [*STEM, 25], [*STEM[:2], 26]]
-BUDGET = 8  # so that the stem is a micro-batch of its own
-TOLERANCE = 2e-4  # of the error, relative to the logits
+# Two that fork below a stem, and one that is shorter than the copy's windows.
+LONG, SHORT = [[*STEM, 20, 21, 22], [*STEM, 23, 24, 25]], [[30, 31, 32]]
+BUDGET = 10  # so that the stem is a micro-batch of its own
+TOLERANCE = 2e-4  # of the error, relative to how much the logits vary between tokens
 
 _results: dict[str, Layout | str] = {}
 
@@ -71,17 +72,17 @@ def small_copy(config: Any) -> Any:
     generator, shared = torch.Generator().manual_seed(0), dict[Any, nn.Parameter]()
     for module in model.modules():
         for name, empty in list(module.named_parameters(recurse=False)):
-            kind = empty.shape, empty.ndim < 2 or name.endswith("bias")
+            kind = empty.shape, name.endswith("bias")
             if kind not in shared:
                 shared[kind] = nn.Parameter(_random(*kind, generator))
             setattr(module, name, shared[kind])
     return model.eval()
 
 
-def _random(shape: torch.Size, is_constant: bool, generator: torch.Generator) -> Tensor:
+def _random(shape: torch.Size, is_bias: bool, generator: torch.Generator) -> Tensor:
     """All experts are equal, so that it does not matter if rounding sends a token to another."""
-    if is_constant:
-        return torch.full(shape, 0.5)
+    if is_bias or len(shape) < 2:  # larger biases would drown the tokens out of a deep model
+        return torch.full(shape, 0.02 if is_bias else 1.0)
     matrix = torch.empty(shape[-2:]).uniform_(-1, 1, generator=generator)
     return matrix.mul_((3 / max(shape[-2:][-1], 1)) ** 0.5).expand(shape).contiguous()
 
@@ -114,8 +115,8 @@ class _PlainTreeAttention(TreeAttention):
 
 
 def _compare(model: Any, config: Any) -> Layout | str:
-    plain = [model(input_ids=torch.tensor([row]), use_cache=False).logits[0] for row in SEQUENCES]
-    expected = torch.cat(plain)
+    plain = (model(input_ids=torch.tensor(rows), use_cache=False).logits for rows in (LONG, SHORT))
+    expected = torch.cat([logits.flatten(0, 1) for logits in plain])
     put_on_tree(model)
     hidden, cache, states = _run_tree(model)
     if not cache.kv:
@@ -125,7 +126,7 @@ def _compare(model: Any, config: Any) -> Layout | str:
     sizes = {key: own.numel() for key, own in states.outputs.items()}
 
     def agrees(logits: Tensor) -> bool:
-        return bool((logits - expected).norm() <= TOLERANCE * expected.norm())
+        return bool((logits - expected).norm() < TOLERANCE * (expected - expected.mean(0)).norm())
 
     # A model may scale its logits, as Granite does, or cap them, as Gemma does.
     scale = float((found.double() * expected).sum() / found.double().square().sum())
@@ -143,7 +144,7 @@ def _compare(model: Any, config: Any) -> Layout | str:
 def _run_tree(model: Any) -> tuple[Tensor, PathCache, PrefixStates]:
     """The hidden states of all sequences, one after another, and what a shared prefix leaves."""
     decoder = model.get_decoder()
-    rows = [marked(row, len(row) > longest_short(decoder.config)) for row in SEQUENCES]
+    rows = [marked(row, len(row) > longest_short(decoder.config)) for row in LONG + SHORT]
     cache, parts = PathCache(sum(map(len, rows))), [list[Tensor]() for _ in rows]
     prefixes: dict[int, PrefixStates] = {}  # by their length
     for batch in split_tree(rows, BUDGET):

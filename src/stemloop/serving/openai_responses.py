@@ -80,6 +80,8 @@ class Choice:
         text = self._text().rstrip("\ufffd")
         openers = self.chat.syntax.openers if self.prompt.tools else ()
         reasoning, answer = split_reasoning(text)
+        if self.is_chat and reasoning and OPEN.startswith(answer.lstrip()):
+            answer = ""  # it may turn into more reasoning
         text = reasoning + answer[: _find_first(answer, openers)]
         text = _without_partial(text, [*openers, *self.prompt.stops])
         if self.is_chat and OPEN.startswith(text.lstrip()):
