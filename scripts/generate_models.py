@@ -35,6 +35,8 @@ as `reasoning_content`.
   unclosed, untagged, nameless or inside unfinished reasoning, or where its arguments
   are not valid in the family's syntax. Most other differences are values that vLLM
   types without a schema.
+- **Reasoning in SFT rows** goes in a reply's `reasoning_content`, or in `<think>` tags.
+  Early Gemma 4 templates have no place for text before a call, so that is left out.
 - **Vision and audio towers** are loaded, never trained, and exported unchanged. Inputs
   are text only.
 - **LoRA** reaches the language model's linear layers and routed experts. It leaves out
@@ -42,6 +44,7 @@ as `reasoning_content`.
   load-balancing loss is added.
 - **Adapters** load in plain peft. One for Qwen3.5 holds each weight under two names,
   because transformers names the layers differently with and without the tower.
+  So peft warns of unexpected keys, which is harmless.
   Ministral 3 and Mistral Small have no causal class: use `PeftModel` on
   `AutoModelForImageTextToText`.
 - **Checkpoints in FP8 or MXFP4** are dequantised as they load, so they need the memory

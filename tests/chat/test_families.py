@@ -1,11 +1,13 @@
 """Every family's template, through SFT, episodes and the server."""
 
 import functools
+import re
 from itertools import chain
 
 import pytest
-from chat.formats import ALL, FAMILIES, family_chat, family_tokenizer
+from chat.formats import ALL, FAMILIES, TRL, family_chat, family_tokenizer
 from rollout.test_episodes import Talk, add, one, play, trained
+from support import chat_of
 
 import stemloop as sl
 from stemloop.chat.messages import call_message
@@ -275,3 +277,24 @@ def test_think_tags_after_a_familys_own_reasoning_are_reasoning_too(name, channe
     tokens = chat.encode(f"{channel}<think>b</think><answer>C</answer>")
     assert chat.parse([], tokens, []).content == "<think>a\nb</think><answer>C</answer>"
     assert stream(chat, tokens, [])[1:] == ("a\nb", "<answer>C</answer>")
+
+
+def unknown_chat(template):
+    special = re.findall(r"<\|\w+\|>", (TRL / f"{template}.jinja").read_text())
+    return chat_of(template, sorted(set(special)))
+
+
+def test_reasoning_that_ends_in_a_stop_token_is_not_trained_on():
+    reply = {"role": "assistant", "content": "Three.", "reasoning_content": "One and two."}
+    with pytest.raises(ValueError, match="remove reasoning_content"):
+        tokens_of(unknown_chat("inkling"), reply, [])
+
+
+def test_a_format_of_reasoning_that_we_have_no_code_for_is_learned_from_the_template():
+    chat = unknown_chat("muse_glimmer")
+    reply = {"role": "assistant", "content": "Three."}
+    thinking = tokens_of(chat, reply | {"reasoning_content": "One and two."}, [])
+    assert chat.decode(thinking).count("One and two.") == 1
+    assert stream(chat, thinking, [])[1:] == ("One and two.", "Three.")
+    assert stream(chat, tokens_of(chat, reply, []), [])[1:] == ("", "Three.")
+    assert split_reasoning(chat.parse([], thinking[:8], []).content)[1] == ""

@@ -228,7 +228,7 @@ def test_peft_can_still_turn_the_adapter_off(tiny):
 def test_the_samplers_packed_weights_and_cache_are_gone_during_an_update(job, monkeypatch):
     def held():
         (sampler,) = samplers
-        packed = sum(each.linear is not None for each in sampler.runner.projections)
+        packed = sum(each.linear is not None for each in sampler.runner.projections[:-1])
         return packed, sampler.scheduler.cache.size
 
     samplers, during, scoring, run, init = [], [], [], LocalLearner._run, TreeSampler.__init__

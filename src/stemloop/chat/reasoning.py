@@ -50,9 +50,13 @@ class ReasoningFormat:
             is_open = marker == self.markers[0]
         return _in_think_tags(thoughts, answer, is_open)
 
+    def read_text(self, text: str) -> str:
+        """Like `read`, for a format without markers."""
+        return text
+
     def split(self, message: Json) -> tuple[str, str]:
         """The reasoning that has to be put in this format, and the rest of the content."""
-        if self.markers and not message.get("reasoning_content"):
+        if self.opening != OPEN and not message.get("reasoning_content"):
             reasoning, answer = reasoning_and_answer(message["content"])
             return (reasoning, answer) if reasoning else ("", message["content"])
         return message.get("reasoning_content") or "", message["content"]
@@ -80,7 +84,7 @@ class ReasoningFormat:
         """A reply as the template wrote it, with the reasoning put back if it was dropped."""
         reasoning, content = self.split(message)
         block = self.write(reasoning)
-        if not reasoning and not self.markers:
+        if not reasoning and self.opening == OPEN:
             tagged, answer = split_reasoning(content)
             reasoning, block = (
                 re.sub("</?think>", "", tagged),
@@ -145,6 +149,31 @@ class Harmony(ReasoningFormat):
 
     def prefill(self, prompt: str) -> str:
         return ""
+
+
+@dataclass(frozen=True)
+class Probed(ReasoningFormat):
+    """A format that is not known here, as a template's sample replies show it."""
+
+    header: str = ""  # what comes before an answer that has no reasoning
+
+    @classmethod
+    def of(cls, with_reasoning: str, without: str) -> "Probed | None":
+        found = re.match("(.*?)probe-thought(.*?)probe-reply", with_reasoning, re.DOTALL)
+        if not (found and found[1].strip() and found[2].strip()):
+            return None
+        return cls("its own", found[1], found[2], header=without.partition("probe-reply")[0])
+
+    def read_text(self, text: str) -> str:
+        if self.opening.startswith(text) or self.header.startswith(text):
+            return ""
+        if not text.startswith(self.opening):
+            return text.removeprefix(self.header)
+        thought, closed, answer = text.removeprefix(self.opening).partition(self.closing)
+        if not closed:  # the end may be the start of the closing text
+            cut = next(i for i in range(len(thought) + 1) if self.closing.startswith(thought[i:]))
+            thought = thought[:cut]
+        return _in_think_tags([thought], answer, not closed)
 
 
 HARMONY_CALL = "<|channel|>commentary to="  # how `read` writes the header of every call

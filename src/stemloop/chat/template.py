@@ -15,7 +15,7 @@ from stemloop.chat import fallback_templates as fallback
 from stemloop.chat import history
 from stemloop.chat.messages import call_message, split_parallel_calls
 from stemloop.chat.probes import CALL, CALLING, REPLY, RESULT, SYSTEM, TOOLS, USER
-from stemloop.chat.reasoning import CLOSE, OPEN, PREFILL_TOKENS, THINK, find_format
+from stemloop.chat.reasoning import CLOSE, OPEN, PREFILL_TOKENS, THINK, Probed, find_format
 from stemloop.chat.tool_parsers import (
     SYNTAXES,
     ParsedReply,
@@ -31,6 +31,7 @@ from stemloop.records import Json
 
 log = logging.getLogger("stemloop")
 
+UNREADABLE = "this model's chat template marks reasoning in a way that Stemloop can't read"
 FROM_TOKENIZER = Syntax("response template", ("",))  # any text may start one of its calls
 
 
@@ -75,10 +76,11 @@ class ChatFormat:
         self.stop = frozenset(stop_tokens(tokenizer, stop))
         self._reasoning_field = self._find_reasoning_field()
         if self._reasoning_field and not known:
-            log.warning(
-                "this model's chat template marks reasoning in a way that Stemloop can't read, so "
-                "rewards and clients will get it as part of the answer"
-            )
+            replies = REPLY | {"reasoning_content": "probe-thought"}, REPLY
+            if probed := Probed.of(*(self._probe_reply(reply, []) for reply in replies)):
+                self.reasoning, self.has_reasoning = probed, True
+            else:
+                log.warning("%s, so it would count as the answer", UNREADABLE)
         self._starts_with_newline = self._probe_reply(REPLY, []).startswith("\n")  # as GLM's do
         # Nemotron Nano 2 takes a last reply for the start of one, and puts <think> before it.
         thinking = self._probe([USER, REPLY | {"content": f"{OPEN}a{CLOSE}b"}], [], False)
@@ -197,6 +199,8 @@ class ChatFormat:
         message = {**message, "content": content}
         if not self.shows_reasoning():
             message.pop("reasoning_content", None)
+        elif message.get("reasoning_content") and not self.has_reasoning:
+            raise ValueError(f"{UNREADABLE}: remove reasoning_content")
         prompt = self.text([USER], tools)
         prefill = self.reasoning.prefill(prompt)
         turns = [USER, message, *[USER] * (self._continues_last_reply and bool(self.ends.answer))]
@@ -243,8 +247,9 @@ class ChatFormat:
                 pieces[:1] = ["", marker, prefill.removeprefix(marker) + pieces[0]]
             return self.reasoning.read(pieces)
         text = self.decode(tokens)
-        if is_open:  # the reply should have both tags
-            return prefill + text
+        text = self.reasoning.read_text(prefill * is_open + text)  # a reply should have both tags
+        if is_open:
+            return text
         return text.removeprefix("\n") if self._starts_with_newline else text
 
     def _split_at_markers(self, tokens: Sequence[int]) -> list[str]:

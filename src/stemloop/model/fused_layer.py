@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from stemloop.model.layer_ops import ACTIVATIONS, LayerOps, recomputed
+from stemloop.model.layers.experts import LowRankExperts, PackedFactors
 from stemloop.model.policy import Policy
 from stemloop.model.projection import PackedProjection, ProjectedLinear, Projection, unchanged
 from stemloop.model.swap import speed_up_products, swap_forward
@@ -127,9 +128,12 @@ def projections_of(decoder: nn.Module) -> list[Any]:
     return [projection for layer in layers for projection in layer.projections]
 
 
-def pack_layers(decoder: nn.Module) -> list[PackedProjection]:
-    """Give a sampler's own copy of the layers packed projections, and return those."""
+def pack_layers(decoder: nn.Module) -> list[PackedProjection | PackedFactors]:
+    """Give a sampler's own copy of the layers packed weights, and return those."""
+    factors = PackedFactors()
     for layer in decoder.modules():
         if isinstance(layer, PROJECTING):
             layer.projections = [PackedProjection(own) for own in layer.projections]
-    return projections_of(decoder)
+        elif isinstance(layer, LowRankExperts):
+            layer.packed = factors
+    return [*projections_of(decoder), factors]

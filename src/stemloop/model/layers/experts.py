@@ -4,6 +4,7 @@ peft adds the adapter to the weights of all experts in every pass. That costs mo
 pass itself, needs their full gradient, and in bf16 rounds the adapter away. Here it stays low-rank.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,8 +27,22 @@ def can_run_low_rank(wrapper: Any, device: torch.device) -> bool:
     )
 
 
+class PackedFactors:
+    """A sampler's copy of `_factors`, since laying them out takes as long as a decoding pass."""
+
+    def __init__(self) -> None:
+        self.of = cache(_factors)
+
+    def free(self) -> None:
+        self.of.cache_clear()
+
+    update = free
+
+
 class LowRankExperts(nn.Module):
     """It takes the place of the outermost of peft's wrappers, one for each adapted weight."""
+
+    packed: PackedFactors | None = None
 
     def forward(self: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """x is [tokens, hidden]. The `chosen` experts and their weights are [tokens, k]."""
@@ -44,8 +59,8 @@ class LowRankExperts(nn.Module):
             out = out.float()
             if experts.has_bias:
                 out = out + getattr(experts, f"{name}_bias")[expert]
-            if factors := _factors(self, name):
-                a, b = (factor.to(weight.dtype) for factor in factors)
+            if factors := (self.packed.of if self.packed else _factors)(self, name, weight.dtype):
+                a, b = factors
                 out = out + F.grouped_mm(F.grouped_mm(rows, a.mT, offs=ends), b, offs=ends)
             return out
 
@@ -58,7 +73,7 @@ class LowRankExperts(nn.Module):
         return (out.view(*chosen.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
 
 
-def _factors(wrapper: Any, name: str) -> tuple[Tensor, Tensor] | None:
+def _factors(wrapper: Any, name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
     """[experts, rank, in] and, scaled, [experts, rank, out]. The rank is padded with zeros."""
     while isinstance(wrapper, ParamWrapper) and wrapper.parameter_name != name:
         wrapper = wrapper.base_layer
@@ -69,4 +84,4 @@ def _factors(wrapper: Any, name: str) -> tuple[Tensor, Tensor] | None:
     rank = wrapper.r["default"]
     a, b = a.unflatten(0, (-1, rank)), b.unflatten(1, (rank, -1)).permute(2, 1, 0)
     padding = 0, 0, 0, -rank % ALIGNMENT
-    return F.pad(a, padding), F.pad(b, padding).contiguous()
+    return F.pad(a.to(dtype), padding), F.pad(b.to(dtype), padding).contiguous()
