@@ -298,3 +298,9 @@ def test_a_format_of_reasoning_that_we_have_no_code_for_is_learned_from_the_temp
     assert stream(chat, thinking, [])[1:] == ("One and two.", "Three.")
     assert stream(chat, tokens_of(chat, reply, []), [])[1:] == ("", "Three.")
     assert split_reasoning(chat.parse([], thinking[:8], []).content)[1] == ""
+
+
+def test_a_call_that_the_template_puts_before_the_reasoning_is_refused():
+    with pytest.raises(ValueError, match="inside the reasoning"):
+        reply = call_message("<think>Sum.</think>", [ADD])
+        tokens_of(unknown_chat("lfm2_2_5_vl_v2"), reply, ADD_TOOLS)

@@ -211,13 +211,10 @@ class ChatFormat:
         read = self.tool_parser(text, tools).calls if calls and self.syntax.may_garble else calls
         if read[-len(calls) :] != calls:
             raise ValueError("an argument would be misread: the chat template does not escape it")
-        if (
-            calls
-            and CLOSE in text
-            and not self._markers
-            and not parse_reply(text, tools, self.tool_parser).calls
-        ):
-            raise ValueError("the chat template would write the call inside the reasoning")
+        if calls and not self._markers and CLOSE in text:
+            bare = re.split("|".join(map(re.escape, stops)), text)[0]
+            if not parse_reply(bare, tools, self.tool_parser).calls:
+                raise ValueError("the chat template would write the call inside the reasoning")
         text = self.reasoning.after_prefill(text, self.prefill(after) if after else prefill)
         return self._with_end(text, stops, self.ends.call if calls else self.ends.answer)
 
