@@ -40,6 +40,14 @@ def test_retail_episodes_run_in_this_checkout_and_in_a_baseline(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_hybrid_shape_is_timed_on_the_tree_and_on_the_plain_pass():
+    small = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 8}
+    small |= {"num_hidden_layers": 2, "full_attn_idxs": [1], "vocab_size": 49152}
+    shown = run_benchmark("training.families", "--shapes", "lfm2-350m", "--set", json.dumps(small))
+    assert "lfm2-350m/plain" in shown and "lfm2-350m/stemloop" in shown
+
+
+@pytest.mark.slow
 def test_the_async_benchmark_runs(tiny):
     shown = run_benchmark("training.staleness", "--model", tiny(), "--steps", "2")
     assert "Staleness 2 runs at" in shown

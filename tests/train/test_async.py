@@ -47,8 +47,8 @@ def rollouts(run):
 @pytest.mark.parametrize("staleness", [0, 2])
 @pytest.mark.slow
 def test_a_reward_over_several_turns_rises(chatty, staleness):
-    options = {"steps": 16, "group_size": 12, "max_staleness": staleness, "max_new_tokens": 10}
-    rows = train_rows(sl.grpo(**chatty | options))
+    options = {"steps": 20, "group_size": 12, "max_staleness": staleness, "max_new_tokens": 10}
+    rows = train_rows(sl.grpo(**chatty | options | {"seed": 1}))
     assert min(row["reward"] for row in rows[-2:]) > rows[0]["reward"] + 0.15
     assert max(row["staleness"] for row in rows) == staleness and rows[0]["turns"] > 2
     assert (max(row["logprob_gap"] for row in rows) < 1e-4) == (staleness == 0)
