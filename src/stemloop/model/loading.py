@@ -54,6 +54,9 @@ def load_policy(
         hardware.keep_freed_memory()
         hardware.limit_onednn_cache()
         openmp.watch_load()
+    quantised.check_supported(source, config)
+    structure = build_meta_model(config)
+    _check_adapter_fits(source, structure, lora)
     layout = _layout_on_tree(source, config) if backend.prefix_tree else None
     uses_prefix_tree = layout is not None
     if layout and device.type == "cuda":
@@ -63,8 +66,6 @@ def load_policy(
     suits_bfloat16 = config.dtype == torch.bfloat16 and uses_prefix_tree and not in_4bit
     dtype = hardware.pick_dtype(backend.dtype, device, suits_bfloat16)
     full = lora is not None and lora.rank == 0
-    _check_loadable(source, config, lora)
-    structure = build_meta_model(config)
     if in_4bit:
         check_4bit(source, backend, full)
         quantised.check_experts(source.name, structure, dtype, device)
@@ -171,13 +172,12 @@ def check_4bit(source: ModelSource, backend: BackendConfig, full: bool) -> None:
         )
 
 
-def _check_loadable(source: ModelSource, config: Any, lora: LoraConfig | None) -> None:
-    """Refuse what can't work, before any weights are fetched."""
-    quantised.check_supported(source, config)
+def _check_adapter_fits(source: ModelSource, structure: Any, lora: LoraConfig | None) -> None:
+    """Refuse what can't work, before the trial runs or any weights are fetched."""
     if source.base:
         check_adapter(source, lora)
     elif lora is not None and lora.rank:
-        lora_targets(build_meta_model(config), lora)
+        lora_targets(structure, lora)
 
 
 def _bytes_needed(model: Any, full: bool, dtype: torch.dtype, packs: bool) -> int:

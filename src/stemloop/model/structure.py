@@ -34,6 +34,11 @@ def layer_widths(model: Any) -> int:
     return sum(sum(p.shape[-2:]) * (active if p in experts else 1) for p in matrices)
 
 
+def fits_cuda_graphs(decoder: nn.Module) -> bool:
+    """A graph can't follow a pass's segments or its tokens' experts. Both have 3-D weights."""
+    return all(weight.ndim < 3 for weight in decoder.parameters())
+
+
 def language_model_prefix(model: Any) -> str:
     """How names in the language model begin, if there are vision or audio towers beside it."""
     if model.config.get_text_config() is model.config:

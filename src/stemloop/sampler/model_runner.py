@@ -10,6 +10,7 @@ from stemloop.model.fused_layer import pack_layers
 from stemloop.model.lm_head import PackedLMHead
 from stemloop.model.policy import Policy
 from stemloop.model.segments import Segments
+from stemloop.model.structure import fits_cuda_graphs
 from stemloop.model.tiles import Kernel, LayerSpec
 from stemloop.model.tree_attention import choose_kernel, run_decoder
 from stemloop.sampler.batch import TILE_KEYS, TILE_ROWS, Batch, Chunk, TileSize, plan_batch
@@ -46,9 +47,7 @@ class ModelRunner:
         kind = "cpu" if policy.device.type == "cpu" and not policy.gpu_kernels else "cuda"
         group = policy.config.num_attention_heads // min(policy.layout.kv.values())[0]
         self.tile_size = TileSize(max(TILE_ROWS[kind] // group, 1), TILE_KEYS[kind])
-        # A graph can't follow the segments of a pass, or its tokens' experts.
-        weights = policy.decoder.parameters()
-        self.records_graphs = policy.gpu_kernels and all(weight.ndim < 3 for weight in weights)
+        self.records_graphs = policy.gpu_kernels and fits_cuda_graphs(policy.decoder)
         self.graphs: Graphs | None = None
         self._moves = 0  # of the cache, when the graphs were recorded
 

@@ -10,6 +10,7 @@ from stemloop.chat.json_text import is_deeper
 from stemloop.records import Json
 
 MAX_CALL_DEPTH = 32
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 STRING = r'"(?:[^"\\]++|\\.)*+"'
 
 

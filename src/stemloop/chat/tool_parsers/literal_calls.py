@@ -4,6 +4,7 @@ import json
 import re
 
 from stemloop.chat.tool_parsers.base import (
+    PYTHON_WORDS,
     STRING,
     ParsedReply,
     between,
@@ -19,7 +20,6 @@ GEMMA_QUOTE = '<|"|>'
 GEMMA_KEY = r'[^\s:,{}\[\]<"](?:[^:,{}\[\]<"]*[^\s:,{}\[\]<"])?'
 PYTHON_NAME = r"[\w$@][\w.$@-]*"
 
-_WORDS = {"True": "true", "False": "false", "None": "null"}
 _QUOTE = re.escape(GEMMA_QUOTE)
 _GEMMA_STRING = rf"{_QUOTE}(?:(?!{_QUOTE}).)*+{_QUOTE}"
 _GEMMA = between("<|tool_call>", "<tool_call|>", _GEMMA_STRING, quotes="")
@@ -64,7 +64,7 @@ def parse_olmo(text: str, tools: list[Json]) -> ParsedReply:
 def _gemma_to_json(part: re.Match[str]) -> str:
     if part["string"]:
         return json.dumps(part[0][len(GEMMA_QUOTE) : -len(GEMMA_QUOTE)])
-    return json.dumps(part["key"]) if part["key"] else _WORDS.get(part[0], part[0])
+    return json.dumps(part["key"]) if part["key"] else PYTHON_WORDS.get(part[0], part[0])
 
 
 def _read_python(calls: str) -> list[Json]:
@@ -83,7 +83,7 @@ def _read_python(calls: str) -> list[Json]:
             return f"{name}:" if part["sign"] == "=" else f'{{"name":{name},"arguments":{{'
         if part["end"]:
             return "}}," if part["newline"] else "}}"
-        return "" if part["comma"] else _WORDS.get(part["word"], part["word"]) + " "
+        return "" if part["comma"] else PYTHON_WORDS.get(part["word"], part["word"]) + " "
 
     return read_list(_PYTHON_PART.sub(to_json, calls))
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Container, Iterator
 from typing import Any
 
-from stemloop.chat.tool_parsers.base import ParsedReply, extract, inside, parse_json
+from stemloop.chat.tool_parsers.base import PYTHON_WORDS, ParsedReply, extract, inside, parse_json
 from stemloop.records import Json
 
 # Values are unquoted and may hold tags, so a call runs to the last closing tag before the next.
@@ -84,7 +84,7 @@ def _typed_call(name: str, values: dict[str, str], schema: Json) -> Json:
 def _parse_xml_value(text: str, allowed: set[str]) -> Any:
     """This format has no quotes, so only the schema tells "7" from 7."""
     try:
-        value = parse_json({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        value = parse_json(PYTHON_WORDS.get(text, text))
     except (ValueError, RecursionError):
         return text
     return text if "string" in allowed and allowed.isdisjoint(_JSON_TYPES[type(value)]) else value

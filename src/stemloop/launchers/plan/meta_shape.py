@@ -29,7 +29,7 @@ from stemloop.model.pretrained import (
     translate_load_errors,
 )
 from stemloop.model.resolve import ModelSource
-from stemloop.model.structure import active_experts, expert_weights, layer_widths
+from stemloop.model.structure import active_experts, expert_weights, fits_cuda_graphs, layer_widths
 from stemloop.model.swap import put_on_tree
 from stemloop.model.trial import try_on_tree
 
@@ -115,7 +115,7 @@ def _measure(source: ModelSource, config: Any) -> MetaShape:
         stored_in_bfloat16=config.dtype == torch.bfloat16,
         stored_in_4bit=quantised.is_stored_in_4bit(config),
         why_plain=None if isinstance(trial, Layout) else trial,
-        has_graphs=all(p.ndim < 3 for p in model.get_decoder().parameters()),
+        has_graphs=fits_cuda_graphs(model.get_decoder()),
         is_fusable=isinstance(trial, Layout) and _prepare_for_tree(source, model),
         source=source,
         config=config,
