@@ -27,8 +27,9 @@ with tiny random weights."""
 NOTES = """A family marked * is tested with a sketch of its chat template, and the others with the
 real one. Templates differ between a family's sizes and releases, and Stemloop probes
 the one that it is given. "built-in" means that it [adds a tool format](../rewards.md)
-to the template. Reasoning in any format reaches rewards in `<think>` tags, and clients
-as `reasoning_content`.
+to the template. Reasoning reaches rewards in `<think>` tags, and clients
+as `reasoning_content`. An unlisted format is learned from the template. Where that
+fails, Stemloop warns, and sampled reasoning counts as the answer.
 
 - **Calls are read strictly,** so that training does not reward a sloppy one. Of 227 cases
   from the parser tests of vLLM 0.36, 178 agree. Stemloop sees no call where one is
